@@ -1,0 +1,81 @@
+//! A GPT: pre-norm blocks of causal attention, learned positions, and a head tied to the embedding.
+
+use refrain::nn::{Attention, Embedding, Layer, LayerNorm, Linear};
+use refrain::{DType, Init, Tensor};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    pub vocab: usize,
+    pub width: usize,
+    pub layers: usize,
+    pub heads: usize,
+    /// The most tokens that the model sees at once.
+    pub context: usize,
+}
+
+struct Block {
+    heads: usize,
+    norm1: LayerNorm,
+    qkv: Linear,
+    proj: Linear,
+    norm2: LayerNorm,
+    up: Linear,
+    down: Linear,
+}
+
+impl Block {
+    fn new(name: &str, Sizes { width, heads, .. }: Sizes, dtype: DType) -> Self {
+        let norm = |part| LayerNorm::new(format!("{name}.{part}"), width).dtype(dtype);
+        let linear = |part, inputs, outputs| Linear::new(format!("{name}.{part}"), inputs, outputs).dtype(dtype);
+        Self {
+            heads,
+            norm1: norm("norm1"),
+            qkv: linear("qkv", width, 3 * width),
+            proj: linear("proj", width, width),
+            norm2: norm("norm2"),
+            up: linear("up", width, 4 * width),
+            down: linear("down", 4 * width, width),
+        }
+    }
+}
+
+impl Layer for Block {
+    fn forward<'g>(&self, x: Tensor<'g>) -> Tensor<'g> {
+        let parts = self.qkv.forward(self.norm1.forward(x)).chunk(3, -1);
+        let [q, k, v] = [0, 1, 2].map(|i| parts[i].unflatten(-1, (self.heads, -1)).transpose(1, 2));
+        let mixed = Attention::new().causal().apply(q, k, v);
+        let x = x + self.proj.forward(mixed.transpose(1, 2).flatten(2));
+        x + self.down.forward(self.up.forward(self.norm2.forward(x)).gelu_tanh())
+    }
+}
+
+pub struct Gpt {
+    tokens: Embedding,
+    positions: Embedding,
+    blocks: Vec<Block>,
+    norm: LayerNorm,
+}
+
+impl Gpt {
+    pub fn new(sizes: Sizes, dtype: DType) -> Self {
+        let table = |name, rows| Embedding::new(name, rows, sizes.width).init(Init::Normal { mean: 0.0, std: 0.02 }).dtype(dtype);
+        Self {
+            tokens: table("tokens", sizes.vocab),
+            positions: table("positions", sizes.context),
+            blocks: (0..sizes.layers).map(|i| Block::new(&format!("blocks.{i}"), sizes, dtype)).collect(),
+            norm: LayerNorm::new("norm", sizes.width).dtype(dtype),
+        }
+    }
+}
+
+impl Layer for Gpt {
+    /// From tokens of shape `[batch, time]` to logits of `[batch, time, vocab]`.
+    fn forward<'g>(&self, tokens: Tensor<'g>) -> Tensor<'g> {
+        let g = tokens.graph();
+        let mut x = self.tokens.forward(tokens) + self.positions.weight(g).get().slice(0, ..tokens.size(1));
+        for (i, block) in self.blocks.iter().enumerate() {
+            x = g.scope(format!("block {i}"), || block.forward(x));
+        }
+        self.norm.forward(x).matmul(self.tokens.weight(g).get().t())
+    }
+}

@@ -1,0 +1,186 @@
+//! Trains a small character-level GPT on a text file, and prints a sample.
+//!
+//! Three graphs share the model's weights by name: one trains, one measures the held-out loss, and
+//! one samples the next character.
+//!
+//! ```text
+//! cargo run --release --example train_text -- [FILE] [--steps N]
+//! ```
+
+#[path = "support/corpus.rs"]
+mod corpus;
+#[path = "models/gpt.rs"]
+mod gpt;
+
+use std::collections::VecDeque;
+use std::error::Error;
+use std::f64::consts::PI;
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::Parser;
+use clap::builder::RangedU64ValueParser;
+use indicatif::{ProgressBar, ProgressStyle};
+use refrain::nn::Layer;
+use refrain::optim::{AdamW, Optimizer};
+use refrain::{DType, Device, Engine, Graph, Precision, Step, Target};
+
+use crate::corpus::Corpus;
+use crate::gpt::{Gpt, Sizes};
+
+/// Trains a character-level GPT on the first nine tenths of a text, and tests it on the last
+#[derive(Parser)]
+struct Options {
+    /// A text file in UTF-8, or in UTF-16 with a byte-order mark [default: Refrain's own sources]
+    file: Option<PathBuf>,
+    /// Training steps [default: 3000 on a GPU, 600 on the CPU]
+    #[arg(long, value_parser = count())]
+    steps: Option<usize>,
+    /// Sequences in a step [default: 32 on a GPU, 16 on the CPU]
+    #[arg(long, value_parser = count())]
+    batch: Option<usize>,
+    /// Transformer blocks [default: 4 on a GPU, 2 on the CPU]
+    #[arg(long, value_parser = RangedU64ValueParser::<usize>::from(1..=1000))]
+    layers: Option<usize>,
+    /// The model's width, a multiple of --heads
+    #[arg(long, default_value_t = 128, value_parser = count())]
+    width: usize,
+    /// Attention heads
+    #[arg(long, default_value_t = 4, value_parser = count())]
+    heads: usize,
+    /// The characters that the model sees at once
+    #[arg(long, default_value_t = 64, value_parser = count())]
+    context: usize,
+    /// The peak learning rate
+    #[arg(long, default_value_t = 3e-3)]
+    lr: f64,
+    /// Steps between two lines of the log [default: a tenth of --steps]
+    #[arg(long, value_parser = count())]
+    log_every: Option<usize>,
+    /// The characters to sample at the end
+    #[arg(long, default_value_t = 400)]
+    sample: usize,
+    /// Decides the first weights, the batches and the sample
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+}
+
+fn count() -> RangedU64ValueParser<usize> {
+    (1..=u64::from(u32::MAX)).into()
+}
+
+/// A linear warm-up over the first twentieth, then a cosine down to a tenth of the peak.
+fn schedule(step: usize, steps: usize) -> f64 {
+    let warm_up = ((step + 1) as f64 / (steps as f64 / 20.0)).min(1.0);
+    warm_up * (0.55 + 0.45 * (PI * step as f64 / steps as f64).cos())
+}
+
+/// The loss of a batch of windows, in which each character is the label of the one before it.
+fn record_loss<'g>(g: &'g Graph, model: &Gpt, batch: usize, context: usize) -> refrain::Tensor<'g> {
+    let windows = g.input("windows", DType::I64, [batch, context + 1]);
+    // Padding is a label that the loss ignores, but the embedding needs a row for it.
+    let logits = g.with_precision(Precision::Tf32, || model.forward(windows.slice(1, ..-1).clamp_min(0)));
+    let loss = logits.cross_entropy_ignoring(windows.slice(1, 1..), corpus::PADDING);
+    g.output("loss", loss);
+    loss
+}
+
+/// The mean loss over every held-out character but the first.
+fn held_out_loss(evaluate: &mut Step, corpus: &Corpus, batch: usize, context: usize) -> refrain::Result<f64> {
+    let mut runs = Vec::new();
+    for (windows, labels) in corpus.held_out_batches(batch, context) {
+        evaluate.feed("windows", &windows)?;
+        runs.push((evaluate.replay()?, labels as f64));
+    }
+    let (mut sum, mut count) = (0.0, 0.0);
+    for (run, labels) in runs {
+        sum += f64::from(run.item::<f32>("loss")?) * labels;
+        count += labels;
+    }
+    Ok(sum / count)
+}
+
+fn sample(engine: &Engine, model: &Gpt, corpus: &Corpus, context: usize, len: usize) -> refrain::Result<String> {
+    const TEMPERATURE: f64 = 0.8;
+    let g = Graph::new();
+    let logits = model.forward(g.input("window", DType::I64, [1, context])).select(1, -1);
+    // Adding Gumbel noise and taking the largest draws from the softmax.
+    let noise = -(-g.uniform(DType::F32, logits.shape()).log()).log();
+    g.output("next", (logits / TEMPERATURE + noise).argmax(-1));
+    let mut step = engine.capture(&g)?;
+
+    let mut tokens = corpus.training()[..context].to_vec();
+    for start in 0..len {
+        step.feed("window", &tokens[start..])?;
+        tokens.push(step.replay()?.item("next")?);
+    }
+    Ok(corpus.decode(&tokens[context..]))
+}
+
+fn run(options: Options) -> Result<(), Box<dyn Error>> {
+    let started = Instant::now();
+    let Options { width, heads, context, lr, seed, .. } = options;
+    if !width.is_multiple_of(heads) {
+        return Err(format!("--width {width} is not a multiple of --heads {heads}").into());
+    }
+    if !(lr > 0.0 && lr.is_finite()) {
+        return Err(format!("--lr {lr} is not a positive number").into());
+    }
+    let corpus = Corpus::load(options.file.as_deref(), context)?;
+    let engine = Engine::new(Device::best()?)?;
+    engine.seed(seed)?;
+    let (steps, batch, layers) = if engine.device().target() == Target::Cpu { (600, 16, 2) } else { (3000, 32, 4) };
+    let (steps, batch, layers) = (options.steps.unwrap_or(steps), options.batch.unwrap_or(batch), options.layers.unwrap_or(layers));
+    let model = Gpt::new(Sizes { vocab: corpus.vocab(), width, layers, heads, context }, DType::F32);
+
+    let g = Graph::new();
+    let loss = record_loss(&g, &model, batch, context);
+    let grads = loss.param_grads();
+    g.require_finite(grads.norm());
+    AdamW::new(g.scalar("lr", DType::F32)).betas(0.9, 0.95).apply(grads.clip_norm(1.0));
+    let mut train = engine.capture(&g)?;
+    let parameters: usize = g.params("").iter().map(|param| param.get().numel()).sum();
+
+    let g = Graph::new();
+    _ = record_loss(&g, &model, batch, context);
+    let mut evaluate = engine.capture(&g)?;
+
+    writeln!(stdout(), "{corpus}\n{parameters} parameters, {steps} steps of {batch} x {context} on {}", engine.device())?;
+    writeln!(stdout(), "built in {:.1} s", started.elapsed().as_secs_f64())?;
+    let bar = ProgressBar::new(steps as u64).with_style(ProgressStyle::with_template("{bar:40} {pos}/{len} steps, {eta} left{msg}")?);
+    let log_every = options.log_every.unwrap_or(steps.div_ceil(10));
+    let mut recent = VecDeque::new();
+    for (step, windows) in corpus.training_batches(batch, context, seed).take(steps).enumerate() {
+        train.set("lr", lr * schedule(step, steps))?;
+        train.feed("windows", &windows)?;
+        recent.push_back(train.replay()?);
+        // Reading a launch from a few steps ago does not make the device wait for the host.
+        if recent.len() > 4 && let Some(earlier) = recent.pop_front() {
+            bar.set_message(format!(", loss {:.3}", earlier.item::<f32>("loss")?));
+        }
+        bar.inc(1);
+        if (step + 1) % log_every == 0 && let Some(latest) = recent.back() {
+            let loss: f32 = latest.item("loss")?;
+            bar.suspend(|| writeln!(stdout(), "step {:>5}  loss {loss:.4}", step + 1))?;
+        }
+    }
+    bar.finish_and_clear();
+
+    writeln!(stdout(), "held-out loss {:.4} nats a character", held_out_loss(&mut evaluate, &corpus, batch, context)?)?;
+    if options.sample > 0 {
+        writeln!(stdout(), "\n{}\n", sample(&engine, &model, &corpus, context, options.sample)?)?;
+    }
+    Ok(writeln!(stdout(), "done in {:.1} s", started.elapsed().as_secs_f64())?)
+}
+
+fn main() -> ExitCode {
+    run(Options::parse()).map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

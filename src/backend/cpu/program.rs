@@ -1,0 +1,136 @@
+//! Runs a plan's launches one by one.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use rayon::prelude::*;
+
+use super::routine::Routine;
+use super::tile::{Argument, Latch};
+use super::whole;
+use super::worker::{Job, Worker};
+use crate::backend::fork::Process;
+use crate::backend::{Bindings, Executable, Program};
+use crate::base::Result;
+use crate::compile::{Arg, Kernel, Plan, STATUS_BYTES, Work};
+
+pub(super) struct CpuProgram {
+    plan: Arc<Plan>,
+    /// For each launch, a routine for each of its kernels and the place of its first argument.
+    routines: Vec<Vec<(Arc<Routine>, usize)>>,
+    worker: Arc<Worker>,
+}
+
+impl CpuProgram {
+    pub fn new(plan: Arc<Plan>, worker: Arc<Worker>) -> Self {
+        let mut known: HashMap<&Kernel, Arc<Routine>> = HashMap::new();
+        let routines = plan.launches.iter().map(|launch| {
+            let Work::Kernels { members, .. } = &launch.work else { return Vec::new() };
+            let mut end = 0;
+            let members = members.iter().map(|kernel| {
+                end += kernel.params.len();
+                (known.entry(kernel).or_insert_with(|| Arc::new(Routine::new(kernel))).clone(), end - kernel.params.len())
+            });
+            members.collect()
+        });
+        Self { routines: routines.collect(), plan, worker }
+    }
+
+    /// # Safety
+    /// `args` are the launch's own, and nothing else touches their bytes or the latch meanwhile.
+    unsafe fn run(&self, number: usize, args: &[Argument], latch: usize) {
+        let address = |arg: usize| args[arg].value as usize;
+        // SAFETY: the plan gives each kind of work the arguments that `Work` lists, with the sizes
+        // that it needs, and what a launch writes overlaps nothing else that it reads.
+        unsafe {
+            match &self.plan.launches[number].work {
+                Work::Upload => std::ptr::copy_nonoverlapping(address(0) as *const u8, address(1) as *mut u8, args[0].bytes),
+                Work::Report => std::ptr::copy_nonoverlapping(latch as *const u8, address(0) as *mut u8, STATUS_BYTES),
+                Work::Matmul(product) => whole::matmul(product, [0, 1, 2].map(address)),
+                Work::Cumsum { dtype, lanes } => whole::cumsum(*dtype, *lanes, [0, 1].map(address)),
+                Work::ScatterAdd(scatter) => whole::scatter_add(scatter, [0, 1, 2].map(address)),
+                Work::Kernels { commits, .. } => {
+                    let latch: &Latch = &Mutex::new(&mut *(latch as *mut [u64; 2]));
+                    if !(*commits && latch.lock()[0] != 0) {
+                        self.routines[number].par_iter().for_each(|(routine, first)| routine.run(&args[*first..], latch));
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Program for CpuProgram {
+    fn bind(self: Arc<Self>, bindings: Bindings, order: Option<&[usize]>) -> Result<Box<dyn Executable>> {
+        let order = order.map_or_else(|| (0..self.plan.launches.len()).collect(), <[usize]>::to_vec);
+        let calls = order.into_iter().map(|number| {
+            let launch = &self.plan.launches[number];
+            let args = bindings.resolve(launch).into_iter().zip(&launch.args).map(|(value, arg)| match arg {
+                Arg::Memory(region) => Argument { value, bytes: region.bytes.len() },
+                Arg::Number(_) => Argument { value, bytes: 0 },
+            });
+            (number, args.collect())
+        });
+        let calls: Arc<[(usize, Vec<Argument>)]> = calls.collect();
+        let worker = self.worker.clone();
+        #[cfg(test)]
+        let copy_sources = (calls.iter().filter(|(number, _)| self.plan.launches[*number].work == Work::Upload))
+            .map(|(_, args)| args[0].value as usize..args[0].value as usize + args[0].bytes)
+            .collect();
+        let job = Arc::new(move || {
+            for (number, args) in calls.iter() {
+                // SAFETY: the job owns `bindings`, the worker runs one launch at a time, and the
+                // caller of `launch` keeps the host away.
+                unsafe { self.run(*number, args, bindings.latch.address()) };
+            }
+        });
+        Ok(Box::new(CpuExecutable {
+            job,
+            worker,
+            ticket: AtomicU64::new(0),
+            process: Process::current(),
+            #[cfg(test)]
+            copy_sources,
+        }))
+    }
+}
+
+struct CpuExecutable {
+    job: Job,
+    worker: Arc<Worker>,
+    ticket: AtomicU64,
+    process: Process,
+    #[cfg(test)]
+    copy_sources: Vec<std::ops::Range<usize>>,
+}
+
+impl Executable for CpuExecutable {
+    unsafe fn launch(&self, _: bool) -> Result<()> {
+        self.ticket.store(self.worker.submit(self.job.clone())?, Ordering::Release);
+        Ok(())
+    }
+
+    fn is_finished(&self) -> Result<bool> {
+        self.worker.has_finished(self.ticket.load(Ordering::Acquire))
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.worker.wait(self.ticket.load(Ordering::Acquire))
+    }
+
+    #[cfg(test)]
+    fn copy_sources(&self) -> Vec<std::ops::Range<usize>> {
+        self.copy_sources.clone()
+    }
+}
+
+impl Drop for CpuExecutable {
+    fn drop(&mut self) {
+        // An error means that the worker is gone, and then nothing is running.
+        if self.process.is_current() {
+            _ = self.wait();
+        }
+    }
+}

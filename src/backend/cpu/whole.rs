@@ -1,0 +1,92 @@
+//! The ops that are not fused. Each takes the addresses that [`Work`](crate::compile::Work) lists.
+//!
+//! They share one contract: the memory has the sizes that the op's description implies, the result
+//! overlaps no operand, and nothing else touches it during the call.
+
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+use gemm::Parallelism;
+use rayon::prelude::*;
+
+use super::math::Number;
+use crate::base::DType;
+use crate::base::shape::Lanes;
+use crate::compile::{Matrix, Product, Scatter};
+
+/// Calls `$function` with the register type of `$dtype`.
+macro_rules! typed {
+    ($dtype:expr, $function:ident $args:tt) => {
+        match $dtype {
+            DType::F32 => $function::<f32> $args,
+            DType::F64 => $function::<f64> $args,
+            DType::I64 => $function::<i64> $args,
+            other => unreachable!("the compiler widens {other}"),
+        }
+    };
+}
+
+/// # Safety
+/// See the module.
+pub(super) unsafe fn matmul(product: &Product, addresses: [usize; 3]) {
+    unsafe fn run<T: Number>(&Product { batch, m, n, k, left, right, .. }: &Product, [a, b, c]: [usize; 3]) {
+        // Columns first, as `gemm` takes them.
+        let strides = |matrix: Matrix| if matrix.column_major { (matrix.pitch as isize, 1) } else { (1, matrix.pitch as isize) };
+        let ((a_across, a_down), (b_across, b_down)) = (strides(left), strides(right));
+        let threads = if batch >= rayon::current_num_threads() { Parallelism::None } else { Parallelism::Rayon(0) };
+        (0..batch).into_par_iter().for_each(|i| {
+            // SAFETY: the caller's memory holds `batch` matrices with these strides, and each `i`
+            // writes a result of its own.
+            unsafe {
+                let (a, b) = ((a as *const T).add(i * left.batch_stride), (b as *const T).add(i * right.batch_stride));
+                let (c, zero, one) = ((c as *mut T).add(i * m * n), T::from_i64(0), T::from_i64(1));
+                gemm::gemm(m, n, k, c, 1, n as isize, false, a, a_across, a_down, b, b_across, b_down, zero, one, false, false, false, threads);
+            }
+        });
+    }
+    // SAFETY: passed on from the caller.
+    unsafe { typed!(product.dtype, run(product, addresses)) }
+}
+
+/// # Safety
+/// See the module.
+pub(super) unsafe fn cumsum(dtype: DType, lanes: Lanes, addresses: [usize; 2]) {
+    unsafe fn run<T: Number>(lanes: Lanes, [from, to]: [usize; 2]) {
+        // SAFETY: both hold the elements of `lanes`, and do not overlap.
+        let (from, to) = unsafe { (from_raw_parts(from as *const T, lanes.elements()), from_raw_parts_mut(to as *mut T, lanes.elements())) };
+        to.copy_from_slice(from);
+        for block in to.chunks_exact_mut(lanes.len * lanes.inner) {
+            for i in lanes.inner..block.len() {
+                block[i] = block[i - lanes.inner].plus(block[i]);
+            }
+        }
+    }
+    // SAFETY: passed on from the caller.
+    unsafe { typed!(dtype, run(lanes, addresses)) }
+}
+
+/// # Safety
+/// See the module.
+pub(super) unsafe fn scatter_add(scatter: &Scatter, addresses: [usize; 3]) {
+    unsafe fn run<T: Number>(&Scatter { lanes, size, shared, .. }: &Scatter, [values, indices, sums]: [usize; 3]) {
+        // SAFETY: these are the sizes that `Scatter` describes, and the result overlaps neither operand.
+        let (values, indices, sums) = unsafe {
+            (
+                from_raw_parts(values as *const T, lanes.elements()),
+                from_raw_parts(indices as *const i64, if shared { lanes.len } else { lanes.elements() }),
+                from_raw_parts_mut(sums as *mut T, lanes.points() * size),
+            )
+        };
+        sums.fill(T::from_i64(0));
+        // One index stands for `width` neighbouring values.
+        let width = if shared { lanes.inner } else { 1 };
+        for ((number, terms), &index) in values.chunks_exact(width).enumerate().zip(indices.iter().cycle()) {
+            if (0..size as i64).contains(&index) {
+                let (outer, inner) = (number * width / (lanes.len * lanes.inner), number * width % lanes.inner);
+                let row = &mut sums[(outer * size + index as usize) * lanes.inner + inner..][..width];
+                row.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = sum.plus(term));
+            }
+        }
+    }
+    // SAFETY: passed on from the caller.
+    unsafe { typed!(scatter.dtype, run(scatter, addresses)) }
+}

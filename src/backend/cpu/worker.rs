@@ -1,0 +1,111 @@
+//! The thread that runs an engine's launches in order.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak, mpsc};
+
+use parking_lot::{Condvar, Mutex};
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::backend::fork::Process;
+use crate::base::{Error, Result};
+
+pub(super) type Job = Arc<dyn Fn() + Send + Sync>;
+
+#[derive(Default)]
+struct Progress {
+    queued: u64,
+    finished: u64,
+    panic: Option<String>,
+}
+
+impl Progress {
+    fn has_finished(&self, ticket: u64) -> Result<bool> {
+        match &self.panic {
+            Some(message) => Err(Error::DeviceLost { reason: format!("the CPU worker panicked: {message}") }),
+            None => Ok(self.finished >= ticket),
+        }
+    }
+}
+
+/// The thread ends when this is dropped and the queue has run empty.
+pub(super) struct Worker {
+    jobs: mpsc::Sender<Job>,
+    progress: Arc<(Mutex<Progress>, Condvar)>,
+}
+
+impl Worker {
+    pub fn start() -> Result<Self> {
+        let pool = shared_pool()?;
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let progress = Arc::new((Mutex::new(Progress::default()), Condvar::new()));
+        let shared = progress.clone();
+        let work = move || {
+            for job in queue {
+                // The whole launch runs inside the pool, so that its kernels fork without a hand-over.
+                let outcome = catch_unwind(AssertUnwindSafe(|| pool.install(move || job())));
+                let mut progress = shared.0.lock();
+                progress.finished += 1;
+                progress.panic = outcome.err().map(|payload| {
+                    let text = payload.downcast_ref::<&str>().map(|text| (*text).to_owned());
+                    text.or_else(|| payload.downcast_ref::<String>().cloned()).unwrap_or_default()
+                });
+                shared.1.notify_all();
+                if progress.panic.is_some() {
+                    return;
+                }
+            }
+        };
+        std::thread::Builder::new().name("refrain-queue".to_owned()).spawn(work).map_err(no_thread)?;
+        Ok(Self { jobs, progress })
+    }
+
+    /// Queues a job, and returns its ticket.
+    pub fn submit(&self, job: Job) -> Result<u64> {
+        let mut progress = self.progress.0.lock();
+        progress.has_finished(0)?;
+        self.jobs.send(job).map_err(|_| Error::DeviceLost { reason: "the CPU worker has ended".to_owned() })?;
+        progress.queued += 1;
+        Ok(progress.queued)
+    }
+
+    pub fn has_finished(&self, ticket: u64) -> Result<bool> {
+        self.progress.0.lock().has_finished(ticket)
+    }
+
+    pub fn wait(&self, ticket: u64) -> Result<()> {
+        let mut progress = self.progress.0.lock();
+        while !progress.has_finished(ticket)? {
+            self.progress.1.wait(&mut progress);
+        }
+        Ok(())
+    }
+}
+
+/// One pool for all engines. It is not rayon's global one, whose threads may be waiting for us.
+fn shared_pool() -> Result<Arc<ThreadPool>> {
+    static POOL: Mutex<Option<(Process, Weak<ThreadPool>)>> = Mutex::new(None);
+    let mut known = POOL.lock();
+    if let Some(pool) = known.as_ref().filter(|(process, _)| process.is_current()).and_then(|(_, pool)| pool.upgrade()) {
+        return Ok(pool);
+    }
+    let pool = Arc::new(ThreadPoolBuilder::new().thread_name(|i| format!("refrain-cpu-{i}")).build().map_err(no_thread)?);
+    *known = Some((Process::current(), Arc::downgrade(&pool)));
+    Ok(pool)
+}
+
+fn no_thread(error: impl ToString) -> Error {
+    Error::Backend { call: "starting a thread".to_owned(), reason: error.to_string() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_loses_the_device_instead_of_hanging() {
+        let worker = Worker::start().unwrap();
+        let ticket = worker.submit(Arc::new(|| panic!("on purpose"))).unwrap();
+        assert!(matches!(worker.wait(ticket), Err(Error::DeviceLost { reason }) if reason.contains("on purpose")));
+        assert!(matches!(worker.submit(Arc::new(|| ())), Err(Error::DeviceLost { .. })));
+    }
+}

@@ -1,0 +1,152 @@
+//! Builds a CUDA graph node by node, with the plan's edges.
+//!
+//! Stream capture is used only to take in a library's call. No node is ever changed afterwards.
+
+use std::ptr::{null, null_mut};
+
+use cudarc::driver::sys;
+
+use super::blas::Gemm;
+use super::driver::{Context, call};
+use super::handles::{Function, Handle, Stream};
+use crate::base::Result;
+
+pub(super) type Node = sys::CUgraphNode;
+pub(super) type Instance = Handle<sys::CUgraphExec_st>;
+
+pub(super) struct CudaGraph {
+    handle: Handle<sys::CUgraph_st>,
+    context: &'static Context,
+}
+
+impl CudaGraph {
+    pub fn new(context: &'static Context) -> Result<Self> {
+        // SAFETY: the two calls are a pair.
+        let handle = unsafe { Handle::create(context, |raw| call!(cuGraphCreate(raw, 0)), sys::cuGraphDestroy)? };
+        Ok(Self { handle, context })
+    }
+
+    /// # Safety
+    /// `args` is the kernel's whole argument. It and `after` are valid for this graph's lifetime.
+    pub unsafe fn add_kernel(&mut self, function: &Function, args: &[u64], after: &[Node]) -> Result<Node> {
+        let (mut node, mut pointers) = (null_mut(), [args.as_ptr().cast_mut().cast()]);
+        let params = sys::CUDA_KERNEL_NODE_PARAMS {
+            func: function.raw(),
+            gridDimX: function.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: function.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            kernelParams: pointers.as_mut_ptr(),
+            extra: null_mut(),
+            kern: null_mut(),
+            ctx: null_mut(),
+        };
+        // SAFETY: the driver copies the argument during the call.
+        unsafe { call!(cuGraphAddKernelNode_v2(&mut node, self.handle.raw(), list(after), after.len(), &params))? };
+        Ok(node)
+    }
+
+    /// # Safety
+    /// `from` is pinned and `to` is device memory, each of `bytes`, for this graph's lifetime.
+    pub unsafe fn add_upload(&mut self, from: u64, to: u64, bytes: usize, after: &[Node]) -> Result<Node> {
+        let params = sys::CUDA_MEMCPY3D { srcHost: from as *const _, dstDevice: to, WidthInBytes: bytes, ..no_upload() };
+        let mut node = null_mut();
+        // SAFETY: the caller vouches for both addresses.
+        unsafe { call!(cuGraphAddMemcpyNode(&mut node, self.handle.raw(), list(after), after.len(), &params, self.context.raw()))? };
+        Ok(node)
+    }
+
+    /// Adds whatever nodes cuBLASLt launches, and returns the last of them. `stream` is idle.
+    ///
+    /// # Safety
+    /// As for [`Gemm::launch`], for this graph's lifetime.
+    pub unsafe fn add_gemm(&mut self, gemm: &Gemm, args: &[u64], after: &[Node], stream: &Stream) -> Result<Vec<Node>> {
+        let _exclusive = self.context.exclusive()?;
+        // The relaxed mode lets other threads go on allocating while this one captures.
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let (mut status, mut last, mut count) = (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null(), 0);
+        // SAFETY: the capture is ended on every path, and the list of its last nodes is copied
+        // before the next call on the stream.
+        unsafe {
+            call!(cuStreamBeginCaptureToGraph(stream.raw(), self.handle.raw(), list(after), null(), after.len(), mode))?;
+            let nodes = gemm.launch(args, stream).and_then(|()| {
+                call!(cuStreamGetCaptureInfo_v3(stream.raw(), &mut status, null_mut(), null_mut(), &mut last, null_mut(), &mut count))?;
+                Ok((0..count).map(|i| *last.add(i)).collect())
+            });
+            call!(cuStreamEndCapture(stream.raw(), &mut null_mut())).and(nodes)
+        }
+    }
+
+    /// Makes the graph launchable, and sends it to the device now instead of at its first launch.
+    pub fn instantiate(&self, stream: &Stream) -> Result<Instance> {
+        // SAFETY: the first two calls are a pair, and all handles are alive.
+        unsafe {
+            let instantiate = |raw| call!(cuGraphInstantiateWithFlags(raw, self.handle.raw(), 0));
+            let instance = Handle::create(self.context, instantiate, sys::cuGraphExecDestroy)?;
+            call!(cuGraphUpload(instance.raw(), stream.raw()))?;
+            stream.wait().map(|()| instance)
+        }
+    }
+
+    /// The host bytes of each copy node. It also checks that no node allocates or frees memory.
+    #[cfg(test)]
+    pub fn copy_sources(&self) -> Vec<std::ops::Range<usize>> {
+        use sys::CUgraphNodeType::*;
+        let (mut count, mut sources) = (0, Vec::new());
+        // SAFETY: each call writes only what it is given.
+        unsafe {
+            call!(cuGraphGetNodes(self.handle.raw(), null_mut(), &mut count)).unwrap();
+            let mut nodes = vec![null_mut(); count];
+            call!(cuGraphGetNodes(self.handle.raw(), nodes.as_mut_ptr(), &mut count)).unwrap();
+            for node in nodes {
+                let (mut kind, mut params) = (CU_GRAPH_NODE_TYPE_EMPTY, no_upload());
+                call!(cuGraphNodeGetType(node, &mut kind)).unwrap();
+                assert!(![CU_GRAPH_NODE_TYPE_MEM_ALLOC, CU_GRAPH_NODE_TYPE_MEM_FREE].contains(&kind));
+                if kind == CU_GRAPH_NODE_TYPE_MEMCPY {
+                    call!(cuGraphMemcpyNodeGetParams(node, &mut params)).unwrap();
+                    sources.push(params.srcHost as usize..params.srcHost as usize + params.WidthInBytes);
+                }
+            }
+        }
+        sources
+    }
+}
+
+/// The driver wants a null pointer for an empty list.
+fn list(nodes: &[Node]) -> *const Node {
+    if nodes.is_empty() { null() } else { nodes.as_ptr() }
+}
+
+/// A copy of one row of no bytes, from the host to the device.
+fn no_upload() -> sys::CUDA_MEMCPY3D {
+    sys::CUDA_MEMCPY3D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcZ: 0,
+        srcLOD: 0,
+        srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_HOST,
+        srcHost: null(),
+        srcDevice: 0,
+        srcArray: null_mut(),
+        reserved0: null_mut(),
+        srcPitch: 0,
+        srcHeight: 0,
+        dstXInBytes: 0,
+        dstY: 0,
+        dstZ: 0,
+        dstLOD: 0,
+        dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+        dstHost: null_mut(),
+        dstDevice: 0,
+        dstArray: null_mut(),
+        reserved1: null_mut(),
+        dstPitch: 0,
+        dstHeight: 0,
+        WidthInBytes: 0,
+        Height: 1,
+        Depth: 1,
+    }
+}

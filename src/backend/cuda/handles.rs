@@ -1,0 +1,127 @@
+//! Owners of the driver's handles.
+
+use std::ffi::CString;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys;
+
+use super::driver::{Context, call, check};
+use crate::base::Result;
+
+/// A handle that is destroyed when dropped. The driver lets any thread use one.
+pub(super) struct Handle<T> {
+    raw: *mut T,
+    destroy: unsafe fn(*mut T) -> sys::CUresult,
+    context: &'static Context,
+}
+
+// SAFETY: driver handles are not tied to a thread. Graphs, which are not thread-safe, are changed
+// only through `&mut`, and an executable graph is launched under the engine's lock.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Handle<T> {
+    /// # Safety
+    /// On success, `create` must write a handle that `destroy` frees.
+    pub unsafe fn create(
+        context: &'static Context,
+        create: impl FnOnce(*mut *mut T) -> Result<()>,
+        destroy: unsafe fn(*mut T) -> sys::CUresult,
+    ) -> Result<Self> {
+        let mut raw = null_mut();
+        context.bind().and_then(|()| create(&mut raw))?;
+        Ok(Self { raw, destroy, context })
+    }
+
+    pub fn raw(&self) -> *mut T {
+        self.raw
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        // SAFETY: `create` paired the handle with this function, and this is its only owner.
+        self.context.release(|| unsafe { (self.destroy)(self.raw) });
+    }
+}
+
+pub(super) type Stream = Handle<sys::CUstream_st>;
+pub(super) type Event = Handle<sys::CUevent_st>;
+pub(super) type Module = Handle<sys::CUmod_st>;
+
+impl Stream {
+    /// A stream that does not wait for the default one, so other CUDA code cannot stall it.
+    pub fn new(context: &'static Context) -> Result<Self> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the two calls are a pair.
+        unsafe { Self::create(context, |raw| call!(cuStreamCreate(raw, flags)), sys::cuStreamDestroy_v2) }
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamSynchronize(self.raw)) }
+    }
+
+    /// Makes later work on this stream wait for what `event` has recorded.
+    pub fn follow(&self, event: &Event) -> Result<()> {
+        // SAFETY: both are alive.
+        unsafe { call!(cuStreamWaitEvent(self.raw, event.raw, 0)) }
+    }
+}
+
+impl Event {
+    pub fn new(context: &'static Context) -> Result<Self> {
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the two calls are a pair.
+        unsafe { Self::create(context, |raw| call!(cuEventCreate(raw, flags)), sys::cuEventDestroy_v2) }
+    }
+
+    pub fn record(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: both are alive.
+        unsafe { call!(cuEventRecord(self.raw, stream.raw)) }
+    }
+
+    pub fn has_fired(&self) -> Result<bool> {
+        self.context.bind()?;
+        // SAFETY: the event is alive.
+        match unsafe { sys::cuEventQuery(self.raw) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check(status, "cuEventQuery").map(|()| true),
+        }
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: the event is alive.
+        unsafe { call!(cuEventSynchronize(self.raw)) }
+    }
+}
+
+/// A loaded kernel, with its launch shape.
+pub(super) struct Function {
+    _module: Module,
+    raw: usize,
+    pub blocks: u32,
+    pub threads: u32,
+}
+
+impl Function {
+    /// # Safety
+    /// `cubin` is a whole cubin, as NVRTC made it.
+    pub unsafe fn load(context: &'static Context, cubin: &[u8], name: &str, [blocks, threads]: [u32; 2]) -> Result<Self> {
+        let (name, mut raw) = (CString::new(name).expect("generated names are plain"), null_mut());
+        // SAFETY: the driver copies the image, and the function lives as long as its module.
+        unsafe {
+            let load = |raw| context.exclusive().and_then(|_guard| call!(cuModuleLoadData(raw, cubin.as_ptr().cast())));
+            let module = Module::create(context, load, sys::cuModuleUnload)?;
+            call!(cuModuleGetFunction(&mut raw, module.raw, name.as_ptr()))?;
+            Ok(Self { _module: module, raw: raw as usize, blocks, threads })
+        }
+    }
+
+    pub fn raw(&self) -> sys::CUfunction {
+        self.raw as sys::CUfunction
+    }
+}

@@ -1,0 +1,127 @@
+//! Compiles generated kernels to cubins, in parallel and through the disk cache.
+//!
+//! A cubin, unlike PTX, needs no compiler in the driver, so NVRTC may be a minor version ahead of it.
+
+use std::ffi::{CString, c_char, c_int};
+use std::num::NonZero;
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Arc;
+
+use cudarc::nvrtc::sys::nvrtcProgram;
+use parking_lot::Mutex;
+
+use super::cache::Cache;
+use super::libraries::{NEWEST_MAJOR, Version, Wanted, functions};
+use crate::base::{Error, Result};
+use crate::codegen::{self, Source};
+use crate::compile::Plan;
+
+functions!(Functions {
+    nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
+    nvrtcCreateProgram(*mut nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char) -> c_int;
+    nvrtcCompileProgram(nvrtcProgram, c_int, *const *const c_char) -> c_int;
+    nvrtcGetProgramLogSize(nvrtcProgram, *mut usize) -> c_int;
+    nvrtcGetProgramLog(nvrtcProgram, *mut c_char) -> c_int;
+    nvrtcGetCUBINSize(nvrtcProgram, *mut usize) -> c_int;
+    nvrtcGetCUBIN(nvrtcProgram, *mut c_char) -> c_int;
+    nvrtcDestroyProgram(*mut nvrtcProgram) -> c_int;
+});
+
+pub(super) struct Nvrtc {
+    functions: Functions,
+    version: Version,
+}
+
+impl Nvrtc {
+    /// The process's NVRTC, for a driver of this major version.
+    pub fn get(major: u32) -> Result<Arc<Self>> {
+        const WANTED: Wanted = Wanted { stem: "libnvrtc", companion: Some("libnvrtc-builtins"), pip: "nvidia-cuda-nvrtc", conda: "cuda-nvrtc" };
+        static LOADED: Mutex<Vec<Arc<Nvrtc>>> = Mutex::new(Vec::new());
+        let mut loaded = LOADED.lock();
+        if let Some(nvrtc) = loaded.iter().find(|nvrtc| nvrtc.version.major <= major) {
+            return Ok(nvrtc.clone());
+        }
+        let nvrtc = WANTED.open(major, |name| std::env::var_os(name), |library| {
+            let (functions, mut major, mut minor) = (Functions::load(library)?, 0, 0);
+            // SAFETY: it writes two integers.
+            unsafe { (functions.nvrtcVersion)(&mut major, &mut minor) };
+            let version = Version { major: major as u32, minor: minor as u32 };
+            Ok((Arc::new(Self { functions, version }), version))
+        })?;
+        loaded.push(nvrtc.clone());
+        Ok(nvrtc)
+    }
+
+    /// A cubin for each source, in order.
+    pub fn build(&self, sources: &[Source], capability: u32) -> Result<Vec<Vec<u8>>> {
+        // Without contraction, a value has the same bits in every kernel that recomputes it.
+        let options = [&format!("--gpu-architecture=sm_{capability}"), "--std=c++17", "--fmad=false"];
+        let cache = Cache::open();
+        let keyed = sources.iter().map(|source| {
+            let text = source.translation_unit();
+            let key = Cache::key(&[&self.version.to_string(), &options.join(" "), &text]);
+            (cache.load(&key), key, text)
+        });
+        let (mut cubins, mut missing) = (Vec::new(), Vec::new());
+        for (number, (cubin, key, text)) in keyed.enumerate() {
+            missing.extend(cubin.is_none().then_some((number, key, text)));
+            cubins.push(cubin.unwrap_or_default());
+        }
+        tracing::info!(kernels = sources.len(), compiled = missing.len(), "NVRTC");
+
+        // The longest go first, so that none of them is left to run alone at the end.
+        missing.sort_by_key(|(_, _, text)| std::cmp::Reverse(text.len()));
+        let (next, compiled) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+        let work = || {
+            while let Some((number, key, text)) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {
+                let cubin = self.compile(text, &options).inspect(|cubin| cache.store(key, cubin));
+                compiled.lock().push((*number, cubin));
+            }
+        };
+        std::thread::scope(|scope| {
+            for _ in 1..std::thread::available_parallelism().map_or(1, NonZero::get).min(missing.len()) {
+                // If a thread cannot start, the others do its share.
+                _ = std::thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work);
+            }
+            work();
+        });
+        for (number, cubin) in compiled.into_inner() {
+            cubins[number] = cubin?;
+        }
+        Ok(cubins)
+    }
+
+    fn compile(&self, text: &str, options: &[&str]) -> Result<Vec<u8>> {
+        let plain = |text: &str| CString::new(text).expect("generated text has no NUL");
+        let (text, options): (_, Vec<_>) = (plain(text), options.iter().map(|option| plain(option)).collect());
+        let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        let (functions, mut program) = (&self.functions, null_mut());
+        let failure = |reason| Error::Backend { call: format!("NVRTC {}", self.version), reason };
+        // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC asked for, and
+        // the program is destroyed once, after its last use.
+        unsafe {
+            let status = (functions.nvrtcCreateProgram)(&mut program, text.as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null());
+            if status != 0 {
+                return Err(failure(format!("status {status}")));
+            }
+            let status = (functions.nvrtcCompileProgram)(program, pointers.len() as c_int, pointers.as_ptr());
+            let (size_of, get) = match status {
+                0 => (functions.nvrtcGetCUBINSize, functions.nvrtcGetCUBIN),
+                _ => (functions.nvrtcGetProgramLogSize, functions.nvrtcGetProgramLog),
+            };
+            let mut size = 0;
+            size_of(program, &mut size);
+            let mut bytes = vec![0_u8; size];
+            let fetched = size > 0 && get(program, bytes.as_mut_ptr().cast()) == 0;
+            (functions.nvrtcDestroyProgram)(&mut program);
+            if status == 0 && fetched { Ok(bytes) } else { Err(failure(format!("status {status}: {}", String::from_utf8_lossy(&bytes).trim_end_matches('\0')))) }
+        }
+    }
+}
+
+/// Compiles every kernel of a plan for `sm_<capability>`. It needs NVRTC, but no driver.
+pub(crate) fn cross_compile(plan: &Plan, capability: u32) -> Result<()> {
+    let sources: Vec<_> = codegen::generate_all(plan).into_iter().map(|(_, source)| source).collect();
+    Nvrtc::get(NEWEST_MAJOR)?.build(&sources, capability).map(drop)
+}

@@ -1,0 +1,28 @@
+//! Notices a `fork`. The child has neither the parent's CUDA context nor its threads.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+/// The process in which something was made. Checking it takes no system call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Process(u64);
+
+impl Process {
+    pub fn current() -> Self {
+        #[cfg(unix)]
+        {
+            extern "C" fn count() {
+                FORKS.fetch_add(1, Ordering::Relaxed);
+            }
+            static REGISTERED: std::sync::Once = std::sync::Once::new();
+            // SAFETY: the handler only touches an atomic, which is allowed in a forked child.
+            REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count)) });
+        }
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    pub fn is_current(self) -> bool {
+        self.0 == FORKS.load(Ordering::Relaxed)
+    }
+}

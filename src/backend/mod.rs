@@ -1,0 +1,82 @@
+//! Raw memory, queues and launches: one interface, and a CPU and a CUDA implementation.
+//!
+//! A back end keeps memory alive while work that uses it is queued. It does not know *when* the
+//! host may touch that memory; the runtime does, and promises so through the `unsafe` calls here.
+
+pub(crate) mod cpu;
+pub(crate) mod cuda;
+pub(crate) mod fork;
+pub(crate) mod latch;
+mod memory;
+
+use std::sync::Arc;
+
+pub(crate) use memory::{Bindings, Memory, Meter, Span};
+
+use crate::base::Result;
+use crate::compile::{Plan, Target};
+
+/// Where memory lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Device,
+    /// Host memory that never moves, and that the device can address.
+    Pinned,
+}
+
+/// A device with one queue of launches.
+pub(crate) trait Backend: Send + Sync {
+    fn target(&self) -> Target;
+
+    /// At least one byte, aligned to 256, with any contents.
+    fn allocate(&self, place: Place, bytes: usize) -> Result<Memory>;
+
+    /// Copies to device memory, beside the queue, and waits for the copy.
+    ///
+    /// # Safety
+    /// No unfinished launch may touch `to`, which has the length of `bytes`.
+    unsafe fn write(&self, to: &Span, bytes: &[u8]) -> Result<()>;
+
+    /// Copies from device memory, beside the queue, and waits for the copy.
+    ///
+    /// # Safety
+    /// No unfinished launch may write `from`, which has the length of `bytes`.
+    unsafe fn read(&self, from: &Span, bytes: &mut [u8]) -> Result<()>;
+
+    /// Starts a copy from pinned to device memory, beside the queue. Uploads finish in order.
+    ///
+    /// # Safety
+    /// The spans have one length, and no unfinished launch may touch `to`. Until the upload has
+    /// finished, both must stay allocated and `from` must not be written.
+    unsafe fn upload(&self, from: &Span, to: &Span) -> Result<()>;
+
+    fn finish_uploads(&self) -> Result<()>;
+
+    fn compile(&self, plan: Arc<Plan>) -> Result<Arc<dyn Program>>;
+}
+
+/// A plan's code, which all frames of a step share.
+pub(crate) trait Program: Send + Sync {
+    /// Ties the code to memory. With an `order`, the launches run one by one in it.
+    fn bind(self: Arc<Self>, bindings: Bindings, order: Option<&[usize]>) -> Result<Box<dyn Executable>>;
+}
+
+/// A plan that is tied to the memory of one frame. Dropping it waits for its last launch.
+pub(crate) trait Executable: Send + Sync {
+    /// Queues one run of the plan. With `after_uploads`, it waits for all uploads started so far.
+    ///
+    /// # Safety
+    /// Calls on one back end must not overlap. Until the launch has finished, the host must leave
+    /// the bound memory alone.
+    unsafe fn launch(&self, after_uploads: bool) -> Result<()>;
+
+    /// Whether the last launch has finished.
+    fn is_finished(&self) -> Result<bool>;
+
+    /// Waits for the last launch.
+    fn wait(&self) -> Result<()>;
+
+    /// The host bytes that the copy nodes read, as the device has recorded them.
+    #[cfg(test)]
+    fn copy_sources(&self) -> Vec<std::ops::Range<usize>>;
+}

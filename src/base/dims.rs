@@ -1,0 +1,147 @@
+//! The forms in which callers may write shapes and axes.
+
+/// A shape: an array, slice, vector or tuple of `usize`, or one `usize`. `[]` is a single number.
+pub trait IntoShape {
+    /// The size of each axis.
+    fn into_shape(self) -> Vec<usize>;
+}
+
+impl IntoShape for usize {
+    fn into_shape(self) -> Vec<usize> {
+        vec![self]
+    }
+}
+
+impl IntoShape for () {
+    fn into_shape(self) -> Vec<usize> {
+        Vec::new()
+    }
+}
+
+impl<const N: usize> IntoShape for [usize; N] {
+    fn into_shape(self) -> Vec<usize> {
+        self.to_vec()
+    }
+}
+
+impl IntoShape for Vec<usize> {
+    fn into_shape(self) -> Vec<usize> {
+        self
+    }
+}
+
+impl<const N: usize> IntoShape for &[usize; N] {
+    fn into_shape(self) -> Vec<usize> {
+        self.to_vec()
+    }
+}
+
+impl IntoShape for &[usize] {
+    fn into_shape(self) -> Vec<usize> {
+        self.to_vec()
+    }
+}
+
+impl IntoShape for &Vec<usize> {
+    fn into_shape(self) -> Vec<usize> {
+        self.clone()
+    }
+}
+
+/// An axis, position or size that may be negative: a `usize`, `isize`, `i32` or `i64`.
+pub trait Dim: Copy {
+    /// The value, saturated to `i64`.
+    fn to_i64(self) -> i64;
+}
+
+/// Several [`Dim`]s: an array, slice, vector or tuple of them, or one alone.
+pub trait Dims {
+    /// The values, in order.
+    fn to_vec_i64(self) -> Vec<i64>;
+}
+
+macro_rules! dims {
+    ($($rust:ty),*) => {$(
+        impl Dim for $rust {
+            fn to_i64(self) -> i64 {
+                i64::try_from(self).unwrap_or(i64::MAX)
+            }
+        }
+
+        impl Dims for $rust {
+            fn to_vec_i64(self) -> Vec<i64> {
+                vec![self.to_i64()]
+            }
+        }
+    )*};
+}
+
+dims!(usize, isize, i32, i64);
+
+impl<D: Dim> Dims for &[D] {
+    fn to_vec_i64(self) -> Vec<i64> {
+        self.iter().map(|dim| dim.to_i64()).collect()
+    }
+}
+
+impl<D: Dim> Dims for &Vec<D> {
+    fn to_vec_i64(self) -> Vec<i64> {
+        self.as_slice().to_vec_i64()
+    }
+}
+
+impl<D: Dim> Dims for Vec<D> {
+    fn to_vec_i64(self) -> Vec<i64> {
+        self.as_slice().to_vec_i64()
+    }
+}
+
+impl<D: Dim, const N: usize> Dims for &[D; N] {
+    fn to_vec_i64(self) -> Vec<i64> {
+        self.as_slice().to_vec_i64()
+    }
+}
+
+impl Dims for () {
+    fn to_vec_i64(self) -> Vec<i64> {
+        Vec::new()
+    }
+}
+
+// The empty array has one element type only, so that `reshape([])` needs no annotation.
+impl Dims for [usize; 0] {
+    fn to_vec_i64(self) -> Vec<i64> {
+        Vec::new()
+    }
+}
+
+macro_rules! arrays {
+    ($($len:literal)*) => {$(
+        impl<D: Dim> Dims for [D; $len] {
+            fn to_vec_i64(self) -> Vec<i64> {
+                self.as_slice().to_vec_i64()
+            }
+        }
+    )*};
+}
+
+arrays!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
+
+macro_rules! tuples {
+    (@usize $name:ident) => { usize };
+    ($(($($name:ident $field:tt),*))*) => {$(
+        impl<$($name: Dim),*> Dims for ($($name,)*) {
+            fn to_vec_i64(self) -> Vec<i64> {
+                vec![$(self.$field.to_i64()),*]
+            }
+        }
+
+        impl IntoShape for ($(tuples!(@usize $name),)*) {
+            fn into_shape(self) -> Vec<usize> {
+                vec![$(self.$field),*]
+            }
+        }
+    )*};
+}
+
+tuples!((A 0) (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4) (A 0, B 1, C 2, D 3, E 4, F 5));

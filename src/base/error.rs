@@ -1,0 +1,180 @@
+//! Every way in which a call can fail.
+
+use std::fmt;
+use std::panic::Location;
+
+use super::DType;
+use super::shape::{MAX_RANK, POSITION_BITS};
+
+/// The result of a call into Refrain.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A place in the caller's source code.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Site(&'static Location<'static>);
+
+impl Site {
+    #[track_caller]
+    pub(crate) fn caller() -> Self {
+        Self(Location::caller())
+    }
+
+    /// The source file, as the compiler named it.
+    pub fn file(&self) -> &str {
+        self.0.file()
+    }
+
+    /// The line, counted from 1.
+    pub fn line(&self) -> u32 {
+        self.0.line()
+    }
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file(), self.line())
+    }
+}
+
+/// What went wrong.
+///
+/// In the variants, `what` is the call or name that was misused, `at` is the caller's line, and
+/// `launch` is the [number](crate::Run::number) of a launch on its engine.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the message of each variant shows what its fields mean")]
+pub enum Error {
+    /// A tensor or slice has the wrong shape or length.
+    #[error("{what}: expected {expected}, found shape {found:?} (at {at})")]
+    #[non_exhaustive]
+    ShapeMismatch { what: String, expected: String, found: Vec<usize>, at: Site },
+
+    /// A tensor or slice has the wrong element type.
+    #[error("{what}: expected {expected}, found {found} (at {at})")]
+    #[non_exhaustive]
+    DTypeMismatch { what: String, expected: String, found: DType, at: Site },
+
+    /// An argument is outside what the call accepts.
+    #[error("{what}: {reason} (at {at})")]
+    #[non_exhaustive]
+    InvalidArgument { what: String, reason: String, at: Site },
+
+    /// A maximum or minimum was asked of no elements.
+    #[error("{what}: there is no largest or smallest of zero elements (at {at})")]
+    #[non_exhaustive]
+    EmptyReduction { what: String, at: Site },
+
+    /// A shape has too many elements or axes.
+    #[error("{what}: shape {shape:?} is beyond the limit of 2^{POSITION_BITS} elements and {MAX_RANK} axes (at {at})")]
+    #[non_exhaustive]
+    SizeOverflow { what: String, shape: Vec<usize>, at: Site },
+
+    /// An op was given tensors of two graphs.
+    #[error("{what}: an operand belongs to another graph; graphs share variables by name, not tensors (at {at})")]
+    #[non_exhaustive]
+    ForeignTensor { what: String, at: Site },
+
+    /// A gradient was asked for something that the tensor does not depend on.
+    #[error("{what}: the tensor does not depend on {wrt}; `detach` and `set` cut the dependence (at {at})")]
+    #[non_exhaustive]
+    NoGradient { what: String, wrt: String, at: Site },
+
+    /// One name was given to two different things.
+    #[error("the name {name:?} {reason} (at {at})")]
+    #[non_exhaustive]
+    NameConflict { name: String, reason: String, at: Site },
+
+    /// A layer that trains and evaluates differently was recorded outside `Graph::with_mode`.
+    #[error("{what}: record it inside `graph.with_mode(Mode::Train, ..)` or `Mode::Eval` (at {at})")]
+    #[non_exhaustive]
+    ModeNotSet { what: String, at: Site },
+
+    /// No input, scalar, output or variable has this name.
+    #[error("there is no {kind} named {name:?}; {hint}")]
+    #[non_exhaustive]
+    UnknownName { kind: &'static str, name: String, hint: String },
+
+    /// An input was not fed since the last replay.
+    #[error("input {name:?} was not fed; every replay needs a fresh `feed` of each input")]
+    #[non_exhaustive]
+    InputNotSet { name: String },
+
+    /// A scalar was never set.
+    #[error("scalar {name:?} has no value; call `set` before the first replay")]
+    #[non_exhaustive]
+    ScalarNotSet { name: String },
+
+    /// A launch met an index outside `0..bound`, and changed nothing.
+    #[error("launch {launch} changed nothing: index {index} at position {position} is outside 0..{bound} in {node}")]
+    #[non_exhaustive]
+    IndexOutOfRange { node: String, position: usize, index: i64, bound: usize, launch: u64 },
+
+    /// A launch failed `Graph::require_finite`, and changed nothing.
+    #[error("launch {launch} changed nothing: the value at position {position} is NaN or infinite in {node}")]
+    #[non_exhaustive]
+    NotFinite { node: String, position: usize, launch: u64 },
+
+    /// A launch divided an integer by zero, and changed nothing.
+    #[error("launch {launch} changed nothing: the integer divisor at position {position} is zero in {node}")]
+    #[non_exhaustive]
+    DivisionByZero { node: String, position: usize, launch: u64 },
+
+    /// A launch was queued behind a failed one, and changed nothing.
+    #[error("launch {launch} changed nothing, because launch {failed} failed")]
+    #[non_exhaustive]
+    Discarded { launch: u64, failed: u64 },
+
+    /// Memory ran out. Both figures are in bytes. The engine stays usable.
+    #[error("out of memory: {needed} bytes are needed and {available} are available")]
+    #[non_exhaustive]
+    OutOfMemory { needed: usize, available: usize },
+
+    /// The device that was asked for does not exist.
+    #[error("no device {name:?}: {reason}")]
+    #[non_exhaustive]
+    DeviceNotFound { name: String, reason: String },
+
+    /// There is no working NVIDIA driver.
+    #[error("no NVIDIA driver: {reason}; install the driver, or set REFRAIN_DEVICE=cpu")]
+    #[non_exhaustive]
+    DriverNotFound { reason: String },
+
+    /// An NVIDIA library could not be loaded.
+    #[error("{name} was not found; {install}. Tried:\n  {}", tried.join("\n  "))]
+    #[non_exhaustive]
+    LibraryNotFound { name: String, tried: Vec<String>, install: String },
+
+    /// The driver or a library has a version that Refrain cannot use.
+    #[error("{library} has version {found}, but {needed} is needed")]
+    #[non_exhaustive]
+    VersionMismatch { library: String, found: String, needed: String },
+
+    /// Other CUDA code in the process broke a build. Trying again is safe.
+    #[error("other CUDA code in this process interrupted the build; call `capture` again")]
+    #[non_exhaustive]
+    CaptureInvalidated,
+
+    /// The driver or a library refused a call. The engine stays usable.
+    #[error("{call} failed: {reason}")]
+    #[non_exhaustive]
+    Backend { call: String, reason: String },
+
+    /// The device faulted, its worker panicked, or the process forked. The engine is unusable.
+    #[error("the device is lost: {reason}")]
+    #[non_exhaustive]
+    DeviceLost { reason: String },
+}
+
+impl Error {
+    /// An [`Error::UnknownName`] whose hint lists some of the names that do exist.
+    pub(crate) fn unknown<'a>(kind: &'static str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        const SHOWN: usize = 12;
+        let known: Vec<_> = known.into_iter().collect();
+        let hint = match known.len() {
+            0 => "there are none".to_owned(),
+            1..=SHOWN => format!("there are {known:?}"),
+            total => format!("there are {:?} and {} more", &known[..SHOWN], total - SHOWN),
+        };
+        Self::UnknownName { kind, name: name.to_owned(), hint }
+    }
+}

@@ -1,0 +1,72 @@
+//! Static shapes and their limits.
+
+use smallvec::SmallVec;
+
+/// The size of each axis, outermost first. Elements are stored in row-major order.
+pub(crate) type Shape = SmallVec<[usize; 4]>;
+
+/// The most axes that a tensor may have.
+pub(crate) const MAX_RANK: usize = 16;
+
+/// A position in a tensor fits in this many bits. The latch and the generator rely on it.
+pub(crate) const POSITION_BITS: u32 = 40;
+
+/// Whether a shape is within the limits. Empty axes count as 1, so no partial product overflows.
+pub(crate) fn is_legal(shape: &[usize]) -> bool {
+    let product = shape.iter().try_fold(1_u64, |product, &size| product.checked_mul(size.max(1) as u64));
+    shape.len() <= MAX_RANK && product.is_some_and(|product| product <= 1 << POSITION_BITS)
+}
+
+/// The number of elements of a legal shape.
+pub(crate) fn count(shape: &[usize]) -> usize {
+    shape.iter().product()
+}
+
+/// The distance in elements between neighbours along each axis.
+pub(crate) fn strides(shape: &[usize]) -> Shape {
+    (0..shape.len()).map(|axis| count(&shape[axis + 1..])).collect()
+}
+
+/// The shape that NumPy's broadcasting gives two shapes, if they are compatible.
+pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Shape> {
+    let rank = a.len().max(b.len());
+    let size = |shape: &[usize], axis: usize| (axis + shape.len()).checked_sub(rank).map_or(1, |own| shape[own]);
+    (0..rank)
+        .map(|axis| match (size(a, axis), size(b, axis)) {
+            (1, other) | (other, 1) => Some(other),
+            (left, right) => (left == right).then_some(left),
+        })
+        .collect()
+}
+
+/// A shape seen as three axes: those before a run of axes, the run itself, and those after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Lanes {
+    pub outer: usize,
+    pub len: usize,
+    pub inner: usize,
+}
+
+impl Lanes {
+    pub fn across(shape: &[usize], axes: std::ops::Range<usize>) -> Self {
+        Self { outer: count(&shape[..axes.start]), inner: count(&shape[axes.end..]), len: count(&shape[axes]) }
+    }
+
+    pub fn along(shape: &[usize], axis: usize) -> Self {
+        Self::across(shape, axis..axis + 1)
+    }
+
+    /// The number of lanes, each of `len` elements.
+    pub fn points(self) -> usize {
+        self.outer * self.inner
+    }
+
+    pub fn elements(self) -> usize {
+        self.points() * self.len
+    }
+
+    /// The row-major position of element `step` of lane `point`.
+    pub fn position(self, point: usize, step: usize) -> usize {
+        (point / self.inner * self.len + step) * self.inner + point % self.inner
+    }
+}

@@ -1,0 +1,82 @@
+// Running sums and scatters over an OUTER x LEN x INNER tensor, along its middle axis. None uses an
+// atomic, so the order of every sum is fixed.
+namespace whole {
+constexpr u32 THREADS = 256, WARPS = THREADS / 32, COLUMNS = 128;
+
+template <u64 LEN, u64 INNER> INLINE u64 lane_start(u64 lane) { return lane / INNER * LEN * INNER + lane % INNER; }
+
+template <class T, u64 OUTER, u64 LEN, u64 INNER> INLINE void cumsum_by_thread(const u64* at) {
+  const u64 lane = (u64)blockIdx.x * THREADS + threadIdx.x;
+  if (lane >= OUTER * INNER) return;
+  const T* __restrict__ from = (const T*)at[0] + lane_start<LEN, INNER>(lane);
+  T* __restrict__ to = (T*)at[1] + lane_start<LEN, INNER>(lane);
+  T sum = 0;
+  for (u64 step = 0; step < LEN; ++step) to[step * INNER] = sum = add(sum, from[step * INNER]);
+}
+
+template <class T, u64 OUTER, u64 LEN, u64 INNER> INLINE void cumsum_by_block(const u64* at) {
+  const T* __restrict__ from = (const T*)at[0] + lane_start<LEN, INNER>(blockIdx.x);
+  T* __restrict__ to = (T*)at[1] + lane_start<LEN, INNER>(blockIdx.x);
+  const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  __shared__ T totals[WARPS];
+  T carried = 0;
+  for (u64 first = 0; first < LEN; first += THREADS) {
+    const u64 step = first + threadIdx.x;
+    T sum = step < LEN ? from[step * INNER] : 0;
+    for (u32 back = 1; back < 32; back *= 2) {
+      const T earlier = __shfl_up_sync(~0u, sum, back);
+      if (lane >= back) sum = add(earlier, sum);
+    }
+    if (lane == 31) totals[warp] = sum;
+    __syncthreads();
+    for (u32 each = 0; each < WARPS; ++each) {
+      if (each == warp && step < LEN) to[step * INNER] = add(carried, sum);
+      carried = add(carried, totals[each]);
+    }
+    __syncthreads();
+  }
+}
+
+// Each lane has its own indices, and one thread adds its values in order.
+template <class T, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE> INLINE void scatter_add_lanes(const u64* at) {
+  const u64 lane = (u64)blockIdx.x * THREADS + threadIdx.x;
+  if (lane >= OUTER * INNER) return;
+  const T* __restrict__ values = (const T*)at[0] + lane_start<LEN, INNER>(lane);
+  const i64* __restrict__ indices = (const i64*)at[1] + lane_start<LEN, INNER>(lane);
+  T* sums = (T*)at[2] + lane_start<SIZE, INNER>(lane);
+  for (u64 row = 0; row < SIZE; ++row) sums[row * INNER] = 0;
+  for (u64 step = 0; step < LEN; ++step) {
+    const u64 row = indices[step * INNER];
+    if (row < SIZE) sums[row * INNER] = add(sums[row * INNER], values[step * INNER]);
+  }
+}
+
+// All lanes share the indices. A block owns COLUMNS of one row of the result; its warps search the
+// indices for that row 32 at a time, and then add up their shares.
+template <class T, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE> INLINE void scatter_add_rows(const u64* at) {
+  constexpr u64 CHUNKS = (INNER + COLUMNS - 1) / COLUMNS;
+  const u64 first = blockIdx.x % CHUNKS * COLUMNS, row = blockIdx.x / CHUNKS % SIZE, outer = blockIdx.x / CHUNKS / SIZE;
+  const T* __restrict__ values = (const T*)at[0] + outer * LEN * INNER + first;
+  const i64* __restrict__ indices = (const i64*)at[1];
+  const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  T sums[COLUMNS / 32] = {};
+  for (u64 base = warp * 32; base < LEN; base += THREADS) {
+    u32 hits = __ballot_sync(~0u, base + lane < LEN && indices[base + lane] == row);
+    for (; hits != 0; hits &= hits - 1) {
+      const T* found = values + (base + __ffs(hits) - 1) * INNER;
+#pragma unroll
+      for (u32 k = 0; k < COLUMNS / 32; ++k) {
+        if (first + k * 32 + lane < INNER) sums[k] = add(sums[k], found[k * 32 + lane]);
+      }
+    }
+  }
+  __shared__ T shares[WARPS][COLUMNS];
+#pragma unroll
+  for (u32 k = 0; k < COLUMNS / 32; ++k) shares[warp][k * 32 + lane] = sums[k];
+  __syncthreads();
+  if (threadIdx.x >= COLUMNS || first + threadIdx.x >= INNER) return;
+  T total = 0;
+  for (u32 each = 0; each < WARPS; ++each) total = add(total, shares[each][threadIdx.x]);
+  ((T*)at[2])[(outer * SIZE + row) * INNER + first + threadIdx.x] = total;
+}
+}  // namespace whole

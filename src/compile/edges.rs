@@ -1,0 +1,102 @@
+//! Derives the edges between launches from the bytes that they touch.
+//!
+//! A launch waits for the last writer of what it reads or writes, and for the readers of what it
+//! writes. Whatever reads the latch waits for every check. Edges that others imply are dropped.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::Hash;
+use std::ops::Range;
+
+use super::Launch;
+
+/// How many launches back ancestry is known. An edge from further back is kept even if it is
+/// implied, which costs little, and keeps planning linear in the number of launches.
+pub(super) const WINDOW: usize = 2048;
+const WORDS: usize = WINDOW / 64;
+
+/// For each launch, which of the [`WINDOW`] launches before it come first on some path.
+/// Bit `d` stands for the launch `d + 1` places earlier.
+pub(super) struct Ancestry(Vec<[u64; WORDS]>);
+
+impl Ancestry {
+    pub fn precedes(&self, earlier: usize, later: usize) -> bool {
+        let bit = (later - earlier).wrapping_sub(1);
+        bit < WINDOW && self.0[later][bit / 64] >> (bit % 64) & 1 == 1
+    }
+
+    fn add_edge(&mut self, earlier: usize, later: usize) {
+        let distance = later - earlier;
+        if distance > WINDOW {
+            return;
+        }
+        let (inherited, own) = (self.0[earlier], &mut self.0[later]);
+        own[(distance - 1) / 64] |= 1 << ((distance - 1) % 64);
+        let mut carry = 0;
+        for (word, from) in own.iter_mut().skip(distance / 64).zip(inherited) {
+            let shifted = u128::from(from) << (distance % 64);
+            *word |= shifted as u64 | carry;
+            carry = (shifted >> 64) as u64;
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+struct Touched {
+    writer: Option<usize>,
+    readers: Vec<usize>,
+}
+
+/// Who last touched the bytes of one space. An entry reaches from its key to the next key.
+#[derive(Default)]
+struct History(BTreeMap<usize, Touched>);
+
+impl History {
+    fn touch(&mut self, bytes: Range<usize>, launch: usize, written: bool, waits: &mut BTreeSet<usize>) {
+        for cut in [bytes.start, bytes.end] {
+            if !self.0.contains_key(&cut) {
+                let covering = self.0.range(..cut).next_back().map(|(_, touched)| touched.clone());
+                self.0.insert(cut, covering.unwrap_or_default());
+            }
+        }
+        if written {
+            for (_, touched) in self.0.extract_if(bytes.clone(), |_, _| true) {
+                waits.extend(touched.writer.into_iter().chain(touched.readers));
+            }
+            self.0.insert(bytes.start, Touched { writer: Some(launch), readers: Vec::new() });
+        } else {
+            for (_, touched) in self.0.range_mut(bytes) {
+                waits.extend(touched.writer);
+                touched.readers.push(launch);
+            }
+        }
+    }
+}
+
+/// For each launch, the launches that it has to wait for directly.
+pub(super) fn derive<S: Copy + Eq + Hash>(launches: &[Launch<S>]) -> (Vec<Vec<usize>>, Ancestry) {
+    let mut histories: HashMap<S, History> = HashMap::new();
+    let mut ancestry = Ancestry(vec![[0; WORDS]; launches.len()]);
+    let (mut checkers, mut edges) = (Vec::new(), Vec::with_capacity(launches.len()));
+    for (number, launch) in launches.iter().enumerate() {
+        let mut waits = BTreeSet::new();
+        for region in launch.regions() {
+            histories.entry(region.space).or_default().touch(region.bytes.clone(), number, region.written, &mut waits);
+        }
+        if launch.reads_latch() {
+            waits.extend(&checkers);
+        }
+        checkers.extend((!launch.checks.is_empty()).then_some(number));
+        waits.remove(&number);
+
+        let mut direct = Vec::new();
+        for earlier in waits.into_iter().rev() {
+            if !ancestry.precedes(earlier, number) {
+                ancestry.add_edge(earlier, number);
+                direct.push(earlier);
+            }
+        }
+        direct.reverse();
+        edges.push(direct);
+    }
+    (edges, ancestry)
+}

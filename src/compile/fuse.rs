@@ -1,0 +1,212 @@
+//! Groups units into kernels.
+//!
+//! A unit joins a group if their loops fit together and it reads the group's values only at the
+//! position where they are computed. Each group has a *level* above that of everything it depends
+//! on. A unit joins only its deepest dependencies, or groups beside it; no path can leave such a
+//! group and come back to the unit, so the groups stay acyclic without any search.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::kernel::own_position;
+use super::lower::{Sink, Source, Unit};
+use crate::base::shape::Lanes;
+use crate::graph::{NodeId, Op};
+
+/// Bounds on a kernel, which keep it within a GPU's registers and shared memory.
+const LIMITS: Size = Size { values: 512, buffers: 64, reductions: 8 };
+/// How many recent readers of a buffer a new reader tries to share a kernel with.
+const SIBLINGS: usize = 4;
+
+pub(super) type GroupId = usize;
+
+pub(super) enum Task {
+    Kernel { lanes: Lanes, units: Vec<(usize, Unit)>, size: Size },
+    /// A node with a launch of its own.
+    Whole(NodeId),
+    /// The moment at which all pieces of a concat are written. It launches nothing.
+    Joined,
+    MergedInto(GroupId),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Size {
+    values: usize,
+    buffers: usize,
+    reductions: usize,
+}
+
+pub(super) struct Group {
+    pub task: Task,
+    pub level: usize,
+    /// The realized nodes that it reads, some of which it may compute itself.
+    pub reads: BTreeSet<NodeId>,
+    /// Groups that depend on it. They may have been merged since.
+    pub users: Vec<GroupId>,
+}
+
+pub(super) struct Fuser<'a> {
+    source: Source<'a>,
+    pub groups: Vec<Group>,
+    producers: HashMap<NodeId, GroupId>,
+    readers: HashMap<NodeId, Vec<GroupId>>,
+}
+
+impl<'a> Fuser<'a> {
+    pub fn new(source: Source<'a>) -> Self {
+        Self { source, groups: Vec::new(), producers: HashMap::new(), readers: HashMap::new() }
+    }
+
+    /// The group that `id` has become part of.
+    pub fn current(&self, mut id: GroupId) -> GroupId {
+        while let Task::MergedInto(other) = self.groups[id].task {
+            id = other;
+        }
+        id
+    }
+
+    pub fn producer(&self, node: NodeId) -> Option<GroupId> {
+        self.producers.get(&node).map(|&id| self.current(id))
+    }
+
+    /// Adds a node that has a launch of its own, which reads these realized nodes.
+    pub fn add_whole(&mut self, node: NodeId, reads: BTreeSet<NodeId>) {
+        let id = self.open(Task::Whole(node), &self.producers_of(&reads), reads);
+        self.producers.insert(node, id);
+    }
+
+    /// Adds a concat. Each operand is written into its place by a kernel that computes it.
+    pub fn add_concat(&mut self, concat: NodeId, axis: usize) {
+        let dag = &self.source.trace.dag;
+        let (mut start, mut pieces) = (0, Vec::new());
+        for node in dag.operands(concat) {
+            pieces.push(self.place(Unit { node, sink: Sink::Piece { concat, axis, start } }, pieces.last().copied()));
+            start += dag[node].shape[axis];
+        }
+        let pieces = pieces.into_iter().map(|id| self.current(id)).collect();
+        let id = self.open(Task::Joined, &pieces, BTreeSet::new());
+        self.producers.insert(concat, id);
+    }
+
+    pub fn add(&mut self, unit: Unit) {
+        let id = self.place(unit, None);
+        if unit.sink == Sink::Own {
+            self.producers.insert(unit.node, id);
+        }
+    }
+
+    fn place(&mut self, unit: Unit, previous_piece: Option<GroupId>) -> GroupId {
+        let dag = &self.source.trace.dag;
+        let lanes = unit.lanes(self.source.trace);
+        let probe = self.source.probe(unit, lanes);
+        let reads: BTreeSet<_> = probe.loads.iter().map(|&(node, _)| node).collect();
+        let large: Vec<_> = reads.iter().copied().filter(|&node| dag[node].count() >= lanes.elements()).collect();
+        let reduces = unit.sink == Sink::Own && matches!(dag[unit.node].op, Op::Reduce { .. });
+        let size = Size { values: probe.value_count(), buffers: 1, reductions: reduces.into() };
+
+        let dependencies = self.producers_of(&reads);
+        let alone = self.open(Task::Kernel { lanes, units: vec![(self.groups.len(), unit)], size }, &dependencies, reads);
+        let mut id = self.join_producers(alone, unit, &dependencies);
+        if id == alone {
+            let level = self.groups[id].level;
+            // Every user of a concat waits for all pieces, so a piece loses nothing by waiting for another.
+            let piece = previous_piece.map(|other| self.current(other)).filter(|other| !dependencies.contains(other));
+            let piece = piece.filter(|&other| self.groups[other].level >= level || self.groups[other].users.is_empty());
+            let readers = large.iter().filter_map(|node| self.readers.get(node)).flat_map(|ids| ids.iter().rev().take(SIBLINGS));
+            let beside = readers.map(|&other| self.current(other)).filter(|&other| self.groups[other].level == level);
+            let sibling = piece.into_iter().chain(beside).find_map(|other| Some((other, self.fit_beside(id, other)?)));
+            if let Some((other, lanes)) = sibling {
+                id = self.merge(id, other, lanes);
+                self.raise(id, level.max(self.groups[id].level));
+            }
+        }
+        large.into_iter().for_each(|node| self.readers.entry(node).or_default().push(id));
+        id
+    }
+
+    /// Merges a new group of one unit with those of its deepest dependencies that allow it.
+    fn join_producers(&mut self, mut id: GroupId, unit: Unit, dependencies: &BTreeSet<GroupId>) -> GroupId {
+        let (alone, level) = (id, self.groups[id].level);
+        let mut deepest: Vec<_> = dependencies.iter().copied().filter(|&other| self.groups[other].level + 1 == level).collect();
+        // Reductions go first: they fix the loops, in which maps of two sizes can then find a place.
+        deepest.sort_by_key(|&other| !matches!(self.groups[other].task, Task::Kernel { lanes, .. } if lanes.len > 1));
+        let mut waits = false;
+        for other in deepest {
+            match self.fit(id, other).filter(|&lanes| self.reads_in_place(unit, other, lanes)) {
+                Some(lanes) => id = self.merge(id, other, lanes),
+                None => waits = true,
+            }
+        }
+        if id != alone && waits {
+            self.raise(id, level);
+        }
+        id
+    }
+
+    /// The loops of a kernel that holds both groups, if there is one.
+    fn fit(&self, a: GroupId, b: GroupId) -> Option<Lanes> {
+        let (first, second) = (&self.groups[a], &self.groups[b]);
+        let (Task::Kernel { lanes: x, size: own, .. }, Task::Kernel { lanes: y, size: other, .. }) = (&first.task, &second.task) else {
+            return None;
+        };
+        let outside = |node: &&NodeId| self.producer(**node).is_none_or(|producer| producer != a && producer != b);
+        let small = own.values + other.values <= LIMITS.values
+            && own.reductions + other.reductions <= LIMITS.reductions
+            && own.buffers + other.buffers + first.reads.union(&second.reads).filter(outside).count() <= LIMITS.buffers;
+        let holds = |outer: &Lanes, map: &Lanes| map.len == 1 && [outer.points(), outer.elements()].contains(&map.points());
+        [(x, y), (y, x)].into_iter().find(|&(outer, inner)| small && (outer == inner || holds(outer, inner))).map(|(outer, _)| *outer)
+    }
+
+    /// Like `fit`, for groups that only share their reads. A map gains too little from that to give
+    /// up its own loops for those of a column kernel.
+    fn fit_beside(&self, a: GroupId, b: GroupId) -> Option<Lanes> {
+        let has = |id: GroupId, wanted: Lanes| matches!(self.groups[id].task, Task::Kernel { lanes, .. } if lanes == wanted);
+        self.fit(a, b).filter(|&lanes| a != b && (lanes.inner == 1 || (has(a, lanes) && has(b, lanes))))
+    }
+
+    fn reads_in_place(&self, unit: Unit, group: GroupId, lanes: Lanes) -> bool {
+        let dag = &self.source.trace.dag;
+        let loads = self.source.probe(unit, lanes).loads;
+        loads.iter().all(|(node, index)| self.producer(*node) != Some(group) || *index == own_position(lanes, dag[*node].count()).0)
+    }
+
+    /// Moves group `from` into group `into`, whose level stays.
+    fn merge(&mut self, from: GroupId, into: GroupId, merged: Lanes) -> GroupId {
+        let gone = Group { task: Task::MergedInto(into), level: 0, reads: BTreeSet::new(), users: Vec::new() };
+        let mut moved = std::mem::replace(&mut self.groups[from], gone);
+        let kept = &mut self.groups[into];
+        kept.reads.append(&mut moved.reads);
+        kept.users.append(&mut moved.users);
+        if let (Task::Kernel { lanes, units, size }, Task::Kernel { units: more, size: added, .. }) = (&mut kept.task, moved.task) {
+            *lanes = merged;
+            units.extend(more);
+            size.values += added.values;
+            size.buffers += added.buffers;
+            size.reductions += added.reductions;
+        }
+        into
+    }
+
+    /// Lifts a group to `level`, and its users above it.
+    fn raise(&mut self, id: GroupId, level: usize) {
+        let mut pending = BTreeSet::from([(level, id)]);
+        while let Some((level, id)) = pending.pop_first() {
+            if self.groups[id].level < level {
+                self.groups[id].level = level;
+                let users = self.groups[id].users.iter().map(|&user| self.current(user));
+                pending.extend(users.filter(|&user| user != id).map(|user| (level + 1, user)));
+            }
+        }
+    }
+
+    fn producers_of(&self, nodes: &BTreeSet<NodeId>) -> BTreeSet<GroupId> {
+        nodes.iter().filter_map(|&node| self.producer(node)).collect()
+    }
+
+    fn open(&mut self, task: Task, dependencies: &BTreeSet<GroupId>, reads: BTreeSet<NodeId>) -> GroupId {
+        let id = self.groups.len();
+        let level = dependencies.iter().map(|&other| self.groups[other].level + 1).max().unwrap_or(0);
+        dependencies.iter().for_each(|&other| self.groups[other].users.push(id));
+        self.groups.push(Group { task, level, reads, users: Vec::new() });
+        id
+    }
+}

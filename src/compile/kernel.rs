@@ -1,0 +1,152 @@
+//! The form in which a fused kernel reaches a back end.
+//!
+//! A kernel runs once for each *point*, and within a point once for each *step* of a lane that its
+//! reductions run over. With one step it is a map; with the steps innermost in memory it is a row
+//! kernel; otherwise it is a column kernel. It holds no names or addresses, so equal work in
+//! different layers gives equal kernels.
+
+use smallvec::{SmallVec, smallvec};
+
+use super::{Atom, Index};
+use crate::base::shape::Lanes;
+use crate::base::{DType, Value};
+use crate::graph::{Binary, Compare, Reduce, Unary};
+
+/// The loop counter over points.
+pub(crate) const POINT: usize = 0;
+/// The loop counter within a lane.
+pub(crate) const STEP: usize = 1;
+
+/// The place of a value in [`Kernel::values`].
+pub(crate) type ValueId = usize;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Kernel {
+    pub lanes: Lanes,
+    pub params: Vec<Param>,
+    /// Operands come before their users.
+    pub values: Vec<Computed>,
+    /// At each element, every load comes before every effect, so a variable can be updated in place.
+    pub effects: Vec<Effect>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Param {
+    Buffer { dtype: DType, written: bool },
+    /// A number that differs between launches of one kernel.
+    Number,
+}
+
+/// Which loop counters a value depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Reach {
+    Uniform,
+    Point,
+    Element,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Computed {
+    pub expr: Expr,
+    /// Always a wide type: `f32`, `f64`, `i64` or `bool`.
+    pub dtype: DType,
+    pub reach: Reach,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Expr {
+    Literal(Value),
+    /// The parameter with this number.
+    Number(usize),
+    Load { param: usize, index: Index },
+    Position(Index),
+    /// A cast between wide types.
+    Convert(ValueId),
+    /// Rounds or wraps to a narrow type, and widens again.
+    Narrow(DType, ValueId),
+    Unary(Unary, ValueId),
+    Binary(Binary, ValueId, ValueId),
+    Compare(Compare, ValueId, ValueId),
+    Select(ValueId, ValueId, ValueId),
+    Uniform { seed: ValueId, draw: ValueId, place: ValueId, precision: u32 },
+    /// Over all steps of the point's lane, in an order that is fixed for each back end.
+    Reduce(Reduce, ValueId),
+}
+
+/// Something that happens at each point, or with a `reach` of `Element` at each step.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Effect {
+    Store { param: usize, index: Index, value: ValueId, reach: Reach },
+    /// Where `failed` holds, offers `key` and `witness` to the latch, which keeps the least key.
+    Check { failed: ValueId, key: ValueId, witness: ValueId, reach: Reach },
+}
+
+impl Expr {
+    pub fn index(&self) -> Option<&Index> {
+        match self {
+            Self::Load { index, .. } | Self::Position(index) => Some(index),
+            _ => None,
+        }
+    }
+
+    pub fn operands(&self) -> SmallVec<[ValueId; 3]> {
+        match *self {
+            Self::Literal(_) | Self::Number(_) => SmallVec::new(),
+            Self::Load { ref index, .. } | Self::Position(ref index) => {
+                let mut operands = SmallVec::new();
+                index.visit(&mut |atom| {
+                    if let Atom::Value { value, .. } = atom {
+                        operands.push(*value);
+                    }
+                });
+                operands
+            }
+            Self::Convert(x) | Self::Narrow(_, x) | Self::Unary(_, x) | Self::Reduce(_, x) => smallvec![x],
+            Self::Binary(_, a, b) | Self::Compare(_, a, b) => smallvec![a, b],
+            Self::Select(a, b, c) | Self::Uniform { seed: a, draw: b, place: c, .. } => smallvec![a, b, c],
+        }
+    }
+}
+
+impl Effect {
+    pub fn reach(&self) -> Reach {
+        match *self {
+            Self::Store { reach, .. } | Self::Check { reach, .. } => reach,
+        }
+    }
+
+    pub fn operands(&self) -> SmallVec<[ValueId; 3]> {
+        match *self {
+            Self::Store { value, .. } => smallvec![value],
+            Self::Check { failed, key, witness, .. } => smallvec![failed, key, witness],
+        }
+    }
+}
+
+impl Kernel {
+    /// `map`, `row` or `column`.
+    pub fn template(&self) -> &'static str {
+        match self.lanes {
+            Lanes { len: 1, .. } => "map",
+            Lanes { inner: 1, .. } => "row",
+            _ => "column",
+        }
+    }
+}
+
+/// The loops of a map over `count` elements.
+pub(super) fn map_lanes(count: usize) -> Lanes {
+    Lanes { outer: count, len: 1, inner: 1 }
+}
+
+/// The row-major position at which a kernel is, in a tensor of `count` elements. That tensor has one
+/// element for each point, or one for each step of each point.
+pub(super) fn own_position(lanes: Lanes, count: usize) -> (Index, Reach) {
+    let point = Index::axis(POINT, lanes.points());
+    if count == lanes.points() {
+        return (point, Reach::Point);
+    }
+    let (outer, inner) = point.div_rem(lanes.inner);
+    let coordinates = [outer, Index::axis(STEP, lanes.len), inner];
+    (Index::position(&coordinates, &[lanes.outer, lanes.len, lanes.inner]), Reach::Element)
+}

@@ -1,0 +1,155 @@
+//! Gives every buffer its bytes.
+//!
+//! Reusing bytes makes their new writer wait for their old readers. On a GPU, a small buffer
+//! therefore takes only bytes whose users it waits for anyway, so that reuse serialises no branch.
+//! A large one takes any free bytes: its kernel fills the GPU, and has nothing to gain from overlap.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::edges::{self, WINDOW};
+use super::layout::{ALIGNMENT, append};
+use super::lower::Buffer;
+use super::{Arg, Delivery, FrameLayout, Launch, Plan, Region, Space, Target};
+use crate::graph::{Op, Trace};
+
+const LARGE_BYTES: usize = 8 << 20;
+
+pub(super) fn place(trace: Trace, frame: FrameLayout, launches: Vec<Launch<Buffer>>, target: Target) -> Plan {
+    let (mut constants, mut constant_bytes) = (Vec::new(), 0);
+    let mut places: HashMap<Buffer, (Space, usize)> = HashMap::new();
+    let mut temporaries: HashMap<Buffer, Temporary> = HashMap::new();
+    let uploaded = |host: usize| (Space::Frame, host - frame.upload.start);
+    for (number, launch) in launches.iter().enumerate() {
+        for region in launch.regions() {
+            let buffer = region.space;
+            let place = match buffer {
+                _ if places.contains_key(&buffer) => continue,
+                Buffer::Fixed(space) => Some((space, 0)),
+                Buffer::Output(output) => Some(match frame.outputs[output] {
+                    Delivery::InLaunch { host } => (Space::Host, host),
+                    Delivery::Copied { device } => (Space::Frame, device),
+                }),
+                Buffer::Snapshot(_) | Buffer::Scratch(_) => None,
+                Buffer::Node(node) => match &trace.dag[node].op {
+                    Op::Scalar(scalar) => Some(uploaded(frame.scalars[*scalar])),
+                    Op::Input(input) => Some(match frame.inputs[*input] {
+                        Delivery::InLaunch { host } => uploaded(host),
+                        Delivery::Copied { device } => (Space::Frame, device),
+                    }),
+                    Op::Constant(values) => {
+                        let offset = append(&mut constant_bytes, values.bytes().len(), ALIGNMENT);
+                        constants.push((offset, values.clone()));
+                        Some((Space::Constants, offset))
+                    }
+                    _ => None,
+                },
+            };
+            if let Some(place) = place {
+                places.insert(buffer, place);
+            } else {
+                let temporary = temporaries.entry(buffer).or_default();
+                temporary.bytes = temporary.bytes.max(region.bytes.end.next_multiple_of(ALIGNMENT));
+                temporary.users.push(number);
+            }
+        }
+    }
+
+    let (_, ancestry) = edges::derive(&launches);
+    let mut workspace = Workspace::default();
+    for (number, launch) in launches.iter().enumerate() {
+        for region in launch.regions() {
+            places.entry(region.space).or_insert_with(|| {
+                let bytes = temporaries[&region.space].bytes;
+                let anywhere = target == Target::Cpu || bytes >= LARGE_BYTES;
+                (Space::Workspace, workspace.take(bytes, |user| anywhere || user + WINDOW < number || ancestry.precedes(user, number)))
+            });
+        }
+        for region in launch.regions() {
+            if temporaries.get(&region.space).is_some_and(|temporary| temporary.users.last() == Some(&number))
+                && let Some(Temporary { bytes, users }) = temporaries.remove(&region.space)
+            {
+                let start = places[&region.space].1;
+                workspace.give_back(start..start + bytes, users);
+            }
+        }
+        workspace.forget_users_before(if target == Target::Cpu { usize::MAX } else { number.saturating_sub(WINDOW) });
+    }
+
+    let placed = |arg| match arg {
+        Arg::Number(number) => Arg::Number(number),
+        Arg::Memory(Region { space, bytes, written }) => {
+            let (space, start) = places[&space];
+            Arg::Memory(Region { space, bytes: start + bytes.start..start + bytes.end, written })
+        }
+    };
+    let launches = launches.into_iter().map(|Launch { work, args, checks, nodes, after }| Launch {
+        args: args.into_iter().map(placed).collect(),
+        work,
+        checks,
+        nodes,
+        after,
+    });
+    Plan { target, trace, launches: launches.collect(), frame, workspace_bytes: workspace.size, constants, constant_bytes }
+}
+
+#[derive(Default)]
+struct Temporary {
+    bytes: usize,
+    /// The launches that touch it, in order.
+    users: Vec<usize>,
+}
+
+struct FreeBlock {
+    bytes: Range<usize>,
+    /// The launches that last touched it, in order.
+    users: Vec<usize>,
+}
+
+#[derive(Default)]
+struct Workspace {
+    size: usize,
+    /// In order of address.
+    free: Vec<FreeBlock>,
+}
+
+impl Workspace {
+    /// Takes the tightest run of free blocks whose users are all `finished`, or else grows.
+    fn take(&mut self, bytes: usize, finished: impl Fn(usize) -> bool) -> usize {
+        let mut runs: Vec<Range<usize>> = Vec::new();
+        for block in self.free.iter().filter(|block| block.users.iter().rev().all(|&user| finished(user))) {
+            match runs.last_mut() {
+                Some(run) if run.end == block.bytes.start => run.end = block.bytes.end,
+                _ => runs.push(block.bytes.clone()),
+            }
+        }
+        let fitting = runs.iter().filter(|run| run.len() >= bytes).min_by_key(|run| run.len());
+        let start = fitting.or(runs.last().filter(|run| run.end == self.size)).map_or(self.size, |run| run.start);
+        let end = start + bytes;
+        self.size = self.size.max(end);
+        self.free.retain_mut(|block| {
+            if (start..end).contains(&block.bytes.start) {
+                block.bytes.start = end;
+            }
+            !block.bytes.is_empty()
+        });
+        start
+    }
+
+    fn give_back(&mut self, bytes: Range<usize>, users: Vec<usize>) {
+        let place = self.free.partition_point(|block| block.bytes.start < bytes.start);
+        self.free.insert(place, FreeBlock { bytes, users });
+    }
+
+    /// Joins neighbouring blocks whose users are long past, which keeps the list short.
+    fn forget_users_before(&mut self, launch: usize) {
+        let is_old = |block: &FreeBlock| block.users.last().is_none_or(|&user| user < launch);
+        self.free.dedup_by(|next, block| {
+            let joins = block.bytes.end == next.bytes.start && is_old(block) && is_old(next);
+            if joins {
+                block.bytes.end = next.bytes.end;
+            }
+            joins
+        });
+    }
+}

@@ -1,0 +1,49 @@
+//! From a recording to a plan. Nothing here knows about a driver or a file.
+//!
+//! | Pass | Decides |
+//! |---|---|
+//! | `simplify` | Dead code, common subexpressions, constants, and the stages of long reductions |
+//! | `realize` | Which values are computed once, and which are recomputed by each user |
+//! | `fuse`, `commit` | Which of those share a kernel |
+//! | `schedule` | The launches and their order, over buffers that have no address yet |
+//! | `layout`, `memory` | The bytes of each buffer |
+//! | `edges` | Which launch waits for which, from those bytes alone |
+
+mod commit;
+mod edges;
+mod fuse;
+mod index;
+mod kernel;
+mod layout;
+mod lower;
+mod memory;
+mod plan;
+mod realize;
+mod reduction;
+mod schedule;
+mod simplify;
+mod target;
+mod verify;
+
+pub(crate) use index::{Atom, Index, gcd};
+pub(crate) use kernel::{Effect, Expr, Kernel, POINT, Param, Reach, STEP, ValueId};
+pub(crate) use layout::{Delivery, FrameLayout, STATUS_BYTES};
+pub(crate) use plan::{Arg, Launch, Matrix, Plan, Product, Region, Scatter, Space, Work};
+pub use target::Target;
+
+use crate::graph::Trace;
+
+/// Plans `recorded` for `target`.
+pub(crate) fn plan(recorded: &Trace, target: Target) -> Plan {
+    let _span = tracing::info_span!("plan", %target, nodes = recorded.dag.len()).entered();
+    let trace = tracing::debug_span!("simplify").in_scope(|| simplify::simplify(recorded, target));
+    let frame = FrameLayout::new(&trace);
+    let launches = tracing::debug_span!("fuse").in_scope(|| schedule::launches(&trace, &frame, target));
+    let mut plan = tracing::debug_span!("place").in_scope(|| memory::place(trace, frame, launches, target));
+    let edges = tracing::debug_span!("order").in_scope(|| edges::derive(&plan.launches).0);
+    for (launch, after) in plan.launches.iter_mut().zip(edges) {
+        launch.after = after;
+    }
+    debug_assert_eq!(verify::verify(&plan), Ok(()));
+    plan
+}

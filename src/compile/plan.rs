@@ -1,0 +1,155 @@
+//! The plan: a DAG of launches, each with the bytes that it reads and writes.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{FrameLayout, Kernel, Target};
+use crate::base::shape::Lanes;
+use crate::base::{DType, HostTensor};
+use crate::graph::{NodeId, Trace};
+
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub target: Target,
+    /// The simplified recording, whose nodes the launches name.
+    pub trace: Trace,
+    /// In an order in which they can run one by one.
+    pub launches: Vec<Launch>,
+    pub frame: FrameLayout,
+    pub workspace_bytes: usize,
+    /// Each constant, with its offset in [`Space::Constants`].
+    pub constants: Vec<(usize, HostTensor)>,
+    pub constant_bytes: usize,
+}
+
+/// A block of memory that a plan is given when it is bound to a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Space {
+    /// Scratch memory, which all steps of an engine share.
+    Workspace,
+    Constants,
+    /// The variable with this number in the trace.
+    Variable(usize),
+    /// The frame's slot in the pinned arena.
+    Host,
+    /// The frame's device memory.
+    Frame,
+}
+
+/// Some bytes of a space. Until memory is planned, the space is a buffer instead.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Region<S = Space> {
+    pub space: S,
+    pub bytes: Range<usize>,
+    /// A written region may be read as well.
+    pub written: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Arg<S = Space> {
+    Memory(Region<S>),
+    Number(u64),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Launch<S = Space> {
+    pub work: Work,
+    pub args: Vec<Arg<S>>,
+    /// The numbers of the checks that it makes.
+    pub checks: Vec<usize>,
+    /// The nodes that it computes, in order.
+    pub nodes: Vec<NodeId>,
+    /// The launches that it waits for.
+    pub after: Vec<usize>,
+}
+
+/// What a launch does. It holds no addresses, so it also identifies the code that does it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Work {
+    /// Copies the frame's scalars and small inputs to the device. Arguments: from, to.
+    Upload,
+    /// Independent kernels, whose arguments follow one another. Several are always maps. Only a
+    /// launch that `commits` writes variables, and it does nothing while the latch is set.
+    Kernels { members: Vec<Arc<Kernel>>, commits: bool },
+    /// Arguments: left, right, result, and scratch memory on a GPU.
+    Matmul(Product),
+    /// Arguments: operand, result.
+    Cumsum { dtype: DType, lanes: Lanes },
+    /// Arguments: values, indices, result.
+    ScatterAdd(Scatter),
+    /// Copies the latch to the frame's status, which is the argument.
+    Report,
+}
+
+/// `batch` products of an `m` by `k` and a `k` by `n` matrix, into a row-major result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Product {
+    pub dtype: DType,
+    pub tf32: bool,
+    pub batch: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub left: Matrix,
+    pub right: Matrix,
+}
+
+/// How an operand of a product lies in memory, in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Matrix {
+    pub column_major: bool,
+    /// The distance between rows, or between columns if it is column-major.
+    pub pitch: usize,
+    pub batch_stride: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Scatter {
+    pub dtype: DType,
+    /// The values, along the indexed axis.
+    pub lanes: Lanes,
+    /// The size of that axis in the result.
+    pub size: usize,
+    /// Whether all lanes share one list of indices.
+    pub shared: bool,
+}
+
+impl<S> Launch<S> {
+    pub(super) fn new(work: Work, args: Vec<Arg<S>>, nodes: Vec<NodeId>) -> Self {
+        Self { work, args, checks: Vec::new(), nodes, after: Vec::new() }
+    }
+
+    pub fn regions(&self) -> impl Iterator<Item = &Region<S>> {
+        self.args.iter().filter_map(|arg| match arg {
+            Arg::Memory(region) => Some(region),
+            Arg::Number(_) => None,
+        })
+    }
+
+    /// Whether it acts on the outcome of every check.
+    pub fn reads_latch(&self) -> bool {
+        matches!(self.work, Work::Report | Work::Kernels { commits: true, .. })
+    }
+}
+
+impl Plan {
+    /// The bytes that a space must have.
+    pub fn size_of(&self, space: Space) -> usize {
+        match space {
+            Space::Workspace => self.workspace_bytes,
+            Space::Constants => self.constant_bytes,
+            Space::Variable(number) => self.trace.variables[number].port.bytes(),
+            Space::Host => self.frame.host_bytes,
+            Space::Frame => self.frame.device_bytes,
+        }
+    }
+
+    /// The number of launches on the longest path.
+    pub fn critical_path(&self) -> usize {
+        let mut depths: Vec<usize> = Vec::with_capacity(self.launches.len());
+        for launch in &self.launches {
+            depths.push(1 + launch.after.iter().map(|&before| depths[before]).max().unwrap_or(0));
+        }
+        depths.into_iter().max().unwrap_or(0)
+    }
+}

@@ -1,0 +1,174 @@
+//! Makes the launches, in an order in which they can run one by one.
+
+use std::collections::{BTreeSet, HashSet};
+use std::ops::Range;
+
+use super::fuse::{Fuser, GroupId, Task};
+use super::lower::{Buffer, Sink, Source, Unit};
+use super::realize::{is_fusible, matrix, realize, unreshaped};
+use super::{Arg, FrameLayout, Launch, Product, Region, STATUS_BYTES, Scatter, Space, Target, Work, commit};
+use crate::base::DType;
+use crate::base::shape::{self, Lanes};
+use crate::graph::{NodeId, Op, Precision, Trace};
+
+/// The most arguments of one packed launch: half of the 32 KiB that CUDA allows a kernel.
+const MAX_PACKED_ARGS: usize = 2048;
+
+pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target) -> Vec<Launch<Buffer>> {
+    let realized = realize(trace);
+    let source = Source { trace, realized: &realized, snapshots: None };
+    let commits = commit::arrange(source);
+    let fuser = fuse(source, &commits.snapshots, target);
+
+    let mut stored: HashSet<NodeId> = commits.reads.into_iter().collect();
+    for (id, group) in fuser.groups.iter().enumerate() {
+        stored.extend(group.reads.iter().filter(|&&node| fuser.producer(node) != Some(id)));
+    }
+
+    // Kernels that only prepare single numbers from what the launch starts with go first, as one.
+    let (mut numbers, mut body) = (Vec::new(), Vec::new());
+    for id in order(&fuser) {
+        match &fuser.groups[id].task {
+            Task::Kernel { lanes, units, .. } => {
+                let mut units = units.clone();
+                units.sort_by_key(|&(sequence, _)| sequence);
+                let mut builder = source.builder(*lanes);
+                units.into_iter().for_each(|(_, unit)| builder.add(unit, stored.contains(&unit.node)));
+                let list = if lanes.elements() == 1 && fuser.groups[id].level == 0 { &mut numbers } else { &mut body };
+                list.push(builder.finish(false));
+            }
+            Task::Whole(node) => body.push(whole(trace, *node, target)),
+            Task::Joined | Task::MergedInto(_) => {}
+        }
+    }
+
+    let updates = commits.groups.iter().map(|units| {
+        let mut builder = Source { snapshots: Some(&commits.snapshots), ..source }.builder(units[0].lanes(trace));
+        units.iter().for_each(|&unit| builder.add(unit, true));
+        builder.finish(true)
+    });
+    let upload = (!frame.upload.is_empty()).then(|| {
+        let from = memory(Buffer::Fixed(Space::Host), frame.upload.clone(), false);
+        Launch::new(Work::Upload, vec![from, memory(Buffer::Fixed(Space::Frame), 0..frame.upload.len(), true)], Vec::new())
+    });
+    let report = (!trace.checks.is_empty())
+        .then(|| Launch::new(Work::Report, vec![memory(Buffer::Fixed(Space::Host), 0..STATUS_BYTES, true)], Vec::new()));
+    upload.into_iter().chain(pack(numbers)).chain(body).chain(report).chain(pack(updates)).collect()
+}
+
+fn fuse<'a>(source: Source<'a>, snapshots: &HashSet<NodeId>, target: Target) -> Fuser<'a> {
+    let (trace, dag) = (source.trace, &source.trace.dag);
+    let mut fuser = Fuser::new(source);
+    for node in dag.ids() {
+        match &dag[node].op {
+            _ if !source.realized[node.index()] => {}
+            Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) => {}
+            Op::Concat { axis } => fuser.add_concat(node, *axis),
+            op if is_fusible(op) => fuser.add(Unit { node, sink: Sink::Own }),
+            _ => {
+                let launch = whole(trace, node, target);
+                let reads = launch.regions().filter(|region| !region.written).filter_map(|region| match region.space {
+                    Buffer::Node(operand) => Some(operand),
+                    _ => None,
+                });
+                fuser.add_whole(node, reads.collect());
+            }
+        }
+    }
+    let checks = trace.checks.iter().enumerate().map(|(number, check)| (check.failed, Sink::Check(number)));
+    let outputs = trace.outputs.iter().enumerate().map(|(number, &(_, node))| (node, Sink::Copy(Buffer::Output(number))));
+    let snapshots: BTreeSet<_> = snapshots.iter().copied().collect();
+    let snapshots = snapshots.into_iter().map(|node| (node, Sink::Copy(Buffer::Snapshot(node))));
+    for (node, sink) in checks.chain(outputs).chain(snapshots).filter(|&(node, _)| dag[node].count() > 0) {
+        fuser.add(Unit { node, sink });
+    }
+    fuser
+}
+
+/// The groups in a topological order that stays as close to the recording as it can. That keeps
+/// values short-lived, since the user's program made them near their uses.
+fn order(fuser: &Fuser<'_>) -> Vec<GroupId> {
+    let users = |id: GroupId| fuser.groups[id].users.iter().map(|&user| fuser.current(user)).filter(move |&user| user != id);
+    let mut waiting = vec![0_usize; fuser.groups.len()];
+    (0..fuser.groups.len()).flat_map(users).for_each(|user| waiting[user] += 1);
+    let mut ready: BTreeSet<_> = (0..waiting.len()).filter(|&id| waiting[id] == 0).collect();
+    let mut order = Vec::with_capacity(waiting.len());
+    while let Some(id) = ready.pop_first() {
+        order.push(id);
+        for user in users(id) {
+            waiting[user] -= 1;
+            ready.extend((waiting[user] == 0).then_some(user));
+        }
+    }
+    assert_eq!(order.len(), waiting.len(), "fusion keeps the groups acyclic");
+    order
+}
+
+/// Joins independent maps into as few launches as their arguments allow.
+fn pack(launches: impl IntoIterator<Item = Launch<Buffer>>) -> Vec<Launch<Buffer>> {
+    let mut packs: Vec<Launch<Buffer>> = Vec::new();
+    for launch in launches {
+        match (packs.last_mut(), launch) {
+            (Some(Launch { work: Work::Kernels { members, .. }, args, checks, nodes, .. }), Launch { work: Work::Kernels { members: more, .. }, args: more_args, checks: more_checks, nodes: more_nodes, .. })
+                if args.len() + more_args.len() <= MAX_PACKED_ARGS =>
+            {
+                members.extend(more);
+                args.extend(more_args);
+                checks.extend(more_checks);
+                nodes.extend(more_nodes);
+            }
+            (_, launch) => packs.push(launch),
+        }
+    }
+    for pack in &mut packs {
+        pack.nodes.sort_unstable();
+        pack.nodes.dedup();
+    }
+    packs
+}
+
+fn memory(space: Buffer, bytes: Range<usize>, written: bool) -> Arg<Buffer> {
+    Arg::Memory(Region { space, bytes, written })
+}
+
+/// The launch of a node that is not fused.
+fn whole(trace: &Trace, id: NodeId, target: Target) -> Launch<Buffer> {
+    let dag = &trace.dag;
+    let (node, operands, dtype) = (&dag[id], dag.operands(id), dag[id].dtype);
+    let part = |of: NodeId, elements: Range<usize>| {
+        let size = dag[of].dtype.size();
+        memory(Buffer::of(trace, of), elements.start * size..elements.end * size, of == id)
+    };
+    let all = |of: NodeId| part(unreshaped(dag, of), 0..dag[of].count());
+    let (work, args) = match node.op {
+        Op::Matmul(precision) => {
+            let (left, right) = (matrix(dag, operands[0]), matrix(dag, operands[1]));
+            let rank = node.shape.len();
+            let (m, n, k) = (node.shape[rank - 2], node.shape[rank - 1], dag[operands[0]].shape[rank - 1]);
+            let tf32 = precision == Precision::Tf32 && dtype == DType::F32 && target != Target::Cpu;
+            let batch = shape::count(&node.shape[..rank - 2]);
+            let product = Product { dtype, tf32, batch, m, n, k, left: left.matrix, right: right.matrix };
+            let mut args = vec![part(left.node, left.elements), part(right.node, right.elements), all(id)];
+            args.extend((target != Target::Cpu).then(|| memory(Buffer::Scratch(id), 0..scratch_bytes(&product), true)));
+            (Work::Matmul(product), args)
+        }
+        Op::Cumsum { axis } => (Work::Cumsum { dtype, lanes: Lanes::along(&node.shape, axis) }, vec![all(operands[0]), all(id)]),
+        Op::ScatterAdd { axis } => {
+            let (lanes, shared) = (Lanes::along(&dag[operands[0]].shape, axis), dag[operands[1]].count() == dag[operands[0]].shape[axis]);
+            let scatter = Scatter { dtype, lanes, size: node.shape[axis], shared };
+            (Work::ScatterAdd(scatter), vec![all(operands[0]), all(operands[1]), all(id)])
+        }
+        _ => unreachable!("`{}` is fused", node.op.name()),
+    };
+    Launch::new(work, args, vec![id])
+}
+
+/// What cuBLASLt may use. A deep product with a small result needs room for the partial sums of a
+/// split along `k`; any other needs next to nothing.
+fn scratch_bytes(product: &Product) -> usize {
+    const LEAST: usize = 4 << 10;
+    const MOST: usize = 4 << 20;
+    let result = product.batch * product.m * product.n * product.dtype.wide().size();
+    let splits = (product.k / 128).min(16).min(MOST / result);
+    LEAST + if splits > 1 { splits * result } else { 0 }
+}

@@ -1,0 +1,196 @@
+//! Dead code, common subexpressions and constants, in one pass that rebuilds the DAG.
+//!
+//! No rule here changes a result's bits, apart from the order of a sum. Afterwards the only empty
+//! nodes are literals, and none of them is an operand.
+
+use std::collections::{HashMap, HashSet};
+
+use smallvec::SmallVec;
+
+use super::Target;
+use crate::base::shape::Lanes;
+use crate::base::{DType, HostTensor, Shape, Value};
+use crate::graph::{Binary, Compare, Dag, Node, NodeId, Op, Origin, Reduce, Trace, Unary, View};
+use crate::reference;
+
+/// Ops on constants are folded if no tensor in them has more elements than this.
+const FOLDED_ELEMENTS: usize = 4096;
+/// A scatter of up to this many values a lane becomes comparisons, which fuse.
+const COMPARED_INDICES: usize = 4;
+
+pub(super) fn simplify(recorded: &Trace, target: Target) -> Trace {
+    let mut rewriter = Rewriter { dag: Dag::default(), known: HashMap::new(), target };
+    let renumbered = rebuild(recorded, |node, operands| rewriter.add(node.clone(), operands));
+    let mut trace = recorded.with_dag(rewriter.dag, |id| renumbered[id.index()]);
+
+    let dag = &trace.dag;
+    trace.updates.retain(|&(variable, id)| dag[id].op != Op::Read(variable) && dag[id].count() > 0);
+    let mut checked = HashSet::new();
+    trace.checks.retain(|check| dag[check.failed].op != Op::Literal(Value::Int(0)) && checked.insert(check.failed));
+
+    let mut swept = Dag::default();
+    let renumbered = rebuild(&trace, |node, operands| swept.push(node.clone(), operands));
+    trace.with_dag(swept, |id| renumbered[id.index()])
+}
+
+/// Passes each live node to `add`, and returns what stands for each node.
+fn rebuild(trace: &Trace, mut add: impl FnMut(&Node, &[NodeId]) -> NodeId) -> Vec<NodeId> {
+    let live = trace.dag.ancestors(trace.roots(), |_| true);
+    let mut renumbered = vec![NodeId::end(); trace.dag.len()];
+    for id in trace.dag.ids().filter(|id| live[id.index()]) {
+        let operands: SmallVec<[_; 3]> = trace.dag.operands(id).iter().map(|operand| renumbered[operand.index()]).collect();
+        renumbered[id.index()] = add(&trace.dag[id], &operands);
+    }
+    renumbered
+}
+
+type Key = (Op, DType, Shape, SmallVec<[NodeId; 3]>);
+
+pub(super) struct Rewriter {
+    pub dag: Dag,
+    known: HashMap<Key, NodeId>,
+    pub target: Target,
+}
+
+impl Rewriter {
+    /// Returns a node that equals `node` on these operands.
+    fn add(&mut self, node: Node, operands: &[NodeId]) -> NodeId {
+        debug_assert!(self.dag.admits(&node, operands), "ill-formed node {node:?}");
+        let key = (node.op.clone(), node.dtype, node.shape.clone(), operands.into());
+        if let Some(&id) = self.known.get(&key) {
+            return id;
+        }
+        let rules = [Self::without_empties, Self::folded, Self::identity, Self::merged_views, Self::lowered];
+        let rewritten = rules.iter().find_map(|rule| rule(self, &node, operands));
+        let id = rewritten.unwrap_or_else(|| self.dag.push(node, operands));
+        self.known.insert(key, id);
+        id
+    }
+
+    pub fn make(&mut self, origin: &Origin, op: Op, dtype: DType, shape: &[usize], operands: &[NodeId]) -> NodeId {
+        self.add(Node { op, dtype, shape: shape.into(), origin: origin.clone() }, operands)
+    }
+
+    /// Another op with the type, shape and origin of `node`.
+    pub fn like(&mut self, node: &Node, op: Op, operands: &[NodeId]) -> NodeId {
+        self.make(&node.origin, op, node.dtype, &node.shape, operands)
+    }
+
+    pub fn view(&mut self, origin: &Origin, view: View, shape: &[usize], operand: NodeId) -> NodeId {
+        self.make(origin, Op::View(view), self.dag[operand].dtype, shape, &[operand])
+    }
+
+    fn literal(&self, id: NodeId) -> Option<Value> {
+        if let Op::Literal(value) = self.dag[id].op { Some(value) } else { None }
+    }
+
+    /// An empty result is a literal, and so is a sum, product or lookup over nothing.
+    fn without_empties(&mut self, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+        let zero = Op::Literal(Value::zero(node.dtype));
+        let filled: Vec<_> = operands.iter().copied().filter(|&id| self.dag[id].count() > 0).collect();
+        match node.op {
+            _ if node.count() == 0 => (node.op != zero).then(|| self.like(node, zero, &[])),
+            _ if filled.len() == operands.len() => None,
+            Op::Concat { .. } => Some(self.like(node, node.op.clone(), &filled)),
+            _ => Some(self.like(node, zero, &[])),
+        }
+    }
+
+    fn folded(&mut self, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+        if let Op::Constant(values) = &node.op {
+            let first = values.values().next()?;
+            return values.values().all(|value| value == first).then(|| self.like(node, Op::Literal(first), &[]));
+        }
+        if operands.is_empty() || !operands.iter().all(|&id| matches!(self.dag[id].op, Op::Literal(_) | Op::Constant(_))) {
+            return None;
+        }
+        let literals: Option<Vec<_>> = operands.iter().map(|&id| self.literal(id)).collect();
+        let op = match (&node.op, literals) {
+            (Op::View(_), Some(values)) => Op::Literal(values[0]),
+            (op, Some(values)) if op.is_elementwise() => {
+                let single = Node { shape: Shape::new(), ..node.clone() };
+                let arguments: Vec<_> = values.iter().map(|value| (&single, std::slice::from_ref(value))).collect();
+                Op::Literal(reference::evaluate(&single, &arguments)[0])
+            }
+            _ if operands.iter().map(|&id| &self.dag[id]).chain([node]).any(|each| each.count() > FOLDED_ELEMENTS) => return None,
+            _ => {
+                let nodes = operands.iter().map(|&id| &self.dag[id]);
+                let values: Vec<_> = nodes.clone().map(|operand| reference::evaluate(operand, &[])).collect();
+                let arguments: Vec<_> = nodes.zip(values.iter().map(Vec::as_slice)).collect();
+                Op::Constant(HostTensor::collect(node.dtype, reference::evaluate(node, &arguments).into_iter()))
+            }
+        };
+        Some(self.like(node, op, &[]))
+    }
+
+    /// Ops that give one of their operands back.
+    fn identity(&mut self, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+        let dag = &self.dag;
+        let is = |id, wanted: i64| self.literal(id) == Some(Value::Int(wanted).cast(node.dtype));
+        match (&node.op, operands) {
+            (Op::Detach | Op::Concat { .. }, &[x]) => Some(x),
+            (Op::View(View::Reshape | View::Broadcast | View::Slice { step: 1, .. }) | Op::Reduce { .. }, &[x]) => {
+                (dag[x].shape == node.shape).then_some(x)
+            }
+            (Op::View(View::Permute(order)), &[x]) => order.is_sorted().then_some(x),
+            (Op::Binary(Binary::Mul | Binary::Div | Binary::And), &[x, one]) if is(one, 1) => Some(x),
+            (Op::Binary(Binary::Mul | Binary::And), &[one, x]) if is(one, 1) => Some(x),
+            // Adding a float zero is no identity: it turns -0 into 0.
+            (Op::Binary(Binary::Sub | Binary::Or), &[x, zero]) if is(zero, 0) => Some(x),
+            (Op::Unary(op @ (Unary::Neg | Unary::Not)), &[x]) if dag[x].op == Op::Unary(*op) => Some(dag.operand(x)),
+            (Op::Cast, &[x]) if dag[x].op == Op::Cast && node.dtype.is_float() => {
+                let (source, between) = (dag.operand(x), dag[x].dtype);
+                (dag[source].dtype == node.dtype && between.is_float() && between.size() > node.dtype.size()).then_some(source)
+            }
+            (Op::Select, &[_, a, b]) if a == b => Some(a),
+            (Op::Select, &[mask, a, b]) => self.literal(mask).map(|mask| if mask.is_true() { a } else { b }),
+            _ => None,
+        }
+    }
+
+    fn merged_views(&mut self, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+        let (Op::View(outer), &[x]) = (&node.op, operands) else { return None };
+        let Op::View(inner) = &self.dag[x].op else { return None };
+        let source = self.dag.operand(x);
+        match (outer, inner) {
+            (View::Reshape, View::Reshape) | (View::Broadcast, View::Broadcast) => Some(self.like(node, node.op.clone(), &[source])),
+            // Other pairs stay apart, so that a product and its gradient share one copy of the inner view.
+            (View::Permute(outer), View::Permute(inner)) => outer.iter().map(|&axis| inner[axis]).is_sorted().then_some(source),
+            _ => None,
+        }
+    }
+
+    /// Forms that the target runs better, or that it lacks.
+    fn lowered(&mut self, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+        let origin = &node.origin;
+        match (&node.op, operands) {
+            (Op::Reduce { kind, axes }, &[x]) => self.staged(node, *kind, Lanes::across(&self.dag[x].shape, axes.clone()), x),
+            (Op::Matmul(_), &[a, b]) if self.target == Target::Cpu && node.dtype != node.dtype.wide() => {
+                let wide = [a, b].map(|x| self.make(origin, Op::Cast, DType::F32, &self.dag[x].shape.clone(), &[x]));
+                let product = self.make(origin, node.op.clone(), DType::F32, &node.shape, &wide);
+                Some(self.like(node, Op::Cast, &[product]))
+            }
+            (Op::ScatterAdd { axis }, &[values, indices]) if self.dag[values].shape[*axis] <= COMPARED_INDICES => {
+                let Lanes { outer, len, inner } = Lanes::along(&self.dag[values].shape, *axis);
+                let (size, shared) = (node.shape[*axis], self.dag[indices].shape.len() == 1);
+                let all = [outer, len, size, inner];
+                if !crate::base::shape::is_legal(&all) {
+                    return None;
+                }
+                let targets = self.make(origin, Op::Iota, DType::I64, &[size], &[]);
+                let lanes = [outer, len, 1, inner];
+                let [values, indices, targets] = [(values, lanes), (indices, if shared { [1, len, 1, 1] } else { lanes }), (targets, [1, 1, size, 1])]
+                    .map(|(id, shape)| {
+                        let aligned = self.view(origin, View::Reshape, &shape, id);
+                        self.view(origin, View::Broadcast, &all, aligned)
+                    });
+                let hit = self.make(origin, Op::Compare(Compare::Eq), DType::Bool, &all, &[indices, targets]);
+                let zero = self.make(origin, Op::Literal(Value::zero(node.dtype)), node.dtype, &all, &[]);
+                let terms = self.make(origin, Op::Select, node.dtype, &all, &[hit, values, zero]);
+                let sums = self.make(origin, Op::Reduce { kind: Reduce::Sum, axes: 1..2 }, node.dtype, &[outer, 1, size, inner], &[terms]);
+                Some(self.like(node, Op::View(View::Reshape), &[sums]))
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Checks a finished plan, by brute force and without the code that made it.
+//!
+//! 1. Every region lies inside its space, and edges point backwards.
+//! 2. Only a commit writes a variable, and nothing writes a constant.
+//! 3. No launch reads bytes that it also writes, but for an update in place.
+//! 4. Every check is made, and precedes every commit and the report.
+//! 5. A path orders any two launches that touch the same bytes, if either writes them.
+
+use super::{Launch, Plan, Region, Space, Work};
+
+/// Rules 4 and 5 take quadratic time, so they look at this many launches at the end of a plan.
+const COMPARED: usize = 4096;
+
+fn overlap(a: &Region, b: &Region) -> bool {
+    a.space == b.space && a.bytes.start < b.bytes.end && b.bytes.start < a.bytes.end
+}
+
+fn conflict(earlier: &Launch, later: &Launch) -> bool {
+    (!earlier.checks.is_empty() && later.reads_latch())
+        || earlier.regions().any(|a| later.regions().any(|b| (a.written || b.written) && overlap(a, b)))
+}
+
+pub(super) fn verify(plan: &Plan) -> Result<(), String> {
+    let mut made = vec![false; plan.trace.checks.len()];
+    for (number, launch) in plan.launches.iter().enumerate() {
+        let fault = |fault: &str| Err(format!("launch {number} {fault}"));
+        let commits = matches!(launch.work, Work::Kernels { commits: true, .. });
+        if launch.after.iter().any(|&before| before >= number) {
+            return fault("waits for a later one");
+        }
+        for region in launch.regions() {
+            if region.bytes.is_empty() || region.bytes.end > plan.size_of(region.space) {
+                return fault("leaves its space");
+            }
+            if region.written && (region.space == Space::Constants || matches!(region.space, Space::Variable(_)) != commits) {
+                return fault("writes where it may not");
+            }
+            if region.written && launch.regions().any(|other| !other.written && overlap(region, other)) {
+                return fault("reads what it writes");
+            }
+        }
+        if launch.reads_latch() && made.contains(&false) {
+            return fault("reads the latch before every check is made");
+        }
+        launch.checks.iter().for_each(|&check| made[check] = true);
+    }
+
+    let first = plan.launches.len().saturating_sub(COMPARED);
+    let launches = &plan.launches[first..];
+    let mut ancestors: Vec<Vec<bool>> = Vec::new();
+    for (number, launch) in launches.iter().enumerate() {
+        let mut own = vec![false; number];
+        for before in launch.after.iter().filter_map(|before| before.checked_sub(first)) {
+            own[before] = true;
+            own.iter_mut().zip(&ancestors[before]).for_each(|(own, inherited)| *own |= inherited);
+        }
+        if let Some(other) = (0..number).find(|&other| !own[other] && conflict(&launches[other], launch)) {
+            return Err(format!("launches {} and {} race", first + other, first + number));
+        }
+        ancestors.push(own);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::base::DType;
+    use crate::compile::{Target, plan};
+    use crate::graph::{Graph, Init};
+
+    #[test]
+    fn every_edge_is_needed() {
+        let g = Graph::new();
+        let w = g.param("w", DType::F32, [16, 16], Init::Zeros);
+        let hidden = w.get().index_select(0, g.input("rows", DType::I64, [32])).matmul(w).tanh();
+        let loss = hidden.matmul(w).square().sum_all();
+        g.require_finite(loss);
+        w.set(w - loss.grad(w));
+
+        let mut plan = plan(&g.trace().unwrap(), Target::Sm(90));
+        assert_eq!(super::verify(&plan), Ok(()));
+        assert!(plan.critical_path() < plan.launches.len(), "the plan has branches");
+        for launch in 0..plan.launches.len() {
+            for edge in 0..plan.launches[launch].after.len() {
+                let removed = plan.launches[launch].after.remove(edge);
+                assert!(super::verify(&plan).unwrap_err().contains("race"));
+                plan.launches[launch].after.insert(edge, removed);
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Blocks of a recording: settings that hold for the length of a closure.
+
+use std::sync::Arc;
+
+use super::{Graph, Mistake, Origin, Recorded};
+
+/// Whether layers such as [`Dropout`](crate::nn::Dropout) train or evaluate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Layers behave as in training.
+    Train,
+    /// Layers behave as in evaluation.
+    Eval,
+}
+
+/// How exactly matrix products are computed. A gradient has the precision of its product.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// In the operands' own type.
+    #[default]
+    Strict,
+    /// On a GPU, `f32` operands may be rounded to 11 significant bits, for the tensor cores. Sums
+    /// stay in `f32`. The CPU computes as under `Strict`.
+    Tf32,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Context {
+    pub scope: Arc<str>,
+    pub mode: Option<Mode>,
+    pub precision: Precision,
+}
+
+impl Context {
+    /// The path of a scope called `name` inside the current one.
+    pub fn scope_with(&self, name: &str) -> Arc<str> {
+        match (&*self.scope, name) {
+            (_, "") => self.scope.clone(),
+            ("", _) => name.into(),
+            (outer, _) => format!("{outer}/{name}").into(),
+        }
+    }
+}
+
+/// Puts a graph's settings back when a block ends, also by a panic.
+struct Restore<'g> {
+    graph: &'g Graph,
+    context: Context,
+    origin: Option<Origin>,
+}
+
+impl Drop for Restore<'_> {
+    fn drop(&mut self) {
+        let mut state = self.graph.state.borrow_mut();
+        state.context = std::mem::take(&mut self.context);
+        state.origin = self.origin.take();
+    }
+}
+
+impl Graph {
+    /// Labels the nodes that `body` records, for dumps and errors. Scopes nest, and never rename
+    /// variables.
+    pub fn scope<R>(&self, name: impl AsRef<str>, body: impl FnOnce() -> R) -> R {
+        let name = name.as_ref();
+        self.block(|context, _| context.scope = context.scope_with(name), body)
+    }
+
+    /// Records `body` for training or for evaluation.
+    pub fn with_mode<R>(&self, mode: Mode, body: impl FnOnce() -> R) -> R {
+        self.block(|context, _| context.mode = Some(mode), body)
+    }
+
+    /// Records the matrix products of `body` with this precision.
+    pub fn with_precision<R>(&self, precision: Precision, body: impl FnOnce() -> R) -> R {
+        self.block(|context, _| context.precision = precision, body)
+    }
+
+    /// The mode of the innermost [`with_mode`](Self::with_mode), for layers that depend on it.
+    pub fn mode(&self) -> Option<Mode> {
+        self.state.borrow().context.mode
+    }
+
+    /// Whether the mode is `Train`. No mode is a mistake.
+    pub(crate) fn is_training(&self) -> Recorded<bool> {
+        Ok(self.mode().ok_or(Mistake::ModeNotSet)? == Mode::Train)
+    }
+
+    pub(super) fn with_origin<R>(&self, origin: Origin, body: impl FnOnce() -> R) -> R {
+        self.block(|_, current| *current = Some(origin), body)
+    }
+
+    fn block<R>(&self, change: impl FnOnce(&mut Context, &mut Option<Origin>), body: impl FnOnce() -> R) -> R {
+        let _restore = {
+            let state = &mut *self.state.borrow_mut();
+            let restore = Restore { graph: self, context: state.context.clone(), origin: state.origin.clone() };
+            change(&mut state.context, &mut state.origin);
+            restore
+        };
+        body()
+    }
+}

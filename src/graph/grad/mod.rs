@@ -1,0 +1,165 @@
+//! Reverse-mode differentiation. Gradients are ordinary ops, so they can be differentiated again.
+
+mod by_variable;
+mod rules;
+mod sum;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+pub use by_variable::Grads;
+
+use self::sum::Contributions;
+use super::{Graph, Mistake, Node, NodeId, Op, Origin, Recorded, Tensor, Var};
+
+/// What a gradient can be taken for: a [`Tensor`], or a [`Var`], whose gradient sums over its reads.
+pub trait Wrt<'g>: sealed::IntoSource<'g> {}
+
+impl<'g, T: sealed::IntoSource<'g>> Wrt<'g> for T {}
+
+mod sealed {
+    use crate::graph::{Tensor, Var};
+
+    pub trait IntoSource<'g> {
+        fn source(self) -> (Tensor<'g>, Option<Var<'g>>);
+    }
+
+    impl<'g> IntoSource<'g> for Tensor<'g> {
+        fn source(self) -> (Self, Option<Var<'g>>) {
+            (self, None)
+        }
+    }
+
+    impl<'g> IntoSource<'g> for Var<'g> {
+        fn source(self) -> (Tensor<'g>, Option<Self>) {
+            (self.get(), Some(self))
+        }
+    }
+}
+
+/// Something to differentiate by.
+struct Source<'g> {
+    value: Tensor<'g>,
+    variable: Option<Var<'g>>,
+    nodes: Vec<NodeId>,
+}
+
+impl<'g> Source<'g> {
+    fn new(graph: &Graph, wrt: impl Wrt<'g>) -> Recorded<Self> {
+        let (value, variable) = wrt.source();
+        let id = graph.own(value)?.expect_float()?.id()?;
+        Ok(Self { value, variable, nodes: variable.map_or(Ok(vec![id]), Var::reads)? })
+    }
+
+    fn is_among(&self, nodes: &[bool]) -> bool {
+        self.nodes.iter().any(|id| nodes[id.index()])
+    }
+}
+
+fn carries_gradient(node: &Node) -> bool {
+    node.dtype.is_float() && node.op != Op::Detach
+}
+
+impl<'g> Tensor<'g> {
+    /// The gradient of this single number for `wrt`.
+    ///
+    /// It is a mistake if this tensor does not depend on `wrt`. A dependence only through
+    /// comparisons or integers gives zeros.
+    #[track_caller]
+    pub fn grad(self, wrt: impl Wrt<'g>) -> Self {
+        self.graph().call("grad", || Ok(self.differentiate(&[Source::new(self.graph(), wrt)?])?[0]))
+    }
+
+    /// The gradients of this single number for several variables, from one backward pass.
+    #[track_caller]
+    pub fn grads<V: std::borrow::Borrow<Var<'g>>>(self, variables: impl IntoIterator<Item = V>) -> Grads<'g> {
+        let graph = self.graph();
+        let listed: Vec<Var<'g>> = variables.into_iter().map(|variable| *variable.borrow()).collect();
+        let pairs = graph.attempt("grads", || {
+            let mut seen = HashSet::new();
+            let mut sources = listed.iter().map(|&variable| Source::new(graph, variable)).collect::<Recorded<Vec<_>>>()?;
+            sources.retain(|source| seen.insert(source.nodes[0]));
+            if sources.is_empty() {
+                return Err(Mistake::argument("no variables are given; `params` finds only those declared before it"));
+            }
+            let gradients = self.differentiate(&sources)?;
+            Ok(sources.iter().filter_map(|source| source.variable).zip(gradients).collect())
+        });
+        Grads::new(graph, pairs.unwrap_or_default())
+    }
+
+    /// The gradients of this single number for every parameter that a gradient reaches.
+    #[track_caller]
+    pub fn param_grads(self) -> Grads<'g> {
+        let graph = self.graph();
+        let grads = graph.attempt("param_grads", || {
+            let reached = graph.state.borrow().trace.dag.ancestors([self.id()?], carries_gradient);
+            let mut params = graph.params("");
+            params.retain(|&param| Source::new(graph, param).is_ok_and(|source| source.is_among(&reached)));
+            if params.is_empty() { Err(Mistake::NoGradient("any parameter".to_owned())) } else { Ok(self.grads(params)) }
+        });
+        grads.unwrap_or(Grads::new(graph, Vec::new()))
+    }
+
+    fn differentiate(self, sources: &[Source<'g>]) -> Recorded<Vec<Self>> {
+        if self.expect_float()?.numel() != 1 {
+            return Err(Mistake::shape("a single number, such as a `sum_all` or a loss", &self.dims()?));
+        }
+        let depends_on = self.graph().state.borrow().trace.dag.ancestors([self.id()?], |node| node.op != Op::Detach);
+        if let Some(source) = sources.iter().find(|source| !source.is_among(&depends_on)) {
+            let name = source.variable.map_or(format!("{:?}", source.value), |variable| format!("{:?}", variable.name()));
+            return Err(Mistake::NoGradient(name));
+        }
+        let found = self.backward(&sources.iter().flat_map(|source| source.nodes.iter().copied()).collect())?;
+        let total = |source: &Source<'g>| {
+            let parts = source.nodes.iter().filter_map(|id| found.get(id).copied());
+            parts.reduce(|a, b| a + b).unwrap_or_else(|| source.value.zeros_like())
+        };
+        Ok(sources.iter().map(total).collect())
+    }
+
+    /// Records the backward pass, and returns the gradient of each of `wanted` that it reaches.
+    fn backward(self, wanted: &HashSet<NodeId>) -> Recorded<HashMap<NodeId, Self>> {
+        let graph = self.graph();
+        let leads_to_wanted = graph.downstream_of(wanted);
+        let mut pending: BTreeMap<NodeId, Contributions<'g>> = BTreeMap::new();
+        pending.entry(self.id()?).or_default().add(sum::Part::Whole(self.ones_like()));
+        let mut found = HashMap::new();
+        while let Some((id, contributions)) = pending.pop_last() {
+            let (node, operands) = {
+                let dag = &graph.state.borrow().trace.dag;
+                (dag[id].clone(), dag.operands(id))
+            };
+            graph.with_origin(Origin { backward: true, ..node.origin.clone() }, || {
+                let result = Tensor::new(graph, id);
+                let gradient = contributions.total(result)?;
+                if wanted.contains(&id) {
+                    found.insert(id, gradient);
+                }
+                let tensors: Vec<_> = operands.iter().map(|&operand| Tensor::new(graph, operand)).collect();
+                let mut rule = rules::Rule::new(&node.op, result, gradient, &tensors);
+                for (position, &operand) in operands.iter().enumerate() {
+                    if leads_to_wanted[operand.index()] && let Some(part) = rule.for_operand(position)? {
+                        pending.entry(operand).or_default().add(part);
+                    }
+                }
+                Ok(())
+            })?;
+        }
+        Ok(found)
+    }
+}
+
+impl Graph {
+    /// For each node, whether a gradient can flow from it to one of `sources`.
+    fn downstream_of(&self, sources: &HashSet<NodeId>) -> Vec<bool> {
+        let dag = &self.state.borrow().trace.dag;
+        let mut reached = vec![false; dag.len()];
+        let mut pending: Vec<_> = sources.iter().copied().collect();
+        while let Some(id) = pending.pop() {
+            if !std::mem::replace(&mut reached[id.index()], true) {
+                pending.extend(dag.users(id).filter(|&user| carries_gradient(&dag[user])));
+            }
+        }
+        reached
+    }
+}

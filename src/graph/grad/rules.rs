@@ -1,0 +1,134 @@
+//! The gradient rule of each op, written in ordinary ops.
+
+use std::f64::consts::FRAC_2_SQRT_PI;
+
+use super::sum::Part;
+use crate::graph::{Binary, Op, Precision, Recorded, Reduce, Tensor, Unary, View};
+
+/// One node of the forward pass, with the gradient of its result.
+pub(super) struct Rule<'a, 'g> {
+    op: &'a Op,
+    result: Tensor<'g>,
+    gradient: Tensor<'g>,
+    operands: &'a [Tensor<'g>],
+    /// For a concat, where each operand starts. Filled on first use.
+    starts: Vec<usize>,
+}
+
+impl<'a, 'g> Rule<'a, 'g> {
+    pub fn new(op: &'a Op, result: Tensor<'g>, gradient: Tensor<'g>, operands: &'a [Tensor<'g>]) -> Self {
+        Self { op, result, gradient, operands, starts: Vec::new() }
+    }
+
+    /// The share that flows to the float operand at `position`, or `None` if it is zero.
+    pub fn for_operand(&mut self, position: usize) -> Recorded<Option<Part<'g>>> {
+        let (g, y, operands) = (self.gradient, self.result, self.operands);
+        let x = operands[position];
+        let whole = match self.op {
+            Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) | Op::Literal(_) | Op::Iota => None,
+            Op::Uniform { .. } | Op::Detach | Op::Compare(_) => None,
+            Op::Cast => Some(g.cast(x.dtype())),
+            Op::Unary(op) => unary(*op, x, y, g),
+            Op::Binary(op) => binary(*op, position == 0, [operands[0], operands[1]], y, g),
+            Op::Select if position == 1 => Some(operands[0].if_else(g, 0)),
+            Op::Select => Some(operands[0].if_else(0, g)),
+            Op::View(view) => return self::view(view, x, g).map(Some),
+            Op::Concat { axis } => {
+                if self.starts.is_empty() {
+                    let sizes = operands.iter().map(|part| part.size(*axis));
+                    self.starts = sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size))).collect();
+                }
+                Some(g.strided(*axis, self.starts[position], x.size(*axis), 1)?)
+            }
+            Op::Reduce { kind: Reduce::Sum, .. } => Some(g.expand_to(&x.dims()?)?),
+            Op::Reduce { kind: Reduce::Max | Reduce::Min, axes } => {
+                let chosen = x.eq(y).cast(x.dtype());
+                Some(chosen * (g / chosen.sum_keepdim(axes.clone().collect::<Vec<_>>())))
+            }
+            Op::Cumsum { axis } => Some(g.flip(*axis).cumsum(*axis).flip(*axis)),
+            Op::Gather { axis } => Some(g.spread(*axis, operands[1], x.size(*axis))?),
+            Op::ScatterAdd { axis } => Some(g.pick(*axis, operands[1])?),
+            Op::Matmul(precision) if position == 0 => Some(product(g, operands[1].t(), x, *precision)?),
+            Op::Matmul(precision) => Some(product(operands[0].t(), g, x, *precision)?),
+        };
+        Ok(whole.map(Part::Whole))
+    }
+}
+
+fn unary<'g>(op: Unary, x: Tensor<'g>, y: Tensor<'g>, g: Tensor<'g>) -> Option<Tensor<'g>> {
+    Some(match op {
+        Unary::Not | Unary::Sign | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc => return None,
+        Unary::Neg => -g,
+        Unary::Abs => g * x.sign(),
+        Unary::Exp => g * y,
+        Unary::Expm1 => g * x.exp(),
+        Unary::Log => g / x,
+        Unary::Log1p => g / (x + 1),
+        Unary::Sqrt => g / (2.0 * y),
+        Unary::Rsqrt => -0.5 * g * y.pow(3),
+        Unary::Sin => g * x.cos(),
+        Unary::Cos => -g * x.sin(),
+        Unary::Tan => g * (1.0 + y.square()),
+        Unary::Asin => g * (1.0 - x.square()).rsqrt(),
+        Unary::Acos => -g * (1.0 - x.square()).rsqrt(),
+        Unary::Atan => g / (1.0 + x.square()),
+        Unary::Sinh => g * x.cosh(),
+        Unary::Cosh => g * x.sinh(),
+        Unary::Tanh => g * (1.0 - y.square()),
+        Unary::Erf => g * (FRAC_2_SQRT_PI * (-x.square()).exp()),
+        Unary::Sigmoid => g * (y * (1.0 - y)),
+    })
+}
+
+fn binary<'g>(op: Binary, left: bool, [a, b]: [Tensor<'g>; 2], y: Tensor<'g>, g: Tensor<'g>) -> Option<Tensor<'g>> {
+    let (own, other) = if left { (a, b) } else { (b, a) };
+    Some(match op {
+        Binary::And | Binary::Or => return None,
+        Binary::Add => g,
+        Binary::Sub | Binary::Rem if left => g,
+        Binary::Sub => -g,
+        Binary::Rem => -g * ((a - y) / b).round(),
+        Binary::Mul => g * other,
+        Binary::Div if left => g / b,
+        Binary::Div => -g * (y / b),
+        // The guards give the limits where the formulas would give 0 times infinity.
+        Binary::Pow if left => g * (b * (a.eq(0) & b.eq(0)).if_else(1, a).pow(b - 1)),
+        Binary::Pow => g * (y * (a.eq(0) & b.ge(0)).if_else(1, a).log()),
+        Binary::Atan2 => g * if left { b } else { -a } / (a.square() + b.square()),
+        Binary::Max => own.lt(other).if_else(0, own.eq(other).if_else(0.5 * g, g)),
+        Binary::Min => own.gt(other).if_else(0, own.eq(other).if_else(0.5 * g, g)),
+    })
+}
+
+fn view<'g>(view: &View, x: Tensor<'g>, g: Tensor<'g>) -> Recorded<Part<'g>> {
+    let (dims, viewed) = (x.dims()?, g.dims()?);
+    Ok(Part::Whole(match *view {
+        View::Reshape => g.reshape_to(&dims)?,
+        View::Permute(ref order) => {
+            let mut inverse: Vec<_> = (0..order.len()).collect();
+            inverse.sort_by_key(|&axis| order[axis]);
+            g.permute(inverse)
+        }
+        View::Broadcast => g.sum_keepdim((0..dims.len()).filter(|&axis| dims[axis] != viewed[axis]).collect::<Vec<_>>()),
+        View::Slice { axis, start, step } => {
+            let (len, stride) = (viewed[axis], step.unsigned_abs() as usize);
+            let (start, mut gradient) = if step < 0 { (start - (len - 1) * stride, g.flip(axis)) } else { (start, g) };
+            if stride > 1 {
+                let mut shape = viewed;
+                shape[axis] *= stride;
+                let spaced = gradient.unsqueeze(axis + 1).pad(axis + 1, 0, stride - 1, 0).reshape_to(&shape)?;
+                gradient = spaced.strided(axis, 0, (len - 1) * stride + 1, 1)?;
+            }
+            return Ok(Part::Slice { axis, start, gradient });
+        }
+    }))
+}
+
+/// The product of `a` and `b`, as the gradient of `operand`.
+///
+/// If `operand` is a transposed matrix, the product is computed transposed. The two transposes then
+/// cancel, and a weight's gradient has the weight's own layout.
+fn product<'g>(a: Tensor<'g>, b: Tensor<'g>, operand: Tensor<'g>, precision: Precision) -> Recorded<Tensor<'g>> {
+    let transposed = operand.inspect(|node| matches!(&node.op, Op::View(View::Permute(order)) if order.last() != Some(&(order.len() - 1))))?;
+    if transposed { Ok(b.t().product(a.t(), precision)?.t()) } else { a.product(b, precision) }
+}

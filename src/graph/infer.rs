@@ -1,0 +1,90 @@
+//! The type and shape rule of each op. Every node passes through it, from users and from passes.
+
+use super::{Dag, Node, NodeId, Op, View};
+use crate::base::{DType, shape};
+
+impl Dag {
+    /// Whether `node` is a well-formed result of these operands.
+    ///
+    /// `Tensor` turns a user's mistake into an error before it builds a node, so `false` here
+    /// means a fault in Refrain.
+    pub fn admits(&self, node: &Node, operands: &[NodeId]) -> bool {
+        let operands: Vec<&Node> = operands.iter().map(|&id| &self[id]).collect();
+        let (dtype, shape) = (node.dtype, node.shape.as_slice());
+        let same = |other: &Node| other.dtype == dtype && *other.shape == *shape;
+        let same_but = |other: &Node, axis: usize| {
+            let rank = shape.len();
+            other.dtype == dtype
+                && other.shape.len() == rank
+                && axis < rank
+                && (0..rank).all(|each| each == axis || other.shape[each] == shape[each])
+        };
+        let indexes = |indices: &Node, picked: &[usize], axis: usize| {
+            indices.dtype == DType::I64 && (*indices.shape == *picked || *indices.shape == [picked[axis]])
+        };
+        let well_formed = match (&node.op, operands.as_slice()) {
+            (Op::Input(_) | Op::Read(_), []) => true,
+            (Op::Scalar(_), []) => shape.is_empty(),
+            (Op::Constant(values), []) => values.dtype() == dtype && values.len() == node.count(),
+            (Op::Literal(value), []) => value.cast(dtype) == *value || value.float().is_nan(),
+            (Op::Iota, []) => dtype == DType::I64,
+            (Op::Uniform { .. }, [seed, draws]) => {
+                dtype.is_float() && [seed, draws].iter().all(|part| part.dtype == DType::I64 && part.shape.is_empty())
+            }
+            (Op::Detach, [x]) => same(x),
+            (Op::Cast, [x]) => x.shape == node.shape,
+            (Op::Unary(op), [x]) => same(x) && op.accepts(dtype),
+            (Op::Binary(op), [a, b]) => same(a) && same(b) && op.accepts(dtype),
+            (Op::Compare(_), [a, b]) => {
+                let comparable = a.dtype == b.dtype && a.dtype != DType::Bool;
+                comparable && dtype == DType::Bool && a.shape == node.shape && b.shape == node.shape
+            }
+            (Op::Select, [mask, a, b]) => mask.dtype == DType::Bool && mask.shape == node.shape && same(a) && same(b),
+            (Op::View(view), [x]) => {
+                x.dtype == dtype
+                    && match view {
+                        View::Reshape => x.count() == node.count(),
+                        View::Permute(order) => {
+                            let rank = x.shape.len();
+                            let complete = order.len() == rank && (0..rank).all(|axis| order.contains(&axis));
+                            complete && order.iter().map(|&axis| x.shape[axis]).eq(shape.iter().copied())
+                        }
+                        View::Broadcast => {
+                            x.shape.len() == shape.len() && x.shape.iter().zip(shape).all(|(a, b)| a == b || *a == 1)
+                        }
+                        View::Slice { axis, start, step } => {
+                            let inside = |i: usize| (0..x.shape[*axis] as i64).contains(&(*start as i64 + i as i64 * step));
+                            same_but(x, *axis) && (shape[*axis] == 0 || inside(0) && inside(shape[*axis] - 1))
+                        }
+                    }
+            }
+            (Op::Concat { axis }, parts @ [_, ..]) => {
+                parts.iter().all(|part| same_but(part, *axis))
+                    && parts.iter().map(|part| part.shape[*axis]).sum::<usize>() == shape[*axis]
+            }
+            (Op::Reduce { axes, .. }, [x]) => {
+                let kept = x.shape.iter().enumerate().map(|(axis, &size)| if axes.contains(&axis) { 1 } else { size });
+                x.dtype == dtype && dtype != DType::Bool && axes.end <= shape.len() && kept.eq(shape.iter().copied())
+            }
+            (Op::Cumsum { axis }, [x]) => same(x) && *axis < shape.len() && is_summable(dtype),
+            (Op::Gather { axis }, [data, indices]) => same_but(data, *axis) && indexes(indices, shape, *axis),
+            (Op::ScatterAdd { axis }, [values, indices]) => {
+                same_but(values, *axis) && indexes(indices, &values.shape, *axis) && is_summable(dtype)
+            }
+            (Op::Matmul(_), [a, b]) => match (a.shape.as_slice(), b.shape.as_slice(), shape) {
+                ([left @ .., m, k], [right @ .., k2, n], [batch @ .., m2, n2]) => {
+                    let types = dtype.is_float() && a.dtype == dtype && b.dtype == dtype;
+                    types && left == batch && right == batch && (m, k, n) == (m2, k2, n2)
+                }
+                _ => false,
+            },
+            _ => false,
+        };
+        well_formed && shape::is_legal(shape)
+    }
+}
+
+/// Running sums are kept in the result itself, so it must have a wide type.
+fn is_summable(dtype: DType) -> bool {
+    matches!(dtype, DType::F32 | DType::F64 | DType::I64)
+}

@@ -1,0 +1,32 @@
+//! Recording: the ops, their shape rules, the `Tensor` handle and gradients.
+//!
+//! Nothing mutates in a recorded graph. It reads variables and names their next values, and its
+//! nodes are numbered in an order in which every operand comes before its users.
+
+mod blocks;
+mod dag;
+mod grad;
+mod infer;
+mod init;
+mod mistake;
+mod op;
+mod operand;
+mod ops;
+mod record;
+pub(crate) mod scalar;
+mod tensor;
+mod trace;
+mod variable;
+
+pub use blocks::{Mode, Precision};
+pub(crate) use dag::{Dag, Node, NodeId, Origin};
+pub use grad::{Grads, Wrt};
+pub use init::Init;
+pub(crate) use mistake::{Mistake, Recorded};
+pub(crate) use op::{Binary, Compare, Op, Reduce, Unary, View};
+pub use operand::Operand;
+pub(crate) use operand::Term;
+pub use record::Graph;
+pub use tensor::Tensor;
+pub(crate) use trace::{Check, CheckKind, DRAWS, Port, SEED, Trace, Variable};
+pub use variable::Var;

@@ -1,0 +1,168 @@
+//! The closed set of ops. Everything else that `Tensor` offers is composed from these.
+
+use std::ops::Range;
+
+use super::Precision;
+use crate::base::{DType, HostTensor, Shape, Value};
+
+/// What a node computes. Its type and shape are stored beside it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    /// The input with this number, fed for each launch.
+    Input(usize),
+    /// The host scalar with this number, uploaded with each launch.
+    Scalar(usize),
+    /// The value that the variable with this number has when the launch starts.
+    Read(usize),
+    Constant(HostTensor),
+    /// One value in every element.
+    Literal(Value),
+    /// Each element's row-major position.
+    Iota,
+    /// Fractions in `[0, 1)`. The operands are the generator's seed and its count of draws.
+    Uniform { stream: u32 },
+    /// Its operand, with no gradient.
+    Detach,
+    Cast,
+    Unary(Unary),
+    Binary(Binary),
+    Compare(Compare),
+    /// Operands: a mask, the value where it is true, and the value where it is false.
+    Select,
+    View(View),
+    Concat { axis: usize },
+    /// Reduces neighbouring axes, each to size 1.
+    Reduce { kind: Reduce, axes: Range<usize> },
+    Cumsum { axis: usize },
+    /// Operands: data, and indices along `axis`. Indices have the result's shape, or one axis that
+    /// all lanes share. They are clamped, so a failed launch stays within bounds.
+    Gather { axis: usize },
+    /// The transpose of `Gather`. Operands: values, and the indices at which they add to zeros.
+    ScatterAdd { axis: usize },
+    /// A product over the last two axes. The other axes of both operands are equal.
+    Matmul(Precision),
+}
+
+/// An op that only rearranges the elements of its operand.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum View {
+    Reshape,
+    /// Axis `i` of the result is axis `order[i]` of the operand.
+    Permute(Shape),
+    /// Repeats axes of size 1. The rank stays.
+    Broadcast,
+    /// Element `i` along `axis` is the operand's element `start + i * step`.
+    Slice { axis: usize, start: usize, step: i64 },
+}
+
+macro_rules! named {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident $text:literal),* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub(crate) enum $name { $($variant),* }
+
+        impl $name {
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $text),* }
+            }
+        }
+    };
+}
+
+named!(
+    /// `Round` takes halves to the even neighbour.
+    Unary {
+        Not "not", Neg "neg", Abs "abs", Sign "sign", Floor "floor", Ceil "ceil", Round "round", Trunc "trunc",
+        Exp "exp", Expm1 "expm1", Log "log", Log1p "log1p", Sqrt "sqrt", Rsqrt "rsqrt", Sin "sin", Cos "cos",
+        Tan "tan", Asin "asin", Acos "acos", Atan "atan", Sinh "sinh", Cosh "cosh", Tanh "tanh", Erf "erf",
+        Sigmoid "sigmoid"
+    }
+);
+
+named!(
+    /// `Div` on integers rounds down, and `Rem` has the divisor's sign; both give 0 for a divisor
+    /// of 0. `Max` and `Min` pass NaN on.
+    Binary {
+        Add "add", Sub "sub", Mul "mul", Div "div", Rem "rem", Pow "pow", Atan2 "atan2", Max "maximum",
+        Min "minimum", And "and", Or "or"
+    }
+);
+
+named!(Compare { Eq "eq", Ne "ne", Lt "lt", Le "le" });
+
+named!(Reduce { Sum "sum", Max "amax", Min "amin" });
+
+impl Unary {
+    pub fn accepts(self, dtype: DType) -> bool {
+        match self {
+            Self::Not => dtype == DType::Bool,
+            Self::Neg | Self::Abs | Self::Sign => dtype != DType::Bool,
+            _ => dtype.is_float(),
+        }
+    }
+}
+
+impl Binary {
+    pub fn accepts(self, dtype: DType) -> bool {
+        match self {
+            Self::And | Self::Or => dtype == DType::Bool,
+            Self::Pow | Self::Atan2 => dtype.is_float(),
+            _ => dtype != DType::Bool,
+        }
+    }
+}
+
+impl Reduce {
+    /// The op that combines two partial results.
+    pub fn combine(self) -> Binary {
+        match self {
+            Self::Sum => Binary::Add,
+            Self::Max => Binary::Max,
+            Self::Min => Binary::Min,
+        }
+    }
+
+    /// The value that changes no result, in a wide type.
+    pub fn identity(self, dtype: DType) -> Value {
+        match self {
+            Self::Sum => Value::zero(dtype),
+            Self::Max => Value::Float(f64::NEG_INFINITY).cast(dtype),
+            Self::Min => Value::Float(f64::INFINITY).cast(dtype),
+        }
+    }
+}
+
+impl Op {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Input(_) => "input",
+            Self::Scalar(_) => "scalar",
+            Self::Read(_) => "read",
+            Self::Constant(_) => "constant",
+            Self::Literal(_) => "literal",
+            Self::Iota => "iota",
+            Self::Uniform { .. } => "uniform",
+            Self::Detach => "detach",
+            Self::Cast => "cast",
+            Self::Unary(op) => op.name(),
+            Self::Binary(op) => op.name(),
+            Self::Compare(op) => op.name(),
+            Self::Select => "select",
+            Self::View(View::Reshape) => "reshape",
+            Self::View(View::Permute(_)) => "permute",
+            Self::View(View::Broadcast) => "broadcast",
+            Self::View(View::Slice { .. }) => "slice",
+            Self::Concat { .. } => "concat",
+            Self::Reduce { kind, .. } => kind.name(),
+            Self::Cumsum { .. } => "cumsum",
+            Self::Gather { .. } => "gather",
+            Self::ScatterAdd { .. } => "scatter_add",
+            Self::Matmul(_) => "matmul",
+        }
+    }
+
+    /// Whether each element comes from the same position of every operand.
+    pub fn is_elementwise(&self) -> bool {
+        matches!(self, Self::Detach | Self::Cast | Self::Unary(_) | Self::Binary(_) | Self::Compare(_) | Self::Select)
+    }
+}

@@ -1,0 +1,135 @@
+//! Activations, softmax and normalisation.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use crate::base::Dim;
+use crate::graph::{Operand, Recorded, Tensor, Term};
+
+impl<'g> Tensor<'g> {
+    /// `max(x, 0)`, with a gradient of 0 at 0.
+    #[track_caller]
+    pub fn relu(self) -> Self {
+        self.graph().call("relu", || Ok(self.le(0).if_else(0, self)))
+    }
+
+    /// `x` where it is positive and `slope * x` elsewhere.
+    #[track_caller]
+    pub fn leaky_relu(self, slope: impl Operand<'g>) -> Self {
+        self.graph().call("leaky_relu", || Ok(self.expect_float()?.gt(0).if_else(self, self * slope)))
+    }
+
+    /// `x` where it is positive and `alpha * (exp(x) - 1)` elsewhere.
+    #[track_caller]
+    pub fn elu(self, alpha: impl Operand<'g>) -> Self {
+        self.graph().call("elu", || self.widened(|x| Ok(x.gt(0).if_else(x, x.clamp_max(0).expm1() * alpha))))
+    }
+
+    /// `x` times the normal distribution function of `x`.
+    #[track_caller]
+    pub fn gelu(self) -> Self {
+        self.graph().call("gelu", || self.widened(|x| Ok(0.5 * x * (1.0 + (x * FRAC_1_SQRT_2).erf()))))
+    }
+
+    /// The approximation of [`gelu`](Self::gelu) by `tanh`, as in GPT-2.
+    #[track_caller]
+    pub fn gelu_tanh(self) -> Self {
+        const SCALE: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+        self.graph().call("gelu_tanh", || {
+            self.widened(|x| Ok(x * (2.0 * SCALE * (x + 0.044715 * x.pow(3))).sigmoid()))
+        })
+    }
+
+    /// `x * sigmoid(x)`.
+    #[track_caller]
+    pub fn silu(self) -> Self {
+        self.graph().call("silu", || self.widened(|x| Ok(x * x.sigmoid())))
+    }
+
+    /// `log(1 + exp(x))`, without overflow.
+    #[track_caller]
+    pub fn softplus(self) -> Self {
+        self.graph().call("softplus", || {
+            self.widened(|x| {
+                // One mask chooses both terms, so that every derivative is right at 0 too.
+                let positive = x.gt(0);
+                Ok(positive.if_else(x, 0) + positive.if_else(-x, x).exp().log1p())
+            })
+        })
+    }
+
+    /// `log(sigmoid(x))`, without overflow.
+    #[track_caller]
+    pub fn logsigmoid(self) -> Self {
+        self.graph().call("logsigmoid", || Ok(-(-self).softplus()))
+    }
+
+    /// `x * tanh(softplus(x))`.
+    #[track_caller]
+    pub fn mish(self) -> Self {
+        self.graph().call("mish", || self.widened(|x| Ok(x * x.softplus().tanh())))
+    }
+
+    /// Exponentials that sum to 1 along `axis`. Mask a position with negative infinity; a lane that
+    /// is wholly masked gives zeros, and a gradient of zero.
+    #[track_caller]
+    pub fn softmax(self, axis: impl Dim) -> Self {
+        self.graph().call("softmax", || {
+            self.widened(|x| {
+                let (shifted, total) = x.exponential_sum(x.axis(axis)?)?;
+                Ok(shifted.exp() * total.reciprocal())
+            })
+        })
+    }
+
+    /// The logarithm of [`softmax`](Self::softmax), computed without forming it.
+    #[track_caller]
+    pub fn log_softmax(self, axis: impl Dim) -> Self {
+        self.graph().call("log_softmax", || {
+            self.widened(|x| {
+                let (shifted, total) = x.exponential_sum(x.axis(axis)?)?;
+                Ok(shifted - total.log())
+            })
+        })
+    }
+
+    /// `log(sum(exp(x)))` along `axis`, which is removed, without overflow.
+    #[track_caller]
+    pub fn logsumexp(self, axis: impl Dim) -> Self {
+        self.graph().call("logsumexp", || {
+            self.widened(|x| {
+                let axis = x.axis(axis)?;
+                let peak = x.peak(axis)?;
+                let shift = peak.isinf().if_else(0, peak);
+                Ok(((x - shift).exp().sum_keepdim(axis).log() + shift).squeeze(axis))
+            })
+        })
+    }
+
+    /// The maximum along `axis`, as a constant: a shift by it cancels out of every gradient.
+    fn peak(self, axis: usize) -> Recorded<Self> {
+        Ok(if self.dims()?[axis] == 0 { self.sum_keepdim(axis) } else { self.amax_keepdim(axis) }.detach())
+    }
+
+    /// This tensor less its maximum along `axis`, and the sum of the exponentials of that. The sum
+    /// of a wholly masked lane is taken as 1.
+    pub(super) fn exponential_sum(self, axis: usize) -> Recorded<(Self, Self)> {
+        let peak = self.peak(axis)?;
+        let masked = peak.eq(f64::NEG_INFINITY);
+        let shifted = self - masked.if_else(0, peak);
+        Ok((shifted, masked.if_else(1, shifted.exp().sum_keepdim(axis))))
+    }
+
+    /// Gives the last axis a mean of 0 and a variance of 1. `eps` is added to the variance.
+    #[track_caller]
+    pub fn layer_norm(self, eps: impl Operand<'g>) -> Self {
+        self.graph().call("layer_norm", || self.widened(|x| Ok((x - x.mean_keepdim(-1)).rms_norm(eps))))
+    }
+
+    /// Gives the last axis a mean square of 1. `eps` is added to the mean square.
+    #[track_caller]
+    pub fn rms_norm(self, eps: impl Operand<'g>) -> Self {
+        self.graph().call("rms_norm", || {
+            self.widened(|x| Ok(x * (x.square().mean_keepdim(-1) + Term::of(eps).to(x.graph(), x.dtype())?).rsqrt()))
+        })
+    }
+}

@@ -1,0 +1,362 @@
+//! Arithmetic, comparisons, logic and casts.
+
+use crate::base::{DType, Value};
+use crate::graph::operand::broadcast_together;
+use crate::graph::{Binary, CheckKind, Compare, Graph, Mistake, Op, Operand, Recorded, Tensor, Term, Unary};
+
+/// The type in which an op that needs floats takes `dtype`.
+fn floating(dtype: DType) -> DType {
+    if dtype.is_float() { dtype } else { DType::F32 }
+}
+
+impl Graph {
+    /// Applies `op` in `dtype`, after broadcasting.
+    fn apply<'g>(&'g self, op: Op, dtype: DType, a: Term<'g>, b: Term<'g>) -> Recorded<Tensor<'g>> {
+        let [a, b] = broadcast_together([a.to(self, dtype)?, b.to(self, dtype)?])?;
+        let result = if matches!(op, Op::Compare(_)) { DType::Bool } else { dtype };
+        self.push(op, result, &a.dims()?, &[a, b])
+    }
+
+    /// A binary op under PyTorch's type rules.
+    #[track_caller]
+    pub(super) fn binary<'g>(&'g self, op: Binary, a: Term<'g>, b: Term<'g>) -> Tensor<'g> {
+        self.call(op.name(), || {
+            let (op, dtype) = match (op, a.common_dtype(b)) {
+                (Binary::Div | Binary::Pow | Binary::Atan2, dtype) => (op, floating(dtype)),
+                (Binary::Mul | Binary::Min, DType::Bool) => (Binary::And, DType::Bool),
+                (Binary::Add | Binary::Max, DType::Bool) => (Binary::Or, DType::Bool),
+                (Binary::And | Binary::Or, dtype) if dtype != DType::Bool => return Err(Mistake::dtype("bool", dtype)),
+                (_, dtype) if !op.accepts(dtype) => return Err(Mistake::dtype("a number type", dtype)),
+                other => other,
+            };
+            if op == Binary::Rem && dtype.is_integer() {
+                self.require_divisor(b)?;
+            }
+            self.apply(Op::Binary(op), dtype, a, b)
+        })
+    }
+
+    fn require_divisor<'g>(&'g self, divisor: Term<'g>) -> Recorded<()> {
+        match divisor {
+            Term::Literal(value) if value.is_true() => Ok(()),
+            Term::Literal(_) => Err(Mistake::argument("an integer cannot be divided by 0")),
+            Term::Tensor(tensor) => self.require(CheckKind::Divisor, self.own(tensor)?.eq(0), None),
+        }
+    }
+
+    #[track_caller]
+    fn compare<'g>(&'g self, call: &'static str, op: Compare, a: impl Operand<'g>, b: impl Operand<'g>) -> Tensor<'g> {
+        let (a, b) = (Term::of(a), Term::of(b));
+        self.call(call, || {
+            // Integers compare as `i64`, so that a bound beyond their own type still means itself.
+            let dtype = Some(a.common_dtype(b)).filter(|dtype| dtype.is_float()).unwrap_or(DType::I64);
+            self.apply(Op::Compare(op), dtype, a, b)
+        })
+    }
+}
+
+macro_rules! unary {
+    ($($(#[$doc:meta])* $method:ident $op:ident)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $method(self) -> Self {
+            self.unary(Unary::$op)
+        }
+    )*};
+}
+
+macro_rules! binary {
+    ($($(#[$doc:meta])* $method:ident $op:ident)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $method(self, other: impl Operand<'g>) -> Self {
+            self.graph().binary(Binary::$op, Term::of(self), Term::of(other))
+        }
+    )*};
+}
+
+impl<'g> Tensor<'g> {
+    #[track_caller]
+    pub(super) fn unary(self, op: Unary) -> Self {
+        self.graph().call(op.name(), || {
+            let (dims, dtype) = (self.dims()?, self.dtype());
+            let operand = match op {
+                _ if op.accepts(dtype) => self,
+                Unary::Not => return Err(Mistake::dtype("bool", dtype)),
+                Unary::Neg => return Err(Mistake::dtype("a number type", dtype)),
+                Unary::Abs | Unary::Sign | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc => return Ok(self),
+                _ => self.cast(DType::F32),
+            };
+            operand.derive(Op::Unary(op), &dims, &[operand])
+        })
+    }
+
+    unary! {
+        /// The absolute value.
+        abs Abs
+        /// -1, 0 or 1. NaN gives 0.
+        sign Sign
+        /// Rounds down.
+        floor Floor
+        /// Rounds up.
+        ceil Ceil
+        /// Rounds to the nearest integer, and halves to the even one.
+        round Round
+        /// Rounds towards zero.
+        trunc Trunc
+        /// `e` to the power of each element.
+        exp Exp
+        /// `exp(x) - 1`, accurate near 0.
+        expm1 Expm1
+        /// The natural logarithm.
+        log Log
+        /// `log(1 + x)`, accurate near 0.
+        log1p Log1p
+        /// The square root.
+        sqrt Sqrt
+        /// `1 / sqrt(x)`.
+        rsqrt Rsqrt
+        /// The sine, of radians.
+        sin Sin
+        /// The cosine, of radians.
+        cos Cos
+        /// The tangent, of radians.
+        tan Tan
+        /// The inverse sine.
+        asin Asin
+        /// The inverse cosine.
+        acos Acos
+        /// The inverse tangent.
+        atan Atan
+        /// The hyperbolic sine.
+        sinh Sinh
+        /// The hyperbolic cosine.
+        cosh Cosh
+        /// The hyperbolic tangent.
+        tanh Tanh
+        /// The error function.
+        erf Erf
+        /// `1 / (1 + exp(-x))`.
+        sigmoid Sigmoid
+    }
+
+    binary! {
+        /// The larger of each pair, or NaN if either is. Equal elements share the gradient.
+        maximum Max
+        /// The smaller of each pair, or NaN if either is. Equal elements share the gradient.
+        minimum Min
+        /// The angle of the point whose y is this tensor and whose x is `other`.
+        atan2 Atan2
+        /// The remainder of [`floor_divide`](Self::floor_divide), with the divisor's sign. Also `%`.
+        remainder Rem
+    }
+
+    /// Divides and rounds down. An integer divisor of 0 fails the launch.
+    #[track_caller]
+    pub fn floor_divide(self, other: impl Operand<'g>) -> Self {
+        let (graph, a, b) = (self.graph(), Term::of(self), Term::of(other));
+        graph.call("floor_divide", || match a.common_dtype(b) {
+            dtype if dtype.is_integer() => graph.require_divisor(b).and_then(|()| graph.apply(Op::Binary(Binary::Div), dtype, a, b)),
+            // The exact remainder keeps a quotient that only rounds up to an integer from counting.
+            _ => Ok(((self - self % b) / b).round()),
+        })
+    }
+
+    /// Raises to a power. Integers stay integers under a non-negative integer literal.
+    #[track_caller]
+    pub fn pow(self, exponent: impl Operand<'g>) -> Self {
+        let exponent = Term::of(exponent);
+        self.graph().call("pow", || {
+            Ok(match (exponent, exponent.literal()) {
+                (Term::Literal(Value::Int(power @ 0..)), _) if self.dtype().is_integer() => self.repeated_product(power),
+                (_, Some(power @ (1.0 | 2.0 | 3.0))) => self.cast(floating(self.dtype())).repeated_product(power as i64),
+                (_, Some(0.5)) => self.sqrt(),
+                (_, Some(-0.5)) => self.rsqrt(),
+                (_, Some(-1.0)) => self.reciprocal(),
+                _ => self.graph().binary(Binary::Pow, Term::of(self), exponent),
+            })
+        })
+    }
+
+    fn repeated_product(self, power: i64) -> Self {
+        match power {
+            0 => self.ones_like(),
+            1 => self,
+            _ if power % 2 == 0 => self.repeated_product(power / 2).square(),
+            _ => self.repeated_product(power - 1) * self,
+        }
+    }
+
+    /// `x * x`.
+    #[track_caller]
+    pub fn square(self) -> Self {
+        self.graph().call("square", || Ok(self * self))
+    }
+
+    /// `1 / x`.
+    #[track_caller]
+    pub fn reciprocal(self) -> Self {
+        self.graph().call("reciprocal", || Ok(1.0 / self))
+    }
+
+    /// The logarithm to base 2.
+    #[track_caller]
+    pub fn log2(self) -> Self {
+        self.graph().call("log2", || Ok(self.log() / std::f64::consts::LN_2))
+    }
+
+    /// The logarithm to base 10.
+    #[track_caller]
+    pub fn log10(self) -> Self {
+        self.graph().call("log10", || Ok(self.log() / std::f64::consts::LN_10))
+    }
+
+    /// Limits each element to `low..=high`. An element on a bound keeps its whole gradient.
+    #[track_caller]
+    pub fn clamp(self, low: impl Operand<'g>, high: impl Operand<'g>) -> Self {
+        self.graph().call("clamp", || Ok(self.clamp_min(low).clamp_max(high)))
+    }
+
+    /// Raises each element to at least `low`.
+    #[track_caller]
+    pub fn clamp_min(self, low: impl Operand<'g>) -> Self {
+        self.graph().call("clamp_min", || Ok(self.bounded(self.lt(low), Term::of(low))))
+    }
+
+    /// Lowers each element to at most `high`.
+    #[track_caller]
+    pub fn clamp_max(self, high: impl Operand<'g>) -> Self {
+        self.graph().call("clamp_max", || Ok(self.bounded(self.gt(high), Term::of(high))))
+    }
+
+    /// `bound` where `beyond` holds, and also where the bound is NaN.
+    fn bounded(self, beyond: Self, bound: Term<'g>) -> Self {
+        match bound {
+            Term::Tensor(tensor) => (beyond | tensor.isnan()).if_else(bound, self),
+            Term::Literal(value) if value.float().is_nan() => self + bound,
+            Term::Literal(_) => beyond.if_else(bound, self),
+        }
+    }
+
+    /// Where the elements are equal.
+    #[track_caller]
+    pub fn eq(self, other: impl Operand<'g>) -> Self {
+        self.graph().compare("eq", Compare::Eq, self, other)
+    }
+
+    /// Where the elements differ.
+    #[track_caller]
+    pub fn ne(self, other: impl Operand<'g>) -> Self {
+        self.graph().compare("ne", Compare::Ne, self, other)
+    }
+
+    /// Where this tensor is less than `other`.
+    #[track_caller]
+    pub fn lt(self, other: impl Operand<'g>) -> Self {
+        self.graph().compare("lt", Compare::Lt, self, other)
+    }
+
+    /// Where this tensor is at most `other`.
+    #[track_caller]
+    pub fn le(self, other: impl Operand<'g>) -> Self {
+        self.graph().compare("le", Compare::Le, self, other)
+    }
+
+    /// Where this tensor is greater than `other`.
+    #[track_caller]
+    pub fn gt(self, other: impl Operand<'g>) -> Self {
+        self.graph().compare("gt", Compare::Lt, other, self)
+    }
+
+    /// Where this tensor is at least `other`.
+    #[track_caller]
+    pub fn ge(self, other: impl Operand<'g>) -> Self {
+        self.graph().compare("ge", Compare::Le, other, self)
+    }
+
+    /// Where the elements are NaN.
+    #[track_caller]
+    pub fn isnan(self) -> Self {
+        self.graph().call("isnan", || Ok(self.ne(self)))
+    }
+
+    /// Where the elements are infinite.
+    #[track_caller]
+    pub fn isinf(self) -> Self {
+        self.graph().call("isinf", || Ok(self.abs().eq(f64::INFINITY)))
+    }
+
+    /// Where the elements are neither NaN nor infinite.
+    #[track_caller]
+    pub fn isfinite(self) -> Self {
+        self.graph().call("isfinite", || Ok(self.abs().lt(f64::INFINITY)))
+    }
+
+    /// Where both are non-zero. For two masks, `&` is the same.
+    #[track_caller]
+    pub fn logical_and(self, other: Self) -> Self {
+        self.graph().call("logical_and", || Ok(self.cast(DType::Bool) & other.cast(DType::Bool)))
+    }
+
+    /// Where either is non-zero. For two masks, `|` is the same.
+    #[track_caller]
+    pub fn logical_or(self, other: Self) -> Self {
+        self.graph().call("logical_or", || Ok(self.cast(DType::Bool) | other.cast(DType::Bool)))
+    }
+
+    /// Where exactly one is non-zero. For two masks, `^` is the same.
+    #[track_caller]
+    pub fn logical_xor(self, other: Self) -> Self {
+        self.graph().call("logical_xor", || Ok(self.cast(DType::Bool).ne(other.cast(DType::Bool))))
+    }
+
+    /// Where the elements are zero. For a mask, `!` is the same.
+    #[track_caller]
+    pub fn logical_not(self) -> Self {
+        self.graph().call("logical_not", || Ok(!self.cast(DType::Bool)))
+    }
+
+    /// `then` where this mask is true and `otherwise` elsewhere: PyTorch's `where`.
+    #[track_caller]
+    pub fn if_else(self, then: impl Operand<'g>, otherwise: impl Operand<'g>) -> Self {
+        let (graph, then, otherwise) = (self.graph(), Term::of(then), Term::of(otherwise));
+        graph.call("if_else", || {
+            let dtype = then.common_dtype(otherwise);
+            let operands = broadcast_together([self.expect_mask()?, then.to(graph, dtype)?, otherwise.to(graph, dtype)?])?;
+            graph.push(Op::Select, dtype, &operands[0].dims()?, &operands)
+        })
+    }
+
+    /// This tensor with `value`, in this tensor's type, wherever `mask` is true.
+    #[track_caller]
+    pub fn masked_fill(self, mask: Self, value: impl Operand<'g>) -> Self {
+        let graph = self.graph();
+        graph.call("masked_fill", || {
+            let mask = graph.own(mask)?.expand_to(&self.dims()?)?;
+            Ok(mask.if_else(Term::of(value).to(graph, self.dtype())?, self))
+        })
+    }
+
+    /// Converts to another type. Floats become integers by truncation, and NaN becomes 0; integers
+    /// that do not fit wrap. Anything but zero is true.
+    #[track_caller]
+    pub fn cast(self, dtype: DType) -> Self {
+        self.graph().call("cast", || {
+            let dims = self.dims()?;
+            if dtype == self.dtype() { Ok(self) } else { self.graph().push(Op::Cast, dtype, &dims, &[self]) }
+        })
+    }
+
+    /// PyTorch's name for [`cast`](Self::cast).
+    #[track_caller]
+    pub fn to(self, dtype: DType) -> Self {
+        self.cast(dtype)
+    }
+
+    pub(crate) fn expect_mask(self) -> Recorded<Self> {
+        match self.inspect(|node| node.dtype)? {
+            DType::Bool => Ok(self),
+            other => Err(Mistake::dtype("bool", other)),
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Ops that take their positions from a tensor. An index out of range fails the launch.
+
+use crate::base::{DType, Dim};
+use crate::graph::{CheckKind, Mistake, Op, Recorded, Tensor};
+
+impl Tensor<'_> {
+    /// The slices along `axis` that `indices` names. The axis is replaced by all axes of `indices`,
+    /// so `table.index_select(0, tokens)` is an embedding.
+    #[track_caller]
+    pub fn index_select(self, axis: impl Dim, indices: Self) -> Self {
+        self.graph().call("index_select", || {
+            let (dims, axis) = (self.dims()?, self.axis(axis)?);
+            let checked = self.graph().own(indices)?.checked_index(dims[axis], None)?;
+            let shape = [&dims[..axis], &indices.dims()?, &dims[axis + 1..]].concat();
+            self.pick(axis, checked.flatten(0))?.reshape_to(&shape)
+        })
+    }
+
+    /// One element for each of `indices`, which has this tensor's rank. Along `axis` its position
+    /// is the index; along the other axes it is the index's own position.
+    #[track_caller]
+    pub fn gather(self, axis: impl Dim, indices: Self) -> Self {
+        self.graph().call("gather", || {
+            let (axis, indices) = (self.axis(axis)?, self.graph().own(indices)?);
+            let data = self.cropped_to(indices, Some(axis))?;
+            data.pick(axis, indices.checked_index(self.dims()?[axis], None)?)
+        })
+    }
+
+    /// Adds each of `values` at the place that [`gather`](Self::gather) would take it from.
+    /// The order of the additions is fixed.
+    #[track_caller]
+    pub fn scatter_add(self, axis: impl Dim, indices: Self, values: Self) -> Self {
+        self.graph().call("scatter_add", || {
+            let (dims, axis, indices) = (self.dims()?, self.axis(axis)?, self.graph().own(indices)?);
+            let reached = self.cropped_to(indices, Some(axis))?.dims()?;
+            let values = self.same_type(values)?.cropped_to(indices, None)?;
+            let mut sums = values.spread(axis, indices.checked_index(dims[axis], None)?, dims[axis])?;
+            for (axis, (size, reached)) in dims.iter().zip(reached).enumerate() {
+                sums = sums.pad(axis, 0, size - reached, 0);
+            }
+            Ok(self + sums)
+        })
+    }
+
+    /// Adds slice `i` of `values` to slice `indices[i]` along `axis`. The order of the additions is fixed.
+    #[track_caller]
+    pub fn index_add(self, axis: impl Dim, indices: Self, values: Self) -> Self {
+        self.graph().call("index_add", || {
+            let (mut dims, axis, indices) = (self.dims()?, self.axis(axis)?, self.graph().own(indices)?);
+            let size = std::mem::replace(&mut dims[axis], indices.numel());
+            if indices.ndim() > 1 {
+                return Err(Mistake::shape("indices with one axis", &indices.dims()?));
+            }
+            if self.same_type(values)?.dims()? != dims {
+                return Err(Mistake::shape(format!("values of shape {dims:?}"), &values.dims()?));
+            }
+            Ok(self + values.spread(axis, indices.checked_index(size, None)?.flatten(0), size)?)
+        })
+    }
+
+    /// Adds a last axis of size `classes` that is 1 at each index and 0 elsewhere, as `i64`.
+    #[track_caller]
+    pub fn one_hot(self, classes: usize) -> Self {
+        self.graph().call("one_hot", || {
+            let positions = self.graph().arange(classes);
+            Ok(self.checked_index(classes, None)?.unsqueeze(-1).eq(positions).cast(DType::I64))
+        })
+    }
+
+    /// These indices as `i64`. The launch fails if any but `ignored` is outside `0..bound`.
+    pub(super) fn checked_index(self, bound: usize, ignored: Option<i64>) -> Recorded<Self> {
+        if !self.inspect(|node| node.dtype.is_integer())? {
+            return Err(Mistake::dtype("indices of an integer type", self.dtype()));
+        }
+        let indices = self.cast(DType::I64);
+        let outside = indices.lt(0) | indices.ge(bound.to_i64());
+        let failed = ignored.map_or(outside, |ignored| outside & indices.ne(ignored));
+        self.graph().require(CheckKind::Index { bound }, failed, Some(indices))?;
+        Ok(indices)
+    }
+
+    /// An [`Op::Gather`] by indices that are already checked.
+    pub(in crate::graph) fn pick(self, axis: usize, indices: Self) -> Recorded<Self> {
+        let mut shape = self.dims()?;
+        shape[axis] = indices.dims()?[if indices.ndim() == 1 { 0 } else { axis }];
+        self.derive(Op::Gather { axis }, &shape, &[self, indices])
+    }
+
+    /// An [`Op::ScatterAdd`] into an axis of `size`, by indices that are already checked.
+    pub(in crate::graph) fn spread(self, axis: usize, indices: Self, size: usize) -> Recorded<Self> {
+        let mut shape = self.dims()?;
+        shape[axis] = size;
+        Ok(self.summing(|x| x.derive(Op::ScatterAdd { axis }, &shape, &[x, indices]))?.cast(self.dtype()))
+    }
+
+    fn same_type(self, other: Self) -> Recorded<Self> {
+        let found = self.graph().own(other)?.dtype();
+        if found == self.dtype() { Ok(other) } else { Err(Mistake::dtype(self.dtype(), found)) }
+    }
+
+    /// The corner of this tensor that has the shape of `indices`, on every axis but `whole`.
+    fn cropped_to(self, indices: Self, whole: Option<usize>) -> Recorded<Self> {
+        let (dims, wanted) = (self.dims()?, indices.dims()?);
+        let mut axes = (0..dims.len()).filter(|&axis| Some(axis) != whole);
+        if wanted.len() != dims.len() || axes.clone().any(|axis| wanted[axis] > dims[axis]) {
+            return Err(Mistake::shape(format!("indices that have the rank of {dims:?} and fit within it"), &wanted));
+        }
+        axes.try_fold(self, |x, axis| x.strided(axis, 0, wanted[axis], 1))
+    }
+}

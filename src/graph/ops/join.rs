@@ -1,0 +1,121 @@
+//! Joining tensors along an axis, and taking them apart again.
+
+use crate::base::{Dim, Dims};
+use crate::graph::{Graph, Mistake, Op, Operand, Recorded, Tensor, Term};
+
+/// The most tensors that one call may split into.
+const MAX_PARTS: usize = 1 << 20;
+
+impl Graph {
+    /// Joins tensors of one type along an existing axis.
+    #[track_caller]
+    pub fn concat<'g>(&'g self, parts: &[Tensor<'g>], axis: impl Dim) -> Tensor<'g> {
+        self.call("concat", || {
+            let first = self.own(*parts.first().ok_or(Mistake::argument("there is nothing to join"))?)?;
+            let (mut shape, axis) = (first.dims()?, first.axis(axis)?);
+            for &part in &parts[1..] {
+                let dims = self.own(part)?.dims()?;
+                if dims.len() != shape.len() || (0..dims.len()).any(|each| each != axis && dims[each] != shape[each]) {
+                    return Err(Mistake::shape(format!("{:?}, apart from axis {axis}", first.shape()), &dims));
+                }
+                if part.dtype() != first.dtype() {
+                    return Err(Mistake::dtype(first.dtype(), part.dtype()));
+                }
+                shape[axis] = shape[axis].saturating_add(dims[axis]);
+            }
+            if parts.len() == 1 { Ok(first) } else { first.derive(Op::Concat { axis }, &shape, parts) }
+        })
+    }
+
+    /// PyTorch's name for [`concat`](Self::concat).
+    #[track_caller]
+    pub fn cat<'g>(&'g self, parts: &[Tensor<'g>], axis: impl Dim) -> Tensor<'g> {
+        self.concat(parts, axis)
+    }
+
+    /// Joins tensors of one type and shape along a new axis.
+    #[track_caller]
+    pub fn stack<'g>(&'g self, parts: &[Tensor<'g>], axis: impl Dim) -> Tensor<'g> {
+        self.call("stack", || {
+            let parts: Recorded<Vec<_>> = parts.iter().map(|&part| Ok(self.own(part)?.unsqueeze(axis))).collect();
+            Ok(self.concat(&parts?, axis))
+        })
+    }
+}
+
+impl<'g> Tensor<'g> {
+    /// Adds `before` and `after` elements of `value` at the two ends of one axis.
+    #[track_caller]
+    pub fn pad(self, axis: impl Dim, before: usize, after: usize, value: impl Operand<'g>) -> Self {
+        let (graph, value) = (self.graph(), Term::of(value));
+        graph.call("pad", || {
+            let (dims, axis) = (self.dims()?, self.axis(axis)?);
+            let margin = |len: usize| {
+                let mut shape = dims.to_vec();
+                shape[axis] = len;
+                (len > 0).then(|| graph.full(self.dtype(), shape, value))
+            };
+            let parts: Vec<_> = [margin(before), Some(self), margin(after)].into_iter().flatten().collect();
+            Ok(graph.concat(&parts, axis))
+        })
+    }
+
+    /// Cuts one axis into parts. One size gives parts of that size, of which the last may be
+    /// shorter. Several sizes must add up to the axis.
+    #[track_caller]
+    pub fn split(self, sizes: impl Dims, axis: impl Dim) -> Vec<Self> {
+        let sizes = sizes.to_vec_i64();
+        self.parts("split", sizes.len(), axis, |total| match sizes[..] {
+            [size] if size > 0 => {
+                let size = size as usize;
+                part_count(total.div_ceil(size).max(1)).map(|count| (0..count).map(|i| size.min(total - i * size)).collect())
+            }
+            _ if sizes.iter().all(|&size| size >= 0) && sizes.iter().map(|&size| size as u128).sum::<u128>() == total as u128 => {
+                Ok(sizes.iter().map(|&size| size as usize).collect())
+            }
+            _ => Err(Mistake::argument(format!("the sizes {sizes:?} do not make up an axis of size {total}"))),
+        })
+    }
+
+    /// Cuts one axis into exactly `count` parts. As in PyTorch, the last is shorter if the axis does
+    /// not divide; where PyTorch would return fewer parts, it is a mistake.
+    #[track_caller]
+    pub fn chunk(self, count: usize, axis: impl Dim) -> Vec<Self> {
+        self.parts("chunk", count, axis, |total| {
+            let size = total.div_ceil(part_count(count)?.max(1));
+            if count == 0 || (total > 0 && size * (count - 1) >= total) {
+                return Err(Mistake::argument(format!("an axis of size {total} does not make {count} chunks")));
+            }
+            Ok((0..count).map(|i| size.min(total - i * size)).collect())
+        })
+    }
+
+    /// Every position of one axis, which is removed.
+    #[track_caller]
+    pub fn unbind(self, axis: impl Dim) -> Vec<Self> {
+        let parts = self.graph().attempt("unbind", || {
+            Ok((0..part_count(self.size(axis))?).map(|position| self.select(axis, position)).collect())
+        });
+        parts.unwrap_or_else(|| vec![Self::invalid(self.graph())])
+    }
+
+    /// Neighbouring slices of the sizes that `sizes` picks for the axis. A mistake gives `expected`
+    /// invalid tensors, so that the caller's indexing goes on working.
+    #[track_caller]
+    fn parts(self, call: &'static str, expected: usize, axis: impl Dim, sizes: impl FnOnce(usize) -> Recorded<Vec<usize>>) -> Vec<Self> {
+        let parts = self.graph().attempt(call, || {
+            let axis = self.axis(axis)?;
+            let mut end = 0;
+            let slices = sizes(self.dims()?[axis])?.into_iter().map(|size| {
+                end += size;
+                self.strided(axis, end - size, size, 1)
+            });
+            slices.collect()
+        });
+        parts.unwrap_or_else(|| vec![Self::invalid(self.graph()); expected.clamp(1, MAX_PARTS)])
+    }
+}
+
+fn part_count(count: usize) -> Recorded<usize> {
+    if count <= MAX_PARTS { Ok(count) } else { Err(Mistake::argument(format!("{count} parts are more than the limit of {MAX_PARTS}"))) }
+}

@@ -1,0 +1,83 @@
+//! Losses. Each gives the mean as a single number, computed in at least `f32`.
+
+use crate::graph::{Mistake, Recorded, Tensor};
+
+/// The label that `cross_entropy` leaves out, as in PyTorch.
+const IGNORED: i64 = -100;
+
+impl Tensor<'_> {
+    /// The mean cross-entropy of these logits, in nats. Labels of -100 are left out.
+    ///
+    /// Classes lie along the last axis, and `labels` holds an integer for each position of the others.
+    #[track_caller]
+    pub fn cross_entropy(self, labels: Self) -> Self {
+        self.cross_entropy_ignoring(labels, IGNORED)
+    }
+
+    /// [`cross_entropy`](Self::cross_entropy) over the positions whose label is not `ignored`. If
+    /// there are none, the loss is NaN, as in PyTorch, and its gradient is zero.
+    #[track_caller]
+    pub fn cross_entropy_ignoring(self, labels: Self, ignored: i64) -> Self {
+        self.graph().call("cross_entropy", || {
+            let logits = self.expect_float()?.cast(self.dtype().wide());
+            let (dims, axis) = (logits.dims()?, logits.axis(-1)?);
+            let found = self.graph().own(labels)?.dims()?;
+            if *found != dims[..axis] {
+                return Err(Mistake::shape(format!("labels of shape {:?} for logits {dims:?}", &dims[..axis]), &found));
+            }
+            let labels = labels.checked_index(dims[axis], Some(ignored))?.unsqueeze(-1);
+            let (shifted, total) = logits.exponential_sum(axis)?;
+            // A masked sum, unlike a gather, stays in the kernel that computes the softmax.
+            let picked = labels.eq(logits.positions(axis)?).if_else(shifted, 0).sum_keepdim(axis);
+            let counted = labels.ne(ignored);
+            Ok(counted.if_else(total.log() - picked, 0).sum_all() / counted.sum_all().cast(logits.dtype()))
+        })
+    }
+
+    /// The mean squared difference from `target`, which has the same shape.
+    #[track_caller]
+    pub fn mse_loss(self, target: Self) -> Self {
+        self.graph().call("mse_loss", || self.mean_loss(target, |x, target| (x - target).square()))
+    }
+
+    /// The mean absolute difference from `target`, which has the same shape.
+    #[track_caller]
+    pub fn l1_loss(self, target: Self) -> Self {
+        self.graph().call("l1_loss", || self.mean_loss(target, |x, target| (x - target).abs()))
+    }
+
+    /// The mean cross-entropy of these probabilities against `target`. As in PyTorch, each
+    /// logarithm is at least -100, so that 0 and 1 give a finite loss.
+    #[track_caller]
+    pub fn binary_cross_entropy(self, target: Self) -> Self {
+        // Replacing a zero before the logarithm keeps the gradient finite too.
+        let bounded = |zero: Self, log: Self| zero.if_else(-100, log).clamp_min(-100);
+        self.graph().call("binary_cross_entropy", || {
+            self.mean_loss(target, |p, target| {
+                let (never, always) = (p.eq(0), p.eq(1));
+                let log_yes = bounded(never, never.if_else(1, p).log());
+                let log_no = bounded(always, (-always.if_else(0, p)).log1p());
+                (target - 1) * log_no - target * log_yes
+            })
+        })
+    }
+
+    /// [`binary_cross_entropy`](Self::binary_cross_entropy) of the sigmoid of these logits, without
+    /// its loss of precision.
+    #[track_caller]
+    pub fn binary_cross_entropy_with_logits(self, target: Self) -> Self {
+        self.graph().call("binary_cross_entropy_with_logits", || {
+            self.mean_loss(target, |x, target| (1.0 - target) * x.softplus() + target * (-x).softplus())
+        })
+    }
+
+    /// Shapes must be equal: broadcasting `[n, 1]` against `[n]` would give a plausible, wrong loss.
+    fn mean_loss(self, target: Self, each: impl FnOnce(Self, Self) -> Self) -> Recorded<Self> {
+        let (dims, found) = (self.expect_float()?.dims()?, self.graph().own(target)?.dims()?);
+        if found != dims {
+            return Err(Mistake::shape(format!("a target of shape {dims:?}"), &found));
+        }
+        let dtype = self.dtype().wide();
+        Ok(each(self.cast(dtype), target.cast(dtype)).mean_all())
+    }
+}

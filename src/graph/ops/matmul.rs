@@ -1,0 +1,50 @@
+//! Matrix products.
+
+use crate::base::shape;
+use crate::graph::{Mistake, Op, Precision, Recorded, Tensor, Term, Operand};
+
+impl<'g> Tensor<'g> {
+    /// The matrix product over the last two axes; the others broadcast. As in PyTorch, a vector is a
+    /// row on the left and a column on the right.
+    #[track_caller]
+    pub fn matmul(self, other: impl Operand<'g>) -> Self {
+        let graph = self.graph();
+        graph.call("matmul", || {
+            let other = Term::of(other).natural(graph)?;
+            let (left, right) = (self.dims()?, other.dims()?);
+            if other.dtype() != self.dtype() {
+                return Err(Mistake::dtype(format!("{}, the type of the left operand", self.dtype()), other.dtype()));
+            }
+            let Some(&depth) = left.last() else { return Err(Mistake::shape("at least one axis", &left)) };
+            let mismatch = || Mistake::shape(format!("a right operand that fits a left one of shape {left:?}"), &right);
+            if right.get(right.len().saturating_sub(2)) != Some(&depth) {
+                return Err(mismatch());
+            }
+            let precision = graph.state.borrow().context.precision;
+            match (&left[..], &right[..]) {
+                (_, [_]) => Ok(self.matmul(other.unsqueeze(1)).squeeze(-1)),
+                ([rows @ .., _], &[_, n]) => {
+                    let flat = self.reshape_to(&[shape::count(rows), depth])?;
+                    flat.product(other, precision)?.reshape_to(&[rows, &[n]].concat())
+                }
+                ([_], _) => Ok(self.unsqueeze(0).matmul(other).squeeze(-2)),
+                _ => {
+                    let ((own_batch, own), (other_batch, its)) = (left.split_at(left.len() - 2), right.split_at(right.len() - 2));
+                    let batch = shape::broadcast(own_batch, other_batch).ok_or_else(mismatch)?;
+                    self.expand_to(&[&batch, own].concat())?.product(other.expand_to(&[&batch, its].concat())?, precision)
+                }
+            }
+        })
+    }
+
+    /// The product of operands with equal batch axes.
+    pub(in crate::graph) fn product(self, other: Self, precision: Precision) -> Recorded<Self> {
+        if !self.dtype().is_float() {
+            return Ok((self.unsqueeze(-1) * other.unsqueeze(-3)).sum(-2).cast(self.dtype()));
+        }
+        let mut shape = self.dims()?;
+        shape.pop();
+        shape.extend(other.dims()?.pop());
+        self.derive(Op::Matmul(precision), &shape, &[self, other])
+    }
+}

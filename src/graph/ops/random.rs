@@ -1,0 +1,76 @@
+//! Random tensors. Each op draws fresh values at every launch, with the same bits on every device.
+
+use std::f64::consts::TAU;
+
+use crate::base::{DType, IntoShape, Shape, random};
+use crate::graph::{DRAWS, Graph, Init, Mistake, Op, Operand, Port, Recorded, SEED, Tensor, Term};
+
+impl Graph {
+    /// Values drawn uniformly from `[0, 1)`.
+    #[track_caller]
+    pub fn uniform(&self, dtype: DType, shape: impl IntoShape) -> Tensor<'_> {
+        let shape = shape.into_shape();
+        self.call("uniform", || {
+            if !dtype.is_float() {
+                return Err(Mistake::dtype("a float type", dtype));
+            }
+            let stream = self.state.borrow().random_streams;
+            if stream == random::MAX_STREAMS {
+                return Err(Mistake::argument(format!("a graph holds at most {stream} random ops")));
+            }
+            let generator = self.generator(stream == 0)?;
+            self.state.borrow_mut().random_streams += 1;
+            self.push(Op::Uniform { stream }, dtype, &shape, &generator)
+        })
+    }
+
+    /// Values drawn from the normal distribution with mean 0 and variance 1.
+    #[track_caller]
+    pub fn normal(&self, dtype: DType, shape: impl IntoShape) -> Tensor<'_> {
+        let shape = shape.into_shape();
+        self.call("normal", || {
+            let source = if dtype.is_float() { dtype.wide() } else { dtype };
+            let (radius, angle) = (self.uniform(source, &shape), self.uniform(source, &shape));
+            Ok(((-2.0 * (-radius).log1p()).sqrt() * (TAU * angle).cos()).cast(dtype))
+        })
+    }
+
+    /// The seed, and the count of draws as the launch starts. The generator is ordinary state, so it
+    /// advances only if the launch commits.
+    fn generator(&self, first_use: bool) -> Recorded<[Tensor<'_>; 2]> {
+        let declare = |name: &str| {
+            self.variable(Port { name: name.to_owned(), dtype: DType::I64, shape: Shape::new() }, Init::Zeros, false)
+        };
+        let (seed, draws) = (declare(SEED)?, declare(DRAWS)?);
+        if first_use {
+            draws.set(draws + 1);
+        }
+        Ok([seed.get(), Tensor::new(self, draws.reads()?[0])])
+    }
+}
+
+impl<'g> Tensor<'g> {
+    /// Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`.
+    ///
+    /// Under [`Mode::Eval`](crate::Mode::Eval) it returns its input. Outside any
+    /// [`with_mode`](Graph::with_mode) it is a mistake.
+    #[track_caller]
+    pub fn dropout(self, p: impl Operand<'g>) -> Self {
+        let (graph, p) = (self.graph(), Term::of(p));
+        graph.call("dropout", || {
+            _ = self.expect_float()?;
+            if let Some(p) = p.literal().filter(|p| !(0.0..=1.0).contains(p)) {
+                return Err(Mistake::argument(format!("the probability {p} is outside 0..=1")));
+            }
+            if !graph.is_training()? || p.literal() == Some(0.0) {
+                return Ok(self);
+            }
+            self.widened(|x| {
+                let p = p.to(graph, DType::F64)?.detach();
+                let kept = graph.uniform(DType::F32, x.shape()).ge(p.cast(DType::F32));
+                let scale = p.lt(1).if_else((1.0 - p).reciprocal(), 0).cast(x.dtype());
+                Ok(kept.if_else(x * scale, 0))
+            })
+        })
+    }
+}

@@ -1,0 +1,160 @@
+//! Reductions and running sums.
+
+use crate::base::{DType, Dim, Dims, Shape};
+use crate::graph::{Mistake, Op, Recorded, Reduce, Tensor};
+
+/// Defines the three forms of a reduction from a function that keeps the reduced axes.
+macro_rules! reductions {
+    ($($(#[$doc:meta])* $plain:ident $keepdim:ident $all:ident = $body:expr;)*) => {$(
+        $(#[$doc])*
+        ///
+        /// It is taken over `axes`, which are removed.
+        #[track_caller]
+        pub fn $plain(self, axes: impl Dims) -> Self {
+            self.graph().call(stringify!($plain), || self.removing(&self.distinct_axes(axes)?, $body))
+        }
+
+        #[doc = concat!("[`", stringify!($plain), "`](Self::", stringify!($plain), "), keeping each axis with size 1.")]
+        #[track_caller]
+        pub fn $keepdim(self, axes: impl Dims) -> Self {
+            let body: Body<'g> = $body;
+            self.graph().call(stringify!($plain), || body(self, &self.distinct_axes(axes)?))
+        }
+
+        #[doc = concat!("[`", stringify!($plain), "`](Self::", stringify!($plain), ") over every axis.")]
+        #[track_caller]
+        pub fn $all(self) -> Self {
+            self.graph().call(stringify!($plain), || self.removing(&(0..self.ndim()).collect::<Shape>(), $body))
+        }
+    )*};
+}
+
+type Body<'g> = fn(Tensor<'g>, &[usize]) -> Recorded<Tensor<'g>>;
+
+impl<'g> Tensor<'g> {
+    reductions! {
+        /// The sum. Integers and booleans give `i64`.
+        sum sum_keepdim sum_all = Self::total;
+        /// The mean of floats.
+        mean mean_keepdim mean_all = |x, axes| x.widened(|x| Ok(x.total(axes)? / x.extent(axes)? as f64));
+        /// The maximum, or NaN if any element is. Equal maxima share the gradient.
+        amax amax_keepdim amax_all = |x, axes| x.extreme(Reduce::Max, axes);
+        /// The minimum, or NaN if any element is. Equal minima share the gradient.
+        amin amin_keepdim amin_all = |x, axes| x.extreme(Reduce::Min, axes);
+        /// The sample variance, which divides by one less than the count, as in PyTorch.
+        var var_keepdim var_all = |x, axes| x.widened(|x| x.variance(axes));
+        /// The square root of [`var`](Self::var).
+        std std_keepdim std_all = |x, axes| x.widened(|x| Ok(x.variance(axes)?.sqrt()));
+        /// Whether any element is non-zero.
+        any any_keepdim any_all = |x, axes| Ok(x.cast(DType::Bool).total(axes)?.gt(0));
+        /// Whether every element is non-zero.
+        all all_keepdim all_all = |x, axes| Ok(x.logical_not().total(axes)?.eq(0));
+    }
+
+    /// The maximum of all elements: PyTorch's `max()`.
+    #[track_caller]
+    pub fn max_all(self) -> Self {
+        self.amax_all()
+    }
+
+    /// The minimum of all elements: PyTorch's `min()`.
+    #[track_caller]
+    pub fn min_all(self) -> Self {
+        self.amin_all()
+    }
+
+    /// The `i64` position of the first maximum along `axis`, which is removed. NaN counts as largest.
+    #[track_caller]
+    pub fn argmax(self, axis: impl Dim) -> Self {
+        self.graph().call("argmax", || Ok(self.argmax_keepdim(axis).squeeze(axis)))
+    }
+
+    /// [`argmax`](Self::argmax), keeping the axis with size 1.
+    #[track_caller]
+    pub fn argmax_keepdim(self, axis: impl Dim) -> Self {
+        self.graph().call("argmax", || self.first_extreme(Reduce::Max, self.axis(axis)?))
+    }
+
+    /// The row-major position of the first maximum of all elements.
+    #[track_caller]
+    pub fn argmax_all(self) -> Self {
+        self.graph().call("argmax", || Ok(self.flatten(0).argmax(0)))
+    }
+
+    /// The `i64` position of the first minimum along `axis`, which is removed. NaN counts as smallest.
+    #[track_caller]
+    pub fn argmin(self, axis: impl Dim) -> Self {
+        self.graph().call("argmin", || Ok(self.argmin_keepdim(axis).squeeze(axis)))
+    }
+
+    /// [`argmin`](Self::argmin), keeping the axis with size 1.
+    #[track_caller]
+    pub fn argmin_keepdim(self, axis: impl Dim) -> Self {
+        self.graph().call("argmin", || self.first_extreme(Reduce::Min, self.axis(axis)?))
+    }
+
+    /// The row-major position of the first minimum of all elements.
+    #[track_caller]
+    pub fn argmin_all(self) -> Self {
+        self.graph().call("argmin", || Ok(self.flatten(0).argmin(0)))
+    }
+
+    /// Running sums along `axis`. Integers and booleans give `i64`.
+    #[track_caller]
+    pub fn cumsum(self, axis: impl Dim) -> Self {
+        self.graph().call("cumsum", || {
+            let op = Op::Cumsum { axis: self.axis(axis)? };
+            self.summing(|x| x.derive(op, &x.dims()?, &[x]))
+        })
+    }
+
+    /// Computes `body` in the type that sums of this tensor accumulate in.
+    pub(super) fn summing(self, body: impl FnOnce(Self) -> Recorded<Self>) -> Recorded<Self> {
+        if self.dtype().is_float() { self.widened(body) } else { body(self.cast(DType::I64)) }
+    }
+
+    fn total(self, axes: &[usize]) -> Recorded<Self> {
+        self.summing(|x| x.reduce(Reduce::Sum, axes))
+    }
+
+    fn extent(self, axes: &[usize]) -> Recorded<usize> {
+        self.inspect(|node| axes.iter().map(|&axis| node.shape[axis]).product())
+    }
+
+    fn variance(self, axes: &[usize]) -> Recorded<Self> {
+        Ok((self - self.mean_keepdim(axes)).square().total(axes)? / self.extent(axes)?.saturating_sub(1) as f64)
+    }
+
+    fn extreme(self, kind: Reduce, axes: &[usize]) -> Recorded<Self> {
+        match self.dtype() {
+            _ if self.extent(axes)? == 0 => Err(Mistake::EmptyReduction),
+            DType::Bool => Ok(self.cast(DType::U8).reduce(kind, axes)?.cast(DType::Bool)),
+            _ => self.reduce(kind, axes),
+        }
+    }
+
+    fn first_extreme(self, kind: Reduce, axis: usize) -> Recorded<Self> {
+        let found = self.eq(self.extreme(kind, &[axis])?) | self.isnan();
+        found.if_else(self.positions(axis)?, i64::MAX).reduce(Reduce::Min, &[axis])
+    }
+
+    /// Reduces `axes` to size 1. Axes that are not neighbours are first moved together.
+    fn reduce(self, kind: Reduce, axes: &[usize]) -> Recorded<Self> {
+        let dims = self.dims()?;
+        let (reduced, kept): (Vec<_>, Vec<_>) = (0..dims.len()).partition(|axis| axes.contains(axis) && dims[*axis] != 1);
+        let (Some(&first), Some(&last)) = (reduced.first(), reduced.last()) else { return Ok(self) };
+        let shape: Shape = (0..dims.len()).map(|axis| if reduced.contains(&axis) { 1 } else { dims[axis] }).collect();
+        if (first..last).all(|axis| shape[axis] == 1) {
+            return self.derive(Op::Reduce { kind, axes: first..last + 1 }, &shape, &[self]);
+        }
+        let (before, after) = kept.split_at(kept.partition_point(|&axis| axis < last));
+        let moved: Vec<_> = (before.len()..before.len() + reduced.len()).collect();
+        self.permute([before, &reduced, after].concat()).reduce(kind, &moved)?.reshape_to(&shape)
+    }
+
+    fn removing(self, axes: &[usize], body: Body<'g>) -> Recorded<Self> {
+        let dims = self.dims()?;
+        let kept: Shape = (0..dims.len()).filter(|axis| !axes.contains(axis)).map(|axis| dims[axis]).collect();
+        body(self, axes)?.reshape_to(&kept)
+    }
+}

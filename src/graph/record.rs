@@ -1,0 +1,214 @@
+//! `Graph`: the recording, and the one function through which every node enters it.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use super::blocks::Context;
+use super::variable::Binding;
+use super::{Check, CheckKind, Mistake, Node, NodeId, Op, Operand, Origin, Port, Recorded, Tensor, Term, Trace};
+use crate::base::{DType, Element, Error, HostTensor, IntoShape, Result, Shape, Site, Value, shape};
+
+/// The most checks that one graph may hold: the latch has this many numbers for them.
+const MAX_CHECKS: usize = (1 << (64 - shape::POSITION_BITS)) - 1;
+
+/// A recording of one step. It needs no device; [`Engine::capture`](crate::Engine::capture) builds it.
+///
+/// Recording calls return no `Result`. The first mistake is kept with the caller's line, ops on its
+/// result do nothing, and [`check`](Self::check) or `capture` reports it.
+#[derive(Default)]
+pub struct Graph {
+    pub(super) state: RefCell<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub trace: Trace,
+    /// What each variable of the trace stands for at this point of the recording.
+    pub bindings: Vec<Binding>,
+    pub variable_numbers: HashMap<String, usize>,
+    /// The node of each input and scalar, which share one set of names.
+    fed: HashMap<String, NodeId>,
+    output_names: HashSet<String>,
+    pub context: Context,
+    /// The user's call that is being recorded. Calls that it makes in turn keep this origin.
+    pub origin: Option<Origin>,
+    pub random_streams: u32,
+    error: Option<Error>,
+}
+
+impl Graph {
+    /// An empty graph.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Declares a tensor that [`Step::feed`](crate::Step::feed) supplies for every launch.
+    #[track_caller]
+    pub fn input(&self, name: impl AsRef<str>, dtype: DType, shape: impl IntoShape) -> Tensor<'_> {
+        let port = Port { name: name.as_ref().to_owned(), dtype, shape: shape.into_shape().into() };
+        self.call("input", || self.declare(port, Op::Input, |trace| &mut trace.inputs))
+    }
+
+    /// Declares a number that [`Step::set`](crate::Step::set) may change before any launch.
+    #[track_caller]
+    pub fn scalar(&self, name: impl AsRef<str>, dtype: DType) -> Tensor<'_> {
+        let port = Port { name: name.as_ref().to_owned(), dtype, shape: Shape::new() };
+        self.call("scalar", || self.declare(port, Op::Scalar, |trace| &mut trace.scalars))
+    }
+
+    /// A tensor of fixed values, in row-major order. They are copied at once.
+    #[track_caller]
+    pub fn constant<T: Element>(&self, values: &[T], shape: impl IntoShape) -> Tensor<'_> {
+        let shape = shape.into_shape();
+        self.call("constant", || {
+            let count = legal_count(&shape)?;
+            if values.len() != count {
+                return Err(Mistake::shape(format!("{count} values for shape {shape:?}"), &[values.len()]));
+            }
+            self.push(Op::Constant(HostTensor::new(values)), T::DTYPE, &shape, &[])
+        })
+    }
+
+    /// Names a result that each [`Run`](crate::Run) holds.
+    #[track_caller]
+    pub fn output<'g>(&'g self, name: impl AsRef<str>, value: impl Operand<'g>) {
+        let (name, value) = (name.as_ref(), Term::of(value));
+        self.attempt("output", || {
+            let value = value.natural(self)?;
+            let port = Port { name: name.to_owned(), dtype: value.dtype(), shape: value.dims()? };
+            let mut state = self.state.borrow_mut();
+            if !state.output_names.insert(name.to_owned()) {
+                return Err(Mistake::name(name, "is already an output"));
+            }
+            state.trace.outputs.push((port, value.id()?));
+            Ok(())
+        });
+    }
+
+    /// Fails any launch in which `value` holds a NaN or an infinity, with [`Error::NotFinite`].
+    /// Such a launch changes no variable.
+    #[track_caller]
+    pub fn require_finite<'g>(&'g self, value: impl Operand<'g>) {
+        let value = Term::of(value);
+        self.attempt("require_finite", || self.require(CheckKind::Finite, !value.natural(self)?.isfinite(), None));
+    }
+
+    /// Returns the first mistake in the recording, if there is one.
+    pub fn check(&self) -> Result<()> {
+        self.state.borrow().error.clone().map_or(Ok(()), Err)
+    }
+
+    /// The recording so far, as the compiler takes it.
+    pub(crate) fn trace(&self) -> Result<Trace> {
+        self.check()?;
+        let state = self.state.borrow();
+        let updates = state.bindings.iter().enumerate().filter_map(|(number, binding)| Some((number, binding.next?)));
+        Ok(Trace { updates: updates.collect(), ..state.trace.clone() })
+    }
+
+    /// Records one call by the user. A mistake in `body` is kept, and gives `None`.
+    #[track_caller]
+    pub(crate) fn attempt<T>(&self, call: &'static str, body: impl FnOnce() -> Recorded<T>) -> Option<T> {
+        self.attempt_in_scope("", call, body)
+    }
+
+    /// [`attempt`](Self::attempt) inside one more scope. Unlike a closure passed to `scope`, it
+    /// keeps the caller's line.
+    #[track_caller]
+    pub(crate) fn attempt_in_scope<T>(&self, name: &str, call: &'static str, body: impl FnOnce() -> Recorded<T>) -> Option<T> {
+        let origin = {
+            let state = self.state.borrow();
+            let scope = state.context.scope_with(name);
+            state.origin.clone().unwrap_or(Origin { call, scope, site: Site::caller(), backward: false })
+        };
+        let result = self.with_origin(origin.clone(), body);
+        result.map_err(|mistake| self.keep(mistake.into_error(&origin))).ok()
+    }
+
+    /// [`attempt`](Self::attempt) for a call that gives a tensor.
+    #[track_caller]
+    pub(crate) fn call<'g>(&'g self, call: &'static str, body: impl FnOnce() -> Recorded<Tensor<'g>>) -> Tensor<'g> {
+        self.attempt(call, body).unwrap_or(Tensor::invalid(self))
+    }
+
+    fn keep(&self, error: Option<Error>) {
+        let mut state = self.state.borrow_mut();
+        state.error = state.error.take().or(error);
+    }
+
+    fn origin(&self) -> Origin {
+        self.state.borrow().origin.clone().expect("nodes are made inside `attempt`")
+    }
+
+    /// Adds a node.
+    pub(super) fn push(&self, op: Op, dtype: DType, shape: &[usize], operands: &[Tensor<'_>]) -> Recorded<Tensor<'_>> {
+        let operands = operands.iter().map(|&operand| self.own(operand)?.id());
+        let operands = operands.collect::<Recorded<SmallVec<[_; 3]>>>()?;
+        legal_count(shape)?;
+        let node = Node { op, dtype, shape: shape.into(), origin: self.origin() };
+        let dag = &mut self.state.borrow_mut().trace.dag;
+        debug_assert!(dag.admits(&node, &operands), "ill-formed node {node:?}");
+        Ok(Tensor::new(self, dag.push(node, &operands)))
+    }
+
+    pub(super) fn literal(&self, value: Value, dtype: DType, shape: &[usize]) -> Recorded<Tensor<'_>> {
+        self.push(Op::Literal(value.cast(dtype)), dtype, shape, &[])
+    }
+
+    /// `tensor`, if it belongs to this graph and no mistake made it.
+    pub(crate) fn own<'t>(&self, tensor: Tensor<'t>) -> Recorded<Tensor<'t>> {
+        if !std::ptr::eq(self, tensor.graph()) {
+            return Err(Mistake::Foreign);
+        }
+        tensor.id().map(|_| tensor)
+    }
+
+    /// Fails the launch wherever `failed` is true.
+    pub(super) fn require(&self, kind: CheckKind, failed: Tensor<'_>, witness: Option<Tensor<'_>>) -> Recorded<()> {
+        let witness = match witness {
+            Some(witness) => witness,
+            None => self.literal(Value::Int(0), DType::I64, &failed.dims()?)?,
+        };
+        let check = Check { kind, failed: failed.id()?, witness: witness.id()?, origin: self.origin() };
+        let checks = &mut self.state.borrow_mut().trace.checks;
+        if checks.len() == MAX_CHECKS {
+            return Err(Mistake::argument(format!("a graph holds at most {MAX_CHECKS} checks")));
+        }
+        checks.push(check);
+        Ok(())
+    }
+
+    /// Adds an input or a scalar. Declaring the same one again gives the same tensor.
+    fn declare(&self, port: Port, op: fn(usize) -> Op, list: fn(&mut Trace) -> &mut Vec<Port>) -> Recorded<Tensor<'_>> {
+        let op = op(list(&mut self.state.borrow_mut().trace).len());
+        let earlier = self.state.borrow().fed.get(&port.name).copied();
+        if let Some(id) = earlier {
+            let node = &self.state.borrow().trace.dag[id];
+            if node.op.name() == op.name() && node.dtype == port.dtype && node.shape == port.shape {
+                return Ok(Tensor::new(self, id));
+            }
+            let reason = format!("is already declared as {} {}{:?}", node.op.name(), node.dtype, node.shape);
+            return Err(Mistake::name(&port.name, reason));
+        }
+        let tensor = self.push(op, port.dtype, &port.shape, &[])?;
+        let mut state = self.state.borrow_mut();
+        state.fed.insert(port.name.clone(), tensor.id()?);
+        list(&mut state.trace).push(port);
+        Ok(tensor)
+    }
+}
+
+/// The number of elements of a shape that came from a user.
+pub(super) fn legal_count(dims: &[usize]) -> Recorded<usize> {
+    if shape::is_legal(dims) { Ok(shape::count(dims)) } else { Err(Mistake::SizeOverflow(dims.to_vec())) }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = self.state.borrow();
+        f.debug_struct("Graph").field("nodes", &state.trace.dag.len()).field("error", &state.error).finish()
+    }
+}

@@ -1,0 +1,111 @@
+//! What the elementwise ops mean, on one element. Floats are exact to `f64`; callers round.
+
+use super::{Binary, Compare, Unary};
+use crate::base::Value;
+
+pub(crate) fn unary(op: Unary, value: Value) -> Value {
+    match value {
+        Value::Float(x) => Value::Float(unary_float(op, x)),
+        Value::Int(x) => Value::Int(unary_int(op, x)),
+    }
+}
+
+pub(crate) fn binary(op: Binary, a: Value, b: Value) -> Value {
+    match a {
+        Value::Float(a) => Value::Float(binary_float(op, a, b.float())),
+        Value::Int(a) => Value::Int(binary_int(op, a, b.int())),
+    }
+}
+
+pub(crate) fn compare(op: Compare, a: Value, b: Value) -> Value {
+    let holds = match a {
+        Value::Float(a) => holds(op, a, b.float()),
+        Value::Int(a) => holds(op, a, b.int()),
+    };
+    Value::Int(holds.into())
+}
+
+#[inline(always)]
+pub(crate) fn holds<T: PartialOrd>(op: Compare, a: T, b: T) -> bool {
+    match op {
+        Compare::Eq => a == b,
+        Compare::Ne => a != b,
+        Compare::Lt => a < b,
+        Compare::Le => a <= b,
+    }
+}
+
+pub(crate) fn unary_float(op: Unary, x: f64) -> f64 {
+    match op {
+        Unary::Not => unreachable!("`not` is recorded for booleans only"),
+        Unary::Neg => -x,
+        Unary::Abs => x.abs(),
+        Unary::Sign => f64::from(i8::from(x > 0.0) - i8::from(x < 0.0)),
+        Unary::Floor => x.floor(),
+        Unary::Ceil => x.ceil(),
+        Unary::Round => x.round_ties_even(),
+        Unary::Trunc => x.trunc(),
+        Unary::Exp => x.exp(),
+        Unary::Expm1 => x.exp_m1(),
+        Unary::Log => x.ln(),
+        Unary::Log1p => x.ln_1p(),
+        Unary::Sqrt => x.sqrt(),
+        Unary::Rsqrt => 1.0 / x.sqrt(),
+        Unary::Sin => x.sin(),
+        Unary::Cos => x.cos(),
+        Unary::Tan => x.tan(),
+        Unary::Asin => x.asin(),
+        Unary::Acos => x.acos(),
+        Unary::Atan => x.atan(),
+        Unary::Sinh => x.sinh(),
+        Unary::Cosh => x.cosh(),
+        Unary::Tanh => x.tanh(),
+        Unary::Erf => libm::erf(x),
+        Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+    }
+}
+
+pub(crate) fn unary_int(op: Unary, x: i64) -> i64 {
+    match op {
+        Unary::Not => i64::from(x == 0),
+        Unary::Neg => x.wrapping_neg(),
+        Unary::Abs => x.wrapping_abs(),
+        Unary::Sign => x.signum(),
+        _ => unreachable!("`{}` is recorded for floats only", op.name()),
+    }
+}
+
+pub(crate) fn binary_float(op: Binary, a: f64, b: f64) -> f64 {
+    match op {
+        Binary::Add => a + b,
+        Binary::Sub => a - b,
+        Binary::Mul => a * b,
+        Binary::Div => a / b,
+        Binary::Rem => match a % b {
+            rest if rest != 0.0 && (rest < 0.0) != (b < 0.0) => rest + b,
+            rest => rest,
+        },
+        Binary::Pow => a.powf(b),
+        Binary::Atan2 => a.atan2(b),
+        Binary::Max if a > b || a.is_nan() => a,
+        Binary::Min if a < b || a.is_nan() => a,
+        Binary::Max | Binary::Min => b,
+        Binary::And | Binary::Or => unreachable!("logic is recorded for booleans only"),
+    }
+}
+
+#[inline(always)]
+pub(crate) fn binary_int(op: Binary, a: i64, b: i64) -> i64 {
+    let rounds_up = || a.wrapping_rem(b) != 0 && (a < 0) != (b < 0);
+    match op {
+        Binary::Add => a.wrapping_add(b),
+        Binary::Sub => a.wrapping_sub(b),
+        Binary::Mul => a.wrapping_mul(b),
+        Binary::Div | Binary::Rem if b == 0 => 0,
+        Binary::Div => a.wrapping_div(b) - i64::from(rounds_up()),
+        Binary::Rem => a.wrapping_rem(b) + if rounds_up() { b } else { 0 },
+        Binary::Max | Binary::Or => a.max(b),
+        Binary::Min | Binary::And => a.min(b),
+        Binary::Pow | Binary::Atan2 => unreachable!("`{}` is recorded for floats only", op.name()),
+    }
+}

@@ -1,0 +1,130 @@
+//! A finished recording: the DAG, and everything by which it meets the outside.
+
+use super::{Dag, Init, NodeId, Origin};
+use crate::base::{DType, Error, Shape, Site, shape};
+
+/// The variable that holds the generator's seed.
+pub(crate) const SEED: &str = "refrain.seed";
+/// The variable that counts the committed launches that drew random numbers.
+pub(crate) const DRAWS: &str = "refrain.draws";
+
+/// The name, type and shape of an input, scalar, output or variable.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Port {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Shape,
+}
+
+impl Port {
+    pub fn count(&self) -> usize {
+        shape::count(&self.shape)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.count() * self.dtype.size()
+    }
+
+    /// Checks that a caller's elements have this port's type. `kind` says what the port is.
+    pub fn expect_dtype(&self, kind: &str, found: DType, at: &Site) -> Result<(), Error> {
+        if found == self.dtype {
+            return Ok(());
+        }
+        let what = format!("{kind} {:?}", self.name);
+        Err(Error::DTypeMismatch { what, expected: self.dtype.to_string(), found, at: at.clone() })
+    }
+
+    /// Checks that a caller's elements fill this port exactly, flat or in its own shape.
+    pub fn expect(&self, kind: &str, dtype: DType, found: &[usize], at: &Site) -> Result<(), Error> {
+        self.expect_dtype(kind, dtype, at)?;
+        if found == [self.count()] || *found == *self.shape {
+            return Ok(());
+        }
+        Err(Error::ShapeMismatch {
+            what: format!("{kind} {:?}", self.name),
+            expected: format!("shape {:?} ({} elements)", self.shape, self.count()),
+            found: found.to_vec(),
+            at: at.clone(),
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Variable {
+    pub port: Port,
+    pub init: Init,
+    pub trainable: bool,
+    pub site: Site,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum CheckKind {
+    Index { bound: usize },
+    Finite,
+    Divisor,
+}
+
+/// A condition that fails the whole launch. Of several failures, the first recorded is reported.
+#[derive(Clone, Debug)]
+pub(crate) struct Check {
+    pub kind: CheckKind,
+    /// A mask that is true where the check fails.
+    pub failed: NodeId,
+    /// An `i64` tensor of the mask's shape, whose element is reported with the failure.
+    pub witness: NodeId,
+    pub origin: Origin,
+}
+
+impl Check {
+    pub fn error(&self, launch: u64, position: usize, witness: i64) -> Error {
+        let node = self.origin.to_string();
+        match self.kind {
+            CheckKind::Index { bound } => Error::IndexOutOfRange { node, position, index: witness, bound, launch },
+            CheckKind::Finite => Error::NotFinite { node, position, launch },
+            CheckKind::Divisor => Error::DivisionByZero { node, position, launch },
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Trace {
+    pub dag: Dag,
+    pub inputs: Vec<Port>,
+    pub scalars: Vec<Port>,
+    pub variables: Vec<Variable>,
+    pub outputs: Vec<(Port, NodeId)>,
+    /// The next value of each variable that changes, by the variable's number.
+    pub updates: Vec<(usize, NodeId)>,
+    pub checks: Vec<Check>,
+}
+
+impl Trace {
+    /// The nodes that outputs and checks need.
+    pub fn observed(&self) -> impl Iterator<Item = NodeId> {
+        let checks = self.checks.iter().flat_map(|check| [check.failed, check.witness]);
+        self.outputs.iter().map(|&(_, id)| id).chain(checks)
+    }
+
+    /// The nodes that have an effect: outputs, checks and updates.
+    pub fn roots(&self) -> impl Iterator<Item = NodeId> {
+        self.observed().chain(self.updates.iter().map(|&(_, id)| id))
+    }
+
+    /// The same recording over another DAG, in which `renumber` finds each root.
+    pub fn with_dag(&self, dag: Dag, renumber: impl Fn(NodeId) -> NodeId) -> Self {
+        let checks = self.checks.iter().map(|check| Check {
+            failed: renumber(check.failed),
+            witness: renumber(check.witness),
+            ..check.clone()
+        });
+        Self {
+            dag,
+            inputs: self.inputs.clone(),
+            scalars: self.scalars.clone(),
+            variables: self.variables.clone(),
+            outputs: self.outputs.iter().map(|(port, id)| (port.clone(), renumber(*id))).collect(),
+            updates: self.updates.iter().map(|&(variable, id)| (variable, renumber(id))).collect(),
+            checks: checks.collect(),
+        }
+    }
+}

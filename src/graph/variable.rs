@@ -1,0 +1,178 @@
+//! Variables: named values that live in an engine from one launch to the next.
+
+use std::fmt;
+
+use super::record::legal_count;
+use super::{Graph, Init, Mistake, NodeId, Op, Operand, Port, Recorded, Tensor, Term, Variable};
+use crate::base::{DType, IntoShape};
+
+/// Names that start with this belong to the engine.
+const RESERVED: &str = "refrain.";
+
+/// What a variable stands for at some point of a recording.
+pub(super) struct Binding {
+    /// The nodes that `get` has stood for. The last is the current one.
+    pub reads: Vec<NodeId>,
+    /// The value of the last `set`.
+    pub next: Option<NodeId>,
+    /// The layer that declared it.
+    owner: Option<u64>,
+}
+
+/// A handle to a variable of a [`Graph`]. Graphs on one engine share variables by name.
+#[derive(Clone, Copy)]
+pub struct Var<'g> {
+    graph: &'g Graph,
+    /// `None` if the declaration was a mistake.
+    number: Option<usize>,
+}
+
+impl Graph {
+    /// Declares a variable that optimizers train. Declaring it again gives the same variable.
+    #[track_caller]
+    pub fn param(&self, name: impl AsRef<str>, dtype: DType, shape: impl IntoShape, init: Init) -> Var<'_> {
+        self.user_variable("param", name.as_ref(), dtype, &shape.into_shape(), init, true)
+    }
+
+    /// Declares a variable that is not trained, such as a counter or an optimizer's moment.
+    #[track_caller]
+    pub fn state(&self, name: impl AsRef<str>, dtype: DType, shape: impl IntoShape, init: Init) -> Var<'_> {
+        self.user_variable("state", name.as_ref(), dtype, &shape.into_shape(), init, false)
+    }
+
+    /// The parameters declared so far whose names start with `prefix`, in order of declaration.
+    pub fn params(&self, prefix: impl AsRef<str>) -> Vec<Var<'_>> {
+        let state = self.state.borrow();
+        let variables = state.trace.variables.iter().enumerate();
+        variables
+            .filter(|(_, variable)| variable.trainable && variable.port.name.starts_with(prefix.as_ref()))
+            .map(|(number, _)| Var { graph: self, number: Some(number) })
+            .collect()
+    }
+
+    #[track_caller]
+    fn user_variable(&self, call: &'static str, name: &str, dtype: DType, shape: &[usize], init: Init, trainable: bool) -> Var<'_> {
+        let declared = self.attempt(call, || {
+            if name.starts_with(RESERVED) {
+                return Err(Mistake::name(name, format!("starts with {RESERVED:?}, which the engine keeps for itself")));
+            }
+            if trainable && !dtype.is_float() {
+                return Err(Mistake::dtype("a float type, or `state` in place of `param`", dtype));
+            }
+            self.variable(Port { name: name.to_owned(), dtype, shape: shape.into() }, init, trainable)
+        });
+        declared.unwrap_or(Var { graph: self, number: None })
+    }
+
+    pub(super) fn variable(&self, port: Port, init: Init, trainable: bool) -> Recorded<Var<'_>> {
+        legal_count(&port.shape)?;
+        init.check(&port)?;
+        let number = {
+            let state = self.state.borrow();
+            let find = |name: &str| state.variable_numbers.get(name).map(|&number| (number, &state.trace.variables[number]));
+            if let Some((number, earlier)) = find(&port.name) {
+                if earlier.port == port && earlier.trainable == trainable {
+                    return Ok(Var { graph: self, number: Some(number) });
+                }
+                let kind = if earlier.trainable { "param" } else { "state" };
+                let Port { dtype, shape, .. } = &earlier.port;
+                return Err(Mistake::name(&port.name, format!("is already {kind} {dtype}{shape:?} from {}", earlier.site)));
+            }
+            if let Init::CopyOf(source) = &init {
+                let unknown = || Mistake::argument(format!("there is no variable {source:?} to copy; declare it first"));
+                let shape = &find(source).ok_or_else(unknown)?.1.port.shape;
+                if *shape != port.shape {
+                    return Err(Mistake::shape(format!("the shape {shape:?} of {source:?}"), &port.shape));
+                }
+            }
+            state.bindings.len()
+        };
+        let read = self.push(Op::Read(number), port.dtype, &port.shape, &[])?.id()?;
+        let state = &mut *self.state.borrow_mut();
+        let site = state.trace.dag[read].origin.site.clone();
+        state.variable_numbers.insert(port.name.clone(), number);
+        state.trace.variables.push(Variable { port, init, trainable, site });
+        state.bindings.push(Binding { reads: vec![read], next: None, owner: None });
+        Ok(Var { graph: self, number: Some(number) })
+    }
+}
+
+impl<'g> Var<'g> {
+    /// The variable's value at this point of the recording: that of the last [`set`](Self::set).
+    pub fn get(self) -> Tensor<'g> {
+        match self.reads().as_deref() {
+            Ok([.., current]) => Tensor::new(self.graph, *current),
+            _ => Tensor::invalid(self.graph),
+        }
+    }
+
+    /// Gives the variable a new value of its own type and shape; a single number fills it.
+    /// No gradient flows through the update.
+    #[track_caller]
+    pub fn set(self, value: impl Operand<'g>) {
+        let value = Term::of(value);
+        self.graph.attempt("set", || {
+            let (dtype, shape) = (self.dtype(), self.get().dims()?);
+            let value = match value {
+                Term::Literal(_) => value.to(self.graph, dtype)?,
+                Term::Tensor(tensor) => self.graph.own(tensor)?,
+            };
+            if value.dtype() != dtype {
+                return Err(Mistake::dtype(format!("{dtype}, the type of {:?}", self.name()), value.dtype()));
+            }
+            let found = value.dims()?;
+            if !found.is_empty() && found != shape {
+                return Err(Mistake::shape(format!("{shape:?}, the shape of {:?}", self.name()), &found));
+            }
+            let next = value.expand_to(&shape)?.detach().id()?;
+            let binding = &mut self.graph.state.borrow_mut().bindings[self.number()?];
+            binding.reads.push(next);
+            binding.next = Some(next);
+            Ok(())
+        });
+    }
+
+    /// The name under which the engine keeps the variable.
+    pub fn name(self) -> String {
+        let state = self.graph.state.borrow();
+        self.number.map(|number| state.trace.variables[number].port.name.clone()).unwrap_or_default()
+    }
+
+    /// The size of each axis.
+    pub fn shape(self) -> Vec<usize> {
+        self.get().shape()
+    }
+
+    /// The element type.
+    pub fn dtype(self) -> DType {
+        self.get().dtype()
+    }
+
+    /// The graph that declared the variable.
+    pub fn graph(self) -> &'g Graph {
+        self.graph
+    }
+
+    pub(super) fn number(self) -> Recorded<usize> {
+        self.number.ok_or(Mistake::Earlier)
+    }
+
+    pub(super) fn reads(self) -> Recorded<Vec<NodeId>> {
+        Ok(self.graph.state.borrow().bindings[self.number()?].reads.clone())
+    }
+
+    /// Marks the variable as belonging to one layer and its clones.
+    pub(crate) fn claim(self, owner: u64) -> Recorded<()> {
+        let claimed = *self.graph.state.borrow_mut().bindings[self.number()?].owner.get_or_insert(owner);
+        if claimed == owner {
+            return Ok(());
+        }
+        Err(Mistake::name(&self.name(), "belongs to another layer; rename one, or clone the layer to share its weights"))
+    }
+}
+
+impl fmt::Debug for Var<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Var({:?}: {}{:?})", self.name(), self.dtype(), self.shape())
+    }
+}

@@ -1,0 +1,58 @@
+//! Refrain records a training step once and replays it as one CUDA graph, or on the CPU.
+//!
+//! ```
+//! use refrain::{DType, Device, Engine, Graph, nn::{Layer, Linear}, optim::{AdamW, Optimizer}};
+//!
+//! let (hidden, head) = (Linear::new("hidden", 2, 16), Linear::new("head", 16, 2));
+//!
+//! let g = Graph::new();
+//! let x = g.input("x", DType::F32, [4, 2]);
+//! let y = g.input("y", DType::I64, [4]);
+//! let loss = head.forward(hidden.forward(x).relu()).cross_entropy(y);
+//! AdamW::new(g.scalar("lr", DType::F32)).weight_decay(0.01).minimize(loss);
+//! g.output("loss", loss);
+//!
+//! let engine = Engine::new(Device::best()?)?;
+//! let mut step = engine.capture(&g)?;
+//! for i in 0..=200 {
+//!     step.set("lr", 0.05 * (1.0 - f64::from(i) / 200.0))?;
+//!     step.feed("x", &[0.0_f32, 0.0, 0.0, 1.0, 1.0, 0.0, 1.0, 1.0])?;
+//!     step.feed("y", &[0_i64, 1, 1, 0])?;
+//!     let run = step.replay()?; // returns at once
+//!     if i == 200 {
+//!         assert!(run.item::<f32>("loss")? < 0.01); // waits for this launch only
+//!     }
+//! }
+//! # Ok::<(), refrain::Error>(())
+//! ```
+//!
+//! A [`Graph`] records ops on [`Tensor`]s and [`Var`]s. An [`Engine`] owns a [`Device`] and the
+//! variables, and builds a graph into a [`Step`]. Each [`replay`](Step::replay) gives a [`Run`].
+//!
+//! Replay is exact: `n` replays do what the recorded ops would do if run `n` times in order, on the
+//! values given for each launch, however many launches are in flight. A launch commits all of its
+//! updates or none.
+
+#![warn(missing_docs, missing_debug_implementations)]
+
+mod backend;
+mod base;
+mod codegen;
+mod compile;
+mod graph;
+pub mod inspect;
+pub mod nn;
+pub mod optim;
+mod reference;
+mod runtime;
+
+pub use base::{DType, Dim, Dims, Element, Error, HostTensor, IntoShape, Number, Result, Site};
+pub use compile::Target;
+pub use graph::{Grads, Graph, Init, Mode, Operand, Precision, Tensor, Var, Wrt};
+pub use half::{bf16, f16};
+pub use runtime::{Device, Engine, Execution, MemoryUse, Pinned, Run, Step};
+
+/// The README's code is compiled and run with the other examples.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -1,0 +1,45 @@
+use super::Layer;
+use super::parameters::Parameters;
+use crate::base::DType;
+use crate::graph::{Graph, Init, Tensor, Var};
+
+/// Looks integers up in the table `<name>.weight`, of shape `[rows, width]`, which starts standard
+/// normal. An index outside the table fails the launch.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Embedding {
+    parameters: Parameters,
+    shape: [usize; 2],
+    weight: Init,
+}
+
+impl Embedding {
+    /// An `f32` table.
+    pub fn new(name: impl AsRef<str>, rows: usize, width: usize) -> Self {
+        Self { parameters: Parameters::new(name.as_ref()), shape: [rows, width], weight: Init::Normal { mean: 0.0, std: 1.0 } }
+    }
+
+    /// Sets the type of the table.
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        self.parameters.dtype = dtype;
+        self
+    }
+
+    /// Sets the table's first value.
+    pub fn init(self, weight: Init) -> Self {
+        Self { weight, ..self }
+    }
+
+    /// The table, declared in `graph`.
+    #[track_caller]
+    pub fn weight<'g>(&self, graph: &'g Graph) -> Var<'g> {
+        self.parameters.declare(graph, "weight", &self.shape, &self.weight)
+    }
+}
+
+impl Layer for Embedding {
+    fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
+        let graph = input.graph();
+        self.parameters.record("embedding", graph, || Ok(self.weight(graph).get().index_select(0, input)))
+    }
+}

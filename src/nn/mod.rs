@@ -1,0 +1,27 @@
+//! Layers, with PyTorch's parameter names, layouts and initial distributions.
+//!
+//! A layer is a plain description with no lifetime. [`Layer::forward`] declares its variables by
+//! name in its input's graph, so one model records into many graphs. Clones of a layer share their
+//! variables; two separately made layers that claim one name in a graph are a mistake.
+
+mod attention;
+mod dropout;
+mod embedding;
+mod linear;
+mod norm;
+mod parameters;
+
+pub use attention::Attention;
+pub use dropout::Dropout;
+pub use embedding::Embedding;
+pub use linear::Linear;
+pub use norm::{LayerNorm, RmsNorm};
+
+use crate::graph::Tensor;
+
+/// A function from one tensor to another, which may own variables.
+pub trait Layer {
+    /// Records the layer in the graph of `input`.
+    #[track_caller]
+    fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g>;
+}

@@ -1,0 +1,123 @@
+use super::Layer;
+use super::parameters::Parameters;
+use crate::base::DType;
+use crate::graph::{Graph, Init, Tensor, Var};
+
+/// [`Tensor::layer_norm`], times `<name>.weight` and plus `<name>.bias`, which start at 1 and 0.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LayerNorm {
+    parameters: Parameters,
+    width: usize,
+    eps: f64,
+    weight: Init,
+    bias: Option<Init>,
+}
+
+impl LayerNorm {
+    /// An `f32` layer for a last axis of size `width`, with an `eps` of 1e-5.
+    pub fn new(name: impl AsRef<str>, width: usize) -> Self {
+        let parameters = Parameters::new(name.as_ref());
+        Self { parameters, width, eps: 1e-5, weight: Init::Constant(1.0), bias: Some(Init::Zeros) }
+    }
+
+    /// Sets what is added to the variance.
+    pub fn eps(self, eps: f64) -> Self {
+        Self { eps, ..self }
+    }
+
+    /// Leaves the bias out.
+    pub fn no_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+
+    /// Sets the type of the parameters, and so of the input.
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        self.parameters.dtype = dtype;
+        self
+    }
+
+    /// Sets the weight's first value.
+    pub fn init(self, weight: Init) -> Self {
+        Self { weight, ..self }
+    }
+
+    /// Gives the layer a bias with this first value.
+    pub fn bias_init(self, bias: Init) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// The weight, declared in `graph`.
+    #[track_caller]
+    pub fn weight<'g>(&self, graph: &'g Graph) -> Var<'g> {
+        self.parameters.declare(graph, "weight", &[self.width], &self.weight)
+    }
+
+    /// The bias, declared in `graph`, if the layer has one.
+    #[track_caller]
+    pub fn bias<'g>(&self, graph: &'g Graph) -> Option<Var<'g>> {
+        Some(self.parameters.declare(graph, "bias", &[self.width], self.bias.as_ref()?))
+    }
+}
+
+impl Layer for LayerNorm {
+    fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
+        let graph = input.graph();
+        self.parameters.record("layer_norm", graph, || {
+            self.parameters.expect_input(input, self.width)?;
+            let scaled = input.layer_norm(self.eps) * self.weight(graph);
+            Ok(self.bias(graph).map_or(scaled, |bias| scaled + bias))
+        })
+    }
+}
+
+/// [`Tensor::rms_norm`], times `<name>.weight`, which starts at 1.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RmsNorm {
+    parameters: Parameters,
+    width: usize,
+    eps: Option<f64>,
+    weight: Init,
+}
+
+impl RmsNorm {
+    /// An `f32` layer for a last axis of size `width`. As in PyTorch, `eps` is the machine epsilon
+    /// of the type that it computes in.
+    pub fn new(name: impl AsRef<str>, width: usize) -> Self {
+        Self { parameters: Parameters::new(name.as_ref()), width, eps: None, weight: Init::Constant(1.0) }
+    }
+
+    /// Sets what is added to the mean square.
+    pub fn eps(self, eps: f64) -> Self {
+        Self { eps: Some(eps), ..self }
+    }
+
+    /// Sets the type of the weight, and so of the input.
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        self.parameters.dtype = dtype;
+        self
+    }
+
+    /// Sets the weight's first value.
+    pub fn init(self, weight: Init) -> Self {
+        Self { weight, ..self }
+    }
+
+    /// The weight, declared in `graph`.
+    #[track_caller]
+    pub fn weight<'g>(&self, graph: &'g Graph) -> Var<'g> {
+        self.parameters.declare(graph, "weight", &[self.width], &self.weight)
+    }
+}
+
+impl Layer for RmsNorm {
+    fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
+        let graph = input.graph();
+        self.parameters.record("rms_norm", graph, || {
+            self.parameters.expect_input(input, self.width)?;
+            let epsilon = if input.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
+            Ok(input.rms_norm(self.eps.unwrap_or(epsilon)) * self.weight(graph))
+        })
+    }
+}

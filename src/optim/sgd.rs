@@ -1,0 +1,68 @@
+use super::Optimizer;
+use super::hyper::{Update, hyper, is_off};
+use crate::graph::{Grads, Mistake, Operand, Term};
+
+/// Stochastic gradient descent. With momentum, its state is `sgd.<parameter>.momentum_buffer`.
+#[derive(Clone, Debug)]
+#[must_use = "an optimizer records nothing until `minimize` or `apply`"]
+pub struct Sgd<'g> {
+    name: String,
+    lr: Term<'g>,
+    momentum: Term<'g>,
+    weight_decay: Term<'g>,
+    nesterov: bool,
+}
+
+impl<'g> Sgd<'g> {
+    /// Plain descent at the learning rate `lr`.
+    pub fn new(lr: impl Operand<'g>) -> Self {
+        let off = Term::of(0.0);
+        Self { name: "sgd".to_owned(), lr: Term::of(lr), momentum: off, weight_decay: off, nesterov: false }
+    }
+
+    /// Sets the share of the last direction that is kept.
+    pub fn momentum(self, momentum: impl Operand<'g>) -> Self {
+        Self { momentum: Term::of(momentum), ..self }
+    }
+
+    /// Chooses Nesterov's form of momentum.
+    pub fn nesterov(self, nesterov: bool) -> Self {
+        Self { nesterov, ..self }
+    }
+
+    /// Adds this multiple of each parameter to its gradient.
+    pub fn weight_decay(self, weight_decay: impl Operand<'g>) -> Self {
+        Self { weight_decay: Term::of(weight_decay), ..self }
+    }
+
+    /// Replaces `sgd` in the names of the state, to keep two optimizers of one parameter apart.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+}
+
+impl<'g> Optimizer<'g> for Sgd<'g> {
+    fn apply(&self, grads: Grads<'g>) {
+        let graph = grads.graph();
+        graph.attempt_in_scope(&self.name, "sgd", || {
+            let lr = hyper(graph, "the learning rate", self.lr, 0.0..)?;
+            let momentum = hyper(graph, "momentum", self.momentum, 0.0..)?;
+            let decay = hyper(graph, "weight decay", self.weight_decay, 0.0..)?;
+            if self.nesterov && is_off(self.momentum) {
+                return Err(Mistake::argument("Nesterov's form needs a momentum"));
+            }
+            Update::each(&self.name, &grads, |update| {
+                let mut direction = update.gradient;
+                if !is_off(self.weight_decay) {
+                    direction += update.narrow(decay) * update.value;
+                }
+                if !is_off(self.momentum) {
+                    let (buffer, momentum) = (update.moment("momentum_buffer"), update.narrow(momentum));
+                    buffer.set(momentum * buffer + direction);
+                    direction = if self.nesterov { direction + momentum * buffer } else { buffer.get() };
+                }
+                update.value - update.narrow(lr) * direction
+            })
+        });
+    }
+}

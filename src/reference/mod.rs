@@ -1,0 +1,116 @@
+//! A naive interpreter of the unfused graph, against which every back end is tested.
+//!
+//! Each op is computed in `f64` or `i64`, element by element, and then rounded to its type. The
+//! compiler folds constants with it too.
+
+use crate::base::shape::{self, Lanes};
+use crate::base::{Value, random};
+use crate::graph::{Binary, Node, Op, View, scalar};
+
+#[cfg(test)]
+mod launch;
+
+#[cfg(test)]
+pub(crate) use launch::Interpreter;
+
+/// An operand's node, and its elements in row-major order.
+pub(crate) type Argument<'a> = (&'a Node, &'a [Value]);
+
+/// The elements of `node`, which must not be an input, a scalar or a variable.
+pub(crate) fn evaluate(node: &Node, operands: &[Argument<'_>]) -> Vec<Value> {
+    let each = |element: &dyn Fn(usize) -> Value| (0..node.count()).map(element).collect::<Vec<_>>();
+    let at = |operand: usize, position: usize| operands[operand].1[position];
+    let zero = Value::zero(node.dtype);
+    let add = |a, b| scalar::binary(Binary::Add, a, b);
+    let exact = match &node.op {
+        Op::Input(_) | Op::Scalar(_) | Op::Read(_) => unreachable!("the caller supplies values from outside"),
+        Op::Constant(values) => values.values().collect(),
+        Op::Literal(value) => each(&|_| *value),
+        Op::Iota => each(&|i| Value::Int(i as i64)),
+        Op::Uniform { stream } => each(&|i| {
+            let bits = random::bits(at(0, 0).int() as u64, at(1, 0).int() as u64, random::first_place(*stream) + i as u64);
+            Value::Float(random::fraction(bits, random::precision(node.dtype)))
+        }),
+        Op::Detach | Op::Cast => each(&|i| at(0, i)),
+        Op::Unary(op) => each(&|i| scalar::unary(*op, at(0, i))),
+        Op::Binary(op) => each(&|i| scalar::binary(*op, at(0, i), at(1, i))),
+        Op::Compare(op) => each(&|i| scalar::compare(*op, at(0, i), at(1, i))),
+        Op::Select => each(&|i| if at(0, i).is_true() { at(1, i) } else { at(2, i) }),
+        Op::View(view) => each(&|i| at(0, viewed(view, &node.shape, &operands[0].0.shape, i))),
+        Op::Concat { axis } => {
+            let outer = Lanes::along(&node.shape, *axis).outer;
+            let rows = (0..outer).flat_map(|row| operands.iter().map(move |(_, part)| &part[row * part.len() / outer..][..part.len() / outer]));
+            rows.flatten().copied().collect()
+        }
+        Op::Reduce { kind, axes } => {
+            let lanes = Lanes::across(&operands[0].0.shape, axes.clone());
+            each(&|point| {
+                let lane = (0..lanes.len).map(|step| at(0, lanes.position(point, step)));
+                lane.fold(kind.identity(node.dtype.wide()), |a, b| scalar::binary(kind.combine(), a, b))
+            })
+        }
+        Op::Cumsum { axis } => {
+            let lanes = Lanes::along(&node.shape, *axis);
+            let mut sums = operands[0].1.to_vec();
+            for (point, step) in elements(lanes).filter(|&(_, step)| step > 0) {
+                let here = lanes.position(point, step);
+                sums[here] = add(sums[here - lanes.inner], sums[here]);
+            }
+            sums
+        }
+        Op::Gather { axis } => {
+            let mut picked = each(&|_| zero);
+            for (near, far) in indexed(node, operands[0].0, operands[1], *axis) {
+                picked[near] = at(0, far);
+            }
+            picked
+        }
+        Op::ScatterAdd { axis } => {
+            let mut sums = each(&|_| zero);
+            for (near, far) in indexed(operands[0].0, node, operands[1], *axis) {
+                sums[far] = add(sums[far], at(0, near));
+            }
+            sums
+        }
+        Op::Matmul(_) => {
+            let rank = node.shape.len();
+            let (m, n, k) = (node.shape[rank - 2], node.shape[rank - 1], operands[0].0.shape[rank - 1]);
+            each(&|i| {
+                let (batch, row, column) = (i / (m * n), i / n, i % n);
+                let terms = (0..k).map(|j| at(0, row * k + j).float() * at(1, (batch * k + j) * n + column).float());
+                Value::Float(terms.fold(0.0, |sum, term| sum + term))
+            })
+        }
+    };
+    exact.into_iter().map(|value| value.cast(node.dtype)).collect()
+}
+
+fn elements(lanes: Lanes) -> impl Iterator<Item = (usize, usize)> {
+    (0..lanes.points()).flat_map(move |point| (0..lanes.len).map(move |step| (point, step)))
+}
+
+/// Pairs each position of `near` with the position of `far` that its index names.
+fn indexed(near: &Node, far: &Node, (node, indices): Argument<'_>, axis: usize) -> Vec<(usize, usize)> {
+    let (near, far) = (Lanes::along(&near.shape, axis), Lanes::along(&far.shape, axis));
+    let pairs = elements(near).filter(|_| far.len > 0).map(|(point, step)| {
+        let here = near.position(point, step);
+        let index = indices[if node.shape.len() == 1 { step } else { here }].int();
+        (here, far.position(point, index.clamp(0, far.len as i64 - 1) as usize))
+    });
+    pairs.collect()
+}
+
+/// The position in a view's operand of the view's element at `position`.
+fn viewed(view: &View, result: &[usize], operand: &[usize], position: usize) -> usize {
+    let strides = shape::strides(operand);
+    let coordinates = shape::strides(result).into_iter().zip(result).map(|(stride, size)| position / stride % size).enumerate();
+    match view {
+        View::Reshape => position,
+        View::Permute(order) => coordinates.map(|(axis, i)| i * strides[order[axis]]).sum(),
+        View::Broadcast => coordinates.map(|(axis, i)| i % operand[axis] * strides[axis]).sum(),
+        View::Slice { axis: sliced, start, step } => {
+            let moved = |axis, i| if axis == *sliced { (*start as i64 + i as i64 * step) as usize } else { i };
+            coordinates.map(|(axis, i)| moved(axis, i) * strides[axis]).sum()
+        }
+    }
+}

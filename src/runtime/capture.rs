@@ -1,0 +1,139 @@
+//! Builds a step from a graph. A build runs nothing, and one that fails leaves no trace.
+
+use std::sync::{Arc, Weak};
+
+use super::frame::{self, Frame, Ring};
+use super::variables::Stored;
+use super::{Engine, Step};
+use crate::backend::{Bindings, Memory, Place, Span, cuda};
+use crate::base::{DType, Error, HostTensor, Result, Site, Value};
+use crate::compile::{self, Plan, Target};
+use crate::graph::{Graph, Init, SEED, Trace};
+
+/// How a step's launches reach a GPU. Both ways give the same bits, and the CPU has only the second.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Execution {
+    /// As one CUDA graph, whose branches overlap.
+    #[default]
+    Graph,
+    /// One by one on a stream, with no capture. It is slower, and easier for debuggers to follow.
+    Stream,
+}
+
+/// What the builds of one engine share.
+#[derive(Default)]
+pub(super) struct Builds {
+    steps: u64,
+    /// The largest workspace that a step still uses. Launches run one after another, so any number
+    /// of steps can share it. A step that needs more gets a new one, and the old one lives on.
+    workspace: Weak<Memory>,
+}
+
+impl Engine {
+    /// Compiles `graph` into a step, and gives its new variables their first values.
+    ///
+    /// It fails with the first mistake in the recording. The step does not borrow the graph.
+    #[track_caller]
+    pub fn capture(&self, graph: &Graph) -> Result<Step> {
+        self.capture_with(graph, Execution::Graph)
+    }
+
+    /// [`capture`](Self::capture), with a choice of how the step is launched.
+    #[track_caller]
+    pub fn capture_with(&self, graph: &Graph, execution: Execution) -> Result<Step> {
+        let trace = graph.trace()?;
+        cross_compile(&trace)?;
+        let plan = compile::plan(&trace, self.backend().target());
+        let order: Option<Vec<_>> = (execution == Execution::Stream).then(|| (0..plan.launches.len()).collect());
+        self.build(plan, order.as_deref())
+    }
+
+    pub(super) fn build(&self, plan: Plan, order: Option<&[usize]>) -> Result<Step> {
+        drop(self.queue()?);
+        let (plan, allocator) = (Arc::new(plan), &self.0.allocator);
+        let program = tracing::info_span!("compile").in_scope(|| self.backend().compile(plan.clone()))?;
+
+        let _span = tracing::info_span!("bind", workspace = plan.workspace_bytes).entered();
+        let mut builds = self.0.builds.lock();
+        let workspace = match builds.workspace.upgrade().filter(|known| Span::whole(known.clone()).len() >= plan.workspace_bytes) {
+            Some(known) => known,
+            None => Arc::new(allocator.allocate(Place::Device, plan.workspace_bytes)?),
+        };
+        let constants = allocator.device(plan.constant_bytes)?;
+        for (offset, values) in &plan.constants {
+            // SAFETY: the memory is new, so no launch knows it.
+            unsafe { self.backend().write(&constants.part(*offset, values.bytes().len()), values.bytes())? };
+        }
+        let variables = self.variables_of(&plan.trace)?;
+        let frames = (0..frame::depth(&plan)).map(|_| {
+            let (host, device) = (self.0.arena.allocate(plan.frame.host_bytes)?, allocator.device(plan.frame.device_bytes)?);
+            let bindings = Bindings {
+                workspace: Span::whole(workspace.clone()),
+                constants: constants.clone(),
+                variables: variables.iter().map(|stored| stored.memory.clone()).collect(),
+                host: host.span().clone(),
+                frame: device.clone(),
+                latch: self.0.latch.clone(),
+            };
+            Ok(Frame { executable: program.clone().bind(bindings, order)?, host, device })
+        });
+        let frames = frames.collect::<Result<_>>()?;
+
+        let mut queue = self.queue()?;
+        variables.into_iter().for_each(|stored| queue.variables.insert(stored));
+        *builds = Builds { steps: builds.steps + 1, workspace: Arc::downgrade(&workspace) };
+        queue.add_step(builds.steps);
+        Ok(Step::new(self.clone(), Ring { step: builds.steps, plan, frames }))
+    }
+
+    /// The memory of each variable of `trace`. New ones are initialised, but not yet registered.
+    fn variables_of(&self, trace: &Trace) -> Result<Vec<Stored>> {
+        let known: Result<Vec<_>> = self.queue().and_then(|queue| trace.variables.iter().map(|variable| queue.variables.matching(variable)).collect());
+        let (mut variables, mut seed): (Vec<Stored>, Option<u64>) = (Vec::new(), None);
+        for (variable, known) in trace.variables.iter().zip(known?) {
+            if let Some(stored) = known {
+                variables.push(stored);
+                continue;
+            }
+            // The device is asked first: if it has no room, the host should not fill up in vain.
+            let (port, memory) = (variable.port.clone(), self.0.allocator.device(variable.port.bytes())?);
+            let first = if let Init::CopyOf(name) = &variable.init {
+                let source = variables.iter().find(|stored| stored.port.name == *name).expect("a source is declared first");
+                let (bytes, dtype) = (self.fetch(&mut *self.queue()?, source)?, source.port.dtype);
+                HostTensor::collect(port.dtype, bytes.chunks_exact(dtype.size()).map(|bytes| Value::read(dtype, bytes)))
+            } else {
+                let seed = match seed {
+                    Some(seed) => seed,
+                    None => *seed.insert(self.current_seed()?),
+                };
+                variable.init.generate(&port, seed).expect("only a copy has no values of its own")
+            };
+            // SAFETY: the memory is new, so no launch knows it.
+            unsafe { self.backend().write(&memory, first.bytes())? };
+            variables.push(Stored { port, memory });
+        }
+        Ok(variables)
+    }
+
+    fn current_seed(&self) -> Result<u64> {
+        let mut queue = self.queue()?;
+        let stored = queue.variables.get(SEED)?.clone();
+        Ok(Value::read(DType::I64, &self.fetch(&mut queue, &stored)?).int() as u64)
+    }
+}
+
+/// Compiles the kernels for each GPU that `REFRAIN_CROSS_COMPILE` lists, such as `sm_80,sm_90`.
+#[track_caller]
+fn cross_compile(trace: &Trace) -> Result<()> {
+    const VARIABLE: &str = "REFRAIN_CROSS_COMPILE";
+    let listed = std::env::var_os(VARIABLE).unwrap_or_default();
+    for name in listed.to_string_lossy().split(',').map(str::trim).filter(|name| !name.is_empty()) {
+        let Some(Ok(capability)) = name.strip_prefix("sm_").map(str::parse) else {
+            let reason = format!("{name:?} is not a GPU target such as sm_90");
+            return Err(Error::InvalidArgument { what: VARIABLE.to_owned(), reason, at: Site::caller() });
+        };
+        cuda::cross_compile(&compile::plan(trace, Target::Sm(capability)), capability)?;
+    }
+    Ok(())
+}

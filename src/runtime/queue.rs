@@ -1,0 +1,198 @@
+//! An engine's one queue: the launches in flight, and the failures that nobody has been told of.
+//!
+//! A failed check sets the latch, and while it is set no launch commits. When the host retires the
+//! failed launch, it retires everything behind it as discarded, and queues nothing more. The error is
+//! kept until some call has returned it; only then is the latch cleared.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, ThreadId};
+
+use super::frame::Ring;
+use super::variables::Variables;
+use crate::backend::{Backend, Span, latch};
+use crate::base::{Error, Result};
+
+/// The bytes of each output of a launch, or why there are none. It is set when the launch is retired.
+pub(super) type Outcome = OnceLock<Result<Vec<Vec<u8>>>>;
+
+struct InFlight {
+    number: u64,
+    ring: Arc<Ring>,
+    frame: usize,
+    outcome: Arc<Outcome>,
+    thread: ThreadId,
+}
+
+struct Failure {
+    error: Error,
+    launch: u64,
+    step: u64,
+    /// The thread that queued the launch.
+    thread: ThreadId,
+}
+
+/// The first launch that a step lost to a failure.
+#[derive(Clone, Copy)]
+struct Loss {
+    launch: u64,
+    failed: u64,
+}
+
+pub(super) struct Queue {
+    backend: Arc<dyn Backend>,
+    latch: Span,
+    in_flight: VecDeque<InFlight>,
+    /// The number of the last launch. They count from 1.
+    launched: u64,
+    failure: Option<Failure>,
+    /// For each live step, a loss that it has yet to report.
+    losses: HashMap<u64, Option<Loss>>,
+    lost: Option<Error>,
+    pub variables: Variables,
+}
+
+impl Queue {
+    pub fn new(backend: Arc<dyn Backend>, latch: Span, variables: Variables) -> Self {
+        Self { backend, latch, in_flight: VecDeque::new(), launched: 0, failure: None, losses: HashMap::new(), lost: None, variables }
+    }
+
+    pub fn add_step(&mut self, step: u64) {
+        self.losses.insert(step, None);
+    }
+
+    pub fn remove_step(&mut self, step: u64) {
+        self.losses.remove(&step);
+    }
+
+    pub fn ensure_alive(&self) -> Result<()> {
+        self.lost.clone().map_or(Ok(()), Err)
+    }
+
+    /// After an error in the queue itself, nobody knows which launches took effect.
+    pub fn or_lose<T>(&mut self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| {
+            let reason = if let Error::DeviceLost { reason } = error { reason } else { error.to_string() };
+            self.lost.get_or_insert(Error::DeviceLost { reason }).clone()
+        })
+    }
+
+    /// Queues a frame's launch, and returns its number.
+    ///
+    /// # Safety
+    /// The caller has filled the frame, and will not touch it until that launch is retired.
+    pub unsafe fn launch(&mut self, ring: &Arc<Ring>, frame: usize, after_uploads: bool, outcome: Arc<Outcome>) -> Result<u64> {
+        // SAFETY: `&mut self` keeps other launches out, the caller keeps off the frame, and
+        // variables are touched only when the queue is empty.
+        let queued = unsafe { ring.frames[frame].executable.launch(after_uploads) };
+        self.or_lose(queued)?;
+        self.launched += 1;
+        self.in_flight.push_back(InFlight { number: self.launched, ring: ring.clone(), frame, outcome, thread: thread::current().id() });
+        Ok(self.launched)
+    }
+
+    /// The ring and frame of a launch that is not retired yet.
+    pub fn find(&self, number: u64) -> Option<(Arc<Ring>, usize)> {
+        let launch = self.in_flight.get(number.checked_sub(self.in_flight.front()?.number)? as usize)?;
+        Some((launch.ring.clone(), launch.frame))
+    }
+
+    /// Retires the launches up to `number`, waiting for them if need be.
+    pub fn retire_through(&mut self, number: u64) -> Result<()> {
+        while let Some(next) = self.in_flight.front().filter(|next| next.number <= number || self.failure.is_some()) {
+            let finished = next.ring.frames[next.frame].executable.wait();
+            self.or_lose(finished)?;
+            self.retire_first();
+        }
+        Ok(())
+    }
+
+    /// Retires the launches that have finished. It waits only if one of them has failed.
+    pub fn retire_finished(&mut self) -> Result<()> {
+        while let Some(next) = self.in_flight.front().filter(|_| self.failure.is_none()) {
+            let finished = next.ring.frames[next.frame].executable.is_finished();
+            if !self.or_lose(finished)? {
+                break;
+            }
+            self.retire_first();
+        }
+        self.retire_through(0)
+    }
+
+    /// Retires the oldest launch, which has finished.
+    fn retire_first(&mut self) {
+        let Some(InFlight { number, ring, frame, outcome, thread }) = self.in_flight.pop_front() else { return };
+        // SAFETY: the launch has finished, and its frame is not handed out while we hold the queue.
+        let result = match (&self.failure, unsafe { ring.status(frame) }) {
+            (Some(Failure { launch: failed, .. }), _) => {
+                let loss = Loss { launch: number, failed: *failed };
+                self.note(ring.step, loss);
+                Err(loss.error())
+            }
+            (None, Some(tripped)) => {
+                let error = ring.plan.trace.checks[tripped.check].error(number, tripped.position, tripped.witness);
+                self.failure = Some(Failure { error: error.clone(), launch: number, step: ring.step, thread });
+                Err(error)
+            }
+            (None, None) if Arc::strong_count(&outcome) == 1 => return,
+            // SAFETY: as above.
+            (None, None) => unsafe { ring.results(frame, &*self.backend) },
+        };
+        _ = outcome.set(result);
+    }
+
+    fn note(&mut self, step: u64, loss: Loss) {
+        if let Some(known) = self.losses.get_mut(&step) {
+            known.get_or_insert(loss);
+        }
+    }
+
+    /// Empties the queue, and returns a failure that has not been returned yet.
+    pub fn settle(&mut self) -> Result<()> {
+        self.retire_through(u64::MAX)?;
+        self.report_failure()
+    }
+
+    /// What `step` has to report before it may launch again.
+    pub fn report_to(&mut self, step: u64) -> Result<()> {
+        let failure = self.report_failure();
+        let loss = self.losses.get_mut(&step).and_then(Option::take);
+        failure.and(loss.map_or(Ok(()), |loss| Err(loss.error())))
+    }
+
+    /// Notes that the `Run` of a launch by `step` is returning `error`.
+    pub fn reported_by_run(&mut self, step: u64, launch: u64, error: &Error) {
+        if self.failure.as_ref().is_some_and(|failure| failure.launch == launch) {
+            _ = self.report_failure();
+        }
+        let cause = if let Error::Discarded { failed, .. } = error { *failed } else { launch };
+        if let Some(known) = self.losses.get_mut(&step) {
+            known.take_if(|loss| loss.failed == cause);
+        }
+    }
+
+    fn report_failure(&mut self) -> Result<()> {
+        let Some(Failure { error, launch, step, thread }) = self.failure.take() else { return Ok(()) };
+        // The error goes to this thread. If another one queued the launch, that one has to hear too.
+        if thread != thread::current().id() {
+            self.note(step, Loss { launch, failed: launch });
+        }
+        // SAFETY: retiring a failed launch empties the queue, and nothing was queued since.
+        let cleared = unsafe { self.backend.write(&self.latch, &[0; latch::BYTES]) };
+        self.or_lose(cleared).and(Err(error))
+    }
+}
+
+impl Loss {
+    fn error(self) -> Error {
+        Error::Discarded { launch: self.launch, failed: self.failed }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if let Some(failure) = &self.failure {
+            tracing::error!(error = %failure.error, "an engine was dropped before it could return this error");
+        }
+    }
+}

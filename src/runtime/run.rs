@@ -1,0 +1,82 @@
+//! `Run`: one launch, and its results.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Engine;
+use super::frame::Ring;
+use super::queue::Outcome;
+use crate::base::{Element, Error, Result, Site, values_of};
+use crate::compile::Plan;
+use crate::graph::Port;
+
+/// One launch of a [`Step`](crate::Step). It owns its results, which later launches never change.
+///
+/// A run may be dropped at any time. If its launch fails, the error then comes from the next
+/// `replay` that sees it, or from the engine's next `sync`, `read`, `write` or `seed`.
+pub struct Run {
+    engine: Engine,
+    plan: Arc<Plan>,
+    step: u64,
+    number: u64,
+    outcome: Arc<Outcome>,
+}
+
+impl Run {
+    pub(super) fn new(engine: Engine, ring: &Ring, number: u64, outcome: Arc<Outcome>) -> Self {
+        Self { engine, plan: ring.plan.clone(), step: ring.step, number, outcome }
+    }
+
+    /// The launch's number on its engine, counted from 1. Errors name launches by it.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    /// Waits for this launch, and not for later ones.
+    pub fn wait(&self) -> Result<()> {
+        self.results().map(drop)
+    }
+
+    /// Waits, and returns an output that has one element.
+    #[track_caller]
+    pub fn item<T: Element>(&self, name: &str) -> Result<T> {
+        let (_, port) = self.output(name)?;
+        if port.count() != 1 {
+            let (what, expected) = (format!("output {name:?}"), "one element; `vec` takes any number".to_owned());
+            return Err(Error::ShapeMismatch { what, expected, found: port.shape.to_vec(), at: Site::caller() });
+        }
+        Ok(self.vec(name)?[0])
+    }
+
+    /// Waits, and returns an output's elements in row-major order.
+    #[track_caller]
+    pub fn vec<T: Element>(&self, name: &str) -> Result<Vec<T>> {
+        let (number, port) = self.output(name)?;
+        port.expect_dtype("output", T::DTYPE, &Site::caller())?;
+        Ok(values_of(&self.results()?[number]))
+    }
+
+    fn output(&self, name: &str) -> Result<(usize, &Port)> {
+        let ports = || self.plan.trace.outputs.iter().map(|(port, _)| port);
+        let found = ports().enumerate().find(|(_, port)| port.name == name);
+        found.ok_or_else(|| Error::unknown("output", name, ports().map(|port| port.name.as_str())))
+    }
+
+    fn results(&self) -> Result<&[Vec<u8>]> {
+        if let Some(Ok(results)) = self.outcome.get() {
+            return Ok(results);
+        }
+        let mut queue = self.engine.queue_after(self.number)?;
+        let outcome = self.outcome.get().expect("retiring a launch sets the outcome of a live run");
+        outcome.as_deref().map_err(|error| {
+            queue.reported_by_run(self.step, self.number, error);
+            error.clone()
+        })
+    }
+}
+
+impl fmt::Debug for Run {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Run(launch {})", self.number)
+    }
+}

@@ -1,0 +1,183 @@
+//! `Step`: fills the next frame of its ring, and launches it.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use super::frame::{Frame, Ring};
+use super::{Engine, Pinned, Run};
+use crate::backend::Span;
+use crate::base::{Element, Error, Number, Result, Site, bytes_of};
+use crate::compile::Delivery;
+use crate::graph::Port;
+
+/// A built graph, ready to be replayed. It keeps alive all that it needs.
+///
+/// Up to four launches of a step are in flight, each with its own copy of the scalars and inputs.
+/// Beyond that, `feed` and `replay` wait for the oldest.
+pub struct Step {
+    engine: Engine,
+    pub(super) ring: Arc<Ring>,
+    /// For each frame, the number of its last launch.
+    launches: Vec<u64>,
+    /// The frame of the next launch.
+    next: usize,
+    scalar_numbers: HashMap<String, usize>,
+    input_numbers: HashMap<String, usize>,
+    /// The scalars, as they lie at the start of a frame's upload.
+    scalar_bytes: Vec<u8>,
+    is_set: Vec<bool>,
+    is_fed: Vec<bool>,
+    /// Whether an upload into the next frame has been started.
+    uploading: bool,
+}
+
+impl Step {
+    pub(super) fn new(engine: Engine, ring: Ring) -> Self {
+        let (trace, layout) = (&ring.plan.trace, &ring.plan.frame);
+        let numbers = |ports: &[Port]| ports.iter().enumerate().map(|(number, port)| (port.name.clone(), number)).collect();
+        let scalars_end = layout.scalars.iter().zip(&trace.scalars).map(|(offset, port)| offset + port.bytes()).max();
+        Self {
+            engine,
+            launches: vec![0; ring.frames.len()],
+            next: 0,
+            scalar_numbers: numbers(&trace.scalars),
+            input_numbers: numbers(&trace.inputs),
+            scalar_bytes: vec![0; scalars_end.map_or(0, |end| end - layout.upload.start)],
+            is_set: vec![false; trace.scalars.len()],
+            is_fed: vec![false; trace.inputs.len()],
+            uploading: false,
+            ring: Arc::new(ring),
+        }
+    }
+
+    /// Gives a scalar its value for all later launches.
+    ///
+    /// The number is converted to the scalar's type. It is an error if a finite number overflows a
+    /// float type, or if an integer type cannot hold it exactly.
+    #[track_caller]
+    pub fn set(&mut self, name: &str, value: impl Into<Number>) -> Result<()> {
+        self.engine.ensure_same_process()?;
+        let (plan, Number(value)) = (&self.ring.plan, value.into());
+        let number = find("scalar", name, &self.scalar_numbers, &plan.trace.scalars)?;
+        let dtype = plan.trace.scalars[number].dtype;
+        let Some(value) = value.fit(dtype) else {
+            let (what, reason) = (format!("scalar {name:?}"), format!("{value} does not fit {dtype}"));
+            return Err(Error::InvalidArgument { what, reason, at: Site::caller() });
+        };
+        value.write(dtype, &mut self.scalar_bytes[plan.frame.scalars[number] - plan.frame.upload.start..][..dtype.size()]);
+        self.is_set[number] = true;
+        Ok(())
+    }
+
+    /// Copies an input's elements, in row-major order, for the next launch. The last feed wins.
+    ///
+    /// After a feed of the wrong type or length, the input counts as not fed.
+    #[track_caller]
+    pub fn feed<T: Element>(&mut self, name: &str, values: &[T]) -> Result<()> {
+        let number = self.begin_feed::<T>(name, &[values.len()])?;
+        self.stage(number, bytes_of(values))
+    }
+
+    /// Like [`feed`](Self::feed), but the device reads a large input straight from `buffer`.
+    ///
+    /// The launch sees what the buffer holds now: [`Pinned::as_mut_slice`] waits until it has been read.
+    #[track_caller]
+    pub fn feed_pinned<T: Element>(&mut self, name: &str, buffer: &Pinned<T>) -> Result<()> {
+        let number = self.begin_feed::<T>(name, buffer.shape())?;
+        match self.ring.plan.frame.inputs[number] {
+            Delivery::Copied { device } if buffer.belongs_to(&self.engine) => self.upload(number, buffer.lend(), device),
+            _ => self.stage(number, bytes_of(buffer.as_slice())),
+        }
+    }
+
+    /// Queues one launch on the scalars and inputs given so far, and returns without waiting for it.
+    ///
+    /// It launches nothing if a scalar or input is missing, if an earlier launch has failed and no
+    /// call has returned that error yet, or, once, if this step has lost a launch to such a failure.
+    /// Inputs then stay fed.
+    pub fn replay(&mut self) -> Result<Run> {
+        let mut queue = self.engine.queue_after(self.launches[self.next])?;
+        queue.retire_finished()?;
+        queue.report_to(self.ring.step)?;
+        let plan = &self.ring.plan;
+        let missing = |given: &[bool], ports: &[Port]| given.iter().position(|given| !given).map(|number| ports[number].name.clone());
+        if let Some(name) = missing(&self.is_fed, &plan.trace.inputs) {
+            return Err(Error::InputNotSet { name });
+        }
+        if let Some(name) = missing(&self.is_set, &plan.trace.scalars) {
+            return Err(Error::ScalarNotSet { name });
+        }
+        let outcome = Arc::default();
+        // SAFETY: the frame's last launch is retired, and `launches` keeps us off it until this one is.
+        let number = unsafe {
+            self.frame().host.span().store(plan.frame.upload.start, &self.scalar_bytes);
+            queue.launch(&self.ring, self.next, self.uploading, Arc::clone(&outcome))?
+        };
+        self.launches[self.next] = number;
+        self.next = (self.next + 1) % self.launches.len();
+        self.is_fed.fill(false);
+        self.uploading = false;
+        Ok(Run::new(self.engine.clone(), &self.ring, number, outcome))
+    }
+
+    fn frame(&self) -> &Frame {
+        &self.ring.frames[self.next]
+    }
+
+    /// Checks a feed, and waits until the next frame is the host's.
+    #[track_caller]
+    fn begin_feed<T: Element>(&mut self, name: &str, shape: &[usize]) -> Result<usize> {
+        let inputs = &self.ring.plan.trace.inputs;
+        let number = find("input", name, &self.input_numbers, inputs)?;
+        // An earlier feed may still be on its way out of the staging bytes that this one will write.
+        if std::mem::take(&mut self.is_fed[number]) && self.uploading {
+            self.engine.backend().finish_uploads()?;
+        }
+        inputs[number].expect("input", T::DTYPE, shape, &Site::caller())?;
+        self.engine.queue_after(self.launches[self.next]).map(|_| number)
+    }
+
+    fn stage(&mut self, number: usize, bytes: &[u8]) -> Result<()> {
+        let layout = &self.ring.plan.frame;
+        let staging = self.frame().host.span().part(layout.staging[number], bytes.len());
+        // SAFETY: `begin_feed` has made the frame the host's, and no upload is reading these bytes.
+        unsafe { staging.store(0, bytes) };
+        match layout.inputs[number] {
+            Delivery::Copied { device } => self.upload(number, &staging, device),
+            Delivery::InLaunch { .. } => {
+                self.is_fed[number] = true;
+                Ok(())
+            }
+        }
+    }
+
+    fn upload(&mut self, number: usize, from: &Span, offset: usize) -> Result<()> {
+        self.uploading = true;
+        // SAFETY: `begin_feed` has made the frame the host's. Its next launch waits for the upload,
+        // and so do dropping the step, and writing or dropping a `Pinned`.
+        unsafe { self.engine.backend().upload(from, &self.frame().device.part(offset, from.len()))? };
+        self.is_fed[number] = true;
+        Ok(())
+    }
+}
+
+fn find(kind: &'static str, name: &str, numbers: &HashMap<String, usize>, ports: &[Port]) -> Result<usize> {
+    numbers.get(name).copied().ok_or_else(|| Error::unknown(kind, name, ports.iter().map(|port| port.name.as_str())))
+}
+
+impl Drop for Step {
+    fn drop(&mut self) {
+        // Either fails only on a lost device, which touches no memory any more.
+        if self.uploading {
+            _ = self.engine.backend().finish_uploads();
+        }
+        _ = self.engine.queue().map(|mut queue| queue.remove_step(self.ring.step));
+    }
+}
+
+impl fmt::Debug for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Step({} launches on {})", self.ring.plan.launches.len(), self.engine.device())
+    }
+}

@@ -1,0 +1,295 @@
+//! Records a random graph, one op for each seed.
+//!
+//! Most values are *exact*: every correct implementation gives the same bits for them, because they
+//! come from IEEE's basic operations, or from sums of small multiples of a quarter. Only those meet
+//! comparisons, indices and variables, so a rounding error can never flip a result. In `f64`, graphs
+//! also hold smooth ops and gradients, which are compared within a tolerance.
+
+use fastrand::Rng;
+
+use crate::base::DType;
+use crate::graph::{Graph, Init, Mode, Tensor, Var};
+
+const MOST_ELEMENTS: usize = 80_000;
+
+#[derive(Clone, Copy)]
+struct Item<'g> {
+    tensor: Tensor<'g>,
+    exact: bool,
+}
+
+struct Generator<'g> {
+    g: &'g Graph,
+    float: DType,
+    random: Rng,
+    items: Vec<Item<'g>>,
+    variables: Vec<Var<'g>>,
+    /// Floats that only smooth ops have to lie between, for a gradient to be taken.
+    sources: Vec<Tensor<'g>>,
+    names: usize,
+}
+
+/// Returns whether each output is exact.
+pub fn record(g: &Graph, float: DType, seeds: &[u64]) -> Vec<bool> {
+    let mut generator = Generator { g, float, random: Rng::with_seed(0), items: vec![], variables: vec![], sources: vec![], names: 0 };
+    let mut outputs = Vec::new();
+    for (place, &seed) in seeds.iter().enumerate() {
+        generator.random = Rng::with_seed(seed);
+        let item = generator.next();
+        if item.tensor.numel() <= MOST_ELEMENTS && item.tensor.ndim() <= 5 {
+            generator.items.push(item);
+        }
+        if place + 1 == seeds.len() || generator.chance(4) {
+            g.output(format!("out{place}"), item.tensor);
+            outputs.push(item.exact);
+        }
+    }
+    outputs
+}
+
+impl<'g> Generator<'g> {
+    fn chance(&mut self, one_in: usize) -> bool {
+        self.random.usize(..one_in) == 0
+    }
+
+    fn size(&mut self) -> usize {
+        let sizes: &[usize] = match self.random.usize(..40) {
+            0 => &[0],
+            1 => &[1100, 2049, 9001, 16_384, 70_001],
+            2..=6 => &[32, 33, 64, 100, 257, 300, 512],
+            _ => &[1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 12],
+        };
+        sizes[self.random.usize(..sizes.len())]
+    }
+
+    fn shape(&mut self) -> Vec<usize> {
+        loop {
+            let shape: Vec<_> = (0..[0, 1, 2, 2, 2, 3, 3, 4][self.random.usize(..8)]).map(|_| self.size()).collect();
+            if shape.iter().map(|&size| size.max(1)).product::<usize>() <= MOST_ELEMENTS {
+                return shape;
+            }
+        }
+    }
+
+    fn name(&mut self) -> String {
+        self.names += 1;
+        format!("leaf{}", self.names)
+    }
+
+    fn leaf(&mut self, shape: &[usize]) -> Item<'g> {
+        let (g, name, count) = (self.g, self.name(), shape.iter().product::<usize>());
+        let dtype = if self.chance(6) { [DType::I32, DType::I64, DType::U8][self.random.usize(..3)] } else { self.float };
+        let values: Vec<u8> = (0..count).map(|_| self.random.u8(..5)).collect();
+        let tensor = match self.random.usize(..12) {
+            0 => g.constant(&values, shape).cast(dtype),
+            1 => g.full(dtype, shape, 2),
+            2 => g.arange(count).reshape(shape).cast(dtype),
+            3 => g.uniform(self.float, shape),
+            4 => g.scalar(name, dtype).broadcast_to(shape),
+            5..=7 => {
+                self.variables.push(g.state(name, dtype, shape, Init::values(&values)));
+                self.variables[self.variables.len() - 1].get()
+            }
+            _ => g.input(name, dtype, shape),
+        };
+        Item { tensor, exact: true }
+    }
+
+    /// Mostly a recent item, so that chains grow deep, and sometimes any, so that they share.
+    fn pick(&mut self, wanted: impl Fn(&Item<'g>) -> bool) -> Option<Item<'g>> {
+        let fitting: Vec<_> = self.items.iter().copied().filter(wanted).collect();
+        let reach = if self.chance(3) { fitting.len() } else { fitting.len().min(2) };
+        (reach > 0).then(|| fitting[fitting.len() - 1 - self.random.usize(..reach)])
+    }
+
+    /// An item of this shape, or of one that broadcasts to it.
+    fn partner(&mut self, shape: &[usize], broadcasts: bool) -> Item<'g> {
+        let count = shape.iter().product::<usize>();
+        let fits = |item: &Item<'_>| broadcasts && crate::base::shape::broadcast(&item.tensor.shape(), shape).as_deref() == Some(shape);
+        match self.pick(|item| fits(item) || item.tensor.numel() == count) {
+            Some(item) if !self.chance(5) => if fits(&item) { item } else { Item { tensor: item.tensor.reshape(shape), ..item } },
+            _ => {
+                let own: Vec<_> = shape.iter().map(|&size| if broadcasts && self.chance(3) { 1 } else { size }).collect();
+                self.leaf(&own)
+            }
+        }
+    }
+
+    /// A bounded float. An exact one is a multiple of a quarter, so that its sums are exact too.
+    fn summable(&mut self, item: Item<'g>) -> Tensor<'g> {
+        let x = item.tensor.cast(self.float);
+        if item.exact { (x.clamp(-2, 2) * 4).round() / 4 } else { x.tanh() }
+    }
+
+    /// Indices within `0..bound`, but for a rare one that fails the launch.
+    fn indices(&mut self, shape: &[usize], bound: usize) -> Tensor<'g> {
+        let source = Some(self.partner(shape, false)).filter(|item| item.exact).unwrap_or_else(|| self.leaf(shape));
+        let whole = (source.tensor.cast(DType::F32) * 4).cast(DType::I64) + self.g.arange(shape.iter().product()).reshape(shape) / 3;
+        whole.cast(DType::I64) % (bound as i64 + i64::from(bound == 0 || self.chance(40)))
+    }
+
+    fn next(&mut self) -> Item<'g> {
+        let Some(item) = self.pick(|_| true).filter(|_| !self.chance(12)) else {
+            let shape = self.shape();
+            return self.leaf(&shape);
+        };
+        let item = match item.tensor.dtype() {
+            DType::Bool if self.chance(2) => Item { tensor: item.tensor.cast(self.float), ..item },
+            _ => item,
+        };
+        match self.random.usize(..20) {
+            0..=5 => self.elementwise(item),
+            6 | 7 if self.float == DType::F64 => self.smooth(item),
+            8 if item.exact => self.update(item),
+            _ if item.tensor.ndim() == 0 => Item { tensor: item.tensor.broadcast_to(self.shape()), ..item },
+            6..=12 => Item { tensor: self.view(item.tensor), ..item },
+            13..=16 => Item { tensor: self.reduction(item), ..item },
+            _ => self.combination(item),
+        }
+    }
+
+    fn elementwise(&mut self, item: Item<'g>) -> Item<'g> {
+        let (a, other) = (item.tensor, self.partner(&item.tensor.shape(), true));
+        let (b, exact) = (other.tensor, item.exact && other.exact);
+        let (x, y) = (a.cast(self.float), b.cast(self.float));
+        let tensor = match self.random.usize(..if exact { 16 } else { 4 }) {
+            0 => x - y,
+            1 if !exact => self.summable(item) * self.summable(other),
+            2 if !exact => self.summable(item) / (self.summable(other).square() + 1),
+            3 if !exact => x * 0.5 + 1,
+            1 => a * b,
+            2 => x / (y.abs() + 1),
+            3 | 4 => a + b,
+            5 => a.maximum(b).minimum(3),
+            6 => a.lt(b).if_else(b, a),
+            7 => a.ge(b) ^ (a.ne(1) & !b.eq(0)),
+            8 => x.relu(),
+            9 => x.abs().detach().sqrt().floor() - y.sign(),
+            10 => (x * 100).cast([DType::I32, DType::I64, DType::U8, DType::Bool][self.random.usize(..4)]),
+            11 => a.cast(DType::I32).floor_divide(b.cast(DType::I32) % 3 - 4) + a.cast(DType::U8),
+            12 => self.g.with_mode(Mode::Train, || x.dropout(0.25)),
+            13 => x.cast(DType::BF16).square().cast(DType::F16).cast(self.float).detach(),
+            14 => (0..self.random.usize(..70)).fold(x, |sum, _| (sum * 0.5 - y).abs()),
+            _ => -x,
+        };
+        Item { tensor, exact }
+    }
+
+    fn smooth(&mut self, item: Item<'g>) -> Item<'g> {
+        let x = self.summable(item);
+        let axis = self.random.usize(..x.ndim().max(1));
+        let tensor = match self.random.usize(..8) {
+            0 if x.ndim() > 0 => x.softmax(axis),
+            1 if x.ndim() > 0 => x.log_softmax(axis),
+            2 if x.ndim() > 0 => x.layer_norm(0.1),
+            3 => x.gelu() + x.sin(),
+            4 => (x.exp() + 1).log().sigmoid(),
+            _ => {
+                // With the source as a term of the loss, the loss always depends on it.
+                let source = if self.sources.is_empty() { x } else { self.sources[self.random.usize(..self.sources.len())] };
+                let loss = x.square().sum_all() + source.square().sum_all();
+                return Item { tensor: loss.grad(source).tanh(), exact: false };
+            }
+        };
+        self.sources.push(x);
+        Item { tensor, exact: false }
+    }
+
+    /// Sets a variable, often from other variables, and reads it back.
+    fn update(&mut self, item: Item<'g>) -> Item<'g> {
+        if self.variables.is_empty() {
+            return item;
+        }
+        let variable = self.variables[self.random.usize(..self.variables.len())];
+        let other = self.partner(&variable.shape(), true);
+        let own = if self.chance(3) { variable.get().flip((0..variable.shape().len()).collect::<Vec<_>>()) } else { variable.get() };
+        let value = match self.random.usize(..3) {
+            _ if !other.exact => own + 1,
+            0 => other.tensor.broadcast_to(variable.shape()),
+            _ => own + other.tensor,
+        };
+        variable.set(value.cast(variable.dtype()));
+        Item { tensor: variable.get(), exact: true }
+    }
+
+    fn view(&mut self, x: Tensor<'g>) -> Tensor<'g> {
+        let (mut shape, axis) = (x.shape(), self.random.usize(..x.ndim()));
+        match self.random.usize(..8) {
+            0 | 1 => {
+                let mut order: Vec<_> = (0..shape.len()).collect();
+                self.random.shuffle(&mut order);
+                x.permute(order)
+            }
+            2 => {
+                self.random.shuffle(&mut shape);
+                x.reshape(shape)
+            }
+            3 => match (2..=8).rev().find(|&factor| x.numel() > 0 && x.numel().is_multiple_of(factor) && self.random.bool()) {
+                Some(factor) => x.reshape((-1, factor)),
+                None => x.flatten(axis),
+            },
+            4 => {
+                let start = self.random.usize(..=shape[axis] / 2);
+                x.slice_step(axis, start..self.random.usize(shape[axis].div_ceil(2).max(start)..=shape[axis]), self.random.usize(1..4))
+            }
+            5 => x.flip(axis),
+            6 => x.pad(axis, self.random.usize(..3), self.random.usize(..3), 1),
+            _ => {
+                shape.insert(axis, self.random.usize(1..5));
+                x.unsqueeze(axis).broadcast_to(shape)
+            }
+        }
+    }
+
+    fn reduction(&mut self, item: Item<'g>) -> Tensor<'g> {
+        let (x, axis) = (item.tensor, self.random.usize(..item.tensor.ndim()));
+        let axes: Vec<_> = (0..x.ndim()).filter(|&each| each == axis || self.chance(4)).collect();
+        let term = if x.dtype().is_float() { self.summable(item) } else { x };
+        let ordered = item.exact && x.numel() > 0;
+        match self.random.usize(..9) {
+            0 if ordered => x.amax_keepdim(axes),
+            1 if ordered => x.amin(axes),
+            2 if ordered => x.argmax(axis),
+            3 => term.cumsum(axis),
+            4 => term.sum(axes),
+            5 => term.sum_all(),
+            6 | 7 => term.cast(self.float) - term.sum_keepdim(axes),
+            _ => term.sum_keepdim(axes),
+        }
+    }
+
+    fn combination(&mut self, item: Item<'g>) -> Item<'g> {
+        let (x, axis) = (item.tensor, self.random.usize(..item.tensor.ndim()));
+        let (shape, mut other_shape) = (x.shape(), x.shape());
+        let widest = shape.iter().map(|&size| size.max(1)).product::<usize>();
+        let small = self.size().min(MOST_ELEMENTS / widest.max(1));
+        other_shape[axis] = small;
+        match self.random.usize(..7) {
+            0 => {
+                let other = self.partner(&other_shape, false);
+                let parts = [x, other.tensor.cast(x.dtype()), x];
+                Item { tensor: self.g.concat(&parts[..self.random.usize(2..4)], axis), exact: item.exact && other.exact }
+            }
+            1 => Item { tensor: x.index_select(axis, self.indices(&[small], shape[axis])), ..item },
+            2 => Item { tensor: x.gather(axis, self.indices(&other_shape, shape[axis])), ..item },
+            kind @ (3 | 4) => {
+                let other = self.partner(&other_shape, false);
+                let (base, values) = (self.summable(item), self.summable(other));
+                let tensor = match kind {
+                    3 => base.index_add(axis, self.indices(&[small], shape[axis]), values),
+                    _ => base.scatter_add(axis, self.indices(&other_shape, shape[axis]), values),
+                };
+                Item { tensor, exact: item.exact && other.exact }
+            }
+            _ => {
+                let batch = if self.chance(2) { &shape[..shape.len().saturating_sub(2)] } else { &[] };
+                let other = self.partner(&[batch, &[small, shape[shape.len() - 1]]].concat(), false);
+                let (mut left, right) = (self.summable(item), self.summable(other).t());
+                if self.chance(3) {
+                    left = left.pad(-1, 1, 2, 0).slice(-1, 1..-2);
+                }
+                Item { tensor: left.matmul(right), exact: item.exact && other.exact }
+            }
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! Tests that need the plan, the arena or the reference. The rest use the public API, in `tests/`.
+
+mod generator;
+mod internals;
+mod random_graphs;
+
+use super::{Device, Engine};
+use crate::compile::Plan;
+
+fn engine() -> Engine {
+    Engine::new(Device::best().unwrap()).unwrap()
+}
+
+/// A random order in which every launch follows those that it waits for.
+fn shuffled(plan: &Plan, seed: u64) -> Vec<usize> {
+    let (mut random, mut order, mut done) = (fastrand::Rng::with_seed(seed), Vec::new(), vec![false; plan.launches.len()]);
+    while order.len() < done.len() {
+        let is_ready = |&number: &usize| !done[number] && plan.launches[number].after.iter().all(|&before| done[before]);
+        let ready: Vec<_> = (0..done.len()).filter(is_ready).collect();
+        // Leaning towards the latest runs launches as early as their edges allow.
+        let next = if random.bool() { ready[ready.len() - 1] } else { ready[random.usize(..ready.len())] };
+        done[next] = true;
+        order.push(next);
+    }
+    order
+}

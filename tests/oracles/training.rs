@@ -1,0 +1,150 @@
+//! Short training runs of PyTorch in `f64`, with the models of `benches/peers/torch_steps.py`.
+//!
+//! `NAME.json` gives the model, its sizes, the optimizer, `clip_norm` and `accumulate`.
+//! `NAME.safetensors` holds the first weights (`init/*`), each step's `x`, `y`, `lr` and `loss`, the
+//! first step's gradients (`grad/*`), and the last weights (`final/*`).
+
+use std::path::Path;
+
+use refrain::nn::Layer;
+use refrain::optim::{Adam, AdamW, Optimizer, Sgd};
+use refrain::{DType, Device, Element, Engine, Grads, Graph, Precision, Tensor};
+use safetensors::{Dtype, SafeTensors};
+use serde_json::Value;
+
+use crate::models::gpt::{Gpt, Sizes};
+use crate::models::{mlp::Mlp, rnn::Rnn};
+
+trait Real: Element + Into<f64> {
+    fn of(value: f64) -> Self;
+}
+
+impl Real for f32 {
+    fn of(value: f64) -> Self {
+        value as f32
+    }
+}
+
+impl Real for f64 {
+    fn of(value: f64) -> Self {
+        value
+    }
+}
+
+fn numbers(file: &SafeTensors, key: &str) -> Vec<f64> {
+    let tensor = file.tensor(key).unwrap_or_else(|error| panic!("{key}: {error}"));
+    match tensor.dtype() {
+        Dtype::F32 => tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes).into()).collect(),
+        Dtype::F64 => tensor.data().as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes)).collect(),
+        Dtype::I64 => tensor.data().as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes) as f64).collect(),
+        other => panic!("{key} is {other}"),
+    }
+}
+
+fn model(case: &Value, dtype: DType) -> Option<Box<dyn Layer>> {
+    let size = |key: &str| case[key].as_u64().unwrap() as usize;
+    Some(match case["model"].as_str().unwrap() {
+        "mlp" => Box::new(Mlp::new(&serde_json::from_value::<Vec<usize>>(case["widths"].clone()).unwrap(), dtype)),
+        "rnn" => Box::new(Rnn::new(size("vocab"), size("width"), dtype)),
+        "gpt" => {
+            let sizes = Sizes { vocab: size("vocab"), width: size("width"), layers: size("layers"), heads: size("heads"), context: size("seq") };
+            Box::new(Gpt::new(sizes, dtype))
+        }
+        _ => return None,
+    })
+}
+
+fn update<'g>(case: &Value, lr: Tensor<'g>, grads: Grads<'g>) {
+    let grads = case["clip_norm"].as_f64().map_or(grads.clone(), |limit| grads.clip_norm(limit));
+    let rule = &case["optimizer"];
+    let (number, beta) = (|key: &str| rule[key].as_f64().unwrap_or(0.0), |i: usize| rule["betas"][i].as_f64().unwrap());
+    let decay = number("weight_decay");
+    match rule["kind"].as_str().unwrap() {
+        "sgd" => Sgd::new(lr).momentum(number("momentum")).nesterov(rule["nesterov"] == true).weight_decay(decay).apply(grads),
+        "adam" => Adam::new(lr).betas(beta(0), beta(1)).eps(number("eps")).weight_decay(decay).apply(grads),
+        "adamw" => AdamW::new(lr).betas(beta(0), beta(1)).eps(number("eps")).weight_decay(decay).apply(grads),
+        other => panic!("unknown optimizer {other}"),
+    }
+}
+
+fn run<T: Real>(path: &Path, precision: Precision, tolerance: f64) {
+    let name = path.file_stem().unwrap().to_string_lossy();
+    let case: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let Some(model) = model(&case, T::DTYPE) else { return crate::skip(&format!("{name}, whose model needs convolutions")) };
+    let bytes = std::fs::read(path.with_extension("safetensors")).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let reals = |values: &[f64]| values.iter().map(|&value| T::of(value)).collect::<Vec<_>>();
+    let integers = |values: &[f64]| values.iter().map(|&value| value as i64).collect::<Vec<_>>();
+    let is_text = file.tensor("x").unwrap().dtype() == Dtype::I64;
+
+    // With accumulation, one graph only adds to the sums, and a second one also applies them.
+    let every = case["accumulate"].as_u64().unwrap() as usize;
+    let record = |applies: bool| {
+        let g = Graph::new();
+        let input = |key, dtype| g.input(key, dtype, &file.tensor(key).unwrap().shape()[1..]);
+        let logits = g.with_precision(precision, || model.forward(input("x", if is_text { DType::I64 } else { T::DTYPE })));
+        let (loss, lr) = (logits.cross_entropy(input("y", DType::I64)), g.scalar("lr", DType::F32));
+        g.output("loss", loss);
+        let grads = loss.param_grads().map(|param, gradient| {
+            g.output(param.name(), gradient);
+            if every == 1 {
+                return gradient;
+            }
+            let sum = g.state(format!("sum.{}", param.name()), T::DTYPE, param.shape(), refrain::Init::Zeros);
+            let total = sum + gradient;
+            sum.set(if applies { total.zeros_like() } else { total });
+            total / every as f64
+        });
+        if applies {
+            update(&case, lr, grads);
+        }
+        g
+    };
+    let engine = Engine::new(Device::best().unwrap()).unwrap();
+    let mut steps: Vec<_> = [true, false][..every.min(2)].iter().map(|&applies| engine.capture(&record(applies)).unwrap()).collect();
+    let keys = |prefix: &'static str| file.names().into_iter().filter_map(move |key| Some((key, key.strip_prefix(prefix)?)));
+    assert_eq!(keys("init/").count(), record(true).params("").len());
+    keys("init/").for_each(|(key, param)| engine.write(param, &reals(&numbers(&file, key))).unwrap());
+
+    let (rates, x, y) = (numbers(&file, "lr"), numbers(&file, "x"), numbers(&file, "y"));
+    let batches = x.chunks(x.len() / rates.len()).zip(y.chunks(y.len() / rates.len())).zip(&rates).enumerate();
+    let runs = batches.map(|(i, ((x, y), &lr))| {
+        let step = &mut steps[usize::from((i + 1) % every != 0)];
+        if is_text { step.feed("x", &integers(x)) } else { step.feed("x", &reals(x)) }.unwrap();
+        step.feed("y", &integers(y)).unwrap();
+        step.set("lr", lr).unwrap();
+        step.replay().unwrap()
+    });
+    let runs: Vec<_> = runs.collect();
+
+    let mut worst = 0.0_f64;
+    let mut compare = |key: &str, got: Vec<T>| {
+        let want = numbers(&file, key);
+        assert_eq!(got.len(), want.len(), "{name}: {key}");
+        let distance: f64 = got.into_iter().zip(&want).map(|(got, want)| (got.into() - want).powi(2)).sum();
+        let error = (distance / want.iter().map(|want| want * want).sum::<f64>().max(f64::MIN_POSITIVE)).sqrt();
+        assert!(error <= tolerance, "{name} in {}: {key} is off by {error:e}", T::DTYPE);
+        worst = worst.max(error);
+    };
+    compare("loss", runs.iter().map(|run| run.item("loss").unwrap()).collect());
+    if precision == Precision::Strict {
+        keys("grad/").for_each(|(key, param)| compare(key, runs[0].vec(param).unwrap()));
+        keys("final/").for_each(|(key, param)| compare(key, engine.read(param).unwrap()));
+    }
+    println!("{name} in {} ({precision:?}) on {}: worst error {worst:.1e}", T::DTYPE, engine.device());
+}
+
+#[test]
+fn training_in_f64() {
+    crate::cases("training", "json").iter().for_each(|case| run::<f64>(case, Precision::Strict, 1e-9));
+}
+
+#[test]
+fn training_in_f32() {
+    crate::cases("training", "json").iter().for_each(|case| run::<f32>(case, Precision::Strict, 5e-5));
+}
+
+#[test]
+fn training_losses_in_tf32() {
+    crate::cases("training", "json").iter().for_each(|case| run::<f32>(case, Precision::Tf32, 5e-4));
+}
