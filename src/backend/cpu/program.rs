@@ -79,11 +79,12 @@ impl Program for CpuProgram {
         let copy_sources = (calls.iter().filter(|(number, _)| self.plan.launches[*number].work == Work::Upload))
             .map(|(_, args)| args[0].value as usize..args[0].value as usize + args[0].bytes)
             .collect();
+        let latch = bindings.latch.address();
         let job = Arc::new(move || {
             for (number, args) in calls.iter() {
-                // SAFETY: the job owns `bindings`, the worker runs one launch at a time, and the
+                // SAFETY: the executable owns the memory and waits for the job, the worker runs one launch at a time, and the
                 // caller of `launch` keeps the host away.
-                unsafe { self.run(*number, args, bindings.latch.address()) };
+                unsafe { self.run(*number, args, latch) };
             }
         });
         Ok(Box::new(CpuExecutable {
@@ -91,6 +92,7 @@ impl Program for CpuProgram {
             worker,
             ticket: AtomicU64::new(0),
             process: Process::current(),
+            _bindings: bindings,
             #[cfg(test)]
             copy_sources,
         }))
@@ -102,6 +104,7 @@ struct CpuExecutable {
     worker: Arc<Worker>,
     ticket: AtomicU64,
     process: Process,
+    _bindings: Bindings,
     #[cfg(test)]
     copy_sources: Vec<std::ops::Range<usize>>,
 }
