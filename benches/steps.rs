@@ -88,7 +88,9 @@ fn main() -> ExitCode {
     for workload in all.iter().filter(|workload| asked.is_empty() || asked.iter().any(|name| name == workload.name)) {
         fastrand::seed(0);
         let row = match workload.input.0 {
-            DType::F32 => measure(workload, || ((-2.0 * (1.0 - fastrand::f64()).ln()).sqrt() * (TAU * fastrand::f64()).cos()) as f32),
+            DType::F32 => measure(workload, || {
+                ((-2.0 * (1.0 - fastrand::f64()).ln()).sqrt() * (TAU * fastrand::f64()).cos()) as f32
+            }),
             _ => measure(workload, || fastrand::i64(0..workload.classes as i64)),
         };
         match row {

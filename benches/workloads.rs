@@ -17,12 +17,22 @@ pub struct Workload {
 }
 
 pub fn all() -> [Workload; 3] {
-    let text = |name, model, shape: [usize; 2]| Workload { name, model, input: (DType::I64, shape), labels: shape.to_vec(), classes: 256 };
+    let text = |name, model, shape: [usize; 2]| Workload {
+        name,
+        model,
+        input: (DType::I64, shape),
+        labels: shape.to_vec(),
+        classes: 256,
+    };
     let mlp = Box::new(Mlp::new(&[784, 256, 256, 10], DType::F32));
     [
         Workload { name: "mlp", model: mlp, input: (DType::F32, [128, 784]), labels: vec![128], classes: 10 },
         text("rnn", Box::new(Rnn::new(256, 256, DType::F32)), [64, 32]),
-        text("gpt-tiny", Box::new(Gpt::new(Sizes { vocab: 256, width: 128, layers: 4, heads: 4, context: 64 }, DType::F32)), [16, 64]),
+        text(
+            "gpt-tiny",
+            Box::new(Gpt::new(Sizes { vocab: 256, width: 128, layers: 4, heads: 4, context: 64 }, DType::F32)),
+            [16, 64],
+        ),
     ]
 }
 

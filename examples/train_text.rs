@@ -132,7 +132,8 @@ fn run(options: Options) -> Result<(), Box<dyn Error>> {
     let engine = Engine::new(Device::best()?)?;
     engine.seed(seed)?;
     let (steps, batch, layers) = if engine.device().target() == Target::Cpu { (600, 16, 2) } else { (3000, 32, 4) };
-    let (steps, batch, layers) = (options.steps.unwrap_or(steps), options.batch.unwrap_or(batch), options.layers.unwrap_or(layers));
+    let (steps, batch, layers) =
+        (options.steps.unwrap_or(steps), options.batch.unwrap_or(batch), options.layers.unwrap_or(layers));
     let model = Gpt::new(Sizes { vocab: corpus.vocab(), width, layers, heads, context }, DType::F32);
 
     let g = Graph::new();
@@ -147,9 +148,14 @@ fn run(options: Options) -> Result<(), Box<dyn Error>> {
     _ = record_loss(&g, &model, batch, context);
     let mut evaluate = engine.capture(&g)?;
 
-    writeln!(stdout(), "{corpus}\n{parameters} parameters, {steps} steps of {batch} x {context} on {}", engine.device())?;
+    writeln!(
+        stdout(),
+        "{corpus}\n{parameters} parameters, {steps} steps of {batch} x {context} on {}",
+        engine.device()
+    )?;
     writeln!(stdout(), "built in {:.1} s", started.elapsed().as_secs_f64())?;
-    let bar = ProgressBar::new(steps as u64).with_style(ProgressStyle::with_template("{bar:40} {pos}/{len} steps, {eta} left{msg}")?);
+    let bar = ProgressBar::new(steps as u64)
+        .with_style(ProgressStyle::with_template("{bar:40} {pos}/{len} steps, {eta} left{msg}")?);
     let log_every = options.log_every.unwrap_or(steps.div_ceil(10));
     let mut recent = VecDeque::new();
     for (step, windows) in corpus.training_batches(batch, context, seed).take(steps).enumerate() {
@@ -157,11 +163,15 @@ fn run(options: Options) -> Result<(), Box<dyn Error>> {
         train.feed("windows", &windows)?;
         recent.push_back(train.replay()?);
         // Reading a launch from a few steps ago does not make the device wait for the host.
-        if recent.len() > 4 && let Some(earlier) = recent.pop_front() {
+        if recent.len() > 4
+            && let Some(earlier) = recent.pop_front()
+        {
             bar.set_message(format!(", loss {:.3}", earlier.item::<f32>("loss")?));
         }
         bar.inc(1);
-        if (step + 1) % log_every == 0 && let Some(latest) = recent.back() {
+        if (step + 1) % log_every == 0
+            && let Some(latest) = recent.back()
+        {
             let loss: f32 = latest.item("loss")?;
             bar.suspend(|| writeln!(stdout(), "step {:>5}  loss {loss:.4}", step + 1))?;
         }

@@ -58,7 +58,9 @@ pub struct Gpt {
 
 impl Gpt {
     pub fn new(sizes: Sizes, dtype: DType) -> Self {
-        let table = |name, rows| Embedding::new(name, rows, sizes.width).init(Init::Normal { mean: 0.0, std: 0.02 }).dtype(dtype);
+        let table = |name, rows| {
+            Embedding::new(name, rows, sizes.width).init(Init::Normal { mean: 0.0, std: 0.02 }).dtype(dtype)
+        };
         Self {
             tokens: table("tokens", sizes.vocab),
             positions: table("positions", sizes.context),

@@ -35,7 +35,10 @@ impl Corpus {
         // Nine tenths must hold one window, and the last tenth one character to predict.
         let needed = (context + 1).saturating_mul(10).div_ceil(9).max(20);
         if tokens.len() < needed {
-            return Err(format!("{name} has {} characters; a --context of {context} needs at least {needed}", tokens.len()));
+            return Err(format!(
+                "{name} has {} characters; a --context of {context} needs at least {needed}",
+                tokens.len()
+            ));
         }
         Ok(Self { name, alphabet, tokens })
     }
@@ -62,7 +65,9 @@ impl Corpus {
     /// Endless batches of windows of `context + 1` tokens, from random places.
     pub fn training_batches(&self, batch: usize, context: usize, seed: u64) -> impl Iterator<Item = Vec<i64>> {
         let (tokens, mut random) = (self.training(), fastrand::Rng::with_seed(seed));
-        std::iter::repeat_with(move || (0..batch).flat_map(|_| &tokens[random.usize(..tokens.len() - context)..][..=context]).copied().collect())
+        std::iter::repeat_with(move || {
+            (0..batch).flat_map(|_| &tokens[random.usize(..tokens.len() - context)..][..=context]).copied().collect()
+        })
     }
 
     /// Batches of windows that cover the last tenth once, each with its number of labels.
@@ -71,7 +76,10 @@ impl Corpus {
         let labels = tokens.len() - 1;
         (0..labels).step_by(batch * context).map(move |first| {
             let places = (0..batch).flat_map(|row| first + row * context..=first + (row + 1) * context);
-            (places.map(|place| tokens.get(place).copied().unwrap_or(PADDING)).collect(), (labels - first).min(batch * context))
+            (
+                places.map(|place| tokens.get(place).copied().unwrap_or(PADDING)).collect(),
+                (labels - first).min(batch * context),
+            )
         })
     }
 }
@@ -100,7 +108,9 @@ pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
         return Err(format!("it is marked as {}, but is not valid in it", encoding.name()));
     }
     if text.contains('\0') {
-        return Err("it holds NUL bytes, so it is binary, or UTF-16 or UTF-32 that we cannot read; save it as UTF-8".to_owned());
+        return Err(
+            "it holds NUL bytes, so it is binary, or UTF-16 or UTF-32 that we cannot read; save it as UTF-8".to_owned()
+        );
     }
     if let (true, Err(error)) = (damaged, std::str::from_utf8(bytes)) {
         eprintln!("warning: byte {} of the text is not UTF-8; reading it all as Windows-1252", error.valid_up_to());

@@ -74,7 +74,9 @@ pub(super) fn generate(members: &[Arc<Kernel>], commits: bool) -> Source {
 
     let name = match (commits, members) {
         (true, _) => "commit".to_owned(),
-        (false, [kernel]) => format!("{}_{}", kernel.template(), operations(kernel).into_iter().take(4).collect::<Vec<_>>().join("_")),
+        (false, [kernel]) => {
+            format!("{}_{}", kernel.template(), operations(kernel).into_iter().take(4).collect::<Vec<_>>().join("_"))
+        }
         (false, _) => "pack".to_owned(),
     };
     finish(text, name, args, [blocks, Tiling::new(members[0].lanes).threads()], |text| {
@@ -126,13 +128,17 @@ fn param_type(param: Param) -> String {
 }
 
 fn call(body: usize, kernel: &Kernel, block: &str, args: &str) -> String {
-    let args: String = kernel.params.iter().enumerate().map(|(i, &param)| format!(", ({}){args}[{i}]", param_type(param))).collect();
+    let args: String =
+        kernel.params.iter().enumerate().map(|(i, &param)| format!(", ({}){args}[{i}]", param_type(param))).collect();
     format!("body{body}({block}, args.latch{args})")
 }
 
 /// Whether a position anywhere in the kernel can pass 2^31.
 fn needs_long_indices(kernel: &Kernel) -> bool {
-    let stores = kernel.effects.iter().filter_map(|effect| if let Effect::Store { index, .. } = effect { Some(index) } else { None });
+    let stores = kernel
+        .effects
+        .iter()
+        .filter_map(|effect| if let Effect::Store { index, .. } = effect { Some(index) } else { None });
     let mut largest = kernel.lanes.elements() as i64;
     for index in kernel.values.iter().filter_map(|value| value.expr.index()).chain(stores) {
         largest = largest.max(index.greatest());
@@ -151,12 +157,15 @@ fn function(text: &mut Text, number: usize, kernel: &Kernel) {
     let params = kernel.params.iter().enumerate().map(|(i, &param)| {
         format!(",\n    {} {}a{i}", param_type(param), if param == Param::Number { "" } else { "__restrict__ " })
     });
-    text.block(format_args!("INLINE void body{number}(u32 block, Latch* latch{})", params.collect::<String>()), |text| {
-        emit!(text, "typedef {} idx;", if needs_long_indices(kernel) { "u64" } else { "u32" });
-        let printer = Printer { kernel, names: (0..kernel.values.len()).map(|id| format!("v{id}")).collect() };
-        let tiling = Tiling::new(kernel.lanes);
-        if len == 1 { map(text, &printer, tiling) } else { reduction(text, printer, tiling) }
-    });
+    text.block(
+        format_args!("INLINE void body{number}(u32 block, Latch* latch{})", params.collect::<String>()),
+        |text| {
+            emit!(text, "typedef {} idx;", if needs_long_indices(kernel) { "u64" } else { "u32" });
+            let printer = Printer { kernel, names: (0..kernel.values.len()).map(|id| format!("v{id}")).collect() };
+            let tiling = Tiling::new(kernel.lanes);
+            if len == 1 { map(text, &printer, tiling) } else { reduction(text, printer, tiling) }
+        },
+    );
     emit!(text, "");
 }
 

@@ -52,7 +52,13 @@ fn generate(work: &Work) -> Option<Source> {
 }
 
 /// Adds the entry point, around `body`, to what `text` holds.
-fn finish(mut text: Text, name: String, args: usize, [blocks, threads]: [usize; 2], body: impl FnOnce(&mut Text)) -> Source {
+fn finish(
+    mut text: Text,
+    name: String,
+    args: usize,
+    [blocks, threads]: [usize; 2],
+    body: impl FnOnce(&mut Text),
+) -> Source {
     emit!(text, "extern \"C\" __global__ void __launch_bounds__({threads})");
     text.block(format_args!("{name}(const __grid_constant__ Args<{args}> args)"), body);
     Source { name, code: text.into_string(), blocks, threads }

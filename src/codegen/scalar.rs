@@ -53,7 +53,11 @@ pub(super) struct Printer<'a> {
 impl Printer<'_> {
     /// Arithmetic is unsigned: a negative term wraps, and the sum comes out right.
     fn index(&self, index: &Index) -> String {
-        let mut text = if index.offset() != 0 || index.terms().is_empty() { format!("idx({})", index.offset()) } else { String::new() };
+        let mut text = if index.offset() != 0 || index.terms().is_empty() {
+            format!("idx({})", index.offset())
+        } else {
+            String::new()
+        };
         for (atom, factor) in index.terms() {
             text += match (text.is_empty(), *factor < 0) {
                 (true, false) => "",
@@ -122,7 +126,9 @@ impl Printer<'_> {
             Effect::Store { param, index, value, .. } => {
                 format!("a{param}[{}] = {};", self.index(index), narrow(self.stored_type(*param), &names[*value]))
             }
-            Effect::Check { failed, key, witness, .. } => format!("if ({}) fail(latch, {}, {});", names[*failed], names[*key], names[*witness]),
+            Effect::Check { failed, key, witness, .. } => {
+                format!("if ({}) fail(latch, {}, {});", names[*failed], names[*key], names[*witness])
+            }
         }
     }
 }
@@ -149,7 +155,9 @@ pub(super) fn binary(op: Binary, dtype: DType, a: &str, b: &str) -> String {
         Binary::Div => return format!("floor_div({a}, {b})"),
         Binary::And => "&",
         Binary::Or => "|",
-        Binary::Rem | Binary::Pow | Binary::Atan2 | Binary::Max | Binary::Min => return format!("{}({a}, {b})", op.name()),
+        Binary::Rem | Binary::Pow | Binary::Atan2 | Binary::Max | Binary::Min => {
+            return format!("{}({a}, {b})", op.name());
+        }
     };
     // Signed overflow is undefined in C++, and ours wraps.
     if dtype == DType::I64 { format!("(u64){a} {symbol} (u64){b}") } else { format!("{a} {symbol} {b}") }

@@ -26,7 +26,8 @@ pub(super) fn arrange(source: Source<'_>) -> Commits {
     let (trace, dag) = (source.trace, &source.trace.dag);
     let sink = |variable| Sink::Copy(Buffer::Fixed(Space::Variable(variable)));
     let units: Vec<_> = trace.updates.iter().map(|&(variable, node)| Unit { node, sink: sink(variable) }).collect();
-    let updaters: HashMap<_, _> = trace.updates.iter().enumerate().map(|(update, &(variable, _))| (variable, update)).collect();
+    let updaters: HashMap<_, _> =
+        trace.updates.iter().enumerate().map(|(update, &(variable, _))| (variable, update)).collect();
 
     let mut leaders: Vec<_> = (0..units.len()).collect();
     let mut members: BTreeMap<_, _> = leaders.iter().map(|&update| (update, vec![update])).collect();

@@ -20,7 +20,11 @@ const SIBLINGS: usize = 4;
 pub(super) type GroupId = usize;
 
 pub(super) enum Task {
-    Kernel { lanes: Lanes, units: Vec<(usize, Unit)>, size: Size },
+    Kernel {
+        lanes: Lanes,
+        units: Vec<(usize, Unit)>,
+        size: Size,
+    },
     /// A node with a launch of its own.
     Whole(NodeId),
     /// The moment at which all pieces of a concat are written. It launches nothing.
@@ -104,14 +108,16 @@ impl<'a> Fuser<'a> {
         let size = Size { values: probe.value_count(), buffers: 1, reductions: reduces.into() };
 
         let dependencies = self.producers_of(&reads);
-        let alone = self.open(Task::Kernel { lanes, units: vec![(self.groups.len(), unit)], size }, &dependencies, reads);
+        let alone =
+            self.open(Task::Kernel { lanes, units: vec![(self.groups.len(), unit)], size }, &dependencies, reads);
         let mut id = self.join_producers(alone, unit, &dependencies);
         if id == alone {
             let level = self.groups[id].level;
             // Every user of a concat waits for all pieces, so a piece loses nothing by waiting for another.
             let piece = previous_piece.map(|other| self.current(other)).filter(|other| !dependencies.contains(other));
             let piece = piece.filter(|&other| self.groups[other].level >= level || self.groups[other].users.is_empty());
-            let readers = large.iter().filter_map(|node| self.readers.get(node)).flat_map(|ids| ids.iter().rev().take(SIBLINGS));
+            let readers =
+                large.iter().filter_map(|node| self.readers.get(node)).flat_map(|ids| ids.iter().rev().take(SIBLINGS));
             let beside = readers.map(|&other| self.current(other)).filter(|&other| self.groups[other].level == level);
             let sibling = piece.into_iter().chain(beside).find_map(|other| Some((other, self.fit_beside(id, other)?)));
             if let Some((other, lanes)) = sibling {
@@ -126,7 +132,8 @@ impl<'a> Fuser<'a> {
     /// Merges a new group of one unit with those of its deepest dependencies that allow it.
     fn join_producers(&mut self, mut id: GroupId, unit: Unit, dependencies: &BTreeSet<GroupId>) -> GroupId {
         let (alone, level) = (id, self.groups[id].level);
-        let mut deepest: Vec<_> = dependencies.iter().copied().filter(|&other| self.groups[other].level + 1 == level).collect();
+        let mut deepest: Vec<_> =
+            dependencies.iter().copied().filter(|&other| self.groups[other].level + 1 == level).collect();
         // Reductions go first: they fix the loops, in which maps of two sizes can then find a place.
         deepest.sort_by_key(|&other| !matches!(self.groups[other].task, Task::Kernel { lanes, .. } if lanes.len > 1));
         let mut waits = false;
@@ -145,28 +152,37 @@ impl<'a> Fuser<'a> {
     /// The loops of a kernel that holds both groups, if there is one.
     fn fit(&self, a: GroupId, b: GroupId) -> Option<Lanes> {
         let (first, second) = (&self.groups[a], &self.groups[b]);
-        let (Task::Kernel { lanes: x, size: own, .. }, Task::Kernel { lanes: y, size: other, .. }) = (&first.task, &second.task) else {
+        let (Task::Kernel { lanes: x, size: own, .. }, Task::Kernel { lanes: y, size: other, .. }) =
+            (&first.task, &second.task)
+        else {
             return None;
         };
         let outside = |node: &&NodeId| self.producer(**node).is_none_or(|producer| producer != a && producer != b);
         let small = own.values + other.values <= LIMITS.values
             && own.reductions + other.reductions <= LIMITS.reductions
             && own.buffers + other.buffers + first.reads.union(&second.reads).filter(outside).count() <= LIMITS.buffers;
-        let holds = |outer: &Lanes, map: &Lanes| map.len == 1 && [outer.points(), outer.elements()].contains(&map.points());
-        [(x, y), (y, x)].into_iter().find(|&(outer, inner)| small && (outer == inner || holds(outer, inner))).map(|(outer, _)| *outer)
+        let holds =
+            |outer: &Lanes, map: &Lanes| map.len == 1 && [outer.points(), outer.elements()].contains(&map.points());
+        [(x, y), (y, x)]
+            .into_iter()
+            .find(|&(outer, inner)| small && (outer == inner || holds(outer, inner)))
+            .map(|(outer, _)| *outer)
     }
 
     /// Like `fit`, for groups that only share their reads. A map gains too little from that to give
     /// up its own loops for those of a column kernel.
     fn fit_beside(&self, a: GroupId, b: GroupId) -> Option<Lanes> {
-        let has = |id: GroupId, wanted: Lanes| matches!(self.groups[id].task, Task::Kernel { lanes, .. } if lanes == wanted);
+        let has =
+            |id: GroupId, wanted: Lanes| matches!(self.groups[id].task, Task::Kernel { lanes, .. } if lanes == wanted);
         self.fit(a, b).filter(|&lanes| a != b && (lanes.inner == 1 || (has(a, lanes) && has(b, lanes))))
     }
 
     fn reads_in_place(&self, unit: Unit, group: GroupId, lanes: Lanes) -> bool {
         let dag = &self.source.trace.dag;
         let loads = self.source.probe(unit, lanes).loads;
-        loads.iter().all(|(node, index)| self.producer(*node) != Some(group) || *index == own_position(lanes, dag[*node].count()).0)
+        loads.iter().all(|(node, index)| {
+            self.producer(*node) != Some(group) || *index == own_position(lanes, dag[*node].count()).0
+        })
     }
 
     /// Moves group `from` into group `into`, whose level stays.
@@ -176,7 +192,9 @@ impl<'a> Fuser<'a> {
         let kept = &mut self.groups[into];
         kept.reads.append(&mut moved.reads);
         kept.users.append(&mut moved.users);
-        if let (Task::Kernel { lanes, units, size }, Task::Kernel { units: more, size: added, .. }) = (&mut kept.task, moved.task) {
+        if let (Task::Kernel { lanes, units, size }, Task::Kernel { units: more, size: added, .. }) =
+            (&mut kept.task, moved.task)
+        {
             *lanes = merged;
             units.extend(more);
             size.values += added.values;

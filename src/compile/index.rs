@@ -90,7 +90,8 @@ impl Index {
         let pair = self.terms.iter().enumerate().find_map(|(low, (atom, factor))| {
             let Atom::Digit { of, divisor, size } = atom else { return None };
             let high = self.terms.iter().position(|(other, its_factor)| {
-                let follows = matches!(other, Atom::Digit { of: its, divisor: next, .. } if its == of && *next == divisor * size);
+                let follows =
+                    matches!(other, Atom::Digit { of: its, divisor: next, .. } if its == of && *next == divisor * size);
                 follows && factor.checked_mul(*size) == Some(*its_factor)
             })?;
             Some((low, high, Self::digit(of, *divisor, size * self.terms[high].0.size()), *factor))
@@ -111,7 +112,8 @@ impl Index {
 
     /// `(whole, rest)` with `self == whole * divisor + rest`, where `rest` is never negative.
     fn separate(&self, divisor: i64) -> (Self, Self) {
-        let (mut whole, rest): (Vec<_>, Vec<_>) = self.terms.iter().cloned().partition(|(_, factor)| factor % divisor == 0);
+        let (mut whole, rest): (Vec<_>, Vec<_>) =
+            self.terms.iter().cloned().partition(|(_, factor)| factor % divisor == 0);
         whole.iter_mut().for_each(|(_, factor)| *factor /= divisor);
         let rest = Self { terms: rest, offset: self.offset };
         let carried = rest.least().div_euclid(divisor);
@@ -223,7 +225,10 @@ mod tests {
                 for axes in (0..60).map(|i| [i / 5, i % 5]) {
                     let at = |index: &Index| index.evaluate(&axes, &|_| 0) as usize;
                     let whole = at(&index);
-                    assert_eq!([at(&high), at(&low), at(&remainder)], [whole / outer / inner, whole / outer % inner, whole % outer]);
+                    assert_eq!(
+                        [at(&high), at(&low), at(&remainder)],
+                        [whole / outer / inner, whole / outer % inner, whole % outer]
+                    );
                 }
             }
         }

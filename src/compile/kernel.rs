@@ -32,7 +32,10 @@ pub(crate) struct Kernel {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Param {
-    Buffer { dtype: DType, written: bool },
+    Buffer {
+        dtype: DType,
+        written: bool,
+    },
     /// A number that differs between launches of one kernel.
     Number,
 }
@@ -58,7 +61,10 @@ pub(crate) enum Expr {
     Literal(Value),
     /// The parameter with this number.
     Number(usize),
-    Load { param: usize, index: Index },
+    Load {
+        param: usize,
+        index: Index,
+    },
     Position(Index),
     /// A cast between wide types.
     Convert(ValueId),
@@ -68,7 +74,12 @@ pub(crate) enum Expr {
     Binary(Binary, ValueId, ValueId),
     Compare(Compare, ValueId, ValueId),
     Select(ValueId, ValueId, ValueId),
-    Uniform { seed: ValueId, draw: ValueId, place: ValueId, precision: u32 },
+    Uniform {
+        seed: ValueId,
+        draw: ValueId,
+        place: ValueId,
+        precision: u32,
+    },
     /// Over all steps of the point's lane, in an order that is fixed for each back end.
     Reduce(Reduce, ValueId),
 }
@@ -76,9 +87,19 @@ pub(crate) enum Expr {
 /// Something that happens at each point, or with a `reach` of `Element` at each step.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Effect {
-    Store { param: usize, index: Index, value: ValueId, reach: Reach },
+    Store {
+        param: usize,
+        index: Index,
+        value: ValueId,
+        reach: Reach,
+    },
     /// Where `failed` holds, offers `key` and `witness` to the latch, which keeps the least key.
-    Check { failed: ValueId, key: ValueId, witness: ValueId, reach: Reach },
+    Check {
+        failed: ValueId,
+        key: ValueId,
+        witness: ValueId,
+        reach: Reach,
+    },
 }
 
 impl Expr {

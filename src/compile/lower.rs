@@ -44,7 +44,11 @@ pub(super) enum Sink {
     /// The node is realized here.
     Own,
     /// Straight into its part of a concat.
-    Piece { concat: NodeId, axis: usize, start: usize },
+    Piece {
+        concat: NodeId,
+        axis: usize,
+        start: usize,
+    },
     Copy(Buffer),
     Check(usize),
 }
@@ -188,12 +192,15 @@ impl Builder<'_> {
                 place: self.numbered(random::first_place(*stream), index.clone()),
                 precision: random::precision(node.dtype),
             },
-            Op::View(view) => return self.element(operands[0], &index.through(view, &node.shape, &dag[operands[0]].shape)),
+            Op::View(view) => {
+                return self.element(operands[0], &index.through(view, &node.shape, &dag[operands[0]].shape));
+            }
             Op::Gather { axis } => {
                 let (data, indices) = (operands[0], operands[1]);
                 let size = dag[data].shape[*axis] as i64;
                 let mut coordinates = index.coordinates(&node.shape);
-                let mut value = self.element(indices, if dag[indices].shape.len() == 1 { &coordinates[*axis] } else { index });
+                let mut value =
+                    self.element(indices, if dag[indices].shape.len() == 1 { &coordinates[*axis] } else { index });
                 for (op, bound) in [(Binary::Max, 0), (Binary::Min, size - 1)] {
                     let bound = self.push(Expr::Literal(Value::Int(bound)), DType::I64);
                     value = self.push(Expr::Binary(op, value, bound), DType::I64);
@@ -206,7 +213,9 @@ impl Builder<'_> {
                 Expr::Reduce(*kind, self.element(operands[0], &every))
             }
             Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) => unreachable!("it is always in memory"),
-            Op::Concat { .. } | Op::Cumsum { .. } | Op::ScatterAdd { .. } | Op::Matmul(_) => unreachable!("it is never fused"),
+            Op::Concat { .. } | Op::Cumsum { .. } | Op::ScatterAdd { .. } | Op::Matmul(_) => {
+                unreachable!("it is never fused")
+            }
         };
         let rounds = matches!(expr, Expr::Convert(_) | Expr::Unary(..) | Expr::Binary(..));
         let value = self.push(expr, node.dtype.wide());
@@ -223,7 +232,8 @@ impl Builder<'_> {
         let param = self.args.len();
         self.args.push(Arg::Number(number));
         self.kernel.params.push(Param::Number);
-        let [number, position] = [Expr::Number(param), Expr::Position(position)].map(|expr| self.push(expr, DType::I64));
+        let [number, position] =
+            [Expr::Number(param), Expr::Position(position)].map(|expr| self.push(expr, DType::I64));
         self.push(Expr::Binary(Binary::Add, number, position), DType::I64)
     }
 
@@ -238,9 +248,11 @@ impl Builder<'_> {
         let node = &self.source.trace.dag[node];
         let (first, last) = (index.least().max(0), index.greatest().min(node.count() as i64 - 1));
         let bytes = first as usize * node.dtype.size()..(last as usize + 1) * node.dtype.size();
-        let same = |arg: &Arg<Buffer>| matches!(arg, Arg::Memory(region) if region.space == buffer && region.bytes == bytes);
+        let same =
+            |arg: &Arg<Buffer>| matches!(arg, Arg::Memory(region) if region.space == buffer && region.bytes == bytes);
         let param = self.args.iter().position(same).unwrap_or(self.args.len());
-        let (arg, kind) = (Arg::Memory(Region { space: buffer, bytes, written }), Param::Buffer { dtype: node.dtype, written });
+        let (arg, kind) =
+            (Arg::Memory(Region { space: buffer, bytes, written }), Param::Buffer { dtype: node.dtype, written });
         if param == self.args.len() {
             self.args.push(arg);
             self.kernel.params.push(kind);
@@ -253,7 +265,8 @@ impl Builder<'_> {
     fn push(&mut self, expr: Expr, dtype: DType) -> ValueId {
         let values = &mut self.kernel.values;
         *self.exprs.entry((expr, dtype)).or_insert_with_key(|(expr, _)| {
-            let mut reach = expr.operands().iter().map(|&operand| values[operand].reach).max().unwrap_or(Reach::Uniform);
+            let mut reach =
+                expr.operands().iter().map(|&operand| values[operand].reach).max().unwrap_or(Reach::Uniform);
             if let Some(index) = expr.index() {
                 index.visit(&mut |atom| {
                     if let Atom::Axis { axis, .. } = atom {

@@ -62,7 +62,10 @@ pub(super) fn place(trace: Trace, frame: FrameLayout, launches: Vec<Launch<Buffe
             places.entry(region.space).or_insert_with(|| {
                 let bytes = temporaries[&region.space].bytes;
                 let anywhere = target == Target::Cpu || bytes >= LARGE_BYTES;
-                (Space::Workspace, workspace.take(bytes, |user| anywhere || user + WINDOW < number || ancestry.precedes(user, number)))
+                (
+                    Space::Workspace,
+                    workspace.take(bytes, |user| anywhere || user + WINDOW < number || ancestry.precedes(user, number)),
+                )
             });
         }
         for region in launch.regions() {
@@ -90,7 +93,15 @@ pub(super) fn place(trace: Trace, frame: FrameLayout, launches: Vec<Launch<Buffe
         nodes,
         after,
     });
-    Plan { target, trace, launches: launches.collect(), frame, workspace_bytes: workspace.size, constants, constant_bytes }
+    Plan {
+        target,
+        trace,
+        launches: launches.collect(),
+        frame,
+        workspace_bytes: workspace.size,
+        constants,
+        constant_bytes,
+    }
 }
 
 #[derive(Default)]

@@ -74,7 +74,11 @@ pub(super) fn realize(trace: &Trace) -> Vec<bool> {
 
 /// Whether a fused kernel can compute the op from expressions for its operands.
 pub(super) fn is_fusible(op: &Op) -> bool {
-    op.is_elementwise() || matches!(op, Op::Literal(_) | Op::Iota | Op::Uniform { .. } | Op::View(_) | Op::Gather { .. } | Op::Reduce { .. })
+    op.is_elementwise()
+        || matches!(
+            op,
+            Op::Literal(_) | Op::Iota | Op::Uniform { .. } | Op::View(_) | Op::Gather { .. } | Op::Reduce { .. }
+        )
 }
 
 /// The nodes that leave no choice.
@@ -122,7 +126,8 @@ fn combine(dag: &Dag, id: NodeId, operands: &[NodeId], recipes: &[Recipe], reali
         if operands[..position].contains(&operand) {
             continue;
         }
-        let load = Recipe { cost: Cost { loads: 1, ..Cost::default() }, rearranged: false, streams: [operand][..].into() };
+        let load =
+            Recipe { cost: Cost { loads: 1, ..Cost::default() }, rearranged: false, streams: [operand][..].into() };
         let part = if realized[operand.index()] { &load } else { &recipes[operand.index()] };
         sum.cost.work += part.cost.work;
         sum.cost.loads += part.cost.loads;
@@ -195,6 +200,7 @@ fn strided(node: NodeId, index: &Index, [_, rows, columns]: [usize; 3]) -> Optio
         let pitch = if lines == 1 { len } else { apart };
         ((step == 1 || len == 1) && pitch >= len).then_some(Matrix { column_major, pitch, batch_stride })
     };
-    let matrix = lies(false, (rows, down), (columns, across)).or_else(|| lies(true, (columns, across), (rows, down)))?;
+    let matrix =
+        lies(false, (rows, down), (columns, across)).or_else(|| lies(true, (columns, across), (rows, down)))?;
     Some(Strided { node, elements: index.least() as usize..index.greatest() as usize + 1, matrix })
 }

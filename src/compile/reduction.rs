@@ -33,8 +33,12 @@ impl Rewriter {
         };
         let origin = &node.origin;
         let flat = self.view(origin, View::Reshape, &[outer, len, inner], operand);
-        let rows = |this: &mut Self, start, count| this.view(origin, View::Slice { axis: 1, start, step: 1 }, &[outer, count, inner], flat);
-        let reduce = |this: &mut Self, outer, x| this.make(origin, Op::Reduce { kind, axes: 1..2 }, node.dtype, &[outer, 1, inner], &[x]);
+        let rows = |this: &mut Self, start, count| {
+            this.view(origin, View::Slice { axis: 1, start, step: 1 }, &[outer, count, inner], flat)
+        };
+        let reduce = |this: &mut Self, outer, x| {
+            this.make(origin, Op::Reduce { kind, axes: 1..2 }, node.dtype, &[outer, 1, inner], &[x])
+        };
 
         let partials: Vec<_> = if part == 1 {
             (0..len).map(|row| rows(self, row, 1)).collect()

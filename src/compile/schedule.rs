@@ -49,10 +49,15 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target) -> Ve
     });
     let upload = (!frame.upload.is_empty()).then(|| {
         let from = memory(Buffer::Fixed(Space::Host), frame.upload.clone(), false);
-        Launch::new(Work::Upload, vec![from, memory(Buffer::Fixed(Space::Frame), 0..frame.upload.len(), true)], Vec::new())
+        Launch::new(
+            Work::Upload,
+            vec![from, memory(Buffer::Fixed(Space::Frame), 0..frame.upload.len(), true)],
+            Vec::new(),
+        )
     });
-    let report = (!trace.checks.is_empty())
-        .then(|| Launch::new(Work::Report, vec![memory(Buffer::Fixed(Space::Host), 0..STATUS_BYTES, true)], Vec::new()));
+    let report = (!trace.checks.is_empty()).then(|| {
+        Launch::new(Work::Report, vec![memory(Buffer::Fixed(Space::Host), 0..STATUS_BYTES, true)], Vec::new())
+    });
     upload.into_iter().chain(pack(numbers)).chain(body).chain(report).chain(pack(updates)).collect()
 }
 
@@ -76,7 +81,8 @@ fn fuse<'a>(source: Source<'a>, snapshots: &HashSet<NodeId>, target: Target) -> 
         }
     }
     let checks = trace.checks.iter().enumerate().map(|(number, check)| (check.failed, Sink::Check(number)));
-    let outputs = trace.outputs.iter().enumerate().map(|(number, &(_, node))| (node, Sink::Copy(Buffer::Output(number))));
+    let outputs =
+        trace.outputs.iter().enumerate().map(|(number, &(_, node))| (node, Sink::Copy(Buffer::Output(number))));
     let snapshots: BTreeSet<_> = snapshots.iter().copied().collect();
     let snapshots = snapshots.into_iter().map(|node| (node, Sink::Copy(Buffer::Snapshot(node))));
     for (node, sink) in checks.chain(outputs).chain(snapshots).filter(|&(node, _)| dag[node].count() > 0) {
@@ -88,7 +94,8 @@ fn fuse<'a>(source: Source<'a>, snapshots: &HashSet<NodeId>, target: Target) -> 
 /// The groups in a topological order that stays as close to the recording as it can. That keeps
 /// values short-lived, since the user's program made them near their uses.
 fn order(fuser: &Fuser<'_>) -> Vec<GroupId> {
-    let users = |id: GroupId| fuser.groups[id].users.iter().map(|&user| fuser.current(user)).filter(move |&user| user != id);
+    let users =
+        |id: GroupId| fuser.groups[id].users.iter().map(|&user| fuser.current(user)).filter(move |&user| user != id);
     let mut waiting = vec![0_usize; fuser.groups.len()];
     (0..fuser.groups.len()).flat_map(users).for_each(|user| waiting[user] += 1);
     let mut ready: BTreeSet<_> = (0..waiting.len()).filter(|&id| waiting[id] == 0).collect();
@@ -109,9 +116,16 @@ fn pack(launches: impl IntoIterator<Item = Launch<Buffer>>) -> Vec<Launch<Buffer
     let mut packs: Vec<Launch<Buffer>> = Vec::new();
     for launch in launches {
         match (packs.last_mut(), launch) {
-            (Some(Launch { work: Work::Kernels { members, .. }, args, checks, nodes, .. }), Launch { work: Work::Kernels { members: more, .. }, args: more_args, checks: more_checks, nodes: more_nodes, .. })
-                if args.len() + more_args.len() <= MAX_PACKED_ARGS =>
-            {
+            (
+                Some(Launch { work: Work::Kernels { members, .. }, args, checks, nodes, .. }),
+                Launch {
+                    work: Work::Kernels { members: more, .. },
+                    args: more_args,
+                    checks: more_checks,
+                    nodes: more_nodes,
+                    ..
+                },
+            ) if args.len() + more_args.len() <= MAX_PACKED_ARGS => {
                 members.extend(more);
                 args.extend(more_args);
                 checks.extend(more_checks);
@@ -152,9 +166,12 @@ fn whole(trace: &Trace, id: NodeId, target: Target) -> Launch<Buffer> {
             args.extend((target != Target::Cpu).then(|| memory(Buffer::Scratch(id), 0..scratch_bytes(&product), true)));
             (Work::Matmul(product), args)
         }
-        Op::Cumsum { axis } => (Work::Cumsum { dtype, lanes: Lanes::along(&node.shape, axis) }, vec![all(operands[0]), all(id)]),
+        Op::Cumsum { axis } => {
+            (Work::Cumsum { dtype, lanes: Lanes::along(&node.shape, axis) }, vec![all(operands[0]), all(id)])
+        }
         Op::ScatterAdd { axis } => {
-            let (lanes, shared) = (Lanes::along(&dag[operands[0]].shape, axis), dag[operands[1]].count() == dag[operands[0]].shape[axis]);
+            let (lanes, shared) =
+                (Lanes::along(&dag[operands[0]].shape, axis), dag[operands[1]].count() == dag[operands[0]].shape[axis]);
             let scatter = Scatter { dtype, lanes, size: node.shape[axis], shared };
             (Work::ScatterAdd(scatter), vec![all(operands[0]), all(operands[1]), all(id)])
         }

@@ -38,7 +38,8 @@ fn rebuild(trace: &Trace, mut add: impl FnMut(&Node, &[NodeId]) -> NodeId) -> Ve
     let live = trace.dag.ancestors(trace.roots(), |_| true);
     let mut renumbered = vec![NodeId::end(); trace.dag.len()];
     for id in trace.dag.ids().filter(|id| live[id.index()]) {
-        let operands: SmallVec<[_; 3]> = trace.dag.operands(id).iter().map(|operand| renumbered[operand.index()]).collect();
+        let operands: SmallVec<[_; 3]> =
+            trace.dag.operands(id).iter().map(|operand| renumbered[operand.index()]).collect();
         renumbered[id.index()] = add(&trace.dag[id], &operands);
     }
     renumbered
@@ -101,7 +102,9 @@ impl Rewriter {
             let first = values.values().next()?;
             return values.values().all(|value| value == first).then(|| self.like(node, Op::Literal(first), &[]));
         }
-        if operands.is_empty() || !operands.iter().all(|&id| matches!(self.dag[id].op, Op::Literal(_) | Op::Constant(_))) {
+        if operands.is_empty()
+            || !operands.iter().all(|&id| matches!(self.dag[id].op, Op::Literal(_) | Op::Constant(_)))
+        {
             return None;
         }
         let literals: Option<Vec<_>> = operands.iter().map(|&id| self.literal(id)).collect();
@@ -112,7 +115,9 @@ impl Rewriter {
                 let arguments: Vec<_> = values.iter().map(|value| (&single, std::slice::from_ref(value))).collect();
                 Op::Literal(reference::evaluate(&single, &arguments)[0])
             }
-            _ if operands.iter().map(|&id| &self.dag[id]).chain([node]).any(|each| each.count() > FOLDED_ELEMENTS) => return None,
+            _ if operands.iter().map(|&id| &self.dag[id]).chain([node]).any(|each| each.count() > FOLDED_ELEMENTS) => {
+                return None;
+            }
             _ => {
                 let nodes = operands.iter().map(|&id| &self.dag[id]);
                 let values: Vec<_> = nodes.clone().map(|operand| reference::evaluate(operand, &[])).collect();
@@ -140,7 +145,8 @@ impl Rewriter {
             (Op::Unary(op @ (Unary::Neg | Unary::Not)), &[x]) if dag[x].op == Op::Unary(*op) => Some(dag.operand(x)),
             (Op::Cast, &[x]) if dag[x].op == Op::Cast && node.dtype.is_float() => {
                 let (source, between) = (dag.operand(x), dag[x].dtype);
-                (dag[source].dtype == node.dtype && between.is_float() && between.size() > node.dtype.size()).then_some(source)
+                (dag[source].dtype == node.dtype && between.is_float() && between.size() > node.dtype.size())
+                    .then_some(source)
             }
             (Op::Select, &[_, a, b]) if a == b => Some(a),
             (Op::Select, &[mask, a, b]) => self.literal(mask).map(|mask| if mask.is_true() { a } else { b }),
@@ -153,9 +159,13 @@ impl Rewriter {
         let Op::View(inner) = &self.dag[x].op else { return None };
         let source = self.dag.operand(x);
         match (outer, inner) {
-            (View::Reshape, View::Reshape) | (View::Broadcast, View::Broadcast) => Some(self.like(node, node.op.clone(), &[source])),
+            (View::Reshape, View::Reshape) | (View::Broadcast, View::Broadcast) => {
+                Some(self.like(node, node.op.clone(), &[source]))
+            }
             // Other pairs stay apart, so that a product and its gradient share one copy of the inner view.
-            (View::Permute(outer), View::Permute(inner)) => outer.iter().map(|&axis| inner[axis]).is_sorted().then_some(source),
+            (View::Permute(outer), View::Permute(inner)) => {
+                outer.iter().map(|&axis| inner[axis]).is_sorted().then_some(source)
+            }
             _ => None,
         }
     }
@@ -164,7 +174,9 @@ impl Rewriter {
     fn lowered(&mut self, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
         let origin = &node.origin;
         match (&node.op, operands) {
-            (Op::Reduce { kind, axes }, &[x]) => self.staged(node, *kind, Lanes::across(&self.dag[x].shape, axes.clone()), x),
+            (Op::Reduce { kind, axes }, &[x]) => {
+                self.staged(node, *kind, Lanes::across(&self.dag[x].shape, axes.clone()), x)
+            }
             (Op::Matmul(_), &[a, b]) if self.target == Target::Cpu && node.dtype != node.dtype.wide() => {
                 let wide = [a, b].map(|x| self.make(origin, Op::Cast, DType::F32, &self.dag[x].shape.clone(), &[x]));
                 let product = self.make(origin, node.op.clone(), DType::F32, &node.shape, &wide);
@@ -179,15 +191,25 @@ impl Rewriter {
                 }
                 let targets = self.make(origin, Op::Iota, DType::I64, &[size], &[]);
                 let lanes = [outer, len, 1, inner];
-                let [values, indices, targets] = [(values, lanes), (indices, if shared { [1, len, 1, 1] } else { lanes }), (targets, [1, 1, size, 1])]
-                    .map(|(id, shape)| {
-                        let aligned = self.view(origin, View::Reshape, &shape, id);
-                        self.view(origin, View::Broadcast, &all, aligned)
-                    });
+                let [values, indices, targets] = [
+                    (values, lanes),
+                    (indices, if shared { [1, len, 1, 1] } else { lanes }),
+                    (targets, [1, 1, size, 1]),
+                ]
+                .map(|(id, shape)| {
+                    let aligned = self.view(origin, View::Reshape, &shape, id);
+                    self.view(origin, View::Broadcast, &all, aligned)
+                });
                 let hit = self.make(origin, Op::Compare(Compare::Eq), DType::Bool, &all, &[indices, targets]);
                 let zero = self.make(origin, Op::Literal(Value::zero(node.dtype)), node.dtype, &all, &[]);
                 let terms = self.make(origin, Op::Select, node.dtype, &all, &[hit, values, zero]);
-                let sums = self.make(origin, Op::Reduce { kind: Reduce::Sum, axes: 1..2 }, node.dtype, &[outer, 1, size, inner], &[terms]);
+                let sums = self.make(
+                    origin,
+                    Op::Reduce { kind: Reduce::Sum, axes: 1..2 },
+                    node.dtype,
+                    &[outer, 1, size, inner],
+                    &[terms],
+                );
                 Some(self.like(node, Op::View(View::Reshape), &[sums]))
             }
             _ => None,

@@ -32,7 +32,9 @@ pub(super) fn verify(plan: &Plan) -> Result<(), String> {
             if region.bytes.is_empty() || region.bytes.end > plan.size_of(region.space) {
                 return fault("leaves its space");
             }
-            if region.written && (region.space == Space::Constants || matches!(region.space, Space::Variable(_)) != commits) {
+            if region.written
+                && (region.space == Space::Constants || matches!(region.space, Space::Variable(_)) != commits)
+            {
                 return fault("writes where it may not");
             }
             if region.written && launch.regions().any(|other| !other.written && overlap(region, other)) {

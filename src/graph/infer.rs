@@ -53,7 +53,8 @@ impl Dag {
                             x.shape.len() == shape.len() && x.shape.iter().zip(shape).all(|(a, b)| a == b || *a == 1)
                         }
                         View::Slice { axis, start, step } => {
-                            let inside = |i: usize| (0..x.shape[*axis] as i64).contains(&(*start as i64 + i as i64 * step));
+                            let inside =
+                                |i: usize| (0..x.shape[*axis] as i64).contains(&(*start as i64 + i as i64 * step));
                             same_but(x, *axis) && (shape[*axis] == 0 || inside(0) && inside(shape[*axis] - 1))
                         }
                     }

@@ -10,14 +10,23 @@ pub(crate) type Recorded<T> = Result<T, Mistake>;
 pub(crate) enum Mistake {
     /// An operand is the result of an earlier mistake, which is the one to report.
     Earlier,
-    Shape { expected: String, found: Vec<usize> },
-    DType { expected: String, found: DType },
+    Shape {
+        expected: String,
+        found: Vec<usize>,
+    },
+    DType {
+        expected: String,
+        found: DType,
+    },
     Argument(String),
     EmptyReduction,
     SizeOverflow(Vec<usize>),
     Foreign,
     NoGradient(String),
-    Name { name: String, reason: String },
+    Name {
+        name: String,
+        reason: String,
+    },
     ModeNotSet,
 }
 

@@ -20,7 +20,9 @@ pub(crate) enum Op {
     /// Each element's row-major position.
     Iota,
     /// Fractions in `[0, 1)`. The operands are the generator's seed and its count of draws.
-    Uniform { stream: u32 },
+    Uniform {
+        stream: u32,
+    },
     /// Its operand, with no gradient.
     Detach,
     Cast,
@@ -30,15 +32,26 @@ pub(crate) enum Op {
     /// Operands: a mask, the value where it is true, and the value where it is false.
     Select,
     View(View),
-    Concat { axis: usize },
+    Concat {
+        axis: usize,
+    },
     /// Reduces neighbouring axes, each to size 1.
-    Reduce { kind: Reduce, axes: Range<usize> },
-    Cumsum { axis: usize },
+    Reduce {
+        kind: Reduce,
+        axes: Range<usize>,
+    },
+    Cumsum {
+        axis: usize,
+    },
     /// Operands: data, and indices along `axis`. Indices have the result's shape, or one axis that
     /// all lanes share. They are clamped, so a failed launch stays within bounds.
-    Gather { axis: usize },
+    Gather {
+        axis: usize,
+    },
     /// The transpose of `Gather`. Operands: values, and the indices at which they add to zeros.
-    ScatterAdd { axis: usize },
+    ScatterAdd {
+        axis: usize,
+    },
     /// A product over the last two axes. The other axes of both operands are equal.
     Matmul(Precision),
 }
@@ -52,7 +65,11 @@ pub(crate) enum View {
     /// Repeats axes of size 1. The rank stays.
     Broadcast,
     /// Element `i` along `axis` is the operand's element `start + i * step`.
-    Slice { axis: usize, start: usize, step: i64 },
+    Slice {
+        axis: usize,
+        start: usize,
+        step: i64,
+    },
 }
 
 macro_rules! named {

@@ -118,7 +118,12 @@ impl Graph {
     /// [`attempt`](Self::attempt) inside one more scope. Unlike a closure passed to `scope`, it
     /// keeps the caller's line.
     #[track_caller]
-    pub(crate) fn attempt_in_scope<T>(&self, name: &str, call: &'static str, body: impl FnOnce() -> Recorded<T>) -> Option<T> {
+    pub(crate) fn attempt_in_scope<T>(
+        &self,
+        name: &str,
+        call: &'static str,
+        body: impl FnOnce() -> Recorded<T>,
+    ) -> Option<T> {
         let origin = {
             let state = self.state.borrow();
             let scope = state.context.scope_with(name);

@@ -51,10 +51,21 @@ impl Graph {
     }
 
     #[track_caller]
-    fn user_variable(&self, call: &'static str, name: &str, dtype: DType, shape: &[usize], init: Init, trainable: bool) -> Var<'_> {
+    fn user_variable(
+        &self,
+        call: &'static str,
+        name: &str,
+        dtype: DType,
+        shape: &[usize],
+        init: Init,
+        trainable: bool,
+    ) -> Var<'_> {
         let declared = self.attempt(call, || {
             if name.starts_with(RESERVED) {
-                return Err(Mistake::name(name, format!("starts with {RESERVED:?}, which the engine keeps for itself")));
+                return Err(Mistake::name(
+                    name,
+                    format!("starts with {RESERVED:?}, which the engine keeps for itself"),
+                ));
             }
             if trainable && !dtype.is_float() {
                 return Err(Mistake::dtype("a float type, or `state` in place of `param`", dtype));
@@ -69,17 +80,22 @@ impl Graph {
         init.check(&port)?;
         let number = {
             let state = self.state.borrow();
-            let find = |name: &str| state.variable_numbers.get(name).map(|&number| (number, &state.trace.variables[number]));
+            let find =
+                |name: &str| state.variable_numbers.get(name).map(|&number| (number, &state.trace.variables[number]));
             if let Some((number, earlier)) = find(&port.name) {
                 if earlier.port == port && earlier.trainable == trainable {
                     return Ok(Var { graph: self, number: Some(number) });
                 }
                 let kind = if earlier.trainable { "param" } else { "state" };
                 let Port { dtype, shape, .. } = &earlier.port;
-                return Err(Mistake::name(&port.name, format!("is already {kind} {dtype}{shape:?} from {}", earlier.site)));
+                return Err(Mistake::name(
+                    &port.name,
+                    format!("is already {kind} {dtype}{shape:?} from {}", earlier.site),
+                ));
             }
             if let Init::CopyOf(source) = &init {
-                let unknown = || Mistake::argument(format!("there is no variable {source:?} to copy; declare it first"));
+                let unknown =
+                    || Mistake::argument(format!("there is no variable {source:?} to copy; declare it first"));
                 let shape = &find(source).ok_or_else(unknown)?.1.port.shape;
                 if *shape != port.shape {
                     return Err(Mistake::shape(format!("the shape {shape:?} of {source:?}"), &port.shape));
@@ -167,7 +183,10 @@ impl<'g> Var<'g> {
         if claimed == owner {
             return Ok(());
         }
-        Err(Mistake::name(&self.name(), "belongs to another layer; rename one, or clone the layer to share its weights"))
+        Err(Mistake::name(
+            &self.name(),
+            "belongs to another layer; rename one, or clone the layer to share its weights",
+        ))
     }
 }
 

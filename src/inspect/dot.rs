@@ -11,7 +11,10 @@ impl Dot {
     pub fn node(&mut self, id: &str, lines: &[String], colour: &str) {
         // `&` would start an HTML entity.
         let escape = |line: &String| line.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;") + "\\l";
-        self.0.push(format!("  {id} [label=\"{}\", fillcolor=\"{colour}\"];", lines.iter().map(escape).collect::<String>()));
+        self.0.push(format!(
+            "  {id} [label=\"{}\", fillcolor=\"{colour}\"];",
+            lines.iter().map(escape).collect::<String>()
+        ));
     }
 
     pub fn edge(&mut self, from: &str, to: &str) {

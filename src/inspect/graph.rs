@@ -25,7 +25,9 @@ fn definition(trace: &Trace, id: NodeId) -> String {
         Op::Uniform { stream } => format!("stream={stream}"),
         Op::View(View::Permute(order)) => format!("order={order:?}"),
         Op::View(View::Slice { axis, start, step }) => format!("axis={axis} start={start} step={step}"),
-        Op::Concat { axis } | Op::Cumsum { axis } | Op::Gather { axis } | Op::ScatterAdd { axis } => format!("axis={axis}"),
+        Op::Concat { axis } | Op::Cumsum { axis } | Op::Gather { axis } | Op::ScatterAdd { axis } => {
+            format!("axis={axis}")
+        }
         Op::Reduce { axes, .. } => format!("axes={axes:?}"),
         Op::Matmul(precision) => format!("{precision:?}").to_lowercase(),
         Op::View(View::Reshape | View::Broadcast) | Op::Iota | Op::Detach | Op::Cast => String::new(),
@@ -47,7 +49,10 @@ fn effects(trace: &Trace) -> impl Iterator<Item = (String, NodeId)> {
         };
         (format!("fail where %{}: {reason}", check.failed.index()), check.failed)
     });
-    let updates = trace.updates.iter().map(|&(number, id)| (format!("set {:?} = %{}", trace.variables[number].port.name, id.index()), id));
+    let updates = trace
+        .updates
+        .iter()
+        .map(|&(number, id)| (format!("set {:?} = %{}", trace.variables[number].port.name, id.index()), id));
     let outputs = trace.outputs.iter().map(|(port, id)| (format!("output {:?} = %{}", port.name, id.index()), *id));
     checks.chain(updates).chain(outputs)
 }

@@ -94,6 +94,10 @@ impl Dump {
 
     /// An origin on one line. Names are quoted and escaped, so they cannot break the layout.
     fn origin(self, origin: &Origin) -> String {
-        if self.source_lines { format!("{} at {}", origin.label(), origin.site.to_string().escape_debug()) } else { origin.label() }
+        if self.source_lines {
+            format!("{} at {}", origin.label(), origin.site.to_string().escape_debug())
+        } else {
+            origin.label()
+        }
     }
 }

@@ -13,7 +13,8 @@ use crate::graph::Op;
 const LISTED: usize = 12;
 
 fn summary(plan: &Plan) -> String {
-    let fused = plan.launches.iter().map(|launch| &launch.work).filter(|work| !matches!(work, Work::Upload | Work::Matmul(_)));
+    let fused =
+        plan.launches.iter().map(|launch| &launch.work).filter(|work| !matches!(work, Work::Upload | Work::Matmul(_)));
     let products = plan.launches.iter().filter(|launch| matches!(launch.work, Work::Matmul(_))).count();
     format!(
         "plan for {}: {} ops in {} launches, {} on the critical path\n\
@@ -44,15 +45,26 @@ fn headline(number: usize, launch: &Launch) -> String {
         Work::Cumsum { lanes, .. } => format!("cumsum {}", extent(*lanes)),
         Work::ScatterAdd(scatter) => format!("scatter_add {} into {}", extent(scatter.lanes), scatter.size),
         &Work::Matmul(Product { dtype, tf32, batch, m, n, k, .. }) => {
-            let (dtype, batch) = (if tf32 { "tf32".to_owned() } else { dtype.to_string() }, if batch > 1 { format!("{batch} of ") } else { String::new() });
+            let (dtype, batch) = (
+                if tf32 { "tf32".to_owned() } else { dtype.to_string() },
+                if batch > 1 { format!("{batch} of ") } else { String::new() },
+            );
             format!("matmul {dtype} {batch}{m} x {k} x {n}")
         }
         Work::Kernels { members, commits } => {
             let shape = match &members[..] {
                 [kernel] => format!("{} {}", kernel.template(), extent(kernel.lanes)),
-                _ => format!("{} maps of {} elements", members.len(), members.iter().map(|kernel| kernel.lanes.points()).sum::<usize>()),
+                _ => format!(
+                    "{} maps of {} elements",
+                    members.len(),
+                    members.iter().map(|kernel| kernel.lanes.points()).sum::<usize>()
+                ),
             };
-            format!("{}{shape}{}", if *commits { "commit " } else { "" }, if launch.checks.is_empty() { "" } else { ", with checks" })
+            format!(
+                "{}{shape}{}",
+                if *commits { "commit " } else { "" },
+                if launch.checks.is_empty() { "" } else { ", with checks" }
+            )
         }
     };
     format!("#{number} {work}")
@@ -133,7 +145,13 @@ pub(super) fn kernels(plan: &Plan) -> String {
         users.entry(&launch.work).or_default().push(format!("#{number}"));
     }
     let kernels = codegen::generate_all(plan).into_iter().map(|(work, source)| {
-        format!("\n// ---- launches {}: {} blocks of {} threads\n{}", users[work].join(", "), source.blocks, source.threads, source.code)
+        format!(
+            "\n// ---- launches {}: {} blocks of {} threads\n{}",
+            users[work].join(", "),
+            source.blocks,
+            source.threads,
+            source.code
+        )
     });
     codegen::PRELUDE.to_owned() + &kernels.collect::<String>()
 }

@@ -16,7 +16,11 @@ pub struct Embedding {
 impl Embedding {
     /// An `f32` table.
     pub fn new(name: impl AsRef<str>, rows: usize, width: usize) -> Self {
-        Self { parameters: Parameters::new(name.as_ref()), shape: [rows, width], weight: Init::Normal { mean: 0.0, std: 1.0 } }
+        Self {
+            parameters: Parameters::new(name.as_ref()),
+            shape: [rows, width],
+            weight: Init::Normal { mean: 0.0, std: 1.0 },
+        }
     }
 
     /// Sets the type of the table.

@@ -30,7 +30,12 @@ impl Parameters {
 
     /// Records `body` under the layer's name and the caller's line.
     #[track_caller]
-    pub fn record<'g>(&self, call: &'static str, graph: &'g Graph, body: impl FnOnce() -> Recorded<Tensor<'g>>) -> Tensor<'g> {
+    pub fn record<'g>(
+        &self,
+        call: &'static str,
+        graph: &'g Graph,
+        body: impl FnOnce() -> Recorded<Tensor<'g>>,
+    ) -> Tensor<'g> {
         graph.attempt_in_scope(&self.name, call, body).unwrap_or(Tensor::invalid(graph))
     }
 

@@ -23,7 +23,8 @@ impl<'g> Settings<'g> {
             let beta2 = hyper(graph, "the second beta", self.betas[1], 0.0..1.0)?;
             let eps = hyper(graph, "eps", self.eps, 0.0..)?;
             let decay = hyper(graph, "weight decay", self.weight_decay, 0.0..)?;
-            let (shrink, rest1, rest2, log1, log2) = (1.0 - lr * decay, 1.0 - beta1, 1.0 - beta2, beta1.log(), beta2.log());
+            let (shrink, rest1, rest2, log1, log2) =
+                (1.0 - lr * decay, 1.0 - beta1, 1.0 - beta2, beta1.log(), beta2.log());
             Update::each(&self.name, grads, |update| {
                 let (mut value, mut gradient) = (update.value, update.gradient);
                 match self.decoupled {

@@ -7,7 +7,12 @@ use crate::graph::{Grads, Graph, Init, Mistake, Recorded, Tensor, Term, Var};
 
 /// A hyperparameter as a single `f64`, so that terms such as `1 - beta` lose nothing. A literal
 /// must lie in `range`.
-pub(super) fn hyper<'g>(graph: &'g Graph, name: &str, term: Term<'g>, range: impl RangeBounds<f64> + std::fmt::Debug) -> Recorded<Tensor<'g>> {
+pub(super) fn hyper<'g>(
+    graph: &'g Graph,
+    name: &str,
+    term: Term<'g>,
+    range: impl RangeBounds<f64> + std::fmt::Debug,
+) -> Recorded<Tensor<'g>> {
     if let Some(value) = term.literal().filter(|value| !range.contains(value) || !value.is_finite()) {
         return Err(Mistake::argument(format!("{name} is {value}, outside {range:?}")));
     }
@@ -40,7 +45,8 @@ impl<'g> Update<'_, 'g> {
                 return Err(Mistake::shape(format!("a gradient of shape {dims:?} for {:?}", variable.name()), &found));
             }
             let dtype = variable.dtype().wide();
-            let update = Update { optimizer, variable, value: variable.get().cast(dtype), gradient: gradient.cast(dtype) };
+            let update =
+                Update { optimizer, variable, value: variable.get().cast(dtype), gradient: gradient.cast(dtype) };
             variable.set(rule(update).cast(variable.dtype()));
         }
         Ok(())
@@ -64,6 +70,11 @@ impl<'g> Update<'_, 'g> {
     }
 
     fn state(&self, part: &str, dtype: DType, shape: Vec<usize>) -> Var<'g> {
-        self.variable.graph().state(format!("{}.{}.{part}", self.optimizer, self.variable.name()), dtype, shape, Init::Zeros)
+        self.variable.graph().state(
+            format!("{}.{}.{part}", self.optimizer, self.variable.name()),
+            dtype,
+            shape,
+            Init::Zeros,
+        )
     }
 }

@@ -29,7 +29,8 @@ impl Interpreter {
                 Op::Scalar(number) => fed[&trace.scalars[number].name].clone(),
                 Op::Read(number) => self.variables[&trace.variables[number].port.name].clone(),
                 _ => {
-                    let operands: Vec<_> = dag.operands(id).iter().map(|&x| (&dag[x], values[x.index()].as_slice())).collect();
+                    let operands: Vec<_> =
+                        dag.operands(id).iter().map(|&x| (&dag[x], values[x.index()].as_slice())).collect();
                     super::evaluate(&dag[id], &operands)
                 }
             };
@@ -51,7 +52,9 @@ impl Interpreter {
         for variable in &trace.variables {
             let port = &variable.port;
             let first = match (&variable.init, variable.init.generate(port, seed)) {
-                (Init::CopyOf(source), _) => self.variables[source].iter().map(|value| value.cast(port.dtype)).collect(),
+                (Init::CopyOf(source), _) => {
+                    self.variables[source].iter().map(|value| value.cast(port.dtype)).collect()
+                }
                 (_, values) => values.expect("only a copy has no values of its own").values().collect(),
             };
             self.variables.entry(port.name.clone()).or_insert(first);

@@ -28,7 +28,8 @@ pub(crate) fn evaluate(node: &Node, operands: &[Argument<'_>]) -> Vec<Value> {
         Op::Literal(value) => each(&|_| *value),
         Op::Iota => each(&|i| Value::Int(i as i64)),
         Op::Uniform { stream } => each(&|i| {
-            let bits = random::bits(at(0, 0).int() as u64, at(1, 0).int() as u64, random::first_place(*stream) + i as u64);
+            let bits =
+                random::bits(at(0, 0).int() as u64, at(1, 0).int() as u64, random::first_place(*stream) + i as u64);
             Value::Float(random::fraction(bits, random::precision(node.dtype)))
         }),
         Op::Detach | Op::Cast => each(&|i| at(0, i)),
@@ -39,7 +40,9 @@ pub(crate) fn evaluate(node: &Node, operands: &[Argument<'_>]) -> Vec<Value> {
         Op::View(view) => each(&|i| at(0, viewed(view, &node.shape, &operands[0].0.shape, i))),
         Op::Concat { axis } => {
             let outer = Lanes::along(&node.shape, *axis).outer;
-            let rows = (0..outer).flat_map(|row| operands.iter().map(move |(_, part)| &part[row * part.len() / outer..][..part.len() / outer]));
+            let rows = (0..outer).flat_map(|row| {
+                operands.iter().map(move |(_, part)| &part[row * part.len() / outer..][..part.len() / outer])
+            });
             rows.flatten().copied().collect()
         }
         Op::Reduce { kind, axes } => {
@@ -103,7 +106,8 @@ fn indexed(near: &Node, far: &Node, (node, indices): Argument<'_>, axis: usize) 
 /// The position in a view's operand of the view's element at `position`.
 fn viewed(view: &View, result: &[usize], operand: &[usize], position: usize) -> usize {
     let strides = shape::strides(operand);
-    let coordinates = shape::strides(result).into_iter().zip(result).map(|(stride, size)| position / stride % size).enumerate();
+    let coordinates =
+        shape::strides(result).into_iter().zip(result).map(|(stride, size)| position / stride % size).enumerate();
     match view {
         View::Reshape => position,
         View::Permute(order) => coordinates.map(|(axis, i)| i * strides[order[axis]]).sum(),

@@ -47,7 +47,8 @@ impl Arena {
     pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Slot> {
         let size = len.max(1).next_multiple_of(ALIGNMENT);
         let mut chunks = self.chunks.lock();
-        let fitting = chunks.iter().find_map(|(key, chunk)| Some((key, chunk.free.iter().position(|gap| gap.len() >= size)?)));
+        let fitting =
+            chunks.iter().find_map(|(key, chunk)| Some((key, chunk.free.iter().position(|gap| gap.len() >= size)?)));
         let (key, gap) = match fitting {
             Some(found) => found,
             None => {
@@ -70,7 +71,11 @@ impl Arena {
     /// The addresses of each chunk.
     #[cfg(test)]
     pub fn addresses(&self) -> Vec<Range<usize>> {
-        self.chunks.lock().values().map(|chunk| chunk.memory.address()..chunk.memory.address() + chunk.memory.len()).collect()
+        self.chunks
+            .lock()
+            .values()
+            .map(|chunk| chunk.memory.address()..chunk.memory.address() + chunk.memory.len())
+            .collect()
     }
 }
 

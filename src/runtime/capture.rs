@@ -56,10 +56,11 @@ impl Engine {
 
         let _span = tracing::info_span!("bind", workspace = plan.workspace_bytes).entered();
         let mut builds = self.0.builds.lock();
-        let workspace = match builds.workspace.upgrade().filter(|known| Span::whole(known.clone()).len() >= plan.workspace_bytes) {
-            Some(known) => known,
-            None => Arc::new(allocator.allocate(Place::Device, plan.workspace_bytes)?),
-        };
+        let workspace =
+            match builds.workspace.upgrade().filter(|known| Span::whole(known.clone()).len() >= plan.workspace_bytes) {
+                Some(known) => known,
+                None => Arc::new(allocator.allocate(Place::Device, plan.workspace_bytes)?),
+            };
         let constants = allocator.device(plan.constant_bytes)?;
         for (offset, values) in &plan.constants {
             // SAFETY: the memory is new, so no launch knows it.
@@ -67,7 +68,8 @@ impl Engine {
         }
         let variables = self.variables_of(&plan.trace)?;
         let frames = (0..frame::depth(&plan)).map(|_| {
-            let (host, device) = (self.0.arena.allocate(plan.frame.host_bytes)?, allocator.device(plan.frame.device_bytes)?);
+            let (host, device) =
+                (self.0.arena.allocate(plan.frame.host_bytes)?, allocator.device(plan.frame.device_bytes)?);
             let bindings = Bindings {
                 workspace: Span::whole(workspace.clone()),
                 constants: constants.clone(),
@@ -89,7 +91,9 @@ impl Engine {
 
     /// The memory of each variable of `trace`. New ones are initialised, but not yet registered.
     fn variables_of(&self, trace: &Trace) -> Result<Vec<Stored>> {
-        let known: Result<Vec<_>> = self.queue().and_then(|queue| trace.variables.iter().map(|variable| queue.variables.matching(variable)).collect());
+        let known: Result<Vec<_>> = self
+            .queue()
+            .and_then(|queue| trace.variables.iter().map(|variable| queue.variables.matching(variable)).collect());
         let (mut variables, mut seed): (Vec<Stored>, Option<u64>) = (Vec::new(), None);
         for (variable, known) in trace.variables.iter().zip(known?) {
             if let Some(stored) = known {
@@ -99,7 +103,8 @@ impl Engine {
             // The device is asked first: if it has no room, the host should not fill up in vain.
             let (port, memory) = (variable.port.clone(), self.0.allocator.device(variable.port.bytes())?);
             let first = if let Init::CopyOf(name) = &variable.init {
-                let source = variables.iter().find(|stored| stored.port.name == *name).expect("a source is declared first");
+                let source =
+                    variables.iter().find(|stored| stored.port.name == *name).expect("a source is declared first");
                 let (bytes, dtype) = (self.fetch(&mut *self.queue()?, source)?, source.port.dtype);
                 HostTensor::collect(port.dtype, bytes.chunks_exact(dtype.size()).map(|bytes| Value::read(dtype, bytes)))
             } else {

@@ -4,9 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::{Arc, Once};
 
+use crate::backend::Backend;
 use crate::backend::cpu::Cpu;
 use crate::backend::cuda::{self, Cuda};
-use crate::backend::Backend;
 use crate::base::{Error, Result};
 use crate::compile::Target;
 
@@ -26,7 +26,9 @@ impl Device {
         static WARNED: Once = Once::new();
         match std::env::var_os("REFRAIN_DEVICE").filter(|name| !name.is_empty()) {
             Some(name) => name.to_string_lossy().parse().map_err(|error| match error {
-                Error::DeviceNotFound { name, reason } => Error::DeviceNotFound { name, reason: format!("{reason} (REFRAIN_DEVICE names it)") },
+                Error::DeviceNotFound { name, reason } => {
+                    Error::DeviceNotFound { name, reason: format!("{reason} (REFRAIN_DEVICE names it)") }
+                }
                 other => other,
             }),
             None => Ok(Self::cuda(0).unwrap_or_else(|error| {
@@ -54,7 +56,11 @@ impl Device {
     pub fn cuda(ordinal: usize) -> Result<Self> {
         let gpu = cuda::describe(ordinal)?;
         let target = Target::Sm(gpu.capability);
-        Ok(Self { ordinal: Some(ordinal), target, description: format!("{}, {target}, {} MiB", gpu.name, gpu.bytes >> 20) })
+        Ok(Self {
+            ordinal: Some(ordinal),
+            target,
+            description: format!("{}, {target}, {} MiB", gpu.name, gpu.bytes >> 20),
+        })
     }
 
     /// The number of GPUs that the driver lists, or why there is no driver.
@@ -89,7 +95,10 @@ impl FromStr for Device {
             ("cpu", _) => Ok(Self::cpu()),
             ("cuda", _) => Self::cuda(0),
             (_, Some(Ok(ordinal))) => Self::cuda(ordinal),
-            _ => Err(Error::DeviceNotFound { name: name.to_owned(), reason: "the names are cpu, cuda and cuda:<number>".to_owned() }),
+            _ => Err(Error::DeviceNotFound {
+                name: name.to_owned(),
+                reason: "the names are cpu, cuda and cuda:<number>".to_owned(),
+            }),
         }
     }
 }

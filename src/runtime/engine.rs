@@ -93,7 +93,11 @@ impl Engine {
 
     /// Checked before any lock is taken, since a fork copies locks that other threads hold.
     pub(super) fn ensure_same_process(&self) -> Result<()> {
-        if self.0.process.is_current() { Ok(()) } else { Err(Error::DeviceLost { reason: "the process has forked since the engine was made".to_owned() }) }
+        if self.0.process.is_current() {
+            Ok(())
+        } else {
+            Err(Error::DeviceLost { reason: "the process has forked since the engine was made".to_owned() })
+        }
     }
 
     pub(super) fn queue(&self) -> Result<MutexGuard<'_, Queue>> {

@@ -30,7 +30,13 @@ impl Engine {
             return Err(Error::SizeOverflow { what: "pinned".to_owned(), shape, at: Site::caller() });
         }
         let slot = self.0.arena.allocate(shape::count(&shape) * size_of::<T>())?;
-        Ok(Pinned { slot, shape, backend: self.0.allocator.backend.clone(), lent: AtomicBool::new(false), element: PhantomData })
+        Ok(Pinned {
+            slot,
+            shape,
+            backend: self.0.allocator.backend.clone(),
+            lent: AtomicBool::new(false),
+            element: PhantomData,
+        })
     }
 }
 

@@ -54,7 +54,16 @@ pub(super) struct Queue {
 
 impl Queue {
     pub fn new(backend: Arc<dyn Backend>, latch: Span, variables: Variables) -> Self {
-        Self { backend, latch, in_flight: VecDeque::new(), launched: 0, failure: None, losses: HashMap::new(), lost: None, variables }
+        Self {
+            backend,
+            latch,
+            in_flight: VecDeque::new(),
+            launched: 0,
+            failure: None,
+            losses: HashMap::new(),
+            lost: None,
+            variables,
+        }
     }
 
     pub fn add_step(&mut self, step: u64) {
@@ -81,13 +90,25 @@ impl Queue {
     ///
     /// # Safety
     /// The caller has filled the frame, and will not touch it until that launch is retired.
-    pub unsafe fn launch(&mut self, ring: &Arc<Ring>, frame: usize, after_uploads: bool, outcome: Arc<Outcome>) -> Result<u64> {
+    pub unsafe fn launch(
+        &mut self,
+        ring: &Arc<Ring>,
+        frame: usize,
+        after_uploads: bool,
+        outcome: Arc<Outcome>,
+    ) -> Result<u64> {
         // SAFETY: `&mut self` keeps other launches out, the caller keeps off the frame, and
         // variables are touched only when the queue is empty.
         let queued = unsafe { ring.frames[frame].executable.launch(after_uploads) };
         self.or_lose(queued)?;
         self.launched += 1;
-        self.in_flight.push_back(InFlight { number: self.launched, ring: ring.clone(), frame, outcome, thread: thread::current().id() });
+        self.in_flight.push_back(InFlight {
+            number: self.launched,
+            ring: ring.clone(),
+            frame,
+            outcome,
+            thread: thread::current().id(),
+        });
         Ok(self.launched)
     }
 

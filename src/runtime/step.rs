@@ -35,7 +35,8 @@ pub struct Step {
 impl Step {
     pub(super) fn new(engine: Engine, ring: Ring) -> Self {
         let (trace, layout) = (&ring.plan.trace, &ring.plan.frame);
-        let numbers = |ports: &[Port]| ports.iter().enumerate().map(|(number, port)| (port.name.clone(), number)).collect();
+        let numbers =
+            |ports: &[Port]| ports.iter().enumerate().map(|(number, port)| (port.name.clone(), number)).collect();
         let scalars_end = layout.scalars.iter().zip(&trace.scalars).map(|(offset, port)| offset + port.bytes()).max();
         Self {
             engine,
@@ -65,7 +66,10 @@ impl Step {
             let (what, reason) = (format!("scalar {name:?}"), format!("{value} does not fit {dtype}"));
             return Err(Error::InvalidArgument { what, reason, at: Site::caller() });
         };
-        value.write(dtype, &mut self.scalar_bytes[plan.frame.scalars[number] - plan.frame.upload.start..][..dtype.size()]);
+        value.write(
+            dtype,
+            &mut self.scalar_bytes[plan.frame.scalars[number] - plan.frame.upload.start..][..dtype.size()],
+        );
         self.is_set[number] = true;
         Ok(())
     }
@@ -86,7 +90,9 @@ impl Step {
     pub fn feed_pinned<T: Element>(&mut self, name: &str, buffer: &Pinned<T>) -> Result<()> {
         let number = self.begin_feed::<T>(name, buffer.shape())?;
         match self.ring.plan.frame.inputs[number] {
-            Delivery::Copied { device } if buffer.belongs_to(&self.engine) => self.upload(number, buffer.lend(), device),
+            Delivery::Copied { device } if buffer.belongs_to(&self.engine) => {
+                self.upload(number, buffer.lend(), device)
+            }
             _ => self.stage(number, bytes_of(buffer.as_slice())),
         }
     }
@@ -101,7 +107,9 @@ impl Step {
         queue.retire_finished()?;
         queue.report_to(self.ring.step)?;
         let plan = &self.ring.plan;
-        let missing = |given: &[bool], ports: &[Port]| given.iter().position(|given| !given).map(|number| ports[number].name.clone());
+        let missing = |given: &[bool], ports: &[Port]| {
+            given.iter().position(|given| !given).map(|number| ports[number].name.clone())
+        };
         if let Some(name) = missing(&self.is_fed, &plan.trace.inputs) {
             return Err(Error::InputNotSet { name });
         }

@@ -47,7 +47,13 @@ fn model(case: &Value, dtype: DType) -> Option<Box<dyn Layer>> {
         "mlp" => Box::new(Mlp::new(&serde_json::from_value::<Vec<usize>>(case["widths"].clone()).unwrap(), dtype)),
         "rnn" => Box::new(Rnn::new(size("vocab"), size("width"), dtype)),
         "gpt" => {
-            let sizes = Sizes { vocab: size("vocab"), width: size("width"), layers: size("layers"), heads: size("heads"), context: size("seq") };
+            let sizes = Sizes {
+                vocab: size("vocab"),
+                width: size("width"),
+                layers: size("layers"),
+                heads: size("heads"),
+                context: size("seq"),
+            };
             Box::new(Gpt::new(sizes, dtype))
         }
         _ => return None,
@@ -60,7 +66,11 @@ fn update<'g>(case: &Value, lr: Tensor<'g>, grads: Grads<'g>) {
     let (number, beta) = (|key: &str| rule[key].as_f64().unwrap_or(0.0), |i: usize| rule["betas"][i].as_f64().unwrap());
     let decay = number("weight_decay");
     match rule["kind"].as_str().unwrap() {
-        "sgd" => Sgd::new(lr).momentum(number("momentum")).nesterov(rule["nesterov"] == true).weight_decay(decay).apply(grads),
+        "sgd" => Sgd::new(lr)
+            .momentum(number("momentum"))
+            .nesterov(rule["nesterov"] == true)
+            .weight_decay(decay)
+            .apply(grads),
         "adam" => Adam::new(lr).betas(beta(0), beta(1)).eps(number("eps")).weight_decay(decay).apply(grads),
         "adamw" => AdamW::new(lr).betas(beta(0), beta(1)).eps(number("eps")).weight_decay(decay).apply(grads),
         other => panic!("unknown optimizer {other}"),
@@ -70,7 +80,9 @@ fn update<'g>(case: &Value, lr: Tensor<'g>, grads: Grads<'g>) {
 fn run<T: Real>(path: &Path, precision: Precision, tolerance: f64) {
     let name = path.file_stem().unwrap().to_string_lossy();
     let case: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
-    let Some(model) = model(&case, T::DTYPE) else { return crate::skip(&format!("{name}, whose model needs convolutions")) };
+    let Some(model) = model(&case, T::DTYPE) else {
+        return crate::skip(&format!("{name}, whose model needs convolutions"));
+    };
     let bytes = std::fs::read(path.with_extension("safetensors")).unwrap();
     let file = SafeTensors::deserialize(&bytes).unwrap();
     let reals = |values: &[f64]| values.iter().map(|&value| T::of(value)).collect::<Vec<_>>();
@@ -82,7 +94,8 @@ fn run<T: Real>(path: &Path, precision: Precision, tolerance: f64) {
     let record = |applies: bool| {
         let g = Graph::new();
         let input = |key, dtype| g.input(key, dtype, &file.tensor(key).unwrap().shape()[1..]);
-        let logits = g.with_precision(precision, || model.forward(input("x", if is_text { DType::I64 } else { T::DTYPE })));
+        let logits =
+            g.with_precision(precision, || model.forward(input("x", if is_text { DType::I64 } else { T::DTYPE })));
         let (loss, lr) = (logits.cross_entropy(input("y", DType::I64)), g.scalar("lr", DType::F32));
         g.output("loss", loss);
         let grads = loss.param_grads().map(|param, gradient| {
@@ -101,8 +114,10 @@ fn run<T: Real>(path: &Path, precision: Precision, tolerance: f64) {
         g
     };
     let engine = Engine::new(Device::best().unwrap()).unwrap();
-    let mut steps: Vec<_> = [true, false][..every.min(2)].iter().map(|&applies| engine.capture(&record(applies)).unwrap()).collect();
-    let keys = |prefix: &'static str| file.names().into_iter().filter_map(move |key| Some((key, key.strip_prefix(prefix)?)));
+    let mut steps: Vec<_> =
+        [true, false][..every.min(2)].iter().map(|&applies| engine.capture(&record(applies)).unwrap()).collect();
+    let keys =
+        |prefix: &'static str| file.names().into_iter().filter_map(move |key| Some((key, key.strip_prefix(prefix)?)));
     assert_eq!(keys("init/").count(), record(true).params("").len());
     keys("init/").for_each(|(key, param)| engine.write(param, &reals(&numbers(&file, key))).unwrap());
 

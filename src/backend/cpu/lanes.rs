@@ -83,10 +83,16 @@ fn zip<A: Copy, R>(to: &mut [R], left: &[A], right: &[A], op: impl Fn(A, A) -> R
 pub(super) fn compute<'a>(expr: &Expr, result: &mut Register, operand: impl Fn(usize) -> &'a Register, len: usize) {
     match *expr {
         Expr::Literal(value) => each_type!((result,), |to| to[0] = Number::from_value(value)),
-        Expr::Convert(_) => each_type!((result,), |to| each_type!((operand(0),), |from| map(&mut to[..len], from, Number::convert))),
+        Expr::Convert(_) => {
+            each_type!((result,), |to| each_type!((operand(0),), |from| map(&mut to[..len], from, Number::convert)))
+        }
         Expr::Narrow(dtype, _) => match (dtype, result, operand(0)) {
-            (DType::BF16, Register::F32(to), Register::F32(from)) => map(&mut to[..len], from, |x| bf16::from_f32(x).to_f32()),
-            (DType::F16, Register::F32(to), Register::F32(from)) => map(&mut to[..len], from, |x| f16::from_f32(x).to_f32()),
+            (DType::BF16, Register::F32(to), Register::F32(from)) => {
+                map(&mut to[..len], from, |x| bf16::from_f32(x).to_f32())
+            }
+            (DType::F16, Register::F32(to), Register::F32(from)) => {
+                map(&mut to[..len], from, |x| f16::from_f32(x).to_f32())
+            }
             (DType::I32, to, from) => map(&mut to.ints_mut()[..len], from.ints(), |x| (x as i32).into()),
             (_, to, from) => map(&mut to.ints_mut()[..len], from.ints(), |x| x & 0xff),
         },
@@ -96,7 +102,9 @@ pub(super) fn compute<'a>(expr: &Expr, result: &mut Register, operand: impl Fn(u
             floats => each_type!(F32 | F64: floats, |to, from| unary(op, &mut to[..len], from)),
         },
         Expr::Binary(op, ..) => match (result, operand(0), operand(1)) {
-            (Register::Bool(to), Register::Bool(a), Register::Bool(b)) if op == Binary::And => zip(&mut to[..len], a, b, |a, b| a & b),
+            (Register::Bool(to), Register::Bool(a), Register::Bool(b)) if op == Binary::And => {
+                zip(&mut to[..len], a, b, |a, b| a & b)
+            }
             (Register::Bool(to), Register::Bool(a), Register::Bool(b)) => zip(&mut to[..len], a, b, |a, b| a | b),
             (Register::I64(to), Register::I64(a), Register::I64(b)) => match op {
                 Binary::Add => zip(&mut to[..len], a, b, i64::wrapping_add),

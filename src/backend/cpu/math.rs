@@ -112,10 +112,17 @@ fn exp(x: f32) -> f32 {
     /// a hundred times slower, and every masked position of a softmax lands here.
     const UNDERFLOW: f32 = -104.0;
     let vanishes = x < UNDERFLOW;
-    let x = if vanishes { 0.0 } else if x > 89.0 { 89.0 } else { x };
+    let x = if vanishes {
+        0.0
+    } else if x > 89.0 {
+        89.0
+    } else {
+        x
+    };
     let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
     let (n, power) = (rounded - ROUNDER, rounded.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
-    let series = polynomial(x - n * LN_2_HIGH - n * LN_2_LOW, [5040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0].map(f32::recip));
+    let series =
+        polynomial(x - n * LN_2_HIGH - n * LN_2_LOW, [5040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0].map(f32::recip));
     // Two factors reach the subnormals and infinity, which one exponent could not.
     let two_to = |power: i32| f32::from_bits((power.wrapping_add(127) as u32) << 23);
     let value = series * two_to(power >> 1) * two_to(power - (power >> 1));
@@ -124,7 +131,8 @@ fn exp(x: f32) -> f32 {
 
 #[inline(always)]
 fn tanh(x: f32) -> f32 {
-    const SERIES: [f32; 7] = [21844.0 / 6081075.0, -1382.0 / 155925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
+    const SERIES: [f32; 7] =
+        [21844.0 / 6081075.0, -1382.0 / 155925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
     // Near 0 the closed form would cancel.
     let (near, far) = (x * polynomial(x * x, SERIES), (1.0 - 2.0 / (exp(2.0 * x.abs()) + 1.0)).copysign(x));
     if x.abs() < 0.45 { near } else { far }
@@ -139,7 +147,10 @@ mod tests {
             let spread = (0..=u32::MAX).step_by(4099).map(f32::from_bits);
             for x in spread.chain([f32::INFINITY, f32::NEG_INFINITY, -0.0]) {
                 let (got, want) = (fast(x), exact(x.into()) as f32);
-                assert!(got.to_bits().abs_diff(want.to_bits()) <= 3 || (got.is_nan() && want.is_nan()), "{x}: {got} != {want}");
+                assert!(
+                    got.to_bits().abs_diff(want.to_bits()) <= 3 || (got.is_nan() && want.is_nan()),
+                    "{x}: {got} != {want}"
+                );
             }
         }
     }

@@ -31,7 +31,10 @@ impl CpuProgram {
             let mut end = 0;
             let members = members.iter().map(|kernel| {
                 end += kernel.params.len();
-                (known.entry(kernel).or_insert_with(|| Arc::new(Routine::new(kernel))).clone(), end - kernel.params.len())
+                (
+                    known.entry(kernel).or_insert_with(|| Arc::new(Routine::new(kernel))).clone(),
+                    end - kernel.params.len(),
+                )
             });
             members.collect()
         });
@@ -46,7 +49,9 @@ impl CpuProgram {
         // that it needs, and what a launch writes overlaps nothing else that it reads.
         unsafe {
             match &self.plan.launches[number].work {
-                Work::Upload => std::ptr::copy_nonoverlapping(address(0) as *const u8, address(1) as *mut u8, args[0].bytes),
+                Work::Upload => {
+                    std::ptr::copy_nonoverlapping(address(0) as *const u8, address(1) as *mut u8, args[0].bytes)
+                }
                 Work::Report => std::ptr::copy_nonoverlapping(latch as *const u8, address(0) as *mut u8, STATUS_BYTES),
                 Work::Matmul(product) => whole::matmul(product, [0, 1, 2].map(address)),
                 Work::Cumsum { dtype, lanes } => whole::cumsum(*dtype, *lanes, [0, 1].map(address)),
@@ -54,7 +59,9 @@ impl CpuProgram {
                 Work::Kernels { commits, .. } => {
                     let latch: &Latch = &Mutex::new(&mut *(latch as *mut [u64; 2]));
                     if !(*commits && latch.lock()[0] != 0) {
-                        self.routines[number].par_iter().for_each(|(routine, first)| routine.run(&args[*first..], latch));
+                        self.routines[number]
+                            .par_iter()
+                            .for_each(|(routine, first)| routine.run(&args[*first..], latch));
                     }
                 }
             }

@@ -40,8 +40,16 @@ pub(super) enum Action {
     /// Repeats a value of this smaller reach.
     Spread(Reach),
     Position(Walk),
-    Load { param: usize, dtype: DType, walk: Walk },
-    Store { param: usize, dtype: DType, walk: Walk },
+    Load {
+        param: usize,
+        dtype: DType,
+        walk: Walk,
+    },
+    Store {
+        param: usize,
+        dtype: DType,
+        walk: Walk,
+    },
     Check,
 }
 
@@ -65,7 +73,8 @@ impl Routine {
         let lanes = kernel.lanes;
         let fewest = if lanes.inner == 1 { 1 } else { COLUMNS };
         let tile_points = (TILE / lanes.len).max(fewest).min(lanes.points());
-        let mut translator = Translator { kernel, results: Vec::new(), forms: HashMap::new(), prologue: Vec::new(), body: Vec::new() };
+        let mut translator =
+            Translator { kernel, results: Vec::new(), forms: HashMap::new(), prologue: Vec::new(), body: Vec::new() };
         (0..kernel.values.len()).for_each(|id| translator.value(id));
         kernel.effects.iter().for_each(|effect| translator.effect(effect));
 
@@ -90,7 +99,10 @@ impl Routine {
         for (place, instruction) in prologue.iter().chain(&body).enumerate() {
             instruction.operands.iter().for_each(|&result| last_reader[result] = place);
         }
-        prologue.iter().filter_map(|instruction| instruction.result).for_each(|result| last_reader[result] = usize::MAX);
+        prologue
+            .iter()
+            .filter_map(|instruction| instruction.result)
+            .for_each(|result| last_reader[result] = usize::MAX);
 
         let (mut assigned, mut free) = (vec![0; results.len()], HashMap::<_, Vec<usize>>::new());
         for (place, instruction) in prologue.iter_mut().chain(&mut body).enumerate() {
@@ -129,9 +141,11 @@ impl Translator<'_> {
         let value = &self.kernel.values[id];
         let action = match &value.expr {
             Expr::Position(index) => Action::Position(self.walk(index, value.reach, value.expr.operands())),
-            Expr::Load { param, index } => {
-                Action::Load { param: *param, dtype: self.stored_type(*param), walk: self.walk(index, value.reach, value.expr.operands()) }
-            }
+            Expr::Load { param, index } => Action::Load {
+                param: *param,
+                dtype: self.stored_type(*param),
+                walk: self.walk(index, value.reach, value.expr.operands()),
+            },
             other => Action::Compute(other.clone()),
         };
         let wanted = if matches!(value.expr, Expr::Reduce(..)) { Reach::Element } else { value.reach };
@@ -143,9 +157,11 @@ impl Translator<'_> {
         let reach = effect.reach();
         let action = match effect {
             Effect::Check { .. } => Action::Check,
-            Effect::Store { param, index, .. } => {
-                Action::Store { param: *param, dtype: self.stored_type(*param), walk: self.walk(index, reach, SmallVec::new()) }
-            }
+            Effect::Store { param, index, .. } => Action::Store {
+                param: *param,
+                dtype: self.stored_type(*param),
+                walk: self.walk(index, reach, SmallVec::new()),
+            },
         };
         let operands = effect.operands().into_iter().map(|operand| self.form(operand, reach)).collect();
         self.body.push(Instruction { action, reach, result: None, operands });
@@ -185,7 +201,13 @@ impl Translator<'_> {
             let (moves, jumps) = match atom {
                 Atom::Axis { .. } => (is_fast(atom).into(), 0),
                 Atom::Digit { of, divisor, size } => match (of.terms(), of.offset()) {
-                    ([(counter, 1)], 0) if is_fast(counter) => if *divisor == 1 { (1, *size) } else { (0, *divisor) },
+                    ([(counter, 1)], 0) if is_fast(counter) => {
+                        if *divisor == 1 {
+                            (1, *size)
+                        } else {
+                            (0, *divisor)
+                        }
+                    }
                     _ => (0, self.constant_for(of, fast, steady)),
                 },
                 Atom::Value { value, .. } => (0, self.steady_for(*value, fast, steady)),
@@ -209,7 +231,10 @@ impl Translator<'_> {
         let period = match expr.index() {
             Some(index) => self.constant_for(index, fast, steady),
             None if matches!(expr, Expr::Reduce(..)) => (fast == POINT).into(),
-            None => expr.operands().into_iter().fold(0, |period, operand| gcd(period, self.steady_for(operand, fast, steady))),
+            None => expr
+                .operands()
+                .into_iter()
+                .fold(0, |period, operand| gcd(period, self.steady_for(operand, fast, steady))),
         };
         steady.insert(id, period);
         period

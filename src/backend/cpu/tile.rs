@@ -33,11 +33,19 @@ impl Routine {
     /// writes, during the call.
     pub unsafe fn run(&self, args: &[Argument], latch: &Latch<'_>) {
         let tiles = self.lanes.points().div_ceil(self.tile_points);
-        let shares = (self.lanes.elements() * self.body.len() / PARALLEL_WORK).clamp(1, tiles.min(2 * rayon::current_num_threads()));
+        let shares = (self.lanes.elements() * self.body.len() / PARALLEL_WORK)
+            .clamp(1, tiles.min(2 * rayon::current_num_threads()));
         (0..shares).into_par_iter().for_each(|share| {
             let registers = self.registers.iter().map(|&(dtype, len)| Register::new(dtype, len)).collect();
             let tiles = tiles * share / shares..tiles * (share + 1) / shares;
-            pulp::Arch::new().dispatch(Share { routine: self, args, latch, registers, tiles, points: 0..self.tile_points });
+            pulp::Arch::new().dispatch(Share {
+                routine: self,
+                args,
+                latch,
+                registers,
+                tiles,
+                points: 0..self.tile_points,
+            });
         });
     }
 }
@@ -74,7 +82,8 @@ impl pulp::WithSimd for Share<'_, '_> {
 impl Share<'_, '_> {
     #[inline(always)]
     fn execute(&mut self, instruction: &Instruction) {
-        let mut result = instruction.result.map(|register| std::mem::take(&mut self.registers[register])).unwrap_or_default();
+        let mut result =
+            instruction.result.map(|register| std::mem::take(&mut self.registers[register])).unwrap_or_default();
         let (lanes, points) = (self.routine.lanes, self.points.len());
         let len = self.routine.len_of(instruction.reach, points);
         let operand = |position: usize| &self.registers[instruction.operands[position]];
@@ -163,7 +172,12 @@ impl Share<'_, '_> {
     }
 
     #[inline(always)]
-    fn load<M: Copy, R: Copy>(&self, (instruction, buffer, walk): (&Instruction, Argument, &Walk), to: &mut [R], widen: impl Fn(M) -> R) {
+    fn load<M: Copy, R: Copy>(
+        &self,
+        (instruction, buffer, walk): (&Instruction, Argument, &Walk),
+        to: &mut [R],
+        widen: impl Fn(M) -> R,
+    ) {
         for (run, first) in self.runs(instruction, walk) {
             let (start, to) = (checked_run::<M>(buffer, first, walk.stride, run.len()), &mut to[run]);
             // SAFETY: both ends of the run lie in the argument, which `Routine::run` may read.
@@ -185,7 +199,12 @@ impl Share<'_, '_> {
     }
 
     #[inline(always)]
-    fn store<M: Copy, R: Copy>(&self, (instruction, buffer, walk): (&Instruction, Argument, &Walk), from: &[R], narrow: impl Fn(R) -> M) {
+    fn store<M: Copy, R: Copy>(
+        &self,
+        (instruction, buffer, walk): (&Instruction, Argument, &Walk),
+        from: &[R],
+        narrow: impl Fn(R) -> M,
+    ) {
         for (run, first) in self.runs(instruction, walk) {
             let (start, from) = (checked_run::<M>(buffer, first, walk.stride, run.len()), &from[run]);
             // SAFETY: both ends of the run lie in the argument, and no other tile has these positions.
@@ -206,7 +225,10 @@ impl Share<'_, '_> {
 #[inline(always)]
 fn checked_run<M>(buffer: Argument, first: i64, stride: i64, len: usize) -> *mut M {
     let inside = 0..(buffer.bytes / size_of::<M>()) as i64;
-    assert!(inside.contains(&first) && inside.contains(&(first + (len as i64 - 1) * stride)), "a kernel stays inside its arguments");
+    assert!(
+        inside.contains(&first) && inside.contains(&(first + (len as i64 - 1) * stride)),
+        "a kernel stays inside its arguments"
+    );
     (buffer.value as usize as *mut M).wrapping_add(first as usize)
 }
 

@@ -30,7 +30,8 @@ macro_rules! typed {
 pub(super) unsafe fn matmul(product: &Product, addresses: [usize; 3]) {
     unsafe fn run<T: Number>(&Product { batch, m, n, k, left, right, .. }: &Product, [a, b, c]: [usize; 3]) {
         // Columns first, as `gemm` takes them.
-        let strides = |matrix: Matrix| if matrix.column_major { (matrix.pitch as isize, 1) } else { (1, matrix.pitch as isize) };
+        let strides =
+            |matrix: Matrix| if matrix.column_major { (matrix.pitch as isize, 1) } else { (1, matrix.pitch as isize) };
         let ((a_across, a_down), (b_across, b_down)) = (strides(left), strides(right));
         let threads = if batch >= rayon::current_num_threads() { Parallelism::None } else { Parallelism::Rayon(0) };
         (0..batch).into_par_iter().for_each(|i| {
@@ -39,7 +40,10 @@ pub(super) unsafe fn matmul(product: &Product, addresses: [usize; 3]) {
             unsafe {
                 let (a, b) = ((a as *const T).add(i * left.batch_stride), (b as *const T).add(i * right.batch_stride));
                 let (c, zero, one) = ((c as *mut T).add(i * m * n), T::from_i64(0), T::from_i64(1));
-                gemm::gemm(m, n, k, c, 1, n as isize, false, a, a_across, a_down, b, b_across, b_down, zero, one, false, false, false, threads);
+                gemm::gemm(
+                    m, n, k, c, 1, n as isize, false, a, a_across, a_down, b, b_across, b_down, zero, one, false,
+                    false, false, threads,
+                );
             }
         });
     }
@@ -52,7 +56,9 @@ pub(super) unsafe fn matmul(product: &Product, addresses: [usize; 3]) {
 pub(super) unsafe fn cumsum(dtype: DType, lanes: Lanes, addresses: [usize; 2]) {
     unsafe fn run<T: Number>(lanes: Lanes, [from, to]: [usize; 2]) {
         // SAFETY: both hold the elements of `lanes`, and do not overlap.
-        let (from, to) = unsafe { (from_raw_parts(from as *const T, lanes.elements()), from_raw_parts_mut(to as *mut T, lanes.elements())) };
+        let (from, to) = unsafe {
+            (from_raw_parts(from as *const T, lanes.elements()), from_raw_parts_mut(to as *mut T, lanes.elements()))
+        };
         to.copy_from_slice(from);
         for block in to.chunks_exact_mut(lanes.len * lanes.inner) {
             for i in lanes.inner..block.len() {

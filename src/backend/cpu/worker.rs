@@ -85,10 +85,12 @@ impl Worker {
 fn shared_pool() -> Result<Arc<ThreadPool>> {
     static POOL: Mutex<Option<(Process, Weak<ThreadPool>)>> = Mutex::new(None);
     let mut known = POOL.lock();
-    if let Some(pool) = known.as_ref().filter(|(process, _)| process.is_current()).and_then(|(_, pool)| pool.upgrade()) {
+    if let Some(pool) = known.as_ref().filter(|(process, _)| process.is_current()).and_then(|(_, pool)| pool.upgrade())
+    {
         return Ok(pool);
     }
-    let pool = Arc::new(ThreadPoolBuilder::new().thread_name(|i| format!("refrain-cpu-{i}")).build().map_err(no_thread)?);
+    let pool =
+        Arc::new(ThreadPoolBuilder::new().thread_name(|i| format!("refrain-cpu-{i}")).build().map_err(no_thread)?);
     *known = Some((Process::current(), Arc::downgrade(&pool)));
     Ok(pool)
 }

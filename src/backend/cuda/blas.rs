@@ -42,7 +42,11 @@ functions!(Functions {
 });
 
 fn check(status: c_int, call: &str) -> Result<()> {
-    if status == 0 { Ok(()) } else { Err(Error::Backend { call: format!("cuBLASLt: {call}"), reason: format!("status {status}") }) }
+    if status == 0 {
+        Ok(())
+    } else {
+        Err(Error::Backend { call: format!("cuBLASLt: {call}"), reason: format!("status {status}") })
+    }
 }
 
 /// The library, with a handle for one context. Like the context, it lives as long as the process.
@@ -53,18 +57,23 @@ pub(super) struct Blas {
 
 impl Blas {
     pub fn get(context: &'static Context) -> Result<&'static Self> {
-        const WANTED: Wanted = Wanted { stem: "libcublasLt", companion: None, pip: "nvidia-cublas", conda: "libcublas" };
+        const WANTED: Wanted =
+            Wanted { stem: "libcublasLt", companion: None, pip: "nvidia-cublas", conda: "libcublas" };
         static LOADED: Mutex<BTreeMap<usize, &Blas>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock();
         if let Some(blas) = loaded.get(&(context.raw() as usize)) {
             return Ok(blas);
         }
-        let functions = WANTED.open(context.driver.major, |name| std::env::var_os(name), |library| {
-            let functions = Functions::load(library)?;
-            // SAFETY: it takes nothing.
-            let number = unsafe { (functions.cublasLtGetVersion)() } as u32;
-            Ok((functions, Version { major: number / 10_000, minor: number / 100 % 100 }))
-        })?;
+        let functions = WANTED.open(
+            context.driver.major,
+            |name| std::env::var_os(name),
+            |library| {
+                let functions = Functions::load(library)?;
+                // SAFETY: it takes nothing.
+                let number = unsafe { (functions.cublasLtGetVersion)() } as u32;
+                Ok((functions, Version { major: number / 10_000, minor: number / 100 % 100 }))
+            },
+        )?;
         let (_exclusive, mut handle) = (context.exclusive()?, null_mut());
         // SAFETY: it writes one handle, which is never destroyed.
         check(unsafe { (functions.cublasLtCreate)(&mut handle) }, "creating a handle")?;
@@ -139,7 +148,10 @@ impl Gemm {
     /// cuBLASLt is column-major, so it is asked for the transposed result: right times left.
     pub fn plan(blas: &'static Blas, problem: Problem) -> Result<Self> {
         let (f, Product { dtype, tf32, batch, m, n, k, left, right }) = (&blas.functions, problem.product);
-        let unsupported = |why: &str| Error::Backend { call: format!("cuBLASLt: {batch} {dtype} products of {m} x {k} x {n}"), reason: why.to_owned() };
+        let unsupported = |why: &str| Error::Backend {
+            call: format!("cuBLASLt: {batch} {dtype} products of {m} x {k} x {n}"),
+            reason: why.to_owned(),
+        };
         let batches = i32::try_from(batch).map_err(|_| unsupported("it takes fewer than 2^31 at once"))?;
         let (data, compute, scale) = match dtype {
             DType::F64 => (Data::CUDA_R_64F, Compute::CUBLAS_COMPUTE_64F, Data::CUDA_R_64F),
@@ -151,10 +163,15 @@ impl Gemm {
         let layout = |matrix: Matrix, rows: usize, columns: usize| {
             let (fast, slow) = if matrix.column_major { (rows, columns) } else { (columns, rows) };
             // SAFETY: it writes one handle.
-            let create = |raw| unsafe { (f.cublasLtMatrixLayoutCreate)(raw, data, fast as u64, slow as u64, matrix.pitch as i64) };
+            let create = |raw| unsafe {
+                (f.cublasLtMatrixLayoutCreate)(raw, data, fast as u64, slow as u64, matrix.pitch as i64)
+            };
             Descriptor::new(create, f.cublasLtMatrixLayoutSetAttribute, f.cublasLtMatrixLayoutDestroy)?
                 .with(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT as u32, batches)?
-                .with(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET as u32, if batch > 1 { matrix.batch_stride as i64 } else { 0 })
+                .with(
+                    CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET as u32,
+                    if batch > 1 { matrix.batch_stride as i64 } else { 0 },
+                )
         };
         let result = Matrix { column_major: false, pitch: n, batch_stride: m * n };
         let layouts = [layout(right, k, n)?, layout(left, m, k)?, layout(result, m, n)?];
@@ -168,17 +185,34 @@ impl Gemm {
         let [of_left, of_right, of_result] = problem.alignments;
         // SAFETY: it writes one handle.
         let create = |raw| unsafe { (f.cublasLtMatmulPreferenceCreate)(raw) };
-        let preference = Descriptor::new(create, f.cublasLtMatmulPreferenceSetAttribute, f.cublasLtMatmulPreferenceDestroy)?
-            .with(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES as u32, problem.scratch as u64)?
-            .with(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK as u32, sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32)?
-            .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES as u32, of_right)?
-            .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES as u32, of_left)?
-            .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES as u32, of_result)?
-            .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES as u32, of_result)?;
+        let preference =
+            Descriptor::new(create, f.cublasLtMatmulPreferenceSetAttribute, f.cublasLtMatmulPreferenceDestroy)?
+                .with(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES as u32, problem.scratch as u64)?
+                .with(
+                    CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK as u32,
+                    sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32,
+                )?
+                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES as u32, of_right)?
+                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES as u32, of_left)?
+                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES as u32, of_result)?
+                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES as u32, of_result)?;
 
         let ([a, b, c], mut best, mut found) = (layouts.each_ref().map(Descriptor::raw), MaybeUninit::zeroed(), 0);
         // SAFETY: the descriptors are alive, and there is room for the one result that is asked for.
-        let status = unsafe { (f.cublasLtMatmulAlgoGetHeuristic)(blas.handle as Raw, operation.raw(), a, b, c, c, preference.raw(), 1, best.as_mut_ptr(), &mut found) };
+        let status = unsafe {
+            (f.cublasLtMatmulAlgoGetHeuristic)(
+                blas.handle as Raw,
+                operation.raw(),
+                a,
+                b,
+                c,
+                c,
+                preference.raw(),
+                1,
+                best.as_mut_ptr(),
+                &mut found,
+            )
+        };
         if status != 0 || found == 0 {
             return Err(unsupported(&format!("it has no algorithm for them (status {status})")));
         }
@@ -191,13 +225,38 @@ impl Gemm {
     /// # Safety
     /// `args` are those of a launch with this problem, and stay allocated while it may run.
     pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
-        let ([left, right, result, scratch], [a, b, c]) = ([0, 1, 2, 3].map(|i| args[i] as Raw), self.layouts.each_ref().map(Descriptor::raw));
+        let ([left, right, result, scratch], [a, b, c]) =
+            ([0, 1, 2, 3].map(|i| args[i] as Raw), self.layouts.each_ref().map(Descriptor::raw));
         let (double, single) = ([1.0_f64, 0.0], [1.0_f32, 0.0]);
-        let scale = |i: usize| if self.problem.product.dtype == DType::F64 { (&raw const double[i]).cast() } else { (&raw const single[i]).cast() };
-        let (matmul, handle, operation) = (self.blas.functions.cublasLtMatmul, self.blas.handle as Raw, self.operation.raw());
+        let scale = |i: usize| {
+            if self.problem.product.dtype == DType::F64 {
+                (&raw const double[i]).cast()
+            } else {
+                (&raw const single[i]).cast()
+            }
+        };
+        let (matmul, handle, operation) =
+            (self.blas.functions.cublasLtMatmul, self.blas.handle as Raw, self.operation.raw());
         // SAFETY: the scales are read during the call, and the caller vouches for the matrices.
         let status = unsafe {
-            matmul(handle, operation, scale(0), right, a, left, b, scale(1), result, c, result, c, &self.algorithm, scratch, self.problem.scratch, stream.raw().cast())
+            matmul(
+                handle,
+                operation,
+                scale(0),
+                right,
+                a,
+                left,
+                b,
+                scale(1),
+                result,
+                c,
+                result,
+                c,
+                &self.algorithm,
+                scratch,
+                self.problem.scratch,
+                stream.raw().cast(),
+            )
         };
         check(status, "launching a product")
     }

@@ -56,7 +56,8 @@ impl Cache {
 fn prune(directory: &Path, limit: u64) {
     let paths = directory.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
     let ours = paths.filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
-    let mut entries: Vec<_> = ours.filter_map(|path| path.metadata().ok().map(|file| (file.modified().ok(), file.len(), path))).collect();
+    let mut entries: Vec<_> =
+        ours.filter_map(|path| path.metadata().ok().map(|file| (file.modified().ok(), file.len(), path))).collect();
     let mut total: u64 = entries.iter().map(|(_, bytes, _)| bytes).sum();
     if total <= limit {
         return;

@@ -132,7 +132,13 @@ impl Context {
         let (Description { device, capability, .. }, mut raw) = (describe(ordinal)?, std::ptr::null_mut());
         // SAFETY: it writes one handle, which is never released.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, device))? };
-        let context = Self { raw: raw as usize, capability, driver: start()?, process: Process::current(), exclusive: Mutex::new(()) };
+        let context = Self {
+            raw: raw as usize,
+            capability,
+            driver: start()?,
+            process: Process::current(),
+            exclusive: Mutex::new(()),
+        };
         Ok(contexts.entry(ordinal).or_insert(Box::leak(Box::new(context))))
     }
 

@@ -43,7 +43,8 @@ impl CudaExecutable {
             // For each launch, the nodes that end it.
             let mut ends: Vec<Vec<Node>> = Vec::with_capacity(launches.len());
             for (number, launch) in launches.iter().enumerate() {
-                let (args, after): (_, Vec<_>) = (args(number), launch.after.iter().flat_map(|&before| ends[before].clone()).collect());
+                let (args, after): (_, Vec<_>) =
+                    (args(number), launch.after.iter().flat_map(|&before| ends[before].clone()).collect());
                 // SAFETY: the code was made for this launch, and `Self` owns it and the memory.
                 ends.push(unsafe {
                     match &program.code[number] {
@@ -71,7 +72,19 @@ impl CudaExecutable {
                 Code::Gemm(gemm) => gemm.launch(args, queue),
                 Code::Kernel(kernel) => {
                     let mut pointers = [args.as_ptr().cast_mut().cast()];
-                    call!(cuLaunchKernel(kernel.raw(), kernel.blocks, 1, 1, kernel.threads, 1, 1, 0, queue.raw(), pointers.as_mut_ptr(), null_mut()))
+                    call!(cuLaunchKernel(
+                        kernel.raw(),
+                        kernel.blocks,
+                        1,
+                        1,
+                        kernel.threads,
+                        1,
+                        1,
+                        0,
+                        queue.raw(),
+                        pointers.as_mut_ptr(),
+                        null_mut()
+                    ))
                 }
             }
         }

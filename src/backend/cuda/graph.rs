@@ -52,10 +52,20 @@ impl CudaGraph {
     /// # Safety
     /// `from` is pinned and `to` is device memory, each of `bytes`, for this graph's lifetime.
     pub unsafe fn add_upload(&mut self, from: u64, to: u64, bytes: usize, after: &[Node]) -> Result<Node> {
-        let params = sys::CUDA_MEMCPY3D { srcHost: from as *const _, dstDevice: to, WidthInBytes: bytes, ..no_upload() };
+        let params =
+            sys::CUDA_MEMCPY3D { srcHost: from as *const _, dstDevice: to, WidthInBytes: bytes, ..no_upload() };
         let mut node = null_mut();
         // SAFETY: the caller vouches for both addresses.
-        unsafe { call!(cuGraphAddMemcpyNode(&mut node, self.handle.raw(), list(after), after.len(), &params, self.context.raw()))? };
+        unsafe {
+            call!(cuGraphAddMemcpyNode(
+                &mut node,
+                self.handle.raw(),
+                list(after),
+                after.len(),
+                &params,
+                self.context.raw()
+            ))?
+        };
         Ok(node)
     }
 
@@ -71,9 +81,24 @@ impl CudaGraph {
         // SAFETY: the capture is ended on every path, and the list of its last nodes is copied
         // before the next call on the stream.
         unsafe {
-            call!(cuStreamBeginCaptureToGraph(stream.raw(), self.handle.raw(), list(after), null(), after.len(), mode))?;
+            call!(cuStreamBeginCaptureToGraph(
+                stream.raw(),
+                self.handle.raw(),
+                list(after),
+                null(),
+                after.len(),
+                mode
+            ))?;
             let nodes = gemm.launch(args, stream).and_then(|()| {
-                call!(cuStreamGetCaptureInfo_v3(stream.raw(), &mut status, null_mut(), null_mut(), &mut last, null_mut(), &mut count))?;
+                call!(cuStreamGetCaptureInfo_v3(
+                    stream.raw(),
+                    &mut status,
+                    null_mut(),
+                    null_mut(),
+                    &mut last,
+                    null_mut(),
+                    &mut count
+                ))?;
                 Ok((0..count).map(|i| *last.add(i)).collect())
             });
             call!(cuStreamEndCapture(stream.raw(), &mut null_mut())).and(nodes)

@@ -110,7 +110,12 @@ pub(super) struct Function {
 impl Function {
     /// # Safety
     /// `cubin` is a whole cubin, as NVRTC made it.
-    pub unsafe fn load(context: &'static Context, cubin: &[u8], name: &str, [blocks, threads]: [u32; 2]) -> Result<Self> {
+    pub unsafe fn load(
+        context: &'static Context,
+        cubin: &[u8],
+        name: &str,
+        [blocks, threads]: [u32; 2],
+    ) -> Result<Self> {
         let (name, mut raw) = (CString::new(name).expect("generated names are plain"), null_mut());
         // SAFETY: the driver copies the image, and the function lives as long as its module.
         unsafe {

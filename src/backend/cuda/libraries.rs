@@ -73,15 +73,20 @@ impl Wanted {
         for directory in directories(&variable) {
             let files = match &directory {
                 Some(directory) => files_named(directory, self.stem),
-                None => [".13", ".12", "", ".14", ".11"].iter().map(|end| format!("{}.so{end}", self.stem).into()).collect(),
+                None => {
+                    [".13", ".12", "", ".14", ".11"].iter().map(|end| format!("{}.so{end}", self.stem).into()).collect()
+                }
             };
             if let (Some(directory), []) = (&directory, &files[..]) {
                 tried.push(format!("{}: not there", directory.display()));
             }
             for file in files {
-                let companions = directory.iter().zip(self.companion).flat_map(|(directory, stem)| files_named(directory, stem));
+                let companions =
+                    directory.iter().zip(self.companion).flat_map(|(directory, stem)| files_named(directory, stem));
                 // SAFETY: loading runs the initialisers of a library that the user installed for this.
-                let (companions, library) = unsafe { (companions.flat_map(|file| Library::new(file)).collect::<Vec<_>>(), Library::new(&file)) };
+                let (companions, library) = unsafe {
+                    (companions.flat_map(|file| Library::new(file)).collect::<Vec<_>>(), Library::new(&file))
+                };
                 match library.map_err(|error| reason(&error)).and_then(&accept) {
                     Ok((loaded, version)) if version >= OLDEST && version.major <= major => {
                         tracing::debug!(file = %file.display(), %version, "loaded");
@@ -94,7 +99,10 @@ impl Wanted {
             }
         }
         let pip = if major == 12 { format!("{}-cu12", self.pip) } else { format!("'{}=={major}.*'", self.pip) };
-        let install = format!("install it with `pip install {pip}` or `conda install -c conda-forge {}`, or set CUDA_HOME", self.conda);
+        let install = format!(
+            "install it with `pip install {pip}` or `conda install -c conda-forge {}`, or set CUDA_HOME",
+            self.conda
+        );
         Err(match mismatch {
             Some((file, version)) => Error::VersionMismatch {
                 library: file.display().to_string(),
@@ -123,13 +131,24 @@ fn directories(variable: &impl Fn(&str) -> Option<OsString>) -> Vec<Option<PathB
 
     // Each Python keeps pip's packages under its prefix, which is the parent of its `bin`.
     let path = variable("PATH").unwrap_or_default();
-    let on_path = std::env::split_paths(&path).filter(|bin| bin.is_absolute()).filter_map(|bin| bin.parent().map(Path::to_owned));
-    let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(set).chain(on_path).chain(set("HOME").map(|home| home.join(".local")));
+    let on_path =
+        std::env::split_paths(&path).filter(|bin| bin.is_absolute()).filter_map(|bin| bin.parent().map(Path::to_owned));
+    let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX"]
+        .into_iter()
+        .filter_map(set)
+        .chain(on_path)
+        .chain(set("HOME").map(|home| home.join(".local")));
     let pythons = prefixes.flat_map(|prefix| entries(&prefix.join("lib"), "python"));
     let sites = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|site| python.join(site)));
     let python_path = variable("PYTHONPATH").unwrap_or_default();
     let sites = std::env::split_paths(&python_path).filter(|site| site.is_absolute()).chain(sites);
-    found.extend(sites.flat_map(|site| entries(&site.join("nvidia"), "")).map(|package| package.join("lib")).filter(|lib| lib.is_dir()).map(Some));
+    found.extend(
+        sites
+            .flat_map(|site| entries(&site.join("nvidia"), ""))
+            .map(|package| package.join("lib"))
+            .filter(|lib| lib.is_dir())
+            .map(Some),
+    );
     found.extend(toolkit("/usr/local/cuda".into()));
 
     let mut seen = std::collections::HashSet::new();
@@ -140,7 +159,8 @@ fn directories(variable: &impl Fn(&str) -> Option<OsString>) -> Vec<Option<PathB
 /// The entries of a directory whose names start with `prefix`, newest version first.
 fn entries(directory: &Path, prefix: &str) -> Vec<PathBuf> {
     let all = directory.read_dir().into_iter().flatten().flatten();
-    let mut found: Vec<_> = all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|entry| entry.path()).collect();
+    let mut found: Vec<_> =
+        all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|entry| entry.path()).collect();
     found.sort_by(|a, b| b.cmp(a));
     found
 }
@@ -166,12 +186,16 @@ mod tests {
 
     fn open(variable: &str, value: &Path, driver: u32) -> Result<String> {
         functions!(Mock { version() -> u32; });
-        WANTED.open(driver, |name| (name == variable).then(|| value.into()), |library| {
-            // SAFETY: the mock's function takes nothing.
-            let number = Mock::load(library).map(|mock| unsafe { (mock.version)() })?;
-            let version = Version { major: number / 100, minor: number % 100 };
-            Ok((version.to_string(), version))
-        })
+        WANTED.open(
+            driver,
+            |name| (name == variable).then(|| value.into()),
+            |library| {
+                // SAFETY: the mock's function takes nothing.
+                let number = Mock::load(library).map(|mock| unsafe { (mock.version)() })?;
+                let version = Version { major: number / 100, minor: number % 100 };
+                Ok((version.to_string(), version))
+            },
+        )
     }
 
     #[test]
@@ -192,7 +216,9 @@ mod tests {
     fn a_version_that_the_driver_cannot_run_is_passed_over_or_named() {
         let root = tempfile::tempdir().unwrap();
         install(root.path(), "lib/librefrain_mock.so.13", 13, 1);
-        assert!(matches!(open("CUDA_HOME", root.path(), 12), Err(Error::VersionMismatch { found, .. }) if found == "13.1"));
+        assert!(
+            matches!(open("CUDA_HOME", root.path(), 12), Err(Error::VersionMismatch { found, .. }) if found == "13.1")
+        );
         install(root.path(), "lib/librefrain_mock.so.12", 12, 4);
         assert_eq!(open("CUDA_HOME", root.path(), 12).unwrap(), "12.4");
         assert_eq!(open("CUDA_HOME", root.path(), 13).unwrap(), "13.1");
@@ -205,7 +231,12 @@ mod tests {
         std::fs::write(root.path().join("lib/librefrain_mock.so.13"), "not a library").unwrap();
         let error = open("CUDA_HOME", root.path(), 13).unwrap_err();
         assert!(matches!(error, Error::LibraryNotFound { .. }));
-        for part in ["pip install 'nvidia-mock==13.*'", "lib64: not there", "lib/librefrain_mock.so.13: ", "librefrain_mock.so.12: "] {
+        for part in [
+            "pip install 'nvidia-mock==13.*'",
+            "lib64: not there",
+            "lib/librefrain_mock.so.13: ",
+            "librefrain_mock.so.12: ",
+        ] {
             assert!(error.to_string().contains(part), "{part} is not in {error}");
         }
     }

@@ -16,8 +16,8 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-pub(crate) use self::driver::{describe, device_count};
 use self::driver::{Context, call};
+pub(crate) use self::driver::{describe, device_count};
 use self::handles::Stream;
 pub(crate) use self::nvrtc::cross_compile;
 use self::program::CudaProgram;
@@ -82,21 +82,42 @@ impl Backend for Cuda {
     unsafe fn write(&self, to: &Span, bytes: &[u8]) -> Result<()> {
         self.0.context.bind()?;
         // SAFETY: `to` has room for `bytes`, which outlive the wait below.
-        unsafe { call!(cuMemcpyHtoDAsync_v2(to.address() as u64, bytes.as_ptr().cast(), bytes.len(), self.0.transfers.raw()))? };
+        unsafe {
+            call!(cuMemcpyHtoDAsync_v2(
+                to.address() as u64,
+                bytes.as_ptr().cast(),
+                bytes.len(),
+                self.0.transfers.raw()
+            ))?
+        };
         self.0.transfers.wait()
     }
 
     unsafe fn read(&self, from: &Span, bytes: &mut [u8]) -> Result<()> {
         self.0.context.bind()?;
         // SAFETY: `from` holds as many bytes as `bytes`, which outlive the wait below.
-        unsafe { call!(cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), from.address() as u64, bytes.len(), self.0.transfers.raw()))? };
+        unsafe {
+            call!(cuMemcpyDtoHAsync_v2(
+                bytes.as_mut_ptr().cast(),
+                from.address() as u64,
+                bytes.len(),
+                self.0.transfers.raw()
+            ))?
+        };
         self.0.transfers.wait()
     }
 
     unsafe fn upload(&self, from: &Span, to: &Span) -> Result<()> {
         self.0.context.bind()?;
         // SAFETY: the caller keeps both spans allocated until the copy has finished.
-        unsafe { call!(cuMemcpyHtoDAsync_v2(to.address() as u64, from.address() as *const _, from.len(), self.0.uploads.raw())) }
+        unsafe {
+            call!(cuMemcpyHtoDAsync_v2(
+                to.address() as u64,
+                from.address() as *const _,
+                from.len(),
+                self.0.uploads.raw()
+            ))
+        }
     }
 
     fn finish_uploads(&self) -> Result<()> {

@@ -5,8 +5,8 @@
 use std::ffi::{CString, c_char, c_int};
 use std::num::NonZero;
 use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 use parking_lot::Mutex;
@@ -36,19 +36,28 @@ pub(super) struct Nvrtc {
 impl Nvrtc {
     /// The process's NVRTC, for a driver of this major version.
     pub fn get(major: u32) -> Result<Arc<Self>> {
-        const WANTED: Wanted = Wanted { stem: "libnvrtc", companion: Some("libnvrtc-builtins"), pip: "nvidia-cuda-nvrtc", conda: "cuda-nvrtc" };
+        const WANTED: Wanted = Wanted {
+            stem: "libnvrtc",
+            companion: Some("libnvrtc-builtins"),
+            pip: "nvidia-cuda-nvrtc",
+            conda: "cuda-nvrtc",
+        };
         static LOADED: Mutex<Vec<Arc<Nvrtc>>> = Mutex::new(Vec::new());
         let mut loaded = LOADED.lock();
         if let Some(nvrtc) = loaded.iter().find(|nvrtc| nvrtc.version.major <= major) {
             return Ok(nvrtc.clone());
         }
-        let nvrtc = WANTED.open(major, |name| std::env::var_os(name), |library| {
-            let (functions, mut major, mut minor) = (Functions::load(library)?, 0, 0);
-            // SAFETY: it writes two integers.
-            unsafe { (functions.nvrtcVersion)(&mut major, &mut minor) };
-            let version = Version { major: major as u32, minor: minor as u32 };
-            Ok((Arc::new(Self { functions, version }), version))
-        })?;
+        let nvrtc = WANTED.open(
+            major,
+            |name| std::env::var_os(name),
+            |library| {
+                let (functions, mut major, mut minor) = (Functions::load(library)?, 0, 0);
+                // SAFETY: it writes two integers.
+                unsafe { (functions.nvrtcVersion)(&mut major, &mut minor) };
+                let version = Version { major: major as u32, minor: minor as u32 };
+                Ok((Arc::new(Self { functions, version }), version))
+            },
+        )?;
         loaded.push(nvrtc.clone());
         Ok(nvrtc)
     }
@@ -101,7 +110,8 @@ impl Nvrtc {
         // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC asked for, and
         // the program is destroyed once, after its last use.
         unsafe {
-            let status = (functions.nvrtcCreateProgram)(&mut program, text.as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null());
+            let status =
+                (functions.nvrtcCreateProgram)(&mut program, text.as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null());
             if status != 0 {
                 return Err(failure(format!("status {status}")));
             }
@@ -115,7 +125,11 @@ impl Nvrtc {
             let mut bytes = vec![0_u8; size];
             let fetched = size > 0 && get(program, bytes.as_mut_ptr().cast()) == 0;
             (functions.nvrtcDestroyProgram)(&mut program);
-            if status == 0 && fetched { Ok(bytes) } else { Err(failure(format!("status {status}: {}", String::from_utf8_lossy(&bytes).trim_end_matches('\0')))) }
+            if status == 0 && fetched {
+                Ok(bytes)
+            } else {
+                Err(failure(format!("status {status}: {}", String::from_utf8_lossy(&bytes).trim_end_matches('\0'))))
+            }
         }
     }
 }

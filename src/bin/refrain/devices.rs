@@ -18,7 +18,8 @@ pub struct Devices {
 
 impl Devices {
     pub fn run(&self, out: &mut impl Write) -> Result<(), Box<dyn Error>> {
-        let gpus = Device::cuda_count().map_or_else(|error| vec![Err(error)], |count| (0..count).map(Device::cuda).collect());
+        let gpus =
+            Device::cuda_count().map_or_else(|error| vec![Err(error)], |count| (0..count).map(Device::cuda).collect());
         let problems: Vec<_> = gpus.iter().filter_map(|gpu| gpu.as_ref().err()).map(ToString::to_string).collect();
         let devices: Vec<_> = gpus.into_iter().flatten().chain([Device::cpu()]).collect();
         let chosen = Device::best();
@@ -32,7 +33,11 @@ impl Devices {
                     "default": is_chosen(device),
                 })
             };
-            writeln!(out, "{}", json!({ "devices": devices.iter().map(describe).collect::<Vec<_>>(), "problems": problems }))?;
+            writeln!(
+                out,
+                "{}",
+                json!({ "devices": devices.iter().map(describe).collect::<Vec<_>>(), "problems": problems })
+            )?;
         } else {
             for device in &devices {
                 writeln!(out, "{} {device:<7} {}", if is_chosen(device) { '*' } else { ' ' }, device.description())?;

@@ -39,7 +39,11 @@ impl<'g> Grads<'g> {
             let double = self.iter().any(|(_, gradient)| gradient.dtype() == DType::F64);
             let dtype = if double { DType::F64 } else { DType::F32 };
             let squares: Vec<_> = self.iter().map(|(_, gradient)| gradient.cast(dtype).square().sum_all()).collect();
-            Ok(if squares.is_empty() { self.graph.zeros(dtype, []) } else { self.graph.stack(&squares, 0).sum_all().sqrt() })
+            Ok(if squares.is_empty() {
+                self.graph.zeros(dtype, [])
+            } else {
+                self.graph.stack(&squares, 0).sum_all().sqrt()
+            })
         })
     }
 

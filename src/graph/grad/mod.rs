@@ -76,7 +76,8 @@ impl<'g> Tensor<'g> {
         let listed: Vec<Var<'g>> = variables.into_iter().map(|variable| *variable.borrow()).collect();
         let pairs = graph.attempt("grads", || {
             let mut seen = HashSet::new();
-            let mut sources = listed.iter().map(|&variable| Source::new(graph, variable)).collect::<Recorded<Vec<_>>>()?;
+            let mut sources =
+                listed.iter().map(|&variable| Source::new(graph, variable)).collect::<Recorded<Vec<_>>>()?;
             sources.retain(|source| seen.insert(source.nodes[0]));
             if sources.is_empty() {
                 return Err(Mistake::argument("no variables are given; `params` finds only those declared before it"));
@@ -95,7 +96,11 @@ impl<'g> Tensor<'g> {
             let reached = graph.state.borrow().trace.dag.ancestors([self.id()?], carries_gradient);
             let mut params = graph.params("");
             params.retain(|&param| Source::new(graph, param).is_ok_and(|source| source.is_among(&reached)));
-            if params.is_empty() { Err(Mistake::NoGradient("any parameter".to_owned())) } else { Ok(self.grads(params)) }
+            if params.is_empty() {
+                Err(Mistake::NoGradient("any parameter".to_owned()))
+            } else {
+                Ok(self.grads(params))
+            }
         });
         grads.unwrap_or(Grads::new(graph, Vec::new()))
     }
@@ -106,7 +111,8 @@ impl<'g> Tensor<'g> {
         }
         let depends_on = self.graph().state.borrow().trace.dag.ancestors([self.id()?], |node| node.op != Op::Detach);
         if let Some(source) = sources.iter().find(|source| !source.is_among(&depends_on)) {
-            let name = source.variable.map_or(format!("{:?}", source.value), |variable| format!("{:?}", variable.name()));
+            let name =
+                source.variable.map_or(format!("{:?}", source.value), |variable| format!("{:?}", variable.name()));
             return Err(Mistake::NoGradient(name));
         }
         let found = self.backward(&sources.iter().flat_map(|source| source.nodes.iter().copied()).collect())?;
@@ -138,7 +144,9 @@ impl<'g> Tensor<'g> {
                 let tensors: Vec<_> = operands.iter().map(|&operand| Tensor::new(graph, operand)).collect();
                 let mut rule = rules::Rule::new(&node.op, result, gradient, &tensors);
                 for (position, &operand) in operands.iter().enumerate() {
-                    if leads_to_wanted[operand.index()] && let Some(part) = rule.for_operand(position)? {
+                    if leads_to_wanted[operand.index()]
+                        && let Some(part) = rule.for_operand(position)?
+                    {
                         pending.entry(operand).or_default().add(part);
                     }
                 }

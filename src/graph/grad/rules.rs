@@ -109,7 +109,9 @@ fn view<'g>(view: &View, x: Tensor<'g>, g: Tensor<'g>) -> Recorded<Part<'g>> {
             inverse.sort_by_key(|&axis| order[axis]);
             g.permute(inverse)
         }
-        View::Broadcast => g.sum_keepdim((0..dims.len()).filter(|&axis| dims[axis] != viewed[axis]).collect::<Vec<_>>()),
+        View::Broadcast => {
+            g.sum_keepdim((0..dims.len()).filter(|&axis| dims[axis] != viewed[axis]).collect::<Vec<_>>())
+        }
         View::Slice { axis, start, step } => {
             let (len, stride) = (viewed[axis], step.unsigned_abs() as usize);
             let (start, mut gradient) = if step < 0 { (start - (len - 1) * stride, g.flip(axis)) } else { (start, g) };
@@ -129,6 +131,8 @@ fn view<'g>(view: &View, x: Tensor<'g>, g: Tensor<'g>) -> Recorded<Part<'g>> {
 /// If `operand` is a transposed matrix, the product is computed transposed. The two transposes then
 /// cancel, and a weight's gradient has the weight's own layout.
 fn product<'g>(a: Tensor<'g>, b: Tensor<'g>, operand: Tensor<'g>, precision: Precision) -> Recorded<Tensor<'g>> {
-    let transposed = operand.inspect(|node| matches!(&node.op, Op::View(View::Permute(order)) if order.last() != Some(&(order.len() - 1))))?;
+    let transposed = operand.inspect(
+        |node| matches!(&node.op, Op::View(View::Permute(order)) if order.last() != Some(&(order.len() - 1))),
+    )?;
     if transposed { Ok(b.t().product(a.t(), precision)?.t()) } else { a.product(b, precision) }
 }

@@ -8,7 +8,11 @@ use crate::graph::{Recorded, Tensor};
 pub(super) enum Part<'g> {
     Whole(Tensor<'g>),
     /// The gradient of the elements from `start` along `axis`. It is zero elsewhere.
-    Slice { axis: usize, start: usize, gradient: Tensor<'g> },
+    Slice {
+        axis: usize,
+        start: usize,
+        gradient: Tensor<'g>,
+    },
 }
 
 #[derive(Default)]

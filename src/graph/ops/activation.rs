@@ -34,9 +34,7 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn gelu_tanh(self) -> Self {
         const SCALE: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-        self.graph().call("gelu_tanh", || {
-            self.widened(|x| Ok(x * (2.0 * SCALE * (x + 0.044715 * x.pow(3))).sigmoid()))
-        })
+        self.graph().call("gelu_tanh", || self.widened(|x| Ok(x * (2.0 * SCALE * (x + 0.044715 * x.pow(3))).sigmoid())))
     }
 
     /// `x * sigmoid(x)`.

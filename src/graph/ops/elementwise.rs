@@ -156,7 +156,9 @@ impl<'g> Tensor<'g> {
     pub fn floor_divide(self, other: impl Operand<'g>) -> Self {
         let (graph, a, b) = (self.graph(), Term::of(self), Term::of(other));
         graph.call("floor_divide", || match a.common_dtype(b) {
-            dtype if dtype.is_integer() => graph.require_divisor(b).and_then(|()| graph.apply(Op::Binary(Binary::Div), dtype, a, b)),
+            dtype if dtype.is_integer() => {
+                graph.require_divisor(b).and_then(|()| graph.apply(Op::Binary(Binary::Div), dtype, a, b))
+            }
             // The exact remainder keeps a quotient that only rounds up to an integer from counting.
             _ => Ok(((self - self % b) / b).round()),
         })
@@ -168,8 +170,12 @@ impl<'g> Tensor<'g> {
         let exponent = Term::of(exponent);
         self.graph().call("pow", || {
             Ok(match (exponent, exponent.literal()) {
-                (Term::Literal(Value::Int(power @ 0..)), _) if self.dtype().is_integer() => self.repeated_product(power),
-                (_, Some(power @ (1.0 | 2.0 | 3.0))) => self.cast(floating(self.dtype())).repeated_product(power as i64),
+                (Term::Literal(Value::Int(power @ 0..)), _) if self.dtype().is_integer() => {
+                    self.repeated_product(power)
+                }
+                (_, Some(power @ (1.0 | 2.0 | 3.0))) => {
+                    self.cast(floating(self.dtype())).repeated_product(power as i64)
+                }
                 (_, Some(0.5)) => self.sqrt(),
                 (_, Some(-0.5)) => self.rsqrt(),
                 (_, Some(-1.0)) => self.reciprocal(),
@@ -322,7 +328,8 @@ impl<'g> Tensor<'g> {
         let (graph, then, otherwise) = (self.graph(), Term::of(then), Term::of(otherwise));
         graph.call("if_else", || {
             let dtype = then.common_dtype(otherwise);
-            let operands = broadcast_together([self.expect_mask()?, then.to(graph, dtype)?, otherwise.to(graph, dtype)?])?;
+            let operands =
+                broadcast_together([self.expect_mask()?, then.to(graph, dtype)?, otherwise.to(graph, dtype)?])?;
             graph.push(Op::Select, dtype, &operands[0].dims()?, &operands)
         })
     }

@@ -68,9 +68,12 @@ impl<'g> Tensor<'g> {
         self.parts("split", sizes.len(), axis, |total| match sizes[..] {
             [size] if size > 0 => {
                 let size = size as usize;
-                part_count(total.div_ceil(size).max(1)).map(|count| (0..count).map(|i| size.min(total - i * size)).collect())
+                part_count(total.div_ceil(size).max(1))
+                    .map(|count| (0..count).map(|i| size.min(total - i * size)).collect())
             }
-            _ if sizes.iter().all(|&size| size >= 0) && sizes.iter().map(|&size| size as u128).sum::<u128>() == total as u128 => {
+            _ if sizes.iter().all(|&size| size >= 0)
+                && sizes.iter().map(|&size| size as u128).sum::<u128>() == total as u128 =>
+            {
                 Ok(sizes.iter().map(|&size| size as usize).collect())
             }
             _ => Err(Mistake::argument(format!("the sizes {sizes:?} do not make up an axis of size {total}"))),
@@ -102,7 +105,13 @@ impl<'g> Tensor<'g> {
     /// Neighbouring slices of the sizes that `sizes` picks for the axis. A mistake gives `expected`
     /// invalid tensors, so that the caller's indexing goes on working.
     #[track_caller]
-    fn parts(self, call: &'static str, expected: usize, axis: impl Dim, sizes: impl FnOnce(usize) -> Recorded<Vec<usize>>) -> Vec<Self> {
+    fn parts(
+        self,
+        call: &'static str,
+        expected: usize,
+        axis: impl Dim,
+        sizes: impl FnOnce(usize) -> Recorded<Vec<usize>>,
+    ) -> Vec<Self> {
         let parts = self.graph().attempt(call, || {
             let axis = self.axis(axis)?;
             let mut end = 0;
@@ -117,5 +126,9 @@ impl<'g> Tensor<'g> {
 }
 
 fn part_count(count: usize) -> Recorded<usize> {
-    if count <= MAX_PARTS { Ok(count) } else { Err(Mistake::argument(format!("{count} parts are more than the limit of {MAX_PARTS}"))) }
+    if count <= MAX_PARTS {
+        Ok(count)
+    } else {
+        Err(Mistake::argument(format!("{count} parts are more than the limit of {MAX_PARTS}")))
+    }
 }

@@ -1,7 +1,7 @@
 //! Matrix products.
 
 use crate::base::shape;
-use crate::graph::{Mistake, Op, Precision, Recorded, Tensor, Term, Operand};
+use crate::graph::{Mistake, Op, Operand, Precision, Recorded, Tensor, Term};
 
 impl<'g> Tensor<'g> {
     /// The matrix product over the last two axes; the others broadcast. As in PyTorch, a vector is a
@@ -29,9 +29,11 @@ impl<'g> Tensor<'g> {
                 }
                 ([_], _) => Ok(self.unsqueeze(0).matmul(other).squeeze(-2)),
                 _ => {
-                    let ((own_batch, own), (other_batch, its)) = (left.split_at(left.len() - 2), right.split_at(right.len() - 2));
+                    let ((own_batch, own), (other_batch, its)) =
+                        (left.split_at(left.len() - 2), right.split_at(right.len() - 2));
                     let batch = shape::broadcast(own_batch, other_batch).ok_or_else(mismatch)?;
-                    self.expand_to(&[&batch, own].concat())?.product(other.expand_to(&[&batch, its].concat())?, precision)
+                    self.expand_to(&[&batch, own].concat())?
+                        .product(other.expand_to(&[&batch, its].concat())?, precision)
                 }
             }
         })

@@ -141,7 +141,8 @@ impl<'g> Tensor<'g> {
     /// Reduces `axes` to size 1. Axes that are not neighbours are first moved together.
     fn reduce(self, kind: Reduce, axes: &[usize]) -> Recorded<Self> {
         let dims = self.dims()?;
-        let (reduced, kept): (Vec<_>, Vec<_>) = (0..dims.len()).partition(|axis| axes.contains(axis) && dims[*axis] != 1);
+        let (reduced, kept): (Vec<_>, Vec<_>) =
+            (0..dims.len()).partition(|axis| axes.contains(axis) && dims[*axis] != 1);
         let (Some(&first), Some(&last)) = (reduced.first(), reduced.last()) else { return Ok(self) };
         let shape: Shape = (0..dims.len()).map(|axis| if reduced.contains(&axis) { 1 } else { dims[axis] }).collect();
         if (first..last).all(|axis| shape[axis] == 1) {

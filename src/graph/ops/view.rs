@@ -171,7 +171,9 @@ impl Tensor<'_> {
                 Bound::Unbounded => size,
             };
             if start < 0 || start > end || end > size {
-                return Err(Mistake::argument(format!("{start}..{end} is not a range within axis {axis}, of size {size}")));
+                return Err(Mistake::argument(format!(
+                    "{start}..{end} is not a range within axis {axis}, of size {size}"
+                )));
             }
             if step == 0 {
                 return Err(Mistake::argument("the step is 0"));

@@ -31,7 +31,8 @@ struct Generator<'g> {
 
 /// Returns whether each output is exact.
 pub fn record(g: &Graph, float: DType, seeds: &[u64]) -> Vec<bool> {
-    let mut generator = Generator { g, float, random: Rng::with_seed(0), items: vec![], variables: vec![], sources: vec![], names: 0 };
+    let mut generator =
+        Generator { g, float, random: Rng::with_seed(0), items: vec![], variables: vec![], sources: vec![], names: 0 };
     let mut outputs = Vec::new();
     for (place, &seed) in seeds.iter().enumerate() {
         generator.random = Rng::with_seed(seed);
@@ -78,7 +79,8 @@ impl<'g> Generator<'g> {
 
     fn leaf(&mut self, shape: &[usize]) -> Item<'g> {
         let (g, name, count) = (self.g, self.name(), shape.iter().product::<usize>());
-        let dtype = if self.chance(6) { [DType::I32, DType::I64, DType::U8][self.random.usize(..3)] } else { self.float };
+        let dtype =
+            if self.chance(6) { [DType::I32, DType::I64, DType::U8][self.random.usize(..3)] } else { self.float };
         let values: Vec<u8> = (0..count).map(|_| self.random.u8(..5)).collect();
         let tensor = match self.random.usize(..12) {
             0 => g.constant(&values, shape).cast(dtype),
@@ -105,11 +107,20 @@ impl<'g> Generator<'g> {
     /// An item of this shape, or of one that broadcasts to it.
     fn partner(&mut self, shape: &[usize], broadcasts: bool) -> Item<'g> {
         let count = shape.iter().product::<usize>();
-        let fits = |item: &Item<'_>| broadcasts && crate::base::shape::broadcast(&item.tensor.shape(), shape).as_deref() == Some(shape);
+        let fits = |item: &Item<'_>| {
+            broadcasts && crate::base::shape::broadcast(&item.tensor.shape(), shape).as_deref() == Some(shape)
+        };
         match self.pick(|item| fits(item) || item.tensor.numel() == count) {
-            Some(item) if !self.chance(5) => if fits(&item) { item } else { Item { tensor: item.tensor.reshape(shape), ..item } },
+            Some(item) if !self.chance(5) => {
+                if fits(&item) {
+                    item
+                } else {
+                    Item { tensor: item.tensor.reshape(shape), ..item }
+                }
+            }
             _ => {
-                let own: Vec<_> = shape.iter().map(|&size| if broadcasts && self.chance(3) { 1 } else { size }).collect();
+                let own: Vec<_> =
+                    shape.iter().map(|&size| if broadcasts && self.chance(3) { 1 } else { size }).collect();
                 self.leaf(&own)
             }
         }
@@ -124,7 +135,8 @@ impl<'g> Generator<'g> {
     /// Indices within `0..bound`, but for a rare one that fails the launch.
     fn indices(&mut self, shape: &[usize], bound: usize) -> Tensor<'g> {
         let source = Some(self.partner(shape, false)).filter(|item| item.exact).unwrap_or_else(|| self.leaf(shape));
-        let whole = (source.tensor.cast(DType::F32) * 4).cast(DType::I64) + self.g.arange(shape.iter().product()).reshape(shape) / 3;
+        let whole = (source.tensor.cast(DType::F32) * 4).cast(DType::I64)
+            + self.g.arange(shape.iter().product()).reshape(shape) / 3;
         whole.cast(DType::I64) % (bound as i64 + i64::from(bound == 0 || self.chance(40)))
     }
 
@@ -186,7 +198,8 @@ impl<'g> Generator<'g> {
             4 => (x.exp() + 1).log().sigmoid(),
             _ => {
                 // With the source as a term of the loss, the loss always depends on it.
-                let source = if self.sources.is_empty() { x } else { self.sources[self.random.usize(..self.sources.len())] };
+                let source =
+                    if self.sources.is_empty() { x } else { self.sources[self.random.usize(..self.sources.len())] };
                 let loss = x.square().sum_all() + source.square().sum_all();
                 return Item { tensor: loss.grad(source).tanh(), exact: false };
             }
@@ -202,7 +215,11 @@ impl<'g> Generator<'g> {
         }
         let variable = self.variables[self.random.usize(..self.variables.len())];
         let other = self.partner(&variable.shape(), true);
-        let own = if self.chance(3) { variable.get().flip((0..variable.shape().len()).collect::<Vec<_>>()) } else { variable.get() };
+        let own = if self.chance(3) {
+            variable.get().flip((0..variable.shape().len()).collect::<Vec<_>>())
+        } else {
+            variable.get()
+        };
         let value = match self.random.usize(..3) {
             _ if !other.exact => own + 1,
             0 => other.tensor.broadcast_to(variable.shape()),
@@ -224,13 +241,20 @@ impl<'g> Generator<'g> {
                 self.random.shuffle(&mut shape);
                 x.reshape(shape)
             }
-            3 => match (2..=8).rev().find(|&factor| x.numel() > 0 && x.numel().is_multiple_of(factor) && self.random.bool()) {
+            3 => match (2..=8)
+                .rev()
+                .find(|&factor| x.numel() > 0 && x.numel().is_multiple_of(factor) && self.random.bool())
+            {
                 Some(factor) => x.reshape((-1, factor)),
                 None => x.flatten(axis),
             },
             4 => {
                 let start = self.random.usize(..=shape[axis] / 2);
-                x.slice_step(axis, start..self.random.usize(shape[axis].div_ceil(2).max(start)..=shape[axis]), self.random.usize(1..4))
+                x.slice_step(
+                    axis,
+                    start..self.random.usize(shape[axis].div_ceil(2).max(start)..=shape[axis]),
+                    self.random.usize(1..4),
+                )
             }
             5 => x.flip(axis),
             6 => x.pad(axis, self.random.usize(..3), self.random.usize(..3), 1),
@@ -268,7 +292,10 @@ impl<'g> Generator<'g> {
             0 => {
                 let other = self.partner(&other_shape, false);
                 let parts = [x, other.tensor.cast(x.dtype()), x];
-                Item { tensor: self.g.concat(&parts[..self.random.usize(2..4)], axis), exact: item.exact && other.exact }
+                Item {
+                    tensor: self.g.concat(&parts[..self.random.usize(2..4)], axis),
+                    exact: item.exact && other.exact,
+                }
             }
             1 => Item { tensor: x.index_select(axis, self.indices(&[small], shape[axis])), ..item },
             2 => Item { tensor: x.gather(axis, self.indices(&other_shape, shape[axis])), ..item },

@@ -57,7 +57,9 @@ fn h23_a_late_check_stops_every_commit_in_any_order() {
         let plan = plan(&trace, engine.device().target());
         let order = shuffled(&plan, seed);
         let mut step = engine.build(plan, Some(&order)).unwrap();
-        let state = || trace.variables.iter().map(|variable| engine.read::<f32>(&variable.port.name).unwrap()).collect::<Vec<_>>();
+        let state = || {
+            trace.variables.iter().map(|variable| engine.read::<f32>(&variable.port.name).unwrap()).collect::<Vec<_>>()
+        };
         let before = state();
         step.feed("x", &[0.0_f32; 8]).unwrap();
         assert!(matches!(step.replay().unwrap().wait(), Err(Error::NotFinite { .. })));

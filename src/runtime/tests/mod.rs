@@ -13,9 +13,11 @@ fn engine() -> Engine {
 
 /// A random order in which every launch follows those that it waits for.
 fn shuffled(plan: &Plan, seed: u64) -> Vec<usize> {
-    let (mut random, mut order, mut done) = (fastrand::Rng::with_seed(seed), Vec::new(), vec![false; plan.launches.len()]);
+    let (mut random, mut order, mut done) =
+        (fastrand::Rng::with_seed(seed), Vec::new(), vec![false; plan.launches.len()]);
     while order.len() < done.len() {
-        let is_ready = |&number: &usize| !done[number] && plan.launches[number].after.iter().all(|&before| done[before]);
+        let is_ready =
+            |&number: &usize| !done[number] && plan.launches[number].after.iter().all(|&before| done[before]);
         let ready: Vec<_> = (0..done.len()).filter(is_ready).collect();
         // Leaning towards the latest runs launches as early as their edges allow.
         let next = if random.bool() { ready[ready.len() - 1] } else { ready[random.usize(..ready.len())] };

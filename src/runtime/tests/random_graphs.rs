@@ -37,7 +37,14 @@ type Fed = HashMap<String, Vec<Value>>;
 fn feeds(trace: &Trace, replay: u64) -> Fed {
     let mut random = fastrand::Rng::with_seed(replay);
     let ports = trace.inputs.iter().chain(&trace.scalars);
-    ports.map(|port| (port.name.clone(), (0..port.count()).map(|_| Value::Float(random.f64() * 6.0 - 3.0).cast(port.dtype)).collect())).collect()
+    ports
+        .map(|port| {
+            (
+                port.name.clone(),
+                (0..port.count()).map(|_| Value::Float(random.f64() * 6.0 - 3.0).cast(port.dtype)).collect(),
+            )
+        })
+        .collect()
 }
 
 fn assert_same(what: &str, got: &HostTensor, want: &[Value], exact: bool) {
@@ -45,7 +52,9 @@ fn assert_same(what: &str, got: &HostTensor, want: &[Value], exact: bool) {
     let largest = want.iter().map(|value| value.float().abs()).filter(|size| size.is_finite()).fold(1.0, f64::max);
     for (position, (got, &want)) in got.values().zip(want).enumerate() {
         let close = match (got, want) {
-            (Value::Float(a), Value::Float(b)) => a == b || (a.is_nan() && b.is_nan()) || (!exact && (a - b).abs() <= 1e-9 * largest),
+            (Value::Float(a), Value::Float(b)) => {
+                a == b || (a.is_nan() && b.is_nan()) || (!exact && (a - b).abs() <= 1e-9 * largest)
+            }
             _ => got == want,
         };
         assert!(close, "{what}[{position}] is {got}, not {want}");

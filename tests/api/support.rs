@@ -1,0 +1,47 @@
+use std::io::Write;
+
+use refrain::{DType, Device, Engine, Graph, Init, Run, Tensor};
+
+pub fn engine() -> Engine {
+    Engine::new(Device::best().unwrap()).unwrap()
+}
+
+/// Says what was left out, past the test harness's capture of output.
+pub fn skip(what: &str) {
+    writeln!(std::io::stderr(), "skipped: {what}").unwrap();
+}
+
+#[test]
+fn says_when_the_gpu_is_not_tested() {
+    let device = Device::best().unwrap();
+    assert_eq!(device.to_string().parse::<Device>().unwrap(), device);
+    if device == Device::cpu() {
+        skip("the GPU; every test runs on the CPU back end instead");
+    }
+}
+
+/// Replays a graph that has no inputs, once.
+pub fn run_once(g: &Graph) -> Run {
+    engine().capture(g).unwrap().replay().unwrap()
+}
+
+/// Given values that the compiler cannot fold, so that the device has to compute with them.
+pub fn given<'g>(g: &'g Graph, dtype: DType, values: &[f64], shape: &[usize]) -> Tensor<'g> {
+    g.state(format!("{dtype} {shape:?} {values:?}"), dtype, shape, Init::values(values)).get()
+}
+
+#[track_caller]
+pub fn assert_close(what: &str, got: &[f64], want: &[f64], tolerance: f64) {
+    let close = |(got, want): (&f64, &f64)| {
+        got == want
+            || (got.is_nan() && want.is_nan())
+            || (want.is_finite() && (got - want).abs() <= tolerance * want.abs().max(1.0))
+    };
+    assert!(got.len() == want.len() && got.iter().zip(want).all(close), "{what}: {got:?} is not {want:?}");
+}
+
+/// Work that keeps the device busy while the host runs ahead. It gives 0.
+pub fn slow_zero(g: &Graph) -> Tensor<'_> {
+    let ballast = g.state("ballast", DType::F32, [192, 192], Init::Zeros).get();
+    (0..4).fold(ballast, |product, _| product.matmul(ballast)).sum_all()
+}
