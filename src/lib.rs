@@ -46,7 +46,7 @@ pub mod optim;
 mod reference;
 mod runtime;
 
-pub use base::{DType, Dim, Dims, Element, Error, HostTensor, IntoShape, Number, Result, Site};
+pub use base::{Bounds, DType, Dim, Dims, Element, Error, HostTensor, IntoShape, Number, Result, Site};
 pub use compile::Target;
 pub use graph::{Grads, Graph, Init, Mode, Operand, Precision, Tensor, Var, Wrt};
 pub use half::{bf16, f16};

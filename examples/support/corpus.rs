@@ -99,22 +99,14 @@ fn read_text(path: &Path) -> io::Result<String> {
     decode_text(&bytes).map_err(io::Error::other)
 }
 
-/// A byte-order mark chooses UTF-16. Anything that is not UTF-8 either is taken as Windows-1252,
-/// which also covers Latin-1, with a warning.
-pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
-    let (mut text, encoding, damaged) = encoding_rs::UTF_8.decode(bytes);
-    let marked = encoding_rs::Encoding::for_bom(bytes).is_some();
-    if damaged && marked {
-        return Err(format!("it is marked as {}, but is not valid in it", encoding.name()));
-    }
+/// UTF-8, or UTF-16 if a byte-order mark says so.
+pub fn decode_text(bytes: &[u8]) -> Result<String, &'static str> {
+    let (text, encoding, damaged) = encoding_rs::UTF_8.decode(bytes);
     if text.contains('\0') {
-        return Err(
-            "it holds NUL bytes, so it is binary, or UTF-16 or UTF-32 that we cannot read; save it as UTF-8".to_owned()
-        );
+        return Err("it holds NUL bytes, so it is binary or in another encoding; save it as UTF-8");
     }
-    if let (true, Err(error)) = (damaged, std::str::from_utf8(bytes)) {
-        eprintln!("warning: byte {} of the text is not UTF-8; reading it all as Windows-1252", error.valid_up_to());
-        text = encoding_rs::WINDOWS_1252.decode_without_bom_handling(bytes).0;
+    if damaged {
+        eprintln!("warning: some bytes are not {}, and are read as \u{fffd}; save the text as UTF-8", encoding.name());
     }
     Ok(text.into_owned())
 }

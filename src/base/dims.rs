@@ -1,5 +1,7 @@
 //! The forms in which callers may write shapes and axes.
 
+use std::ops::{Bound, RangeBounds, RangeFull};
+
 /// A shape: an array, slice, vector or tuple of `usize`, or one `usize`. `[]` is a single number.
 pub trait IntoShape {
     /// The size of each axis.
@@ -145,3 +147,35 @@ macro_rules! tuples {
 }
 
 tuples!((A 0) (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4) (A 0, B 1, C 2, D 3, E 4, F 5));
+
+/// A stretch of an axis: any Rust range of [`Dim`]s, or a pair `(start, end)`.
+///
+/// The pair is for bounds such as `(1, -1)`, which Clippy takes for an empty range.
+pub trait Bounds {
+    /// The two ends.
+    fn to_bounds(self) -> (Bound<i64>, Bound<i64>);
+}
+
+macro_rules! ranges {
+    ($($range:ident)*) => {$(
+        impl<D: Dim> Bounds for std::ops::$range<D> {
+            fn to_bounds(self) -> (Bound<i64>, Bound<i64>) {
+                (self.start_bound().map(|dim| dim.to_i64()), self.end_bound().map(|dim| dim.to_i64()))
+            }
+        }
+    )*};
+}
+
+ranges!(Range RangeFrom RangeTo RangeInclusive RangeToInclusive);
+
+impl Bounds for RangeFull {
+    fn to_bounds(self) -> (Bound<i64>, Bound<i64>) {
+        (Bound::Unbounded, Bound::Unbounded)
+    }
+}
+
+impl<A: Dim, B: Dim> Bounds for (A, B) {
+    fn to_bounds(self) -> (Bound<i64>, Bound<i64>) {
+        (self.0.to_i64()..self.1.to_i64()).to_bounds()
+    }
+}

@@ -8,7 +8,7 @@ mod number;
 pub(crate) mod random;
 pub(crate) mod shape;
 
-pub use dims::{Dim, Dims, IntoShape};
+pub use dims::{Bounds, Dim, Dims, IntoShape};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result, Site};
 pub use host::HostTensor;

@@ -80,7 +80,7 @@ fn shortened(mut items: Vec<String>) -> Vec<String> {
 
 /// The user's calls that a launch computes, each with its ops.
 fn calls(plan: &Plan, launch: &Launch, dump: Dump) -> Vec<String> {
-    let (mut calls, mut places): (Vec<(String, Vec<&str>)>, HashMap<String, usize>) = Default::default();
+    let (mut calls, mut places) = (Vec::<(String, Vec<&str>)>::new(), HashMap::new());
     let nodes = launch.nodes.iter().map(|&id| &plan.trace.dag[id]);
     for node in nodes.filter(|node| !matches!(node.op, Op::Literal(_) | Op::View(_)) || launch.nodes.len() <= 3) {
         let place = *places.entry(dump.origin(&node.origin)).or_insert_with_key(|origin| {

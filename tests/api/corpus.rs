@@ -10,11 +10,11 @@ const TEXT: &str = "Où est le café?\nIl est là.\n";
 #[test]
 fn the_ways_of_saving_a_text_give_the_same_tokens() {
     let utf16 = |unit: fn(u16) -> [u8; 2]| format!("\u{feff}{TEXT}").encode_utf16().flat_map(unit).collect::<Vec<_>>();
-    let latin1 = TEXT.chars().map(|character| character as u8).collect();
+
     let marked = format!("\u{feff}{}", TEXT.replace('\n', "\r\n")).into_bytes();
     let directory = tempfile::tempdir().unwrap();
     for bytes in
-        [TEXT.into(), marked, TEXT.replace('\n', "\r").into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), latin1]
+        [TEXT.into(), marked, TEXT.replace('\n', "\r").into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]
     {
         std::fs::write(directory.path().join("text"), bytes).unwrap();
         let corpus = Corpus::load(Some(&directory.path().join("text")), 4).unwrap();
@@ -25,7 +25,7 @@ fn the_ways_of_saving_a_text_give_the_same_tokens() {
 #[test]
 fn what_is_no_usable_text_is_refused_by_name() {
     assert!(decode_text(b"a\0b\0").unwrap_err().contains("NUL"));
-    assert!(decode_text(b"\xff\xfea").unwrap_err().contains("UTF-16"));
+    assert_eq!(decode_text(b"caf\xe9 noir").unwrap(), "caf\u{fffd} noir", "a stray byte costs only itself");
     assert!(Corpus::load(Some("absent.txt".as_ref()), 4).err().unwrap().starts_with("absent.txt: "));
     assert!(Corpus::new("short".into(), TEXT, 64).err().unwrap().contains("at least 73"));
     assert!(Corpus::load(None, 64).unwrap().vocab() > 80, "the default is the crate's own sources");

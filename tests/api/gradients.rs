@@ -39,7 +39,7 @@ fn check(cases: &[Case]) {
     let engine = engine();
     let mut step = engine.capture(&g).unwrap();
     let mut run_at = |moved: usize, by: f64| {
-        let element = |i: usize| (0.15 + 0.031 * ((i * 7) % 24) as f64) * if i % 5 % 2 == 0 { 1.0 } else { -1.0 };
+        let element = |i: usize| (0.15 + 0.031 * ((i * 7) % 24) as f64) * if i % 5 < 3 { 1.0 } else { -1.0 };
         // Every launch draws the same random values.
         engine.seed(0).unwrap();
         step.feed("both", &(0..24).map(|i| element(i) + if i == moved { by } else { 0.0 }).collect::<Vec<_>>())
@@ -102,7 +102,7 @@ fn reductions() {
 fn views() {
     check(cases! { |x, y|
         x.reshape((2, -1)); x.t(); x.reshape([2, 3, 2]).permute([2, 0, 1]); x.unsqueeze(1).expand([-1, 2, -1]);
-        x.slice(1, 1..3); x.slice_step(1, 0.., 3); x.flatten(0).slice_step(0, 1..-1, 4); x.flip([0, 1]); x.select(0, -1);
+        x.slice(1, 1..3); x.slice_step(1, 0.., 3); x.flatten(0).slice_step(0, (1, -1), 4); x.flip([0, 1]); x.select(0, -1);
         x.slice(1, ..3) * x.slice(1, 1..) + x.slice(0, 1..2).sum_all() + x.slice(1, ..3).exp() + x.slice(0, 1..1).sum_all();
         x.split([1, 3], 1)[1]; x.chunk(2, 1)[0] * x.chunk(2, 1)[1]; x.unbind(0)[1];
         x.graph().concat(&[x, y.slice(1, 1..), x], 1); x.graph().stack(&[y, x], 1); x.pad(0, 2, 1, y.sum_all());

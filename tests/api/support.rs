@@ -8,7 +8,7 @@ pub fn engine() -> Engine {
 
 /// Says what was left out, past the test harness's capture of output.
 pub fn skip(what: &str) {
-    writeln!(std::io::stderr(), "skipped: {what}").unwrap();
+    std::io::stderr().write_all(format!("skipped: {what}\n").as_bytes()).unwrap();
 }
 
 #[test]

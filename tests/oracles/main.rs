@@ -3,6 +3,7 @@
 //! The cases are read from `REFRAIN_ORACLES`, by default `../shared/oracles`. A kind whose folder is
 //! absent is skipped. Each kind's module describes its files.
 
+mod cnn;
 #[path = "../../examples/models/mod.rs"]
 mod models;
 mod training;
@@ -12,7 +13,7 @@ use std::path::PathBuf;
 
 /// Says what was left out, past the test harness's capture of output.
 fn skip(what: &str) {
-    writeln!(std::io::stderr(), "skipped: {what}").unwrap();
+    std::io::stderr().write_all(format!("skipped: {what}\n").as_bytes()).unwrap();
 }
 
 /// The files of one kind that have this extension.

@@ -12,6 +12,7 @@ use refrain::{DType, Device, Element, Engine, Grads, Graph, Precision, Tensor};
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
+use crate::cnn::Cnn;
 use crate::models::gpt::{Gpt, Sizes};
 use crate::models::{mlp::Mlp, rnn::Rnn};
 
@@ -41,10 +42,11 @@ fn numbers(file: &SafeTensors, key: &str) -> Vec<f64> {
     }
 }
 
-fn model(case: &Value, dtype: DType) -> Option<Box<dyn Layer>> {
+fn model(case: &Value, dtype: DType) -> Box<dyn Layer> {
     let size = |key: &str| case[key].as_u64().unwrap() as usize;
-    Some(match case["model"].as_str().unwrap() {
-        "mlp" => Box::new(Mlp::new(&serde_json::from_value::<Vec<usize>>(case["widths"].clone()).unwrap(), dtype)),
+    let list = |key: &str| serde_json::from_value::<Vec<usize>>(case[key].clone()).unwrap();
+    match case["model"].as_str().unwrap() {
+        "mlp" => Box::new(Mlp::new(&list("widths"), dtype)),
         "rnn" => Box::new(Rnn::new(size("vocab"), size("width"), dtype)),
         "gpt" => {
             let sizes = Sizes {
@@ -56,8 +58,9 @@ fn model(case: &Value, dtype: DType) -> Option<Box<dyn Layer>> {
             };
             Box::new(Gpt::new(sizes, dtype))
         }
-        _ => return None,
-    })
+        "cnn" => Box::new(Cnn::new(&list("channels"), size("side"), size("classes"), dtype)),
+        other => panic!("unknown model {other}"),
+    }
 }
 
 fn update<'g>(case: &Value, lr: Tensor<'g>, grads: Grads<'g>) {
@@ -80,9 +83,7 @@ fn update<'g>(case: &Value, lr: Tensor<'g>, grads: Grads<'g>) {
 fn run<T: Real>(path: &Path, precision: Precision, tolerance: f64) {
     let name = path.file_stem().unwrap().to_string_lossy();
     let case: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
-    let Some(model) = model(&case, T::DTYPE) else {
-        return crate::skip(&format!("{name}, whose model needs convolutions"));
-    };
+    let model = model(&case, T::DTYPE);
     let bytes = std::fs::read(path.with_extension("safetensors")).unwrap();
     let file = SafeTensors::deserialize(&bytes).unwrap();
     let reals = |values: &[f64]| values.iter().map(|&value| T::of(value)).collect::<Vec<_>>();
@@ -118,7 +119,7 @@ fn run<T: Real>(path: &Path, precision: Precision, tolerance: f64) {
         [true, false][..every.min(2)].iter().map(|&applies| engine.capture(&record(applies)).unwrap()).collect();
     let keys =
         |prefix: &'static str| file.names().into_iter().filter_map(move |key| Some((key, key.strip_prefix(prefix)?)));
-    assert_eq!(keys("init/").count(), record(true).params("").len());
+    assert_eq!(keys("grad/").count(), record(true).params("").len());
     keys("init/").for_each(|(key, param)| engine.write(param, &reals(&numbers(&file, key))).unwrap());
 
     let (rates, x, y) = (numbers(&file, "lr"), numbers(&file, "x"), numbers(&file, "y"));

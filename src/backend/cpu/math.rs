@@ -142,7 +142,7 @@ fn tanh(x: f32) -> f32 {
 mod tests {
     #[test]
     fn exp_and_tanh_are_within_three_ulps_everywhere() {
-        let functions: [(fn(f32) -> f32, fn(f64) -> f64); 2] = [(super::exp, f64::exp), (super::tanh, f64::tanh)];
+        let functions = [(super::exp as fn(f32) -> f32, f64::exp as fn(f64) -> f64), (super::tanh, f64::tanh)];
         for (fast, exact) in functions {
             let spread = (0..=u32::MAX).step_by(4099).map(f32::from_bits);
             for x in spread.chain([f32::INFINITY, f32::NEG_INFINITY, -0.0]) {

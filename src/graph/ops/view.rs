@@ -1,8 +1,8 @@
 //! Ops that rearrange elements. They move no data unless a matrix product needs them to.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::Bound;
 
-use crate::base::{Dim, Dims, IntoShape, Shape};
+use crate::base::{Bounds, Dim, Dims, IntoShape, Shape};
 use crate::graph::record::legal_count;
 use crate::graph::tensor::axis_among;
 use crate::graph::{Mistake, Op, Recorded, Tensor, View};
@@ -147,27 +147,28 @@ impl Tensor<'_> {
         })
     }
 
-    /// A range of one axis, such as `1..`, `..-1` or `2..=4`. A negative bound counts from the end,
+    /// A range of one axis, such as `1..`, `..-1` or `(1, -1)`. A negative bound counts from the end,
     /// and a range that leaves the axis is a mistake.
     #[track_caller]
-    pub fn slice<D: Dim>(self, axis: impl Dim, range: impl RangeBounds<D>) -> Self {
+    pub fn slice(self, axis: impl Dim, range: impl Bounds) -> Self {
         self.graph().call("slice", || Ok(self.slice_step(axis, range, 1)))
     }
 
     /// Every `step`-th element of a [`slice`](Self::slice), starting with its first.
     #[track_caller]
-    pub fn slice_step<D: Dim>(self, axis: impl Dim, range: impl RangeBounds<D>, step: usize) -> Self {
+    pub fn slice_step(self, axis: impl Dim, range: impl Bounds, step: usize) -> Self {
         self.graph().call("slice_step", || {
             let axis = self.axis(axis)?;
             let size = self.dims()?[axis] as i64;
-            let start = match range.start_bound() {
-                Bound::Included(&start) => from_either_end(start, size),
-                Bound::Excluded(&before) => from_either_end(before, size).saturating_add(1),
+            let (start, end) = range.to_bounds();
+            let start = match start {
+                Bound::Included(start) => from_either_end(start, size),
+                Bound::Excluded(before) => from_either_end(before, size).saturating_add(1),
                 Bound::Unbounded => 0,
             };
-            let end = match range.end_bound() {
-                Bound::Included(&last) => from_either_end(last, size).saturating_add(1),
-                Bound::Excluded(&end) => from_either_end(end, size),
+            let end = match end {
+                Bound::Included(last) => from_either_end(last, size).saturating_add(1),
+                Bound::Excluded(end) => from_either_end(end, size),
                 Bound::Unbounded => size,
             };
             if start < 0 || start > end || end > size {

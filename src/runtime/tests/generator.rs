@@ -313,7 +313,7 @@ impl<'g> Generator<'g> {
                 let other = self.partner(&[batch, &[small, shape[shape.len() - 1]]].concat(), false);
                 let (mut left, right) = (self.summable(item), self.summable(other).t());
                 if self.chance(3) {
-                    left = left.pad(-1, 1, 2, 0).slice(-1, 1..-2);
+                    left = left.pad(-1, 1, 2, 0).slice(-1, (1, -2));
                 }
                 Item { tensor: left.matmul(right), exact: item.exact && other.exact }
             }
