@@ -39,6 +39,7 @@ mod backend;
 mod base;
 mod codegen;
 mod compile;
+mod formats;
 mod graph;
 pub mod inspect;
 pub mod nn;
@@ -50,7 +51,9 @@ pub use base::{Bounds, DType, Dim, Dims, Element, Error, HostTensor, IntoShape, 
 pub use compile::Target;
 pub use graph::{Grads, Graph, Init, Mode, Operand, Precision, Tensor, Var, Wrt};
 pub use half::{bf16, f16};
-pub use runtime::{Device, Engine, Execution, MemoryUse, Pinned, Run, Step};
+pub use runtime::{
+    Device, Diagnosis, Engine, Execution, LoadOptions, MemoryUse, Pinned, Run, SaveOptions, Step, StepCache,
+};
 
 /// The README's code is compiled and run with the other examples.
 #[cfg(doctest)]

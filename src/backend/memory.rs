@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::compile::{Arg, Launch, Space};
+use crate::compile::{Arg, Launch, Region, Space};
 
 /// Counts the bytes that are allocated in one place.
 #[derive(Debug, Default)]
@@ -113,17 +113,24 @@ impl Bindings {
     pub(super) fn resolve(&self, launch: &Launch) -> Vec<u64> {
         let resolved = launch.args.iter().map(|arg| match arg {
             Arg::Number(number) => *number,
-            Arg::Memory(region) => {
-                let span = match region.space {
-                    Space::Workspace => &self.workspace,
-                    Space::Constants => &self.constants,
-                    Space::Variable(number) => &self.variables[number],
-                    Space::Host => &self.host,
-                    Space::Frame => &self.frame,
-                };
-                span.part(region.bytes.start, region.bytes.len()).address() as u64
-            }
+            Arg::Memory(region) => self.address(region),
         });
         resolved.collect()
+    }
+
+    /// The addresses of a launch's conditions.
+    pub(super) fn guard(&self, launch: &Launch) -> Vec<u64> {
+        launch.guard.iter().map(|region| self.address(region)).collect()
+    }
+
+    fn address(&self, region: &Region) -> u64 {
+        let span = match region.space {
+            Space::Workspace => &self.workspace,
+            Space::Constants => &self.constants,
+            Space::Variable(number) => &self.variables[number],
+            Space::Host => &self.host,
+            Space::Frame => &self.frame,
+        };
+        span.part(region.bytes.start, region.bytes.len()).address() as u64
     }
 }

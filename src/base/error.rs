@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::panic::Location;
+use std::path::{Path, PathBuf};
 
 use super::DType;
 use super::shape::{MAX_RANK, POSITION_BITS};
@@ -74,6 +75,13 @@ pub enum Error {
     #[non_exhaustive]
     ForeignTensor { what: String, at: Site },
 
+    /// A tensor of a `when` block was used after the block.
+    #[error(
+        "{what}: an operand was made inside a `when` block that has ended; pass it out through a variable (at {at})"
+    )]
+    #[non_exhaustive]
+    EscapedTensor { what: String, at: Site },
+
     /// A gradient was asked for something that the tensor does not depend on.
     #[error("{what}: the tensor does not depend on {wrt}; `detach` and `set` cut the dependence (at {at})")]
     #[non_exhaustive]
@@ -118,6 +126,31 @@ pub enum Error {
     #[error("launch {launch} changed nothing: the integer divisor at position {position} is zero in {node}")]
     #[non_exhaustive]
     DivisionByZero { node: String, position: usize, launch: u64 },
+
+    /// A launch failed `Graph::require`, and changed nothing.
+    #[error("launch {launch} changed nothing: {message} ({node})")]
+    #[non_exhaustive]
+    RequirementFailed { node: String, message: String, launch: u64 },
+
+    /// An output was asked for whose `when` block was not taken.
+    #[error("launch {launch} has no output {name:?}, since its `when` block was not taken")]
+    #[non_exhaustive]
+    DeadOutput { name: String, launch: u64 },
+
+    /// A file could not be read or written. A failed save leaves the old file as it was.
+    #[error("cannot {action} {}: {reason}", path.display())]
+    #[non_exhaustive]
+    Io { action: &'static str, path: PathBuf, kind: std::io::ErrorKind, reason: String },
+
+    /// A file is not a whole safetensors file. Nothing was changed.
+    #[error("{} is not a valid checkpoint: {reason}", path.display())]
+    #[non_exhaustive]
+    InvalidCheckpoint { path: PathBuf, reason: String },
+
+    /// A checkpoint and the engine's variables do not fit each other. Nothing was changed.
+    #[error("{} does not fit variable {name:?}: {reason}", path.display())]
+    #[non_exhaustive]
+    CheckpointMismatch { path: PathBuf, name: String, reason: String },
 
     /// A launch was queued behind a failed one, and changed nothing.
     #[error("launch {launch} changed nothing, because launch {failed} failed")]
@@ -166,6 +199,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn io(action: &'static str, path: &Path, error: &std::io::Error) -> Self {
+        Self::Io { action, path: path.to_owned(), kind: error.kind(), reason: error.to_string() }
+    }
+
     /// An [`Error::UnknownName`] whose hint lists some of the names that do exist.
     pub(crate) fn unknown<'a>(kind: &'static str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
         const SHOWN: usize = 12;

@@ -161,6 +161,7 @@ fn function(text: &mut Text, number: usize, kernel: &Kernel) {
         format_args!("INLINE void body{number}(u32 block, Latch* latch{})", params.collect::<String>()),
         |text| {
             emit!(text, "typedef {} idx;", if needs_long_indices(kernel) { "u64" } else { "u32" });
+            kernel.guard.iter().for_each(|param| emit!(text, "if (!*a{param}) return;"));
             let printer = Printer { kernel, names: (0..kernel.values.len()).map(|id| format!("v{id}")).collect() };
             let tiling = Tiling::new(kernel.lanes);
             if len == 1 { map(text, &printer, tiling) } else { reduction(text, printer, tiling) }

@@ -33,10 +33,10 @@ impl Source {
     }
 }
 
-/// Each distinct kernel of a plan, in order of first use.
-pub(crate) fn generate_all(plan: &Plan) -> Vec<(&Work, Source)> {
+/// Each distinct kernel of a plan and of `more` work, in order of first use.
+pub(crate) fn generate_all<'a>(plan: &'a Plan, more: &'a [Work]) -> Vec<(&'a Work, Source)> {
     let mut seen = HashSet::new();
-    let distinct = plan.launches.iter().map(|launch| &launch.work).filter(|&work| seen.insert(work));
+    let distinct = plan.launches.iter().map(|launch| &launch.work).chain(more).filter(|&work| seen.insert(work));
     distinct.filter_map(|work| Some((work, generate(work)?))).collect()
 }
 
@@ -48,6 +48,7 @@ fn generate(work: &Work) -> Option<Source> {
         Work::Cumsum { dtype, lanes } => whole::cumsum(*dtype, *lanes),
         Work::ScatterAdd(scatter) => whole::scatter_add(scatter),
         Work::Report => whole::report(),
+        Work::Decide { conditions } => whole::decide(*conditions),
     })
 }
 

@@ -47,3 +47,12 @@ pub(super) fn report() -> Source {
         emit!(text, "status[1] = args.latch->witness;");
     })
 }
+
+pub(super) fn decide(conditions: usize) -> Source {
+    let mut text = Text::default();
+    emit!(text, "extern \"C\" __device__ void cudaGraphSetConditional(u64 handle, u32 value);");
+    finish(text, "decide".to_owned(), 1 + conditions, [1, 1], |text| {
+        let all: Vec<_> = (1..=conditions).map(|arg| format!("*(const u8*)args.at[{arg}] != 0")).collect();
+        emit!(text, "cudaGraphSetConditional(args.at[0], {});", all.join(" && "));
+    })
+}

@@ -4,9 +4,10 @@
 //! share a kernel, in which all loads come before all stores. Any other read of a changing variable
 //! would race with its update, so it is made earlier, into a snapshot.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::Space;
+use super::guards::{self, Guard};
 use super::kernel::own_position;
 use super::lower::{Buffer, Sink, Source, Unit};
 use crate::graph::{NodeId, Op};
@@ -16,39 +17,67 @@ const MAX_TOGETHER: usize = 16;
 
 pub(super) struct Commits {
     /// Updates that share a kernel. No group reads what another writes.
-    pub groups: Vec<Vec<Unit>>,
-    pub snapshots: HashSet<NodeId>,
+    pub groups: Vec<(Guard, Vec<Unit>)>,
+    pub snapshots: BTreeMap<NodeId, Guard>,
     /// The realized nodes that the updates read.
     pub reads: BTreeSet<NodeId>,
 }
 
 pub(super) fn arrange(source: Source<'_>) -> Commits {
     let (trace, dag) = (source.trace, &source.trace.dag);
-    let sink = |variable| Sink::Copy(Buffer::Fixed(Space::Variable(variable)));
-    let units: Vec<_> = trace.updates.iter().map(|&(variable, node)| Unit { node, sink: sink(variable) }).collect();
+    // An update that a shut gate turns into "keep the old value" is skipped instead.
+    let opened = |update: usize, limit| {
+        let (variable, node) = trace.updates[update];
+        let (node, guard) = guards::open(dag, node, limit, |_, otherwise| *otherwise == Op::Read(variable));
+        (Unit { node, sink: Sink::Copy(Buffer::Fixed(Space::Variable(variable))) }, guard)
+    };
     let updaters: HashMap<_, _> =
         trace.updates.iter().enumerate().map(|(update, &(variable, _))| (variable, update)).collect();
 
-    let mut leaders: Vec<_> = (0..units.len()).collect();
-    let mut members: BTreeMap<_, _> = leaders.iter().map(|&update| (update, vec![update])).collect();
-    let (mut snapshots, mut reads) = (HashSet::new(), BTreeSet::new());
-    for (update, unit) in units.iter().enumerate() {
+    let mut leaders: Vec<_> = (0..trace.updates.len()).collect();
+    let mut groups: BTreeMap<_, _> =
+        leaders.iter().map(|&update| (update, (opened(update, usize::MAX).1, vec![update]))).collect();
+    let (mut snapshots, mut reads) = (BTreeMap::<NodeId, Guard>::new(), BTreeSet::new());
+    for update in 0..leaders.len() {
+        let (unit, guard) = opened(update, usize::MAX);
         let (lanes, count) = (unit.lanes(trace), dag[unit.node].count());
-        for (node, index) in source.probe(*unit, lanes).loads {
+        for (node, index) in source.probe(unit, lanes, &guard).loads {
             reads.insert(node);
             let Op::Read(variable) = dag[node].op else { continue };
             let Some(&writer) = updaters.get(&variable) else { continue };
             let (own, other) = (leaders[update], leaders[writer]);
             let aligned = dag[node].count() == count && index == own_position(lanes, count).0;
-            if aligned && own != other && members[&own].len() + members[&other].len() <= MAX_TOGETHER {
-                let moved = members.remove(&other).unwrap_or_default();
+            // Joining an update that happens more often would make this one lose its guard.
+            let fits = groups[&other].0.starts_with(&groups[&own].0)
+                && groups[&own].1.len() + groups[&other].1.len() <= MAX_TOGETHER;
+            if aligned && own != other && fits {
+                let (_, moved) = groups.remove(&other).unwrap_or_default();
                 moved.iter().for_each(|&member| leaders[member] = own);
-                members.entry(own).or_default().extend(moved);
+                groups.entry(own).or_default().1.extend(moved);
             } else if !aligned || own != other {
-                snapshots.insert(if dag[node].count() <= count { node } else { unit.node });
+                let copied = if dag[node].count() <= count { node } else { unit.node };
+                // Any update that reads the node will take it from the snapshot, so its guard is theirs too.
+                snapshots.entry(copied).or_insert_with(|| guard.clone());
             }
         }
     }
-    let groups = members.into_values().map(|group| group.into_iter().map(|update| units[update]).collect());
-    Commits { groups: groups.collect(), snapshots, reads }
+
+    let groups: Vec<(Guard, Vec<Unit>)> = (groups.into_values())
+        .map(|(guard, members)| {
+            let units = members.into_iter().map(|update| opened(update, guard.len()).0).collect();
+            (guard, units)
+        })
+        .collect();
+    if snapshots.values().any(|guard| !guard.is_empty()) {
+        for (guard, units) in &groups {
+            let mut builder = Source { snapshots: Some(&snapshots), ..source }.builder(units[0].lanes(trace), guard);
+            units.iter().for_each(|&unit| builder.add(unit, true));
+            for node in std::mem::take(&mut builder.snapshots_read) {
+                // A condition is read to decide whether the rest is needed.
+                let needed_under = guard.split(|&condition| condition == node).next().unwrap_or_default();
+                snapshots.entry(node).and_modify(|own| guards::weaken(own, needed_under));
+            }
+        }
+    }
+    Commits { groups, snapshots, reads }
 }

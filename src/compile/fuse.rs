@@ -7,6 +7,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use super::guards::Guard;
 use super::kernel::own_position;
 use super::lower::{Sink, Source, Unit};
 use crate::base::shape::Lanes;
@@ -42,6 +43,7 @@ pub(super) struct Size {
 pub(super) struct Group {
     pub task: Task,
     pub level: usize,
+    pub guard: Guard,
     /// The realized nodes that it reads, some of which it may compute itself.
     pub reads: BTreeSet<NodeId>,
     /// Groups that depend on it. They may have been merged since.
@@ -73,43 +75,52 @@ impl<'a> Fuser<'a> {
     }
 
     /// Adds a node that has a launch of its own, which reads these realized nodes.
-    pub fn add_whole(&mut self, node: NodeId, reads: BTreeSet<NodeId>) {
-        let id = self.open(Task::Whole(node), &self.producers_of(&reads), reads);
+    pub fn add_whole(&mut self, node: NodeId, mut reads: BTreeSet<NodeId>, guard: &[NodeId]) {
+        reads.extend(guard);
+        let id = self.open(Task::Whole(node), &self.producers_of(&reads), reads, guard);
         self.producers.insert(node, id);
     }
 
     /// Adds a concat. Each operand is written into its place by a kernel that computes it.
-    pub fn add_concat(&mut self, concat: NodeId, axis: usize) {
+    pub fn add_concat(&mut self, concat: NodeId, axis: usize, guard: &[NodeId]) {
         let dag = &self.source.trace.dag;
         let (mut start, mut pieces) = (0, Vec::new());
         for node in dag.operands(concat) {
-            pieces.push(self.place(Unit { node, sink: Sink::Piece { concat, axis, start } }, pieces.last().copied()));
+            pieces.push(self.place(
+                Unit { node, sink: Sink::Piece { concat, axis, start } },
+                guard,
+                pieces.last().copied(),
+            ));
             start += dag[node].shape[axis];
         }
         let pieces = pieces.into_iter().map(|id| self.current(id)).collect();
-        let id = self.open(Task::Joined, &pieces, BTreeSet::new());
+        let id = self.open(Task::Joined, &pieces, BTreeSet::new(), guard);
         self.producers.insert(concat, id);
     }
 
-    pub fn add(&mut self, unit: Unit) {
-        let id = self.place(unit, None);
+    pub fn add(&mut self, unit: Unit, guard: &[NodeId]) {
+        let id = self.place(unit, guard, None);
         if unit.sink == Sink::Own {
             self.producers.insert(unit.node, id);
         }
     }
 
-    fn place(&mut self, unit: Unit, previous_piece: Option<GroupId>) -> GroupId {
+    fn place(&mut self, unit: Unit, guard: &[NodeId], previous_piece: Option<GroupId>) -> GroupId {
         let dag = &self.source.trace.dag;
         let lanes = unit.lanes(self.source.trace);
-        let probe = self.source.probe(unit, lanes);
+        let probe = self.source.probe(unit, lanes, guard);
         let reads: BTreeSet<_> = probe.loads.iter().map(|&(node, _)| node).collect();
         let large: Vec<_> = reads.iter().copied().filter(|&node| dag[node].count() >= lanes.elements()).collect();
         let reduces = unit.sink == Sink::Own && matches!(dag[unit.node].op, Op::Reduce { .. });
         let size = Size { values: probe.value_count(), buffers: 1, reductions: reduces.into() };
 
         let dependencies = self.producers_of(&reads);
-        let alone =
-            self.open(Task::Kernel { lanes, units: vec![(self.groups.len(), unit)], size }, &dependencies, reads);
+        let alone = self.open(
+            Task::Kernel { lanes, units: vec![(self.groups.len(), unit)], size },
+            &dependencies,
+            reads,
+            guard,
+        );
         let mut id = self.join_producers(alone, unit, &dependencies);
         if id == alone {
             let level = self.groups[id].level;
@@ -157,6 +168,10 @@ impl<'a> Fuser<'a> {
         else {
             return None;
         };
+        // Work under one guard cannot share a kernel with other work, nor with what decides that guard.
+        if first.guard != second.guard {
+            return None;
+        }
         let outside = |node: &&NodeId| self.producer(**node).is_none_or(|producer| producer != a && producer != b);
         let small = own.values + other.values <= LIMITS.values
             && own.reductions + other.reductions <= LIMITS.reductions
@@ -179,7 +194,7 @@ impl<'a> Fuser<'a> {
 
     fn reads_in_place(&self, unit: Unit, group: GroupId, lanes: Lanes) -> bool {
         let dag = &self.source.trace.dag;
-        let loads = self.source.probe(unit, lanes).loads;
+        let loads = self.source.probe(unit, lanes, &[]).loads;
         loads.iter().all(|(node, index)| {
             self.producer(*node) != Some(group) || *index == own_position(lanes, dag[*node].count()).0
         })
@@ -187,7 +202,13 @@ impl<'a> Fuser<'a> {
 
     /// Moves group `from` into group `into`, whose level stays.
     fn merge(&mut self, from: GroupId, into: GroupId, merged: Lanes) -> GroupId {
-        let gone = Group { task: Task::MergedInto(into), level: 0, reads: BTreeSet::new(), users: Vec::new() };
+        let gone = Group {
+            task: Task::MergedInto(into),
+            level: 0,
+            guard: Guard::new(),
+            reads: BTreeSet::new(),
+            users: Vec::new(),
+        };
         let mut moved = std::mem::replace(&mut self.groups[from], gone);
         let kept = &mut self.groups[into];
         kept.reads.append(&mut moved.reads);
@@ -220,11 +241,17 @@ impl<'a> Fuser<'a> {
         nodes.iter().filter_map(|&node| self.producer(node)).collect()
     }
 
-    fn open(&mut self, task: Task, dependencies: &BTreeSet<GroupId>, reads: BTreeSet<NodeId>) -> GroupId {
+    fn open(
+        &mut self,
+        task: Task,
+        dependencies: &BTreeSet<GroupId>,
+        reads: BTreeSet<NodeId>,
+        guard: &[NodeId],
+    ) -> GroupId {
         let id = self.groups.len();
         let level = dependencies.iter().map(|&other| self.groups[other].level + 1).max().unwrap_or(0);
         dependencies.iter().for_each(|&other| self.groups[other].users.push(id));
-        self.groups.push(Group { task, level, reads, users: Vec::new() });
+        self.groups.push(Group { task, level, guard: guard.into(), reads, users: Vec::new() });
         id
     }
 }

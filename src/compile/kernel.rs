@@ -24,6 +24,8 @@ pub(crate) type ValueId = usize;
 pub(crate) struct Kernel {
     pub lanes: Lanes,
     pub params: Vec<Param>,
+    /// Parameters that each point at a boolean. Unless all are true, the kernel does nothing.
+    pub guard: Vec<usize>,
     /// Operands come before their users.
     pub values: Vec<Computed>,
     /// At each element, every load comes before every effect, so a variable can be updated in place.

@@ -1,8 +1,9 @@
 //! Turns nodes into the scalar expressions of one kernel.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+use super::guards::Guard;
 use super::kernel::{Computed, map_lanes, own_position};
 use super::{Arg, Atom, Effect, Expr, Index, Kernel, Launch, POINT, Param, Reach, Region, ValueId, Work};
 use crate::base::shape::{Lanes, POSITION_BITS};
@@ -70,7 +71,7 @@ pub(super) struct Source<'a> {
     pub trace: &'a Trace,
     pub realized: &'a [bool],
     /// Nodes to take from their [`Buffer::Snapshot`].
-    pub snapshots: Option<&'a HashSet<NodeId>>,
+    pub snapshots: Option<&'a BTreeMap<NodeId, Guard>>,
 }
 
 pub(super) struct Builder<'a> {
@@ -81,27 +82,37 @@ pub(super) struct Builder<'a> {
     nodes: BTreeSet<NodeId>,
     /// Every element of a realized node that the kernel takes from memory.
     pub loads: Vec<(NodeId, Index)>,
+    pub snapshots_read: Vec<NodeId>,
     elements: HashMap<(NodeId, Index), ValueId>,
     exprs: HashMap<(Expr, DType), ValueId>,
 }
 
 impl<'a> Source<'a> {
-    pub fn builder(self, lanes: Lanes) -> Builder<'a> {
-        Builder {
+    pub fn builder(self, lanes: Lanes, guard: &[NodeId]) -> Builder<'a> {
+        let mut builder = Builder {
             source: self,
-            kernel: Kernel { lanes, params: Vec::new(), values: Vec::new(), effects: Vec::new() },
+            kernel: Kernel { lanes, params: Vec::new(), guard: Vec::new(), values: Vec::new(), effects: Vec::new() },
             args: Vec::new(),
             checks: Vec::new(),
             nodes: BTreeSet::new(),
             loads: Vec::new(),
+            snapshots_read: Vec::new(),
             elements: HashMap::new(),
             exprs: HashMap::new(),
+        };
+        for &condition in guard {
+            let value = builder.element(condition, &Index::default());
+            let Expr::Load { param, .. } = builder.kernel.values[value].expr else {
+                unreachable!("a condition is realized")
+            };
+            builder.kernel.guard.push(param);
         }
+        builder
     }
 
     /// A kernel of one unit, to see what that reads.
-    pub fn probe(self, unit: Unit, lanes: Lanes) -> Builder<'a> {
-        let mut builder = self.builder(lanes);
+    pub fn probe(self, unit: Unit, lanes: Lanes, guard: &[NodeId]) -> Builder<'a> {
+        let mut builder = self.builder(lanes, guard);
         builder.add(unit, true);
         builder
     }
@@ -156,7 +167,8 @@ impl Builder<'_> {
             return value;
         }
         let Source { trace, realized, snapshots } = self.source;
-        let value = if snapshots.is_some_and(|snapshots| snapshots.contains(&node)) {
+        let value = if snapshots.is_some_and(|snapshots| snapshots.contains_key(&node)) {
+            self.snapshots_read.push(node);
             self.load(Buffer::Snapshot(node), node, index)
         } else if realized[node.index()] {
             self.loads.push(key.clone());
@@ -186,6 +198,10 @@ impl Builder<'_> {
             Op::Binary(op) => Expr::Binary(*op, at(0), at(1)),
             Op::Compare(op) => Expr::Compare(*op, at(0), at(1)),
             Op::Select => Expr::Select(at(0), at(1), at(2)),
+            Op::Gate => {
+                let (taken, otherwise) = (at(1), at(2));
+                Expr::Select(self.element(operands[0], &Index::default()), taken, otherwise)
+            }
             Op::Uniform { stream } => Expr::Uniform {
                 seed: self.element(operands[0], &Index::default()),
                 draw: self.element(operands[1], &Index::default()),

@@ -79,15 +79,17 @@ pub(super) fn place(trace: Trace, frame: FrameLayout, launches: Vec<Launch<Buffe
         workspace.forget_users_before(if target == Target::Cpu { usize::MAX } else { number.saturating_sub(WINDOW) });
     }
 
-    let placed = |arg| match arg {
-        Arg::Number(number) => Arg::Number(number),
-        Arg::Memory(Region { space, bytes, written }) => {
-            let (space, start) = places[&space];
-            Arg::Memory(Region { space, bytes: start + bytes.start..start + bytes.end, written })
-        }
+    let placed = |Region { space, bytes, written }| {
+        let (space, start) = places[&space];
+        Region { space, bytes: start + bytes.start..start + bytes.end, written }
     };
-    let launches = launches.into_iter().map(|Launch { work, args, checks, nodes, after }| Launch {
-        args: args.into_iter().map(placed).collect(),
+    let placed_arg = |arg| match arg {
+        Arg::Number(number) => Arg::Number(number),
+        Arg::Memory(region) => Arg::Memory(placed(region)),
+    };
+    let launches = launches.into_iter().map(|Launch { work, args, guard, checks, nodes, after }| Launch {
+        args: args.into_iter().map(placed_arg).collect(),
+        guard: guard.into_iter().map(placed).collect(),
         work,
         checks,
         nodes,

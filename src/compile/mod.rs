@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `simplify` | Dead code, common subexpressions, constants, and the stages of long reductions |
 //! | `realize` | Which values are computed once, and which are recomputed by each user |
+//! | `guards` | Which of them an untaken `when` block lets a launch skip |
 //! | `fuse`, `commit` | Which of those share a kernel |
 //! | `schedule` | The launches and their order, over buffers that have no address yet |
 //! | `layout`, `memory` | The bytes of each buffer |
@@ -12,6 +13,7 @@
 mod commit;
 mod edges;
 mod fuse;
+mod guards;
 mod index;
 mod kernel;
 mod layout;

@@ -55,6 +55,8 @@ pub(crate) enum Arg<S = Space> {
 pub(crate) struct Launch<S = Space> {
     pub work: Work,
     pub args: Vec<Arg<S>>,
+    /// Booleans, unless all of which are true the launch may be skipped.
+    pub guard: Vec<Region<S>>,
     /// The numbers of the checks that it makes.
     pub checks: Vec<usize>,
     /// The nodes that it computes, in order.
@@ -79,6 +81,9 @@ pub(crate) enum Work {
     ScatterAdd(Scatter),
     /// Copies the latch to the frame's status, which is the argument.
     Report,
+    /// Opens a CUDA conditional node if all booleans are true. Only that back end makes it, and no
+    /// plan holds it. Arguments: the node's handle, then the booleans.
+    Decide { conditions: usize },
 }
 
 /// `batch` products of an `m` by `k` and a `k` by `n` matrix, into a row-major result.
@@ -116,14 +121,15 @@ pub(crate) struct Scatter {
 
 impl<S> Launch<S> {
     pub(super) fn new(work: Work, args: Vec<Arg<S>>, nodes: Vec<NodeId>) -> Self {
-        Self { work, args, checks: Vec::new(), nodes, after: Vec::new() }
+        Self { work, args, guard: Vec::new(), checks: Vec::new(), nodes, after: Vec::new() }
     }
 
     pub fn regions(&self) -> impl Iterator<Item = &Region<S>> {
-        self.args.iter().filter_map(|arg| match arg {
+        let args = self.args.iter().filter_map(|arg| match arg {
             Arg::Memory(region) => Some(region),
             Arg::Number(_) => None,
-        })
+        });
+        args.chain(&self.guard)
     }
 
     /// Whether it acts on the outcome of every check.

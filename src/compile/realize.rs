@@ -77,7 +77,13 @@ pub(super) fn is_fusible(op: &Op) -> bool {
     op.is_elementwise()
         || matches!(
             op,
-            Op::Literal(_) | Op::Iota | Op::Uniform { .. } | Op::View(_) | Op::Gather { .. } | Op::Reduce { .. }
+            Op::Literal(_)
+                | Op::Iota
+                | Op::Gate
+                | Op::Uniform { .. }
+                | Op::View(_)
+                | Op::Gather { .. }
+                | Op::Reduce { .. }
         )
 }
 
@@ -86,8 +92,9 @@ fn required(dag: &Dag) -> Vec<bool> {
     let mut realized = vec![false; dag.len()];
     for id in dag.ids() {
         realized[id.index()] = !is_fusible(&dag[id].op) || matches!(dag[id].op, Op::Reduce { .. });
-        for operand in dag.operands(id) {
+        for (position, operand) in dag.operands(id).into_iter().enumerate() {
             match dag[id].op {
+                Op::Gate if position == 0 => realized[operand.index()] = true,
                 Op::Matmul(_) => realized[matrix(dag, operand).node.index()] = true,
                 Op::Cumsum { .. } | Op::ScatterAdd { .. } => realized[unreshaped(dag, operand).index()] = true,
                 _ => {}

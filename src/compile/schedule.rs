@@ -1,15 +1,16 @@
 //! Makes the launches, in an order in which they can run one by one.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
-use super::fuse::{Fuser, GroupId, Task};
+use super::fuse::{Fuser, Group, GroupId, Task};
+use super::guards::{self, Guard};
 use super::lower::{Buffer, Sink, Source, Unit};
 use super::realize::{is_fusible, matrix, realize, unreshaped};
 use super::{Arg, FrameLayout, Launch, Product, Region, STATUS_BYTES, Scatter, Space, Target, Work, commit};
 use crate::base::DType;
 use crate::base::shape::{self, Lanes};
-use crate::graph::{NodeId, Op, Precision, Trace};
+use crate::graph::{NodeId, Op, Precision, Trace, taken_flag};
 
 /// The most arguments of one packed launch: half of the 32 KiB that CUDA allows a kernel.
 const MAX_PACKED_ARGS: usize = 2048;
@@ -28,22 +29,30 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target) -> Ve
     // Kernels that only prepare single numbers from what the launch starts with go first, as one.
     let (mut numbers, mut body) = (Vec::new(), Vec::new());
     for id in order(&fuser) {
-        match &fuser.groups[id].task {
+        let Group { task, level, guard, .. } = &fuser.groups[id];
+        let guarded = |launch| {
+            let condition = |&node: &NodeId| Region { space: Buffer::of(trace, node), bytes: 0..1, written: false };
+            Launch { guard: guard.iter().map(condition).collect(), ..launch }
+        };
+        match task {
             Task::Kernel { lanes, units, .. } => {
                 let mut units = units.clone();
                 units.sort_by_key(|&(sequence, _)| sequence);
-                let mut builder = source.builder(*lanes);
+                let mut builder = source.builder(*lanes, guard);
                 units.into_iter().for_each(|(_, unit)| builder.add(unit, stored.contains(&unit.node)));
-                let list = if lanes.elements() == 1 && fuser.groups[id].level == 0 { &mut numbers } else { &mut body };
-                list.push(builder.finish(false));
+                match builder.finish(false) {
+                    launch if lanes.elements() == 1 && *level == 0 => numbers.push(launch),
+                    launch => body.push(guarded(launch)),
+                }
             }
-            Task::Whole(node) => body.push(whole(trace, *node, target)),
+            Task::Whole(node) => body.push(guarded(whole(trace, *node, target))),
             Task::Joined | Task::MergedInto(_) => {}
         }
     }
 
-    let updates = commits.groups.iter().map(|units| {
-        let mut builder = Source { snapshots: Some(&commits.snapshots), ..source }.builder(units[0].lanes(trace));
+    let updates = commits.groups.iter().map(|(guard, units)| {
+        let mut builder =
+            Source { snapshots: Some(&commits.snapshots), ..source }.builder(units[0].lanes(trace), guard);
         units.iter().for_each(|&unit| builder.add(unit, true));
         builder.finish(true)
     });
@@ -61,32 +70,43 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target) -> Ve
     upload.into_iter().chain(pack(numbers)).chain(body).chain(report).chain(pack(updates)).collect()
 }
 
-fn fuse<'a>(source: Source<'a>, snapshots: &HashSet<NodeId>, target: Target) -> Fuser<'a> {
+fn fuse<'a>(source: Source<'a>, snapshots: &BTreeMap<NodeId, Guard>, target: Target) -> Fuser<'a> {
     let (trace, dag) = (source.trace, &source.trace.dag);
     let mut fuser = Fuser::new(source);
-    for node in dag.ids() {
+    for (node, guard) in dag.ids().zip(&guards::of_nodes(trace)) {
         match &dag[node].op {
             _ if !source.realized[node.index()] => {}
             Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) => {}
-            Op::Concat { axis } => fuser.add_concat(node, *axis),
-            op if is_fusible(op) => fuser.add(Unit { node, sink: Sink::Own }),
+            Op::Concat { axis } => fuser.add_concat(node, *axis, guard),
+            op if is_fusible(op) => fuser.add(Unit { node, sink: Sink::Own }, guard),
             _ => {
                 let launch = whole(trace, node, target);
                 let reads = launch.regions().filter(|region| !region.written).filter_map(|region| match region.space {
                     Buffer::Node(operand) => Some(operand),
                     _ => None,
                 });
-                fuser.add_whole(node, reads.collect());
+                fuser.add_whole(node, reads.collect(), guard);
             }
         }
     }
     let checks = trace.checks.iter().enumerate().map(|(number, check)| (check.failed, Sink::Check(number)));
     let outputs =
         trace.outputs.iter().enumerate().map(|(number, &(_, node))| (node, Sink::Copy(Buffer::Output(number))));
-    let snapshots: BTreeSet<_> = snapshots.iter().copied().collect();
-    let snapshots = snapshots.into_iter().map(|node| (node, Sink::Copy(Buffer::Snapshot(node))));
-    for (node, sink) in checks.chain(outputs).chain(snapshots).filter(|&(node, _)| dag[node].count() > 0) {
-        fuser.add(Unit { node, sink });
+    let by_name: HashMap<_, _> = trace.outputs.iter().map(|(port, node)| (&port.name, *node)).collect();
+    let is_zero = |_, op: &Op| matches!(op, Op::Literal(value) if !value.is_true());
+    for (node, sink) in checks.chain(outputs).filter(|&(node, _)| dag[node].count() > 0) {
+        // A check behind a shut gate cannot fail, and an output is not read if that gate also shuts its flag.
+        let (node, guard) = if let Sink::Copy(Buffer::Output(number)) = sink {
+            let flag = by_name.get(&taken_flag(&trace.outputs[number].0.name));
+            let conditions = flag.map(|&flag| guards::open(dag, flag, usize::MAX, is_zero).1).unwrap_or_default();
+            guards::open(dag, node, usize::MAX, |condition, _| conditions.contains(&condition))
+        } else {
+            guards::open(dag, node, usize::MAX, is_zero)
+        };
+        fuser.add(Unit { node, sink }, &guard);
+    }
+    for (&node, guard) in snapshots {
+        fuser.add(Unit { node, sink: Sink::Copy(Buffer::Snapshot(node)) }, guard);
     }
     fuser
 }

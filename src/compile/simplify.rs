@@ -148,8 +148,8 @@ impl Rewriter {
                 (dag[source].dtype == node.dtype && between.is_float() && between.size() > node.dtype.size())
                     .then_some(source)
             }
-            (Op::Select, &[_, a, b]) if a == b => Some(a),
-            (Op::Select, &[mask, a, b]) => self.literal(mask).map(|mask| if mask.is_true() { a } else { b }),
+            (Op::Select | Op::Gate, &[_, a, b]) if a == b => Some(a),
+            (Op::Select | Op::Gate, &[mask, a, b]) => self.literal(mask).map(|mask| if mask.is_true() { a } else { b }),
             _ => None,
         }
     }

@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
+use super::conditional::Open;
 use super::{Graph, Mistake, Origin, Recorded};
 
 /// Whether layers such as [`Dropout`](crate::nn::Dropout) train or evaluate.
@@ -31,6 +34,8 @@ pub(super) struct Context {
     pub scope: Arc<str>,
     pub mode: Option<Mode>,
     pub precision: Precision,
+    /// The open `when` blocks, outermost first.
+    pub blocks: SmallVec<[Open; 2]>,
 }
 
 impl Context {
@@ -87,11 +92,15 @@ impl Graph {
         Ok(self.mode().ok_or(Mistake::ModeNotSet)? == Mode::Train)
     }
 
-    pub(super) fn with_origin<R>(&self, origin: Origin, body: impl FnOnce() -> R) -> R {
+    pub(crate) fn with_origin<R>(&self, origin: Origin, body: impl FnOnce() -> R) -> R {
         self.block(|_, current| *current = Some(origin), body)
     }
 
-    fn block<R>(&self, change: impl FnOnce(&mut Context, &mut Option<Origin>), body: impl FnOnce() -> R) -> R {
+    pub(super) fn block<R>(
+        &self,
+        change: impl FnOnce(&mut Context, &mut Option<Origin>),
+        body: impl FnOnce() -> R,
+    ) -> R {
         let _restore = {
             let state = &mut *self.state.borrow_mut();
             let restore = Restore { graph: self, context: state.context.clone(), origin: state.origin.clone() };

@@ -40,6 +40,9 @@ impl Dag {
                 comparable && dtype == DType::Bool && a.shape == node.shape && b.shape == node.shape
             }
             (Op::Select, [mask, a, b]) => mask.dtype == DType::Bool && mask.shape == node.shape && same(a) && same(b),
+            (Op::Gate, [condition, a, b]) => {
+                condition.dtype == DType::Bool && condition.shape.is_empty() && same(a) && same(b)
+            }
             (Op::View(view), [x]) => {
                 x.dtype == dtype
                     && match view {

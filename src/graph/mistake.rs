@@ -22,6 +22,7 @@ pub(crate) enum Mistake {
     EmptyReduction,
     SizeOverflow(Vec<usize>),
     Foreign,
+    Escaped,
     NoGradient(String),
     Name {
         name: String,
@@ -57,6 +58,7 @@ impl Mistake {
             Self::EmptyReduction => Error::EmptyReduction { what, at },
             Self::SizeOverflow(shape) => Error::SizeOverflow { what, shape, at },
             Self::Foreign => Error::ForeignTensor { what, at },
+            Self::Escaped => Error::EscapedTensor { what, at },
             Self::NoGradient(wrt) => Error::NoGradient { what, wrt, at },
             Self::Name { name, reason } => Error::NameConflict { name, reason, at },
             Self::ModeNotSet => Error::ModeNotSet { what, at },

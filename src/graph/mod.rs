@@ -4,6 +4,7 @@
 //! nodes are numbered in an order in which every operand comes before its users.
 
 mod blocks;
+mod conditional;
 mod dag;
 mod grad;
 mod infer;
@@ -28,5 +29,6 @@ pub use operand::Operand;
 pub(crate) use operand::Term;
 pub use record::Graph;
 pub use tensor::Tensor;
-pub(crate) use trace::{Check, CheckKind, DRAWS, Port, SEED, Trace, Variable};
+pub(crate) use trace::{Check, CheckKind, DRAWS, Port, SEED, Trace, Variable, taken_flag};
+pub(crate) use variable::Owner;
 pub use variable::Var;

@@ -31,6 +31,9 @@ pub(crate) enum Op {
     Compare(Compare),
     /// Operands: a mask, the value where it is true, and the value where it is false.
     Select,
+    /// A `Select` on a single boolean, by which a value leaves a `when` block. Work that only its
+    /// second operand needs may be skipped if the first is false.
+    Gate,
     View(View),
     Concat {
         axis: usize,
@@ -165,6 +168,7 @@ impl Op {
             Self::Binary(op) => op.name(),
             Self::Compare(op) => op.name(),
             Self::Select => "select",
+            Self::Gate => "gate",
             Self::View(View::Reshape) => "reshape",
             Self::View(View::Permute(_)) => "permute",
             Self::View(View::Broadcast) => "broadcast",

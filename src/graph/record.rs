@@ -7,8 +7,10 @@ use std::fmt;
 use smallvec::SmallVec;
 
 use super::blocks::Context;
-use super::variable::Binding;
-use super::{Check, CheckKind, Mistake, Node, NodeId, Op, Operand, Origin, Port, Recorded, Tensor, Term, Trace};
+use super::variable::{Binding, refuse_reserved};
+use super::{
+    Check, CheckKind, Mistake, Node, NodeId, Op, Operand, Origin, Port, Recorded, Tensor, Term, Trace, taken_flag,
+};
 use crate::base::{DType, Element, Error, HostTensor, IntoShape, Result, Shape, Site, Value, shape};
 
 /// The most checks that one graph may hold: the latch has this many numbers for them.
@@ -35,6 +37,11 @@ pub(super) struct State {
     pub context: Context,
     /// The user's call that is being recorded. Calls that it makes in turn keep this origin.
     pub origin: Option<Origin>,
+    /// For each node, the `when` block that it was recorded in.
+    node_blocks: Vec<u32>,
+    pub block_count: u32,
+    /// For each `set` in an open block, the variable and the node that it stood for until then.
+    pub overwritten: Vec<(usize, NodeId)>,
     pub random_streams: u32,
     error: Option<Error>,
 }
@@ -77,15 +84,31 @@ impl Graph {
     pub fn output<'g>(&'g self, name: impl AsRef<str>, value: impl Operand<'g>) {
         let (name, value) = (name.as_ref(), Term::of(value));
         self.attempt("output", || {
-            let value = value.natural(self)?;
-            let port = Port { name: name.to_owned(), dtype: value.dtype(), shape: value.dims()? };
-            let mut state = self.state.borrow_mut();
-            if !state.output_names.insert(name.to_owned()) {
-                return Err(Mistake::name(name, "is already an output"));
+            refuse_reserved(name)?;
+            self.add_output(name.to_owned(), value.natural(self)?)?;
+            if self.state.borrow().context.blocks.is_empty() {
+                return Ok(());
             }
-            state.trace.outputs.push((port, value.id()?));
-            Ok(())
+            self.add_output(taken_flag(name), self.ones(DType::Bool, []))
         });
+    }
+
+    fn add_output(&self, name: String, value: Tensor<'_>) -> Recorded<()> {
+        let (port, node) = (Port { name, dtype: value.dtype(), shape: value.dims()? }, self.if_taken(value)?);
+        let mut state = self.state.borrow_mut();
+        if !state.output_names.insert(port.name.clone()) {
+            return Err(Mistake::name(&port.name, "is already an output"));
+        }
+        state.trace.outputs.push((port, node));
+        Ok(())
+    }
+
+    /// Fails any launch in which `condition`, a single boolean, is false, with
+    /// [`Error::RequirementFailed`] and this message. Such a launch changes no variable.
+    #[track_caller]
+    pub fn require<'g>(&'g self, condition: impl Operand<'g>, message: impl Into<String>) {
+        let (condition, kind) = (Term::of(condition), CheckKind::Required { message: message.into() });
+        self.attempt("require", || self.fail_where(kind, !self.single_mask(condition)?, None));
     }
 
     /// Fails any launch in which `value` holds a NaN or an infinity, with [`Error::NotFinite`].
@@ -93,7 +116,7 @@ impl Graph {
     #[track_caller]
     pub fn require_finite<'g>(&'g self, value: impl Operand<'g>) {
         let value = Term::of(value);
-        self.attempt("require_finite", || self.require(CheckKind::Finite, !value.natural(self)?.isfinite(), None));
+        self.attempt("require_finite", || self.fail_where(CheckKind::Finite, !value.natural(self)?.isfinite(), None));
     }
 
     /// Returns the first mistake in the recording, if there is one.
@@ -124,13 +147,17 @@ impl Graph {
         call: &'static str,
         body: impl FnOnce() -> Recorded<T>,
     ) -> Option<T> {
-        let origin = {
-            let state = self.state.borrow();
-            let scope = state.context.scope_with(name);
-            state.origin.clone().unwrap_or(Origin { call, scope, site: Site::caller(), backward: false })
-        };
+        let origin = self.origin_in_scope(name, call);
         let result = self.with_origin(origin.clone(), body);
         result.map_err(|mistake| self.keep(mistake.into_error(&origin))).ok()
+    }
+
+    /// The origin that a call made now would have.
+    #[track_caller]
+    pub(crate) fn origin_in_scope(&self, name: &str, call: &'static str) -> Origin {
+        let state = self.state.borrow();
+        let scope = state.context.scope_with(name);
+        state.origin.clone().unwrap_or(Origin { call, scope, site: Site::caller(), backward: false })
     }
 
     /// [`attempt`](Self::attempt) for a call that gives a tensor.
@@ -151,33 +178,44 @@ impl Graph {
     /// Adds a node.
     pub(super) fn push(&self, op: Op, dtype: DType, shape: &[usize], operands: &[Tensor<'_>]) -> Recorded<Tensor<'_>> {
         let operands = operands.iter().map(|&operand| self.own(operand)?.id());
-        let operands = operands.collect::<Recorded<SmallVec<[_; 3]>>>()?;
+        self.push_ids(op, dtype, shape, &operands.collect::<Recorded<SmallVec<[_; 3]>>>()?)
+    }
+
+    pub(super) fn push_ids(&self, op: Op, dtype: DType, shape: &[usize], operands: &[NodeId]) -> Recorded<Tensor<'_>> {
         legal_count(shape)?;
         let node = Node { op, dtype, shape: shape.into(), origin: self.origin() };
-        let dag = &mut self.state.borrow_mut().trace.dag;
-        debug_assert!(dag.admits(&node, &operands), "ill-formed node {node:?}");
-        Ok(Tensor::new(self, dag.push(node, &operands)))
+        let state = &mut *self.state.borrow_mut();
+        debug_assert!(state.trace.dag.admits(&node, operands), "ill-formed node {node:?}");
+        state.node_blocks.push(state.context.blocks.last().map_or(0, |block| block.number));
+        Ok(Tensor::new(self, state.trace.dag.push(node, operands)))
     }
 
     pub(super) fn literal(&self, value: Value, dtype: DType, shape: &[usize]) -> Recorded<Tensor<'_>> {
         self.push(Op::Literal(value.cast(dtype)), dtype, shape, &[])
     }
 
-    /// `tensor`, if it belongs to this graph and no mistake made it.
+    /// `tensor`, if it belongs to this graph and to no block that has ended, and no mistake made it.
     pub(crate) fn own<'t>(&self, tensor: Tensor<'t>) -> Recorded<Tensor<'t>> {
         if !std::ptr::eq(self, tensor.graph()) {
             return Err(Mistake::Foreign);
         }
-        tensor.id().map(|_| tensor)
+        let state = self.state.borrow();
+        let block = state.node_blocks[tensor.id()?.index()];
+        if block == 0 || state.context.blocks.iter().any(|open| open.number == block) {
+            Ok(tensor)
+        } else {
+            Err(Mistake::Escaped)
+        }
     }
 
     /// Fails the launch wherever `failed` is true.
-    pub(super) fn require(&self, kind: CheckKind, failed: Tensor<'_>, witness: Option<Tensor<'_>>) -> Recorded<()> {
+    pub(super) fn fail_where(&self, kind: CheckKind, failed: Tensor<'_>, witness: Option<Tensor<'_>>) -> Recorded<()> {
         let witness = match witness {
             Some(witness) => witness,
             None => self.literal(Value::Int(0), DType::I64, &failed.dims()?)?,
         };
-        let check = Check { kind, failed: failed.id()?, witness: witness.id()?, origin: self.origin() };
+        let check =
+            Check { kind, failed: self.if_taken(failed)?, witness: self.if_taken(witness)?, origin: self.origin() };
         let checks = &mut self.state.borrow_mut().trace.checks;
         if checks.len() == MAX_CHECKS {
             return Err(Mistake::argument(format!("a graph holds at most {MAX_CHECKS} checks")));
@@ -198,7 +236,7 @@ impl Graph {
             let reason = format!("is already declared as {} {}{:?}", node.op.name(), node.dtype, node.shape);
             return Err(Mistake::name(&port.name, reason));
         }
-        let tensor = self.push(op, port.dtype, &port.shape, &[])?;
+        let tensor = self.unconditionally(|| self.push(op, port.dtype, &port.shape, &[]))?;
         let mut state = self.state.borrow_mut();
         state.fed.insert(port.name.clone(), tensor.id()?);
         list(&mut state.trace).push(port);

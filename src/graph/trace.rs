@@ -8,6 +8,11 @@ pub(crate) const SEED: &str = "refrain.seed";
 /// The variable that counts the committed launches that drew random numbers.
 pub(crate) const DRAWS: &str = "refrain.draws";
 
+/// The hidden output that says whether the `when` blocks around an output were taken.
+pub(crate) fn taken_flag(output: &str) -> String {
+    format!("refrain.taken.{output}")
+}
+
 /// The name, type and shape of an input, scalar, output or variable.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Port {
@@ -57,11 +62,12 @@ pub(crate) struct Variable {
     pub site: Site,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum CheckKind {
     Index { bound: usize },
     Finite,
     Divisor,
+    Required { message: String },
 }
 
 /// A condition that fails the whole launch. Of several failures, the first recorded is reported.
@@ -78,7 +84,8 @@ pub(crate) struct Check {
 impl Check {
     pub fn error(&self, launch: u64, position: usize, witness: i64) -> Error {
         let node = self.origin.to_string();
-        match self.kind {
+        match self.kind.clone() {
+            CheckKind::Required { message } => Error::RequirementFailed { node, message, launch },
             CheckKind::Index { bound } => Error::IndexOutOfRange { node, position, index: witness, bound, launch },
             CheckKind::Finite => Error::NotFinite { node, position, launch },
             CheckKind::Divisor => Error::DivisionByZero { node, position, launch },

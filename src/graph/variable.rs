@@ -1,6 +1,7 @@
 //! Variables: named values that live in an engine from one launch to the next.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::record::legal_count;
 use super::{Graph, Init, Mistake, NodeId, Op, Operand, Port, Recorded, Tensor, Term, Variable};
@@ -9,14 +10,37 @@ use crate::base::{DType, IntoShape};
 /// Names that start with this belong to the engine.
 const RESERVED: &str = "refrain.";
 
+pub(super) fn refuse_reserved(name: &str) -> Recorded<()> {
+    if name.starts_with(RESERVED) {
+        return Err(Mistake::name(name, format!("starts with {RESERVED:?}, which the engine keeps for itself")));
+    }
+    Ok(())
+}
+
+/// The identity of a layer or the like, which only its copies share.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Owner(u64);
+
+impl Owner {
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
 /// What a variable stands for at some point of a recording.
 pub(super) struct Binding {
     /// The nodes that `get` has stood for. The last is the current one.
     pub reads: Vec<NodeId>,
     /// The value of the last `set`.
     pub next: Option<NodeId>,
-    /// The layer that declared it.
-    owner: Option<u64>,
+    owner: Option<Owner>,
+}
+
+impl Binding {
+    pub fn current(&self) -> NodeId {
+        self.reads[self.reads.len() - 1]
+    }
 }
 
 /// A handle to a variable of a [`Graph`]. Graphs on one engine share variables by name.
@@ -61,18 +85,23 @@ impl Graph {
         trainable: bool,
     ) -> Var<'_> {
         let declared = self.attempt(call, || {
-            if name.starts_with(RESERVED) {
-                return Err(Mistake::name(
-                    name,
-                    format!("starts with {RESERVED:?}, which the engine keeps for itself"),
-                ));
-            }
+            refuse_reserved(name)?;
             if trainable && !dtype.is_float() {
                 return Err(Mistake::dtype("a float type, or `state` in place of `param`", dtype));
             }
             self.variable(Port { name: name.to_owned(), dtype, shape: shape.into() }, init, trainable)
         });
         declared.unwrap_or(Var { graph: self, number: None })
+    }
+
+    /// Makes a variable stand for `value`, where it stood for `before`.
+    pub(super) fn bind(&self, variable: usize, before: NodeId, value: Tensor<'_>) -> Recorded<()> {
+        let next = value.detach().id()?;
+        let state = &mut *self.state.borrow_mut();
+        state.overwritten.extend((!state.context.blocks.is_empty()).then_some((variable, before)));
+        state.bindings[variable].reads.push(next);
+        state.bindings[variable].next = Some(next);
+        Ok(())
     }
 
     pub(super) fn variable(&self, port: Port, init: Init, trainable: bool) -> Recorded<Var<'_>> {
@@ -103,7 +132,7 @@ impl Graph {
             }
             state.bindings.len()
         };
-        let read = self.push(Op::Read(number), port.dtype, &port.shape, &[])?.id()?;
+        let read = self.unconditionally(|| self.push(Op::Read(number), port.dtype, &port.shape, &[]))?.id()?;
         let state = &mut *self.state.borrow_mut();
         let site = state.trace.dag[read].origin.site.clone();
         state.variable_numbers.insert(port.name.clone(), number);
@@ -116,10 +145,8 @@ impl Graph {
 impl<'g> Var<'g> {
     /// The variable's value at this point of the recording: that of the last [`set`](Self::set).
     pub fn get(self) -> Tensor<'g> {
-        match self.reads().as_deref() {
-            Ok([.., current]) => Tensor::new(self.graph, *current),
-            _ => Tensor::invalid(self.graph),
-        }
+        let current = self.number.map(|number| self.graph.state.borrow().bindings[number].current());
+        current.map_or(Tensor::invalid(self.graph), |id| Tensor::new(self.graph, id))
     }
 
     /// Gives the variable a new value of its own type and shape; a single number fills it.
@@ -140,11 +167,7 @@ impl<'g> Var<'g> {
             if !found.is_empty() && found != shape {
                 return Err(Mistake::shape(format!("{shape:?}, the shape of {:?}", self.name()), &found));
             }
-            let next = value.expand_to(&shape)?.detach().id()?;
-            let binding = &mut self.graph.state.borrow_mut().bindings[self.number()?];
-            binding.reads.push(next);
-            binding.next = Some(next);
-            Ok(())
+            self.graph.bind(self.number()?, self.get().id()?, value.expand_to(&shape)?)
         });
     }
 
@@ -169,6 +192,10 @@ impl<'g> Var<'g> {
         self.graph
     }
 
+    pub(crate) fn is_param(self) -> bool {
+        self.number.is_some_and(|number| self.graph.state.borrow().trace.variables[number].trainable)
+    }
+
     pub(super) fn number(self) -> Recorded<usize> {
         self.number.ok_or(Mistake::Earlier)
     }
@@ -177,16 +204,13 @@ impl<'g> Var<'g> {
         Ok(self.graph.state.borrow().bindings[self.number()?].reads.clone())
     }
 
-    /// Marks the variable as belonging to one layer and its clones.
-    pub(crate) fn claim(self, owner: u64) -> Recorded<()> {
+    /// Marks the variable as belonging to `owner`. If it has another, the mistake gives `reason`.
+    pub(crate) fn claim(self, owner: Owner, reason: &str) -> Recorded<()> {
         let claimed = *self.graph.state.borrow_mut().bindings[self.number()?].owner.get_or_insert(owner);
         if claimed == owner {
             return Ok(());
         }
-        Err(Mistake::name(
-            &self.name(),
-            "belongs to another layer; rename one, or clone the layer to share its weights",
-        ))
+        Err(Mistake::name(&self.name(), reason))
     }
 }
 

@@ -31,7 +31,7 @@ fn definition(trace: &Trace, id: NodeId) -> String {
         Op::Reduce { axes, .. } => format!("axes={axes:?}"),
         Op::Matmul(precision) => format!("{precision:?}").to_lowercase(),
         Op::View(View::Reshape | View::Broadcast) | Op::Iota | Op::Detach | Op::Cast => String::new(),
-        Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select => String::new(),
+        Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Gate => String::new(),
     };
     let operands: Vec<_> = trace.dag.operands(id).iter().map(|operand| format!("%{}", operand.index())).collect();
     let parts = [node.op.name().to_owned(), operands.join(", "), details];
@@ -42,7 +42,8 @@ fn definition(trace: &Trace, id: NodeId) -> String {
 /// What the graph does with its values: a line and a node for each check, update and output.
 fn effects(trace: &Trace) -> impl Iterator<Item = (String, NodeId)> {
     let checks = trace.checks.iter().map(|check| {
-        let reason = match check.kind {
+        let reason = match &check.kind {
+            CheckKind::Required { message } => format!("{message:?}"),
             CheckKind::Index { bound } => format!("an index is outside 0..{bound}"),
             CheckKind::Finite => "a value is not finite".to_owned(),
             CheckKind::Divisor => "a divisor is zero".to_owned(),

@@ -41,6 +41,7 @@ fn headline(number: usize, launch: &Launch) -> String {
     };
     let work = match &launch.work {
         Work::Upload => "upload".to_owned(),
+        Work::Decide { .. } => "decide".to_owned(),
         Work::Report => "report the latch".to_owned(),
         Work::Cumsum { lanes, .. } => format!("cumsum {}", extent(*lanes)),
         Work::ScatterAdd(scatter) => format!("scatter_add {} into {}", extent(scatter.lanes), scatter.size),
@@ -114,7 +115,12 @@ pub(super) fn text(plan: &Plan, dump: Dump) -> String {
         };
         let after = launch.after.iter().map(|before| format!("#{before}")).collect();
         text += &format!("\n{}\n", headline(number, launch));
-        for (title, items) in [("after", after), ("reads", regions(false)), ("writes", regions(true))] {
+        for (title, items) in [
+            ("after", after),
+            ("if", launch.guard.iter().map(|each| region(plan, each)).collect()),
+            ("reads", regions(false)),
+            ("writes", regions(true)),
+        ] {
             if !items.is_empty() {
                 text += &format!("  {title:<6} {}\n", items.join(", "));
             }
@@ -144,7 +150,7 @@ pub(super) fn kernels(plan: &Plan) -> String {
     for (number, launch) in plan.launches.iter().enumerate() {
         users.entry(&launch.work).or_default().push(format!("#{number}"));
     }
-    let kernels = codegen::generate_all(plan).into_iter().map(|(work, source)| {
+    let kernels = codegen::generate_all(plan, &[]).into_iter().map(|(work, source)| {
         format!(
             "\n// ---- launches {}: {} blocks of {} threads\n{}",
             users[work].join(", "),

@@ -1,22 +1,19 @@
 //! What the layers with variables have in common.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use crate::base::DType;
-use crate::graph::{Graph, Init, Mistake, Recorded, Tensor, Var};
+use crate::graph::{Graph, Init, Mistake, Owner, Recorded, Tensor, Var};
 
 /// A layer's name and type, and an identity that only its clones share.
 #[derive(Clone, Debug)]
 pub(super) struct Parameters {
     name: String,
     pub dtype: DType,
-    owner: u64,
+    owner: Owner,
 }
 
 impl Parameters {
     pub fn new(name: &str) -> Self {
-        static NEXT_OWNER: AtomicU64 = AtomicU64::new(0);
-        Self { name: name.to_owned(), dtype: DType::F32, owner: NEXT_OWNER.fetch_add(1, Ordering::Relaxed) }
+        Self { name: name.to_owned(), dtype: DType::F32, owner: Owner::unique() }
     }
 
     /// Declares the parameter `<layer>.<part>`.
@@ -24,7 +21,8 @@ impl Parameters {
     pub fn declare<'g>(&self, graph: &'g Graph, part: &str, shape: &[usize], init: &Init) -> Var<'g> {
         let name = if self.name.is_empty() { part.to_owned() } else { format!("{}.{part}", self.name) };
         let variable = graph.param(name, self.dtype, shape, init.clone());
-        graph.attempt("param", || variable.claim(self.owner));
+        let reason = "belongs to another layer; rename one, or clone the layer to share its weights";
+        graph.attempt("param", || variable.claim(self.owner, reason));
         variable
     }
 

@@ -3,7 +3,7 @@
 use std::ops::RangeBounds;
 
 use crate::base::DType;
-use crate::graph::{Grads, Graph, Init, Mistake, Recorded, Tensor, Term, Var};
+use crate::graph::{Grads, Graph, Init, Mistake, Owner, Recorded, Tensor, Term, Var};
 
 /// A hyperparameter as a single `f64`, so that terms such as `1 - beta` lose nothing. A literal
 /// must lie in `range`.
@@ -21,6 +21,11 @@ pub(super) fn hyper<'g>(
         return Err(Mistake::shape(format!("a single number for {name}"), &tensor.dims()?));
     }
     Ok(tensor.reshape([]))
+}
+
+/// State that only one call in a graph may advance.
+pub(super) fn claim(state: Var<'_>) -> Recorded<Var<'_>> {
+    state.claim(Owner::unique(), "is already in use in this graph; give each user its own name").map(|()| state)
 }
 
 /// Whether a hyperparameter is the literal 0, so that its term can be left out.

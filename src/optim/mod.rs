@@ -1,15 +1,24 @@
-//! Optimizers, with PyTorch's update rules.
+//! Optimizers with PyTorch's update rules, and what goes around them: accumulation, loss scaling,
+//! schedules and averages.
 //!
 //! An optimizer records ordinary ops, and the compiler packs all of its updates into one kernel.
 //! Every hyperparameter is a literal, which is fixed, or a [`scalar`](crate::Graph::scalar), which
 //! may change at every launch. The state of a parameter `w` lives in variables named
 //! `<optimizer>.w.<part>`, in at least `f32`.
 
+mod accumulate;
 mod adam;
+mod average;
 mod hyper;
+mod loss_scale;
+mod schedule;
 mod sgd;
 
+pub use accumulate::Accumulate;
 pub use adam::{Adam, AdamW};
+pub use average::{Average, Counters, Ema, ModelAverage};
+pub use loss_scale::LossScale;
+pub use schedule::Schedule;
 pub use sgd::Sgd;
 
 use crate::graph::{Grads, Tensor};

@@ -37,6 +37,7 @@ pub(crate) fn evaluate(node: &Node, operands: &[Argument<'_>]) -> Vec<Value> {
         Op::Binary(op) => each(&|i| scalar::binary(*op, at(0, i), at(1, i))),
         Op::Compare(op) => each(&|i| scalar::compare(*op, at(0, i), at(1, i))),
         Op::Select => each(&|i| if at(0, i).is_true() { at(1, i) } else { at(2, i) }),
+        Op::Gate => operands[if at(0, 0).is_true() { 1 } else { 2 }].1.to_vec(),
         Op::View(view) => each(&|i| at(0, viewed(view, &node.shape, &operands[0].0.shape, i))),
         Op::Concat { axis } => {
             let outer = Lanes::along(&node.shape, *axis).outer;

@@ -1,9 +1,10 @@
 //! An engine's way to memory, which counts what it hands out.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::backend::{Backend, Memory, Meter, Place, Span};
-use crate::base::Result;
+use crate::base::{Error, Result};
 
 /// The memory that an engine holds, in bytes. On the CPU, both kinds are ordinary memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,11 +23,23 @@ pub(super) struct Allocator {
     pub backend: Arc<dyn Backend>,
     device: Arc<Meter>,
     pinned: Arc<Meter>,
+    /// The most device bytes. Builds take turns, so checking and then allocating is no race.
+    budget: Arc<AtomicUsize>,
 }
 
 impl Allocator {
     pub fn new(backend: Arc<dyn Backend>) -> Self {
-        Self { backend, device: Arc::default(), pinned: Arc::default() }
+        Self { backend, device: Arc::default(), pinned: Arc::default(), budget: Arc::new(usize::MAX.into()) }
+    }
+
+    pub fn set_budget(&self, bytes: usize) {
+        self.budget.store(bytes, Ordering::Relaxed);
+    }
+
+    /// Fails if this many more device bytes would pass the budget.
+    pub fn afford(&self, needed: usize) -> Result<()> {
+        let available = self.budget.load(Ordering::Relaxed).saturating_sub(self.device.live());
+        if needed <= available { Ok(()) } else { Err(Error::OutOfMemory { needed, available }) }
     }
 
     pub fn allocate(&self, place: Place, bytes: usize) -> Result<Memory> {

@@ -2,11 +2,12 @@
 
 use std::sync::{Arc, Weak};
 
+use super::checkpoint::Held;
 use super::frame::{self, Frame, Ring};
 use super::variables::Stored;
 use super::{Engine, Step};
 use crate::backend::{Bindings, Memory, Place, Span, cuda};
-use crate::base::{DType, Error, HostTensor, Result, Site, Value};
+use crate::base::{Error, HostTensor, Result, Site, Value, zeroed_bytes};
 use crate::compile::{self, Plan, Target};
 use crate::graph::{Graph, Init, SEED, Trace};
 
@@ -56,17 +57,38 @@ impl Engine {
 
         let _span = tracing::info_span!("bind", workspace = plan.workspace_bytes).entered();
         let mut builds = self.0.builds.lock();
+        let (known, held) = {
+            // Finished launches may be the last owners of memory that this build needs.
+            let mut queue = self.queue()?;
+            queue.retire_finished()?;
+            let known = plan.trace.variables.iter().map(|variable| queue.variables.matching(variable));
+            (known.collect::<Result<Vec<_>>>()?, queue.variables.held.clone())
+        };
+        let new: Vec<_> = plan
+            .trace
+            .variables
+            .iter()
+            .zip(&known)
+            .filter(|(_, known)| known.is_none())
+            .map(|(variable, _)| &variable.port)
+            .collect();
+        let shared =
+            builds.workspace.upgrade().filter(|known| Span::whole(known.clone()).len() >= plan.workspace_bytes);
+        let own = [
+            if shared.is_some() { 0 } else { plan.workspace_bytes },
+            plan.constant_bytes,
+            frame::depth(&plan) * plan.frame.device_bytes,
+        ];
+        allocator.afford(new.iter().map(|port| port.bytes()).chain(own).fold(0, usize::saturating_add))?;
+
         let workspace =
-            match builds.workspace.upgrade().filter(|known| Span::whole(known.clone()).len() >= plan.workspace_bytes) {
-                Some(known) => known,
-                None => Arc::new(allocator.allocate(Place::Device, plan.workspace_bytes)?),
-            };
+            shared.map_or_else(|| allocator.allocate(Place::Device, plan.workspace_bytes).map(Arc::new), Ok)?;
         let constants = allocator.device(plan.constant_bytes)?;
         for (offset, values) in &plan.constants {
             // SAFETY: the memory is new, so no launch knows it.
             unsafe { self.backend().write(&constants.part(*offset, values.bytes().len()), values.bytes())? };
         }
-        let variables = self.variables_of(&plan.trace)?;
+        let variables = self.variables_of(&plan.trace, known, held.as_deref())?;
         let frames = (0..frame::depth(&plan)).map(|_| {
             let (host, device) =
                 (self.0.arena.allocate(plan.frame.host_bytes)?, allocator.device(plan.frame.device_bytes)?);
@@ -84,47 +106,51 @@ impl Engine {
 
         let mut queue = self.queue()?;
         variables.into_iter().for_each(|stored| queue.variables.insert(stored));
+        queue.variables.held = held.and_then(|held| held.without(new.iter().map(|port| port.name.as_str())));
         *builds = Builds { steps: builds.steps + 1, workspace: Arc::downgrade(&workspace) };
         queue.add_step(builds.steps);
         Ok(Step::new(self.clone(), Ring { step: builds.steps, plan, frames }))
     }
 
     /// The memory of each variable of `trace`. New ones are initialised, but not yet registered.
-    fn variables_of(&self, trace: &Trace) -> Result<Vec<Stored>> {
-        let known: Result<Vec<_>> = self
-            .queue()
-            .and_then(|queue| trace.variables.iter().map(|variable| queue.variables.matching(variable)).collect());
+    fn variables_of(&self, trace: &Trace, known: Vec<Option<Stored>>, held: Option<&Held>) -> Result<Vec<Stored>> {
         let (mut variables, mut seed): (Vec<Stored>, Option<u64>) = (Vec::new(), None);
-        for (variable, known) in trace.variables.iter().zip(known?) {
+        for (variable, known) in trace.variables.iter().zip(known) {
             if let Some(stored) = known {
                 variables.push(stored);
                 continue;
             }
             // The device is asked first: if it has no room, the host should not fill up in vain.
             let (port, memory) = (variable.port.clone(), self.0.allocator.device(variable.port.bytes())?);
-            let first = if let Init::CopyOf(name) = &variable.init {
+            let generated;
+            let first = if let Some(loaded) =
+                held.map(|held| held.value_of(&port, variable.trainable)).transpose()?.flatten()
+            {
+                loaded
+            } else if let Init::CopyOf(name) = &variable.init {
                 let source =
                     variables.iter().find(|stored| stored.port.name == *name).expect("a source is declared first");
                 let (bytes, dtype) = (self.fetch(&mut *self.queue()?, source)?, source.port.dtype);
-                HostTensor::collect(port.dtype, bytes.chunks_exact(dtype.size()).map(|bytes| Value::read(dtype, bytes)))
+                generated = HostTensor::collect(
+                    port.dtype,
+                    bytes.chunks_exact(dtype.size()).map(|bytes| Value::read(dtype, bytes)),
+                );
+                generated.bytes().into()
+            } else if variable.init == Init::Zeros {
+                zeroed_bytes(port.bytes())?.into()
             } else {
                 let seed = match seed {
                     Some(seed) => seed,
-                    None => *seed.insert(self.current_seed()?),
+                    None => *seed.insert(self.fetch_integer(&mut *self.queue()?, SEED)? as u64),
                 };
-                variable.init.generate(&port, seed).expect("only a copy has no values of its own")
+                generated = variable.init.generate(&port, seed).expect("only a copy has no values of its own");
+                generated.bytes().into()
             };
-            // SAFETY: the memory is new, so no launch knows it.
-            unsafe { self.backend().write(&memory, first.bytes())? };
-            variables.push(Stored { port, memory });
+            // SAFETY: the memory is new, so no launch knows it, and every source above fills the port.
+            unsafe { self.backend().write(&memory, &first)? };
+            variables.push(Stored { port, is_param: variable.trainable, memory });
         }
         Ok(variables)
-    }
-
-    fn current_seed(&self) -> Result<u64> {
-        let mut queue = self.queue()?;
-        let stored = queue.variables.get(SEED)?.clone();
-        Ok(Value::read(DType::I64, &self.fetch(&mut queue, &stored)?).int() as u64)
     }
 }
 

@@ -13,14 +13,14 @@ use super::variables::{Stored, Variables};
 use super::{Device, MemoryUse};
 use crate::backend::fork::Process;
 use crate::backend::{Backend, Span, latch};
-use crate::base::{Element, Error, Result, Site, bytes_of, values_of, zeroed_bytes};
+use crate::base::{DType, Element, Error, Result, Site, bytes_of, values_of, zeroed_bytes};
 use crate::graph::{DRAWS, SEED};
 
 /// A device, with the variables and the random generator that its steps share.
 ///
 /// Clones are handles to the same engine. Its launches, reads and writes take effect in one order,
 /// from whatever thread. If a launch has failed and no call has returned the error yet, then `sync`,
-/// `read`, `write` and `seed` return it, and do nothing else.
+/// `read`, `write`, `seed`, `save` and `load` return it, and do nothing else.
 #[derive(Clone)]
 pub struct Engine(pub(super) Arc<Shared>);
 
@@ -87,6 +87,12 @@ impl Engine {
         self.0.allocator.used()
     }
 
+    /// Limits [`MemoryUse::device`] to `bytes`, or lifts the limit. A capture that would pass it gives
+    /// [`Error::OutOfMemory`].
+    pub fn set_memory_budget(&self, bytes: Option<usize>) {
+        self.0.allocator.set_budget(bytes.unwrap_or(usize::MAX));
+    }
+
     pub(super) fn backend(&self) -> &dyn Backend {
         &*self.0.allocator.backend
     }
@@ -107,7 +113,7 @@ impl Engine {
     }
 
     /// The queue, empty and with no failure pending.
-    fn settled(&self) -> Result<MutexGuard<'_, Queue>> {
+    pub(super) fn settled(&self) -> Result<MutexGuard<'_, Queue>> {
         let mut queue = self.queue()?;
         queue.settle().map(|()| queue)
     }
@@ -131,9 +137,16 @@ impl Engine {
         queue.or_lose(copied).map(|()| bytes)
     }
 
+    pub(super) fn fetch_integer(&self, queue: &mut Queue, name: &str) -> Result<i64> {
+        let stored = queue.variables.get(name)?.clone();
+        stored.port.expect("variable", DType::I64, &[1], &Site::caller())?;
+        Ok(values_of(&self.fetch(queue, &stored)?)[0])
+    }
+
     /// `bytes` must have the variable's size.
-    fn store(&self, queue: &mut Queue, name: &str, bytes: &[u8]) -> Result<()> {
+    pub(super) fn store(&self, queue: &mut Queue, name: &str, bytes: &[u8]) -> Result<()> {
         queue.retire_through(u64::MAX)?;
+        queue.suspect = None;
         let memory = queue.variables.get(name)?.memory.part(0, bytes.len());
         // SAFETY: the queue is empty, and stays so while it is borrowed.
         let copied = unsafe { self.backend().write(&memory, bytes) };

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use super::arena::Slot;
 use crate::backend::latch::{self, Tripped};
 use crate::backend::{Backend, Executable, Span};
-use crate::base::Result;
+use crate::base::{Result, zeroed_bytes};
 use crate::compile::{Delivery, Plan};
+use crate::graph::Port;
 
 pub(super) struct Frame {
     /// Declared first, so that it is dropped first: that waits for its launch.
@@ -46,18 +47,43 @@ impl Ring {
     /// # Safety
     /// As for [`status`](Self::status).
     pub unsafe fn results(&self, frame: usize, backend: &dyn Backend) -> Result<Vec<Vec<u8>>> {
-        let Frame { host, device, .. } = &self.frames[frame];
-        let outputs = self.plan.trace.outputs.iter().zip(&self.plan.frame.outputs);
-        // SAFETY: by the caller's promise, nothing writes the frame.
-        let results = outputs.map(|((port, _), delivery)| unsafe {
-            match *delivery {
-                Delivery::InLaunch { host: offset } => Ok(host.span().bytes()[offset..][..port.bytes()].to_vec()),
-                Delivery::Copied { device: offset } => {
-                    let mut bytes = crate::base::zeroed_bytes(port.bytes())?;
-                    backend.read(&device.part(offset, port.bytes()), &mut bytes).map(|()| bytes)
-                }
+        let outputs = self.plan.trace.outputs.iter().map(|(port, _)| port).zip(&self.plan.frame.outputs);
+        // SAFETY: passed on from the caller.
+        outputs.map(|(port, &delivery)| unsafe { self.frames[frame].copy(port, delivery, backend) }).collect()
+    }
+
+    /// What the frame's launch was given.
+    ///
+    /// # Safety
+    /// As for [`status`](Self::status).
+    pub unsafe fn fed(&self, frame: usize, backend: &dyn Backend) -> Result<Fed> {
+        let (trace, layout) = (&self.plan.trace, &self.plan.frame);
+        // SAFETY: passed on from the caller.
+        let copy = |(port, delivery)| unsafe { self.frames[frame].copy(port, delivery, backend) };
+        let scalars = trace.scalars.iter().zip(layout.scalars.iter().map(|&host| Delivery::InLaunch { host }));
+        let inputs = trace.inputs.iter().zip(layout.inputs.iter().copied());
+        Ok(Fed { scalars: scalars.map(copy).collect::<Result<_>>()?, inputs: inputs.map(copy).collect::<Result<_>>()? })
+    }
+}
+
+/// The bytes of each scalar and input of one launch.
+pub(super) struct Fed {
+    pub scalars: Vec<Vec<u8>>,
+    pub inputs: Vec<Vec<u8>>,
+}
+
+impl Frame {
+    /// # Safety
+    /// Nothing writes the frame.
+    unsafe fn copy(&self, port: &Port, delivery: Delivery, backend: &dyn Backend) -> Result<Vec<u8>> {
+        let mut bytes = zeroed_bytes(port.bytes())?;
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match delivery {
+                Delivery::InLaunch { host } => bytes.copy_from_slice(self.host.span().part(host, port.bytes()).bytes()),
+                Delivery::Copied { device } => backend.read(&self.device.part(device, port.bytes()), &mut bytes)?,
             }
-        });
-        results.collect()
+        }
+        Ok(bytes)
     }
 }

@@ -8,14 +8,18 @@
 
 mod allocator;
 mod arena;
+mod averaging;
 mod capture;
+mod checkpoint;
 mod device;
+mod diagnose;
 mod engine;
 mod frame;
 mod pinned;
 mod queue;
 mod run;
 mod step;
+mod step_cache;
 mod variables;
 
 #[cfg(test)]
@@ -23,8 +27,11 @@ mod tests;
 
 pub use allocator::MemoryUse;
 pub use capture::Execution;
+pub use checkpoint::{LoadOptions, SaveOptions};
 pub use device::Device;
+pub use diagnose::Diagnosis;
 pub use engine::Engine;
 pub use pinned::Pinned;
 pub use run::Run;
 pub use step::Step;
+pub use step_cache::StepCache;

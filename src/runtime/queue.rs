@@ -8,6 +8,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 
+use super::diagnose::Suspect;
 use super::frame::Ring;
 use super::variables::Variables;
 use crate::backend::{Backend, Span, latch};
@@ -50,6 +51,8 @@ pub(super) struct Queue {
     losses: HashMap<u64, Option<Loss>>,
     lost: Option<Error>,
     pub variables: Variables,
+    /// The last launch that failed `require_finite`, until a variable changes.
+    pub suspect: Option<Arc<Suspect>>,
 }
 
 impl Queue {
@@ -62,6 +65,7 @@ impl Queue {
             failure: None,
             losses: HashMap::new(),
             lost: None,
+            suspect: None,
             variables,
         }
     }
@@ -102,6 +106,7 @@ impl Queue {
         let queued = unsafe { ring.frames[frame].executable.launch(after_uploads) };
         self.or_lose(queued)?;
         self.launched += 1;
+        self.suspect.take_if(|_| !ring.plan.trace.updates.is_empty());
         self.in_flight.push_back(InFlight {
             number: self.launched,
             ring: ring.clone(),
@@ -152,6 +157,13 @@ impl Queue {
             }
             (None, Some(tripped)) => {
                 let error = ring.plan.trace.checks[tripped.check].error(number, tripped.position, tripped.witness);
+                if matches!(error, Error::NotFinite { .. }) {
+                    // SAFETY: as above.
+                    let fed = unsafe { ring.fed(frame, &*self.backend) };
+                    self.suspect = fed.ok().map(|fed| {
+                        Arc::new(Suspect { launch: number, plan: ring.plan.clone(), check: tripped.check, fed })
+                    });
+                }
                 self.failure = Some(Failure { error: error.clone(), launch: number, step: ring.step, thread });
                 Err(error)
             }

@@ -8,12 +8,13 @@ use super::frame::Ring;
 use super::queue::Outcome;
 use crate::base::{Element, Error, Result, Site, values_of};
 use crate::compile::Plan;
-use crate::graph::Port;
+use crate::graph::{Port, taken_flag};
 
 /// One launch of a [`Step`](crate::Step). It owns its results, which later launches never change.
 ///
 /// A run may be dropped at any time. If its launch fails, the error then comes from the next
-/// `replay` that sees it, or from the engine's next `sync`, `read`, `write` or `seed`.
+/// `replay` that sees it, or from the engine's next `sync`, `read`, `write`, `seed`, `save`
+/// or `load`.
 pub struct Run {
     engine: Engine,
     plan: Arc<Plan>,
@@ -48,12 +49,20 @@ impl Run {
         Ok(self.vec(name)?[0])
     }
 
-    /// Waits, and returns an output's elements in row-major order.
+    /// Waits, and returns an output's elements in row-major order. An output of a `when` block that
+    /// was not taken gives [`Error::DeadOutput`].
     #[track_caller]
     pub fn vec<T: Element>(&self, name: &str) -> Result<Vec<T>> {
         let (number, port) = self.output(name)?;
         port.expect_dtype("output", T::DTYPE, &Site::caller())?;
-        Ok(values_of(&self.results()?[number]))
+        let results = self.results()?;
+        let flag = taken_flag(name);
+        let untaken =
+            self.plan.trace.outputs.iter().zip(results).any(|((port, _), bytes)| port.name == flag && bytes[0] == 0);
+        if untaken {
+            return Err(Error::DeadOutput { name: name.to_owned(), launch: self.number });
+        }
+        Ok(values_of(&results[number]))
     }
 
     fn output(&self, name: &str) -> Result<(usize, &Port)> {

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::frame::{Frame, Ring};
+use super::frame::{Fed, Frame, Ring};
 use super::{Engine, Pinned, Run};
 use crate::backend::Span;
-use crate::base::{Element, Error, Number, Result, Site, bytes_of};
+use crate::base::{DType, Element, Error, Number, Result, Site, Value, bytes_of};
 use crate::compile::Delivery;
 use crate::graph::Port;
 
@@ -79,7 +79,7 @@ impl Step {
     /// After a feed of the wrong type or length, the input counts as not fed.
     #[track_caller]
     pub fn feed<T: Element>(&mut self, name: &str, values: &[T]) -> Result<()> {
-        let number = self.begin_feed::<T>(name, &[values.len()])?;
+        let number = self.begin_feed(name, T::DTYPE, &[values.len()])?;
         self.stage(number, bytes_of(values))
     }
 
@@ -88,7 +88,7 @@ impl Step {
     /// The launch sees what the buffer holds now: [`Pinned::as_mut_slice`] waits until it has been read.
     #[track_caller]
     pub fn feed_pinned<T: Element>(&mut self, name: &str, buffer: &Pinned<T>) -> Result<()> {
-        let number = self.begin_feed::<T>(name, buffer.shape())?;
+        let number = self.begin_feed(name, T::DTYPE, buffer.shape())?;
         match self.ring.plan.frame.inputs[number] {
             Delivery::Copied { device } if buffer.belongs_to(&self.engine) => {
                 self.upload(number, buffer.lend(), device)
@@ -129,20 +129,38 @@ impl Step {
         Ok(Run::new(self.engine.clone(), &self.ring, number, outcome))
     }
 
+    /// Gives the step what a launch of a graph with the same scalars and inputs was given.
+    pub(super) fn refill(&mut self, fed: &Fed) -> Result<()> {
+        let plan = self.ring.plan.clone();
+        for (port, bytes) in plan.trace.scalars.iter().zip(&fed.scalars) {
+            self.set(&port.name, Number(Value::read(port.dtype, bytes)))?;
+        }
+        for (port, bytes) in plan.trace.inputs.iter().zip(&fed.inputs) {
+            let number = self.begin_feed(&port.name, port.dtype, &[bytes.len() / port.dtype.size()])?;
+            self.stage(number, bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for the step's launches, and returns what its next `replay` would have had to report.
+    pub(super) fn finish(&self) -> Result<()> {
+        self.engine.queue_after(self.launches.iter().copied().max().unwrap_or(0))?.report_to(self.ring.step)
+    }
+
     fn frame(&self) -> &Frame {
         &self.ring.frames[self.next]
     }
 
     /// Checks a feed, and waits until the next frame is the host's.
     #[track_caller]
-    fn begin_feed<T: Element>(&mut self, name: &str, shape: &[usize]) -> Result<usize> {
+    fn begin_feed(&mut self, name: &str, dtype: DType, shape: &[usize]) -> Result<usize> {
         let inputs = &self.ring.plan.trace.inputs;
         let number = find("input", name, &self.input_numbers, inputs)?;
         // An earlier feed may still be on its way out of the staging bytes that this one will write.
         if std::mem::take(&mut self.is_fed[number]) && self.uploading {
             self.engine.backend().finish_uploads()?;
         }
-        inputs[number].expect("input", T::DTYPE, shape, &Site::caller())?;
+        inputs[number].expect("input", dtype, shape, &Site::caller())?;
         self.engine.queue_after(self.launches[self.next]).map(|_| number)
     }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 const LAYERS: [&[&str]; 8] = [
     &["base"],
     &["graph"],
-    &["reference", "nn", "optim"],
+    &["reference", "formats", "nn", "optim"],
     &["compile"],
     &["codegen"],
     &["backend"],

@@ -53,6 +53,7 @@ impl CpuProgram {
                     std::ptr::copy_nonoverlapping(address(0) as *const u8, address(1) as *mut u8, args[0].bytes)
                 }
                 Work::Report => std::ptr::copy_nonoverlapping(latch as *const u8, address(0) as *mut u8, STATUS_BYTES),
+                Work::Decide { .. } => unreachable!("no plan holds it"),
                 Work::Matmul(product) => whole::matmul(product, [0, 1, 2].map(address)),
                 Work::Cumsum { dtype, lanes } => whole::cumsum(*dtype, *lanes, [0, 1].map(address)),
                 Work::ScatterAdd(scatter) => whole::scatter_add(scatter, [0, 1, 2].map(address)),
@@ -78,20 +79,24 @@ impl Program for CpuProgram {
                 Arg::Memory(region) => Argument { value, bytes: region.bytes.len() },
                 Arg::Number(_) => Argument { value, bytes: 0 },
             });
-            (number, args.collect())
+            (number, args.collect(), bindings.guard(launch))
         });
-        let calls: Arc<[(usize, Vec<Argument>)]> = calls.collect();
+        let calls: Arc<[(usize, Vec<Argument>, Vec<u64>)]> = calls.collect();
         let worker = self.worker.clone();
         #[cfg(test)]
-        let copy_sources = (calls.iter().filter(|(number, _)| self.plan.launches[*number].work == Work::Upload))
-            .map(|(_, args)| args[0].value as usize..args[0].value as usize + args[0].bytes)
+        let copy_sources = (calls.iter().filter(|(number, ..)| self.plan.launches[*number].work == Work::Upload))
+            .map(|(_, args, _)| args[0].value as usize..args[0].value as usize + args[0].bytes)
             .collect();
         let latch = bindings.latch.address();
         let job = Arc::new(move || {
-            for (number, args) in calls.iter() {
+            for (number, args, guard) in calls.iter() {
                 // SAFETY: the executable owns the memory and waits for the job, the worker runs one launch at a time, and the
                 // caller of `launch` keeps the host away.
-                unsafe { self.run(*number, args, latch) };
+                unsafe {
+                    if guard.iter().all(|&condition| *(condition as *const u8) != 0) {
+                        self.run(*number, args, latch);
+                    }
+                }
             }
         });
         Ok(Box::new(CpuExecutable {

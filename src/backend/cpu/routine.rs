@@ -18,6 +18,7 @@ const COLUMNS: usize = 64;
 
 pub(super) struct Routine {
     pub lanes: Lanes,
+    pub guard: Vec<usize>,
     pub tile_points: usize,
     /// The type and length of each register.
     pub registers: Vec<(DType, usize)>,
@@ -79,7 +80,8 @@ impl Routine {
         kernel.effects.iter().for_each(|effect| translator.effect(effect));
 
         let Translator { results, prologue, body, .. } = translator;
-        let mut routine = Self { lanes, tile_points, registers: Vec::new(), prologue, body };
+        let mut routine =
+            Self { lanes, guard: kernel.guard.clone(), tile_points, registers: Vec::new(), prologue, body };
         routine.assign_registers(&results);
         routine
     }

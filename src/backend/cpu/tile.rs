@@ -32,6 +32,10 @@ impl Routine {
     /// `args` start with this kernel's, and nothing else writes their bytes, or reads those that it
     /// writes, during the call.
     pub unsafe fn run(&self, args: &[Argument], latch: &Latch<'_>) {
+        // SAFETY: a guard's argument is one byte that the kernel may read.
+        if self.guard.iter().any(|&param| unsafe { *(args[param].value as *const u8) } == 0) {
+            return;
+        }
         let tiles = self.lanes.points().div_ceil(self.tile_points);
         let shares = (self.lanes.elements() * self.body.len() / PARALLEL_WORK)
             .clamp(1, tiles.min(2 * rayon::current_num_threads()));

@@ -11,8 +11,10 @@ use super::libraries::Version;
 use crate::backend::fork::Process;
 use crate::base::{Error, Result};
 
-/// The first driver that can capture a library's call into an existing graph.
+/// The first driver that can capture a library's call into an existing graph, and has conditional nodes.
 const OLDEST_DRIVER: Version = Version { major: 12, minor: 3 };
+const NEWER_CALLS: [&str; 4] =
+    ["cuStreamBeginCaptureToGraph", "cuStreamGetCaptureInfo_v3", "cuGraphConditionalHandleCreate", "cuGraphAddNode_v2"];
 /// Generated kernels wait for a lock within a warp, and take more than 4 KiB of arguments.
 const OLDEST_CAPABILITY: u32 = 70;
 
@@ -62,7 +64,7 @@ pub(super) fn start() -> Result<Version> {
             return Err(missing("libcuda is there, but does not work".to_owned()));
         }
         let version = Version { major: number as u32 / 1000, minor: number as u32 % 1000 / 10 };
-        if version < OLDEST_DRIVER || !has("cuStreamBeginCaptureToGraph") || !has("cuStreamGetCaptureInfo_v3") {
+        if version < OLDEST_DRIVER || !NEWER_CALLS.into_iter().all(has) {
             let (library, needed) = ("the NVIDIA driver's CUDA".to_owned(), format!("{OLDEST_DRIVER} or later"));
             return Err(Error::VersionMismatch { library, found: version.to_string(), needed });
         }

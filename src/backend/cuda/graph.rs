@@ -17,13 +17,15 @@ pub(super) type Instance = Handle<sys::CUgraphExec_st>;
 pub(super) struct CudaGraph {
     handle: Handle<sys::CUgraph_st>,
     context: &'static Context,
+    /// The graph that nodes are added to: this one, or the body of one of its conditional nodes.
+    current: usize,
 }
 
 impl CudaGraph {
     pub fn new(context: &'static Context) -> Result<Self> {
         // SAFETY: the two calls are a pair.
         let handle = unsafe { Handle::create(context, |raw| call!(cuGraphCreate(raw, 0)), sys::cuGraphDestroy)? };
-        Ok(Self { handle, context })
+        Ok(Self { current: handle.raw() as usize, handle, context })
     }
 
     /// # Safety
@@ -45,7 +47,9 @@ impl CudaGraph {
             ctx: null_mut(),
         };
         // SAFETY: the driver copies the argument during the call.
-        unsafe { call!(cuGraphAddKernelNode_v2(&mut node, self.handle.raw(), list(after), after.len(), &params))? };
+        unsafe {
+            call!(cuGraphAddKernelNode_v2(&mut node, self.current as sys::CUgraph, list(after), after.len(), &params))?
+        };
         Ok(node)
     }
 
@@ -59,7 +63,7 @@ impl CudaGraph {
         unsafe {
             call!(cuGraphAddMemcpyNode(
                 &mut node,
-                self.handle.raw(),
+                self.current as sys::CUgraph,
                 list(after),
                 after.len(),
                 &params,
@@ -83,7 +87,7 @@ impl CudaGraph {
         unsafe {
             call!(cuStreamBeginCaptureToGraph(
                 stream.raw(),
-                self.handle.raw(),
+                self.current as sys::CUgraph,
                 list(after),
                 null(),
                 after.len(),
@@ -103,6 +107,41 @@ impl CudaGraph {
             });
             call!(cuStreamEndCapture(stream.raw(), &mut null_mut())).and(nodes)
         }
+    }
+
+    /// Adds a node that runs what `body` adds, but only if the booleans at `conditions` are all true.
+    ///
+    /// # Safety
+    /// `decide` is the kernel for that many conditions. It and they are valid for this graph's lifetime.
+    pub unsafe fn add_conditional(
+        &mut self,
+        decide: &Function,
+        conditions: &[u64],
+        after: &[Node],
+        body: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Node> {
+        let (graph, mut switch, mut node) = (self.handle.raw(), 0, null_mut());
+        // SAFETY: the driver wants unused fields to be zero, which is valid for all of them. It owns the
+        // body, and hands it back through `phGraph_out`.
+        unsafe {
+            call!(cuGraphConditionalHandleCreate(&mut switch, graph, self.context.raw(), 0, 0))?;
+            // Like every kernel, it first takes a latch, which it leaves alone.
+            let decided = self.add_kernel(decide, &[&[0, switch], conditions].concat(), after)?;
+            let mut params: sys::CUgraphNodeParams = std::mem::zeroed();
+            params.type_ = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL;
+            params.__bindgen_anon_1.conditional = sys::CUDA_CONDITIONAL_NODE_PARAMS {
+                handle: switch,
+                type_: sys::CUgraphConditionalNodeType::CU_GRAPH_COND_TYPE_IF,
+                size: 1,
+                phGraph_out: null_mut(),
+                ctx: self.context.raw(),
+            };
+            call!(cuGraphAddNode_v2(&mut node, graph, &decided, null(), 1, &mut params))?;
+            self.current = *params.__bindgen_anon_1.conditional.phGraph_out as usize;
+        }
+        let filled = body(self);
+        self.current = graph as usize;
+        filled.map(|()| node)
     }
 
     /// Makes the graph launchable, and sends it to the device now instead of at its first launch.

@@ -4,6 +4,7 @@
 
 mod blas;
 mod cache;
+mod conditional;
 mod driver;
 mod executable;
 mod graph;

@@ -136,6 +136,9 @@ impl Nvrtc {
 
 /// Compiles every kernel of a plan for `sm_<capability>`. It needs NVRTC, but no driver.
 pub(crate) fn cross_compile(plan: &Plan, capability: u32) -> Result<()> {
-    let sources: Vec<_> = codegen::generate_all(plan).into_iter().map(|(_, source)| source).collect();
+    let sources: Vec<_> = codegen::generate_all(plan, &super::conditional::deciders(plan))
+        .into_iter()
+        .map(|(_, source)| source)
+        .collect();
     Nvrtc::get(NEWEST_MAJOR)?.build(&sources, capability).map(drop)
 }

@@ -24,15 +24,18 @@ pub(super) struct CudaProgram {
     pub plan: Arc<Plan>,
     /// For each launch.
     pub code: Vec<Code>,
+    /// The kernels that decide conditional nodes.
+    pub deciders: HashMap<Work, Arc<Function>>,
     pub streams: Arc<Streams>,
 }
 
 impl CudaProgram {
     pub fn new(plan: Arc<Plan>, streams: Arc<Streams>) -> Result<Self> {
+        let deciders = super::conditional::deciders(&plan);
         // Loading cuBLASLt takes about as long as compiling, so the two overlap.
         let (functions, gemms) = std::thread::scope(|scope| {
             let planner = std::thread::Builder::new().spawn_scoped(scope, || plan_products(&plan, &streams));
-            let functions = load_kernels(&plan, &streams);
+            let functions = load_kernels(&plan, &deciders, &streams);
             let gemms = match planner {
                 Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
                 Err(_) => plan_products(&plan, &streams),
@@ -44,12 +47,13 @@ impl CudaProgram {
             Work::Matmul(product) => Code::Gemm(gemms[&Problem::new(*product, launch)].clone()),
             generated => Code::Kernel(functions[generated].clone()),
         });
-        Ok(Self { code: code.collect(), plan, streams })
+        let deciders = deciders.iter().map(|work| (work.clone(), functions[work].clone())).collect();
+        Ok(Self { code: code.collect(), deciders, plan, streams })
     }
 }
 
-fn load_kernels<'a>(plan: &'a Plan, streams: &Streams) -> Result<HashMap<&'a Work, Arc<Function>>> {
-    let (works, sources): (Vec<_>, Vec<_>) = codegen::generate_all(plan).into_iter().unzip();
+fn load_kernels<'a>(plan: &'a Plan, more: &'a [Work], streams: &Streams) -> Result<HashMap<&'a Work, Arc<Function>>> {
+    let (works, sources): (Vec<_>, Vec<_>) = codegen::generate_all(plan, more).into_iter().unzip();
     let context = streams.context;
     let cubins = Nvrtc::get(context.driver.major)?.build(&sources, context.capability)?;
     let functions = sources.iter().zip(cubins).map(|(source, cubin)| {

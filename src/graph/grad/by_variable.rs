@@ -47,6 +47,16 @@ impl<'g> Grads<'g> {
         })
     }
 
+    /// Whether no gradient holds a NaN or an infinity, for a [`when`](Graph::when) that skips bad steps.
+    #[track_caller]
+    pub fn all_finite(&self) -> Tensor<'g> {
+        self.graph.call("all_finite", || {
+            let each = self.iter().map(|(_, gradient)| gradient.isfinite().all_all());
+            let flags: Vec<_> = each.chain([self.graph.ones(DType::Bool, [])]).collect();
+            Ok(self.graph.stack(&flags, 0).all_all())
+        })
+    }
+
     /// Scales the gradients so that their [`norm`](Self::norm) is at most `limit`, as PyTorch's
     /// `clip_grad_norm_` does.
     #[track_caller]

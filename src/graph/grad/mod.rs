@@ -106,7 +106,7 @@ impl<'g> Tensor<'g> {
     }
 
     fn differentiate(self, sources: &[Source<'g>]) -> Recorded<Vec<Self>> {
-        if self.expect_float()?.numel() != 1 {
+        if self.graph().own(self)?.expect_float()?.numel() != 1 {
             return Err(Mistake::shape("a single number, such as a `sum_all` or a loss", &self.dims()?));
         }
         let depends_on = self.graph().state.borrow().trace.dag.ancestors([self.id()?], |node| node.op != Op::Detach);

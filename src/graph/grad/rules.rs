@@ -26,7 +26,8 @@ impl<'a, 'g> Rule<'a, 'g> {
         let x = operands[position];
         let whole = match self.op {
             Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) | Op::Literal(_) | Op::Iota => None,
-            Op::Uniform { .. } | Op::Detach | Op::Compare(_) => None,
+            // A gate is always followed by the `Detach` of a `set`, or ends in an output or a check.
+            Op::Uniform { .. } | Op::Detach | Op::Gate | Op::Compare(_) => None,
             Op::Cast => Some(g.cast(x.dtype())),
             Op::Unary(op) => unary(*op, x, y, g),
             Op::Binary(op) => binary(*op, position == 0, [operands[0], operands[1]], y, g),

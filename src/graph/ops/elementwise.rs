@@ -40,7 +40,7 @@ impl Graph {
         match divisor {
             Term::Literal(value) if value.is_true() => Ok(()),
             Term::Literal(_) => Err(Mistake::argument("an integer cannot be divided by 0")),
-            Term::Tensor(tensor) => self.require(CheckKind::Divisor, self.own(tensor)?.eq(0), None),
+            Term::Tensor(tensor) => self.fail_where(CheckKind::Divisor, self.own(tensor)?.eq(0), None),
         }
     }
 

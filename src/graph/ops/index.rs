@@ -76,7 +76,7 @@ impl Tensor<'_> {
         let indices = self.cast(DType::I64);
         let outside = indices.lt(0) | indices.ge(bound.to_i64());
         let failed = ignored.map_or(outside, |ignored| outside & indices.ne(ignored));
-        self.graph().require(CheckKind::Index { bound }, failed, Some(indices))?;
+        self.graph().fail_where(CheckKind::Index { bound }, failed, Some(indices))?;
         Ok(indices)
     }
 

@@ -43,7 +43,7 @@ impl Graph {
         };
         let (seed, draws) = (declare(SEED)?, declare(DRAWS)?);
         if first_use {
-            draws.set(draws + 1);
+            self.unconditionally(|| draws.set(draws + 1));
         }
         Ok([seed.get(), Tensor::new(self, draws.reads()?[0])])
     }

@@ -5,6 +5,8 @@
 //! comparisons, indices and variables, so a rounding error can never flip a result. In `f64`, graphs
 //! also hold smooth ops and gradients, which are compared within a tolerance.
 
+use std::collections::HashMap;
+
 use fastrand::Rng;
 
 use crate::base::DType;
@@ -27,28 +29,72 @@ struct Generator<'g> {
     /// Floats that only smooth ops have to lie between, for a gradient to be taken.
     sources: Vec<Tensor<'g>>,
     names: usize,
+    /// Whether each output is exact.
+    outputs: HashMap<String, bool>,
 }
 
 /// Returns whether each output is exact.
-pub fn record(g: &Graph, float: DType, seeds: &[u64]) -> Vec<bool> {
-    let mut generator =
-        Generator { g, float, random: Rng::with_seed(0), items: vec![], variables: vec![], sources: vec![], names: 0 };
-    let mut outputs = Vec::new();
-    for (place, &seed) in seeds.iter().enumerate() {
-        generator.random = Rng::with_seed(seed);
-        let item = generator.next();
-        if item.tensor.numel() <= MOST_ELEMENTS && item.tensor.ndim() <= 5 {
-            generator.items.push(item);
-        }
-        if place + 1 == seeds.len() || generator.chance(4) {
-            g.output(format!("out{place}"), item.tensor);
-            outputs.push(item.exact);
-        }
-    }
-    outputs
+pub fn record(g: &Graph, float: DType, seeds: &[u64]) -> HashMap<String, bool> {
+    let mut generator = Generator {
+        g,
+        float,
+        random: Rng::with_seed(0),
+        items: vec![],
+        variables: vec![],
+        sources: vec![],
+        names: 0,
+        outputs: HashMap::new(),
+    };
+    generator.extend(seeds);
+    generator.outputs
 }
 
 impl<'g> Generator<'g> {
+    fn extend(&mut self, mut seeds: &[u64]) {
+        while let Some((&seed, rest)) = seeds.split_first() {
+            (self.random, seeds) = (Rng::with_seed(seed), rest);
+            if !seeds.is_empty() && self.chance(10) {
+                let (inside, after) = seeds.split_at(self.random.usize(1..=seeds.len().min(12)));
+                self.block(inside);
+                seeds = after;
+                continue;
+            }
+            let item = self.next();
+            if item.tensor.numel() <= MOST_ELEMENTS && item.tensor.ndim() <= 5 {
+                self.items.push(item);
+            }
+            if seeds.is_empty() || self.chance(4) {
+                let name = self.name();
+                self.g.output(&name, item.tensor);
+                self.outputs.insert(name, item.exact);
+            }
+        }
+    }
+
+    /// A `when` block, whose condition is an input, a variable that changes, or computed.
+    fn block(&mut self, seeds: &[u64]) {
+        let (g, name) = (self.g, self.name());
+        let condition = match (self.random.usize(..4), self.pick(|item| item.exact)) {
+            (0, _) => {
+                let flag = g.state("flag", DType::Bool, [], Init::Constant(1.0));
+                let before = flag.get();
+                flag.set(!before);
+                before
+            }
+            (1, Some(item)) => self.summable(item).sum_all().ge(0),
+            _ => g.scalar(name, DType::F32).gt(-1),
+        };
+        let (items, sources) = (self.items.len(), self.sources.len());
+        g.when(condition, || {
+            self.extend(seeds);
+            for _ in 0..self.random.usize(..4) {
+                _ = self.pick(|item| item.exact).map(|item| self.update(item));
+            }
+        });
+        self.items.truncate(items);
+        self.sources.truncate(sources);
+    }
+
     fn chance(&mut self, one_in: usize) -> bool {
         self.random.usize(..one_in) == 0
     }

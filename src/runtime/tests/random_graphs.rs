@@ -9,9 +9,9 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::{engine, generator, shuffled};
-use crate::base::{DType, HostTensor, Result, Value, values_of};
+use crate::base::{DType, Error, HostTensor, Result, Value, values_of};
 use crate::compile::{Target, plan};
-use crate::graph::{Graph, Trace};
+use crate::graph::{Graph, Trace, taken_flag};
 use crate::reference::Interpreter;
 
 const REPLAYS: u64 = 3;
@@ -91,7 +91,17 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
             trace.scalars.iter().try_for_each(|port| step.set(&port.name, crate::Number(fed[&port.name][0])))?;
             let run = step.replay()?;
             assert_eq!(run.wait().err().as_ref(), expected.as_ref().err(), "{variant:?}");
-            for (((port, _), want), &exact) in trace.outputs.iter().zip(expected.iter().flatten()).zip(&exact) {
+            let wanted: HashMap<_, _> =
+                trace.outputs.iter().map(|(port, _)| &port.name).zip(expected.iter().flatten()).collect();
+            for (port, _) in &trace.outputs {
+                let (Some(want), Some(&exact)) = (wanted.get(&port.name), exact.get(&port.name)) else { continue };
+                if wanted.get(&taken_flag(&port.name)).is_some_and(|taken| !taken[0].is_true()) {
+                    assert!(matches!(
+                        with_type!(port.dtype, T => run.vec::<T>(&port.name).err()),
+                        Some(Error::DeadOutput { .. })
+                    ));
+                    continue;
+                }
                 let got = with_type!(port.dtype, T => HostTensor::new(&run.vec::<T>(&port.name)?));
                 assert_same(&format!("{variant:?}, replay {replay}: {}", port.name), &got, want, exact);
             }

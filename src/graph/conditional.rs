@@ -1,0 +1,92 @@
+//! `when` blocks. Their ops are as pure as any; only their effects pass through gates.
+
+use super::{Graph, Mistake, NodeId, Op, Operand, Recorded, Tensor, Term};
+use crate::base::Value;
+
+/// How deep `when` blocks may nest.
+const MAX_DEPTH: usize = 32;
+
+/// A block that is being recorded.
+#[derive(Clone, Copy)]
+pub(super) struct Open {
+    /// Blocks count from 1. Nodes outside all blocks have 0.
+    pub number: u32,
+    condition: NodeId,
+}
+
+impl Graph {
+    /// Records `body` so that its `set`s, checks and outputs take effect only in launches where
+    /// `condition`, a single boolean, holds. The device decides, and skips the work of an untaken block.
+    ///
+    /// An output of an untaken block gives [`Error::DeadOutput`](crate::Error::DeadOutput). Any use of the
+    /// block's tensors after it is [`Error::EscapedTensor`](crate::Error::EscapedTensor): pass values out
+    /// through a variable. Blocks nest, up to 32 deep.
+    ///
+    /// ```
+    /// # use refrain::{DType, Graph, Init};
+    /// let g = Graph::new();
+    /// let best = g.state("best", DType::F32, [], Init::Constant(f64::INFINITY));
+    /// let loss = g.input("loss", DType::F32, []);
+    /// g.when(loss.lt(best), || best.set(loss));
+    /// # g.check().unwrap();
+    /// ```
+    #[track_caller]
+    pub fn when<'g, R>(&'g self, condition: impl Operand<'g>, body: impl FnOnce() -> R) -> R {
+        let condition = Term::of(condition);
+        let condition = self.attempt("when", || {
+            let condition = self.single_mask(condition)?;
+            if self.state.borrow().context.blocks.len() == MAX_DEPTH {
+                return Err(Mistake::argument(format!("blocks nest at most {MAX_DEPTH} deep")));
+            }
+            condition.id()
+        });
+        let Some(condition) = condition else { return body() };
+        let (number, earlier_sets) = {
+            let mut state = self.state.borrow_mut();
+            state.block_count += 1;
+            (state.block_count, state.overwritten.len())
+        };
+        let result = self.block(|context, _| context.blocks.push(Open { number, condition }), body);
+
+        let mut overwritten = self.state.borrow_mut().overwritten.split_off(earlier_sets);
+        overwritten.sort_unstable();
+        overwritten.dedup_by_key(|&mut (variable, _)| variable);
+        self.attempt("when", || {
+            overwritten.into_iter().try_for_each(|(variable, before)| {
+                let inside = self.state.borrow().bindings[variable].current();
+                let merged = self.gate(condition, inside, before)?;
+                self.bind(variable, before, merged)
+            })
+        });
+        result
+    }
+
+    /// A boolean of one element, without its axes.
+    pub(super) fn single_mask<'g>(&'g self, term: Term<'g>) -> Recorded<Tensor<'g>> {
+        let mask = term.natural(self)?.expect_mask()?;
+        if mask.numel() != 1 {
+            return Err(Mistake::shape("a single boolean, such as an `any_all` or `all_all`", &mask.dims()?));
+        }
+        mask.reshape_to(&[])
+    }
+
+    /// The one way out of a block, so it takes nodes and does not ask where they belong.
+    fn gate(&self, condition: NodeId, taken: NodeId, otherwise: NodeId) -> Recorded<Tensor<'_>> {
+        let like = Tensor::new(self, taken);
+        self.push_ids(Op::Gate, like.dtype(), &like.dims()?, &[condition, taken, otherwise])
+    }
+
+    /// `value` where all open blocks are taken, and zeros elsewhere.
+    pub(super) fn if_taken(&self, value: Tensor<'_>) -> Recorded<NodeId> {
+        let blocks = self.state.borrow().context.blocks.clone();
+        blocks.iter().rev().try_fold(self.own(value)?.id()?, |inside, block| {
+            let zeros = self.literal(Value::Int(0), value.dtype(), &value.dims()?)?;
+            self.gate(block.condition, inside, zeros.id()?)?.id()
+        })
+    }
+
+    /// Records `body` as if no block were open, for what belongs to the whole graph.
+    pub(super) fn unconditionally<R>(&self, body: impl FnOnce() -> R) -> R {
+        self.block(|context, _| context.blocks.clear(), body)
+    }
+}

@@ -1,0 +1,63 @@
+//! What an [`Average`] does to an engine.
+
+use super::Engine;
+use crate::base::{Error, Result, Site};
+use crate::graph::{Mistake, Origin};
+use crate::optim::{Average, Counters};
+
+impl Average {
+    /// Replaces the variables by their averages, after every launch so far, and keeps the trained
+    /// values. It is an error if no step has been accumulated. Applying twice loses nothing.
+    #[track_caller]
+    pub fn apply(&self, engine: &Engine) -> Result<()> {
+        self.run(engine, true)
+    }
+
+    /// Puts the trained values back, bit for bit. It does nothing unless the averages are applied.
+    #[track_caller]
+    pub fn restore(&self, engine: &Engine) -> Result<()> {
+        self.run(engine, false)
+    }
+
+    #[track_caller]
+    fn run(&self, engine: &Engine, apply: bool) -> Result<()> {
+        // A capture would otherwise make up the variables that this engine lacks.
+        let queue = engine.settled()?;
+        self.witnesses().try_for_each(|name| queue.variables.get(&name).map(drop))?;
+        drop(queue);
+        engine.capture(&self.swap(apply))?.replay()?.wait()
+    }
+
+    /// The counters of a parameter's [`ModelAverage`](crate::optim::ModelAverage), after every launch so far.
+    #[track_caller]
+    pub fn counters(&self, engine: &Engine, parameter: &str) -> Result<Counters> {
+        let (names, mut queue) = (self.names(parameter)?, engine.settled()?);
+        let [num_updates, num_accumulates, old_num_accumulates] =
+            names.map(|name| engine.fetch_integer(&mut queue, &name));
+        Ok(Counters {
+            num_updates: num_updates?,
+            num_accumulates: num_accumulates?,
+            old_num_accumulates: old_num_accumulates?,
+        })
+    }
+
+    /// Replaces those counters, after every launch so far. None may be negative.
+    #[track_caller]
+    pub fn set_counters(&self, engine: &Engine, parameter: &str, counters: Counters) -> Result<()> {
+        let values = [counters.num_updates, counters.num_accumulates, counters.old_num_accumulates];
+        if values.iter().any(|&value| value < 0) {
+            let reason = format!("{counters:?} holds a negative count");
+            return Err(Error::InvalidArgument { what: "counters".to_owned(), reason, at: Site::caller() });
+        }
+        let (names, mut queue) = (self.names(parameter)?, engine.settled()?);
+        names.iter().try_for_each(|name| queue.variables.get(name).map(drop))?;
+        names.iter().zip(values).try_for_each(|(name, value)| engine.store(&mut queue, name, &value.to_ne_bytes()))
+    }
+
+    #[track_caller]
+    fn names(&self, parameter: &str) -> Result<[String; 3]> {
+        let origin = Origin { call: "counters", scope: "".into(), site: Site::caller(), backward: false };
+        self.counter_names(parameter)
+            .map_err(|mistake: Mistake| mistake.into_error(&origin).expect("it has no operands"))
+    }
+}

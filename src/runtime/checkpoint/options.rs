@@ -1,0 +1,94 @@
+//! The choices of a save and of a load.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::base::DType;
+
+type OfName<T> = Option<Arc<dyn Fn(&str) -> T + Send + Sync>>;
+
+/// Which variables take part, and under which keys.
+#[derive(Clone, Default)]
+pub(super) struct Keys {
+    only: OfName<bool>,
+    rename: OfName<String>,
+}
+
+impl Keys {
+    /// The key of a variable in the file, if it takes part.
+    pub fn of(&self, name: &str) -> Option<String> {
+        let key = || self.rename.as_ref().map_or_else(|| name.to_owned(), |rename| rename(name));
+        self.only.as_ref().is_none_or(|only| only(name)).then(key)
+    }
+
+    pub fn are_renamed(&self) -> bool {
+        self.rename.is_some()
+    }
+}
+
+impl fmt::Debug for Keys {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Keys").field("only", &self.only.is_some()).field("rename", &self.are_renamed()).finish()
+    }
+}
+
+/// What [`Engine::save_with`](crate::Engine::save_with) writes. The default is every variable, as it is.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct SaveOptions {
+    pub(super) keys: Keys,
+    pub(super) float: Option<DType>,
+}
+
+/// What [`Engine::load_with`](crate::Engine::load_with) takes. The default is every variable, as it is.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct LoadOptions {
+    pub(super) keys: Keys,
+    pub(super) converts_floats: bool,
+    pub(super) allows_missing: bool,
+}
+
+macro_rules! choosing_keys {
+    ($($options:ident)*) => {$(
+        impl $options {
+            /// The default.
+            pub fn new() -> Self {
+                Self::default()
+            }
+
+            /// Takes only the variables whose names `accept` returns true for. It must not call the engine.
+            pub fn only(mut self, accept: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+                self.keys.only = Some(Arc::new(accept));
+                self
+            }
+
+            /// Maps each variable's name to its key in the file. It must not call the engine.
+            pub fn rename(mut self, key: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
+                self.keys.rename = Some(Arc::new(key));
+                self
+            }
+        }
+    )*};
+}
+
+choosing_keys!(SaveOptions LoadOptions);
+
+impl SaveOptions {
+    /// Writes every float as this type. It is an error if a finite value overflows it.
+    pub fn float(self, dtype: DType) -> Self {
+        Self { float: Some(dtype), ..self }
+    }
+}
+
+impl LoadOptions {
+    /// Converts floats of another type than their variable's. It is an error if a finite value overflows.
+    pub fn convert_floats(self) -> Self {
+        Self { converts_floats: true, ..self }
+    }
+
+    /// Leaves the variables that the file lacks as they are.
+    pub fn allow_missing(self) -> Self {
+        Self { allows_missing: true, ..self }
+    }
+}

@@ -1,0 +1,83 @@
+use std::borrow::Cow;
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::Path;
+
+use super::{SaveOptions, convert};
+use crate::base::{DType, Error, Result, Site};
+use crate::formats::{replace_file, safetensors};
+use crate::graph::Port;
+use crate::runtime::Engine;
+use crate::runtime::variables::Stored;
+
+enum Source<'a> {
+    Variable(&'a Stored),
+    Held(&'a [u8]),
+}
+
+impl Engine {
+    /// Writes every variable to a safetensors file, after every launch so far: weights, optimizer
+    /// state, counters and the generator.
+    ///
+    /// The file is replaced atomically and synced. If the save fails or the process dies, the old
+    /// file is still whole.
+    #[track_caller]
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.save_with(path, &SaveOptions::new())
+    }
+
+    /// [`save`](Self::save) for some variables, under other keys, or as another float type.
+    #[track_caller]
+    pub fn save_with(&self, path: impl AsRef<Path>, options: &SaveOptions) -> Result<()> {
+        let (path, at) = (path.as_ref(), Site::caller());
+        let refused = |reason: String| Error::InvalidArgument {
+            what: format!("saving {}", path.display()),
+            reason,
+            at: at.clone(),
+        };
+        if let Some(dtype) = options.float.filter(|dtype| !dtype.is_float()) {
+            return Err(refused(format!("{dtype} is not a float type")));
+        }
+        let mut queue = self.settled()?;
+        let (variables, held): (Vec<_>, _) = (queue.variables.all().cloned().collect(), queue.variables.held.clone());
+
+        // What was loaded and is still waiting for its graph is saved too, or it would be lost.
+        let waiting =
+            held.iter().flat_map(|held| held.unclaimed()).filter(|(port, _)| queue.variables.get(&port.name).is_err());
+        let everything = (variables.iter().map(|stored| (stored.port.clone(), Source::Variable(stored))))
+            .chain(waiting.map(|(port, bytes)| (port, Source::Held(bytes))));
+        let (mut tensors, mut keys, mut is_complete) = (Vec::<(Port, DType, Source)>::new(), HashSet::new(), true);
+        for (port, source) in everything {
+            let Some(key) = options.keys.of(&port.name) else {
+                is_complete = false;
+                continue;
+            };
+            if key == safetensors::METADATA_KEY || !keys.insert(key.clone()) {
+                return Err(refused(format!("variable {:?} would get the key {key:?}, which is taken", port.name)));
+            }
+            let dtype = options.float.filter(|_| port.dtype.is_float()).unwrap_or(port.dtype);
+            tensors.push((Port { name: key, dtype, shape: port.shape }, port.dtype, source));
+        }
+        if tensors.is_empty() {
+            return Err(refused("`only` accepts no variable".to_owned()));
+        }
+        // Wide types first, so that every tensor is aligned for readers that map the file.
+        tensors.sort_by_key(|(port, ..)| (Reverse(port.dtype.size()), port.name.clone()));
+
+        let failed = |error| Error::io("write", path, &error);
+        replace_file(path, |file| {
+            let header = safetensors::header(tensors.iter().map(|(port, ..)| port), is_complete);
+            header.and_then(|header| file.write_all(&header)).map_err(failed)?;
+            tensors.iter().try_for_each(|(port, dtype, source)| {
+                let bytes: Cow<[u8]> = match source {
+                    Source::Variable(stored) => self.fetch(&mut queue, stored)?.into(),
+                    Source::Held(bytes) => (*bytes).into(),
+                };
+                let converted = convert(&bytes, *dtype, port.dtype)
+                    .map_err(|reason| refused(format!("{:?}: {reason}", port.name)))?;
+                file.write_all(&converted).map_err(failed)
+            })
+        })
+    }
+}

@@ -1,0 +1,207 @@
+//! Finds the op that made a NaN or an infinity.
+//!
+//! The failed launch changed nothing, and its scalars and inputs are kept, so it can run again. This
+//! time it updates nothing, and looks at the result of every op that leads to the failed check. Fusing
+//! changes no op's bits, so those are the values that the launch itself had.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Engine;
+use super::frame::Fed;
+use crate::base::{DType, Error, Result, Shape, Site, Value};
+use crate::compile::{self, Plan};
+use crate::graph::{Compare, Dag, Node, NodeId, Op, Origin, Port, Reduce, Trace, Unary, View};
+
+const PROBES: &str = "probes";
+/// What a probe gives. It is 0 if all elements are finite.
+const INFINITE: u8 = 1;
+const NAN: u8 = 2;
+
+/// A launch that failed `require_finite`.
+pub(super) struct Suspect {
+    pub launch: u64,
+    pub plan: Arc<Plan>,
+    pub check: usize,
+    pub fed: Fed,
+}
+
+/// The first op of a launch that made a NaN or an infinity; see [`Engine::diagnose`].
+#[derive(Clone, Debug)]
+pub struct Diagnosis {
+    launch: u64,
+    op: &'static str,
+    /// The name of an input, scalar or variable that brought the value in.
+    name: Option<String>,
+    is_nan: bool,
+    origin: Origin,
+}
+
+impl Diagnosis {
+    /// The launch's number.
+    pub fn launch(&self) -> u64 {
+        self.launch
+    }
+
+    /// The op, such as `log` or `div`. It is `input`, `scalar` or `read` if the value came from outside.
+    pub fn op(&self) -> &str {
+        self.op
+    }
+
+    /// The method that recorded the op, such as `layer_norm`.
+    pub fn call(&self) -> &str {
+        self.origin.call
+    }
+
+    /// The scopes around that call, joined by `/`.
+    pub fn scope(&self) -> &str {
+        &self.origin.scope
+    }
+
+    /// The line of that call.
+    pub fn site(&self) -> &Site {
+        &self.origin.site
+    }
+
+    /// Whether the op belongs to the call's gradient.
+    pub fn is_backward(&self) -> bool {
+        self.origin.backward
+    }
+
+    /// Whether it made a NaN, and not only infinities.
+    pub fn is_nan(&self) -> bool {
+        self.is_nan
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (launch, value) = (self.launch, if self.is_nan { "NaN" } else { "an infinity" });
+        match &self.name {
+            Some(name) => write!(f, "launch {launch} started with {value} in {name:?} ({})", self.origin),
+            None => write!(f, "in launch {launch}, `{}` made {value} in {}", self.op, self.origin),
+        }
+    }
+}
+
+impl Engine {
+    /// After an [`Error::NotFinite`], runs that launch again op by op, and names the first op that
+    /// made a NaN or infinity which reached the check. Infinities that come from constants, such as
+    /// attention masks, are passed over.
+    ///
+    /// It changes nothing. It has to be called before any variable changes again.
+    #[track_caller]
+    pub fn diagnose(&self) -> Result<Diagnosis> {
+        let at = Site::caller();
+        let current_suspect = || {
+            let reason = "no launch has failed `require_finite` since the variables last changed".to_owned();
+            let suspect = match self.settled() {
+                Err(Error::NotFinite { .. }) => self.queue(),
+                other => other,
+            };
+            suspect?.suspect.clone().ok_or(Error::InvalidArgument {
+                what: "diagnose".to_owned(),
+                reason,
+                at: at.clone(),
+            })
+        };
+        let suspect = current_suspect()?;
+        let (trace, dag) = (&suspect.plan.trace, &suspect.plan.trace.dag);
+        let failed = trace.checks[suspect.check].failed;
+        let leads_there = dag.ancestors([failed], |_| true);
+        let probed: Vec<_> = dag.ids().filter(|&id| leads_there[id.index()] && dag[id].dtype.is_float()).collect();
+
+        let mut findings = vec![0; dag.len()];
+        if !probed.is_empty() {
+            let mut step = self.build(compile::plan(&probing(trace, &probed), self.backend().target()), None)?;
+            step.refill(&suspect.fed)?;
+            probed
+                .iter()
+                .zip(step.replay()?.vec::<u8>(PROBES)?)
+                .for_each(|(id, finding)| findings[id.index()] = finding);
+        }
+        // Another thread may have changed the variables meanwhile.
+        current_suspect()?;
+
+        let culprit = blame(dag, failed, &findings);
+        let name = match dag[culprit].op {
+            Op::Input(number) => Some(&trace.inputs[number]),
+            Op::Scalar(number) => Some(&trace.scalars[number]),
+            Op::Read(number) => Some(&trace.variables[number].port),
+            _ => None,
+        };
+        let Node { op, origin, .. } = dag[culprit].clone();
+        Ok(Diagnosis {
+            launch: suspect.launch,
+            op: op.name(),
+            name: name.map(|port| port.name.clone()),
+            is_nan: findings[culprit.index()] == NAN,
+            origin,
+        })
+    }
+}
+
+/// `trace` with no effects, and one output that holds a finding for each of `probed`.
+fn probing(trace: &Trace, probed: &[NodeId]) -> Trace {
+    let mut dag = trace.dag.clone();
+    let probes: Vec<_> = probed
+        .iter()
+        .map(|&id| {
+            let Node { dtype, origin, .. } = dag[id].clone();
+            let count = dag[id].count();
+            let mut push = |op, dtype, len: usize, operands: &[NodeId]| {
+                dag.push(Node { op, dtype, shape: [len][..].into(), origin: origin.clone() }, operands)
+            };
+            let x = push(Op::View(View::Reshape), dtype, count, &[id]);
+            let [finite, infinite, nan] =
+                [0, INFINITE, NAN].map(|code| push(Op::Literal(Value::Int(code.into())), DType::U8, count, &[]));
+            let (size, infinity) = (
+                push(Op::Unary(Unary::Abs), dtype, count, &[x]),
+                push(Op::Literal(Value::Float(f64::INFINITY)), dtype, count, &[]),
+            );
+            let is_infinite = push(Op::Compare(Compare::Eq), DType::Bool, count, &[size, infinity]);
+            let is_nan = push(Op::Compare(Compare::Ne), DType::Bool, count, &[x, x]);
+            let unless_nan = push(Op::Select, DType::U8, count, &[is_infinite, infinite, finite]);
+            let codes = push(Op::Select, DType::U8, count, &[is_nan, nan, unless_nan]);
+            push(Op::Reduce { kind: Reduce::Max, axes: 0..1 }, DType::U8, 1, &[codes])
+        })
+        .collect();
+    let shape = Shape::from_slice(&[probes.len()]);
+    let all = dag.push(Node { op: Op::Concat { axis: 0 }, shape: shape.clone(), ..dag[probes[0]].clone() }, &probes);
+    let outputs = vec![(Port { name: PROBES.to_owned(), dtype: DType::U8, shape }, all)];
+    Trace { outputs, updates: Vec::new(), checks: Vec::new(), ..trace.with_dag(dag, |id| id) }
+}
+
+/// The earliest op from which bad values flow to the check, through ops that all pass some on.
+fn blame(dag: &Dag, failed: NodeId, findings: &[u8]) -> NodeId {
+    // An infinity is deliberate if it is a constant, or is only passed on from deliberate ones.
+    let (mut deliberate, mut tainted) = (vec![false; dag.len()], vec![false; dag.len()]);
+    for id in dag.ids().filter(|id| findings[id.index()] != 0) {
+        let any = |marks: &[bool]| dag.operands(id).iter().any(|operand| marks[operand.index()]);
+        let is_constant = matches!(dag[id].op, Op::Literal(_) | Op::Constant(_));
+        deliberate[id.index()] =
+            findings[id.index()] == INFINITE && (is_constant || (any(&deliberate) && !any(&tainted)));
+        tainted[id.index()] = !deliberate[id.index()];
+    }
+    let earliest = |is_bad: &dyn Fn(NodeId) -> bool| {
+        // The check's own mask leads to the checked floats; from there, only bad values are followed.
+        let (mut seen, mut pending) = (vec![false; dag.len()], vec![failed]);
+        while let Some(id) = pending.pop() {
+            if !std::mem::replace(&mut seen[id.index()], true) {
+                let in_mask = |operand: NodeId| !dag[id].dtype.is_float() && !dag[operand].dtype.is_float();
+                let skipped = usize::from(dag[id].op == Op::Gate);
+                // The infinity that the check compares with is no finding.
+                let taken = if matches!(dag[id].op, Op::Compare(_)) { 1 } else { usize::MAX };
+                pending.extend(
+                    dag.operands(id)
+                        .into_iter()
+                        .skip(skipped)
+                        .take(taken)
+                        .filter(|&operand| in_mask(operand) || is_bad(operand)),
+                );
+            }
+        }
+        dag.ids().find(|&id| seen[id.index()] && is_bad(id))
+    };
+    earliest(&|id| tainted[id.index()]).or_else(|| earliest(&|id| findings[id.index()] != 0)).unwrap_or(failed)
+}
