@@ -2,9 +2,23 @@
 
 use std::ops::{Bound, RangeBounds, RangeFull};
 
+use self::sealed::Sealed;
+
+mod sealed {
+    /// Keeps the traits of this module free to change.
+    pub trait Sealed {}
+
+    impl Sealed for () {}
+    impl Sealed for std::ops::RangeFull {}
+    impl<T> Sealed for Vec<T> {}
+    impl<T> Sealed for [T] {}
+    impl<T, const N: usize> Sealed for [T; N] {}
+    impl<T: Sealed + ?Sized> Sealed for &T {}
+}
+
 /// A shape: an array, slice, vector or tuple of `usize`, or one `usize`. `[]` is a single number.
-pub trait IntoShape {
-    /// The size of each axis.
+pub trait IntoShape: Sealed {
+    #[doc(hidden)]
     fn into_shape(self) -> Vec<usize>;
 }
 
@@ -51,15 +65,18 @@ impl IntoShape for &Vec<usize> {
 }
 
 /// An axis, position or size that may be negative: a `usize`, `isize`, `i32` or `i64`.
-pub trait Dim: Copy {
-    /// The value, saturated to `i64`.
+pub trait Dim: Sealed + Copy {
+    #[doc(hidden)]
     fn to_i64(self) -> i64;
 }
 
 /// Several [`Dim`]s: an array, slice, vector or tuple of them, or one alone.
-pub trait Dims {
-    /// The values, in order.
+pub trait Dims: Sealed {
+    #[doc(hidden)]
     fn to_vec_i64(self) -> Vec<i64>;
+
+    #[doc(hidden)]
+    const IS_LIST: bool = true;
 }
 
 macro_rules! dims {
@@ -70,7 +87,11 @@ macro_rules! dims {
             }
         }
 
+        impl Sealed for $rust {}
+
         impl Dims for $rust {
+            const IS_LIST: bool = false;
+
             fn to_vec_i64(self) -> Vec<i64> {
                 vec![self.to_i64()]
             }
@@ -132,6 +153,8 @@ arrays!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
 macro_rules! tuples {
     (@usize $name:ident) => { usize };
     ($(($($name:ident $field:tt),*))*) => {$(
+        impl<$($name),*> Sealed for ($($name,)*) {}
+
         impl<$($name: Dim),*> Dims for ($($name,)*) {
             fn to_vec_i64(self) -> Vec<i64> {
                 vec![$(self.$field.to_i64()),*]
@@ -151,13 +174,15 @@ tuples!((A 0) (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 
 /// A stretch of an axis: any Rust range of [`Dim`]s, or a pair `(start, end)`.
 ///
 /// The pair is for bounds such as `(1, -1)`, which Clippy takes for an empty range.
-pub trait Bounds {
-    /// The two ends.
+pub trait Bounds: Sealed {
+    #[doc(hidden)]
     fn to_bounds(self) -> (Bound<i64>, Bound<i64>);
 }
 
 macro_rules! ranges {
     ($($range:ident)*) => {$(
+        impl<D> Sealed for std::ops::$range<D> {}
+
         impl<D: Dim> Bounds for std::ops::$range<D> {
             fn to_bounds(self) -> (Bound<i64>, Bound<i64>) {
                 (self.start_bound().map(|dim| dim.to_i64()), self.end_bound().map(|dim| dim.to_i64()))

@@ -152,10 +152,11 @@ pub enum Error {
     #[non_exhaustive]
     CheckpointMismatch { path: PathBuf, name: String, reason: String },
 
-    /// A launch was queued behind a failed one, and changed nothing.
-    #[error("launch {launch} changed nothing, because launch {failed} failed")]
+    /// A launch changed nothing, since it was queued behind the `failed` one. A step also reports its
+    /// own failed launch this way, if another call has already returned the `cause`.
+    #[error("launch {launch} was lost to an earlier failure: {cause}")]
     #[non_exhaustive]
-    Discarded { launch: u64, failed: u64 },
+    Discarded { launch: u64, failed: u64, cause: Box<Error> },
 
     /// Memory ran out. Both figures are in bytes. The engine stays usable.
     #[error("out of memory: {needed} bytes are needed and {available} are available")]
@@ -184,7 +185,6 @@ pub enum Error {
 
     /// Other CUDA code in the process broke a build. Trying again is safe.
     #[error("other CUDA code in this process interrupted the build; call `capture` again")]
-    #[non_exhaustive]
     CaptureInvalidated,
 
     /// The driver or a library refused a call. The engine stays usable.

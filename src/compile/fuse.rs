@@ -182,6 +182,14 @@ impl<'a> Fuser<'a> {
             .into_iter()
             .find(|&(outer, inner)| small && (outer == inner || holds(outer, inner)))
             .map(|(outer, _)| *outer)
+            .filter(|&lanes| self.survives(a, lanes) && self.survives(b, lanes))
+    }
+
+    /// Whether a group's units still read each other in place under other loops. An index that came
+    /// out as the position itself in a map need not do so once that position has two counters.
+    fn survives(&self, id: GroupId, wanted: Lanes) -> bool {
+        let Task::Kernel { lanes, units, .. } = &self.groups[id].task else { return false };
+        *lanes == wanted || units.len() == 1 || units.iter().all(|&(_, unit)| self.reads_in_place(unit, id, wanted))
     }
 
     /// Like `fit`, for groups that only share their reads. A map gains too little from that to give

@@ -49,6 +49,7 @@ pub(super) fn place(trace: Trace, frame: FrameLayout, launches: Vec<Launch<Buffe
                 places.insert(buffer, place);
             } else {
                 let temporary = temporaries.entry(buffer).or_default();
+                assert!(region.written || !temporary.users.is_empty(), "a buffer is written before it is read");
                 temporary.bytes = temporary.bytes.max(region.bytes.end.next_multiple_of(ALIGNMENT));
                 temporary.users.push(number);
             }

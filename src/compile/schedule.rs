@@ -40,6 +40,8 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target) -> Ve
                 units.sort_by_key(|&(sequence, _)| sequence);
                 let mut builder = source.builder(*lanes, guard);
                 units.into_iter().for_each(|(_, unit)| builder.add(unit, stored.contains(&unit.node)));
+                let loads_own = builder.loads.iter().any(|&(node, _)| fuser.producer(node) == Some(id));
+                assert!(!loads_own, "a kernel takes what it computes from registers, not from memory");
                 match builder.finish(false) {
                     launch if lanes.elements() == 1 && *level == 0 => numbers.push(launch),
                     launch => body.push(guarded(launch)),

@@ -54,8 +54,12 @@ impl Init {
             Self::Uniform { .. } | Self::Normal { .. } if !port.dtype.is_float() => {
                 Err(Mistake::dtype("a float type for a random first value", port.dtype))
             }
-            Self::Uniform { low, high } if low <= high && (high - low).is_finite() => Ok(()),
-            Self::Normal { mean, std } if mean.is_finite() && std.is_finite() && std >= 0.0 => Ok(()),
+            Self::Uniform { low, high } if low <= high && (high - low).is_finite() => {
+                [low, high].map(Value::Float).into_iter().try_for_each(fits)
+            }
+            Self::Normal { mean, std } if mean.is_finite() && std.is_finite() && std >= 0.0 => {
+                [mean, std].map(Value::Float).into_iter().try_for_each(fits)
+            }
             Self::Uniform { .. } | Self::Normal { .. } => {
                 Err(Mistake::argument(format!("{self:?} is not a distribution")))
             }

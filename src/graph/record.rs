@@ -3,13 +3,14 @@
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::fmt;
+use std::io::Write;
 
 use smallvec::SmallVec;
 
 use super::blocks::Context;
 use super::variable::{Binding, refuse_reserved};
 use super::{
-    Check, CheckKind, Mistake, Node, NodeId, Op, Operand, Origin, Port, Recorded, Tensor, Term, Trace, taken_flag,
+    Check, CheckKind, Mistake, Node, NodeId, Op, Operand, Origin, Port, Recorded, Tensor, Term, Trace, View, taken_flag,
 };
 use crate::base::{DType, Element, Error, HostTensor, IntoShape, Result, Shape, Site, Value, shape};
 
@@ -56,14 +57,16 @@ impl Graph {
     #[track_caller]
     pub fn input(&self, name: impl AsRef<str>, dtype: DType, shape: impl IntoShape) -> Tensor<'_> {
         let port = Port { name: name.as_ref().to_owned(), dtype, shape: shape.into_shape().into() };
-        self.call("input", || self.declare(port, Op::Input, |trace| &mut trace.inputs))
+        self.attempt("input", || self.declare(port, Op::Input, |trace| &mut trace.inputs))
+            .unwrap_or(Tensor::invalid(self))
     }
 
     /// Declares a number that [`Step::set`](crate::Step::set) may change before any launch.
     #[track_caller]
     pub fn scalar(&self, name: impl AsRef<str>, dtype: DType) -> Tensor<'_> {
         let port = Port { name: name.as_ref().to_owned(), dtype, shape: Shape::new() };
-        self.call("scalar", || self.declare(port, Op::Scalar, |trace| &mut trace.scalars))
+        self.attempt("scalar", || self.declare(port, Op::Scalar, |trace| &mut trace.scalars))
+            .unwrap_or(Tensor::invalid(self))
     }
 
     /// A tensor of fixed values, in row-major order. They are copied at once.
@@ -163,7 +166,20 @@ impl Graph {
     /// [`attempt`](Self::attempt) for a call that gives a tensor.
     #[track_caller]
     pub(crate) fn call<'g>(&'g self, call: &'static str, body: impl FnOnce() -> Recorded<Tensor<'g>>) -> Tensor<'g> {
-        self.attempt(call, body).unwrap_or(Tensor::invalid(self))
+        let (earlier, is_users) = {
+            let state = self.state.borrow();
+            (state.trace.dag.len(), state.origin.is_none())
+        };
+        let result = self.attempt(call, || {
+            let result = body()?;
+            // A call that had nothing to do still gives a tensor of its own. Otherwise a gradient for it
+            // would take in the other users of its operand, but only for some shapes.
+            if is_users && result.id()?.index() < earlier {
+                return self.push(Op::View(View::Reshape), result.dtype(), &result.dims()?, &[result]);
+            }
+            Ok(result)
+        });
+        result.unwrap_or(Tensor::invalid(self))
     }
 
     fn keep(&self, error: Option<Error>) {
@@ -247,6 +263,16 @@ impl Graph {
 /// The number of elements of a shape that came from a user.
 pub(super) fn legal_count(dims: &[usize]) -> Recorded<usize> {
     if shape::is_legal(dims) { Ok(shape::count(dims)) } else { Err(Mistake::SizeOverflow(dims.to_vec())) }
+}
+
+impl Drop for Graph {
+    /// The result of a mistake has no axes and no parts, so indexing them panics before `capture` can
+    /// report the cause.
+    fn drop(&mut self) {
+        if let (true, Some(error)) = (std::thread::panicking(), &self.state.get_mut().error) {
+            _ = writeln!(std::io::stderr(), "note: the graph that was being recorded held a mistake: {error}");
+        }
+    }
 }
 
 impl fmt::Debug for Graph {

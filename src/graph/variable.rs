@@ -52,7 +52,8 @@ pub struct Var<'g> {
 }
 
 impl Graph {
-    /// Declares a variable that optimizers train. Declaring it again gives the same variable.
+    /// Declares a variable that optimizers train. Declaring it again gives the same variable, with
+    /// the first `init`.
     #[track_caller]
     pub fn param(&self, name: impl AsRef<str>, dtype: DType, shape: impl IntoShape, init: Init) -> Var<'_> {
         self.user_variable("param", name.as_ref(), dtype, &shape.into_shape(), init, true)
@@ -65,6 +66,7 @@ impl Graph {
     }
 
     /// The parameters declared so far whose names start with `prefix`, in order of declaration.
+    /// End a layer's name with its dot: `"h1"` also matches `h10.weight`.
     pub fn params(&self, prefix: impl AsRef<str>) -> Vec<Var<'_>> {
         let state = self.state.borrow();
         let variables = state.trace.variables.iter().enumerate();

@@ -1,7 +1,7 @@
 //! `Engine`: a device with its variables, its generator and its arena.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -27,6 +27,7 @@ pub struct Engine(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     device: Device,
     process: Process,
+    lost: Arc<OnceLock<Error>>,
     pub allocator: Allocator,
     pub arena: Arc<Arena>,
     pub latch: Span,
@@ -40,9 +41,15 @@ impl Engine {
     pub fn new(device: Device) -> Result<Self> {
         let allocator = Allocator::new(device.open()?);
         let latch = allocator.device_with(&[0; latch::BYTES])?;
-        let queue = Mutex::new(Queue::new(allocator.backend.clone(), latch.clone(), Variables::new(&allocator)?));
+        let lost = Arc::default();
+        let queue = Mutex::new(Queue::new(
+            allocator.backend.clone(),
+            latch.clone(),
+            Variables::new(&allocator)?,
+            Arc::clone(&lost),
+        ));
         let (arena, builds) = (Arena::new(allocator.clone()), Mutex::default());
-        Ok(Self(Arc::new(Shared { device, process: Process::current(), allocator, arena, latch, builds, queue })))
+        Ok(Self(Arc::new(Shared { device, process: Process::current(), lost, allocator, arena, latch, builds, queue })))
     }
 
     /// The device that this engine runs on.
@@ -98,23 +105,25 @@ impl Engine {
     }
 
     /// Checked before any lock is taken, since a fork copies locks that other threads hold.
-    pub(super) fn ensure_same_process(&self) -> Result<()> {
+    pub(super) fn ensure_alive(&self) -> Result<()> {
         if self.0.process.is_current() {
-            Ok(())
+            self.0.lost.get().cloned().map_or(Ok(()), Err)
         } else {
             Err(Error::DeviceLost { reason: "the process has forked since the engine was made".to_owned() })
         }
     }
 
     pub(super) fn queue(&self) -> Result<MutexGuard<'_, Queue>> {
-        self.ensure_same_process()?;
+        self.ensure_alive()?;
         let queue = self.0.queue.lock();
-        queue.ensure_alive().map(|()| queue)
+        self.ensure_alive().map(|()| queue)
     }
 
     /// The queue, empty and with no failure pending.
     pub(super) fn settled(&self) -> Result<MutexGuard<'_, Queue>> {
-        let mut queue = self.queue()?;
+        // Most of the wait is spent without the lock, so that other threads can read their results.
+        let last = self.queue()?.launched();
+        let mut queue = self.queue_after(last)?;
         queue.settle().map(|()| queue)
     }
 

@@ -6,7 +6,6 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, ThreadId};
 
 use super::diagnose::Suspect;
 use super::frame::Ring;
@@ -22,22 +21,18 @@ struct InFlight {
     ring: Arc<Ring>,
     frame: usize,
     outcome: Arc<Outcome>,
-    thread: ThreadId,
 }
 
 struct Failure {
     error: Error,
     launch: u64,
-    step: u64,
-    /// The thread that queued the launch.
-    thread: ThreadId,
 }
 
-/// The first launch that a step lost to a failure.
-#[derive(Clone, Copy)]
-struct Loss {
-    launch: u64,
-    failed: u64,
+impl Failure {
+    /// The error of a launch that was lost to this failure.
+    fn loss_of(&self, launch: u64) -> Error {
+        Error::Discarded { launch, failed: self.launch, cause: Box::new(self.error.clone()) }
+    }
 }
 
 pub(super) struct Queue {
@@ -48,15 +43,16 @@ pub(super) struct Queue {
     launched: u64,
     failure: Option<Failure>,
     /// For each live step, a loss that it has yet to report.
-    losses: HashMap<u64, Option<Loss>>,
-    lost: Option<Error>,
+    losses: HashMap<u64, Option<Error>>,
+    /// Shared with the engine, so that it can be read without the queue.
+    lost: Arc<OnceLock<Error>>,
     pub variables: Variables,
     /// The last launch that failed `require_finite`, until a variable changes.
     pub suspect: Option<Arc<Suspect>>,
 }
 
 impl Queue {
-    pub fn new(backend: Arc<dyn Backend>, latch: Span, variables: Variables) -> Self {
+    pub fn new(backend: Arc<dyn Backend>, latch: Span, variables: Variables, lost: Arc<OnceLock<Error>>) -> Self {
         Self {
             backend,
             latch,
@@ -64,7 +60,7 @@ impl Queue {
             launched: 0,
             failure: None,
             losses: HashMap::new(),
-            lost: None,
+            lost,
             suspect: None,
             variables,
         }
@@ -78,15 +74,16 @@ impl Queue {
         self.losses.remove(&step);
     }
 
-    pub fn ensure_alive(&self) -> Result<()> {
-        self.lost.clone().map_or(Ok(()), Err)
+    /// The number of the last launch.
+    pub fn launched(&self) -> u64 {
+        self.launched
     }
 
     /// After an error in the queue itself, nobody knows which launches took effect.
     pub fn or_lose<T>(&mut self, result: Result<T>) -> Result<T> {
         result.map_err(|error| {
             let reason = if let Error::DeviceLost { reason } = error { reason } else { error.to_string() };
-            self.lost.get_or_insert(Error::DeviceLost { reason }).clone()
+            self.lost.get_or_init(|| Error::DeviceLost { reason }).clone()
         })
     }
 
@@ -107,13 +104,7 @@ impl Queue {
         self.or_lose(queued)?;
         self.launched += 1;
         self.suspect.take_if(|_| !ring.plan.trace.updates.is_empty());
-        self.in_flight.push_back(InFlight {
-            number: self.launched,
-            ring: ring.clone(),
-            frame,
-            outcome,
-            thread: thread::current().id(),
-        });
+        self.in_flight.push_back(InFlight { number: self.launched, ring: ring.clone(), frame, outcome });
         Ok(self.launched)
     }
 
@@ -147,13 +138,13 @@ impl Queue {
 
     /// Retires the oldest launch, which has finished.
     fn retire_first(&mut self) {
-        let Some(InFlight { number, ring, frame, outcome, thread }) = self.in_flight.pop_front() else { return };
+        let Some(InFlight { number, ring, frame, outcome }) = self.in_flight.pop_front() else { return };
         // SAFETY: the launch has finished, and its frame is not handed out while we hold the queue.
         let result = match (&self.failure, unsafe { ring.status(frame) }) {
-            (Some(Failure { launch: failed, .. }), _) => {
-                let loss = Loss { launch: number, failed: *failed };
-                self.note(ring.step, loss);
-                Err(loss.error())
+            (Some(failure), _) => {
+                let loss = failure.loss_of(number);
+                self.note(ring.step, loss.clone());
+                Err(loss)
             }
             (None, Some(tripped)) => {
                 let error = ring.plan.trace.checks[tripped.check].error(number, tripped.position, tripped.witness);
@@ -164,7 +155,9 @@ impl Queue {
                         Arc::new(Suspect { launch: number, plan: ring.plan.clone(), check: tripped.check, fed })
                     });
                 }
-                self.failure = Some(Failure { error: error.clone(), launch: number, step: ring.step, thread });
+                let failure = Failure { error: error.clone(), launch: number };
+                self.note(ring.step, failure.loss_of(number));
+                self.failure = Some(failure);
                 Err(error)
             }
             (None, None) if Arc::strong_count(&outcome) == 1 => return,
@@ -174,7 +167,7 @@ impl Queue {
         _ = outcome.set(result);
     }
 
-    fn note(&mut self, step: u64, loss: Loss) {
+    fn note(&mut self, step: u64, loss: Error) {
         if let Some(known) = self.losses.get_mut(&step) {
             known.get_or_insert(loss);
         }
@@ -190,7 +183,7 @@ impl Queue {
     pub fn report_to(&mut self, step: u64) -> Result<()> {
         let failure = self.report_failure();
         let loss = self.losses.get_mut(&step).and_then(Option::take);
-        failure.and(loss.map_or(Ok(()), |loss| Err(loss.error())))
+        failure.and(loss.map_or(Ok(()), Err))
     }
 
     /// Notes that the `Run` of a launch by `step` is returning `error`.
@@ -200,25 +193,15 @@ impl Queue {
         }
         let cause = if let Error::Discarded { failed, .. } = error { *failed } else { launch };
         if let Some(known) = self.losses.get_mut(&step) {
-            known.take_if(|loss| loss.failed == cause);
+            known.take_if(|loss| matches!(loss, Error::Discarded { failed, .. } if *failed == cause));
         }
     }
 
     fn report_failure(&mut self) -> Result<()> {
-        let Some(Failure { error, launch, step, thread }) = self.failure.take() else { return Ok(()) };
-        // The error goes to this thread. If another one queued the launch, that one has to hear too.
-        if thread != thread::current().id() {
-            self.note(step, Loss { launch, failed: launch });
-        }
+        let Some(Failure { error, .. }) = self.failure.take() else { return Ok(()) };
         // SAFETY: retiring a failed launch empties the queue, and nothing was queued since.
         let cleared = unsafe { self.backend.write(&self.latch, &[0; latch::BYTES]) };
         self.or_lose(cleared).and(Err(error))
-    }
-}
-
-impl Loss {
-    fn error(self) -> Error {
-        Error::Discarded { launch: self.launch, failed: self.failed }
     }
 }
 

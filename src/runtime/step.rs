@@ -58,7 +58,7 @@ impl Step {
     /// float type, or if an integer type cannot hold it exactly.
     #[track_caller]
     pub fn set(&mut self, name: &str, value: impl Into<Number>) -> Result<()> {
-        self.engine.ensure_same_process()?;
+        self.engine.ensure_alive()?;
         let (plan, Number(value)) = (&self.ring.plan, value.into());
         let number = find("scalar", name, &self.scalar_numbers, &plan.trace.scalars)?;
         let dtype = plan.trace.scalars[number].dtype;

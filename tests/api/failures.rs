@@ -133,8 +133,8 @@ fn h23_nothing_commits_behind_a_failure_whose_run_is_forgotten() {
                 matches!(pair.b.replay(), Err(Error::Discarded { launch, failed, .. }) if (launch, failed) == (bad + 1, bad))
             );
         }
-        if launched > 4 {
-            assert!(matches!(pair.replay_a(0), Err(Error::Discarded { launch, .. }) if launch == bad + 2));
+        if queued.is_ok() || launched == 3 {
+            assert!(matches!(pair.replay_a(0), Err(Error::Discarded { launch, .. }) if launch == bad));
         }
         pair.replay_a(0).and_then(|_| pair.b.replay()).unwrap();
         assert_eq!(pair.counts(), [f32::from(2 * round + 2); 2]);
@@ -156,11 +156,13 @@ fn h23_kept_runs_tell_their_own_fate() {
 
 #[test]
 fn h23_the_engine_returns_the_error_and_does_nothing_else() {
-    let calls: [fn(&Engine) -> Result<()>; 4] = [
+    let calls: [fn(&Engine) -> Result<()>; 6] = [
         Engine::sync,
         |engine| engine.read::<f32>("b").map(drop),
         |engine| engine.write("b", &[9.0_f32]),
         |engine| engine.seed(9),
+        |engine| engine.save("absent/unwritten"),
+        |engine| engine.load("absent/unread"),
     ];
     let mut pair = Pair::new();
     for call in calls {
@@ -168,6 +170,7 @@ fn h23_the_engine_returns_the_error_and_does_nothing_else() {
         assert!(is_the_failure(&call(&pair.engine), bad.number()));
         assert_eq!(pair.counts(), [0.0; 2]);
         assert_eq!(pair.engine.read::<i64>("refrain.seed").unwrap(), [0]);
+        assert!(matches!(pair.replay_a(0), Err(Error::Discarded { .. })));
     }
     let bad = pair.replay_a(2).unwrap().number();
     drop(pair.a);
@@ -188,6 +191,7 @@ fn h23_a_step_hears_of_its_failure_when_another_thread_got_the_error() {
     let mut pair = Pair::new();
     pair.replay_a(2).unwrap();
     assert!(is_the_failure(&std::thread::scope(|scope| scope.spawn(|| pair.engine.sync()).join().unwrap()), 1));
-    assert!(matches!(pair.replay_a(0), Err(Error::Discarded { launch: 1, failed: 1, .. })));
+    let Err(Error::Discarded { launch: 1, failed: 1, cause, .. }) = pair.replay_a(0) else { panic!() };
+    assert!(is_the_failure(&Err::<(), _>(*cause), 1));
     pair.replay_a(0).unwrap().wait().unwrap();
 }

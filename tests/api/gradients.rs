@@ -145,6 +145,7 @@ fn where_differences_cannot_tell() {
         (x.relu(), [0.0, 1.0, 1.0]),
         (x.abs(), [0.0, 1.0, 1.0]),
         (x.amax_all(), [0.0, 0.5, 0.5]),
+        (x.slice(0, 1..).std_all(), [0.0, 0.0, 0.0]),
         (x.maximum(1), [0.0, 0.5, 0.5]),
         (x.clamp(0, 1), [1.0, 1.0, 1.0]),
         (x.pow(0), [0.0, 0.0, 0.0]),
@@ -173,4 +174,13 @@ fn the_gradient_of_a_variable_sums_over_its_reads() {
     w.set(5.0);
     g.output("gradient", (before.square() + w.get().square()).grad(w));
     assert_eq!(run_once(&g).item::<f32>("gradient").unwrap(), 16.0);
+}
+
+#[test]
+fn a_call_with_nothing_to_do_has_a_gradient_of_its_own() {
+    let g = Graph::new();
+    let x = given(&g, DType::F64, &[3.0], &[1]);
+    let same = [x.sum_keepdim(0), x.reshape([1]), x.slice(0, ..), x.t(), x.cast(DType::F64), x.pow(1)];
+    g.output("gradients", g.concat(&same.map(|y| (y + x.square()).grad(y)), 0));
+    assert_eq!(run_once(&g).vec::<f64>("gradients").unwrap(), [1.0; 6]);
 }

@@ -2,20 +2,28 @@
 //!
 //! They are one binary, since each has to be linked and carried to a GPU host.
 
+mod checkpoints;
 mod command;
+mod conditionals;
 mod corpus;
+mod diagnosis;
 mod dumps;
 mod failures;
 mod gradients;
 mod hazards;
+mod idx;
 mod layering;
 mod layers;
+mod limits;
 mod mistakes;
 #[path = "../../examples/models/mod.rs"]
 mod models;
 mod ops;
 mod plans;
+mod processes;
 mod runtime;
+mod sequential;
 mod support;
+mod training_runs;
 #[path = "../../benches/workloads.rs"]
 mod workloads;

@@ -39,6 +39,8 @@ fn shapes_and_axes() {
         InvalidArgument "range": x.select(0, 2);
         InvalidArgument "make up": x.split([1, 1], 1);
         InvalidArgument "make up": x.split(0, 1);
+        InvalidArgument "make up": x.split([2], 1);
+        DTypeMismatch "pow": i.pow(i);
         InvalidArgument "4 chunks": x.chunk(4, 1)[3];
         InvalidArgument "limit": g.arange(1 << 30).unbind(0);
         InvalidArgument "nothing": g.concat(&[], 0);

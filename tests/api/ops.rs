@@ -75,6 +75,8 @@ fn arithmetic_and_logic() {
     expect! { g;
         x % y => F32[3] [1.0, -2.0, NAN];
         x.floor_divide(y) => F32[3] [-4.0, -1.0, NAN];
+        y.floor_divide(0) => F32[3] [INF, -INF, INF];
+        y.floor_divide(INF) => F32[3] [0, -1, 0];
         i % j => I64[3] [1, -1, 0];
         i.floor_divide(j) => I64[3] [-4, -4, 2];
         i / j => F32[3] [-3.5, -3.5, 2.0];
@@ -114,6 +116,7 @@ fn casts_and_promotion() {
         x.cast(DType::Bool) => Bool[3] [1, 1, 1];
         x.cast(DType::BF16) => BF16[3] [-1.75, 256.0, NAN];
         x.to(DType::F16) * 256 => F16[3] [-448.0, INF, NAN];
+        (x / 1024).to(DType::F16) * 65536.0 / 1_048_576.0 => F16[3] [-1.75 / 16384.0, 257.0 / 16384.0, NAN];
         byte => U8[3] [255, 44, 0];
         byte + 1 => U8[3] [0, 45, 1];
         byte.lt(256) => Bool[3] [1, 1, 1];
@@ -223,7 +226,7 @@ fn softmax_and_losses() {
         logits.cross_entropy_ignoring(integers(&g, &[0, 1], &[2]), 0) => F32[] [LN_2];
         rows.slice(0, ..1).cross_entropy(integers(&g, &[0], &[1])) => F32[] [0];
         p.mse_loss(target) => F32[] [(0.5625 + 1.0) / 2.0];
-        p.l1_loss(target) => F32[] [0.875];
+        p.l1_loss(1) => F32[] [0.875];
         p.binary_cross_entropy(target) => F32[] [LN_2 + 50.0];
         floats(&g, &[0.0, -200.0], &[2]).binary_cross_entropy_with_logits(target) => F32[] [LN_2 / 2.0 + 100.0];
         p.layer_norm(0) => F32[2] [1, -1];

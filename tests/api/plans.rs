@@ -107,3 +107,17 @@ fn a_very_deep_graph_overflows_no_stack() {
     let results = std::thread::Builder::new().stack_size(1 << 20).spawn(deep).unwrap().join().unwrap();
     assert_eq!(results, (30_006.0, vec![10_002.0; 6]));
 }
+
+#[test]
+fn views_that_cancel_in_a_map_are_checked_again_when_a_reduction_joins() {
+    let g = Graph::new();
+    let (x, y) = (g.input("x", DType::F32, [2, 9, 2]), g.state("y", DType::F32, [2, 9, 2], Init::Constant(2.0)));
+    let product = x * y;
+    let there_and_back = (product.flip([2, 0]).transpose(1, 2) + 1.0).transpose(1, 2).flip([0, 2]);
+    let both = there_and_back * y + product;
+    g.output("sum", both.sum(1));
+    g.output("max", both.amax(1));
+    let mut step = crate::support::engine().capture(&g).unwrap();
+    step.feed("x", &(0..36_u8).map(f32::from).collect::<Vec<_>>()).unwrap();
+    assert_eq!(step.replay().unwrap().vec::<f32>("sum").unwrap(), [450.0, 504.0, 1422.0, 1476.0]);
+}

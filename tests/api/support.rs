@@ -45,3 +45,23 @@ pub fn slow_zero(g: &Graph) -> Tensor<'_> {
     let ballast = g.state("ballast", DType::F32, [192, 192], Init::Zeros).get();
     (0..4).fold(ballast, |product, _| product.matmul(ballast)).sum_all()
 }
+
+/// A command that runs one test again in a process of its own, where [`role`] gives `role`.
+pub fn child(test: &str, role: &str) -> std::process::Command {
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", test, "--nocapture"]).env("REFRAIN_TEST_ROLE", role);
+    command
+}
+
+/// What this process was started for by [`child`].
+pub fn role() -> Option<String> {
+    std::env::var("REFRAIN_TEST_ROLE").ok()
+}
+
+/// Runs a [`child`], whose one test must pass.
+#[track_caller]
+pub fn passes(command: &mut std::process::Command) {
+    let output = command.output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+}

@@ -4,6 +4,7 @@
 //! absent is skipped. Each kind's module describes its files.
 
 mod cnn;
+mod model_average;
 #[path = "../../examples/models/mod.rs"]
 mod models;
 mod training;
@@ -28,4 +29,20 @@ fn cases(kind: &str, extension: &str) -> Vec<PathBuf> {
     files.sort();
     assert!(!files.is_empty(), "{} holds no cases", folder.display());
     files
+}
+
+trait Real: refrain::Element + Into<f64> + std::ops::Div<Output = Self> {
+    fn of(value: f64) -> Self;
+}
+
+impl Real for f32 {
+    fn of(value: f64) -> Self {
+        value as f32
+    }
+}
+
+impl Real for f64 {
+    fn of(value: f64) -> Self {
+        value
+    }
 }

@@ -7,30 +7,15 @@
 use std::path::Path;
 
 use refrain::nn::Layer;
-use refrain::optim::{Adam, AdamW, Optimizer, Sgd};
-use refrain::{DType, Device, Element, Engine, Grads, Graph, Precision, Tensor};
+use refrain::optim::{Accumulate, Adam, AdamW, Optimizer, Sgd};
+use refrain::{DType, Device, Engine, Grads, Graph, Precision, Tensor};
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
+use crate::Real;
 use crate::cnn::Cnn;
 use crate::models::gpt::{Gpt, Sizes};
 use crate::models::{mlp::Mlp, rnn::Rnn};
-
-trait Real: Element + Into<f64> {
-    fn of(value: f64) -> Self;
-}
-
-impl Real for f32 {
-    fn of(value: f64) -> Self {
-        value as f32
-    }
-}
-
-impl Real for f64 {
-    fn of(value: f64) -> Self {
-        value
-    }
-}
 
 fn numbers(file: &SafeTensors, key: &str) -> Vec<f64> {
     let tensor = file.tensor(key).unwrap_or_else(|error| panic!("{key}: {error}"));
@@ -90,42 +75,27 @@ fn run<T: Real>(path: &Path, precision: Precision, tolerance: f64) {
     let integers = |values: &[f64]| values.iter().map(|&value| value as i64).collect::<Vec<_>>();
     let is_text = file.tensor("x").unwrap().dtype() == Dtype::I64;
 
-    // With accumulation, one graph only adds to the sums, and a second one also applies them.
-    let every = case["accumulate"].as_u64().unwrap() as usize;
-    let record = |applies: bool| {
-        let g = Graph::new();
-        let input = |key, dtype| g.input(key, dtype, &file.tensor(key).unwrap().shape()[1..]);
-        let logits =
-            g.with_precision(precision, || model.forward(input("x", if is_text { DType::I64 } else { T::DTYPE })));
-        let (loss, lr) = (logits.cross_entropy(input("y", DType::I64)), g.scalar("lr", DType::F32));
-        g.output("loss", loss);
-        let grads = loss.param_grads().map(|param, gradient| {
-            g.output(param.name(), gradient);
-            if every == 1 {
-                return gradient;
-            }
-            let sum = g.state(format!("sum.{}", param.name()), T::DTYPE, param.shape(), refrain::Init::Zeros);
-            let total = sum + gradient;
-            sum.set(if applies { total.zeros_like() } else { total });
-            total / every as f64
-        });
-        if applies {
-            update(&case, lr, grads);
-        }
-        g
-    };
+    let g = Graph::new();
+    let input = |key, dtype| g.input(key, dtype, &file.tensor(key).unwrap().shape()[1..]);
+    let logits = g.with_precision(precision, || model.forward(input("x", if is_text { DType::I64 } else { T::DTYPE })));
+    let (loss, lr) = (logits.cross_entropy(input("y", DType::I64)), g.scalar("lr", DType::F32));
+    g.output("loss", loss);
+    let grads = loss.param_grads();
+    grads.iter().for_each(|(param, gradient)| g.output(param.name(), gradient));
+    match case["accumulate"].as_i64().unwrap() {
+        1 => update(&case, lr, grads),
+        every => _ = Accumulate::new(every).step(grads, |mean| update(&case, lr, mean)),
+    }
     let engine = Engine::new(Device::best().unwrap()).unwrap();
-    let mut steps: Vec<_> =
-        [true, false][..every.min(2)].iter().map(|&applies| engine.capture(&record(applies)).unwrap()).collect();
+    let mut step = engine.capture(&g).unwrap();
     let keys =
         |prefix: &'static str| file.names().into_iter().filter_map(move |key| Some((key, key.strip_prefix(prefix)?)));
-    assert_eq!(keys("grad/").count(), record(true).params("").len());
+    assert_eq!(keys("grad/").count(), g.params("").len());
     keys("init/").for_each(|(key, param)| engine.write(param, &reals(&numbers(&file, key))).unwrap());
 
     let (rates, x, y) = (numbers(&file, "lr"), numbers(&file, "x"), numbers(&file, "y"));
-    let batches = x.chunks(x.len() / rates.len()).zip(y.chunks(y.len() / rates.len())).zip(&rates).enumerate();
-    let runs = batches.map(|(i, ((x, y), &lr))| {
-        let step = &mut steps[usize::from((i + 1) % every != 0)];
+    let batches = x.chunks(x.len() / rates.len()).zip(y.chunks(y.len() / rates.len())).zip(&rates);
+    let runs = batches.map(|((x, y), &lr)| {
         if is_text { step.feed("x", &integers(x)) } else { step.feed("x", &reals(x)) }.unwrap();
         step.feed("y", &integers(y)).unwrap();
         step.set("lr", lr).unwrap();

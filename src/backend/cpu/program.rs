@@ -81,7 +81,7 @@ impl Program for CpuProgram {
             });
             (number, args.collect(), bindings.guard(launch))
         });
-        let calls: Arc<[(usize, Vec<Argument>, Vec<u64>)]> = calls.collect();
+        let calls: Vec<(usize, Vec<Argument>, Vec<u64>)> = calls.collect();
         let worker = self.worker.clone();
         #[cfg(test)]
         let copy_sources = (calls.iter().filter(|(number, ..)| self.plan.launches[*number].work == Work::Upload))
@@ -89,7 +89,7 @@ impl Program for CpuProgram {
             .collect();
         let latch = bindings.latch.address();
         let job = Arc::new(move || {
-            for (number, args, guard) in calls.iter() {
+            for (number, args, guard) in &calls {
                 // SAFETY: the executable owns the memory and waits for the job, the worker runs one launch at a time, and the
                 // caller of `launch` keeps the host away.
                 unsafe {

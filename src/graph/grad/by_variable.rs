@@ -68,7 +68,7 @@ impl<'g> Grads<'g> {
             }
             let norm = self.norm();
             let scale = (limit.to(self.graph, norm.dtype())? / (norm + 1e-6)).clamp_max(1);
-            Ok(self.map(|_, gradient| gradient * scale.cast(gradient.dtype())))
+            Ok(self.map(|_, gradient| (gradient * scale).cast(gradient.dtype())))
         });
         clipped.unwrap_or(Self::new(self.graph, Vec::new()))
     }
@@ -91,5 +91,14 @@ impl<'g> IntoIterator for Grads<'g> {
 
     fn into_iter(self) -> Self::IntoIter {
         self.pairs.into_iter()
+    }
+}
+
+impl<'a, 'g> IntoIterator for &'a Grads<'g> {
+    type Item = (Var<'g>, Tensor<'g>);
+    type IntoIter = std::iter::Copied<std::slice::Iter<'a, Self::Item>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.pairs.iter().copied()
     }
 }

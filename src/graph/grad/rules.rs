@@ -43,8 +43,8 @@ impl<'a, 'g> Rule<'a, 'g> {
             }
             Op::Reduce { kind: Reduce::Sum, .. } => Some(g.expand_to(&x.dims()?)?),
             Op::Reduce { kind: Reduce::Max | Reduce::Min, axes } => {
-                let chosen = x.eq(y).cast(x.dtype());
-                Some(chosen * (g / chosen.sum_keepdim(axes.clone().collect::<Vec<_>>())))
+                let chosen = x.eq(y).cast(x.dtype().wide());
+                Some((chosen * (g / chosen.sum_keepdim(axes.clone().collect::<Vec<_>>()))).cast(x.dtype()))
             }
             Op::Cumsum { axis } => Some(g.flip(*axis).cumsum(*axis).flip(*axis)),
             Op::Gather { axis } => Some(g.spread(*axis, operands[1], x.size(*axis))?),

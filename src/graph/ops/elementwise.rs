@@ -22,7 +22,10 @@ impl Graph {
     pub(super) fn binary<'g>(&'g self, op: Binary, a: Term<'g>, b: Term<'g>) -> Tensor<'g> {
         self.call(op.name(), || {
             let (op, dtype) = match (op, a.common_dtype(b)) {
-                (Binary::Div | Binary::Pow | Binary::Atan2, dtype) => (op, floating(dtype)),
+                (Binary::Pow, dtype) if !dtype.is_float() => {
+                    return Err(Mistake::dtype("a float, or an integer base under a literal of at least 0", dtype));
+                }
+                (Binary::Div | Binary::Atan2, dtype) => (op, floating(dtype)),
                 (Binary::Mul | Binary::Min, DType::Bool) => (Binary::And, DType::Bool),
                 (Binary::Add | Binary::Max, DType::Bool) => (Binary::Or, DType::Bool),
                 (Binary::And | Binary::Or, dtype) if dtype != DType::Bool => return Err(Mistake::dtype("bool", dtype)),
@@ -30,17 +33,21 @@ impl Graph {
                 other => other,
             };
             if op == Binary::Rem && dtype.is_integer() {
-                self.require_divisor(b)?;
+                self.require_divisor(b, dtype)?;
             }
-            self.apply(Op::Binary(op), dtype, a, b)
+            // A single number may not fit a 16-bit float where the result does, as in `x * 65536.0`.
+            let is_number =
+                |term| !matches!(term, Term::Tensor(tensor) if tensor.ndim() > 0 || tensor.dtype() == dtype);
+            let wide = if dtype.is_float() && (is_number(a) || is_number(b)) { dtype.wide() } else { dtype };
+            Ok(self.apply(Op::Binary(op), wide, a, b)?.cast(dtype))
         })
     }
 
-    fn require_divisor<'g>(&'g self, divisor: Term<'g>) -> Recorded<()> {
+    fn require_divisor<'g>(&'g self, divisor: Term<'g>, dtype: DType) -> Recorded<()> {
         match divisor {
             Term::Literal(value) if value.is_true() => Ok(()),
             Term::Literal(_) => Err(Mistake::argument("an integer cannot be divided by 0")),
-            Term::Tensor(tensor) => self.fail_where(CheckKind::Divisor, self.own(tensor)?.eq(0), None),
+            Term::Tensor(_) => self.fail_where(CheckKind::Divisor, divisor.to(self, dtype)?.eq(0), None),
         }
     }
 
@@ -157,10 +164,15 @@ impl<'g> Tensor<'g> {
         let (graph, a, b) = (self.graph(), Term::of(self), Term::of(other));
         graph.call("floor_divide", || match a.common_dtype(b) {
             dtype if dtype.is_integer() => {
-                graph.require_divisor(b).and_then(|()| graph.apply(Op::Binary(Binary::Div), dtype, a, b))
+                graph.require_divisor(b, dtype).and_then(|()| graph.apply(Op::Binary(Binary::Div), dtype, a, b))
             }
-            // The exact remainder keeps a quotient that only rounds up to an integer from counting.
-            _ => Ok(((self - self % b) / b).round()),
+            _ => {
+                // The exact remainder keeps a quotient that only rounds up to an integer from counting.
+                let (exact, quotient) = (((self - self % b) / b).round(), self / b);
+                // It is NaN for a divisor of zero or infinity, where the limits are plain.
+                let limit = (quotient.eq(0) & self.ne(0) & quotient.reciprocal().lt(0)).if_else(-1, quotient);
+                Ok(exact.isnan().if_else(limit, exact).floor())
+            }
         })
     }
 

@@ -61,12 +61,12 @@ impl<'g> Tensor<'g> {
     }
 
     /// Cuts one axis into parts. One size gives parts of that size, of which the last may be
-    /// shorter. Several sizes must add up to the axis.
+    /// shorter. A list of sizes must add up to the axis.
     #[track_caller]
-    pub fn split(self, sizes: impl Dims, axis: impl Dim) -> Vec<Self> {
+    pub fn split<S: Dims>(self, sizes: S, axis: impl Dim) -> Vec<Self> {
         let sizes = sizes.to_vec_i64();
         self.parts("split", sizes.len(), axis, |total| match sizes[..] {
-            [size] if size > 0 => {
+            [size] if size > 0 && !S::IS_LIST => {
                 let size = size as usize;
                 part_count(total.div_ceil(size).max(1))
                     .map(|count| (0..count).map(|i| size.min(total - i * size)).collect())

@@ -1,11 +1,12 @@
-//! Losses. Each gives the mean as a single number, computed in at least `f32`.
+//! Losses. Each gives the mean as a single number, computed in at least `f32`. A literal target
+//! stands for that value everywhere.
 
-use crate::graph::{Mistake, Recorded, Tensor};
+use crate::graph::{Mistake, Operand, Recorded, Tensor, Term};
 
 /// The label that `cross_entropy` leaves out, as in PyTorch.
 const IGNORED: i64 = -100;
 
-impl Tensor<'_> {
+impl<'g> Tensor<'g> {
     /// The mean cross-entropy of these logits, in nats. Labels of -100 are left out.
     ///
     /// Classes lie along the last axis, and `labels` holds an integer for each position of the others.
@@ -36,20 +37,20 @@ impl Tensor<'_> {
 
     /// The mean squared difference from `target`, which has the same shape.
     #[track_caller]
-    pub fn mse_loss(self, target: Self) -> Self {
+    pub fn mse_loss(self, target: impl Operand<'g>) -> Self {
         self.graph().call("mse_loss", || self.mean_loss(target, |x, target| (x - target).square()))
     }
 
     /// The mean absolute difference from `target`, which has the same shape.
     #[track_caller]
-    pub fn l1_loss(self, target: Self) -> Self {
+    pub fn l1_loss(self, target: impl Operand<'g>) -> Self {
         self.graph().call("l1_loss", || self.mean_loss(target, |x, target| (x - target).abs()))
     }
 
     /// The mean cross-entropy of these probabilities against `target`. As in PyTorch, each
     /// logarithm is at least -100, so that 0 and 1 give a finite loss.
     #[track_caller]
-    pub fn binary_cross_entropy(self, target: Self) -> Self {
+    pub fn binary_cross_entropy(self, target: impl Operand<'g>) -> Self {
         // Replacing a zero before the logarithm keeps the gradient finite too.
         let bounded = |zero: Self, log: Self| zero.if_else(-100, log).clamp_min(-100);
         self.graph().call("binary_cross_entropy", || {
@@ -65,19 +66,24 @@ impl Tensor<'_> {
     /// [`binary_cross_entropy`](Self::binary_cross_entropy) of the sigmoid of these logits, without
     /// its loss of precision.
     #[track_caller]
-    pub fn binary_cross_entropy_with_logits(self, target: Self) -> Self {
+    pub fn binary_cross_entropy_with_logits(self, target: impl Operand<'g>) -> Self {
         self.graph().call("binary_cross_entropy_with_logits", || {
             self.mean_loss(target, |x, target| (1.0 - target) * x.softplus() + target * (-x).softplus())
         })
     }
 
     /// Shapes must be equal: broadcasting `[n, 1]` against `[n]` would give a plausible, wrong loss.
-    fn mean_loss(self, target: Self, each: impl FnOnce(Self, Self) -> Self) -> Recorded<Self> {
-        let (dims, found) = (self.expect_float()?.dims()?, self.graph().own(target)?.dims()?);
+    fn mean_loss(self, target: impl Operand<'g>, each: impl FnOnce(Self, Self) -> Self) -> Recorded<Self> {
+        let (dims, dtype, target) = (self.expect_float()?.dims()?, self.dtype().wide(), Term::of(target));
+        let target = if target.literal().is_some() {
+            self.graph().full(dtype, &dims[..], target)
+        } else {
+            target.to(self.graph(), dtype)?
+        };
+        let found = target.dims()?;
         if found != dims {
             return Err(Mistake::shape(format!("a target of shape {dims:?}"), &found));
         }
-        let dtype = self.dtype().wide();
-        Ok(each(self.cast(dtype), target.cast(dtype)).mean_all())
+        Ok(each(self.cast(dtype), target).mean_all())
     }
 }

@@ -44,7 +44,11 @@ impl<'g> Tensor<'g> {
         /// The sample variance, which divides by one less than the count, as in PyTorch.
         var var_keepdim var_all = |x, axes| x.widened(|x| x.variance(axes));
         /// The square root of [`var`](Self::var).
-        std std_keepdim std_all = |x, axes| x.widened(|x| Ok(x.variance(axes)?.sqrt()));
+        std std_keepdim std_all = |x, axes| x.widened(|x| {
+            // Equal elements have a gradient of 0, as in PyTorch, and not the root's infinite one.
+            let variance = x.variance(axes)?;
+            Ok(variance.eq(0).if_else(0, variance.eq(0).if_else(1, variance).sqrt()))
+        });
         /// Whether any element is non-zero.
         any any_keepdim any_all = |x, axes| Ok(x.cast(DType::Bool).total(axes)?.gt(0));
         /// Whether every element is non-zero.

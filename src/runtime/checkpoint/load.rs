@@ -83,7 +83,7 @@ impl Engine {
     ///
     /// Everything is checked before anything changes. Shapes and types must match. A file that `save`
     /// wrote must hold every variable, a foreign one such as PyTorch's every parameter, and one that
-    /// was saved with [`only`](crate::SaveOptions::only) any of them.
+    /// was saved with [`only`](crate::SaveOptions::only) at least one.
     ///
     /// Tensors that match no variable yet are held, and checked by the capture that declares theirs.
     /// So a checkpoint may be loaded before any capture. A later load replaces what is held.
@@ -93,7 +93,7 @@ impl Engine {
 
     /// [`load`](Self::load) for some variables, from other keys, or from another float type.
     pub fn load_with(&self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<()> {
-        self.ensure_same_process()?;
+        self.ensure_alive()?;
         // A capture on another thread must not make its variables between our look and our writes.
         let _builds = self.0.builds.lock();
         let mut queue = self.settled()?;
@@ -112,6 +112,13 @@ impl Engine {
         let mut values = Vec::new();
         for stored in queue.variables.all() {
             values.extend(held.value_of(&stored.port, stored.is_param)?.map(|bytes| (stored.port.name.clone(), bytes)));
+        }
+        // A partial file owes no variable. But if it fits none of a model's, its keys are wrong.
+        if values.is_empty()
+            && !options.allows_missing
+            && let Some(stored) = queue.variables.all().find(|stored| stored.is_param)
+        {
+            Held { owes_params: true, ..held.clone() }.value_of(&stored.port, true)?;
         }
         values.iter().try_for_each(|(name, bytes)| self.store(&mut queue, name, bytes))?;
         queue.variables.held = held.without(queue.variables.all().map(|stored| stored.port.name.as_str()));

@@ -69,3 +69,57 @@ fn h23_a_late_check_stops_every_commit_in_any_order() {
         assert!(state().iter().zip(&before).all(|(after, before)| after != before));
     }
 }
+
+#[test]
+fn h11_products_that_may_run_together_share_no_scratch_and_allocate_nothing() {
+    let g = Graph::new();
+    let left = g.input("left", DType::F32, [64, 4096]);
+    ["a", "b"].iter().for_each(|name| g.output(name, left.matmul(g.state(name, DType::F32, [4096, 64], Init::Zeros))));
+    let gpu = plan(&g.trace().unwrap(), crate::Target::Sm(90));
+    let products: Vec<_> =
+        gpu.launches.iter().filter(|launch| matches!(launch.work, crate::compile::Work::Matmul(_))).collect();
+    let [first, second] = [0, 1].map(|i| products[i].regions().nth(3).unwrap().bytes.clone());
+    assert!(
+        products.iter().all(|product| product.after.is_empty())
+            && (first.end <= second.start || second.end <= first.start)
+    );
+    // Listing a CUDA graph's copies also fails on any node that allocates or frees.
+    assert!(copy_sources(&engine().capture(&g).unwrap()).concat().is_empty());
+}
+
+/// Waiting for the whole device is what breaks a capture. It would break those of other tests too,
+/// so this one starts itself again and runs alone.
+#[test]
+fn h9_a_build_that_foreign_code_breaks_can_be_retried() {
+    use cudarc::driver::result::{ctx, device, primary_ctx};
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    if std::env::var_os("REFRAIN_TEST_ROLE").is_none() {
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        let output =
+            alone.arg("h9_a_build_that_foreign").arg("--nocapture").env("REFRAIN_TEST_ROLE", "").output().unwrap();
+        println!("{}", String::from_utf8_lossy(&output.stdout));
+        return assert!(output.status.success(), "{output:?}");
+    }
+    let (g, engine, done) = (Graph::new(), engine(), AtomicBool::new(false));
+    let terms = g.constant(&[1.0_f32, 2.0], [2]) * g.state("one", DType::F32, [], Init::Constant(1.0));
+    g.output("sum", terms.matmul(terms.ones_like()));
+    let sum = || engine.capture(&g)?.replay()?.item::<f32>("sum");
+    let outcomes: Vec<_> = std::thread::scope(|scope| {
+        if engine.device().target() != crate::Target::Cpu {
+            scope.spawn(|| {
+                // SAFETY: the primary context of a device that exists stays retained.
+                unsafe { ctx::set_current(primary_ctx::retain(device::get(0).unwrap()).unwrap()).unwrap() };
+                while !done.load(Ordering::Relaxed) {
+                    _ = ctx::synchronize();
+                }
+            });
+        }
+        let outcomes = (0..50).map(|_| sum()).collect();
+        done.store(true, Ordering::Relaxed);
+        outcomes
+    });
+    println!("{} of 50 builds were broken", outcomes.iter().filter(|outcome| outcome.is_err()).count());
+    assert!(outcomes.iter().all(|outcome| matches!(outcome, Ok(3.0) | Err(Error::CaptureInvalidated))), "{outcomes:?}");
+    assert_eq!(sum(), Ok(3.0));
+}

@@ -1,0 +1,97 @@
+//! The runtime itself, without a model. It prints one JSON line a measurement.
+//!
+//! ```text
+//! cargo bench --bench replay
+//! ```
+//!
+//! `soak` replays a million times, with a new scalar each and no waiting, and fails if a launch saw
+//! a wrong value or memory grew. `untaken-block` times a heavy `when` block, taken and not.
+
+use std::error::Error;
+use std::time::Instant;
+
+use refrain::{DType, Device, Engine, Graph, Init, Step};
+use serde_json::{Value, json};
+
+type Outcome<T> = Result<T, Box<dyn Error>>;
+
+fn resident_kib() -> Outcome<i64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).ok_or("the system does not report VmRSS")?;
+    Ok(line.trim_end_matches("kB").trim().parse()?)
+}
+
+/// Microseconds a replay, with `scalar` set to each of `values` in turn.
+fn time(engine: &Engine, step: &mut Step, scalar: &str, values: impl ExactSizeIterator<Item = u32>) -> Outcome<f64> {
+    let (count, started) = (values.len(), Instant::now());
+    for value in values {
+        step.set(scalar, value)?;
+        step.replay()?;
+    }
+    engine.sync()?;
+    Ok((1e7 * started.elapsed().as_secs_f64() / count as f64).round() / 10.0)
+}
+
+fn soak(engine: &Engine) -> Outcome<(Value, bool)> {
+    const WARM_UP: u32 = 10_000;
+    const REPLAYS: u32 = 1_000_000;
+    let g = Graph::new();
+    let [count, wrong] = ["count", "wrong"].map(|name| g.state(name, DType::I64, [], Init::Zeros));
+    wrong.set(wrong + g.scalar("number", DType::I64).ne(count));
+    count.set(count + 1);
+    g.output("count", count);
+    let mut step = engine.capture(&g)?;
+
+    time(engine, &mut step, "number", 0..WARM_UP)?;
+    let (held, resident) = (engine.memory(), resident_kib()?);
+    let replay_us = time(engine, &mut step, "number", WARM_UP..WARM_UP + REPLAYS)?;
+    let (now, host_growth) = (engine.memory(), resident_kib()? - resident);
+    let (replays, wrong) = (engine.read::<i64>("count")?[0] - i64::from(WARM_UP), engine.read::<i64>("wrong")?[0]);
+    let row = json!({
+        "measurement": "soak",
+        "replays": replays,
+        "wrong_values": wrong,
+        "replay_us": replay_us,
+        "host_growth_kib": host_growth,
+        "pinned_growth_bytes": now.pinned.abs_diff(held.pinned),
+        "device_growth_bytes": now.device.abs_diff(held.device),
+    });
+    // The least leak, of one allocation a replay, would be 16 MB.
+    Ok((row, replays == i64::from(REPLAYS) && wrong == 0 && now == held && host_growth < 1024))
+}
+
+fn untaken_block(engine: &Engine) -> Outcome<Value> {
+    let record = |has_block: bool| {
+        let g = Graph::new();
+        let (taken, launches) = (g.scalar("taken", DType::Bool), g.state("launches", DType::I64, [], Init::Zeros));
+        launches.set(launches + taken + 1);
+        let w = g.param("w", DType::F32, [512, 512], Init::Normal { mean: 0.0, std: 0.05 });
+        if has_block {
+            g.when(taken, || {
+                w.set(w - 1e-3 * (0..16).fold(w.get(), |x, _| x.matmul(w).tanh()).square().mean_all().grad(w))
+            });
+        }
+        engine.capture(&g)
+    };
+    let (mut with, mut without) = (record(true)?, record(false)?);
+    let median = |step: &mut Step, taken: u32, count: usize| {
+        let mut rounds = (0..5)
+            .map(|_| time(engine, step, "taken", std::iter::repeat_n(taken, count)))
+            .collect::<Outcome<Vec<_>>>()?;
+        rounds.sort_by(f64::total_cmp);
+        Outcome::Ok(rounds[2])
+    };
+    Ok(json!({
+        "measurement": "untaken-block",
+        "taken_us": median(&mut with, 1, 10)?,
+        "untaken_us": median(&mut with, 0, 2000)?,
+        "no_block_us": median(&mut without, 0, 2000)?,
+    }))
+}
+
+fn main() -> Outcome<()> {
+    let engine = Engine::new(Device::best()?)?;
+    let (row, is_sound) = soak(&engine)?;
+    println!("{row}\n{}", untaken_block(&engine)?);
+    if is_sound { Ok(()) } else { Err("the soak saw a wrong value, or memory grew".into()) }
+}

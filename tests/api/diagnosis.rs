@@ -1,0 +1,76 @@
+//! After `require_finite` fails, `diagnose` names the op.
+
+use refrain::nn::{Attention, Layer, Linear};
+use refrain::optim::{Optimizer, Sgd};
+use refrain::{DType, Error, Graph, Init, Mode};
+
+use crate::support::engine;
+
+#[test]
+fn the_first_op_is_named_whether_forward_or_backward() {
+    let (g, engine) = (Graph::new(), engine());
+    let w = g.param("w", DType::F32, [8], Init::Zeros);
+    let x = g.input("x", DType::F32, [600, 8]) + w;
+    let (root, root_line) = (g.scope("features", || x.sqrt()), line!());
+    let (grown, exp_line) = (g.scope("gate", || (root * g.scalar("gain", DType::F32)).exp()), line!());
+    // Neither the mask's infinities nor those that are never chosen are at fault.
+    let harmless = root.gt(9).if_else(root.detach() / 0.0, 0);
+    let mixed = Attention::new().causal().apply(root, root, grown + harmless);
+    let loss = Linear::new("head", 8, 1).forward(g.with_mode(Mode::Train, || mixed.dropout(0.1))).mean_all();
+    let grads = loss.param_grads();
+    g.require_finite(loss);
+    g.require_finite(grads.norm());
+    Sgd::new(0.0).apply(grads);
+    let mut step = engine.capture(&g).unwrap();
+    assert!(matches!(engine.diagnose(), Err(Error::InvalidArgument { .. })));
+
+    let mut diagnose = |odd: f32, gain: f32| {
+        let mut x = vec![1.0_f32; 4800];
+        x[1234] = odd;
+        step.set("gain", gain).and(step.feed("x", &x)).unwrap();
+        let run = step.replay().unwrap();
+        // What is fed after the failure must not be mistaken for its inputs.
+        step.set("gain", 1).and(step.feed("x", &[1.0_f32; 4800])).unwrap();
+        assert!(matches!(run.wait(), Err(Error::NotFinite { .. })));
+        let found = engine.diagnose().unwrap();
+        assert_eq!((found.launch(), found.to_string()), (run.number(), engine.diagnose().unwrap().to_string()));
+        step.replay().unwrap().wait().unwrap();
+        assert!(matches!(engine.diagnose(), Err(Error::InvalidArgument { .. })), "the variables have moved on");
+        found
+    };
+    let summary = |found: refrain::Diagnosis| {
+        (
+            format!("{} {} {}", found.op(), found.call(), found.scope()),
+            found.site().line(),
+            found.is_backward(),
+            found.is_nan(),
+        )
+    };
+    assert_eq!(summary(diagnose(-1.0, 1.0)), ("sqrt sqrt features".into(), root_line, false, true));
+    assert_eq!(summary(diagnose(1.0, 1000.0)), ("exp exp gate".into(), exp_line, false, false));
+    assert_eq!(summary(diagnose(0.0, 1.0)), ("div sqrt features".into(), root_line, true, false));
+    assert!(diagnose(f32::NAN, 1.0).to_string().contains("started with NaN in \"x\""));
+}
+
+#[test]
+fn a_random_failure_is_found_again_and_nothing_changes() {
+    let (g, engine) = (Graph::new(), engine());
+    let total = g.state("total", DType::F64, [], Init::Zeros);
+    total.set(total + (g.uniform(DType::F64, []) - 0.05).log());
+    g.require_finite(total);
+    let mut step = engine.capture(&g).unwrap();
+    assert!(matches!((0..1000).try_for_each(|_| step.replay().map(drop)), Err(Error::NotFinite { .. })));
+    let state = || (engine.read::<f64>("total").unwrap(), engine.read::<i64>("refrain.draws").unwrap());
+    let before = state();
+    assert_eq!(engine.diagnose().unwrap().op(), "log");
+    assert_eq!(state(), before);
+}
+
+#[test]
+fn a_deliberate_infinity_is_named_if_nothing_else_is_at_fault() {
+    let (g, engine) = (Graph::new(), engine());
+    g.require_finite(g.input("x", DType::F32, [2]).masked_fill(g.arange(2).gt(0), f64::NEG_INFINITY) * 2);
+    let mut step = engine.capture(&g).unwrap();
+    step.feed("x", &[0.0_f32; 2]).and_then(|()| step.replay()).unwrap();
+    assert_eq!(engine.diagnose().unwrap().call(), "masked_fill");
+}
