@@ -1,7 +1,7 @@
 //! The oracles' small CNN in training mode, composed from views, products and reductions.
 
 use refrain::nn::{Layer, Linear};
-use refrain::{DType, Init, Tensor};
+use refrain::{DType, Init, Precision, Tensor};
 
 pub struct Cnn {
     channels: Vec<usize>,
@@ -21,7 +21,8 @@ fn convolve<'g>(x: Tensor<'g>, name: &str, channels: usize) -> Tensor<'g> {
     let weight = g.param(format!("{name}.weight"), x.dtype(), [channels, x.size(1), 3, 3], Init::Zeros);
     let shifted: Vec<_> = (0..9).map(|tap| padded.narrow(2, tap / 3, side).narrow(3, tap % 3, side)).collect();
     let patches = g.stack(&shifted, 2).reshape((x.size(0), -1, side * side));
-    weight.get().flatten(1).matmul(patches).unflatten(2, [side, side])
+    // `Precision` is a setting of matrix products, and this product only stands in for a convolution.
+    g.with_precision(Precision::Strict, || weight.get().flatten(1).matmul(patches)).unflatten(2, [side, side])
 }
 
 fn batch_norm<'g>(x: Tensor<'g>, name: &str) -> Tensor<'g> {

@@ -14,6 +14,12 @@ use crate::base::Result;
 pub(super) type Node = sys::CUgraphNode;
 pub(super) type Instance = Handle<sys::CUgraphExec_st>;
 
+#[cfg(test)]
+thread_local! {
+    /// Runs once, in the middle of this thread's next capture.
+    pub(crate) static DURING_CAPTURE: std::cell::Cell<Option<fn()>> = const { std::cell::Cell::new(None) };
+}
+
 pub(super) struct CudaGraph {
     handle: Handle<sys::CUgraph_st>,
     context: &'static Context,
@@ -93,6 +99,8 @@ impl CudaGraph {
                 after.len(),
                 mode
             ))?;
+            #[cfg(test)]
+            DURING_CAPTURE.take().into_iter().for_each(|interrupt| interrupt());
             let nodes = gemm.launch(args, stream).and_then(|()| {
                 call!(cuStreamGetCaptureInfo_v3(
                     stream.raw(),
@@ -105,7 +113,9 @@ impl CudaGraph {
                 ))?;
                 Ok((0..count).map(|i| *last.add(i)).collect())
             });
-            call!(cuStreamEndCapture(stream.raw(), &mut null_mut())).and(nodes)
+            // When a capture fails, the driver frees the graph that it went into, even a conditional
+            // node's body. Destroying ours as well would crash.
+            call!(cuStreamEndCapture(stream.raw(), &mut null_mut())).inspect_err(|_| self.handle.abandon()).and(nodes)
         }
     }
 

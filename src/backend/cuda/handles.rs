@@ -34,6 +34,11 @@ impl<T> Handle<T> {
         Ok(Self { raw, destroy, context })
     }
 
+    /// Gives the handle up without destroying it. The driver refuses any later call on it.
+    pub fn abandon(&mut self) {
+        self.raw = null_mut();
+    }
+
     pub fn raw(&self) -> *mut T {
         self.raw
     }
@@ -41,6 +46,9 @@ impl<T> Handle<T> {
 
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
+        if self.raw.is_null() {
+            return;
+        }
         // SAFETY: `create` paired the handle with this function, and this is its only owner.
         self.context.release(|| unsafe { (self.destroy)(self.raw) });
     }

@@ -19,6 +19,8 @@ use cudarc::driver::sys;
 
 use self::driver::{Context, call};
 pub(crate) use self::driver::{describe, device_count};
+#[cfg(test)]
+pub(crate) use self::graph::DURING_CAPTURE;
 use self::handles::Stream;
 pub(crate) use self::nvrtc::cross_compile;
 use self::program::CudaProgram;

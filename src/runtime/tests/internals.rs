@@ -92,34 +92,36 @@ fn h11_products_that_may_run_together_share_no_scratch_and_allocate_nothing() {
 #[test]
 fn h9_a_build_that_foreign_code_breaks_can_be_retried() {
     use cudarc::driver::result::{ctx, device, primary_ctx};
-    use std::sync::atomic::{AtomicBool, Ordering};
 
     if std::env::var_os("REFRAIN_TEST_ROLE").is_none() {
         let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
         let output =
             alone.arg("h9_a_build_that_foreign").arg("--nocapture").env("REFRAIN_TEST_ROLE", "").output().unwrap();
-        println!("{}", String::from_utf8_lossy(&output.stdout));
+
         return assert!(output.status.success(), "{output:?}");
     }
-    let (g, engine, done) = (Graph::new(), engine(), AtomicBool::new(false));
-    let terms = g.constant(&[1.0_f32, 2.0], [2]) * g.state("one", DType::F32, [], Init::Constant(1.0));
-    g.output("sum", terms.matmul(terms.ones_like()));
-    let sum = || engine.capture(&g)?.replay()?.item::<f32>("sum");
-    let outcomes: Vec<_> = std::thread::scope(|scope| {
-        if engine.device().target() != crate::Target::Cpu {
-            scope.spawn(|| {
-                // SAFETY: the primary context of a device that exists stays retained.
-                unsafe { ctx::set_current(primary_ctx::retain(device::get(0).unwrap()).unwrap()).unwrap() };
-                while !done.load(Ordering::Relaxed) {
-                    _ = ctx::synchronize();
-                }
-            });
+    fn wait_for_the_device() {
+        // SAFETY: the primary context of a device that exists stays retained.
+        unsafe { ctx::set_current(primary_ctx::retain(device::get(0).unwrap()).unwrap()).unwrap() };
+        _ = ctx::synchronize();
+    }
+    let engine = engine();
+    for is_conditional in [false, true, false, true] {
+        let g = Graph::new();
+        let one = g.state("one", DType::F32, [], Init::Constant(1.0)).get();
+        let add = || g.output("sum", (g.constant(&[1.0_f32, 2.0], [2]) * one).matmul(one.broadcast_to([2])));
+        if is_conditional {
+            g.when(one.gt(0), add)
+        } else {
+            add()
         }
-        let outcomes = (0..50).map(|_| sum()).collect();
-        done.store(true, Ordering::Relaxed);
-        outcomes
-    });
-    println!("{} of 50 builds were broken", outcomes.iter().filter(|outcome| outcome.is_err()).count());
-    assert!(outcomes.iter().all(|outcome| matches!(outcome, Ok(3.0) | Err(Error::CaptureInvalidated))), "{outcomes:?}");
-    assert_eq!(sum(), Ok(3.0));
+        let sum = || engine.capture(&g)?.replay()?.item::<f32>("sum");
+        crate::backend::cuda::DURING_CAPTURE.set(Some(|| std::thread::spawn(wait_for_the_device).join().unwrap()));
+        // The CPU back end has no capture to break.
+        assert_eq!(
+            sum(),
+            if engine.device().target() == crate::Target::Cpu { Ok(3.0) } else { Err(Error::CaptureInvalidated) }
+        );
+        assert_eq!(sum(), Ok(3.0));
+    }
 }
