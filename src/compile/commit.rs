@@ -42,7 +42,6 @@ pub(super) fn arrange(source: Source<'_>) -> Commits {
         let (unit, guard) = opened(update, usize::MAX);
         let (lanes, count) = (unit.lanes(trace), dag[unit.node].count());
         for (node, index) in source.probe(unit, lanes, &guard).loads {
-            reads.insert(node);
             let Op::Read(variable) = dag[node].op else { continue };
             let Some(&writer) = updaters.get(&variable) else { continue };
             let (own, other) = (leaders[update], leaders[writer]);
@@ -68,15 +67,15 @@ pub(super) fn arrange(source: Source<'_>) -> Commits {
             (guard, units)
         })
         .collect();
-    if snapshots.values().any(|guard| !guard.is_empty()) {
-        for (guard, units) in &groups {
-            let mut builder = Source { snapshots: Some(&snapshots), ..source }.builder(units[0].lanes(trace), guard);
-            units.iter().for_each(|&unit| builder.add(unit, true));
-            for node in std::mem::take(&mut builder.snapshots_read) {
-                // A condition is read to decide whether the rest is needed.
-                let needed_under = guard.split(|&condition| condition == node).next().unwrap_or_default();
-                snapshots.entry(node).and_modify(|own| guards::weaken(own, needed_under));
-            }
+    // What a kernel reads is known only now: a member that has lost its guard reads its gates too.
+    for (guard, units) in &groups {
+        let mut builder = Source { snapshots: Some(&snapshots), ..source }.builder(units[0].lanes(trace), guard);
+        units.iter().for_each(|&unit| builder.add(unit, true));
+        reads.extend(builder.loads.iter().map(|&(node, _)| node));
+        for node in std::mem::take(&mut builder.snapshots_read) {
+            // A condition is read to decide whether the rest is needed.
+            let needed_under = guard.split(|&condition| condition == node).next().unwrap_or_default();
+            snapshots.entry(node).and_modify(|own| guards::weaken(own, needed_under));
         }
     }
     Commits { groups, snapshots, reads }

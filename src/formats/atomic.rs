@@ -3,6 +3,8 @@
 use std::ffi::OsString;
 use std::fs::{self, File, OpenOptions};
 use std::io;
+#[cfg(unix)]
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use crate::base::{Error, Result};
@@ -22,7 +24,12 @@ pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&mut File) -> Result<(
     let partial = target.with_file_name([".".as_ref(), name, ".partial".as_ref()].into_iter().collect::<OsString>());
     let mut file = claim(&partial).map_err(failed)?;
 
-    let prepared = file.set_len(0).and_then(|()| old.map_or(Ok(()), |old| file.set_permissions(old.permissions())));
+    // A stray file that is read-only would stop every later save.
+    let permissions = old.map(|old| old.permissions());
+    #[cfg(unix)]
+    let permissions = permissions.map(|old| fs::Permissions::from_mode(old.mode() | 0o200));
+    let prepared =
+        file.set_len(0).and_then(|()| permissions.map_or(Ok(()), |permissions| file.set_permissions(permissions)));
     let written = prepared.map_err(failed).and_then(|()| fill(&mut file));
     if let Err(error) =
         written.and_then(|()| file.sync_all().and_then(|()| fs::rename(&partial, &target)).map_err(failed))

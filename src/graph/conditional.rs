@@ -86,7 +86,7 @@ impl Graph {
     }
 
     /// Records `body` as if no block were open, for what belongs to the whole graph.
-    pub(super) fn unconditionally<R>(&self, body: impl FnOnce() -> R) -> R {
+    pub(crate) fn unconditionally<R>(&self, body: impl FnOnce() -> R) -> R {
         self.block(|context, _| context.blocks.clear(), body)
     }
 }

@@ -1,10 +1,12 @@
+use sha2::{Digest, Sha256};
+
 use super::hyper::{claim, hyper};
 use crate::base::DType;
 use crate::graph::{Grads, Init, Operand, Tensor, Term};
 
 /// Adds gradients up over several launches, and hands on their mean.
 ///
-/// Its state is `accumulate.<parameter>.sum`, `accumulate.count` and `accumulate.weight`.
+/// Its state is `accumulate.<parameter>.sum`, `accumulate.count`, `.weight` and `.members`.
 ///
 /// ```
 /// # use refrain::{DType, Graph, Init, optim::{Accumulate, AdamW, Optimizer}};
@@ -50,6 +52,13 @@ impl<'g> Accumulate<'g> {
             let (every, weight) =
                 (hyper(graph, "the count", self.every, 1.0..)?, hyper(graph, "the weight", self.weight, 0.0..)?);
             let (count, total) = (claim(state("count", DType::I64, vec![]))?, state("weight", DType::F64, vec![]));
+            // One count serves all sums, so a graph with other parameters would leave some of them behind.
+            let (members, own) = (state("members", DType::I64, vec![]), fingerprint(&grads));
+            graph.require(
+                count.get().eq(0) | members.get().eq(own),
+                "launches that accumulate together must have gradients for the same parameters",
+            );
+            members.set(own);
             count.set(count + 1);
             total.set(total + weight);
             let summed = grads.map(|variable, gradient| {
@@ -72,4 +81,10 @@ impl<'g> Accumulate<'g> {
         });
         is_due
     }
+}
+
+/// A hash of the variables' names, in any order. Checkpoints hold it, so it must never change.
+fn fingerprint(grads: &Grads<'_>) -> i64 {
+    let hash = |name: String| Sha256::digest(name).iter().take(8).fold(0, |word, &byte| word << 8 | i64::from(byte));
+    grads.iter().fold(0, |all, (variable, _)| all ^ hash(variable.name()))
 }

@@ -2,7 +2,7 @@
 
 use std::borrow::Borrow;
 
-use super::hyper::hyper;
+use super::hyper::{claim, hyper};
 use crate::base::DType;
 use crate::graph::{Graph, Init, Mistake, Operand, Port, Recorded, Tensor, Term, Var};
 
@@ -215,11 +215,14 @@ impl Average {
                     .push((Port { name: variable.name(), dtype: variable.dtype(), shape }, variable.is_param()));
                 // Declared now, so that every checkpoint of the run holds the same variables.
                 _ = parts.backup();
-                applied.push(parts.is_applied().get());
+                applied.push(claim(parts.is_applied())?.get());
                 step(&parts);
             }
-            let any_applied = applied.into_iter().reduce(|a, b| a | b).ok_or(Mistake::Earlier)?;
-            graph.require(!any_applied, "the averaged weights are applied; restore them before training on");
+            // Also a launch that only gathers gradients for a later update would train on the averages.
+            graph.unconditionally(|| {
+                let any_applied = applied.into_iter().fold(graph.zeros(DType::Bool, []), |any, applied| any | applied);
+                graph.require(!any_applied, "the averaged weights are applied; restore them before training on");
+            });
             Ok(())
         });
         average
@@ -278,6 +281,11 @@ impl Average {
     pub(crate) fn swap(&self, apply: bool) -> Graph {
         let graph = Graph::new();
         graph.attempt_in_scope(&self.name, if apply { "apply" } else { "restore" }, || {
+            if self.ports.is_empty() {
+                return Err(Mistake::argument(
+                    "no variables are averaged; `params` finds only those declared before it",
+                ));
+            }
             for parts in self.parts(&graph) {
                 let (variable, backup, is_applied) = (parts.variable, parts.backup(), parts.is_applied());
                 if apply {

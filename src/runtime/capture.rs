@@ -70,7 +70,7 @@ impl Engine {
             .iter()
             .zip(&known)
             .filter(|(_, known)| known.is_none())
-            .map(|(variable, _)| &variable.port)
+            .map(|(variable, _)| (&variable.port, variable.trainable))
             .collect();
         let shared =
             builds.workspace.upgrade().filter(|known| Span::whole(known.clone()).len() >= plan.workspace_bytes);
@@ -79,7 +79,7 @@ impl Engine {
             plan.constant_bytes,
             frame::depth(&plan) * plan.frame.device_bytes,
         ];
-        allocator.afford(new.iter().map(|port| port.bytes()).chain(own).fold(0, usize::saturating_add))?;
+        allocator.afford(new.iter().map(|(port, _)| port.bytes()).chain(own).fold(0, usize::saturating_add))?;
 
         let workspace =
             shared.map_or_else(|| allocator.allocate(Place::Device, plan.workspace_bytes).map(Arc::new), Ok)?;
@@ -88,7 +88,8 @@ impl Engine {
             // SAFETY: the memory is new, so no launch knows it.
             unsafe { self.backend().write(&constants.part(*offset, values.bytes().len()), values.bytes())? };
         }
-        let variables = self.variables_of(&plan.trace, known, held.as_deref())?;
+        let variables = self.variables_of(&plan.trace, known, &held)?;
+        let still_held = held.after(&new)?;
         let frames = (0..frame::depth(&plan)).map(|_| {
             let (host, device) =
                 (self.0.arena.allocate(plan.frame.host_bytes)?, allocator.device(plan.frame.device_bytes)?);
@@ -106,14 +107,14 @@ impl Engine {
 
         let mut queue = self.queue()?;
         variables.into_iter().for_each(|stored| queue.variables.insert(stored));
-        queue.variables.held = held.and_then(|held| held.without(new.iter().map(|port| port.name.as_str())));
+        queue.variables.held = still_held;
         *builds = Builds { steps: builds.steps + 1, workspace: Arc::downgrade(&workspace) };
         queue.add_step(builds.steps);
         Ok(Step::new(self.clone(), Ring { step: builds.steps, plan, frames }))
     }
 
     /// The memory of each variable of `trace`. New ones are initialised, but not yet registered.
-    fn variables_of(&self, trace: &Trace, known: Vec<Option<Stored>>, held: Option<&Held>) -> Result<Vec<Stored>> {
+    fn variables_of(&self, trace: &Trace, known: Vec<Option<Stored>>, held: &Held) -> Result<Vec<Stored>> {
         let (mut variables, mut seed): (Vec<Stored>, Option<u64>) = (Vec::new(), None);
         for (variable, known) in trace.variables.iter().zip(known) {
             if let Some(stored) = known {
@@ -123,9 +124,7 @@ impl Engine {
             // The device is asked first: if it has no room, the host should not fill up in vain.
             let (port, memory) = (variable.port.clone(), self.0.allocator.device(variable.port.bytes())?);
             let generated;
-            let first = if let Some(loaded) =
-                held.map(|held| held.value_of(&port, variable.trainable)).transpose()?.flatten()
-            {
+            let first = if let Some(loaded) = held.value_of((&port, variable.trainable))? {
                 loaded
             } else if let Init::CopyOf(name) = &variable.init {
                 let source =

@@ -106,7 +106,8 @@ impl Engine {
             })
         };
         let suspect = current_suspect()?;
-        let (trace, dag) = (&suspect.plan.trace, &suspect.plan.trace.dag);
+        let trace = &with_chosen_sides(&suspect.plan.trace);
+        let dag = &trace.dag;
         let failed = trace.checks[suspect.check].failed;
         let leads_there = dag.ancestors([failed], |_| true);
         let probed: Vec<_> = dag.ids().filter(|&id| leads_there[id.index()] && dag[id].dtype.is_float()).collect();
@@ -139,6 +140,22 @@ impl Engine {
             origin,
         })
     }
+}
+
+/// `trace` with each side of a choice first cleared wherever it is not chosen. Its values stay the same,
+/// but a bad one that is never chosen then stops at that node.
+fn with_chosen_sides(trace: &Trace) -> Trace {
+    let (mut dag, mut renumbered) = (Dag::default(), Vec::<NodeId>::new());
+    for id in trace.dag.ids() {
+        let node = &trace.dag[id];
+        let mut operands: Vec<_> = trace.dag.operands(id).iter().map(|operand| renumbered[operand.index()]).collect();
+        if let (Op::Select | Op::Gate, true, &[mask, a, b]) = (&node.op, node.dtype.is_float(), &operands[..]) {
+            let zero = dag.push(Node { op: Op::Literal(Value::Float(0.0)), ..node.clone() }, &[]);
+            operands = vec![mask, dag.push(node.clone(), &[mask, a, zero]), dag.push(node.clone(), &[mask, zero, b])];
+        }
+        renumbered.push(dag.push(node.clone(), &operands));
+    }
+    trace.with_dag(dag, |id| renumbered[id.index()])
 }
 
 /// `trace` with no effects, and one output that holds a finding for each of `probed`.

@@ -1,7 +1,6 @@
 //! An engine's variables. Each has its own memory, which never moves.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use super::allocator::Allocator;
 use super::checkpoint::Held;
@@ -19,13 +18,13 @@ pub(super) struct Stored {
 pub(super) struct Variables {
     by_name: BTreeMap<String, Stored>,
     /// Loaded values for variables that are yet to come.
-    pub held: Option<Arc<Held>>,
+    pub held: Held,
 }
 
 impl Variables {
     /// Only the generator, with a seed of 0.
     pub fn new(allocator: &Allocator) -> Result<Self> {
-        let mut variables = Self { by_name: BTreeMap::new(), held: None };
+        let mut variables = Self { by_name: BTreeMap::new(), held: Held::default() };
         for name in [SEED, DRAWS] {
             let port = Port { name: name.to_owned(), dtype: DType::I64, shape: Shape::new() };
             variables.insert(Stored { port, is_param: false, memory: allocator.device_with(&0_i64.to_ne_bytes())? });

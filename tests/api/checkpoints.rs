@@ -274,3 +274,34 @@ fn version_1_loads_whole_and_trains_on() {
         assert_close(name, &got, &want, 1e-5);
     }
 }
+
+#[test]
+fn loads_before_a_capture_add_up_and_none_passes_without_effect() {
+    let [backbone, head, again] = [(); 3].map(|()| tempfile::NamedTempFile::new().unwrap());
+    foreign(backbone.path(), &[("enc", &[1], &[5.0]), ("head", &[1], &[6.0])]);
+    foreign(head.path(), &[("head", &[1], &[7.0])]);
+    let stacked = engine();
+    stacked
+        .load(backbone.path())
+        .and_then(|()| stacked.load_with(head.path(), &LoadOptions::new().only(|name| name == "head")))
+        .unwrap();
+    declare(&stacked, DType::F32, &["enc", "head"]).unwrap();
+    assert_eq!(["enc", "head"].map(|name| stacked.read::<f32>(name).unwrap()[0]), [5.0, 7.0]);
+    assert!(stacked.load_with(backbone.path(), &LoadOptions::new().only(|name| name == "encc")).is_err());
+
+    stacked.save_with(again.path(), &SaveOptions::new().only(|name| name == "enc")).unwrap();
+    for file in [&again, &backbone] {
+        let (g, engine) = (Graph::new(), engine());
+        g.state("unrelated", DType::I64, [], Init::Zeros);
+        engine.capture(&g).and_then(|_| engine.load(file.path())).unwrap();
+        assert!(matches!(declare(&engine, DType::F32, &["model.enc"]), Err(Error::CheckpointMismatch { .. })));
+    }
+
+    let renamed = engine();
+    renamed.load_with(backbone.path(), &LoadOptions::new().rename(|name| name.replace("model.", ""))).unwrap();
+    declare(&renamed, DType::F32, &["model.enc"]).unwrap();
+    assert!(
+        SafeTensors::deserialize(&saved(&renamed)).unwrap().tensor("head").is_ok(),
+        "a save drops nothing that is held"
+    );
+}

@@ -133,3 +133,17 @@ fn all_the_work_of_a_block_is_guarded() {
         Dump::new(Stage::Kernels).render(&g).unwrap().rsplit("// ----").next().unwrap().contains("if (!*a0) return;")
     );
 }
+
+#[test]
+fn a_guarded_update_may_share_a_kernel_with_one_that_always_happens() {
+    let (g, engine) = (Graph::new(), engine());
+    let [w, other] = ["w", "other"].map(|name| g.state(name, DType::F32, [4], Init::Constant(1.0)));
+    g.state("previous", DType::F32, [4], Init::Zeros).set(w);
+    g.when(g.scalar("go", DType::Bool), || w.set(w + other));
+    g.output("norm", w.get().square().sum_all());
+    let mut step = engine.capture(&g).unwrap();
+    for (go, norm, previous) in [(true, 16.0, 1.0), (false, 16.0, 2.0), (true, 36.0, 2.0)] {
+        assert_eq!(step.set("go", go).and_then(|()| step.replay()).unwrap().item::<f32>("norm").unwrap(), norm);
+        assert_eq!(engine.read::<f32>("previous").unwrap(), [previous; 4]);
+    }
+}

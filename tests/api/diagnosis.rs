@@ -74,3 +74,13 @@ fn a_deliberate_infinity_is_named_if_nothing_else_is_at_fault() {
     step.feed("x", &[0.0_f32; 2]).and_then(|()| step.replay()).unwrap();
     assert_eq!(engine.diagnose().unwrap().call(), "masked_fill");
 }
+
+#[test]
+fn the_side_of_a_choice_that_is_not_chosen_is_not_blamed() {
+    let (g, engine) = (Graph::new(), engine());
+    let x = g.input("x", DType::F32, [2]);
+    g.require_finite(x.gt(0).if_else(x.log(), (x * -1000.0).exp()));
+    let mut step = engine.capture(&g).unwrap();
+    step.feed("x", &[-1.0_f32, 2.0]).and_then(|()| step.replay()).unwrap();
+    assert_eq!(engine.diagnose().unwrap().op(), "exp");
+}

@@ -50,6 +50,7 @@ pub fn slow_zero(g: &Graph) -> Tensor<'_> {
 pub fn child(test: &str, role: &str) -> std::process::Command {
     let mut command = std::process::Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", test, "--nocapture"]).env("REFRAIN_TEST_ROLE", role);
+    command.env("REFRAIN_DEVICE", Device::best().unwrap().to_string());
     command
 }
 

@@ -202,3 +202,30 @@ fn h13_a_step_cache_is_bounded_and_keeps_no_stale_scalar_or_failure() {
     assert!(matches!(steps.get(1), Err(Error::NotFinite { .. })), "the step that makes room reports first");
     assert!(steps.get(1).is_ok() && matches!(steps.get(usize::MAX), Err(Error::SizeOverflow { .. })));
 }
+
+#[test]
+fn state_that_two_users_would_corrupt_is_refused() {
+    let (g, engine) = (Graph::new(), engine());
+    assert!(Ema::new(0.5).accumulate(g.params("")).apply(&engine).unwrap_err().to_string().contains("no variables"));
+    let w = counting(&g);
+    [0.5, 0.9].iter().for_each(|&decay| _ = Ema::new(decay).accumulate([w]));
+    assert!(matches!(g.check(), Err(Error::NameConflict { .. })));
+
+    let mut steps = StepCache::new(&engine, 2, |g, head: &&str| {
+        _ = Accumulate::new(2).step(weight(g, head, 0.0).get().param_grads(), |mean| Sgd::new(1).apply(mean));
+    });
+    let outcomes = ["a", "b", "a"].map(|head| steps.get(head).unwrap().replay().unwrap().wait());
+    assert!(matches!(outcomes, [Ok(()), Err(Error::RequirementFailed { .. }), Ok(())]), "{outcomes:?}");
+    assert_eq!([value(&engine, "a"), value(&engine, "b")], [-1.0, 0.0]);
+}
+
+#[test]
+fn not_even_a_gradient_is_gathered_at_applied_averages() {
+    let (g, engine, mut average) = (Graph::new(), engine(), None);
+    _ = Accumulate::new(2)
+        .step(weight(&g, "w", 0.0).get().param_grads(), |_| average = Some(Ema::new(0.5).accumulate(g.params(""))));
+    let mut step = engine.capture(&g).unwrap();
+    replay(&mut step, 2);
+    average.unwrap().apply(&engine).unwrap();
+    assert!(matches!(step.replay().unwrap().wait(), Err(Error::RequirementFailed { .. })));
+}

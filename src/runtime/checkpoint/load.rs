@@ -9,21 +9,65 @@ use crate::formats::safetensors::{Entry, Reader};
 use crate::graph::{DRAWS, Port, SEED};
 use crate::runtime::Engine;
 
-/// The tensors of a loaded checkpoint that no variable has claimed yet.
+/// The tensors of loaded checkpoints that no variable has claimed yet, the latest first.
+#[derive(Clone, Default)]
+pub(in crate::runtime) struct Held(Vec<Loaded>);
+
 #[derive(Clone)]
-pub(in crate::runtime) struct Held {
+struct Loaded {
     path: PathBuf,
     options: LoadOptions,
     entries: BTreeMap<String, Arc<Entry>>,
-    /// Whether the file has to supply parameters, and whether other state. Once it has been checked
-    /// against a model, later graphs may bring variables of their own.
+    /// Whether the file has to supply every parameter, all other state, and anything at all. Once it
+    /// has been checked against a model, later graphs may bring variables of their own.
     owes_params: bool,
     owes_state: bool,
+    owes_any: bool,
 }
+
+/// A variable, and whether it is a parameter.
+type Wanted<'a> = (&'a Port, bool);
 
 impl Held {
     /// The bytes for a variable, or `None` if it keeps its own value.
-    pub fn value_of(&self, port: &Port, is_param: bool) -> Result<Option<Cow<'_, [u8]>>> {
+    pub fn value_of(&self, (port, is_param): Wanted<'_>) -> Result<Option<Cow<'_, [u8]>>> {
+        self.0.iter().find_map(|loaded| loaded.value_of(port, is_param).transpose()).transpose()
+    }
+
+    /// What is left once these variables have taken their values.
+    pub fn after(&self, variables: &[Wanted<'_>]) -> Result<Self> {
+        if let Some(latest) = self.0.first() {
+            latest.expect_any(variables)?;
+        }
+        Ok(Self(self.0.iter().filter_map(|loaded| loaded.after(variables)).collect()))
+    }
+
+    /// Each tensor under its key in the file that it came from.
+    pub fn unclaimed(&self) -> impl Iterator<Item = (Port, &[u8])> {
+        let latest: BTreeMap<_, _> = self.0.iter().rev().flat_map(|loaded| &loaded.entries).collect();
+        latest.into_iter().filter(|(_, entry)| shape::is_legal(&entry.shape)).filter_map(|(key, entry)| {
+            Some((
+                Port { name: key.clone(), dtype: entry.dtype.clone().ok()?, shape: entry.shape[..].into() },
+                &entry.bytes[..],
+            ))
+        })
+    }
+
+    /// Adds what is left of a later load, which takes the place of equal keys.
+    fn push(&mut self, later: Loaded) {
+        for earlier in &mut self.0 {
+            if earlier.options.keys.name_alike(&later.options.keys) {
+                earlier.entries.retain(|key, _| !later.entries.contains_key(key));
+            }
+        }
+        self.0.retain(|earlier| !earlier.entries.is_empty());
+        self.0.insert(0, later);
+    }
+}
+
+impl Loaded {
+    /// The bytes for a variable, or `None` if it keeps its own value.
+    fn value_of(&self, port: &Port, is_param: bool) -> Result<Option<Cow<'_, [u8]>>> {
         let Some(key) = self.options.keys.of(&port.name) else { return Ok(None) };
         let mismatch =
             |reason: String| Error::CheckpointMismatch { path: self.path.clone(), name: port.name.clone(), reason };
@@ -52,28 +96,32 @@ impl Held {
         convert(&entry.bytes, dtype, port.dtype).map(Some).map_err(mismatch)
     }
 
-    /// What is left once these variables have taken their values.
-    pub fn without<'a>(&self, names: impl Iterator<Item = &'a str>) -> Option<Arc<Self>> {
-        let mut rest = self.clone();
-        for name in names {
-            self.options.keys.of(name).map(|key| rest.entries.remove(&key));
-            if ![SEED, DRAWS].contains(&name) {
-                (rest.owes_params, rest.owes_state) = (false, false);
-            }
-        }
-        (rest.owes_params || !rest.entries.is_empty()).then(|| Arc::new(rest))
+    fn supplies_any(&self, variables: &[Wanted<'_>]) -> bool {
+        let names = variables.iter().map(|(port, _)| port.name.as_str()).filter(|name| ![SEED, DRAWS].contains(name));
+        names.filter_map(|name| self.options.keys.of(name)).any(|key| self.entries.contains_key(&key))
     }
 
-    /// The tensors whose variables' names are known.
-    pub fn unclaimed(&self) -> impl Iterator<Item = (Port, &[u8])> {
-        let named =
-            self.entries.iter().filter(|(_, entry)| !self.options.keys.are_renamed() && shape::is_legal(&entry.shape));
-        named.filter_map(|(key, entry)| {
-            Some((
-                Port { name: key.clone(), dtype: entry.dtype.clone().ok()?, shape: entry.shape[..].into() },
-                &entry.bytes[..],
-            ))
-        })
+    /// A file that fits none of a model's variables has the wrong keys, even if it may lack some.
+    fn expect_any(&self, variables: &[Wanted<'_>]) -> Result<()> {
+        let Some((port, _)) = variables.iter().find(|(_, is_param)| *is_param && self.owes_any) else { return Ok(()) };
+        if self.supplies_any(variables) {
+            return Ok(());
+        }
+        let keys: Vec<_> = self.entries.keys().take(4).collect();
+        let reason = format!("nothing in it is loaded into this or any other variable; its keys start with {keys:?}");
+        Err(Error::CheckpointMismatch { path: self.path.clone(), name: port.name.clone(), reason })
+    }
+
+    fn after(&self, variables: &[Wanted<'_>]) -> Option<Self> {
+        let mut rest = self.clone();
+        variables
+            .iter()
+            .filter_map(|(port, _)| self.options.keys.of(&port.name))
+            .for_each(|key| _ = rest.entries.remove(&key));
+        if self.supplies_any(variables) || variables.iter().any(|&(_, is_param)| is_param) {
+            (rest.owes_params, rest.owes_state, rest.owes_any) = (false, false, false);
+        }
+        (rest.owes_any || !rest.entries.is_empty()).then_some(rest)
     }
 }
 
@@ -86,7 +134,7 @@ impl Engine {
     /// was saved with [`only`](crate::SaveOptions::only) at least one.
     ///
     /// Tensors that match no variable yet are held, and checked by the capture that declares theirs.
-    /// So a checkpoint may be loaded before any capture. A later load replaces what is held.
+    /// So a checkpoint may be loaded before any capture. Several loads add up, and the latest wins.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         self.load_with(path, &LoadOptions::new())
     }
@@ -100,7 +148,7 @@ impl Engine {
         let reader = Reader::open(path.as_ref())?;
         let wanted =
             reader.tensors.iter().filter(|(key, _)| options.keys.are_renamed() || options.keys.of(key).is_some());
-        let held = Held {
+        let loaded = Loaded {
             path: path.as_ref().to_owned(),
             options: options.clone(),
             entries: wanted
@@ -108,20 +156,21 @@ impl Engine {
                 .collect::<Result<_>>()?,
             owes_params: !options.allows_missing && reader.is_complete != Some(false),
             owes_state: !options.allows_missing && reader.is_complete == Some(true),
+            owes_any: !options.allows_missing,
         };
-        let mut values = Vec::new();
-        for stored in queue.variables.all() {
-            values.extend(held.value_of(&stored.port, stored.is_param)?.map(|bytes| (stored.port.name.clone(), bytes)));
+        let stored: Vec<_> = queue.variables.all().cloned().collect();
+        let variables: Vec<_> = stored.iter().map(|stored| (&stored.port, stored.is_param)).collect();
+        let values =
+            variables.iter().map(|&(port, is_param)| loaded.value_of(port, is_param)).collect::<Result<Vec<_>>>()?;
+        loaded.expect_any(&variables)?;
+        for (stored, bytes) in stored.iter().zip(values) {
+            bytes.map_or(Ok(()), |bytes| self.store(&mut queue, &stored.port.name, &bytes))?;
         }
-        // A partial file owes no variable. But if it fits none of a model's, its keys are wrong.
-        if values.is_empty()
-            && !options.allows_missing
-            && let Some(stored) = queue.variables.all().find(|stored| stored.is_param)
-        {
-            Held { owes_params: true, ..held.clone() }.value_of(&stored.port, true)?;
+        // A whole checkpoint of ours leaves nothing for earlier ones to supply.
+        if loaded.owes_state && options.keys.take_all() {
+            queue.variables.held = Held::default();
         }
-        values.iter().try_for_each(|(name, bytes)| self.store(&mut queue, name, bytes))?;
-        queue.variables.held = held.without(queue.variables.all().map(|stored| stored.port.name.as_str()));
+        loaded.after(&variables).into_iter().for_each(|rest| queue.variables.held.push(rest));
         Ok(())
     }
 }

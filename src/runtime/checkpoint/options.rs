@@ -21,6 +21,18 @@ impl Keys {
         self.only.as_ref().is_none_or(|only| only(name)).then(key)
     }
 
+    /// Whether a key is known to stand for the same variable under both.
+    pub fn name_alike(&self, other: &Self) -> bool {
+        match (&self.rename, &other.rename) {
+            (Some(own), Some(its)) => Arc::ptr_eq(own, its) && other.only.is_none(),
+            (own, other) => own.is_none() && other.is_none(),
+        }
+    }
+
+    pub fn take_all(&self) -> bool {
+        self.only.is_none()
+    }
+
     pub fn are_renamed(&self) -> bool {
         self.rename.is_some()
     }

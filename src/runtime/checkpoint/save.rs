@@ -43,8 +43,7 @@ impl Engine {
         let (variables, held): (Vec<_>, _) = (queue.variables.all().cloned().collect(), queue.variables.held.clone());
 
         // What was loaded and is still waiting for its graph is saved too, or it would be lost.
-        let waiting =
-            held.iter().flat_map(|held| held.unclaimed()).filter(|(port, _)| queue.variables.get(&port.name).is_err());
+        let waiting = held.unclaimed().filter(|(port, _)| queue.variables.get(&port.name).is_err());
         let everything = (variables.iter().map(|stored| (stored.port.clone(), Source::Variable(stored))))
             .chain(waiting.map(|(port, bytes)| (port, Source::Held(bytes))));
         let (mut tensors, mut keys, mut is_complete) = (Vec::<(Port, DType, Source)>::new(), HashSet::new(), true);

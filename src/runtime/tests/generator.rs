@@ -84,6 +84,12 @@ impl<'g> Generator<'g> {
             (1, Some(item)) => self.summable(item).sum_all().ge(0),
             _ => g.scalar(name, DType::F32).gt(-1),
         };
+        // Updates outside the block that read the same variables have to share kernels with its own.
+        for variable in self.variables.clone() {
+            if self.chance(3) {
+                g.state(self.name(), variable.dtype(), variable.shape(), Init::Zeros).set(variable);
+            }
+        }
         let (items, sources) = (self.items.len(), self.sources.len());
         g.when(condition, || {
             self.extend(seeds);
@@ -93,6 +99,7 @@ impl<'g> Generator<'g> {
         });
         self.items.truncate(items);
         self.sources.truncate(sources);
+        self.items.extend(self.variables.last().map(|variable| Item { tensor: variable.get(), exact: true }));
     }
 
     fn chance(&mut self, one_in: usize) -> bool {
