@@ -1,5 +1,7 @@
 //! Counter-based random bits (Philox 4x32-10). `codegen/prelude.cuh` computes the same bits.
 
+use sha2::{Digest, Sha256};
+
 use super::DType;
 use super::shape::POSITION_BITS;
 
@@ -28,6 +30,11 @@ pub(crate) fn bits(seed: u64, draw: u64, place: u64) -> u64 {
     let counter = [place as u32, (place >> 32) as u32, draw as u32, (draw >> 32) as u32];
     let words = philox([seed as u32, (seed >> 32) as u32], counter);
     u64::from(words[0]) << 32 | u64::from(words[1])
+}
+
+/// 64 bits that stand for a name. First values and checkpoints depend on them, so they never change.
+pub(crate) fn name_bits(name: &str) -> u64 {
+    Sha256::digest(name).iter().take(8).fold(0, |word, &byte| word << 8 | u64::from(byte))
 }
 
 /// The place of a random op's first element.

@@ -2,8 +2,6 @@
 
 use std::f64::consts::TAU;
 
-use sha2::{Digest, Sha256};
-
 use super::{Mistake, Port, Recorded};
 use crate::base::{Element, HostTensor, Value, random};
 
@@ -72,9 +70,8 @@ impl Init {
 
     /// The first value of `port`, or `None` for a copy, which the caller has to look up.
     pub(crate) fn generate(&self, port: &Port, seed: u64) -> Option<HostTensor> {
-        let digest = Sha256::digest(port.name.as_bytes());
         // The top bit keeps these draws apart from those of launches, which count up from 0.
-        let draw = digest.iter().take(8).fold(0, |word, &byte| word << 8 | u64::from(byte)) | 1 << 63;
+        let draw = random::name_bits(&port.name) | 1 << 63;
         let unit = |place: usize| random::fraction(random::bits(seed, draw, place as u64), 53);
         let each = |value: &dyn Fn(usize) -> f64| {
             HostTensor::collect(port.dtype, (0..port.count()).map(|i| Value::Float(value(i))))

@@ -1,7 +1,5 @@
-use sha2::{Digest, Sha256};
-
 use super::hyper::{claim, hyper};
-use crate::base::DType;
+use crate::base::{DType, random};
 use crate::graph::{Grads, Init, Operand, Tensor, Term};
 
 /// Adds gradients up over several launches, and hands on their mean.
@@ -85,6 +83,5 @@ impl<'g> Accumulate<'g> {
 
 /// A hash of the variables' names, in any order. Checkpoints hold it, so it must never change.
 fn fingerprint(grads: &Grads<'_>) -> i64 {
-    let hash = |name: String| Sha256::digest(name).iter().take(8).fold(0, |word, &byte| word << 8 | i64::from(byte));
-    grads.iter().fold(0, |all, (variable, _)| all ^ hash(variable.name()))
+    grads.iter().fold(0, |all, (variable, _)| all ^ random::name_bits(&variable.name()) as i64)
 }
