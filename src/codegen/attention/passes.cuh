@@ -1,0 +1,267 @@
+// The three passes of attention. In each, a block owns ROWS rows of one head, 16 for each warp, and streams the rows
+// of the other side past them, STEP at a time. No two blocks write the same element, so every sum has a fixed order.
+//
+// They are written in terms of two products, which may run in the background:
+// - `dots(sums, own, warp, tile)` sets `sums` to the dot products of the warp's own rows with the rows of the tile;
+// - `mix(sums, weights, tile)` adds to `sums` the rows of the tile, weighted;
+// - `settle<PENDING>(sums)` waits for all but the latest PENDING products, after which `sums` can be read.
+
+// The rows that a block owns. Heads go in cohorts small enough to stay in the L2 cache, and within a cohort the blocks
+// that a causal mask leaves the most work come first.
+template <bool BY_KEY> struct Share {
+  u32 batch, head;
+  Index first;
+
+  METHOD Share() {
+    constexpr u32 TILES = ((BY_KEY ? KEYS : QUERIES) + ROWS - 1) / ROWS, OWNERS = BY_KEY ? KV_HEADS : HEADS;
+    constexpr u32 ALL = BATCH * OWNERS, FULL = ALL / COHORT, REST = ALL % COHORT == 0 ? 1 : ALL % COHORT;
+    const u32 cohort = blockIdx.x / (COHORT * TILES), place = blockIdx.x % (COHORT * TILES);
+    const bool full = ALL % COHORT == 0 || cohort < FULL;
+    const u32 rank = full ? place / COHORT : place / REST;
+    const u32 owner = cohort * COHORT + (full ? place % COHORT : place % REST);
+    batch = owner / OWNERS, head = owner % OWNERS, first = (Index)(BY_KEY ? rank : TILES - 1 - rank) * ROWS;
+  }
+};
+
+// A ring of STAGES pairs of tiles from byte START on, which `fetch(step, first, second)` fills ahead of their use.
+template <class First, class Second, u32 START> struct Ring {
+  static constexpr u32 SPLIT = Tile<First, STEP>::BYTES, STAGE = SPLIT + Tile<Second, STEP>::BYTES;
+  static constexpr u32 END = START + STAGES * STAGE, AHEAD = STAGES - 1;
+  static_assert(END <= SHARED_BYTES);
+  Index steps;
+
+  INLINE Tile<First, STEP> first(Index step) { return {START + (u32)step % STAGES * STAGE}; }
+  INLINE Tile<Second, STEP> second(Index step) { return {first(step).start + SPLIT}; }
+
+  template <class Fetch> METHOD void request(Index step, Fetch fetch) const {
+    if (step < steps) fetch(step, first(step), second(step));
+    close_copy_group();
+  }
+
+  // Requests the first tiles. The block's own rows, which it has begun to fetch, go to registers if they are held.
+  template <class Fetch, class... Owns> METHOD void begin(Fetch fetch, u32 warp, Owns&... owns) const {
+    close_copy_group();
+#pragma unroll
+    for (int step = 0; step < (int)AHEAD; ++step) request(step, fetch);
+    if (!HELD) return;
+    await_copies<AHEAD>();
+    (owns.hold(warp), ...);
+  }
+
+  // Waits for the tiles of `step`, and reuses those of the step before.
+  template <class Fetch> METHOD void advance(Index step, Fetch fetch) const {
+    if constexpr (AHEAD == 0) __syncthreads();
+    else await_copies<AHEAD - 1>();
+    request(step + AHEAD, fetch);
+    if (AHEAD == 0) await_copies<0>();
+  }
+};
+
+// The steps over the keys that the queries from `first` on can see.
+INLINE Index key_steps(Index first) {
+  return ((CAUSAL ? min(KEYS, min(QUERIES, first + (Index)ROWS)) : KEYS) + STEP - 1) / STEP;
+}
+
+INLINE W quad_max(W x) {
+  x = fmax(x, __shfl_xor_sync(~0u, x, 1));
+  return fmax(x, __shfl_xor_sync(~0u, x, 2));
+}
+
+INLINE W quad_sum(W x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}
+
+// The running softmax of a thread's two rows. Weights are taken relative to `base`, which catches up with the peak
+// only once it is SLACK behind, so most steps need not rescale the sums.
+struct Softmax {
+  static constexpr W SLACK = ACCURATE ? 0 : 4;
+  // `peak` and `total` cover the thread's own columns; `base` is the same across its quad.
+  W peak[2] = {minus_infinity(), minus_infinity()}, base[2] = {minus_infinity(), minus_infinity()}, total[2] = {};
+
+  INLINE W finite(W peak) { return peak == minus_infinity() ? 0 : peak; }
+
+  // Moves the base to the peak, and gives the factor by which that shrinks the weights so far.
+  METHOD W catch_up(u32 half) {
+    const W top = quad_max(peak[half]), shrink = exp_of_levels(level_of(base[half]) - level_of(finite(top)));
+    base[half] = top, total[half] *= shrink;
+    return shrink;
+  }
+
+  // Turns scores into weights. A NaN passes the peak by, and reaches the total.
+  template <u32 N> METHOD void weigh(Strip<STEP>& scores, Strip<N>& sums) {
+    W tops[4];
+    EACH(e, STEP / 2) tops[e % 4] = e < 4 ? scores.at[e] : fmax(tops[e % 4], scores.at[e]);
+    EACH(half, 2) peak[half] = fmax(peak[half], fmax(tops[2 * half], tops[2 * half + 1]) * (FOLDED ? SCALE : 1));
+    if (__any_sync(~0u, peak[0] > base[0] + SLACK || peak[1] > base[1] + SLACK)) {
+      const W shrink[2] = {catch_up(0), catch_up(1)};
+      EACH(e, N / 2) sums.at[e] *= shrink[half_of(e)];
+    }
+    W parts[4];
+    EACH(e, STEP / 2) {
+      scores.at[e] = exp_of_score(scores.at[e], level_of(finite(base[half_of(e)])));
+      parts[e % 4] = e < 4 ? scores.at[e] : parts[e % 4] + scores.at[e];
+    }
+    EACH(half, 2) total[half] += parts[2 * half] + parts[2 * half + 1];
+  }
+};
+
+template <bool OUT, bool STATISTICS> INLINE void forward(const u64* at) {
+  const Share<false> share;
+  const u32 warp = warp_index();
+  const Index first_row = share.first + warp * 16;
+  Own<Q> q = {{0}};
+  const Ring<K, V, Tile<Q, ROWS>::BYTES> ring = {key_steps(share.first)};
+  const auto fetch = [&](Index step, Tile<K, STEP> k, Tile<V, STEP> v) {
+    k.fetch(at, share.batch, share.head / GROUP, step * STEP);
+    v.fetch(at, share.batch, share.head / GROUP, step * STEP);
+  };
+  q.tile.fetch(at, share.batch, share.head, share.first);
+  ring.begin(fetch, warp, q);
+  const Dropout dropout(at);
+  Softmax softmax;
+  Strip<V::WIDTH> out = {};
+#pragma unroll 1
+  for (Index step = 0; step < ring.steps; ++step) {
+    ring.advance(step, fetch);
+    const Patch<false> patch = {share.batch, share.head, first_row, step * (Index)STEP};
+    if (patch.is_idle()) continue;
+    Strip<STEP> weights;
+    dots(weights, q, warp, ring.first(step));
+    const u64 kept = dropout.kept(patch);
+    settle<0>(weights);
+    patch.score(at, weights);
+    softmax.weigh(weights, out);
+    EACH(e, STEP / 2) if (!(kept >> e & 1)) weights.at[e] = 0;
+    mix(out, weights, ring.second(step));
+    settle<0>(out);
+  }
+  W factors[2];
+  EACH(half, 2) {
+    const W shrink = softmax.catch_up(half), total = quad_sum(softmax.total[half]), inv = total == 0 ? 0 : 1 / total;
+    factors[half] = shrink * inv * dropout.boost;
+    const Index query = first_row + lane_row() + 8 * half;
+    if (STATISTICS && lane_column() == 0 && query < QUERIES) {
+      W* statistics = (W*)at[8] + 2 * (((u64)share.batch * HEADS + share.head) * QUERIES + query);
+      statistics[0] = Softmax::finite(softmax.base[half]), statistics[1] = inv;
+    }
+  }
+  if constexpr (OUT) store<Out>(at, share.batch, share.head, first_row, out, factors);
+}
+
+template <bool DQ> INLINE void queries(const u64* at) {
+  const Share<false> share;
+  const u32 warp = warp_index();
+  const Index first_row = share.first + warp * 16;
+  Own<Q> q = {{0}};
+  Own<DOut> d_out = {{Tile<Q, ROWS>::BYTES}};
+  const Ring<K, V, Tile<Q, ROWS>::BYTES + Tile<DOut, ROWS>::BYTES> ring = {key_steps(share.first)};
+  const auto fetch = [&](Index step, Tile<K, STEP> k, Tile<V, STEP> v) {
+    k.fetch(at, share.batch, share.head / GROUP, step * STEP);
+    v.fetch(at, share.batch, share.head / GROUP, step * STEP);
+  };
+  q.tile.fetch(at, share.batch, share.head, share.first);
+  d_out.tile.fetch(at, share.batch, share.head, share.first);
+  Query rows[2];
+  EACH(half, 2) rows[half] = Query::load<true>(at, share.batch, share.head, first_row + lane_row() + 8 * half);
+  ring.begin(fetch, warp, q, d_out);
+  EACH(half, 2) rows[half] = rows[half].prepared();
+  const Dropout dropout(at);
+  Strip<K::WIDTH> dq = {};
+#pragma unroll 1
+  for (Index step = 0; step < ring.steps; ++step) {
+    ring.advance(step, fetch);
+    const Patch<false> patch = {share.batch, share.head, first_row, step * (Index)STEP};
+    if (patch.is_idle()) continue;
+    Strip<STEP> weights, slopes;
+    dots(weights, q, warp, ring.first(step));
+    dots(slopes, d_out, warp, ring.second(step));
+    const u64 kept = dropout.kept(patch);
+    settle<1>(weights);
+    patch.score(at, weights);
+    EACH(e, STEP / 2) weights.at[e] = rows[half_of(e)].weight(weights.at[e]);
+    settle<0>(slopes);
+    EACH(e, STEP / 2) slopes.at[e] = rows[half_of(e)].slope(weights.at[e], slopes.at[e], kept >> e & 1, dropout.boost);
+    mix(dq, slopes, ring.first(step));
+    settle<0>(dq);
+  }
+  if constexpr (DQ) store<DQuery>(at, share.batch, share.head, first_row, dq, {SCALE, SCALE});
+}
+
+// The queries of one step, in shared memory.
+struct Queries {
+  Vector<W, 2> level[STEP / 2], inv[STEP / 2], delta[STEP / 2];
+
+  METHOD void set(u32 column, Query query) {
+    const u32 pair = column / 2, next = column % 2;
+    level[pair].at[next] = query.level, delta[pair].at[next] = query.delta;
+    if (!FOLDED) inv[pair].at[next] = query.inv;
+  }
+
+  METHOD Query of(u32 e) const {
+    const u32 pair = column_of(e) / 2 + lane_column() / 2;
+    const Vector<W, 2> levels = level[pair], invs = FOLDED ? Vector<W, 2>{} : inv[pair], deltas = delta[pair];
+    return {levels.at[e % 2], invs.at[e % 2], deltas.at[e % 2]};
+  }
+};
+
+template <bool DK, bool DV> INLINE void keys(const u64* at) {
+  const Share<true> share;
+  const u32 warp = warp_index();
+  const Index first_row = share.first + warp * 16;
+  Own<K> k = {{0}};
+  Own<V> v = {{Tile<K, ROWS>::BYTES}};
+  // The steps take turns among the heads of the group, from the first query that sees one of these keys.
+  const Index tiles = (QUERIES + STEP - 1) / STEP, skipped = CAUSAL ? min(share.first / (Index)STEP, tiles) : 0;
+  const auto head_of = [&](Index step) -> u32 { return share.head * GROUP + step % GROUP; };
+  const auto query_of = [&](Index step) -> Index { return (skipped + step / GROUP) * STEP; };
+  const Ring<Q, DOut, Tile<K, ROWS>::BYTES + Tile<V, ROWS>::BYTES> ring = {(tiles - skipped) * (Index)GROUP};
+  const auto fetch = [&](Index step, Tile<Q, STEP> q, Tile<DOut, STEP> d_out) {
+    q.fetch(at, share.batch, head_of(step), query_of(step));
+    d_out.fetch(at, share.batch, head_of(step), query_of(step));
+  };
+  // During each step, the first STEP threads bring in the queries of the next.
+  static_assert(STEP <= THREADS && ring.END + 2 * sizeof(Queries) <= SHARED_BYTES);
+  Queries* const columns = (Queries*)(memory + ring.END);
+  const auto load_query = [&](Index step) {
+    return threadIdx.x < STEP ? Query::load<DK>(at, share.batch, head_of(step), query_of(step) + threadIdx.x) : Query{};
+  };
+  k.tile.fetch(at, share.batch, share.head, share.first);
+  v.tile.fetch(at, share.batch, share.head, share.first);
+  Query coming = load_query(0);
+  ring.begin(fetch, warp, k, v);
+  const Dropout dropout(at);
+  Strip<K::WIDTH> dk = {};
+  Strip<V::WIDTH> dv = {};
+#pragma unroll 1
+  for (Index step = 0; step < ring.steps; ++step) {
+    Queries& queries = columns[step & 1];
+    if (threadIdx.x < STEP) queries.set(threadIdx.x, coming.prepared());
+    ring.advance(step, fetch);
+    coming = load_query(step + 1);
+    const Patch<true> patch = {share.batch, head_of(step), first_row, query_of(step)};
+    if (patch.is_idle()) continue;
+    Strip<STEP> weights, slopes;
+    dots(weights, k, warp, ring.first(step));
+    if constexpr (DK) dots(slopes, v, warp, ring.second(step));
+    const u64 kept = dropout.kept(patch);
+    settle<DK>(weights);
+    patch.score(at, weights);
+    EACH(e, STEP / 2) weights.at[e] = queries.of(e).weight(weights.at[e]);
+    if constexpr (DK) {
+      settle<0>(slopes);
+      EACH(e, STEP / 2) slopes.at[e] = queries.of(e).slope(weights.at[e], slopes.at[e], kept >> e & 1, dropout.boost);
+      mix(dk, slopes, ring.first(step));
+    }
+    if constexpr (DV) {
+      EACH(e, STEP / 2) if (!(kept >> e & 1)) weights.at[e] = 0;
+      mix(dv, weights, ring.second(step));
+      settle<0>(dv);
+    }
+    if constexpr (DK) settle<0>(dk);
+  }
+  // Keys that no query sees take no step, so their own rows may still be on their way.
+  if (CAUSAL && KEYS > QUERIES) await_copies<0>();
+  if constexpr (DK) store<DKey>(at, share.batch, share.head, first_row, dk, {SCALE, SCALE});
+  if constexpr (DV) store<DValue>(at, share.batch, share.head, first_row, dv, {dropout.boost, dropout.boost});
+}

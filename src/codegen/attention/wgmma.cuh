@@ -1,0 +1,45 @@
+// The tile products of `passes.cuh` on the tensor cores of sm_90, for bf16 and f16. Four warps issue each together,
+// and it runs in the background until they settle it. `mod.rs` writes `wgmma` for each width in use.
+
+constexpr u32 TEAM_ROWS = 64;
+
+// Keeps the compiler from moving work on these registers past the volatile instructions on either side.
+template <u32 N> INLINE void pin(Strip<N>& strip) { EACH(e, N / 2) asm volatile("" : "+f"(strip.at[e]) :: "memory"); }
+INLINE void pin(Fragment& f) { EACH(i, 4) asm volatile("" : "+r"(f.at[i]) :: "memory"); }
+
+INLINE void open_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void close_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// The matrix descriptor of a tile from `row`, a multiple of 8, and `column` on. In units of 16 bytes it holds the
+// address, the distance between panels and the distance between groups of 8 rows; its top bits name the swizzle.
+template <class Source, u32 HEIGHT> INLINE u64 describe(Tile<Source, HEIGHT> tile, u32 row, u32 column) {
+  constexpr u32 PANEL = Tile<Source, HEIGHT>::PANEL, SWIZZLE = PANEL == 128 ? 1 : PANEL == 64 ? 2 : 3;
+  const u32 start = ((u32)__cvta_generic_to_shared(memory) + tile.start) / 16 % (1 << 14);
+  const u32 within = (row * PANEL + Tile<Source, HEIGHT>{0}.offset(0, column)) / 16;
+  return (u64)(SWIZZLE << 30 | 8 * PANEL / 16) << 32 | (start + within + (HEIGHT * PANEL / 16 << 16));
+}
+
+template <class Left, class Right>
+INLINE void dots(Strip<STEP>& sums, const Own<Left>& own, u32 warp, Tile<Right, STEP> tile) {
+  open_product();
+  EACH(k, Left::WIDTH / 16) {
+    const u64 right = describe(tile, 0, 16 * k);
+    if constexpr (HELD) wgmma<false>(sums, own.held[k], right, k > 0);
+    else wgmma<false>(sums, describe(own.tile, warp / 4 * 64, 16 * k), right, k > 0);
+  }
+  close_product();
+}
+
+template <class Right> INLINE void mix(Strip<Right::WIDTH>& sums, const Strip<STEP>& weights, Tile<Right, STEP> tile) {
+  Fragment left[STEP / 16];
+  EACH(k, STEP / 16) pin(left[k] = narrow_fragment(weights, k));
+  pin(sums);
+  open_product();
+  EACH(k, STEP / 16) wgmma<true>(sums, left[k], describe(tile, 16 * k, 0), true);
+  close_product();
+}
+
+template <u32 PENDING, u32 N> INLINE void settle(Strip<N>& sums) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+  pin(sums);
+}
