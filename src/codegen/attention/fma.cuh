@@ -3,10 +3,7 @@
 // A warp is the least that can leave out a product.
 constexpr u32 TEAM_ROWS = 16;
 
-template <class Source> struct Own {
-  Tile<Source, ROWS> tile;
-  METHOD void hold(u32) {}
-};
+template <class Source> struct Own { Tile<Source, ROWS> tile; };
 
 template <class Left, class Right>
 INLINE void dots(Strip<STEP>& sums, const Own<Left>& own, u32 warp, Tile<Right, STEP> tile) {

@@ -2,6 +2,7 @@
 
 // A warp is the least that can leave out a product.
 constexpr u32 TEAM_ROWS = 16;
+constexpr u32 DEPTH = 2 * CHUNK;
 
 // Adds the product of a fragment and 8 columns to four sums.
 INLINE void mma(float* sums, const Fragment& left, u32 right0, u32 right1) {
@@ -10,7 +11,34 @@ INLINE void mma(float* sums, const Fragment& left, u32 right0, u32 right1) {
       : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right0), "r"(right1));
 }
 
+// Tensor cores would drop the low bits of an f32 rather than round them.
 INLINE u32 to_tf32(float x) { u32 bits; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x)); return bits; }
+
+// Loads four blocks of 8 rows by 16 bytes. Lanes `8 * i` and on give the offsets of the rows of block `i`.
+template <bool TRANSPOSED> INLINE Fragment load_blocks(u32 offset) {
+  const u32 address = (u32)__cvta_generic_to_shared(memory) + offset;
+  Fragment f;
+  if constexpr (TRANSPOSED) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3]) : "r"(address) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3]) : "r"(address) : "memory");
+    if (sizeof(T) == 4) EACH(i, 4) f.at[i] = to_tf32(__uint_as_float(f.at[i]));
+  }
+  return f;
+}
+
+// With HELD, each warp keeps its share of the block's own rows in registers.
+template <class Source> struct Own {
+  Tile<Source, ROWS> tile;
+  Fragment held[Source::WIDTH / DEPTH];
+
+  METHOD Fragment load(u32 warp, u32 k) const {
+    return load_blocks<false>(tile.offset(warp * 16 + lane_index() % 16, k * DEPTH + lane_index() / 16 * CHUNK));
+  }
+  METHOD void hold(u32 warp) { EACH(k, Source::WIDTH / DEPTH) held[k] = load(warp, k); }
+};
 
 template <class Left, class Right>
 INLINE void dots(Strip<STEP>& sums, const Own<Left>& own, u32 warp, Tile<Right, STEP> tile) {

@@ -83,9 +83,11 @@ fn describe_problem(text: &mut Text, attend: &Attend, engine: Engine) {
 }
 
 fn describe_tiling(text: &mut Text, attend: &Attend, tiling: &Tiling) {
-    let Tiling { engine, warps, step, stages, held, cohort, .. } = *tiling;
+    let Tiling { engine, warps, step, stages, held, .. } = *tiling;
     emit!(text, "typedef {} Stored;", type_name(tiling.stored(attend)));
-    emit!(text, "constexpr u32 WARPS = {warps}, STEP = {step}, STAGES = {stages}, COHORT = {cohort};");
+    emit!(text, "constexpr u32 WARPS = {warps}, STEP = {step}, STAGES = {stages};");
+    let (early, cohort) = tiling.early_cohorts(attend);
+    emit!(text, "constexpr u32 EARLY = {early}, COHORT = {cohort};");
     emit!(text, "constexpr u32 GRAIN = {}, SHARED_BYTES = {};", tiling.grain(attend), tiling.shared_bytes(attend));
     emit!(text, "constexpr bool HELD = {held}, SWIZZLED = {};", engine == Engine::Wgmma);
 }
@@ -128,8 +130,7 @@ fn define_products(text: &mut Text, attend: &Attend, tiling: &Tiling) {
         }
         Engine::Wgmma => {
             emit!(text, "{}", include_str!("fragments.cuh"));
-            let [key, value] = tiling.widths(attend);
-            for width in BTreeSet::from([tiling.step, key, value]) {
+            for width in BTreeSet::from(tiling.widths(attend)) {
                 define_wgmma(text, element, width, true);
             }
             define_wgmma(text, element, tiling.step, false);
@@ -138,33 +139,23 @@ fn define_products(text: &mut Text, attend: &Attend, tiling: &Tiling) {
     }
 }
 
-/// Defines `wgmma` for sums of `width` columns, and a left operand that is either a fragment or a descriptor. Inline
-/// assembly names each register, so a template cannot do this.
-fn define_wgmma(text: &mut Text, element: &str, width: usize, fragment: bool) {
+/// Defines `wgmma` for sums of `width` columns. With `mixes` it multiplies a fragment by a tile, and otherwise a tile
+/// by the transpose of another. Inline assembly names each register, so a template cannot do this.
+fn define_wgmma(text: &mut Text, element: &str, width: usize, mixes: bool) {
     let list = |range: Range<usize>, item: fn(usize) -> String| range.map(item).collect::<Vec<_>>().join(", ");
     let places = |range| list(range, |place| format!("%{place}"));
     let sums = width / 2;
-    let (right, add, transposed, left) = (sums, sums + 1, sums + 2, sums + 3);
-    let (left_type, left_places, left_inputs, left_transposed) = if fragment {
-        (
-            "const Fragment&",
-            format!("{{{}}}", places(left..left + 4)),
-            list(0..4, |i| format!("\"r\"(left.at[{i}])")),
-            "",
-        )
+    let (right, add, left) = (sums, sums + 1, sums + 2);
+    let (left_type, left_places, left_inputs, layouts) = if mixes {
+        ("Fragment", format!("{{{}}}", places(left..left + 4)), list(0..4, |i| format!(r#""r"(left.at[{i}])"#)), "1")
     } else {
-        ("u64", format!("%{left}"), "\"l\"(left)".to_owned(), "0, ")
+        ("u64", format!("%{left}"), r#""l"(left)"#.to_owned(), "0, 0")
     };
-    emit!(text, "template <bool TRANSPOSED>");
-    text.block(
-        format_args!("INLINE void wgmma(Strip<{width}>& sums, {left_type} left, u64 right, bool add)"),
-        |text| {
-            emit!(text, "asm volatile(\"{{ .reg .pred add; setp.ne.u32 add, %{add}, 0; \"");
-            emit!(text, "  \"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} \"");
-            emit!(text, "  \"{{{}}}, \"", places(0..sums));
-            emit!(text, "  \"{left_places}, %{right}, add, 1, 1, {left_transposed}%{transposed}; }}\"");
-            emit!(text, "  : {}", list(0..sums, |e| format!("\"+f\"(sums.at[{e}])")));
-            emit!(text, "  : \"l\"(right), \"r\"((u32)add), \"n\"((u32)TRANSPOSED), {left_inputs} : \"memory\");");
-        },
-    );
+    text.block(format_args!("INLINE void wgmma(Strip<{width}>& sums, {left_type} left, u64 right, u32 add)"), |text| {
+        emit!(text, r#"asm volatile("{{ .reg .pred add; setp.ne.u32 add, %{add}, 0; ""#);
+        emit!(text, r#"  "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} ""#);
+        emit!(text, r#"  "{{{}}}, {left_places}, %{right}, add, 1, 1, {layouts}; }}""#, places(0..sums));
+        emit!(text, "  : {}", list(0..sums, |e| format!(r#""+f"(sums.at[{e}])"#)));
+        emit!(text, r#"  : "l"(right), "r"(add), {left_inputs} : "memory");"#);
+    });
 }

@@ -6,20 +6,30 @@
 // - `mix(sums, weights, tile)` adds to `sums` the rows of the tile, weighted;
 // - `settle<PENDING>(sums)` waits for all but the latest PENDING products, after which `sums` can be read.
 
-// The rows that a block owns. Heads go in cohorts small enough to stay in the L2 cache, and within a cohort the blocks
-// that a causal mask leaves the most work come first.
+// The rows that a block owns. Heads go in cohorts, and within a cohort the blocks that a causal mask leaves the most
+// work come first. The EARLY cohorts have COHORT heads each, and the last has the rest.
 template <bool BY_KEY> struct Share {
   u32 batch, head;
   Index first;
 
   METHOD Share() {
     constexpr u32 TILES = ((BY_KEY ? KEYS : QUERIES) + ROWS - 1) / ROWS, OWNERS = BY_KEY ? KV_HEADS : HEADS;
-    constexpr u32 ALL = BATCH * OWNERS, FULL = ALL / COHORT, REST = ALL % COHORT == 0 ? 1 : ALL % COHORT;
-    const u32 cohort = blockIdx.x / (COHORT * TILES), place = blockIdx.x % (COHORT * TILES);
-    const bool full = ALL % COHORT == 0 || cohort < FULL;
-    const u32 rank = full ? place / COHORT : place / REST;
-    const u32 owner = cohort * COHORT + (full ? place % COHORT : place % REST);
+    constexpr u32 LAST = BATCH * OWNERS - EARLY * COHORT;
+    const u32 cohort = min(blockIdx.x / (COHORT * TILES), EARLY), place = blockIdx.x - cohort * (COHORT * TILES);
+    const u32 rank = cohort != EARLY ? place / COHORT : place / LAST;
+    const u32 owner = cohort * COHORT + (cohort != EARLY ? place % COHORT : place % LAST);
     batch = owner / OWNERS, head = owner % OWNERS, first = (Index)(BY_KEY ? rank : TILES - 1 - rank) * ROWS;
+  }
+
+  // Writes the strips of all warps to these rows of a result, by way of a tile at byte START, so that whole cache lines
+  // leave together. Every warp must be done with that memory.
+  template <class Target, u32 START = 0>
+  METHOD void write(const u64* at, u32 warp, const Strip<Target::WIDTH>& strip, const W (&factors)[2]) const {
+    static_assert(START + Tile<Target, ROWS>::BYTES <= SHARED_BYTES);
+    const Tile<Target, ROWS> tile = {START};
+    tile.put(warp, strip, factors);
+    __syncthreads();
+    tile.store(at, batch, head, first);
   }
 };
 
@@ -43,9 +53,10 @@ template <class First, class Second, u32 START> struct Ring {
     close_copy_group();
 #pragma unroll
     for (int step = 0; step < (int)AHEAD; ++step) request(step, fetch);
-    if (!HELD) return;
-    await_copies<AHEAD>();
-    (owns.hold(warp), ...);
+    if constexpr (HELD) {
+      await_copies<AHEAD>();
+      (owns.hold(warp), ...);
+    }
   }
 
   // Waits for the tiles of `step`, and reuses those of the step before.
@@ -146,7 +157,8 @@ template <bool OUT, bool STATISTICS> INLINE void forward(const u64* at) {
       statistics[0] = Softmax::finite(softmax.base[half]), statistics[1] = inv;
     }
   }
-  if constexpr (OUT) store<Out>(at, share.batch, share.head, first_row, out, factors);
+  __syncthreads();
+  if constexpr (OUT) share.write<Out>(at, warp, out, factors);
 }
 
 template <bool DQ> INLINE void queries(const u64* at) {
@@ -185,7 +197,8 @@ template <bool DQ> INLINE void queries(const u64* at) {
     mix(dq, slopes, ring.first(step));
     settle<0>(dq);
   }
-  if constexpr (DQ) store<DQuery>(at, share.batch, share.head, first_row, dq, {SCALE, SCALE});
+  __syncthreads();
+  if constexpr (DQ) share.write<DQuery>(at, warp, dq, {SCALE, SCALE});
 }
 
 // The queries of one step, in shared memory.
@@ -211,10 +224,11 @@ template <bool DK, bool DV> INLINE void keys(const u64* at) {
   const Index first_row = share.first + warp * 16;
   Own<K> k = {{0}};
   Own<V> v = {{Tile<K, ROWS>::BYTES}};
-  // The steps take turns among the heads of the group, from the first query that sees one of these keys.
+  // The steps take turns among the heads of the group. They run from the last query back to the first that sees one of
+  // these keys, so that blocks which start together also read the same rows together.
   const Index tiles = (QUERIES + STEP - 1) / STEP, skipped = CAUSAL ? min(share.first / (Index)STEP, tiles) : 0;
   const auto head_of = [&](Index step) -> u32 { return share.head * GROUP + step % GROUP; };
-  const auto query_of = [&](Index step) -> Index { return (skipped + step / GROUP) * STEP; };
+  const auto query_of = [&](Index step) -> Index { return (tiles - 1 - step / (Index)GROUP) * (Index)STEP; };
   const Ring<Q, DOut, Tile<K, ROWS>::BYTES + Tile<V, ROWS>::BYTES> ring = {(tiles - skipped) * (Index)GROUP};
   const auto fetch = [&](Index step, Tile<Q, STEP> q, Tile<DOut, STEP> d_out) {
     q.fetch(at, share.batch, head_of(step), query_of(step));
@@ -224,7 +238,8 @@ template <bool DK, bool DV> INLINE void keys(const u64* at) {
   static_assert(STEP <= THREADS && ring.END + 2 * sizeof(Queries) <= SHARED_BYTES);
   Queries* const columns = (Queries*)(memory + ring.END);
   const auto load_query = [&](Index step) {
-    return threadIdx.x < STEP ? Query::load<DK>(at, share.batch, head_of(step), query_of(step) + threadIdx.x) : Query{};
+    if (threadIdx.x >= STEP || step >= ring.steps) return Query{};
+    return Query::load<DK>(at, share.batch, head_of(step), query_of(step) + threadIdx.x);
   };
   k.tile.fetch(at, share.batch, share.head, share.first);
   v.tile.fetch(at, share.batch, share.head, share.first);
@@ -262,6 +277,7 @@ template <bool DK, bool DV> INLINE void keys(const u64* at) {
   }
   // Keys that no query sees take no step, so their own rows may still be on their way.
   if (CAUSAL && KEYS > QUERIES) await_copies<0>();
-  if constexpr (DK) store<DKey>(at, share.batch, share.head, first_row, dk, {SCALE, SCALE});
-  if constexpr (DV) store<DValue>(at, share.batch, share.head, first_row, dv, {dropout.boost, dropout.boost});
+  else __syncthreads();
+  if constexpr (DK) share.write<DKey>(at, warp, dk, {SCALE, SCALE});
+  if constexpr (DV) share.write<DValue, Tile<K, ROWS>::BYTES>(at, warp, dv, {dropout.boost, dropout.boost});
 }

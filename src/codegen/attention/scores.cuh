@@ -51,11 +51,12 @@ template <bool BY_KEY> struct Patch {
     }
     const bool ragged = LENGTH % STEP != 0 && first_column + (Index)STEP > LENGTH;
     const bool diagonal = BY_KEY ? first_row + 15 > first_column : first_column + (Index)STEP - 1 > first_row;
-    if (!ragged && !(CAUSAL && diagonal)) return;
-    EACH(e, STEP / 2) {
-      const Index own = row + 8 * half_of(e) - column, other = column_of(e);
-      const bool outside = LENGTH % STEP != 0 && other >= LENGTH - column;
-      if (outside || (CAUSAL && (BY_KEY ? own > other : other > own))) scores.at[e] = minus_infinity();
+    if (ragged || (CAUSAL && diagonal)) {
+      EACH(e, STEP / 2) {
+        const Index own = row + 8 * half_of(e) - column, other = column_of(e);
+        const bool outside = LENGTH % STEP != 0 && other >= LENGTH - column;
+        if (outside || (CAUSAL && (BY_KEY ? own > other : other > own))) scores.at[e] = minus_infinity();
+      }
     }
   }
 };

@@ -5,13 +5,15 @@
 constexpr u32 THREADS = WARPS * 32, ROWS = WARPS * 16, GROUP = HEADS / KV_HEADS;
 // The elements in 16 bytes of a tile.
 constexpr u32 CHUNK = 16 / sizeof(Stored);
+// Whether tiles hold 16-bit elements as floats.
+constexpr bool WIDENED = sizeof(Stored) != sizeof(T);
 
 extern __shared__ __align__(1024) u8 memory[];
 
 template <class E, u32 N> struct alignas(N * sizeof(E)) Vector { E at[N]; };
 
-INLINE W widen(T x) { return sizeof(T) > 2 ? (W)x : BF16 ? from_bf16(x) : from_f16(x); }
-INLINE T narrow(W x) { return sizeof(T) > 2 ? (T)x : BF16 ? to_bf16(x) : to_f16(x); }
+INLINE float widen(u16 x) { return BF16 ? from_bf16(x) : from_f16(x); }
+INLINE u16 narrow(float x) { return BF16 ? to_bf16(x) : to_f16(x); }
 INLINE u32 narrow_pair(float low, float high) {
   u32 pair;
   if (BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -38,7 +40,7 @@ struct Tensor {
   static constexpr Index LENGTH = POSITIONS;
   static constexpr u32 SIZE = ELEMENTS, WIDTH = (SIZE + GRAIN - 1) / GRAIN * GRAIN;
   static constexpr u64 STRIDE = ROW_STRIDE;
-  static constexpr bool VECTORS = CHUNKED && sizeof(Stored) == sizeof(T);
+  static constexpr bool VECTORS = CHUNKED && !WIDENED;
   INLINE T* rows(const u64* at, u32 batch, u32 head) {
     return (T*)at[SLOT] + batch * BATCH_STRIDE + head * HEAD_STRIDE;
   }
@@ -90,62 +92,60 @@ template <class Source, u32 HEIGHT> struct Tile {
     return *(const Vector<Stored, N>*)(memory + offset(row, column));
   }
 
-  // Starts to load the rows from `first` on, which is a multiple of HEIGHT.
-  METHOD void fetch(const u64* at, u32 batch, u32 head, Index first) const {
-    const T* rows = Source::rows(at, batch, head);
-    const auto has_row = [&](u32 row) { return Source::LENGTH % HEIGHT == 0 || (Index)row < Source::LENGTH - first; };
+  // Shares out the places of the tile among the block, and calls `visit(offset, element, inside)` for each. A place is
+  // a chunk where the tensor allows, and otherwise one element. `first`, a multiple of HEIGHT, is the top row.
+  template <class Visit> METHOD void walk(const u64* at, u32 batch, u32 head, Index first, Visit visit) const {
+    T* rows = Source::rows(at, batch, head);
+    const auto has = [&](u32 row, u32 column) {
+      return (Source::LENGTH % HEIGHT == 0 || (Index)row < Source::LENGTH - first) &&
+             (Source::SIZE == WIDTH || column < Source::SIZE);
+    };
     if constexpr (Source::VECTORS) {
-      constexpr u32 ACROSS = PANEL / 16, DOWN = THREADS / ACROSS;
+      // Neighbouring threads cover a row together, so that a warp touches few cache lines.
+      constexpr u32 CHUNKS = WIDTH / CHUNK, ACROSS = CHUNKS > 8 ? 16 : CHUNKS > 4 ? 8 : CHUNKS, DOWN = THREADS / ACROSS;
+      static_assert(THREADS % ACROSS == 0 && (!SWIZZLED || DOWN % 8 == 0), "a swizzle repeats after 8 rows");
       const u32 row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * CHUNK;
-      const T* from = rows + (row * Source::STRIDE + column) + first * Source::STRIDE;
-      EACH(down, (HEIGHT + DOWN - 1) / DOWN) EACH(panel, ROW_BYTES / PANEL) {
-        const u32 below = down * DOWN, right = panel * ACROSS * CHUNK;
-        if (HEIGHT % DOWN != 0 && row + below >= HEIGHT) continue;
-        const bool inside = has_row(row + below) && (Source::SIZE == WIDTH || column + right < Source::SIZE);
-        // A swizzle repeats after 8 rows, which divides DOWN.
-        const u32 to = offset(row, column) + Tile{0}.offset(below, right);
-        copy_chunk(to, from + below * Source::STRIDE + right, inside);
+      T* corner = rows + (row * Source::STRIDE + column) + first * Source::STRIDE;
+      EACH(across, (CHUNKS + ACROSS - 1) / ACROSS) EACH(down, (HEIGHT + DOWN - 1) / DOWN) {
+        const u32 below = down * DOWN, right = across * ACROSS * CHUNK;
+        if ((HEIGHT % DOWN != 0 && row + below >= HEIGHT) || (CHUNKS % ACROSS != 0 && column + right >= WIDTH)) continue;
+        const u32 place = offset(row, column) + Tile{0}.offset(below, right);
+        visit(place, corner + below * Source::STRIDE + right, has(row + below, column + right));
       }
     } else {
 #pragma unroll 4
       for (u32 id = threadIdx.x; id < HEIGHT * WIDTH; id += THREADS) {
         const u32 row = id / WIDTH, column = id % WIDTH;
-        const T x = has_row(row) && column < Source::SIZE ? rows[(first + row) * Source::STRIDE + column] : 0;
-        *(Stored*)(memory + offset(row, column)) = sizeof(Stored) == sizeof(T) ? (Stored)x : (Stored)widen(x);
+        visit(offset(row, column), rows + (first + row) * Source::STRIDE + column, has(row, column));
       }
     }
+  }
+
+  // Starts to load the rows from `first` on.
+  METHOD void fetch(const u64* at, u32 batch, u32 head, Index first) const {
+    walk(at, batch, head, first, [](u32 place, const T* from, bool inside) {
+      if constexpr (Source::VECTORS) copy_chunk(place, from, inside);
+      else *(Stored*)(memory + place) = !inside ? 0 : WIDENED ? (Stored)widen(__ldg(from)) : (Stored)__ldg(from);
+    });
+  }
+
+  // Sets a warp's 16 rows to its strip, each half times its factor.
+  METHOD void put(u32 warp, const Strip<WIDTH>& strip, const W (&factors)[2]) const {
+    EACH(pair, WIDTH / 4) {
+      const u32 e = 2 * pair, half = half_of(e);
+      const W low = strip.at[e] * factors[half], high = strip.at[e + 1] * factors[half];
+      u8* to = memory + offset(warp * 16 + lane_row() + 8 * half, lane_column() + column_of(e));
+      if constexpr (sizeof(Stored) == 2) *(u32*)to = narrow_pair(low, high);
+      else *(Vector<W, 2>*)to = {low, high};
+    }
+  }
+
+  // Writes the rows from `first` on.
+  METHOD void store(const u64* at, u32 batch, u32 head, Index first) const {
+    walk(at, batch, head, first, [](u32 place, T* to, bool inside) {
+      if (!inside) return;
+      if constexpr (Source::VECTORS) *(Vector<u32, 4>*)to = *(const Vector<u32, 4>*)(memory + place);
+      else *to = WIDENED ? narrow(*(const Stored*)(memory + place)) : (T)*(const Stored*)(memory + place);
+    });
   }
 };
-
-// Writes a warp's strip to the rows from `first` on, each half times its factor.
-template <class Target, u32 N>
-INLINE void store(const u64* at, u32 batch, u32 head, Index first, const Strip<N>& strip, const W (&factors)[2]) {
-  EACH(half, 2) {
-    const Index row = first + lane_row() + 8 * half;
-    const bool inside = Target::LENGTH % ROWS == 0 || row < Target::LENGTH;
-    T* to = Target::rows(at, batch, head) + row * Target::STRIDE;
-    const auto value = [&](u32 eight, u32 next) { return strip.at[eight * 4 + half * 2 + next] * factors[half]; };
-    const auto has = [&](u32 column) { return inside && (Target::SIZE == N || column < Target::SIZE); };
-    if constexpr (Target::VECTORS && sizeof(T) == 2) {
-      // Neighbours trade pairs, so that a quad fills a whole sector of 32 bytes.
-      const bool odd = threadIdx.x % 2;
-      EACH(n, N / 16) {
-        const u32 left = narrow_pair(value(2 * n, 0), value(2 * n, 1));
-        const u32 right = narrow_pair(value(2 * n + 1, 0), value(2 * n + 1, 1));
-        const u32 traded = __shfl_xor_sync(~0u, odd ? left : right, 1);
-        const u32 column = 16 * n + lane_column() + (odd ? 6 : 0);
-        if (has(column)) *(Vector<u32, 2>*)(to + column) = {odd ? traded : left, odd ? right : traded};
-      }
-    } else {
-      EACH(n, N / 8) {
-        const u32 column = 8 * n + lane_column();
-        const Vector<T, 2> pair = {narrow(value(n, 0)), narrow(value(n, 1))};
-        if constexpr (Target::VECTORS) {
-          if (has(column)) *(Vector<T, 2>*)(to + column) = pair;
-        } else {
-          EACH(next, 2) if (has(column + next)) to[column + next] = pair.at[next];
-        }
-      }
-    }
-  }
-}

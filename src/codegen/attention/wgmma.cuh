@@ -2,6 +2,11 @@
 // and it runs in the background until they settle it. `mod.rs` writes `wgmma` for each width in use.
 
 constexpr u32 TEAM_ROWS = 64;
+static_assert(ROWS == TEAM_ROWS);
+
+// A block's own rows stay in shared memory. They cannot be held in registers, because ptxas 13.0 overwrites a left
+// operand that has to last from one round of a loop to the next.
+template <class Source> struct Own { Tile<Source, ROWS> tile; };
 
 // Keeps the compiler from moving work on these registers past the volatile instructions on either side.
 template <u32 N> INLINE void pin(Strip<N>& strip) { EACH(e, N / 2) asm volatile("" : "+f"(strip.at[e]) :: "memory"); }
@@ -14,19 +19,15 @@ INLINE void close_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::
 // address, the distance between panels and the distance between groups of 8 rows; its top bits name the swizzle.
 template <class Source, u32 HEIGHT> INLINE u64 describe(Tile<Source, HEIGHT> tile, u32 row, u32 column) {
   constexpr u32 PANEL = Tile<Source, HEIGHT>::PANEL, SWIZZLE = PANEL == 128 ? 1 : PANEL == 64 ? 2 : 3;
-  const u32 start = ((u32)__cvta_generic_to_shared(memory) + tile.start) / 16 % (1 << 14);
-  const u32 within = (row * PANEL + Tile<Source, HEIGHT>{0}.offset(0, column)) / 16;
+  const u32 start = (u32)__cvta_generic_to_shared(memory) / 16 % (1 << 14) + tile.start / 16;
+  const u32 within = Tile<Source, HEIGHT>{0}.offset(row, column) / 16;
   return (u64)(SWIZZLE << 30 | 8 * PANEL / 16) << 32 | (start + within + (HEIGHT * PANEL / 16 << 16));
 }
 
 template <class Left, class Right>
-INLINE void dots(Strip<STEP>& sums, const Own<Left>& own, u32 warp, Tile<Right, STEP> tile) {
+INLINE void dots(Strip<STEP>& sums, const Own<Left>& own, u32, Tile<Right, STEP> tile) {
   open_product();
-  EACH(k, Left::WIDTH / 16) {
-    const u64 right = describe(tile, 0, 16 * k);
-    if constexpr (HELD) wgmma<false>(sums, own.held[k], right, k > 0);
-    else wgmma<false>(sums, describe(own.tile, warp / 4 * 64, 16 * k), right, k > 0);
-  }
+  EACH(k, Left::WIDTH / 16) wgmma(sums, describe(own.tile, 0, 16 * k), describe(tile, 0, 16 * k), k > 0);
   close_product();
 }
 
@@ -35,7 +36,7 @@ template <class Right> INLINE void mix(Strip<Right::WIDTH>& sums, const Strip<ST
   EACH(k, STEP / 16) pin(left[k] = narrow_fragment(weights, k));
   pin(sums);
   open_product();
-  EACH(k, STEP / 16) wgmma<true>(sums, left[k], describe(tile, 16 * k, 0), true);
+  EACH(k, STEP / 16) wgmma(sums, left[k], describe(tile, 16 * k, 0), true);
   close_product();
 }
 
