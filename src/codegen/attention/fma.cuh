@@ -1,8 +1,5 @@
 // The tile products of `passes.cuh` in plain arithmetic. Tiles hold W.
 
-// A warp is the least that can leave out a product.
-constexpr u32 TEAM_ROWS = 16;
-
 template <class Source> struct Own { Tile<Source, ROWS> tile; };
 
 template <class Left, class Right>
@@ -11,10 +8,10 @@ INLINE void dots(Strip<STEP>& sums, const Own<Left>& own, u32 warp, Tile<Right, 
   const u32 row = warp * 16 + lane_row();
 #pragma unroll 2
   for (u32 column = 0; column < Left::SIZE; column += CHUNK) {
-    Vector<W, CHUNK> left[2];
+    Run<W, CHUNK> left[2];
     EACH(half, 2) left[half] = own.tile.template read<CHUNK>(row + 8 * half, column);
     EACH(n, STEP / 8) EACH(next, 2) {
-      const Vector<W, CHUNK> right = tile.template read<CHUNK>(8 * n + lane_column() + next, column);
+      const Run<W, CHUNK> right = tile.template read<CHUNK>(8 * n + lane_column() + next, column);
       EACH(half, 2) EACH(i, CHUNK) {
         W& sum = sums.at[4 * n + 2 * half + next];
         sum = fma(left[half].at[i], right.at[i], sum);
@@ -31,7 +28,7 @@ template <class Right> INLINE void mix(Strip<Right::WIDTH>& sums, const Strip<ST
       W weight[2];
       EACH(half, 2) weight[half] = __shfl_sync(~0u, weights.at[4 * n + 2 * half + next], turn, 4);
       EACH(m, Right::WIDTH / 8) {
-        const Vector<W, 2> right = tile.template read<2>(8 * n + 2 * turn + next, 8 * m + lane_column());
+        const Run<W, 2> right = tile.template read<2>(8 * n + 2 * turn + next, 8 * m + lane_column());
         EACH(e, 4) sums.at[4 * m + e] = fma(weight[half_of(e)], right.at[e % 2], sums.at[4 * m + e]);
       }
     }

@@ -1,7 +1,6 @@
 // The tile products of `passes.cuh` on the tensor cores of one warp, for bf16, f16 and tf32.
 
-// A warp is the least that can leave out a product.
-constexpr u32 TEAM_ROWS = 16;
+// The terms of a sum that one instruction takes.
 constexpr u32 DEPTH = 2 * CHUNK;
 
 // Adds the product of a fragment and 8 columns to four sums.

@@ -36,13 +36,12 @@ fn generate_tiled(attend: &Attend, tiling: &Tiling) -> Source {
     emit!(text, "}}  // namespace fused_attention");
 
     let [first, second] = attend.results.map(|result| result.is_some());
+    // Whether the sums of both of a key's gradients would overflow the registers.
+    let crowded = attend.dtype == DType::F64 && attend.key_size + attend.value_size > 128;
     let (name, calls) = match attend.pass {
         AttendPass::Forward => ("attention", vec![format!("forward<{first}, {}>", attend.statistics)]),
         AttendPass::Queries => ("attention_dq", vec![format!("queries<{first}>")]),
-        // The sums of both gradients would not fit in registers.
-        AttendPass::Keys
-            if first && second && attend.dtype == DType::F64 && attend.key_size + attend.value_size > 128 =>
-        {
+        AttendPass::Keys if first && second && crowded => {
             ("attention_dkv", vec!["keys<true, false>".to_owned(), "keys<false, true>".to_owned()])
         }
         AttendPass::Keys => ("attention_dkv", vec![format!("keys<{first}, {second}>")]),
@@ -83,13 +82,11 @@ fn describe_problem(text: &mut Text, attend: &Attend, engine: Engine) {
 }
 
 fn describe_tiling(text: &mut Text, attend: &Attend, tiling: &Tiling) {
-    let Tiling { engine, warps, step, stages, held, .. } = *tiling;
+    let Tiling { engine, warps, step, prefetch, held, .. } = *tiling;
     emit!(text, "typedef {} Stored;", type_name(tiling.stored(attend)));
-    emit!(text, "constexpr u32 WARPS = {warps}, STEP = {step}, STAGES = {stages};");
-    let (early, cohort) = tiling.early_cohorts(attend);
-    emit!(text, "constexpr u32 EARLY = {early}, COHORT = {cohort};");
+    emit!(text, "constexpr u32 WARPS = {warps}, STEP = {step}, TOGETHER = {};", tiling.heads_together(attend));
     emit!(text, "constexpr u32 GRAIN = {}, SHARED_BYTES = {};", tiling.grain(attend), tiling.shared_bytes(attend));
-    emit!(text, "constexpr bool HELD = {held}, SWIZZLED = {};", engine == Engine::Wgmma);
+    emit!(text, "constexpr bool PREFETCH = {prefetch}, HELD = {held}, WGMMA = {};", engine == Engine::Wgmma);
 }
 
 /// Names every tensor of every pass. One that this pass lacks is never touched.

@@ -3,21 +3,21 @@
 //
 // They are written in terms of two products, which may run in the background:
 // - `dots(sums, own, warp, tile)` sets `sums` to the dot products of the warp's own rows with the rows of the tile;
-// - `mix(sums, weights, tile)` adds to `sums` the rows of the tile, weighted;
-// - `settle<PENDING>(sums)` waits for all but the latest PENDING products, after which `sums` can be read.
+// - `mix(sums, weights, tile)` adds to `sums` the rows of the tile, weighted.
+// `settle<PENDING>(sums)` waits for all but the latest PENDING products, after which `sums` can be read.
 
-// The rows that a block owns. Heads go in cohorts, and within a cohort the blocks that a causal mask leaves the most
-// work come first. The EARLY cohorts have COHORT heads each, and the last has the rest.
+// The rows that a block owns. The blocks that a causal mask leaves the most work come first. Heads go one by one, so
+// that each stays in the L2 cache, but the last TOGETHER go side by side, so that no long block starts near the end.
 template <bool BY_KEY> struct Share {
   u32 batch, head;
   Index first;
 
   METHOD Share() {
     constexpr u32 TILES = ((BY_KEY ? KEYS : QUERIES) + ROWS - 1) / ROWS, OWNERS = BY_KEY ? KV_HEADS : HEADS;
-    constexpr u32 LAST = BATCH * OWNERS - EARLY * COHORT;
-    const u32 cohort = min(blockIdx.x / (COHORT * TILES), EARLY), place = blockIdx.x - cohort * (COHORT * TILES);
-    const u32 rank = cohort != EARLY ? place / COHORT : place / LAST;
-    const u32 owner = cohort * COHORT + (cohort != EARLY ? place % COHORT : place % LAST);
+    constexpr u32 EARLY = BATCH * OWNERS - TOGETHER;
+    const int late = blockIdx.x - EARLY * TILES;
+    const u32 owner = late < 0 ? blockIdx.x / TILES : EARLY + late % TOGETHER;
+    const u32 rank = late < 0 ? blockIdx.x % TILES : late / TOGETHER;
     batch = owner / OWNERS, head = owner % OWNERS, first = (Index)(BY_KEY ? rank : TILES - 1 - rank) * ROWS;
   }
 
@@ -33,10 +33,11 @@ template <bool BY_KEY> struct Share {
   }
 };
 
-// A ring of STAGES pairs of tiles from byte START on, which `fetch(step, first, second)` fills ahead of their use.
-template <class First, class Second, u32 START> struct Ring {
+// Room from byte START on for the two tiles of a step, which `fetch(step, first, second)` starts to fill. With
+// PREFETCH there is room for two steps, and each is fetched during the one before.
+template <class First, class Second, u32 START> struct Stream {
   static constexpr u32 SPLIT = Tile<First, STEP>::BYTES, STAGE = SPLIT + Tile<Second, STEP>::BYTES;
-  static constexpr u32 END = START + STAGES * STAGE, AHEAD = STAGES - 1;
+  static constexpr u32 STAGES = PREFETCH ? 2 : 1, END = START + STAGES * STAGE;
   static_assert(END <= SHARED_BYTES);
   Index steps;
 
@@ -45,26 +46,31 @@ template <class First, class Second, u32 START> struct Ring {
 
   template <class Fetch> METHOD void request(Index step, Fetch fetch) const {
     if (step < steps) fetch(step, first(step), second(step));
-    close_copy_group();
   }
 
-  // Requests the first tiles. The block's own rows, which it has begun to fetch, go to registers if they are held.
+  // The block's own rows, which it has begun to fetch, go to registers if they are held.
   template <class Fetch, class... Owns> METHOD void begin(Fetch fetch, u32 warp, Owns&... owns) const {
-    close_copy_group();
-#pragma unroll
-    for (int step = 0; step < (int)AHEAD; ++step) request(step, fetch);
+    if (PREFETCH) request(0, fetch);
     if constexpr (HELD) {
-      await_copies<AHEAD>();
+      await_copies();
       (owns.hold(warp), ...);
     }
   }
 
-  // Waits for the tiles of `step`, and reuses those of the step before.
-  template <class Fetch> METHOD void advance(Index step, Fetch fetch) const {
-    if constexpr (AHEAD == 0) __syncthreads();
-    else await_copies<AHEAD - 1>();
-    request(step + AHEAD, fetch);
-    if (AHEAD == 0) await_copies<0>();
+  // Waits for the tiles of `step`, and for whatever `land` adds to shared memory once they have been requested.
+  template <class Fetch, class Land> METHOD void advance(Index step, Fetch fetch, Land land) const {
+    if (!PREFETCH) {
+      __syncthreads();
+      request(step, fetch);
+    }
+    land();
+    await_copies();
+    if (PREFETCH && !WGMMA) request(step + 1, fetch);
+  }
+
+  // Follows the first products of a step. If they run in the background, a request made now costs no time.
+  template <class Fetch> METHOD void meanwhile(Index step, Fetch fetch) const {
+    if (PREFETCH && WGMMA) request(step + 1, fetch);
   }
 };
 
@@ -122,29 +128,30 @@ template <bool OUT, bool STATISTICS> INLINE void forward(const u64* at) {
   const u32 warp = warp_index();
   const Index first_row = share.first + warp * 16;
   Own<Q> q = {{0}};
-  const Ring<K, V, Tile<Q, ROWS>::BYTES> ring = {key_steps(share.first)};
+  const Stream<K, V, Tile<Q, ROWS>::BYTES> stream = {key_steps(share.first)};
   const auto fetch = [&](Index step, Tile<K, STEP> k, Tile<V, STEP> v) {
     k.fetch(at, share.batch, share.head / GROUP, step * STEP);
     v.fetch(at, share.batch, share.head / GROUP, step * STEP);
   };
   q.tile.fetch(at, share.batch, share.head, share.first);
-  ring.begin(fetch, warp, q);
+  stream.begin(fetch, warp, q);
   const Dropout dropout(at);
   Softmax softmax;
   Strip<V::WIDTH> out = {};
 #pragma unroll 1
-  for (Index step = 0; step < ring.steps; ++step) {
-    ring.advance(step, fetch);
+  for (Index step = 0; step < stream.steps; ++step) {
+    stream.advance(step, fetch, [] {});
     const Patch<false> patch = {share.batch, share.head, first_row, step * (Index)STEP};
     if (patch.is_idle()) continue;
     Strip<STEP> weights;
-    dots(weights, q, warp, ring.first(step));
+    dots(weights, q, warp, stream.first(step));
+    stream.meanwhile(step, fetch);
     const u64 kept = dropout.kept(patch);
     settle<0>(weights);
     patch.score(at, weights);
     softmax.weigh(weights, out);
     EACH(e, STEP / 2) if (!(kept >> e & 1)) weights.at[e] = 0;
-    mix(out, weights, ring.second(step));
+    mix(out, weights, stream.second(step));
     settle<0>(out);
   }
   W factors[2];
@@ -167,7 +174,7 @@ template <bool DQ> INLINE void queries(const u64* at) {
   const Index first_row = share.first + warp * 16;
   Own<Q> q = {{0}};
   Own<DOut> d_out = {{Tile<Q, ROWS>::BYTES}};
-  const Ring<K, V, Tile<Q, ROWS>::BYTES + Tile<DOut, ROWS>::BYTES> ring = {key_steps(share.first)};
+  const Stream<K, V, Tile<Q, ROWS>::BYTES + Tile<DOut, ROWS>::BYTES> stream = {key_steps(share.first)};
   const auto fetch = [&](Index step, Tile<K, STEP> k, Tile<V, STEP> v) {
     k.fetch(at, share.batch, share.head / GROUP, step * STEP);
     v.fetch(at, share.batch, share.head / GROUP, step * STEP);
@@ -176,25 +183,26 @@ template <bool DQ> INLINE void queries(const u64* at) {
   d_out.tile.fetch(at, share.batch, share.head, share.first);
   Query rows[2];
   EACH(half, 2) rows[half] = Query::load<true>(at, share.batch, share.head, first_row + lane_row() + 8 * half);
-  ring.begin(fetch, warp, q, d_out);
+  stream.begin(fetch, warp, q, d_out);
   EACH(half, 2) rows[half] = rows[half].prepared();
   const Dropout dropout(at);
   Strip<K::WIDTH> dq = {};
 #pragma unroll 1
-  for (Index step = 0; step < ring.steps; ++step) {
-    ring.advance(step, fetch);
+  for (Index step = 0; step < stream.steps; ++step) {
+    stream.advance(step, fetch, [] {});
     const Patch<false> patch = {share.batch, share.head, first_row, step * (Index)STEP};
     if (patch.is_idle()) continue;
     Strip<STEP> weights, slopes;
-    dots(weights, q, warp, ring.first(step));
-    dots(slopes, d_out, warp, ring.second(step));
+    dots(weights, q, warp, stream.first(step));
+    dots(slopes, d_out, warp, stream.second(step));
+    stream.meanwhile(step, fetch);
     const u64 kept = dropout.kept(patch);
     settle<1>(weights);
     patch.score(at, weights);
     EACH(e, STEP / 2) weights.at[e] = rows[half_of(e)].weight(weights.at[e]);
     settle<0>(slopes);
     EACH(e, STEP / 2) slopes.at[e] = rows[half_of(e)].slope(weights.at[e], slopes.at[e], kept >> e & 1, dropout.boost);
-    mix(dq, slopes, ring.first(step));
+    mix(dq, slopes, stream.first(step));
     settle<0>(dq);
   }
   __syncthreads();
@@ -203,7 +211,7 @@ template <bool DQ> INLINE void queries(const u64* at) {
 
 // The queries of one step, in shared memory.
 struct Queries {
-  Vector<W, 2> level[STEP / 2], inv[STEP / 2], delta[STEP / 2];
+  Run<W, 2> level[STEP / 2], inv[STEP / 2], delta[STEP / 2];
 
   METHOD void set(u32 column, Query query) {
     const u32 pair = column / 2, next = column % 2;
@@ -213,7 +221,7 @@ struct Queries {
 
   METHOD Query of(u32 e) const {
     const u32 pair = column_of(e) / 2 + lane_column() / 2;
-    const Vector<W, 2> levels = level[pair], invs = FOLDED ? Vector<W, 2>{} : inv[pair], deltas = delta[pair];
+    const Run<W, 2> levels = level[pair], invs = FOLDED ? Run<W, 2>{} : inv[pair], deltas = delta[pair];
     return {levels.at[e % 2], invs.at[e % 2], deltas.at[e % 2]};
   }
 };
@@ -229,36 +237,31 @@ template <bool DK, bool DV> INLINE void keys(const u64* at) {
   const Index tiles = (QUERIES + STEP - 1) / STEP, skipped = CAUSAL ? min(share.first / (Index)STEP, tiles) : 0;
   const auto head_of = [&](Index step) -> u32 { return share.head * GROUP + step % GROUP; };
   const auto query_of = [&](Index step) -> Index { return (tiles - 1 - step / (Index)GROUP) * (Index)STEP; };
-  const Ring<Q, DOut, Tile<K, ROWS>::BYTES + Tile<V, ROWS>::BYTES> ring = {(tiles - skipped) * (Index)GROUP};
+  const Stream<Q, DOut, Tile<K, ROWS>::BYTES + Tile<V, ROWS>::BYTES> stream = {(tiles - skipped) * (Index)GROUP};
+  // The first STEP threads each bring in one query, by way of `coming`.
+  static_assert(STEP <= THREADS && stream.END + 2 * sizeof(Queries) <= SHARED_BYTES);
+  Query coming = {};
   const auto fetch = [&](Index step, Tile<Q, STEP> q, Tile<DOut, STEP> d_out) {
     q.fetch(at, share.batch, head_of(step), query_of(step));
     d_out.fetch(at, share.batch, head_of(step), query_of(step));
-  };
-  // During each step, the first STEP threads bring in the queries of the next.
-  static_assert(STEP <= THREADS && ring.END + 2 * sizeof(Queries) <= SHARED_BYTES);
-  Queries* const columns = (Queries*)(memory + ring.END);
-  const auto load_query = [&](Index step) {
-    if (threadIdx.x >= STEP || step >= ring.steps) return Query{};
-    return Query::load<DK>(at, share.batch, head_of(step), query_of(step) + threadIdx.x);
+    if (threadIdx.x < STEP) coming = Query::load<DK>(at, share.batch, head_of(step), query_of(step) + threadIdx.x);
   };
   k.tile.fetch(at, share.batch, share.head, share.first);
   v.tile.fetch(at, share.batch, share.head, share.first);
-  Query coming = load_query(0);
-  ring.begin(fetch, warp, k, v);
+  stream.begin(fetch, warp, k, v);
   const Dropout dropout(at);
   Strip<K::WIDTH> dk = {};
   Strip<V::WIDTH> dv = {};
 #pragma unroll 1
-  for (Index step = 0; step < ring.steps; ++step) {
-    Queries& queries = columns[step & 1];
-    if (threadIdx.x < STEP) queries.set(threadIdx.x, coming.prepared());
-    ring.advance(step, fetch);
-    coming = load_query(step + 1);
+  for (Index step = 0; step < stream.steps; ++step) {
+    Queries& queries = ((Queries*)(memory + stream.END))[step & 1];
+    stream.advance(step, fetch, [&] { if (threadIdx.x < STEP) queries.set(threadIdx.x, coming.prepared()); });
     const Patch<true> patch = {share.batch, head_of(step), first_row, query_of(step)};
     if (patch.is_idle()) continue;
     Strip<STEP> weights, slopes;
-    dots(weights, k, warp, ring.first(step));
-    if constexpr (DK) dots(slopes, v, warp, ring.second(step));
+    dots(weights, k, warp, stream.first(step));
+    if constexpr (DK) dots(slopes, v, warp, stream.second(step));
+    stream.meanwhile(step, fetch);
     const u64 kept = dropout.kept(patch);
     settle<DK>(weights);
     patch.score(at, weights);
@@ -266,17 +269,17 @@ template <bool DK, bool DV> INLINE void keys(const u64* at) {
     if constexpr (DK) {
       settle<0>(slopes);
       EACH(e, STEP / 2) slopes.at[e] = queries.of(e).slope(weights.at[e], slopes.at[e], kept >> e & 1, dropout.boost);
-      mix(dk, slopes, ring.first(step));
+      mix(dk, slopes, stream.first(step));
     }
     if constexpr (DV) {
       EACH(e, STEP / 2) if (!(kept >> e & 1)) weights.at[e] = 0;
-      mix(dv, weights, ring.second(step));
+      mix(dv, weights, stream.second(step));
       settle<0>(dv);
     }
     if constexpr (DK) settle<0>(dk);
   }
   // Keys that no query sees take no step, so their own rows may still be on their way.
-  if (CAUSAL && KEYS > QUERIES) await_copies<0>();
+  if (CAUSAL && KEYS > QUERIES) await_copies();
   else __syncthreads();
   if constexpr (DK) share.write<DKey>(at, warp, dk, {SCALE, SCALE});
   if constexpr (DV) share.write<DValue, Tile<K, ROWS>::BYTES>(at, warp, dv, {dropout.boost, dropout.boost});

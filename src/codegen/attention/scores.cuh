@@ -23,12 +23,11 @@ template <bool BY_KEY> struct Patch {
   u32 batch, head;
   Index first_row, first_column;
 
-  // Whether the warps that multiply together have nothing to add here.
+  // Whether the warp has nothing to add here, and may leave it out. With WGMMA, all warps multiply together.
   METHOD bool is_idle() const {
-    const Index top = first_row & -(Index)TEAM_ROWS;
-    if (TEAM_ROWS == ROWS) return false;
-    if (HEIGHT % ROWS != 0 && top >= HEIGHT) return true;
-    return CAUSAL && (BY_KEY ? top >= first_column + (Index)STEP : first_column >= top + (Index)TEAM_ROWS);
+    if (WGMMA) return false;
+    if (HEIGHT % ROWS != 0 && first_row >= HEIGHT) return true;
+    return CAUSAL && (BY_KEY ? first_row >= first_column + (Index)STEP : first_column >= first_row + 16);
   }
 
   // Turns dot products into scores. Rows beyond the tensor are left with any value, since they are never stored.

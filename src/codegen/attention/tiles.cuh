@@ -10,8 +10,6 @@ constexpr bool WIDENED = sizeof(Stored) != sizeof(T);
 
 extern __shared__ __align__(1024) u8 memory[];
 
-template <class E, u32 N> struct alignas(N * sizeof(E)) Vector { E at[N]; };
-
 INLINE float widen(u16 x) { return BF16 ? from_bf16(x) : from_f16(x); }
 INLINE u16 narrow(float x) { return BF16 ? to_bf16(x) : to_f16(x); }
 INLINE u32 narrow_pair(float low, float high) {
@@ -52,44 +50,37 @@ INLINE void copy_chunk(u32 to, const void* from, bool inside) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"((u32)__cvta_generic_to_shared(memory) + to), "l"(from), "r"(inside ? 16 : 0) : "memory");
 #else
-  *(Vector<u32, 4>*)(memory + to) = inside ? *(const Vector<u32, 4>*)from : Vector<u32, 4>{};
+  *(Run<u32, 4>*)(memory + to) = inside ? *(const Run<u32, 4>*)from : Run<u32, 4>{};
 #endif
 }
 
-INLINE void close_copy_group() {
+// Waits for the block's copies, and makes them visible to its threads and its tensor cores.
+INLINE void await_copies() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
+  asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
-}
-
-// Makes all but the latest PENDING groups of copies visible to the block.
-template <u32 PENDING> INLINE void await_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
-#endif
-  if constexpr (SWIZZLED) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  if constexpr (WGMMA) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();
 }
 
 // HEIGHT rows of a tensor in shared memory, with zeros beyond its length and size. To spread a column over the banks,
-// either each row is padded by a chunk, or the tile is cut into panels of PANEL bytes a row, whose chunks are permuted
-// as `wgmma` expects.
+// each row is padded by a chunk. For WGMMA the tile is instead cut into panels of PITCH bytes a row, within which the
+// chunks are swizzled. Copies into several narrow panels are slow, so the last panel may be partly unused.
 template <class Source, u32 HEIGHT> struct Tile {
   static constexpr u32 WIDTH = Source::WIDTH, ROW_BYTES = WIDTH * sizeof(Stored);
-  static constexpr u32 PANEL = ROW_BYTES % 128 == 0 ? 128 : ROW_BYTES % 64 == 0 ? 64 : 32;
-  static constexpr u32 PITCH = SWIZZLED ? PANEL : ROW_BYTES + 16;
-  static constexpr u32 BYTES = HEIGHT * (SWIZZLED ? ROW_BYTES : PITCH);
+  static constexpr u32 PITCH = !WGMMA ? ROW_BYTES + 16 : ROW_BYTES > 64 ? 128 : ROW_BYTES;
+  static constexpr u32 BYTES = (ROW_BYTES + PITCH - 1) / PITCH * HEIGHT * PITCH;
   u32 start;
 
   METHOD u32 offset(u32 row, u32 column) const {
     const u32 byte = column * sizeof(Stored);
-    if (!SWIZZLED) return start + row * PITCH + byte;
-    const u32 twist = row * PANEL / 128 % (PANEL / 16) * 16;
-    return start + byte / PANEL * (HEIGHT * PANEL) + row * PANEL + (byte % PANEL ^ twist);
+    if (!WGMMA) return start + row * PITCH + byte;
+    const u32 twist = row * PITCH / 128 % (PITCH / 16) * 16;
+    return start + byte / PITCH * (HEIGHT * PITCH) + row * PITCH + (byte % PITCH ^ twist);
   }
 
-  template <u32 N> METHOD Vector<Stored, N> read(u32 row, u32 column) const {
-    return *(const Vector<Stored, N>*)(memory + offset(row, column));
+  template <u32 N> METHOD Run<Stored, N> read(u32 row, u32 column) const {
+    return *(const Run<Stored, N>*)(memory + offset(row, column));
   }
 
   // Shares out the places of the tile among the block, and calls `visit(offset, element, inside)` for each. A place is
@@ -103,12 +94,13 @@ template <class Source, u32 HEIGHT> struct Tile {
     if constexpr (Source::VECTORS) {
       // Neighbouring threads cover a row together, so that a warp touches few cache lines.
       constexpr u32 CHUNKS = WIDTH / CHUNK, ACROSS = CHUNKS > 8 ? 16 : CHUNKS > 4 ? 8 : CHUNKS, DOWN = THREADS / ACROSS;
-      static_assert(THREADS % ACROSS == 0 && (!SWIZZLED || DOWN % 8 == 0), "a swizzle repeats after 8 rows");
+      static_assert(THREADS % ACROSS == 0 && (!WGMMA || DOWN % 8 == 0), "a swizzle repeats after 8 rows");
       const u32 row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * CHUNK;
       T* corner = rows + (row * Source::STRIDE + column) + first * Source::STRIDE;
       EACH(across, (CHUNKS + ACROSS - 1) / ACROSS) EACH(down, (HEIGHT + DOWN - 1) / DOWN) {
         const u32 below = down * DOWN, right = across * ACROSS * CHUNK;
-        if ((HEIGHT % DOWN != 0 && row + below >= HEIGHT) || (CHUNKS % ACROSS != 0 && column + right >= WIDTH)) continue;
+        if (HEIGHT % DOWN != 0 && row + below >= HEIGHT) continue;
+        if (CHUNKS % ACROSS != 0 && column + right >= WIDTH) continue;
         const u32 place = offset(row, column) + Tile{0}.offset(below, right);
         visit(place, corner + below * Source::STRIDE + right, has(row + below, column + right));
       }
@@ -136,7 +128,7 @@ template <class Source, u32 HEIGHT> struct Tile {
       const W low = strip.at[e] * factors[half], high = strip.at[e + 1] * factors[half];
       u8* to = memory + offset(warp * 16 + lane_row() + 8 * half, lane_column() + column_of(e));
       if constexpr (sizeof(Stored) == 2) *(u32*)to = narrow_pair(low, high);
-      else *(Vector<W, 2>*)to = {low, high};
+      else *(Run<W, 2>*)to = {low, high};
     }
   }
 
@@ -144,7 +136,7 @@ template <class Source, u32 HEIGHT> struct Tile {
   METHOD void store(const u64* at, u32 batch, u32 head, Index first) const {
     walk(at, batch, head, first, [](u32 place, T* to, bool inside) {
       if (!inside) return;
-      if constexpr (Source::VECTORS) *(Vector<u32, 4>*)to = *(const Vector<u32, 4>*)(memory + place);
+      if constexpr (Source::VECTORS) *(Run<u32, 4>*)to = *(const Run<u32, 4>*)(memory + place);
       else *to = WIDENED ? narrow(*(const Stored*)(memory + place)) : (T)*(const Stored*)(memory + place);
     });
   }

@@ -23,8 +23,8 @@ pub(super) struct Tiling {
     pub warps: usize,
     /// The rows of the other side that a block takes at a time.
     pub step: usize,
-    /// The steps that shared memory has room for.
-    pub stages: usize,
+    /// Whether the next step's rows are fetched during this one, into room of their own.
+    pub prefetch: bool,
     /// Whether a warp keeps its own rows in registers.
     pub held: bool,
     /// The blocks that must fit on a multiprocessor, which limits their registers.
@@ -39,23 +39,23 @@ impl Tiling {
             DType::F32 if attend.tf32 && capability >= 80 => Engine::Mma,
             _ => Engine::Fma,
         };
-        let mut tiling = Self { engine, warps: 4, step: 32, stages: 2, held: false, resident: 1 };
+        let mut tiling = Self { engine, warps: 4, step: 32, prefetch: true, held: false, resident: 1 };
         let row_bytes = tiling.widths(attend).iter().sum::<usize>() * tiling.stored(attend).size();
         let wide = row_bytes > 512;
         let long = Side::streamed(attend).length > 32;
+        // Shared memory decides how many warps fit, so wide rows call for short steps, no prefetch or larger blocks.
         match engine {
             Engine::Wgmma => {
-                tiling.step = if long { 64 } else { 32 };
+                if long && (row_bytes <= 256 || attend.pass != AttendPass::Forward) {
+                    tiling.step = 64;
+                }
                 tiling.resident = tiling.resident_by_registers(attend);
             }
             Engine::Mma if long && row_bytes <= 128 => tiling.step = 64,
-            Engine::Mma => tiling.held = !wide,
+            Engine::Mma if wide => tiling.warps = 8,
+            Engine::Mma => tiling.held = true,
             Engine::Fma if attend.dtype == DType::F64 => tiling.step = 16,
-            Engine::Fma => {}
-        }
-        // With wide rows, room for another block hides more latency than a second stage does.
-        if wide {
-            tiling.stages = 1;
+            Engine::Fma => tiling.prefetch = !wide,
         }
         if engine != Engine::Wgmma && tiling.blocks(attend) < FEW_BLOCKS {
             tiling.warps = 2;
@@ -75,14 +75,16 @@ impl Tiling {
             AttendPass::Queries => key + 2 * self.step,
             AttendPass::Keys => key + value + 2 * self.step,
         };
-        let spare = if attend.mask.is_some() || attend.dropout { 80 } else { 32 };
+        let spare = 32 * (1 + usize::from(attend.mask.is_some()) + usize::from(attend.dropout));
         (REGISTERS / (32 * self.warps * (columns / 2 + spare))).clamp(1, 5)
     }
 
     /// Gives up some shared memory, where that costs the least.
     fn shrink(&mut self) {
-        if self.stages > 1 {
-            self.stages -= 1;
+        if self.warps > 4 {
+            self.warps = 4;
+        } else if self.prefetch {
+            self.prefetch = false;
         } else if self.step > 16 {
             self.step /= 2;
         } else if self.warps > 1 {
@@ -116,23 +118,24 @@ impl Tiling {
         Side::owned(attend).length.div_ceil(16 * self.warps)
     }
 
-    /// How many cohorts come before the last, and the heads in each. They are small, so that their rows stay in the L2
-    /// cache. The last is larger, so that its short blocks fill the device while its long ones finish.
-    pub fn early_cohorts(&self, attend: &Attend) -> (usize, usize) {
-        let last = if attend.causal { (2048 / self.blocks_per_head(attend)).clamp(1, 64) } else { 1 };
-        let cohort = last.min(8);
-        (Side::owned(attend).heads.saturating_sub(last) / cohort, cohort)
+    /// How many of the last heads go side by side: enough for their short blocks to fill the device while the long
+    /// ones finish, and few enough for the L2 cache.
+    pub fn heads_together(&self, attend: &Attend) -> usize {
+        let wanted = if attend.causal { (2048 / self.blocks_per_head(attend)).clamp(1, 48) } else { 1 };
+        wanted.min(Side::owned(attend).heads)
     }
 
-    /// Matches `Tile`, `Ring` and `Queries`; the kernel asserts that it is enough.
+    /// Matches `Tile`, `Stream` and `Queries`; the kernel asserts that it is enough.
     pub fn shared_bytes(&self, attend: &Attend) -> usize {
-        let padding = if self.engine == Engine::Wgmma { 0 } else { 16 };
-        let [key, value] = self.widths(attend).map(|width| width * self.stored(attend).size() + padding);
-        let (rows, ring) = (16 * self.warps, self.stages * self.step * (key + value));
+        let [key, value] = self.widths(attend).map(|width| {
+            let bytes = width * self.stored(attend).size();
+            if self.engine == Engine::Wgmma { bytes.next_power_of_two() } else { bytes + 16 }
+        });
+        let (rows, stream) = (16 * self.warps, (1 + usize::from(self.prefetch)) * self.step * (key + value));
         match attend.pass {
-            AttendPass::Forward => (rows * key + ring).max(rows * value),
-            AttendPass::Queries => rows * (key + value) + ring,
-            AttendPass::Keys => rows * (key + value) + ring + 2 * 3 * self.step * attend.dtype.wide().size(),
+            AttendPass::Forward => (rows * key + stream).max(rows * value),
+            AttendPass::Queries => rows * (key + value) + stream,
+            AttendPass::Keys => rows * (key + value) + stream + 2 * 3 * self.step * attend.dtype.wide().size(),
         }
     }
 }

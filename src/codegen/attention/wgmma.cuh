@@ -1,8 +1,7 @@
 // The tile products of `passes.cuh` on the tensor cores of sm_90, for bf16 and f16. Four warps issue each together,
 // and it runs in the background until they settle it. `mod.rs` writes `wgmma` for each width in use.
 
-constexpr u32 TEAM_ROWS = 64;
-static_assert(ROWS == TEAM_ROWS);
+static_assert(WARPS == 4 && PREFETCH && !HELD);
 
 // A block's own rows stay in shared memory. They cannot be held in registers, because ptxas 13.0 overwrites a left
 // operand that has to last from one round of a loop to the next.
@@ -18,10 +17,10 @@ INLINE void close_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::
 // The matrix descriptor of a tile from `row`, a multiple of 8, and `column` on. In units of 16 bytes it holds the
 // address, the distance between panels and the distance between groups of 8 rows; its top bits name the swizzle.
 template <class Source, u32 HEIGHT> INLINE u64 describe(Tile<Source, HEIGHT> tile, u32 row, u32 column) {
-  constexpr u32 PANEL = Tile<Source, HEIGHT>::PANEL, SWIZZLE = PANEL == 128 ? 1 : PANEL == 64 ? 2 : 3;
+  constexpr u32 PITCH = Tile<Source, HEIGHT>::PITCH, SWIZZLE = PITCH == 128 ? 1 : PITCH == 64 ? 2 : 3;
   const u32 start = (u32)__cvta_generic_to_shared(memory) / 16 % (1 << 14) + tile.start / 16;
   const u32 within = Tile<Source, HEIGHT>{0}.offset(row, column) / 16;
-  return (u64)(SWIZZLE << 30 | 8 * PANEL / 16) << 32 | (start + within + (HEIGHT * PANEL / 16 << 16));
+  return (u64)(SWIZZLE << 30 | 8 * PITCH / 16) << 32 | (start + within + (HEIGHT * PITCH / 16 << 16));
 }
 
 template <class Left, class Right>
