@@ -5,6 +5,7 @@
 //! cargo bench --bench scale
 //! ```
 
+#[allow(dead_code, reason = "it uses some of the models")]
 #[path = "../examples/models/mod.rs"]
 mod models;
 

@@ -1,12 +1,13 @@
 //! Times whole training steps, and prints one JSON line a workload.
 //!
 //! ```text
-//! cargo bench --bench steps -- [WORKLOAD]..
+//! cargo bench --bench steps -- [--profile] [WORKLOAD]..
 //! ```
 //!
 //! The keys and the method are those of `peers/compare.py`: every timed step feeds a new batch from
 //! pinned memory and a new learning rate. `first_step_s` includes compiling whatever the kernel cache
-//! lacks, and is comparable only when a single workload is asked for.
+//! lacks, and is comparable only when a single workload is asked for. `--profile` prints the time of each
+//! launch instead.
 
 #[path = "../examples/models/mod.rs"]
 mod models;
@@ -16,6 +17,7 @@ use std::f64::consts::TAU;
 use std::process::ExitCode;
 use std::time::Instant;
 
+use refrain::inspect::{Feeds, Format, Profiler};
 use refrain::{DType, Device, Element, Engine, Pinned, Result, Target};
 use serde_json::json;
 
@@ -76,22 +78,31 @@ fn measure<T: Element>(workload: &Workload, draw: impl FnMut() -> T) -> Result<s
     Ok(row)
 }
 
+fn profile(workload: &Workload) -> Result<String> {
+    let (graph, profiler, device) = (workload.record(), Profiler::new().title(workload.name), Device::best()?);
+    let mut feeds = Feeds::new(&graph)?;
+    feeds.make_up()?;
+    profiler.prepare(&device)?;
+    Ok(profiler.run(&Engine::new(device)?, &graph, &feeds)?.render(Format::Text))
+}
+
 fn main() -> ExitCode {
     let all = workloads::all();
     let known = all.each_ref().map(|workload| workload.name);
     // Cargo passes `--bench`.
-    let asked: Vec<_> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
+    let (flags, asked): (Vec<_>, Vec<_>) =
+        std::env::args().skip(1).partition(|arg| ["--bench", "--profile"].contains(&&**arg));
     if let Some(unknown) = asked.iter().find(|name| !known.contains(&name.as_str())) {
         eprintln!("error: there is no workload {unknown:?}; there are {known:?}");
         return ExitCode::from(2);
     }
     for workload in all.iter().filter(|workload| asked.is_empty() || asked.iter().any(|name| name == workload.name)) {
         fastrand::seed(0);
+        let normal = || ((-2.0 * (1.0 - fastrand::f64()).ln()).sqrt() * (TAU * fastrand::f64()).cos()) as f32;
         let row = match workload.input.0 {
-            DType::F32 => measure(workload, || {
-                ((-2.0 * (1.0 - fastrand::f64()).ln()).sqrt() * (TAU * fastrand::f64()).cos()) as f32
-            }),
-            _ => measure(workload, || fastrand::i64(0..workload.classes as i64)),
+            _ if flags.iter().any(|flag| flag == "--profile") => profile(workload),
+            DType::F32 => measure(workload, normal).map(|row| row.to_string()),
+            _ => measure(workload, || fastrand::i64(0..workload.classes as i64)).map(|row| row.to_string()),
         };
         match row {
             Ok(row) => println!("{row}"),

@@ -1,38 +1,50 @@
-//! The benchmarks' training steps, with the sizes of `peers/workloads.py`.
+//! The benchmarks' training steps, with the sizes and precisions of `peers/workloads.py`.
 
 use refrain::nn::Layer;
 use refrain::optim::{AdamW, Optimizer};
-use refrain::{DType, Graph, Precision};
+use refrain::{DType, Graph, Mode, Precision};
 
 use crate::models::gpt::{Gpt, Sizes};
-use crate::models::{mlp::Mlp, rnn::Rnn};
+use crate::models::{cnn::Cnn, mlp::Mlp, rnn::Rnn};
 
 pub struct Workload {
     pub name: &'static str,
     model: Box<dyn Layer>,
+    precision: Precision,
     /// Features are `f32`, and tokens `i64`.
-    pub input: (DType, [usize; 2]),
+    pub input: (DType, Vec<usize>),
     pub labels: Vec<usize>,
     pub classes: usize,
 }
 
-pub fn all() -> [Workload; 3] {
-    let text = |name, model, shape: [usize; 2]| Workload {
+pub fn all() -> [Workload; 6] {
+    let classifier = |name, model, shape: &[usize]| Workload {
         name,
         model,
-        input: (DType::I64, shape),
-        labels: shape.to_vec(),
-        classes: 256,
+        precision: Precision::Tf32,
+        input: (DType::F32, shape.to_vec()),
+        labels: vec![shape[0]],
+        classes: 10,
     };
-    let mlp = Box::new(Mlp::new(&[784, 256, 256, 10], DType::F32));
+    let text = |name, model, precision, shape: [usize; 2], classes| Workload {
+        name,
+        model,
+        precision,
+        input: (DType::I64, shape.to_vec()),
+        labels: shape.to_vec(),
+        classes,
+    };
+    let gpt = |name, [vocab, width, layers, heads, context, batch]: [usize; 6]| {
+        let model = Box::new(Gpt::new(Sizes { vocab, width, layers, heads, context }, DType::F32));
+        text(name, model as Box<dyn Layer>, Precision::Bf16, [batch, context], vocab)
+    };
     [
-        Workload { name: "mlp", model: mlp, input: (DType::F32, [128, 784]), labels: vec![128], classes: 10 },
-        text("rnn", Box::new(Rnn::new(256, 256, DType::F32)), [64, 32]),
-        text(
-            "gpt-tiny",
-            Box::new(Gpt::new(Sizes { vocab: 256, width: 128, layers: 4, heads: 4, context: 64 }, DType::F32)),
-            [16, 64],
-        ),
+        classifier("mlp", Box::new(Mlp::new(&[784, 256, 256, 10], DType::F32)), &[128, 784]),
+        text("rnn", Box::new(Rnn::new(256, 256, DType::F32)), Precision::Tf32, [64, 32], 256),
+        classifier("cnn", Box::new(Cnn::new(&[1, 32, 64], 28, 10, DType::F32)), &[128, 1, 28, 28]),
+        gpt("gpt-tiny", [256, 128, 4, 4, 64, 16]),
+        gpt("gpt-small", [256, 384, 6, 6, 256, 64]),
+        gpt("gpt2", [50304, 768, 12, 12, 1024, 8]),
     ]
 }
 
@@ -40,8 +52,9 @@ impl Workload {
     /// Forward, backward and AdamW, with inputs `x` and `y`, the scalar `lr` and the output `loss`.
     pub fn record(&self) -> Graph {
         let g = Graph::new();
-        let (x, y) = (g.input("x", self.input.0, self.input.1), g.input("y", DType::I64, &self.labels));
-        let loss = g.with_precision(Precision::Tf32, || self.model.forward(x)).cross_entropy(y);
+        let (x, y) = (g.input("x", self.input.0, &self.input.1), g.input("y", DType::I64, &self.labels));
+        let logits = g.with_mode(Mode::Train, || g.with_precision(self.precision, || self.model.forward(x)));
+        let loss = logits.cross_entropy(y);
         AdamW::new(g.scalar("lr", DType::F32)).betas(0.9, 0.95).eps(1e-8).weight_decay(0.01).minimize(loss);
         g.output("loss", loss);
         g

@@ -5,9 +5,11 @@
 //!
 //! ```text
 //! apt install dataset-fashion-mnist
-//! cargo run --release --example classify -- [DIRECTORY] [--checkpoint FILE]
+//! cargo run --release --example classify -- [DIRECTORY] [--cnn] [--checkpoint FILE]
 //! ```
 
+#[path = "models/cnn.rs"]
+mod cnn;
 #[path = "support/idx.rs"]
 mod idx;
 
@@ -24,6 +26,7 @@ use refrain::optim::{Accumulate, AdamW, Average, ModelAverage, Optimizer, Schedu
 use refrain::{DType, Device, Engine, Graph, Init, Mode, StepCache, Tensor};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use self::cnn::Cnn;
 use self::idx::Images;
 
 const CLASSES: usize = 10;
@@ -36,6 +39,9 @@ pub struct Options {
     /// The folder of the four IDX files, plain or gzipped
     #[arg(default_value = "/usr/share/datasets/fashion-mnist")]
     directory: PathBuf,
+    /// Train a convolutional net, in place of a multilayer perceptron
+    #[arg(long)]
+    cnn: bool,
     /// Saved after each epoch and on Ctrl-C, and resumed from if it exists
     #[arg(long, default_value = "classify.safetensors")]
     checkpoint: PathBuf,
@@ -55,27 +61,44 @@ pub struct Options {
 
 pub struct Model {
     pixels: usize,
-    layers: [Linear; 3],
+    net: Net,
+}
+
+enum Net {
+    Dense(Box<[Linear; 3]>),
+    /// With the side of an image.
+    Convolutional(Box<Cnn>, usize),
 }
 
 impl Model {
     pub fn new(pixels: usize) -> Self {
+        let sizes = [("first", pixels, 512), ("second", 512, 256), ("head", 256, CLASSES)];
         Self {
             pixels,
-            layers: [
-                Linear::new("first", pixels, 512),
-                Linear::new("second", 512, 256),
-                Linear::new("head", 256, CLASSES),
-            ],
+            net: Net::Dense(Box::new(sizes.map(|(name, inputs, outputs)| Linear::new(name, inputs, outputs)))),
+        }
+    }
+
+    fn convolutional(pixels: usize) -> Result<Self, String> {
+        match pixels.isqrt() {
+            side @ 4.. if side * side == pixels => Ok(Self {
+                pixels,
+                net: Net::Convolutional(Box::new(Cnn::new(&[1, 32, 64], side, CLASSES, DType::F32)), side),
+            }),
+            _ => Err(format!("--cnn needs square images of at least 4 x 4, and these have {pixels} pixels")),
         }
     }
 
     /// The logits and the labels of a batch.
     fn record<'g>(&self, g: &'g Graph, rows: usize, mode: Mode) -> (Tensor<'g>, Tensor<'g>) {
         let images = g.input("images", DType::U8, [rows, self.pixels]) / 127.5 - 1.0;
-        let hidden =
-            g.with_mode(mode, || self.layers[..2].iter().fold(images, |x, layer| layer.forward(x).relu().dropout(0.1)));
-        (self.layers[2].forward(hidden), g.input("labels", DType::U8, [rows]))
+        let logits = g.with_mode(mode, || match &self.net {
+            Net::Dense(layers) => {
+                layers[2].forward(layers[..2].iter().fold(images, |x, layer| layer.forward(x).relu().dropout(0.1)))
+            }
+            Net::Convolutional(net, side) => net.forward(images.reshape([rows, 1, *side, *side])),
+        });
+        (logits, g.input("labels", DType::U8, [rows]))
     }
 }
 
@@ -125,7 +148,8 @@ fn run(options: &Options) -> Result<ExitCode, Box<dyn Error>> {
         );
     }
 
-    let (engine, model) = (Engine::new(Device::best()?)?, Model::new(training.pixels_each()));
+    let (engine, pixels) = (Engine::new(Device::best()?)?, training.pixels_each());
+    let model = if options.cnn { Model::convolutional(pixels)? } else { Model::new(pixels) };
     engine.seed(options.seed.into())?;
     let settings = [options.epochs, options.batch, options.accumulate, options.seed].map(i64::from);
     let g = Graph::new();

@@ -16,7 +16,7 @@ use std::sync::Arc;
 pub(crate) use memory::{Bindings, Memory, Meter, Span};
 pub(crate) use timing::{Timer, Times};
 
-use crate::base::Result;
+use crate::base::{DType, Result};
 use crate::compile::{Plan, Target};
 
 /// Where memory lives.
@@ -62,6 +62,12 @@ pub(crate) trait Backend: Send + Sync {
 pub(crate) trait Program: Send + Sync {
     /// Ties the code to memory. With an `order`, the launches run one by one in it.
     fn bind(self: Arc<Self>, bindings: Bindings, order: Option<&[usize]>) -> Result<Box<dyn Executable>>;
+
+    /// Queues the rounding of a parameter into one of the plan's copies, whatever the latch holds.
+    ///
+    /// # Safety
+    /// As for [`Executable::launch`]. A launch of this program has to follow, and stands for both.
+    unsafe fn recast(&self, from: &Span, to: &Span, dtype: DType) -> Result<()>;
 }
 
 /// A plan that is tied to the memory of one frame. Dropping it waits for its last launch.

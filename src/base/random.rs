@@ -32,6 +32,20 @@ pub(crate) fn bits(seed: u64, draw: u64, place: u64) -> u64 {
     u64::from(words[0]) << 32 | u64::from(words[1])
 }
 
+/// Dropout in attention compares whole numbers below this, so its probability is a multiple of `1 / DIGITS`.
+pub(crate) const DIGITS: i64 = 1 << 13;
+
+/// The random digit of the score of `query` and `key` in the `head`-th matrix of `[queries, keys]`.
+///
+/// Four scores that are 8 apart share one call of the generator: on tensor cores one thread holds them, whether
+/// or not the matrix is transposed. `bits` gives the bits at a place of the op's stream.
+#[inline(always)]
+pub(crate) fn score_digit(bits: impl Fn(u64) -> u64, head: usize, sizes: [usize; 2], [query, key]: [usize; 2]) -> i64 {
+    let ([down, across], halved) = (sizes.map(|size| size.div_ceil(16) * 8), |at: usize| at / 16 * 8 + at % 8);
+    let digit = query / 8 % 2 * 2 + key / 8 % 2;
+    (bits(((head * down + halved(query)) * across + halved(key)) as u64) >> (51 - 13 * digit)) as i64 % DIGITS
+}
+
 /// 64 bits that stand for a name. First values and checkpoints depend on them, so they never change.
 pub(crate) fn name_bits(name: &str) -> u64 {
     Sha256::digest(name).iter().take(8).fold(0, |word, &byte| word << 8 | u64::from(byte))

@@ -2,15 +2,22 @@
 //!
 //! Every kernel takes one argument: the latch's address, followed by the launch's own arguments.
 
+mod attention;
+mod conv;
 mod fused;
+mod helper;
+mod loops;
 mod scalar;
 mod text;
+mod tiling;
 mod whole;
 
 use std::collections::HashSet;
 
+pub(crate) use self::conv::direct_conv;
+pub(crate) use self::helper::Helper;
 use self::text::{Text, emit};
-use crate::compile::{Plan, Work};
+use crate::compile::{Plan, Target, Work};
 
 /// What every kernel starts with.
 pub(crate) const PRELUDE: &str = include_str!("prelude.cuh");
@@ -24,6 +31,10 @@ pub(crate) struct Source {
     pub code: String,
     pub blocks: usize,
     pub threads: usize,
+    /// The bytes of dynamic shared memory.
+    pub shared: usize,
+    /// Whether it uses instructions that only this very architecture has, as `sm_90a` does.
+    pub specific: bool,
 }
 
 impl Source {
@@ -33,35 +44,46 @@ impl Source {
     }
 }
 
-/// Each distinct kernel of a plan and of `more` work, in order of first use.
-pub(crate) fn generate_all<'a>(plan: &'a Plan, more: &'a [Work]) -> Vec<(&'a Work, Source)> {
-    let mut seen = HashSet::new();
-    let distinct = plan.launches.iter().map(|launch| &launch.work).chain(more).filter(|&work| seen.insert(work));
-    distinct.filter_map(|work| Some((work, generate(work)?))).collect()
+/// Each distinct kernel of a plan, in order of first use. A plan for the CPU has none.
+pub(crate) fn generate_all(plan: &Plan) -> Vec<(&Work, Source)> {
+    let (Target::Sm(capability), mut seen) = (plan.target, HashSet::new()) else { return Vec::new() };
+    let distinct = plan.launches.iter().map(|launch| &launch.work).filter(|&work| seen.insert(work));
+    distinct.filter_map(|work| Some((work, generate(work, capability)?))).collect()
 }
 
 /// The kernel for `work`, unless a copy node or a library does it.
-fn generate(work: &Work) -> Option<Source> {
+fn generate(work: &Work, capability: u32) -> Option<Source> {
     Some(match work {
-        Work::Upload | Work::Matmul(_) => return None,
+        Work::Conv(conv) if !work.is_library_call() => direct_conv(conv),
+        Work::Upload | Work::Matmul(_) | Work::Conv(_) => return None,
         Work::Kernels { members, commits } => fused::generate(members, *commits),
+        Work::Attention(attend) => attention::generate(attend, capability),
+        Work::SumParts { dtype, parts, count } => conv::sum_parts(*dtype, *parts, *count),
         Work::Cumsum { dtype, lanes } => whole::cumsum(*dtype, *lanes),
         Work::Sort(pass) => whole::sort(*pass),
         Work::ScatterAdd(scatter) => whole::scatter_add(scatter),
+        Work::ScatterChunks(scatter) => whole::scatter_chunks(scatter),
         Work::Report => whole::report(),
-        Work::Decide { conditions } => whole::decide(*conditions),
     })
 }
 
 /// Adds the entry point, around `body`, to what `text` holds.
-fn finish(
+fn finish(text: Text, name: String, args: usize, grid: [usize; 2], body: impl FnOnce(&mut Text)) -> Source {
+    finish_with(text, name, args, grid, 0, body)
+}
+
+/// [`finish`] for a kernel whose registers have to leave room for `resident` blocks on a multiprocessor, unless
+/// that is 0.
+fn finish_with(
     mut text: Text,
     name: String,
     args: usize,
     [blocks, threads]: [usize; 2],
+    resident: usize,
     body: impl FnOnce(&mut Text),
 ) -> Source {
-    emit!(text, "extern \"C\" __global__ void __launch_bounds__({threads})");
+    let resident = if resident > 0 { format!(", {resident}") } else { String::new() };
+    emit!(text, "extern \"C\" __global__ void __launch_bounds__({threads}{resident})");
     text.block(format_args!("{name}(const __grid_constant__ Args<{args}> args)"), body);
-    Source { name, code: text.into_string(), blocks, threads }
+    Source { name, code: text.into_string(), blocks, threads, shared: 0, specific: false }
 }

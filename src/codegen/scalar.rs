@@ -29,19 +29,24 @@ pub(super) fn literal(value: Value, dtype: DType) -> String {
     }
 }
 
-fn widen(dtype: DType, stored: &str) -> String {
+pub(super) fn widen(dtype: DType, stored: &str) -> String {
     match dtype {
         DType::BF16 | DType::F16 => format!("from_{dtype}({stored})"),
         _ => stored.to_owned(),
     }
 }
 
-fn narrow(dtype: DType, wide: &str) -> String {
+pub(super) fn narrow(dtype: DType, wide: &str) -> String {
     match dtype {
         DType::BF16 | DType::F16 => format!("to_{dtype}({wide})"),
         DType::I32 | DType::U8 => format!("({}){wide}", type_name(dtype)),
         _ => wide.to_owned(),
     }
+}
+
+/// Like [`narrow`], for a value that has been rounded already.
+pub(super) fn stored(dtype: DType, wide: &str) -> String {
+    if dtype == DType::BF16 { format!("(u16)(__float_as_uint({wide}) >> 16)") } else { narrow(dtype, wide) }
 }
 
 /// Writes the expressions of one kernel, given the C++ name of each value.
@@ -52,7 +57,7 @@ pub(super) struct Printer<'a> {
 
 impl Printer<'_> {
     /// Arithmetic is unsigned: a negative term wraps, and the sum comes out right.
-    fn index(&self, index: &Index) -> String {
+    pub fn index(&self, index: &Index) -> String {
         let mut text = if index.offset() != 0 || index.terms().is_empty() {
             format!("idx({})", index.offset())
         } else {
@@ -83,7 +88,7 @@ impl Printer<'_> {
         text
     }
 
-    fn stored_type(&self, param: usize) -> DType {
+    pub fn stored_type(&self, param: usize) -> DType {
         match self.kernel.params[param] {
             Param::Buffer { dtype, .. } => dtype,
             Param::Number => DType::I64,
@@ -100,6 +105,7 @@ impl Printer<'_> {
             Expr::Position(index) => self.index(index),
             Expr::Convert(x) if dtype == DType::I64 => format!("to_i64({})", name(x)),
             Expr::Convert(x) => format!("({}){}", type_name(dtype), name(x)),
+            Expr::Narrow(DType::BF16, x) => format!("round_bf16({})", name(x)),
             Expr::Narrow(to, x) => widen(*to, &narrow(*to, name(x))),
             Expr::Unary(op, x) => unary(*op, dtype, name(x)),
             Expr::Binary(op, a, b) => binary(*op, dtype, name(a), name(b)),
@@ -124,7 +130,7 @@ impl Printer<'_> {
         let names = &self.names;
         match effect {
             Effect::Store { param, index, value, .. } => {
-                format!("a{param}[{}] = {};", self.index(index), narrow(self.stored_type(*param), &names[*value]))
+                format!("a{param}[{}] = {};", self.index(index), stored(self.stored_type(*param), &names[*value]))
             }
             Effect::Check { failed, key, witness, .. } => {
                 format!("if ({}) fail(latch, {}, {});", names[*failed], names[*key], names[*witness])

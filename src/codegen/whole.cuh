@@ -114,4 +114,55 @@ template <class T, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE> INLINE void scatter_
   for (u32 each = 0; each < WARPS; ++each) total = add(total, shares[each][threadIdx.x]);
   ((T*)at[2])[(outer * SIZE + row) * INNER + first + threadIdx.x] = total;
 }
+
+// Adds the rows `at(first)` to `at(end - 1)` of a column of runs, WIDTH apart, in order.
+template <u64 WIDTH, class T, int RUN, class At>
+INLINE void add_rows(Run<T, RUN>& sum, const Run<T, RUN>* __restrict__ column, u64 first, u64 end, At at) {
+#pragma unroll 8
+  for (u64 step = first; step < end; ++step) {
+    const Run<T, RUN> term = column[at(step) * WIDTH];
+#pragma unroll
+    for (u32 j = 0; j < RUN; ++j) sum.at[j] = add(sum.at[j], term.at[j]);
+  }
+}
+
+// The first step of a scatter whose indices have been put in `order`. A row has WIDTH runs of RUN values. It
+// finds where each row starts in that order, and adds up each CHUNK of the order that belongs to a single row.
+template <class T, u64 OUTER, u64 LEN, u64 WIDTH, u64 SIZE, u64 CHUNK, int RUN> INLINE void scatter_chunks(const u64* at) {
+  const u64 id = (u64)blockIdx.x * THREADS + threadIdx.x;
+  const i64* __restrict__ indices = (const i64*)at[1];
+  const u64* __restrict__ order = (const u64*)at[2];
+  if (id <= SIZE) {
+    u64 low = 0, high = LEN;
+    while (low < high) {
+      const u64 middle = (low + high) / 2;
+      if (indices[order[middle]] < (i64)id) low = middle + 1; else high = middle;
+    }
+    ((u64*)at[3])[id] = low;
+  }
+  if constexpr (LEN >= CHUNK) {
+    const u64 first = id / WIDTH % (LEN / CHUNK) * CHUNK, outer = id / WIDTH / (LEN / CHUNK);
+    if (outer >= OUTER || indices[order[first]] != indices[order[first + CHUNK - 1]]) return;
+    Run<T, RUN> sum = {};
+    const auto* column = (const Run<T, RUN>*)at[0] + outer * LEN * WIDTH + id % WIDTH;
+    add_rows<WIDTH>(sum, column, first, first + CHUNK, [&](u64 step) { return order[step]; });
+    ((Run<T, RUN>*)at[4])[id] = sum;
+  }
+}
+
+// A thread owns a run of the result. It adds the sums of its row's whole chunks, and the values before and after them.
+template <class T, u64 OUTER, u64 LEN, u64 WIDTH, u64 SIZE, u64 CHUNK, int RUN> INLINE void scatter_add_sorted(const u64* at) {
+  const u64 id = (u64)blockIdx.x * THREADS + threadIdx.x, row = id / WIDTH % SIZE, outer = id / WIDTH / SIZE;
+  if (outer >= OUTER) return;
+  const u64 first = ((const u64*)at[4])[row], end = ((const u64*)at[4])[row + 1];
+  const u64 head = least((first + CHUNK - 1) / CHUNK * CHUNK, end), tail = head + (end - head) / CHUNK * CHUNK;
+  const auto* values = (const Run<T, RUN>*)at[0] + outer * LEN * WIDTH + id % WIDTH;
+  const auto* chunks = (const Run<T, RUN>*)at[5] + outer * (LEN / CHUNK) * WIDTH + id % WIDTH;
+  const auto ordered = [&](u64 step) { return ((const u64*)at[3])[step]; };
+  Run<T, RUN> sum = {};
+  add_rows<WIDTH>(sum, values, first, head, ordered);
+  add_rows<WIDTH>(sum, chunks, head / CHUNK, tail / CHUNK, [](u64 chunk) { return chunk; });
+  add_rows<WIDTH>(sum, values, tail, end, ordered);
+  ((Run<T, RUN>*)at[2])[id] = sum;
+}
 }  // namespace whole

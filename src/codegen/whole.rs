@@ -5,7 +5,7 @@ use super::text::{Text, emit};
 use super::{Source, finish};
 use crate::base::DType;
 use crate::base::shape::Lanes;
-use crate::compile::{Scatter, SortPass};
+use crate::compile::{Scatter, SortPass, VECTOR_BYTES, gcd};
 
 const TEMPLATES: &str = include_str!("whole.cuh");
 /// These two match `whole.cuh`.
@@ -43,13 +43,38 @@ pub(super) fn sort(pass: SortPass) -> Source {
     )
 }
 
-pub(super) fn scatter_add(&Scatter { dtype, lanes, size, shared }: &Scatter) -> Source {
+pub(super) fn scatter_add(scatter: &Scatter) -> Source {
+    let Scatter { dtype, lanes, size, shared, chunk } = *scatter;
     let sizes = [lanes.outer, lanes.len, lanes.inner, size];
-    if shared {
-        instantiate("scatter_add_rows", dtype, &sizes, 3, lanes.outer * size * lanes.inner.div_ceil(SCATTER_COLUMNS))
-    } else {
-        instantiate("scatter_add_lanes", dtype, &sizes, 3, lanes.points().div_ceil(THREADS))
+    match chunk {
+        Some(chunk) => {
+            let (sizes, threads) = (sorted_sizes(scatter, chunk), lanes.points() / run(scatter) * size);
+            instantiate("scatter_add_sorted", dtype, &sizes, 6, threads.div_ceil(THREADS))
+        }
+        None if shared => instantiate(
+            "scatter_add_rows",
+            dtype,
+            &sizes,
+            3,
+            lanes.outer * size * lanes.inner.div_ceil(SCATTER_COLUMNS),
+        ),
+        None => instantiate("scatter_add_lanes", dtype, &sizes, 3, lanes.points().div_ceil(THREADS)),
     }
+}
+
+pub(super) fn scatter_chunks(scatter: &Scatter) -> Source {
+    let (lanes, chunk) = (scatter.lanes, scatter.chunk.expect("it is sorted"));
+    let threads = (lanes.points() / run(scatter) * (lanes.len / chunk)).max(scatter.size + 1);
+    instantiate("scatter_chunks", scatter.dtype, &sorted_sizes(scatter, chunk), 5, threads.div_ceil(THREADS))
+}
+
+/// The columns that a thread of a sorted scatter takes.
+fn run(scatter: &Scatter) -> usize {
+    gcd(scatter.lanes.inner as i64, (VECTOR_BYTES / scatter.dtype.size()) as i64) as usize
+}
+
+fn sorted_sizes(scatter: &Scatter, chunk: usize) -> [usize; 6] {
+    [scatter.lanes.outer, scatter.lanes.len, scatter.lanes.inner / run(scatter), scatter.size, chunk, run(scatter)]
 }
 
 pub(super) fn report() -> Source {
@@ -57,14 +82,5 @@ pub(super) fn report() -> Source {
         emit!(text, "u64* status = (u64*)args.at[0];");
         emit!(text, "status[0] = args.latch->key;");
         emit!(text, "status[1] = args.latch->witness;");
-    })
-}
-
-pub(super) fn decide(conditions: usize) -> Source {
-    let mut text = Text::default();
-    emit!(text, "extern \"C\" __device__ void cudaGraphSetConditional(u64 handle, u32 value);");
-    finish(text, "decide".to_owned(), 1 + conditions, [1, 1], |text| {
-        let all: Vec<_> = (1..=conditions).map(|arg| format!("*(const u8*)args.at[{arg}] != 0")).collect();
-        emit!(text, "cudaGraphSetConditional(args.at[0], {});", all.join(" && "));
     })
 }

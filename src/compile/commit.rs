@@ -2,7 +2,8 @@
 //!
 //! Updates that read each other's variables element by element, as a weight and its moments do,
 //! share a kernel, in which all loads come before all stores. Any other read of a changing variable
-//! would race with its update, so it is made earlier, into a snapshot.
+//! would race with its update, so it is made earlier, into a snapshot. An update that replaces a stretch of its
+//! variable writes only that, in a kernel of its own.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -29,8 +30,15 @@ pub(super) fn arrange(source: Source<'_>) -> Commits {
     let opened = |update: usize, limit| {
         let (variable, node) = trace.updates[update];
         let (node, guard) = guards::open(dag, node, limit, |_, otherwise| *otherwise == Op::Read(variable));
-        (Unit { node, sink: Sink::Copy(Buffer::Fixed(Space::Variable(variable))) }, guard)
+        match (&dag[node].op, &dag.operands(node)[..]) {
+            (Op::SliceScatter { .. }, &[old, values, _]) if dag[old].op == Op::Read(variable) => {
+                (Unit { node: values, sink: Sink::Stretch { variable, scatter: node } }, guard)
+            }
+            _ => (Unit { node, sink: Sink::Copy(Buffer::Fixed(Space::Variable(variable))) }, guard),
+        }
     };
+    let is_whole: Vec<_> =
+        (0..trace.updates.len()).map(|update| matches!(opened(update, usize::MAX).0.sink, Sink::Copy(_))).collect();
     let updaters: HashMap<_, _> =
         trace.updates.iter().enumerate().map(|(update, &(variable, _))| (variable, update)).collect();
 
@@ -45,7 +53,10 @@ pub(super) fn arrange(source: Source<'_>) -> Commits {
             let Op::Read(variable) = dag[node].op else { continue };
             let Some(&writer) = updaters.get(&variable) else { continue };
             let (own, other) = (leaders[update], leaders[writer]);
-            let aligned = dag[node].count() == count && index == own_position(lanes, count).0;
+            let aligned = is_whole[update]
+                && is_whole[writer]
+                && dag[node].count() == count
+                && index == own_position(lanes, count).0;
             // Joining an update that happens more often would make this one lose its guard.
             let fits = groups[&other].0.starts_with(&groups[&own].0)
                 && groups[&own].1.len() + groups[&other].1.len() <= MAX_TOGETHER;

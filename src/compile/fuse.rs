@@ -45,7 +45,7 @@ pub(super) enum Task {
         units: Vec<(usize, Unit)>,
         size: Size,
     },
-    /// A node with a launch of its own.
+    /// A node with launches of its own, which its other parts share.
     Whole(NodeId),
     /// The moment at which all pieces of a concat are written. It launches nothing.
     Joined,
@@ -101,23 +101,25 @@ impl<'a> Fuser<'a> {
         self.producers.get(&node).map(|&id| self.current(id))
     }
 
-    /// Adds a node that has a launch of its own, which reads these realized nodes.
-    pub fn add_whole(&mut self, node: NodeId, mut reads: BTreeSet<NodeId>, guard: &[NodeId]) {
+    /// Adds nodes that share launches of their own, which read these realized nodes.
+    pub fn add_whole(&mut self, parts: &[NodeId], mut reads: BTreeSet<NodeId>, guard: &[NodeId]) {
         reads.extend(guard);
-        let id = self.open(Task::Whole(node), &self.producers_of(&reads), reads, guard);
-        self.producers.insert(node, id);
+        let id = self.open(Task::Whole(parts[0]), &self.producers_of(&reads), reads, guard);
+        self.producers.extend(parts.iter().map(|&part| (part, id)));
     }
 
-    /// Adds a concat. Each operand is written into its place by a kernel that computes it.
-    pub fn add_concat(&mut self, concat: NodeId, axis: usize, guard: &[NodeId]) {
+    /// Adds a concat. Each operand is written into its place by a kernel that computes it, or else by the
+    /// launch of the node that `passed` gives for it.
+    pub fn add_concat(&mut self, concat: NodeId, axis: usize, guard: &[NodeId], passed: &HashMap<NodeId, NodeId>) {
         let dag = &self.source.trace.dag;
         let (mut start, mut pieces) = (0, Vec::new());
         for node in dag.operands(concat) {
-            pieces.push(self.place(
-                Unit { node, sink: Sink::Piece { concat, axis, start } },
-                guard,
-                pieces.last().copied(),
-            ));
+            pieces.push(match passed.get(&node) {
+                Some(result) => self.producers[result],
+                None => {
+                    self.place(Unit { node, sink: Sink::Piece { concat, axis, start } }, guard, pieces.last().copied())
+                }
+            });
             start += dag[node].shape[axis];
         }
         let pieces = pieces.into_iter().map(|id| self.current(id)).collect();

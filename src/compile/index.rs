@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::ValueId;
 use crate::base::shape;
 use crate::graph::View;
@@ -192,6 +194,17 @@ impl Index {
                 of.visit(visit);
             }
         }
+    }
+
+    /// The kernel's values that it depends on.
+    pub fn values(&self) -> SmallVec<[ValueId; 3]> {
+        let mut values = SmallVec::new();
+        self.visit(&mut |atom| {
+            if let Atom::Value { value, .. } = atom {
+                values.push(*value);
+            }
+        });
+        values
     }
 
     pub fn evaluate(&self, axes: &[usize], computed: &impl Fn(ValueId) -> i64) -> i64 {

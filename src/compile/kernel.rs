@@ -7,7 +7,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Atom, Index};
+use super::Index;
 use crate::base::shape::Lanes;
 use crate::base::{DType, Value};
 use crate::graph::{Binary, Compare, Reduce, Unary};
@@ -16,6 +16,9 @@ use crate::graph::{Binary, Compare, Reduce, Unary};
 pub(crate) const POINT: usize = 0;
 /// The loop counter within a lane.
 pub(crate) const STEP: usize = 1;
+
+/// The widest access of a thread.
+pub(crate) const VECTOR_BYTES: usize = 16;
 
 /// The place of a value in [`Kernel::values`].
 pub(crate) type ValueId = usize;
@@ -30,6 +33,8 @@ pub(crate) struct Kernel {
     pub values: Vec<Computed>,
     /// At each element, every load comes before every effect, so a variable can be updated in place.
     pub effects: Vec<Effect>,
+    /// Pairs of a loaded and a stored parameter that have the same address.
+    pub overwritten: Vec<[usize; 2]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,6 +42,8 @@ pub(crate) enum Param {
     Buffer {
         dtype: DType,
         written: bool,
+        /// Whether the address is a multiple of [`VECTOR_BYTES`].
+        aligned: bool,
     },
     /// A number that differs between launches of one kernel.
     Number,
@@ -115,15 +122,7 @@ impl Expr {
     pub fn operands(&self) -> SmallVec<[ValueId; 3]> {
         match *self {
             Self::Literal(_) | Self::Number(_) => SmallVec::new(),
-            Self::Load { ref index, .. } | Self::Position(ref index) => {
-                let mut operands = SmallVec::new();
-                index.visit(&mut |atom| {
-                    if let Atom::Value { value, .. } = atom {
-                        operands.push(*value);
-                    }
-                });
-                operands
-            }
+            Self::Load { ref index, .. } | Self::Position(ref index) => index.values(),
             Self::Convert(x) | Self::Narrow(_, x) | Self::Unary(_, x) | Self::Reduce(_, x) => smallvec![x],
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => smallvec![a, b],
             Self::Select(a, b, c) | Self::Uniform { seed: a, draw: b, place: c, .. } => smallvec![a, b, c],
@@ -140,13 +139,28 @@ impl Effect {
 
     pub fn operands(&self) -> SmallVec<[ValueId; 3]> {
         match *self {
-            Self::Store { value, .. } => smallvec![value],
+            Self::Store { value, ref index, .. } => [value].into_iter().chain(index.values()).collect(),
             Self::Check { failed, key, witness, .. } => smallvec![failed, key, witness],
         }
+    }
+
+    /// The pass in which it takes place, given those of the values.
+    pub fn pass(&self, passes: &[usize]) -> usize {
+        self.operands().iter().map(|&operand| passes[operand]).max().unwrap_or(0)
     }
 }
 
 impl Kernel {
+    /// For each value, how many passes over a lane have to end before it is known.
+    pub fn passes(&self) -> Vec<usize> {
+        let mut passes = Vec::with_capacity(self.values.len());
+        for Computed { expr, .. } in &self.values {
+            let latest = expr.operands().iter().map(|&operand| passes[operand]).max().unwrap_or(0);
+            passes.push(latest + usize::from(matches!(expr, Expr::Reduce(..))));
+        }
+        passes
+    }
+
     /// `map`, `row` or `column`.
     pub fn template(&self) -> &'static str {
         match self.lanes {

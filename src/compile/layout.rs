@@ -7,6 +7,7 @@
 
 use std::ops::Range;
 
+use super::VECTOR_BYTES;
 use crate::graph::{Port, Trace};
 
 /// The latch's key and witness, as the launch left them.
@@ -60,7 +61,11 @@ impl FrameLayout {
         let mut copied = |port: &Port| Delivery::Copied { device: append(&mut device, port.bytes(), ALIGNMENT) };
 
         let outputs = trace.outputs.iter().map(|(port, _)| {
-            if is_small(port) { Delivery::InLaunch { host: append(&mut host, port.bytes(), 8) } } else { copied(port) }
+            if is_small(port) {
+                Delivery::InLaunch { host: append(&mut host, port.bytes(), VECTOR_BYTES) }
+            } else {
+                copied(port)
+            }
         });
         let outputs = outputs.collect();
         let inputs = staging.iter_mut().zip(&trace.inputs).map(|(offset, port)| {

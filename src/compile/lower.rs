@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::guards::Guard;
 use super::kernel::{Computed, map_lanes, own_position};
-use super::{Arg, Atom, Effect, Expr, Index, Kernel, Launch, POINT, Param, Reach, Region, ValueId, Work};
+use super::{Arg, Atom, Effect, Expr, Index, Kernel, Launch, POINT, Param, Reach, Region, VECTOR_BYTES, ValueId, Work};
 use crate::base::shape::{Lanes, POSITION_BITS};
 use crate::base::{DType, Value, random};
-use crate::graph::{Binary, NodeId, Op, Trace};
+use crate::graph::{Binary, Compare, NodeId, Op, Trace};
 
 /// Memory that has no address yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +51,11 @@ pub(crate) enum Sink {
         start: usize,
     },
     Copy(Buffer),
+    /// Into the stretch of a variable that this [`Op::SliceScatter`] of it replaces.
+    Stretch {
+        variable: usize,
+        scatter: NodeId,
+    },
     Check(usize),
 }
 
@@ -93,7 +98,14 @@ impl<'a> Source<'a> {
     pub fn builder(self, lanes: Lanes, guard: &[NodeId]) -> Builder<'a> {
         let mut builder = Builder {
             source: self,
-            kernel: Kernel { lanes, params: Vec::new(), guard: Vec::new(), values: Vec::new(), effects: Vec::new() },
+            kernel: Kernel {
+                lanes,
+                params: Vec::new(),
+                guard: Vec::new(),
+                values: Vec::new(),
+                effects: Vec::new(),
+                overwritten: Vec::new(),
+            },
             args: Vec::new(),
             checks: Vec::new(),
             guard: guard.into(),
@@ -148,6 +160,14 @@ impl Builder<'_> {
                 let mut coordinates = own.coordinates(&trace.dag[node].shape);
                 coordinates[axis] = coordinates[axis].clone().shifted(start as i64);
                 (Buffer::Node(concat), concat, Index::position(&coordinates, &trace.dag[concat].shape))
+            }
+            Sink::Stretch { variable, scatter } => {
+                self.nodes.insert(scatter);
+                let ((axis, start), mut coordinates) = (self.stretch(scatter), own.coordinates(&trace.dag[node].shape));
+                let size = (trace.dag[scatter].shape[axis] - trace.dag[node].shape[axis] + 1) as i64;
+                coordinates[axis] = Index::atom(Atom::Value { value: start, size }).plus(&coordinates[axis], 1);
+                let buffer = Buffer::Fixed(super::Space::Variable(variable));
+                (buffer, scatter, Index::position(&coordinates, &trace.dag[scatter].shape))
             }
             Sink::Check(number) => {
                 let witness = self.element(trace.checks[number].witness, &own);
@@ -224,27 +244,51 @@ impl Builder<'_> {
                 let (data, indices) = (operands[0], operands[1]);
                 let size = dag[data].shape[*axis] as i64;
                 let mut coordinates = index.coordinates(&node.shape);
-                let mut value =
+                let value =
                     self.element(indices, if dag[indices].shape.len() == 1 { &coordinates[*axis] } else { index });
-                for (op, bound) in [(Binary::Max, 0), (Binary::Min, size - 1)] {
-                    let bound = self.push(Expr::Literal(Value::Int(bound)), DType::I64);
-                    value = self.push(Expr::Binary(op, value, bound), DType::I64);
-                }
-                coordinates[*axis] = Index::atom(Atom::Value { value, size });
+                coordinates[*axis] = Index::atom(Atom::Value { value: self.clamped(value, size - 1), size });
                 return self.element(data, &Index::position(&coordinates, &dag[data].shape));
+            }
+            Op::SliceScatter { .. } => {
+                let (old, (axis, start), mut coordinates) = (at(0), self.stretch(id), index.coordinates(&node.shape));
+                let (values, here) =
+                    (&dag[operands[1]].shape, self.push(Expr::Position(coordinates[axis].clone()), DType::I64));
+                let (offset, size) =
+                    (self.push(Expr::Binary(Binary::Sub, here, start), DType::I64), values[axis] as i64);
+                let value = self.clamped(offset, size - 1);
+                coordinates[axis] = Index::atom(Atom::Value { value, size });
+                let new = self.element(operands[1], &Index::position(&coordinates, values));
+                Expr::Select(self.push(Expr::Compare(Compare::Eq, value, offset), DType::Bool), new, old)
             }
             Op::Reduce { kind, .. } => {
                 let (every, _) = own_position(self.kernel.lanes, self.kernel.lanes.elements());
                 Expr::Reduce(*kind, self.element(operands[0], &every))
             }
             Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) => unreachable!("it is always in memory"),
-            Op::Concat { .. } | Op::Cumsum { .. } | Op::Argsort { .. } | Op::ScatterAdd { .. } | Op::Matmul(_) => {
+            Op::Concat { .. } | Op::Cumsum { .. } | Op::Argsort { .. } | Op::ScatterAdd { .. } => {
                 unreachable!("it is never fused")
             }
+            Op::Matmul(_) | Op::Epilogue(_) | Op::Attention(_) | Op::Conv(_) => unreachable!("it is never fused"),
         };
         let rounds = matches!(expr, Expr::Convert(_) | Expr::Unary(..) | Expr::Binary(..));
         let value = self.push(expr, node.dtype.wide());
         if rounds { self.narrowed(value, node.dtype) } else { value }
+    }
+
+    /// `value` within `0..=greatest`.
+    fn clamped(&mut self, value: ValueId, greatest: i64) -> ValueId {
+        [(Binary::Max, 0), (Binary::Min, greatest)].into_iter().fold(value, |value, (op, bound)| {
+            let bound = self.push(Expr::Literal(Value::Int(bound)), DType::I64);
+            self.push(Expr::Binary(op, value, bound), DType::I64)
+        })
+    }
+
+    /// The axis of an [`Op::SliceScatter`], and its clamped start.
+    fn stretch(&mut self, id: NodeId) -> (usize, ValueId) {
+        let dag = &self.source.trace.dag;
+        let (&Op::SliceScatter { axis }, operands) = (&dag[id].op, dag.operands(id)) else { unreachable!("it is one") };
+        let start = self.element(operands[2], &Index::default());
+        (axis, self.clamped(start, (dag[id].shape[axis] - dag[operands[1]].shape[axis]) as i64))
     }
 
     /// Every op rounds to its own type, so that fusing it changes no bits.
@@ -276,8 +320,12 @@ impl Builder<'_> {
         let same =
             |arg: &Arg<Buffer>| matches!(arg, Arg::Memory(region) if region.space == buffer && region.bytes == bytes);
         let param = self.args.iter().position(same).unwrap_or(self.args.len());
-        let (arg, kind) =
-            (Arg::Memory(Region { space: buffer, bytes, written }), Param::Buffer { dtype: node.dtype, written });
+        // Every buffer but a scalar starts at such a multiple.
+        let aligned = bytes.len() >= VECTOR_BYTES && bytes.start.is_multiple_of(VECTOR_BYTES);
+        let (arg, kind) = (
+            Arg::Memory(Region { space: buffer, bytes, written }),
+            Param::Buffer { dtype: node.dtype, written, aligned },
+        );
         if param == self.args.len() {
             self.args.push(arg);
             self.kernel.params.push(kind);

@@ -11,19 +11,23 @@ use std::ops::Range;
 use super::edges::{self, WINDOW};
 use super::layout::{ALIGNMENT, append};
 use super::lower::Buffer;
-use super::{Arg, Delivery, FrameLayout, Launch, Plan, Region, Space, Target};
+use super::{Arg, Delivery, FrameLayout, Launch, Plan, Region, Space, Target, in_place};
 use crate::graph::{Op, Trace};
 
 const LARGE_BYTES: usize = 8 << 20;
 
-pub(super) fn place(trace: Trace, frame: FrameLayout, launches: Vec<Launch<Buffer>>, target: Target) -> Plan {
+pub(super) fn place(trace: Trace, frame: FrameLayout, mut launches: Vec<Launch<Buffer>>, target: Target) -> Plan {
+    let is_frugal = target == Target::Cpu || trace.dag.ids().any(|id| trace.dag[id].origin.pass.round > 0);
+    let goes_anywhere = |bytes: usize| is_frugal || bytes >= LARGE_BYTES;
+    let overwriting = in_place::overwrite(&trace.dag, &mut launches, goes_anywhere);
+    let holder = |region: &Region<Buffer>| *overwriting.get(&region.space).unwrap_or(&region.space);
     let (mut constants, mut constant_bytes) = (Vec::new(), 0);
     let mut places: HashMap<Buffer, (Space, usize)> = HashMap::new();
     let mut temporaries: HashMap<Buffer, Temporary> = HashMap::new();
     let uploaded = |host: usize| (Space::Frame, host - frame.upload.start);
     for (number, launch) in launches.iter().enumerate() {
         for region in launch.regions() {
-            let buffer = region.space;
+            let buffer = holder(region);
             let place = match buffer {
                 _ if places.contains_key(&buffer) => continue,
                 Buffer::Fixed(space) => Some((space, 0)),
@@ -58,30 +62,28 @@ pub(super) fn place(trace: Trace, frame: FrameLayout, launches: Vec<Launch<Buffe
     }
 
     let (_, ancestry) = edges::derive(&launches);
-    let is_frugal = target == Target::Cpu || trace.dag.ids().any(|id| trace.dag[id].origin.pass.round > 0);
     let mut workspace = Workspace::default();
     for (number, launch) in launches.iter().enumerate() {
-        for region in launch.regions() {
-            places.entry(region.space).or_insert_with(|| {
-                let bytes = temporaries[&region.space].bytes;
-                let anywhere = is_frugal || bytes >= LARGE_BYTES;
-                (
-                    Space::Workspace,
-                    workspace.take(bytes, |user| anywhere || user + WINDOW < number || ancestry.precedes(user, number)),
-                )
+        for buffer in launch.regions().map(holder) {
+            places.entry(buffer).or_insert_with(|| {
+                let bytes = temporaries[&buffer].bytes;
+                let is_finished =
+                    |user| goes_anywhere(bytes) || user + WINDOW < number || ancestry.precedes(user, number);
+                (Space::Workspace, workspace.take(bytes, is_finished))
             });
         }
-        for region in launch.regions() {
-            if temporaries.get(&region.space).is_some_and(|temporary| temporary.users.last() == Some(&number))
-                && let Some(Temporary { bytes, users }) = temporaries.remove(&region.space)
+        for buffer in launch.regions().map(holder) {
+            if temporaries.get(&buffer).is_some_and(|temporary| temporary.users.last() == Some(&number))
+                && let Some(Temporary { bytes, users }) = temporaries.remove(&buffer)
             {
-                let start = places[&region.space].1;
+                let start = places[&buffer].1;
                 workspace.give_back(start..start + bytes, users);
             }
         }
         workspace.forget_users_before(if is_frugal { usize::MAX } else { number.saturating_sub(WINDOW) });
     }
 
+    overwriting.iter().for_each(|(&buffer, first)| _ = places.insert(buffer, places[first]));
     let placed = |Region { space, bytes, written }| {
         let (space, start) = places[&space];
         Region { space, bytes: start + bytes.start..start + bytes.end, written }

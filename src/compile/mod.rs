@@ -3,17 +3,21 @@
 //! | Pass | Decides |
 //! |---|---|
 //! | `simplify` | Dead code, common subexpressions, constants, and the stages of long reductions |
+//! | `epilogue`, `copies` | What a GEMM does on the side, and which weights have a 16-bit copy |
 //! | `realize` | Which values are computed once, and which are recomputed by each user |
 //! | `guards` | Which of them an untaken `when` block lets a launch skip |
 //! | `fuse`, `commit` | Which of those share a kernel |
 //! | `schedule` | The launches and their order, over buffers that have no address yet |
-//! | `layout`, `memory` | The bytes of each buffer |
+//! | `layout`, `in_place`, `memory` | The bytes of each buffer |
 //! | `edges` | Which launch waits for which, from those bytes alone |
 
 mod commit;
+mod copies;
 mod edges;
+mod epilogue;
 mod fuse;
 mod guards;
+mod in_place;
 mod index;
 mod kernel;
 mod layout;
@@ -24,17 +28,20 @@ mod realize;
 mod reduction;
 mod schedule;
 mod simplify;
+mod strides;
 mod target;
 mod verify;
 mod whole;
+mod work;
 
 pub(crate) use fuse::Stop;
 pub(crate) use index::{Atom, Index, gcd};
-pub(crate) use kernel::{Effect, Expr, Kernel, POINT, Param, Reach, STEP, ValueId};
+pub(crate) use kernel::{Effect, Expr, Kernel, POINT, Param, Reach, STEP, VECTOR_BYTES, ValueId};
 pub(crate) use layout::{Delivery, FrameLayout, STATUS_BYTES};
 pub(crate) use lower::{Buffer, Sink, Unit};
-pub(crate) use plan::{Arg, Launch, Matrix, Plan, Product, Region, Scatter, SortPass, Space, Work};
+pub(crate) use plan::{Arg, Launch, Plan, Region, Space};
 pub use target::Target;
+pub(crate) use work::{Attend, AttendPass, Convolution, Mask, Matrix, Product, Results, Rows, Scatter, SortPass, Work};
 
 use crate::graph::Trace;
 
@@ -50,7 +57,7 @@ pub(crate) fn explained(recorded: &Trace, target: Target) -> Plan {
 
 fn make(recorded: &Trace, target: Target, explains: bool) -> Plan {
     let _span = tracing::info_span!("plan", %target, nodes = recorded.dag.len()).entered();
-    let trace = tracing::debug_span!("simplify").in_scope(|| simplify::simplify(recorded, target));
+    let trace = tracing::debug_span!("simplify").in_scope(|| copies::add(simplify::simplify(recorded, target)));
     let frame = FrameLayout::new(&trace);
     let launches = tracing::debug_span!("fuse").in_scope(|| schedule::launches(&trace, &frame, target, explains));
     let mut plan = tracing::debug_span!("place").in_scope(|| memory::place(trace, frame, launches, target));

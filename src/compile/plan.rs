@@ -2,12 +2,10 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::guards::Guard;
-use super::{Buffer, FrameLayout, Kernel, Stop, Target, Unit};
-use crate::base::shape::Lanes;
-use crate::base::{DType, HostTensor};
+use super::{Buffer, FrameLayout, Stop, Target, Unit, Work};
+use crate::base::HostTensor;
 use crate::graph::{NodeId, Trace};
 
 #[derive(Debug)]
@@ -75,81 +73,6 @@ pub(crate) struct Launch<S = Space> {
     pub after: Vec<usize>,
 }
 
-/// What a launch does. It holds no addresses, so it also identifies the code that does it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Work {
-    /// Copies the frame's scalars and small inputs to the device. Arguments: from, to.
-    Upload,
-    /// Independent kernels, whose arguments follow one another. Several are always maps. Only a
-    /// launch that `commits` writes variables, and it does nothing while the latch is set.
-    Kernels { members: Vec<Arc<Kernel>>, commits: bool },
-    /// Arguments: left, right, result, and scratch memory on a GPU.
-    Matmul(Product),
-    /// Arguments: operand, result.
-    Cumsum { dtype: DType, lanes: Lanes },
-    /// Arguments: keys, the result, and that of the pass before if there is one.
-    Sort(SortPass),
-    /// Arguments: values, indices, result.
-    ScatterAdd(Scatter),
-    /// Copies the latch to the frame's status, which is the argument.
-    Report,
-    /// Opens a CUDA conditional node if all booleans are true. Only that back end makes it, and no
-    /// plan holds it. Arguments: the node's handle, then the booleans.
-    Decide { conditions: usize },
-}
-
-/// `batch` products of an `m` by `k` and a `k` by `n` matrix, into a row-major result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Product {
-    pub dtype: DType,
-    pub tf32: bool,
-    pub batch: usize,
-    pub m: usize,
-    pub n: usize,
-    pub k: usize,
-    pub left: Matrix,
-    pub right: Matrix,
-}
-
-/// How an operand of a product lies in memory, in elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Matrix {
-    pub column_major: bool,
-    /// The distance between rows, or between columns if it is column-major.
-    pub pitch: usize,
-    pub batch_stride: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Scatter {
-    pub dtype: DType,
-    /// The values, along the indexed axis.
-    pub lanes: Lanes,
-    /// The size of that axis in the result.
-    pub size: usize,
-    /// Whether all lanes share one list of indices.
-    pub shared: bool,
-}
-
-/// One pass of a merge sort of each lane. It turns sorted runs of `from` positions into runs of `to`,
-/// and keeps only the first `kept` positions of each run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct SortPass {
-    pub dtype: DType,
-    pub lanes: Lanes,
-    pub descending: bool,
-    pub from: usize,
-    pub to: usize,
-    pub kept: usize,
-}
-
-impl SortPass {
-    /// The layout of the positions when they lie in runs of this length.
-    pub fn runs_of(self, run: usize) -> Lanes {
-        Lanes { len: self.lanes.len.div_ceil(run) * self.kept.min(run), ..self.lanes }
-    }
-}
-
 impl<S> Launch<S> {
     pub(super) fn new(work: Work, args: Vec<Arg<S>>, nodes: Vec<NodeId>) -> Self {
         let (guard, checks, results, buffers, stops, after) = Default::default();
@@ -162,6 +85,11 @@ impl<S> Launch<S> {
             Arg::Number(_) => None,
         });
         args.chain(&self.guard)
+    }
+
+    /// The bytes that an argument covers.
+    pub fn bytes_of(&self, arg: usize) -> usize {
+        if let Arg::Memory(region) = &self.args[arg] { region.bytes.len() } else { 0 }
     }
 
     /// Whether it acts on the outcome of every check.

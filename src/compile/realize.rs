@@ -5,8 +5,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Atom, Index, Matrix};
-use crate::base::shape;
+use super::whole;
 use crate::graph::{Binary, Dag, NodeId, Op, Trace, Unary, View};
 
 /// The most work, in simple ops, that is repeated for each element of a broadcast.
@@ -83,6 +82,7 @@ pub(super) fn is_fusible(op: &Op) -> bool {
                 | Op::Uniform { .. }
                 | Op::View(_)
                 | Op::Gather { .. }
+                | Op::SliceScatter { .. }
                 | Op::Reduce { .. }
         )
 }
@@ -101,10 +101,9 @@ fn required(dag: &Dag) -> Vec<bool> {
                 {
                     realized[id.index()] |= dag[id].origin.pass.round > 0;
                 }
-                Op::Matmul(_) => realized[matrix(dag, operand).node.index()] = true,
-                Op::Cumsum { .. } | Op::Argsort { .. } | Op::ScatterAdd { .. } => {
-                    realized[unreshaped(dag, operand).index()] = true
-                }
+                Op::SliceScatter { .. } if position > 0 => realized[operand.index()] = true,
+                Op::Concat { .. } => {}
+                ref op if !is_fusible(op) => realized[whole::source(dag, id, position, operand).index()] = true,
                 _ => {}
             }
         }
@@ -171,51 +170,7 @@ fn work(op: &Op) -> usize {
         Op::Uniform { .. } => 40,
         Op::Unary(Unary::Not | Unary::Neg | Unary::Abs) => 1,
         Op::Unary(_) | Op::Binary(Binary::Rem | Binary::Pow | Binary::Atan2) | Op::Gather { .. } => 5,
-        Op::Binary(Binary::Div) => 3,
+        Op::Binary(Binary::Div) | Op::SliceScatter { .. } => 3,
         _ => 1,
     }
-}
-
-pub(super) fn unreshaped(dag: &Dag, id: NodeId) -> NodeId {
-    if dag[id].op == Op::View(View::Reshape) { dag.operand(id) } else { id }
-}
-
-/// An operand of a product, as it lies in the buffer of `node`.
-pub(super) struct Strided {
-    pub node: NodeId,
-    pub elements: std::ops::Range<usize>,
-    pub matrix: Matrix,
-}
-
-/// Looks through as many views of a product's operand as a GEMM's strides can express.
-pub(super) fn matrix(dag: &Dag, operand: NodeId) -> Strided {
-    let (batch, sides) = dag[operand].shape.split_at(dag[operand].shape.len() - 2);
-    let sizes = [shape::count(batch), sides[0], sides[1]];
-    let mut index = Index::position(&[0, 1, 2].map(|axis| Index::axis(axis, sizes[axis])), &sizes);
-    let mut best = strided(operand, &index, sizes).expect("a row-major tensor has strides");
-    let mut node = operand;
-    for _ in 0..2 * LIMITS.twists + 2 {
-        let Op::View(view) = &dag[node].op else { break };
-        let source = dag.operand(node);
-        index = index.through(view, &dag[node].shape, &dag[source].shape);
-        node = source;
-        best = strided(node, &index, sizes).unwrap_or(best);
-    }
-    best
-}
-
-fn strided(node: NodeId, index: &Index, [_, rows, columns]: [usize; 3]) -> Option<Strided> {
-    let mut strides = [0; 3];
-    for (atom, factor) in index.terms() {
-        let Atom::Axis { axis, .. } = atom else { return None };
-        strides[*axis] = usize::try_from(*factor).ok()?;
-    }
-    let [batch_stride, down, across] = strides;
-    let lies = |column_major, (lines, apart): (usize, usize), (len, step): (usize, usize)| {
-        let pitch = if lines == 1 { len } else { apart };
-        ((step == 1 || len == 1) && pitch >= len).then_some(Matrix { column_major, pitch, batch_stride })
-    };
-    let matrix =
-        lies(false, (rows, down), (columns, across)).or_else(|| lies(true, (columns, across), (rows, down)))?;
-    Some(Strided { node, elements: index.least() as usize..index.greatest() as usize + 1, matrix })
 }

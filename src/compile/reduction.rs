@@ -24,9 +24,16 @@ fn part_length(lanes: Lanes, target: Target) -> Option<usize> {
 }
 
 impl Rewriter {
-    pub(super) fn staged(&mut self, node: &Node, kind: Reduce, lanes: Lanes, operand: NodeId) -> Option<NodeId> {
+    pub(super) fn staged(
+        &mut self,
+        node: &Node,
+        kind: Reduce,
+        lanes: Lanes,
+        operand: NodeId,
+        target: Target,
+    ) -> Option<NodeId> {
         let Lanes { outer, len, inner } = lanes;
-        let part = match part_length(lanes, self.target) {
+        let part = match part_length(lanes, target) {
             Some(longest) => (longest / 2..=longest).rev().find(|part| len.is_multiple_of(*part)).unwrap_or(longest),
             None if inner > 1 && len <= UNROLLED_ROWS => 1,
             None => return None,

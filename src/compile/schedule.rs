@@ -6,7 +6,7 @@ use super::fuse::{Fuser, Group, GroupId, Task};
 use super::guards::{self, Guard};
 use super::lower::{Buffer, Sink, Source, Unit};
 use super::realize::{is_fusible, realize};
-use super::whole::{self, memory};
+use super::whole::{Wholes, memory};
 use super::{FrameLayout, Launch, Region, STATUS_BYTES, Space, Target, Work, commit};
 use crate::graph::{NodeId, Op, Trace, taken_flag};
 
@@ -14,10 +14,11 @@ use crate::graph::{NodeId, Op, Trace, taken_flag};
 const MAX_PACKED_ARGS: usize = 2048;
 
 pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, explains: bool) -> Vec<Launch<Buffer>> {
-    let realized = realize(trace);
+    let (wholes, mut realized) = (Wholes::new(trace, target), realize(trace));
+    wholes.passed_views().for_each(|(view, result)| realized[view.index()] = view == result);
     let source = Source { trace, realized: &realized, snapshots: None };
     let commits = commit::arrange(source);
-    let fuser = fuse(source, &commits.snapshots, target);
+    let fuser = fuse(source, &commits.snapshots, &wholes);
 
     let mut stored: HashSet<NodeId> = commits.reads.into_iter().collect();
     for (id, group) in fuser.groups.iter().enumerate() {
@@ -47,10 +48,9 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
                 }
             }
             &Task::Whole(node) => {
-                body.extend(whole::launches(trace, node, target).into_iter().map(guarded));
-                body.last_mut()
-                    .into_iter()
-                    .for_each(|last| last.results.push((Unit { node, sink: Sink::Own }, guard.clone())));
+                body.extend(wholes.launches(node).into_iter().map(guarded));
+                let results = wholes.results(node).map(|unit| (unit, guard.clone()));
+                body.last_mut().expect("a node has launches").results.extend(results);
             }
             Task::Joined | Task::MergedInto(_) => {}
         }
@@ -76,17 +76,19 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
     upload.into_iter().chain(pack(numbers)).chain(body).chain(report).chain(pack(updates)).collect()
 }
 
-fn fuse<'a>(source: Source<'a>, snapshots: &BTreeMap<NodeId, Guard>, target: Target) -> Fuser<'a> {
+fn fuse<'a>(source: Source<'a>, snapshots: &BTreeMap<NodeId, Guard>, wholes: &Wholes<'_>) -> Fuser<'a> {
     let (trace, dag) = (source.trace, &source.trace.dag);
-    let mut fuser = Fuser::new(source);
-    for (node, guard) in dag.ids().zip(&guards::of_nodes(trace)) {
+    let (mut fuser, guards, passed) = (Fuser::new(source), guards::of_nodes(trace), wholes.passed_views().collect());
+    for (node, guard) in dag.ids().zip(&guards) {
         match &dag[node].op {
             _ if !source.realized[node.index()] => {}
             Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) => {}
-            Op::Concat { axis } => fuser.add_concat(node, *axis, guard),
+            Op::Concat { axis } => fuser.add_concat(node, *axis, guard, &passed),
             op if is_fusible(op) => fuser.add(Unit { node, sink: Sink::Own }, guard),
+            _ if wholes.parts(node).is_empty() => {}
             _ => {
-                let launches = whole::launches(trace, node, target);
+                let (parts, launches, mut guard) = (wholes.parts(node), wholes.launches(node), guard.clone());
+                parts.iter().for_each(|part| guards::weaken(&mut guard, &guards[part.index()]));
                 let reads =
                     launches.iter().flat_map(Launch::regions).filter(|region| !region.written).filter_map(|region| {
                         match region.space {
@@ -94,7 +96,7 @@ fn fuse<'a>(source: Source<'a>, snapshots: &BTreeMap<NodeId, Guard>, target: Tar
                             _ => None,
                         }
                     });
-                fuser.add_whole(node, reads.collect(), guard);
+                fuser.add_whole(&parts, reads.collect(), &guard);
             }
         }
     }

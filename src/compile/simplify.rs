@@ -1,48 +1,82 @@
-//! Dead code, common subexpressions and constants, in one pass that rebuilds the DAG.
+//! Dead code, common subexpressions and constants, in passes that rebuild the DAG. The first is the same for every
+//! target. The second puts in epilogues, and the forms that the target runs.
 //!
-//! No rule here changes a result's bits, apart from the order of a sum. Afterwards the only empty
-//! nodes are literals, and none of them is an operand.
+//! No rule here changes a result's bits, apart from the order of a sum and the roundings that an epilogue saves.
+//! Afterwards the only empty nodes are literals, and none of them is an operand.
 
 use std::collections::{HashMap, HashSet};
 
 use smallvec::SmallVec;
 
 use super::Target;
+use super::epilogue::{self, Absorbed};
 use crate::base::shape::Lanes;
 use crate::base::{DType, HostTensor, Shape, Value};
-use crate::graph::{Binary, Compare, Dag, Node, NodeId, Op, Origin, Reduce, Trace, Unary, View};
+use crate::graph::{Binary, Compare, Dag, EpiloguePart, Node, NodeId, Op, Origin, Reduce, Trace, Unary, View};
 use crate::reference;
 
 /// Ops on constants are folded if no tensor in them has more elements than this.
 const FOLDED_ELEMENTS: usize = 4096;
 /// A scatter of up to this many values a lane becomes comparisons, which fuse.
 const COMPARED_INDICES: usize = 4;
+/// The most views that a cast moves beneath.
+const EARLY_VIEWS: usize = 6;
 
 pub(super) fn simplify(recorded: &Trace, target: Target) -> Trace {
+    let general = rewritten(recorded, None, &HashMap::new());
+    rewritten(&general, Some(target), &epilogue::find(&general, target))
+}
+
+fn rewritten(given: &Trace, target: Option<Target>, epilogues: &HashMap<NodeId, Absorbed>) -> Trace {
     let mut rewriter = Rewriter { dag: Dag::default(), known: HashMap::new(), target };
-    let renumbered = rebuild(recorded, |node, operands| rewriter.add(node.clone(), operands));
-    let mut trace = recorded.with_dag(rewriter.dag, |id| renumbered[id.index()]);
+    let renumbered = rebuild(given, |id, renumbered| {
+        let node = &given.dag[id];
+        let Some(Absorbed { op, product, operands }) = epilogues.get(&id) else {
+            return rewriter.add(node.clone(), &renumber(&given.dag.operands(id), renumbered));
+        };
+        // Row sums may be recorded before the views that their product takes.
+        let early = |&operand: &NodeId| {
+            let mut views: Vec<_> =
+                std::iter::successors(Some(operand), |&x| (x > id).then(|| given.dag.operand(x))).collect();
+            let known = renumbered[views.pop().expect("it starts with the operand").index()];
+            views.into_iter().rev().fold(known, |inner, view| rewriter.add(given.dag[view].clone(), &[inner]))
+        };
+        let operands: Vec<_> = operands.iter().map(early).collect();
+        let (product, rows) = (&given.dag[*product], given.dag[*product].shape[0]);
+        let origin = if op.part == EpiloguePart::Sum { &product.origin } else { &node.origin };
+        let part = rewriter.make(origin, Op::Epilogue(*op), node.dtype, &[rows, node.count() / rows], &operands);
+        rewriter.like(node, Op::View(View::Reshape), &[part])
+    });
+    let mut trace = given.with_dag(rewriter.dag, |id| renumbered[id.index()]);
 
     let dag = &trace.dag;
     trace.updates.retain(|&(variable, id)| dag[id].op != Op::Read(variable) && dag[id].count() > 0);
     let mut checked = HashSet::new();
     trace.checks.retain(|check| dag[check.failed].op != Op::Literal(Value::Int(0)) && checked.insert(check.failed));
-
-    let mut swept = Dag::default();
-    let renumbered = rebuild(&trace, |node, operands| swept.push(node.clone(), operands));
-    trace.with_dag(swept, |id| renumbered[id.index()])
+    swept(&trace)
 }
 
-/// Passes each live node to `add`, and returns what stands for each node.
-fn rebuild(trace: &Trace, mut add: impl FnMut(&Node, &[NodeId]) -> NodeId) -> Vec<NodeId> {
+/// `trace` without its dead nodes.
+pub(super) fn swept(trace: &Trace) -> Trace {
+    let mut dag = Dag::default();
+    let renumbered = rebuild(trace, |id, renumbered| {
+        dag.push(trace.dag[id].clone(), &renumber(&trace.dag.operands(id), renumbered))
+    });
+    trace.with_dag(dag, |id| renumbered[id.index()])
+}
+
+/// Passes each live node to `add`, with what stands for the nodes before it, and returns what stands for each.
+fn rebuild(trace: &Trace, mut add: impl FnMut(NodeId, &[NodeId]) -> NodeId) -> Vec<NodeId> {
     let live = trace.dag.ancestors(trace.roots(), |_| true);
     let mut renumbered = vec![NodeId::end(); trace.dag.len()];
     for id in trace.dag.ids().filter(|id| live[id.index()]) {
-        let operands: SmallVec<[_; 3]> =
-            trace.dag.operands(id).iter().map(|operand| renumbered[operand.index()]).collect();
-        renumbered[id.index()] = add(&trace.dag[id], &operands);
+        renumbered[id.index()] = add(id, &renumbered);
     }
     renumbered
+}
+
+fn renumber(operands: &[NodeId], renumbered: &[NodeId]) -> SmallVec<[NodeId; 3]> {
+    operands.iter().map(|operand| renumbered[operand.index()]).collect()
 }
 
 /// What makes two nodes the same. The last part is their round of recomputation.
@@ -51,7 +85,8 @@ type Key = (Op, DType, Shape, SmallVec<[NodeId; 3]>, u32);
 pub(super) struct Rewriter {
     pub dag: Dag,
     known: HashMap<Key, NodeId>,
-    pub target: Target,
+    /// `None` in the first pass.
+    target: Option<Target>,
 }
 
 impl Rewriter {
@@ -68,7 +103,8 @@ impl Rewriter {
         if let Some(&id) = self.known.get(&key) {
             return id;
         }
-        let rules = [Self::without_empties, Self::folded, Self::identity, Self::merged_views, Self::lowered];
+        let rules =
+            [Self::without_empties, Self::folded, Self::identity, Self::merged_views, Self::early_cast, Self::lowered];
         let rewritten = rules.iter().find_map(|rule| rule(self, &node, operands));
         let id = rewritten.unwrap_or_else(|| self.dag.push(node, operands));
         self.known.insert(key, id);
@@ -100,6 +136,7 @@ impl Rewriter {
             _ if node.count() == 0 => (node.op != zero).then(|| self.like(node, zero, &[])),
             _ if filled.len() == operands.len() => None,
             Op::Concat { .. } => Some(self.like(node, node.op.clone(), &filled)),
+            Op::SliceScatter { .. } => Some(operands[0]),
             _ => Some(self.like(node, zero, &[])),
         }
     }
@@ -141,6 +178,7 @@ impl Rewriter {
         let is = |id, wanted: i64| self.literal(id) == Some(Value::Int(wanted).cast(node.dtype));
         match (&node.op, operands) {
             (Op::Detach | Op::Concat { .. }, &[x]) => Some(x),
+            (Op::Cast, &[x]) if dag[x].dtype == node.dtype => Some(x),
             (Op::View(View::Reshape | View::Broadcast | View::Slice { step: 1, .. }) | Op::Reduce { .. }, &[x]) => {
                 (dag[x].shape == node.shape).then_some(x)
             }
@@ -177,16 +215,38 @@ impl Rewriter {
         }
     }
 
+    /// Rounds a float to 16 bits beneath its views, which a product then takes through strides. Only a variable,
+    /// whose rounded copy is kept, is rounded whole for the sake of a slice.
+    fn early_cast(&mut self, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+        let (Op::Cast, DType::BF16 | DType::F16, &[x]) = (&node.op, node.dtype, operands) else { return None };
+        let beneath = |&id: &NodeId| matches!(self.dag[id].op, Op::View(_)).then(|| self.dag.operand(id));
+        let mut chain: Vec<_> = std::iter::successors(Some(x), beneath).take(EARLY_VIEWS + 1).collect();
+        let source = chain.pop().filter(|&source| source != x && beneath(&source).is_none())?;
+        if self.dag[source].count() > node.count() && !matches!(self.dag[source].op, Op::Read(_)) {
+            return None;
+        }
+        let cast = self.make(&node.origin, Op::Cast, node.dtype, &self.dag[source].shape.clone(), &[source]);
+        Some(chain.into_iter().rev().fold(cast, |inner, view| {
+            let Node { op, shape, .. } = self.dag[view].clone();
+            self.make(&node.origin, op, node.dtype, &shape, &[inner])
+        }))
+    }
+
     /// Forms that the target runs better, or that it lacks.
     fn lowered(&mut self, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
-        let origin = &node.origin;
+        let (origin, target) = (&node.origin, self.target?);
+        let is_narrow = |dag: &Dag, id: NodeId| matches!(dag[id].dtype, DType::BF16 | DType::F16);
         match (&node.op, operands) {
             (Op::Reduce { kind, axes }, &[x]) => {
-                self.staged(node, *kind, Lanes::across(&self.dag[x].shape, axes.clone()), x)
+                self.staged(node, *kind, Lanes::across(&self.dag[x].shape, axes.clone()), x, target)
             }
-            (Op::Matmul(_), &[a, b]) if self.target == Target::Cpu && node.dtype != node.dtype.wide() => {
-                let wide = [a, b].map(|x| self.make(origin, Op::Cast, DType::F32, &self.dag[x].shape.clone(), &[x]));
-                let product = self.make(origin, node.op.clone(), DType::F32, &node.shape, &wide);
+            (op, &[first, ..]) if op.precision().is_some() && target == Target::Cpu && is_narrow(&self.dag, first) => {
+                let widen = |&x: &NodeId| {
+                    let Node { dtype, shape, .. } = self.dag[x].clone();
+                    self.make(origin, Op::Cast, dtype.wide(), &shape, &[x])
+                };
+                let wide: Vec<_> = operands.iter().map(widen).collect();
+                let product = self.make(origin, op.clone(), DType::F32, &node.shape, &wide);
                 Some(self.like(node, Op::Cast, &[product]))
             }
             (Op::ScatterAdd { axis }, &[values, indices]) if self.dag[values].shape[*axis] <= COMPARED_INDICES => {

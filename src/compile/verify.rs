@@ -2,17 +2,25 @@
 //!
 //! 1. Every region lies inside its space, and edges point backwards.
 //! 2. Only a commit writes a variable, and nothing writes a constant.
-//! 3. No launch reads bytes that it also writes, but for an update in place.
+//! 3. No launch reads bytes that it also writes, but for an update in place, or a result that takes an operand's.
 //! 4. Every check is made, and precedes every commit and the report.
 //! 5. A path orders any two launches that touch the same bytes, if either writes them.
 
-use super::{Launch, Plan, Region, Space, Work};
+use super::{Arg, Launch, Plan, Region, Space, Work};
 
 /// Rules 4 and 5 take quadratic time, so they look at this many launches at the end of a plan.
 const COMPARED: usize = 4096;
 
 fn overlap(a: &Region, b: &Region) -> bool {
     a.space == b.space && a.bytes.start < b.bytes.end && b.bytes.start < a.bytes.end
+}
+
+/// Whether a kernel is made for these two of its arguments having the same bytes.
+fn overwrites(launch: &Launch, operand: &Region, result: &Region) -> bool {
+    let Work::Kernels { members, .. } = &launch.work else { return false };
+    let is = |arg: usize, region: &Region| matches!(&launch.args[arg], Arg::Memory(own) if std::ptr::eq(own, region));
+    operand.bytes == result.bytes
+        && members[0].overwritten.iter().any(|&[load, store]| is(load, operand) && is(store, result))
 }
 
 fn conflict(earlier: &Launch, later: &Launch) -> bool {
@@ -37,7 +45,9 @@ pub(super) fn verify(plan: &Plan) -> Result<(), String> {
             {
                 return fault("writes where it may not");
             }
-            if region.written && launch.regions().any(|other| !other.written && overlap(region, other)) {
+            let is_read =
+                |other: &Region| !other.written && overlap(region, other) && !overwrites(launch, other, region);
+            if region.written && launch.regions().any(is_read) {
                 return fault("reads what it writes");
             }
         }

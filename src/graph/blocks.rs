@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::conditional::Open;
 use super::{Graph, Mistake, Origin, Pass, Recorded};
-use crate::base::Site;
+use crate::base::{DType, Site};
 
 /// Whether layers such as [`Dropout`](crate::nn::Dropout) train or evaluate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,7 +19,8 @@ pub enum Mode {
     Eval,
 }
 
-/// How exactly matrix products are computed. A gradient has the precision of its product.
+/// How exactly products are computed: `matmul`, convolutions and attention. A gradient has the precision of
+/// its product.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
@@ -29,6 +30,30 @@ pub enum Precision {
     /// On a GPU, `f32` operands may be rounded to 11 significant bits, for the tensor cores. Sums
     /// stay in `f32`. The CPU computes as under `Strict`.
     Tf32,
+    /// Mixed precision. A product rounds its operands to `bf16`, sums in `f32`, and gives `bf16`, as under
+    /// PyTorch's `autocast`; `f64` stays as it is. Parameters, their gradients and an optimizer's state keep
+    /// their types, and layers take inputs of `f32` and of 16 bits alike.
+    ///
+    /// The engine keeps a rounded copy of each `f32` weight, which the optimizer's kernel writes too.
+    Bf16,
+    /// [`Bf16`](Self::Bf16) with `f16`, whose small gradients need a [`LossScale`](crate::optim::LossScale).
+    F16,
+}
+
+impl Precision {
+    /// The type that a mixed precision rounds to.
+    pub(crate) fn narrow(self) -> Option<DType> {
+        match self {
+            Self::Strict | Self::Tf32 => None,
+            Self::Bf16 => Some(DType::BF16),
+            Self::F16 => Some(DType::F16),
+        }
+    }
+
+    /// What a node keeps of the setting. Mixed precision shows in its operands' types.
+    pub(crate) fn of_products(self) -> Self {
+        if self == Self::Tf32 { self } else { Self::Strict }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -82,7 +107,7 @@ impl Graph {
         self.block(|context, _| context.mode = Some(mode), body)
     }
 
-    /// Records the matrix products of `body` with this precision.
+    /// Records the products of `body` with this precision.
     pub fn with_precision<R>(&self, precision: Precision, body: impl FnOnce() -> R) -> R {
         self.block(|context, _| context.precision = precision, body)
     }
@@ -90,6 +115,11 @@ impl Graph {
     /// The mode of the innermost [`with_mode`](Self::with_mode), for layers that depend on it.
     pub fn mode(&self) -> Option<Mode> {
         self.state.borrow().context.mode
+    }
+
+    /// The precision of the innermost [`with_precision`](Self::with_precision).
+    pub fn precision(&self) -> Precision {
+        self.state.borrow().context.precision
     }
 
     /// Whether the mode is `Train`. No mode is a mistake.

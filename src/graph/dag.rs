@@ -113,6 +113,12 @@ impl Dag {
         self.0.neighbors_directed(id, Direction::Outgoing)
     }
 
+    /// The node that uses `id`, if it is used just once.
+    pub fn only_user(&self, id: NodeId) -> Option<NodeId> {
+        let mut users = self.users(id);
+        users.next().filter(|_| users.next().is_none())
+    }
+
     /// For each node, whether a root is reached from it through nodes that `passes` accepts.
     pub fn ancestors(&self, roots: impl IntoIterator<Item = NodeId>, passes: impl Fn(&Node) -> bool) -> Vec<bool> {
         let mut reached = vec![false; self.len()];

@@ -95,6 +95,16 @@ impl Dag {
                 }
                 _ => false,
             },
+            (Op::SliceScatter { axis }, [base, values, start]) => {
+                let is_position = start.dtype == DType::I64 && start.shape.is_empty();
+                same(base) && same_but(values, *axis) && values.shape[*axis] <= shape[*axis] && is_position
+            }
+            (Op::Attention(op), all) => op.result(all).is_some_and(|result| result.0 == dtype && result.1 == *shape),
+            (Op::Conv(op), [a, b]) => {
+                let types = dtype.is_float() && a.dtype == dtype && b.dtype == dtype;
+                types && op.relates(op.part.arrange(shape, [&a.shape, &b.shape]))
+            }
+            (Op::Epilogue(op), all) => op.admits(node, all),
             _ => false,
         }
     }

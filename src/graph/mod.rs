@@ -4,6 +4,7 @@
 //! nodes are numbered in an order in which every operand comes before its users.
 
 mod blocks;
+mod coarse;
 mod conditional;
 mod dag;
 mod grad;
@@ -22,6 +23,9 @@ mod trace;
 mod variable;
 
 pub use blocks::{Mode, Precision};
+pub(crate) use coarse::{
+    Attended, Attention, AttentionPart, Conv, ConvPart, Epilogue, EpiloguePart, MAX_HEAD_SIZE, MAX_SPACING,
+};
 pub(crate) use dag::{Dag, Node, NodeId, Origin, Pass};
 pub use grad::{Grads, Wrt};
 pub use init::Init;
@@ -29,7 +33,7 @@ pub(crate) use mistake::{Mistake, Recorded};
 pub(crate) use op::{Binary, Compare, Op, Reduce, Unary, View};
 pub use operand::Operand;
 pub(crate) use operand::Term;
-pub(crate) use ops::IGNORED;
+pub(crate) use ops::{Attending, Convolving, GELU_TANH, IGNORED, Pooling, per_axis};
 pub use record::Graph;
 pub use tensor::Tensor;
 pub use trace::Port;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Precision;
+use super::{Attention, Conv, Epilogue, EpiloguePart, Precision};
 use crate::base::{DType, HostTensor, Shape, Value};
 
 /// What a node computes. Its type and shape are stored beside it.
@@ -66,6 +66,14 @@ pub(crate) enum Op {
     },
     /// A product over the last two axes. The other axes of both operands are equal.
     Matmul(Precision),
+    /// Operands: a tensor, the values that replace a stretch of it along `axis`, and a single `i64` that says
+    /// where the stretch starts. That is clamped too.
+    SliceScatter {
+        axis: usize,
+    },
+    Attention(Attention),
+    Conv(Conv),
+    Epilogue(Epilogue),
 }
 
 /// An op that only rearranges the elements of its operand.
@@ -191,7 +199,32 @@ impl Op {
             Self::Argsort { .. } => "argsort",
             Self::Gather { .. } => "gather",
             Self::ScatterAdd { .. } => "scatter_add",
-            Self::Matmul(_) => "matmul",
+            Self::SliceScatter { .. } => "slice_scatter",
+            Self::Attention(op) => op.part.name(),
+            Self::Conv(op) => op.part.name(),
+            Self::Matmul(_) | Self::Epilogue(Epilogue { part: EpiloguePart::Sum, .. }) => "matmul",
+            Self::Epilogue(Epilogue { part: EpiloguePart::Gelu, .. }) => "gelu_tanh",
+            Self::Epilogue(Epilogue { part: EpiloguePart::RowSums, .. }) => "sum",
+        }
+    }
+
+    /// The precision of an op that multiplies matrices.
+    pub fn precision(&self) -> Option<Precision> {
+        match *self {
+            Self::Matmul(precision)
+            | Self::Attention(Attention { precision, .. })
+            | Self::Conv(Conv { precision, .. })
+            | Self::Epilogue(Epilogue { precision, .. }) => Some(precision),
+            _ => None,
+        }
+    }
+
+    /// The stream of random bits that it draws from.
+    pub fn stream(&self) -> Option<u32> {
+        match *self {
+            Self::Uniform { stream } => Some(stream),
+            Self::Attention(op) => op.stream,
+            _ => None,
         }
     }
 

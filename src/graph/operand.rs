@@ -57,6 +57,10 @@ impl<'g> Term<'g> {
         }
     }
 
+    pub fn tensor(self) -> Option<Tensor<'g>> {
+        if let Self::Tensor(tensor) = self { Some(tensor) } else { None }
+    }
+
     /// As a tensor of `dtype`. A literal rounds to a float type, but must fit an integer type.
     pub fn to(self, graph: &'g Graph, dtype: DType) -> Recorded<Tensor<'g>> {
         match self {

@@ -89,6 +89,8 @@ pub(crate) enum Role {
     State,
     /// No part of a checkpoint.
     Data,
+    /// The parameter that its `init` copies, rounded to 16 bits. Only the compiler declares it.
+    Copy,
 }
 
 impl Role {
@@ -98,6 +100,7 @@ impl Role {
             Self::Param => "param",
             Self::State => "state",
             Self::Data => "data",
+            Self::Copy => "rounded copy",
         }
     }
 }
@@ -108,6 +111,16 @@ pub(crate) struct Variable {
     pub init: Init,
     pub role: Role,
     pub site: Site,
+}
+
+impl Variable {
+    /// For a rounded copy, the name of its parameter.
+    pub fn original(&self) -> Option<&str> {
+        match (&self.init, self.role) {
+            (Init::CopyOf(name), Role::Copy) => Some(name),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

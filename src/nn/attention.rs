@@ -1,23 +1,23 @@
-use crate::base::DType;
-use crate::graph::{Mistake, Operand, Tensor, Term};
+use crate::graph::{Attending, Operand, Tensor, Term};
 
 /// Scaled dot-product attention: `softmax(q kᵀ / sqrt(d) + mask) v`.
+///
+/// With heads of up to 128 elements it is one fused op, whose memory grows only with the length. It takes the parts
+/// of a packed projection where they lie, and its gradient has the same bits in every run. Wider heads, a scale that
+/// differs between keys, the gradient of a mask and second derivatives store the scores.
 ///
 /// ```
 /// # use refrain::{DType, Graph, nn::Attention};
 /// let g = Graph::new();
-/// let [q, k, v] = ["q", "k", "v"].map(|name| g.input(name, DType::F32, [8, 4, 64, 32]));
+/// let q = g.input("q", DType::F32, [8, 4, 64, 32]);
+/// // Two heads of keys and values, each for two of the four heads of queries.
+/// let [k, v] = ["k", "v"].map(|name| g.input(name, DType::F32, [8, 2, 64, 32]));
 /// let mixed = Attention::new().causal().apply(q, k, v);
 /// assert_eq!(mixed.shape(), [8, 4, 64, 32]);
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
-pub struct Attention<'g> {
-    causal: bool,
-    mask: Option<Tensor<'g>>,
-    scale: Option<Term<'g>>,
-    dropout: Option<Term<'g>>,
-}
+pub struct Attention<'g>(Attending<'g>);
 
 impl<'g> Attention<'g> {
     /// Attention in which every query sees every key.
@@ -27,49 +27,31 @@ impl<'g> Attention<'g> {
 
     /// Lets query `i` see only the keys up to `i`.
     pub fn causal(self) -> Self {
-        Self { causal: true, ..self }
+        Self(Attending { causal: true, ..self.0 })
     }
 
-    /// Sets a mask that broadcasts to `[.., queries, keys]`. A boolean one is true where a query may
-    /// look; a float one is added to the scores. A query that sees no key gives zeros.
+    /// Sets a mask that broadcasts to `[.., queries, keys]`, such as `[batch, 1, 1, keys]` for padding. A boolean one
+    /// is true where a query may look; a float one is added to the scores. A query that sees no key gives zeros.
     pub fn mask(self, mask: Tensor<'g>) -> Self {
-        Self { mask: Some(mask), ..self }
+        Self(Attending { mask: Some(mask), ..self.0 })
     }
 
     /// Multiplies the scores by `scale` in place of `1 / sqrt(d)`.
     pub fn scale(self, scale: impl Operand<'g>) -> Self {
-        Self { scale: Some(Term::of(scale)), ..self }
+        Self(Attending { scale: Some(Term::of(scale)), ..self.0 })
     }
 
-    /// Applies [`Tensor::dropout`] to the weights.
+    /// Drops weights as [`Tensor::dropout`] does. The fused op rounds `p`, a single number, to a multiple of 1/8192.
     pub fn dropout(self, p: impl Operand<'g>) -> Self {
-        Self { dropout: Some(Term::of(p)), ..self }
+        Self(Attending { dropout: Some(Term::of(p)), ..self.0 })
     }
 
-    /// Attends with `query` of shape `[.., queries, d]` to `key` and `value`, of `[.., keys, d]`.
+    /// Attends with `query` of shape `[.., heads, queries, d]` to `key` and `value`, of `[.., heads, keys, d]`.
+    ///
+    /// The leading axes broadcast. Keys and values may have a divisor of the queries' number of heads, and then
+    /// neighbouring query heads share one. Values may have another `d`.
     #[track_caller]
     pub fn apply(self, query: Tensor<'g>, key: Tensor<'g>, value: Tensor<'g>) -> Tensor<'g> {
-        let graph = query.graph();
-        graph.call("attention", || {
-            for operand in [query, key, value] {
-                if graph.own(operand)?.expect_float()?.ndim() < 2 {
-                    return Err(Mistake::shape("at least two axes", &operand.dims()?));
-                }
-            }
-            let scale = self.scale.unwrap_or(Term::of(1.0 / (query.size(-1) as f64).sqrt()));
-            let mut scores = query.matmul(key.t()) * scale;
-            if self.causal {
-                let future = graph.ones(DType::Bool, [query.size(-2), key.size(-2)]).triu(1);
-                scores = scores.masked_fill(future, f64::NEG_INFINITY);
-            }
-            if let Some(mask) = self.mask {
-                scores = match graph.own(mask)?.dtype() {
-                    DType::Bool => scores.masked_fill(!mask, f64::NEG_INFINITY),
-                    _ => scores + mask.expect_float()?.cast(scores.dtype()).expand_to(&scores.dims()?)?,
-                };
-            }
-            let weights = scores.softmax(-1);
-            Ok(self.dropout.map_or(weights, |p| weights.dropout(p)).matmul(value))
-        })
+        query.graph().call("attention", || self.0.apply([query, key, value]))
     }
 }

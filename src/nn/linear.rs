@@ -66,7 +66,7 @@ impl Layer for Linear {
         self.parameters.record("linear", graph, || {
             self.parameters.expect_input(input, self.inputs)?;
             let product = input.matmul(self.weight(graph).get().t());
-            Ok(self.bias(graph).map_or(product, |bias| product + bias))
+            Ok(self.bias(graph).map_or(product, |bias| product + bias.get().cast(product.dtype())))
         })
     }
 }

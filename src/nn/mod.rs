@@ -5,23 +5,31 @@
 //! variables; two separately made layers that claim one name in a graph are a mistake.
 
 mod attention;
+mod channel_norm;
+mod conv;
 mod cross_entropy;
 mod dropout;
 mod embedding;
 mod linear;
 mod norm;
 mod parameters;
+mod pool;
 mod recurrent;
+mod rotary;
 mod sequential;
 
 pub use attention::Attention;
+pub use channel_norm::{BatchNorm, GroupNorm};
+pub use conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
 pub use cross_entropy::CrossEntropy;
 pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use linear::Linear;
 pub use norm::{LayerNorm, RmsNorm};
 pub use parameters::Parameter;
+pub use pool::{AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d};
 pub use recurrent::{Gru, Lstm};
+pub use rotary::Rotary;
 pub use sequential::Sequential;
 
 use crate::graph::Tensor;

@@ -55,10 +55,23 @@ impl Parameters {
     /// Declares the parameter `<layer>.<part>`.
     #[track_caller]
     pub fn declare<'g>(&self, graph: &'g Graph, part: &str, shape: &[usize], init: &Init) -> Var<'g> {
-        let name = if self.name.is_empty() { part.to_owned() } else { format!("{}.{part}", self.name) };
-        let variable = graph.param(name, self.dtype, shape, init.clone());
+        self.claimed(graph.param(self.name_of(part), self.dtype, shape, init.clone()))
+    }
+
+    /// Declares the state `<layer>.<part>`.
+    #[track_caller]
+    pub fn state<'g>(&self, graph: &'g Graph, part: &str, dtype: DType, shape: &[usize], init: Init) -> Var<'g> {
+        self.claimed(graph.state(self.name_of(part), dtype, shape, init))
+    }
+
+    fn name_of(&self, part: &str) -> String {
+        if self.name.is_empty() { part.to_owned() } else { format!("{}.{part}", self.name) }
+    }
+
+    #[track_caller]
+    fn claimed<'g>(&self, variable: Var<'g>) -> Var<'g> {
         let reason = "belongs to another layer; rename one, or clone the layer to share its weights";
-        graph.attempt("param", || variable.claim(self.owner, reason));
+        variable.graph().attempt("param", || variable.claim(self.owner, reason));
         variable
     }
 
@@ -89,7 +102,13 @@ impl Parameters {
             };
             return Err(Mistake::shape(format!("a last axis of size {width}"), &dims).advise(advice));
         }
-        if input.dtype() != self.dtype {
+        self.expect_dtype(input)
+    }
+
+    /// Checks that `input` has the layer's type. Under mixed precision, `f32` and the 16-bit floats count as one.
+    pub fn expect_dtype(&self, input: Tensor<'_>) -> Recorded<()> {
+        let is_mixed = input.graph().precision().narrow().is_some();
+        if input.dtype() != self.dtype && !(is_mixed && input.dtype().wide() == self.dtype.wide()) {
             let mistake = Mistake::dtype(format!("{}, the layer's type", self.dtype), input.dtype());
             return Err(mistake.advise("convert the input with `cast`, or make the layer with that `dtype`"));
         }

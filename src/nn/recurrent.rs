@@ -94,6 +94,8 @@ impl Stack {
             }
             self.parameters.expect_input(part, self.width)?;
         }
+        // Under mixed precision only the products are rounded, and not the state that they are added to.
+        let first = first.map(|part| part.cast(self.parameters.dtype));
         let is_live = lengths.map(|lengths| live_steps(graph.own(lengths)?, batch, time)).transpose()?;
         if let Some(is_live) = is_live {
             // Padding may hold anything, and a NaN in it would reach the gradients.
@@ -107,7 +109,7 @@ impl Stack {
             for number in layer * self.directions..(layer + 1) * self.directions {
                 let variables = self.variables(graph, number);
                 let affine = |x: Tensor<'g>, which: usize| {
-                    let product = x.matmul(variables[which].get().t());
+                    let product = x.matmul(variables[which].get().t()).cast(self.parameters.dtype);
                     variables.get(2 + which).map_or(product, |&bias| product + bias)
                 };
                 let (drives, mut state) = (affine(x, 0), first.map(|part| part.select(0, number)));

@@ -6,14 +6,17 @@
 
 use std::f64::consts::PI;
 
-use super::{evaluate, tabulate};
+use super::{Argument, attention, evaluate, tabulate};
 use crate::base::{DType, Value};
-use crate::graph::{Binary, Node, Op, Reduce, Unary, scalar};
+use crate::graph::{Binary, ConvPart, Epilogue, EpiloguePart, Node, Op, Reduce, Unary, scalar};
 
 /// CUDA's worst function is off by 4 units in the last place, and `sigmoid` is several ops.
 const FUNCTION_ULPS: f64 = 8.0;
 /// Each operand of a TF32 product may be cut to 11 significant bits.
 const TF32_ERROR: f64 = 2.0 / 1024.0;
+/// The steepest slope of a GELU, and the error of the hardware's `tanh`, which a GEMM's epilogue may use.
+const GELU_SLOPE: f64 = 1.13;
+const FAST_TANH_ERROR: f64 = 1.0 / 2048.0;
 
 pub(crate) struct Bounded {
     pub values: Vec<Value>,
@@ -71,7 +74,7 @@ impl Bounded {
 
     /// The result of `node`, which is no gate. `tf32` says whether a product may use TF32.
     pub fn evaluate(node: &Node, operands: &[(&Node, &Self)], tf32: bool) -> Self {
-        let values = evaluate(node, &operands.iter().map(|(node, x)| (*node, &x.values[..])).collect::<Vec<_>>());
+        let values = evaluate(node, &arguments(operands));
         let is_exact = |(_, x): &(&Node, &Self)| x.bounds.iter().all(|&bound| bound == 0.0);
         let all_exact = operands.iter().all(is_exact);
         // `op` in `f64`, over a number for each element of the first `count` operands.
@@ -97,17 +100,41 @@ impl Bounded {
                 .map(|(size, given)| given + rounding(terms as f64 * epsilon / 2.0, size))
                 .collect()
         };
+        let multiplied = |op: Op, depth: usize| -> Vec<f64> {
+            let share = depth as f64 * epsilon + spacing(node.dtype).0 + if tf32 { TF32_ERROR } else { 0.0 };
+            let sizes = over(op, operands.len(), &|x, i| x.values[i].float().abs());
+            sizes.into_iter().map(|size| rounding(share, size) + depth as f64 * least + spacing(node.dtype).1).collect()
+        };
         let bounds = match &node.op {
             Op::Gather { .. } | Op::ScatterAdd { .. } if !is_exact(&operands[1]) => vec![f64::INFINITY; values.len()],
             Op::Argsort { .. } if !all_exact => vec![f64::INFINITY; values.len()],
             Op::Reduce { kind: Reduce::Sum, .. } => summed(operands[0].1.values.len() / values.len().max(1)),
             Op::Cumsum { axis } | Op::ScatterAdd { axis } => summed(operands[0].0.shape[*axis]),
-            Op::Matmul(_) if !all_exact => vec![f64::INFINITY; values.len()],
-            Op::Matmul(_) => {
-                let depth = operands[0].0.shape[node.shape.len() - 1] as f64;
-                let share = depth * epsilon + spacing(node.dtype).0 + if tf32 { TF32_ERROR } else { 0.0 };
-                let sizes = over(node.op.clone(), 2, &|x, i| x.values[i].float().abs());
-                sizes.into_iter().map(|size| rounding(share, size) + depth * least + spacing(node.dtype).1).collect()
+            Op::SliceScatter { .. } if !is_exact(&operands[2]) => vec![f64::INFINITY; values.len()],
+            op if op.precision().is_some() && !all_exact => vec![f64::INFINITY; values.len()],
+            Op::Matmul(_) => multiplied(node.op.clone(), operands[0].0.shape[node.shape.len() - 1]),
+            Op::Epilogue(op) if op.part == EpiloguePart::Gelu => {
+                let sum = Op::Epilogue(Epilogue { part: EpiloguePart::Sum, ..*op });
+                let sums = over(sum.clone(), operands.len(), &|x, i| x.values[i].float());
+                let bounds = multiplied(sum, operands[0].0.shape[1] + 2).into_iter().zip(sums);
+                bounds.map(|(bound, sum)| GELU_SLOPE * bound + FAST_TANH_ERROR * sum.abs()).collect()
+            }
+            Op::Epilogue(_) => multiplied(node.op.clone(), operands[0].0.shape[1] + 2),
+            Op::Conv(op) => {
+                let [_, weight, output] = op.part.arrange(node, [operands[0].0, operands[1].0]);
+                let terms = match op.part {
+                    ConvPart::Output => weight.count() / weight.shape[0].max(1),
+                    ConvPart::Input => weight.count() / weight.shape[1].max(1) / op.groups,
+                    ConvPart::Weight => output.count() / output.shape[1].max(1),
+                };
+                multiplied(node.op.clone(), terms)
+            }
+            Op::Attention(op) => {
+                let (arguments, (narrow, tiny)) = (arguments(operands), spacing(operands[0].0.dtype));
+                let product = if tf32 { TF32_ERROR } else { 0.0 };
+                let errors = attention::Errors { epsilon, product, weight: narrow + product, least: least + tiny };
+                let bounds = attention::evaluate(op, node, &arguments, errors).into_iter().zip(&values);
+                bounds.map(|((_, bound), &value)| unknown_if_nan(bound) + ulp(node.dtype, value)).collect()
             }
             op if op.is_elementwise() && !(all_exact && function_ulps(op) == 0.0) => {
                 tabulate(values.len(), values.len(), |i| elementwise(node, operands, i, values[i]))
@@ -115,10 +142,15 @@ impl Bounded {
             _ if all_exact => Vec::new(),
             Op::Reduce { axes, .. } => over(Op::Reduce { kind: Reduce::Max, axes: axes.clone() }, 1, &Self::bound),
             Op::Gather { .. } => over(node.op.clone(), 1, &Self::bound),
+            Op::SliceScatter { .. } => over(node.op.clone(), 2, &Self::bound),
             _ => over(node.op.clone(), operands.len(), &Self::bound),
         };
         Self { values, bounds }
     }
+}
+
+fn arguments<'a>(operands: &[(&'a Node, &'a Bounded)]) -> Vec<Argument<'a>> {
+    operands.iter().map(|(node, x)| (*node, &x.values[..])).collect()
 }
 
 fn function_ulps(op: &Op) -> f64 {

@@ -9,9 +9,11 @@ use crate::base::shape::{self, Lanes};
 use crate::base::{Value, random};
 use crate::graph::{Binary, Node, Op, View, scalar};
 
+mod attention;
 mod bounded;
 #[cfg(test)]
 mod launch;
+mod products;
 
 pub(crate) use bounded::Bounded;
 #[cfg(test)]
@@ -29,6 +31,7 @@ pub(crate) fn evaluate(node: &Node, operands: &[Argument<'_>]) -> Vec<Value> {
     let at = |operand: usize, position: usize| operands[operand].1[position];
     let zero = Value::zero(node.dtype);
     let add = |a, b| scalar::binary(Binary::Add, a, b);
+    let floats = |numbers: Vec<f64>| numbers.into_iter().map(Value::Float).collect();
     let exact = match &node.op {
         Op::Input(_) | Op::Scalar(_) | Op::Read(_) => unreachable!("the caller supplies values from outside"),
         Op::Constant(values) => values.values().collect(),
@@ -99,19 +102,20 @@ pub(crate) fn evaluate(node: &Node, operands: &[Argument<'_>]) -> Vec<Value> {
             }
             sums
         }
-        Op::Matmul(_) => {
-            let rank = node.shape.len();
-            let (m, n, k) = (node.shape[rank - 2], node.shape[rank - 1], operands[0].0.shape[rank - 1]);
-            let right: Vec<_> = operands[1].1.iter().map(|value| value.float()).collect();
-            let rows = tabulate(node.count() / n.max(1), node.count().max(right.len()), |row| {
-                let mut sums = vec![0.0; n];
-                for j in 0..k {
-                    let (factor, terms) = (at(0, row * k + j).float(), &right[(row / m * k + j) * n..]);
-                    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
-                }
-                sums
-            });
-            rows.into_iter().flatten().map(Value::Float).collect()
+        Op::SliceScatter { axis } => {
+            let (all, part) = (Lanes::along(&node.shape, *axis), Lanes::along(&operands[1].0.shape, *axis));
+            let (mut values, start) = (operands[0].1.to_vec(), at(2, 0).int().clamp(0, (all.len - part.len) as i64));
+            for (point, step) in elements(part) {
+                values[all.position(point, start as usize + step)] = at(1, part.position(point, step));
+            }
+            values
+        }
+        Op::Matmul(_) => floats(products::matmul(operands[0], operands[1])),
+        Op::Epilogue(op) => floats(products::epilogue(op, operands)),
+        Op::Conv(op) => floats(products::conv(op, node, [operands[0], operands[1]])),
+        Op::Attention(op) => {
+            let results = attention::evaluate(op, node, operands, attention::Errors::default());
+            results.into_iter().map(|(value, _)| Value::Float(value)).collect()
         }
     };
     each(&|i| exact[i].cast(node.dtype))

@@ -111,7 +111,12 @@ impl Engine {
         let frames = frames.collect::<Result<_>>()?;
 
         let mut queue = self.queue()?;
-        variables.into_iter().for_each(|stored| queue.variables.insert(stored));
+        for (stored, variable) in variables.into_iter().zip(&plan.trace.variables) {
+            match variable.original() {
+                Some(original) => queue.variables.copies.insert(stored, original),
+                None => queue.variables.insert(stored),
+            }
+        }
         queue.variables.held = still_held;
         *builds = Builds { steps: builds.steps + 1, workspace: Arc::downgrade(&workspace) };
         queue.add_step(builds.steps);
@@ -119,7 +124,8 @@ impl Engine {
         Ok(Step::new(self.clone(), Ring { step: builds.steps, plan, output_numbers, frames, program }))
     }
 
-    /// The memory of each variable of `trace`. New ones are initialised, but not yet registered.
+    /// The memory of each variable of `trace`. New ones are not yet registered, and are initialised unless they are
+    /// rounded copies, which start stale.
     fn variables_of(&self, trace: &Trace, known: Vec<Option<Stored>>, held: &Held) -> Result<Vec<Stored>> {
         let (mut variables, mut seed): (Vec<Stored>, Option<u64>) = (Vec::new(), None);
         let numbers: HashMap<_, usize> = trace.variables.iter().map(|variable| &variable.port.name).zip(0..).collect();
@@ -130,6 +136,10 @@ impl Engine {
             }
             // The device is asked first: if it has no room, the host should not fill up in vain.
             let (port, memory) = (variable.port.clone(), self.0.allocator.device(variable.port.bytes())?);
+            if variable.role == Role::Copy {
+                variables.push(Stored { port, role: variable.role, memory });
+                continue;
+            }
             let generated;
             let first = if let Some(loaded) = wanted(variable).map_or(Ok(None), |wanted| held.value_of(wanted))? {
                 loaded
@@ -161,7 +171,7 @@ impl Engine {
 
 /// What a variable asks of a checkpoint, if it belongs in one.
 fn wanted(variable: &Variable) -> Option<(&Port, bool)> {
-    (variable.role != Role::Data).then_some((&variable.port, variable.role == Role::Param))
+    matches!(variable.role, Role::Param | Role::State).then_some((&variable.port, variable.role == Role::Param))
 }
 
 /// Compiles the kernels for each GPU that `REFRAIN_CROSS_COMPILE` lists, such as `sm_80,sm_90`.

@@ -126,16 +126,16 @@ impl Engine {
 
         let culprit = blame(dag, failed, &findings);
         let name = match dag[culprit].op {
-            Op::Input(number) => Some(&trace.inputs[number]),
-            Op::Scalar(number) => Some(&trace.scalars[number]),
-            Op::Read(number) => Some(&trace.variables[number].port),
+            Op::Input(number) => Some(&*trace.inputs[number].name),
+            Op::Scalar(number) => Some(&*trace.scalars[number].name),
+            Op::Read(number) => trace.variables[number].original().or(Some(&trace.variables[number].port.name)),
             _ => None,
         };
         let Node { op, origin, .. } = dag[culprit].clone();
         Ok(Diagnosis {
             launch: suspect.launch,
             op: op.name(),
-            name: name.map(|port| port.name.clone()),
+            name: name.map(str::to_owned),
             is_nan: findings[culprit.index()] == NAN,
             origin,
         })

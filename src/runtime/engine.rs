@@ -82,10 +82,10 @@ impl Engine {
         self.store(&mut queue, name, bytes_of(values))
     }
 
-    /// A variable of any type, after every launch so far.
+    /// A variable of any type, or a rounded copy, after every launch so far.
     pub(crate) fn read_bytes(&self, name: &str) -> Result<Vec<u8>> {
         let mut queue = self.settled()?;
-        let stored = queue.variables.get(name)?.clone();
+        let stored = queue.variables.copies.get(name).map_or_else(|| queue.variables.get(name), Ok)?.clone();
         self.fetch(&mut queue, &stored)
     }
 
@@ -163,6 +163,7 @@ impl Engine {
     pub(super) fn store(&self, queue: &mut Queue, name: &str, bytes: &[u8]) -> Result<()> {
         queue.retire_through(u64::MAX)?;
         queue.suspect = None;
+        queue.variables.copies.outdate(name);
         let memory = queue.variables.get(name)?.memory.part(0, bytes.len());
         // SAFETY: the queue is empty, and stays so while it is borrowed.
         let copied = unsafe { self.backend().write(&memory, bytes) };

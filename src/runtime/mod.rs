@@ -11,6 +11,7 @@ mod arena;
 mod averaging;
 mod capture;
 mod checkpoint;
+mod copies;
 mod device;
 mod diagnose;
 mod engine;

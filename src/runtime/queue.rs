@@ -72,6 +72,7 @@ impl Queue {
 
     pub fn remove_step(&mut self, step: u64) {
         self.losses.remove(&step);
+        self.variables.copies.forget(step);
     }
 
     /// The number of the last launch.
@@ -100,8 +101,11 @@ impl Queue {
     ) -> Result<u64> {
         // SAFETY: `&mut self` keeps other launches out, the caller keeps off the frame, and
         // variables are touched only when the queue is empty.
-        let queued = unsafe { ring.frames[frame].executable.launch(after_uploads) };
+        let queued = unsafe {
+            self.variables.copies.refresh(ring).and_then(|()| ring.frames[frame].executable.launch(after_uploads))
+        };
         self.or_lose(queued)?;
+        self.variables.copies.note_updates(ring);
         self.launched += 1;
         self.suspect.take_if(|_| !ring.plan.trace.updates.is_empty());
         self.in_flight.push_back(InFlight { number: self.launched, ring: ring.clone(), frame, outcome });

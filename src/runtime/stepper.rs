@@ -27,6 +27,10 @@ impl<'a> Stepper<'a> {
         frame: &'a Frame,
     ) -> Result<Self> {
         let mut stepper = Self { engine, queue, ring, frame, variables: Vec::new() };
+        // SAFETY: we hold the queue, and the empty launch that follows is waited for.
+        let refreshed = unsafe { stepper.queue.variables.copies.refresh(ring) };
+        stepper.queue.or_lose(refreshed)?;
+        stepper.run(&[])?;
         stepper.variables = frame.bindings.variables.iter().map(|span| stepper.fetch(span)).collect::<Result<_>>()?;
         Ok(stepper)
     }
@@ -37,7 +41,11 @@ impl<'a> Stepper<'a> {
 
     /// Runs one launch of the plan, and waits for it.
     pub fn launch(&mut self, number: usize) -> Result<()> {
-        let executable = self.ring.program.clone().bind(self.frame.bindings.clone(), Some(&[number]))?;
+        self.run(&[number])
+    }
+
+    fn run(&mut self, launches: &[usize]) -> Result<()> {
+        let executable = self.ring.program.clone().bind(self.frame.bindings.clone(), Some(launches))?;
         // SAFETY: we hold the queue, and touch nothing until the launch has finished.
         let finished = unsafe { executable.launch(false) }.and_then(|()| executable.wait());
         self.queue.or_lose(finished)

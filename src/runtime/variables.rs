@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::allocator::Allocator;
 use super::checkpoint::Held;
+use super::copies::Copies;
 use crate::backend::Span;
 use crate::base::{DType, Error, Result, Shape, Site};
 use crate::graph::{DRAWS, Port, Role, SEED, Variable};
@@ -19,12 +20,13 @@ pub(super) struct Variables {
     by_name: BTreeMap<String, Stored>,
     /// Loaded values for variables that are yet to come.
     pub held: Held,
+    pub copies: Copies,
 }
 
 impl Variables {
     /// Only the generator, with a seed of 0.
     pub fn new(allocator: &Allocator) -> Result<Self> {
-        let mut variables = Self { by_name: BTreeMap::new(), held: Held::default() };
+        let mut variables = Self { by_name: BTreeMap::new(), held: Held::default(), copies: Copies::default() };
         for name in [SEED, DRAWS] {
             let port = Port { name: name.to_owned(), dtype: DType::I64, shape: Shape::new() };
             variables.insert(Stored { port, role: Role::State, memory: allocator.device_with(&0_i64.to_ne_bytes())? });
@@ -61,6 +63,9 @@ impl Variables {
 
     /// The variable that a graph's declaration refers to, unless it is new.
     pub fn matching(&self, declared: &Variable) -> Result<Option<Stored>> {
+        if declared.role == Role::Copy {
+            return Ok(self.copies.get(&declared.port.name).cloned());
+        }
         let Some(stored) = self.by_name.get(&declared.port.name) else { return Ok(None) };
         let (what, at) = (format!("variable {:?}", declared.port.name), declared.site.clone());
         let Port { name, dtype, shape } = &stored.port;

@@ -106,7 +106,7 @@ fn a_plan_gives_the_reasons_of_its_edges_its_memory_and_its_arena() {
     branches.output("y", x.matmul(x).matmul(x).sum_all() + x.exp().matmul(x).sum_all());
     assert!(Dump::new(Stage::Plan).target(Target::Cpu).render(&branches).unwrap().contains(": reuses the bytes of "));
 
-    // No two buffers that are live together share a byte.
+    // No two buffers that are live together share a byte, unless a launch writes one over the other.
     for (_, g) in crate::saved_graphs::all() {
         let (plan, number) = (json(Stage::Plan, &g), |block: &Value, key: &str| block[key].as_u64().unwrap());
         let blocks: Vec<_> = plan["memory"]
@@ -117,11 +117,12 @@ fn a_plan_gives_the_reasons_of_its_edges_its_memory_and_its_arena() {
             .collect();
         for (i, &[offset, bytes, first, _]) in blocks.iter().enumerate() {
             assert!(offset + bytes <= number(&plan["summary"], "workspace_bytes"));
-            assert!(
-                blocks[..i]
-                    .iter()
-                    .all(|&[start, size, _, last]| last < first || start + size <= offset || offset + bytes <= start)
-            );
+            assert!(blocks[..i].iter().all(|&[start, size, _, last]| {
+                last < first
+                    || start + size <= offset
+                    || offset + bytes <= start
+                    || [start, size, last] == [offset, bytes, first]
+            }));
         }
     }
 }

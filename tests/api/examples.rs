@@ -6,6 +6,8 @@
 pub mod classify;
 #[path = "../../examples/gan.rs"]
 pub mod gan;
+#[path = "../../examples/models/gpt2.rs"]
+pub mod gpt2;
 #[path = "../../examples/lora.rs"]
 pub mod lora;
 #[path = "../../examples/pinn.rs"]

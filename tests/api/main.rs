@@ -2,9 +2,12 @@
 //!
 //! They are one binary, since each has to be linked and carried to a GPU host.
 
+mod attention;
+mod caches;
 mod checkpoints;
 mod command;
 mod conditionals;
+mod convolutions;
 mod corpus;
 mod diagnosis;
 mod diffs;
@@ -15,10 +18,12 @@ mod failures;
 mod gradients;
 mod hazards;
 mod idx;
+mod large_kernels;
 mod layering;
 mod layers;
 mod limits;
 mod mistakes;
+mod mixed_precision;
 #[path = "../../examples/models/mod.rs"]
 mod models;
 mod newcomers;

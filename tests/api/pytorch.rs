@@ -1,8 +1,8 @@
 //! The examples' own steps, and some layers, against PyTorch in `f64`. `tests/pytorch/generate.py` wrote the files.
 
-use refrain::nn::{CrossEntropy, Gru, Lstm};
+use refrain::nn::{self, CrossEntropy, Gru, Layer, Lstm};
 use refrain::optim::{Optimizer, Sgd};
-use refrain::{DType, Graph, LoadOptions, StepCache, Tensor};
+use refrain::{DType, Graph, LoadOptions, Mode, StepCache, Tensor};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -121,6 +121,67 @@ fn smoothing_resizing_and_sorting() {
         for (name, result) in results {
             g.output(name, result);
             g.output(format!("{name}.grad"), result.sin().sum_all().grad(x));
+        }
+    });
+}
+
+#[test]
+fn convolutions_pools_and_norms() {
+    const F64: DType = DType::F64;
+    let layers: [(&str, &dyn Layer); 14] = [
+        ("conv1d", &nn::Conv1d::new("conv1d", 4, 6, 3).stride(2).padding(2).dilation(2).groups(2).dtype(F64)),
+        ("conv2d", &nn::Conv2d::new("conv2d", 4, 5, [3, 4]).stride([2, 1]).padding([1, 2]).dilation([1, 2]).dtype(F64)),
+        ("depthwise", &nn::Conv2d::new("depthwise", 4, 8, 3).padding(1).groups(4).no_bias().dtype(F64)),
+        ("up1d", &nn::ConvTranspose1d::new("up1d", 4, 3, 3).padding(1).output_padding(2).dilation(3).dtype(F64)),
+        (
+            "up2d",
+            &nn::ConvTranspose2d::new("up2d", 4, 6, [4, 3])
+                .stride([2, 3])
+                .padding([1, 0])
+                .output_padding([1, 2])
+                .groups(2)
+                .dtype(F64),
+        ),
+        ("batch", &nn::BatchNorm::new("batch", 4).momentum(0.3).dtype(F64)),
+        ("frozen", &nn::BatchNorm::new("frozen", 4).dtype(F64)),
+        ("group", &nn::GroupNorm::new("group", 2, 4).dtype(F64)),
+        ("max_tiled", &nn::MaxPool2d::new(2)),
+        ("max2d", &nn::MaxPool2d::new([3, 2]).stride(2).padding(1).dilation([1, 2]).ceil_mode()),
+        ("max1d", &nn::MaxPool1d::new(3).stride(2).padding(1)),
+        ("avg_tiled", &nn::AvgPool2d::new([7, 2])),
+        ("avg2d", &nn::AvgPool2d::new(3).stride([2, 3]).padding(1).ceil_mode()),
+        ("avg1d", &nn::AvgPool1d::new(4).stride(3).padding(2).ceil_mode().ignore_padding()),
+    ];
+    matches("spatial", |g, shapes| {
+        let x = g.input("x", F64, &shapes[0]);
+        let losses = layers.map(|(name, layer)| {
+            let (mode, is_flat) =
+                if name == "frozen" { (Mode::Eval, true) } else { (Mode::Train, name.ends_with("1d")) };
+            let result = g.with_mode(mode, || layer.forward(if is_flat { x.select(2, 0) } else { x }));
+            let loss = result.sin().sum_all();
+            g.output(name, result);
+            g.output(format!("{name}.grad"), loss.grad(x));
+            g.output(format!("{name}.second"), loss.grad(x).square().sum_all().grad(x));
+            loss
+        });
+        Sgd::new(1.0).minimize(g.stack(&losses, 0).sum_all());
+    });
+}
+
+#[test]
+fn rotary_attention_under_a_learned_bias() {
+    matches("attention", |g, shapes| {
+        let given =
+            [("bias", 0), ("k", 1), ("q", 2), ("v", 3)].map(|(name, i)| (name, g.input(name, DType::F64, &shapes[i])));
+        let ([bias, k, q, v], rotary) = (given.map(|(_, x)| x), nn::Rotary::new().base(100.0));
+        let (q, k) = (rotary.apply(q, g.arange(5)), rotary.interleaved().apply(k, g.arange(7)));
+        let mixed = nn::Attention::new().causal().mask(bias).apply(q, k, v);
+        let gradients = given.map(|(_, x)| mixed.sin().sum_all().grad(x));
+        let size = g.stack(&gradients.map(|gradient| gradient.square().sum_all()), 0).sum_all();
+        g.output("mixed", mixed);
+        for ((name, x), gradient) in given.into_iter().zip(gradients) {
+            g.output(format!("{name}.grad"), gradient);
+            g.output(format!("{name}.second"), size.grad(x));
         }
     });
 }

@@ -15,6 +15,24 @@ fn text(g: &Graph) -> String {
 }
 
 #[test]
+fn the_coarse_ops_of_version_1_keep_their_meaning() {
+    let run = run_once(&Graph::load("tests/samples/graph-v1-coarse.rfn").unwrap());
+    let wanted: [(_, &[f64]); 10] = [
+        ("sums", &[20., 42., 6000., 8600.]),
+        ("back", &[0., 11., 0., 10., 0., 1100., 0., 1000.]),
+        ("taps", &[2., 6., 6., 14.]),
+        ("mixed", &[4., 6.]),
+        ("known", &[3., 1., 3., 0.5]),
+        ("dq", &[0., 0.]),
+        ("dk", &[-1., 1.]),
+        ("dv", &[1.5, 0.5]),
+        ("dropped", &[0., 0.]),
+        ("patched", &[1., 2., 20., 42., 5., 6., 6000., 8600.]),
+    ];
+    wanted.into_iter().for_each(|(name, values)| assert_close(name, &run.vec(name).unwrap(), values, 1e-14));
+}
+
+#[test]
 fn version_1_keeps_its_meaning() {
     let (g, engine) = (Graph::load(SAMPLE).unwrap(), engine());
     let (mut step, mut feeds) = (engine.capture(&g).unwrap(), Feeds::new(&g).unwrap());

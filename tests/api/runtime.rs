@@ -68,7 +68,9 @@ fn a_first_value_depends_only_on_the_seed_and_the_name() {
 
 #[test]
 fn a_stream_gives_the_bits_of_a_graph() {
-    for workload in crate::workloads::all() {
+    // `gpt-small` would take a CPU minutes, and `gpt2` has no launch of another kind.
+    let count = if engine().device().target() == refrain::Target::Cpu { 4 } else { 5 };
+    for workload in crate::workloads::all().into_iter().take(count) {
         let g = workload.record();
         let weights = [Execution::Graph, Execution::Stream].map(|execution| {
             let (engine, mut random) = (engine(), fastrand::Rng::with_seed(0));

@@ -40,7 +40,9 @@ pub fn all() -> Vec<(&'static str, Graph)> {
         record(&g);
         (name, g)
     });
-    crate::workloads::all().map(|workload| (workload.name, workload.record())).into_iter().chain(recorded).collect()
+    // The larger GPTs differ from the tiny one only in their sizes.
+    let workloads = crate::workloads::all().into_iter().take(4);
+    workloads.map(|workload| (workload.name, workload.record())).chain(recorded).collect()
 }
 
 /// Run with `REFRAIN_UPDATE_GRAPHS=1` to rewrite the files.

@@ -1,6 +1,7 @@
 use std::io::Write;
 
-use refrain::{DType, Device, Engine, Graph, Init, Run, Tensor};
+use refrain::inspect::{Check, Dump, Feeds, Stage};
+use refrain::{DType, Device, Engine, Graph, Init, Run, Target, Tensor};
 
 pub fn engine() -> Engine {
     Engine::new(Device::best().unwrap()).unwrap()
@@ -38,6 +39,36 @@ pub fn assert_close(what: &str, got: &[f64], want: &[f64], tolerance: f64) {
             || (want.is_finite() && (got - want).abs() <= tolerance * want.abs().max(1.0))
     };
     assert!(got.len() == want.len() && got.iter().zip(want).all(close), "{what}: {got:?} is not {want:?}");
+}
+
+/// Normal values, which the compiler cannot fold.
+pub fn noise<'g>(g: &'g Graph, name: &str, dtype: DType, shape: &[usize]) -> Tensor<'g> {
+    g.state(name, dtype, shape, Init::Normal { mean: 0.0, std: 1.0 }).get()
+}
+
+/// Compares each launch of a step with the reference, which has to decide nearly all elements. The graph goes by way
+/// of its text.
+#[track_caller]
+pub fn assert_agrees(what: &str, g: &Graph) {
+    let g = Graph::parse(&Dump::new(Stage::Graph).render(g).unwrap()).unwrap();
+    let mut feeds = Feeds::new(&g).unwrap();
+    feeds.make_up().unwrap();
+    let verdict = Check::new().steps(1).run(&engine(), &g, &feeds).unwrap();
+    assert!(verdict.mismatch().is_none(), "{what}: {verdict}");
+    let counts: serde_json::Value = serde_json::from_str(&verdict.to_json()).unwrap();
+    let [decided, undecided] = ["elements", "undecided_elements"].map(|key| counts[key].as_u64().unwrap());
+    assert!(decided > 20 * undecided, "{what}: {verdict}");
+}
+
+/// The title of each launch of the plan for an H100.
+pub fn launches(g: &Graph) -> Vec<String> {
+    let plan = Dump::new(Stage::Plan).target(Target::Sm(90)).format(refrain::inspect::Format::Json).render(g).unwrap();
+    let plan: serde_json::Value = serde_json::from_str(&plan).unwrap();
+    plan["nodes"].as_array().unwrap().iter().map(|node| node["title"].as_str().unwrap().to_owned()).collect()
+}
+
+pub fn workspace(g: &Graph, target: Target) -> usize {
+    figure(&Dump::new(Stage::Plan).target(target).render(g).unwrap(), "workspace")
 }
 
 /// The number that stands before `word` in a plan's summary.

@@ -3,7 +3,6 @@
 //! The cases are read from `REFRAIN_ORACLES`, by default `../shared/oracles`. A kind whose folder is
 //! absent is skipped. Each kind's module describes its files.
 
-mod cnn;
 mod model_average;
 #[path = "../../examples/models/mod.rs"]
 mod models;

@@ -8,14 +8,13 @@ use std::path::Path;
 
 use refrain::nn::Layer;
 use refrain::optim::{Accumulate, Adam, AdamW, Optimizer, Sgd};
-use refrain::{DType, Device, Engine, Grads, Graph, Precision, Tensor};
+use refrain::{DType, Device, Engine, Grads, Graph, Mode, Precision, Tensor};
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
 use crate::Real;
-use crate::cnn::Cnn;
 use crate::models::gpt::{Gpt, Sizes};
-use crate::models::{mlp::Mlp, rnn::Rnn};
+use crate::models::{cnn::Cnn, mlp::Mlp, rnn::Rnn};
 
 fn numbers(file: &SafeTensors, key: &str) -> Vec<f64> {
     let tensor = file.tensor(key).unwrap_or_else(|error| panic!("{key}: {error}"));
@@ -43,7 +42,9 @@ fn model(case: &Value, dtype: DType) -> Box<dyn Layer> {
             };
             Box::new(Gpt::new(sizes, dtype))
         }
-        "cnn" => Box::new(Cnn::new(&list("channels"), size("side"), size("classes"), dtype)),
+        "cnn" => {
+            Box::new(Cnn::new(&[vec![size("planes")], list("channels")].concat(), size("side"), size("classes"), dtype))
+        }
         other => panic!("unknown model {other}"),
     }
 }
@@ -77,7 +78,8 @@ fn run<T: Real>(path: &Path, precision: Precision, tolerance: f64) {
 
     let g = Graph::new();
     let input = |key, dtype| g.input(key, dtype, &file.tensor(key).unwrap().shape()[1..]);
-    let logits = g.with_precision(precision, || model.forward(input("x", if is_text { DType::I64 } else { T::DTYPE })));
+    let x = input("x", if is_text { DType::I64 } else { T::DTYPE });
+    let logits = g.with_mode(Mode::Train, || g.with_precision(precision, || model.forward(x)));
     let (loss, lr) = (logits.cross_entropy(input("y", DType::I64)), g.scalar("lr", DType::F32));
     g.output("loss", loss);
     let grads = loss.param_grads();
@@ -133,4 +135,11 @@ fn training_in_f32() {
 #[test]
 fn training_losses_in_tf32() {
     crate::cases("training", "json").iter().for_each(|case| run::<f32>(case, Precision::Tf32, 5e-4));
+}
+
+#[test]
+fn training_losses_in_mixed_precision() {
+    for precision in [Precision::Bf16, Precision::F16] {
+        crate::cases("training", "json").iter().for_each(|case| run::<f32>(case, precision, 5e-2));
+    }
 }

@@ -225,8 +225,64 @@ def functions():
     record.save()
 
 
+def spatial():
+    """Convolutions, pools and norms with one step of plain descent, and their gradients for the input."""
+    layers = nn.ModuleDict(
+        {
+            "conv1d": nn.Conv1d(4, 6, 3, stride=2, padding=2, dilation=2, groups=2),
+            "conv2d": nn.Conv2d(4, 5, (3, 4), stride=(2, 1), padding=(1, 2), dilation=(1, 2)),
+            "depthwise": nn.Conv2d(4, 8, 3, padding=1, groups=4, bias=False),
+            "up1d": nn.ConvTranspose1d(4, 3, 3, stride=1, padding=1, output_padding=2, dilation=3),
+            "up2d": nn.ConvTranspose2d(4, 6, (4, 3), stride=(2, 3), padding=(1, 0), output_padding=(1, 2), groups=2),
+            "batch": nn.BatchNorm2d(4, momentum=0.3),
+            "frozen": nn.BatchNorm1d(4).eval(),
+            "group": nn.GroupNorm(2, 4),
+            "max_tiled": nn.MaxPool2d(2),
+            "max2d": nn.MaxPool2d((3, 2), stride=2, padding=1, dilation=(1, 2), ceil_mode=True),
+            "max1d": nn.MaxPool1d(3, stride=2, padding=1),
+            "avg_tiled": nn.AvgPool2d((7, 2)),
+            "avg2d": nn.AvgPool2d(3, stride=(2, 3), padding=1, ceil_mode=True),
+            "avg1d": nn.AvgPool1d(4, stride=3, padding=2, ceil_mode=True, count_include_pad=False),
+        }
+    )
+    for key, value in layers.state_dict().items():
+        if key.startswith(("batch", "frozen", "group")) and value.is_floating_point():
+            value.uniform_(0.5, 2)
+    # Whole numbers tie within windows.
+    record, x = Record("spatial", layers.state_dict().items()), torch.randn(2, 4, 7, 6).mul(2).round().requires_grad_()
+    results = {key: layer(x[:, :, 0] if key.endswith(("1d", "frozen")) else x) for key, layer in layers.items()}
+    record.add("feed", x=x)
+    for key, result in results.items():
+        (gradient,) = torch.autograd.grad(result.sin().sum(), x, create_graph=True)
+        (second,) = torch.autograd.grad(gradient.square().sum(), x, retain_graph=True)
+        record.add("want", **{key: result, f"{key}.grad": gradient, f"{key}.second": second})
+    descend(torch.optim.SGD(layers.parameters(), 1.0), sum(result.sin().sum() for result in results.values()))
+    record.save({key: value for key, value in layers.state_dict().items() if value.is_floating_point()})
+
+
+def attention():
+    """Rotary queries and keys in grouped heads, under a learned bias, with first and second derivatives."""
+    shapes = {"bias": (4, 5, 7), "k": (2, 2, 7, 6), "q": (2, 4, 5, 6), "v": (2, 2, 7, 3)}
+    record, given = Record("attention", {}), {key: torch.randn(shape).requires_grad_() for key, shape in shapes.items()}
+
+    def turns(x):
+        return torch.polar(torch.ones(1), torch.arange(x.size(2))[:, None] * 100 ** (torch.arange(3) / -3))
+
+    q, k = torch.complex(*given["q"].chunk(2, -1)), torch.view_as_complex(given["k"].unflatten(-1, (3, 2)))
+    q, k = q * turns(q), torch.view_as_real(k * turns(k)).flatten(-2)
+    mask = given["bias"].masked_fill(torch.ones(5, 7).triu(1).bool(), -math.inf)
+    mixed = F.scaled_dot_product_attention(torch.cat([q.real, q.imag], -1), k, given["v"], mask, enable_gqa=True)
+    gradients = torch.autograd.grad(mixed.sin().sum(), list(given.values()), create_graph=True)
+    seconds = torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), list(given.values()))
+    record.add("feed", **given)
+    record.add("want", mixed=mixed)
+    for key, gradient, second in zip(given, gradients, seconds):
+        record.add("want", **{f"{key}.grad": gradient, f"{key}.second": second})
+    record.save()
+
+
 if __name__ == "__main__":
     torch.set_default_dtype(torch.float64)
-    for program in (gan, pinn, lora, sequences, recurrent, functions):
+    for program in (gan, pinn, lora, sequences, recurrent, functions, spatial, attention):
         torch.manual_seed(0)
         program()

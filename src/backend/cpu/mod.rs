@@ -1,8 +1,11 @@
 //! The CPU back end. It runs the same plans as a GPU, and as asynchronously: a worker thread takes
 //! launches from a queue, and spreads each kernel over a thread pool.
 
+mod attention;
+mod conv;
 mod lanes;
 mod math;
+mod product;
 mod program;
 mod routine;
 mod tile;

@@ -10,14 +10,25 @@ use rayon::prelude::*;
 use super::routine::Routine;
 use super::tile::{Argument, Latch};
 use super::timer::{CpuTimer, Stopwatch};
-use super::whole;
 use super::worker::{Job, Worker};
+use super::{attention, conv, product, whole};
 use crate::backend::fork::Process;
 use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
-use crate::backend::{Bindings, Executable, Program, Timer, Times};
-use crate::base::{Error, Result, Site};
+use crate::backend::{Bindings, Executable, Program, Span, Timer, Times};
+use crate::base::{DType, Error, Result, Site};
 use crate::compile::{Arg, Kernel, Plan, STATUS_BYTES, Work};
+
+/// Calls `$function` with the float type of `$dtype`, on the addresses of as many arguments as it takes.
+macro_rules! floating {
+    ($dtype:expr, $module:ident::$function:ident($($arg:expr),*), $address:expr) => {
+        match $dtype {
+            DType::F32 => $module::$function::<f32>($($arg,)* std::array::from_fn($address)),
+            DType::F64 => $module::$function::<f64>($($arg,)* std::array::from_fn($address)),
+            other => unreachable!("the compiler widens {other}"),
+        }
+    };
+}
 
 pub(super) struct CpuProgram {
     plan: Arc<Plan>,
@@ -58,8 +69,12 @@ impl CpuProgram {
                     std::ptr::copy_nonoverlapping(address(0) as *const u8, address(1) as *mut u8, args[0].bytes)
                 }
                 Work::Report => std::ptr::copy_nonoverlapping(latch as *const u8, address(0) as *mut u8, STATUS_BYTES),
-                Work::Decide { .. } => unreachable!("no plan holds it"),
-                Work::Matmul(product) => whole::matmul(product, [0, 1, 2].map(address)),
+                Work::Matmul(product) => floating!(product.dtype, product::matmul(product), address),
+                Work::Attention(attend) => floating!(attend.dtype, attention::attend(attend), address),
+                Work::Conv(conv) => floating!(conv.dtype, conv::conv(conv), address),
+                Work::SumParts { dtype, parts, count } => floating!(dtype, conv::sum_parts(*parts, *count), address),
+                // The scatter that follows needs none of it here.
+                Work::ScatterChunks(_) => {}
                 Work::Cumsum { dtype, lanes } => whole::cumsum(*dtype, *lanes, [0, 1].map(address)),
                 Work::Sort(pass) => whole::sort(*pass, [0, 1].map(address)),
                 Work::ScatterAdd(scatter) => whole::scatter_add(scatter, [0, 1, 2].map(address)),
@@ -124,6 +139,12 @@ impl Program for CpuProgram {
             #[cfg(test)]
             copy_sources,
         }))
+    }
+
+    unsafe fn recast(&self, from: &Span, to: &Span, dtype: DType) -> Result<()> {
+        let (count, addresses) = (to.len() / dtype.size(), [from, to].map(Span::address));
+        // SAFETY: the worker runs one job at a time, and the launch that follows keeps the memory and the host in place.
+        self.worker.submit(Arc::new(move || unsafe { whole::recast(dtype, count, addresses) })).map(drop)
     }
 }
 

@@ -60,7 +60,7 @@ pub(super) struct Walk {
     pub index: Index,
     pub stride: i64,
     pub period: usize,
-    /// The values that the index reads, which are the instruction's operands.
+    /// The values that are the instruction's operands, among which are those that the index reads.
     pub values: SmallVec<[ValueId; 3]>,
 }
 
@@ -162,7 +162,7 @@ impl Translator<'_> {
             Effect::Store { param, index, .. } => Action::Store {
                 param: *param,
                 dtype: self.stored_type(*param),
-                walk: self.walk(index, reach, SmallVec::new()),
+                walk: self.walk(index, reach, effect.operands()),
             },
         };
         let operands = effect.operands().into_iter().map(|operand| self.form(operand, reach)).collect();

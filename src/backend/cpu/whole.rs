@@ -5,13 +5,13 @@
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use gemm::Parallelism;
+use half::{bf16, f16};
 use rayon::prelude::*;
 
 use super::math::Number;
 use crate::base::DType;
 use crate::base::shape::Lanes;
-use crate::compile::{Matrix, Product, Scatter, SortPass};
+use crate::compile::{Scatter, SortPass};
 use crate::graph::scalar::nan_last;
 
 /// Calls `$function` with the register type of `$dtype`.
@@ -24,32 +24,6 @@ macro_rules! typed {
             other => unreachable!("the compiler widens {other}"),
         }
     };
-}
-
-/// # Safety
-/// See the module.
-pub(super) unsafe fn matmul(product: &Product, addresses: [usize; 3]) {
-    unsafe fn run<T: Number>(&Product { batch, m, n, k, left, right, .. }: &Product, [a, b, c]: [usize; 3]) {
-        // Columns first, as `gemm` takes them.
-        let strides =
-            |matrix: Matrix| if matrix.column_major { (matrix.pitch as isize, 1) } else { (1, matrix.pitch as isize) };
-        let ((a_across, a_down), (b_across, b_down)) = (strides(left), strides(right));
-        let threads = if batch >= rayon::current_num_threads() { Parallelism::None } else { Parallelism::Rayon(0) };
-        (0..batch).into_par_iter().for_each(|i| {
-            // SAFETY: the caller's memory holds `batch` matrices with these strides, and each `i`
-            // writes a result of its own.
-            unsafe {
-                let (a, b) = ((a as *const T).add(i * left.batch_stride), (b as *const T).add(i * right.batch_stride));
-                let (c, zero, one) = ((c as *mut T).add(i * m * n), T::from_i64(0), T::from_i64(1));
-                gemm::gemm(
-                    m, n, k, c, 1, n as isize, false, a, a_across, a_down, b, b_across, b_down, zero, one, false,
-                    false, false, threads,
-                );
-            }
-        });
-    }
-    // SAFETY: passed on from the caller.
-    unsafe { typed!(product.dtype, run(product, addresses)) }
 }
 
 /// # Safety
@@ -137,4 +111,15 @@ pub(super) unsafe fn sort(pass: SortPass, addresses: [usize; 2]) {
     }
     // SAFETY: passed on from the caller.
     unsafe { typed!(pass.dtype, run(pass, addresses)) }
+}
+
+/// Rounds `count` elements of `f32` to a 16-bit type.
+///
+/// # Safety
+/// See the module.
+pub(super) unsafe fn recast(dtype: DType, count: usize, [from, to]: [usize; 2]) {
+    // SAFETY: these are their sizes, and they do not overlap.
+    let (from, to) = unsafe { (from_raw_parts(from as *const f32, count), from_raw_parts_mut(to as *mut u16, count)) };
+    let round = |x| if dtype == DType::BF16 { bf16::from_f32(x).to_bits() } else { f16::from_f32(x).to_bits() };
+    to.iter_mut().zip(from).for_each(|(to, &from)| *to = round(from));
 }

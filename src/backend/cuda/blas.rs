@@ -18,7 +18,7 @@ use super::driver::{Context, enter};
 use super::handles::Stream;
 use super::libraries::{Version, Wanted, functions};
 use crate::base::{DType, Error, Result};
-use crate::compile::{Launch, Matrix, Product, gcd};
+use crate::compile::{Launch, Matrix, Product, Results, gcd};
 
 /// Any of the library's handles and descriptors.
 type Raw = *mut c_void;
@@ -82,7 +82,7 @@ impl Blas {
     }
 }
 
-/// A descriptor, which does not change once its product is planned.
+/// A descriptor, which does not change once it is used.
 struct Descriptor {
     raw: usize,
     set: SetAttribute,
@@ -131,35 +131,69 @@ impl Problem {
             let between = if product.batch > 1 { apart[i] * product.dtype.size() } else { 0 };
             gcd(gcd(256, regions[i].bytes.start as i64), between as i64) as u32
         });
-        Self { product, alignments, scratch: regions[3].bytes.len() }
+        Self { product, alignments, scratch: launch.bytes_of(3) }
     }
 }
 
 pub(super) struct Gemm {
     blas: &'static Blas,
     problem: Problem,
-    operation: Descriptor,
     /// Of the right operand, the left one, and the result.
     layouts: [Descriptor; 3],
     algorithm: sys::cublasLtMatmulAlgo_t,
 }
 
+/// The type of the matrices, that of the arithmetic, and that of the scales.
+fn types(product: &Product) -> (Data, Compute, Data) {
+    match product.dtype {
+        DType::F64 => (Data::CUDA_R_64F, Compute::CUBLAS_COMPUTE_64F, Data::CUDA_R_64F),
+        DType::BF16 => (Data::CUDA_R_16BF, Compute::CUBLAS_COMPUTE_32F, Data::CUDA_R_32F),
+        DType::F16 => (Data::CUDA_R_16F, Compute::CUBLAS_COMPUTE_32F, Data::CUDA_R_32F),
+        _ if product.tf32 => (Data::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F_FAST_TF32, Data::CUDA_R_32F),
+        _ => (Data::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F, Data::CUDA_R_32F),
+    }
+}
+
+/// The operation, which holds the addresses of the bias and of the second result.
+fn operation(f: &Functions, product: &Product, [bias, second]: [u64; 2]) -> Result<Descriptor> {
+    use sys::cublasLtEpilogue_t::*;
+    let (_, compute, scale) = types(product);
+    let epilogue = match (product.results, product.bias) {
+        (Results::Sum, false) => CUBLASLT_EPILOGUE_DEFAULT,
+        (Results::Sum, true) => CUBLASLT_EPILOGUE_BIAS,
+        (Results::Gelu, false) => CUBLASLT_EPILOGUE_GELU,
+        (Results::Gelu, true) => CUBLASLT_EPILOGUE_GELU_BIAS,
+        (Results::GeluAndSum, false) => CUBLASLT_EPILOGUE_GELU_AUX,
+        (Results::GeluAndSum, true) => CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
+        (Results::SumAndRowSums, _) => CUBLASLT_EPILOGUE_BGRADB,
+    };
+    // SAFETY: it writes one handle.
+    let create = |raw| unsafe { (f.cublasLtMatmulDescCreate)(raw, compute, scale) };
+    let operation = Descriptor::new(create, f.cublasLtMatmulDescSetAttribute, f.cublasLtMatmulDescDestroy)?
+        .with(CUBLASLT_MATMUL_DESC_TRANSA as u32, i32::from(product.right.column_major))?
+        .with(CUBLASLT_MATMUL_DESC_TRANSB as u32, i32::from(product.left.column_major))?
+        .with(CUBLASLT_MATMUL_DESC_EPILOGUE as u32, epilogue as u32)?;
+    let vector = if product.results == Results::SumAndRowSums { Some(second) } else { product.bias.then_some(bias) };
+    let operation =
+        vector.into_iter().try_fold(operation, |own, at| own.with(CUBLASLT_MATMUL_DESC_BIAS_POINTER as u32, at))?;
+    if product.results != Results::GeluAndSum {
+        return Ok(operation);
+    }
+    operation
+        .with(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER as u32, second)?
+        .with(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD as u32, product.n as i64)
+}
+
 impl Gemm {
     /// cuBLASLt is column-major, so it is asked for the transposed result: right times left.
     pub fn plan(blas: &'static Blas, problem: Problem) -> Result<Self> {
-        let (f, Product { dtype, tf32, batch, m, n, k, left, right }) = (&blas.functions, problem.product);
+        let (f, Product { dtype, batch, m, n, k, left, right, .. }) = (&blas.functions, problem.product);
         let unsupported = |why: &str| Error::Backend {
             call: format!("cuBLASLt: {batch} {dtype} products of {m} x {k} x {n}"),
             reason: why.to_owned(),
         };
         let batches = i32::try_from(batch).map_err(|_| unsupported("it takes fewer than 2^31 at once"))?;
-        let (data, compute, scale) = match dtype {
-            DType::F64 => (Data::CUDA_R_64F, Compute::CUBLAS_COMPUTE_64F, Data::CUDA_R_64F),
-            DType::BF16 => (Data::CUDA_R_16BF, Compute::CUBLAS_COMPUTE_32F, Data::CUDA_R_32F),
-            DType::F16 => (Data::CUDA_R_16F, Compute::CUBLAS_COMPUTE_32F, Data::CUDA_R_32F),
-            _ if tf32 => (Data::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F_FAST_TF32, Data::CUDA_R_32F),
-            _ => (Data::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F, Data::CUDA_R_32F),
-        };
+        let (data, ..) = types(&problem.product);
         let layout = |matrix: Matrix, rows: usize, columns: usize| {
             let (fast, slow) = if matrix.column_major { (rows, columns) } else { (columns, rows) };
             // SAFETY: it writes one handle.
@@ -176,11 +210,8 @@ impl Gemm {
         let result = Matrix { column_major: false, pitch: n, batch_stride: m * n };
         let layouts = [layout(right, k, n)?, layout(left, m, k)?, layout(result, m, n)?];
 
-        // SAFETY: it writes one handle.
-        let create = |raw| unsafe { (f.cublasLtMatmulDescCreate)(raw, compute, scale) };
-        let operation = Descriptor::new(create, f.cublasLtMatmulDescSetAttribute, f.cublasLtMatmulDescDestroy)?
-            .with(CUBLASLT_MATMUL_DESC_TRANSA as u32, i32::from(right.column_major))?
-            .with(CUBLASLT_MATMUL_DESC_TRANSB as u32, i32::from(left.column_major))?;
+        // The choice looks only at the alignment of these addresses, and both are those of whole buffers.
+        let operation = operation(f, &problem.product, [256; 2])?;
 
         let [of_left, of_right, of_result] = problem.alignments;
         // SAFETY: it writes one handle.
@@ -219,7 +250,7 @@ impl Gemm {
             return Err(unsupported(&format!("it has no algorithm for them (status {status})")));
         }
         // SAFETY: the library has filled the result, and all zeros would be valid too.
-        Ok(Self { blas, problem, operation, layouts, algorithm: unsafe { best.assume_init() }.algo })
+        Ok(Self { blas, problem, layouts, algorithm: unsafe { best.assume_init() }.algo })
     }
 
     /// Queues the product on `stream`.
@@ -229,29 +260,27 @@ impl Gemm {
     pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
         let ([left, right, result, scratch], [a, b, c]) =
             ([0, 1, 2, 3].map(|i| args[i] as Raw), self.layouts.each_ref().map(Descriptor::raw));
-        let (double, single) = ([1.0_f64, 0.0], [1.0_f32, 0.0]);
+        let product = &self.problem.product;
+        let (addend, beta) = if product.addend { (args[5] as Raw, 1.0) } else { (result, 0.0) };
+        let (double, single) = ([1.0, f64::from(beta)], [1.0_f32, beta]);
         let scale = |i: usize| {
-            if self.problem.product.dtype == DType::F64 {
-                (&raw const double[i]).cast()
-            } else {
-                (&raw const single[i]).cast()
-            }
+            if product.dtype == DType::F64 { (&raw const double[i]).cast() } else { (&raw const single[i]).cast() }
         };
-        let (matmul, handle, operation) =
-            (self.blas.functions.cublasLtMatmul, self.blas.handle as Raw, self.operation.raw());
+        let (matmul, handle) = (self.blas.functions.cublasLtMatmul, self.blas.handle as Raw);
+        let operation = operation(&self.blas.functions, product, [args[4], args[6]])?;
         let _entered = enter();
         // SAFETY: the scales are read during the call, and the caller vouches for the matrices.
         let status = unsafe {
             matmul(
                 handle,
-                operation,
+                operation.raw(),
                 scale(0),
                 right,
                 a,
                 left,
                 b,
                 scale(1),
-                result,
+                addend,
                 c,
                 result,
                 c,

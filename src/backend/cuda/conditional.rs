@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use crate::codegen::Helper;
 use crate::compile::{Launch, Plan, Work};
 
 /// Fewer kernels than this leave sooner than a conditional node is decided.
@@ -23,7 +24,7 @@ pub(super) fn stretches(plan: &Plan) -> impl Iterator<Item = (Range<usize>, bool
 }
 
 /// The kernels that decide the plan's conditional nodes.
-pub(super) fn deciders(plan: &Plan) -> Vec<Work> {
+pub(super) fn deciders(plan: &Plan) -> impl Iterator<Item = Helper> {
     let conditional = stretches(plan).filter(|(_, conditional)| *conditional);
-    conditional.map(|(launches, _)| Work::Decide { conditions: plan.launches[launches.start].guard.len() }).collect()
+    conditional.map(|(launches, _)| Helper::Decide { conditions: plan.launches[launches.start].guard.len() })
 }

@@ -1,7 +1,6 @@
 //! A plan that is tied to one frame: one CUDA graph, or a list of launches for a stream.
 
 use std::collections::HashSet;
-use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::conditional;
@@ -14,7 +13,7 @@ use super::timer::CudaTimer;
 use crate::backend::nvtx::stage;
 use crate::backend::{Bindings, Executable, Timer};
 use crate::base::{Error, Result, Site};
-use crate::compile::Work;
+use crate::codegen::Helper;
 
 /// A graph that can be launched. Its source is not kept, which would take much of the host's memory.
 pub(super) struct Instantiated {
@@ -62,9 +61,9 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &Stream) -> Result<
             match &program.code[number] {
                 Code::Copy(bytes) => (vec![graph.add_upload(args[0], args[1], *bytes, &after)?], 1, None),
                 Code::Kernel(function) => (vec![graph.add_kernel(function, &args, &after)?], 1, Some(function.blocks)),
-                Code::Gemm(gemm) => {
+                Code::Library(library) => {
                     let before = graph.node_count()?;
-                    (graph.add_gemm(gemm, &args, &after, stream)?, graph.node_count()? - before, None)
+                    (graph.add_captured(library, &args, &after, stream)?, graph.node_count()? - before, None)
                 }
             }
         };
@@ -84,7 +83,7 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &Stream) -> Result<
             launches[stretch.clone()].iter().flat_map(|launch| &launch.after).filter(|&&before| before < first),
         );
         let conditions = bindings.guard(&launches[first]);
-        let decide = &program.deciders[&Work::Decide { conditions: conditions.len() }];
+        let decide = &program.helpers[&Helper::Decide { conditions: conditions.len() }];
         let body = |graph: &mut CudaGraph| {
             stretch.try_for_each(|number| add(graph, &mut ends, &mut nodes, Some(first), number))
         };
@@ -134,23 +133,8 @@ impl CudaExecutable {
         unsafe {
             match &self.program.code[number] {
                 Code::Copy(bytes) => call!(cuMemcpyHtoDAsync_v2(args[1], args[0] as *const _, *bytes, queue.raw())),
-                Code::Gemm(gemm) => gemm.launch(args, queue),
-                Code::Kernel(kernel) => {
-                    let mut pointers = [args.as_ptr().cast_mut().cast()];
-                    call!(cuLaunchKernel(
-                        kernel.raw(),
-                        kernel.blocks,
-                        1,
-                        1,
-                        kernel.threads,
-                        1,
-                        1,
-                        0,
-                        queue.raw(),
-                        pointers.as_mut_ptr(),
-                        null_mut()
-                    ))
-                }
+                Code::Library(library) => library.launch(args, queue),
+                Code::Kernel(kernel) => kernel.launch(args, queue),
             }
         }
     }

@@ -7,9 +7,9 @@ use std::ptr::{null, null_mut};
 
 use cudarc::driver::sys;
 
-use super::blas::Gemm;
 use super::driver::{Context, call};
 use super::handles::{Function, Handle, Stream};
+use super::program::LibraryCall;
 use crate::base::{Error, Result};
 
 pub(super) type Node = sys::CUgraphNode;
@@ -47,7 +47,7 @@ impl CudaGraph {
             blockDimX: function.threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: function.shared,
             kernelParams: pointers.as_mut_ptr(),
             extra: null_mut(),
             kern: null_mut(),
@@ -80,11 +80,17 @@ impl CudaGraph {
         Ok(node)
     }
 
-    /// Adds whatever nodes cuBLASLt launches, and returns the last of them. `stream` is idle.
+    /// Adds whatever nodes a library launches, and returns the last of them. `stream` is idle.
     ///
     /// # Safety
-    /// As for [`Gemm::launch`], for this graph's lifetime.
-    pub unsafe fn add_gemm(&mut self, gemm: &Gemm, args: &[u64], after: &[Node], stream: &Stream) -> Result<Vec<Node>> {
+    /// As for [`LibraryCall::launch`], for this graph's lifetime.
+    pub unsafe fn add_captured(
+        &mut self,
+        library: &LibraryCall,
+        args: &[u64],
+        after: &[Node],
+        stream: &Stream,
+    ) -> Result<Vec<Node>> {
         let _exclusive = self.context.exclusive()?;
         // The relaxed mode lets other threads go on allocating while this one captures.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -102,7 +108,7 @@ impl CudaGraph {
             ))?;
             #[cfg(test)]
             DURING_CAPTURE.take().into_iter().for_each(|interrupt| interrupt());
-            let nodes = gemm.launch(args, stream).and_then(|()| {
+            let nodes = library.launch(args, stream).and_then(|()| {
                 call!(cuStreamGetCaptureInfo_v3(
                     stream.raw(),
                     &mut status,

@@ -6,7 +6,8 @@ use std::ptr::null_mut;
 use cudarc::driver::sys;
 
 use super::driver::{Context, call, check, enter, is_watched};
-use crate::base::Result;
+use crate::base::{Error, Result};
+use crate::codegen::Source;
 
 /// A handle that is destroyed when dropped. The driver lets any thread use one.
 pub(super) struct Handle<T> {
@@ -117,25 +118,40 @@ pub(super) struct Function {
     raw: usize,
     pub blocks: u32,
     pub threads: u32,
+    /// The bytes of dynamic shared memory.
+    pub shared: u32,
 }
 
 impl Function {
     /// # Safety
-    /// `cubin` is a whole cubin, as NVRTC made it.
-    pub unsafe fn load(
-        context: &'static Context,
-        cubin: &[u8],
-        name: &str,
-        [blocks, threads]: [u32; 2],
-    ) -> Result<Self> {
-        let (name, mut raw) = (CString::new(name).expect("generated names are plain"), null_mut());
+    /// `cubin` is a whole cubin, as NVRTC made it from `source`.
+    pub unsafe fn load(context: &'static Context, cubin: &[u8], source: &Source) -> Result<Self> {
+        let blocks = i32::try_from(source.blocks).map_err(|_| Error::Backend {
+            call: format!("launching {}", source.name),
+            reason: format!("it needs {} blocks, and a grid holds fewer than 2^31", source.blocks),
+        })? as u32;
+        let (name, mut raw) = (CString::new(&*source.name).expect("generated names are plain"), null_mut());
+        let (threads, shared) = (source.threads as u32, source.shared as u32);
         // SAFETY: the driver copies the image, and the function lives as long as its module.
         unsafe {
             let load = |raw| context.exclusive().and_then(|_guard| call!(cuModuleLoadData(raw, cubin.as_ptr().cast())));
             let module = Module::create(context, load, sys::cuModuleUnload)?;
             call!(cuModuleGetFunction(&mut raw, module.raw, name.as_ptr()))?;
-            Ok(Self { _module: module, raw: raw as usize, blocks, threads })
+            if shared > 0 {
+                let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                call!(cuFuncSetAttribute(raw, limit, shared as i32))?;
+            }
+            Ok(Self { _module: module, raw: raw as usize, blocks, threads, shared })
         }
+    }
+
+    /// # Safety
+    /// `args` is the kernel's whole argument, and stays valid while it may run.
+    pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
+        let (&Self { blocks, threads, shared, .. }, mut pointers) = (self, [args.as_ptr().cast_mut().cast()]);
+        let (function, args) = (self.raw(), pointers.as_mut_ptr());
+        // SAFETY: the driver copies the argument during the call.
+        unsafe { call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream.raw, args, null_mut())) }
     }
 
     pub fn raw(&self) -> sys::CUfunction {

@@ -55,6 +55,7 @@ pub(super) struct Wanted {
     pub stem: &'static str,
     /// A library that it opens by bare name, and that has to be loaded from beside it first.
     pub companion: Option<&'static str>,
+    /// If it ends in `-cu`, the major version of CUDA follows.
     pub pip: &'static str,
     pub conda: &'static str,
 }
@@ -98,7 +99,11 @@ impl Wanted {
                 }
             }
         }
-        let pip = if major == 12 { format!("{}-cu12", self.pip) } else { format!("'{}=={major}.*'", self.pip) };
+        let pip = match major {
+            _ if self.pip.ends_with("-cu") => format!("{}{major}", self.pip),
+            12 => format!("{}-cu12", self.pip),
+            _ => format!("'{}=={major}.*'", self.pip),
+        };
         let install = format!(
             "install it with `pip install {pip}` or `conda install -c conda-forge {}`, or set CUDA_HOME",
             self.conda

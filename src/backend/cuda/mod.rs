@@ -1,4 +1,4 @@
-//! The CUDA back end: NVRTC for generated kernels, cuBLASLt for products, and explicit graphs.
+//! The CUDA back end: NVRTC for generated kernels, cuBLASLt for products, cuDNN for convolutions, and explicit graphs.
 //!
 //! All libraries are loaded at run time, so the crate builds and runs without them.
 
@@ -6,6 +6,7 @@ mod blas;
 mod cache;
 mod conditional;
 mod cupti;
+mod dnn;
 mod driver;
 mod executable;
 mod graph;

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::cache::Cache;
 use super::libraries::{NEWEST_MAJOR, Version, Wanted, functions};
 use crate::base::{Error, Result};
-use crate::codegen::{self, Source};
+use crate::codegen::{self, Helper, Source};
 use crate::compile::Plan;
 
 functions!(Functions {
@@ -65,11 +65,14 @@ impl Nvrtc {
     /// A cubin for each source, in order.
     pub fn build(&self, sources: &[Source], capability: u32) -> Result<Vec<Vec<u8>>> {
         // Without contraction, a value has the same bits in every kernel that recomputes it.
-        let options = [&format!("--gpu-architecture=sm_{capability}"), "--std=c++17", "--fmad=false"];
+        let options = |source: &Source| {
+            let architecture = format!("--gpu-architecture=sm_{capability}{}", if source.specific { "a" } else { "" });
+            [architecture, "--std=c++17".to_owned(), "--fmad=false".to_owned()]
+        };
         let cache = Cache::open();
         let keyed = sources.iter().map(|source| {
             let text = source.translation_unit();
-            let key = Cache::key(&[&self.version.to_string(), &options.join(" "), &text]);
+            let key = Cache::key(&[&self.version.to_string(), &options(source).join(" "), &text]);
             (cache.load(&key), key, text)
         });
         let (mut cubins, mut missing) = (Vec::new(), Vec::new());
@@ -84,7 +87,7 @@ impl Nvrtc {
         let (next, compiled) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
         let work = || {
             while let Some((number, key, text)) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {
-                let cubin = self.compile(text, &options).inspect(|cubin| cache.store(key, cubin));
+                let cubin = self.compile(text, &options(&sources[*number])).inspect(|cubin| cache.store(key, cubin));
                 compiled.lock().push((*number, cubin));
             }
         };
@@ -101,7 +104,7 @@ impl Nvrtc {
         Ok(cubins)
     }
 
-    fn compile(&self, text: &str, options: &[&str]) -> Result<Vec<u8>> {
+    fn compile(&self, text: &str, options: &[String]) -> Result<Vec<u8>> {
         let plain = |text: &str| CString::new(text).expect("generated text has no NUL");
         let (text, options): (_, Vec<_>) = (plain(text), options.iter().map(|option| plain(option)).collect());
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
@@ -136,9 +139,7 @@ impl Nvrtc {
 
 /// Compiles every kernel of a plan for `sm_<capability>`. It needs NVRTC, but no driver.
 pub(crate) fn cross_compile(plan: &Plan, capability: u32) -> Result<()> {
-    let sources: Vec<_> = codegen::generate_all(plan, &super::conditional::deciders(plan))
-        .into_iter()
-        .map(|(_, source)| source)
-        .collect();
+    let helpers = super::program::helpers(plan).into_iter().map(Helper::generate);
+    let sources: Vec<_> = codegen::generate_all(plan).into_iter().map(|(_, source)| source).chain(helpers).collect();
     Nvrtc::get(NEWEST_MAJOR)?.build(&sources, capability).map(drop)
 }

@@ -1,94 +1,155 @@
-//! A plan's code on a GPU: a loaded kernel or a planned product for each launch.
+//! A plan's code on a GPU: a loaded kernel or a planned library call for each launch.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::Streams;
 use super::blas::{Blas, Gemm, Problem};
+use super::dnn::{Convolver, Dnn};
 use super::executable::{CudaExecutable, Instantiated};
-use super::handles::Function;
+use super::handles::{Function, Stream};
 use super::nvrtc::Nvrtc;
 use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
-use crate::backend::{Bindings, Executable, Program};
-use crate::base::{Error, Result};
-use crate::codegen;
+use crate::backend::{Bindings, Executable, Program, Span};
+use crate::base::{DType, Error, Result};
+use crate::codegen::{self, Helper, Source};
 use crate::compile::{Plan, Work};
+use crate::graph::Role;
 
+#[derive(Clone)]
 pub(super) enum Code {
     /// A copy from the host of this many bytes.
     Copy(usize),
     Kernel(Arc<Function>),
-    Gemm(Arc<Gemm>),
+    Library(Arc<LibraryCall>),
+}
+
+pub(super) enum LibraryCall {
+    Gemm(Gemm),
+    Conv(Convolver),
+}
+
+impl LibraryCall {
+    /// # Safety
+    /// `args` are those of a launch that it was planned for, and stay allocated while it may run.
+    pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match self {
+                Self::Gemm(gemm) => gemm.launch(args, stream),
+                Self::Conv(convolver) => convolver.launch(args, stream),
+            }
+        }
+    }
 }
 
 pub(super) struct CudaProgram {
     pub plan: Arc<Plan>,
     /// For each launch.
     pub code: Vec<Code>,
-    /// The kernels that decide conditional nodes.
-    pub deciders: HashMap<Work, Arc<Function>>,
+    pub helpers: HashMap<Helper, Arc<Function>>,
     pub streams: Arc<Streams>,
     /// The graph that each timed replay launched.
     pub log: Log<Arc<Instantiated>>,
 }
 
+/// The kernels that a plan needs beside those of its launches, each once.
+pub(super) fn helpers(plan: &Plan) -> Vec<Helper> {
+    let copies = plan.trace.variables.iter().filter(|variable| variable.role == Role::Copy);
+    let mut all = Vec::new();
+    for helper in super::conditional::deciders(plan).chain(copies.map(|copy| Helper::Recast(copy.port.dtype))) {
+        all.extend((!all.contains(&helper)).then_some(helper));
+    }
+    all
+}
+
 impl CudaProgram {
     pub fn new(plan: Arc<Plan>, streams: Arc<Streams>) -> Result<Self> {
-        let deciders = super::conditional::deciders(&plan);
-        // Loading cuBLASLt takes about as long as compiling, so the two overlap.
-        let (functions, gemms) = std::thread::scope(|scope| {
-            let planner = std::thread::Builder::new().spawn_scoped(scope, || plan_products(&plan, &streams));
-            let functions = load_kernels(&plan, &deciders, &streams);
-            let gemms = match planner {
+        let helpers = helpers(&plan);
+        let (works, mut sources): (Vec<_>, Vec<_>) = {
+            let _stage = stage!("generate");
+            codegen::generate_all(&plan).into_iter().unzip()
+        };
+        sources.extend(helpers.iter().map(|helper| helper.generate()));
+        // Loading the libraries takes about as long as compiling, so the two overlap.
+        let (mut functions, calls) = std::thread::scope(|scope| {
+            let planner = std::thread::Builder::new().spawn_scoped(scope, || plan_calls(&plan, &streams));
+            let functions = load_kernels(&sources, &streams);
+            let calls = match planner {
                 Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-                Err(_) => plan_products(&plan, &streams),
+                Err(_) => plan_calls(&plan, &streams),
             };
-            Ok::<_, Error>((functions?, gemms?))
+            Ok::<_, Error>((functions?, calls?))
         })?;
-        let code = plan.launches.iter().map(|launch| match &launch.work {
+        let helpers = helpers.into_iter().zip(functions.split_off(works.len())).collect();
+        let functions: HashMap<_, _> = works.into_iter().zip(functions).collect();
+        let code = plan.launches.iter().zip(calls).map(|(launch, call)| match &launch.work {
             Work::Upload => Code::Copy(plan.frame.upload.len()),
-            Work::Matmul(product) => Code::Gemm(gemms[&Problem::new(*product, launch)].clone()),
-            generated => Code::Kernel(functions[generated].clone()),
+            work => call.unwrap_or_else(|| Code::Kernel(functions[work].clone())),
         });
-        let deciders = deciders.iter().map(|work| (work.clone(), functions[work].clone())).collect();
-        Ok(Self { code: code.collect(), deciders, plan, streams, log: Log::closed() })
+        Ok(Self { code: code.collect(), helpers, plan, streams, log: Log::closed() })
     }
 }
 
-fn load_kernels<'a>(plan: &'a Plan, more: &'a [Work], streams: &Streams) -> Result<HashMap<&'a Work, Arc<Function>>> {
-    let (works, sources): (Vec<_>, Vec<_>) = {
-        let _stage = stage!("generate");
-        codegen::generate_all(plan, more).into_iter().unzip()
-    };
+fn load_kernels(sources: &[Source], streams: &Streams) -> Result<Vec<Arc<Function>>> {
     let context = streams.context;
-    let cubins = Nvrtc::get(context.driver.major)?.build(&sources, context.capability)?;
-    let functions = sources.iter().zip(cubins).map(|(source, cubin)| {
-        let blocks = i32::try_from(source.blocks).map_err(|_| Error::Backend {
-            call: format!("launching {}", source.name),
-            reason: format!("it needs {} blocks, and a grid holds fewer than 2^31", source.blocks),
-        })?;
-        // SAFETY: the cubin comes from NVRTC, or from a cache entry whose digest matched.
-        unsafe { Function::load(context, &cubin, &source.name, [blocks as u32, source.threads as u32]) }.map(Arc::new)
-    });
-    works.into_iter().zip(functions).map(|(work, function)| Ok((work, function?))).collect()
+    let cubins = Nvrtc::get(context.driver.major)?.build(sources, context.capability)?;
+    // SAFETY: each cubin comes from NVRTC, or from a cache entry whose digest matched.
+    sources
+        .iter()
+        .zip(cubins)
+        .map(|(source, cubin)| unsafe { Function::load(context, &cubin, source) }.map(Arc::new))
+        .collect()
 }
 
-fn plan_products(plan: &Plan, streams: &Streams) -> Result<HashMap<Problem, Arc<Gemm>>> {
-    streams.context.bind()?;
-    let mut gemms = HashMap::new();
-    for launch in &plan.launches {
-        let Work::Matmul(product) = launch.work else { continue };
-        if let std::collections::hash_map::Entry::Vacant(entry) = gemms.entry(Problem::new(product, launch)) {
-            let gemm = Gemm::plan(Blas::get(streams.context)?, *entry.key())?;
-            entry.insert(Arc::new(gemm));
-        }
-    }
-    Ok(gemms)
+/// The code of each launch that is a library's.
+fn plan_calls(plan: &Plan, streams: &Streams) -> Result<Vec<Option<Code>>> {
+    let context = streams.context;
+    context.bind()?;
+    let (mut gemms, mut convolutions) = (HashMap::new(), HashMap::new());
+    let library = |call| Code::Library(Arc::new(call));
+    let calls = plan.launches.iter().map(|launch| {
+        let code: &Code = match &launch.work {
+            Work::Matmul(product) => match gemms.entry(Problem::new(*product, launch)) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => {
+                    let gemm = Gemm::plan(Blas::get(context)?, *entry.key())?;
+                    entry.insert(library(LibraryCall::Gemm(gemm)))
+                }
+            },
+            Work::Conv(conv) if launch.work.is_library_call() => match convolutions.entry(conv) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => {
+                    entry.insert(match Convolver::plan(Dnn::get(context)?, conv, launch.bytes_of(3)) {
+                        Some(convolver) => library(LibraryCall::Conv(convolver)),
+                        None => {
+                            tracing::warn!(
+                                ?conv,
+                                "cuDNN has no repeatable algorithm for this, so a slower kernel does it"
+                            );
+                            Code::Kernel(load_kernels(&[codegen::direct_conv(conv)], streams)?.remove(0))
+                        }
+                    })
+                }
+            },
+            _ => return Ok(None),
+        };
+        Ok(Some(code.clone()))
+    });
+    calls.collect()
 }
 
 impl Program for CudaProgram {
     fn bind(self: Arc<Self>, bindings: Bindings, order: Option<&[usize]>) -> Result<Box<dyn Executable>> {
         Ok(Box::new(CudaExecutable::new(self, bindings, order)?))
+    }
+
+    unsafe fn recast(&self, from: &Span, to: &Span, dtype: DType) -> Result<()> {
+        let args = [0, from.address(), to.address(), to.len() / dtype.size()].map(|arg| arg as u64);
+        self.streams.context.bind()?;
+        // SAFETY: these are the kernel's arguments, and the caller keeps them and the program alive.
+        unsafe { self.helpers[&Helper::Recast(dtype)].launch(&args, &self.streams.queue) }
     }
 }

@@ -225,7 +225,10 @@ impl<'g, 't> Builder<'g, 't> {
             let aligned = [vec![1; shape.len().saturating_sub(value.ndim())], value.shape()].concat();
             value.expand_to(if word.text == "broadcast" { &aligned } else { &shape }).map_err(|_| misfit())
         });
-        let operands = operands.collect::<Parsed<Vec<_>>>()?;
+        let mut operands = operands.collect::<Parsed<Vec<_>>>()?;
+        if op.stream().is_some() {
+            operands.extend(self.blame(word, self.graph.random_stream(op.stream()))?.1);
+        }
         self.blame(word, self.graph.try_push(op.clone(), dtype, &shape, &operands))?.ok_or_else(misfit)
     }
 

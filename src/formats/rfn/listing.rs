@@ -80,7 +80,7 @@ impl Writer<'_> {
                 both => both.into(),
             },
             Op::Gate => vec![Piece::Node(all[0]), self.broadcast(all[1], true), self.broadcast(all[2], true)],
-            Op::Uniform { .. } => Vec::new(),
+            _ if node.op.stream().is_some() => all[..all.len() - 2].iter().copied().map(Piece::Node).collect(),
             Op::WithGrad => vec![Piece::Node(all[0])],
             _ => all.into_iter().map(Piece::Node).collect(),
         };
@@ -97,13 +97,27 @@ impl Writer<'_> {
             Op::View(View::Slice { axis, start, step }) => format!(" axis={axis} start={start} step={step}"),
             Op::Argsort { axis, descending: true } => format!(" axis={axis} descending=true"),
             Op::Concat { axis } | Op::Cumsum { axis } | Op::Argsort { axis, .. } => format!(" axis={axis}"),
-            Op::Gather { axis } | Op::ScatterAdd { axis } => format!(" axis={axis}"),
+            Op::Gather { axis } | Op::ScatterAdd { axis } | Op::SliceScatter { axis } => format!(" axis={axis}"),
             Op::Reduce { axes, .. } => format!(" axes={:?}", Vec::from_iter(axes.clone())),
-            Op::Matmul(Precision::Tf32) => " precision=tf32".to_owned(),
+            Op::Attention(op) => {
+                let (scale, causal) =
+                    (number::print_value(DType::F64, op.scale), if op.causal { " causal=true" } else { "" });
+                format!(
+                    " scale={scale}{causal}{}",
+                    op.stream.map_or(String::new(), |stream| format!(" stream={stream}"))
+                )
+            }
+            Op::Conv(op) => {
+                let pairs = [("stride", op.stride, 1), ("padding", op.padding, 0), ("dilation", op.dilation, 1)];
+                let pairs = pairs.iter().filter(|(_, pair, default)| *pair != [*default; 2]);
+                let groups = (op.groups != 1).then(|| format!(" groups={}", op.groups));
+                pairs.map(|(key, pair, _)| format!(" {key}={pair:?}")).chain(groups).collect()
+            }
             Op::Input(_) | Op::Scalar(_) | Op::Literal(_) | Op::Iota | Op::Uniform { .. } | Op::Detach => String::new(),
             Op::WithGrad | Op::Cast | Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select => String::new(),
-            Op::Gate | Op::View(View::Reshape | View::Broadcast) | Op::Matmul(Precision::Strict) => String::new(),
+            Op::Gate | Op::View(View::Reshape | View::Broadcast) | Op::Matmul(_) | Op::Epilogue(_) => String::new(),
         }));
+        rest.extend((node.op.precision() == Some(Precision::Tf32)).then(|| text(" precision=tf32")));
         // A file holds the gradients that were taken, and no rules for more.
         (if node.op == Op::WithGrad { Op::Detach.name() } else { node.op.name() }, rest)
     }
@@ -225,11 +239,11 @@ impl Listing {
             writer.sources.push(if is_broadcast { writer.sources[operands[0].index()] } else { id });
             is_generator.push(match node.op {
                 Op::Read(number) => [SEED, DRAWS].contains(&&*trace.variables[number].port.name),
-                Op::Uniform { .. } => false,
+                _ if node.op.stream().is_some() => false,
                 _ => operands.iter().any(|operand| is_generator[operand.index()]),
             });
             is_next_stream.push(node.op == Op::Uniform { stream: streams });
-            if let Op::Uniform { stream } = node.op {
+            if let Some(stream) = node.op.stream() {
                 streams = streams.max(stream + 1);
             }
         }
@@ -248,11 +262,7 @@ impl Listing {
         let mut ops = Vec::new();
         for id in dag.ids().rev().filter(|id| !is_generator[id.index()]) {
             let is_unused = !is_root[id.index()] && dag.users(id).next().is_none();
-            if is_named[id.index()]
-                || is_unused
-                || writer.port(id).is_some()
-                || matches!(dag[id].op, Op::Uniform { .. })
-            {
+            if is_named[id.index()] || is_unused || writer.port(id).is_some() || dag[id].op.stream().is_some() {
                 let (word, rest) = writer.op(id, is_next_stream[id.index()]);
                 name_all(&mut is_named, &rest);
                 ops.push((id, word, rest));

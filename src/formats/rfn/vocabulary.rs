@@ -1,8 +1,11 @@
 //! The ops of a `.rfn` file: their words, their settings, and the types that they give.
 
+use super::number;
 use super::syntax::{Arguments, Fault, Parsed, Token};
-use crate::base::{DType, Shape, nearest, shape};
-use crate::graph::{Binary, Compare, Op, Precision, Reduce, Tensor, Unary, View};
+use crate::base::{DType, Shape, Value, nearest, shape};
+use crate::graph::{
+    Attention, AttentionPart, Binary, Compare, Conv, ConvPart, Op, Precision, Reduce, Tensor, Unary, View,
+};
 
 pub(super) type TensorType = (DType, Shape);
 
@@ -11,7 +14,19 @@ pub(super) const SOURCES: [&str; 9] =
     ["input", "scalar", "param", "state", "data", "constant", "fill", "iota", "uniform"];
 
 /// The ops that have settings.
-const WITH_SETTINGS: [&str; 8] = ["permute", "slice", "concat", "cumsum", "argsort", "gather", "scatter_add", "matmul"];
+const WITH_SETTINGS: [&str; 11] = [
+    "permute",
+    "slice",
+    "concat",
+    "cumsum",
+    "argsort",
+    "gather",
+    "scatter_add",
+    "slice_scatter",
+    "matmul",
+    "attention",
+    "conv",
+];
 
 fn plain_ops() -> impl Iterator<Item = Op> {
     let others = [Op::Detach, Op::Cast, Op::Select, Op::Gate, Op::View(View::Reshape), Op::View(View::Broadcast)];
@@ -38,6 +53,33 @@ pub(super) fn op(word: Token<'_>, arguments: &mut Arguments<'_>, rank: usize) ->
         Some(token) if ![no, yes].contains(&token.text) => Err(token.fault(format!("expected `{no}` or `{yes}`"))),
         token => Ok(token.is_some_and(|token| token.text == yes)),
     };
+    let precision = |arguments: &mut Arguments<'_>| {
+        is_set(arguments, "precision", ["strict", "tf32"])
+            .map(|tf32| if tf32 { Precision::Tf32 } else { Precision::Strict })
+    };
+    if let Some(part) = AttentionPart::ALL.into_iter().find(|part| part.name() == word.text) {
+        let (scale, bytes) = (arguments.need(word, "scale")?, &mut [0; 8]);
+        number::parse(DType::F64, scale.text, bytes).map_err(|reason| scale.fault(reason))?;
+        let stream = arguments.take("stream").map(Token::integer).transpose()?;
+        let unmasked = if part.is_gradient() { 6 } else { 3 } + usize::from(stream.is_some());
+        return Ok(Op::Attention(Attention {
+            part,
+            precision: precision(arguments)?,
+            scale: Value::read(DType::F64, bytes),
+            causal: is_set(arguments, "causal", ["false", "true"])?,
+            masked: arguments.operands.len() > unmasked,
+            stream,
+        }));
+    }
+    if let Some(part) = ConvPart::ALL.into_iter().find(|part| part.name() == word.text) {
+        let mut pair = |key, default: usize| match arguments.take(key) {
+            Some(token) => token.integers()?.try_into().map_err(|_| token.fault("expected two numbers")),
+            None => Ok([default; 2]),
+        };
+        let (stride, padding, dilation) = (pair("stride", 1)?, pair("padding", 0)?, pair("dilation", 1)?);
+        let groups = arguments.take("groups").map_or(Ok(1), Token::integer)?;
+        return Ok(Op::Conv(Conv { part, precision: precision(arguments)?, stride, padding, dilation, groups }));
+    }
     if let Some(&kind) = Reduce::ALL.iter().find(|kind| kind.name() == word.text) {
         let token = arguments.need(word, "axes")?;
         return match axes(token)?[..] {
@@ -61,11 +103,8 @@ pub(super) fn op(word: Token<'_>, arguments: &mut Arguments<'_>, rank: usize) ->
         }
         "gather" => Op::Gather { axis: axis(arguments)? },
         "scatter_add" => Op::ScatterAdd { axis: axis(arguments)? },
-        "matmul" => Op::Matmul(if is_set(arguments, "precision", ["strict", "tf32"])? {
-            Precision::Tf32
-        } else {
-            Precision::Strict
-        }),
+        "slice_scatter" => Op::SliceScatter { axis: axis(arguments)? },
+        "matmul" => Op::Matmul(precision(arguments)?),
         _ => {
             let words = plain_ops().map(|op| op.name()).chain(Reduce::ALL.iter().map(|kind| kind.name()));
             let hint = nearest(word.text, words.chain(SOURCES).chain(WITH_SETTINGS));
@@ -84,8 +123,14 @@ pub(super) fn untyped(word: Token<'_>) -> Fault {
 pub(super) fn infer(word: Token<'_>, op: &Op, operands: &[Option<Tensor<'_>>]) -> Parsed<Option<TensorType>> {
     let is_choice = matches!(op, Op::Select | Op::Gate);
     let first = operands.iter().skip(is_choice.into()).flatten().next();
-    let is_free =
-        matches!(op, Op::Cast | Op::View(View::Reshape | View::Broadcast | View::Slice { .. }) | Op::ScatterAdd { .. });
+    let is_free = matches!(
+        op,
+        Op::Cast
+            | Op::View(View::Reshape | View::Broadcast | View::Slice { .. })
+            | Op::ScatterAdd { .. }
+            | Op::Attention(_)
+            | Op::Conv(_)
+    );
     let Some(first) = first.filter(|_| !is_free) else { return Err(untyped(word)) };
     let (own, last) =
         (Shape::from(first.shape()), operands.last().copied().flatten().map(Tensor::shape).unwrap_or_default());
@@ -107,6 +152,7 @@ pub(super) fn infer(word: Token<'_>, op: &Op, operands: &[Option<Tensor<'_>>]) -
             Some((0..own.len()).map(|axis| if axes.contains(&axis) { 1 } else { own[axis] }).collect())
         }
         Op::Gather { axis } => with(*axis, last.get(if last.len() == 1 { 0 } else { *axis }).copied()),
+        Op::SliceScatter { .. } => Some(own.clone()),
         Op::Matmul(_) => with(own.len().saturating_sub(1), last.last().copied()),
         _ => operands.iter().flatten().try_fold(Shape::new(), |common, x| shape::broadcast(&common, &x.shape())),
     };
@@ -159,6 +205,18 @@ pub(super) fn rule(op: &Op) -> &'static str {
         Op::Gather { .. } => "takes data, and i64 indices that have one axis or the result's shape",
         Op::ScatterAdd { .. } => "takes f32, f64 or i64 values, and i64 indices that have one axis or their shape",
         Op::Matmul(_) => "takes floats of one type, [.., m, k] and [.., k, n], with equal leading axes",
+        Op::SliceScatter { .. } => {
+            "takes a tensor, values that differ from it only by being shorter on `axis`, and an i64[]"
+        }
+        Op::Attention(_) => {
+            "takes q, k and v of one float type and [batch, positions, heads, at most 128]; for a gradient, that of the \
+             values, the statistics and the row products; then any mask; then, with `stream`, an i64[]"
+        }
+        Op::Conv(_) => {
+            "takes two of an input, a weight and an output, in that order, and gives the third; they have one float \
+             type and four axes, whose sizes fit the settings"
+        }
+        Op::Epilogue(_) => unreachable!("no word stands for it"),
         Op::Detach | Op::WithGrad => "takes one operand, and keeps its type and shape",
         Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) | Op::Literal(_) | Op::Iota => "takes nothing",
         Op::Uniform { .. } => "takes nothing",

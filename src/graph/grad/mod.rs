@@ -1,5 +1,6 @@
 //! Reverse-mode differentiation. Gradients are ordinary ops, so they can be differentiated again.
 
+mod attention;
 mod by_variable;
 mod custom;
 mod rules;

@@ -2,8 +2,9 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
+use super::attention;
 use super::sum::Part;
-use crate::graph::{Binary, Op, Precision, Recorded, Reduce, Tensor, Unary, View};
+use crate::graph::{Binary, Conv, ConvPart, Op, Precision, Recorded, Reduce, Tensor, Unary, View};
 
 /// One node of the forward pass, with the gradient of its result.
 pub(super) struct Rule<'a, 'g> {
@@ -54,6 +55,19 @@ impl<'a, 'g> Rule<'a, 'g> {
             Op::ScatterAdd { axis } => Some(g.pick(*axis, operands[1])?),
             Op::Matmul(precision) if position == 0 => Some(product(g, operands[1].t(), x, *precision)?),
             Op::Matmul(precision) => Some(product(operands[0].t(), g, x, *precision)?),
+            Op::SliceScatter { .. } if position == 0 => {
+                Some(g.derive(self.op.clone(), &x.dims()?, &[g, operands[1].zeros_like(), operands[2]])?)
+            }
+            Op::SliceScatter { axis } => Some(g.pick(*axis, operands[2] + g.graph().arange(x.size(*axis)))?),
+            Op::Attention(op) => attention::rule(*op, operands, position, y, g)?,
+            Op::Conv(op) => {
+                let part = op.part.arrange(None, [Some(0), Some(1)]).iter().position(|&own| own == Some(position));
+                let (part, mut others) =
+                    (part.expect("it has two operands"), op.part.arrange(g, [operands[0], operands[1]]).to_vec());
+                _ = others.remove(part);
+                Some(g.derive(Op::Conv(Conv { part: ConvPart::ALL[part], ..*op }), &x.dims()?, &others)?)
+            }
+            Op::Epilogue(_) => unreachable!("only the compiler makes it"),
         };
         Ok(whole.map(Part::Whole))
     }
@@ -132,11 +146,13 @@ fn view<'g>(view: &View, x: Tensor<'g>, g: Tensor<'g>) -> Recorded<Part<'g>> {
 
 /// The product of `a` and `b`, as the gradient of `operand`.
 ///
-/// If `operand` is a transposed matrix, the product is computed transposed. The two transposes then
+/// If `operand` is a transposed matrix, or a cast of one, the product is computed transposed. The two transposes then
 /// cancel, and a weight's gradient has the weight's own layout.
 fn product<'g>(a: Tensor<'g>, b: Tensor<'g>, operand: Tensor<'g>, precision: Precision) -> Recorded<Tensor<'g>> {
-    let transposed = operand.inspect(
-        |node| matches!(&node.op, Op::View(View::Permute(order)) if order.last() != Some(&(order.len() - 1))),
-    )?;
+    let transposed = {
+        let dag = &operand.graph().state.borrow().trace.dag;
+        let viewed = if dag[operand.id()?].op == Op::Cast { dag.operand(operand.id()?) } else { operand.id()? };
+        matches!(&dag[viewed].op, Op::View(View::Permute(order)) if order.last() != Some(&(order.len() - 1)))
+    };
     if transposed { Ok(b.t().product(a.t(), precision)?.t()) } else { a.product(b, precision) }
 }

@@ -5,6 +5,9 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use crate::base::Dim;
 use crate::graph::{Operand, Recorded, Tensor, Term};
 
+/// The `[a, b]` with which `gelu_tanh` is `x * sigmoid(a * (x + b * x^3))`.
+pub(crate) const GELU_TANH: [f64; 2] = [2.0 * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2), 0.044715];
+
 impl<'g> Tensor<'g> {
     /// `max(x, 0)`, with a gradient of 0 at 0.
     #[track_caller]
@@ -33,8 +36,8 @@ impl<'g> Tensor<'g> {
     /// The approximation of [`gelu`](Self::gelu) by `tanh`, as in GPT-2.
     #[track_caller]
     pub fn gelu_tanh(self) -> Self {
-        const SCALE: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-        self.graph().call("gelu_tanh", || self.widened(|x| Ok(x * (2.0 * SCALE * (x + 0.044715 * x.pow(3))).sigmoid())))
+        let [a, b] = GELU_TANH;
+        self.graph().call("gelu_tanh", || self.widened(|x| Ok(x * (a * (x + b * x.pow(3))).sigmoid())))
     }
 
     /// `x * sigmoid(x)`.
@@ -104,13 +107,13 @@ impl<'g> Tensor<'g> {
     }
 
     /// The maximum along `axis`, as a constant: a shift by it cancels out of every gradient.
-    fn peak(self, axis: usize) -> Recorded<Self> {
+    pub(in crate::graph) fn peak(self, axis: usize) -> Recorded<Self> {
         Ok(if self.dims()?[axis] == 0 { self.sum_keepdim(axis) } else { self.amax_keepdim(axis) }.detach())
     }
 
     /// This tensor less its maximum along `axis`, and the sum of the exponentials of that. The sum
     /// of a wholly masked lane is taken as 1.
-    pub(super) fn exponential_sum(self, axis: usize) -> Recorded<(Self, Self)> {
+    pub(in crate::graph) fn exponential_sum(self, axis: usize) -> Recorded<(Self, Self)> {
         let peak = self.peak(axis)?;
         let masked = peak.eq(f64::NEG_INFINITY);
         let shifted = self - masked.if_else(0, peak);

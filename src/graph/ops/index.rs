@@ -1,9 +1,9 @@
 //! Ops that take their positions from a tensor. An index out of range fails the launch.
 
 use crate::base::{DType, Dim};
-use crate::graph::{CheckKind, Mistake, Op, Recorded, Tensor};
+use crate::graph::{CheckKind, Mistake, Op, Operand, Recorded, Tensor, Term};
 
-impl Tensor<'_> {
+impl<'g> Tensor<'g> {
     /// The slices along `axis` that `indices` names. The axis is replaced by all axes of `indices`,
     /// so `table.index_select(0, tokens)` is an embedding.
     #[track_caller]
@@ -56,6 +56,35 @@ impl Tensor<'_> {
                 return Err(Mistake::shape(format!("values of shape {dims:?}"), &values.dims()?));
             }
             Ok(self + values.spread(axis, indices.checked_index(size, None)?.flatten(0), size)?)
+        })
+    }
+
+    /// This tensor with `values` in place of the stretch of `axis` that begins at `start`, a single integer.
+    ///
+    /// A variable that is `set` to this of itself has only that stretch written, as a cache needs.
+    ///
+    /// ```
+    /// # use refrain::{DType, Graph, Init};
+    /// # let g = Graph::new();
+    /// let cache = g.data("cache", DType::F32, [1024, 64], Init::Zeros);
+    /// let (row, position) = (g.input("row", DType::F32, [1, 64]), g.scalar("position", DType::I64));
+    /// cache.set(cache.get().slice_scatter(row, 0, position));
+    /// # g.check().unwrap();
+    /// ```
+    #[track_caller]
+    pub fn slice_scatter(self, values: Self, axis: impl Dim, start: impl Operand<'g>) -> Self {
+        self.graph().call("slice_scatter", || {
+            let (dims, axis, found) = (self.dims()?, self.axis(axis)?, self.same_type(values)?.dims()?);
+            let fits = |each: usize| if each == axis { found[each] <= dims[each] } else { found[each] == dims[each] };
+            if found.len() != dims.len() || !(0..dims.len()).all(fits) {
+                return Err(Mistake::shape(format!("values of shape {dims:?}, or shorter on axis {axis}"), &found));
+            }
+            let start = Term::of(start).natural(self.graph())?;
+            if start.numel() != 1 {
+                return Err(Mistake::shape("a single number for the start", &start.dims()?));
+            }
+            let start = start.reshape_to(&[])?.checked_index(dims[axis] - found[axis] + 1, None)?;
+            self.derive(Op::SliceScatter { axis }, &dims, &[self, values, start])
         })
     }
 

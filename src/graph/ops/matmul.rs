@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use crate::base::shape;
+use crate::base::{DType, shape};
 use crate::graph::{Mistake, Op, Operand, Precision, Recorded, Tensor, Term};
 
 impl<'g> Tensor<'g> {
@@ -10,7 +10,10 @@ impl<'g> Tensor<'g> {
     pub fn matmul(self, other: impl Operand<'g>) -> Self {
         let graph = self.graph();
         graph.call("matmul", || {
-            let other = Term::of(other).natural(graph)?;
+            let other = Term::of(other).natural(graph)?.for_product();
+            if self.product_dtype() != self.dtype() {
+                return Ok(self.for_product().matmul(other));
+            }
             let (left, right) = (self.dims()?, other.dims()?);
             if other.dtype() != self.dtype() {
                 return Err(Mistake::dtype(format!("{}, the type of the left operand", self.dtype()), other.dtype()));
@@ -23,7 +26,7 @@ impl<'g> Tensor<'g> {
                     _ => format!("give it {depth} rows, one for each column of the left one"),
                 }));
             }
-            let precision = graph.state.borrow().context.precision;
+            let precision = graph.precision().of_products();
             match (&left[..], &right[..]) {
                 (_, [_]) => Ok(self.matmul(other.unsqueeze(1)).squeeze(-1)),
                 ([rows @ .., _], &[_, n]) => {
@@ -40,6 +43,15 @@ impl<'g> Tensor<'g> {
                 }
             }
         })
+    }
+
+    /// The type in which a product takes this tensor, under the current precision.
+    pub(crate) fn product_dtype(self) -> DType {
+        self.graph().precision().narrow().filter(|_| self.dtype().wide() == DType::F32).unwrap_or(self.dtype())
+    }
+
+    pub(crate) fn for_product(self) -> Self {
+        self.cast(self.product_dtype())
     }
 
     /// The product of operands with equal batch axes.

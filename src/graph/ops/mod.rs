@@ -1,6 +1,8 @@
 //! The methods of `Tensor`, by topic. Each checks its arguments and composes the closed set of ops.
 
 mod activation;
+pub(super) mod attention;
+mod conv;
 mod create;
 mod elementwise;
 mod index;
@@ -8,6 +10,7 @@ mod join;
 mod loss;
 mod matmul;
 mod operators;
+mod pool;
 mod random;
 mod reduce;
 mod resize;
@@ -15,4 +18,8 @@ mod sample;
 mod sort;
 mod view;
 
+pub(crate) use activation::GELU_TANH;
+pub(crate) use attention::Attending;
+pub(crate) use conv::{Convolving, per_axis};
 pub(crate) use loss::IGNORED;
+pub(crate) use pool::Pooling;

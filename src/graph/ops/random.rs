@@ -18,6 +18,12 @@ impl Graph {
         if !dtype.is_float() {
             return Err(Mistake::dtype("a float type", dtype).advise("`randint` draws integers"));
         }
+        let (stream, generator) = self.random_stream(stream)?;
+        self.push(Op::Uniform { stream }, dtype, shape, &generator)
+    }
+
+    /// The given stream, or else one that no op has used, with the generator's seed and count of draws.
+    pub(crate) fn random_stream(&self, stream: Option<u32>) -> Recorded<(u32, [Tensor<'_>; 2])> {
         let used = self.state.borrow().random_streams;
         let stream = stream.unwrap_or(used);
         if stream >= random::MAX_STREAMS {
@@ -25,7 +31,16 @@ impl Graph {
         }
         let generator = self.generator(used == 0)?;
         self.state.borrow_mut().random_streams = used.max(stream + 1);
-        self.push(Op::Uniform { stream }, dtype, shape, &generator)
+        Ok((stream, generator))
+    }
+
+    /// The probability of a dropout as `f64`, or `None` if it drops nothing.
+    pub(super) fn dropout_probability<'g>(&'g self, p: Term<'g>) -> Recorded<Option<Tensor<'g>>> {
+        if let Some(p) = p.literal().filter(|p| !(0.0..=1.0).contains(p)) {
+            return Err(Mistake::argument(format!("the probability {p} is outside 0..=1")));
+        }
+        let drops = self.is_training()? && p.literal() != Some(0.0);
+        drops.then(|| Ok(p.to(self, DType::F64)?.detach())).transpose()
     }
 
     /// Values drawn from the normal distribution with mean 0 and variance 1.
@@ -67,14 +82,8 @@ impl<'g> Tensor<'g> {
         let (graph, p) = (self.graph(), Term::of(p));
         graph.call("dropout", || {
             _ = self.expect_float()?;
-            if let Some(p) = p.literal().filter(|p| !(0.0..=1.0).contains(p)) {
-                return Err(Mistake::argument(format!("the probability {p} is outside 0..=1")));
-            }
-            if !graph.is_training()? || p.literal() == Some(0.0) {
-                return Ok(self);
-            }
+            let Some(p) = graph.dropout_probability(p)? else { return Ok(self) };
             self.widened(|x| {
-                let p = p.to(graph, DType::F64)?.detach();
                 let kept = graph.uniform(DType::F32, x.shape()).ge(p.cast(DType::F32));
                 let scale = p.lt(1).if_else((1.0 - p).reciprocal(), 0).cast(x.dtype());
                 Ok(kept.if_else(x * scale, 0))

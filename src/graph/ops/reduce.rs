@@ -1,7 +1,10 @@
 //! Reductions and running sums.
 
-use crate::base::{DType, Dim, Dims, Shape};
+use crate::base::{DType, Dim, Dims, Shape, shape};
 use crate::graph::{Mistake, Op, Recorded, Reduce, Tensor};
+
+/// The fewest elements of a row that keep a warp busy.
+const LONG_ROW: usize = 32;
 
 /// Defines the three forms of a reduction from a function that keeps the reduced axes.
 macro_rules! reductions {
@@ -151,6 +154,11 @@ impl<'g> Tensor<'g> {
         let shape: Shape = (0..dims.len()).map(|axis| if reduced.contains(&axis) { 1 } else { dims[axis] }).collect();
         if (first..last).all(|axis| shape[axis] == 1) {
             return self.derive(Op::Reduce { kind, axes: first..last + 1 }, &shape, &[self]);
+        }
+        // A sum whose last axes make long rows takes those first, in a kernel that its neighbours can share.
+        let rows = kept.iter().rfind(|&&axis| dims[axis] != 1).map_or(0, |axis| axis + 1);
+        if kind == Reduce::Sum && shape::count(&dims[rows..]) >= LONG_ROW {
+            return self.reduce(kind, &Vec::from_iter(rows..dims.len()))?.reduce(kind, axes);
         }
         let (before, after) = kept.split_at(kept.partition_point(|&axis| axis < last));
         let moved: Vec<_> = (before.len()..before.len() + reduced.len()).collect();

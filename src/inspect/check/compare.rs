@@ -93,8 +93,9 @@ impl Reference<'_> {
                 pending.extend([id].into_iter().chain(operands));
                 continue;
             };
-            let tf32 =
-                node.op == Op::Matmul(Precision::Tf32) && node.dtype == DType::F32 && self.plan.target != Target::Cpu;
+            let tf32 = node.op.precision() == Some(Precision::Tf32)
+                && node.dtype == DType::F32
+                && self.plan.target != Target::Cpu;
             let value = match node.op {
                 Op::Gate if arguments[0].1.bound(0) > 0.0 => Rc::new(arguments[1].1.undecided()),
                 Op::Gate => self.computed[&operands[1]].clone(),
@@ -149,7 +150,10 @@ pub(super) fn launches(
         let (mut must_fail, mut may_fail, mut written, mut has_run) =
             (false, false, Vec::<(Buffer, NodeId, Vec<u8>)>::new(), launch.results.is_empty());
 
-        for &(Unit { mut node, sink }, ref conditions) in &launch.results {
+        for &(Unit { mut node, mut sink }, ref conditions) in &launch.results {
+            if let Sink::Stretch { variable, .. } = sink {
+                sink = Sink::Copy(Buffer::Fixed(Space::Variable(variable)));
+            }
             // A variable also has a right value if its update is skipped.
             if let Sink::Copy(Buffer::Fixed(Space::Variable(variable))) = sink {
                 node = updates[&variable];
@@ -165,7 +169,7 @@ pub(super) fn launches(
                     may_fail |= outcomes().any(|(failed, is_sure)| failed || !is_sure);
                     continue;
                 }
-                (want, Sink::Own) => (want, (Buffer::Node(node), node, None, 0)),
+                (want, Sink::Own | Sink::Stretch { .. }) => (want, (Buffer::Node(node), node, None, 0)),
                 (want, Sink::Copy(buffer)) => (want, (buffer, node, None, 0)),
                 (want, Sink::Piece { concat, axis, start }) => {
                     (want, (Buffer::Node(concat), concat, Some(axis), start))

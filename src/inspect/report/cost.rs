@@ -1,6 +1,7 @@
 //! The least work that a launch does. Divided by its time, it says how near the device's limits it is.
 
-use crate::compile::{Effect, Expr, Kernel, Launch, Param, Reach, Work};
+use crate::base::shape;
+use crate::compile::{AttendPass, Effect, Expr, Kernel, Launch, Param, Reach, Results, Work};
 
 /// The bytes that it has to move, with each counted once, and its floating-point operations.
 pub(super) fn of(launch: &Launch) -> (u64, u64) {
@@ -8,16 +9,44 @@ pub(super) fn of(launch: &Launch) -> (u64, u64) {
         Work::Matmul(product) => {
             let [batch, m, n, k] = [product.batch, product.m, product.n, product.k].map(|size| size as u128);
             let copies = |stride| if stride == 0 { 1 } else { batch };
-            let elements =
-                copies(product.left.batch_stride) * m * k + copies(product.right.batch_stride) * k * n + batch * m * n;
+            let full = 1 + u128::from(product.addend) + u128::from(product.results == Results::GeluAndSum);
+            let elements = copies(product.left.batch_stride) * m * k
+                + copies(product.right.batch_stride) * k * n
+                + full * batch * m * n;
             (elements * product.dtype.size() as u128, 2 * batch * m * n * k)
         }
+        Work::Attention(attend) => {
+            let (queries, keys) = (attend.queries as u128, attend.keys as u128);
+            let diagonal = queries.min(keys);
+            let seen = if attend.causal {
+                diagonal * (diagonal + 1) / 2 + (queries - diagonal) * keys
+            } else {
+                queries * keys
+            };
+            let [of_keys, of_values] = match attend.pass {
+                AttendPass::Forward => [1, 1],
+                AttendPass::Queries => [2, 1],
+                AttendPass::Keys => [2, 2],
+            };
+            let (own, shared) = (attend.queries * attend.heads, attend.keys * attend.kv_heads);
+            let both = attend.key_size + attend.value_size;
+            let rows = (own + shared) * both + [0, own * attend.key_size, shared * both][attend.pass as usize];
+            let terms =
+                (attend.batch * attend.heads * (of_keys * attend.key_size + of_values * attend.value_size)) as u128;
+            ((attend.batch * rows * attend.dtype.size()) as u128, 2 * seen * terms)
+        }
+        Work::Conv(conv) => {
+            let [input, weight, output] =
+                [conv.input, conv.weight, conv.output].map(|sizes| shape::count(&sizes) as u128);
+            ((input + weight + output) * conv.dtype.size() as u128, 2 * output * conv.depth() as u128)
+        }
+        Work::SumParts { parts, count, .. } => (all_bytes(launch), (parts * count) as u128),
         Work::Kernels { members, .. } => {
             members.iter().map(|kernel| fused(kernel)).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1))
         }
         Work::Cumsum { lanes, .. } => (all_bytes(launch), lanes.elements() as u128),
         Work::ScatterAdd(scatter) => (all_bytes(launch), scatter.lanes.elements() as u128),
-        Work::Upload | Work::Sort(_) | Work::Report | Work::Decide { .. } => (all_bytes(launch), 0),
+        Work::Upload | Work::Sort(_) | Work::ScatterChunks(_) | Work::Report => (all_bytes(launch), 0),
     };
     (bytes.try_into().unwrap_or(u64::MAX), flops.try_into().unwrap_or(u64::MAX))
 }

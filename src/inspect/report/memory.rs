@@ -14,7 +14,11 @@ fn port(kind: &str, port: &Port) -> String {
 }
 
 fn variable(plan: &Plan, number: usize) -> String {
-    port(plan.trace.variables[number].role.name(), &plan.trace.variables[number].port)
+    let variable = &plan.trace.variables[number];
+    match variable.original() {
+        Some(name) => port("rounded copy of", &Port { name: name.to_owned(), ..variable.port.clone() }),
+        None => port(variable.role.name(), &variable.port),
+    }
 }
 
 fn node(plan: &Plan, id: NodeId) -> String {
@@ -105,8 +109,11 @@ pub(super) fn blocks(plan: &Plan) -> Vec<Block> {
 
 pub(super) fn peak(blocks: &[Block], launches: usize) -> usize {
     let mut changes = vec![0_i128; launches + 1];
+    let ends: HashSet<_> =
+        blocks.iter().filter(|block| block.first < block.last).map(|block| (block.offset, block.last)).collect();
     for block in blocks {
-        changes[block.first] += block.bytes as i128;
+        // A result that is written over an operand adds nothing while that lives.
+        changes[block.first + usize::from(ends.contains(&(block.offset, block.first)))] += block.bytes as i128;
         changes[block.last + 1] -= block.bytes as i128;
     }
     changes.into_iter().fold((0, 0), |(live, peak), change| (live + change, peak.max(live + change))).1 as usize

@@ -3,14 +3,15 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{Call, Kernel, Launch as Details, Node, Report, Summary, VERSION, cost, memory, pass, reasons, scope};
+use crate::base::DType;
 use crate::base::shape::Lanes;
 use crate::codegen;
-use crate::compile::{Launch, Plan, Product, Sink, Target, Work};
+use crate::compile::{Attend, Launch, Plan, Product, Results, Sink, Target, Work};
 use crate::graph::{Op, Origin};
 
 impl Report {
     pub fn of_plan(plan: &Plan, source_lines: bool) -> Self {
-        let sources = if plan.target == Target::Cpu { Vec::new() } else { codegen::generate_all(plan, &[]) };
+        let sources = codegen::generate_all(plan);
         let numbers: HashMap<_, _> = sources.iter().enumerate().map(|(number, (work, _))| (*work, number)).collect();
         let (critical, writers): (HashSet<_>, _) =
             (plan.critical_path(|_| 1).into_iter().collect(), memory::writers(plan));
@@ -47,7 +48,7 @@ impl Report {
             .launches
             .iter()
             .map(|launch| &launch.work)
-            .filter(|work| !matches!(work, Work::Upload | Work::Matmul(_)));
+            .filter(|work| **work != Work::Upload && !work.is_library_call());
         let summary = Summary {
             target: plan.target.to_string(),
             ops: plan.trace.dag.len(),
@@ -55,7 +56,7 @@ impl Report {
             critical_path: critical.len(),
             kernels: generated.clone().count(),
             distinct_kernels: generated.collect::<HashSet<_>>().len(),
-            products: plan.launches.iter().filter(|launch| matches!(launch.work, Work::Matmul(_))).count(),
+            products: plan.launches.iter().filter(|launch| launch.work.is_library_call()).count(),
             workspace_bytes: plan.workspace_bytes,
             peak_live_bytes: memory::peak(&blocks, plan.launches.len()),
             variable_bytes: plan
@@ -95,24 +96,53 @@ pub(super) fn extent(Lanes { outer, len, inner }: Lanes) -> String {
     }
 }
 
+fn precision(dtype: DType, tf32: bool) -> String {
+    if tf32 { "tf32".to_owned() } else { dtype.to_string() }
+}
+
+/// The words that apply, each after a comma.
+fn listed<const N: usize>(words: [(bool, &str); N]) -> String {
+    words.into_iter().filter(|(applies, _)| *applies).flat_map(|(_, word)| [", ", word]).collect()
+}
+
 /// The kind of a launch, and that with its sizes.
 fn headline(launch: &Launch) -> (&'static str, String) {
     let (kind, sizes) = match &launch.work {
         Work::Upload => {
             ("upload", format!("{} bytes", launch.regions().map(|region| region.bytes.len()).max().unwrap_or(0)))
         }
-        Work::Decide { .. } => unreachable!("no plan holds it"),
         Work::Report => ("report", "the latch".to_owned()),
         Work::Cumsum { lanes, .. } => ("cumsum", extent(*lanes)),
         Work::Sort(pass) => ("sort", format!("{} into runs of {}", extent(pass.lanes), pass.to)),
         Work::ScatterAdd(scatter) => ("scatter_add", format!("{} into {}", extent(scatter.lanes), scatter.size)),
-        &Work::Matmul(Product { dtype, tf32, batch, m, n, k, .. }) => {
-            let dtype = if tf32 { "tf32".to_owned() } else { dtype.to_string() };
+        Work::ScatterChunks(scatter) => ("scatter_add", format!("chunks of {}", extent(scatter.lanes))),
+        &Work::Matmul(Product { dtype, tf32, batch, m, n, k, bias, addend, results, .. }) => {
+            let batch = if batch > 1 { format!("{batch} of ") } else { String::new() };
+            let (gelu, sums) =
+                (matches!(results, Results::Gelu | Results::GeluAndSum), results == Results::SumAndRowSums);
+            let epilogue = listed([(bias, "bias"), (addend, "addend"), (gelu, "gelu"), (sums, "row sums")]);
+            ("matmul", format!("{} {batch}{m} x {k} x {n}{epilogue}", precision(dtype, tf32)))
+        }
+        Work::Attention(attend) => {
+            let Attend { dtype, tf32, batch, heads, queries, keys, key_size, .. } = **attend;
+            let pass = ["", "dq ", "dk dv "][attend.pass as usize];
+            let options =
+                listed([(attend.causal, "causal"), (attend.mask.is_some(), "mask"), (attend.dropout, "dropout")]);
             (
-                "matmul",
-                format!("{dtype} {}{m} x {k} x {n}", if batch > 1 { format!("{batch} of ") } else { String::new() }),
+                "attention",
+                format!(
+                    "{pass}{} {} of {queries} x {key_size} x {keys}{options}",
+                    precision(dtype, tf32),
+                    batch * heads
+                ),
             )
         }
+        Work::Conv(conv) => {
+            let (part, dtype) =
+                (["dx ", "dw ", ""][conv.op.part as usize], precision(conv.dtype, conv.tf32 && !conv.is_thin()));
+            ("conv", format!("{part}{dtype} {:?} by {:?}", conv.input, conv.weight))
+        }
+        Work::SumParts { parts, count, .. } => ("conv", format!("sum of {parts} x {count}")),
         Work::Kernels { members, commits } => match (&members[..], commits) {
             ([kernel], false) => (kernel.template(), extent(kernel.lanes)),
             ([kernel], true) => ("commit", format!("map {}", extent(kernel.lanes))),

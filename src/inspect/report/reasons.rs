@@ -65,8 +65,10 @@ fn explain(stop: Option<Stop>, writer: &Launch, reader: &Launch) -> String {
         Work::Matmul(_) => Some("a product is a library call, which takes and gives whole buffers"),
         Work::Cumsum { .. } => Some("a running sum has a kernel of its own"),
         Work::Sort(_) => Some("each pass of a sort has a kernel of its own"),
-        Work::ScatterAdd(_) => Some("a scatter has a kernel of its own"),
-        Work::Upload | Work::Kernels { .. } | Work::Report | Work::Decide { .. } => None,
+        Work::Attention(_) => Some("attention has kernels of its own"),
+        Work::Conv(_) | Work::SumParts { .. } => Some("a convolution takes and gives whole buffers"),
+        Work::ScatterAdd(_) | Work::ScatterChunks(_) => Some("a scatter has a kernel of its own"),
+        Work::Upload | Work::Kernels { .. } | Work::Report => None,
     });
     match stop {
         None if reader.reads_latch() => "variables change only at the end, after every check and every read of them",

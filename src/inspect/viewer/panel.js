@@ -8,6 +8,8 @@ const KINDS = {
   column: "One kernel that reduces down columns, with the ops around that.",
   pack: "Small independent maps that share one kernel.",
   matmul: "A matrix product, M×K×N, by a library.",
+  attention: "One pass of attention, which stores no scores.",
+  conv: "A convolution or one of its gradients, of an input by a weight.",
   report: "Tells the host whether a check failed.",
   commit: "Updates the variables in place, unless a check failed.",
 };
@@ -216,7 +218,7 @@ class Panel {
       (members) => {
         const seconds = sum(members, (node) => node.time_us) / 1e6;
         const rate =
-          members[0].kind === "matmul"
+          ["matmul", "attention", "conv"].includes(members[0].kind)
             ? `${format.flops(sum(members, (node) => node.flops) / seconds)}/s`
             : format.bandwidth(sum(members, (node) => node.bytes) / seconds);
         const calls = [...new Set(members.flatMap((node) => node.calls.map(({ call }) => call)))];

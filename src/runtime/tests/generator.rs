@@ -11,6 +11,7 @@ use fastrand::Rng;
 
 use crate::base::DType;
 use crate::graph::{Graph, Init, Mode, Tensor, Var};
+use crate::nn::Attention;
 
 const MOST_ELEMENTS: usize = 80_000;
 
@@ -279,13 +280,52 @@ impl<'g> Generator<'g> {
         } else {
             variable.get()
         };
-        let value = match self.random.usize(..3) {
+        let value = match self.random.usize(..4) {
             _ if !other.exact => own + 1,
+            3 if own.ndim() > 0 => self.replaced(own, other.tensor.cast(own.dtype()).broadcast_to(variable.shape())),
             0 => other.tensor.broadcast_to(variable.shape()),
             _ => own + other.tensor,
         };
         variable.set(value.cast(variable.dtype()));
         Item { tensor: variable.get(), exact: true }
+    }
+
+    /// `x` with a stretch of `other`, which has its type and shape, at a start that is computed.
+    fn replaced(&mut self, x: Tensor<'g>, other: Tensor<'g>) -> Tensor<'g> {
+        let axis = self.random.usize(..x.ndim());
+        let len = self.random.usize(..=x.size(axis));
+        x.slice_scatter(other.narrow(axis, 0, len), axis, self.indices(&[], x.size(axis) - len + 1))
+    }
+
+    /// A convolution, a pool or attention over the last two axes of `item`, which has elements.
+    fn coarse(&mut self, item: Item<'g>) -> Item<'g> {
+        let x = self.summable(item);
+        let (height, width) = (x.size(-2), x.size(-1));
+        let [stride, padding, dilation] = [1..4, 0..2, 1..3].map(|range| self.random.usize(range));
+        let kernel = [height, width].map(|size| self.random.usize(1..=size.div_ceil(2).min(7)));
+        match self.random.usize(..4) {
+            0 if item.exact => {
+                Item { tensor: x.max_pool2d(kernel, stride, kernel.map(|size| size / 2 * padding)), ..item }
+            }
+            1 if self.float == DType::F64 && height <= 300 => {
+                let keys = self.random.usize(1..200);
+                let other = self.partner(&[keys, width], false);
+                let (k, attention) = (self.summable(other), Attention::new().dropout(0.25 * padding as f64));
+                let attention = if self.chance(2) { attention.causal() } else { attention };
+                self.sources.extend([x, k]);
+                Item { tensor: self.g.with_mode(Mode::Train, || attention.apply(x, k, k.flip(0))), exact: false }
+            }
+            kind => {
+                let channels = if x.ndim() > 2 && x.size(-3) <= 12 { x.size(-3) } else { 1 };
+                let other = self.partner(&[channels, channels, kernel[0], kernel[1]], false);
+                let (x, w) = (x.reshape((-1, channels, height, width)), self.summable(other));
+                let tensor = match kind {
+                    3 if x.numel() <= 4096 => x.conv_transpose2d(w, stride, 0, stride - 1, 1, dilation),
+                    _ => x.conv2d(w, stride, padding, dilation, 1),
+                };
+                Item { tensor, exact: item.exact && other.exact }
+            }
+        }
     }
 
     fn view(&mut self, x: Tensor<'g>) -> Tensor<'g> {
@@ -349,7 +389,12 @@ impl<'g> Generator<'g> {
         let widest = shape.iter().map(|&size| size.max(1)).product::<usize>();
         let small = self.size().min(MOST_ELEMENTS / widest.max(1));
         other_shape[axis] = small;
-        match self.random.usize(..7) {
+        match self.random.usize(..9) {
+            7 => {
+                let other = self.partner(&shape, false);
+                Item { tensor: self.replaced(x, other.tensor.cast(x.dtype())), exact: item.exact && other.exact }
+            }
+            8 if x.ndim() > 1 && x.numel() > 0 => self.coarse(item),
             0 => {
                 let other = self.partner(&other_shape, false);
                 let parts = [x, other.tensor.cast(x.dtype()), x];

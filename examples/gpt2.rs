@@ -1,0 +1,310 @@
+//! Loads GPT-2, fine-tunes it on a text file, saves it, and continues a prompt.
+//!
+//! Generation replays a graph for one token, which writes that token's row of the cache of keys and values.
+//!
+//! ```text
+//! pip install huggingface_hub && hf download openai-community/gpt2 config.json model.safetensors --local-dir gpt2
+//! cargo run --release --example gpt2 -- gpt2 [--text FILE] [--save FOLDER] [--prompt TEXT]
+//! ```
+
+#[allow(dead_code, reason = "it uses only the decoding of text")]
+#[path = "support/corpus.rs"]
+mod corpus;
+#[path = "models/gpt2.rs"]
+pub mod model;
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::io::{Write, stdout};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Parser, ValueEnum};
+use refrain::nn::Layer;
+use refrain::optim::{AdamW, LossScale, Optimizer, Schedule};
+use refrain::{DType, Device, Engine, Grads, Graph, HostTensor, LoadOptions, Precision, SaveOptions, Target};
+use tiktoken_rs::CoreBPE;
+
+use self::model::{Config, Gpt2};
+
+type Outcome<T = ()> = Result<T, Box<dyn Error>>;
+
+/// The token between documents, which is the last of the tokenizer.
+const END_OF_TEXT: i64 = 50256;
+/// How many of the likeliest tokens a sample is drawn from.
+const CANDIDATES: usize = 50;
+const MAX_LAYERS: usize = 1000;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Products {
+    F32,
+    Tf32,
+    Bf16,
+    F16,
+}
+
+/// Fine-tunes GPT-2 on a text, and continues a prompt
+#[derive(Parser)]
+struct Options {
+    /// The folder of config.json and model.safetensors
+    folder: PathBuf,
+    /// A text file to fine-tune on, in UTF-8, or in UTF-16 with a byte-order mark
+    #[arg(long)]
+    text: Option<PathBuf>,
+    /// Training steps [default: 200 on a GPU, 10 on the CPU]
+    #[arg(long, value_parser = count(), requires = "text")]
+    steps: Option<usize>,
+    /// Sequences in a step [default: 8 on a GPU, 2 on the CPU]
+    #[arg(long, value_parser = count(), requires = "text")]
+    batch: Option<usize>,
+    /// Tokens in a sequence [default: all that the model takes on a GPU, 128 on the CPU]
+    #[arg(long, value_parser = count(), requires = "text")]
+    context: Option<usize>,
+    /// The peak learning rate
+    #[arg(long, default_value_t = 1e-4)]
+    lr: f64,
+    /// [default: bf16 on a GPU, f32 on the CPU]
+    #[arg(long)]
+    precision: Option<Products>,
+    /// A folder to write the model to, in the form in which it is read
+    #[arg(long)]
+    save: Option<PathBuf>,
+    /// The text to continue
+    #[arg(long, default_value = "To be, or not to be,")]
+    prompt: String,
+    /// The most tokens to add to it
+    #[arg(long, default_value_t = 60)]
+    tokens: usize,
+    /// 0 always takes the likeliest token
+    #[arg(long, default_value_t = 0.8)]
+    temperature: f64,
+    /// A safetensors file for the tokens of the sample and their logits, from the cache and from one whole pass
+    #[arg(long)]
+    logits: Option<PathBuf>,
+    /// Decides the batches and the sample
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+}
+
+fn count() -> RangedU64ValueParser<usize> {
+    (1..=u64::from(u32::MAX)).into()
+}
+
+struct Session {
+    options: Options,
+    engine: Engine,
+    config: Config,
+    model: Gpt2,
+    precision: Precision,
+    tokenizer: CoreBPE,
+}
+
+fn read(path: &Path) -> Outcome<Vec<u8>> {
+    Ok(std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?)
+}
+
+impl Session {
+    fn open(options: Options) -> Outcome<Self> {
+        let (path, weights) = (options.folder.join("config.json"), options.folder.join("model.safetensors"));
+        let config: Config = serde_json::from_slice(&read(&path)?)
+            .map_err(|error| format!("{} is not that of a GPT-2: {error}", path.display()))?;
+        if config.n_layer > MAX_LAYERS || config.n_embd > 1 << 20 {
+            return Err(format!("{} has more than {MAX_LAYERS} layers, or a width above 2^20", path.display()).into());
+        }
+        let engine = Engine::new(Device::best()?)?;
+        engine.seed(options.seed)?;
+        // `transformers` saves with a prefix, which the published checkpoint lacks.
+        let has_prefix = !HostTensor::load_some(&weights, |key| key == "transformer.ln_f.bias")?.is_empty();
+        let key = move |name: &str| format!("{}{name}", if has_prefix { "transformer." } else { "" });
+        engine.load_with(&weights, &LoadOptions::new().rename(key).convert_floats())?;
+        let precision = match options.precision {
+            None if engine.device().target() == Target::Cpu => Precision::Strict,
+            Some(Products::F32) => Precision::Strict,
+            Some(Products::Tf32) => Precision::Tf32,
+            Some(Products::Bf16) | None => Precision::Bf16,
+            Some(Products::F16) => Precision::F16,
+        };
+        Ok(Self { options, engine, config, model: Gpt2::new(config), precision, tokenizer: tiktoken_rs::r50k_base()? })
+    }
+
+    fn encode(&self, text: &str) -> Vec<i64> {
+        // The tokenizer's time grows with the square of a run of spaces or letters, so it gets bounded pieces.
+        let lines = text.split_inclusive('\n').flat_map(|mut line| {
+            std::iter::from_fn(move || {
+                let piece;
+                (piece, line) = line.split_at(line.floor_char_boundary(1 << 14));
+                (!piece.is_empty()).then_some(piece)
+            })
+        });
+        lines.flat_map(|piece| self.tokenizer.encode_ordinary(piece)).map(i64::from).collect()
+    }
+
+    fn fine_tune(&self, file: &Path) -> Outcome {
+        let (Self { options, engine, model, .. }, longest) = (self, self.config.n_positions);
+        let text = corpus::decode_text(&read(file)?).map_err(|reason| format!("{}: {reason}", file.display()))?;
+        let tokens = self.encode(&text);
+        let (steps, batch, context) =
+            if engine.device().target() == Target::Cpu { (10, 2, longest.min(128)) } else { (200, 8, longest) };
+        let (steps, batch, context) =
+            (options.steps.unwrap_or(steps), options.batch.unwrap_or(batch), options.context.unwrap_or(context));
+        if context > longest {
+            return Err(format!("--context {context} is more than the model's {longest} positions").into());
+        }
+        if tokens.len() <= context {
+            return Err(
+                format!("{} has {} tokens, and --context {context} needs more", file.display(), tokens.len()).into()
+            );
+        }
+        // The last batch of windows is held out, if that leaves as much to train on.
+        let held = batch.saturating_mul(context + 1);
+        let (training, held_out) = tokens.split_at(tokens.len() - if tokens.len() / 2 >= held { held } else { 0 });
+
+        let [train, evaluate] = [true, false].map(|trains| {
+            let g = Graph::new();
+            let windows = g.input("windows", DType::I64, [batch, context + 1]);
+            let loss = g
+                .with_precision(self.precision, || model.forward(windows.slice(1, ..-1)))
+                .cross_entropy(windows.slice(1, 1..));
+            g.output("loss", loss);
+            g.require_finite(loss);
+            let update = |grads: Grads<'_>| {
+                let (g, warm_up) = (grads.graph(), steps as u64 / 10);
+                let schedule = Schedule::cosine(options.lr, options.lr / 10.0, steps as u64 - warm_up).warm_up(warm_up);
+                AdamW::new(schedule.rate(g, "schedule")).betas(0.9, 0.95).apply(grads.clip_norm(1.0));
+            };
+            match self.precision {
+                _ if !trains => {}
+                Precision::F16 => _ = LossScale::new().initial(1024.0).step(loss, update),
+                _ => update(loss.param_grads()),
+            }
+            engine.capture(&g)
+        });
+        let (mut train, mut evaluate) = (train?, evaluate?);
+        let mut test = || -> Outcome {
+            if !held_out.is_empty() {
+                evaluate.feed("windows", held_out)?;
+                writeln!(stdout(), "held-out loss {:.4}", evaluate.replay()?.item::<f32>("loss")?)?;
+            }
+            Ok(())
+        };
+
+        writeln!(stdout(), "{} tokens, {steps} steps of {batch} x {context} on {}", tokens.len(), engine.device())?;
+        test()?;
+        let (mut random, started) = (fastrand::Rng::with_seed(options.seed), Instant::now());
+        for step in 1..=steps {
+            let windows = (0..batch).flat_map(|_| &training[random.usize(..training.len() - context)..][..=context]);
+            train.feed("windows", &windows.copied().collect::<Vec<_>>())?;
+            let run = train.replay()?;
+            if step % steps.div_ceil(10) == 0 {
+                writeln!(stdout(), "step {step:>5}  loss {:.4}", run.item::<f32>("loss")?)?;
+            }
+        }
+        engine.sync()?;
+        writeln!(stdout(), "{:.1} ms a step", 1e3 * started.elapsed().as_secs_f64() / steps as f64)?;
+        test()
+    }
+
+    fn save(&self, folder: &Path) -> Outcome {
+        // This gives the weights their variables, if nothing has been trained.
+        let g = Graph::new();
+        _ = self.model.forward(g.input("tokens", DType::I64, [1, 1]));
+        self.engine.capture(&g)?;
+        let names: Vec<_> = g.params("").iter().map(|param| param.name()).collect();
+        let only = SaveOptions::new().only(move |name| names.iter().any(|own| own == name));
+        self.engine.save_with(folder.join("model.safetensors"), &only)?;
+        let (config, path) = (read(&self.options.folder.join("config.json"))?, folder.join("config.json"));
+        if !std::fs::read(&path).is_ok_and(|there| there == config) {
+            std::fs::write(&path, config).map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+        }
+        Ok(writeln!(stdout(), "saved {}", folder.display())?)
+    }
+
+    fn generate(&self, mut tokens: Vec<i64>) -> Outcome {
+        let Self { options, engine, model, config, .. } = self;
+        let (given, room) = (tokens.len(), tokens.len().saturating_add(options.tokens).min(config.n_positions));
+        let g = Graph::new();
+        let (token, position) = (g.scalar("token", DType::I64), g.scalar("position", DType::I64));
+        let logits = g.with_precision(self.precision, || model.next(token, position, room)).cast(DType::F32);
+        let (likeliest, candidates) =
+            logits.slice(0, ..config.vocab_size.min(END_OF_TEXT as usize + 1)).topk(CANDIDATES, 0);
+        let chosen = if options.temperature == 0.0 {
+            likeliest.argmax_keepdim(0)
+        } else {
+            (likeliest / options.temperature).softmax(0).multinomial(1)
+        };
+        g.output("next", candidates.index_select(0, chosen));
+        if options.logits.is_some() {
+            g.output("logits", logits);
+        }
+        let (mut step, mut cached) = (engine.capture(&g)?, Vec::new());
+
+        let started = Instant::now();
+        while cached.len() < tokens.len() {
+            let position = cached.len();
+            step.set("token", tokens[position])?;
+            step.set("position", position as i64)?;
+            cached.push(step.replay()?);
+            // The launches of the prompt are not waited for.
+            if position + 1 == tokens.len() && tokens.len() < room {
+                tokens.extend(Some(cached[position].item::<i64>("next")?).filter(|&next| next != END_OF_TEXT));
+            }
+        }
+        let (each, ranks) =
+            (started.elapsed().as_secs_f64() / tokens.len() as f64, tokens.iter().map(|&token| token as u32));
+        let bytes: Vec<u8> = self.tokenizer._decode_native_and_split(ranks.collect()).flatten().collect();
+        writeln!(
+            stdout(),
+            "\n{}\n\n{} new tokens, {:.2} ms a token",
+            String::from_utf8_lossy(&bytes),
+            tokens.len() - given,
+            1e3 * each
+        )?;
+
+        let Some(file) = &options.logits else { return Ok(()) };
+        let (g, shape) = (Graph::new(), [tokens.len(), config.vocab_size]);
+        let whole = g.with_precision(self.precision, || model.forward(g.constant(&tokens, [1, tokens.len()])));
+        g.output("logits", whole.cast(DType::F32));
+        let cached = cached.iter().map(|run| run.vec::<f32>("logits")).collect::<refrain::Result<Vec<_>>>()?.concat();
+        let tensors = [
+            ("tokens", HostTensor::new(&tokens, tokens.len())?),
+            ("cached", HostTensor::new(&cached, shape)?),
+            ("whole", HostTensor::new(&engine.capture(&g)?.replay()?.vec::<f32>("logits")?, shape)?),
+        ];
+        Ok(HostTensor::save_all(file, &BTreeMap::from(tensors.map(|(key, tensor)| (key.to_owned(), tensor))))?)
+    }
+}
+
+fn run(options: Options) -> Outcome {
+    if !(options.lr > 0.0 && options.lr.is_finite()) {
+        return Err(format!("--lr {} is not a positive number", options.lr).into());
+    }
+    if !(options.temperature >= 0.0 && options.temperature.is_finite()) {
+        return Err(format!("--temperature {} is not a number of at least 0", options.temperature).into());
+    }
+    // What can go wrong later is looked at before the training that it would waste.
+    if let Some(folder) = &options.save {
+        std::fs::create_dir_all(folder).map_err(|error| format!("cannot create {}: {error}", folder.display()))?;
+    }
+    let session = Session::open(options)?;
+    let (Session { options, config, .. }, prompt) = (&session, session.encode(&session.options.prompt));
+    if prompt.len() > config.n_positions {
+        return Err(
+            format!("the prompt has {} tokens, and the model takes {}", prompt.len(), config.n_positions).into()
+        );
+    }
+    options.text.iter().try_for_each(|file| session.fine_tune(file))?;
+    options.save.iter().try_for_each(|folder| session.save(folder))?;
+    session.generate(if prompt.is_empty() { vec![END_OF_TEXT] } else { prompt })
+}
+
+fn main() -> ExitCode {
+    run(Options::parse()).map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

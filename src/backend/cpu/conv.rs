@@ -1,0 +1,126 @@
+//! Convolutions as matrix products. The patches of a band of an image are copied into the columns of a matrix,
+//! which stays in the cache.
+
+use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+use rayon::prelude::*;
+
+use super::math::Float;
+use super::product::{Grid, multiply, threads_for};
+use crate::base::shape;
+use crate::compile::Convolution;
+use crate::graph::ConvPart;
+
+/// The elements of the patches of one band, unless one row of the output needs more.
+const BAND: usize = 1 << 17;
+/// A weight's gradient is summed in this many shares of the batch, however many threads there are.
+const SHARES: usize = 8;
+
+/// Calls `visit` for each run of the patches of `rows` that lies inside one group's image: with its place among
+/// the patches, and the position of its first element. The others follow at the horizontal stride.
+fn runs(conv: &Convolution, rows: &Range<usize>, mut visit: impl FnMut(Range<usize>, usize)) {
+    let (op, [.., height, width], [.., down, across], places) = (conv.op, conv.input, conv.weight, conv.output[3]);
+    for tap in 0..conv.depth() {
+        let (channel, shift) = (tap / (down * across), tap % across * op.dilation[1]);
+        let [first, end] =
+            [0, width].map(|edge| (edge + op.padding[1]).saturating_sub(shift).div_ceil(op.stride[1]).min(places));
+        for row in rows.clone().filter(|_| first < end) {
+            let source = (row * op.stride[0] + tap / across % down * op.dilation[0]).checked_sub(op.padding[0]);
+            if let Some(source) = source.filter(|&source| source < height) {
+                let start = (tap * rows.len() + row - rows.start) * places;
+                visit(
+                    start + first..start + end,
+                    (channel * height + source) * width + first * op.stride[1] + shift - op.padding[1],
+                );
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As in [`whole`](super::whole).
+pub(super) unsafe fn conv<T: Float>(conv: &Convolution, [first, second, result]: [usize; 3]) {
+    let (op, [batch, ..], [.., down, across], depth) = (conv.op, conv.input, conv.output, conv.depth());
+    let ([x, w, y], zero) = (op.part.arrange(result, [first, second]), T::from_i64(0));
+    let (filters, image) = (conv.weight[0] / op.groups, shape::count(&conv.input[1..]) / op.groups);
+    let (band, count) = ((BAND / (depth * across)).clamp(1, down), shape::count(&conv.weight));
+
+    // Does one group of one sample, with the weights at `w`.
+    let run = |patches: &mut Vec<T>, number: usize, w: usize, tasks: usize| {
+        let (pixels, weights) =
+            (Grid::<T>::at(x, number * image, 1).0, Grid::at(w, number % op.groups * filters * depth, depth));
+        // SAFETY: only this call touches the image and the output of this group and sample, and the weights if it
+        // writes them. The patches have `depth` rows of `places`.
+        unsafe {
+            if op.part == ConvPart::Input {
+                from_raw_parts_mut(pixels, image).fill(zero);
+            }
+            for rows in (0..down).step_by(band).map(|row| row..down.min(row + band)) {
+                let (places, threads) = (rows.len() * across, threads_for(tasks));
+                let output = Grid::at(y, (number * filters * down + rows.start) * across, down * across);
+                patches.clear();
+                patches.resize(depth * places, zero);
+                if op.part == ConvPart::Input {
+                    multiply(
+                        [Grid::of(patches, places), weights.t(), output],
+                        [depth, places, filters],
+                        T::ONE,
+                        false,
+                        threads,
+                    );
+                    let pixels = from_raw_parts_mut(pixels, image);
+                    runs(conv, &rows, |run, start| match (&patches[run], &mut pixels[start..], op.stride[1]) {
+                        (terms, sums, 1) => sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = *sum + term),
+                        (terms, sums, step) => {
+                            sums.iter_mut().step_by(step).zip(terms).for_each(|(sum, &term)| *sum = *sum + term)
+                        }
+                    });
+                    continue;
+                }
+                let pixels = from_raw_parts(pixels, image);
+                runs(conv, &rows, |run, start| match (&mut patches[run], op.stride[1]) {
+                    (to, 1) => to.copy_from_slice(&pixels[start..start + to.len()]),
+                    (to, step) => {
+                        to.iter_mut().zip(pixels[start..].iter().step_by(step)).for_each(|(to, &from)| *to = from)
+                    }
+                });
+                let patches = Grid::of(patches, places);
+                match op.part {
+                    ConvPart::Output => {
+                        multiply([output, weights, patches], [filters, places, depth], T::ONE, false, threads)
+                    }
+                    _ => multiply([weights, output, patches.t()], [filters, depth, places], T::ONE, true, threads),
+                }
+            }
+        }
+    };
+    if op.part != ConvPart::Weight {
+        let tasks = batch * op.groups;
+        return (0..tasks).into_par_iter().for_each_init(Vec::new, |patches, number| run(patches, number, w, tasks));
+    }
+    let (shares, mut sums) = (SHARES.min(batch), Vec::new());
+    sums.resize(shares * count, zero);
+    sums.par_chunks_mut(count).enumerate().for_each_init(Vec::new, |patches, (share, sums)| {
+        let numbers = batch * share / shares * op.groups..batch * (share + 1) / shares * op.groups;
+        numbers.for_each(|number| run(patches, number, sums.as_mut_ptr() as usize, shares));
+    });
+    // SAFETY: the result has `parts` times these elements.
+    let (total, others) = unsafe { from_raw_parts_mut(w as *mut T, conv.parts * count) }.split_at_mut(count);
+    others.fill(zero);
+    add_up(&sums, total);
+}
+
+/// # Safety
+/// As in [`whole`](super::whole).
+pub(super) unsafe fn sum_parts<T: Float>(parts: usize, count: usize, [from, to]: [usize; 2]) {
+    // SAFETY: these are their sizes, and they do not overlap.
+    unsafe { add_up(from_raw_parts(from as *const T, parts * count), from_raw_parts_mut(to as *mut T, count)) }
+}
+
+fn add_up<T: Float>(parts: &[T], total: &mut [T]) {
+    total.copy_from_slice(&parts[..total.len()]);
+    for part in parts.chunks_exact(total.len()).skip(1) {
+        total.iter_mut().zip(part).for_each(|(sum, &term)| *sum = *sum + term);
+    }
+}

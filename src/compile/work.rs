@@ -1,0 +1,193 @@
+//! What a launch does. It holds no addresses, so it also identifies the code that does it.
+
+use std::sync::Arc;
+
+use super::Kernel;
+use crate::base::shape::{self, Lanes};
+use crate::base::{DType, Value};
+use crate::graph::{Conv, ConvPart};
+
+/// An argument that is listed here, and that a launch has no use for, is the number 0.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Work {
+    /// Copies the frame's scalars and small inputs to the device. Arguments: from, to.
+    Upload,
+    /// Independent kernels, whose arguments follow one another. Several are always maps. Only a
+    /// launch that `commits` writes variables, and it does nothing while the latch is set.
+    Kernels { members: Vec<Arc<Kernel>>, commits: bool },
+    /// Arguments: left, right, result, scratch memory, bias, addend, and the second result.
+    Matmul(Product),
+    /// Arguments: q, k, v, mask; the generator's seed and draws, the least digit that is kept and the stream's
+    /// first place; the statistics, the gradient of the values and the row products; and two results.
+    Attention(Box<Attend>),
+    /// Arguments: the two operands, result, scratch memory.
+    Conv(Box<Convolution>),
+    /// Adds up `parts` wide tensors of `count` elements. Arguments: those, result.
+    SumParts { dtype: DType, parts: usize, count: usize },
+    /// Arguments: operand, result.
+    Cumsum { dtype: DType, lanes: Lanes },
+    /// Arguments: keys, the result, and that of the pass before if there is one.
+    Sort(SortPass),
+    /// Arguments: values, indices, result; and if it is sorted, the order, the starts and the sums of the chunks.
+    ScatterAdd(Scatter),
+    /// What a sorted scatter needs first: where each row's indices start in their order, and the sum of each
+    /// chunk of that order that belongs to one row. The arguments are the scatter's, without the result.
+    ScatterChunks(Scatter),
+    /// Copies the latch to the frame's status, which is the argument.
+    Report,
+}
+
+impl Work {
+    /// Whether a GPU leaves it to a library.
+    pub fn is_library_call(&self) -> bool {
+        matches!(self, Self::Matmul(_)) || matches!(self, Self::Conv(conv) if !conv.is_thin())
+    }
+}
+
+/// `batch` products of an `m` by `k` and a `k` by `n` matrix, into a row-major result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Product {
+    pub dtype: DType,
+    pub tf32: bool,
+    pub batch: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub left: Matrix,
+    pub right: Matrix,
+    pub bias: bool,
+    pub addend: bool,
+    pub results: Results,
+}
+
+/// The [parts](crate::graph::EpiloguePart) that a product stores, in order. Only 16-bit products on a GPU have
+/// any but the sum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Results {
+    Sum,
+    Gelu,
+    GeluAndSum,
+    SumAndRowSums,
+}
+
+/// How an operand of a product lies in memory, in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Matrix {
+    pub column_major: bool,
+    /// The distance between rows, or between columns if it is column-major.
+    pub pitch: usize,
+    pub batch_stride: usize,
+}
+
+/// One pass of an [`Attention`](crate::graph::Attention).
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Attend {
+    pub pass: AttendPass,
+    pub dtype: DType,
+    pub tf32: bool,
+    pub batch: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub key_size: usize,
+    pub value_size: usize,
+    pub scale: Value,
+    pub causal: bool,
+    pub mask: Option<Mask>,
+    pub dropout: bool,
+    pub q: Rows,
+    pub k: Rows,
+    pub v: Rows,
+    /// That of the values, in a backward pass.
+    pub gradient: Option<Rows>,
+    /// Whether it has the statistics, which the forward pass writes and the others read.
+    pub statistics: bool,
+    /// A result that is `None` is not written.
+    pub results: [Option<Rows>; 2],
+}
+
+/// Each backward pass owns its results, so neither needs an atomic. The price is that both compute the scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum AttendPass {
+    /// Gives the values.
+    Forward,
+    /// Gives the gradient of the queries.
+    Queries,
+    /// Gives the gradients of the keys and of the values.
+    Keys,
+}
+
+/// How `[batch, positions, heads, size]` lies in memory. The last axis is contiguous.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Rows {
+    pub strides: [usize; 3],
+    /// Whether the first element's address is a multiple of 16.
+    pub aligned: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Mask {
+    /// Whether it holds wide floats, and not booleans.
+    pub additive: bool,
+    /// Of `[batch, heads, queries, keys]`.
+    pub strides: [usize; 4],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Convolution {
+    pub op: Conv,
+    pub dtype: DType,
+    pub tf32: bool,
+    pub input: [usize; 4],
+    pub weight: [usize; 4],
+    pub output: [usize; 4],
+    /// If more than 1, a weight's gradient is this many wide tensors, each for a share of the batch.
+    pub parts: usize,
+}
+
+impl Convolution {
+    /// The weights of one filter.
+    pub fn depth(&self) -> usize {
+        shape::count(&self.weight[1..])
+    }
+
+    /// Whether a filter has too few weights to feed tensor cores, as in a first layer or a depthwise one. A
+    /// direct kernel then beats cuDNN, which would pad the channels and transpose both images.
+    pub fn is_thin(&self) -> bool {
+        let filters = self.weight[0] / self.op.groups;
+        self.depth() <= 32 && (self.op.part != ConvPart::Input || filters <= 32)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Scatter {
+    pub dtype: DType,
+    /// The values, along the indexed axis.
+    pub lanes: Lanes,
+    /// The size of that axis in the result.
+    pub size: usize,
+    /// Whether all lanes share one list of indices.
+    pub shared: bool,
+    /// If those are sorted first, the length of a chunk of their order.
+    pub chunk: Option<usize>,
+}
+
+/// One pass of a merge sort of each lane. It turns sorted runs of `from` positions into runs of `to`,
+/// and keeps only the first `kept` positions of each run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SortPass {
+    pub dtype: DType,
+    pub lanes: Lanes,
+    pub descending: bool,
+    pub from: usize,
+    pub to: usize,
+    pub kept: usize,
+}
+
+impl SortPass {
+    /// The layout of the positions when they lie in runs of this length.
+    pub fn runs_of(self, run: usize) -> Lanes {
+        Lanes { len: self.lanes.len.div_ceil(run) * self.kept.min(run), ..self.lanes }
+    }
+}

@@ -1,0 +1,155 @@
+//! Attention: the fused op where it fits, and its composition where it does not.
+
+use crate::base::random::DIGITS;
+use crate::base::{DType, Value, shape};
+use crate::graph::{Attended, Attention, AttentionPart, MAX_HEAD_SIZE, Mistake, Op, Recorded, Tensor, Term};
+
+/// What a user may set.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Attending<'g> {
+    pub causal: bool,
+    pub mask: Option<Tensor<'g>>,
+    pub scale: Option<Term<'g>>,
+    pub dropout: Option<Term<'g>>,
+}
+
+impl<'g> Attending<'g> {
+    /// Attends with operands of `[.., positions, size]`.
+    pub fn apply(mut self, operands: [Tensor<'g>; 3]) -> Recorded<Tensor<'g>> {
+        let graph = operands[0].graph();
+        for operand in operands {
+            if graph.own(operand)?.expect_float()?.ndim() < 2 {
+                return Err(Mistake::shape("at least two axes", &operand.dims()?));
+            }
+        }
+        let [mut q, k, v] = operands.map(Tensor::for_product);
+        if let Some(other) = [k, v].into_iter().find(|other| other.dtype() != q.dtype()) {
+            return Err(Mistake::dtype(format!("{}, the type of the queries", q.dtype()), other.dtype()));
+        }
+        let (queries, keys, size, value_size) = (q.size(-2), k.size(-2), q.size(-1), v.size(-1));
+        if k.size(-1) != size {
+            return Err(Mistake::shape(format!("keys of size {size}, as the queries are"), &k.dims()?));
+        }
+        if v.size(-2) != keys {
+            return Err(Mistake::shape(format!("a value for each of the {keys} keys"), &v.dims()?));
+        }
+        let mask = self.mask.map(|mask| graph.own(mask)).transpose()?;
+        self.mask =
+            mask.map(|mask| if mask.dtype() == DType::Bool { Ok(mask) } else { mask.expect_float() }).transpose()?;
+        let (leading, shared) = self.leading_axes([q, k, v])?;
+        let (outer, heads) = leading.split_last().map_or((&[][..], 1), |(&heads, outer)| (outer, heads));
+        let expanded = |x: Tensor<'g>, heads: usize| x.expand_to(&[outer, &[heads, x.size(-2), x.size(-1)]].concat());
+
+        let mut scale = self.scale.unwrap_or(Term::of(1.0 / (size.max(1) as f64).sqrt()));
+        if let Term::Tensor(factor) = scale
+            && graph.own(factor)?.dims()?.last().is_none_or(|&keys| keys == 1)
+        {
+            (q, scale) = ((operands[0] * factor).cast(q.dtype()), Term::of(1.0));
+        }
+        let (q, k, v) = (expanded(q, heads)?, expanded(k, shared)?, expanded(v, shared)?);
+        let fits = shared > 0 && [size, value_size].iter().all(|size| (1..=MAX_HEAD_SIZE).contains(size));
+        let mixed = match scale.literal() {
+            Some(scale) if !scale.is_finite() => return Err(Mistake::argument(format!("the scale is {scale}"))),
+            Some(scale) if fits => self.fused([q, k, v], scale)?,
+            _ => {
+                let weights = scores(q, k, scale, self.causal, self.mask)?.softmax(-1);
+                self.dropout.map_or(weights, |p| weights.dropout(p)).cast(v.dtype()).matmul(for_each_head(v, heads)?)
+            }
+        };
+        mixed.reshape_to(&[&leading[..], &[queries, value_size]].concat())
+    }
+
+    /// The axes before the last two of the result, and how many heads the keys and values have among those.
+    fn leading_axes(self, [q, k, v]: [Tensor<'g>; 3]) -> Recorded<(Vec<usize>, usize)> {
+        let leading = |x: Tensor<'_>| x.shape()[..x.ndim().saturating_sub(2)].to_vec();
+        let with = |known: &[usize], more: &[usize], found: Tensor<'_>| {
+            shape::broadcast(known, more).map(|common| common.to_vec()).ok_or_else(|| {
+                Mistake::shape(format!("leading axes that broadcast with {known:?}"), &found.shape())
+                    .advise("heads lie on the third axis from the end, and those of the keys must divide the queries'")
+            })
+        };
+        let mut of_keys = with(&leading(k), &leading(v), v)?;
+        let (shared, heads) = (of_keys.last().copied().unwrap_or(1), leading(q).last().copied().unwrap_or(1));
+        if let Some(last) = of_keys.last_mut().filter(|_| heads > 1 && heads.is_multiple_of(shared)) {
+            *last = heads;
+        }
+        let mut common = with(&leading(q), &of_keys, k)?;
+        for wider in self.mask.into_iter().chain(self.scale.and_then(Term::tensor)) {
+            common = with(&common, &leading(wider), wider)?;
+        }
+        Ok((common, shared))
+    }
+
+    /// The fused op, on operands of `[.., heads, positions, size]`.
+    fn fused(self, operands: [Tensor<'g>; 3], scale: f64) -> Recorded<Tensor<'g>> {
+        let (graph, dims) = (operands[0].graph(), operands[0].dims()?);
+        let (batch, keys) = (shape::count(&dims[..dims.len() - 3]), operands[1].size(-2));
+        let merged = |x: Tensor<'g>| x.reshape((batch, x.size(-3), x.size(-2), x.size(-1)));
+        let [q, k, v] = operands.map(|x| merged(x).transpose(1, 2));
+        let all = [&dims[..dims.len() - 1], &[keys]].concat();
+        let typed = self.mask.map(|mask| if mask.dtype() == DType::Bool { mask } else { mask.cast(q.dtype().wide()) });
+        let mask = typed.map(|mask| mask.expand_to(&all).map(merged)).transpose()?;
+
+        let (mut stream, mut dropout) = (None, None);
+        if let Some(p) = self.dropout
+            && let Some(p) = graph.dropout_probability(p)?
+        {
+            if p.numel() != 1 {
+                return Err(Mistake::shape("a single number for the dropout", &p.dims()?));
+            }
+            let (number, [seed, draws]) = graph.random_stream(None)?;
+            let least = (p.reshape_to(&[])?.clamp(0, 1) * DIGITS).round().cast(DType::I64);
+            (stream, dropout) = (Some(number), Some([least, seed, draws]));
+        }
+        let (precision, scale) = (graph.precision().of_products(), Value::Float(scale));
+        let op = Attention {
+            part: AttentionPart::Values,
+            precision,
+            scale,
+            causal: self.causal,
+            masked: mask.is_some(),
+            stream,
+        };
+        Ok(op
+            .record(Attended { q, k, v, backward: None, mask, dropout })
+            .ok_or(Mistake::SizeOverflow(all))?
+            .transpose(1, 2))
+    }
+}
+
+impl Attention {
+    /// Adds the node, unless the operands do not fit.
+    pub(crate) fn record<'g>(self, operands: Attended<Tensor<'g>>) -> Option<Tensor<'g>> {
+        let (graph, operands) = (operands.q.graph(), operands.list());
+        let nodes = operands.iter().map(|operand| operand.inspect(Clone::clone).ok()).collect::<Option<Vec<_>>>()?;
+        let (dtype, shape) = self.result(&nodes.iter().collect::<Vec<_>>())?;
+        graph.push(Op::Attention(self), dtype, &shape, &operands).ok()
+    }
+}
+
+/// Repeats each head of `[.., heads, positions, size]` for the query heads of its group.
+pub(in crate::graph) fn for_each_head(x: Tensor<'_>, heads: usize) -> Recorded<Tensor<'_>> {
+    let dims = x.dims()?;
+    let (outer, own) = dims.split_at(dims.len() - 2);
+    let repeated = x.unsqueeze(-3).expand_to(&[outer, &[heads / x.size(-3).max(1)], own].concat())?;
+    repeated.reshape_to(&[&outer[..outer.len() - 1], &[heads], own].concat())
+}
+
+/// The masked scores of `[.., heads, positions, size]`, in a wide type.
+pub(in crate::graph) fn scores<'g>(
+    q: Tensor<'g>,
+    k: Tensor<'g>,
+    scale: Term<'g>,
+    causal: bool,
+    mask: Option<Tensor<'g>>,
+) -> Recorded<Tensor<'g>> {
+    let (graph, wide) = (q.graph(), q.dtype().wide());
+    let mut scores = q.matmul(for_each_head(k, q.size(-3))?.t()).cast(wide) * scale.to(graph, wide)?;
+    scores = match mask.map(|mask| mask.expand_to(&scores.dims()?)).transpose()? {
+        Some(mask) if mask.dtype() == DType::Bool => scores.masked_fill(!mask, f64::NEG_INFINITY),
+        Some(mask) => scores + mask.cast(wide),
+        None => scores,
+    };
+    let future = || graph.ones(DType::Bool, [q.size(-2), k.size(-2)]).triu(1);
+    Ok(if causal { scores.masked_fill(future(), f64::NEG_INFINITY) } else { scores })
+}

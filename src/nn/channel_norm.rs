@@ -1,0 +1,204 @@
+//! Norms over `[batch, channels, ..]`, with a gain and a bias for each channel.
+
+use super::Layer;
+use super::parameters::Parameters;
+use crate::base::{DType, shape};
+use crate::graph::{Graph, Init, Mistake, Recorded, Tensor, Var};
+
+#[derive(Clone, Debug)]
+struct Affine {
+    parameters: Parameters,
+    channels: usize,
+    eps: f64,
+    /// The first values of the weight and of the bias, if there are any.
+    inits: Option<[Init; 2]>,
+}
+
+impl Affine {
+    #[track_caller]
+    fn new(name: &str, channels: usize) -> Self {
+        Self { parameters: Parameters::new(name), channels, eps: 1e-5, inits: Some([Init::Constant(1.0), Init::Zeros]) }
+    }
+
+    #[track_caller]
+    fn declare<'g>(&self, graph: &'g Graph, which: usize) -> Option<Var<'g>> {
+        Some(self.parameters.declare(graph, ["weight", "bias"][which], &[self.channels], &self.inits.as_ref()?[which]))
+    }
+
+    /// Runs `normalise` on the input as a wide `[batch, channels, elements]`, and applies the weight and the bias.
+    fn apply<'g>(
+        &self,
+        input: Tensor<'g>,
+        normalise: impl FnOnce(Tensor<'g>) -> Recorded<Tensor<'g>>,
+    ) -> Recorded<Tensor<'g>> {
+        let dims = input.dims()?;
+        if dims.get(1) != Some(&self.channels) {
+            return Err(Mistake::shape(format!("{} channels on axis 1", self.channels), &dims)
+                .advise("channels come after the batch axis, so `transpose` or `unsqueeze` the input"));
+        }
+        self.parameters.expect_dtype(input)?;
+        input.widened(|x| {
+            let normal = normalise(x.reshape((dims[0], dims[1], shape::count(&dims[2..]))))?;
+            let [weight, bias] = [0, 1].map(|which| self.declare(x.graph(), which).map(|own| own.get().unsqueeze(1)));
+            Ok(weight.zip(bias).map_or(normal, |(weight, bias)| normal * weight + bias).reshape(&dims[..]))
+        })
+    }
+}
+
+macro_rules! affine {
+    ($($type:ident)*) => {$(
+        impl $type {
+            /// Sets what is added to the variance.
+            pub fn eps(mut self, eps: f64) -> Self {
+                self.affine.eps = eps;
+                self
+            }
+
+            /// Leaves the weight and the bias out.
+            pub fn no_affine(mut self) -> Self {
+                self.affine.inits = None;
+                self
+            }
+
+            /// Sets the type of the parameters, and so of the input.
+            pub fn dtype(mut self, dtype: DType) -> Self {
+                self.affine.parameters.dtype = dtype;
+                self
+            }
+
+            /// Gives the layer a weight and a bias, the first with this first value.
+            pub fn init(mut self, weight: Init) -> Self {
+                self.affine.inits.get_or_insert([Init::Zeros, Init::Zeros])[0] = weight;
+                self
+            }
+
+            /// Gives the layer a weight and a bias, the second with this first value.
+            pub fn bias_init(mut self, bias: Init) -> Self {
+                self.affine.inits.get_or_insert([Init::Constant(1.0), Init::Zeros])[1] = bias;
+                self
+            }
+
+            /// The weight, declared in `graph`, if the layer has one.
+            #[track_caller]
+            pub fn weight<'g>(&self, graph: &'g Graph) -> Option<Var<'g>> {
+                self.affine.declare(graph, 0)
+            }
+
+            /// The bias, declared in `graph`, if the layer has one.
+            #[track_caller]
+            pub fn bias<'g>(&self, graph: &'g Graph) -> Option<Var<'g>> {
+                self.affine.declare(graph, 1)
+            }
+        }
+    )*};
+}
+
+affine!(BatchNorm GroupNorm);
+
+/// Normalises each channel of `[batch, channels, ..]` over all other axes: PyTorch's `BatchNorm1d`, `2d` and `3d`.
+/// `<name>.weight` and `<name>.bias` start at 1 and 0.
+///
+/// Under [`Mode::Train`](crate::Mode::Train) it uses the batch's statistics, and updates `<name>.running_mean`,
+/// `.running_var` and `.num_batches_tracked`. Under [`Mode::Eval`](crate::Mode::Eval) it uses those. Outside any
+/// [`with_mode`](Graph::with_mode) it is a mistake.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct BatchNorm {
+    affine: Affine,
+    momentum: f64,
+}
+
+impl BatchNorm {
+    /// An `f32` layer, with an `eps` of 1e-5 and a momentum of 0.1.
+    #[track_caller]
+    pub fn new(name: impl AsRef<str>, channels: usize) -> Self {
+        Self { affine: Affine::new(name.as_ref(), channels), momentum: 0.1 }
+    }
+
+    /// Sets the share that a batch has in the new running statistics.
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+}
+
+/// The mean and the variance of each channel of `[batch, channels, elements]`. Each sample's are taken first, so
+/// that one pass over the tensor gives both.
+fn moments(x: Tensor<'_>) -> [Tensor<'_>; 2] {
+    let means = x.mean_keepdim(2);
+    let (spreads, mean) = ((x - means).square().mean_keepdim(2), means.mean_keepdim(0));
+    [mean, (spreads + (means - mean).square()).mean_keepdim(0)]
+}
+
+fn standardised(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
+    let [mean, variance] = moments(x);
+    // In this form the gradient's two sums do not wait for each other, and take one pass.
+    ((x - mean) * (variance + eps).rsqrt()).with_grad([x], move |gradient, [x], normal| {
+        let (scale, mean) = ((moments(x)[1] + eps).rsqrt(), |y| Tensor::mean_keepdim(y, [0, 2]));
+        [scale * (gradient - mean(gradient) - normal * mean(gradient * normal))]
+    })
+}
+
+impl Layer for BatchNorm {
+    #[track_caller]
+    fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
+        let (graph, Affine { parameters, channels, eps, .. }) = (input.graph(), &self.affine);
+        let normalise = |x: Tensor<'g>| {
+            if !(0.0..=1.0).contains(&self.momentum) {
+                return Err(Mistake::argument(format!("the momentum {} is outside 0..=1", self.momentum)));
+            }
+            // In 16 bits, a small step of a running statistic would be rounded away.
+            let running = |part, init| parameters.state(graph, part, parameters.dtype.wide(), &[*channels], init);
+            let (mean, variance) = (running("running_mean", Init::Zeros), running("running_var", Init::Constant(1.0)));
+            let (batches, count) =
+                (parameters.state(graph, "num_batches_tracked", DType::I64, &[], Init::Zeros), x.size(0) * x.size(2));
+            if !graph.is_training()? {
+                return Ok((x - mean.get().unsqueeze(1)) * (variance + *eps).rsqrt().unsqueeze(1));
+            }
+            if count < 2 {
+                return Err(Mistake::shape("more than one value for each channel", &input.dims()?)
+                    .advise("train on a larger batch, or use `Mode::Eval`"));
+            }
+            let [own_mean, own_variance] = moments(x).map(|moment| moment.flatten(0));
+            mean.set((1.0 - self.momentum) * mean + self.momentum * own_mean);
+            variance.set(
+                (1.0 - self.momentum) * variance + self.momentum * count as f64 / (count - 1) as f64 * own_variance,
+            );
+            batches.set(batches + 1);
+            Ok(standardised(x, *eps))
+        };
+        parameters.record("batch_norm", graph, || self.affine.apply(input, normalise))
+    }
+}
+
+/// Normalises each sample of `[batch, channels, ..]` within groups of its channels. `<name>.weight` and
+/// `<name>.bias` start at 1 and 0.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct GroupNorm {
+    affine: Affine,
+    groups: usize,
+}
+
+impl GroupNorm {
+    /// An `f32` layer with an `eps` of 1e-5. `groups` has to divide `channels`.
+    #[track_caller]
+    pub fn new(name: impl AsRef<str>, groups: usize, channels: usize) -> Self {
+        Self { affine: Affine::new(name.as_ref(), channels), groups }
+    }
+}
+
+impl Layer for GroupNorm {
+    #[track_caller]
+    fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
+        let (groups, channels) = (self.groups, self.affine.channels);
+        let normalise = |x: Tensor<'g>| {
+            if groups == 0 || !channels.is_multiple_of(groups) {
+                return Err(Mistake::argument(format!("{groups} groups do not divide {channels} channels")));
+            }
+            Ok(x.reshape((x.size(0), groups, channels / groups * x.size(2)))
+                .layer_norm(self.affine.eps)
+                .reshape(x.shape()))
+        };
+        self.affine.parameters.record("group_norm", input.graph(), || self.affine.apply(input, normalise))
+    }
+}

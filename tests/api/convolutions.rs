@@ -1,0 +1,96 @@
+//! Convolutions against the reference, and the mistakes of the spatial layers. `pytorch.rs` has their values.
+
+use refrain::nn::{AvgPool2d, BatchNorm, Conv1d, Conv2d, ConvTranspose2d, GroupNorm, Layer, MaxPool2d};
+use refrain::{DType, Graph, Mode, Precision, Tensor};
+
+use crate::support::{assert_agrees, launches, noise, run_once};
+
+/// The input, the weight, and the stride, padding, dilation and groups.
+const CASES: [([usize; 4], [usize; 4], [usize; 4]); 6] = [
+    ([5, 1, 12, 12], [16, 1, 3, 3], [1, 1, 1, 1]),
+    ([3, 6, 9, 11], [12, 1, 5, 3], [2, 2, 2, 6]),
+    ([4, 16, 10, 10], [24, 16, 3, 3], [1, 1, 1, 1]),
+    ([2, 14, 11, 9], [6, 7, 3, 2], [3, 2, 2, 2]),
+    ([2, 40, 1, 33], [5, 40, 1, 1], [2, 0, 1, 1]),
+    ([1, 3, 40, 45], [4, 3, 7, 7], [1, 3, 1, 1]),
+];
+
+fn with_gradients(
+    g: &Graph,
+    dtype: DType,
+    (input, weight, [stride, padding, dilation, groups]): ([usize; 4], [usize; 4], [usize; 4]),
+) {
+    let (x, w) = (noise(g, &format!("x {input:?}"), dtype, &input), noise(g, &format!("w {input:?}"), dtype, &weight));
+    let y = x.conv2d(w, stride, padding, dilation, groups);
+    let loss = (y * noise(g, &format!("y {input:?}"), y.dtype(), &y.shape())).sum_all();
+    for (name, result) in [("y", y), ("dx", loss.grad(x)), ("dw", loss.grad(w))] {
+        g.output(format!("{name} {input:?}"), result);
+    }
+}
+
+#[test]
+fn every_precision_agrees_with_the_reference() {
+    let mixed =
+        [Precision::Strict, Precision::Tf32, Precision::Bf16, Precision::F16].map(|precision| (DType::F32, precision));
+    for (dtype, precision) in mixed.into_iter().chain([(DType::F64, Precision::Strict)]) {
+        let g = Graph::new();
+        g.with_precision(precision, || CASES.into_iter().for_each(|case| with_gradients(&g, dtype, case)));
+        assert!(launches(&g).iter().any(|title| title.starts_with("conv sum of")));
+        assert_agrees(&format!("{dtype} in {precision:?}"), &g);
+    }
+}
+
+#[test]
+fn gradients_repeat_bit_for_bit() {
+    let gradients = || {
+        let g = Graph::new();
+        g.with_precision(Precision::Tf32, || {
+            with_gradients(&g, DType::F32, ([64, 32, 14, 14], [64, 32, 3, 3], [1, 1, 1, 1]))
+        });
+        let run = run_once(&g);
+        ["dx", "dw"].map(|name| run.vec::<f32>(&format!("{name} [64, 32, 14, 14]")).unwrap())
+    };
+    assert!(gradients() == gradients());
+}
+
+#[test]
+fn an_empty_batch_gives_empty_results_and_zero_gradients() {
+    let g = Graph::new();
+    let (conv, x) = (Conv2d::new("conv", 3, 4, 3), noise(&g, "x", DType::F32, &[0, 3, 8, 8]));
+    let y = GroupNorm::new("norm", 2, 4).forward(conv.forward(x)).max_pool2d(2, 2, 0).avg_pool2d(2, 1, 1);
+    assert_eq!(y.shape(), [0, 4, 4, 4]);
+    g.output("gradient", y.sum_all().grad(conv.weight(&g)));
+    assert_eq!(run_once(&g).vec::<f32>("gradient").unwrap(), [0.0; 108]);
+}
+
+#[test]
+fn mistakes_are_named() {
+    type Call = for<'g> fn(Tensor<'g>) -> Tensor<'g>;
+    let cases: [(Call, &str); 16] = [
+        (|x| Conv2d::new("c", 3, 4, 3).forward(x), "3 channels on axis 1"),
+        (|x| Conv2d::new("c", 4, 4, 9).forward(x), "room for a kernel of [9, 9]"),
+        (|x| Conv2d::new("c", 4, 4, 0).forward(x), "the kernel [0] is outside"),
+        (|x| Conv2d::new("c", 4, 6, 3).groups(4).forward(x), "4 groups do not divide"),
+        (|x| Conv2d::new("c", 4, 4, 3).groups(0).forward(x), "0 groups"),
+        (|x| Conv2d::new("c", 4, 4, 3).stride(0).forward(x), "the stride [0] is outside"),
+        (|x| Conv2d::new("c", 4, 4, 3).padding(usize::MAX).forward(x), "is outside 0..=1048576"),
+        (|x| Conv2d::new("c", 4, 4, 3).dilation([1, 2, 3]).forward(x), "one for each of 2 axes"),
+        (|x| Conv1d::new("c", 4, 4, 3).forward(x), "[batch, channels, length]"),
+        (|x| ConvTranspose2d::new("c", 4, 4, 3).output_padding(1).forward(x), "output padding 1 is not less"),
+        (|x| ConvTranspose2d::new("c", 4, 4, 1).padding(4).forward(x), "leaves some output"),
+        (|x| MaxPool2d::new(2).padding(2).forward(x), "more than half of the kernel"),
+        (|x| AvgPool2d::new(9).forward(x), "room for a kernel"),
+        (|x| BatchNorm::new("n", 4).forward(x), "with_mode"),
+        (
+            |x| x.graph().with_mode(Mode::Train, || BatchNorm::new("n", 256).forward(x.flatten(1))),
+            "more than one value",
+        ),
+        (|x| GroupNorm::new("n", 3, 4).forward(x), "3 groups do not divide 4"),
+    ];
+    for (call, reason) in cases {
+        let g = Graph::new();
+        _ = call(g.input("x", DType::F32, [1, 4, 8, 8]));
+        let error = g.check().unwrap_err().to_string();
+        assert!(error.contains(reason) && error.contains("convolutions.rs"), "{reason} is not in {error}");
+    }
+}
