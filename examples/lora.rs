@@ -32,10 +32,12 @@ impl Layer for Lora {
 pub fn adapted(sizes: Sizes, rank: usize, dtype: DType) -> Gpt {
     Gpt::with_projections(sizes, dtype, &|name, inputs, outputs| {
         let linear = |part, inputs, outputs| Linear::new(format!("lora.{name}.{part}"), inputs, outputs).dtype(dtype);
+        let up = linear("up", rank, outputs).init(Init::Zeros);
         Box::new(Lora {
             base: Linear::new(&name, inputs, outputs).dtype(dtype),
             down: linear("down", inputs, rank).no_bias(),
-            up: linear("up", rank, outputs).init(Init::Zeros).bias_init(Init::Zeros),
+            // A bias on the keys has no effect, so Adam would follow only the rounding errors of its gradient.
+            up: if name.ends_with("qkv") { up.no_bias() } else { up.bias_init(Init::Zeros) },
         })
     })
 }

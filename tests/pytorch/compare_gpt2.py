@@ -26,8 +26,8 @@ TOLERANCES = {"f32": 1e-4, "tf32": 5e-3, "bf16": 5e-2, "f16": 5e-2}
 
 
 def check(what: str, got: torch.Tensor, want: torch.Tensor, tolerance: float) -> None:
-    error = ((got - want).norm() / want.norm()).item()
-    print(f"{what}: relative error {error:.1e}, at most {(got - want).abs().max() / want.abs().max():.1e} of the largest")
+    error, worst = ((got - want).norm() / want.norm()).item(), (got - want).abs().max() / want.abs().max()
+    print(f"{what}: relative error {error:.1e}, at most {worst:.1e} of the largest")
     if not error <= tolerance:
         raise SystemExit(f"{what} are off by more than {tolerance}")
 
@@ -59,7 +59,8 @@ def compare(program: str, folder: Path, precision: str, scratch: Path) -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         adamw.step()
     printed = torch.tensor([float(loss) for loss in re.findall(r"^step .* loss (\S+)", output, re.MULTILINE)])
-    check(f"losses {[round(loss, 4) for loss in printed.tolist()]}", printed, torch.stack(losses).detach(), TOLERANCES[precision])
+    shown = [round(loss, 4) for loss in printed.tolist()]
+    check(f"losses {shown}", printed, torch.stack(losses).detach(), TOLERANCES[precision])
     check_logits("as saved", GPT2LMHeadModel.from_pretrained(scratch / "tuned").eval(), found)
 
 

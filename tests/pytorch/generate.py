@@ -140,10 +140,10 @@ def pinn():
 class Lora(nn.Module):
     draws = None
 
-    def __init__(self, base):
+    def __init__(self, base, bias):
         super().__init__()
         self.weight, self.bias = base.weight, base.bias
-        self.down, self.up = nn.Linear(base.in_features, 2, bias=False), nn.Linear(2, base.out_features)
+        self.down, self.up = nn.Linear(base.in_features, 2, bias=False), nn.Linear(2, base.out_features, bias)
 
     def forward(self, x):
         return F.linear(x, self.weight, self.bias) + 2 * self.up(self.down(Lora.draws.dropout(x, 0.05)))
@@ -156,7 +156,7 @@ def lora():
     frozen = dict(model.requires_grad_(False).named_parameters())
     for block in model.blocks:
         for part in ("qkv", "proj", "up", "down"):
-            setattr(block, part, Lora(getattr(block, part)))
+            setattr(block, part, Lora(getattr(block, part), bias=part != "qkv"))
     adapters = {f"lora.{key}": value for key, value in model.named_parameters() if value.requires_grad}
     record = Record("lora", frozen | adapters)
     groups = [
