@@ -35,6 +35,8 @@ type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 const END_OF_TEXT: i64 = 50256;
 /// How many of the likeliest tokens a sample is drawn from.
 const CANDIDATES: usize = 50;
+/// The held-out loss is that of this many batches of evenly spread windows.
+const TESTED_BATCHES: usize = 8;
 const MAX_LAYERS: usize = 1000;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -63,7 +65,7 @@ struct Options {
     #[arg(long, value_parser = count(), requires = "text")]
     context: Option<usize>,
     /// The peak learning rate
-    #[arg(long, default_value_t = 1e-4)]
+    #[arg(long, default_value_t = 3e-5)]
     lr: f64,
     /// [default: bf16 on a GPU, f32 on the CPU]
     #[arg(long)]
@@ -157,9 +159,9 @@ impl Session {
                 format!("{} has {} tokens, and --context {context} needs more", file.display(), tokens.len()).into()
             );
         }
-        // The last batch of windows is held out, if that leaves as much to train on.
-        let held = batch.saturating_mul(context + 1);
-        let (training, held_out) = tokens.split_at(tokens.len() - if tokens.len() / 2 >= held { held } else { 0 });
+        // The last tenth is held out, if it fills a window.
+        let (training, held_out) =
+            tokens.split_at(tokens.len() - if tokens.len() / 10 > context { tokens.len() / 10 } else { 0 });
 
         let [train, evaluate] = [true, false].map(|trains| {
             let g = Graph::new();
@@ -183,11 +185,18 @@ impl Session {
         });
         let (mut train, mut evaluate) = (train?, evaluate?);
         let mut test = || -> Outcome {
-            if !held_out.is_empty() {
-                evaluate.feed("windows", held_out)?;
-                writeln!(stdout(), "held-out loss {:.4}", evaluate.replay()?.item::<f32>("loss")?)?;
+            let Some(starts) = held_out.len().checked_sub(context) else { return Ok(()) };
+            let mut sum = 0.0;
+            for number in 0..TESTED_BATCHES {
+                let spread =
+                    (number * batch..(number + 1) * batch).map(|window| window * starts / (TESTED_BATCHES * batch));
+                evaluate.feed(
+                    "windows",
+                    &spread.flat_map(|start| &held_out[start..][..=context]).copied().collect::<Vec<_>>(),
+                )?;
+                sum += evaluate.replay()?.item::<f32>("loss")?;
             }
-            Ok(())
+            Ok(writeln!(stdout(), "held-out loss {:.4}", sum / TESTED_BATCHES as f32)?)
         };
 
         writeln!(stdout(), "{} tokens, {steps} steps of {batch} x {context} on {}", tokens.len(), engine.device())?;

@@ -160,7 +160,7 @@ fn memory_is_linear_in_the_length() {
         let g = Graph::new();
         let [q, k] = ["q", "k"].map(|name| noise(&g, name, DType::F32, &[1, length, 16]));
         // Weights sum to 1, so equal values give that value, and the values' gradients sum to the length.
-        let v = noise(&g, "v", DType::F32, &[1, length, 16]) * 0 + 1;
+        let v = g.state("v", DType::F32, [1, length, 16], refrain::Init::Constant(1.0)).get();
         let mixed = g.with_precision(precision, || Attention::new().causal().apply(q, k, v)).cast(DType::F32);
         let [of_q, of_k, of_v] = [q, k, v].map(|x| mixed.sum_all().grad(x));
         let results = [mixed.amin_all(), mixed.amax_all(), of_v.mean_all(), 1.0 + (of_q + of_k).abs().mean_all()];

@@ -22,7 +22,7 @@ fn vector_kernels_agree_with_the_reference() {
             other - other.amax_keepdim(0),
             other.index_select(0, picked) + x.flip(0),
             g.concat(&[x.gt(0).if_else(other, gain), other.flip(1)], 1),
-            x.flatten(0).slice(0, 1..-7).sigmoid() * other.flatten(0).slice(0, 8..),
+            x.flatten(0).slice(0, (1, -7)).sigmoid() * other.flatten(0).slice(0, 8..),
             other.unflatten(1, (-1, 2)).sum(2).cast(DType::U8),
         ];
         results.into_iter().enumerate().for_each(|(number, result)| g.output(number.to_string(), result));

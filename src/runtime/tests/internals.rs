@@ -87,6 +87,27 @@ fn h11_products_that_may_run_together_share_no_scratch_and_allocate_nothing() {
     assert!(copy_sources(&engine().capture(&g).unwrap()).concat().is_empty());
 }
 
+#[test]
+fn a_convolution_that_cudnn_has_no_room_for_is_done_directly() {
+    let g = Graph::new();
+    let whole = |name, shape| g.state(name, DType::F32, shape, Init::Normal { mean: 0.0, std: 2.0 }).get().round();
+    let (x, w) = (whole("x", [8, 32, 14, 14]), whole("w", [64, 32, 3, 3]));
+    let y = g.with_precision(crate::Precision::Tf32, || x.conv2d(w, 1, 1, 1, 1));
+    let loss = (y * whole("above", [8, 64, 14, 14])).sum_all();
+    g.output("all", g.concat(&[y, loss.grad(x), loss.grad(w)].map(|part| part.flatten(0)), 0));
+    let [roomy, cramped] = [usize::MAX, 1].map(|room| {
+        let engine = engine();
+        let mut plan = plan(&g.trace().unwrap(), engine.device().target());
+        for launch in plan.launches.iter_mut().filter(|launch| launch.work.is_library_call()) {
+            if let crate::compile::Arg::Memory(scratch) = &mut launch.args[3] {
+                scratch.bytes.end = scratch.bytes.end.min(scratch.bytes.start.saturating_add(room));
+            }
+        }
+        engine.build(plan, None).unwrap().replay().unwrap().vec::<f32>("all").unwrap()
+    });
+    assert!(roomy == cramped && roomy.iter().any(|&x| x != 0.0));
+}
+
 /// Waiting for the whole device is what breaks a capture. It would break those of other tests too,
 /// so this one starts itself again and runs alone.
 #[test]

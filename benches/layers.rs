@@ -1,0 +1,68 @@
+//! Times the gradients of single layers at sizes that strain them, and prints one JSON line a case.
+//!
+//! ```text
+//! cargo bench --bench layers
+//! ```
+//!
+//! `peers/layers.py` has the same cases and the same method. They are meant for a GPU.
+
+use std::time::Instant;
+
+use refrain::nn::Attention;
+use refrain::{DType, Device, Engine, Graph, Init, Result, Tensor};
+use serde_json::json;
+
+fn noise<'g>(g: &'g Graph, name: &str, dtype: DType, shape: &[usize]) -> Tensor<'g> {
+    g.state(name, dtype, shape, Init::Normal { mean: 0.0, std: 1.0 }).get()
+}
+
+/// Stores the gradient that `x` gets when `y` has a random one.
+fn keep_gradient<'g>(y: Tensor<'g>, x: Tensor<'g>) {
+    let g = x.graph();
+    let gradient = (y * noise(g, "above", y.dtype(), &y.shape())).sum_all().grad(x);
+    g.state("gradient", x.dtype(), x.shape(), Init::Zeros).set(gradient);
+}
+
+/// Causal attention in `bf16`, forward and backward, over 12 packed heads of 64.
+fn attention(g: &Graph, batch: usize, length: usize) {
+    let packed = noise(g, "packed", DType::BF16, &[batch, length, 3 * 768]);
+    let parts = packed.chunk(3, -1);
+    let [q, k, v] = [0, 1, 2].map(|i| parts[i].unflatten(-1, (12, 64)).transpose(1, 2));
+    keep_gradient(Attention::new().causal().apply(q, k, v).transpose(1, 2), packed);
+}
+
+/// The gradient of a table of width 768, for random indices that change at every step.
+fn embedding(g: &Graph, indices: usize, rows: usize) {
+    let table = noise(g, "table", DType::F32, &[rows, 768]);
+    keep_gradient(table.index_select(0, g.randint(0, rows as i64, [indices])), table);
+}
+
+fn main() -> Result<()> {
+    type Record = fn(&Graph, usize, usize);
+    let cases: [(_, Record, _, _); 5] = [
+        ("attention", attention, 8, 1024),
+        ("attention", attention, 1, 8192),
+        ("attention", attention, 1, 16_384),
+        ("embedding", embedding, 65_536, 8),
+        ("embedding", embedding, 8192, 50_304),
+    ];
+    for (name, record, first, second) in cases {
+        let (g, engine) = (Graph::new(), Engine::new(Device::best()?)?);
+        record(&g, first, second);
+        let mut step = engine.capture(&g)?;
+        let mut seconds_per_step = |count: usize| -> Result<f64> {
+            let begin = Instant::now();
+            (0..count).try_for_each(|_| step.replay().map(drop))?;
+            engine.sync().map(|()| begin.elapsed().as_secs_f64() / count as f64)
+        };
+        let count = ((0.1 / seconds_per_step(3)?) as usize).max(1);
+        let mut rounds = (0..5).map(|_| seconds_per_step(count)).collect::<Result<Vec<_>>>()?;
+        rounds.sort_by(f64::total_cmp);
+        let (case, peak) = (format!("{name} {first} x {second}"), engine.memory().peak_device >> 20);
+        println!(
+            "{}",
+            json!({"case": case, "mode": "refrain", "step_us": (1e7 * rounds[2]).round() / 10.0, "peak_mib": peak})
+        );
+    }
+    Ok(())
+}
