@@ -25,6 +25,8 @@ use clap::{Parser, ValueEnum};
 use refrain::nn::Layer;
 use refrain::optim::{AdamW, LossScale, Optimizer, Schedule};
 use refrain::{DType, Device, Engine, Grads, Graph, HostTensor, LoadOptions, Precision, SaveOptions, Target};
+use serde::Deserialize;
+use serde_json::{Value, json};
 use tiktoken_rs::CoreBPE;
 
 use self::model::{Config, Gpt2};
@@ -110,8 +112,21 @@ fn read(path: &Path) -> Outcome<Vec<u8>> {
 impl Session {
     fn open(options: Options) -> Outcome<Self> {
         let (path, weights) = (options.folder.join("config.json"), options.folder.join("model.safetensors"));
-        let config: Config = serde_json::from_slice(&read(&path)?)
-            .map_err(|error| format!("{} is not that of a GPT-2: {error}", path.display()))?;
+        let foreign = |reason: String| format!("{} is not that of a GPT-2: {reason}", path.display());
+        let settings: Value = serde_json::from_slice(&read(&path)?).map_err(|error| foreign(error.to_string()))?;
+        let config = Config::deserialize(&settings).map_err(|error| foreign(error.to_string()))?;
+        let fixed = [
+            ("activation_function", json!("gelu_new")),
+            ("layer_norm_epsilon", json!(1e-5)),
+            ("scale_attn_weights", json!(true)),
+            ("scale_attn_by_inverse_layer_idx", json!(false)),
+            ("tie_word_embeddings", json!(true)),
+        ];
+        if let Some((key, value)) =
+            fixed.iter().find(|(key, value)| settings.get(key).is_some_and(|found| found != value))
+        {
+            return Err(foreign(format!("{key} is {}, not {value}", settings[key])).into());
+        }
         if config.n_layer > MAX_LAYERS || config.n_embd > 1 << 20 {
             return Err(format!("{} has more than {MAX_LAYERS} layers, or a width above 2^20", path.display()).into());
         }
@@ -120,6 +135,15 @@ impl Session {
         // `transformers` saves with a prefix, which the published checkpoint lacks.
         let has_prefix = !HostTensor::load_some(&weights, |key| key == "transformer.ln_f.bias")?.is_empty();
         let key = move |name: &str| format!("{}{name}", if has_prefix { "transformer." } else { "" });
+        let beyond = key(&format!("h.{}.ln_1.bias", config.n_layer));
+        if !HostTensor::load_some(&weights, |key| key == beyond)?.is_empty() {
+            return Err(format!(
+                "{} has more than the {} layers of its config.json",
+                weights.display(),
+                config.n_layer
+            )
+            .into());
+        }
         engine.load_with(&weights, &LoadOptions::new().rename(key).convert_floats())?;
         let precision = match options.precision {
             None if engine.device().target() == Target::Cpu => Precision::Strict,

@@ -10,6 +10,8 @@ pub(super) const WARP: usize = 32;
 const MAP_THREADS: usize = 256;
 /// A smaller kernel is bound by latency, so it spreads over more threads.
 const LARGE_ELEMENTS: usize = 1 << 17;
+/// With runs, a column kernel shares up to 1,024 parts of each total, in 48 KiB.
+const SHARED_TOTAL_BYTES: usize = 48;
 /// A thread keeps values in registers between two passes over a lane if it has at most this many
 /// elements of it. With more, it computes them again.
 pub(super) const KEPT_ELEMENTS: usize = 16;
@@ -115,7 +117,8 @@ impl<'a> Runs<'a> {
         let accesses: Vec<_> = loads.chain(stores).collect();
         // The totals of a column kernel pass through shared memory, which has room for only so many.
         let totals = kernel.values.iter().filter(|value| lanes.inner > 1 && matches!(value.expr, Expr::Reduce(..)));
-        let widest_total = totals.map(|total| total.dtype.size()).max().unwrap_or(0);
+        let sizes = totals.map(|total| total.dtype.size());
+        let (widest_total, have_room) = (sizes.clone().max().unwrap_or(0), sizes.sum::<usize>() <= SHARED_TOTAL_BYTES);
         let pays = |&len: &usize| {
             let runs = Runs::new(kernel, len);
             let (mut widest, mut balance) = (widest_total, 0_i128);
@@ -128,7 +131,7 @@ impl<'a> Runs<'a> {
                     Pace::Steady => {}
                 }
             }
-            balance > 0 && widest * len <= VECTOR_BYTES
+            have_room && balance > 0 && widest * len <= VECTOR_BYTES
         };
         let extent = if along(lanes) == STEP { lanes.len } else { lanes.points() };
         let fitting =

@@ -146,7 +146,9 @@ impl Rewriter {
             let first = values.values().next()?;
             return values.values().all(|value| value == first).then(|| self.like(node, Op::Literal(first), &[]));
         }
+        // The work of these grows with the square of their size.
         if operands.is_empty()
+            || matches!(node.op, Op::Attention(_) | Op::Conv(_))
             || !operands.iter().all(|&id| matches!(self.dag[id].op, Op::Literal(_) | Op::Constant(_)))
         {
             return None;

@@ -6,7 +6,8 @@ use refrain::{DType, Graph, Mode, Precision, Tensor};
 use crate::support::{assert_agrees, launches, noise, run_once};
 
 /// The input, the weight, and the stride, padding, dilation and groups.
-const CASES: [([usize; 4], [usize; 4], [usize; 4]); 6] = [
+const CASES: [([usize; 4], [usize; 4], [usize; 4]); 7] = [
+    ([1, 30, 1, 700], [2, 30, 1, 41], [2, 0, 1, 1]),
     ([5, 1, 12, 12], [16, 1, 3, 3], [1, 1, 1, 1]),
     ([3, 6, 9, 11], [12, 1, 5, 3], [2, 2, 2, 6]),
     ([4, 16, 10, 10], [24, 16, 3, 3], [1, 1, 1, 1]),

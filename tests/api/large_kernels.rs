@@ -33,6 +33,15 @@ fn vector_kernels_agree_with_the_reference() {
 }
 
 #[test]
+fn many_wide_totals_of_columns_fit_one_kernel() {
+    let g = Graph::new();
+    let x = noise(&g, "x", DType::F64, &[256, 1024]);
+    (1..=8).for_each(|shift| g.output(shift.to_string(), (x + shift).sum(0)));
+    assert_eq!(launches(&g), ["column 1 x 256 x 1024"]);
+    assert_agrees("columns", &g);
+}
+
+#[test]
 fn a_result_takes_the_bytes_of_its_operand() {
     const SIDE: usize = 2048;
     let g = Graph::new();

@@ -12,27 +12,28 @@ use crate::base::shape;
 use crate::compile::Convolution;
 use crate::graph::ConvPart;
 
-/// The elements of the patches of one band, unless one row of the output needs more.
-const BAND: usize = 1 << 17;
+/// The elements of the patches of one band. Deep filters get more, up to the second number, so that a band
+/// has the places that make a product efficient.
+const BAND: [usize; 2] = [1 << 17, 1 << 22];
+const EFFICIENT_PLACES: usize = 128;
 /// A weight's gradient is summed in this many shares of the batch, however many threads there are.
 const SHARES: usize = 8;
 
-/// Calls `visit` for each run of the patches of `rows` that lies inside one group's image: with its place among
-/// the patches, and the position of its first element. The others follow at the horizontal stride.
-fn runs(conv: &Convolution, rows: &Range<usize>, mut visit: impl FnMut(Range<usize>, usize)) {
+/// Calls `visit` for each run of the patches of a `band` of the output's places that lies inside one group's image:
+/// with its place among the patches, and the position of its first element. The others follow at the horizontal stride.
+fn runs(conv: &Convolution, band: &Range<usize>, mut visit: impl FnMut(Range<usize>, usize)) {
     let (op, [.., height, width], [.., down, across], places) = (conv.op, conv.input, conv.weight, conv.output[3]);
     for tap in 0..conv.depth() {
         let (channel, shift) = (tap / (down * across), tap % across * op.dilation[1]);
-        let [first, end] =
+        let [left, right] =
             [0, width].map(|edge| (edge + op.padding[1]).saturating_sub(shift).div_ceil(op.stride[1]).min(places));
-        for row in rows.clone().filter(|_| first < end) {
+        for row in band.start / places..band.end.div_ceil(places) {
             let source = (row * op.stride[0] + tap / across % down * op.dilation[0]).checked_sub(op.padding[0]);
-            if let Some(source) = source.filter(|&source| source < height) {
-                let start = (tap * rows.len() + row - rows.start) * places;
-                visit(
-                    start + first..start + end,
-                    (channel * height + source) * width + first * op.stride[1] + shift - op.padding[1],
-                );
+            let (first, end) = ((row * places + left).max(band.start), (row * places + right).min(band.end));
+            if let Some(source) = source.filter(|&source| source < height && first < end) {
+                let (start, column) =
+                    (tap * band.len() + first - band.start, (first - row * places) * op.stride[1] + shift);
+                visit(start..start + end - first, (channel * height + source) * width + column - op.padding[1]);
             }
         }
     }
@@ -44,7 +45,9 @@ pub(super) unsafe fn conv<T: Float>(conv: &Convolution, [first, second, result]:
     let (op, [batch, ..], [.., down, across], depth) = (conv.op, conv.input, conv.output, conv.depth());
     let ([x, w, y], zero) = (op.part.arrange(result, [first, second]), T::from_i64(0));
     let (filters, image) = (conv.weight[0] / op.groups, shape::count(&conv.input[1..]) / op.groups);
-    let (band, count) = ((BAND / (depth * across)).clamp(1, down), shape::count(&conv.weight));
+    let (all, count) = (down * across, shape::count(&conv.weight));
+    let longest = (BAND[0] / depth).max(EFFICIENT_PLACES.min(BAND[1] / depth)).max(1);
+    let length = all.div_ceil(all.div_ceil(longest));
 
     // Does one group of one sample, with the weights at `w`.
     let run = |patches: &mut Vec<T>, number: usize, w: usize, tasks: usize| {
@@ -56,9 +59,9 @@ pub(super) unsafe fn conv<T: Float>(conv: &Convolution, [first, second, result]:
             if op.part == ConvPart::Input {
                 from_raw_parts_mut(pixels, image).fill(zero);
             }
-            for rows in (0..down).step_by(band).map(|row| row..down.min(row + band)) {
-                let (places, threads) = (rows.len() * across, threads_for(tasks));
-                let output = Grid::at(y, (number * filters * down + rows.start) * across, down * across);
+            for band in (0..all).step_by(length).map(|first| first..all.min(first + length)) {
+                let (places, threads) = (band.len(), threads_for(tasks));
+                let output = Grid::at(y, number * filters * all + band.start, all);
                 patches.clear();
                 patches.resize(depth * places, zero);
                 if op.part == ConvPart::Input {
@@ -70,7 +73,7 @@ pub(super) unsafe fn conv<T: Float>(conv: &Convolution, [first, second, result]:
                         threads,
                     );
                     let pixels = from_raw_parts_mut(pixels, image);
-                    runs(conv, &rows, |run, start| match (&patches[run], &mut pixels[start..], op.stride[1]) {
+                    runs(conv, &band, |run, start| match (&patches[run], &mut pixels[start..], op.stride[1]) {
                         (terms, sums, 1) => sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = *sum + term),
                         (terms, sums, step) => {
                             sums.iter_mut().step_by(step).zip(terms).for_each(|(sum, &term)| *sum = *sum + term)
@@ -79,7 +82,7 @@ pub(super) unsafe fn conv<T: Float>(conv: &Convolution, [first, second, result]:
                     continue;
                 }
                 let pixels = from_raw_parts(pixels, image);
-                runs(conv, &rows, |run, start| match (&mut patches[run], op.stride[1]) {
+                runs(conv, &band, |run, start| match (&mut patches[run], op.stride[1]) {
                     (to, 1) => to.copy_from_slice(&pixels[start..start + to.len()]),
                     (to, step) => {
                         to.iter_mut().zip(pixels[start..].iter().step_by(step)).for_each(|(to, &from)| *to = from)
