@@ -7,6 +7,7 @@ mod conv;
 mod fused;
 mod helper;
 mod loops;
+mod product;
 mod scalar;
 mod text;
 mod tiling;
@@ -55,6 +56,7 @@ pub(crate) fn generate_all(plan: &Plan) -> Vec<(&Work, Source)> {
 fn generate(work: &Work, capability: u32) -> Option<Source> {
     Some(match work {
         Work::Conv(conv) if !work.is_library_call() => direct_conv(conv),
+        Work::Matmul(product) if product.is_generated => product::generate(product),
         Work::Upload | Work::Matmul(_) | Work::Conv(_) => return None,
         Work::Kernels { members, commits } => fused::generate(members, *commits),
         Work::Attention(attend) => attention::generate(attend, capability),

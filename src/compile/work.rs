@@ -40,7 +40,8 @@ pub(crate) enum Work {
 impl Work {
     /// Whether a GPU leaves it to a library.
     pub fn is_library_call(&self) -> bool {
-        matches!(self, Self::Matmul(_)) || matches!(self, Self::Conv(conv) if !conv.is_thin())
+        matches!(self, Self::Matmul(product) if !product.is_generated)
+            || matches!(self, Self::Conv(conv) if !conv.is_thin())
     }
 }
 
@@ -55,6 +56,10 @@ pub(crate) struct Product {
     pub k: usize,
     pub left: Matrix,
     pub right: Matrix,
+    /// Whether the address of each operand is a multiple of 16.
+    pub aligned: [bool; 2],
+    /// Whether a GPU has a kernel of ours for it, in place of cuBLASLt's.
+    pub is_generated: bool,
     pub bias: bool,
     pub addend: bool,
     pub results: Results,

@@ -65,6 +65,16 @@ fn an_empty_batch_gives_empty_results_and_zero_gradients() {
 }
 
 #[test]
+fn every_op_of_a_gradient_leads_to_the_callers_line() {
+    let g = Graph::new();
+    let x = noise(&g, "x", DType::F32, &[2, 4, 8, 8]);
+    let y = g.with_mode(Mode::Train, || BatchNorm::new("norm", 4).forward(x)).max_pool2d(3, 2, 1).avg_pool2d(2, 2, 0);
+    g.output("gradient", y.square().sum_all().grad(x));
+    let text = refrain::inspect::Dump::new(refrain::inspect::Stage::Graph).render(&g).unwrap();
+    assert!(text.contains("gradient of batch_norm in \"norm\"") && !text.contains("\"src/"), "{text}");
+}
+
+#[test]
 fn mistakes_are_named() {
     type Call = for<'g> fn(Tensor<'g>) -> Tensor<'g>;
     let cases: [(Call, &str); 16] = [

@@ -1,5 +1,6 @@
 //! Mixed precision, the rounded copies of weights, and epilogues.
 
+use refrain::inspect::{Dump, Stage};
 use refrain::nn::{BatchNorm, Conv2d, Embedding, Gru, Layer, LayerNorm, Linear};
 use refrain::optim::{AdamW, Ema, LossScale, Optimizer, Sgd};
 use refrain::{DType, Engine, Error, Graph, HostTensor, Init, LoadOptions, Mode, Precision, Step, Target, Var, bf16};
@@ -152,6 +153,29 @@ fn epilogues_agree_with_the_reference_at_odd_sizes() {
         assert_eq!(launches(&g).iter().filter(|title| title.ends_with("bias, addend")).count(), 5);
         assert_agrees(&format!("{precision:?}"), &g);
     }
+}
+
+#[test]
+fn small_products_agree_with_the_reference_in_every_layout() {
+    let g = Graph::new();
+    for (m, k, n) in [(1, 5, 1), (24, 100, 20), (18, 1030, 7), (300, 36, 290), (284, 130, 301)] {
+        // Rows of a wider matrix, which start at a multiple of 16 bytes or beside one.
+        let operand = |name: &str, [rows, columns]: [usize; 2], start: usize| {
+            noise(&g, &format!("{name} {m}"), DType::F32, &[rows, columns + 4]).narrow(1, start, columns)
+        };
+        for layout in 0..4 {
+            let start = usize::from(layout == m % 4 && m > 24);
+            let a = if layout % 2 == 0 { operand("a", [m, k], start) } else { operand("at", [k, m], start).t() };
+            let b = if layout / 2 == 0 { operand("b", [k, n], start) } else { operand("bt", [n, k], start).t() };
+            g.output(format!("{m} {layout}"), g.with_precision(Precision::Tf32, || a.matmul(b)));
+        }
+    }
+    let code = Dump::new(Stage::Kernels).target(Target::Sm(90)).render(&g).unwrap();
+    assert!(
+        code.contains("290, 36, 4, 3, false, false>") && code.contains("20, 100, 2, 7, false, false>"),
+        "both tiles"
+    );
+    assert_agrees("small products", &g);
 }
 
 #[test]

@@ -165,7 +165,7 @@ test("a small plan opens unfolded, with every launch named", () =>
   visit(mlp, async (page) => {
     assert.equal((await boxes(page)).filter(({ id }) => id !== null).length, reportOf(mlp).nodes.length);
     const texts = await labels(page);
-    for (const text of ["layers.0", "linear, relu", "∇ layers.2", "matmul tf32 128×784×256"])
+    for (const text of ["layers.0", "relu", "∇ layers.2", "matmul tf32 128×784×256, bias"])
       assert.ok(texts.includes(text), text);
   }));
 

@@ -4,7 +4,7 @@ use super::{ABSENT, Call, Wholes, memory};
 use crate::base::shape;
 use crate::compile::layout::ALIGNMENT;
 use crate::compile::strides::matrix;
-use crate::compile::{Buffer, Convolution, Product, Results, Target, Work};
+use crate::compile::{Buffer, Convolution, Product, Results, Target, VECTOR_BYTES, Work};
 use crate::graph::{Conv, ConvPart, Epilogue, EpiloguePart, NodeId, Op};
 
 impl Wholes<'_> {
@@ -27,7 +27,7 @@ impl Wholes<'_> {
             [None, Some(gelu), _] => (Results::Gelu, Some(gelu), None),
             [sum, None, None] => (Results::Sum, sum, None),
         };
-        let product = Product {
+        let mut product = Product {
             dtype,
             tf32: self.uses_tf32(id, dtype),
             batch: shape::count(&own[..rank - 2]),
@@ -36,10 +36,13 @@ impl Wholes<'_> {
             k: own[rank - 1],
             left: left.layout,
             right: right.layout,
+            aligned: [&left, &right].map(|own| (own.elements.start * dtype.size()).is_multiple_of(VECTOR_BYTES)),
+            is_generated: false,
             bias,
             addend,
             results,
         };
+        product.is_generated = matches!(self.target, Target::Sm(80..)) && is_small(&product);
         let room = for_blas(&product).next_multiple_of(ALIGNMENT);
         // A diagnosis may need only the row sums, which do not come without their product.
         let unused = || memory(Buffer::Scratch(id), room..room + product.m * product.n * dtype.size(), true);
@@ -47,7 +50,11 @@ impl Wholes<'_> {
             self.elements(left.node, &left.elements, false),
             self.elements(right.node, &right.elements, false),
             first.unwrap_or_else(unused),
-            if self.target == Target::Cpu { ABSENT } else { memory(Buffer::Scratch(id), 0..room, true) },
+            if self.target == Target::Cpu || product.is_generated {
+                ABSENT
+            } else {
+                memory(Buffer::Scratch(id), 0..room, true)
+            },
             if bias { self.read(operands[2]) } else { ABSENT },
             if addend { self.read(operands[operands.len() - 1]) } else { ABSENT },
             second.unwrap_or(ABSENT),
@@ -79,6 +86,18 @@ impl Wholes<'_> {
             _ => vec![call(conv, self.written(id), ABSENT)],
         }
     }
+}
+
+/// Whether a product is bound by latency. cuBLASLt's TF32 kernels take about 5 µs at the least, in which small tiles
+/// that load straight from the cache get through this many terms, and one block through this depth.
+fn is_small(product: &Product) -> bool {
+    const TERMS: usize = 1 << 26;
+    const DEPTH: usize = 1 << 12;
+    let padded = [product.m, product.n, product.k].map(|size| size.next_multiple_of(16));
+    product.tf32
+        && product.batch == 1
+        && product.k <= DEPTH
+        && padded.into_iter().fold(1, usize::saturating_mul) <= TERMS
 }
 
 /// What cuBLASLt may use. A deep product with a small result needs room for the partial sums of a

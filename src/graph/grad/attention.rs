@@ -28,7 +28,10 @@ pub(super) fn rule<'g>(
     }
     let part = |part, operands| Attention { part, ..op }.record(operands).ok_or(Mistake::Earlier);
     let products = (gradient.cast(wide) * result.cast(wide)).transpose(1, 2).sum(-1);
-    let backward = Some([gradient, part(AttentionPart::Statistics, named(operands))?, products]);
+    // The forward launch gives the statistics, so they belong to its pass.
+    let forward = result.inspect(|node| node.origin.clone())?;
+    let statistics = graph.with_origin(forward, || part(AttentionPart::Statistics, named(operands)))?;
+    let backward = Some([gradient, statistics, products]);
     let all = Attended { backward, ..named(operands) };
     match [AttentionPart::QueryGradient, AttentionPart::KeyGradient, AttentionPart::ValueGradient].get(position) {
         Some(&wanted) => part(wanted, all).map(Some),

@@ -12,6 +12,8 @@ pub(in crate::graph) struct CustomRule {
     function: Arc<Function>,
     /// The settings under which it was given.
     context: Context,
+    /// Whether one of our own calls gave it. Its ops then belong to that call, as any gradient's do.
+    is_built_in: bool,
 }
 
 impl<'g> Tensor<'g> {
@@ -40,11 +42,14 @@ impl<'g> Tensor<'g> {
         let graph = self.graph();
         let function: Arc<Function> =
             Arc::new(move |gradient, inputs, value| rule(gradient, std::array::from_fn(|i| inputs[i]), value).to_vec());
+        let is_built_in = graph.state.borrow().origin.is_some();
         graph.call("with_grad", || {
             let operands = [&[self.expect_float()?.detach()], &inputs[..]].concat();
             let result = self.derive(Op::WithGrad, &self.dims()?, &operands)?;
             let state = &mut *graph.state.borrow_mut();
-            state.custom_rules.insert(result.id()?, CustomRule { function, context: state.context.clone() });
+            state
+                .custom_rules
+                .insert(result.id()?, CustomRule { function, context: state.context.clone(), is_built_in });
             Ok(result)
         })
     }
@@ -60,11 +65,12 @@ impl Graph {
         value: Tensor<'g>,
         is_wanted: impl Fn(usize) -> bool,
     ) -> Recorded<Vec<Option<Tensor<'g>>>> {
-        let CustomRule { function, context: given } = self.state.borrow().custom_rules[&id].clone();
+        let CustomRule { function, context: given, is_built_in } = self.state.borrow().custom_rules[&id].clone();
         // With no origin set, each op of the rule has its own line, in dumps and in mistakes.
         let gradients = self.block(
             |context, origin| {
-                let pass = origin.take().map_or(context.pass, |origin| origin.pass);
+                let pass = origin.as_ref().map_or(context.pass, |origin| origin.pass);
+                origin.take_if(|_| !is_built_in);
                 *context = Context { pass, blocks: std::mem::take(&mut context.blocks), ..given };
             },
             || function(gradient, inputs, value),

@@ -48,7 +48,7 @@ impl Report {
             .launches
             .iter()
             .map(|launch| &launch.work)
-            .filter(|work| **work != Work::Upload && !work.is_library_call());
+            .filter(|work| !matches!(work, Work::Upload | Work::Matmul(_) | Work::Conv(_)));
         let summary = Summary {
             target: plan.target.to_string(),
             ops: plan.trace.dag.len(),
@@ -56,7 +56,11 @@ impl Report {
             critical_path: critical.len(),
             kernels: generated.clone().count(),
             distinct_kernels: generated.collect::<HashSet<_>>().len(),
-            products: plan.launches.iter().filter(|launch| launch.work.is_library_call()).count(),
+            products: plan
+                .launches
+                .iter()
+                .filter(|launch| matches!(launch.work, Work::Matmul(_) | Work::Conv(_)))
+                .count(),
             workspace_bytes: plan.workspace_bytes,
             peak_live_bytes: memory::peak(&blocks, plan.launches.len()),
             variable_bytes: plan

@@ -62,6 +62,7 @@ fn explain(stop: Option<Stop>, writer: &Launch, reader: &Launch) -> String {
         _ => format!("the columns of {}", extent(lanes)),
     };
     let whole = [&reader.work, &writer.work].into_iter().find_map(|work| match work {
+        Work::Matmul(product) if product.is_generated => Some("a small product has a kernel of its own"),
         Work::Matmul(_) => Some("a product is a library call, which takes and gives whole buffers"),
         Work::Cumsum { .. } => Some("a running sum has a kernel of its own"),
         Work::Sort(_) => Some("each pass of a sort has a kernel of its own"),

@@ -7,7 +7,7 @@ const KINDS = {
   row: "One kernel that reduces along rows, with the ops around that.",
   column: "One kernel that reduces down columns, with the ops around that.",
   pack: "Small independent maps that share one kernel.",
-  matmul: "A matrix product, M×K×N, by a library.",
+  matmul: "A matrix product, M×K×N, by a library unless it is small.",
   attention: "One pass of attention, which stores no scores.",
   conv: "A convolution or one of its gradients, of an input by a weight.",
   report: "Tells the host whether a check failed.",
