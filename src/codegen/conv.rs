@@ -67,7 +67,8 @@ pub(super) fn sum_parts(dtype: DType, parts: usize, count: usize) -> Source {
         emit!(text, "{wide} sum = 0;");
         emit!(
             text,
-            "for (u64 part = threadIdx.x % 32; part < {parts}; part += 32) sum += ((const {wide}*)args.at[0])[part * {count} + element];"
+            "for (u64 part = threadIdx.x % 32; part < {parts}; part += 32) \
+             sum += ((const {wide}*)args.at[0])[part * {count} + element];"
         );
         emit!(text, "for (u32 lane = 1; lane < 32; lane *= 2) sum += __shfl_xor_sync(~0u, sum, lane);");
         emit!(

@@ -143,7 +143,12 @@ impl Finder<'_> {
             return None;
         }
         let columns = Lanes { outer: 1, len: dag[left].shape[1], inner: dag[left].shape[0] };
-        let sums_columns = |&id: &NodeId| matches!(&dag[id].op, Op::Reduce { kind: Reduce::Sum, axes } if Lanes::across(&dag[dag.operand(id)].shape, axes.clone()) == columns);
+        let sums_columns = |&id: &NodeId| match &dag[id].op {
+            Op::Reduce { kind: Reduce::Sum, axes } => {
+                Lanes::across(&dag[dag.operand(id)].shape, axes.clone()) == columns
+            }
+            _ => false,
+        };
         let wide = casts(unreshaped(dag, dag.operand(left)), DType::F32);
         let sums = wide
             .flat_map(|wide| self.users(wide, |op| matches!(op, Op::Reduce { .. })))
