@@ -154,11 +154,7 @@ impl Finder<'_> {
             .flat_map(|wide| self.users(wide, |op| matches!(op, Op::Reduce { .. })))
             .filter(sums_columns)
             .find_map(rounded)?;
-        let is_known = |&operand: &NodeId| {
-            let mut chain =
-                std::iter::successors(Some(operand), |&id| matches!(dag[id].op, Op::View(_)).then(|| dag.operand(id)));
-            chain.any(|id| id < sums)
-        };
+        let is_known = |&operand: &NodeId| dag.through_views(operand).any(|id| id < sums);
         sum.operands.iter().all(is_known).then_some((sums, EpiloguePart::RowSums))
     }
 }

@@ -221,9 +221,8 @@ impl Rewriter {
     /// whose rounded copy is kept, is rounded whole for the sake of a slice.
     fn early_cast(&mut self, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
         let (Op::Cast, DType::BF16 | DType::F16, &[x]) = (&node.op, node.dtype, operands) else { return None };
-        let beneath = |&id: &NodeId| matches!(self.dag[id].op, Op::View(_)).then(|| self.dag.operand(id));
-        let mut chain: Vec<_> = std::iter::successors(Some(x), beneath).take(EARLY_VIEWS + 1).collect();
-        let source = chain.pop().filter(|&source| source != x && beneath(&source).is_none())?;
+        let mut chain: Vec<_> = self.dag.through_views(x).take(EARLY_VIEWS + 1).collect();
+        let source = chain.pop().filter(|&source| source != x && !matches!(self.dag[source].op, Op::View(_)))?;
         if self.dag[source].count() > node.count() && !matches!(self.dag[source].op, Op::Read(_)) {
             return None;
         }

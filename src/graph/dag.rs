@@ -108,6 +108,11 @@ impl Dag {
         self.operands(id)[0]
     }
 
+    /// `id`, then what each view is of, down to the first node that is no view.
+    pub fn through_views(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        std::iter::successors(Some(id), |&id| matches!(self[id].op, Op::View(_)).then(|| self.operand(id)))
+    }
+
     /// The nodes that use `id`, once for each use.
     pub fn users(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
         self.0.neighbors_directed(id, Direction::Outgoing)

@@ -32,8 +32,7 @@ pub(super) fn pieces(trace: &Trace) -> HashMap<NodeId, Piece> {
     for concat in dag.ids() {
         let (Op::Concat { axis }, mut start) = (&dag[concat].op, 0) else { continue };
         for part in dag.operands(concat) {
-            let beneath = |&id: &NodeId| matches!(dag[id].op, Op::View(_)).then(|| dag.operand(id));
-            let mut chain: Vec<_> = std::iter::successors(Some(part), beneath).take(MAX_CHAIN).collect();
+            let mut chain: Vec<_> = dag.through_views(part).take(MAX_CHAIN).collect();
             chain.reverse();
             if is_result(chain[0])
                 && chain.iter().all(|id| dag.only_user(*id).is_some() && !roots.contains(id))
