@@ -3,11 +3,10 @@
 
 use std::ops::Range;
 
-use gemm::Parallelism;
-use rayon::prelude::*;
-
-use super::math::Float;
-use super::product::{Grid, multiply};
+use super::math::fold;
+use super::product::{Grid, Multiply, Real};
+use super::scratch::Scratch;
+use super::team::Team;
 use crate::base::random::{self, DIGITS};
 use crate::compile::{Attend, AttendPass, Rows};
 
@@ -30,12 +29,12 @@ struct Pass<'a> {
 
 /// # Safety
 /// As in [`whole`](super::whole).
-pub(super) unsafe fn attend<T: Float>(attend: &Attend, args: [usize; 13]) {
+pub(super) unsafe fn attend<T: Real>(team: &Team, attend: &Attend, args: [usize; 13]) {
     let (pass, by_keys) = (Pass { attend, args }, attend.pass == AttendPass::Keys);
     let (heads, len) = if by_keys { (attend.kv_heads, attend.keys) } else { (attend.heads, attend.queries) };
     let tiles = len.div_ceil(SIDE);
-    let scratch = || vec![T::ONE; 2 * SIDE.min(attend.queries) * SIDE.min(attend.keys)];
-    (0..attend.batch * heads * tiles).into_par_iter().for_each_init(scratch, |scratch, task| {
+    team.for_each(attend.batch * heads * tiles, |task| {
+        let mut scratch = Scratch::<T>::new(2 * SIDE.min(attend.queries) * SIDE.min(attend.keys));
         let (batch, head, first) = (task / tiles / heads, task / tiles % heads, task % tiles * SIDE);
         let (own, half) = (first..len.min(first + SIDE), scratch.len() / 2);
         let (weights, of_scores) = scratch.split_at_mut(half);
@@ -54,16 +53,6 @@ pub(super) unsafe fn attend<T: Float>(attend: &Attend, args: [usize; 13]) {
 
 fn tiles(all: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     all.clone().step_by(SIDE).map(move |first| first..all.end.min(first + SIDE))
-}
-
-/// Combines a row in eight strands, which vectorises.
-#[inline(always)]
-fn fold<T: Float>(row: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
-    let ((chunks, rest), mut strands) = (row.as_chunks::<8>(), [identity; 8]);
-    for chunk in chunks {
-        strands = std::array::from_fn(|i| combine(strands[i], chunk[i]));
-    }
-    strands.iter().chain(rest).fold(identity, |all, &each| combine(all, each))
 }
 
 impl Pass<'_> {
@@ -95,7 +84,7 @@ impl Pass<'_> {
     }
 
     /// Clears `count` rows of a result from `first`, and returns them if it is wanted.
-    unsafe fn cleared<T: Float>(&self, result: usize, first: [usize; 3], count: usize, size: usize) -> Option<Grid<T>> {
+    unsafe fn cleared<T: Real>(&self, result: usize, first: [usize; 3], count: usize, size: usize) -> Option<Grid<T>> {
         let grid = self.rows(11 + result, self.attend.results[result]?, first);
         // SAFETY: the task owns these rows.
         (0..count).for_each(|row| unsafe { row_of(grid, row, size) }.fill(T::from_i64(0)));
@@ -103,12 +92,12 @@ impl Pass<'_> {
     }
 
     #[inline(always)]
-    unsafe fn scores<T: Float>(&self, tile: &Tile, scores: &mut [T]) {
+    unsafe fn scores<T: Real>(&self, tile: &Tile, scores: &mut [T]) {
         let (([q, k, _], _), width, hidden) = (self.operands(tile), tile.keys.len(), T::from_f32(f32::NEG_INFINITY));
         let (sizes, scale) = ([tile.queries.len(), width, self.attend.key_size], T::from_value(self.attend.scale));
         // SAFETY: the tile lies within the operands and the mask.
         unsafe {
-            multiply([Grid::of(scores, width), q, k.t()], sizes, scale, false, Parallelism::None);
+            Multiply::new([Grid::of(scores, width), q, k.t()], sizes).times(scale).run();
             for (query, row) in tile.queries.clone().zip(scores.chunks_exact_mut(width)) {
                 if let Some(mask) = self.attend.mask {
                     let start = tile.batch * mask.strides[0] + tile.head * mask.strides[1] + query * mask.strides[2];
@@ -130,7 +119,7 @@ impl Pass<'_> {
 
     /// Multiplies each element of a tile by its factor of dropout.
     #[inline(always)]
-    unsafe fn drop_out<T: Float>(&self, tile: &Tile, elements: &mut [T]) {
+    unsafe fn drop_out<T: Real>(&self, tile: &Tile, elements: &mut [T]) {
         if !self.attend.dropout {
             return;
         }
@@ -148,7 +137,7 @@ impl Pass<'_> {
     }
 
     #[inline(always)]
-    unsafe fn forward<T: Float>(&self, batch: usize, head: usize, queries: Range<usize>, scores: &mut [T]) {
+    unsafe fn forward<T: Real>(&self, batch: usize, head: usize, queries: Range<usize>, scores: &mut [T]) {
         let (size, zero, hidden) = (self.attend.value_size, T::from_i64(0), T::from_f32(f32::NEG_INFINITY));
         let shift = |peak: T| if peak == hidden { zero } else { peak };
         // For each query, the largest score so far, and the sum of the exponentials of the scores less that.
@@ -176,7 +165,7 @@ impl Pass<'_> {
                 if let Some(result) = result {
                     self.drop_out(&tile, scores);
                     let grids = [result, Grid::of(scores, width), self.operands(&tile).0[2]];
-                    multiply(grids, [queries.len(), size, width], T::ONE, true, Parallelism::None);
+                    Multiply::new(grids, [queries.len(), size, width]).adding(true).run();
                 }
             }
             for (number, &(peak, total)) in running[..queries.len()].iter().enumerate() {
@@ -193,13 +182,13 @@ impl Pass<'_> {
 
     /// Fills in a tile's weights after dropout, and the gradient of its scores.
     #[inline(always)]
-    unsafe fn gradients<T: Float>(&self, tile: &Tile, weights: &mut [T], of_scores: &mut [T]) {
+    unsafe fn gradients<T: Real>(&self, tile: &Tile, weights: &mut [T], of_scores: &mut [T]) {
         let (([.., v], gradient), width) = (self.operands(tile), tile.keys.len());
         let grids = [Grid::of(of_scores, width), gradient.expect("a backward pass has it"), v.t()];
         // SAFETY: the tile lies within the operands, the statistics and the row products.
         unsafe {
             self.scores(tile, weights);
-            multiply(grids, [tile.queries.len(), width, self.attend.value_size], T::ONE, false, Parallelism::None);
+            Multiply::new(grids, [tile.queries.len(), width, self.attend.value_size]).run();
             self.drop_out(tile, of_scores);
             let rows = weights.chunks_exact_mut(width).zip(of_scores.chunks_exact_mut(width));
             for (query, (weights, of_scores)) in tile.queries.clone().zip(rows) {
@@ -219,7 +208,7 @@ impl Pass<'_> {
 
     /// The gradients of the queries `own` of a head, or of those keys and values.
     #[inline(always)]
-    unsafe fn backward<T: Float>(
+    unsafe fn backward<T: Real>(
         &self,
         batch: usize,
         head: usize,
@@ -256,7 +245,7 @@ impl Pass<'_> {
                 terms
                     .into_iter()
                     .flatten()
-                    .for_each(|(grids, sizes, factor)| multiply(grids, sizes, factor, true, Parallelism::None));
+                    .for_each(|(grids, sizes, factor)| Multiply::new(grids, sizes).times(factor).adding(true).run());
             }
         }
     }

@@ -4,10 +4,10 @@
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use rayon::prelude::*;
-
 use super::math::Float;
-use super::product::{Grid, multiply, threads_for};
+use super::product::{Grid, Multiply, Real};
+use super::scratch::Scratch;
+use super::team::Team;
 use crate::base::shape;
 use crate::compile::Convolution;
 use crate::graph::ConvPart;
@@ -41,7 +41,7 @@ fn runs(conv: &Convolution, band: &Range<usize>, mut visit: impl FnMut(Range<usi
 
 /// # Safety
 /// As in [`whole`](super::whole).
-pub(super) unsafe fn conv<T: Float>(conv: &Convolution, [first, second, result]: [usize; 3]) {
+pub(super) unsafe fn conv<T: Real>(team: &Team, conv: &Convolution, [first, second, result]: [usize; 3]) {
     let (op, [batch, ..], [.., down, across], depth) = (conv.op, conv.input, conv.output, conv.depth());
     let ([x, w, y], zero) = (op.part.arrange(result, [first, second]), T::from_i64(0));
     let (filters, image) = (conv.weight[0] / op.groups, shape::count(&conv.input[1..]) / op.groups);
@@ -50,7 +50,8 @@ pub(super) unsafe fn conv<T: Float>(conv: &Convolution, [first, second, result]:
     let length = all.div_ceil(all.div_ceil(longest));
 
     // Does one group of one sample, with the weights at `w`.
-    let run = |patches: &mut Vec<T>, number: usize, w: usize, tasks: usize| {
+    let run = |number: usize, w: usize, is_alone: bool| {
+        let mut scratch = Scratch::<T>::new(depth * length);
         let (pixels, weights) =
             (Grid::<T>::at(x, number * image, 1).0, Grid::at(w, number % op.groups * filters * depth, depth));
         // SAFETY: only this call touches the image and the output of this group and sample, and the weights if it
@@ -60,18 +61,11 @@ pub(super) unsafe fn conv<T: Float>(conv: &Convolution, [first, second, result]:
                 from_raw_parts_mut(pixels, image).fill(zero);
             }
             for band in (0..all).step_by(length).map(|first| first..all.min(first + length)) {
-                let (places, threads) = (band.len(), threads_for(tasks));
+                let (places, patches) = (band.len(), &mut scratch[..depth * band.len()]);
+                let multiply = |product: Multiply<T>| if is_alone { product.run_on(team) } else { product.run() };
                 let output = Grid::at(y, number * filters * all + band.start, all);
-                patches.clear();
-                patches.resize(depth * places, zero);
                 if op.part == ConvPart::Input {
-                    multiply(
-                        [Grid::of(patches, places), weights.t(), output],
-                        [depth, places, filters],
-                        T::ONE,
-                        false,
-                        threads,
-                    );
+                    multiply(Multiply::new([Grid::of(patches, places), weights.t(), output], [depth, places, filters]));
                     let pixels = from_raw_parts_mut(pixels, image);
                     runs(conv, &band, |run, start| match (&patches[run], &mut pixels[start..], op.stride[1]) {
                         (terms, sums, 1) => sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = *sum + term),
@@ -82,6 +76,7 @@ pub(super) unsafe fn conv<T: Float>(conv: &Convolution, [first, second, result]:
                     continue;
                 }
                 let pixels = from_raw_parts(pixels, image);
+                patches.fill(zero);
                 runs(conv, &band, |run, start| match (&mut patches[run], op.stride[1]) {
                     (to, 1) => to.copy_from_slice(&pixels[start..start + to.len()]),
                     (to, step) => {
@@ -90,23 +85,27 @@ pub(super) unsafe fn conv<T: Float>(conv: &Convolution, [first, second, result]:
                 });
                 let patches = Grid::of(patches, places);
                 match op.part {
-                    ConvPart::Output => {
-                        multiply([output, weights, patches], [filters, places, depth], T::ONE, false, threads)
-                    }
-                    _ => multiply([weights, output, patches.t()], [filters, depth, places], T::ONE, true, threads),
+                    ConvPart::Output => multiply(Multiply::new([output, weights, patches], [filters, places, depth])),
+                    _ => multiply(Multiply::new([weights, output, patches.t()], [filters, depth, places]).adding(true)),
                 }
             }
         }
     };
+    // Tasks that are too few for the team take turns, and share it within their products.
+    let spread = |tasks: usize, task: &(dyn Fn(usize, bool) + Sync)| match tasks < team.size() {
+        true => (0..tasks).for_each(|number| task(number, true)),
+        false => team.for_each(tasks, |number| task(number, false)),
+    };
     if op.part != ConvPart::Weight {
-        let tasks = batch * op.groups;
-        return (0..tasks).into_par_iter().for_each_init(Vec::new, |patches, number| run(patches, number, w, tasks));
+        return spread(batch * op.groups, &|number, is_alone| run(number, w, is_alone));
     }
-    let (shares, mut sums) = (SHARES.min(batch), Vec::new());
-    sums.resize(shares * count, zero);
-    sums.par_chunks_mut(count).enumerate().for_each_init(Vec::new, |patches, (share, sums)| {
+    let shares = SHARES.min(batch);
+    let mut sums = Scratch::<T>::new(shares * count);
+    sums.fill(zero);
+    let start = sums.as_mut_ptr() as usize;
+    spread(shares, &|share, is_alone| {
         let numbers = batch * share / shares * op.groups..batch * (share + 1) / shares * op.groups;
-        numbers.for_each(|number| run(patches, number, sums.as_mut_ptr() as usize, shares));
+        numbers.for_each(|number| run(number, start + share * count * size_of::<T>(), is_alone));
     });
     // SAFETY: the result has `parts` times these elements.
     let (total, others) = unsafe { from_raw_parts_mut(w as *mut T, conv.parts * count) }.split_at_mut(count);

@@ -2,9 +2,12 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use crate::base::{Element, Value};
+use bytemuck::Pod;
 
-pub(super) trait Number: Element + PartialOrd {
+use crate::base::Value;
+
+/// A boolean is a `u8` that is 0 or 1.
+pub(super) trait Number: Pod + PartialOrd + Send + Sync {
     fn from_f32(x: f32) -> Self;
     fn from_f64(x: f64) -> Self;
     fn from_i64(x: i64) -> Self;
@@ -56,7 +59,27 @@ numbers! {
     f32: |x| x as f32, T::from_f32, Add::add;
     f64: |x| x as f64, T::from_f64, Add::add;
     i64: |x| x as i64, T::from_i64, i64::wrapping_add;
-    bool: |x| x as f64 != 0.0, T::from_i64, std::ops::BitOr::bitor;
+    u8: |x| u8::from(x as f64 != 0.0), T::from_i64, std::ops::BitOr::bitor;
+}
+
+/// Combines a row in strands, which vectorises. Their number, not the SIMD width, decides the order of a sum.
+#[inline(always)]
+pub(super) fn fold<T: Number>(row: &[T], identity: T, op: impl Fn(T, T) -> T) -> T {
+    const STRANDS: usize = 16;
+    let absorb = |totals: &mut [T], terms: &[T]| {
+        for (total, &term) in totals.iter_mut().zip(terms) {
+            *total = op(*total, term);
+        }
+    };
+    let (mut totals, (whole, rest)) = ([identity; STRANDS], row.as_chunks::<STRANDS>());
+    for terms in whole {
+        absorb(&mut totals, terms);
+    }
+    for width in [8, 4, 2, 1] {
+        let (low, high) = totals.split_at_mut(width);
+        absorb(low, high);
+    }
+    rest.iter().fold(totals[0], |total, &term| op(total, term))
 }
 
 pub(super) trait Float:

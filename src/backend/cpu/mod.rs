@@ -1,14 +1,14 @@
 //! The CPU back end. It runs the same plans as a GPU, and as asynchronously: a worker thread takes
-//! launches from a queue, and spreads each kernel over a thread pool.
+//! launches from a queue, and spreads each kernel over a team of threads.
 
 mod attention;
 mod conv;
-mod lanes;
+mod fused;
 mod math;
 mod product;
 mod program;
-mod routine;
-mod tile;
+mod scratch;
+mod team;
 mod timer;
 mod whole;
 mod worker;

@@ -5,10 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use rayon::prelude::*;
 
-use super::routine::Routine;
-use super::tile::{Argument, Latch};
+use super::fused::{Argument, Latch, Tasks};
 use super::timer::{CpuTimer, Stopwatch};
 use super::worker::{Job, Worker};
 use super::{attention, conv, product, whole};
@@ -17,7 +15,7 @@ use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
 use crate::backend::{Bindings, Executable, Program, Span, Timer, Times};
 use crate::base::{DType, Error, Result, Site};
-use crate::compile::{Arg, Kernel, Plan, STATUS_BYTES, Work};
+use crate::compile::{Arg, Plan, STATUS_BYTES, Work};
 
 /// Calls `$function` with the float type of `$dtype`, on the addresses of as many arguments as it takes.
 macro_rules! floating {
@@ -32,8 +30,8 @@ macro_rules! floating {
 
 pub(super) struct CpuProgram {
     plan: Arc<Plan>,
-    /// For each launch, a routine for each of its kernels and the place of its first argument.
-    routines: Vec<Vec<(Arc<Routine>, usize)>>,
+    /// For each launch, the tasks of its kernels.
+    tasks: Vec<Tasks>,
     worker: Arc<Worker>,
     log: Arc<Log<Times>>,
 }
@@ -41,26 +39,18 @@ pub(super) struct CpuProgram {
 impl CpuProgram {
     pub fn new(plan: Arc<Plan>, worker: Arc<Worker>) -> Self {
         let _stage = stage!("generate");
-        let mut known: HashMap<&Kernel, Arc<Routine>> = HashMap::new();
-        let routines = plan.launches.iter().map(|launch| {
-            let Work::Kernels { members, .. } = &launch.work else { return Vec::new() };
-            let mut end = 0;
-            let members = members.iter().map(|kernel| {
-                end += kernel.params.len();
-                (
-                    known.entry(kernel).or_insert_with(|| Arc::new(Routine::new(kernel))).clone(),
-                    end - kernel.params.len(),
-                )
-            });
-            members.collect()
+        let mut known = HashMap::new();
+        let tasks = plan.launches.iter().map(|launch| match &launch.work {
+            Work::Kernels { members, .. } => Tasks::new(members, &mut known, worker.team.size()),
+            _ => Tasks::default(),
         });
-        Self { routines: routines.collect(), plan, worker, log: Arc::new(Log::closed()) }
+        Self { tasks: tasks.collect(), plan, worker, log: Arc::new(Log::closed()) }
     }
 
     /// # Safety
     /// `args` are the launch's own, and nothing else touches their bytes or the latch meanwhile.
     unsafe fn run(&self, number: usize, args: &[Argument], latch: usize) {
-        let address = |arg: usize| args[arg].value as usize;
+        let (team, address) = (&*self.worker.team, |arg: usize| args[arg].value as usize);
         // SAFETY: the plan gives each kind of work the arguments that `Work` lists, with the sizes
         // that it needs, and what a launch writes overlaps nothing else that it reads.
         unsafe {
@@ -69,21 +59,19 @@ impl CpuProgram {
                     std::ptr::copy_nonoverlapping(address(0) as *const u8, address(1) as *mut u8, args[0].bytes)
                 }
                 Work::Report => std::ptr::copy_nonoverlapping(latch as *const u8, address(0) as *mut u8, STATUS_BYTES),
-                Work::Matmul(product) => floating!(product.dtype, product::matmul(product), address),
-                Work::Attention(attend) => floating!(attend.dtype, attention::attend(attend), address),
-                Work::Conv(conv) => floating!(conv.dtype, conv::conv(conv), address),
+                Work::Matmul(product) => floating!(product.dtype, product::matmul(team, product), address),
+                Work::Attention(attend) => floating!(attend.dtype, attention::attend(team, attend), address),
+                Work::Conv(conv) => floating!(conv.dtype, conv::conv(team, conv), address),
                 Work::SumParts { dtype, parts, count } => floating!(dtype, conv::sum_parts(*parts, *count), address),
                 // The scatter that follows needs none of it here.
                 Work::ScatterChunks(_) => {}
                 Work::Cumsum { dtype, lanes } => whole::cumsum(*dtype, *lanes, [0, 1].map(address)),
-                Work::Sort(pass) => whole::sort(*pass, [0, 1].map(address)),
+                Work::Sort(pass) => whole::sort(team, *pass, [0, 1].map(address)),
                 Work::ScatterAdd(scatter) => whole::scatter_add(scatter, [0, 1, 2].map(address)),
                 Work::Kernels { commits, .. } => {
                     let latch: &Latch = &Mutex::new(&mut *(latch as *mut [u64; 2]));
                     if !(*commits && latch.lock()[0] != 0) {
-                        self.routines[number]
-                            .par_iter()
-                            .for_each(|(routine, first)| routine.run(&args[*first..], latch));
+                        self.tasks[number].run(team, args, latch);
                     }
                 }
             }

@@ -6,13 +6,16 @@
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use half::{bf16, f16};
-use rayon::prelude::*;
 
 use super::math::Number;
+use super::team::Team;
 use crate::base::DType;
 use crate::base::shape::Lanes;
 use crate::compile::{Scatter, SortPass};
 use crate::graph::scalar::nan_last;
+
+/// The fewest keys that are worth a task.
+const SORTED_KEYS: usize = 1 << 10;
 
 /// Calls `$function` with the register type of `$dtype`.
 macro_rules! typed {
@@ -76,18 +79,18 @@ pub(super) unsafe fn scatter_add(scatter: &Scatter, addresses: [usize; 3]) {
 ///
 /// # Safety
 /// See the module.
-pub(super) unsafe fn sort(pass: SortPass, addresses: [usize; 2]) {
-    unsafe fn run<T: Number>(pass: SortPass, [keys, result]: [usize; 2]) {
+pub(super) unsafe fn sort(team: &Team, pass: SortPass, addresses: [usize; 2]) {
+    unsafe fn run<T: Number>(team: &Team, pass: SortPass, [keys, result]: [usize; 2]) {
         let (lanes, runs, kept) = (pass.lanes, pass.runs_of(pass.to), pass.kept.min(pass.to));
-        // SAFETY: these are the sizes that `SortPass` describes, and the two do not overlap.
-        let (keys, result) = unsafe {
-            (
-                from_raw_parts(keys as *const T, lanes.elements()),
-                from_raw_parts_mut(result as *mut i64, runs.elements()),
-            )
-        };
-        let blocks = keys.par_chunks(lanes.len * lanes.inner).zip(result.par_chunks_mut(runs.len * runs.inner));
-        blocks.for_each_init(Vec::new, |order, (keys, result)| {
+        let (of_keys, of_result) = (lanes.len * lanes.inner, runs.len * runs.inner);
+        let sort_block = |block: usize, order: &mut Vec<_>| {
+            // SAFETY: these are the sizes that `SortPass` describes, the two do not overlap, and one task has the block.
+            let (keys, result) = unsafe {
+                (
+                    from_raw_parts((keys as *const T).add(block * of_keys), of_keys),
+                    from_raw_parts_mut((result as *mut i64).add(block * of_result), of_result),
+                )
+            };
             for (inner, first) in
                 (0..lanes.inner).flat_map(|inner| (0..lanes.len).step_by(pass.to).map(move |first| (inner, first)))
             {
@@ -107,10 +110,15 @@ pub(super) unsafe fn sort(pass: SortPass, addresses: [usize; 2]) {
                     result[slot * runs.inner + inner] = step as i64;
                 }
             }
+        };
+        let each = SORTED_KEYS.div_ceil(of_keys);
+        team.for_each(lanes.outer.div_ceil(each), |task| {
+            let mut order = Vec::new();
+            (task * each..lanes.outer.min((task + 1) * each)).for_each(|block| sort_block(block, &mut order));
         });
     }
     // SAFETY: passed on from the caller.
-    unsafe { typed!(pass.dtype, run(pass, addresses)) }
+    unsafe { typed!(pass.dtype, run(team, pass, addresses)) }
 }
 
 /// Rounds `count` elements of `f32` to a 16-bit type.

@@ -1,11 +1,12 @@
 //! The thread that runs an engine's launches in order.
 
+use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak, mpsc};
 
 use parking_lot::{Condvar, Mutex};
-use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use super::team::Team;
 use crate::backend::fork::Process;
 use crate::base::{Error, Result};
 
@@ -29,20 +30,20 @@ impl Progress {
 
 /// The thread ends when this is dropped and the queue has run empty.
 pub(super) struct Worker {
+    pub team: Arc<Team>,
     jobs: mpsc::Sender<Job>,
     progress: Arc<(Mutex<Progress>, Condvar)>,
 }
 
 impl Worker {
     pub fn start() -> Result<Self> {
-        let pool = shared_pool()?;
+        let team = shared_team()?;
         let (jobs, queue) = mpsc::channel::<Job>();
         let progress = Arc::new((Mutex::new(Progress::default()), Condvar::new()));
         let shared = progress.clone();
         let work = move || {
             for job in queue {
-                // The whole launch runs inside the pool, so that its kernels fork without a hand-over.
-                let outcome = catch_unwind(AssertUnwindSafe(|| pool.install(move || job())));
+                let outcome = catch_unwind(AssertUnwindSafe(move || job()));
                 let mut progress = shared.0.lock();
                 progress.finished += 1;
                 progress.panic = outcome.err().map(|payload| {
@@ -56,7 +57,7 @@ impl Worker {
             }
         };
         std::thread::Builder::new().name("refrain-queue".to_owned()).spawn(work).map_err(no_thread)?;
-        Ok(Self { jobs, progress })
+        Ok(Self { team, jobs, progress })
     }
 
     /// Queues a job, and returns its ticket.
@@ -81,18 +82,19 @@ impl Worker {
     }
 }
 
-/// One pool for all engines. It is not rayon's global one, whose threads may be waiting for us.
-fn shared_pool() -> Result<Arc<ThreadPool>> {
-    static POOL: Mutex<Option<(Process, Weak<ThreadPool>)>> = Mutex::new(None);
-    let mut known = POOL.lock();
-    if let Some(pool) = known.as_ref().filter(|(process, _)| process.is_current()).and_then(|(_, pool)| pool.upgrade())
+/// One team for all engines, so that they do not spin against each other.
+fn shared_team() -> Result<Arc<Team>> {
+    static TEAM: Mutex<Option<(Process, Weak<Team>)>> = Mutex::new(None);
+    let mut known = TEAM.lock();
+    if let Some(team) = known.as_ref().filter(|(process, _)| process.is_current()).and_then(|(_, team)| team.upgrade())
     {
-        return Ok(pool);
+        return Ok(team);
     }
-    let pool =
-        Arc::new(ThreadPoolBuilder::new().thread_name(|i| format!("refrain-cpu-{i}")).build().map_err(no_thread)?);
-    *known = Some((Process::current(), Arc::downgrade(&pool)));
-    Ok(pool)
+    let asked = std::env::var("RAYON_NUM_THREADS").ok().and_then(|text| text.parse::<NonZeroUsize>().ok());
+    let size = asked.or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from);
+    let team = Arc::new(Team::start(size).map_err(no_thread)?);
+    *known = Some((Process::current(), Arc::downgrade(&team)));
+    Ok(team)
 }
 
 fn no_thread(error: impl ToString) -> Error {

@@ -1,0 +1,163 @@
+//! Arithmetic on whole registers. Each op is matched outside its loop, so that the loop vectorises.
+
+use half::{bf16, f16};
+
+use super::super::math::{Float, Number, fold};
+use super::registers::{Registers, typed};
+use super::routine::Instruction;
+use super::tiling::Tile;
+use crate::base::{DType, random};
+use crate::compile::{Expr, POINT, STEP};
+use crate::graph::{Binary, Compare, Reduce, Unary, scalar};
+
+/// Computes the first `len` elements of the result.
+#[inline(always)]
+pub(super) fn compute(expr: &Expr, instruction: &Instruction, registers: &mut Registers<'_>, len: usize) {
+    let (&Instruction { dtypes: [dtype, first], result: to, .. }, from) = (instruction, &instruction.operands[..]);
+    match *expr {
+        Expr::Literal(value) => typed!(dtype, |T| registers.repeat(to, T::from_value(value))),
+        Expr::Convert(_) => {
+            typed!(dtype, |T| typed!(first, |A| registers.map::<A, T>(to, [from[0]], len, Number::convert)))
+        }
+        Expr::Narrow(narrow, _) => match narrow {
+            DType::BF16 => registers.map(to, [from[0]], len, |x| bf16::from_f32(x).to_f32()),
+            DType::F16 => registers.map(to, [from[0]], len, |x| f16::from_f32(x).to_f32()),
+            DType::I32 => registers.map(to, [from[0]], len, |x: i64| i64::from(x as i32)),
+            _ => registers.map(to, [from[0]], len, |x: i64| x & 0xff),
+        },
+        Expr::Unary(op, _) => match dtype {
+            DType::Bool => registers.map(to, [from[0]], len, |x: u8| x ^ 1),
+            DType::I64 => registers.zip_sparingly(to, [from[0]; 2], len, |x, _| scalar::unary_int(op, x)),
+            _ => typed!(F32 | F64: dtype, |T| unary::<T>(op, registers, to, from[0], len)),
+        },
+        Expr::Binary(op, ..) => {
+            let from = [from[0], from[1]];
+            match (dtype, op) {
+                (DType::Bool, Binary::And) => registers.zip(to, from, len, |a: u8, b: u8| a & b),
+                (DType::Bool, _) => registers.zip(to, from, len, |a: u8, b: u8| a | b),
+                (DType::I64, Binary::Add) => registers.zip(to, from, len, i64::wrapping_add),
+                (DType::I64, Binary::Sub) => registers.zip(to, from, len, i64::wrapping_sub),
+                (DType::I64, Binary::Mul) => registers.zip(to, from, len, i64::wrapping_mul),
+                (DType::I64, Binary::Max) => registers.zip(to, from, len, i64::max),
+                (DType::I64, Binary::Min) => registers.zip(to, from, len, i64::min),
+                (DType::I64, _) => registers.zip_sparingly(to, from, len, |a, b| scalar::binary_int(op, a, b)),
+                _ => typed!(F32 | F64: dtype, |T| binary::<T>(op, registers, to, from, len)),
+            }
+        }
+        Expr::Compare(op, ..) => typed!(F32 | F64 | I64: first, |T| {
+            let from = [from[0], from[1]];
+            match op {
+                Compare::Eq => registers.zip(to, from, len, |a: T, b: T| u8::from(a == b)),
+                Compare::Ne => registers.zip(to, from, len, |a: T, b: T| u8::from(a != b)),
+                Compare::Lt => registers.zip(to, from, len, |a: T, b: T| u8::from(a < b)),
+                Compare::Le => registers.zip(to, from, len, |a: T, b: T| u8::from(a <= b)),
+            }
+        }),
+        Expr::Select(..) => typed!(dtype, |T| {
+            let select = |mask: u8, a: T, b: T| std::hint::select_unpredictable(mask != 0, a, b);
+            registers.zip3(to, [from[0], from[1], from[2]], len, select)
+        }),
+        Expr::Uniform { precision, .. } => {
+            let (seed, draw) = (registers.element(from[0], 0), registers.element(from[1], 0));
+            typed!(F32 | F64: dtype, |T| registers.map::<u64, T>(
+                to,
+                [from[2]],
+                len,
+                #[inline(always)]
+                |place| random::fraction(random::bits(seed, draw, place), precision).convert(),
+            ))
+        }
+        Expr::Number(_) | Expr::Load { .. } | Expr::Position(_) | Expr::Reduce(..) => unreachable!("it needs the tile"),
+    }
+}
+
+#[inline(always)]
+fn unary<T: Float>(op: Unary, registers: &mut Registers<'_>, to: usize, from: usize, len: usize) {
+    macro_rules! each {
+        (|$x:ident| $value:expr) => {
+            registers.map(
+                to,
+                [from],
+                len,
+                #[inline(always)]
+                |$x: T| $value,
+            )
+        };
+    }
+    let (zero, one) = (T::from_i64(0), T::ONE);
+    match op {
+        Unary::Neg => each!(|x| -x),
+        Unary::Abs => each!(|x| x.magnitude()),
+        Unary::Sign => each!(|x| if x > zero { one } else { zero } - if x < zero { one } else { zero }),
+        Unary::Sqrt => each!(|x| x.root()),
+        Unary::Rsqrt => each!(|x| one / x.root()),
+        Unary::Exp => each!(|x| x.exponential()),
+        Unary::Tanh => each!(|x| x.hyperbolic_tangent()),
+        Unary::Sigmoid => each!(|x| one / (one + (-x).exponential())),
+        _ => registers.zip_sparingly(to, [from; 2], len, |x: T, _| scalar::unary_float(op, x.convert()).convert()),
+    }
+}
+
+#[inline(always)]
+fn binary<T: Float>(op: Binary, registers: &mut Registers<'_>, to: usize, from: [usize; 2], len: usize) {
+    match op {
+        Binary::Add => registers.zip(to, from, len, T::add),
+        Binary::Sub => registers.zip(to, from, len, T::sub),
+        Binary::Mul => registers.zip(to, from, len, T::mul),
+        Binary::Div => registers.zip(to, from, len, T::div),
+        Binary::Max => registers.zip(to, from, len, T::larger),
+        Binary::Min => registers.zip(to, from, len, T::smaller),
+        _ => registers
+            .zip_sparingly(to, from, len, |a: T, b| scalar::binary_float(op, a.convert(), b.convert()).convert()),
+    }
+}
+
+/// Reduces the steps of each of a tile's points. A column's total goes on from its earlier steps.
+#[inline(always)]
+pub(super) fn reduce(
+    kind: Reduce,
+    instruction: &Instruction,
+    registers: &mut Registers<'_>,
+    tile: &Tile,
+    is_column: bool,
+) {
+    let (points, steps, from) = (tile[POINT].len(), tile[STEP].len(), instruction.operands[0]);
+    typed!(F32 | F64 | I64: instruction.dtypes[0], |T| {
+        registers.expand::<T>(from, points * steps);
+        let identity = T::from_value(kind.identity(instruction.dtypes[0]));
+        registers.write(
+            instruction.result,
+            points,
+            #[inline(always)]
+            |registers, totals: &mut [T]| {
+                let terms = registers.elements(from, points * steps);
+                if is_column && tile[STEP].start == 0 {
+                    totals.fill(identity);
+                }
+                let rows = (!is_column).then_some(identity);
+                match kind {
+                    Reduce::Sum => absorb(totals, terms, steps, rows, Number::plus),
+                    Reduce::Max => absorb(totals, terms, steps, rows, Number::larger),
+                    Reduce::Min => absorb(totals, terms, steps, rows, Number::smaller),
+                }
+            },
+        )
+    })
+}
+
+/// With the identity of `op`, it sets each total from a row of `terms`. Otherwise each takes in a column.
+#[inline(always)]
+fn absorb<T: Number>(totals: &mut [T], terms: &[T], steps: usize, identity: Option<T>, op: impl Fn(T, T) -> T) {
+    let points = totals.len();
+    if let Some(identity) = identity {
+        for (point, total) in totals.iter_mut().enumerate() {
+            *total = fold(&terms[point * steps..][..steps], identity, &op);
+        }
+        return;
+    }
+    for step in 0..steps {
+        for (total, &term) in totals.iter_mut().zip(&terms[step * points..][..points]) {
+            *total = op(*total, term);
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Memory that a thread keeps between tasks, so that a steady loop allocates none and finds it in its cache.
+
+use std::cell::RefCell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+
+/// The size of a cache line. A vector that lies across two costs twice as much to load or store.
+pub(super) const LINE: usize = 64;
+
+thread_local! {
+    /// A stack, so that each depth of nesting gets the same buffer every time.
+    static IDLE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Elements with any values, which start on a cache line.
+pub(super) struct Scratch<T> {
+    buffer: Vec<u8>,
+    bytes: std::ops::Range<usize>,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Scratch<T> {
+    pub fn new(len: usize) -> Self {
+        let (mut buffer, size) = (IDLE.with_borrow_mut(Vec::pop).unwrap_or_default(), len * size_of::<T>());
+        if buffer.len() < size + LINE {
+            buffer = vec![0; size + LINE];
+        }
+        let start = buffer.as_ptr().addr().wrapping_neg() % LINE;
+        Self { buffer, bytes: start..start + size, element: PhantomData }
+    }
+}
+
+impl<T: Pod> Deref for Scratch<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(&self.buffer[self.bytes.clone()])
+    }
+}
+
+impl<T: Pod> DerefMut for Scratch<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.buffer[self.bytes.clone()])
+    }
+}
+
+impl<T> Drop for Scratch<T> {
+    fn drop(&mut self) {
+        IDLE.with_borrow_mut(|idle| idle.push(std::mem::take(&mut self.buffer)));
+    }
+}
