@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use pulp::Simd;
+
 use super::math::fold;
 use super::product::{Grid, Multiply, Real};
 use super::scratch::Scratch;
@@ -12,6 +14,8 @@ use crate::compile::{Attend, AttendPass, Rows};
 
 /// The queries and the keys of a tile.
 const SIDE: usize = 128;
+/// The scores of a row are worked on in multiples of this, which are whole vectors.
+const GRAIN: usize = 16;
 
 struct Tile {
     batch: usize,
@@ -34,21 +38,37 @@ pub(super) unsafe fn attend<T: Real>(team: &Team, attend: &Attend, args: [usize;
     let (heads, len) = if by_keys { (attend.kv_heads, attend.keys) } else { (attend.heads, attend.queries) };
     let tiles = len.div_ceil(SIDE);
     team.for_each(attend.batch * heads * tiles, |task| {
-        let mut scratch = Scratch::<T>::new(2 * SIDE.min(attend.queries) * SIDE.min(attend.keys));
         let (batch, head, first) = (task / tiles / heads, task / tiles % heads, task % tiles * SIDE);
-        let (own, half) = (first..len.min(first + SIDE), scratch.len() / 2);
-        let (weights, of_scores) = scratch.split_at_mut(half);
-        pulp::Arch::new().dispatch(
-            #[inline(always)]
-            // SAFETY: passed on from the caller, and no other task has these rows.
-            || unsafe {
-                match attend.pass {
-                    AttendPass::Forward => pass.forward(batch, head, own, weights),
-                    _ => pass.backward(batch, head, own, [weights, of_scores]),
-                }
-            },
-        );
+        let scratch = Scratch::<T>::new(2 * SIDE.min(attend.queries) * SIDE.min(attend.keys));
+        pulp::Arch::new().dispatch(Task { pass: &pass, batch, head, own: first..len.min(first + SIDE), scratch });
     });
+}
+
+/// Only [`attend`] makes one, and passes its contract on.
+struct Task<'a, T> {
+    pass: &'a Pass<'a>,
+    batch: usize,
+    head: usize,
+    own: Range<usize>,
+    scratch: Scratch<T>,
+}
+
+impl<T: Real> pulp::WithSimd for Task<'_, T> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        let Self { pass, batch, head, own, mut scratch } = self;
+        let half = scratch.len() / 2;
+        let (weights, of_scores) = scratch.split_at_mut(half);
+        // SAFETY: see the type, and no other task has these rows.
+        unsafe {
+            match pass.attend.pass {
+                AttendPass::Forward => pass.forward::<S, T>(batch, head, own, weights),
+                _ => pass.backward::<S, T>(batch, head, own, [weights, of_scores]),
+            }
+        }
+    }
 }
 
 fn tiles(all: Range<usize>) -> impl Iterator<Item = Range<usize>> {
@@ -83,12 +103,16 @@ impl Pass<'_> {
         0..if self.attend.causal { queries.end.min(self.attend.keys) } else { self.attend.keys }
     }
 
-    /// Clears `count` rows of a result from `first`, and returns them if it is wanted.
-    unsafe fn cleared<T: Real>(&self, result: usize, first: [usize; 3], count: usize, size: usize) -> Option<Grid<T>> {
-        let grid = self.rows(11 + result, self.attend.results[result]?, first);
-        // SAFETY: the task owns these rows.
-        (0..count).for_each(|row| unsafe { row_of(grid, row, size) }.fill(T::from_i64(0)));
-        Some(grid)
+    /// How many of a query's scores in a tile are worked on. The rest are hidden, and hold anything.
+    #[inline(always)]
+    fn live(&self, tile: &Tile, query: usize) -> usize {
+        let seen = if self.attend.causal { (query + 1).saturating_sub(tile.keys.start) } else { SIDE };
+        seen.next_multiple_of(GRAIN).min(tile.keys.len())
+    }
+
+    /// The rows of a result from `first`, if it is wanted.
+    fn result<T>(&self, result: usize, first: [usize; 3]) -> Option<Grid<T>> {
+        Some(self.rows(11 + result, self.attend.results[result]?, first))
     }
 
     #[inline(always)]
@@ -111,7 +135,13 @@ impl Pass<'_> {
                     }
                 }
                 if self.attend.causal {
-                    row[(query + 1).saturating_sub(tile.keys.start).min(width)..].fill(hidden);
+                    let (seen, live) = ((query + 1).saturating_sub(tile.keys.start), self.live(tile, query));
+                    if let Some(last) = row[..live].last_chunk_mut::<GRAIN>().filter(|_| seen < live) {
+                        let seen = (seen + GRAIN - live) as u32;
+                        *last = std::array::from_fn(|i| if (i as u32) < seen { last[i] } else { hidden });
+                    } else {
+                        row[seen.min(live)..live].fill(hidden);
+                    }
                 }
             }
         }
@@ -137,52 +167,63 @@ impl Pass<'_> {
     }
 
     #[inline(always)]
-    unsafe fn forward<T: Real>(&self, batch: usize, head: usize, queries: Range<usize>, scores: &mut [T]) {
+    unsafe fn forward<S: Simd, T: Real>(&self, batch: usize, head: usize, queries: Range<usize>, scores: &mut [T]) {
         let (size, zero, hidden) = (self.attend.value_size, T::from_i64(0), T::from_f32(f32::NEG_INFINITY));
         let shift = |peak: T| if peak == hidden { zero } else { peak };
         // For each query, the largest score so far, and the sum of the exponentials of the scores less that.
-        let mut running = [(hidden, zero); SIDE];
+        let (mut peaks, mut totals, mut factors) = ([hidden; SIDE], [zero; SIDE], [zero; SIDE]);
+        let (result, count) = (self.result::<T>(0, [batch, queries.start, head]), queries.len());
         // SAFETY: the task owns these rows of the result and of the statistics, and the tiles lie within the operands.
         unsafe {
-            let result = self.cleared::<T>(0, [batch, queries.start, head], queries.len(), size);
-            let rescale = |row: usize, by: T| {
-                result.iter().for_each(|&grid| row_of(grid, row, size).iter_mut().for_each(|x| *x = *x * by))
-            };
+            // Each step goes through all rows, so that one row's chain of dependent ops overlaps the next one's.
             for keys in tiles(self.seen_keys(&queries)) {
                 let (width, tile) = (keys.len(), Tile { batch, head, queries: queries.clone(), keys });
                 self.scores(&tile, scores);
-                for (number, (row, (peak, total))) in
-                    scores.chunks_exact_mut(width).zip(&mut running[..queries.len()]).enumerate()
-                {
-                    let higher = peak.larger(fold(row, hidden, T::larger));
-                    let (by, less) = ((*peak - shift(higher)).exponential(), shift(higher));
-                    for score in row.iter_mut() {
-                        *score = (*score - less).exponential();
+                for (number, row) in scores.chunks_exact(width).take(count).enumerate() {
+                    let highest = fold(&row[..self.live(&tile, queries.start + number)], hidden, T::larger);
+                    let higher = peaks[number].larger(highest);
+                    (factors[number], peaks[number]) = (peaks[number] - shift(higher), higher);
+                }
+                for factor in &mut factors[..count] {
+                    *factor = factor.exponential::<S>();
+                }
+                for (number, row) in scores.chunks_exact_mut(width).take(count).enumerate() {
+                    let ((live, rest), less) =
+                        (row.split_at_mut(self.live(&tile, queries.start + number)), shift(peaks[number]));
+                    for score in live {
+                        *score = (*score - less).exponential::<S>();
                     }
-                    (*peak, *total) = (higher, *total * by + fold(row, zero, T::plus));
-                    rescale(number, by);
+                    rest.fill(zero);
+                }
+                for (number, row) in scores.chunks_exact(width).take(count).enumerate() {
+                    totals[number] = totals[number] * factors[number] + fold(row, zero, T::plus);
                 }
                 if let Some(result) = result {
+                    let adds = tile.keys.start > 0;
+                    if adds {
+                        scale_rows(result, size, &factors[..count]);
+                    }
                     self.drop_out(&tile, scores);
                     let grids = [result, Grid::of(scores, width), self.operands(&tile).0[2]];
-                    Multiply::new(grids, [queries.len(), size, width]).adding(true).run();
+                    Multiply::new(grids, [count, size, width]).adding(adds).run();
                 }
             }
-            for (number, &(peak, total)) in running[..queries.len()].iter().enumerate() {
-                let inverse = if total == zero { zero } else { T::ONE / total };
-                rescale(number, inverse);
-                if self.attend.statistics {
-                    (self.args[8] as *mut [T; 2])
-                        .add(self.number(batch, head, queries.start + number))
-                        .write([shift(peak), inverse]);
-                }
+            for (factor, &total) in factors[..count].iter_mut().zip(&totals) {
+                *factor = if total == zero { zero } else { T::ONE / total };
+            }
+            if let Some(result) = result {
+                scale_rows(result, size, &factors[..count]);
+            }
+            if self.attend.statistics {
+                let statistics = (self.args[8] as *mut [T; 2]).add(self.number(batch, head, queries.start));
+                (0..count).for_each(|number| statistics.add(number).write([shift(peaks[number]), factors[number]]));
             }
         }
     }
 
     /// Fills in a tile's weights after dropout, and the gradient of its scores.
     #[inline(always)]
-    unsafe fn gradients<T: Real>(&self, tile: &Tile, weights: &mut [T], of_scores: &mut [T]) {
+    unsafe fn gradients<S: Simd, T: Real>(&self, tile: &Tile, weights: &mut [T], of_scores: &mut [T]) {
         let (([.., v], gradient), width) = (self.operands(tile), tile.keys.len());
         let grids = [Grid::of(of_scores, width), gradient.expect("a backward pass has it"), v.t()];
         // SAFETY: the tile lies within the operands, the statistics and the row products.
@@ -195,8 +236,11 @@ impl Pass<'_> {
                 let number = self.number(tile.batch, tile.head, query);
                 let ([peak, inverse], product) =
                     (*(self.args[8] as *const [T; 2]).add(number), *(self.args[10] as *const T).add(number));
-                for (weight, of_score) in weights.iter_mut().zip(of_scores) {
-                    *weight = (*weight - peak).exponential() * inverse;
+                let live = self.live(tile, query);
+                weights[live..].fill(T::from_i64(0));
+                of_scores[live..].fill(T::from_i64(0));
+                for (weight, of_score) in weights[..live].iter_mut().zip(of_scores) {
+                    *weight = (*weight - peak).exponential::<S>() * inverse;
                     *of_score = *weight * (*of_score - product);
                 }
             }
@@ -208,7 +252,7 @@ impl Pass<'_> {
 
     /// The gradients of the queries `own` of a head, or of those keys and values.
     #[inline(always)]
-    unsafe fn backward<T: Real>(
+    unsafe fn backward<S: Simd, T: Real>(
         &self,
         batch: usize,
         head: usize,
@@ -217,19 +261,26 @@ impl Pass<'_> {
     ) {
         let Attend { pass, heads, kv_heads, queries, key_size, value_size, causal, .. } = *self.attend;
         let (first, group, scale) = ([batch, own.start, head], heads / kv_heads, T::from_value(self.attend.scale));
-        let all: Vec<_> = match pass {
-            AttendPass::Keys => (head * group..(head + 1) * group)
-                .flat_map(|head| tiles(if causal { own.start } else { 0 }..queries).map(move |queries| (head, queries)))
-                .map(|(head, queries)| Tile { batch, head, queries, keys: own.clone() })
-                .collect(),
-            _ => tiles(self.seen_keys(&own)).map(|keys| Tile { batch, head, queries: own.clone(), keys }).collect(),
+        let (own_heads, others) = match pass {
+            AttendPass::Keys => (head * group..(head + 1) * group, if causal { own.start } else { 0 }..queries),
+            _ => (head..head + 1, self.seen_keys(&own)),
         };
+        let all = own_heads.flat_map(|head| tiles(others.clone()).map(move |other| (head, other)));
+        let results = [0, 1].map(|result| self.result::<T>(result, first));
         // SAFETY: the task owns these rows of the results, and the tiles lie within the operands.
         unsafe {
-            let results =
-                [(0, key_size), (1, value_size)].map(|(result, size)| self.cleared(result, first, own.len(), size));
-            for tile in all {
-                self.gradients(&tile, weights, of_scores);
+            if others.is_empty() {
+                for (result, size) in results.into_iter().zip([key_size, value_size]) {
+                    let rows =
+                        result.into_iter().flat_map(|grid| (0..own.len()).map(move |row| row_of(grid, row, size)));
+                    rows.for_each(|row| row.fill(T::from_i64(0)));
+                }
+            }
+            for (number, (head, other)) in all.enumerate() {
+                let (queries, keys) =
+                    if pass == AttendPass::Keys { (other, own.clone()) } else { (own.clone(), other) };
+                let tile = Tile { batch, head, queries, keys };
+                self.gradients::<S, T>(&tile, weights, of_scores);
                 let (([q, k, _], gradient), (height, width)) =
                     (self.operands(&tile), (tile.queries.len(), tile.keys.len()));
                 let (weights, of_scores) = (Grid::of(weights, width), Grid::of(of_scores, width));
@@ -242,11 +293,22 @@ impl Pass<'_> {
                     ],
                     _ => [results[0].map(|dq| ([dq, of_scores, k], [height, key_size, width], scale)), None],
                 };
-                terms
-                    .into_iter()
-                    .flatten()
-                    .for_each(|(grids, sizes, factor)| Multiply::new(grids, sizes).times(factor).adding(true).run());
+                terms.into_iter().flatten().for_each(|(grids, sizes, factor)| {
+                    Multiply::new(grids, sizes).times(factor).adding(number > 0).run()
+                });
             }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`row_of`], with a row for each factor.
+#[inline(always)]
+unsafe fn scale_rows<T: Real>(grid: Grid<T>, size: usize, factors: &[T]) {
+    for (row, &factor) in factors.iter().enumerate() {
+        // SAFETY: passed on from the caller.
+        for element in unsafe { row_of(grid, row, size) } {
+            *element = *element * factor;
         }
     }
 }

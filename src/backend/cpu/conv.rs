@@ -1,10 +1,10 @@
 //! Convolutions as matrix products. The patches of a band of an image are copied into the columns of a matrix,
 //! which stays in the cache.
 
-use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use super::math::Float;
+use super::patches::Band;
 use super::product::{Grid, Multiply, Real};
 use super::scratch::Scratch;
 use super::team::Team;
@@ -19,26 +19,6 @@ const EFFICIENT_PLACES: usize = 128;
 /// A weight's gradient is summed in this many shares of the batch, however many threads there are.
 const SHARES: usize = 8;
 
-/// Calls `visit` for each run of the patches of a `band` of the output's places that lies inside one group's image:
-/// with its place among the patches, and the position of its first element. The others follow at the horizontal stride.
-fn runs(conv: &Convolution, band: &Range<usize>, mut visit: impl FnMut(Range<usize>, usize)) {
-    let (op, [.., height, width], [.., down, across], places) = (conv.op, conv.input, conv.weight, conv.output[3]);
-    for tap in 0..conv.depth() {
-        let (channel, shift) = (tap / (down * across), tap % across * op.dilation[1]);
-        let [left, right] =
-            [0, width].map(|edge| (edge + op.padding[1]).saturating_sub(shift).div_ceil(op.stride[1]).min(places));
-        for row in band.start / places..band.end.div_ceil(places) {
-            let source = (row * op.stride[0] + tap / across % down * op.dilation[0]).checked_sub(op.padding[0]);
-            let (first, end) = ((row * places + left).max(band.start), (row * places + right).min(band.end));
-            if let Some(source) = source.filter(|&source| source < height && first < end) {
-                let (start, column) =
-                    (tap * band.len() + first - band.start, (first - row * places) * op.stride[1] + shift);
-                visit(start..start + end - first, (channel * height + source) * width + column - op.padding[1]);
-            }
-        }
-    }
-}
-
 /// # Safety
 /// As in [`whole`](super::whole).
 pub(super) unsafe fn conv<T: Real>(team: &Team, conv: &Convolution, [first, second, result]: [usize; 3]) {
@@ -48,6 +28,7 @@ pub(super) unsafe fn conv<T: Real>(team: &Team, conv: &Convolution, [first, seco
     let (all, count) = (down * across, shape::count(&conv.weight));
     let longest = (BAND[0] / depth).max(EFFICIENT_PLACES.min(BAND[1] / depth)).max(1);
     let length = all.div_ceil(all.div_ceil(longest));
+    let bands: Vec<_> = (0..all).step_by(length).map(|first| Band::new(conv, first..all.min(first + length))).collect();
 
     // Does one group of one sample, with the weights at `w`.
     let run = |number: usize, w: usize, is_alone: bool| {
@@ -60,29 +41,16 @@ pub(super) unsafe fn conv<T: Real>(team: &Team, conv: &Convolution, [first, seco
             if op.part == ConvPart::Input {
                 from_raw_parts_mut(pixels, image).fill(zero);
             }
-            for band in (0..all).step_by(length).map(|first| first..all.min(first + length)) {
-                let (places, patches) = (band.len(), &mut scratch[..depth * band.len()]);
+            for band in &bands {
+                let (places, patches) = (band.places.len(), &mut scratch[..depth * band.places.len()]);
                 let multiply = |product: Multiply<T>| if is_alone { product.run_on(team) } else { product.run() };
-                let output = Grid::at(y, number * filters * all + band.start, all);
+                let output = Grid::at(y, number * filters * all + band.places.start, all);
                 if op.part == ConvPart::Input {
                     multiply(Multiply::new([Grid::of(patches, places), weights.t(), output], [depth, places, filters]));
-                    let pixels = from_raw_parts_mut(pixels, image);
-                    runs(conv, &band, |run, start| match (&patches[run], &mut pixels[start..], op.stride[1]) {
-                        (terms, sums, 1) => sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = *sum + term),
-                        (terms, sums, step) => {
-                            sums.iter_mut().step_by(step).zip(terms).for_each(|(sum, &term)| *sum = *sum + term)
-                        }
-                    });
+                    band.paste(patches, from_raw_parts_mut(pixels, image));
                     continue;
                 }
-                let pixels = from_raw_parts(pixels, image);
-                patches.fill(zero);
-                runs(conv, &band, |run, start| match (&mut patches[run], op.stride[1]) {
-                    (to, 1) => to.copy_from_slice(&pixels[start..start + to.len()]),
-                    (to, step) => {
-                        to.iter_mut().zip(pixels[start..].iter().step_by(step)).for_each(|(to, &from)| *to = from)
-                    }
-                });
+                band.cut(from_raw_parts(pixels, image), patches);
                 let patches = Grid::of(patches, places);
                 match op.part {
                     ConvPart::Output => multiply(Multiply::new([output, weights, patches], [filters, places, depth])),

@@ -1,9 +1,11 @@
-//! The types of registers, and `f32` functions without branches or calls, which vectorise.
+//! The types of registers, and their arithmetic.
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use bytemuck::Pod;
+use pulp::Simd;
 
+use super::functions;
 use crate::base::Value;
 
 /// A boolean is a `u8` that is 0 or 1.
@@ -75,6 +77,8 @@ pub(super) fn fold<T: Number>(row: &[T], identity: T, op: impl Fn(T, T) -> T) ->
     for terms in whole {
         absorb(&mut totals, terms);
     }
+    // Otherwise the narrow steps that follow would set the width of the vectors in the loop.
+    let mut totals = std::hint::black_box(totals);
     for width in [8, 4, 2, 1] {
         let (low, high) = totals.split_at_mut(width);
         absorb(low, high);
@@ -88,93 +92,39 @@ pub(super) trait Float:
     const ONE: Self;
     fn magnitude(self) -> Self;
     fn root(self) -> Self;
-    fn exponential(self) -> Self;
-    fn hyperbolic_tangent(self) -> Self;
+    fn exponential<S: Simd>(self) -> Self;
+    fn exponential_less_one<S: Simd>(self) -> Self;
+    fn logarithm<S: Simd>(self) -> Self;
+    fn logarithm_of_one_more<S: Simd>(self) -> Self;
+    fn hyperbolic_tangent<S: Simd>(self) -> Self;
+    fn error_function<S: Simd>(self) -> Self;
 }
 
 macro_rules! floats {
-    ($($type:ty: $exp:expr, $tanh:expr;)*) => {$(
+    ($($method:ident: $single:ident, $double:expr;)*) => {
+        floats!(@one f32: $($method = functions::$single::<S>),*);
+        floats!(@one f64: $($method = $double),*);
+    };
+    (@one $type:ty: $($method:ident = $function:expr),*) => {
         impl Float for $type {
             const ONE: Self = 1.0;
             #[inline(always)]
             fn magnitude(self) -> Self { self.abs() }
             #[inline(always)]
             fn root(self) -> Self { self.sqrt() }
-            #[inline(always)]
-            fn exponential(self) -> Self { $exp(self) }
-            #[inline(always)]
-            fn hyperbolic_tangent(self) -> Self { $tanh(self) }
+            $(
+                #[inline(always)]
+                fn $method<S: Simd>(self) -> Self { $function(self) }
+            )*
         }
-    )*};
+    };
 }
 
 floats! {
-    f32: exp, tanh;
-    f64: f64::exp, f64::tanh;
-}
-
-/// Highest power first. It uses no fused multiply-add, so every machine gives the same bits.
-#[inline(always)]
-fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
-    let mut sum = coefficients[0];
-    for coefficient in &coefficients[1..] {
-        sum = sum * x + coefficient;
-    }
-    sum
-}
-
-/// `2^n * exp(r)` with `|r| <= ln(2) / 2`, where Taylor's series to the 7th power is exact in `f32`.
-#[inline(always)]
-fn exp(x: f32) -> f32 {
-    /// Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
-    /// Few enough bits of `ln(2)` that a multiple of them is exact, and the rest.
-    const LN_2_HIGH: f32 = 355.0 / 512.0;
-    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - 355.0 / 512.0) as f32;
-    /// Below this the result rounds to 0. Computing that would pass through subnormals, which are
-    /// a hundred times slower, and every masked position of a softmax lands here.
-    const UNDERFLOW: f32 = -104.0;
-    let vanishes = x < UNDERFLOW;
-    let x = if vanishes {
-        0.0
-    } else if x > 89.0 {
-        89.0
-    } else {
-        x
-    };
-    let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
-    let (n, power) = (rounded - ROUNDER, rounded.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
-    let series =
-        polynomial(x - n * LN_2_HIGH - n * LN_2_LOW, [5040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0].map(f32::recip));
-    // Two factors reach the subnormals and infinity, which one exponent could not.
-    let two_to = |power: i32| f32::from_bits((power.wrapping_add(127) as u32) << 23);
-    let value = series * two_to(power >> 1) * two_to(power - (power >> 1));
-    if vanishes { 0.0 } else { value }
-}
-
-#[inline(always)]
-fn tanh(x: f32) -> f32 {
-    const SERIES: [f32; 7] =
-        [21844.0 / 6081075.0, -1382.0 / 155925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
-    // Near 0 the closed form would cancel.
-    let (near, far) = (x * polynomial(x * x, SERIES), (1.0 - 2.0 / (exp(2.0 * x.abs()) + 1.0)).copysign(x));
-    if x.abs() < 0.45 { near } else { far }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn exp_and_tanh_are_within_three_ulps_everywhere() {
-        let functions = [(super::exp as fn(f32) -> f32, f64::exp as fn(f64) -> f64), (super::tanh, f64::tanh)];
-        for (fast, exact) in functions {
-            let spread = (0..=u32::MAX).step_by(4099).map(f32::from_bits);
-            for x in spread.chain([f32::INFINITY, f32::NEG_INFINITY, -0.0]) {
-                let (got, want) = (fast(x), exact(x.into()) as f32);
-                assert!(
-                    got.to_bits().abs_diff(want.to_bits()) <= 3 || (got.is_nan() && want.is_nan()),
-                    "{x}: {got} != {want}"
-                );
-            }
-        }
-    }
+    exponential: exp, f64::exp;
+    exponential_less_one: exp_m1, f64::exp_m1;
+    logarithm: ln, f64::ln;
+    logarithm_of_one_more: ln_1p, f64::ln_1p;
+    hyperbolic_tangent: tanh, f64::tanh;
+    error_function: erf, libm::erf;
 }

@@ -118,10 +118,9 @@ impl Access<'_> {
             Route::Runs(path) => path,
             Route::Listed(offset) => {
                 let list = self.list(registers);
-                return registers.write(result, len, |registers, to| {
-                    // SAFETY: the position lies in the argument.
-                    let read = |position| widen(unsafe { checked::<M>(buffer, position + offset).read() });
-                    convert(to, registers.elements::<i64>(list, len), read);
+                // SAFETY: passed on from the caller.
+                return registers.write(result, len, |registers, to| unsafe {
+                    gather(to, buffer, registers.elements(list, len), *offset, widen)
                 });
             }
         };
@@ -205,6 +204,15 @@ impl Access<'_> {
             },
         );
     }
+}
+
+/// # Safety
+/// The positions may be read.
+// It has no use for wider vectors, and on its own it keeps everything in registers.
+#[inline(never)]
+unsafe fn gather<M, R>(to: &mut [R], buffer: Argument, list: &[i64], offset: i64, widen: impl Fn(M) -> R) {
+    // SAFETY: the position lies in the argument.
+    convert(to, list, |position| widen(unsafe { checked::<M>(buffer, position + offset).read() }));
 }
 
 #[inline(always)]

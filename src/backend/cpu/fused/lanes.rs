@@ -1,6 +1,7 @@
 //! Arithmetic on whole registers. Each op is matched outside its loop, so that the loop vectorises.
 
 use half::{bf16, f16};
+use pulp::Simd;
 
 use super::super::math::{Float, Number, fold};
 use super::registers::{Registers, typed};
@@ -12,7 +13,7 @@ use crate::graph::{Binary, Compare, Reduce, Unary, scalar};
 
 /// Computes the first `len` elements of the result.
 #[inline(always)]
-pub(super) fn compute(expr: &Expr, instruction: &Instruction, registers: &mut Registers<'_>, len: usize) {
+pub(super) fn compute<S: Simd>(expr: &Expr, instruction: &Instruction, registers: &mut Registers<'_>, len: usize) {
     let (&Instruction { dtypes: [dtype, first], result: to, .. }, from) = (instruction, &instruction.operands[..]);
     match *expr {
         Expr::Literal(value) => typed!(dtype, |T| registers.repeat(to, T::from_value(value))),
@@ -28,7 +29,7 @@ pub(super) fn compute(expr: &Expr, instruction: &Instruction, registers: &mut Re
         Expr::Unary(op, _) => match dtype {
             DType::Bool => registers.map(to, [from[0]], len, |x: u8| x ^ 1),
             DType::I64 => registers.zip_sparingly(to, [from[0]; 2], len, |x, _| scalar::unary_int(op, x)),
-            _ => typed!(F32 | F64: dtype, |T| unary::<T>(op, registers, to, from[0], len)),
+            _ => typed!(F32 | F64: dtype, |T| unary::<S, T>(op, registers, to, from[0], len)),
         },
         Expr::Binary(op, ..) => {
             let from = [from[0], from[1]];
@@ -72,7 +73,7 @@ pub(super) fn compute(expr: &Expr, instruction: &Instruction, registers: &mut Re
 }
 
 #[inline(always)]
-fn unary<T: Float>(op: Unary, registers: &mut Registers<'_>, to: usize, from: usize, len: usize) {
+fn unary<S: Simd, T: Float>(op: Unary, registers: &mut Registers<'_>, to: usize, from: usize, len: usize) {
     macro_rules! each {
         (|$x:ident| $value:expr) => {
             registers.map(
@@ -91,9 +92,13 @@ fn unary<T: Float>(op: Unary, registers: &mut Registers<'_>, to: usize, from: us
         Unary::Sign => each!(|x| if x > zero { one } else { zero } - if x < zero { one } else { zero }),
         Unary::Sqrt => each!(|x| x.root()),
         Unary::Rsqrt => each!(|x| one / x.root()),
-        Unary::Exp => each!(|x| x.exponential()),
-        Unary::Tanh => each!(|x| x.hyperbolic_tangent()),
-        Unary::Sigmoid => each!(|x| one / (one + (-x).exponential())),
+        Unary::Exp => each!(|x| x.exponential::<S>()),
+        Unary::Tanh => each!(|x| x.hyperbolic_tangent::<S>()),
+        Unary::Expm1 => each!(|x| x.exponential_less_one::<S>()),
+        Unary::Log => each!(|x| x.logarithm::<S>()),
+        Unary::Log1p => each!(|x| x.logarithm_of_one_more::<S>()),
+        Unary::Erf => each!(|x| x.error_function::<S>()),
+        Unary::Sigmoid => each!(|x| one / (one + (-x).exponential::<S>())),
         _ => registers.zip_sparingly(to, [from; 2], len, |x: T, _| scalar::unary_float(op, x.convert()).convert()),
     }
 }

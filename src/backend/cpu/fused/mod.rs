@@ -62,10 +62,15 @@ impl Tasks {
             let parts = routine.work().div_ceil(each);
             let parts = if parts > threads { parts - parts % threads } else { parts }.clamp(1, tiles);
             let tiles = |part| tiles * part / parts..tiles * (part + 1) / parts;
-            tasks.extend((0..parts).map(|part| Task { routine: routine.clone(), first, tiles: tiles(part) }));
+            for part in 0..parts {
+                let seat = if parts < threads { tasks.len() % threads } else { part * threads / parts };
+                tasks.push((seat, Task { routine: routine.clone(), first, tiles: tiles(part) }));
+            }
             first += kernel.params.len();
         }
-        Self { tasks, is_shared: total > TASK_WORK }
+        // A thread gets the same share of each large kernel as of a product, whose rows it may still have in its cache.
+        tasks.sort_by_key(|&(seat, _)| seat);
+        Self { tasks: tasks.into_iter().map(|(_, task)| task).collect(), is_shared: total > TASK_WORK }
     }
 
     /// # Safety

@@ -7,6 +7,7 @@
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use smallvec::{SmallVec, smallvec};
 
 use super::super::scratch::{LINE, Scratch};
 use crate::base::DType;
@@ -42,11 +43,29 @@ struct Place {
     bytes: usize,
 }
 
+/// What a task's registers are kept in.
+pub(super) struct Storage<'a> {
+    layout: &'a Layout,
+    memory: Scratch<u8>,
+    places: SmallVec<[Place; 64]>,
+}
+
+impl<'a> Storage<'a> {
+    pub fn new(layout: &'a Layout) -> Self {
+        Self { layout, memory: Scratch::new(layout.bytes), places: SmallVec::new() }
+    }
+
+    pub fn registers(&mut self) -> Registers<'_> {
+        let start = self.memory.as_mut_ptr();
+        self.places = smallvec![Place { start, bytes: 0 }; self.layout.registers.len()];
+        Registers { layout: &self.layout.registers, start, places: &mut self.places }
+    }
+}
+
 pub(super) struct Registers<'a> {
     layout: &'a [[usize; 2]],
     start: *mut u8,
-    places: smallvec::SmallVec<[Place; 64]>,
-    _memory: Scratch<u8>,
+    places: &'a mut [Place],
 }
 
 /// The chunks of an operand.
@@ -94,14 +113,7 @@ macro_rules! maps {
     )*};
 }
 
-impl<'a> Registers<'a> {
-    pub fn new(layout: &'a Layout) -> Self {
-        let mut memory = Scratch::<u8>::new(layout.bytes);
-        let start = memory.as_mut_ptr();
-        let places = smallvec::smallvec![Place { start, bytes: 0 }; layout.registers.len()];
-        Self { layout: &layout.registers, start, places, _memory: memory }
-    }
-
+impl Registers<'_> {
     #[inline(always)]
     fn source<T: Pod>(&self, register: usize, len: usize) -> Source<T> {
         let Place { start, bytes } = self.places[register];

@@ -8,7 +8,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::access::Access;
-use super::registers::{Registers, typed};
+use super::registers::{Registers, Storage, typed};
 use super::routine::{Action, Instruction, Routine, Stage};
 use super::tiling::Tile;
 use super::{Argument, Latch, lanes};
@@ -25,7 +25,8 @@ pub(super) unsafe fn run(routine: &Routine, tiles: Range<usize>, args: &[Argumen
         return;
     }
     let (tiling, arch) = (routine.tiling, pulp::Arch::new());
-    let mut machine = Machine { routine, args, latch, registers: Registers::new(&routine.layout) };
+    let mut storage = Storage::new(&routine.layout);
+    let mut machine = Machine { routine, args, latch, registers: storage.registers() };
     let mut run = |stage: Stage, tile: Tile| {
         let instructions = &routine.stages[stage as usize];
         if !instructions.is_empty() {
@@ -67,14 +68,14 @@ impl pulp::WithSimd for Pass<'_, '_, '_> {
         let tiles = [[0..1, 0..1], [self.tile[POINT].clone(), 0..1], self.tile];
         let lens = tiles.each_ref().map(|[points, steps]| points.len() * steps.len());
         for instruction in self.instructions {
-            self.machine.execute(instruction, &tiles, &lens);
+            self.machine.execute::<S>(instruction, &tiles, &lens);
         }
     }
 }
 
 impl Machine<'_, '_> {
     #[inline(always)]
-    fn execute(&mut self, instruction: &Instruction, tiles: &[Tile; 3], lens: &[usize; 3]) {
+    fn execute<S: pulp::Simd>(&mut self, instruction: &Instruction, tiles: &[Tile; 3], lens: &[usize; 3]) {
         let (&Instruction { ref action, reach, dtypes: [dtype, _], result, ref operands }, registers) =
             (instruction, &mut self.registers);
         let (access, whole) = (Access { instruction, tile: &tiles[reach as usize] }, &tiles[Reach::Element as usize]);
@@ -82,7 +83,7 @@ impl Machine<'_, '_> {
         match action {
             Action::Compute(Expr::Number(param)) => registers.repeat(result, self.args[*param].value as i64),
             Action::Compute(Expr::Reduce(kind, _)) => lanes::reduce(*kind, instruction, registers, whole, is_column),
-            Action::Compute(expr) => lanes::compute(expr, instruction, registers, len),
+            Action::Compute(expr) => lanes::compute::<S>(expr, instruction, registers, len),
             Action::Spread(from) => {
                 typed!(dtype, |T| match lens[*from as usize] == 1 || registers.repeated::<T>(operands[0]).is_some() {
                     true => registers.repeat(result, registers.element::<T>(operands[0], 0)),

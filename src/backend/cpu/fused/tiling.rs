@@ -11,7 +11,7 @@ const TILE: usize = 1024;
 /// The fewest points in a tile that holds whole columns, whose rows should fill several cache lines.
 const COLUMNS: usize = 64;
 /// A shorter tile spends more time between its instructions than in them.
-pub(super) const SHORTEST: usize = 128;
+const SHORTEST: usize = 128;
 /// A column kernel gets narrower tiles until it has this many, so that threads can share it.
 const COLUMN_TILES: usize = 4;
 
@@ -41,7 +41,9 @@ impl Tiling {
         let (group, longest) = match lanes {
             Lanes { len: 1, .. } => {
                 let period = periods.filter(|&period| period >= SHORTEST).fold(all as i64, |a, b| gcd(a, b as i64));
-                (if period >= SHORTEST as i64 { period as usize } else { all }, TILE)
+                // Only whole chunks are read in place.
+                let shortest = if period % CHUNK as i64 == 0 { SHORTEST } else { TILE / 2 };
+                (if period >= shortest as i64 { period as usize } else { all }, TILE)
             }
             Lanes { len, inner: 1, .. } => {
                 let (fitting, whole) = ((TILE / len).max(1), CHUNK / gcd(len as i64, CHUNK as i64) as usize);

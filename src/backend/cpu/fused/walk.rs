@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::tiling::{SHORTEST, Tile};
+use super::tiling::Tile;
 use crate::compile::{Atom, Expr, Index, Kernel, POINT, STEP, ValueId, gcd};
 
 /// Runs that are shorter than this cost more than taking their elements one by one.
 const SHORTEST_RUN: usize = 8;
+/// A run of this length pays for evaluating the index. Shorter ones look for a pattern.
+const LONG_RUN: usize = 256;
 /// The longest pattern that is looked for, and the longest counter that is taken as one pattern.
-const PATTERN: [usize; 2] = [1 << 10, 1 << 14];
+const PATTERN: [usize; 2] = [1 << 11, 1 << 14];
 
 /// An index moves by `stride` at each count, except that it may jump at multiples of `period`. A period of 0 means never.
 #[derive(Clone, Copy)]
@@ -44,7 +46,7 @@ impl Walk {
         let (pace, down) = (along.pace(&index), Pacer::new(kernel, POINT + STEP - fast).pace(&index));
         let extent = [kernel.lanes.points(), kernel.lanes.len][fast];
         let lengths = (extent <= PATTERN[1]).then_some(extent).into_iter().chain((1..=extent.min(PATTERN[0])).rev());
-        let mut lengths = lengths.take_while(|&length| (1..SHORTEST.min(length)).contains(&pace.period));
+        let mut lengths = lengths.take_while(|&length| (1..LONG_RUN.min(length)).contains(&pace.period));
         let pattern = lengths.find(|&length| along.repeats(&index, length, extent)).map(|length| {
             let at = |count| index.evaluate(&if fast == POINT { [count, 0] } else { [0, count] }, &|_| 0);
             let origin = at(0);

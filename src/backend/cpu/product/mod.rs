@@ -115,10 +115,12 @@ impl<T: Real> Multiply<T> {
         let (strips, units) = (m.div_ceil(ROWS), n.div_ceil(COLUMN_UNIT));
         // A task copies its columns of the right operand, and reads or copies its rows of the left one. These weights
         // are what that costs for one element, in terms.
-        let (of_column, of_row) = (8, if self.left.1[1] == 1 { 4 } else { 8 });
+        let (of_column, of_row) = (if self.right.1[1] == 1 { 8 } else { 16 }, if self.left.1[1] == 1 { 4 } else { 8 });
         let cost = |&[down, across]: &[usize; 2]| {
             let (rows, columns) = (strips.div_ceil(down) * ROWS, units.div_ceil(across) * COLUMN_UNIT);
-            rows * columns + of_column * columns + of_row * rows
+            let terms = rows * columns + of_column * columns + of_row * rows;
+            // The kernels around a product share out rows, so a split of the columns moves data between caches.
+            terms + if across > 1 { terms / 16 } else { 0 }
         };
         let splits = (1..=threads).rev().map(|down| [down.min(strips), (threads / down).min(units)]);
         let [down, across] = splits.min_by_key(cost).expect("there is a thread");
@@ -194,6 +196,17 @@ impl<T: Real> pulp::WithSimd for Run<'_, T> {
             }
         }
     }
+}
+
+/// Asks for a cache line that the processor would not guess.
+#[inline(always)]
+fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE, and a prefetch touches nothing, wherever it points.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast())
+    };
+    _ = address;
 }
 
 /// The length, a multiple of `unit`, that cuts `len` into the fewest parts of about `longest` or less.

@@ -1,6 +1,6 @@
 //! Copies a block of an operand into the order in which a patch reads it.
 
-use super::{Grid, Real, stretches};
+use super::{Grid, Real, prefetch, stretches};
 
 /// The side of the squares in which a block is copied, so that both sides use whole cache lines while they have them.
 const SIDE: usize = 8;
@@ -26,6 +26,7 @@ pub(super) unsafe fn panels<T: Real>(from: Grid<T>, [depth, columns]: [usize; 2]
         for rows in stretches(depth, SIDE) {
             for number in 0..whole {
                 for row in rows.clone() {
+                    prefetch(from.from(row + 2 * SIDE, number * width).0);
                     from.from(row, number * width).0.copy_to_nonoverlapping(panel(number).from(row, 0).0, width);
                 }
             }

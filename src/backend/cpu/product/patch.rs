@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use pulp::Simd;
 
 use super::super::math::Float;
-use super::{Grid, Multiply};
+use super::{Grid, Multiply, prefetch};
 
 /// The rows of a whole patch.
 pub(super) const ROWS: usize = 6;
@@ -88,6 +88,9 @@ impl<'a, T: Real, S: Simd, const VECTORS: usize> Patch<'a, T, S, VECTORS> {
             #[inline(always)]
             || {
                 for first in (0..columns).step_by(VECTORS * lanes) {
+                    for row in 0..R {
+                        prefetch(self.part.to.from(row, first + VECTORS * lanes - 1).0);
+                    }
                     // SAFETY: passed on from the caller.
                     unsafe {
                         match (columns - first).div_ceil(lanes) {
@@ -161,6 +164,7 @@ impl<'a, T: Real, S: Simd, const VECTORS: usize> Patch<'a, T, S, VECTORS> {
 ///
 /// # Safety
 /// As for [`Multiply::run`].
+#[inline(never)]
 unsafe fn store_ragged<T: Real>(part: &Multiply<T>, first: usize, sums: &[T], width: usize) {
     for (row, sums) in sums.chunks_exact(width).enumerate() {
         for (column, &sum) in (first..part.sizes[1]).zip(sums) {
