@@ -40,6 +40,7 @@ mod saved_graphs;
 mod sequential;
 mod support;
 mod tensor_files;
+mod tiles;
 mod training_runs;
 #[path = "../../benches/workloads.rs"]
 mod workloads;

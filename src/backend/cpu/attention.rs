@@ -6,7 +6,7 @@ use std::ops::Range;
 use pulp::Simd;
 
 use super::math::fold;
-use super::product::{Grid, Multiply, Real};
+use super::product::{COLUMN_UNIT, Grid, Multiply, Real, Triangle};
 use super::scratch::Scratch;
 use super::team::Team;
 use crate::base::random::{self, DIGITS};
@@ -15,7 +15,7 @@ use crate::compile::{Attend, AttendPass, Rows};
 /// The queries and the keys of a tile.
 const SIDE: usize = 128;
 /// The scores of a row are worked on in multiples of this, which are whole vectors.
-const GRAIN: usize = 16;
+const GRAIN: usize = COLUMN_UNIT;
 
 struct Tile {
     batch: usize,
@@ -110,6 +110,11 @@ impl Pass<'_> {
         seen.next_multiple_of(GRAIN).min(tile.keys.len())
     }
 
+    /// `triangle`, if the tile's own diagonal is the edge of what queries see.
+    fn triangle(&self, tile: &Tile, triangle: Triangle) -> Option<Triangle> {
+        (self.attend.causal && tile.queries.start == tile.keys.start).then_some(triangle)
+    }
+
     /// The rows of a result from `first`, if it is wanted.
     fn result<T>(&self, result: usize, first: [usize; 3]) -> Option<Grid<T>> {
         Some(self.rows(11 + result, self.attend.results[result]?, first))
@@ -121,7 +126,10 @@ impl Pass<'_> {
         let (sizes, scale) = ([tile.queries.len(), width, self.attend.key_size], T::from_value(self.attend.scale));
         // SAFETY: the tile lies within the operands and the mask.
         unsafe {
-            Multiply::new([Grid::of(scores, width), q, k.t()], sizes).times(scale).run();
+            Multiply::new([Grid::of(scores, width), q, k.t()], sizes)
+                .times(scale)
+                .within(self.triangle(tile, Triangle::LowerResult))
+                .run();
             for (query, row) in tile.queries.clone().zip(scores.chunks_exact_mut(width)) {
                 if let Some(mask) = self.attend.mask {
                     let start = tile.batch * mask.strides[0] + tile.head * mask.strides[1] + query * mask.strides[2];
@@ -205,7 +213,10 @@ impl Pass<'_> {
                     }
                     self.drop_out(&tile, scores);
                     let grids = [result, Grid::of(scores, width), self.operands(&tile).0[2]];
-                    Multiply::new(grids, [count, size, width]).adding(adds).run();
+                    Multiply::new(grids, [count, size, width])
+                        .adding(adds)
+                        .within(self.triangle(&tile, Triangle::LowerLeft))
+                        .run();
                 }
             }
             for (factor, &total) in factors[..count].iter_mut().zip(&totals) {
@@ -229,7 +240,9 @@ impl Pass<'_> {
         // SAFETY: the tile lies within the operands, the statistics and the row products.
         unsafe {
             self.scores(tile, weights);
-            Multiply::new(grids, [tile.queries.len(), width, self.attend.value_size]).run();
+            Multiply::new(grids, [tile.queries.len(), width, self.attend.value_size])
+                .within(self.triangle(tile, Triangle::LowerResult))
+                .run();
             self.drop_out(tile, of_scores);
             let rows = weights.chunks_exact_mut(width).zip(of_scores.chunks_exact_mut(width));
             for (query, (weights, of_scores)) in tile.queries.clone().zip(rows) {
@@ -284,6 +297,8 @@ impl Pass<'_> {
                 let (([q, k, _], gradient), (height, width)) =
                     (self.operands(&tile), (tile.queries.len(), tile.keys.len()));
                 let (weights, of_scores) = (Grid::of(weights, width), Grid::of(of_scores, width));
+                let triangle = self
+                    .triangle(&tile, if pass == AttendPass::Keys { Triangle::UpperLeft } else { Triangle::LowerLeft });
                 let terms = match pass {
                     AttendPass::Keys => [
                         results[0].map(|dk| ([dk, of_scores.t(), q], [width, key_size, height], scale)),
@@ -294,7 +309,7 @@ impl Pass<'_> {
                     _ => [results[0].map(|dq| ([dq, of_scores, k], [height, key_size, width], scale)), None],
                 };
                 terms.into_iter().flatten().for_each(|(grids, sizes, factor)| {
-                    Multiply::new(grids, sizes).times(factor).adding(number > 0).run()
+                    Multiply::new(grids, sizes).times(factor).adding(number > 0).within(triangle).run()
                 });
             }
         }

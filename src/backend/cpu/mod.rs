@@ -2,6 +2,7 @@
 //! launches from a queue, and spreads each kernel over a team of threads.
 
 mod attention;
+mod cache;
 mod conv;
 mod functions;
 mod fused;
@@ -54,7 +55,7 @@ impl Backend for Cpu {
         if start == 0 {
             return Err(exhausted());
         }
-        ask_for_huge_pages(start..start + layout.size());
+        cache::ask_for_huge_pages(start..start + layout.size());
         // SAFETY: `Memory` calls this once, with the pointer and layout of the allocation above.
         let free = move || unsafe { std::alloc::dealloc(start as *mut u8, layout) };
         Ok(Memory::new(start.next_multiple_of(ALIGNMENT), bytes, free))
@@ -85,20 +86,6 @@ impl Backend for Cpu {
         Ok(Arc::new(CpuProgram::new(plan, self.worker.clone())))
     }
 }
-
-/// A matrix with long rows has a small page for each, which is more than the processor can remember.
-#[cfg(target_os = "linux")]
-fn ask_for_huge_pages(bytes: std::ops::Range<usize>) {
-    const HUGE_PAGE: usize = 2 << 20;
-    let (start, end) = (bytes.start.next_multiple_of(HUGE_PAGE), bytes.end - bytes.end % HUGE_PAGE);
-    if start < end {
-        // SAFETY: this advice changes no contents, and a refusal does no harm.
-        unsafe { libc::madvise(start as *mut libc::c_void, end - start, libc::MADV_HUGEPAGE) };
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn ask_for_huge_pages(_: std::ops::Range<usize>) {}
 
 /// The bytes that the system could still give, where it says so.
 fn available_memory() -> Option<usize> {

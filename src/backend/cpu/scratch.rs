@@ -6,8 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 
-/// The size of a cache line. A vector that lies across two costs twice as much to load or store.
-pub(super) const LINE: usize = 64;
+use super::cache::LINE;
 
 thread_local! {
     /// A stack, so that each depth of nesting gets the same buffer every time.

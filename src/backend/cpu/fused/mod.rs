@@ -2,6 +2,7 @@
 
 mod access;
 mod lanes;
+mod pairs;
 mod registers;
 mod routine;
 mod tile;

@@ -9,7 +9,8 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 use smallvec::{SmallVec, smallvec};
 
-use super::super::scratch::{LINE, Scratch};
+use super::super::cache::LINE;
+use super::super::scratch::Scratch;
 use crate::base::DType;
 
 /// The elements that a loop takes at once.

@@ -8,6 +8,7 @@ use std::collections::{HashMap, HashSet};
 
 use smallvec::{SmallVec, smallvec};
 
+use super::pairs::{self, Pair, Role};
 use super::registers::Layout;
 use super::tiling::{Tiling, innermost};
 use super::walk::{Walk, is_scattered, split_lookups};
@@ -48,6 +49,7 @@ pub(super) struct Instruction {
 pub(super) enum Action {
     /// Anything that does not involve an index. The values that it names are the operands, in order.
     Compute(Expr),
+    Pair(Pair),
     /// Repeats a value of this smaller reach.
     Spread(Reach),
     /// The last operands are added to the path, each with its factor.
@@ -100,7 +102,13 @@ impl Instruction {
 impl Routine {
     pub fn new(kernel: &Kernel) -> Self {
         let mut translator = Translator::new(kernel);
-        (0..kernel.values.len()).for_each(|id| translator.value(id));
+        for (id, role) in pairs::find(kernel).into_iter().enumerate() {
+            match role {
+                Role::Single => translator.value(id),
+                Role::Inner => {}
+                Role::Outer(pair, operands) => translator.pair(id, pair, operands),
+            }
+        }
         kernel.effects.iter().for_each(|effect| translator.effect(effect));
 
         let Translator { results, mut stages, streams, .. } = translator;
@@ -153,7 +161,7 @@ fn assign_registers(stages: &mut [Vec<Instruction>; 4], results: &[Outcome], til
             *operand = assigned[*operand];
         }
         // Arithmetic may overwrite its operands, which keeps fewer registers in the cache.
-        if matches!(instruction.action, Action::Compute(_)) {
+        if matches!(instruction.action, Action::Compute(_) | Action::Pair(_)) {
             ended.drain(..).for_each(|(kind, register)| free.entry(kind).or_default().push(register));
         }
         if instruction.has_result() {
@@ -211,6 +219,13 @@ impl<'a> Translator<'a> {
                 self.define(Action::Compute(expr.clone()), dtype, reach, operands, wanted != reach)
             }
         };
+        self.forms.insert((id, reach), result);
+    }
+
+    fn pair(&mut self, id: ValueId, pair: Pair, operands: [ValueId; 3]) {
+        let (dtype, reach) = (self.kernel.values[id].dtype, self.kernel.values[id].reach);
+        let operands = operands.map(|operand| self.form(operand, reach)).into();
+        let result = self.define(Action::Pair(pair), dtype, reach, operands, false);
         self.forms.insert((id, reach), result);
     }
 

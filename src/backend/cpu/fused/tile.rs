@@ -84,6 +84,7 @@ impl Machine<'_, '_> {
             Action::Compute(Expr::Number(param)) => registers.repeat(result, self.args[*param].value as i64),
             Action::Compute(Expr::Reduce(kind, _)) => lanes::reduce(*kind, instruction, registers, whole, is_column),
             Action::Compute(expr) => lanes::compute::<S>(expr, instruction, registers, len),
+            Action::Pair(pair) => pair.compute(registers, result, [operands[0], operands[1], operands[2]], len),
             Action::Spread(from) => {
                 typed!(dtype, |T| match lens[*from as usize] == 1 || registers.repeated::<T>(operands[0]).is_some() {
                     true => registers.repeat(result, registers.element::<T>(operands[0], 0)),

@@ -25,14 +25,16 @@ use crate::compile::{Matrix, Product, Results};
 const DEPTH: usize = 384;
 /// The bytes of a block of panels: half of a small second cache.
 const BLOCK_BYTES: usize = 256 << 10;
-/// The rows of a column-major left operand that are copied at once, which fill whole cache lines.
+/// A column-major left operand that spans no more than this is read in place, since it stays in the first cache.
+const NEAR_BYTES: usize = 16 << 10;
+/// The rows of a larger one that are copied at once, which fill whole cache lines.
 const BAND: usize = 8 * ROWS;
 /// The fewest terms that are worth another thread.
 const SHARED_TERMS: usize = 1 << 17;
 /// With this many rows, a task spends little of its time on copying panels.
 const AMPLE_ROWS: usize = 512;
 /// Tasks get columns in multiples of this, which fill a cache line.
-const COLUMN_UNIT: usize = 16;
+pub(super) const COLUMN_UNIT: usize = 16;
 
 /// A matrix in memory: its first element, and the distances between rows and between columns.
 #[derive(Clone, Copy)]
@@ -62,6 +64,17 @@ impl<T> Grid<T> {
     }
 }
 
+/// A part of a product that may be skipped, as causal attention has on its diagonal.
+#[derive(Clone, Copy)]
+pub(super) enum Triangle {
+    /// A row of the result is needed only up to its diagonal, and on to the next multiple of [`COLUMN_UNIT`].
+    LowerResult,
+    /// The left operand is zero above its diagonal.
+    LowerLeft,
+    /// The left operand is zero below its diagonal.
+    UpperLeft,
+}
+
 /// `to = factor * left * right + addends`, where `to` and the addends are row-major, and the others either way.
 #[derive(Clone, Copy)]
 pub(super) struct Multiply<T> {
@@ -72,11 +85,12 @@ pub(super) struct Multiply<T> {
     sizes: [usize; 3],
     factor: T,
     addends: [Option<Grid<T>>; 2],
+    triangle: Option<Triangle>,
 }
 
 impl<T: Real> Multiply<T> {
     pub fn new([to, left, right]: [Grid<T>; 3], sizes: [usize; 3]) -> Self {
-        Self { to, left, right, sizes, factor: T::ONE, addends: [None; 2] }
+        Self { to, left, right, sizes, factor: T::ONE, addends: [None; 2], triangle: None }
     }
 
     pub fn times(self, factor: T) -> Self {
@@ -86,6 +100,22 @@ impl<T: Real> Multiply<T> {
     /// Adds the product to what `to` holds, if it `adds`.
     pub fn adding(self, adds: bool) -> Self {
         Self { addends: [adds.then_some(self.to), None], ..self }
+    }
+
+    pub fn within(self, triangle: Option<Triangle>) -> Self {
+        Self { triangle, ..self }
+    }
+
+    /// The columns and the terms that some rows need.
+    #[inline(always)]
+    fn needs(&self, rows: &Range<usize>) -> [Range<usize>; 2] {
+        let [_, n, k] = self.sizes;
+        match self.triangle {
+            None => [0..n, 0..k],
+            Some(Triangle::LowerResult) => [0..rows.end.next_multiple_of(COLUMN_UNIT), 0..k],
+            Some(Triangle::LowerLeft) => [0..n, 0..rows.end],
+            Some(Triangle::UpperLeft) => [0..n, rows.start..k],
+        }
     }
 
     #[inline(always)]
@@ -98,6 +128,7 @@ impl<T: Real> Multiply<T> {
             sizes: [rows.len(), columns.len(), self.sizes[2]],
             factor: self.factor,
             addends: [self.addends[0].map(moved), self.addends[1].map(moved)],
+            triangle: None,
         }
     }
 
@@ -146,7 +177,7 @@ impl<T: Real> Multiply<T> {
         let ([m, n, k], width) = (self.sizes, VECTORS * T::lanes::<S>());
         let depth = even_part(k, DEPTH, 8);
         let breadth = even_part(n, BLOCK_BYTES / size_of::<T>() / depth, width);
-        let copies_left = self.left.1[1] != 1 && n > width;
+        let copies_left = self.left.1[1] != 1 && n > width && self.left.1[1] * depth * size_of::<T>() > NEAR_BYTES;
         let mut scratch = Scratch::<T>::new(depth * (breadth + BAND));
         let (panels, strips) = scratch.split_at_mut(depth * breadth);
         for columns in stretches(n, breadth) {
@@ -168,9 +199,13 @@ impl<T: Real> Multiply<T> {
                             true => Grid::of(&mut strips[rows.start * depth..], ROWS).t(),
                             false => left.from(rows.start, 0),
                         };
-                        let part = block.part(band.start + rows.start..band.start + rows.end, 0..columns.len());
+                        let rows = band.start + rows.start..band.start + rows.end;
+                        let [wanted, live] = self.needs(&rows);
+                        let part = block.part(rows, overlap(wanted, &columns));
                         // SAFETY: the strip has the part's rows, and the caller answers for its result and addends.
-                        unsafe { Patch::<T, S, VECTORS>::across(simd, &part, strip, panels, depth) };
+                        unsafe {
+                            Patch::<T, S, VECTORS>::across(simd, &part, strip, panels, depth, overlap(live, &terms))
+                        };
                     }
                 }
             }
@@ -198,20 +233,16 @@ impl<T: Real> pulp::WithSimd for Run<'_, T> {
     }
 }
 
-/// Asks for a cache line that the processor would not guess.
-#[inline(always)]
-fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has SSE, and a prefetch touches nothing, wherever it points.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast())
-    };
-    _ = address;
-}
-
 /// The length, a multiple of `unit`, that cuts `len` into the fewest parts of about `longest` or less.
 fn even_part(len: usize, longest: usize, unit: usize) -> usize {
     len.div_ceil(len.div_ceil(longest)).next_multiple_of(unit)
+}
+
+/// The part of `range` that lies in `block`, counted from the start of that.
+#[inline(always)]
+fn overlap(range: Range<usize>, block: &Range<usize>) -> Range<usize> {
+    let within = |at: usize| at.clamp(block.start, block.end) - block.start;
+    within(range.start)..within(range.end)
 }
 
 #[inline(always)]

@@ -1,6 +1,7 @@
 //! Copies a block of an operand into the order in which a patch reads it.
 
-use super::{Grid, Real, prefetch, stretches};
+use super::super::cache::prefetch;
+use super::{Grid, Real, stretches};
 
 /// The side of the squares in which a block is copied, so that both sides use whole cache lines while they have them.
 const SIDE: usize = 8;

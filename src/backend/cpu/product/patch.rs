@@ -1,10 +1,12 @@
 //! The innermost loop of a product: a patch of sums that stays in registers.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use pulp::Simd;
 
 use super::super::math::Float;
-use super::{Grid, Multiply, prefetch};
+use super::{Grid, Multiply};
 
 /// The rows of a whole patch.
 pub(super) const ROWS: usize = 6;
@@ -54,8 +56,10 @@ pub(super) struct Patch<'a, T, S, const VECTORS: usize> {
     /// Gives the result, its sizes, the factor and the addends.
     part: &'a Multiply<T>,
     strip: Grid<T>,
+    /// They have `depth` rows, of which only `terms` are used.
     panels: &'a [T],
     depth: usize,
+    terms: Range<usize>,
 }
 
 #[allow(clippy::needless_range_loop, reason = "plain counted loops unroll, which keeps the sums in registers")]
@@ -65,8 +69,15 @@ impl<'a, T: Real, S: Simd, const VECTORS: usize> Patch<'a, T, S, VECTORS> {
     /// # Safety
     /// As for [`Multiply::run`], with `strip` as a left operand of `depth` columns.
     #[inline(always)]
-    pub unsafe fn across(simd: S, part: &'a Multiply<T>, strip: Grid<T>, panels: &'a [T], depth: usize) {
-        let patch = Self { simd, part, strip, panels, depth };
+    pub unsafe fn across(
+        simd: S,
+        part: &'a Multiply<T>,
+        strip: Grid<T>,
+        panels: &'a [T],
+        depth: usize,
+        terms: Range<usize>,
+    ) {
+        let patch = Self { simd, part, strip, panels, depth, terms };
         // SAFETY: passed on from the caller.
         unsafe {
             match part.sizes[0] {
@@ -83,20 +94,19 @@ impl<'a, T: Real, S: Simd, const VECTORS: usize> Patch<'a, T, S, VECTORS> {
     #[inline(always)]
     unsafe fn rows<const R: usize>(&self) {
         let (lanes, columns) = (T::lanes::<S>(), self.part.sizes[1]);
+        // Rows that are not known to be evenly spaced share one offset, which leaves the loop fewer instructions.
+        let strip: [_; R] = std::hint::black_box(std::array::from_fn(|row| self.strip.from(row, self.terms.start).0));
         // A function of its own has all the registers to itself.
         self.simd.vectorize(
             #[inline(always)]
             || {
                 for first in (0..columns).step_by(VECTORS * lanes) {
-                    for row in 0..R {
-                        prefetch(self.part.to.from(row, first + VECTORS * lanes - 1).0);
-                    }
                     // SAFETY: passed on from the caller.
                     unsafe {
                         match (columns - first).div_ceil(lanes) {
-                            1 => self.store(first, self.sums::<R, 1>(first)),
-                            2 if VECTORS > 2 => self.store(first, self.sums::<R, 2>(first)),
-                            _ => self.store(first, self.sums::<R, VECTORS>(first)),
+                            1 => self.store(first, self.sums::<R, 1>(strip, first)),
+                            2 if VECTORS > 2 => self.store(first, self.sums::<R, 2>(strip, first)),
+                            _ => self.store(first, self.sums::<R, VECTORS>(strip, first)),
                         }
                     }
                 }
@@ -104,18 +114,18 @@ impl<'a, T: Real, S: Simd, const VECTORS: usize> Patch<'a, T, S, VECTORS> {
         );
     }
 
-    /// The patch that starts at the column `first`.
+    /// The patch that starts at the column `first`. `strip` has the first term of each row.
     #[inline(always)]
-    unsafe fn sums<const R: usize, const V: usize>(&self, first: usize) -> [[T::Vector<S>; V]; R] {
+    unsafe fn sums<const R: usize, const V: usize>(&self, strip: [*mut T; R], first: usize) -> [[T::Vector<S>; V]; R] {
         let (simd, width) = (self.simd, VECTORS * T::lanes::<S>());
-        let panel = self.panels[first * self.depth..][..width * self.depth].as_ptr().cast::<T::Vector<S>>();
+        let panel = &self.panels[first * self.depth..][width * self.terms.start..width * self.terms.end];
         let mut sums = [[T::from_i64(0).splat(simd); V]; R];
-        for term in 0..self.depth {
-            // SAFETY: the panel has `depth` rows of at least `V` vectors.
-            let right = unsafe { panel.add(term * VECTORS).cast::<[T::Vector<S>; V]>().read_unaligned() };
+        for (term, right) in panel.chunks_exact(width).enumerate() {
+            // SAFETY: a row of the panel has at least `V` vectors.
+            let right = unsafe { right.as_ptr().cast::<[T::Vector<S>; V]>().read_unaligned() };
             for row in 0..R {
                 // SAFETY: the strip has `R` rows of `depth`.
-                let left = unsafe { self.strip.from(row, term).0.read() }.splat(simd);
+                let left = unsafe { strip[row].add(term * self.strip.1[1]).read() }.splat(simd);
                 for vector in 0..V {
                     sums[row][vector] = T::multiply_add(simd, left, right[vector], sums[row][vector]);
                 }

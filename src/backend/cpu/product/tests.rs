@@ -68,6 +68,31 @@ fn products_of_small_integers_are_exact_at_every_vector_width() {
 }
 
 #[test]
+fn a_triangle_skips_only_what_it_may() {
+    for triangle in [Triangle::LowerResult, Triangle::LowerLeft, Triangle::UpperLeft] {
+        for [m, n, k] in [[37, 50, 29], [DEPTH + 20, 17, DEPTH + 9], [250, 270, DEPTH]] {
+            let is_zero = |row, term| match triangle {
+                Triangle::LowerResult => false,
+                Triangle::LowerLeft => term > row,
+                Triangle::UpperLeft => term < row,
+            };
+            let mut left: Vec<_> =
+                (0..m * k).map(|i| if is_zero(i / k, i % k) { 0.0 } else { (i % 7) as f32 }).collect();
+            let mut right: Vec<_> = (0..k * n).map(|i| (i % 5) as f32).collect();
+            let (left, right) = (Grid::of(&mut left, k), Grid::of(&mut right, n));
+            let [mut found, mut expected] = [(); 2].map(|()| vec![f32::NAN; m * n]);
+            naive(&Multiply::new([Grid::of(&mut expected, n), left, right], [m, n, k]));
+            // SAFETY: the matrices have these sizes.
+            unsafe { Multiply::new([Grid::of(&mut found, n), left, right], [m, n, k]).within(Some(triangle)).run() };
+            let is_needed = |i: &usize| {
+                !matches!(triangle, Triangle::LowerResult) || i % n < (i / n + 1).next_multiple_of(COLUMN_UNIT)
+            };
+            assert!((0..m * n).filter(is_needed).all(|i| found[i] == expected[i]), "{m} x {k} x {n}");
+        }
+    }
+}
+
+#[test]
 fn the_size_of_the_team_changes_no_bit() {
     let teams = [1, 2, 3, 8].map(|size| Team::start(size).unwrap());
     for sizes in shapes() {

@@ -1,0 +1,31 @@
+//! What the processor's caches need to be told.
+
+use std::ops::Range;
+
+/// The size of a cache line. A vector that lies across two costs twice as much to load or store.
+pub(super) const LINE: usize = 64;
+
+/// Asks for a cache line that the processor would not guess.
+#[inline(always)]
+pub(super) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE, and a prefetch touches nothing, wherever it points.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast())
+    };
+    _ = address;
+}
+
+/// A matrix with long rows has a small page for each, which is more than the processor can remember.
+#[cfg(target_os = "linux")]
+pub(super) fn ask_for_huge_pages(bytes: Range<usize>) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let (start, end) = (bytes.start.next_multiple_of(HUGE_PAGE), bytes.end - bytes.end % HUGE_PAGE);
+    if start < end {
+        // SAFETY: this advice changes no contents, and a refusal does no harm.
+        unsafe { libc::madvise(start as *mut libc::c_void, end - start, libc::MADV_HUGEPAGE) };
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn ask_for_huge_pages(_: Range<usize>) {}
