@@ -7,6 +7,7 @@ mod registers;
 mod routine;
 mod tile;
 mod tiling;
+mod translate;
 mod walk;
 
 use std::collections::HashMap;

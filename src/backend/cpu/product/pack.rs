@@ -67,6 +67,10 @@ unsafe fn transpose_squares<T: Real>(from: Grid<T>, [rows, columns]: [usize; 2],
     unsafe fn run(from: Grid<f32>, [rows, columns]: [usize; 2], to: Grid<f32>) {
         for column in (0..columns).step_by(SIDE) {
             for row in (0..rows).step_by(4) {
+                // Four turns read a cache line of each column, and ask for those of the next eight.
+                let ahead = from.from(row, column + SIDE + row / 2 % SIDE);
+                prefetch(ahead.0);
+                prefetch(ahead.from(0, 1).0);
                 let (from, to) = (from.from(row, column), to.from(row, column));
                 // SAFETY: these four rows of eight columns lie within both.
                 unsafe {
