@@ -13,6 +13,7 @@ mod program;
 mod scratch;
 mod team;
 mod timer;
+mod uploads;
 mod whole;
 mod worker;
 
@@ -20,6 +21,7 @@ use std::alloc::Layout;
 use std::sync::Arc;
 
 use self::program::CpuProgram;
+use self::uploads::Uploads;
 use self::worker::Worker;
 use super::{Backend, Memory, Place, Program, Span};
 use crate::base::{Error, Result};
@@ -27,11 +29,13 @@ use crate::compile::{Plan, Target};
 
 pub(crate) struct Cpu {
     worker: Arc<Worker>,
+    uploads: Uploads,
 }
 
 impl Cpu {
     pub fn new() -> Result<Self> {
-        Ok(Self { worker: Arc::new(Worker::start()?) })
+        let worker = Arc::new(Worker::start()?);
+        Ok(Self { uploads: Uploads::new(worker.clone()), worker })
     }
 }
 
@@ -74,12 +78,12 @@ impl Backend for Cpu {
     }
 
     unsafe fn upload(&self, from: &Span, to: &Span) -> Result<()> {
-        // SAFETY: as in `write`, and nothing writes `from`.
-        unsafe { self.write(to, from.bytes()) }
+        // SAFETY: passed on from the caller.
+        unsafe { self.uploads.start(from, to) }
     }
 
     fn finish_uploads(&self) -> Result<()> {
-        Ok(())
+        self.uploads.finish()
     }
 
     fn compile(&self, plan: Arc<Plan>) -> Result<Arc<dyn Program>> {

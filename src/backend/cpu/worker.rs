@@ -16,6 +16,8 @@ pub(super) type Job = Arc<dyn Fn() + Send + Sync>;
 struct Progress {
     queued: u64,
     finished: u64,
+    /// The first ticket that a thread sleeps for. Waking it for an earlier one would take a core from the team.
+    awaited: Option<u64>,
     panic: Option<String>,
 }
 
@@ -50,7 +52,10 @@ impl Worker {
                     let text = payload.downcast_ref::<&str>().map(|text| (*text).to_owned());
                     text.or_else(|| payload.downcast_ref::<String>().cloned()).unwrap_or_default()
                 });
-                shared.1.notify_all();
+                if progress.panic.is_some() || progress.awaited.is_some_and(|ticket| ticket <= progress.finished) {
+                    progress.awaited = None;
+                    shared.1.notify_all();
+                }
                 if progress.panic.is_some() {
                     return;
                 }
@@ -76,6 +81,7 @@ impl Worker {
     pub fn wait(&self, ticket: u64) -> Result<()> {
         let mut progress = self.progress.0.lock();
         while !progress.has_finished(ticket)? {
+            progress.awaited = Some(progress.awaited.map_or(ticket, |first| first.min(ticket)));
             self.progress.1.wait(&mut progress);
         }
         Ok(())
