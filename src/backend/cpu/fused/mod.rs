@@ -2,9 +2,9 @@
 
 mod access;
 mod lanes;
-mod pairs;
 mod registers;
 mod routine;
+mod sweep;
 mod tile;
 mod tiling;
 mod translate;

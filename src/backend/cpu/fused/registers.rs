@@ -70,13 +70,24 @@ pub(super) struct Registers<'a> {
 }
 
 /// The chunks of an operand.
-struct Source<T> {
+pub(super) struct Source<T> {
     start: *const u8,
     step: usize,
     element: PhantomData<T>,
 }
 
 impl<T: Pod> Source<T> {
+    #[inline(always)]
+    pub fn start(&self) -> *const T {
+        self.start.cast()
+    }
+
+    /// Whether it is one chunk that stands for all.
+    #[inline(always)]
+    pub fn is_repeated(&self) -> bool {
+        self.step == 0
+    }
+
     /// # Safety
     /// The chunk is within the length that this was made for.
     #[inline(always)]
@@ -116,7 +127,7 @@ macro_rules! maps {
 
 impl Registers<'_> {
     #[inline(always)]
-    fn source<T: Pod>(&self, register: usize, len: usize) -> Source<T> {
+    pub fn source<T: Pod>(&self, register: usize, len: usize) -> Source<T> {
         let Place { start, bytes } = self.places[register];
         assert!(bytes == 0 || len.next_multiple_of(CHUNK) * size_of::<T>() <= bytes, "a value has its length");
         Source { start, step: if bytes == 0 { 0 } else { size_of::<[T; CHUNK]>() }, element: PhantomData }
@@ -124,7 +135,7 @@ impl Registers<'_> {
 
     /// Moves a value into its register or its head, and returns the chunks to write.
     #[inline(always)]
-    fn target<T: Pod>(&mut self, register: usize, len: usize, is_repeated: bool) -> (*mut [T; CHUNK], usize) {
+    pub fn target<T: Pod>(&mut self, register: usize, len: usize, is_repeated: bool) -> (*mut [T; CHUNK], usize) {
         const { assert!(size_of::<[T; CHUNK]>() <= HEAD) };
         let ([offset, size], chunks) = (self.layout[register], len.div_ceil(CHUNK));
         let (offset, bytes, chunks) =

@@ -8,8 +8,8 @@ use std::collections::HashMap;
 
 use smallvec::SmallVec;
 
-use super::pairs::Pair;
 use super::registers::Layout;
+use super::sweep::{self, Sweep};
 use super::tiling::Tiling;
 use super::translate::{Outcome, Translator};
 use super::walk::Walk;
@@ -50,7 +50,8 @@ pub(super) struct Instruction {
 pub(super) enum Action {
     /// Anything that does not involve an index. The values that it names are the operands, in order.
     Compute(Expr),
-    Pair(Pair),
+    /// It names its own registers.
+    Sweep(Sweep),
     /// Repeats a value of this smaller reach.
     Spread(Reach),
     /// The last operands are added to the path, each with its factor.
@@ -88,7 +89,7 @@ pub(super) struct Path {
 }
 
 impl Instruction {
-    fn has_result(&self) -> bool {
+    pub fn has_result(&self) -> bool {
         !matches!(self.action, Action::Store { .. } | Action::Check)
     }
 
@@ -103,22 +104,35 @@ impl Instruction {
 impl Routine {
     pub fn new(kernel: &Kernel) -> Self {
         let Translator { results, mut stages, streams, .. } = Translator::finished(kernel);
-        let tiling = Tiling::new(kernel.lanes, stages.iter().flatten().filter_map(Instruction::period), streams);
+        let mut readers = HashMap::new();
+        for &operand in stages.iter().flatten().flat_map(|instruction| &instruction.operands) {
+            *readers.entry(operand).or_default() += 1;
+        }
+        let stretches = sweep::gather(&mut stages[Stage::Body as usize], &readers);
+        let computes = stages[Stage::Body as usize].iter().filter(|each| matches!(each.action, Action::Compute(_)));
+        let passes = computes.count() - stretches.iter().map(|stretch| stretch.links() - 1).sum::<usize>();
+        let tiling =
+            Tiling::new(kernel.lanes, stages.iter().flatten().filter_map(Instruction::period), streams, passes);
         let layout = assign_registers(&mut stages, &results, &tiling);
+        sweep::join(&mut stages[Stage::Body as usize], stretches);
         Self { guard: kernel.guard.clone(), tiling, layout, stages }
     }
 
     /// A measure of its time: instructions times elements, where starting an instruction counts for some too.
     pub(super) fn work(&self) -> usize {
         const START: usize = 128;
-        let elements = self.stages.iter().flatten().map(|instruction| match instruction.reach {
+        let elements = |instruction: &Instruction| match instruction.reach {
             Reach::Uniform => 0,
             Reach::Point if !matches!(instruction.action, Action::Compute(Expr::Reduce(..))) => {
                 self.tiling.lanes.points()
             }
             _ => self.tiling.lanes.elements(),
-        });
-        elements.map(|elements| elements + START).sum()
+        };
+        let passes = |instruction: &Instruction| match &instruction.action {
+            Action::Sweep(sweep) => sweep.links().div_ceil(2),
+            _ => 1,
+        };
+        self.stages.iter().flatten().map(|instruction| passes(instruction) * elements(instruction) + START).sum()
     }
 }
 
@@ -144,7 +158,7 @@ fn assign_registers(stages: &mut [Vec<Instruction>; 4], results: &[Outcome], til
             *operand = assigned[*operand];
         }
         // Arithmetic may overwrite its operands, which keeps fewer registers in the cache.
-        if matches!(instruction.action, Action::Compute(_) | Action::Pair(_)) {
+        if matches!(instruction.action, Action::Compute(_)) {
             ended.drain(..).for_each(|(kind, register)| free.entry(kind).or_default().push(register));
         }
         if instruction.has_result() {

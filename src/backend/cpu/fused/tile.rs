@@ -63,19 +63,19 @@ impl pulp::WithSimd for Pass<'_, '_, '_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: pulp::Simd>(self, _: S) {
+    fn with_simd<S: pulp::Simd>(self, simd: S) {
         // What a value of each reach covers.
         let tiles = [[0..1, 0..1], [self.tile[POINT].clone(), 0..1], self.tile];
         let lens = tiles.each_ref().map(|[points, steps]| points.len() * steps.len());
         for instruction in self.instructions {
-            self.machine.execute::<S>(instruction, &tiles, &lens);
+            self.machine.execute(simd, instruction, &tiles, &lens);
         }
     }
 }
 
 impl Machine<'_, '_> {
     #[inline(always)]
-    fn execute<S: pulp::Simd>(&mut self, instruction: &Instruction, tiles: &[Tile; 3], lens: &[usize; 3]) {
+    fn execute<S: pulp::Simd>(&mut self, simd: S, instruction: &Instruction, tiles: &[Tile; 3], lens: &[usize; 3]) {
         let (&Instruction { ref action, reach, dtypes: [dtype, _], result, ref operands }, registers) =
             (instruction, &mut self.registers);
         let (access, whole) = (Access { instruction, tile: &tiles[reach as usize] }, &tiles[Reach::Element as usize]);
@@ -84,7 +84,7 @@ impl Machine<'_, '_> {
             Action::Compute(Expr::Number(param)) => registers.repeat(result, self.args[*param].value as i64),
             Action::Compute(Expr::Reduce(kind, _)) => lanes::reduce(*kind, instruction, registers, whole, is_column),
             Action::Compute(expr) => lanes::compute::<S>(expr, instruction, registers, len),
-            Action::Pair(pair) => pair.compute(registers, result, [operands[0], operands[1], operands[2]], len),
+            Action::Sweep(sweep) => sweep.compute(simd, registers, len),
             Action::Spread(from) => {
                 typed!(dtype, |T| match lens[*from as usize] == 1 || registers.repeated::<T>(operands[0]).is_some() {
                     true => registers.repeat(result, registers.element::<T>(operands[0], 0)),

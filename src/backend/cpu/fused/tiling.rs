@@ -8,6 +8,9 @@ use crate::compile::{POINT, Reach, STEP, gcd};
 
 /// The elements of a tile, unless one lane is longer. A few registers of them fit the first cache.
 const TILE: usize = 1024;
+/// A map with this few passes gains little from the first cache, and more from starting its loads and stores seldom.
+const FEW_PASSES: usize = 3;
+const LONG_TILE: usize = 4 * TILE;
 /// The fewest points in a tile that holds whole columns, whose rows should fill several cache lines.
 const COLUMNS: usize = 64;
 /// A shorter tile spends more time between its instructions than in them.
@@ -35,15 +38,19 @@ pub(super) struct Tiling {
 
 impl Tiling {
     /// `periods` are those at which accesses jump as the points go by. A tile that lies between two jumps reads its
-    /// operands where they are. A kernel that `streams` takes its lanes a few steps at a time.
-    pub fn new(lanes: Lanes, periods: impl Iterator<Item = usize>, streams: bool) -> Self {
+    /// operands where they are. A kernel that `streams` takes its lanes a few steps at a time. `passes` is the
+    /// number of loops that compute on a tile.
+    pub fn new(lanes: Lanes, periods: impl Iterator<Item = usize>, streams: bool, passes: usize) -> Self {
         let all = lanes.points();
         let (group, longest) = match lanes {
             Lanes { len: 1, .. } => {
                 let period = periods.filter(|&period| period >= SHORTEST).fold(all as i64, |a, b| gcd(a, b as i64));
                 // Only whole chunks are read in place.
                 let shortest = if period % CHUNK as i64 == 0 { SHORTEST } else { TILE / 2 };
-                (if period >= shortest as i64 { period as usize } else { all }, TILE)
+                (
+                    if period >= shortest as i64 { period as usize } else { all },
+                    if passes <= FEW_PASSES { LONG_TILE } else { TILE },
+                )
             }
             Lanes { len, inner: 1, .. } => {
                 let (fitting, whole) = ((TILE / len).max(1), CHUNK / gcd(len as i64, CHUNK as i64) as usize);

@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 
 use smallvec::{SmallVec, smallvec};
 
-use super::pairs::{self, Pair, Role};
 use super::routine::{Action, Buffer, Instruction, Path, Route, Stage};
 use super::tiling::innermost;
 use super::walk::{Walk, is_scattered, split_lookups};
@@ -36,13 +35,7 @@ impl<'a> Translator<'a> {
     /// Translates all of a kernel. Instructions name results, which have no registers yet.
     pub fn finished(kernel: &'a Kernel) -> Self {
         let mut translator = Self::new(kernel);
-        for (id, role) in pairs::find(kernel).into_iter().enumerate() {
-            match role {
-                Role::Single => translator.value(id),
-                Role::Inner => {}
-                Role::Outer(pair, operands) => translator.pair(id, pair, operands),
-            }
-        }
+        (0..kernel.values.len()).for_each(|id| translator.value(id));
         kernel.effects.iter().for_each(|effect| translator.effect(effect));
         translator
     }
@@ -77,13 +70,6 @@ impl<'a> Translator<'a> {
                 self.define(Action::Compute(expr.clone()), dtype, reach, operands, wanted != reach)
             }
         };
-        self.forms.insert((id, reach), result);
-    }
-
-    fn pair(&mut self, id: ValueId, pair: Pair, operands: [ValueId; 3]) {
-        let (dtype, reach) = (self.kernel.values[id].dtype, self.kernel.values[id].reach);
-        let operands = operands.map(|operand| self.form(operand, reach)).into();
-        let result = self.define(Action::Pair(pair), dtype, reach, operands, false);
         self.forms.insert((id, reach), result);
     }
 
