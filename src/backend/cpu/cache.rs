@@ -16,6 +16,17 @@ pub(super) fn prefetch<T>(address: *const T) {
     _ = address;
 }
 
+/// Asks for a cache line that is about to be written. Other cores give up their copies, which a store would wait for.
+#[inline(always)]
+pub(super) fn claim<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx") {
+        // SAFETY: only processors from before AVX refuse the instruction. It touches nothing, wherever it points.
+        unsafe { std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags)) };
+    }
+    _ = address;
+}
+
 /// A matrix with long rows has a small page for each, which is more than the processor can remember.
 #[cfg(target_os = "linux")]
 pub(super) fn ask_for_huge_pages(bytes: Range<usize>) {

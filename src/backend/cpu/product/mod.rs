@@ -176,9 +176,13 @@ impl<T: Real> Multiply<T> {
     unsafe fn in_blocks<S: Simd, const VECTORS: usize>(&self, simd: S) {
         let ([m, n, k], width) = (self.sizes, VECTORS * T::lanes::<S>());
         let depth = even_part(k, DEPTH, 8);
-        let breadth = even_part(n, BLOCK_BYTES / size_of::<T>() / depth, width);
         let copies_left = self.left.1[1] != 1 && n > width && self.left.1[1] * depth * size_of::<T>() > NEAR_BYTES;
-        let mut scratch = Scratch::<T>::new(depth * (breadth + BAND));
+        // A copy that fits beside the panels serves every block of columns.
+        let keeps_left = copies_left && k <= depth && m * depth * size_of::<T>() <= BLOCK_BYTES / 2;
+        let block_bytes = if keeps_left { BLOCK_BYTES / 2 } else { BLOCK_BYTES };
+        let breadth = even_part(n, block_bytes / size_of::<T>() / depth, width);
+        let mut scratch =
+            Scratch::<T>::new(depth * (breadth + if keeps_left { m.next_multiple_of(BAND) } else { BAND }));
         let (panels, strips) = scratch.split_at_mut(depth * breadth);
         for columns in stretches(n, breadth) {
             for terms in stretches(k, depth) {
@@ -190,7 +194,8 @@ impl<T: Real> Multiply<T> {
                 unsafe { pack::panels(block.right.from(terms.start, 0), [depth, columns.len()], width, panels) };
                 for band in stretches(m, BAND) {
                     let left = block.left.from(band.start, terms.start);
-                    if copies_left {
+                    let strips = &mut strips[if keeps_left { band.start * depth } else { 0 }..];
+                    if copies_left && !(keeps_left && columns.start > 0) {
                         // SAFETY: these rows and terms lie within the operand.
                         unsafe { pack::panels(left.t(), [depth, band.len()], ROWS, strips) };
                     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 use pulp::Simd;
 
+use super::super::cache::{LINE, claim, prefetch};
 use super::super::math::Float;
 use super::{Grid, Multiply};
 
@@ -100,7 +101,8 @@ impl<'a, T: Real, S: Simd, const VECTORS: usize> Patch<'a, T, S, VECTORS> {
         self.simd.vectorize(
             #[inline(always)]
             || {
-                for first in (0..columns).step_by(VECTORS * lanes) {
+                for (number, first) in (0..columns).step_by(VECTORS * lanes).enumerate() {
+                    self.look_ahead::<R>(number, first);
                     // SAFETY: passed on from the caller.
                     unsafe {
                         match (columns - first).div_ceil(lanes) {
@@ -112,6 +114,19 @@ impl<'a, T: Real, S: Simd, const VECTORS: usize> Patch<'a, T, S, VECTORS> {
                 }
             },
         );
+    }
+
+    /// Asks for what may lie in another core's cache: the patch's own result, and a row of the next strip.
+    #[inline(always)]
+    fn look_ahead<const R: usize>(&self, number: usize, first: usize) {
+        for row in 0..R {
+            claim(self.part.to.from(row, first).0);
+        }
+        if number < ROWS && self.strip.1[1] == 1 {
+            for term in self.terms.clone().step_by(LINE / size_of::<T>()) {
+                prefetch(self.strip.from(ROWS + number, term).0);
+            }
+        }
     }
 
     /// The patch that starts at the column `first`. `strip` has the first term of each row.

@@ -5,7 +5,8 @@ use super::*;
 /// Sizes on both sides of each edge: of a patch, a band, a part of a sum and a block.
 fn shapes() -> impl Iterator<Item = [usize; 3]> {
     let small = (1..=7).flat_map(|m| [1, 7, 8, 9, 16, 17, 33, 64, 71].map(|n| [m, n, 1 + (m * n) % 13]));
-    small.chain([[BAND + 1, 40, DEPTH], [13, 530, DEPTH + 1], [2 * BAND, 3, 2 * DEPTH + 5], [2100, 19, 9]])
+    let kept_left = [BAND + 5, 300, 200];
+    small.chain([kept_left, [BAND + 1, 40, DEPTH], [13, 530, DEPTH + 1], [2 * BAND, 3, 2 * DEPTH + 5], [2100, 19, 9]])
 }
 
 /// Runs a product in each layout, with gaps between the rows, and returns the results with their gaps.
