@@ -5,9 +5,10 @@
 //! ```
 //!
 //! The keys and the method are those of `peers/compare.py`: every timed step feeds a new batch from
-//! pinned memory and a new learning rate. `first_step_s` includes compiling whatever the kernel cache
-//! lacks, and is comparable only when a single workload is asked for. `--profile` prints the time of each
-//! launch instead.
+//! pinned memory and a new learning rate. `first_step_s` runs from before the device is opened, includes compiling whatever
+//! the kernel cache lacks, and is comparable only when a single workload is asked for. `host_us` is the time in the
+//! calls of one step, when they need not wait for the device. The last four keys are the plan's, and give a
+//! step's floor. `--profile` prints the time of each launch instead.
 
 #[path = "../examples/models/mod.rs"]
 mod models;
@@ -15,10 +16,10 @@ mod workloads;
 
 use std::f64::consts::TAU;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use refrain::inspect::{Feeds, Format, Profiler};
-use refrain::{DType, Device, Element, Engine, Pinned, Result, Target};
+use refrain::inspect::{Dump, Feeds, Format, Profiler, Stage};
+use refrain::{DType, Device, Element, Engine, Pinned, Precision, Result, Target};
 use serde_json::json;
 
 use crate::workloads::Workload;
@@ -34,25 +35,25 @@ fn pool<T: Element>(engine: &Engine, shape: &[usize], mut draw: impl FnMut() -> 
     batches.collect()
 }
 
-fn measure<T: Element>(workload: &Workload, draw: impl FnMut() -> T) -> Result<serde_json::Value> {
-    let started = Instant::now();
+fn measure<T: Element>(workload: &Workload, started: Instant, draw: impl FnMut() -> T) -> Result<serde_json::Value> {
     let engine = Engine::new(Device::best()?)?;
-    let mut step = engine.capture(&workload.record())?;
+    let graph = workload.record();
+    let mut step = engine.capture(&graph)?;
     let inputs = pool(&engine, &workload.input.1, draw)?;
-    let labels = pool(&engine, &workload.labels, || fastrand::i64(0..workload.classes as i64))?;
+    let draw_label = || fastrand::i64(0..workload.classes as i64);
+    let labels = workload.labels.as_ref().map(|shape| pool(&engine, shape, draw_label)).transpose()?;
 
+    let mut launch = |i: usize| {
+        step.feed_pinned("x", &inputs[i % POOLED_BATCHES])?;
+        labels.iter().try_for_each(|labels| step.feed_pinned("y", &labels[i % POOLED_BATCHES]))?;
+        step.set("lr", 3e-4 * (1.0 + 0.5 * (i as f64 / 7.0).cos()))?;
+        step.replay()
+    };
     let mut loss = f32::NAN;
     let mut seconds_per_step = |count: usize| -> Result<f64> {
         let begin = Instant::now();
-        for i in 0..count {
-            step.feed_pinned("x", &inputs[i % POOLED_BATCHES])?;
-            step.feed_pinned("y", &labels[i % POOLED_BATCHES])?;
-            step.set("lr", 3e-4 * (1.0 + 0.5 * (i as f64 / 7.0).cos()))?;
-            let run = step.replay()?;
-            if i + 1 == count {
-                loss = run.item("loss")?;
-            }
-        }
+        (0..count - 1).try_for_each(|i| launch(i).map(drop))?;
+        loss = launch(count - 1)?.item("loss")?;
         Ok(begin.elapsed().as_secs_f64() / count as f64)
     };
     seconds_per_step(1)?;
@@ -69,11 +70,31 @@ fn measure<T: Element>(workload: &Workload, draw: impl FnMut() -> T) -> Result<s
         "step_us": rounded(rounds[2], 1),
         "min_us": rounded(rounds[0], 1),
         "max_us": rounded(rounds[4], 1),
-        "first_step_s": rounded(first_step, 1),
+        "first_step_s": rounded(first_step, 2),
         "loss": rounded(loss.into(), 3),
     });
     if engine.device().target() != Target::Cpu {
+        // The device gets the time to finish each step, and the next one's calls retire it.
+        let paced = (0..count.min(500)).map(|i| {
+            let begin = Instant::now();
+            launch(i)?;
+            let taken = begin.elapsed();
+            while begin.elapsed() < taken + Duration::from_secs_f64(1e-6 * rounds[2]) {}
+            Ok(1e6 * taken.as_secs_f64())
+        });
+        let mut paced = paced.collect::<Result<Vec<_>>>()?;
+        paced.sort_by(f64::total_cmp);
+        row["host_us"] = rounded(paced[paced.len() / 2], 1).into();
         row["peak_mib"] = (engine.memory().peak_device >> 20).into();
+        let plan = Dump::new(Stage::Plan).target(engine.device().target()).format(Format::Json).render(&graph)?;
+        let plan: serde_json::Value = serde_json::from_str(&plan).expect("a dump is JSON");
+        for key in ["launches", "critical_path"] {
+            row[key] = plan["summary"][key].clone();
+        }
+        for key in ["bytes", "flops"] {
+            let launches = plan["nodes"].as_array().into_iter().flatten();
+            row[key] = launches.filter_map(|launch| launch[key].as_u64()).sum::<u64>().into();
+        }
     }
     Ok(row)
 }
@@ -87,7 +108,11 @@ fn profile(workload: &Workload) -> Result<String> {
 }
 
 fn main() -> ExitCode {
-    let all = workloads::all();
+    let (mut started, mut all) = (Instant::now(), workloads::all());
+    // The peers compute in `f32` on the CPU.
+    if Device::best().is_ok_and(|device| device.target() == Target::Cpu) {
+        all.iter_mut().for_each(|workload| workload.precision = Precision::Strict);
+    }
     let known = all.each_ref().map(|workload| workload.name);
     // Cargo passes `--bench`.
     let (flags, asked): (Vec<_>, Vec<_>) =
@@ -101,8 +126,8 @@ fn main() -> ExitCode {
         let normal = || ((-2.0 * (1.0 - fastrand::f64()).ln()).sqrt() * (TAU * fastrand::f64()).cos()) as f32;
         let row = match workload.input.0 {
             _ if flags.iter().any(|flag| flag == "--profile") => profile(workload),
-            DType::F32 => measure(workload, normal).map(|row| row.to_string()),
-            _ => measure(workload, || fastrand::i64(0..workload.classes as i64)).map(|row| row.to_string()),
+            DType::F32 => measure(workload, started, normal).map(|row| row.to_string()),
+            _ => measure(workload, started, || fastrand::i64(0..workload.classes as i64)).map(|row| row.to_string()),
         };
         match row {
             Ok(row) => println!("{row}"),
@@ -111,6 +136,7 @@ fn main() -> ExitCode {
                 return ExitCode::FAILURE;
             }
         }
+        started = Instant::now();
     }
     ExitCode::SUCCESS
 }

@@ -1,6 +1,6 @@
 //! The benchmarks' training steps, with the sizes and precisions of `peers/workloads.py`.
 
-use refrain::nn::Layer;
+use refrain::nn::{Embedding, Gru, Layer, Linear, Sequential};
 use refrain::optim::{AdamW, Optimizer};
 use refrain::{DType, Graph, Mode, Precision};
 
@@ -10,20 +10,21 @@ use crate::models::{cnn::Cnn, mlp::Mlp, rnn::Rnn};
 pub struct Workload {
     pub name: &'static str,
     model: Box<dyn Layer>,
-    precision: Precision,
+    pub precision: Precision,
     /// Features are `f32`, and tokens `i64`.
     pub input: (DType, Vec<usize>),
-    pub labels: Vec<usize>,
+    /// The shape of the labels. A model without any is trained to give its input back.
+    pub labels: Option<Vec<usize>>,
     pub classes: usize,
 }
 
-pub fn all() -> [Workload; 6] {
+pub fn all() -> [Workload; 11] {
     let classifier = |name, model, shape: &[usize]| Workload {
         name,
         model,
         precision: Precision::Tf32,
         input: (DType::F32, shape.to_vec()),
-        labels: vec![shape[0]],
+        labels: Some(vec![shape[0]]),
         classes: 10,
     };
     let text = |name, model, precision, shape: [usize; 2], classes| Workload {
@@ -31,7 +32,7 @@ pub fn all() -> [Workload; 6] {
         model,
         precision,
         input: (DType::I64, shape.to_vec()),
-        labels: shape.to_vec(),
+        labels: Some(shape.to_vec()),
         classes,
     };
     let gpt = |name, [vocab, width, layers, heads, context, batch]: [usize; 6]| {
@@ -45,16 +46,36 @@ pub fn all() -> [Workload; 6] {
         gpt("gpt-tiny", [256, 128, 4, 4, 64, 16]),
         gpt("gpt-small", [256, 384, 6, 6, 256, 64]),
         gpt("gpt2", [50304, 768, 12, 12, 1024, 8]),
+        classifier("mlp-odd", Box::new(Mlp::new(&[301, 333, 127, 10], DType::F32)), &[100, 301]),
+        classifier("mlp-deep", Box::new(Mlp::new(&[&[64; 16][..], &[10]].concat(), DType::F32)), &[64, 64]),
+        classifier("mlp-wide", Box::new(Mlp::new(&[1024, 1024, 1024, 10], DType::F32)), &[512, 1024]),
+        text("gru", Box::new(recurrent(96, 192)), Precision::Tf32, [48, 40], 96),
+        Workload { labels: None, ..classifier("autoencoder", Box::new(autoencoder(&[784, 400, 20])), &[256, 784]) },
     ]
+}
+
+fn recurrent(vocab: usize, width: usize) -> Sequential {
+    let embed = Sequential::new().then(Embedding::new("embed", vocab, width));
+    embed.then(Gru::new("gru", width, width)).then(Linear::new("head", width, vocab))
+}
+
+/// Layers down to the last width and up again, with GELU between them.
+fn autoencoder(widths: &[usize]) -> Sequential {
+    let widths: Vec<_> = widths.iter().chain(widths.iter().rev().skip(1)).copied().collect();
+    widths.windows(2).enumerate().fold(Sequential::new(), |layers, (i, pair)| {
+        let layers = if i > 0 { layers.map(|x| x.gelu()) } else { layers };
+        layers.then(Linear::new(format!("layers.{i}"), pair[0], pair[1]))
+    })
 }
 
 impl Workload {
     /// Forward, backward and AdamW, with inputs `x` and `y`, the scalar `lr` and the output `loss`.
     pub fn record(&self) -> Graph {
         let g = Graph::new();
-        let (x, y) = (g.input("x", self.input.0, &self.input.1), g.input("y", DType::I64, &self.labels));
-        let logits = g.with_mode(Mode::Train, || g.with_precision(self.precision, || self.model.forward(x)));
-        let loss = logits.cross_entropy(y);
+        let x = g.input("x", self.input.0, &self.input.1);
+        let y = self.labels.as_ref().map(|shape| g.input("y", DType::I64, shape));
+        let result = g.with_mode(Mode::Train, || g.with_precision(self.precision, || self.model.forward(x)));
+        let loss = if let Some(y) = y { result.cross_entropy(y) } else { result.mse_loss(x) };
         AdamW::new(g.scalar("lr", DType::F32)).betas(0.9, 0.95).eps(1e-8).weight_decay(0.01).minimize(loss);
         g.output("loss", loss);
         g

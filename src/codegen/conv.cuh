@@ -13,8 +13,8 @@ template <class P> INLINE void output(const u64* at) {
   const I id = (I)blockIdx.x * THREADS + threadIdx.x;
   if (id >= P::N * P::G * BLOCKS * PLACES) return;
   const I place = id % PLACES, block = id / PLACES, image = block / BLOCKS;
-  const auto* __restrict__ pixels = (const typename P::T*)at[0] + image * (P::C * P::H * P::W);
-  const auto* __restrict__ weights = (const typename P::T*)at[1] + block % (P::G * BLOCKS) * (P::BLOCK * DEPTH);
+  const auto* pixels = (const typename P::T*)at[0] + image * (P::C * P::H * P::W);
+  const auto* weights = (const typename P::T*)at[1] + block % (P::G * BLOCKS) * (P::BLOCK * DEPTH);
   typename P::Wide sums[P::BLOCK] = {};
 #pragma unroll P::UNROLL
   for (I tap = 0; tap < DEPTH; ++tap) {
@@ -34,8 +34,8 @@ template <class P> INLINE void input(const u64* at) {
   const I id = (I)blockIdx.x * THREADS + threadIdx.x;
   if (id >= P::N * P::G * P::C * P::H * P::W) return;
   const I channel = id / (P::H * P::W) % P::C, image = id / (P::C * P::H * P::W);
-  const auto* __restrict__ weights = (const typename P::T*)at[0] + (image % P::G * P::F * P::C + channel) * TAPS;
-  const auto* __restrict__ gradient = (const typename P::T*)at[1] + image * (P::F * P::OH * P::OW);
+  const auto* weights = (const typename P::T*)at[0] + (image % P::G * P::F * P::C + channel) * TAPS;
+  const auto* gradient = (const typename P::T*)at[1] + image * (P::F * P::OH * P::OW);
   typename P::Wide sum = 0;
 #pragma unroll P::UNROLL
   for (I tap = 0; tap < TAPS; ++tap) {
@@ -63,7 +63,7 @@ template <class P> INLINE void weight(const u64* at) {
 #pragma unroll 2
   for (I each = begin + threadIdx.x; each < end; each += THREADS) {
     const I sample = each / PLACES, place = each % PLACES;
-    const auto* __restrict__ pixels = (const typename P::T*)at[0] + (sample * P::G * P::C + channel) * (P::H * P::W);
+    const auto* pixels = (const typename P::T*)at[0] + (sample * P::G * P::C + channel) * (P::H * P::W);
     const auto gradient = P::load(((const typename P::T*)at[1])[(sample * P::G * P::F + filter) * PLACES + place]);
 #pragma unroll
     for (u32 tap = 0; tap < P::BLOCK; ++tap) {

@@ -1,10 +1,11 @@
 //! The body of a fused kernel: the map, row and column templates.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
+use super::fetch::Fetch;
 use super::scalar::{Printer, binary, literal, stored, type_name, widen};
 use super::text::{Text, emit};
-use super::tiling::{KEPT_ELEMENTS, Pace, Runs, Tiling, WARP, along};
+use super::tiling::{KEPT_ELEMENTS, Pace, Runs, Share, Tiling, WARP, along};
 use crate::base::DType;
 use crate::compile::{Effect, Expr, Kernel, POINT, Reach, ValueId};
 use crate::graph::Reduce;
@@ -18,12 +19,12 @@ struct Writer<'a> {
     counter: (&'static str, &'static str),
 }
 
-pub(super) fn body(text: &mut Text, kernel: &Kernel) {
-    let (tiling, names) = (Tiling::new(kernel), (0..kernel.values.len()).map(|id| format!("v{id}")).collect());
+pub(super) fn body(text: &mut Text, kernel: &Kernel, tiling: Tiling, fetched: &[Fetch<'_>]) {
+    let names = (0..kernel.values.len()).map(|id| format!("v{id}")).collect();
+    let (printer, runs) = (Printer { kernel, names, fetched: HashMap::new() }, Runs::new(kernel, tiling.run));
     let counter = if along(kernel.lanes) == POINT { ("p", "p0") } else { ("r", "r0") };
-    let writer =
-        Writer { kernel, printer: Printer { kernel, names }, tiling, runs: Runs::new(kernel, tiling.run), counter };
-    if kernel.lanes.len == 1 { writer.map(text) } else { writer.reduction(text) }
+    let writer = Writer { kernel, printer, tiling, runs, counter };
+    if kernel.lanes.len == 1 { writer.map(text, fetched) } else { writer.reduction(text, fetched) }
 }
 
 /// One pass over a lane. It can use the results of all earlier passes.
@@ -105,6 +106,16 @@ impl Writer<'_> {
         text.block(format_args!("for (u32 j = 0; j < {}; ++j)", self.tiling.run), body);
     }
 
+    /// [`each`](Self::each), with the counter that runs lie along.
+    fn each_element(&self, text: &mut Text, in_run: bool, body: impl FnOnce(&mut Text)) {
+        self.each(text, in_run, |text| {
+            if in_run {
+                emit!(text, "const idx {} = {} + j;", self.counter.0, self.counter.1);
+            }
+            body(text);
+        });
+    }
+
     /// Computes values, adds to totals, and makes effects if `live`: for a whole run, or else for one element.
     fn work(
         &self,
@@ -129,6 +140,7 @@ impl Writer<'_> {
             }
         };
         let loaded = |id: ValueId| match &self.kernel.values[id].expr {
+            Expr::Load { .. } if printer.fetched.contains_key(&id) => None,
             Expr::Load { param, index } => vector(*param, index).map(|vector| (*param, index, vector)),
             _ => None,
         };
@@ -141,10 +153,7 @@ impl Writer<'_> {
         ids.iter().for_each(|&id| loaded(id).iter().for_each(|(.., (name, _))| emit!(text, "{name} l{id};")));
         let stores = effects.iter().enumerate().filter_map(|(number, effect)| Some((number, gathered(effect)?.3)));
         stores.for_each(|(number, name)| emit!(text, "{name} s{number};"));
-        self.each(text, in_run, |text| {
-            if in_run {
-                emit!(text, "const idx {} = {} + j;", self.counter.0, self.counter.1);
-            }
+        self.each_element(text, in_run, |text| {
             for &id in ids {
                 let Some((param, index, (name, place))) = loaded(id) else {
                     self.assign(text, id, &printer.value(id));
@@ -172,29 +181,94 @@ impl Writer<'_> {
         emit!(text, "{name} = {};", binary(total.kind.combine(), total.dtype, name, term));
     }
 
-    fn map(&self, text: &mut Text) {
-        let (kernel, Tiling { slots, turns, run, .. }) = (self.kernel, self.tiling);
-        let (count, ids) = (kernel.lanes.points() / run, 0..kernel.values.len());
-        let (uniform, varying): (Vec<_>, Vec<_>) = ids.partition(|&id| kernel.values[id].reach == Reach::Uniform);
-        self.work(text, false, &uniform, &[], &[], None);
-        emit!(text, "#pragma unroll");
-        text.block(format_args!("for (u32 turn = 0; turn < {turns}; ++turn)"), |text| {
-            let number = format!("(idx(block) * {turns} + turn) * {slots} + threadIdx.x");
-            if !count.is_multiple_of(slots * turns) {
-                emit!(text, "if ({number} >= {count}) return;");
+    /// Writes `body` for each of a thread's turns that lies within the kernel, with its counter defined.
+    fn turns(&self, text: &mut Text, body: impl FnOnce(&mut Text)) {
+        let (lanes, Tiling { share, slots, sharers, turns, run, .. }) = (self.kernel.lanes, self.tiling);
+        let (local, count) = (format!("turn * {slots} + threadIdx.x"), lanes.points() / run);
+        let within =
+            |number: &str, end: usize, whole: usize| (!end.is_multiple_of(whole)).then(|| format!("{number} < {end}"));
+        let (counter, number, conditions) = match share {
+            _ if lanes.len > 1 => {
+                let (step, steps) =
+                    (format!("turn * {sharers} + sharer"), lanes.len / if self.has_run_of_points() { 1 } else { run });
+                ("r", step.clone(), vec![within(&step, steps, sharers)])
             }
-            self.count(text, "p", &number);
+            Share::Tile { .. } => {
+                let holds = format!("Tile::holds(({local}) * {run})");
+                ("p", format!("Tile::position(({local}) * {run}) / {run}"), vec![Some(holds)])
+            }
+            Share::Free { .. } | Share::Rows { .. } => {
+                let each = if let Share::Rows { band, rows, .. } = share { count / rows * band } else { turns * slots };
+                let number = format!("idx(block) * {each} + {local}");
+                ("p", number.clone(), vec![within(&local, each, slots), within(&number, count, each)])
+            }
+        };
+        let conditions: Vec<_> = conditions.into_iter().flatten().collect();
+        emit!(text, "#pragma unroll {}", if turns * run <= KEPT_ELEMENTS { turns } else { 4 });
+        text.block(format_args!("for (idx turn = 0; turn < {turns}; ++turn)"), |text| {
+            text.guarded((!conditions.is_empty()).then(|| conditions.join(" && ")).as_deref(), |text| {
+                self.count(text, counter, &number);
+                body(text);
+            });
+        });
+    }
+
+    /// Starts the settled loads, runs what comes before the kernel, and starts the other loads.
+    fn fetch(&mut self, text: &mut Text, all: &[Fetch<'_>]) {
+        let Tiling { turns, run, .. } = self.tiling;
+        for &Fetch { id, param, pace, .. } in all {
+            let (len, place) = if matches!(pace, None | Some(Pace::Steady)) { (1, "0") } else { (run, "j") };
+            let (turns, turn) = if pace.is_some() { (turns, "turn") } else { (1, "0") };
+            emit!(text, "Run<{}, {len}> f{id}[{turns}];", type_name(self.printer.stored_type(param)));
+            self.printer.fetched.insert(id, format!("f{id}[{turn}].at[{place}]"));
+        }
+        let load = |text: &mut Text, &Fetch { id, param, index, pace, .. }: &Fetch<'_>| {
+            let (from, to) = (format!("a{param}[{}]", self.printer.index(index)), &self.printer.fetched[&id]);
+            let name = type_name(self.printer.stored_type(param));
+            match pace {
+                Some(Pace::Vector) => emit!(text, "if (j == 0) f{id}[turn] = *(const Run<{name}, {run}>*)&{from};"),
+                Some(Pace::Steady) if run > 1 => emit!(text, "if (j == 0) {to} = {from};"),
+                _ => emit!(text, "{to} = {from};"),
+            }
+        };
+        for is_settled in [true, false].into_iter().filter(|_| !all.is_empty()) {
+            let (once, moving): (Vec<_>, Vec<_>) =
+                all.iter().filter(|fetch| fetch.is_settled == is_settled).partition(|fetch| fetch.pace.is_none());
+            once.into_iter().for_each(|fetch| load(text, fetch));
+            if !moving.is_empty() {
+                self.turns(text, |text| {
+                    self.each_element(text, run > 1, |text| moving.into_iter().for_each(|fetch| load(text, fetch)))
+                });
+            }
+            if is_settled {
+                emit!(text, "before();");
+            }
+        }
+    }
+
+    fn map(mut self, text: &mut Text, fetched: &[Fetch<'_>]) {
+        let (kernel, Tiling { slots, run, .. }) = (self.kernel, self.tiling);
+        self.fetch(text, fetched);
+        let is_sum =
+            |&id: &ValueId| matches!(kernel.values[id].expr, Expr::Load { param, .. } if kernel.product == Some(param));
+        let sum = (0..kernel.values.len()).find(is_sum);
+        self.printer.fetched.extend(sum.map(|id| (id, format!("sums.at[{}]", if run > 1 { "j" } else { "0" }))));
+        // The position in a product of one element is a constant.
+        let is_uniform = |&id: &ValueId| kernel.values[id].reach == Reach::Uniform && kernel.lanes.points() > 1;
+        let (uniform, varying): (Vec<_>, Vec<_>) = (0..kernel.values.len()).partition(is_uniform);
+        self.work(text, false, &uniform, &[], &[], None);
+        self.turns(text, |text| {
+            if sum.is_some() {
+                emit!(text, "const auto sums = Tile::sums<{run}>((turn * {slots} + threadIdx.x) * {run});");
+            }
             self.work(text, run > 1, &varying, &[], &Vec::from_iter(&kernel.effects), None);
         });
     }
 
-    fn reduction(mut self, text: &mut Text) {
+    fn reduction(mut self, text: &mut Text, fetched: &[Fetch<'_>]) {
         let (kernel, Tiling { slots, sharers, turns, run, .. }, by_points) =
             (self.kernel, self.tiling, self.has_run_of_points());
-        let (all, steps) = match kernel.lanes {
-            lanes if by_points => (lanes.points() / run, lanes.len),
-            lanes => (lanes.points(), lanes.len / run),
-        };
+        let all = kernel.lanes.points() / if by_points { run } else { 1 };
         if kernel.lanes.inner == 1 {
             emit!(text, "const u32 slot = threadIdx.x / {sharers}, sharer = threadIdx.x % {sharers};");
         } else {
@@ -204,6 +278,8 @@ impl Writer<'_> {
         let (live, number) = ((!all.is_multiple_of(slots)).then_some("live"), format!("idx(block) * {slots} + slot"));
         live.iter().for_each(|_| emit!(text, "const bool live = {number} < {all};"));
         self.count(text, "p", &live.map_or(number.clone(), |_| format!("live ? {number} : {}", all - 1)));
+
+        self.fetch(text, fetched);
 
         let keeps = turns * run <= KEPT_ELEMENTS;
         let (passes, kept) = passes(kernel, keeps);
@@ -227,17 +303,8 @@ impl Writer<'_> {
                 continue;
             }
             let totals: Vec<_> = pass.reductions.iter().map(|&id| self.start_total(text, id)).collect();
-            emit!(text, "#pragma unroll {}", if keeps { turns } else { 4 });
-            text.block(format_args!("for (idx turn = 0; turn < {turns}; ++turn)"), |text| {
-                let step = format!("turn * {sharers} + sharer");
-                text.guarded(
-                    (!steps.is_multiple_of(sharers)).then(|| format!("{step} < {steps}")).as_deref(),
-                    |text| {
-                        self.count(text, "r", &step);
-                        self.work(text, run > 1, &Vec::from_iter(pass.elements), &totals, &pass.effects, live);
-                    },
-                );
-            });
+            let elements = Vec::from_iter(pass.elements);
+            self.turns(text, |text| self.work(text, run > 1, &elements, &totals, &pass.effects, live));
             self.share(text, &totals, last == Some(number));
         }
         let per_point: Vec<_> = kernel.effects.iter().filter(|effect| effect.reach() != Reach::Element).collect();

@@ -3,7 +3,9 @@
 //! Every kernel takes one argument: the latch's address, followed by the launch's own arguments.
 
 mod attention;
+mod chain;
 mod conv;
+mod fetch;
 mod fused;
 mod helper;
 mod loops;
@@ -55,10 +57,11 @@ pub(crate) fn generate_all(plan: &Plan) -> Vec<(&Work, Source)> {
 /// The kernel for `work`, unless a copy node or a library does it.
 fn generate(work: &Work, capability: u32) -> Option<Source> {
     Some(match work {
-        Work::Conv(conv) if !work.is_library_call() => direct_conv(conv),
-        Work::Matmul(product) if product.is_generated => product::generate(product),
-        Work::Upload | Work::Matmul(_) | Work::Conv(_) => return None,
-        Work::Kernels { members, commits } => fused::generate(members, *commits),
+        Work::Conv(conv) if conv.is_thin() => direct_conv(conv),
+        Work::Conv(conv) => conv::in_bands(conv, conv.bands?),
+        Work::Chains(chains) => chain::generate(chains),
+        Work::Upload | Work::Matmul(_) => return None,
+        Work::Kernels { members, commits, reports } => fused::generate(members, *commits, *reports),
         Work::Attention(attend) => attention::generate(attend, capability),
         Work::SumParts { dtype, parts, count } => conv::sum_parts(*dtype, *parts, *count),
         Work::Cumsum { dtype, lanes } => whole::cumsum(*dtype, *lanes),
@@ -69,13 +72,16 @@ fn generate(work: &Work, capability: u32) -> Option<Source> {
     })
 }
 
-/// Adds the entry point, around `body`, to what `text` holds.
+/// Adds the entry point, around `body`, to what `text` holds. It first waits for the launch that it overlaps.
 fn finish(text: Text, name: String, args: usize, grid: [usize; 2], body: impl FnOnce(&mut Text)) -> Source {
-    finish_with(text, name, args, grid, 0, body)
+    finish_with(text, name, args, grid, 0, |text| {
+        emit!(text, "follow();");
+        body(text);
+    })
 }
 
-/// [`finish`] for a kernel whose registers have to leave room for `resident` blocks on a multiprocessor, unless
-/// that is 0.
+/// [`finish`] for a `body` that calls `follow` itself. Its registers have to leave room for `resident` blocks on a
+/// multiprocessor, unless that is 0.
 fn finish_with(
     mut text: Text,
     name: String,

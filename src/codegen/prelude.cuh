@@ -12,6 +12,13 @@ template <int N> struct Args { Latch* latch; u64 at[N]; };
 // Neighbouring elements, which are loaded or stored at once.
 template <class T, int N> struct alignas(sizeof(T) * N) Run { T at[N]; };
 
+// Waits for the launch that this one overlaps, if there is one, and only then lets the next one start.
+INLINE void follow() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 static __device__ __noinline__ void fail(Latch* latch, i64 key, i64 witness) {
   const u64 own = ~(u64)key;
   if (atomicMax(&latch->key, own) >= own) return;
@@ -24,6 +31,8 @@ static __device__ __noinline__ void fail(Latch* latch, i64 key, i64 witness) {
   __threadfence();
   atomicExch(&latch->lock, 0u);
 }
+
+INLINE void publish(const Latch* latch, u64* status) { status[0] = latch->key, status[1] = latch->witness; }
 
 INLINE float from_bf16(u16 bits) { return __uint_as_float((u32)bits << 16); }
 INLINE float round_bf16(float x) {
@@ -38,6 +47,16 @@ INLINE float round_bf16(float x) {
 INLINE u16 to_bf16(float x) { return __float_as_uint(round_bf16(x)) >> 16; }
 INLINE float from_f16(u16 bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
 INLINE u16 to_f16(float x) { u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits; }
+// Tensor cores would drop the low bits of an f32 rather than round them.
+INLINE u32 to_tf32(float x) {
+  u32 bits = __float_as_uint(x);
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#elif __CUDA_ARCH__ >= 800
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
+  return bits;
+}
 template <class T> INLINE i64 to_i64(T x) { return x != x ? 0 : (i64)x; }
 
 template <class T> INLINE T add(T a, T b) { return a + b; }

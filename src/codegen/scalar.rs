@@ -1,5 +1,7 @@
 //! C++ for single expressions.
 
+use std::collections::HashMap;
+
 use crate::base::{DType, Value};
 use crate::compile::{Atom, Effect, Expr, Index, Kernel, POINT, Param, ValueId};
 use crate::graph::{Binary, Compare, Unary};
@@ -53,6 +55,8 @@ pub(super) fn stored(dtype: DType, wide: &str) -> String {
 pub(super) struct Printer<'a> {
     pub kernel: &'a Kernel,
     pub names: Vec<String>,
+    /// The registers that hold what some loads give.
+    pub fetched: HashMap<ValueId, String>,
 }
 
 impl Printer<'_> {
@@ -101,6 +105,9 @@ impl Printer<'_> {
         match &self.kernel.values[id].expr {
             Expr::Literal(value) => literal(*value, dtype),
             Expr::Number(param) => format!("a{param}"),
+            Expr::Load { param, .. } if self.fetched.contains_key(&id) => {
+                widen(self.stored_type(*param), &self.fetched[&id])
+            }
             Expr::Load { param, index } => widen(self.stored_type(*param), &format!("a{param}[{}]", self.index(index))),
             Expr::Position(index) => self.index(index),
             Expr::Convert(x) if dtype == DType::I64 => format!("to_i64({})", name(x)),

@@ -4,9 +4,10 @@
 //! the points otherwise. An access that moves in step with the run is one vector.
 
 use crate::base::shape::Lanes;
-use crate::compile::{Atom, Effect, Expr, Index, Kernel, POINT, Param, STEP, VECTOR_BYTES};
+use crate::compile::{Atom, Expr, Index, Kernel, POINT, Param, STEP, VECTOR_BYTES};
 
 pub(super) const WARP: usize = 32;
+pub(super) const MOST_THREADS: usize = 1024;
 const MAP_THREADS: usize = 256;
 /// A smaller kernel is bound by latency, so it spreads over more threads.
 const LARGE_ELEMENTS: usize = 1 << 17;
@@ -16,8 +17,20 @@ const SHARED_TOTAL_BYTES: usize = 48;
 /// elements of it. With more, it computes them again.
 pub(super) const KEPT_ELEMENTS: usize = 16;
 
+/// What a block takes of a kernel.
+#[derive(Clone, Copy)]
+pub(super) enum Share {
+    /// Whatever suits the kernel.
+    Free { most_threads: usize },
+    /// A `band` of all `rows`.
+    Rows { band: usize, rows: usize, threads: usize },
+    /// The tile of a product, whose rows have this `width`.
+    Tile { sides: [usize; 2], width: usize, threads: usize },
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
+    pub share: Share,
     /// The points, or runs of points, that a block works on at once.
     pub slots: usize,
     /// The threads that share a slot's lanes.
@@ -29,8 +42,36 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    pub fn new(kernel: &Kernel) -> Self {
-        let (lanes, run) = (kernel.lanes, Runs::choose(kernel));
+    pub fn new(kernel: &Kernel, share: Share) -> Self {
+        let lanes = kernel.lanes;
+        let (band, rows, width, extent, threads) = match share {
+            Share::Free { most_threads } => return Self::free(kernel, most_threads),
+            Share::Rows { band, rows, threads } => {
+                (band, rows, lanes.elements() / rows, lanes.elements() / rows, threads)
+            }
+            Share::Tile { sides: [band, columns], width, threads } => (band, band, columns, width, threads),
+        };
+        let run = Runs::choose(kernel, extent, band * width / threads);
+        let slots = if lanes.len == 1 { threads } else { band };
+        let turns = (band * width / run).div_ceil(threads);
+        Self { share, slots, sharers: threads / slots, turns, run, blocks: rows.div_ceil(band) }
+    }
+
+    fn free(kernel: &Kernel, most_threads: usize) -> Self {
+        let (share, lanes) = (Share::Free { most_threads }, kernel.lanes);
+        let extent = if along(lanes) == STEP { lanes.len } else { lanes.points() };
+        let is_long = along(lanes) == STEP && lanes.len >= 4 * WARP;
+        let run = Runs::choose(
+            kernel,
+            extent,
+            if lanes.elements() > LARGE_ELEMENTS {
+                8
+            } else if is_long {
+                4
+            } else {
+                1
+            },
+        );
         let (all, len) = (lanes.points() / if along(lanes) == POINT { run } else { 1 }, lanes.len);
         if len == 1 {
             let turns = if lanes.elements() <= 1 << 19 {
@@ -40,19 +81,32 @@ impl Tiling {
             } else {
                 2
             };
-            return Self { slots: MAP_THREADS, sharers: 1, turns, run, blocks: all.div_ceil(MAP_THREADS * turns) };
+            return Self {
+                share,
+                slots: MAP_THREADS,
+                sharers: 1,
+                turns,
+                run,
+                blocks: all.div_ceil(MAP_THREADS * turns),
+            };
         }
         let wanted = len.div_ceil(if lanes.elements() <= LARGE_ELEMENTS { 2 } else { 4 }).next_power_of_two();
         let (slots, sharers) = match (lanes.inner, run) {
             (1, _) => {
                 // Runs give a thread enough loads in flight, so it takes more elements, and shares with fewer.
-                let wanted = if run == 1 { wanted } else { len.div_ceil(KEPT_ELEMENTS).next_power_of_two() };
-                let sharers = wanted.clamp((len / run).next_power_of_two().min(WARP), 1024);
+                let wanted = if run == 1 {
+                    wanted
+                } else if lanes.elements() <= LARGE_ELEMENTS {
+                    (len / run).next_power_of_two()
+                } else {
+                    len.div_ceil(KEPT_ELEMENTS).next_power_of_two()
+                };
+                let sharers = wanted.clamp((len / run).next_power_of_two().min(WARP), most_threads);
                 ((128 / sharers).max(1), sharers)
             }
             (_, 1) => {
                 let across = all.next_power_of_two().min(WARP);
-                let sharers = wanted.min(if all >= 1 << 15 { 8 } else { 512 / across });
+                let sharers = wanted.min(if all >= 1 << 15 { 8 } else { most_threads.min(512) / across });
                 (across.max(128 / sharers), sharers)
             }
             _ => {
@@ -61,7 +115,7 @@ impl Tiling {
             }
         };
         let steps = len / if along(lanes) == STEP { run } else { 1 };
-        Self { slots, sharers, turns: steps.div_ceil(sharers), run, blocks: all.div_ceil(slots) }
+        Self { share, slots, sharers, turns: steps.div_ceil(sharers), run, blocks: all.div_ceil(slots) }
     }
 
     pub fn threads(self) -> usize {
@@ -103,18 +157,11 @@ impl<'a> Runs<'a> {
         runs
     }
 
-    /// The longest run whose vectors fit [`VECTOR_BYTES`], if that makes most of the traffic vectors.
-    fn choose(kernel: &Kernel) -> usize {
+    /// The longest run, of at `most` so many elements, that divides `extent` and whose vectors fit [`VECTOR_BYTES`], if
+    /// that makes most of the traffic vectors.
+    fn choose(kernel: &Kernel, extent: usize, most: usize) -> usize {
         let lanes = kernel.lanes;
-        let loads = kernel.values.iter().filter_map(|value| match &value.expr {
-            Expr::Load { param, index } => Some((*param, index)),
-            _ => None,
-        });
-        let stores = kernel.effects.iter().filter_map(|effect| match effect {
-            Effect::Store { param, index, .. } => Some((*param, index)),
-            Effect::Check { .. } => None,
-        });
-        let accesses: Vec<_> = loads.chain(stores).collect();
+        let accesses: Vec<_> = kernel.accesses().filter(|&(param, _)| kernel.product != Some(param)).collect();
         // The totals of a column kernel pass through shared memory, which has room for only so many.
         let totals = kernel.values.iter().filter(|value| lanes.inner > 1 && matches!(value.expr, Expr::Reduce(..)));
         let sizes = totals.map(|total| total.dtype.size());
@@ -133,10 +180,7 @@ impl<'a> Runs<'a> {
             }
             have_room && balance > 0 && widest * len <= VECTOR_BYTES
         };
-        let extent = if along(lanes) == STEP { lanes.len } else { lanes.points() };
-        let fitting =
-            [8, 4, 2].into_iter().filter(|&len| lanes.elements() > LARGE_ELEMENTS && extent.is_multiple_of(len));
-        fitting.into_iter().find(pays).unwrap_or(1)
+        [8, 4, 2].into_iter().filter(|&len| len <= most && extent.is_multiple_of(len)).find(pays).unwrap_or(1)
     }
 
     pub fn of_access(&self, param: usize, index: &Index) -> Pace {

@@ -8,14 +8,14 @@ template <u64 LEN, u64 INNER> INLINE u64 lane_start(u64 lane) { return lane / IN
 template <class T, u64 OUTER, u64 LEN, u64 INNER> INLINE void cumsum_by_thread(const u64* at) {
   const u64 lane = (u64)blockIdx.x * THREADS + threadIdx.x;
   if (lane >= OUTER * INNER) return;
-  const T* __restrict__ from = (const T*)at[0] + lane_start<LEN, INNER>(lane);
+  const T* from = (const T*)at[0] + lane_start<LEN, INNER>(lane);
   T* __restrict__ to = (T*)at[1] + lane_start<LEN, INNER>(lane);
   T sum = 0;
   for (u64 step = 0; step < LEN; ++step) to[step * INNER] = sum = add(sum, from[step * INNER]);
 }
 
 template <class T, u64 OUTER, u64 LEN, u64 INNER> INLINE void cumsum_by_block(const u64* at) {
-  const T* __restrict__ from = (const T*)at[0] + lane_start<LEN, INNER>(blockIdx.x);
+  const T* from = (const T*)at[0] + lane_start<LEN, INNER>(blockIdx.x);
   T* __restrict__ to = (T*)at[1] + lane_start<LEN, INNER>(blockIdx.x);
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   __shared__ T totals[WARPS];
@@ -50,7 +50,7 @@ INLINE void sort_pass(const u64* at) {
   const u64 slot = id / INNER % (RUNS * IN), lane = id / INNER / (RUNS * IN) * INNER + id % INNER;
   const u64 run = slot / IN, first = run / MERGED * MERGED;
   if (id >= OUTER * RUNS * IN * INNER || run * FROM + slot % IN >= LEN) return;
-  const T* __restrict__ keys = (const T*)at[0] + lane_start<LEN, INNER>(lane);
+  const T* keys = (const T*)at[0] + lane_start<LEN, INNER>(lane);
   // Keys that an untaken `when` block has left stale are still in some order, so every slot is filled.
   const auto position = [&](u64 slot) -> u64 {
     if constexpr (FROM == 1) return slot;
@@ -76,8 +76,8 @@ INLINE void sort_pass(const u64* at) {
 template <class T, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE> INLINE void scatter_add_lanes(const u64* at) {
   const u64 lane = (u64)blockIdx.x * THREADS + threadIdx.x;
   if (lane >= OUTER * INNER) return;
-  const T* __restrict__ values = (const T*)at[0] + lane_start<LEN, INNER>(lane);
-  const i64* __restrict__ indices = (const i64*)at[1] + lane_start<LEN, INNER>(lane);
+  const T* values = (const T*)at[0] + lane_start<LEN, INNER>(lane);
+  const i64* indices = (const i64*)at[1] + lane_start<LEN, INNER>(lane);
   T* sums = (T*)at[2] + lane_start<SIZE, INNER>(lane);
   for (u64 row = 0; row < SIZE; ++row) sums[row * INNER] = 0;
   for (u64 step = 0; step < LEN; ++step) {
@@ -91,8 +91,8 @@ template <class T, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE> INLINE void scatter_
 template <class T, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE> INLINE void scatter_add_rows(const u64* at) {
   constexpr u64 CHUNKS = (INNER + COLUMNS - 1) / COLUMNS;
   const u64 first = blockIdx.x % CHUNKS * COLUMNS, row = blockIdx.x / CHUNKS % SIZE, outer = blockIdx.x / CHUNKS / SIZE;
-  const T* __restrict__ values = (const T*)at[0] + outer * LEN * INNER + first;
-  const i64* __restrict__ indices = (const i64*)at[1];
+  const T* values = (const T*)at[0] + outer * LEN * INNER + first;
+  const i64* indices = (const i64*)at[1];
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   T sums[COLUMNS / 32] = {};
   for (u64 base = warp * 32; base < LEN; base += THREADS) {
@@ -117,7 +117,7 @@ template <class T, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE> INLINE void scatter_
 
 // Adds the rows `at(first)` to `at(end - 1)` of a column of runs, WIDTH apart, in order.
 template <u64 WIDTH, class T, int RUN, class At>
-INLINE void add_rows(Run<T, RUN>& sum, const Run<T, RUN>* __restrict__ column, u64 first, u64 end, At at) {
+INLINE void add_rows(Run<T, RUN>& sum, const Run<T, RUN>* column, u64 first, u64 end, At at) {
 #pragma unroll 8
   for (u64 step = first; step < end; ++step) {
     const Run<T, RUN> term = column[at(step) * WIDTH];
@@ -130,8 +130,8 @@ INLINE void add_rows(Run<T, RUN>& sum, const Run<T, RUN>* __restrict__ column, u
 // finds where each row starts in that order, and adds up each CHUNK of the order that belongs to a single row.
 template <class T, u64 OUTER, u64 LEN, u64 WIDTH, u64 SIZE, u64 CHUNK, int RUN> INLINE void scatter_chunks(const u64* at) {
   const u64 id = (u64)blockIdx.x * THREADS + threadIdx.x;
-  const i64* __restrict__ indices = (const i64*)at[1];
-  const u64* __restrict__ order = (const u64*)at[2];
+  const i64* indices = (const i64*)at[1];
+  const u64* order = (const u64*)at[2];
   if (id <= SIZE) {
     u64 low = 0, high = LEN;
     while (low < high) {

@@ -79,8 +79,6 @@ fn sorted_sizes(scatter: &Scatter, chunk: usize) -> [usize; 6] {
 
 pub(super) fn report() -> Source {
     finish(Text::default(), "report".to_owned(), 1, [1, 1], |text| {
-        emit!(text, "u64* status = (u64*)args.at[0];");
-        emit!(text, "status[0] = args.latch->key;");
-        emit!(text, "status[1] = args.latch->witness;");
+        emit!(text, "publish(args.latch, (u64*)args.at[0]);")
     })
 }

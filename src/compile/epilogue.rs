@@ -13,8 +13,10 @@ use std::collections::{HashMap, HashSet};
 
 use smallvec::SmallVec;
 
-use super::Target;
+use super::reduction::parts_of_depth;
 use super::strides::{matrix, unreshaped};
+use super::whole::describe;
+use super::{Target, tiles};
 use crate::base::shape::Lanes;
 use crate::base::{DType, Value};
 use crate::graph::{Binary, Dag, Epilogue, EpiloguePart, GELU_TANH, NodeId, Op, Reduce, Trace, Unary, View};
@@ -47,10 +49,16 @@ pub(super) fn find(trace: &Trace, target: Target) -> HashMap<NodeId, Absorbed> {
         if dtype == DType::F64 || (target == Target::Cpu && dtype != DType::F32) {
             continue;
         }
+        let described = describe(dag, product, target).0;
+        if parts_of_depth(&described) > 1 {
+            continue;
+        }
         let op = Epilogue { part: EpiloguePart::Sum, precision: *precision, bias: false, addend: false };
         let (end, sum) = finder.with_terms(Absorbed { op, product, operands });
         let on_tensor_cores = matches!(target, Target::Sm(80..)) && dtype != DType::F32 && is_aligned(dag, product);
         let side = if on_tensor_cores && !sum.op.addend { finder.second_part(end, &sum) } else { None };
+        // A generated product takes in any activation by fusion.
+        let side = side.filter(|&(_, part)| part != EpiloguePart::Gelu || tiles::choose(&described, target).is_none());
         if let Some((id, part)) = side {
             finder.found.insert(id, Absorbed { op: Epilogue { part, ..sum.op }, ..sum.clone() });
         }

@@ -25,6 +25,8 @@ pub(super) type GroupId = usize;
 pub(crate) enum Stop {
     /// One of the two has a launch of its own.
     Whole,
+    /// One of the two starts with a product, which only maps of its result can join.
+    Product,
     Concat,
     Guard,
     Round,
@@ -65,6 +67,8 @@ pub(super) struct Group {
     pub guard: Guard,
     /// The latest round of recomputation that it depends on.
     round: u32,
+    /// The generated product that its kernel starts with.
+    pub product: Option<NodeId>,
     /// The realized nodes that it reads, some of which it may compute itself.
     pub reads: BTreeSet<NodeId>,
     /// Groups that depend on it. They may have been merged since.
@@ -108,6 +112,16 @@ impl<'a> Fuser<'a> {
         self.producers.extend(parts.iter().map(|&part| (part, id)));
     }
 
+    /// Adds a generated product that reads these realized nodes. It starts a kernel, which maps of its result may join.
+    pub fn add_product(&mut self, node: NodeId, mut reads: BTreeSet<NodeId>, guard: &[NodeId]) {
+        reads.extend(guard);
+        let (unit, size) = (Unit { node, sink: Sink::Own }, Size { values: 8, buffers: 1, reductions: 0 });
+        let task = Task::Kernel { lanes: unit.lanes(self.source.trace), units: vec![(self.groups.len(), unit)], size };
+        let id = self.open(task, &self.producers_of(&reads), reads, guard);
+        (self.groups[id].round, self.groups[id].product) = (self.rounds[node.index()], Some(node));
+        self.producers.insert(node, id);
+    }
+
     /// Adds a concat. Each operand is written into its place by a kernel that computes it, or else by the
     /// launch of the node that `passed` gives for it.
     pub fn add_concat(&mut self, concat: NodeId, axis: usize, guard: &[NodeId], passed: &HashMap<NodeId, NodeId>) {
@@ -139,11 +153,13 @@ impl<'a> Fuser<'a> {
         let lanes = unit.lanes(self.source.trace);
         let probe = self.source.probe(unit, lanes, guard);
         let reads: BTreeSet<_> = probe.loads.iter().map(|&(node, _)| node).collect();
-        let large: Vec<_> = reads.iter().copied().filter(|&node| dag[node].count() >= lanes.elements()).collect();
+        // Single numbers that wait for nothing are packed anyway, and each does better in a block of its own.
+        let dependencies = self.producers_of(&reads);
+        let least = lanes.elements().max(if dependencies.is_empty() { 2 } else { 1 });
+        let large: Vec<_> = reads.iter().copied().filter(|&node| dag[node].count() >= least).collect();
         let reduces = unit.sink == Sink::Own && matches!(dag[unit.node].op, Op::Reduce { .. });
         let size = Size { values: probe.value_count(), buffers: 1, reductions: reduces.into() };
 
-        let dependencies = self.producers_of(&reads);
         let alone = self.open(
             Task::Kernel { lanes, units: vec![(self.groups.len(), unit)], size },
             &dependencies,
@@ -206,6 +222,10 @@ impl<'a> Fuser<'a> {
         if first.round != second.round {
             return Err(Stop::Round);
         }
+        let products = [first, second].map(|group| group.product.is_some());
+        if products == [true; 2] || (products.contains(&true) && x != y) {
+            return Err(Stop::Product);
+        }
         let holds =
             |outer: &Lanes, map: &Lanes| map.len == 1 && [outer.points(), outer.elements()].contains(&map.points());
         let nested = [(x, y), (y, x)].into_iter().find(|&(outer, inner)| outer == inner || holds(outer, inner));
@@ -225,6 +245,7 @@ impl<'a> Fuser<'a> {
         let (reader, mut known) = (&self.groups[id], HashMap::new());
         let reason = |producer: GroupId| match (self.fit(id, producer), &reader.task) {
             (Err(stop), _) => stop,
+            _ if reader.product.is_some() => Stop::Product,
             (Ok(lanes), Task::Kernel { units, .. })
                 if !units.iter().all(|&(_, unit)| self.reads_in_place(unit, producer, lanes)) =>
             {
@@ -268,11 +289,13 @@ impl<'a> Fuser<'a> {
             level: 0,
             guard: Guard::new(),
             round: 0,
+            product: None,
             reads: BTreeSet::new(),
             users: Vec::new(),
         };
         let mut moved = std::mem::replace(&mut self.groups[from], gone);
         let kept = &mut self.groups[into];
+        kept.product = kept.product.or(moved.product);
         kept.reads.append(&mut moved.reads);
         kept.users.append(&mut moved.users);
         if let (Task::Kernel { lanes, units, size }, Task::Kernel { units: more, size: added, .. }) =
@@ -313,7 +336,7 @@ impl<'a> Fuser<'a> {
         let id = self.groups.len();
         let level = dependencies.iter().map(|&other| self.groups[other].level + 1).max().unwrap_or(0);
         dependencies.iter().for_each(|&other| self.groups[other].users.push(id));
-        self.groups.push(Group { task, level, guard: guard.into(), round: 0, reads, users: Vec::new() });
+        self.groups.push(Group { task, level, guard: guard.into(), round: 0, product: None, reads, users: Vec::new() });
         id
     }
 }

@@ -22,7 +22,7 @@ pub(super) fn overwrite(
         .flat_map(|(number, launch)| launch.regions().map(move |region| (region.space, number)));
     let (last_uses, mut firsts): (HashMap<_, _>, HashMap<Buffer, Buffer>) = (uses.collect(), HashMap::new());
     for (number, launch) in launches.iter_mut().enumerate() {
-        let Work::Kernels { members, commits: false } = &launch.work else { continue };
+        let Work::Kernels { members, commits: false, .. } = &launch.work else { continue };
         let [kernel] = &members[..] else { continue };
         let count = kernel.lanes.elements();
         // The buffer of an argument, if that is all of a computed node, and its only argument.
@@ -51,7 +51,7 @@ pub(super) fn overwrite(
         }
         if !pairs.is_empty() {
             let kernel = Kernel { overwritten: pairs, ..Kernel::clone(kernel) };
-            launch.work = Work::Kernels { members: vec![Arc::new(kernel)], commits: false };
+            launch.work = Work::Kernels { members: vec![Arc::new(kernel)], commits: false, reports: false };
         }
     }
     firsts

@@ -186,6 +186,20 @@ impl Index {
         Self::position(&coordinates, operand)
     }
 
+    /// This with an index in place of each loop counter.
+    pub fn substituted(&self, counters: &[Self]) -> Self {
+        self.terms.iter().fold(Self::default().shifted(self.offset), |sum, (atom, factor)| {
+            let term = match atom {
+                Atom::Axis { axis, .. } => counters[*axis].clone(),
+                Atom::Digit { of, divisor, size } => {
+                    of.substituted(counters).div_rem(*divisor as usize).0.div_rem(*size as usize).1
+                }
+                Atom::Value { .. } => Self::atom(atom.clone()),
+            };
+            sum.plus(&term, *factor)
+        })
+    }
+
     /// Calls `visit` on every atom, also those inside digits.
     pub fn visit(&self, visit: &mut impl FnMut(&Atom)) {
         for (atom, _) in &self.terms {

@@ -35,6 +35,10 @@ pub(crate) struct Kernel {
     pub effects: Vec<Effect>,
     /// Pairs of a loaded and a stored parameter that have the same address.
     pub overwritten: Vec<[usize; 2]>,
+    /// The parameter that stands for the sums of a [`Chain`](super::Chain)'s product, which have no address.
+    pub product: Option<usize>,
+    /// The parameters that may be loaded before the launch has waited for the one that it overlaps.
+    pub settled: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -159,6 +163,22 @@ impl Kernel {
             passes.push(latest + usize::from(matches!(expr, Expr::Reduce(..))));
         }
         passes
+    }
+
+    /// The parameter and the index of each load, and then of each store.
+    pub fn accesses(&self) -> impl Iterator<Item = (usize, &Index)> {
+        let loads = self.values.iter().filter_map(|value| match &value.expr {
+            Expr::Load { param, index } => Some((*param, index)),
+            _ => None,
+        });
+        loads.chain(self.effects.iter().filter_map(|effect| match effect {
+            Effect::Store { param, index, .. } => Some((*param, index)),
+            Effect::Check { .. } => None,
+        }))
+    }
+
+    pub fn reductions(&self) -> usize {
+        self.values.iter().filter(|value| matches!(value.expr, Expr::Reduce(..))).count()
     }
 
     /// `map`, `row` or `column`.

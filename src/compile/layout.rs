@@ -1,8 +1,8 @@
 //! The layout of a frame: everything that belongs to one launch in flight.
 //!
 //! ```text
-//! host:   status | scalars, small inputs | small outputs | staging for large inputs
-//! device:          scalars, small inputs | large inputs and outputs
+//! host:   status | scalars | small outputs | small inputs, staging for large ones
+//! device:          scalars | large outputs and inputs
 //! ```
 
 use std::ops::Range;
@@ -14,9 +14,13 @@ use crate::graph::{Port, Trace};
 pub(crate) const STATUS_BYTES: usize = 16;
 /// Every buffer starts at a multiple of this, which is what cuBLASLt's fastest kernels ask for.
 pub(super) const ALIGNMENT: usize = 256;
-/// Up to this size, an input rides in the launch's one copy node, and kernels store an output
-/// straight into host memory. Both would hold up the launch if they were larger.
+/// Up to this size, a kernel loads an input straight from host memory, or stores an output there. Both would hold up
+/// the launch if they were larger. A copy node would hold it up even so, since it queues behind other uploads.
 const SMALL_BYTES: usize = 16 << 10;
+
+pub(super) fn is_small(port: &Port) -> bool {
+    port.bytes() <= SMALL_BYTES
+}
 
 /// How a value gets from the host to the kernels, or back. The numbers are offsets in the frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,12 +54,8 @@ pub(super) fn append(end: &mut usize, bytes: usize, alignment: usize) -> usize {
 
 impl FrameLayout {
     pub(super) fn new(trace: &Trace) -> Self {
-        let is_small = |port: &Port| port.bytes() <= SMALL_BYTES;
         let (mut host, mut staging) = (ALIGNMENT, vec![0; trace.inputs.len()]);
         let scalars = trace.scalars.iter().map(|port| append(&mut host, port.bytes(), port.bytes())).collect();
-        for (offset, port) in staging.iter_mut().zip(&trace.inputs).filter(|(_, port)| is_small(port)) {
-            *offset = append(&mut host, port.bytes(), ALIGNMENT);
-        }
         let upload = ALIGNMENT..host;
         let mut device = upload.len();
         let mut copied = |port: &Port| Delivery::Copied { device: append(&mut device, port.bytes(), ALIGNMENT) };
@@ -69,11 +69,8 @@ impl FrameLayout {
         });
         let outputs = outputs.collect();
         let inputs = staging.iter_mut().zip(&trace.inputs).map(|(offset, port)| {
-            if is_small(port) {
-                return Delivery::InLaunch { host: *offset };
-            }
             *offset = append(&mut host, port.bytes(), ALIGNMENT);
-            copied(port)
+            if is_small(port) { Delivery::InLaunch { host: *offset } } else { copied(port) }
         });
         let inputs = inputs.collect();
         Self { upload, scalars, inputs, staging, outputs, host_bytes: host, device_bytes: device }

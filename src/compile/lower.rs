@@ -105,6 +105,8 @@ impl<'a> Source<'a> {
                 values: Vec::new(),
                 effects: Vec::new(),
                 overwritten: Vec::new(),
+                product: None,
+                settled: Vec::new(),
             },
             args: Vec::new(),
             checks: Vec::new(),
@@ -181,7 +183,7 @@ impl Builder<'_> {
     }
 
     pub fn finish(self, commits: bool) -> Launch<Buffer> {
-        let work = Work::Kernels { members: vec![Arc::new(self.kernel)], commits };
+        let work = Work::Kernels { members: vec![Arc::new(self.kernel)], commits, reports: false };
         Launch {
             checks: self.checks,
             results: self.results,
@@ -268,11 +270,28 @@ impl Builder<'_> {
             Op::Concat { .. } | Op::Cumsum { .. } | Op::Argsort { .. } | Op::ScatterAdd { .. } => {
                 unreachable!("it is never fused")
             }
-            Op::Matmul(_) | Op::Epilogue(_) | Op::Attention(_) | Op::Conv(_) => unreachable!("it is never fused"),
+            Op::Matmul(_) | Op::Epilogue(_) => {
+                let sum = self.product(id, index);
+                return self.narrowed(sum, node.dtype);
+            }
+            Op::Attention(_) | Op::Conv(_) => unreachable!("it is never fused"),
         };
         let rounds = matches!(expr, Expr::Convert(_) | Expr::Unary(..) | Expr::Binary(..));
         let value = self.push(expr, node.dtype.wide());
         if rounds { self.narrowed(value, node.dtype) } else { value }
+    }
+
+    /// The sum of a generated product at the kernel's own position, with its bias and its addend.
+    fn product(&mut self, id: NodeId, own: &Index) -> ValueId {
+        let (dag, param) = (&self.source.trace.dag, self.args.len());
+        self.args.push(Arg::Number(0));
+        self.kernel.params.push(Param::Buffer { dtype: DType::F32, written: false, aligned: true });
+        self.kernel.product = Some(param);
+        let sum = self.push(Expr::Load { param, index: own.clone() }, DType::F32);
+        dag.operands(id)[2..].iter().fold(sum, |sum, &term| {
+            let term = self.element(term, &own.div_rem(dag[term].count()).1);
+            self.push(Expr::Binary(Binary::Add, sum, term), DType::F32)
+        })
     }
 
     /// `value` within `0..=greatest`.

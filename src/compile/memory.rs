@@ -2,7 +2,7 @@
 //!
 //! Reusing bytes makes their new writer wait for their old readers. On a GPU, a small buffer
 //! therefore takes only bytes whose users it waits for anyway, so that reuse serialises no branch.
-//! A large one takes any free bytes: its kernel fills the GPU, and has nothing to gain from overlap.
+//! A large one in a large workspace takes any free bytes: its kernel fills the GPU, and gains little from overlap.
 //! So does every buffer of a graph that recomputes, whose author has chosen memory over time.
 
 use std::collections::HashMap;
@@ -15,16 +15,17 @@ use super::{Arg, Delivery, FrameLayout, Launch, Plan, Region, Space, Target, in_
 use crate::graph::{Op, Trace};
 
 const LARGE_BYTES: usize = 8 << 20;
+/// A workspace may grow to this size before even a large buffer takes bytes that would serialise a branch.
+const SPARE_BYTES: usize = 96 << 20;
 
 pub(super) fn place(trace: Trace, frame: FrameLayout, mut launches: Vec<Launch<Buffer>>, target: Target) -> Plan {
-    let is_frugal = target == Target::Cpu || trace.dag.ids().any(|id| trace.dag[id].origin.pass.round > 0);
+    let is_frugal = target == Target::Cpu || trace.dag.recomputes();
     let goes_anywhere = |bytes: usize| is_frugal || bytes >= LARGE_BYTES;
     let overwriting = in_place::overwrite(&trace.dag, &mut launches, goes_anywhere);
     let holder = |region: &Region<Buffer>| *overwriting.get(&region.space).unwrap_or(&region.space);
     let (mut constants, mut constant_bytes) = (Vec::new(), 0);
     let mut places: HashMap<Buffer, (Space, usize)> = HashMap::new();
     let mut temporaries: HashMap<Buffer, Temporary> = HashMap::new();
-    let uploaded = |host: usize| (Space::Frame, host - frame.upload.start);
     for (number, launch) in launches.iter().enumerate() {
         for region in launch.regions() {
             let buffer = holder(region);
@@ -37,9 +38,9 @@ pub(super) fn place(trace: Trace, frame: FrameLayout, mut launches: Vec<Launch<B
                 }),
                 Buffer::Snapshot(_) | Buffer::Scratch(_) => None,
                 Buffer::Node(node) => match &trace.dag[node].op {
-                    Op::Scalar(scalar) => Some(uploaded(frame.scalars[*scalar])),
+                    Op::Scalar(scalar) => Some((Space::Frame, frame.scalars[*scalar] - frame.upload.start)),
                     Op::Input(input) => Some(match frame.inputs[*input] {
-                        Delivery::InLaunch { host } => uploaded(host),
+                        Delivery::InLaunch { host } => (Space::Host, host),
                         Delivery::Copied { device } => (Space::Frame, device),
                     }),
                     Op::Constant(values) => {
@@ -67,8 +68,8 @@ pub(super) fn place(trace: Trace, frame: FrameLayout, mut launches: Vec<Launch<B
         for buffer in launch.regions().map(holder) {
             places.entry(buffer).or_insert_with(|| {
                 let bytes = temporaries[&buffer].bytes;
-                let is_finished =
-                    |user| goes_anywhere(bytes) || user + WINDOW < number || ancestry.precedes(user, number);
+                let anywhere = is_frugal || (goes_anywhere(bytes) && workspace.size + bytes > SPARE_BYTES);
+                let is_finished = |user| anywhere || user + WINDOW < number || ancestry.precedes(user, number);
                 (Space::Workspace, workspace.take(bytes, is_finished))
             });
         }
@@ -94,9 +95,9 @@ pub(super) fn place(trace: Trace, frame: FrameLayout, mut launches: Vec<Launch<B
     };
     let launches = launches.into_iter().map(|launch| {
         let buffers = launch.regions().map(|region| region.space).collect();
-        let Launch { work, args, guard, checks, nodes, results, stops, after, .. } = launch;
+        let Launch { work, args, guard, checks, nodes, results, stops, .. } = launch;
         let (args, guard) = (args.into_iter().map(placed_arg).collect(), guard.into_iter().map(placed).collect());
-        Launch { work, args, guard, checks, nodes, results, buffers, stops, after }
+        Launch { guard, checks, results, buffers, stops, ..Launch::new(work, args, nodes) }
     });
     Plan {
         target,

@@ -3,14 +3,20 @@
 //! | Pass | Decides |
 //! |---|---|
 //! | `simplify` | Dead code, common subexpressions, constants, and the stages of long reductions |
+//! | `sums` | Which sums of products become one product |
 //! | `epilogue`, `copies` | What a GEMM does on the side, and which weights have a 16-bit copy |
 //! | `realize` | Which values are computed once, and which are recomputed by each user |
 //! | `guards` | Which of them an untaken `when` block lets a launch skip |
 //! | `fuse`, `commit` | Which of those share a kernel |
+//! | `tiles` | Which products get a generated kernel, and so fuse too |
 //! | `schedule` | The launches and their order, over buffers that have no address yet |
+//! | `chain`, `abreast` | Which small launches become one on a GPU: one after another, or side by side |
 //! | `layout`, `in_place`, `memory` | The bytes of each buffer |
 //! | `edges` | Which launch waits for which, from those bytes alone |
+//! | `overlap` | Which launch starts before that wait is over, and what it loads meanwhile |
 
+mod abreast;
+mod chain;
 mod commit;
 mod copies;
 mod edges;
@@ -23,13 +29,17 @@ mod kernel;
 mod layout;
 mod lower;
 mod memory;
+mod merge;
+mod overlap;
 mod plan;
 mod realize;
 mod reduction;
 mod schedule;
 mod simplify;
 mod strides;
+mod sums;
 mod target;
+mod tiles;
 mod verify;
 mod whole;
 mod work;
@@ -41,7 +51,11 @@ pub(crate) use layout::{Delivery, FrameLayout, STATUS_BYTES};
 pub(crate) use lower::{Buffer, Sink, Unit};
 pub(crate) use plan::{Arg, Launch, Plan, Region, Space};
 pub use target::Target;
-pub(crate) use work::{Attend, AttendPass, Convolution, Mask, Matrix, Product, Results, Rows, Scatter, SortPass, Work};
+pub(crate) use tiles::Tiles;
+pub(crate) use work::{
+    Attend, AttendPass, Bands, Chain, Convolution, Mask, Matrix, Product, Results, Rows, SIDE_BY_SIDE_THREADS, Scatter,
+    SortPass, Tiled, Work,
+};
 
 use crate::graph::Trace;
 
@@ -65,6 +79,7 @@ fn make(recorded: &Trace, target: Target, explains: bool) -> Plan {
     for (launch, after) in plan.launches.iter_mut().zip(edges) {
         launch.after = after;
     }
+    overlap::arrange(&mut plan);
     debug_assert_eq!(verify::verify(&plan), Ok(()));
     plan
 }

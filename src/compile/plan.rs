@@ -47,6 +47,12 @@ pub(crate) struct Region<S = Space> {
     pub written: bool,
 }
 
+impl Region {
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.space == other.space && self.bytes.start < other.bytes.end && other.bytes.start < self.bytes.end
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Arg<S = Space> {
     Memory(Region<S>),
@@ -71,12 +77,23 @@ pub(crate) struct Launch<S = Space> {
     pub stops: Vec<(NodeId, Stop)>,
     /// The launches that it waits for.
     pub after: Vec<usize>,
+    /// The one of those before whose end it may start.
+    pub overlaps: Option<usize>,
 }
 
 impl<S> Launch<S> {
     pub(super) fn new(work: Work, args: Vec<Arg<S>>, nodes: Vec<NodeId>) -> Self {
         let (guard, checks, results, buffers, stops, after) = Default::default();
-        Self { work, args, guard, checks, nodes, results, buffers, stops, after }
+        Self { work, args, guard, checks, nodes, results, buffers, stops, after, overlaps: None }
+    }
+
+    /// Takes over all of `other` but its work.
+    pub(super) fn absorb(&mut self, other: &mut Self) {
+        self.args.append(&mut other.args);
+        self.checks.append(&mut other.checks);
+        self.nodes.append(&mut other.nodes);
+        self.results.append(&mut other.results);
+        self.stops.append(&mut other.stops);
     }
 
     pub fn regions(&self) -> impl Iterator<Item = &Region<S>> {

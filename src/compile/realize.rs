@@ -36,7 +36,8 @@ struct Recipe {
 /// How a node is used, looking through views.
 #[derive(Clone, Copy, Default)]
 struct Demand {
-    uses: usize,
+    /// How often an element is used, on average. Slices that lie side by side count as one use.
+    uses: f64,
     broadcast: bool,
     /// Whether anything needs it but the kernel that updates the variables.
     before_commit: bool,
@@ -64,7 +65,7 @@ pub(super) fn realize(trace: &Trace) -> Vec<bool> {
         let Demand { uses, broadcast, before_commit } = demands[id.index()];
         // Recomputing from one stream moves no more bytes than storing the result would.
         let costly = recipe.cost.work > SHARED_WORK || (recipe.streams.len() > 1 && dag[id].count() > 1);
-        let wanted = (broadcast && recipe.cost.work > BROADCAST_WORK) || (uses > 1 && before_commit && costly);
+        let wanted = (broadcast && recipe.cost.work > BROADCAST_WORK) || (uses > 1.01 && before_commit && costly);
         realized[id.index()] |= wanted && !matches!(dag[id].op, Op::View(_));
         recipes.push(recipe);
     }
@@ -91,7 +92,7 @@ pub(super) fn is_fusible(op: &Op) -> bool {
 fn required(dag: &Dag) -> Vec<bool> {
     let mut realized = vec![false; dag.len()];
     for id in dag.ids() {
-        realized[id.index()] = !is_fusible(&dag[id].op) || matches!(dag[id].op, Op::Reduce { .. });
+        realized[id.index()] = !is_fusible(&dag[id].op) || matches!(dag[id].op, Op::Reduce { .. } | Op::Detach);
         for (position, operand) in dag.operands(id).into_iter().enumerate() {
             match dag[id].op {
                 Op::Gate if position == 0 => realized[operand.index()] = true,
@@ -114,7 +115,7 @@ fn required(dag: &Dag) -> Vec<bool> {
 fn demands(trace: &Trace, realized: &[bool]) -> Vec<Demand> {
     let dag = &trace.dag;
     let mut demands = vec![Demand::default(); dag.len()];
-    trace.roots().for_each(|id| demands[id.index()].uses += 1);
+    trace.roots().for_each(|id| demands[id.index()].uses += 1.0);
     trace.observed().for_each(|id| demands[id.index()].before_commit = true);
     for id in dag.ids().rev() {
         let own = demands[id.index()];
@@ -124,10 +125,10 @@ fn demands(trace: &Trace, realized: &[bool]) -> Vec<Demand> {
             let demand = &mut demands[operand.index()];
             demand.before_commit |= own.before_commit || realized[id.index()];
             if matches!(dag[id].op, Op::View(_)) && !realized[id.index()] {
-                demand.uses += own.uses;
+                demand.uses += own.uses * (dag[id].count() as f64 / dag[operand].count() as f64).min(1.0);
                 demand.broadcast |= own.broadcast || dag[id].op == Op::View(View::Broadcast);
             } else {
-                demand.uses += 1;
+                demand.uses += 1.0;
             }
         }
     }

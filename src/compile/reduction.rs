@@ -1,8 +1,8 @@
 //! Reshapes reductions so that each fits a kernel template. This changes the order of a sum, in a
 //! way that depends only on the shape and the target.
 
-use super::Target;
 use super::simplify::Rewriter;
+use super::{Product, Target};
 use crate::base::shape::Lanes;
 use crate::graph::{Node, NodeId, Op, Reduce, View};
 
@@ -23,7 +23,27 @@ fn part_length(lanes: Lanes, target: Target) -> Option<usize> {
     }
 }
 
+/// In how many parts a product's `k` is taken. A deep product with a small result would leave most of a GPU idle, so
+/// it becomes a batch of shallow ones, whose sum fuses into its users. Parts in 16 bits would each be rounded.
+pub(super) fn parts_of_depth(product: &Product) -> usize {
+    let Product { tf32, batch, m, n, k, .. } = *product;
+    let fits = |&parts: &usize| k.is_multiple_of(4 * parts) && m.saturating_mul(n) <= (1 << 21) / parts;
+    let pays = tf32 && batch == 1 && (2048..=16384).contains(&k);
+    (2..=UNROLLED_ROWS).rev().find(fits).filter(|_| pays).unwrap_or(1)
+}
+
 impl Rewriter {
+    /// A product of two matrices, as the sum of a batch of `parts`.
+    pub(super) fn in_parts(&mut self, node: &Node, [left, right]: [NodeId; 2], parts: usize) -> NodeId {
+        let (origin, [m, n], k) = (&node.origin, [node.shape[0], node.shape[1]], self.dag[left].shape[1] / parts);
+        let left = self.view(origin, View::Reshape, &[m, parts, k], left);
+        let left = self.view(origin, View::Permute([1, 0, 2][..].into()), &[parts, m, k], left);
+        let right = self.view(origin, View::Reshape, &[parts, k, n], right);
+        let each = self.make(origin, node.op.clone(), node.dtype, &[parts, m, n], &[left, right]);
+        let sum = self.make(origin, Op::Reduce { kind: Reduce::Sum, axes: 0..1 }, node.dtype, &[1, m, n], &[each]);
+        self.like(node, Op::View(View::Reshape), &[sum])
+    }
+
     pub(super) fn staged(
         &mut self,
         node: &Node,

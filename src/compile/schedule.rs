@@ -7,7 +7,7 @@ use super::guards::{self, Guard};
 use super::lower::{Buffer, Sink, Source, Unit};
 use super::realize::{is_fusible, realize};
 use super::whole::{Wholes, memory};
-use super::{FrameLayout, Launch, Region, STATUS_BYTES, Space, Target, Work, commit};
+use super::{FrameLayout, Launch, Region, STATUS_BYTES, Space, Target, Work, abreast, chain, commit};
 use crate::graph::{NodeId, Op, Trace, taken_flag};
 
 /// The most arguments of one packed launch: half of the 32 KiB that CUDA allows a kernel.
@@ -28,7 +28,7 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
     // Kernels that only prepare single numbers from what the launch starts with go first, as one.
     let (mut numbers, mut body) = (Vec::new(), Vec::new());
     for id in order(&fuser) {
-        let Group { task, level, guard, .. } = &fuser.groups[id];
+        let Group { task, level, guard, product, .. } = &fuser.groups[id];
         let guarded = |launch| {
             let condition = |&node: &NodeId| Region { space: Buffer::of(trace, node), bytes: 0..1, written: false };
             let stops = if explains { fuser.stops(id) } else { Vec::new() };
@@ -42,9 +42,10 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
                 units.into_iter().for_each(|(_, unit)| builder.add(unit, stored.contains(&unit.node)));
                 let loads_own = builder.loads.iter().any(|&(node, _)| fuser.producer(node) == Some(id));
                 assert!(!loads_own, "a kernel takes what it computes from registers, not from memory");
-                match builder.finish(false) {
-                    launch if lanes.elements() == 1 && *level == 0 => numbers.push(launch),
-                    launch => body.push(guarded(launch)),
+                match (builder.finish(false), product) {
+                    (launch, Some(product)) => body.push(guarded(wholes.after_product(*product, launch))),
+                    (launch, _) if lanes.elements() == 1 && *level == 0 => numbers.push(launch),
+                    (launch, _) => body.push(guarded(launch)),
                 }
             }
             &Task::Whole(node) => {
@@ -53,6 +54,14 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
                 body.last_mut().expect("a node has launches").results.extend(results);
             }
             Task::Joined | Task::MergedInto(_) => {}
+        }
+    }
+
+    if target != Target::Cpu {
+        body = chain::join(&trace.dag, body);
+        // It runs work as early as it can, which would undo a recomputation.
+        if !trace.dag.recomputes() {
+            body = abreast::join(&trace.dag, body);
         }
     }
 
@@ -70,10 +79,25 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
             Vec::new(),
         )
     });
-    let report = (!trace.checks.is_empty()).then(|| {
-        Launch::new(Work::Report, vec![memory(Buffer::Fixed(Space::Host), 0..STATUS_BYTES, true)], Vec::new())
-    });
-    upload.into_iter().chain(pack(numbers)).chain(body).chain(report).chain(pack(updates)).collect()
+    let mut last = pack(updates);
+    if !trace.checks.is_empty() {
+        let status = memory(Buffer::Fixed(Space::Host), 0..STATUS_BYTES, true);
+        // On a GPU, a launch of its own would be one more branch.
+        if let (Target::Sm(_), Some(Launch { work: Work::Kernels { reports, .. }, args, .. })) =
+            (target, last.first_mut())
+        {
+            *reports = true;
+            args.push(status);
+        } else {
+            last.insert(0, Launch::new(Work::Report, vec![status], Vec::new()));
+        }
+    }
+    let mut all: Vec<_> = upload.into_iter().chain(pack(numbers)).chain(body).chain(last).collect();
+    for launch in &mut all {
+        launch.nodes.sort_unstable();
+        launch.nodes.dedup();
+    }
+    all
 }
 
 fn fuse<'a>(source: Source<'a>, snapshots: &BTreeMap<NodeId, Guard>, wholes: &Wholes<'_>) -> Fuser<'a> {
@@ -96,7 +120,10 @@ fn fuse<'a>(source: Source<'a>, snapshots: &BTreeMap<NodeId, Guard>, wholes: &Wh
                             _ => None,
                         }
                     });
-                fuser.add_whole(&parts, reads.collect(), &guard);
+                match wholes.tiled(node) {
+                    Some(_) => fuser.add_product(node, reads.collect(), &guard),
+                    None => fuser.add_whole(&parts, reads.collect(), &guard),
+                }
             }
         }
     }
@@ -155,17 +182,10 @@ fn pack(launches: impl IntoIterator<Item = Launch<Buffer>>) -> Vec<Launch<Buffer
                 (&mut pack.work, &mut launch.work)
         {
             members.append(more);
-            pack.args.append(&mut launch.args);
-            pack.checks.append(&mut launch.checks);
-            pack.nodes.append(&mut launch.nodes);
-            pack.results.append(&mut launch.results);
+            pack.absorb(&mut launch);
         } else {
             packs.push(launch);
         }
-    }
-    for pack in &mut packs {
-        pack.nodes.sort_unstable();
-        pack.nodes.dedup();
     }
     packs
 }

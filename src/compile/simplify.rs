@@ -1,5 +1,5 @@
 //! Dead code, common subexpressions and constants, in passes that rebuild the DAG. The first is the same for every
-//! target. The second puts in epilogues, and the forms that the target runs.
+//! target. One joins sums of products, if there are any. The last puts in epilogues, and the forms that the target runs.
 //!
 //! No rule here changes a result's bits, apart from the order of a sum and the roundings that an epilogue saves.
 //! Afterwards the only empty nodes are literals, and none of them is an operand.
@@ -10,6 +10,10 @@ use smallvec::SmallVec;
 
 use super::Target;
 use super::epilogue::{self, Absorbed};
+use super::layout::is_small;
+use super::reduction::parts_of_depth;
+use super::sums::{self, Terms};
+use super::whole::describe;
 use crate::base::shape::Lanes;
 use crate::base::{DType, HostTensor, Shape, Value};
 use crate::graph::{Binary, Compare, Dag, EpiloguePart, Node, NodeId, Op, Origin, Reduce, Trace, Unary, View};
@@ -22,15 +26,45 @@ const COMPARED_INDICES: usize = 4;
 /// The most views that a cast moves beneath.
 const EARLY_VIEWS: usize = 6;
 
-pub(super) fn simplify(recorded: &Trace, target: Target) -> Trace {
-    let general = rewritten(recorded, None, &HashMap::new());
-    rewritten(&general, Some(target), &epilogue::find(&general, target))
+/// What a pass puts in place of some nodes.
+#[derive(Default)]
+struct Replacements {
+    sums: HashMap<NodeId, Terms>,
+    epilogues: HashMap<NodeId, Absorbed>,
 }
 
-fn rewritten(given: &Trace, target: Option<Target>, epilogues: &HashMap<NodeId, Absorbed>) -> Trace {
+pub(super) fn simplify(recorded: &Trace, target: Target) -> Trace {
+    let mut general = rewritten(recorded, None, &Replacements::default());
+    let sums = sums::find(&general);
+    if !sums.is_empty() {
+        general = rewritten(&general, None, &Replacements { sums, ..Replacements::default() });
+    }
+    rewritten(
+        &general,
+        Some(target),
+        &Replacements { epilogues: epilogue::find(&general, target), ..Replacements::default() },
+    )
+}
+
+fn rewritten(given: &Trace, target: Option<Target>, Replacements { sums, epilogues }: &Replacements) -> Trace {
     let mut rewriter = Rewriter { dag: Dag::default(), known: HashMap::new(), target };
     let renumbered = rebuild(given, |id, renumbered| {
         let node = &given.dag[id];
+        // A small input stays in host memory, so a GPU reads it only once. No other `Detach` is left.
+        if let (&Op::Input(input), Some(Target::Sm(_))) = (&node.op, target)
+            && is_small(&given.inputs[input])
+        {
+            let fed = rewriter.add(node.clone(), &[]);
+            return rewriter.dag.push(Node { op: Op::Detach, ..node.clone() }, &[fed]);
+        }
+        if let Some(terms) = sums.get(&id) {
+            return rewriter.joined(node, terms, &given.dag, renumbered);
+        }
+        if let (Op::Matmul(_), 2, Some(target)) = (&node.op, node.shape.len(), target)
+            && let parts @ 2.. = parts_of_depth(&describe(&given.dag, id, target).0)
+        {
+            return rewriter.in_parts(node, [0, 1].map(|side| renumbered[given.dag.operands(id)[side].index()]), parts);
+        }
         let Some(Absorbed { op, product, operands }) = epilogues.get(&id) else {
             return rewriter.add(node.clone(), &renumber(&given.dag.operands(id), renumbered));
         };
@@ -217,10 +251,12 @@ impl Rewriter {
         }
     }
 
-    /// Rounds a float to 16 bits beneath its views, which a product then takes through strides. Only a variable,
+    /// Narrows a value beneath its views, which a product then takes through strides, or which is stored narrow. Only a variable,
     /// whose rounded copy is kept, is rounded whole for the sake of a slice.
     fn early_cast(&mut self, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
-        let (Op::Cast, DType::BF16 | DType::F16, &[x]) = (&node.op, node.dtype, operands) else { return None };
+        let (Op::Cast, DType::BF16 | DType::F16 | DType::U8, &[x]) = (&node.op, node.dtype, operands) else {
+            return None;
+        };
         let mut chain: Vec<_> = self.dag.through_views(x).take(EARLY_VIEWS + 1).collect();
         let source = chain.pop().filter(|&source| source != x && !matches!(self.dag[source].op, Op::View(_)))?;
         if self.dag[source].count() > node.count() && !matches!(self.dag[source].op, Op::Read(_)) {

@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use crate::base::DType;
+use crate::graph::{Node, Precision};
+
 /// The kind of device that a plan is made for. It is plain data: planning for a GPU needs none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -18,5 +21,12 @@ impl fmt::Display for Target {
             Self::Cpu => f.write_str("cpu"),
             Self::Sm(capability) => write!(f, "sm_{capability}"),
         }
+    }
+}
+
+impl Target {
+    /// Whether it rounds the operands of this product to TF32.
+    pub(crate) fn uses_tf32(self, node: &Node) -> bool {
+        node.op.precision() == Some(Precision::Tf32) && node.dtype == DType::F32 && self != Self::Cpu
     }
 }

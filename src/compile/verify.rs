@@ -2,18 +2,15 @@
 //!
 //! 1. Every region lies inside its space, and edges point backwards.
 //! 2. Only a commit writes a variable, and nothing writes a constant.
-//! 3. No launch reads bytes that it also writes, but for an update in place, or a result that takes an operand's.
+//! 3. No launch reads bytes that it also writes, but for an update in place, a result that takes an operand's, or
+//!    what one stage of a chain hands to another.
 //! 4. Every check is made, and precedes every commit and the report.
 //! 5. A path orders any two launches that touch the same bytes, if either writes them.
 
-use super::{Arg, Launch, Plan, Region, Space, Work};
+use super::{Arg, Buffer, Launch, Plan, Region, Space, Work};
 
 /// Rules 4 and 5 take quadratic time, so they look at this many launches at the end of a plan.
 const COMPARED: usize = 4096;
-
-fn overlap(a: &Region, b: &Region) -> bool {
-    a.space == b.space && a.bytes.start < b.bytes.end && b.bytes.start < a.bytes.end
-}
 
 /// Whether a kernel is made for these two of its arguments having the same bytes.
 fn overwrites(launch: &Launch, operand: &Region, result: &Region) -> bool {
@@ -25,7 +22,7 @@ fn overwrites(launch: &Launch, operand: &Region, result: &Region) -> bool {
 
 fn conflict(earlier: &Launch, later: &Launch) -> bool {
     (!earlier.checks.is_empty() && later.reads_latch())
-        || earlier.regions().any(|a| later.regions().any(|b| (a.written || b.written) && overlap(a, b)))
+        || earlier.regions().any(|a| later.regions().any(|b| (a.written || b.written) && a.overlaps(b)))
 }
 
 pub(super) fn verify(plan: &Plan) -> Result<(), String> {
@@ -36,18 +33,22 @@ pub(super) fn verify(plan: &Plan) -> Result<(), String> {
         if launch.after.iter().any(|&before| before >= number) {
             return fault("waits for a later one");
         }
-        for region in launch.regions() {
+        for (region, own) in launch.regions().zip(&launch.buffers) {
             if region.bytes.is_empty() || region.bytes.end > plan.size_of(region.space) {
                 return fault("leaves its space");
             }
+            let is_status = launch.reads_latch() && *own == Buffer::Fixed(Space::Host);
             if region.written
+                && !is_status
                 && (region.space == Space::Constants || matches!(region.space, Space::Variable(_)) != commits)
             {
                 return fault("writes where it may not");
             }
-            let is_read =
-                |other: &Region| !other.written && overlap(region, other) && !overwrites(launch, other, region);
-            if region.written && launch.regions().any(is_read) {
+            let is_read = |(other, buffer): (&Region, &Buffer)| {
+                let is_handed_on = matches!(launch.work, Work::Chains(_)) && buffer == own;
+                !other.written && region.overlaps(other) && !overwrites(launch, other, region) && !is_handed_on
+            };
+            if region.written && launch.regions().zip(&launch.buffers).any(is_read) {
                 return fault("reads what it writes");
             }
         }

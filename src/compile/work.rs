@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Kernel;
+use super::{Kernel, Tiles};
 use crate::base::shape::{self, Lanes};
 use crate::base::{DType, Value};
 use crate::graph::{Conv, ConvPart};
@@ -10,11 +10,14 @@ use crate::graph::{Conv, ConvPart};
 /// An argument that is listed here, and that a launch has no use for, is the number 0.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Work {
-    /// Copies the frame's scalars and small inputs to the device. Arguments: from, to.
+    /// Copies the frame's scalars to the device. Arguments: from, to.
     Upload,
     /// Independent kernels, whose arguments follow one another. Several are always maps. Only a
-    /// launch that `commits` writes variables, and it does nothing while the latch is set.
-    Kernels { members: Vec<Arc<Kernel>>, commits: bool },
+    /// launch that `commits` writes variables, and it does nothing while the latch is set. If it `reports`, it also
+    /// does the work of a [`Report`](Self::Report), whose argument comes last.
+    Kernels { members: Vec<Arc<Kernel>>, commits: bool, reports: bool },
+    /// Independent chains, whose arguments follow one another.
+    Chains(Vec<Chain>),
     /// Arguments: left, right, result, scratch memory, bias, addend, and the second result.
     Matmul(Product),
     /// Arguments: q, k, v, mask; the generator's seed and draws, the least digit that is kept and the stream's
@@ -38,11 +41,55 @@ pub(crate) enum Work {
 }
 
 impl Work {
+    /// Whether it multiplies matrices, or convolves.
+    pub fn has_product(&self) -> bool {
+        matches!(self, Self::Matmul(_) | Self::Conv(_))
+            || matches!(self, Self::Chains(chains) if chains.iter().any(|chain| chain.product.is_some()))
+    }
+
     /// Whether a GPU leaves it to a library.
     pub fn is_library_call(&self) -> bool {
-        matches!(self, Self::Matmul(product) if !product.is_generated)
-            || matches!(self, Self::Conv(conv) if !conv.is_thin())
+        matches!(self, Self::Matmul(_)) || matches!(self, Self::Conv(conv) if conv.is_library_call())
     }
+}
+
+/// The most threads that a chain without a product gets in a launch of several, each of which pays for the widest.
+pub(crate) const SIDE_BY_SIDE_THREADS: usize = 256;
+
+/// A generated product and kernels, which each block runs in turn on its own share. Arguments: the two operands of the
+/// product if there is one, then those of each stage.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Chain {
+    /// The first stage takes its sums, as [`Kernel::product`].
+    pub product: Option<Tiled>,
+    pub stages: Vec<Arc<Kernel>>,
+    /// If there are several stages, each has this many rows, and a block owns some of them whole.
+    pub rows: Option<usize>,
+}
+
+impl Chain {
+    pub fn first_arg(&self) -> usize {
+        if self.product.is_some() { 2 } else { 0 }
+    }
+
+    pub fn args(&self) -> usize {
+        self.first_arg() + self.stages.iter().map(|stage| stage.params.len()).sum::<usize>()
+    }
+
+    /// Each stage, with the place of its first argument.
+    pub fn stages_with_args(&self) -> impl Iterator<Item = (&Kernel, usize)> {
+        let next = |end: &mut usize, stage: &Kernel| std::mem::replace(end, *end + stage.params.len());
+        self.stages.iter().scan(self.first_arg(), move |end, stage| Some((&**stage, next(end, stage))))
+    }
+}
+
+/// A product that has a kernel of ours. Its bias and its addend are left to the stage that follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Tiled {
+    pub product: Product,
+    pub tiles: Tiles,
+    /// For each operand, as in [`Kernel::settled`].
+    pub settled: [bool; 2],
 }
 
 /// `batch` products of an `m` by `k` and a `k` by `n` matrix, into a row-major result.
@@ -58,8 +105,6 @@ pub(crate) struct Product {
     pub right: Matrix,
     /// Whether the address of each operand is a multiple of 16.
     pub aligned: [bool; 2],
-    /// Whether a GPU has a kernel of ours for it, in place of cuBLASLt's.
-    pub is_generated: bool,
     pub bias: bool,
     pub addend: bool,
     pub results: Results,
@@ -149,9 +194,44 @@ pub(crate) struct Convolution {
     pub output: [usize; 4],
     /// If more than 1, a weight's gradient is this many wide tensors, each for a share of the batch.
     pub parts: usize,
+    /// Set if a GPU has a kernel of ours for it on tensor cores.
+    pub bands: Option<Bands>,
+}
+
+/// What a block of such a kernel works on at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Bands {
+    /// Of the result, as [`Convolution::images`] gives it.
+    pub rows: usize,
+    /// Channels of the source, in a multiple of 8.
+    pub chunk: usize,
+}
+
+impl Bands {
+    /// Channels of the result.
+    pub const FILTERS: usize = 32;
+
+    /// Room for the rows of the source, and for the weights or the gradients that they meet. Each line may be padded.
+    pub fn shared_bytes(self, conv: &Convolution) -> usize {
+        let (op, width) = (conv.op, conv.images()[1][3]);
+        let [down, across] = [(0, self.rows), (1, width)]
+            .map(|(axis, places)| (places - 1) * op.stride[axis] + (conv.weight[2 + axis] - 1) * op.dilation[axis] + 1);
+        let line =
+            if op.part == ConvPart::Weight { self.rows * width } else { self.chunk * conv.weight[2] * conv.weight[3] };
+        (self.chunk * (down.saturating_mul(across).min(1 << 32) + 31) + Self::FILTERS * (line + 38)) * size_of::<f32>()
+    }
 }
 
 impl Convolution {
+    pub fn is_library_call(&self) -> bool {
+        !self.is_thin() && self.bands.is_none()
+    }
+
+    /// The image that the taps move over, and the one that has a place for each move. The input's gradient swaps them.
+    pub fn images(&self) -> [[usize; 4]; 2] {
+        if self.op.part == ConvPart::Input { [self.output, self.input] } else { [self.input, self.output] }
+    }
+
     /// The weights of one filter.
     pub fn depth(&self) -> usize {
         shape::count(&self.weight[1..])

@@ -98,6 +98,11 @@ impl Dag {
         operands.into_iter().map(|(_, operand)| operand).collect()
     }
 
+    /// Whether any node belongs to the repetition of a `recompute` block.
+    pub fn recomputes(&self) -> bool {
+        self.0.node_weights().any(|node| node.origin.pass.round > 0)
+    }
+
     /// Whether it has no operands. Unlike listing them, this takes no longer for a wide concat.
     pub fn is_leaf(&self, id: NodeId) -> bool {
         self.0.edges_directed(id, Direction::Incoming).next().is_none()

@@ -148,8 +148,7 @@ fn a_packed_projection_and_its_gradient_are_not_copied() {
     });
     g.output("gradient", y.cast(DType::F32).square().sum_all().grad(x));
     let kinds: Vec<_> = launches(&g).iter().map(|title| title.split(' ').next().unwrap().to_owned()).collect();
-    let wanted =
-        ["map", "matmul", "attention", "matmul", "map", "matmul", "row", "attention", "attention", "matmul", "map"];
+    let wanted = ["map", "matmul", "attention", "matmul", "matmul", "row", "attention", "attention", "matmul"];
     assert_eq!(kinds, wanted);
     assert_agrees("packed", &g);
 }

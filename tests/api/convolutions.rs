@@ -42,6 +42,24 @@ fn every_precision_agrees_with_the_reference() {
 }
 
 #[test]
+fn small_tf32_convolutions_agree_in_every_band_and_chunk() {
+    let g = Graph::new();
+    let cases = [
+        ([3, 50, 13, 13], [35, 50, 3, 3], [1, 1, 1, 1]),
+        ([2, 9, 23, 19], [7, 9, 2, 5], [1, 3, 2, 1]),
+        ([1, 5, 41, 30], [40, 5, 3, 3], [2, 1, 1, 1]),
+        ([5, 70, 1, 120], [12, 70, 1, 1], [1, 0, 1, 1]),
+    ];
+    g.with_precision(Precision::Tf32, || cases.into_iter().for_each(|case| with_gradients(&g, DType::F32, case)));
+    // The gradient of a strided input is cuDNN's.
+    assert_eq!(
+        launches(&g).iter().filter(|title| title.starts_with("conv") && title.ends_with("generated")).count(),
+        11
+    );
+    assert_agrees("bands", &g);
+}
+
+#[test]
 fn gradients_repeat_bit_for_bit() {
     let gradients = || {
         let g = Graph::new();

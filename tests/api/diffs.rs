@@ -89,8 +89,14 @@ fn no_change_hides_behind_equal_launches_long_lists_or_moved_draws() {
         Diff::new(stage).between(&old, &new).unwrap().to_string()
     };
     assert!(
-        diff(Stage::Plan, ["%z = sub %x, %y", "%z = sub %y, %x"])
-            .starts_with("the launches are the same, but the ops are not")
+        diff(
+            Stage::Plan,
+            ["%a, %b", "%b, %a"]
+                .map(|order| format!("%a: f32[9000] = input; %b: f32[9000] = input; %z = sub {order}"))
+                .each_ref()
+                .map(String::as_str)
+        )
+        .starts_with("the launches are the same, but the ops are not")
     );
     let [old, new] = [1, 2].map(|last| format!("%z: i64[301] = constant values=[{}{last}]", "0, ".repeat(300)));
     assert!(diff(Stage::Graph, [&old, &new]).ends_with("values=[300 equal, 2]\n"));

@@ -55,7 +55,7 @@ fn json(stage: Stage, g: &Graph) -> Value {
 fn a_plan_says_why_fusion_stopped() {
     fn stops(function: impl for<'g> Fn(Tensor<'g>) -> Tensor<'g>) -> String {
         let g = Graph::new();
-        g.output("y", function(g.input("x", DType::F32, [96, 96])));
+        g.output("y", function(g.input("x", DType::F32, [600, 600])));
         let plan = json(Stage::Plan, &g);
         let stops = plan["nodes"].as_array().unwrap().iter().flat_map(|node| node["stops"].as_array().unwrap());
         stops.map(|stop| stop["reason"].to_string()).collect()
@@ -63,11 +63,15 @@ fn a_plan_says_why_fusion_stopped() {
     let long = |x: Tensor<'_>| x.graph().state("s", DType::F32, [], Init::Zeros).set(x.sum_all());
     for (reasons, expected) in [
         (stops(|x| x.exp().matmul(x)), "a product is a library call"),
+        (
+            stops(|x| x.graph().with_precision(refrain::Precision::Tf32, || x.exp().matmul(x.narrow(1, 0, 8)))),
+            "a product starts its kernel",
+        ),
         (stops(|x| x.exp().cumsum(0)), "a running sum"),
         (stops(|x| x.graph().concat(&[x.exp(), x], 0).sin()), "a concat lies between them"),
         (
             stops(|x| x.softmax(1).sum(0)),
-            "that loops over the rows of 96 x 96, and this over the columns of 1 x 96 x 96",
+            "that loops over the rows of 600 x 600, and this over the columns of 8 x 75 x 600",
         ),
         (stops(|x| x - x.sum_keepdim(1).flip(0)), "reads other elements"),
         (stops(|x| (0..9).fold(x, |x, _| x - x.mean_keepdim(1))), "too many values, buffers or reductions"),

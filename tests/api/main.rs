@@ -38,6 +38,7 @@ mod runtime;
 mod sampling;
 mod saved_graphs;
 mod sequential;
+mod small_products;
 mod support;
 mod tensor_files;
 mod tiles;

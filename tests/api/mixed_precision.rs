@@ -1,6 +1,5 @@
 //! Mixed precision, the rounded copies of weights, and epilogues.
 
-use refrain::inspect::{Dump, Stage};
 use refrain::nn::{BatchNorm, Conv2d, Embedding, Gru, Layer, LayerNorm, Linear};
 use refrain::optim::{AdamW, Ema, LossScale, Optimizer, Sgd};
 use refrain::{DType, Engine, Error, Graph, HostTensor, Init, LoadOptions, Mode, Precision, Step, Target, Var, bf16};
@@ -116,10 +115,10 @@ fn the_optimizer_writes_the_copies_and_gemms_take_their_epilogues() {
         let dtype = if precision == Precision::Bf16 { "bf16" } else { "f16" };
         let titles: Vec<_> = launches(&g).iter().map(|title| title.replace(dtype, "_")).collect();
         let wanted = [
-            "matmul _ 48 x 32 x 64, bias, gelu",
-            "matmul _ 48 x 64 x 32, bias",
+            "matmul _ 48 x 32 x 64, generated",
+            "matmul _ 48 x 32 x 64, generated",
+            "matmul _ 48 x 64 x 32, generated",
             "matmul _ 32 x 48 x 64, row sums",
-            "matmul _ 48 x 32 x 64",
             "matmul _ 64 x 48 x 32, row sums",
         ];
         let mut products: Vec<_> = titles.iter().filter(|title| title.starts_with("matmul")).collect();
@@ -127,6 +126,17 @@ fn the_optimizer_writes_the_copies_and_gemms_take_their_epilogues() {
         assert_eq!(products, wanted);
         // A weight has 2,048 elements, and only the commit touches one.
         assert!(titles.iter().all(|title| !title.contains("2048")), "{titles:?}");
+        assert_agrees(dtype, &g);
+
+        // Products of this size are the library's.
+        let g = Graph::new();
+        let (x, up) = (noise(&g, "x", DType::F32, &[8, 16384]), Linear::new("up", 16384, 24));
+        let hidden = g.with_precision(precision, || [up.forward(x), up.forward(-x)].map(|sum| (sum, sum.gelu_tanh())));
+        [hidden[0].0, hidden[0].1, hidden[1].1]
+            .iter()
+            .zip(["sum", "kept", "alone"])
+            .for_each(|(&y, name)| g.output(name, y));
+        assert_eq!(launches(&g).iter().filter(|title| title.ends_with("8 x 16384 x 24, bias, gelu")).count(), 2);
         assert_agrees(dtype, &g);
     }
 }
@@ -150,7 +160,9 @@ fn epilogues_agree_with_the_reference_at_odd_sizes() {
             Linear::new("alone", 8, 16).no_bias().forward(noise(&g, "y", DType::F32, &[8, 8]))
         });
         g.output("gelu", inference.gelu_tanh());
-        assert_eq!(launches(&g).iter().filter(|title| title.ends_with("bias, addend")).count(), 5);
+        if precision == Precision::Strict {
+            assert_eq!(launches(&g).iter().filter(|title| title.ends_with("bias, addend")).count(), 5);
+        }
         assert_agrees(&format!("{precision:?}"), &g);
     }
 }
@@ -170,11 +182,7 @@ fn small_products_agree_with_the_reference_in_every_layout() {
             g.output(format!("{m} {layout}"), g.with_precision(Precision::Tf32, || a.matmul(b)));
         }
     }
-    let code = Dump::new(Stage::Kernels).target(Target::Sm(90)).render(&g).unwrap();
-    assert!(
-        code.contains("290, 36, 4, 3, false, false>") && code.contains("20, 100, 2, 7, false, false>"),
-        "both tiles"
-    );
+    assert_eq!(launches(&g).concat().matches("generated").count(), 20);
     assert_agrees("small products", &g);
 }
 

@@ -20,10 +20,15 @@ fn a_profile_times_every_launch_and_its_trace_has_no_overlap_on_a_track() {
     let (nodes, number) =
         (report["nodes"].as_array().unwrap(), |value: &Value, key: &str| value[key].as_f64().unwrap());
     let product = nodes.iter().find(|node| node["kind"] == "matmul").unwrap();
-    assert_eq!(
-        [number(product, "flops"), number(product, "bytes")],
-        [2.0 * 128.0 * 784.0 * 256.0, 4.0 * (128.0 * 784.0 + 784.0 * 256.0 + 128.0 * 256.0)]
-    );
+    let (flops, bytes) = (2.0 * 128.0 * 784.0 * 256.0, 4.0 * (128.0 * 784.0 + 784.0 * 256.0 + 128.0 * 256.0));
+    if product["title"].as_str().unwrap().contains("generated") {
+        // It also adds the bias and stores the activation, beside the count of the labels.
+        let (fused, stored) = (128.0 * 256.0, 4.0 * (256.0 + 128.0 * 256.0));
+        assert!((0.0..=256.0).contains(&(number(product, "flops") - flops - fused)), "{product}");
+        assert!((0.0..=4096.0).contains(&(number(product, "bytes") - bytes - stored)), "{product}");
+    } else {
+        assert_eq!([number(product, "flops"), number(product, "bytes")], [flops, bytes]);
+    }
     assert!(
         (number(product, "flops_per_s") * number(product, "time_us") / 1e6 / number(product, "flops") - 1.0).abs()
             < 1e-6

@@ -68,9 +68,9 @@ fn a_first_value_depends_only_on_the_seed_and_the_name() {
 
 #[test]
 fn a_stream_gives_the_bits_of_a_graph() {
-    // `gpt-small` would take a CPU minutes, and `gpt2` has no launch of another kind.
-    let count = if engine().device().target() == refrain::Target::Cpu { 4 } else { 5 };
-    for workload in crate::workloads::all().into_iter().take(count) {
+    // `gpt-small` would take a CPU minutes, and `gpt2` has no launch of another kind. A race needs many tries.
+    let (count, steps) = if engine().device().target() == refrain::Target::Cpu { (4, 3) } else { (usize::MAX, 100) };
+    for workload in crate::workloads::all().into_iter().filter(|workload| workload.name != "gpt2").take(count) {
         let g = workload.record();
         let weights = [Execution::Graph, Execution::Stream].map(|execution| {
             let (engine, mut random) = (engine(), fastrand::Rng::with_seed(0));
@@ -78,13 +78,13 @@ fn a_stream_gives_the_bits_of_a_graph() {
             let mut classes = |shape: &[usize]| {
                 (0..shape.iter().product()).map(|_| random.i64(0..workload.classes as i64)).collect::<Vec<_>>()
             };
-            for _ in 0..3 {
+            for _ in 0..steps {
                 let x = classes(&workload.input.1);
                 match workload.input.0 {
                     DType::I64 => step.feed("x", &x).unwrap(),
                     _ => step.feed("x", &x.iter().map(|&x| x as f32 / 10.0).collect::<Vec<_>>()).unwrap(),
                 }
-                step.feed("y", &classes(&workload.labels)).unwrap();
+                workload.labels.iter().for_each(|shape| step.feed("y", &classes(shape)).unwrap());
                 step.set("lr", 1e-3).and_then(|()| step.replay()).unwrap();
             }
             g.params("").iter().flat_map(|param| engine.read::<f32>(&param.name()).unwrap()).collect::<Vec<_>>()

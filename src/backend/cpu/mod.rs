@@ -3,6 +3,7 @@
 
 mod attention;
 mod cache;
+mod chain;
 mod conv;
 mod functions;
 mod fused;

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::fused::{Argument, Latch, Tasks};
 use super::timer::{CpuTimer, Stopwatch};
 use super::worker::{Job, Worker};
-use super::{attention, conv, product, whole};
+use super::{attention, chain, conv, product, whole};
 use crate::backend::fork::Process;
 use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
@@ -54,11 +54,13 @@ impl CpuProgram {
         // SAFETY: the plan gives each kind of work the arguments that `Work` lists, with the sizes
         // that it needs, and what a launch writes overlaps nothing else that it reads.
         unsafe {
+            let report =
+                || std::ptr::copy_nonoverlapping(latch as *const u8, address(args.len() - 1) as *mut u8, STATUS_BYTES);
             match &self.plan.launches[number].work {
                 Work::Upload => {
                     std::ptr::copy_nonoverlapping(address(0) as *const u8, address(1) as *mut u8, args[0].bytes)
                 }
-                Work::Report => std::ptr::copy_nonoverlapping(latch as *const u8, address(0) as *mut u8, STATUS_BYTES),
+                Work::Report => report(),
                 Work::Matmul(product) => floating!(product.dtype, product::matmul(team, product), address),
                 Work::Attention(attend) => floating!(attend.dtype, attention::attend(team, attend), address),
                 Work::Conv(conv) => floating!(conv.dtype, conv::conv(team, conv), address),
@@ -68,7 +70,9 @@ impl CpuProgram {
                 Work::Cumsum { dtype, lanes } => whole::cumsum(*dtype, *lanes, [0, 1].map(address)),
                 Work::Sort(pass) => whole::sort(team, *pass, [0, 1].map(address)),
                 Work::ScatterAdd(scatter) => whole::scatter_add(scatter, [0, 1, 2].map(address)),
-                Work::Kernels { commits, .. } => {
+                Work::Chains(chains) => chain::run(team, chains, args, &Mutex::new(&mut *(latch as *mut [u64; 2]))),
+                Work::Kernels { commits, reports, .. } => {
+                    reports.then(report);
                     let latch: &Latch = &Mutex::new(&mut *(latch as *mut [u64; 2]));
                     if !(*commits && latch.lock()[0] != 0) {
                         self.tasks[number].run(team, args, latch);

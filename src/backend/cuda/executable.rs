@@ -54,7 +54,9 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &Stream) -> Result<
                body: Option<usize>,
                number: usize| {
         let first = body.unwrap_or(0);
-        let after = nodes_of(ends, launches[number].after.iter().filter(|&&before| before >= first));
+        let (launch, overlaps) =
+            (&launches[number], launches[number].overlaps.filter(|&before| ends[before].len() == 1));
+        let after = nodes_of(ends, launch.after.iter().filter(|&&before| before >= first && Some(before) != overlaps));
         let args = arguments(program, bindings, number);
         // SAFETY: the code was made for this launch, and the executable owns it and the memory.
         let (last, count, blocks) = unsafe {
@@ -67,6 +69,10 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &Stream) -> Result<
                 }
             }
         };
+        if let Some(before) = overlaps {
+            // SAFETY: these are the graph's nodes, only a generated kernel overlaps, and `after` has left that edge out.
+            unsafe { graph.add_programmatic_edge(ends[before][0], last[0])? };
+        }
         ends.push(last);
         nodes.add(number, count, blocks, body.is_some());
         Ok(())

@@ -60,6 +60,23 @@ impl CudaGraph {
         Ok(node)
     }
 
+    /// Lets `later` start once every block of `earlier` has called `follow` or ended. Any other node than a kernel
+    /// gets a plain edge.
+    ///
+    /// # Safety
+    /// Both are nodes of this graph with no edge between them, and `later` is a generated kernel.
+    pub unsafe fn add_programmatic_edge(&mut self, earlier: Node, later: Node) -> Result<()> {
+        let mut kind = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
+        // SAFETY: the caller vouches for the nodes, and the edge's data is read during the call.
+        unsafe {
+            call!(cuGraphNodeGetType(earlier, &mut kind))?;
+            let programmatic = u8::from(kind == sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL);
+            let edge =
+                sys::CUgraphEdgeData { from_port: programmatic, to_port: 0, type_: programmatic, reserved: [0; 5] };
+            call!(cuGraphAddDependencies_v2(self.current as sys::CUgraph, &earlier, &later, &edge, 1))
+        }
+    }
+
     /// # Safety
     /// `from` is pinned and `to` is device memory, each of `bytes`, for this graph's lifetime.
     pub unsafe fn add_upload(&mut self, from: u64, to: u64, bytes: usize, after: &[Node]) -> Result<Node> {

@@ -112,8 +112,7 @@ fn plan_calls(plan: &Plan, streams: &Streams) -> Result<Vec<Option<Code>>> {
     let library = |call| Code::Library(Arc::new(call));
     let calls = plan.launches.iter().map(|launch| {
         let code: &Code = match &launch.work {
-            Work::Matmul(product) if launch.work.is_library_call() => match gemms.entry(Problem::new(*product, launch))
-            {
+            Work::Matmul(product) => match gemms.entry(Problem::new(*product, launch)) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
                     let gemm = Gemm::plan(Blas::get(context)?, *entry.key())?;

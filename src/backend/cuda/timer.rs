@@ -40,6 +40,7 @@ impl Timer for CudaTimer {
         let (mut replays, mut missing) = (Vec::new(), 0);
         for (graph, records) in launched.iter().zip(by_replay(&ids, records)) {
             let (mut times, lost) = by_launch(&graph.nodes, program.plan.launches.len(), &records)?;
+            leave_out_waits(&mut times, |launch| program.plan.launches[launch].overlaps);
             trim_late_ends(&mut times, |launch| &program.plan.launches[launch].after);
             replays.push(times);
             missing += lost;
@@ -101,6 +102,17 @@ fn by_launch(nodes: &NodeTable, launches: usize, records: &[Record]) -> Result<(
     Ok((times, lost as u64))
 }
 
+/// A launch that overlaps another only waits until that has ended, so its own time starts there.
+fn leave_out_waits(times: &mut Times, overlaps: impl Fn(usize) -> Option<usize>) {
+    for launch in 0..times.len() {
+        let before = overlaps(launch).and_then(|before| times[before].clone());
+        if let (Some(before), Some(time)) = (before, &mut times[launch]) {
+            time.start = time.start.max(before.end);
+            time.end = time.end.max(time.start);
+        }
+    }
+}
+
 /// The end of a launch is sometimes stamped a few microseconds late, after the start of one that
 /// waits for it. It had ended by then, so the earliest such start is the better bound.
 fn trim_late_ends<'a>(times: &mut Times, waits_for: impl Fn(usize) -> &'a [usize]) {
@@ -137,6 +149,13 @@ mod tests {
         let mut times = vec![Some(0..12), Some(0..15), None, Some(10..21), Some(20..30)];
         trim_late_ends(&mut times, |launch| &after[launch]);
         assert_eq!(times, [Some(0..10), Some(0..15), None, Some(10..20), Some(20..30)]);
+    }
+
+    #[test]
+    fn a_launch_that_starts_early_is_timed_from_the_end_of_its_wait() {
+        let mut times = vec![Some(0..10), Some(4..15), Some(12..14), Some(2..9)];
+        leave_out_waits(&mut times, |launch| [None, Some(0), Some(1), None][launch]);
+        assert_eq!(times, [Some(0..10), Some(10..15), Some(15..15), Some(2..9)]);
     }
 
     #[test]

@@ -10,9 +10,6 @@ INLINE void mma(float* sums, const Fragment& left, u32 right0, u32 right1) {
       : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right0), "r"(right1));
 }
 
-// Tensor cores would drop the low bits of an f32 rather than round them.
-INLINE u32 to_tf32(float x) { u32 bits; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x)); return bits; }
-
 // Loads four blocks of 8 rows by 16 bytes. Lanes `8 * i` and on give the offsets of the rows of block `i`.
 template <bool TRANSPOSED> INLINE Fragment load_blocks(u32 offset) {
   const u32 address = (u32)__cvta_generic_to_shared(memory) + offset;

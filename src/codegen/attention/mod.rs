@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use self::tiling::{Engine, Tiling};
+use super::product::mma;
 use super::scalar::{literal, type_name};
 use super::text::{Text, emit};
 use super::{Source, finish_with};
@@ -48,6 +49,7 @@ fn generate_tiled(attend: &Attend, tiling: &Tiling) -> Source {
     };
     let launch = [tiling.blocks(attend), 32 * tiling.warps];
     let source = finish_with(text, name.to_owned(), ARGS, launch, tiling.resident, |text| {
+        emit!(text, "follow();");
         for (index, call) in calls.iter().enumerate() {
             if index > 0 {
                 emit!(text, "__syncthreads();");
@@ -113,15 +115,11 @@ fn describe_tensors(text: &mut Text, attend: &Attend) {
 }
 
 fn define_products(text: &mut Text, attend: &Attend, tiling: &Tiling) {
-    let (element, depth) = match attend.dtype {
-        DType::BF16 => ("bf16", 16),
-        DType::F16 => ("f16", 16),
-        _ => ("tf32", 8),
-    };
+    let element = &attend.dtype.to_string();
     match tiling.engine {
         Engine::Fma => emit!(text, "{}", include_str!("fma.cuh")),
         Engine::Mma => {
-            emit!(text, "#define MMA \"mma.sync.aligned.m16n8k{depth}.row.col.f32.{element}.{element}.f32\"");
+            emit!(text, "#define MMA \"{}\"", mma(attend.dtype));
             emit!(text, "{}", include_str!("fragments.cuh"));
             emit!(text, "{}", include_str!("mma.cuh"));
         }

@@ -40,7 +40,7 @@ template <bool BY_KEY> struct Patch {
       EACH(e, STEP / 2) {
         const Mask* entries = mask + min(row + (Index)(8 * half_of(e)), HEIGHT - 1) * DOWN;
         const bool inside = LENGTH % STEP == 0 || (Index)column_of(e) < LENGTH - column;
-        const Mask entry = inside ? __ldg(entries + column_of(e) * ACROSS) : 0;
+        const Mask entry = inside ? entries[column_of(e) * ACROSS] : 0;
         W& score = scores.at[e];
         if (ADDITIVE) score = fma(score, SCALE, (W)entry);
         else score = entry == 0 ? minus_infinity() : FOLDED ? score : score * SCALE;
@@ -108,7 +108,7 @@ struct Query {
     if (query >= QUERIES) return {};
     const u64 index = ((u64)batch * HEADS + head) * QUERIES + query;
     const W* statistics = (const W*)at[8] + 2 * index;
-    return {__ldg(statistics), __ldg(statistics + 1), DELTA ? __ldg((const W*)at[10] + index) : 0};
+    return {statistics[0], statistics[1], DELTA ? ((const W*)at[10])[index] : 0};
   }
 
   // Turns the peak, as loaded, into a level.

@@ -117,7 +117,7 @@ template <class Source, u32 HEIGHT> struct Tile {
   METHOD void fetch(const u64* at, u32 batch, u32 head, Index first) const {
     walk(at, batch, head, first, [](u32 place, const T* from, bool inside) {
       if constexpr (Source::VECTORS) copy_chunk(place, from, inside);
-      else *(Stored*)(memory + place) = !inside ? 0 : WIDENED ? (Stored)widen(__ldg(from)) : (Stored)__ldg(from);
+      else *(Stored*)(memory + place) = !inside ? 0 : WIDENED ? (Stored)widen(*from) : (Stored)*from;
     });
   }
 

@@ -6,7 +6,7 @@ use super::{ABSENT, Call, Wholes};
 use crate::base::{DType, random, shape};
 use crate::compile::strides::{self, Strided};
 use crate::compile::{Arg, Attend, AttendPass, Mask, Rows, Sink, Unit, VECTOR_BYTES, Work};
-use crate::graph::{Attention, AttentionPart, NodeId, Op, Trace};
+use crate::graph::{Attention, AttentionPart, Node, NodeId, Op, Trace};
 
 /// The most nodes from a result to its part of a concat.
 const MAX_CHAIN: usize = 5;
@@ -84,7 +84,7 @@ impl Wholes<'_> {
         let attend = Attend {
             pass,
             dtype,
-            tf32: self.uses_tf32(id, dtype),
+            tf32: self.target.uses_tf32(&Node { dtype, ..dag[id].clone() }),
             batch: q[0],
             heads: q[2],
             kv_heads: v[2],

@@ -1,6 +1,7 @@
 //! The launches of the ops that are not fused.
 
 mod attention;
+mod conv;
 mod ordered;
 mod product;
 
@@ -8,12 +9,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use self::attention::Piece;
+pub(super) use self::product::describe;
 use super::lower::{Buffer, Sink, Unit};
 use super::strides::{self, unreshaped};
 use super::{Arg, Launch, Region, Target, Work};
-use crate::base::DType;
 use crate::base::shape::Lanes;
-use crate::graph::{Attention, AttentionPart, Dag, Epilogue, EpiloguePart, NodeId, Op, Precision, Trace};
+use crate::graph::{Attention, AttentionPart, Dag, Epilogue, EpiloguePart, NodeId, Op, Trace};
 
 const ABSENT: Arg<Buffer> = Arg::Number(0);
 
@@ -104,12 +105,6 @@ impl<'a> Wholes<'a> {
         let mut nodes: Vec<_> = self.parts(id).into_iter().flat_map(chain).collect();
         nodes.sort_unstable();
         calls.into_iter().map(|(work, args)| Launch::new(work, args, nodes.clone())).collect()
-    }
-
-    fn uses_tf32(&self, id: NodeId, operands: DType) -> bool {
-        self.trace.dag[id].op.precision() == Some(Precision::Tf32)
-            && operands == DType::F32
-            && self.target != Target::Cpu
     }
 
     fn elements(&self, of: NodeId, elements: &Range<usize>, written: bool) -> Arg<Buffer> {

@@ -51,15 +51,14 @@ impl Axis {
         graph.arange(self.windows) * self.stride + graph.arange(self.taps).unsqueeze(1) * self.dilation - self.padding
     }
 
-    /// Turns axis `at` of `x` into `[taps, windows]`. A tap outside `x` gives `outside`.
+    /// Turns axis `at` of `x` into `[windows, taps]`. A tap outside `x` gives `outside`.
     fn unfold(self, x: Tensor<'_>, at: usize, outside: f64) -> Recorded<Tensor<'_>> {
         if self.is_tiled() {
-            let whole = x.narrow(at, 0, self.windows * self.taps);
-            return Ok(whole.unflatten(at, (self.windows, self.taps)).transpose(at, at + 1));
+            return Ok(x.narrow(at, 0, self.windows * self.taps).unflatten(at, (self.windows, self.taps)));
         }
-        let positions = self.positions(x.graph()).flatten(0);
+        let positions = self.positions(x.graph()).t().flatten(0);
         let is_inside = aligned(positions.ge(0) & positions.lt(self.size as i64), x.ndim() - at - 1);
-        Ok(is_inside.if_else(x.pick(at, positions)?, outside).unflatten(at, (self.taps, self.windows)))
+        Ok(is_inside.if_else(x.pick(at, positions)?, outside).unflatten(at, (self.windows, self.taps)))
     }
 
     /// How many windows may hold one position.
@@ -81,7 +80,12 @@ impl Axis {
     }
 
     /// For `[overlap, size]`: a window, the tap by which it holds the position, and whether it really does.
-    fn holders(self, graph: &Graph) -> (Tensor<'_>, Tensor<'_>, Tensor<'_>) {
+    fn holders<'g>(self, graph: &'g Graph) -> (Tensor<'g>, Tensor<'g>, Tensor<'g>) {
+        if self.is_tiled() && self.windows * self.taps == self.size {
+            let each = |x: Tensor<'g>| x.broadcast_to((self.windows, self.taps)).reshape((1, self.size));
+            let holds = graph.full(DType::Bool, (1, self.size), 1);
+            return (each(graph.arange(self.windows).unsqueeze(1)), each(graph.arange(self.taps)), holds);
+        }
         let (padded, back) = (graph.arange(self.size) + self.padding, graph.arange(self.overlap()).unsqueeze(1));
         let (window, offset) = (padded.floor_divide(self.stride) - back, padded % self.stride + back * self.stride);
         let holds =
@@ -97,7 +101,7 @@ fn aligned(x: Tensor<'_>, count: usize) -> Tensor<'_> {
 
 /// `[taps, planes, height, width]` from `[planes, height, width]`.
 fn windows([down, across]: [Axis; 2], x: Tensor<'_>, outside: f64) -> Recorded<Tensor<'_>> {
-    let all = down.unfold(across.unfold(x, 2, outside)?, 1, outside)?.permute([1, 3, 0, 2, 4]);
+    let all = across.unfold(down.unfold(x, 1, outside)?, 3, outside)?.permute([2, 4, 0, 1, 3]);
     all.reshape_to(&[down.taps * across.taps, x.size(0), down.windows, across.windows])
 }
 

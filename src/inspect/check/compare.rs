@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use crate::base::shape::Lanes;
 use crate::base::{DType, Result, Value};
-use crate::compile::{Buffer, Launch, Plan, Region, Sink, Space, Target, Unit};
-use crate::graph::{NodeId, Op, Precision};
+use crate::compile::{Buffer, Launch, Plan, Region, Sink, Space, Unit};
+use crate::graph::{NodeId, Op};
 use crate::inspect::Feeds;
 use crate::inspect::report::describe;
 use crate::reference::Bounded;
@@ -93,9 +93,7 @@ impl Reference<'_> {
                 pending.extend([id].into_iter().chain(operands));
                 continue;
             };
-            let tf32 = node.op.precision() == Some(Precision::Tf32)
-                && node.dtype == DType::F32
-                && self.plan.target != Target::Cpu;
+            let tf32 = self.plan.target.uses_tf32(node);
             let value = match node.op {
                 Op::Gate if arguments[0].1.bound(0) > 0.0 => Rc::new(arguments[1].1.undecided()),
                 Op::Gate => self.computed[&operands[1]].clone(),
@@ -187,6 +185,10 @@ pub(super) fn launches(
                 let (space, offset) = plan.places[&buffer];
                 let bytes = offset..offset + dag[whole].count() * dtype.size();
                 written.push((buffer, whole, stepper.read(&Region { space, bytes, written: false })?));
+                // A later stage of this launch may read it.
+                reference
+                    .stored
+                    .extend(written.last().filter(|_| axis.is_some()).map(|(.., bytes)| (whole, bytes.clone())));
             }
             let bytes = written.iter().rfind(|&&(known, ..)| known == buffer).map_or(&[][..], |(.., bytes)| bytes);
             let found = |i: usize| {

@@ -95,7 +95,7 @@ impl Check {
     }
 
     #[track_caller]
-    fn run_step(&self, engine: &Engine, step: &mut Step, feeds: &Feeds) -> Result<Verdict> {
+    pub(crate) fn run_step(&self, engine: &Engine, step: &mut Step, feeds: &Feeds) -> Result<Verdict> {
         let (plan, mut verdict) = (
             step.plan(),
             Verdict { device: engine.device().to_string(), steps: 0, tally: Tally::default(), mismatch: None },

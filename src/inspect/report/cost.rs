@@ -1,20 +1,19 @@
 //! The least work that a launch does. Divided by its time, it says how near the device's limits it is.
 
 use crate::base::shape;
-use crate::compile::{AttendPass, Effect, Expr, Kernel, Launch, Param, Reach, Results, Work};
+use crate::compile::{AttendPass, Effect, Expr, Kernel, Launch, Param, Product, Reach, Results, Work};
 
 /// The bytes that it has to move, with each counted once, and its floating-point operations.
 pub(super) fn of(launch: &Launch) -> (u64, u64) {
     let (bytes, flops) = match &launch.work {
         Work::Matmul(product) => {
-            let [batch, m, n, k] = [product.batch, product.m, product.n, product.k].map(|size| size as u128);
-            let copies = |stride| if stride == 0 { 1 } else { batch };
-            let full = 1 + u128::from(product.addend) + u128::from(product.results == Results::GeluAndSum);
-            let elements = copies(product.left.batch_stride) * m * k
-                + copies(product.right.batch_stride) * k * n
-                + full * batch * m * n;
-            (elements * product.dtype.size() as u128, 2 * batch * m * n * k)
+            let results = 1 + usize::from(product.addend) + usize::from(product.results == Results::GeluAndSum);
+            multiplied(product, results)
         }
+        Work::Chains(chains) => total(chains.iter().flat_map(|chain| {
+            let product = chain.product.iter().map(|tiled| multiplied(&tiled.product, 0));
+            product.chain(chain.stages.iter().map(|stage| fused(stage)))
+        })),
         Work::Attention(attend) => {
             let (queries, keys) = (attend.queries as u128, attend.keys as u128);
             let diagonal = queries.min(keys);
@@ -41,14 +40,24 @@ pub(super) fn of(launch: &Launch) -> (u64, u64) {
             ((input + weight + output) * conv.dtype.size() as u128, 2 * output * conv.depth() as u128)
         }
         Work::SumParts { parts, count, .. } => (all_bytes(launch), (parts * count) as u128),
-        Work::Kernels { members, .. } => {
-            members.iter().map(|kernel| fused(kernel)).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1))
-        }
+        Work::Kernels { members, .. } => total(members.iter().map(|kernel| fused(kernel))),
         Work::Cumsum { lanes, .. } => (all_bytes(launch), lanes.elements() as u128),
         Work::ScatterAdd(scatter) => (all_bytes(launch), scatter.lanes.elements() as u128),
         Work::Upload | Work::Sort(_) | Work::ScatterChunks(_) | Work::Report => (all_bytes(launch), 0),
     };
     (bytes.try_into().unwrap_or(u64::MAX), flops.try_into().unwrap_or(u64::MAX))
+}
+
+fn total(all: impl Iterator<Item = (u128, u128)>) -> (u128, u128) {
+    all.fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1))
+}
+
+/// A product that reads or writes this many matrices with the size of its result.
+fn multiplied(product: &Product, results: usize) -> (u128, u128) {
+    let [batch, m, n, k] = [product.batch, product.m, product.n, product.k].map(|size| size as u128);
+    let copies = |stride| if stride == 0 { 1 } else { batch };
+    let operands = copies(product.left.batch_stride) * m * k + copies(product.right.batch_stride) * k * n;
+    ((operands + results as u128 * batch * m * n) * product.dtype.size() as u128, 2 * batch * m * n * k)
 }
 
 fn all_bytes(launch: &Launch) -> u128 {
@@ -67,7 +76,7 @@ fn fused(kernel: &Kernel) -> (u128, u128) {
     let (mut bytes, mut flops) = (0, 0);
     for value in &kernel.values {
         match &value.expr {
-            Expr::Load { param, index } => {
+            Expr::Load { param, index } if kernel.product != Some(*param) => {
                 let distinct =
                     index.terms().iter().fold(1, |all: u128, (atom, _)| all.saturating_mul(atom.size() as u128));
                 bytes += distinct.min(times(value.reach)) * size(*param);

@@ -45,7 +45,7 @@ pub(in crate::inspect) fn describe(plan: &Plan, buffer: Buffer) -> String {
         Buffer::Scratch(_) => "scratch memory".to_owned(),
         Buffer::Output(number) => port("output", &plan.trace.outputs[number].0),
         Buffer::Fixed(Space::Variable(number)) => variable(plan, number),
-        Buffer::Fixed(_) => "the scalars and small inputs".to_owned(),
+        Buffer::Fixed(_) => "the scalars".to_owned(),
     }
 }
 
@@ -121,7 +121,6 @@ pub(super) fn peak(blocks: &[Block], launches: usize) -> usize {
 
 /// The parts of a frame's slot in the arena, in order of address.
 pub(super) fn slots(plan: &Plan) -> Vec<Slot> {
-    const COPIED: &str = "read by the memcpy node";
     let (trace, frame) = (&plan.trace, &plan.frame);
     let slot = |what, offset, bytes, route| Slot { what, offset, bytes, launches: Vec::new(), route };
     let status = (!trace.checks.is_empty()).then(|| slot(STATUS.to_owned(), 0, STATUS_BYTES, "written by"));
@@ -129,10 +128,10 @@ pub(super) fn slots(plan: &Plan) -> Vec<Slot> {
         .scalars
         .iter()
         .zip(&frame.scalars)
-        .map(|(own, &offset)| slot(port("scalar", own), offset, own.bytes(), COPIED));
+        .map(|(own, &offset)| slot(port("scalar", own), offset, own.bytes(), "read by the memcpy node"));
     let inputs = trace.inputs.iter().zip(&frame.inputs).zip(&frame.staging).map(|((own, delivery), &offset)| {
         let route = if matches!(delivery, Delivery::InLaunch { .. }) {
-            COPIED
+            "read by"
         } else {
             "read by the copy stream, before the launch"
         };

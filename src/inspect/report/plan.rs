@@ -6,7 +6,7 @@ use super::{Call, Kernel, Launch as Details, Node, Report, Summary, VERSION, cos
 use crate::base::DType;
 use crate::base::shape::Lanes;
 use crate::codegen;
-use crate::compile::{Attend, Launch, Plan, Product, Results, Sink, Target, Work};
+use crate::compile::{Attend, Chain, Launch, Plan, Product, Results, Sink, Target, Work};
 use crate::graph::{Op, Origin};
 
 impl Report {
@@ -44,11 +44,8 @@ impl Report {
             }
         });
         let (nodes, blocks) = (nodes.collect(), memory::blocks(plan));
-        let generated = plan
-            .launches
-            .iter()
-            .map(|launch| &launch.work)
-            .filter(|work| !matches!(work, Work::Upload | Work::Matmul(_) | Work::Conv(_)));
+        let works = plan.launches.iter().map(|launch| &launch.work);
+        let generated = works.clone().filter(|&work| *work != Work::Upload && !work.has_product());
         let summary = Summary {
             target: plan.target.to_string(),
             ops: plan.trace.dag.len(),
@@ -56,11 +53,7 @@ impl Report {
             critical_path: critical.len(),
             kernels: generated.clone().count(),
             distinct_kernels: generated.collect::<HashSet<_>>().len(),
-            products: plan
-                .launches
-                .iter()
-                .filter(|launch| matches!(launch.work, Work::Matmul(_) | Work::Conv(_)))
-                .count(),
+            products: works.filter(|work| work.has_product()).count(),
             workspace_bytes: plan.workspace_bytes,
             peak_live_bytes: memory::peak(&blocks, plan.launches.len()),
             variable_bytes: plan
@@ -109,6 +102,22 @@ fn listed<const N: usize>(words: [(bool, &str); N]) -> String {
     words.into_iter().filter(|(applies, _)| *applies).flat_map(|(_, word)| [", ", word]).collect()
 }
 
+fn multiplied(&Product { dtype, tf32, batch, m, n, k, bias, addend, results, .. }: &Product) -> String {
+    let batch = if batch > 1 { format!("{batch} of ") } else { String::new() };
+    let (gelu, sums) = (matches!(results, Results::Gelu | Results::GeluAndSum), results == Results::SumAndRowSums);
+    let epilogue = listed([(bias, "bias"), (addend, "addend"), (gelu, "gelu"), (sums, "row sums")]);
+    format!("{} {batch}{m} x {k} x {n}{epilogue}", precision(dtype, tf32))
+}
+
+fn chained(chain: &Chain) -> (&'static str, String) {
+    let later = chain.stages[1..].iter().map(|stage| format!(", then {} {}", stage.template(), extent(stage.lanes)));
+    let (kind, first) = match (&chain.product, &chain.stages[0]) {
+        (Some(tiled), _) => ("matmul", multiplied(&tiled.product) + ", generated"),
+        (None, first) => (first.template(), extent(first.lanes)),
+    };
+    (kind, first + &later.collect::<String>())
+}
+
 /// The kind of a launch, and that with its sizes.
 fn headline(launch: &Launch) -> (&'static str, String) {
     let (kind, sizes) = match &launch.work {
@@ -120,12 +129,11 @@ fn headline(launch: &Launch) -> (&'static str, String) {
         Work::Sort(pass) => ("sort", format!("{} into runs of {}", extent(pass.lanes), pass.to)),
         Work::ScatterAdd(scatter) => ("scatter_add", format!("{} into {}", extent(scatter.lanes), scatter.size)),
         Work::ScatterChunks(scatter) => ("scatter_add", format!("chunks of {}", extent(scatter.lanes))),
-        &Work::Matmul(Product { dtype, tf32, batch, m, n, k, bias, addend, results, .. }) => {
-            let batch = if batch > 1 { format!("{batch} of ") } else { String::new() };
-            let (gelu, sums) =
-                (matches!(results, Results::Gelu | Results::GeluAndSum), results == Results::SumAndRowSums);
-            let epilogue = listed([(bias, "bias"), (addend, "addend"), (gelu, "gelu"), (sums, "row sums")]);
-            ("matmul", format!("{} {batch}{m} x {k} x {n}{epilogue}", precision(dtype, tf32)))
+        Work::Matmul(product) => ("matmul", multiplied(product)),
+        Work::Chains(chains) => {
+            let (kind, first) = chained(&chains[0]);
+            let others = chains[1..].iter().map(chained).map(|(kind, sizes)| format!("; {kind} {sizes}"));
+            (kind, first + &others.collect::<String>())
         }
         Work::Attention(attend) => {
             let Attend { dtype, tf32, batch, heads, queries, keys, key_size, .. } = **attend;
@@ -144,10 +152,18 @@ fn headline(launch: &Launch) -> (&'static str, String) {
         Work::Conv(conv) => {
             let (part, dtype) =
                 (["dx ", "dw ", ""][conv.op.part as usize], precision(conv.dtype, conv.tf32 && !conv.is_thin()));
-            ("conv", format!("{part}{dtype} {:?} by {:?}", conv.input, conv.weight))
+            (
+                "conv",
+                format!(
+                    "{part}{dtype} {:?} by {:?}{}",
+                    conv.input,
+                    conv.weight,
+                    listed([(conv.bands.is_some(), "generated")])
+                ),
+            )
         }
         Work::SumParts { parts, count, .. } => ("conv", format!("sum of {parts} x {count}")),
-        Work::Kernels { members, commits } => match (&members[..], commits) {
+        Work::Kernels { members, commits, .. } => match (&members[..], commits) {
             ([kernel], false) => (kernel.template(), extent(kernel.lanes)),
             ([kernel], true) => ("commit", format!("map {}", extent(kernel.lanes))),
             _ => {
@@ -164,7 +180,8 @@ fn ops<'a>(plan: &'a Plan, launch: &Launch) -> Vec<(&'a Origin, &'static str)> {
     let dag = &plan.trace.dag;
     let working =
         launch.nodes.iter().map(|&id| &dag[id]).filter(|node| !matches!(node.op, Op::Literal(_) | Op::View(_)));
-    let mut ops: Vec<_> = working.map(|node| (&node.origin, node.op.name())).collect();
+    let mut ops: Vec<_> =
+        working.map(|node| (&node.origin, if node.op == Op::Detach { "copy" } else { node.op.name() })).collect();
     for (unit, _) in &launch.results {
         match unit.sink {
             Sink::Check(number) => ops.push((&plan.trace.checks[number].origin, "check")),

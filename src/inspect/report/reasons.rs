@@ -38,7 +38,8 @@ pub(super) fn edges(plan: &Plan, number: usize) -> Vec<Edge> {
             None => "needs the outcome of the checks that it waits for".to_owned(),
         }
     };
-    launch.after.iter().map(|&from| Edge { from, reason: reason(&plan.launches[from]) }).collect()
+    let early = |from| if launch.overlaps == Some(from) { ", and starts before that ends" } else { "" };
+    launch.after.iter().map(|&from| Edge { from, reason: reason(&plan.launches[from]) + early(from) }).collect()
 }
 
 /// Each launch whose results this one reads, with the reason why they are not fused.
@@ -62,18 +63,18 @@ fn explain(stop: Option<Stop>, writer: &Launch, reader: &Launch) -> String {
         _ => format!("the columns of {}", extent(lanes)),
     };
     let whole = [&reader.work, &writer.work].into_iter().find_map(|work| match work {
-        Work::Matmul(product) if product.is_generated => Some("a small product has a kernel of its own"),
         Work::Matmul(_) => Some("a product is a library call, which takes and gives whole buffers"),
         Work::Cumsum { .. } => Some("a running sum has a kernel of its own"),
         Work::Sort(_) => Some("each pass of a sort has a kernel of its own"),
         Work::Attention(_) => Some("attention has kernels of its own"),
         Work::Conv(_) | Work::SumParts { .. } => Some("a convolution takes and gives whole buffers"),
         Work::ScatterAdd(_) | Work::ScatterChunks(_) => Some("a scatter has a kernel of its own"),
-        Work::Upload | Work::Kernels { .. } | Work::Report => None,
+        Work::Upload | Work::Kernels { .. } | Work::Chains(_) | Work::Report => None,
     });
     match stop {
         None if reader.reads_latch() => "variables change only at the end, after every check and every read of them",
         None | Some(Stop::Whole) => whole.unwrap_or("it has a launch of its own"),
+        Some(Stop::Product) => "a product starts its kernel, and only maps of its result can join that",
         Some(Stop::Concat) => "a concat lies between them, whose parts are all written before it is read",
         Some(Stop::Guard) => "they run under different `when` conditions",
         Some(Stop::Round) => "this belongs to a later recomputation, and must not be moved before it",

@@ -2,7 +2,7 @@
 
 /** @type {Record<string, string | undefined>} */
 const KINDS = {
-  upload: "The copy of this step's scalars and small inputs to the device.",
+  upload: "The copy of this step's scalars to the device.",
   map: "One kernel of fused elementwise ops.",
   row: "One kernel that reduces along rows, with the ops around that.",
   column: "One kernel that reduces down columns, with the ops around that.",

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use fastrand::Rng;
 
 use crate::base::DType;
-use crate::graph::{Graph, Init, Mode, Tensor, Var};
+use crate::graph::{Graph, Init, Mode, Precision, Tensor, Var};
 use crate::nn::Attention;
 
 const MOST_ELEMENTS: usize = 80_000;
@@ -46,7 +46,9 @@ pub fn record(g: &Graph, float: DType, seeds: &[u64]) -> HashMap<String, bool> {
         names: 0,
         outputs: HashMap::new(),
     };
-    generator.extend(seeds);
+    // Operands of products are small multiples of a quarter, which TF32 holds exactly.
+    let precision = if seeds[0].is_multiple_of(4) { Precision::Strict } else { Precision::Tf32 };
+    g.with_precision(precision, || generator.extend(seeds));
     generator.outputs
 }
 
@@ -116,7 +118,7 @@ impl<'g> Generator<'g> {
     fn size(&mut self) -> usize {
         let sizes: &[usize] = match self.random.usize(..40) {
             0 => &[0],
-            1 => &[1100, 2049, 9001, 16_384, 70_001],
+            1 => &[1100, 2049, 2400, 9001, 16_384, 70_001],
             2..=6 => &[32, 33, 64, 100, 257, 300, 512],
             _ => &[1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 12],
         };
@@ -209,7 +211,9 @@ impl<'g> Generator<'g> {
             DType::Bool if self.chance(2) => Item { tensor: item.tensor.cast(self.float), ..item },
             _ => item,
         };
-        match self.random.usize(..20) {
+        match self.random.usize(..23) {
+            22 if self.float == DType::F32 && item.exact && self.chance(2) => self.convolved(),
+            20.. if item.tensor.ndim() > 0 && item.tensor.numel() > 0 => self.unrolled(item),
             0..=5 => self.elementwise(item),
             6 | 7 if self.float == DType::F64 => self.smooth(item),
             8 if item.exact => self.update(item),
@@ -326,6 +330,49 @@ impl<'g> Generator<'g> {
                 Item { tensor, exact: item.exact && other.exact }
             }
         }
+    }
+
+    /// A few steps of a recurrent cell on the rows of `item`, which has elements, with the sums that its gradient takes.
+    fn unrolled(&mut self, item: Item<'g>) -> Item<'g> {
+        let mut state = self.summable(item).reshape((-1, item.tensor.size(-1)));
+        if state.size(1) > 128 || state.size(0) > 512 {
+            state =
+                state.narrow(0, 0, state.size(0).min(100)).narrow(1, 0, state.size(1).min(self.random.usize(1..128)));
+        }
+        let (width, gates) = (state.size(1), self.random.usize(1..4));
+        let weight = self.partner(&[gates * width, width], false);
+        let (exact, weight) = (item.exact && weight.exact, self.summable(weight));
+        let weight = if self.chance(2) { weight.t() } else { weight.reshape((width, -1)) };
+        let (form, mut terms) = (self.random.usize(..4), Vec::new());
+        for _ in 0..self.random.usize(1..7) {
+            let left = if self.chance(3) { (-state.t()).t() } else { state };
+            let mut all = self.summable(Item { tensor: left.matmul(weight) / 4 + weight.select(0, 0), exact });
+            if form > 0 {
+                all = self.summable(Item { tensor: all - all.sum_keepdim(1) / 4, exact });
+            }
+            // In 16 bits, each term would be rounded, and their sum only once.
+            let wide = |x: Tensor<'g>| x.cast(self.float.wide());
+            terms.push(if form == 1 { wide(all).sum(0) } else { wide(all).t().matmul(wide(state)) });
+            let parts = all.chunk(gates, 1);
+            state = self.summable(Item { tensor: parts[0].flip(form % 2) - parts[gates - 1] * state, exact });
+        }
+        let total = terms.into_iter().reduce(|a, b| a + b).filter(|_| self.chance(2));
+        Item { tensor: total.unwrap_or(state), exact }
+    }
+
+    /// A convolution of enough channels for tensor cores, or one of its gradients.
+    fn convolved(&mut self) -> Item<'g> {
+        let [batch, channels, filters, height, width] =
+            [1..4, 6..12, 33..38, 10..15, 10..15].map(|range| self.random.usize(range));
+        let [x, w] = [[batch, channels, height, width], [filters, channels, 3, 2]].map(|shape| {
+            let leaf = self.leaf(&shape);
+            self.summable(leaf)
+        });
+        let y = x.conv2d(w, 1, (1, self.random.usize(1..3)), 1, 1);
+        let above = self.leaf(&y.shape());
+        let loss = (y * self.summable(above)).sum_all();
+        let part = self.random.usize(..3);
+        Item { tensor: if part == 0 { y } else { loss.grad([x, w][part - 1]) }, exact: true }
     }
 
     fn view(&mut self, x: Tensor<'g>) -> Tensor<'g> {

@@ -92,7 +92,7 @@ fn a_convolution_that_cudnn_has_no_room_for_is_done_directly() {
     let g = Graph::new();
     let whole = |name, shape| g.state(name, DType::F32, shape, Init::Normal { mean: 0.0, std: 2.0 }).get().round();
     let (x, w) = (whole("x", [8, 32, 14, 14]), whole("w", [64, 32, 3, 3]));
-    let y = g.with_precision(crate::Precision::Tf32, || x.conv2d(w, 1, 1, 1, 1));
+    let y = x.conv2d(w, 1, 1, 1, 1);
     let loss = (y * whole("above", [8, 64, 14, 14])).sum_all();
     g.output("all", g.concat(&[y, loss.grad(x), loss.grad(w)].map(|part| part.flatten(0)), 0));
     let [roomy, cramped] = [usize::MAX, 1].map(|room| {

@@ -2,21 +2,23 @@
 //!
 //! `PROPTEST_CASES` and `PROPTEST_RNG_SEED` run more or other graphs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use half::{bf16, f16};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::{engine, generator, shuffled};
 use crate::base::{DType, Error, HostTensor, Result, Value, values_of};
-use crate::compile::{Target, plan};
-use crate::graph::{Graph, Trace, taken_flag};
+use crate::compile::{Plan, Target, Tiled, Work, plan};
+use crate::graph::{ConvPart, Graph, Trace, taken_flag};
 use crate::inspect::{Check, Diff, Dump, Feeds, Stage};
 use crate::reference::Interpreter;
 
 const REPLAYS: u64 = 3;
 const SEED: u64 = 7;
+const CASES: u32 = 48;
+const FIRST_SEED: RngSeed = RngSeed::Fixed(2);
 
 /// Evaluates `$body` with `$T` as the Rust type of `$dtype`.
 macro_rules! with_type {
@@ -118,9 +120,14 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
     // A correct back end gives the check no cause for alarm.
     let mut made_up = Feeds::new(&g)?;
     made_up.make_up()?;
-    match Check::new().run(&engine(), &g, &made_up) {
-        Ok(verdict) => assert!(verdict.mismatch().is_none(), "{verdict}"),
-        Err(error) => assert!(matches!(error, Error::IndexOutOfRange { .. } | Error::DivisionByZero { .. }), "{error}"),
+    for target in HashSet::from([own, other]) {
+        let engine = engine();
+        match Check::new().run_step(&engine, &mut engine.build(plan(&trace, target), None)?, &made_up) {
+            Ok(verdict) => assert!(verdict.mismatch().is_none(), "{verdict}"),
+            Err(error) => {
+                assert!(matches!(error, Error::IndexOutOfRange { .. } | Error::DivisionByZero { .. }), "{error}")
+            }
+        }
     }
     Ok(())
 }
@@ -137,8 +144,8 @@ fn reparsed(g: &Graph) -> Result<Graph> {
 fn config() -> Config {
     let (base, is_set) = (Config::default(), |name| std::env::var_os(name).is_some());
     Config {
-        cases: if is_set("PROPTEST_CASES") { base.cases } else { 48 },
-        rng_seed: if is_set("PROPTEST_RNG_SEED") { base.rng_seed } else { RngSeed::Fixed(2) },
+        cases: if is_set("PROPTEST_CASES") { base.cases } else { CASES },
+        rng_seed: if is_set("PROPTEST_RNG_SEED") { base.rng_seed } else { FIRST_SEED },
         max_shrink_time: 20_000,
         failure_persistence: None,
         ..base
@@ -147,6 +154,55 @@ fn config() -> Config {
 
 fn seeds() -> impl Strategy<Value = Vec<u64>> {
     prop::collection::vec(any::<u64>().no_shrink(), 1..48)
+}
+
+/// The templates, and the ways of joining them, that a GPU's plan has.
+fn templates(plan: &Plan) -> impl Iterator<Item = String> {
+    let mut found = Vec::new();
+    for launch in &plan.launches {
+        found.extend(launch.overlaps.map(|_| "overlap".to_owned()));
+        if let Work::Conv(conv) = &launch.work {
+            found.extend(conv.bands.map(|_| format!("{} in bands", conv.op.part.name())));
+        }
+        let Work::Chains(chains) = &launch.work else { continue };
+        for chain in chains {
+            let first = if chain.product.is_some() { "product" } else { chain.stages[0].template() };
+            found.extend((chains.len() > 1).then(|| format!("{first} abreast")));
+            found.extend(chain.stages.get(1).map(|second| format!("{first}, then {}", second.template())));
+            let Some(Tiled { product, settled, .. }) = chain.product else { continue };
+            let turned = [product.left, product.right].map(|side| if side.column_major { 't' } else { 'n' });
+            found.extend([format!("{} bytes {}{}", product.dtype.size(), turned[0], turned[1])]);
+            found.extend((product.batch > 1).then(|| "batch".to_owned()));
+            found.extend(settled.contains(&false).then(|| "awaited operand".to_owned()));
+        }
+    }
+    found.into_iter()
+}
+
+#[test]
+fn the_usual_graphs_reach_every_template() {
+    let found = std::cell::RefCell::new(BTreeSet::new());
+    let note = |float, seeds: Vec<u64>| {
+        let g = Graph::new();
+        generator::record(&g, float, &seeds);
+        found.borrow_mut().extend(templates(&plan(&g.trace()?, Target::Sm(90))));
+        Ok(())
+    };
+    let usual = || TestRunner::new(Config { cases: CASES, rng_seed: FIRST_SEED, ..config() });
+    usual().run(&seeds(), |seeds| note(DType::F32, seeds)).unwrap();
+    usual().run(&(seeds(), any::<bool>()), |(seeds, _)| note(DType::BF16, seeds)).unwrap();
+
+    let layouts =
+        [2, 4].into_iter().flat_map(|size| ["nn", "nt", "tn", "tt"].map(|turned| format!("{size} bytes {turned}")));
+    let joins = ["product, then row", "row, then map", "map, then row", "overlap", "awaited operand", "batch"];
+    let abreast = ["product", "map", "row", "column"].map(|first| format!("{first} abreast"));
+    let wanted = BTreeSet::from_iter(
+        layouts
+            .chain(joins.map(str::to_owned))
+            .chain(abreast)
+            .chain(ConvPart::ALL.map(|part| format!("{} in bands", part.name()))),
+    );
+    assert_eq!(Vec::from_iter(wanted.difference(&found.borrow())), [""; 0]);
 }
 
 proptest! {
