@@ -1,7 +1,10 @@
 //! Typed values in ordinary host memory.
 
 use std::fmt;
+use std::num::NonZero;
 use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::{DType, Element, Error, IntoShape, Result, Shape, Site, Value, shape};
 
@@ -108,6 +111,27 @@ impl HostTensor {
         for (slot, value) in bytes.chunks_exact_mut(dtype.size()).zip(values) {
             value.write(dtype, slot);
         }
+        Self::from_bytes(dtype, &[count], bytes)
+    }
+
+    /// `value(i)` for each `i` below `count`, on all cores if they are many.
+    pub(crate) fn tabulate(dtype: DType, count: usize, value: impl Fn(usize) -> Value + Sync) -> Self {
+        const CHUNK: usize = 1 << 16;
+        let mut bytes = vec![0; count * dtype.size()];
+        let chunks = Mutex::new(bytes.chunks_mut(CHUNK * dtype.size()).enumerate());
+        let work = || {
+            for (number, chunk) in std::iter::from_fn(|| chunks.lock().next()) {
+                let slots = (number * CHUNK..).zip(chunk.chunks_exact_mut(dtype.size()));
+                slots.for_each(|(i, slot)| value(i).write(dtype, slot));
+            }
+        };
+        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
+        std::thread::scope(|scope| {
+            // If a thread cannot start, the others do its share.
+            let threads = if count > CHUNK { cores().min(count / CHUNK) } else { 1 };
+            (1..threads).for_each(|_| _ = std::thread::Builder::new().spawn_scoped(scope, work));
+            work();
+        });
         Self::from_bytes(dtype, &[count], bytes)
     }
 

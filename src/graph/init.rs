@@ -73,8 +73,8 @@ impl Init {
         // The top bit keeps these draws apart from those of launches, which count up from 0.
         let draw = random::name_bits(&port.name) | 1 << 63;
         let unit = |place: usize| random::fraction(random::bits(seed, draw, place as u64), 53);
-        let each = |value: &dyn Fn(usize) -> f64| {
-            HostTensor::collect(port.dtype, (0..port.count()).map(|i| Value::Float(value(i))))
+        let each = |value: &(dyn Fn(usize) -> f64 + Sync)| {
+            HostTensor::tabulate(port.dtype, port.count(), |i| Value::Float(value(i)))
         };
         Some(match *self {
             Self::Zeros => each(&|_| 0.0),
