@@ -52,6 +52,12 @@ pub fn record(g: &Graph, float: DType, seeds: &[u64]) -> HashMap<String, bool> {
     generator.outputs
 }
 
+/// Both in one type. An inexact value keeps its own, since a cast would make a whole step of a rounding error.
+fn alike<'g>(x: Tensor<'g>, other: Item<'g>) -> [Tensor<'g>; 2] {
+    let dtype = if other.exact { x.dtype() } else { other.tensor.dtype() };
+    [x.cast(dtype), other.tensor.cast(dtype)]
+}
+
 impl<'g> Generator<'g> {
     fn extend(&mut self, mut seeds: &[u64]) {
         while let Some((&seed, rest)) = seeds.split_first() {
@@ -439,12 +445,14 @@ impl<'g> Generator<'g> {
         match self.random.usize(..9) {
             7 => {
                 let other = self.partner(&shape, false);
-                Item { tensor: self.replaced(x, other.tensor.cast(x.dtype())), exact: item.exact && other.exact }
+                let [x, y] = alike(x, other);
+                Item { tensor: self.replaced(x, y), exact: item.exact && other.exact }
             }
             8 if x.ndim() > 1 && x.numel() > 0 => self.coarse(item),
             0 => {
                 let other = self.partner(&other_shape, false);
-                let parts = [x, other.tensor.cast(x.dtype()), x];
+                let [x, y] = alike(x, other);
+                let parts = [x, y, x];
                 Item {
                     tensor: self.g.concat(&parts[..self.random.usize(2..4)], axis),
                     exact: item.exact && other.exact,
