@@ -50,7 +50,7 @@ pub(super) fn find(trace: &Trace, target: Target) -> HashMap<NodeId, Absorbed> {
             continue;
         }
         let described = describe(dag, product, target).0;
-        if parts_of_depth(&described) > 1 {
+        if parts_of_depth(&described, target) > 1 {
             continue;
         }
         let op = Epilogue { part: EpiloguePart::Sum, precision: *precision, bias: false, addend: false };

@@ -3,6 +3,7 @@
 
 use super::simplify::Rewriter;
 use super::{Product, Target};
+use crate::base::DType;
 use crate::base::shape::Lanes;
 use crate::graph::{Node, NodeId, Op, Reduce, View};
 
@@ -25,10 +26,10 @@ fn part_length(lanes: Lanes, target: Target) -> Option<usize> {
 
 /// In how many parts a product's `k` is taken. A deep product with a small result would leave most of a GPU idle, so
 /// it becomes a batch of shallow ones, whose sum fuses into its users. Parts in 16 bits would each be rounded.
-pub(super) fn parts_of_depth(product: &Product) -> usize {
-    let Product { tf32, batch, m, n, k, .. } = *product;
+pub(super) fn parts_of_depth(product: &Product, target: Target) -> usize {
+    let Product { dtype, batch, m, n, k, .. } = *product;
     let fits = |&parts: &usize| k.is_multiple_of(4 * parts) && m.saturating_mul(n) <= (1 << 21) / parts;
-    let pays = tf32 && batch == 1 && (2048..=16384).contains(&k);
+    let pays = target != Target::Cpu && dtype == DType::F32 && batch == 1 && (2048..=16384).contains(&k);
     (2..=UNROLLED_ROWS).rev().find(fits).filter(|_| pays).unwrap_or(1)
 }
 

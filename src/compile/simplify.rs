@@ -61,7 +61,7 @@ fn rewritten(given: &Trace, target: Option<Target>, Replacements { sums, epilogu
             return rewriter.joined(node, terms, &given.dag, renumbered);
         }
         if let (Op::Matmul(_), 2, Some(target)) = (&node.op, node.shape.len(), target)
-            && let parts @ 2.. = parts_of_depth(&describe(&given.dag, id, target).0)
+            && let parts @ 2.. = parts_of_depth(&describe(&given.dag, id, target).0, target)
         {
             return rewriter.in_parts(node, [0, 1].map(|side| renumbered[given.dag.operands(id)[side].index()]), parts);
         }

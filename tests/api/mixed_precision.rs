@@ -160,8 +160,9 @@ fn epilogues_agree_with_the_reference_at_odd_sizes() {
             Linear::new("alone", 8, 16).no_bias().forward(noise(&g, "y", DType::F32, &[8, 8]))
         });
         g.output("gelu", inference.gelu_tanh());
+        // The two deep products are split instead.
         if precision == Precision::Strict {
-            assert_eq!(launches(&g).iter().filter(|title| title.ends_with("bias, addend")).count(), 5);
+            assert_eq!(launches(&g).iter().filter(|title| title.ends_with("bias, addend")).count(), 3);
         }
         assert_agrees(&format!("{precision:?}"), &g);
     }

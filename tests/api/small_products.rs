@@ -129,3 +129,25 @@ fn a_chain_leaves_neither_a_large_map_to_one_block_nor_a_recomputation_to_the_fo
     let plan = Dump::new(Stage::Plan).target(Target::Sm(90)).render(&g).unwrap();
     assert!(!plan.split("\n\n").nth(1).unwrap().contains("recomputed") && plan.contains("recomputed"), "{plan}");
 }
+
+#[test]
+fn a_kernel_that_starts_early_still_waits_for_its_other_branches() {
+    const LEN: usize = 50_000;
+    let g = Graph::new();
+    // One thread adds these up, which takes far longer than the many launches beside it.
+    let values = g.scalar("value", DType::F32).broadcast_to([LEN, 2]);
+    let slow = g.zeros(DType::F32, [1, 2]).scatter_add(0, g.zeros(DType::I64, [LEN, 2]), values);
+    let quick = (0..12).fold(g.input("x", DType::F32, [1, 2]), |x, _| x.cumsum(1).flip(1) * 0.0 + 1.0);
+    g.output("sum", quick + slow);
+    let plan = Dump::new(Stage::Plan).target(Target::Sm(90)).render(&g).unwrap();
+    let last = plan.split("\n\n").find(|launch| launch.contains("writes  output \"sum\"")).unwrap();
+    assert!(last.contains("reads cumsum f32[1, 2], and starts before") && last.contains("reads scatter_add"), "{last}");
+
+    let mut step = engine().capture(&g).unwrap();
+    let mut launch = |value: u8| {
+        step.set("value", value).and_then(|()| step.feed("x", &[0.0_f32; 2])).and_then(|()| step.replay()).unwrap()
+    };
+    for (value, run) in (0..40).map(|value| (value, launch(value))).collect::<Vec<_>>() {
+        assert_eq!(run.vec::<f32>("sum").unwrap(), [f32::from(value) * LEN as f32 + 1.0; 2]);
+    }
+}
