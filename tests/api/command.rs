@@ -166,7 +166,7 @@ fn h22_dumps_need_no_device_and_repeat_in_another_process() {
 
 #[test]
 fn the_drivers_own_graph_needs_a_gpu() {
-    let (code, output, errors) = Scratch::new().refrain("dump graphs/classify.rfn --stage driver");
+    let (code, output, errors) = Scratch::new().refrain("dump graphs/mlp.rfn --stage driver");
     if Device::best().unwrap() == Device::cpu() {
         return assert!(code == 1 && errors.contains("CPU"), "{errors}");
     }

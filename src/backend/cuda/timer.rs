@@ -40,8 +40,9 @@ impl Timer for CudaTimer {
         let (mut replays, mut missing) = (Vec::new(), 0);
         for (graph, records) in launched.iter().zip(by_replay(&ids, records)) {
             let (mut times, lost) = by_launch(&graph.nodes, program.plan.launches.len(), &records)?;
-            leave_out_waits(&mut times, |launch| program.plan.launches[launch].overlaps);
-            trim_late_ends(&mut times, |launch| &program.plan.launches[launch].after);
+            let overlaps = |launch: usize| program.plan.launches[launch].overlaps;
+            trim_late_ends(&mut times, |launch| &program.plan.launches[launch].after, overlaps);
+            leave_out_waits(&mut times, overlaps);
             replays.push(times);
             missing += lost;
         }
@@ -114,15 +115,22 @@ fn leave_out_waits(times: &mut Times, overlaps: impl Fn(usize) -> Option<usize>)
 }
 
 /// The end of a launch is sometimes stamped a few microseconds late, after the start of one that
-/// waits for it. It had ended by then, so the earliest such start is the better bound.
-fn trim_late_ends<'a>(times: &mut Times, waits_for: impl Fn(usize) -> &'a [usize]) {
+/// waits for it. It had ended by then, so the earliest such start is the better bound. Of one that
+/// overlaps it, only the end is a bound.
+fn trim_late_ends<'a>(
+    times: &mut Times,
+    waits_for: impl Fn(usize) -> &'a [usize],
+    overlaps: impl Fn(usize) -> Option<usize>,
+) {
     let mut bounds = vec![u64::MAX; times.len()];
     for (launch, time) in times.iter_mut().enumerate().rev() {
         if let Some(time) = time.as_mut().filter(|time| time.contains(&bounds[launch])) {
             time.end = bounds[launch];
         }
-        let start = time.as_ref().map_or(bounds[launch], |time| time.start);
-        waits_for(launch).iter().for_each(|&before| bounds[before] = bounds[before].min(start));
+        let own = time.clone().unwrap_or(bounds[launch]..bounds[launch]);
+        for &before in waits_for(launch) {
+            bounds[before] = bounds[before].min(if overlaps(launch) == Some(before) { own.end } else { own.start });
+        }
     }
 }
 
@@ -147,15 +155,18 @@ mod tests {
     fn late_ends_are_trimmed_across_skipped_launches_but_not_across_branches() {
         let after = [vec![], vec![], vec![0], vec![2], vec![1, 3]];
         let mut times = vec![Some(0..12), Some(0..15), None, Some(10..21), Some(20..30)];
-        trim_late_ends(&mut times, |launch| &after[launch]);
+        trim_late_ends(&mut times, |launch| &after[launch], |_| None);
         assert_eq!(times, [Some(0..10), Some(0..15), None, Some(10..20), Some(20..30)]);
     }
 
     #[test]
     fn a_launch_that_starts_early_is_timed_from_the_end_of_its_wait() {
-        let mut times = vec![Some(0..10), Some(4..15), Some(12..14), Some(2..9)];
-        leave_out_waits(&mut times, |launch| [None, Some(0), Some(1), None][launch]);
-        assert_eq!(times, [Some(0..10), Some(10..15), Some(15..15), Some(2..9)]);
+        let (after, overlaps) =
+            ([vec![], vec![0], vec![1], vec![2]], |launch: usize| [None, Some(0), Some(1), None][launch]);
+        let mut times = vec![Some(0..10), Some(4..17), Some(12..15), Some(14..20)];
+        trim_late_ends(&mut times, |launch| &after[launch], overlaps);
+        leave_out_waits(&mut times, overlaps);
+        assert_eq!(times, [Some(0..10), Some(10..14), Some(14..14), Some(14..20)]);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Check, Feeds, Verdict};
 use crate::base::{DType, Value};
-use crate::compile::{Expr, Plan, Work, plan};
+use crate::compile::{Expr, Plan, Target, Work, plan};
 use crate::graph::{Binary, Graph, Unary};
 use crate::nn::{Layer, Linear};
 use crate::optim::{AdamW, Optimizer};
@@ -26,7 +26,9 @@ fn check(
     order: impl FnOnce(&Plan) -> Option<Vec<usize>>,
 ) -> Option<Verdict> {
     let (engine, (g, _)) = (Engine::new(Device::best().unwrap()).unwrap(), step());
-    let (mut plan, mut feeds) = (plan(&g.trace().unwrap(), engine.device().target()), Feeds::new(&g).unwrap());
+    // The CPU runs a GPU's plan too.
+    let target = Some(engine.device().target()).filter(|&own| own != Target::Cpu).unwrap_or(Target::Sm(90));
+    let (mut plan, mut feeds) = (plan(&g.trace().unwrap(), target), Feeds::new(&g).unwrap());
     plant(&mut plan)?;
     feeds.make_up().unwrap();
     let order = order(&plan);
@@ -35,8 +37,13 @@ fn check(
 
 /// Replaces the first float expression of a launch that `change` has a replacement for.
 fn miscompile(work: &mut Work, change: impl Fn(&Expr) -> Option<Expr>) -> Option<()> {
-    let Work::Kernels { members, .. } = work else { return None };
-    let floats = Arc::make_mut(&mut members[0]).values.iter_mut().filter(|value| value.dtype.is_float());
+    let kernels = match work {
+        Work::Kernels { members, .. } => &mut members[..1],
+        Work::Chains(chains) => &mut chains[0].stages,
+        _ => return None,
+    };
+    let floats =
+        kernels.iter_mut().flat_map(|kernel| &mut Arc::make_mut(kernel).values).filter(|value| value.dtype.is_float());
     floats.into_iter().find_map(|value| change(&value.expr).map(|wrong| value.expr = wrong))
 }
 
