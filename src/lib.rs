@@ -47,12 +47,16 @@ pub mod optim;
 mod reference;
 mod runtime;
 
-pub use base::{Bounds, DType, Dim, Dims, Element, Error, HostTensor, IntoShape, Number, Result, Site};
+pub use base::{Bounds, DType, Dim, Dims, Element, Error, HostTensor, IntoShape, Number, ProtoFault, Result, Site};
 pub use compile::Target;
-pub use graph::{Grads, Graph, Init, Mode, Operand, Port, Precision, Tensor, Var, Wrt};
+pub use graph::{
+    CustomInput, CustomOp, CustomOutput, Grads, Graph, Init, Kernel, Mode, Operand, Port, Precision, Table, Tensor,
+    Var, Wrt,
+};
 pub use half::{bf16, f16};
 pub use runtime::{
-    Device, Diagnosis, Engine, Execution, LoadOptions, MemoryUse, Pinned, Run, SaveOptions, Step, StepCache,
+    After, Config, Device, DeviceTensor, Diagnosis, Engine, Execution, LoadOptions, MemoryUse, Pinned, Run,
+    SaveOptions, Step, StepCache, Transfer, set_signal_report,
 };
 
 /// The manual's code is compiled and run with the other examples.

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::base::{Error, Result};
+
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
 /// The process in which something was made. Checking it takes no system call.
@@ -24,5 +26,10 @@ impl Process {
 
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
+    }
+
+    pub fn ensure_current(self) -> Result<()> {
+        let reason = "the process has forked since the engine was made";
+        if self.is_current() { Ok(()) } else { Err(Error::DeviceLost { reason: reason.to_owned() }) }
     }
 }

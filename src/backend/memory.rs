@@ -2,54 +2,35 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::compile::{Arg, Launch, Region, Space};
-
-/// Counts the bytes that are allocated in one place.
-#[derive(Debug, Default)]
-pub(crate) struct Meter {
-    live: AtomicUsize,
-    peak: AtomicUsize,
-}
-
-impl Meter {
-    pub fn live(&self) -> usize {
-        self.live.load(Ordering::Relaxed)
-    }
-
-    pub fn peak(&self) -> usize {
-        self.peak.load(Ordering::Relaxed)
-    }
-}
+use super::Place;
+use crate::compile::{Arg, Delivery, Launch, Region, Space};
 
 /// One allocation. It never moves, and is freed when dropped.
 pub(crate) struct Memory {
+    place: Place,
     address: usize,
     len: usize,
-    free: Box<dyn Fn() + Send + Sync>,
-    meter: Option<Arc<Meter>>,
+    free: Option<Box<dyn FnOnce() + Send + Sync>>,
 }
 
 impl Memory {
-    pub(super) fn new(address: usize, len: usize, free: impl Fn() + Send + Sync + 'static) -> Self {
-        Self { address, len, free: Box::new(free), meter: None }
+    pub(super) fn new(place: Place, address: usize, len: usize, free: impl FnOnce() + Send + Sync + 'static) -> Self {
+        Self { place, address, len, free: Some(Box::new(free)) }
     }
 
-    /// Counts this allocation in `meter` for as long as it lives.
-    pub fn metered(mut self, meter: &Arc<Meter>) -> Self {
-        meter.peak.fetch_max(meter.live.fetch_add(self.len, Ordering::Relaxed) + self.len, Ordering::Relaxed);
-        self.meter = Some(meter.clone());
-        self
+    /// The bytes of `span` as an allocation of their own, after whose end `freed` is called.
+    pub fn lent(span: Span, freed: impl FnOnce() + Send + Sync + 'static) -> Self {
+        Self::new(span.place(), span.address(), span.len(), move || {
+            drop(span);
+            freed();
+        })
     }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        (self.free)();
-        if let Some(meter) = &self.meter {
-            meter.live.fetch_sub(self.len, Ordering::Relaxed);
-        }
+        self.free.take().into_iter().for_each(|free| free());
     }
 }
 
@@ -69,6 +50,10 @@ impl Span {
     pub fn part(&self, offset: usize, len: usize) -> Self {
         assert!(offset + len <= self.len(), "a part lies inside its span");
         Self { memory: self.memory.clone(), bytes: self.bytes.start + offset..self.bytes.start + offset + len }
+    }
+
+    pub fn place(&self) -> Place {
+        self.memory.place
     }
 
     pub fn address(&self) -> usize {
@@ -125,6 +110,14 @@ impl Bindings {
 
     fn address(&self, region: &Region) -> u64 {
         self.span(region).address() as u64
+    }
+
+    /// Where the kernels find an input or a scalar, or leave an output.
+    pub fn delivered(&self, delivery: Delivery, bytes: usize) -> Span {
+        match delivery {
+            Delivery::InLaunch { host } => self.host.part(host, bytes),
+            Delivery::Copied { device } => self.frame.part(device, bytes),
+        }
     }
 
     pub fn span(&self, region: &Region) -> Span {

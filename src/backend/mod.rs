@@ -1,19 +1,27 @@
-//! Raw memory, queues and launches: one interface, and a CPU and a CUDA implementation.
+//! Raw memory, streams and launches: one interface, for the CPU, CUDA and plug-ins.
 //!
 //! A back end keeps memory alive while work that uses it is queued. It does not know *when* the
 //! host may touch that memory; the runtime does, and promises so through the `unsafe` calls here.
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+mod errands;
 pub(crate) mod fork;
 pub(crate) mod latch;
 mod memory;
 pub(crate) mod nvtx;
+pub(crate) mod plugin;
+#[cfg_attr(not(target_os = "linux"), path = "no_signals.rs")]
+pub(crate) mod signals;
+mod streams;
 mod timing;
 
+use std::any::Any;
 use std::sync::Arc;
 
-pub(crate) use memory::{Bindings, Memory, Meter, Span};
+pub(crate) use errands::Errands;
+pub(crate) use memory::{Bindings, Memory, Span};
+pub(crate) use streams::{Event, Handover, Mark, Move, Track};
 pub(crate) use timing::{Timer, Times};
 
 use crate::base::{DType, Result};
@@ -27,26 +35,29 @@ pub(crate) enum Place {
     Pinned,
 }
 
-/// A device with one queue of launches.
-pub(crate) trait Backend: Send + Sync {
+/// A device with one queue of launches, and streams for copies.
+pub(crate) trait Backend: Any + Send + Sync {
     fn target(&self) -> Target;
+
+    /// The free and the total bytes of the device.
+    fn capacity(&self) -> Result<[usize; 2]>;
 
     /// At least one byte, aligned to 256, with any contents.
     fn allocate(&self, place: Place, bytes: usize) -> Result<Memory>;
 
-    /// Copies to device memory, beside the queue, and waits for the copy.
+    /// Copies to memory in either place, beside the queue, and waits for the copy.
     ///
     /// # Safety
     /// No unfinished launch may touch `to`, which has the length of `bytes`.
     unsafe fn write(&self, to: &Span, bytes: &[u8]) -> Result<()>;
 
-    /// Copies from device memory, beside the queue, and waits for the copy.
+    /// Copies from memory in either place, beside the queue, and waits for the copy.
     ///
     /// # Safety
     /// No unfinished launch may write `from`, which has the length of `bytes`.
     unsafe fn read(&self, from: &Span, bytes: &mut [u8]) -> Result<()>;
 
-    /// Starts a copy from pinned to device memory, beside the queue. Uploads finish in order.
+    /// Starts a copy from pinned to device memory on [`Track::Feeds`], which needs no mark of its own.
     ///
     /// # Safety
     /// The spans have one length, and no unfinished launch may touch `to`. Until the upload has
@@ -55,11 +66,24 @@ pub(crate) trait Backend: Send + Sync {
 
     fn finish_uploads(&self) -> Result<()>;
 
+    /// Queues `moves` behind the track's earlier work and behind `after`, and marks their end. A GPU cannot wait for
+    /// another kind of device, so for such a mark the host does. After an error, none of the moves is unfinished.
+    ///
+    /// # Safety
+    /// Until the mark has passed, the moves' memory stays allocated, and only they touch what they write.
+    unsafe fn enqueue(&self, track: Track, after: &[Mark], moves: &[Move]) -> Result<Mark>;
+
+    /// Makes the track wait for `after`, and marks that point.
+    fn mark(&self, track: Track, after: &[Mark]) -> Result<Mark> {
+        // SAFETY: nothing moves.
+        unsafe { self.enqueue(track, after, &[]) }
+    }
+
     fn compile(&self, plan: Arc<Plan>) -> Result<Arc<dyn Program>>;
 }
 
 /// A plan's code, which all frames of a step share.
-pub(crate) trait Program: Send + Sync {
+pub(crate) trait Program: Any + Send + Sync {
     /// Ties the code to memory. With an `order`, the launches run one by one in it.
     fn bind(self: Arc<Self>, bindings: Bindings, order: Option<&[usize]>) -> Result<Box<dyn Executable>>;
 
@@ -72,12 +96,13 @@ pub(crate) trait Program: Send + Sync {
 
 /// A plan that is tied to the memory of one frame. Dropping it waits for its last launch.
 pub(crate) trait Executable: Send + Sync {
-    /// Queues one run of the plan. With `after_uploads`, it waits for all uploads started so far.
+    /// Queues one run of the plan. With `after_uploads`, it waits for all uploads started so far. The launch
+    /// has finished only once its `handovers` have.
     ///
     /// # Safety
     /// Calls on one back end must not overlap. Until the launch has finished, the host must leave
-    /// the bound memory alone.
-    unsafe fn launch(&self, after_uploads: bool) -> Result<()>;
+    /// the bound memory and that of the handovers alone, and keep the latter allocated.
+    unsafe fn launch(&self, after_uploads: bool, handovers: &[Handover]) -> Result<()>;
 
     /// Whether the last launch has finished.
     fn is_finished(&self) -> Result<bool>;

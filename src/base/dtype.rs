@@ -76,7 +76,7 @@ impl fmt::Display for DType {
 }
 
 pub(crate) mod sealed {
-    pub trait Bytes: bytemuck::NoUninit {
+    pub trait Bytes: bytemuck::NoUninit + bytemuck::CheckedBitPattern {
         /// Reads one element from exactly its size in bytes, at any alignment.
         fn from_bytes(bytes: &[u8]) -> Self;
     }

@@ -125,6 +125,16 @@ pub enum Error {
     #[non_exhaustive]
     InvalidFile { path: PathBuf, reason: String },
 
+    /// Some bytes are no `TensorProto` that Refrain can take.
+    #[error("invalid TensorProto: {reason}")]
+    #[non_exhaustive]
+    InvalidProto { kind: ProtoFault, reason: String },
+
+    /// A setting for start-up has a bad value. `name` is its variable, flag or method.
+    #[error("{name} cannot be {value:?}: {reason}")]
+    #[non_exhaustive]
+    InvalidSetting { name: String, value: String, reason: String },
+
     /// A line of `.rfn` text is wrong. Lines and columns count from 1, and `excerpt` shows the line with a caret.
     #[error("{}:{line}:{column}: {reason}\n{excerpt}", path.display())]
     #[non_exhaustive]
@@ -170,6 +180,11 @@ pub enum Error {
     #[error("other CUDA code in this process interrupted the build; call `capture` again")]
     CaptureInvalidated,
 
+    /// A call that has to run at once was given a stream that is being captured.
+    #[error("{what}: the stream is being captured; add a step to that capture with `record_into` (at {at})")]
+    #[non_exhaustive]
+    CaptureInProgress { what: String, at: Site },
+
     /// The driver or a library refused a call. The engine stays usable.
     #[error("{call} failed: {reason}")]
     #[non_exhaustive]
@@ -181,11 +196,42 @@ pub enum Error {
     DeviceLost { reason: String },
 }
 
+/// Why a `TensorProto` was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ProtoFault {
+    /// The bytes are not a whole protobuf message.
+    Malformed,
+    /// The type is missing, or is none of TensorFlow's.
+    InvalidDType,
+    /// The type is TensorFlow's, but not Refrain's.
+    UnsupportedDType,
+    /// A size is negative, or there are too many axes or elements.
+    InvalidShape,
+    /// The content does not fill the shape exactly.
+    ContentSize,
+    /// A boolean's byte is neither 0 nor 1.
+    InvalidBool,
+    /// The tensor has more bytes than the caller allowed.
+    TooLarge,
+}
+
 impl Error {
     /// The message of a mistake, for a reader who is shown its place in another way.
     pub(crate) fn without_place(&self) -> String {
         let message = self.to_string();
         message.rsplit_once(" (at ").map_or(&*message, |(cause, _)| cause).to_owned()
+    }
+
+    /// What to give as the reason of a [`DeviceLost`](Self::DeviceLost) that this error leads to.
+    pub(crate) fn into_reason(self) -> String {
+        if let Self::DeviceLost { reason } = self { reason } else { self.to_string() }
+    }
+
+    /// An [`Error::InvalidArgument`] at the caller's line.
+    #[track_caller]
+    pub(crate) fn argument(what: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self::InvalidArgument { what: what.into(), reason: reason.into(), at: Site::caller() }
     }
 
     pub(crate) fn io(action: &'static str, path: &Path, error: &std::io::Error) -> Self {
@@ -209,6 +255,15 @@ impl Error {
         };
         Self::UnknownName { kind, name: name.to_owned(), hint, at }
     }
+}
+
+/// The message of a panic.
+pub(crate) fn panic_text(payload: &(dyn std::any::Any + Send)) -> &str {
+    payload
+        .downcast_ref::<&str>()
+        .copied()
+        .or_else(|| payload.downcast_ref::<String>().map(String::as_str))
+        .unwrap_or("")
 }
 
 fn clause(advice: &Option<String>) -> String {

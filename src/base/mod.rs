@@ -11,12 +11,12 @@ mod site;
 
 pub use dims::{Bounds, Dim, Dims, IntoShape};
 pub use dtype::{DType, Element};
-pub(crate) use error::nearest;
-pub use error::{Error, Result};
+pub use error::{Error, ProtoFault, Result};
+pub(crate) use error::{nearest, panic_text};
 pub use host::HostTensor;
 pub(crate) use host::{bytes_of, values_of, zeroed_bytes};
 pub use number::Number;
 pub(crate) use number::Value;
 pub(crate) use shape::Shape;
-pub(crate) use site::Label;
 pub use site::Site;
+pub(crate) use site::{Label, Printable};

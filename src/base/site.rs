@@ -105,7 +105,7 @@ impl fmt::Display for Site {
 }
 
 /// Prints text with its control characters escaped, so that a file cannot drive a terminal.
-pub(super) struct Printable<'a>(pub &'a str);
+pub(crate) struct Printable<'a>(pub &'a str);
 
 impl fmt::Display for Printable<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,7 +1,7 @@
 //! Kernels that the CUDA back end needs, and that no plan holds.
 
 use super::text::{Text, emit};
-use super::{Source, finish};
+use super::{Source, finish, rows};
 use crate::base::DType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -10,6 +10,10 @@ pub(crate) enum Helper {
     Decide { conditions: usize },
     /// Rounds `f32` elements to this type. Arguments: from, to, and their number.
     Recast(DType),
+    /// Reads rows of a table. Arguments: the table, the indices, the result, the number of rows, and the bytes of one.
+    Gather,
+    /// Copies an output, unless the latch is set. Arguments: from, to, the bytes, and 0 or a boolean that has to hold.
+    HandOver,
 }
 
 impl Helper {
@@ -23,6 +27,8 @@ impl Helper {
                     emit!(text, "cudaGraphSetConditional(args.at[0], {});", all.join(" && "));
                 })
             }
+            Self::Gather => rows::gather(),
+            Self::HandOver => rows::hand_over(),
             Self::Recast(dtype) => finish(text, "recast".to_owned(), 3, [1024, 256], |text| {
                 let all = format_args!(
                     "for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < args.at[2]; i += gridDim.x * blockDim.x)"

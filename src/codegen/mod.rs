@@ -10,6 +10,7 @@ mod fused;
 mod helper;
 mod loops;
 mod product;
+mod rows;
 mod scalar;
 mod text;
 mod tiling;
@@ -60,7 +61,8 @@ fn generate(work: &Work, capability: u32) -> Option<Source> {
         Work::Conv(conv) if conv.is_thin() => direct_conv(conv),
         Work::Conv(conv) => conv::in_bands(conv, conv.bands?),
         Work::Chains(chains) => chain::generate(chains),
-        Work::Upload | Work::Matmul(_) => return None,
+        Work::Upload | Work::Matmul(_) | Work::Custom(_) => return None,
+        Work::Put(put) => rows::put(*put),
         Work::Kernels { members, commits, reports } => fused::generate(members, *commits, *reports),
         Work::Attention(attend) => attention::generate(attend, capability),
         Work::SumParts { dtype, parts, count } => conv::sum_parts(*dtype, *parts, *count),

@@ -45,7 +45,8 @@ pub(super) fn arrange(source: Source<'_>) -> Commits {
     let mut leaders: Vec<_> = (0..trace.updates.len()).collect();
     let mut groups: BTreeMap<_, _> =
         leaders.iter().map(|&update| (update, (opened(update, usize::MAX).1, vec![update]))).collect();
-    let (mut snapshots, mut reads) = (BTreeMap::<NodeId, Guard>::new(), BTreeSet::new());
+    let written = trace.writes.iter().flat_map(|write| [write.rows, write.values]).map(|node| (node, Guard::new()));
+    let (mut snapshots, mut reads) = (written.collect::<BTreeMap<_, _>>(), BTreeSet::new());
     for update in 0..leaders.len() {
         let (unit, guard) = opened(update, usize::MAX);
         let (lanes, count) = (unit.lanes(trace), dag[unit.node].count());

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::Hash;
 use std::ops::Range;
 
-use super::{Launch, Work};
+use super::Launch;
 
 /// How many launches back ancestry is known. An edge from further back is kept even if it is
 /// implied, which costs little, and keeps planning linear in the number of launches.
@@ -87,7 +87,7 @@ pub(super) fn derive<S: Copy + Eq + Hash>(launches: &[Launch<S>]) -> (Vec<Vec<us
             waits.extend(&checkers);
         }
         // Further commits wait for this one, or many checks times many commits would make as many edges.
-        if matches!(launch.work, Work::Kernels { commits: true, .. }) && checkers.len() > MANY_CHECKERS {
+        if launch.work.commits() && checkers.len() > MANY_CHECKERS {
             checkers = vec![number];
         }
         checkers.extend((!launch.checks.is_empty()).then_some(number));

@@ -2,6 +2,7 @@
 //!
 //! | Pass | Decides |
 //! |---|---|
+//! | `tables` | Which of two writes to one row of a table takes place |
 //! | `simplify` | Dead code, common subexpressions, constants, and the stages of long reductions |
 //! | `sums` | Which sums of products become one product |
 //! | `epilogue`, `copies` | What a GEMM does on the side, and which weights have a 16-bit copy |
@@ -38,6 +39,7 @@ mod schedule;
 mod simplify;
 mod strides;
 mod sums;
+mod tables;
 mod target;
 mod tiles;
 mod verify;
@@ -53,8 +55,8 @@ pub(crate) use plan::{Arg, Launch, Plan, Region, Space};
 pub use target::Target;
 pub(crate) use tiles::Tiles;
 pub(crate) use work::{
-    Attend, AttendPass, Bands, Chain, Convolution, Mask, Matrix, Product, Results, Rows, SIDE_BY_SIDE_THREADS, Scatter,
-    SortPass, Tiled, Work,
+    Attend, AttendPass, Bands, Chain, Convolution, Mask, Matrix, Product, Put, Results, Rows, SIDE_BY_SIDE_THREADS,
+    Scatter, SortPass, Tiled, Work,
 };
 
 use crate::graph::Trace;
@@ -71,7 +73,8 @@ pub(crate) fn explained(recorded: &Trace, target: Target) -> Plan {
 
 fn make(recorded: &Trace, target: Target, explains: bool) -> Plan {
     let _span = tracing::info_span!("plan", %target, nodes = recorded.dag.len()).entered();
-    let trace = tracing::debug_span!("simplify").in_scope(|| copies::add(simplify::simplify(recorded, target)));
+    let trace = tracing::debug_span!("simplify")
+        .in_scope(|| copies::add(simplify::simplify(&tables::without_repeats(recorded), target)));
     let frame = FrameLayout::new(&trace);
     let launches = tracing::debug_span!("fuse").in_scope(|| schedule::launches(&trace, &frame, target, explains));
     let mut plan = tracing::debug_span!("place").in_scope(|| memory::place(trace, frame, launches, target));

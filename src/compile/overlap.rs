@@ -40,7 +40,8 @@ pub(super) fn arrange(plan: &mut Plan) {
     let mut is_taken = vec![false; launches.len()];
     for number in 0..launches.len() {
         let (earlier, [launch, ..]) = launches.split_at_mut(number) else { continue };
-        let is_kernel = |launch: &Launch| launch.guard.is_empty() && launch.work != Work::Upload;
+        let is_kernel =
+            |launch: &Launch| launch.guard.is_empty() && !matches!(launch.work, Work::Upload | Work::Custom(_));
         let can_start_early = capability >= 90 && is_kernel(launch) && !launch.work.is_library_call();
         let last = launch.after.iter().copied().max_by_key(|&before| (depths[before], Reverse(before)));
         launch.overlaps = last.filter(|&before| {

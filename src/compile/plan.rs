@@ -111,7 +111,7 @@ impl<S> Launch<S> {
 
     /// Whether it acts on the outcome of every check.
     pub fn reads_latch(&self) -> bool {
-        matches!(self.work, Work::Report | Work::Kernels { commits: true, .. })
+        self.work == Work::Report || self.work.commits()
     }
 }
 

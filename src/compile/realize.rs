@@ -45,7 +45,7 @@ struct Demand {
 
 pub(super) fn realize(trace: &Trace) -> Vec<bool> {
     let dag = &trace.dag;
-    let mut realized = required(dag);
+    let mut realized = required(trace);
     let demands = demands(trace, &realized);
     let mut recipes: Vec<Recipe> = Vec::with_capacity(dag.len());
     for id in dag.ids() {
@@ -89,8 +89,8 @@ pub(super) fn is_fusible(op: &Op) -> bool {
 }
 
 /// The nodes that leave no choice.
-fn required(dag: &Dag) -> Vec<bool> {
-    let mut realized = vec![false; dag.len()];
+fn required(trace: &Trace) -> Vec<bool> {
+    let (dag, mut realized) = (&trace.dag, vec![false; trace.dag.len()]);
     for id in dag.ids() {
         realized[id.index()] = !is_fusible(&dag[id].op) || matches!(dag[id].op, Op::Reduce { .. } | Op::Detach);
         for (position, operand) in dag.operands(id).into_iter().enumerate() {
@@ -102,6 +102,8 @@ fn required(dag: &Dag) -> Vec<bool> {
                 {
                     realized[id.index()] |= dag[id].origin.pass.round > 0;
                 }
+                // Rows cross the link once, and before any is written.
+                Op::Gather { .. } if trace.is_table(operand) => realized[id.index()] = true,
                 Op::SliceScatter { .. } if position > 0 => realized[operand.index()] = true,
                 Op::Concat { .. } => {}
                 ref op if !is_fusible(op) => realized[whole::source(dag, id, position, operand).index()] = true,

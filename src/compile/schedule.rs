@@ -7,7 +7,7 @@ use super::guards::{self, Guard};
 use super::lower::{Buffer, Sink, Source, Unit};
 use super::realize::{is_fusible, realize};
 use super::whole::{Wholes, memory};
-use super::{FrameLayout, Launch, Region, STATUS_BYTES, Space, Target, Work, abreast, chain, commit};
+use super::{FrameLayout, Launch, Region, STATUS_BYTES, Space, Target, Work, abreast, chain, commit, tables};
 use crate::graph::{NodeId, Op, Trace, taken_flag};
 
 /// The most arguments of one packed launch: half of the 32 KiB that CUDA allows a kernel.
@@ -92,7 +92,8 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
             last.insert(0, Launch::new(Work::Report, vec![status], Vec::new()));
         }
     }
-    let mut all: Vec<_> = upload.into_iter().chain(pack(numbers)).chain(body).chain(last).collect();
+    let mut all: Vec<_> =
+        upload.into_iter().chain(pack(numbers)).chain(body).chain(tables::launches(trace)).chain(last).collect();
     for launch in &mut all {
         launch.nodes.sort_unstable();
         launch.nodes.dedup();

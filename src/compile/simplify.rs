@@ -180,9 +180,9 @@ impl Rewriter {
             let first = values.values().next()?;
             return values.values().all(|value| value == first).then(|| self.like(node, Op::Literal(first), &[]));
         }
-        // The work of these grows with the square of their size.
+        // The work of the first two grows with the square of their size, and a build runs no code of the user's.
         if operands.is_empty()
-            || matches!(node.op, Op::Attention(_) | Op::Conv(_))
+            || matches!(node.op, Op::Attention(_) | Op::Conv(_) | Op::Custom { .. })
             || !operands.iter().all(|&id| matches!(self.dag[id].op, Op::Literal(_) | Op::Constant(_)))
         {
             return None;

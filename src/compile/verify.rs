@@ -29,7 +29,7 @@ pub(super) fn verify(plan: &Plan) -> Result<(), String> {
     let mut made = vec![false; plan.trace.checks.len()];
     for (number, launch) in plan.launches.iter().enumerate() {
         let fault = |fault: &str| Err(format!("launch {number} {fault}"));
-        let commits = matches!(launch.work, Work::Kernels { commits: true, .. });
+        let commits = launch.work.commits();
         if launch.after.iter().any(|&before| before >= number) {
             return fault("waits for a later one");
         }

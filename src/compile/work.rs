@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Kernel, Tiles};
 use crate::base::shape::{self, Lanes};
 use crate::base::{DType, Value};
-use crate::graph::{Conv, ConvPart};
+use crate::graph::{Conv, ConvPart, Custom};
 
 /// An argument that is listed here, and that a launch has no use for, is the number 0.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -36,6 +36,10 @@ pub(crate) enum Work {
     /// What a sorted scatter needs first: where each row's indices start in their order, and the sum of each
     /// chunk of that order that belongs to one row. The arguments are the scatter's, without the result.
     ScatterChunks(Scatter),
+    /// Arguments: its inputs, then its outputs.
+    Custom(Custom),
+    /// Writes rows of a table, unless the latch is set. Arguments: values, rows, the table.
+    Put(Put),
     /// Copies the latch to the frame's status, which is the argument.
     Report,
 }
@@ -47,9 +51,14 @@ impl Work {
             || matches!(self, Self::Chains(chains) if chains.iter().any(|chain| chain.product.is_some()))
     }
 
-    /// Whether a GPU leaves it to a library.
+    /// Whether it writes variables.
+    pub fn commits(&self) -> bool {
+        matches!(self, Self::Kernels { commits: true, .. } | Self::Put(_))
+    }
+
+    /// Whether a GPU leaves it to a library, or to the user's code.
     pub fn is_library_call(&self) -> bool {
-        matches!(self, Self::Matmul(_)) || matches!(self, Self::Conv(conv) if conv.is_library_call())
+        matches!(self, Self::Matmul(_) | Self::Custom(_)) || matches!(self, Self::Conv(conv) if conv.is_library_call())
     }
 }
 
@@ -256,6 +265,14 @@ pub(crate) struct Scatter {
     pub shared: bool,
     /// If those are sorted first, the length of a chunk of their order.
     pub chunk: Option<usize>,
+}
+
+/// `count` rows on their way into a table of `size` rows. Their places differ, and one outside the table is passed over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Put {
+    pub count: usize,
+    pub row_bytes: usize,
+    pub size: usize,
 }
 
 /// One pass of a merge sort of each lane. It turns sorted runs of `from` positions into runs of `to`,

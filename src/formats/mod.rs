@@ -4,6 +4,7 @@ mod atomic;
 mod npy;
 pub(crate) mod rfn;
 pub(crate) mod safetensors;
+pub(crate) mod tensor_proto;
 mod tensors;
 
 use std::fs::File;
@@ -24,7 +25,7 @@ fn open_regular(path: &Path) -> Result<File> {
 }
 
 /// The bytes of a file that has at most `limit`.
-fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>> {
+pub(crate) fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>> {
     let (file, mut bytes, failed) = (open_regular(path)?, Vec::new(), |error| Error::io("read", path, &error));
     if file.metadata().map_err(failed)?.len() > limit as u64 {
         return Err(Error::InvalidFile {

@@ -5,15 +5,20 @@ use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::path::Path;
 
-use super::{npy, replace_file, safetensors};
+use super::{npy, replace_file, safetensors, tensor_proto};
 use crate::base::{DType, Error, HostTensor, Result, shape};
 use crate::graph::Port;
 
 impl HostTensor {
     /// Reads a `.npy` file, or the tensor `key` of a safetensors file, which may also be its only tensor.
     /// The format is told from the contents. Integer types that Refrain lacks are read as `i64`.
+    ///
+    /// A `TensorProto` has no mark of its own, so a file is read as one if its name ends in `.pb`.
     pub fn load(path: impl AsRef<Path>, key: &str) -> Result<Self> {
         let path = path.as_ref();
+        if is_proto(path) {
+            return tensor_proto::read(path);
+        }
         if is_npy(path)? {
             return npy::read(path);
         }
@@ -34,8 +39,8 @@ impl HostTensor {
     /// Reads the tensors of a safetensors file whose keys `accept` returns true for.
     pub fn load_some(path: impl AsRef<Path>, accept: impl Fn(&str) -> bool) -> Result<BTreeMap<String, Self>> {
         let path = path.as_ref();
-        if is_npy(path)? {
-            return Err(invalid(path, "a .npy file does not name its tensor".to_owned()));
+        if is_proto(path) || is_npy(path)? {
+            return Err(invalid(path, "a .npy or .pb file does not name its tensor".to_owned()));
         }
         let reader = open(path)?;
         reader
@@ -71,6 +76,10 @@ impl HostTensor {
 
 fn invalid(path: &Path, reason: String) -> Error {
     Error::InvalidFile { path: path.to_owned(), reason }
+}
+
+fn is_proto(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pb"))
 }
 
 fn is_npy(path: &Path) -> Result<bool> {

@@ -78,10 +78,14 @@ impl Graph {
 
     /// `value` where all open blocks are taken, and zeros elsewhere.
     pub(super) fn if_taken(&self, value: Tensor<'_>) -> Recorded<NodeId> {
+        self.if_taken_else(value, 0)
+    }
+
+    pub(super) fn if_taken_else(&self, value: Tensor<'_>, otherwise: i64) -> Recorded<NodeId> {
         let blocks = self.state.borrow().context.blocks.clone();
         blocks.iter().rev().try_fold(self.own(value)?.id()?, |inside, block| {
-            let zeros = self.literal(Value::Int(0), value.dtype(), &value.dims()?)?;
-            self.gate(block.condition, inside, zeros.id()?)?.id()
+            let filled = self.literal(Value::Int(otherwise), value.dtype(), &value.dims()?)?;
+            self.gate(block.condition, inside, filled.id()?)?.id()
         })
     }
 

@@ -1,6 +1,6 @@
 //! The type and shape rule of each op. Every node passes through it, from users and from passes.
 
-use super::{Dag, Node, NodeId, Op, Reduce, View};
+use super::{Dag, Node, NodeId, Op, Port, Reduce, View};
 use crate::base::{DType, shape};
 
 impl Dag {
@@ -105,6 +105,11 @@ impl Dag {
                 types && op.relates(op.part.arrange(shape, [&a.shape, &b.shape]))
             }
             (Op::Epilogue(op), all) => op.admits(node, all),
+            (Op::Custom { op, part }, all) => {
+                let fits = |(port, node): (&Port, &Node)| port.dtype == node.dtype && port.shape == node.shape;
+                let ports = op.inputs.iter().chain(op.outputs.get(*part));
+                ports.clone().count() == all.len() + 1 && ports.zip(all.iter().copied().chain([node])).all(fits)
+            }
             _ => false,
         }
     }

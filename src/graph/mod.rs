@@ -6,6 +6,7 @@
 mod blocks;
 mod coarse;
 mod conditional;
+mod custom;
 mod dag;
 mod grad;
 mod infer;
@@ -18,6 +19,7 @@ mod raw;
 mod recompute;
 mod record;
 pub(crate) mod scalar;
+mod table;
 mod tensor;
 mod trace;
 mod variable;
@@ -26,6 +28,8 @@ pub use blocks::{Mode, Precision};
 pub(crate) use coarse::{
     Attended, Attention, AttentionPart, Conv, ConvPart, Epilogue, EpiloguePart, MAX_HEAD_SIZE, MAX_SPACING,
 };
+pub(crate) use custom::{Custom, OnGpu};
+pub use custom::{CustomInput, CustomOp, CustomOutput, Kernel};
 pub(crate) use dag::{Dag, Node, NodeId, Origin, Pass};
 pub use grad::{Grads, Wrt};
 pub use init::Init;
@@ -35,8 +39,9 @@ pub use operand::Operand;
 pub(crate) use operand::Term;
 pub(crate) use ops::{Attending, Convolving, GELU_TANH, IGNORED, Pooling, per_axis};
 pub use record::Graph;
+pub use table::Table;
 pub use tensor::Tensor;
 pub use trace::Port;
-pub(crate) use trace::{Check, CheckKind, DRAWS, Role, SEED, Trace, Variable, taken_flag};
-pub(crate) use variable::Owner;
+pub(crate) use trace::{Check, CheckKind, DRAWS, Role, RowWrite, SEED, Trace, Variable, taken_flag};
 pub use variable::Var;
+pub(crate) use variable::{Owner, is_reserved};

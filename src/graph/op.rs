@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Attention, Conv, Epilogue, EpiloguePart, Precision};
+use super::{Attention, Conv, Custom, Epilogue, EpiloguePart, Precision};
 use crate::base::{DType, HostTensor, Shape, Value};
 
 /// What a node computes. Its type and shape are stored beside it.
@@ -74,6 +74,11 @@ pub(crate) enum Op {
     Attention(Attention),
     Conv(Conv),
     Epilogue(Epilogue),
+    /// The output with this number of a user's op.
+    Custom {
+        op: Custom,
+        part: usize,
+    },
 }
 
 /// An op that only rearranges the elements of its operand.
@@ -200,6 +205,7 @@ impl Op {
             Self::Gather { .. } => "gather",
             Self::ScatterAdd { .. } => "scatter_add",
             Self::SliceScatter { .. } => "slice_scatter",
+            Self::Custom { .. } => "custom",
             Self::Attention(op) => op.part.name(),
             Self::Conv(op) => op.part.name(),
             Self::Matmul(_) | Self::Epilogue(Epilogue { part: EpiloguePart::Sum, .. }) => "matmul",

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::blocks::Context;
 use super::grad::CustomRule;
 use super::recompute::Recomputed;
-use super::variable::{Binding, refuse_reserved};
+use super::variable::{Binding, is_reserved, refuse_reserved};
 use super::{
     Check, CheckKind, Mistake, Node, NodeId, Op, Operand, Origin, Port, Recorded, Tensor, Term, Trace, View, taken_flag,
 };
@@ -141,7 +141,7 @@ impl Graph {
     /// The outputs, in order of declaration.
     pub fn outputs(&self) -> Vec<Port> {
         let all = &self.state.borrow().trace.outputs;
-        all.iter().map(|(port, _)| port).filter(|port| refuse_reserved(&port.name).is_ok()).cloned().collect()
+        all.iter().map(|(port, _)| port).filter(|port| !is_reserved(&port.name)).cloned().collect()
     }
 
     /// Returns the first mistake in the recording, if there is one.

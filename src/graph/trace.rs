@@ -1,6 +1,6 @@
 //! A finished recording: the DAG, and everything by which it meets the outside.
 
-use super::{Dag, Init, NodeId, Origin};
+use super::{Dag, Init, NodeId, Op, Origin};
 use crate::base::{DType, Error, Shape, Site, shape};
 
 /// The variable that holds the generator's seed.
@@ -89,6 +89,8 @@ pub(crate) enum Role {
     State,
     /// No part of a checkpoint.
     Data,
+    /// In pinned memory. Only gathers read it, and only a [`RowWrite`] changes it.
+    Table,
     /// The parameter that its `init` copies, rounded to 16 bits. Only the compiler declares it.
     Copy,
 }
@@ -100,6 +102,7 @@ impl Role {
             Self::Param => "param",
             Self::State => "state",
             Self::Data => "data",
+            Self::Table => "table",
             Self::Copy => "rounded copy",
         }
     }
@@ -154,6 +157,16 @@ impl Check {
     }
 }
 
+/// Replaces rows of a table when the launch commits. Of equal rows the last wins, and one out of range is passed over.
+#[derive(Clone, Debug)]
+pub(crate) struct RowWrite {
+    pub variable: usize,
+    /// An `i64` for each row of the values.
+    pub rows: NodeId,
+    pub values: NodeId,
+    pub origin: Origin,
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Trace {
     pub dag: Dag,
@@ -163,17 +176,32 @@ pub(crate) struct Trace {
     pub outputs: Vec<(Port, NodeId)>,
     /// The next value of each variable that changes, by the variable's number.
     pub updates: Vec<(usize, NodeId)>,
+    /// In the order in which they take place.
+    pub writes: Vec<RowWrite>,
     pub checks: Vec<Check>,
 }
 
 impl Trace {
-    /// The nodes that outputs and checks need.
-    pub fn observed(&self) -> impl Iterator<Item = NodeId> {
-        let checks = self.checks.iter().flat_map(|check| [check.failed, check.witness]);
-        self.outputs.iter().map(|&(_, id)| id).chain(checks)
+    /// Whether a launch can change a variable.
+    pub fn commits(&self) -> bool {
+        !self.updates.is_empty() || !self.writes.is_empty()
     }
 
-    /// The nodes that have an effect: outputs, checks and updates.
+    pub fn is_table(&self, id: NodeId) -> bool {
+        matches!(self.dag[id].op, Op::Read(number) if self.variables[number].role == Role::Table)
+    }
+
+    /// The nodes that outputs, checks and writes of rows need.
+    pub fn observed(&self) -> impl Iterator<Item = NodeId> {
+        let checks = self.checks.iter().flat_map(|check| [check.failed, check.witness]);
+        self.outputs
+            .iter()
+            .map(|&(_, id)| id)
+            .chain(checks)
+            .chain(self.writes.iter().flat_map(|write| [write.rows, write.values]))
+    }
+
+    /// The nodes that have an effect: those, and the updates.
     pub fn roots(&self) -> impl Iterator<Item = NodeId> {
         self.observed().chain(self.updates.iter().map(|&(_, id)| id))
     }
@@ -185,8 +213,14 @@ impl Trace {
             witness: renumber(check.witness),
             ..check.clone()
         });
+        let writes = self.writes.iter().map(|write| RowWrite {
+            rows: renumber(write.rows),
+            values: renumber(write.values),
+            ..write.clone()
+        });
         Self {
             dag,
+            writes: writes.collect(),
             inputs: self.inputs.clone(),
             scalars: self.scalars.clone(),
             variables: self.variables.clone(),

@@ -11,8 +11,12 @@ use crate::base::{DType, IntoShape};
 /// Names that start with this belong to the engine.
 const RESERVED: &str = "refrain.";
 
+pub(crate) fn is_reserved(name: &str) -> bool {
+    name.starts_with(RESERVED)
+}
+
 pub(super) fn refuse_reserved(name: &str) -> Recorded<()> {
-    if name.starts_with(RESERVED) {
+    if is_reserved(name) {
         return Err(Mistake::name(name, format!("starts with {RESERVED:?}, which the engine keeps for itself")));
     }
     Ok(())
@@ -142,6 +146,9 @@ impl Graph {
                 return Err(
                     Mistake::dtype("a float type", dtype).advise("only floats are trained, so use one, or `state`")
                 );
+            }
+            if role == Role::Table && shape.is_empty() {
+                return Err(Mistake::shape("a first axis of rows", shape));
             }
             if role == Role::Data && !matches!(init, Init::Zeros | Init::Constant(_) | Init::Values(_)) {
                 return Err(Mistake::argument(

@@ -231,7 +231,7 @@ impl Average {
             let variable = match role {
                 Role::Param => graph.param(name, *dtype, &shape[..], Init::Zeros),
                 Role::State => graph.state(name, *dtype, &shape[..], Init::Zeros),
-                Role::Data | Role::Copy => graph.data(name, *dtype, &shape[..], Init::Zeros),
+                Role::Data | Role::Table | Role::Copy => graph.data(name, *dtype, &shape[..], Init::Zeros),
             };
             Parts { name: &self.name, variable }
         })

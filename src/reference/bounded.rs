@@ -107,7 +107,12 @@ impl Bounded {
         };
         let bounds = match &node.op {
             Op::Gather { .. } | Op::ScatterAdd { .. } if !is_exact(&operands[1]) => vec![f64::INFINITY; values.len()],
-            Op::Argsort { .. } if !all_exact => vec![f64::INFINITY; values.len()],
+            Op::Argsort { .. } | Op::Custom { .. } if !all_exact => vec![f64::INFINITY; values.len()],
+            // Nothing is known of a user's arithmetic, so half of the largest value's digits have to agree.
+            Op::Custom { .. } => {
+                let sizes = values.iter().map(|value| value.float().abs()).filter(|size| size.is_finite());
+                vec![sizes.fold(0.0, f64::max) * spacing(node.dtype).0.sqrt(); values.len()]
+            }
             Op::Reduce { kind: Reduce::Sum, .. } => summed(operands[0].1.values.len() / values.len().max(1)),
             Op::Cumsum { axis } | Op::ScatterAdd { axis } => summed(operands[0].0.shape[*axis]),
             Op::SliceScatter { .. } if !is_exact(&operands[2]) => vec![f64::INFINITY; values.len()],

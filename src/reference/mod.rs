@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::base::shape::{self, Lanes};
 use crate::base::{Value, random};
-use crate::graph::{Binary, Node, Op, View, scalar};
+use crate::graph::{Binary, Custom, Node, Op, Port, View, scalar};
 
 mod attention;
 mod bounded;
@@ -110,6 +110,7 @@ pub(crate) fn evaluate(node: &Node, operands: &[Argument<'_>]) -> Vec<Value> {
             }
             values
         }
+        Op::Custom { op, part } => custom(op, *part, operands),
         Op::Matmul(_) => floats(products::matmul(operands[0], operands[1])),
         Op::Epilogue(op) => floats(products::epilogue(op, operands)),
         Op::Conv(op) => floats(products::conv(op, node, [operands[0], operands[1]])),
@@ -119,6 +120,23 @@ pub(crate) fn evaluate(node: &Node, operands: &[Argument<'_>]) -> Vec<Value> {
         }
     };
     each(&|i| exact[i].cast(node.dtype))
+}
+
+/// One output of a user's op, by its CPU version. If that fails, the values are NaN or 0.
+fn custom(op: &Custom, part: usize, operands: &[Argument<'_>]) -> Vec<Value> {
+    let aligned = |port: &Port| vec![0_u64; port.bytes().div_ceil(8)];
+    let (mut inputs, mut outputs): (Vec<_>, Vec<_>) =
+        (op.inputs.iter().map(aligned).collect(), op.outputs.iter().map(aligned).collect());
+    let given = inputs.iter_mut().zip(operands).map(|(words, (node, values))| {
+        let bytes = &mut bytemuck::cast_slice_mut(words)[..values.len() * node.dtype.size()];
+        bytes.chunks_exact_mut(node.dtype.size()).zip(*values).for_each(|(slot, value)| value.write(node.dtype, slot));
+        &*bytes
+    });
+    let results =
+        outputs.iter_mut().zip(&op.outputs).map(|(words, port)| &mut bytemuck::cast_slice_mut(words)[..port.bytes()]);
+    let (has_run, port) = (op.run(given, results).is_ok(), &op.outputs[part]);
+    let elements = bytemuck::cast_slice(&outputs[part])[..port.bytes()].chunks_exact(port.dtype.size());
+    elements.map(|bytes| if has_run { Value::read(port.dtype, bytes) } else { Value::Float(f64::NAN) }).collect()
 }
 
 /// `count` results, on all cores if that is much `work`.

@@ -1,64 +1,118 @@
-//! An engine's way to memory, which counts what it hands out.
+//! An engine's memory in both places, and what users learn of it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::backend::{Backend, Memory, Meter, Place, Span};
-use crate::base::{Error, Result};
+use super::Engine;
+use super::arena::Arena;
+use crate::backend::{Backend, Place, Span};
+use crate::base::Result;
 
-/// The memory that an engine holds, in bytes. On the CPU, both kinds are ordinary memory.
+/// The memory that an engine holds, in bytes. On the CPU, both places are ordinary memory.
+///
+/// *Reserved* bytes are held from the system: those in use, and those that wait in a pool. A peak is the most that a
+/// figure has been since [`Engine::reset_peaks`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryUse {
-    /// Variables, the workspace, constants and frames.
+    /// In use on the device: variables, the workspace, constants, frames and tensors.
     pub device: usize,
-    /// The most that `device` has been.
+    /// The peak of `device`.
     pub peak_device: usize,
-    /// The arena.
+    /// Reserved on the device.
+    pub reserved_device: usize,
+    /// The peak of `reserved_device`.
+    pub peak_reserved_device: usize,
+    /// In use in pinned memory: frames, buffers, tables and the staging of copies.
     pub pinned: usize,
+    /// The peak of `pinned`.
+    pub peak_pinned: usize,
+    /// Reserved in pinned memory.
+    pub reserved_pinned: usize,
+    /// The peak of `reserved_pinned`.
+    pub peak_reserved_pinned: usize,
 }
 
-#[derive(Clone)]
 pub(super) struct Allocator {
     pub backend: Arc<dyn Backend>,
-    device: Arc<Meter>,
-    pinned: Arc<Meter>,
-    /// The most device bytes. Builds take turns, so checking and then allocating is no race.
-    budget: Arc<AtomicUsize>,
+    pub device: Arc<Arena>,
+    pub pinned: Arc<Arena>,
 }
 
 impl Allocator {
     pub fn new(backend: Arc<dyn Backend>) -> Self {
-        Self { backend, device: Arc::default(), pinned: Arc::default(), budget: Arc::new(usize::MAX.into()) }
+        let [device, pinned] = [Place::Device, Place::Pinned].map(|place| Arena::new(backend.clone(), place));
+        Self { backend, device, pinned }
     }
 
-    pub fn set_budget(&self, bytes: usize) {
-        self.budget.store(bytes, Ordering::Relaxed);
+    /// Memory with any contents that is not pooled.
+    pub fn block(&self, place: Place, bytes: usize) -> Result<Span> {
+        let arena = if place == Place::Device { &self.device } else { &self.pinned };
+        Ok(Span::whole(arena.block(bytes)?).part(0, bytes))
     }
 
-    /// Fails if this many more device bytes would pass the budget.
-    pub fn afford(&self, needed: usize) -> Result<()> {
-        let available = self.budget.load(Ordering::Relaxed).saturating_sub(self.device.live());
-        if needed <= available { Ok(()) } else { Err(Error::OutOfMemory { needed, available }) }
-    }
-
-    pub fn allocate(&self, place: Place, bytes: usize) -> Result<Memory> {
-        let meter = if place == Place::Device { &self.device } else { &self.pinned };
-        Ok(self.backend.allocate(place, bytes.max(1))?.metered(meter))
-    }
-
-    pub fn device(&self, bytes: usize) -> Result<Span> {
-        Ok(Span::whole(self.allocate(Place::Device, bytes)?).part(0, bytes))
-    }
-
-    /// New device memory that holds `bytes`.
+    /// A block of device memory that holds `bytes`.
     pub fn device_with(&self, bytes: &[u8]) -> Result<Span> {
-        let span = self.device(bytes.len())?;
+        let span = self.block(Place::Device, bytes.len())?;
         // SAFETY: the memory is new, so no launch knows it.
         unsafe { self.backend.write(&span, bytes) }.map(|()| span)
     }
+}
 
-    pub fn used(&self) -> MemoryUse {
-        MemoryUse { device: self.device.live(), peak_device: self.device.peak(), pinned: self.pinned.live() }
+impl Engine {
+    /// The memory that the engine holds now.
+    pub fn memory(&self) -> MemoryUse {
+        self.collect_memory();
+        let Allocator { device, pinned, .. } = &self.0.allocator;
+        let ([reserved_device, peak_reserved_device], [reserved_pinned, peak_reserved_pinned]) =
+            (device.reserved.read(), pinned.reserved.read());
+        let ([device, peak_device], [pinned, peak_pinned]) = (device.allocated.read(), pinned.allocated.read());
+        MemoryUse {
+            device,
+            peak_device,
+            reserved_device,
+            peak_reserved_device,
+            pinned,
+            peak_pinned,
+            reserved_pinned,
+            peak_reserved_pinned,
+        }
+    }
+
+    /// Sets each peak of [`memory`](Self::memory) to the present figure.
+    pub fn reset_peaks(&self) {
+        self.collect_memory();
+        for arena in [&self.0.allocator.device, &self.0.allocator.pinned] {
+            arena.allocated.reset_peak();
+            arena.reserved.reset_peak();
+        }
+    }
+
+    /// Gives the pools' idle memory back to the system. On a GPU that may wait for all work on the device.
+    pub fn release_memory(&self) -> Result<()> {
+        self.queue()?.retire_finished()?;
+        self.0.allocator.device.trim(0);
+        self.0.allocator.pinned.trim(0);
+        Ok(())
+    }
+
+    /// Limits [`MemoryUse::device`] to `bytes`, or lifts the limit. A capture or a tensor that would pass it gives
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory).
+    pub fn set_memory_budget(&self, bytes: Option<usize>) {
+        self.0.allocator.device.set_budget(bytes.unwrap_or(usize::MAX));
+    }
+
+    /// The bytes that the device can still give, to any process.
+    pub fn free_memory(&self) -> Result<usize> {
+        Ok(self.ensure_alive().and_then(|()| self.backend().capacity())?[0])
+    }
+
+    /// All the bytes of the device.
+    pub fn total_memory(&self) -> Result<usize> {
+        Ok(self.ensure_alive().and_then(|()| self.backend().capacity())?[1])
+    }
+
+    /// A launch that has finished may be the last owner of a step or a tensor that was dropped.
+    fn collect_memory(&self) {
+        _ = self.queue().and_then(|mut queue| queue.retire_finished());
     }
 }

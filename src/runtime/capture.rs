@@ -10,7 +10,7 @@ use super::{Engine, Step};
 use crate::backend::{Bindings, Memory, Place, Span, cuda, nvtx};
 use crate::base::{Error, HostTensor, Result, Site, Value, zeroed_bytes};
 use crate::compile::{self, Plan, Target};
-use crate::graph::{Graph, Init, Port, Role, SEED, Trace, Variable};
+use crate::graph::{Graph, Init, Port, Role, SEED, Trace, Variable, is_reserved};
 
 /// How a step's launches reach a GPU. Both ways give the same bits, and the CPU has only the second.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,6 +53,7 @@ impl Engine {
         self.build(plan, order.as_deref())
     }
 
+    #[track_caller]
     pub(crate) fn build(&self, plan: Plan, order: Option<&[usize]>) -> Result<Step> {
         drop(self.queue()?);
         let (plan, allocator) = (Arc::new(plan), &self.0.allocator);
@@ -84,11 +85,13 @@ impl Engine {
             plan.constant_bytes,
             frame::depth(&plan) * plan.frame.device_bytes,
         ];
-        allocator.afford(new.iter().map(|variable| variable.port.bytes()).chain(own).fold(0, usize::saturating_add))?;
+        let on_device = new.iter().filter(|variable| place_of(variable) == Place::Device);
+        allocator
+            .device
+            .afford(on_device.map(|variable| variable.port.bytes()).chain(own).fold(0, usize::saturating_add))?;
 
-        let workspace =
-            shared.map_or_else(|| allocator.allocate(Place::Device, plan.workspace_bytes).map(Arc::new), Ok)?;
-        let constants = allocator.device(plan.constant_bytes)?;
+        let workspace = shared.map_or_else(|| allocator.device.block(plan.workspace_bytes).map(Arc::new), Ok)?;
+        let constants = allocator.block(Place::Device, plan.constant_bytes)?;
         for (offset, values) in &plan.constants {
             // SAFETY: the memory is new, so no launch knows it.
             unsafe { self.backend().write(&constants.part(*offset, values.bytes().len()), values.bytes())? };
@@ -96,17 +99,15 @@ impl Engine {
         let variables = self.variables_of(&plan.trace, known, &held)?;
         let still_held = held.after(&new.iter().filter_map(|variable| wanted(variable)).collect::<Vec<_>>())?;
         let frames = (0..frame::depth(&plan)).map(|_| {
-            let (host, device) =
-                (self.0.arena.allocate(plan.frame.host_bytes)?, allocator.device(plan.frame.device_bytes)?);
             let bindings = Bindings {
                 workspace: Span::whole(workspace.clone()),
                 constants: constants.clone(),
                 variables: variables.iter().map(|stored| stored.memory.clone()).collect(),
-                host: host.span().clone(),
-                frame: device.clone(),
+                host: allocator.pinned.zeros(plan.frame.host_bytes)?,
+                frame: allocator.block(Place::Device, plan.frame.device_bytes)?,
                 latch: self.0.latch.clone(),
             };
-            Ok(Frame { executable: program.clone().bind(bindings.clone(), order)?, host, device, bindings })
+            Ok(Frame { executable: program.clone().bind(bindings.clone(), order)?, bindings })
         });
         let frames = frames.collect::<Result<_>>()?;
 
@@ -121,7 +122,9 @@ impl Engine {
         *builds = Builds { steps: builds.steps + 1, workspace: Arc::downgrade(&workspace) };
         queue.add_step(builds.steps);
         let output_numbers = Arc::new(plan.trace.outputs.iter().map(|(port, _)| port.name.clone()).zip(0..).collect());
-        Ok(Step::new(self.clone(), Ring { step: builds.steps, plan, output_numbers, frames, program }))
+        let label = format!("step {} on {}, captured at {}", builds.steps, self.device(), Site::caller());
+        let label = format!("{label}, with {}", ports(&plan.trace)).into();
+        Ok(Step::new(self.clone(), Ring { step: builds.steps, plan, output_numbers, frames, program, label }))
     }
 
     /// The memory of each variable of `trace`. New ones are not yet registered, and are initialised unless they are
@@ -135,7 +138,8 @@ impl Engine {
                 continue;
             }
             // The device is asked first: if it has no room, the host should not fill up in vain.
-            let (port, memory) = (variable.port.clone(), self.0.allocator.device(variable.port.bytes())?);
+            let (port, memory) =
+                (variable.port.clone(), self.0.allocator.block(place_of(variable), variable.port.bytes())?);
             if variable.role == Role::Copy {
                 variables.push(Stored { port, role: variable.role, memory });
                 continue;
@@ -169,9 +173,22 @@ impl Engine {
     }
 }
 
+fn place_of(variable: &Variable) -> Place {
+    if variable.role == Role::Table { Place::Pinned } else { Place::Device }
+}
+
+/// The first few inputs and outputs, by which people know a graph.
+fn ports(trace: &Trace) -> String {
+    let inputs: Vec<_> = trace.inputs.iter().map(Port::name).take(4).collect();
+    let outputs: Vec<_> =
+        trace.outputs.iter().map(|(port, _)| port.name()).filter(|name| !is_reserved(name)).take(4).collect();
+    format!("inputs {inputs:?} and outputs {outputs:?}")
+}
+
 /// What a variable asks of a checkpoint, if it belongs in one.
 fn wanted(variable: &Variable) -> Option<(&Port, bool)> {
-    matches!(variable.role, Role::Param | Role::State).then_some((&variable.port, variable.role == Role::Param))
+    matches!(variable.role, Role::Param | Role::State | Role::Table)
+        .then_some((&variable.port, variable.role == Role::Param))
 }
 
 /// Compiles the kernels for each GPU that `REFRAIN_CROSS_COMPILE` lists, such as `sm_80,sm_90`.

@@ -4,66 +4,86 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::{Arc, Once};
 
+use super::config::{self, warn};
 use crate::backend::Backend;
 use crate::backend::cpu::Cpu;
 use crate::backend::cuda::{self, Cuda};
+use crate::backend::plugin::{Plugin, PluginDevice};
 use crate::base::{Error, Result};
 use crate::compile::Target;
 
-/// A device that exists on this machine. It prints and parses as `cpu` or `cuda:0`.
+/// A device that exists on this machine. It prints and parses as `cpu`, `cuda:0`, or a plug-in's name with a number.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
-    /// The number of a GPU.
-    ordinal: Option<usize>,
+    kind: String,
+    ordinal: usize,
     target: Target,
     description: String,
 }
 
+const CPU: &str = "cpu";
+const CUDA: &str = "cuda";
+
 impl Device {
-    /// The device that `REFRAIN_DEVICE` names (`cpu`, `cuda`, `cuda:1`), or an error if it is missing.
-    /// With that variable unset it is the first GPU, or else the CPU, with one warning.
+    /// The device that `REFRAIN_DEVICE` or the [`Config`](crate::Config) names, or an error if it is missing.
+    /// With neither, it is the first selected GPU, or else the CPU, with one warning.
     pub fn best() -> Result<Self> {
         static WARNED: Once = Once::new();
-        match std::env::var_os("REFRAIN_DEVICE").filter(|name| !name.is_empty()) {
-            Some(name) => name.to_string_lossy().parse().map_err(|error| match error {
+        let settings = config::settings()?;
+        if let Some((source, name)) = settings.device() {
+            return name.parse().map_err(|error| match error {
                 Error::DeviceNotFound { name, reason } => {
-                    Error::DeviceNotFound { name, reason: format!("{reason} (REFRAIN_DEVICE names it)") }
+                    Error::DeviceNotFound { name, reason: format!("{reason} ({source} names it)") }
                 }
                 other => other,
-            }),
-            None => Ok(Self::cuda(0).unwrap_or_else(|error| {
-                WARNED.call_once(|| {
-                    // Few programs listen to `tracing`, and training on the CPU by accident costs hours.
-                    if tracing::dispatcher::has_been_set() {
-                        tracing::warn!(%error, "running on the CPU");
-                    } else {
-                        use std::io::Write;
-                        _ = writeln!(std::io::stderr(), "refrain: running on the CPU: {error}");
-                    }
-                });
-                Self::cpu()
-            })),
+            });
         }
+        Ok(Self::cuda(settings.first(CUDA)).unwrap_or_else(|error| {
+            WARNED.call_once(|| warn(&format!("running on the CPU: {error}")));
+            Self::cpu()
+        }))
     }
 
-    /// The CPU. It uses every core, or as many as `RAYON_NUM_THREADS` says.
+    /// Every selected device: the GPUs, the CPU, and those of plug-ins. The errors say why there are no more, and name
+    /// each plug-in that could not be loaded.
+    pub fn all() -> Vec<Result<Self>> {
+        let settings = match config::settings() {
+            Ok(settings) => settings,
+            Err(error) => return vec![Err(error)],
+        };
+        let mut all = match Self::cuda_count() {
+            Ok(count) => settings.selected(CUDA, count).into_iter().map(Self::cuda).collect(),
+            Err(error) => vec![Err(error)],
+        };
+        all.push(Ok(Self::cpu()));
+        for plugin in settings.plugins() {
+            match plugin {
+                Ok(Plugin { name, devices, .. }) => {
+                    all.extend(settings.selected(name, *devices).into_iter().map(|own| Self::of_plugin(name, own)));
+                }
+                Err(error) => all.push(Err(error.clone())),
+            }
+        }
+        all
+    }
+
+    /// The CPU. It uses every core, or as many threads as `REFRAIN_THREADS` says.
     pub fn cpu() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { ordinal: None, target: Target::Cpu, description: format!("{}, {cores} cores", std::env::consts::ARCH) }
+        let description = format!("{}, {cores} cores", std::env::consts::ARCH);
+        Self { kind: CPU.to_owned(), ordinal: 0, target: Target::Cpu, description }
     }
 
     /// The GPU with this number.
     pub fn cuda(ordinal: usize) -> Result<Self> {
+        config::settings()?.expect_selected(CUDA, ordinal)?;
         let gpu = cuda::describe(ordinal)?;
         let target = Target::Sm(gpu.capability);
-        Ok(Self {
-            ordinal: Some(ordinal),
-            target,
-            description: format!("{}, {target}, {} MiB", gpu.name, gpu.bytes >> 20),
-        })
+        let description = format!("{}, {target}, {} MiB", gpu.name, gpu.bytes >> 20);
+        Ok(Self { kind: CUDA.to_owned(), ordinal, target, description })
     }
 
-    /// The number of GPUs that the driver lists, or why there is no driver.
+    /// The number of GPUs that the driver lists, selected or not, or why there is no driver.
     pub fn cuda_count() -> Result<usize> {
         cuda::device_count()
     }
@@ -78,33 +98,70 @@ impl Device {
         &self.description
     }
 
+    fn of_plugin(kind: &str, ordinal: usize) -> Result<Self> {
+        let Plugin { devices, description, .. } = plugin(kind)?;
+        config::settings()?.expect_selected(kind, ordinal)?;
+        if ordinal >= *devices {
+            let (name, reason) = (format!("{kind}:{ordinal}"), format!("the plug-in lists {devices} devices"));
+            return Err(Error::DeviceNotFound { name, reason });
+        }
+        Ok(Self { kind: kind.to_owned(), ordinal, target: Target::Cpu, description: description.clone() })
+    }
+
+    pub(super) fn is_cuda(&self) -> bool {
+        self.kind == CUDA
+    }
+
+    /// Whether its streams can copy straight to the other's memory.
+    pub(super) fn reaches(&self, other: &Self) -> bool {
+        self.kind == other.kind && (self.is_cuda() || self.ordinal == other.ordinal)
+    }
+
     pub(super) fn open(&self) -> Result<Arc<dyn Backend>> {
-        Ok(match self.ordinal {
-            Some(ordinal) => Arc::new(Cuda::new(ordinal)?),
-            None => Arc::new(Cpu::new()?),
+        Ok(match &*self.kind {
+            CPU => Arc::new(Cpu::new()?),
+            CUDA => Arc::new(Cuda::new(self.ordinal)?),
+            kind => Arc::new(PluginDevice::new(plugin(kind)?, self.ordinal)?),
         })
     }
+}
+
+fn plugin(name: &str) -> Result<&'static Plugin> {
+    let all = config::settings()?.plugins();
+    all.iter().flatten().find(|plugin| plugin.name == name).ok_or_else(|| unknown(name, all))
+}
+
+/// The device that was meant may be that of a plug-in which did not load.
+fn unknown(name: &str, plugins: &[Result<Plugin>]) -> Error {
+    let others = plugins.iter().map(|plugin| match plugin {
+        Ok(plugin) => format!("; a plug-in has {}:<number>", plugin.name),
+        Err(error) => format!("; {error}"),
+    });
+    let reason = format!("the names are cpu, cuda and cuda:<number>{}", others.collect::<String>());
+    Error::DeviceNotFound { name: name.to_owned(), reason }
 }
 
 impl FromStr for Device {
     type Err = Error;
 
+    /// A kind without a number stands for its first selected device.
     fn from_str(name: &str) -> Result<Self> {
-        let plain = name.trim().to_ascii_lowercase();
-        match (plain.as_str(), plain.strip_prefix("cuda:").map(str::parse)) {
-            ("cpu", _) => Ok(Self::cpu()),
-            ("cuda", _) => Self::cuda(0),
-            (_, Some(Ok(ordinal))) => Self::cuda(ordinal),
-            _ => Err(Error::DeviceNotFound {
-                name: name.to_owned(),
-                reason: "the names are cpu, cuda and cuda:<number>".to_owned(),
-            }),
+        let (settings, plain) = (config::settings()?, name.trim().to_ascii_lowercase());
+        let (kind, ordinal) = match plain.split_once(':') {
+            Some((kind, number)) => (kind, number.parse().ok()),
+            None => (&*plain, Some(settings.first(&plain))),
+        };
+        match (kind, ordinal) {
+            _ if plain == CPU => Ok(Self::cpu()),
+            (CUDA, Some(ordinal)) => Self::cuda(ordinal),
+            (_, Some(ordinal)) if plugin(kind).is_ok() => Self::of_plugin(kind, ordinal),
+            _ => Err(unknown(name, settings.plugins())),
         }
     }
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.ordinal.map_or("cpu".to_owned(), |ordinal| format!("cuda:{ordinal}")))
+        if self.kind == CPU { f.pad(CPU) } else { f.pad(&format!("{}:{}", self.kind, self.ordinal)) }
     }
 }

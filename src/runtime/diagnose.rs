@@ -186,7 +186,7 @@ fn probing(trace: &Trace, probed: &[NodeId]) -> Trace {
     let shape = Shape::from_slice(&[probes.len()]);
     let all = dag.push(Node { op: Op::Concat { axis: 0 }, shape: shape.clone(), ..dag[probes[0]].clone() }, &probes);
     let outputs = vec![(Port { name: PROBES.to_owned(), dtype: DType::U8, shape }, all)];
-    Trace { outputs, updates: Vec::new(), checks: Vec::new(), ..trace.with_dag(dag, |id| id) }
+    Trace { outputs, updates: Vec::new(), writes: Vec::new(), checks: Vec::new(), ..trace.with_dag(dag, |id| id) }
 }
 
 /// The earliest op from which bad values flow to the check, through ops that all pass some on.

@@ -1,20 +1,21 @@
 //! `Engine`: a device with its variables, its generator and its arena.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::allocator::Allocator;
-use super::arena::Arena;
 use super::capture::Builds;
+use super::courier::Courier;
 use super::queue::Queue;
 use super::variables::{Stored, Variables};
-use super::{Device, MemoryUse};
+use super::{Device, config};
 use crate::backend::fork::Process;
-use crate::backend::{Backend, Span, latch};
+use crate::backend::{Backend, Span, Track, latch};
 use crate::base::{DType, Element, Error, Result, Site, bytes_of, values_of, zeroed_bytes};
-use crate::graph::{DRAWS, SEED};
+use crate::graph::{DRAWS, Port, SEED};
 
 /// A device, with the variables and the random generator that its steps share.
 ///
@@ -28,8 +29,8 @@ pub(super) struct Shared {
     device: Device,
     process: Process,
     lost: Arc<OnceLock<Error>>,
+    pub courier: Courier,
     pub allocator: Allocator,
-    pub arena: Arc<Arena>,
     pub latch: Span,
     /// Taken before `queue` by whoever needs both.
     pub builds: Mutex<Builds>,
@@ -39,6 +40,7 @@ pub(super) struct Shared {
 impl Engine {
     /// An engine with no variables, and a seed of 0.
     pub fn new(device: Device) -> Result<Self> {
+        let budget = config::settings()?.memory_budget;
         let allocator = Allocator::new(device.open()?);
         let latch = allocator.device_with(&[0; latch::BYTES])?;
         let lost = Arc::default();
@@ -48,8 +50,9 @@ impl Engine {
             Variables::new(&allocator)?,
             Arc::clone(&lost),
         ));
-        let (arena, builds) = (Arena::new(allocator.clone()), Mutex::default());
-        Ok(Self(Arc::new(Shared { device, process: Process::current(), lost, allocator, arena, latch, builds, queue })))
+        let (courier, builds, process) = (Courier::new(Arc::clone(&lost)), Mutex::default(), Process::current());
+        allocator.device.set_budget(budget.unwrap_or(usize::MAX));
+        Ok(Self(Arc::new(Shared { device, process, lost, courier, allocator, latch, builds, queue })))
     }
 
     /// The device that this engine runs on.
@@ -82,6 +85,24 @@ impl Engine {
         self.store(&mut queue, name, bytes_of(values))
     }
 
+    /// Like [`read`](Self::read), for some slices along the first axis. A large table needs no second copy that way.
+    #[track_caller]
+    pub fn read_rows<T: Element>(&self, name: &str, rows: Range<usize>) -> Result<Vec<T>> {
+        let mut queue = self.settled()?;
+        let part = rows_of(queue.variables.get(name)?, rows)?;
+        part.port.expect_dtype("variable", T::DTYPE, &Site::caller())?;
+        Ok(values_of(&self.fetch(&mut queue, &part)?))
+    }
+
+    /// Like [`write`](Self::write), for some slices along the first axis.
+    #[track_caller]
+    pub fn write_rows<T: Element>(&self, name: &str, rows: Range<usize>, values: &[T]) -> Result<()> {
+        let mut queue = self.settled()?;
+        let part = rows_of(queue.variables.get(name)?, rows)?;
+        part.port.expect("variable", T::DTYPE, &[values.len()], &Site::caller())?;
+        self.store_in(&mut queue, &part, bytes_of(values))
+    }
+
     /// A variable of any type, or a rounded copy, after every launch so far.
     pub(crate) fn read_bytes(&self, name: &str) -> Result<Vec<u8>> {
         let mut queue = self.settled()?;
@@ -89,22 +110,19 @@ impl Engine {
         self.fetch(&mut queue, &stored)
     }
 
-    /// Waits for every launch so far.
+    /// Waits for every launch so far, and for the copies that take their place among the launches.
     pub fn sync(&self) -> Result<()> {
+        self.ensure_alive()?;
+        self.0.courier.finish(|track| track == Some(Track::Compute));
         self.settled().map(drop)
     }
 
-    /// The memory that the engine holds now.
-    pub fn memory(&self) -> MemoryUse {
-        // A launch that has finished may be the last owner of a step that was dropped.
-        _ = self.queue().and_then(|mut queue| queue.retire_finished());
-        self.0.allocator.used()
-    }
-
-    /// Limits [`MemoryUse::device`] to `bytes`, or lifts the limit. A capture that would pass it gives
-    /// [`Error::OutOfMemory`].
-    pub fn set_memory_budget(&self, bytes: Option<usize>) {
-        self.0.allocator.set_budget(bytes.unwrap_or(usize::MAX));
+    /// Like [`sync`](Self::sync), and waits for all the engine's other streams too. Callbacks may still be running.
+    pub fn sync_all(&self) -> Result<()> {
+        self.ensure_alive()?;
+        self.0.courier.finish(|_| true);
+        self.backend().finish_uploads()?;
+        self.settled().map(drop)
     }
 
     pub(super) fn backend(&self) -> &dyn Backend {
@@ -113,11 +131,8 @@ impl Engine {
 
     /// Checked before any lock is taken, since a fork copies locks that other threads hold.
     pub(super) fn ensure_alive(&self) -> Result<()> {
-        if self.0.process.is_current() {
-            self.0.lost.get().cloned().map_or(Ok(()), Err)
-        } else {
-            Err(Error::DeviceLost { reason: "the process has forked since the engine was made".to_owned() })
-        }
+        self.0.process.ensure_current()?;
+        self.0.lost.get().cloned().map_or(Ok(()), Err)
     }
 
     pub(super) fn queue(&self) -> Result<MutexGuard<'_, Queue>> {
@@ -161,14 +176,32 @@ impl Engine {
 
     /// `bytes` must have the variable's size.
     pub(super) fn store(&self, queue: &mut Queue, name: &str, bytes: &[u8]) -> Result<()> {
+        let stored = queue.variables.get(name)?.clone();
+        self.store_in(queue, &stored, bytes)
+    }
+
+    fn store_in(&self, queue: &mut Queue, stored: &Stored, bytes: &[u8]) -> Result<()> {
         queue.retire_through(u64::MAX)?;
         queue.suspect = None;
-        queue.variables.copies.outdate(name);
-        let memory = queue.variables.get(name)?.memory.part(0, bytes.len());
+        queue.variables.copies.outdate(&stored.port.name);
+        let memory = stored.memory.part(0, bytes.len());
         // SAFETY: the queue is empty, and stays so while it is borrowed.
         let copied = unsafe { self.backend().write(&memory, bytes) };
         queue.or_lose(copied)
     }
+}
+
+/// Some rows of a variable, as if they were all of it.
+#[track_caller]
+fn rows_of(Stored { port, role, memory }: &Stored, rows: Range<usize>) -> Result<Stored> {
+    let Some(&size) = port.shape.first().filter(|&&size| rows.start <= rows.end && rows.end <= size) else {
+        return Err(Error::argument(
+            format!("variable {:?}", port.name),
+            format!("shape {:?} has no rows {rows:?}", port.shape),
+        ));
+    };
+    let part = Port { shape: [&[rows.len()], &port.shape[1..]].concat().into(), ..port.clone() };
+    Ok(Stored { memory: memory.part(port.bytes() / size.max(1) * rows.start, part.bytes()), port: part, role: *role })
 }
 
 impl fmt::Debug for Engine {

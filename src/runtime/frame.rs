@@ -3,21 +3,22 @@
 //! A stable address alone is not enough, since a copy node reads it when it runs and not when it is
 //! queued. So every launch in flight has a frame of its own, and each frame has its own executable.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::arena::Slot;
+use super::buffer::Buffer;
 use crate::backend::latch::{self, Tripped};
-use crate::backend::{Backend, Bindings, Executable, Program, Span};
+use crate::backend::{Backend, Bindings, Executable, Handover, Program};
 use crate::base::{Result, zeroed_bytes};
 use crate::compile::{Delivery, Plan};
-use crate::graph::Port;
+use crate::graph::{Port, taken_flag};
+
+/// The tensor that each of some outputs goes to, by the output's number.
+pub(super) type Targets = BTreeMap<usize, Arc<Buffer>>;
 
 pub(super) struct Frame {
     /// Declared first, so that it is dropped first: that waits for its launch.
     pub executable: Box<dyn Executable>,
-    pub host: Slot,
-    pub device: Span,
     pub bindings: Bindings,
 }
 
@@ -29,6 +30,8 @@ pub(super) struct Ring {
     pub output_numbers: Arc<HashMap<String, usize>>,
     pub frames: Vec<Frame>,
     pub program: Arc<dyn Program>,
+    /// What a signal report calls the step.
+    pub label: Arc<str>,
 }
 
 /// The frames that a plan gets: enough to hide the host's work, but only two if they are large.
@@ -37,23 +40,38 @@ pub(super) fn depth(plan: &Plan) -> usize {
 }
 
 impl Ring {
+    /// What takes a launch's outputs to their tensors.
+    pub fn handovers(&self, bindings: &Bindings, targets: &Targets) -> Vec<Handover> {
+        let (outputs, layout) = (&self.plan.trace.outputs, &self.plan.frame);
+        let output = |number: usize| bindings.delivered(layout.outputs[number], outputs[number].0.bytes());
+        let each = targets.iter().map(|(&number, target)| {
+            let flag = self.output_numbers.get(&taken_flag(&outputs[number].0.name));
+            Handover { from: output(number), to: target.span.clone(), taken: flag.copied().map(output) }
+        });
+        each.collect()
+    }
+
     /// The check that failed in the frame's launch, if one did.
     ///
     /// # Safety
     /// The launch has finished, and the frame has not been handed out again.
     pub unsafe fn status(&self, frame: usize) -> Option<Tripped> {
         // SAFETY: by the caller's promise, nothing writes the frame.
-        latch::decode(unsafe { self.frames[frame].host.span().bytes() })
+        latch::decode(unsafe { self.frames[frame].bindings.host.bytes() })
     }
 
-    /// The bytes of each output of the frame's launch.
+    /// The bytes of each output of the frame's launch, and none for those that went to `targets`.
     ///
     /// # Safety
     /// As for [`status`](Self::status).
-    pub unsafe fn results(&self, frame: usize, backend: &dyn Backend) -> Result<Vec<Vec<u8>>> {
+    pub unsafe fn results(&self, frame: usize, targets: &Targets, backend: &dyn Backend) -> Result<Vec<Vec<u8>>> {
         let outputs = self.plan.trace.outputs.iter().map(|(port, _)| port).zip(&self.plan.frame.outputs);
-        // SAFETY: passed on from the caller.
-        outputs.map(|(port, &delivery)| unsafe { self.frames[frame].copy(port, delivery, backend) }).collect()
+        let each = outputs.enumerate().map(|(number, (port, &delivery))| match targets.contains_key(&number) {
+            true => Ok(Vec::new()),
+            // SAFETY: passed on from the caller.
+            false => unsafe { self.frames[frame].copy(port, delivery, backend) },
+        });
+        each.collect()
     }
 
     /// What the frame's launch was given.
@@ -82,12 +100,7 @@ impl Frame {
     unsafe fn copy(&self, port: &Port, delivery: Delivery, backend: &dyn Backend) -> Result<Vec<u8>> {
         let mut bytes = zeroed_bytes(port.bytes())?;
         // SAFETY: passed on from the caller.
-        unsafe {
-            match delivery {
-                Delivery::InLaunch { host } => bytes.copy_from_slice(self.host.span().part(host, port.bytes()).bytes()),
-                Delivery::Copied { device } => backend.read(&self.device.part(device, port.bytes()), &mut bytes)?,
-            }
-        }
+        unsafe { backend.read(&self.bindings.delivered(delivery, port.bytes()), &mut bytes)? };
         Ok(bytes)
     }
 }

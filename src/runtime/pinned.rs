@@ -6,16 +6,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Engine;
-use super::arena::Slot;
-use crate::backend::{Backend, Span};
+use super::buffer::Buffer;
+use crate::backend::{Backend, Span, Track};
 use crate::base::{Element, Error, IntoShape, Result, Site, shape};
 
-/// A host buffer that the device can read without a copy; see [`Step::feed_pinned`](crate::Step::feed_pinned).
+/// A host buffer that the device can read and write without a further copy; see
+/// [`Step::feed_pinned`](crate::Step::feed_pinned) and [`DeviceTensor`](crate::DeviceTensor).
 pub struct Pinned<T> {
-    slot: Slot,
+    /// Work that writes it is queued only through `&mut self`.
+    buffer: Buffer,
     shape: Vec<usize>,
     backend: Arc<dyn Backend>,
-    /// Whether an upload may still be reading it.
+    /// Whether a feed may still be reading it. Feeds are too frequent to have marks.
     lent: AtomicBool,
     element: PhantomData<T>,
 }
@@ -24,14 +26,13 @@ impl Engine {
     /// A pinned buffer of zeros.
     #[track_caller]
     pub fn pinned<T: Element>(&self, shape: impl IntoShape) -> Result<Pinned<T>> {
-        drop(self.queue()?);
+        self.ensure_alive()?;
         let shape = shape.into_shape();
         if !shape::is_legal(&shape) {
             return Err(Error::SizeOverflow { what: "pinned".to_owned(), shape, at: Site::caller() });
         }
-        let slot = self.0.arena.allocate(shape::count(&shape) * size_of::<T>())?;
         Ok(Pinned {
-            slot,
+            buffer: Buffer::new(self.0.allocator.pinned.zeros(shape::count(&shape) * size_of::<T>())?),
             shape,
             backend: self.0.allocator.backend.clone(),
             lent: AtomicBool::new(false),
@@ -46,28 +47,59 @@ impl<T: Element> Pinned<T> {
         &self.shape
     }
 
-    /// The elements, in row-major order.
+    /// The elements, in row-major order. It first waits for any copy into this buffer; if the device is lost meanwhile,
+    /// that copy's [`Transfer`](crate::Transfer) says so.
     pub fn as_slice(&self) -> &[T] {
-        // SAFETY: the slot is aligned, starts as zeros, which every element type allows, and is
-        // written only through `&mut self`. The device only reads it.
-        unsafe { std::slice::from_raw_parts(self.slot.span().address() as *const T, shape::count(&self.shape)) }
+        _ = self.buffer.wait(false);
+        // SAFETY: the slot is aligned, starts as zeros, which every element type allows, and gets only values of its type.
+        // No write is under way, and the next needs `&mut self`.
+        unsafe { std::slice::from_raw_parts(self.buffer.span.address() as *const T, shape::count(&self.shape)) }
     }
 
-    /// The elements, for writing. It first waits until every feed of this buffer has been read.
+    /// The elements, for writing. It first waits for every feed and copy that uses this buffer.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         self.reclaim()?;
-        // SAFETY: as in `as_slice`, and no upload is reading it any more.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.slot.span().address() as *mut T, shape::count(&self.shape)) })
+        self.buffer.wait(true)?;
+        // SAFETY: as in `as_slice`, and nothing is reading it any more.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.buffer.span.address() as *mut T, shape::count(&self.shape)) })
     }
 
     pub(super) fn belongs_to(&self, engine: &Engine) -> bool {
         Arc::ptr_eq(&self.backend, &engine.0.allocator.backend)
     }
 
-    /// The bytes, for an upload that starts while `self` is still borrowed.
-    pub(super) fn lend(&self) -> &Span {
+    /// Fails unless it belongs to `engine`. `what` is the call, and `which` its argument.
+    #[track_caller]
+    pub(super) fn expect_of(&self, what: &str, which: &str, engine: &Engine) -> Result<()> {
+        if self.belongs_to(engine) {
+            return engine.ensure_alive();
+        }
+        Err(Error::argument(
+            what,
+            format!("{which} belongs to another engine, whose pinned memory this one may not reach"),
+        ))
+    }
+
+    /// The bytes, for a feed that starts while `self` is still borrowed.
+    pub(super) fn lend(&self) -> Result<&Span> {
+        let written = self.buffer.before(false);
+        if !written.is_empty() {
+            self.backend.mark(Track::Feeds, &written)?;
+        }
         self.lent.store(true, Ordering::Relaxed);
-        self.slot.span()
+        Ok(&self.buffer.span)
+    }
+
+    pub(super) fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    /// The buffer, once it also knows of the feeds that read it.
+    pub(super) fn buffer_to_write(&mut self) -> Result<&Buffer> {
+        if *self.lent.get_mut() {
+            Buffer::order(Track::Feeds, &[&self.buffer], &[], |_| self.backend.mark(Track::Feeds, &[]))?;
+        }
+        Ok(&self.buffer)
     }
 }
 

@@ -7,20 +7,36 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 
+use super::buffer::Buffer;
 use super::diagnose::Suspect;
-use super::frame::Ring;
+use super::frame::{Frame, Ring, Targets};
+use super::guests::Guest;
 use super::variables::Variables;
-use crate::backend::{Backend, Span, latch};
+use crate::backend::{Backend, Span, Track, latch, signals};
 use crate::base::{Error, Result};
 
 /// The bytes of each output of a launch, or why there are none. It is set when the launch is retired.
 pub(super) type Outcome = OnceLock<Result<Vec<Vec<u8>>>>;
 
+/// The users' tensors that a launch keeps alive.
+#[derive(Default)]
+pub(super) struct Tensors {
+    pub _sources: Vec<Span>,
+    pub targets: Targets,
+}
+
 struct InFlight {
     number: u64,
+    /// Dropped before the tensors. If it is the last owner, that waits for the launch.
     ring: Arc<Ring>,
     frame: usize,
     outcome: Arc<Outcome>,
+    tensors: Tensors,
+}
+
+/// After an error in a stream, nobody knows what took effect. It returns what every later call will.
+pub(super) fn lose(lost: &OnceLock<Error>, error: Error) -> Error {
+    lost.get_or_init(|| Error::DeviceLost { reason: error.into_reason() }).clone()
 }
 
 struct Failure {
@@ -47,6 +63,7 @@ pub(super) struct Queue {
     /// Shared with the engine, so that it can be read without the queue.
     lost: Arc<OnceLock<Error>>,
     pub variables: Variables,
+    pub guests: Vec<Guest>,
     /// The last launch that failed `require_finite`, until a variable changes.
     pub suspect: Option<Arc<Suspect>>,
 }
@@ -63,6 +80,7 @@ impl Queue {
             lost,
             suspect: None,
             variables,
+            guests: Vec::new(),
         }
     }
 
@@ -80,12 +98,8 @@ impl Queue {
         self.launched
     }
 
-    /// After an error in the queue itself, nobody knows which launches took effect.
     pub fn or_lose<T>(&mut self, result: Result<T>) -> Result<T> {
-        result.map_err(|error| {
-            let reason = if let Error::DeviceLost { reason } = error { reason } else { error.to_string() };
-            self.lost.get_or_init(|| Error::DeviceLost { reason }).clone()
-        })
+        result.map_err(|error| lose(&self.lost, error))
     }
 
     /// Queues a frame's launch, and returns its number.
@@ -97,18 +111,31 @@ impl Queue {
         ring: &Arc<Ring>,
         frame: usize,
         after_uploads: bool,
+        tensors: Tensors,
         outcome: Arc<Outcome>,
     ) -> Result<u64> {
+        signals::note_launch(&ring.label, self.launched + 1);
+        self.guests.iter().for_each(|guest| guest.outdate(&mut self.variables.copies));
+        let (copies, Frame { executable, bindings }) = (&mut self.variables.copies, &ring.frames[frame]);
+        let handovers = ring.handovers(bindings, &tensors.targets);
         // SAFETY: `&mut self` keeps other launches out, the caller keeps off the frame, and
-        // variables are touched only when the queue is empty.
-        let queued = unsafe {
-            self.variables.copies.refresh(ring).and_then(|()| ring.frames[frame].executable.launch(after_uploads))
+        // variables are touched only when the queue is empty. The targets stay with the launch.
+        let mut launch = || unsafe { copies.refresh(ring).and_then(|()| executable.launch(after_uploads, &handovers)) };
+        let queued = if handovers.is_empty() {
+            launch()
+        } else {
+            let targets: Vec<_> = tensors.targets.values().map(|target| &**target).collect();
+            let between = |marks: Vec<_>| {
+                self.backend.mark(Track::Compute, &marks)?;
+                launch().and_then(|()| self.backend.mark(Track::Compute, &[]))
+            };
+            Buffer::order(Track::Compute, &[], &targets, between).map(drop)
         };
         self.or_lose(queued)?;
         self.variables.copies.note_updates(ring);
         self.launched += 1;
-        self.suspect.take_if(|_| !ring.plan.trace.updates.is_empty());
-        self.in_flight.push_back(InFlight { number: self.launched, ring: ring.clone(), frame, outcome });
+        self.suspect.take_if(|_| ring.plan.trace.commits());
+        self.in_flight.push_back(InFlight { number: self.launched, ring: ring.clone(), frame, outcome, tensors });
         Ok(self.launched)
     }
 
@@ -142,7 +169,7 @@ impl Queue {
 
     /// Retires the oldest launch, which has finished.
     fn retire_first(&mut self) {
-        let Some(InFlight { number, ring, frame, outcome }) = self.in_flight.pop_front() else { return };
+        let Some(InFlight { number, ring, frame, outcome, tensors }) = self.in_flight.pop_front() else { return };
         // SAFETY: the launch has finished, and its frame is not handed out while we hold the queue.
         let result = match (&self.failure, unsafe { ring.status(frame) }) {
             (Some(failure), _) => {
@@ -166,7 +193,7 @@ impl Queue {
             }
             (None, None) if Arc::strong_count(&outcome) == 1 => return,
             // SAFETY: as above.
-            (None, None) => unsafe { ring.results(frame, &*self.backend) },
+            (None, None) => unsafe { ring.results(frame, &tensors.targets, &*self.backend) },
         };
         _ = outcome.set(result);
     }
@@ -180,7 +207,18 @@ impl Queue {
     /// Empties the queue, and returns a failure that has not been returned yet.
     pub fn settle(&mut self) -> Result<()> {
         self.retire_through(u64::MAX)?;
-        self.report_failure()
+        self.report_failure()?;
+        for number in (0..self.guests.len()).rev() {
+            let (guest, is_present) = (&self.guests[number], self.guests[number].is_present());
+            guest.outdate(&mut self.variables.copies);
+            // SAFETY: whoever recorded it has promised not to use the engine while it runs.
+            let failure = unsafe { guest.take_failure(&*self.backend) };
+            if !is_present {
+                self.guests.swap_remove(number);
+            }
+            self.or_lose(failure)?.map_or(Ok(()), Err)?;
+        }
+        Ok(())
     }
 
     /// What `step` has to report before it may launch again.

@@ -23,10 +23,12 @@ pub struct Run {
     step: u64,
     number: u64,
     outcome: Arc<Outcome>,
+    /// The numbers of the outputs that went to tensors.
+    on_device: Vec<usize>,
 }
 
 impl Run {
-    pub(super) fn new(engine: Engine, ring: &Ring, number: u64, outcome: Arc<Outcome>) -> Self {
+    pub(super) fn new(engine: Engine, ring: &Ring, number: u64, outcome: Arc<Outcome>, on_device: Vec<usize>) -> Self {
         Self {
             engine,
             plan: ring.plan.clone(),
@@ -34,6 +36,7 @@ impl Run {
             step: ring.step,
             number,
             outcome,
+            on_device,
         }
     }
 
@@ -81,12 +84,25 @@ impl Run {
         Ok(HostTensor::from_bytes(port.dtype, &port.shape, self.bytes(number, name)?.to_vec()))
     }
 
+    /// Waits, and says whether an output is dead: whether a `when` block around it was not taken.
+    #[track_caller]
+    pub fn is_dead(&self, name: &str) -> Result<bool> {
+        let results = self.output(name).and_then(|_| self.results())?;
+        Ok(self.output_numbers.get(&taken_flag(name)).is_some_and(|&flag| results[flag][0] == 0))
+    }
+
+    #[track_caller]
     fn bytes(&self, number: usize, name: &str) -> Result<&[u8]> {
-        let results = self.results()?;
-        if self.output_numbers.get(&taken_flag(name)).is_some_and(|&flag| results[flag][0] == 0) {
+        if self.is_dead(name)? {
             return Err(Error::DeadOutput { name: name.to_owned(), launch: self.number });
         }
-        Ok(&results[number])
+        if self.on_device.contains(&number) {
+            return Err(Error::argument(
+                format!("output {name:?}"),
+                "it went to the tensor that `output_to` was given",
+            ));
+        }
+        Ok(&self.results()?[number])
     }
 
     #[track_caller]

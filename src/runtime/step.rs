@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::frame::{Fed, Frame, Ring};
-use super::{Engine, Pinned, Run, Stepper};
-use crate::backend::{Span, nvtx};
+use super::buffer::Buffer;
+use super::frame::{Fed, Frame, Ring, Targets};
+use super::queue::Tensors;
+use super::{DeviceTensor, Engine, Pinned, Run, Stepper};
+use crate::backend::{Move, Span, Track, nvtx};
 use crate::base::{DType, Element, Error, Number, Result, Site, Value, bytes_of};
 use crate::compile::{Delivery, Plan};
-use crate::graph::{Port, Trace};
+use crate::graph::{Port, Trace, is_reserved};
 
 /// A built graph, ready to be replayed. It keeps alive all that it needs.
 ///
@@ -28,6 +30,9 @@ pub struct Step {
     scalar_bytes: Vec<u8>,
     is_set: Vec<bool>,
     is_fed: Vec<bool>,
+    /// For each input, the device memory that it was fed from, which its copy needs.
+    pub(super) sources: Vec<Option<Span>>,
+    pub(super) targets: Targets,
     /// Whether an upload into the next frame has been started.
     uploading: bool,
 }
@@ -47,6 +52,8 @@ impl Step {
             scalar_bytes: vec![0; scalars_end.map_or(0, |end| end - layout.upload.start)],
             is_set: vec![false; trace.scalars.len()],
             is_fed: vec![false; trace.inputs.len()],
+            sources: vec![None; trace.inputs.len()],
+            targets: Targets::new(),
             uploading: false,
             ring: Arc::new(ring),
         }
@@ -97,11 +104,41 @@ impl Step {
     pub fn feed_pinned<T: Element>(&mut self, name: &str, buffer: &Pinned<T>) -> Result<()> {
         let number = self.begin_feed(name, T::DTYPE, buffer.shape())?;
         match self.ring.plan.frame.inputs[number] {
-            Delivery::Copied { device } if buffer.belongs_to(&self.engine) => {
-                self.upload(number, buffer.lend(), device)
-            }
+            Delivery::Copied { .. } if buffer.belongs_to(&self.engine) => self.upload(number, buffer.lend()?),
             _ => self.stage(number, bytes_of(buffer.as_slice())),
         }
+    }
+
+    /// Like [`feed`](Self::feed), from a tensor of the same engine. The host waits for no copy, and the launch sees what
+    /// the calls so far have put into the tensor.
+    #[track_caller]
+    pub fn feed_device(&mut self, name: &str, tensor: &DeviceTensor) -> Result<()> {
+        let number = self.begin_feed(name, tensor.dtype(), tensor.shape())?;
+        self.engine.expect_own("feed_device", "the tensor", tensor.engine())?;
+        let (from, to) = (tensor.buffer.span.clone(), self.input(number));
+        (self.sources[number], self.uploading) = (Some(from.clone()), true);
+        Buffer::order(Track::Feeds, &[&tensor.buffer], &[], |marks| {
+            // SAFETY: as in `upload`. `sources` keeps the tensor's memory, and `order` keeps its writers away.
+            unsafe { self.engine.backend().enqueue(Track::Feeds, &marks, &[Move::Copy { from, to }]) }
+        })?;
+        self.is_fed[number] = true;
+        Ok(())
+    }
+
+    /// Has the next launch put an output into a tensor of the same engine, and not into its [`Run`].
+    ///
+    /// Like a variable, the tensor stays as it was if the launch fails, or if the output is [dead](Run::is_dead).
+    #[track_caller]
+    pub fn output_to(&mut self, name: &str, tensor: &mut DeviceTensor) -> Result<()> {
+        self.engine.expect_own("output_to", "the tensor", tensor.engine())?;
+        let outputs = &self.ring.plan.trace.outputs;
+        let Some(&number) = self.ring.output_numbers.get(name).filter(|_| !is_reserved(name)) else {
+            let known = outputs.iter().map(|(port, _)| port.name.as_str()).filter(|name| !is_reserved(name));
+            return Err(Error::unknown("output", name, known, Site::caller()));
+        };
+        outputs[number].0.expect("output", tensor.dtype(), tensor.shape(), &Site::caller())?;
+        self.targets.insert(number, tensor.buffer.clone());
+        Ok(())
     }
 
     /// Queues one launch on the scalars and inputs given so far, and returns without waiting for it.
@@ -115,27 +152,30 @@ impl Step {
         let mut queue = self.engine.queue_after(self.launches[self.next])?;
         queue.retire_finished()?;
         queue.report_to(self.ring.step)?;
-        let plan = &self.ring.plan;
-        let missing = |given: &[bool], ports: &[Port]| {
-            given.iter().position(|given| !given).map(|number| ports[number].name.clone())
-        };
-        if let Some(name) = missing(&self.is_fed, &plan.trace.inputs) {
+        if let Some(name) = missing(&self.is_fed, &self.ring.plan.trace.inputs) {
             return Err(Error::InputNotSet { name, at: Site::caller() });
         }
-        if let Some(name) = missing(&self.is_set, &plan.trace.scalars) {
-            return Err(Error::ScalarNotSet { name, at: Site::caller() });
-        }
-        let outcome = Arc::default();
-        // SAFETY: the frame's last launch is retired, and `launches` keeps us off it until this one is.
-        let number = unsafe {
-            self.frame().host.span().store(plan.frame.upload.start, &self.scalar_bytes);
-            queue.launch(&self.ring, self.next, self.uploading, Arc::clone(&outcome))?
-        };
+        // SAFETY: the frame's last launch is retired.
+        unsafe { self.frame().bindings.host.store(self.ring.plan.frame.upload.start, self.scalars()?) };
+        let (outcome, on_device) = (Arc::default(), self.targets.keys().copied().collect());
+        let sources = self.sources.iter_mut().filter_map(Option::take).collect();
+        let tensors = Tensors { _sources: sources, targets: std::mem::take(&mut self.targets) };
+        // SAFETY: `launches` keeps us off the frame until this launch is retired.
+        let number = unsafe { queue.launch(&self.ring, self.next, self.uploading, tensors, Arc::clone(&outcome))? };
         self.launches[self.next] = number;
         self.next = (self.next + 1) % self.launches.len();
         self.is_fed.fill(false);
         self.uploading = false;
-        Ok(Run::new(self.engine.clone(), &self.ring, number, outcome))
+        Ok(Run::new(self.engine.clone(), &self.ring, number, outcome, on_device))
+    }
+
+    /// The bytes of the scalars, if all are set.
+    #[track_caller]
+    pub(super) fn scalars(&self) -> Result<&[u8]> {
+        match missing(&self.is_set, &self.ring.plan.trace.scalars) {
+            Some(name) => Err(Error::ScalarNotSet { name, at: Site::caller() }),
+            None => Ok(&self.scalar_bytes),
+        }
     }
 
     /// Gives the step what a launch of a graph with the same scalars and inputs was given.
@@ -163,7 +203,7 @@ impl Step {
         let queue = self.engine.settled()?;
         self.engine.backend().finish_uploads()?;
         // SAFETY: the queue is empty, so every frame is the host's.
-        unsafe { self.frame().host.span().store(self.ring.plan.frame.upload.start, &self.scalar_bytes) };
+        unsafe { self.frame().bindings.host.store(self.ring.plan.frame.upload.start, &self.scalar_bytes) };
         Stepper::new(&self.engine, queue, &self.ring, self.frame())
     }
 
@@ -174,6 +214,13 @@ impl Step {
 
     fn frame(&self) -> &Frame {
         &self.ring.frames[self.next]
+    }
+
+    /// Where the next launch finds an input.
+    fn input(&self, number: usize) -> Span {
+        self.frame()
+            .bindings
+            .delivered(self.ring.plan.frame.inputs[number], self.ring.plan.trace.inputs[number].bytes())
     }
 
     /// Checks a feed, and waits until the next frame is the host's.
@@ -187,17 +234,18 @@ impl Step {
         if std::mem::take(&mut self.is_fed[number]) && self.uploading {
             self.engine.backend().finish_uploads()?;
         }
+        self.sources[number] = None;
         inputs[number].expect("input", dtype, shape, &Site::caller())?;
         self.engine.queue_after(self.launches[self.next]).map(|_| number)
     }
 
     fn stage(&mut self, number: usize, bytes: &[u8]) -> Result<()> {
         let layout = &self.ring.plan.frame;
-        let staging = self.frame().host.span().part(layout.staging[number], bytes.len());
+        let staging = self.frame().bindings.host.part(layout.staging[number], bytes.len());
         // SAFETY: `begin_feed` has made the frame the host's, and no upload is reading these bytes.
         unsafe { staging.store(0, bytes) };
         match layout.inputs[number] {
-            Delivery::Copied { device } => self.upload(number, &staging, device),
+            Delivery::Copied { .. } => self.upload(number, &staging),
             Delivery::InLaunch { .. } => {
                 self.is_fed[number] = true;
                 Ok(())
@@ -205,14 +253,19 @@ impl Step {
         }
     }
 
-    fn upload(&mut self, number: usize, from: &Span, offset: usize) -> Result<()> {
+    fn upload(&mut self, number: usize, from: &Span) -> Result<()> {
         self.uploading = true;
         // SAFETY: `begin_feed` has made the frame the host's. Its next launch waits for the upload,
         // and so do dropping the step, and writing or dropping a `Pinned`.
-        unsafe { self.engine.backend().upload(from, &self.frame().device.part(offset, from.len()))? };
+        unsafe { self.engine.backend().upload(from, &self.input(number))? };
         self.is_fed[number] = true;
         Ok(())
     }
+}
+
+/// The name of the first port that is not given.
+fn missing(given: &[bool], ports: &[Port]) -> Option<String> {
+    given.iter().position(|given| !given).map(|number| ports[number].name.clone())
 }
 
 /// The error for a name that is no `kind` of the step. Inputs and scalars are easily mixed up.

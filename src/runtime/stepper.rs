@@ -7,7 +7,7 @@ use super::frame::{Frame, Ring};
 use super::queue::Queue;
 use crate::backend::{Span, latch};
 use crate::base::{Result, zeroed_bytes};
-use crate::compile::{Region, Space};
+use crate::compile::Region;
 
 /// It holds the empty queue, so nothing else runs. Dropping it undoes all that its launches did.
 pub(crate) struct Stepper<'a> {
@@ -47,14 +47,12 @@ impl<'a> Stepper<'a> {
     fn run(&mut self, launches: &[usize]) -> Result<()> {
         let executable = self.ring.program.clone().bind(self.frame.bindings.clone(), Some(launches))?;
         // SAFETY: we hold the queue, and touch nothing until the launch has finished.
-        let finished = unsafe { executable.launch(false) }.and_then(|()| executable.wait());
+        let finished = unsafe { executable.launch(false, &[]) }.and_then(|()| executable.wait());
         self.queue.or_lose(finished)
     }
 
     pub fn read(&mut self, region: &Region) -> Result<Vec<u8>> {
-        let span = self.frame.bindings.span(region);
-        // SAFETY: the frame's slot is host memory, and no launch is running.
-        if region.space == Space::Host { Ok(unsafe { span.bytes() }.to_vec()) } else { self.fetch(&span) }
+        self.fetch(&self.frame.bindings.span(region))
     }
 
     /// Fills the workspace with NaNs, so that a replay which reads too early cannot find the right bytes there.

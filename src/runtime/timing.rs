@@ -8,7 +8,7 @@ use crate::base::{Error, Result, Site};
 use crate::compile::Target;
 
 /// CUPTI's default is 3.2 MB, so each buffer then takes 0.8 GB of the device.
-const LARGEST_BUFFER_MULTIPLE: usize = 256;
+pub(super) const LARGEST_BUFFER_MULTIPLE: usize = 256;
 
 /// When each launch of a plan ran, in some replays.
 #[derive(Clone, Debug)]

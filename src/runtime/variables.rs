@@ -75,6 +75,11 @@ impl Variables {
             let reason = format!("is {} in this engine, and cannot be both saved and not saved", stored.role.name());
             return Err(Error::NameConflict { name: name.clone(), reason, at });
         }
+        if (stored.role == Role::Table) != (declared.role == Role::Table) {
+            let reason =
+                format!("is {} in this engine, and cannot be both on the device and on the host", stored.role.name());
+            return Err(Error::NameConflict { name: name.clone(), reason, at });
+        }
         if *dtype != declared.port.dtype {
             let expected = format!("{dtype}, its type in this engine");
             return Err(Error::DTypeMismatch { what, expected, found: declared.port.dtype, advice, at });

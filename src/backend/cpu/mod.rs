@@ -5,6 +5,7 @@ mod attention;
 mod cache;
 mod chain;
 mod conv;
+mod custom;
 mod functions;
 mod fused;
 mod math;
@@ -12,9 +13,9 @@ mod patches;
 mod product;
 mod program;
 mod scratch;
+mod streams;
 mod team;
 mod timer;
-mod uploads;
 mod whole;
 mod worker;
 
@@ -22,21 +23,20 @@ use std::alloc::Layout;
 use std::sync::Arc;
 
 use self::program::CpuProgram;
-use self::uploads::Uploads;
-use self::worker::Worker;
-use super::{Backend, Memory, Place, Program, Span};
+use self::streams::Streams;
+pub(crate) use self::worker::set_threads;
+use super::streams::Stretch;
+use super::{Backend, Mark, Memory, Move, Place, Program, Span, Track};
 use crate::base::{Error, Result};
 use crate::compile::{Plan, Target};
 
 pub(crate) struct Cpu {
-    worker: Arc<Worker>,
-    uploads: Uploads,
+    pub(super) streams: Streams,
 }
 
 impl Cpu {
     pub fn new() -> Result<Self> {
-        let worker = Arc::new(Worker::start()?);
-        Ok(Self { uploads: Uploads::new(worker.clone()), worker })
+        Ok(Self { streams: Streams::new()? })
     }
 }
 
@@ -45,7 +45,13 @@ impl Backend for Cpu {
         Target::Cpu
     }
 
-    fn allocate(&self, _: Place, bytes: usize) -> Result<Memory> {
+    fn capacity(&self) -> Result<[usize; 2]> {
+        let unknown =
+            || Error::Backend { call: "reading /proc/meminfo".to_owned(), reason: "it has no sizes".to_owned() };
+        available_memory().zip(memory_figure("MemTotal:")).map(Into::into).ok_or_else(unknown)
+    }
+
+    fn allocate(&self, place: Place, bytes: usize) -> Result<Memory> {
         const ALIGNMENT: usize = 256;
         /// Linux grants more than it has, and kills the process later. Large requests ask first.
         const ASKED_ABOVE: usize = 64 << 20;
@@ -63,7 +69,7 @@ impl Backend for Cpu {
         cache::ask_for_huge_pages(start..start + layout.size());
         // SAFETY: `Memory` calls this once, with the pointer and layout of the allocation above.
         let free = move || unsafe { std::alloc::dealloc(start as *mut u8, layout) };
-        Ok(Memory::new(start.next_multiple_of(ALIGNMENT), bytes, free))
+        Ok(Memory::new(place, start.next_multiple_of(ALIGNMENT), bytes, free))
     }
 
     unsafe fn write(&self, to: &Span, bytes: &[u8]) -> Result<()> {
@@ -80,21 +86,37 @@ impl Backend for Cpu {
 
     unsafe fn upload(&self, from: &Span, to: &Span) -> Result<()> {
         // SAFETY: passed on from the caller.
-        unsafe { self.uploads.start(from, to) }
+        unsafe { self.streams.feed(from, to) }
     }
 
     fn finish_uploads(&self) -> Result<()> {
-        self.uploads.finish()
+        self.streams.finish_feeds()
+    }
+
+    unsafe fn enqueue(&self, track: Track, after: &[Mark], moves: &[Move]) -> Result<Mark> {
+        let moves = moves.to_vec();
+        // SAFETY: all memory is the host's here, and the caller keeps others away from it.
+        self.streams.run(track, after, move || unsafe {
+            let copy = |Stretch { from, to, bytes }| {
+                std::ptr::copy_nonoverlapping(from.1 as *const u8, to.1 as *mut u8, bytes);
+                Ok(())
+            };
+            moves.iter().try_for_each(|each| each.split(copy))
+        })
     }
 
     fn compile(&self, plan: Arc<Plan>) -> Result<Arc<dyn Program>> {
-        Ok(Arc::new(CpuProgram::new(plan, self.worker.clone())))
+        Ok(Arc::new(CpuProgram::new(plan, self.streams.queue.clone())))
     }
 }
 
 /// The bytes that the system could still give, where it says so.
 fn available_memory() -> Option<usize> {
+    memory_figure("MemAvailable:")
+}
+
+fn memory_figure(key: &str) -> Option<usize> {
     let report = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    let kibibytes = report.lines().find_map(|line| line.strip_prefix(key))?;
     Some(kibibytes.trim().strip_suffix("kB")?.trim().parse::<usize>().ok()? << 10)
 }

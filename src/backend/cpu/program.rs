@@ -9,11 +9,10 @@ use parking_lot::Mutex;
 use super::fused::{Argument, Latch, Tasks};
 use super::timer::{CpuTimer, Stopwatch};
 use super::worker::{Job, Worker};
-use super::{attention, chain, conv, product, whole};
-use crate::backend::fork::Process;
+use super::{attention, chain, conv, custom, product, whole};
 use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
-use crate::backend::{Bindings, Executable, Program, Span, Timer, Times};
+use crate::backend::{Bindings, Executable, Handover, Program, Span, Timer, Times};
 use crate::base::{DType, Error, Result, Site};
 use crate::compile::{Arg, Plan, STATUS_BYTES, Work};
 
@@ -49,7 +48,7 @@ impl CpuProgram {
 
     /// # Safety
     /// `args` are the launch's own, and nothing else touches their bytes or the latch meanwhile.
-    unsafe fn run(&self, number: usize, args: &[Argument], latch: usize) {
+    unsafe fn run(&self, number: usize, args: &[Argument], latch: usize) -> Result<()> {
         let (team, address) = (&*self.worker.team, |arg: usize| args[arg].value as usize);
         // SAFETY: the plan gives each kind of work the arguments that `Work` lists, with the sizes
         // that it needs, and what a launch writes overlaps nothing else that it reads.
@@ -70,6 +69,9 @@ impl CpuProgram {
                 Work::Cumsum { dtype, lanes } => whole::cumsum(*dtype, *lanes, [0, 1].map(address)),
                 Work::Sort(pass) => whole::sort(team, *pass, [0, 1].map(address)),
                 Work::ScatterAdd(scatter) => whole::scatter_add(scatter, [0, 1, 2].map(address)),
+                Work::Custom(op) => custom::run(op, address)?,
+                Work::Put(_) if *(latch as *const u64) != 0 => {}
+                Work::Put(put) => whole::put(*put, [0, 1, 2].map(address)),
                 Work::Chains(chains) => chain::run(team, chains, args, &Mutex::new(&mut *(latch as *mut [u64; 2]))),
                 Work::Kernels { commits, reports, .. } => {
                     reports.then(report);
@@ -80,6 +82,7 @@ impl CpuProgram {
                 }
             }
         }
+        Ok(())
     }
 }
 
@@ -111,8 +114,8 @@ impl Program for CpuProgram {
                     if guard.iter().all(|&condition| *(condition as *const u8) != 0) {
                         let run = || self.run(*number, args, latch);
                         match &mut stopwatch {
-                            Some(stopwatch) => stopwatch.time(*number, run),
-                            None => run(),
+                            Some(stopwatch) => stopwatch.time(*number, run)?,
+                            None => run()?,
                         }
                     }
                 }
@@ -120,14 +123,14 @@ impl Program for CpuProgram {
             if let Some(stopwatch) = stopwatch {
                 self.log.add(|| stopwatch.times);
             }
+            Ok(())
         });
         Ok(Box::new(CpuExecutable {
             job,
             worker,
             log,
             ticket: AtomicU64::new(0),
-            process: Process::current(),
-            _bindings: bindings,
+            bindings,
             #[cfg(test)]
             copy_sources,
         }))
@@ -136,7 +139,11 @@ impl Program for CpuProgram {
     unsafe fn recast(&self, from: &Span, to: &Span, dtype: DType) -> Result<()> {
         let (count, addresses) = (to.len() / dtype.size(), [from, to].map(Span::address));
         // SAFETY: the worker runs one job at a time, and the launch that follows keeps the memory and the host in place.
-        self.worker.submit(Arc::new(move || unsafe { whole::recast(dtype, count, addresses) })).map(drop)
+        let recast = move || unsafe {
+            whole::recast(dtype, count, addresses);
+            Ok(())
+        };
+        self.worker.submit(Arc::new(recast)).map(drop)
     }
 }
 
@@ -145,15 +152,27 @@ struct CpuExecutable {
     worker: Arc<Worker>,
     log: Arc<Log<Times>>,
     ticket: AtomicU64,
-    process: Process,
-    _bindings: Bindings,
+    bindings: Bindings,
     #[cfg(test)]
     copy_sources: Vec<std::ops::Range<usize>>,
 }
 
 impl Executable for CpuExecutable {
-    unsafe fn launch(&self, _: bool) -> Result<()> {
+    unsafe fn launch(&self, _: bool, handovers: &[Handover]) -> Result<()> {
         self.ticket.store(self.worker.submit(self.job.clone())?, Ordering::Release);
+        if !handovers.is_empty() {
+            let (handovers, latch) = (handovers.to_vec(), self.bindings.latch.address());
+            // SAFETY: the launch before has written the outputs and the latch, and the caller keeps the host away.
+            let hand_over = move || unsafe {
+                for Handover { from, to, taken } in handovers.iter().filter(|_| *(latch as *const u64) == 0) {
+                    if taken.as_ref().is_none_or(|taken| taken.bytes()[0] != 0) {
+                        to.store(0, from.bytes());
+                    }
+                }
+                Ok(())
+            };
+            self.ticket.store(self.worker.submit(Arc::new(hand_over))?, Ordering::Release);
+        }
         Ok(())
     }
 
@@ -183,8 +202,6 @@ impl Executable for CpuExecutable {
 impl Drop for CpuExecutable {
     fn drop(&mut self) {
         // An error means that the worker is gone, and then nothing is running.
-        if self.process.is_current() {
-            _ = self.wait();
-        }
+        _ = self.wait();
     }
 }

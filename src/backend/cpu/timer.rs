@@ -18,10 +18,11 @@ impl Stopwatch {
         Self { times: vec![None; launches], origin: Instant::now() }
     }
 
-    pub fn time(&mut self, launch: usize, run: impl FnOnce()) {
+    pub fn time<T>(&mut self, launch: usize, run: impl FnOnce() -> T) -> T {
         let start = self.origin.elapsed().as_nanos() as u64;
-        run();
+        let result = run();
         self.times[launch] = Some(start..self.origin.elapsed().as_nanos() as u64);
+        result
     }
 }
 

@@ -11,7 +11,7 @@ use super::math::Number;
 use super::team::Team;
 use crate::base::DType;
 use crate::base::shape::Lanes;
-use crate::compile::{Scatter, SortPass};
+use crate::compile::{Put, Scatter, SortPass};
 use crate::graph::scalar::nan_last;
 
 /// The fewest keys that are worth a task.
@@ -130,4 +130,17 @@ pub(super) unsafe fn recast(dtype: DType, count: usize, [from, to]: [usize; 2]) 
     let (from, to) = unsafe { (from_raw_parts(from as *const f32, count), from_raw_parts_mut(to as *mut u16, count)) };
     let round = |x| if dtype == DType::BF16 { bf16::from_f32(x).to_bits() } else { f16::from_f32(x).to_bits() };
     to.iter_mut().zip(from).for_each(|(to, &from)| *to = round(from));
+}
+
+/// # Safety
+/// See the module's contract.
+pub(super) unsafe fn put(Put { count, row_bytes, size }: Put, [values, rows, table]: [usize; 3]) {
+    // SAFETY: each argument has the size that `Put` gives it, and a row outside the table is left out.
+    unsafe {
+        let rows = std::slice::from_raw_parts(rows as *const i64, count).iter().enumerate();
+        for (own, &row) in rows.filter(|&(_, &row)| (0..size as i64).contains(&row)) {
+            let (from, to) = (values + own * row_bytes, table + row as usize * row_bytes);
+            std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, row_bytes);
+        }
+    }
 }

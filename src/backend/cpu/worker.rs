@@ -1,16 +1,24 @@
-//! The thread that runs an engine's launches in order.
+//! The thread that runs an engine's launches in order, or the copies of one of its streams.
 
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 
 use parking_lot::{Condvar, Mutex};
 
 use super::team::Team;
 use crate::backend::fork::Process;
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, panic_text};
 
-pub(super) type Job = Arc<dyn Fn() + Send + Sync>;
+/// One that fails or panics is the worker's last.
+pub(super) type Job = Arc<dyn Fn() -> Result<()> + Send + Sync>;
+
+static THREADS: OnceLock<NonZeroUsize> = OnceLock::new();
+
+/// Sizes the team. It has to precede the first worker.
+pub(crate) fn set_threads(count: NonZeroUsize) {
+    _ = THREADS.set(count);
+}
 
 #[derive(Default)]
 struct Progress {
@@ -18,13 +26,13 @@ struct Progress {
     finished: u64,
     /// The first ticket that a thread sleeps for. Waking it for an earlier one would take a core from the team.
     awaited: Option<u64>,
-    panic: Option<String>,
+    failure: Option<String>,
 }
 
 impl Progress {
     fn has_finished(&self, ticket: u64) -> Result<bool> {
-        match &self.panic {
-            Some(message) => Err(Error::DeviceLost { reason: format!("the CPU worker panicked: {message}") }),
+        match &self.failure {
+            Some(reason) => Err(Error::DeviceLost { reason: reason.clone() }),
             None => Ok(self.finished >= ticket),
         }
     }
@@ -35,6 +43,7 @@ pub(super) struct Worker {
     pub team: Arc<Team>,
     jobs: mpsc::Sender<Job>,
     progress: Arc<(Mutex<Progress>, Condvar)>,
+    process: Process,
 }
 
 impl Worker {
@@ -48,21 +57,21 @@ impl Worker {
                 let outcome = catch_unwind(AssertUnwindSafe(move || job()));
                 let mut progress = shared.0.lock();
                 progress.finished += 1;
-                progress.panic = outcome.err().map(|payload| {
-                    let text = payload.downcast_ref::<&str>().map(|text| (*text).to_owned());
-                    text.or_else(|| payload.downcast_ref::<String>().cloned()).unwrap_or_default()
-                });
-                if progress.panic.is_some() || progress.awaited.is_some_and(|ticket| ticket <= progress.finished) {
+                progress.failure = match outcome {
+                    Ok(result) => result.err().map(Error::into_reason),
+                    Err(payload) => Some(format!("the CPU worker panicked: {}", panic_text(&*payload))),
+                };
+                if progress.failure.is_some() || progress.awaited.is_some_and(|ticket| ticket <= progress.finished) {
                     progress.awaited = None;
                     shared.1.notify_all();
                 }
-                if progress.panic.is_some() {
+                if progress.failure.is_some() {
                     return;
                 }
             }
         };
         std::thread::Builder::new().name("refrain-queue".to_owned()).spawn(work).map_err(no_thread)?;
-        Ok(Self { team, jobs, progress })
+        Ok(Self { team, jobs, progress, process: Process::current() })
     }
 
     /// Queues a job, and returns its ticket.
@@ -79,6 +88,10 @@ impl Worker {
     }
 
     pub fn wait(&self, ticket: u64) -> Result<()> {
+        // A forked child has no worker, so nothing there is running.
+        if !self.process.is_current() {
+            return Ok(());
+        }
         let mut progress = self.progress.0.lock();
         while !progress.has_finished(ticket)? {
             progress.awaited = Some(progress.awaited.map_or(ticket, |first| first.min(ticket)));
@@ -96,8 +109,7 @@ fn shared_team() -> Result<Arc<Team>> {
     {
         return Ok(team);
     }
-    let asked = std::env::var("RAYON_NUM_THREADS").ok().and_then(|text| text.parse::<NonZeroUsize>().ok());
-    let size = asked.or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from);
+    let size = THREADS.get().copied().or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from);
     let team = Arc::new(Team::start(size).map_err(no_thread)?);
     *known = Some((Process::current(), Arc::downgrade(&team)));
     Ok(team)
@@ -116,6 +128,6 @@ mod tests {
         let worker = Worker::start().unwrap();
         let ticket = worker.submit(Arc::new(|| panic!("on purpose"))).unwrap();
         assert!(matches!(worker.wait(ticket), Err(Error::DeviceLost { reason }) if reason.contains("on purpose")));
-        assert!(matches!(worker.submit(Arc::new(|| ())), Err(Error::DeviceLost { .. })));
+        assert!(matches!(worker.submit(Arc::new(|| Ok(()))), Err(Error::DeviceLost { .. })));
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::{DriverError, sys};
 use parking_lot::{Mutex, MutexGuard, RwLock};
@@ -28,7 +29,32 @@ static WATCHED: RwLock<bool> = RwLock::new(false);
 pub(super) fn enter() -> impl Sized {
     let shared = Some(WATCHED.read()).filter(|watched| !**watched);
     let alone = shared.is_none().then(|| WATCHED.write());
-    (shared, alone)
+    (Relaxed::begin(), shared, alone)
+}
+
+static HAS_CONTEXT: AtomicBool = AtomicBool::new(false);
+
+/// Keeps this thread's calls from breaking a capture that other code has begun in the default mode, which forbids every
+/// thread to allocate, wait or query. None of our calls touches that code's streams unless it asks us to.
+struct Relaxed(Option<sys::CUstreamCaptureMode>);
+
+impl Relaxed {
+    fn begin() -> Self {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it swaps one integer with the thread's own.
+        let is_swapped = HAS_CONTEXT.load(Ordering::Relaxed)
+            && unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) } == sys::CUresult::CUDA_SUCCESS;
+        Self(is_swapped.then_some(mode))
+    }
+}
+
+impl Drop for Relaxed {
+    fn drop(&mut self) {
+        if let Some(mode) = &mut self.0 {
+            // SAFETY: as in `begin`.
+            unsafe { sys::cuThreadExchangeStreamCaptureMode(mode) };
+        }
+    }
 }
 
 /// Like [`enter`], for a call that attaches CUPTI.
@@ -160,6 +186,7 @@ impl Context {
         let (Description { device, capability, .. }, mut raw) = (describe(ordinal)?, std::ptr::null_mut());
         // SAFETY: it writes one handle, which is never released.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, device))? };
+        HAS_CONTEXT.store(true, Ordering::Relaxed);
         let context = Self {
             raw: raw as usize,
             capability,
@@ -198,10 +225,11 @@ impl Context {
         }
     }
 
-    pub fn free_bytes(&self) -> Result<usize> {
+    /// The free and the total bytes.
+    pub fn capacity(&self) -> Result<[usize; 2]> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: it writes two integers.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total))? };
-        Ok(free)
+        Ok([free, total])
     }
 }

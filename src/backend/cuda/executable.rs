@@ -11,7 +11,7 @@ use super::nodes::NodeTable;
 use super::program::{Code, CudaProgram};
 use super::timer::CudaTimer;
 use crate::backend::nvtx::stage;
-use crate::backend::{Bindings, Executable, Timer};
+use crate::backend::{Bindings, Executable, Handover, Timer};
 use crate::base::{Error, Result, Site};
 use crate::codegen::Helper;
 
@@ -38,7 +38,7 @@ pub(super) struct CudaExecutable {
     bindings: Bindings,
 }
 
-fn arguments(program: &CudaProgram, bindings: &Bindings, number: usize) -> Vec<u64> {
+pub(super) fn arguments(program: &CudaProgram, bindings: &Bindings, number: usize) -> Vec<u64> {
     let latch = matches!(program.code[number], Code::Kernel(_)).then_some(bindings.latch.address() as u64);
     latch.into_iter().chain(bindings.resolve(&program.plan.launches[number])).collect()
 }
@@ -102,7 +102,7 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &Stream) -> Result<
 }
 
 /// The distinct nodes that end some launches, in order.
-fn nodes_of<'a>(ends: &[Vec<Node>], launches: impl Iterator<Item = &'a usize>) -> Vec<Node> {
+pub(super) fn nodes_of<'a>(ends: &[Vec<Node>], launches: impl Iterator<Item = &'a usize>) -> Vec<Node> {
     let mut seen = HashSet::new();
     launches.flat_map(|&launch| &ends[launch]).copied().filter(|&node| seen.insert(node)).collect()
 }
@@ -132,26 +132,14 @@ impl CudaExecutable {
         let reason = "a step that was captured with `Execution::Stream` has no CUDA graph; use `capture`".to_owned();
         Err(Error::InvalidArgument { what: what.to_owned(), reason, at: Site::caller() })
     }
-
-    fn launch_on_stream(&self, number: usize, args: &[u64]) -> Result<()> {
-        let queue = &self.program.streams.queue;
-        // SAFETY: the code was made for this launch, and `Self` owns it and the memory.
-        unsafe {
-            match &self.program.code[number] {
-                Code::Copy(bytes) => call!(cuMemcpyHtoDAsync_v2(args[1], args[0] as *const _, *bytes, queue.raw())),
-                Code::Library(library) => library.launch(args, queue),
-                Code::Kernel(kernel) => kernel.launch(args, queue),
-            }
-        }
-    }
 }
 
 impl Executable for CudaExecutable {
-    unsafe fn launch(&self, after_uploads: bool) -> Result<()> {
+    unsafe fn launch(&self, after_uploads: bool, handovers: &[Handover]) -> Result<()> {
         let streams = &self.program.streams;
         streams.context.bind()?;
         if after_uploads {
-            self.uploaded.record(&streams.uploads)?;
+            self.uploaded.record(&streams.feeds)?;
             streams.queue.follow(&self.uploaded)?;
         }
         let queued = match &self.form {
@@ -160,8 +148,14 @@ impl Executable for CudaExecutable {
                 // SAFETY: `Self` owns all that the graph points at, and waits for it when dropped.
                 unsafe { call!(cuGraphLaunch(graph.instance.raw(), streams.queue.raw())) }
             }
-            Form::Stream(calls) => calls.iter().try_for_each(|(number, args)| self.launch_on_stream(*number, args)),
+            Form::Stream(calls) => calls.iter().try_for_each(|(number, args)| {
+                // SAFETY: the arguments were made for this launch, and `Self` owns the code and the memory.
+                unsafe { self.program.launch_on(*number, args, &streams.queue) }
+            }),
         };
+        // SAFETY: the caller keeps their memory until the launch has finished.
+        let queued =
+            queued.and_then(|()| unsafe { streams.hand_over(handovers, &self.bindings.latch, &streams.queue) });
         // Even a launch that failed halfway has to be waited for.
         queued.and(self.finished.record(&streams.queue))
     }

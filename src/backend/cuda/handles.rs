@@ -1,6 +1,7 @@
 //! Owners of the driver's handles.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys;
@@ -33,6 +34,14 @@ impl<T> Handle<T> {
         let mut raw = null_mut();
         context.bind().and_then(|()| create(&mut raw))?;
         Ok(Self { raw, destroy, context })
+    }
+
+    /// Another's handle, which is not destroyed.
+    ///
+    /// # Safety
+    /// It belongs to `context`, and outlives the result.
+    pub unsafe fn borrowed(context: &'static Context, raw: *mut T) -> ManuallyDrop<Self> {
+        ManuallyDrop::new(Self { raw, destroy: |_| sys::CUresult::CUDA_SUCCESS, context })
     }
 
     /// Gives the handle up without destroying it. The driver refuses any later call on it.
@@ -82,7 +91,16 @@ impl Stream {
 
 impl Event {
     pub fn new(context: &'static Context) -> Result<Self> {
-        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        Self::with_flags(context, 0)
+    }
+
+    /// One whose waiter sleeps, and so wakes later but leaves its core to others.
+    pub fn sleepy(context: &'static Context) -> Result<Self> {
+        Self::with_flags(context, sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32)
+    }
+
+    fn with_flags(context: &'static Context, flags: u32) -> Result<Self> {
+        let flags = flags | sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: the two calls are a pair.
         unsafe { Self::create(context, |raw| call!(cuEventCreate(raw, flags)), sys::cuEventDestroy_v2) }
     }
@@ -130,8 +148,17 @@ impl Function {
             call: format!("launching {}", source.name),
             reason: format!("it needs {} blocks, and a grid holds fewer than 2^31", source.blocks),
         })? as u32;
-        let (name, mut raw) = (CString::new(&*source.name).expect("generated names are plain"), null_mut());
-        let (threads, shared) = (source.threads as u32, source.shared as u32);
+        let (name, threads) = (CString::new(&*source.name).expect("generated names are plain"), source.threads as u32);
+        // SAFETY: passed on from the caller.
+        unsafe { Self::named(context, cubin, &name, source.shared as u32).map(|own| Self { blocks, threads, ..own }) }
+    }
+
+    /// A kernel whose launch shape is one thread.
+    ///
+    /// # Safety
+    /// `cubin` is a whole cubin.
+    pub unsafe fn named(context: &'static Context, cubin: &[u8], name: &CStr, shared: u32) -> Result<Self> {
+        let mut raw = null_mut();
         // SAFETY: the driver copies the image, and the function lives as long as its module.
         unsafe {
             let load = |raw| context.exclusive().and_then(|_guard| call!(cuModuleLoadData(raw, cubin.as_ptr().cast())));
@@ -141,7 +168,7 @@ impl Function {
                 let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
                 call!(cuFuncSetAttribute(raw, limit, shared as i32))?;
             }
-            Ok(Self { _module: module, raw: raw as usize, blocks, threads, shared })
+            Ok(Self { _module: module, raw: raw as usize, blocks: 1, threads: 1, shared })
         }
     }
 

@@ -6,15 +6,18 @@ mod blas;
 mod cache;
 mod conditional;
 mod cupti;
+mod custom;
 mod dnn;
 mod driver;
 mod executable;
+mod foreign;
 mod graph;
 mod handles;
 mod libraries;
 mod nodes;
 mod nvrtc;
 mod program;
+mod streams;
 mod timer;
 
 use std::sync::Arc;
@@ -24,38 +27,31 @@ use cudarc::driver::sys;
 pub(crate) use self::cupti::scale_trace_buffers;
 use self::driver::{Context, call};
 pub(crate) use self::driver::{describe, device_count};
+pub(crate) use self::foreign::Foreign;
 #[cfg(test)]
 pub(crate) use self::graph::DURING_CAPTURE;
-use self::handles::Stream;
 pub(crate) use self::nvrtc::cross_compile;
 use self::program::CudaProgram;
-use super::{Backend, Memory, Place, Program, Span};
+use self::streams::Streams;
+use super::{Backend, Mark, Memory, Move, Place, Program, Span, Track};
 use crate::base::{Error, Result};
 use crate::compile::{Plan, Target};
-
-/// The streams of one engine.
-struct Streams {
-    context: &'static Context,
-    /// Every launch, in order.
-    queue: Stream,
-    uploads: Stream,
-    /// Copies that the host waits for, which must not wait for the queue in turn.
-    transfers: Stream,
-}
 
 pub(crate) struct Cuda(Arc<Streams>);
 
 impl Cuda {
     pub fn new(ordinal: usize) -> Result<Self> {
-        let context = Context::get(ordinal)?;
-        let (queue, uploads, transfers) = (Stream::new(context)?, Stream::new(context)?, Stream::new(context)?);
-        Ok(Self(Arc::new(Streams { context, queue, uploads, transfers })))
+        Ok(Self(Arc::new(Streams::new(Context::get(ordinal)?)?)))
     }
 }
 
 impl Backend for Cuda {
     fn target(&self) -> Target {
         Target::Sm(self.0.context.capability)
+    }
+
+    fn capacity(&self) -> Result<[usize; 2]> {
+        self.0.context.bind().and_then(|()| self.0.context.capacity())
     }
 
     fn allocate(&self, place: Place, bytes: usize) -> Result<Memory> {
@@ -72,12 +68,12 @@ impl Backend for Cuda {
             }
         };
         if status == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY {
-            let available = if place == Place::Device { context.free_bytes()? } else { 0 };
+            let available = if place == Place::Device { context.capacity()?[0] } else { 0 };
             return Err(Error::OutOfMemory { needed: bytes, available });
         }
         driver::check(status, "allocating memory")?;
         let address = if place == Place::Device { device as usize } else { host as usize };
-        Ok(Memory::new(address, bytes, move || {
+        Ok(Memory::new(place, address, bytes, move || {
             // SAFETY: `Memory` calls this once, and whatever queued work on it has waited for that.
             context.release(|| unsafe {
                 match place {
@@ -89,20 +85,25 @@ impl Backend for Cuda {
     }
 
     unsafe fn write(&self, to: &Span, bytes: &[u8]) -> Result<()> {
+        if to.place() == Place::Pinned {
+            // SAFETY: it is host memory, and the caller promises that it is idle.
+            unsafe { to.store(0, bytes) };
+            return Ok(());
+        }
         self.0.context.bind()?;
         // SAFETY: `to` has room for `bytes`, which outlive the wait below.
         unsafe {
-            call!(cuMemcpyHtoDAsync_v2(
-                to.address() as u64,
-                bytes.as_ptr().cast(),
-                bytes.len(),
-                self.0.transfers.raw()
-            ))?
+            call!(cuMemcpyHtoDAsync_v2(to.address() as u64, bytes.as_ptr().cast(), bytes.len(), self.0.direct.raw()))?
         };
-        self.0.transfers.wait()
+        self.0.direct.wait()
     }
 
     unsafe fn read(&self, from: &Span, bytes: &mut [u8]) -> Result<()> {
+        if from.place() == Place::Pinned {
+            // SAFETY: as in `write`.
+            bytes.copy_from_slice(unsafe { from.bytes() });
+            return Ok(());
+        }
         self.0.context.bind()?;
         // SAFETY: `from` holds as many bytes as `bytes`, which outlive the wait below.
         unsafe {
@@ -110,27 +111,27 @@ impl Backend for Cuda {
                 bytes.as_mut_ptr().cast(),
                 from.address() as u64,
                 bytes.len(),
-                self.0.transfers.raw()
+                self.0.direct.raw()
             ))?
         };
-        self.0.transfers.wait()
+        self.0.direct.wait()
     }
 
     unsafe fn upload(&self, from: &Span, to: &Span) -> Result<()> {
         self.0.context.bind()?;
         // SAFETY: the caller keeps both spans allocated until the copy has finished.
         unsafe {
-            call!(cuMemcpyHtoDAsync_v2(
-                to.address() as u64,
-                from.address() as *const _,
-                from.len(),
-                self.0.uploads.raw()
-            ))
+            call!(cuMemcpyHtoDAsync_v2(to.address() as u64, from.address() as *const _, from.len(), self.0.feeds.raw()))
         }
     }
 
     fn finish_uploads(&self) -> Result<()> {
-        self.0.uploads.wait()
+        self.0.feeds.wait()
+    }
+
+    unsafe fn enqueue(&self, track: Track, after: &[Mark], moves: &[Move]) -> Result<Mark> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.0.enqueue(track, after, moves) }
     }
 
     fn compile(&self, plan: Arc<Plan>) -> Result<Arc<dyn Program>> {

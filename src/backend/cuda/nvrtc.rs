@@ -15,7 +15,7 @@ use super::cache::Cache;
 use super::libraries::{NEWEST_MAJOR, Version, Wanted, functions};
 use crate::base::{Error, Result};
 use crate::codegen::{self, Helper, Source};
-use crate::compile::Plan;
+use crate::compile::{Plan, Work};
 
 functions!(Functions {
     nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
@@ -104,8 +104,16 @@ impl Nvrtc {
         Ok(cubins)
     }
 
+    /// The cubin of a user's source, with NVRTC's usual arithmetic.
+    pub fn build_foreign(&self, text: &str, capability: u32) -> Result<Vec<u8>> {
+        let (cache, options) =
+            (Cache::open(), [format!("--gpu-architecture=sm_{capability}"), "--std=c++17".to_owned()]);
+        let key = Cache::key(&[&self.version.to_string(), &options.join(" "), text]);
+        cache.load(&key).map_or_else(|| self.compile(text, &options).inspect(|cubin| cache.store(&key, cubin)), Ok)
+    }
+
     fn compile(&self, text: &str, options: &[String]) -> Result<Vec<u8>> {
-        let plain = |text: &str| CString::new(text).expect("generated text has no NUL");
+        let plain = |text: &str| CString::new(text).expect("recording refuses a source with a NUL");
         let (text, options): (_, Vec<_>) = (plain(text), options.iter().map(|option| plain(option)).collect());
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let (functions, mut program) = (&self.functions, null_mut());
@@ -139,7 +147,13 @@ impl Nvrtc {
 
 /// Compiles every kernel of a plan for `sm_<capability>`. It needs NVRTC, but no driver.
 pub(crate) fn cross_compile(plan: &Plan, capability: u32) -> Result<()> {
-    let helpers = super::program::helpers(plan).into_iter().map(Helper::generate);
+    let helpers =
+        super::program::helpers(plan).into_iter().chain([Helper::Gather, Helper::HandOver]).map(Helper::generate);
     let sources: Vec<_> = codegen::generate_all(plan).into_iter().map(|(_, source)| source).chain(helpers).collect();
+    for launch in &plan.launches {
+        if let Work::Custom(op) = &launch.work {
+            super::custom::compile(op, NEWEST_MAJOR, capability)?;
+        }
+    }
     Nvrtc::get(NEWEST_MAJOR)?.build(&sources, capability).map(drop)
 }

@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use super::Streams;
 use super::blas::{Blas, Gemm, Problem};
+use super::custom::CustomCall;
 use super::dnn::{Convolver, Dnn};
+use super::driver::call;
 use super::executable::{CudaExecutable, Instantiated};
 use super::handles::{Function, Stream};
 use super::nvrtc::Nvrtc;
+use super::streams::Streams;
 use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
 use crate::backend::{Bindings, Executable, Program, Span};
@@ -29,6 +31,7 @@ pub(super) enum Code {
 pub(super) enum LibraryCall {
     Gemm(Gemm),
     Conv(Convolver),
+    Custom(CustomCall),
 }
 
 impl LibraryCall {
@@ -40,6 +43,7 @@ impl LibraryCall {
             match self {
                 Self::Gemm(gemm) => gemm.launch(args, stream),
                 Self::Conv(convolver) => convolver.launch(args, stream),
+                Self::Custom(custom) => custom.launch(args, stream),
             }
         }
     }
@@ -91,9 +95,31 @@ impl CudaProgram {
         });
         Ok(Self { code: code.collect(), helpers, plan, streams, log: Log::closed() })
     }
+
+    /// # Safety
+    /// `args` are those of the launch with this number. They and the program stay alive while it may run.
+    pub unsafe fn launch_on(&self, number: usize, args: &[u64], stream: &Stream) -> Result<()> {
+        // SAFETY: the code was made for this launch.
+        unsafe {
+            match &self.code[number] {
+                Code::Copy(bytes) => call!(cuMemcpyHtoDAsync_v2(args[1], args[0] as *const _, *bytes, stream.raw())),
+                Code::Library(library) => library.launch(args, stream),
+                Code::Kernel(kernel) => kernel.launch(args, stream),
+            }
+        }
+    }
+
+    /// # Safety
+    /// The spans are a parameter and its copy in this plan. They and the program stay alive while it may run.
+    pub unsafe fn recast_on(&self, from: &Span, to: &Span, dtype: DType, stream: &Stream) -> Result<()> {
+        let args = [0, from.address(), to.address(), to.len() / dtype.size()].map(|arg| arg as u64);
+        self.streams.context.bind()?;
+        // SAFETY: these are the kernel's arguments.
+        unsafe { self.helpers[&Helper::Recast(dtype)].launch(&args, stream) }
+    }
 }
 
-fn load_kernels(sources: &[Source], streams: &Streams) -> Result<Vec<Arc<Function>>> {
+pub(super) fn load_kernels(sources: &[Source], streams: &Streams) -> Result<Vec<Arc<Function>>> {
     let context = streams.context;
     let cubins = Nvrtc::get(context.driver.major)?.build(sources, context.capability)?;
     // SAFETY: each cubin comes from NVRTC, or from a cache entry whose digest matched.
@@ -108,7 +134,7 @@ fn load_kernels(sources: &[Source], streams: &Streams) -> Result<Vec<Arc<Functio
 fn plan_calls(plan: &Plan, streams: &Streams) -> Result<Vec<Option<Code>>> {
     let context = streams.context;
     context.bind()?;
-    let (mut gemms, mut convolutions) = (HashMap::new(), HashMap::new());
+    let (mut gemms, mut convolutions, mut customs) = (HashMap::new(), HashMap::new(), HashMap::new());
     let library = |call| Code::Library(Arc::new(call));
     let calls = plan.launches.iter().map(|launch| {
         let code: &Code = match &launch.work {
@@ -134,6 +160,10 @@ fn plan_calls(plan: &Plan, streams: &Streams) -> Result<Vec<Option<Code>>> {
                     })
                 }
             },
+            Work::Custom(op) => match customs.entry(op.id()) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => entry.insert(library(LibraryCall::Custom(CustomCall::new(op, context)?))),
+            },
             _ => return Ok(None),
         };
         Ok(Some(code.clone()))
@@ -147,9 +177,7 @@ impl Program for CudaProgram {
     }
 
     unsafe fn recast(&self, from: &Span, to: &Span, dtype: DType) -> Result<()> {
-        let args = [0, from.address(), to.address(), to.len() / dtype.size()].map(|arg| arg as u64);
-        self.streams.context.bind()?;
-        // SAFETY: these are the kernel's arguments, and the caller keeps them and the program alive.
-        unsafe { self.helpers[&Helper::Recast(dtype)].launch(&args, &self.streams.queue) }
+        // SAFETY: the caller keeps the spans and the program alive.
+        unsafe { self.recast_on(from, to, dtype, &self.streams.queue) }
     }
 }

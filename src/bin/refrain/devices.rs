@@ -9,7 +9,8 @@ use crate::Outcome;
 
 /// List the devices, and mark the one that programs get
 ///
-/// REFRAIN_DEVICE chooses it: cpu, cuda or cuda:1. Unset, it is the first GPU, or else the CPU.
+/// REFRAIN_DEVICE chooses it: cpu, cuda, cuda:1 or a plug-in's. Unset, it is the first GPU, or else the CPU. Plug-ins are
+/// the *.so files in CUSTOM_DEVICE_ROOT. A line that starts with ! says why something cannot be used.
 #[derive(clap::Args)]
 pub struct Devices {
     /// Print one JSON object
@@ -19,10 +20,9 @@ pub struct Devices {
 
 impl Devices {
     pub fn run(&self, out: &mut impl Write) -> Outcome {
-        let gpus =
-            Device::cuda_count().map_or_else(|error| vec![Err(error)], |count| (0..count).map(Device::cuda).collect());
-        let problems: Vec<_> = gpus.iter().filter_map(|gpu| gpu.as_ref().err()).map(ToString::to_string).collect();
-        let devices: Vec<_> = gpus.into_iter().flatten().chain([Device::cpu()]).collect();
+        let all = Device::all();
+        let problems: Vec<_> = all.iter().filter_map(|device| device.as_ref().err()).map(ToString::to_string).collect();
+        let devices: Vec<_> = all.into_iter().flatten().collect();
         let chosen = Device::best();
         let is_chosen = |device: &Device| chosen.as_ref() == Ok(device);
         if self.json {
@@ -41,10 +41,10 @@ impl Devices {
             )?;
         } else {
             for device in &devices {
-                writeln!(out, "{} {device:<7} {}", if is_chosen(device) { '*' } else { ' ' }, device.description())?;
+                writeln!(out, "{} {device:<9} {}", if is_chosen(device) { '*' } else { ' ' }, device.description())?;
             }
             for problem in problems {
-                writeln!(out, "  {:<7} {problem}", "cuda")?;
+                writeln!(out, "! {problem}")?;
             }
         }
         Ok(chosen.map(drop)?)

@@ -14,11 +14,15 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use clap::builder::RangedU64ValueParser;
-use refrain::{Error, Target};
+use refrain::{Config, Error, Target};
 
 /// Records a training step once, and replays it as one CUDA graph
 #[derive(Parser)]
-#[command(version, after_help = "Exit codes: 0 success, 1 a failure or a difference, 2 misuse")]
+#[command(
+    version,
+    after_help = "Every command takes --refrain-device, -devices, -threads, -log, -memory-budget, -signal-report, \
+    -trace-buffers and -plugin-root, as in --refrain-threads=4.\n\nExit codes: 0 success, 1 a failure or a difference, 2 misuse"
+)]
 enum Command {
     Devices(devices::Devices),
     Run(run::Replay),
@@ -75,17 +79,23 @@ fn target(name: &str) -> Result<Target, &'static str> {
     }
 }
 
-fn main() -> ExitCode {
-    let out = &mut io::stdout().lock();
-    let outcome = match Command::parse() {
+fn run() -> Outcome {
+    let (out, mut args) = (&mut io::stdout().lock(), std::env::args_os().collect());
+    let misuse = |error| Failure::Misuse(message(&error));
+    let (config, command) = (Config::new().args(&mut args).map_err(misuse)?, Command::parse_from(args));
+    config.init().map_err(misuse)?;
+    match command {
         Command::Devices(command) => command.run(out),
         Command::Run(command) => command.run(out),
         Command::Dump(command) => command.run(out),
         Command::Profile(command) => command.run(out),
         Command::Diff(command) => command.run(out),
         Command::Check(command) => command.run(out),
-    };
-    let (code, message) = match outcome {
+    }
+}
+
+fn main() -> ExitCode {
+    let (code, message) = match run() {
         Ok(()) | Err(Failure::Unread) => return ExitCode::SUCCESS,
         Err(Failure::Differs) => return ExitCode::FAILURE,
         Err(Failure::Failed(message)) => (1, message),

@@ -56,13 +56,14 @@ pub fn expect_writable(files: &[&Option<PathBuf>], read: &[&Path]) -> Outcome {
 }
 
 /// Writes to `file`, or else to `out`. A regular file is replaced whole or not at all.
-pub fn write(file: Option<&Path>, text: &str, out: &mut impl Write) -> Outcome {
-    let Some(file) = file else { return Ok(out.write_all(text.as_bytes())?) };
+pub fn write(file: Option<&Path>, bytes: impl AsRef<[u8]>, out: &mut impl Write) -> Outcome {
+    let bytes = bytes.as_ref();
+    let Some(file) = file else { return Ok(out.write_all(bytes)?) };
     let replace = || -> std::io::Result<()> {
-        let Some(old) = file.metadata().ok().filter(|old| old.is_file()) else { return std::fs::write(file, text) };
+        let Some(old) = file.metadata().ok().filter(|old| old.is_file()) else { return std::fs::write(file, bytes) };
         let target = file.canonicalize()?;
         let mut new = tempfile::NamedTempFile::new_in(target.parent().unwrap_or(&target))?;
-        new.write_all(text.as_bytes())?;
+        new.write_all(bytes)?;
         new.as_file().set_permissions(old.permissions())?;
         Ok(new.persist(target).map(drop)?)
     };

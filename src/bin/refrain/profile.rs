@@ -47,9 +47,9 @@ impl Profile {
             _ = writeln!(std::io::stderr(), "warning: CUPTI dropped {} records, {advice}", profile.dropped_records());
         }
         if let Some(file) = &self.out {
-            output::write(Some(file), &profile.render(output::format(None, Some(file), Format::Html)), out)?;
+            output::write(Some(file), profile.render(output::format(None, Some(file), Format::Html)), out)?;
         }
-        self.trace.iter().try_for_each(|file| output::write(Some(file), &profile.trace(), out))?;
-        output::write(None, &profile.render(if self.json { Format::Json } else { Format::Text }), out)
+        self.trace.iter().try_for_each(|file| output::write(Some(file), profile.trace(), out))?;
+        output::write(None, profile.render(if self.json { Format::Json } else { Format::Text }), out)
     }
 }

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use refrain::{DType, Error, HostTensor, Port, Run};
 use serde_json::{Map, Value, json};
 
-use crate::session::Session;
+use crate::session::{Session, names};
 use crate::{Failure, Outcome, output};
 
 /// Launches that may be ahead of the one that is printed.
@@ -29,9 +29,13 @@ pub struct Replay {
     /// Write a checkpoint at the end
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// Write the outputs as safetensors. With batches or several steps, each has a leading axis of steps
+    /// Write the outputs as safetensors, or the only one as a .pb file (TensorProto). With batches or several steps, each
+    /// has a leading axis of steps
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// Write one output of the last step as a TensorProto. If its `when` block was not taken, that has no values
+    #[arg(long, value_name = "NAME=FILE")]
+    proto: Vec<String>,
     /// Print one JSON object a step, with every element
     #[arg(long)]
     json: bool,
@@ -61,12 +65,20 @@ impl Replay {
         let (graph, feeds) = self.session.graph(false)?;
         let (ports, steps) = (graph.outputs(), self.steps.or(feeds.batches()).unwrap_or(1));
         // A run may save over the checkpoint that it resumed from.
-        output::expect_writable(&[&self.save, &self.out], &self.session.files(false))?;
-        output::expect_writable(&[&self.out], &self.session.files(true))?;
+        let (protos, is_proto) = (self.protos(&ports)?, self.out.as_deref().is_some_and(is_proto));
+        if is_proto && ports.len() != 1 {
+            return Err(Failure::Misuse(format!(
+                "a .pb file holds one tensor, not {}; use --proto NAME=FILE",
+                ports.len()
+            )));
+        }
+        let files: Vec<_> = [&self.save, &self.out].into_iter().chain(protos.iter().map(|(_, file)| file)).collect();
+        output::expect_writable(&files, &self.session.files(false))?;
+        output::expect_writable(&files[1..], &self.session.files(true))?;
         let engine = self.session.engine()?;
         let (mut step, mut runs, mut kept) = (engine.capture(&graph)?, VecDeque::new(), vec![Vec::new(); ports.len()]);
 
-        let (mut done, mut is_read) = (0, true);
+        let (mut done, mut is_read, mut last) = (0, true, Vec::new());
         let mut report = |run: Run| -> Outcome {
             run.wait()?;
             let results = ports.iter().map(|port| match run.tensor(port.name()) {
@@ -77,9 +89,10 @@ impl Replay {
             done += 1;
             match if is_read { self.print(done, &ports, &results, out) } else { Ok(()) } {
                 // `refrain run --save .. | head` still has to finish its run.
-                Err(Failure::Unread) if self.save.is_some() || self.out.is_some() => is_read = false,
+                Err(Failure::Unread) if files.iter().any(|file| file.is_some()) => is_read = false,
                 printed => printed?,
             }
+            last.clone_from(&results);
             kept.iter_mut().zip(results).filter(|_| self.out.is_some()).for_each(|(all, result)| all.push(result));
             Ok(())
         };
@@ -95,10 +108,30 @@ impl Replay {
         if ended.is_ok() || done > 0 {
             self.save.iter().try_for_each(|file| engine.save(file))?;
             if let Some(file) = &self.out {
-                HostTensor::save_all(file, &stacked(&ports, kept, steps != 1 || feeds.batches().is_some())?)?;
+                let tensors = stacked(&ports, kept, steps != 1 || feeds.batches().is_some())?;
+                match is_proto {
+                    true => output::write(Some(file), proto(&ports[0], tensors.get(ports[0].name()))?, out)?,
+                    false => HostTensor::save_all(file, &tensors)?,
+                }
+            }
+            for (number, file) in protos {
+                output::write(file.as_deref(), proto(&ports[number], last.get(number).and_then(Option::as_ref))?, out)?;
             }
         }
         ended
+    }
+
+    /// The number and the file of each `--proto`. Names and paths may both hold a `=`, so the graph decides where one ends.
+    fn protos(&self, ports: &[Port]) -> Outcome<Vec<(usize, Option<PathBuf>)>> {
+        let each = self.proto.iter().map(|argument| {
+            let mut splits = argument.rmatch_indices('=').map(|(end, _)| (&argument[..end], &argument[end + 1..]));
+            let found = splits
+                .find_map(|(name, file)| Some((ports.iter().position(|port| port.name() == name)?, Some(file.into()))));
+            found.ok_or_else(|| {
+                Failure::Misuse(format!("{argument:?} is not NAME=FILE for one of {}", names(ports.iter())))
+            })
+        });
+        each.collect()
     }
 
     fn print(&self, step: usize, ports: &[Port], results: &[Option<HostTensor>], out: &mut impl Write) -> Outcome {
@@ -123,6 +156,14 @@ impl Replay {
             writeln!(out, "{line}")
         }?)
     }
+}
+
+fn is_proto(file: &Path) -> bool {
+    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pb"))
+}
+
+fn proto(port: &Port, tensor: Option<&HostTensor>) -> refrain::Result<Vec<u8>> {
+    tensor.map_or_else(|| Ok(port.to_dead_proto()), HostTensor::to_proto)
 }
 
 /// An output of a `when` block holds only the steps that took it, and `<name>.steps` says which those are.

@@ -13,7 +13,7 @@ use crate::{Failure, Outcome};
 pub struct Session {
     /// A .rfn file
     pub graph: PathBuf,
-    /// An input or scalar from a .npy or safetensors file. One more leading axis holds a batch for each
+    /// An input or scalar from a .npy, .pb (TensorProto) or safetensors file. One more leading axis holds a batch for each
     /// step. A safetensors FILE alone supplies all that it has keys for
     #[arg(long, value_name = "NAME=FILE")]
     feed: Vec<String>,
@@ -110,7 +110,7 @@ impl Session {
     }
 }
 
-fn names<'a>(mut ports: impl Iterator<Item = &'a Port>) -> String {
+pub fn names<'a>(mut ports: impl Iterator<Item = &'a Port>) -> String {
     let first: Vec<_> =
         ports.by_ref().take(8).map(|port| format!("{:?} ({}{:?})", port.name(), port.dtype(), port.shape())).collect();
     first.join(", ")

@@ -10,11 +10,12 @@ use std::ops::Range;
 
 use self::attention::Piece;
 pub(super) use self::product::describe;
+use super::layout::{ALIGNMENT, append};
 use super::lower::{Buffer, Sink, Unit};
 use super::strides::{self, unreshaped};
 use super::{Arg, Launch, Region, Target, Work};
 use crate::base::shape::Lanes;
-use crate::graph::{Attention, AttentionPart, Dag, Epilogue, EpiloguePart, NodeId, Op, Trace};
+use crate::graph::{Attention, AttentionPart, Custom, Dag, Epilogue, EpiloguePart, NodeId, Op, Trace};
 
 const ABSENT: Arg<Buffer> = Arg::Number(0);
 
@@ -45,6 +46,7 @@ fn family(op: &Op) -> Option<Op> {
             Some(Op::Attention(Attention { part: KeyGradient, ..op }))
         }
         Op::Epilogue(op) => Some(Op::Epilogue(Epilogue { part: EpiloguePart::Sum, ..op })),
+        Op::Custom { ref op, .. } => Some(Op::Custom { op: op.clone(), part: 0 }),
         _ => None,
     }
 }
@@ -99,12 +101,25 @@ impl<'a> Wholes<'a> {
             }
             Op::Argsort { axis, descending } => self.argsort(id, axis, descending),
             Op::ScatterAdd { axis } => self.scatter_add(id, axis),
+            Op::Custom { ref op, .. } => vec![self.custom(id, op)],
             _ => unreachable!("`{}` is fused", node.op.name()),
         };
         let chain = |part| self.pieces.get(&part).map_or_else(|| vec![part], |piece| piece.chain.clone());
         let mut nodes: Vec<_> = self.parts(id).into_iter().flat_map(chain).collect();
         nodes.sort_unstable();
         calls.into_iter().map(|(work, args)| Launch::new(work, args, nodes.clone())).collect()
+    }
+
+    /// An output that nothing needs goes to scratch memory.
+    fn custom(&self, id: NodeId, op: &Custom) -> Call {
+        let (dag, parts, mut end) = (&self.trace.dag, self.parts(id), 0);
+        let outputs = op.outputs.iter().enumerate().map(|(number, port)| {
+            match parts.iter().find(|&&own| matches!(dag[own].op, Op::Custom { part, .. } if part == number)) {
+                Some(&own) => self.written(own),
+                None => memory(Buffer::Scratch(id), append(&mut end, port.bytes(), ALIGNMENT)..end, true),
+            }
+        });
+        (Work::Custom(op.clone()), dag.operands(id).into_iter().map(|input| self.read(input)).chain(outputs).collect())
     }
 
     fn elements(&self, of: NodeId, elements: &Range<usize>, written: bool) -> Arg<Buffer> {

@@ -7,7 +7,7 @@ use super::syntax::{Arguments, Cursor, Fault, Parsed, Token};
 use super::vocabulary::{self, TensorType};
 use super::{MAX_BYTES, VERSION, number, too_large};
 use crate::base::{DType, Error, HostTensor, Label, Result, Site, Value, nearest};
-use crate::graph::{CheckKind, Graph, Init, Mistake, Op, Origin, Pass, Recorded, Role, Tensor, Var};
+use crate::graph::{CheckKind, Graph, Init, Mistake, Op, Origin, Pass, Recorded, Role, Table, Tensor, Var};
 
 pub(super) const MAX_LINES: usize = 1 << 22;
 /// Of each part of an `@` line, which every op below it carries into reports.
@@ -27,6 +27,7 @@ pub(super) fn graph(file: &str, text: &str) -> Result<Graph> {
         header: None,
         values: HashMap::new(),
         variables: HashMap::new(),
+        tables: HashMap::new(),
         claimed: HashSet::new(),
     };
     let mut last = (1, "");
@@ -60,6 +61,7 @@ struct Builder<'g, 't> {
     values: HashMap<&'t str, Tensor<'g>>,
     /// By the names of their values.
     variables: HashMap<&'t str, Var<'g>>,
+    tables: HashMap<&'t str, Table<'g>>,
     /// The names that have been declared or set, each with the kind of statement that did so.
     claimed: HashSet<(&'static str, String)>,
 }
@@ -121,7 +123,14 @@ impl<'g, 't> Builder<'g, 't> {
         }
     }
 
+    fn table(&self, token: Token<'_>) -> Option<Table<'g>> {
+        self.tables.get(token.name()?).copied()
+    }
+
     fn value(&self, token: Token<'_>) -> Parsed<Tensor<'g>> {
+        if self.table(token).is_some() {
+            return Err(token.fault("only a `gather` on axis 0 reads a table, and only a `put` writes it"));
+        }
         let name = token.name().ok_or_else(|| token.fault("expected a value, such as `%x`"))?;
         self.values.get(name).copied().ok_or_else(|| {
             let hint = nearest(name, self.values.keys().copied())
@@ -172,13 +181,18 @@ impl<'g, 't> Builder<'g, 't> {
             }
             _ => {
                 let name = arguments.take("name").map_or(Ok(target.text[1..].to_owned()), Token::string)?;
-                let role = [Role::Param, Role::State, Role::Data].into_iter().find(|role| role.name() == word.text);
+                let role = [Role::Param, Role::State, Role::Data, Role::Table]
+                    .into_iter()
+                    .find(|role| role.name() == word.text);
                 self.claim(target, if role.is_some() { "declared" } else { "given" }, &name)?;
                 let value = match role {
                     Some(role) => {
                         let variable =
                             graph.user_variable(role, &name, dtype, &shape, init(dtype, &shape, word, arguments)?);
-                        self.variables.insert(&target.text[1..], variable);
+                        match role {
+                            Role::Table => _ = self.tables.insert(&target.text[1..], Table(variable)),
+                            _ => _ = self.variables.insert(&target.text[1..], variable),
+                        }
                         variable.get()
                     }
                     None if word.text == "input" => graph.input(name, dtype, &shape[..]),
@@ -197,7 +211,12 @@ impl<'g, 't> Builder<'g, 't> {
         word: Token<'t>,
         arguments: &mut Arguments<'t>,
     ) -> Parsed<Tensor<'g>> {
-        let named = arguments.operands.iter().map(|&token| token.name().map(|_| self.value(token)).transpose());
+        let first = arguments.operands.first().copied();
+        let table = first.and_then(|token| self.table(token)).filter(|_| word.text == "gather");
+        let named = arguments.operands.iter().enumerate().map(|(position, &token)| match table {
+            Some(table) if position == 0 => Ok(Some(table.0.get())),
+            _ => token.name().map(|_| self.value(token)).transpose(),
+        });
         let named = named.collect::<Parsed<Vec<_>>>()?;
         let op = vocabulary::op(word, arguments, named.first().copied().flatten().map_or(0, Tensor::ndim))?;
         let misfit = || {
@@ -215,7 +234,7 @@ impl<'g, 't> Builder<'g, 't> {
         };
         let operands = arguments.operands.iter().zip(&named).enumerate().map(|(position, (&token, &value))| {
             let Some(dtype) = vocabulary::broadcast_type(&op, position, dtype, &named) else {
-                return self.value(token);
+                return value.filter(|_| op == Op::Gather { axis: 0 }).map_or_else(|| self.value(token), Ok);
             };
             let value = match value {
                 Some(value) => value,
@@ -235,9 +254,11 @@ impl<'g, 't> Builder<'g, 't> {
     fn effect(&mut self, word: Token<'t>, cursor: &mut Cursor<'t>) -> Parsed<()> {
         let graph = self.graph;
         let subject = match word.text {
-            "set" | "output" => Some(cursor.token("a name").and_then(|name| cursor.expect("=").map(|()| name))?),
+            "set" | "put" | "output" => {
+                Some(cursor.token("a name").and_then(|name| cursor.expect("=").map(|()| name))?)
+            }
             "fail_if" => None,
-            _ => return Err(word.fault("a line starts with `%name`, `set`, `output`, `fail_if`, `@` or `end`")),
+            _ => return Err(word.fault("a line starts with `%name`, `set`, `put`, `output`, `fail_if`, `@` or `end`")),
         };
         let mut arguments = cursor.arguments()?;
         let [operand] = arguments.operands[..] else {
@@ -255,6 +276,16 @@ impl<'g, 't> Builder<'g, 't> {
                 }
                 variable.set(value);
                 Ok(())
+            }
+            Some(name) if word.text == "put" => {
+                let table = self.table(name).ok_or_else(|| name.fault("expected a `table` from a line above"))?;
+                let (count, token) =
+                    (self.blame(operand, table.expect_rows("the values", value))?, arguments.need(word, "rows")?);
+                let rows = self.value(token)?;
+                if rows.dtype() != DType::I64 || rows.shape() != [count] {
+                    return Err(token.fault(format!("expected i64[{count}], with a number for each row of the values")));
+                }
+                table.add_write(rows, value)
             }
             Some(name) => {
                 let (name, taken) = (name.string()?, arguments.take("if").map(|flag| self.value(flag)).transpose()?);

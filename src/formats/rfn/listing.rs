@@ -98,6 +98,7 @@ impl Writer<'_> {
             Op::Argsort { axis, descending: true } => format!(" axis={axis} descending=true"),
             Op::Concat { axis } | Op::Cumsum { axis } | Op::Argsort { axis, .. } => format!(" axis={axis}"),
             Op::Gather { axis } | Op::ScatterAdd { axis } | Op::SliceScatter { axis } => format!(" axis={axis}"),
+            Op::Custom { op, part } => format!(" name={:?} output={part}", op.name),
             Op::Reduce { axes, .. } => format!(" axes={:?}", Vec::from_iter(axes.clone())),
             Op::Attention(op) => {
                 let (scale, causal) =
@@ -147,7 +148,7 @@ impl Writer<'_> {
         }
     }
 
-    /// The word, the port, the rest and the origin of each check, update and output.
+    /// The word, the port, the rest and the origin of each check, update, write and output.
     fn effects(&self) -> Vec<(&'static str, Option<String>, Vec<Piece>, &Origin)> {
         let (trace, dag) = (self.trace, &self.trace.dag);
         let checks = trace.checks.iter().map(|check| {
@@ -170,6 +171,11 @@ impl Writer<'_> {
             let rest = vec![text(" "), Piece::Node(reads[&number]), text(" = "), Piece::Node(dag.operand(id))];
             ("set", Some(trace.variables[number].port.name.clone()), rest, &dag[dag.operand(id)].origin)
         });
+        let writes = trace.writes.iter().map(|write| {
+            let [table, values, rows] = [reads[&write.variable], write.values, write.rows].map(Piece::Node);
+            let rest = vec![text(" "), table, text(" = "), values, text(" rows="), rows];
+            ("put", Some(trace.variables[write.variable].port.name.clone()), rest, &write.origin)
+        });
         let (mut outputs, mut all) = (Vec::new(), trace.outputs.iter().peekable());
         while let Some((port, id)) = all.next() {
             let mut rest = vec![text(format!(" {:?} = ", port.name)), Piece::Node(*id)];
@@ -178,7 +184,7 @@ impl Writer<'_> {
             }
             outputs.push(("output", Some(port.name.clone()), rest, &dag[*id].origin));
         }
-        checks.chain(updates).chain(outputs).collect()
+        checks.chain(updates).chain(writes).chain(outputs).collect()
     }
 }
 

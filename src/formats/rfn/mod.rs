@@ -46,6 +46,10 @@ impl Graph {
     /// the first values of the variables; an engine's current ones go into a checkpoint.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, listing) = (path.as_ref(), Listing::new(&self.trace()?));
+        if let Some(custom) = listing.statements.iter().find(|statement| statement.word == "custom") {
+            let reason = format!("a file cannot hold the code of a custom op: {}", custom.origin);
+            return Err(Error::io("write", path, &std::io::Error::new(std::io::ErrorKind::Unsupported, reason)));
+        }
         let (text, has_long_header) = (
             listing.text(true),
             !listing.statements.iter().all(|statement| build::has_short_header(&statement.origin)),

@@ -10,8 +10,8 @@ use crate::graph::{
 pub(super) type TensorType = (DType, Shape);
 
 /// The words for values that have no operands.
-pub(super) const SOURCES: [&str; 9] =
-    ["input", "scalar", "param", "state", "data", "constant", "fill", "iota", "uniform"];
+pub(super) const SOURCES: [&str; 10] =
+    ["input", "scalar", "param", "state", "data", "table", "constant", "fill", "iota", "uniform"];
 
 /// The ops that have settings.
 const WITH_SETTINGS: [&str; 11] = [
@@ -104,6 +104,7 @@ pub(super) fn op(word: Token<'_>, arguments: &mut Arguments<'_>, rank: usize) ->
         "gather" => Op::Gather { axis: axis(arguments)? },
         "scatter_add" => Op::ScatterAdd { axis: axis(arguments)? },
         "slice_scatter" => Op::SliceScatter { axis: axis(arguments)? },
+        "custom" => return Err(word.fault("a custom op's code is in its program, so no file can hold one")),
         "matmul" => Op::Matmul(precision(arguments)?),
         _ => {
             let words = plain_ops().map(|op| op.name()).chain(Reduce::ALL.iter().map(|kind| kind.name()));
@@ -216,7 +217,7 @@ pub(super) fn rule(op: &Op) -> &'static str {
             "takes two of an input, a weight and an output, in that order, and gives the third; they have one float \
              type and four axes, whose sizes fit the settings"
         }
-        Op::Epilogue(_) => unreachable!("no word stands for it"),
+        Op::Epilogue(_) | Op::Custom { .. } => unreachable!("no word stands for it"),
         Op::Detach | Op::WithGrad => "takes one operand, and keeps its type and shape",
         Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) | Op::Literal(_) | Op::Iota => "takes nothing",
         Op::Uniform { .. } => "takes nothing",

@@ -39,19 +39,25 @@ impl<'g> Tensor<'g> {
         inputs: [Self; N],
         rule: impl for<'r> Fn(Tensor<'r>, [Tensor<'r>; N], Tensor<'r>) -> [Tensor<'r>; N] + Send + Sync + 'static,
     ) -> Self {
-        let graph = self.graph();
-        let function: Arc<Function> =
-            Arc::new(move |gradient, inputs, value| rule(gradient, std::array::from_fn(|i| inputs[i]), value).to_vec());
-        let is_built_in = graph.state.borrow().origin.is_some();
-        graph.call("with_grad", || {
-            let operands = [&[self.expect_float()?.detach()], &inputs[..]].concat();
-            let result = self.derive(Op::WithGrad, &self.dims()?, &operands)?;
-            let state = &mut *graph.state.borrow_mut();
-            state
-                .custom_rules
-                .insert(result.id()?, CustomRule { function, context: state.context.clone(), is_built_in });
-            Ok(result)
+        let is_built_in = self.graph().state.borrow().origin.is_some();
+        self.graph().call("with_grad", || {
+            self.with_rule(&inputs, is_built_in, move |gradient, inputs, value| {
+                rule(gradient, std::array::from_fn(|i| inputs[i]), value).to_vec()
+            })
         })
+    }
+
+    pub(in crate::graph) fn with_rule(
+        self,
+        inputs: &[Self],
+        is_built_in: bool,
+        rule: impl for<'r> Fn(Tensor<'r>, &[Tensor<'r>], Tensor<'r>) -> Vec<Tensor<'r>> + Send + Sync + 'static,
+    ) -> Recorded<Self> {
+        let result = self.derive(Op::WithGrad, &self.dims()?, &[&[self.expect_float()?.detach()], inputs].concat())?;
+        let state = &mut *self.graph().state.borrow_mut();
+        let rule = CustomRule { function: Arc::new(rule), context: state.context.clone(), is_built_in };
+        state.custom_rules.insert(result.id()?, rule);
+        Ok(result)
     }
 }
 
@@ -76,6 +82,9 @@ impl Graph {
             || function(gradient, inputs, value),
         );
         let checked = self.attempt("with_grad", || {
+            if gradients.len() != inputs.len() {
+                return Err(Mistake::argument("a gradient rule has to return one gradient for each input"));
+            }
             let each = inputs.iter().zip(gradients).enumerate().map(|(number, (input, gradient))| {
                 if !is_wanted(number) {
                     return Ok(None);

@@ -4,7 +4,7 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 
 use super::attention;
 use super::sum::Part;
-use crate::graph::{Binary, Conv, ConvPart, Op, Precision, Recorded, Reduce, Tensor, Unary, View};
+use crate::graph::{Binary, Conv, ConvPart, Mistake, Op, Precision, Recorded, Reduce, Tensor, Unary, View};
 
 /// One node of the forward pass, with the gradient of its result.
 pub(super) struct Rule<'a, 'g> {
@@ -66,6 +66,12 @@ impl<'a, 'g> Rule<'a, 'g> {
                     (part.expect("it has two operands"), op.part.arrange(g, [operands[0], operands[1]]).to_vec());
                 _ = others.remove(part);
                 Some(g.derive(Op::Conv(Conv { part: ConvPart::ALL[part], ..*op }), &x.dims()?, &others)?)
+            }
+            Op::Custom { op, part } => {
+                return Err(Mistake::argument(format!(
+                    "output {part} of {:?} has no gradient; give it one with `gradient` or `with_grad`, or `detach` it",
+                    op.name
+                )));
             }
             Op::Epilogue(_) => unreachable!("only the compiler makes it"),
         };

@@ -98,16 +98,21 @@ impl<'g> Tensor<'g> {
     }
 
     /// These indices as `i64`. The launch fails if any but `ignored` is outside `0..bound`.
-    pub(super) fn checked_index(self, bound: usize, ignored: Option<i64>) -> Recorded<Self> {
-        if !self.inspect(|node| node.dtype.is_integer())? {
-            return Err(Mistake::dtype("indices of an integer type", self.dtype())
-                .advise("declare them as `DType::I64`, or convert them with `cast`"));
-        }
-        let indices = self.cast(DType::I64);
+    pub(in crate::graph) fn checked_index(self, bound: usize, ignored: Option<i64>) -> Recorded<Self> {
+        let indices = self.as_indices()?;
         let outside = indices.lt(0) | indices.ge(bound.to_i64());
         let failed = ignored.map_or(outside, |ignored| outside & indices.ne(ignored));
         self.graph().fail_where(CheckKind::Index { bound }, failed, Some(indices))?;
         Ok(indices)
+    }
+
+    /// These integers as `i64`.
+    pub(in crate::graph) fn as_indices(self) -> Recorded<Self> {
+        if !self.inspect(|node| node.dtype.is_integer())? {
+            return Err(Mistake::dtype("indices of an integer type", self.dtype())
+                .advise("declare them as `DType::I64`, or convert them with `cast`"));
+        }
+        Ok(self.cast(DType::I64))
     }
 
     /// An [`Op::Gather`] by indices that are already checked.

@@ -125,6 +125,8 @@ fn headline(launch: &Launch) -> (&'static str, String) {
             ("upload", format!("{} bytes", launch.regions().map(|region| region.bytes.len()).max().unwrap_or(0)))
         }
         Work::Report => ("report", "the latch".to_owned()),
+        Work::Custom(op) => ("custom", format!("{:?}", op.name)),
+        Work::Put(put) => ("commit", format!("{} rows of {} bytes into a table", put.count, put.row_bytes)),
         Work::Cumsum { lanes, .. } => ("cumsum", extent(*lanes)),
         Work::Sort(pass) => ("sort", format!("{} into runs of {}", extent(pass.lanes), pass.to)),
         Work::ScatterAdd(scatter) => ("scatter_add", format!("{} into {}", extent(scatter.lanes), scatter.size)),

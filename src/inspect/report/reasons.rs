@@ -69,7 +69,8 @@ fn explain(stop: Option<Stop>, writer: &Launch, reader: &Launch) -> String {
         Work::Attention(_) => Some("attention has kernels of its own"),
         Work::Conv(_) | Work::SumParts { .. } => Some("a convolution takes and gives whole buffers"),
         Work::ScatterAdd(_) | Work::ScatterChunks(_) => Some("a scatter has a kernel of its own"),
-        Work::Upload | Work::Kernels { .. } | Work::Chains(_) | Work::Report => None,
+        Work::Custom(_) => Some("a custom op takes and gives whole buffers"),
+        Work::Upload | Work::Kernels { .. } | Work::Chains(_) | Work::Put(_) | Work::Report => None,
     });
     match stop {
         None if reader.reads_latch() => "variables change only at the end, after every check and every read of them",

@@ -19,19 +19,20 @@ fn h2_copy_nodes_read_the_arena_and_never_move() {
     let scale = g.scalar("a", DType::F32) * g.scalar("b", DType::I64) * g.scalar("c", DType::F64);
     g.output("y", g.input("x", DType::F32, [3]) * scale);
     let mut step = engine.capture(&g).unwrap();
-    let (sources, chunks) = (copy_sources(&step), engine.0.arena.addresses());
+    let (sources, chunks) = (copy_sources(&step), engine.0.allocator.pinned.addresses());
 
     let slots: Vec<_> = (0..10_000).map(|_| engine.pinned::<f32>([]).unwrap()).collect();
-    assert!(engine.0.arena.addresses().len() > chunks.len(), "the arena has grown");
+    assert!(engine.0.allocator.pinned.addresses().len() > chunks.len(), "the arena has grown");
     for i in 0..10_u8 {
         ["a", "b", "c"].iter().for_each(|name| step.set(name, i).unwrap());
         step.feed("x", &[1.0_f32; 3]).unwrap();
         assert_eq!(step.replay().unwrap().vec::<f32>("y").unwrap(), [f32::from(i).powi(3); 3]);
     }
     drop(slots);
+    engine.release_memory().unwrap();
 
     assert_eq!(copy_sources(&step), sources);
-    assert_eq!(engine.0.arena.addresses(), chunks, "chunks go with their last slot");
+    assert_eq!(engine.0.allocator.pinned.addresses(), chunks, "only idle chunks go");
     for (frame, own) in sources.iter().enumerate() {
         let [bytes] = &own[..] else { panic!("all scalars go up in one node, not {own:?}") };
         assert!(chunks.iter().any(|chunk| chunk.start <= bytes.start && bytes.end <= chunk.end));

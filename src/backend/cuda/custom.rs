@@ -1,0 +1,69 @@
+//! A user's op on a GPU: their kernel, or whatever they queue on a stream.
+
+use std::ffi::CString;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::null_mut;
+
+use super::driver::{self, Context, call};
+use super::handles::{Function, Stream};
+use super::nvrtc::Nvrtc;
+use crate::base::{Error, Result, panic_text};
+use crate::graph::{Custom, Kernel, OnGpu};
+
+pub(super) struct CustomCall {
+    op: Custom,
+    function: Option<Function>,
+}
+
+fn failure(op: &Custom, reason: impl ToString) -> Error {
+    Error::Backend { call: format!("the custom op {:?}", op.name), reason: reason.to_string() }
+}
+
+/// The cubin of an op's kernel, if it has one.
+pub(super) fn compile(op: &Custom, major: u32, capability: u32) -> Result<Option<(&Kernel, Vec<u8>)>> {
+    let Some(OnGpu::Kernel(kernel)) = &op.gpu else { return Ok(None) };
+    let cubin = Nvrtc::get(major)?.build_foreign(&kernel.source, capability);
+    Ok(Some((kernel, cubin.map_err(|error| failure(op, error))?)))
+}
+
+impl CustomCall {
+    pub fn new(op: &Custom, context: &'static Context) -> Result<Self> {
+        if op.gpu.is_none() {
+            return Err(failure(op, "it has only a CPU version; give it a `kernel` or `stream_work`"));
+        }
+        let function = compile(op, context.driver.major, context.capability)?.map(|(kernel, cubin)| {
+            let entry = CString::new(&*kernel.entry).map_err(|error| failure(op, error))?;
+            // SAFETY: the cubin comes from NVRTC, or from a cache entry whose digest matched.
+            unsafe { Function::named(context, &cubin, &entry, kernel.shared_bytes) }.map_err(|error| {
+                failure(op, format!("{error}; it needs an `extern \"C\" __global__` function {entry:?}"))
+            })
+        });
+        Ok(Self { op: op.clone(), function: function.transpose()? })
+    }
+
+    /// # Safety
+    /// `args` are those of a launch of the op, and stay allocated while it may run.
+    pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
+        let launched = match (&self.op.gpu, &self.function) {
+            (Some(OnGpu::Kernel(kernel)), Some(function)) => {
+                let all = args.iter().chain(bytemuck::cast_slice::<i64, u64>(&kernel.numbers));
+                let mut pointers: Vec<_> = all.map(|arg| std::ptr::from_ref(arg).cast_mut().cast()).collect();
+                let ([x, y, z], [i, j, k], shared) = (kernel.grid, kernel.block, kernel.shared_bytes);
+                let (function, args) = (function.raw(), pointers.as_mut_ptr());
+                // SAFETY: whoever gave the op its kernel has vouched for these arguments and this shape.
+                unsafe { call!(cuLaunchKernel(function, x, y, z, i, j, k, shared, stream.raw(), args, null_mut())) }
+                    .map_err(|error| error.to_string())
+            }
+            (Some(OnGpu::StreamWork(work)), _) => {
+                // A panic must not leave the stream capturing.
+                let _entered = driver::enter();
+                match catch_unwind(AssertUnwindSafe(|| work(stream.raw().cast(), args))) {
+                    Ok(result) => result.map_err(|error| error.to_string()),
+                    Err(payload) => Err(format!("it panicked: {}", panic_text(&*payload))),
+                }
+            }
+            _ => unreachable!("`new` has loaded the kernel"),
+        };
+        launched.map_err(|reason| failure(&self.op, reason))
+    }
+}

@@ -1,0 +1,174 @@
+//! Loads plug-ins. `include/refrain_plugin.h` declares the same table.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::path::{Path, PathBuf};
+
+use crate::base::{Error, Printable, Result};
+
+const VERSION: u32 = 1;
+const HOST_ADDRESSABLE: u32 = 1;
+const MAX_DEVICES: u32 = 1024;
+const MAX_NAME_BYTES: usize = 32;
+pub(super) const OUT_OF_MEMORY: c_int = 1;
+pub(super) const HOST_TO_DEVICE: u32 = 0;
+pub(super) const DEVICE_TO_HOST: u32 = 1;
+pub(super) const DEVICE_TO_DEVICE: u32 = 2;
+
+pub(super) type Handle = *mut c_void;
+
+/// Declares the table as a plug-in gives it, and its functions once none has turned out to be null.
+macro_rules! table {
+    ($($name:ident($($arg:ty),*) $(-> $result:ty)?;)*) => {
+        #[repr(C)]
+        struct Table {
+            version: u32,
+            flags: u32,
+            name: *const c_char,
+            description: *const c_char,
+            $($name: Option<unsafe extern "C" fn($($arg),*) $(-> $result)?>,)*
+        }
+
+        #[derive(Debug)]
+        pub(super) struct Functions {
+            $(pub $name: unsafe extern "C" fn($($arg),*) $(-> $result)?,)*
+        }
+
+        impl Table {
+            /// The error is the name of a function that is missing.
+            fn functions(&self) -> Result<Functions, &'static str> {
+                Ok(Functions { $($name: self.$name.ok_or(stringify!($name))?,)* })
+            }
+        }
+    };
+}
+
+table! {
+    status_text(c_int) -> *const c_char;
+    device_count(*mut u32) -> c_int;
+    capacity(u32, *mut usize, *mut usize) -> c_int;
+    allocate(u32, usize, *mut u64) -> c_int;
+    release(u32, u64, usize);
+    stream_create(u32, *mut Handle) -> c_int;
+    stream_destroy(Handle);
+    event_create(u32, *mut Handle) -> c_int;
+    event_destroy(Handle);
+    event_record(Handle, Handle) -> c_int;
+    event_wait(Handle) -> c_int;
+    copy(Handle, u32, u64, u64, usize) -> c_int;
+}
+
+/// A plug-in, which is never unloaded.
+#[derive(Debug)]
+pub(crate) struct Plugin {
+    pub name: String,
+    pub description: String,
+    pub devices: usize,
+    pub is_addressable: bool,
+    pub(super) functions: Functions,
+}
+
+/// # Safety
+/// `text` is null, or a C string.
+unsafe fn text_of(text: *const c_char) -> String {
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: passed on from the caller.
+    Printable(&unsafe { CStr::from_ptr(text) }.to_string_lossy()).to_string()
+}
+
+/// Each `*.so` that lies directly in `folder`, in order of name, or why it cannot be used. An absent folder has none.
+pub(crate) fn load_all(folder: &Path) -> Vec<Result<Plugin>> {
+    let listed = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> = match listed {
+        Ok(paths) => paths,
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Vec::new(),
+        Err(error) => return vec![Err(Error::io("list the plug-ins in", folder, &error))],
+    };
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "so") && !path.is_dir());
+    paths.sort();
+    let mut all = Vec::<Result<Plugin>>::new();
+    for path in paths {
+        let is_taken = |name: &str| ["cpu", "cuda"].contains(&name) || all.iter().flatten().any(|own| own.name == name);
+        all.push(Plugin::load(&path, is_taken));
+    }
+    all
+}
+
+/// Whether an ELF file ends before a segment that it lists. The loader would map that, and die of `SIGBUS`.
+fn is_cut_short(bytes: &[u8]) -> bool {
+    const LOADED: usize = 1;
+    let number = |at: usize, width: usize| {
+        Some(bytes.get(at..)?.get(..width)?.iter().rev().fold(0, |sum, &byte| sum << 8 | usize::from(byte)))
+    };
+    let is_whole = || {
+        let (first, width, count) = (number(32, 8)?, number(54, 2)?, number(56, 2)?);
+        (0..count).try_for_each(|segment| {
+            let at = first.checked_add(segment * width)?;
+            let (kind, start, len) = (number(at, 4)?, number(at + 8, 8)?, number(at + 32, 8)?);
+            (kind != LOADED || start.checked_add(len)? <= bytes.len()).then_some(())
+        })
+    };
+    bytes.starts_with(b"\x7fELF\x02\x01") && is_whole().is_none()
+}
+
+impl Plugin {
+    fn load(path: &Path, is_taken: impl Fn(&str) -> bool) -> Result<Self> {
+        let broken = |reason: &str| Error::InvalidFile { path: path.to_owned(), reason: reason.to_owned() };
+        if is_cut_short(&crate::formats::read_file(path, 4 << 30)?) {
+            return Err(broken("the library is cut short"));
+        }
+        // SAFETY: whoever names the folder vouches for the code in it, and that code for keeping to the header. Only the
+        // version is read before it is known to be ours.
+        unsafe {
+            let library = libloading::Library::new(path).map_err(|error| {
+                broken(&std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
+            })?;
+            let entry = Box::leak(Box::new(library)).get::<unsafe extern "C" fn(u32) -> *const Table>("refrain_plugin");
+            let table = entry.map_err(|_| broken("it has no function `refrain_plugin`, so it is no plug-in"))?(VERSION);
+            match table.cast::<u32>().as_ref() {
+                None => return Err(broken("the plug-in says that it cannot work here")),
+                Some(&VERSION) => {}
+                Some(found) => {
+                    let library = format!("the interface of the plug-in {}", path.display());
+                    return Err(Error::VersionMismatch {
+                        library,
+                        found: found.to_string(),
+                        needed: VERSION.to_string(),
+                    });
+                }
+            }
+            let (table, mut devices) = (&*table, 0);
+            let functions = table.functions().map_err(|name| broken(&format!("the plug-in's `{name}` is null")))?;
+            let (name, is_addressable) = (text_of(table.name), table.flags & HOST_ADDRESSABLE != 0);
+            let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+            if !is_plain || !name.starts_with(char::is_lowercase) || name.len() > MAX_NAME_BYTES {
+                return Err(broken(&format!(
+                    "the name {name:?} is not a lower-case word of up to {MAX_NAME_BYTES} bytes"
+                )));
+            }
+            if is_taken(&name) {
+                return Err(broken(&format!("the name {name:?} is taken")));
+            }
+            let plugin = Self { name, description: text_of(table.description), devices: 0, is_addressable, functions };
+            let counted = plugin.check((plugin.functions.device_count)(&mut devices), "device_count");
+            counted.map_err(|error| broken(&error.to_string()))?;
+            if devices > MAX_DEVICES {
+                return Err(broken(&format!("it has {devices} devices, and the limit is {MAX_DEVICES}")));
+            }
+            Ok(Self { devices: devices as usize, ..plugin })
+        }
+    }
+
+    pub(super) fn check(&self, status: c_int, call: &str) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: the header asks for a text that lives on.
+        let text = unsafe { text_of((self.functions.status_text)(status)) };
+        Err(Error::Backend {
+            call: format!("`{call}` of the plug-in {:?}", self.name),
+            reason: format!("{text} (status {status})"),
+        })
+    }
+}

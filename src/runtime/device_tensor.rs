@@ -1,0 +1,230 @@
+//! `DeviceTensor`: a user's own device memory, and the copies to and from it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::buffer::Buffer;
+use super::courier::Shipment;
+use super::{Engine, Pinned, Transfer};
+use crate::backend::{Move, Track};
+use crate::base::{DType, Element, Error, HostTensor, IntoShape, Result, Shape, Site, shape, zeroed_bytes};
+use crate::formats::tensor_proto;
+
+/// What an upload waits for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum After {
+    /// Only earlier uses of its two ends, so it can overlap a running step.
+    #[default]
+    Uses,
+    /// Also every launch so far.
+    Launches,
+}
+
+/// A tensor in the memory of an engine's device, outside any graph.
+///
+/// Its copies, [feeds](crate::Step::feed_device) and [outputs](crate::Step::output_to) take effect in the order of the
+/// calls, whatever streams they run on. The two ends of a copy have one type and one number of elements; their shapes
+/// may differ. Each call returns once its copy is queued.
+///
+/// ```
+/// # use refrain::{After, DType, Device, Engine};
+/// let engine = Engine::new(Device::best()?)?;
+/// let (mut batch, mut on_device) = (engine.pinned::<f32>([3])?, engine.zeros(DType::F32, [3])?);
+/// batch.as_mut_slice()?.copy_from_slice(&[1.0, 2.0, 3.0]);
+/// on_device.upload(&batch, After::Uses)?;
+/// assert_eq!(on_device.to_host()?.wait()?.to_vec::<f32>()?, [1.0, 2.0, 3.0]);
+/// # Ok::<(), refrain::Error>(())
+/// ```
+pub struct DeviceTensor {
+    pub(super) buffer: Arc<Buffer>,
+    dtype: DType,
+    shape: Shape,
+    engine: Engine,
+}
+
+impl Engine {
+    /// A tensor of zeros on the device.
+    #[track_caller]
+    pub fn zeros(&self, dtype: DType, shape: impl IntoShape) -> Result<DeviceTensor> {
+        let tensor = self.unfilled(dtype, &shape.into_shape())?;
+        let (to, moves) = (&*tensor.buffer, vec![Move::Clear(tensor.buffer.span.clone())]);
+        self.ship(Shipment { track: Track::Uploads, after: &[], from: None, to, moves })?;
+        Ok(tensor)
+    }
+
+    /// A tensor on the device with these values.
+    #[track_caller]
+    pub fn upload(&self, values: &HostTensor) -> Result<DeviceTensor> {
+        let mut tensor = self.unfilled(values.dtype(), values.shape())?;
+        tensor.upload_host(values, After::Uses)?;
+        Ok(tensor)
+    }
+
+    #[track_caller]
+    fn unfilled(&self, dtype: DType, shape: &[usize]) -> Result<DeviceTensor> {
+        self.ensure_alive()?;
+        if !shape::is_legal(shape) {
+            return Err(Error::SizeOverflow {
+                what: "a device tensor".to_owned(),
+                shape: shape.into(),
+                at: Site::caller(),
+            });
+        }
+        let buffer = Buffer::new(self.0.allocator.device.slot(shape::count(shape) * dtype.size())?).into();
+        Ok(DeviceTensor { buffer, dtype, shape: shape.into(), engine: self.clone() })
+    }
+
+    /// Fails unless `owner` is this engine. `what` is the call, and `which` its argument.
+    #[track_caller]
+    pub(super) fn expect_own(&self, what: &str, which: &str, owner: &Self) -> Result<()> {
+        if Arc::ptr_eq(&self.0, &owner.0) {
+            return self.ensure_alive();
+        }
+        Err(Error::argument(what, format!("{which} belongs to another engine; only `copy_to` crosses engines")))
+    }
+}
+
+impl DeviceTensor {
+    /// The streams that [`copy_to`](Self::copy_to) chooses among.
+    pub const PEER_STREAMS: usize = 4;
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The engine on whose device it lives.
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// Copies from a pinned buffer of the same engine, on the upload stream.
+    #[track_caller]
+    pub fn upload<T: Element>(&mut self, from: &Pinned<T>, after: After) -> Result<Transfer> {
+        from.expect_of("upload", "the pinned buffer", &self.engine)?;
+        self.expect_like("upload", T::DTYPE, from.shape())?;
+        self.receive(from.buffer(), after)
+    }
+
+    /// Like [`upload`](Self::upload), by way of a pinned copy that is made during the call.
+    #[track_caller]
+    pub fn upload_host(&mut self, from: &HostTensor, after: After) -> Result<Transfer> {
+        self.engine.ensure_alive()?;
+        self.expect_like("upload_host", from.dtype(), from.shape())?;
+        self.receive(&Buffer::new(self.engine.0.allocator.pinned.staged(from.bytes())?), after)
+    }
+
+    /// Copies to a pinned buffer of the same engine, on the download stream, after every launch so far.
+    #[track_caller]
+    pub fn download<T: Element>(&self, to: &mut Pinned<T>) -> Result<Transfer> {
+        to.expect_of("download", "the pinned buffer", &self.engine)?;
+        self.expect_like("download", T::DTYPE, to.shape())?;
+        self.engine.ship(Shipment::whole(Track::Downloads, &[&self.engine], &self.buffer, to.buffer_to_write()?))
+    }
+
+    /// Like [`download`](Self::download), to a new tensor in ordinary memory.
+    pub fn to_host(&self) -> Result<Transfer<HostTensor>> {
+        self.staged(self.buffer.span.len(), |dtype, shape, content| {
+            let mut bytes = zeroed_bytes(content.len())?;
+            bytes.copy_from_slice(content);
+            Ok(HostTensor::from_bytes(dtype, shape, bytes))
+        })
+    }
+
+    /// Like [`download`](Self::download), to the bytes that [`HostTensor::to_proto`] would give.
+    pub fn to_proto(&self) -> Result<Transfer<Vec<u8>>> {
+        self.staged(self.buffer.span.len(), tensor_proto::encode)
+    }
+
+    /// Like [`to_proto`](Self::to_proto), for a tensor that is dead, since the `when` block that would have written it
+    /// was not taken. The message has only the type and the shape, and decodes as zeros.
+    pub fn to_dead_proto(&self) -> Result<Transfer<Vec<u8>>> {
+        self.staged(0, tensor_proto::encode)
+    }
+
+    /// Copies to a tensor of any engine, after every launch so far of both. An empty tensor waits only for its own engine.
+    ///
+    /// `stream` chooses among this engine's [`PEER_STREAMS`](Self::PEER_STREAMS). Within one engine, the copy takes its
+    /// place among the launches instead. Between devices of two kinds it goes through pinned memory, and a GPU cannot
+    /// wait for the other kind, so the call may.
+    #[track_caller]
+    pub fn copy_to(&self, to: &mut Self, stream: usize) -> Result<Transfer> {
+        let (sender, receiver) = (&self.engine, &to.engine);
+        sender.ensure_alive().and(receiver.ensure_alive())?;
+        if stream >= Self::PEER_STREAMS {
+            return Err(Error::argument(
+                "copy_to",
+                format!("there is no stream {stream} among {}", Self::PEER_STREAMS),
+            ));
+        }
+        self.expect_like("copy_to", to.dtype, &to.shape)?;
+        let (track, is_empty) = (Track::Peer(stream), self.buffer.span.len() == 0);
+        if Arc::ptr_eq(&sender.0, &receiver.0) {
+            sender.ship(Shipment::whole(Track::Compute, &[], &self.buffer, &to.buffer))
+        } else if is_empty {
+            sender.ship(Shipment::whole(track, &[sender], &self.buffer, &Buffer::new(self.buffer.span.clone())))
+        } else if sender.device().reaches(receiver.device()) {
+            sender.ship(Shipment::whole(track, &[sender, receiver], &self.buffer, &to.buffer))
+        } else {
+            // Only a GPU minds whose pinned memory it is.
+            let host = if receiver.device().is_cuda() { receiver } else { sender };
+            let staging = Buffer::new(host.0.allocator.pinned.slot(self.buffer.span.len())?);
+            sender.ship(Shipment::whole(track, &[sender], &self.buffer, &staging))?;
+            to.receive(&staging, After::Launches)
+        }
+    }
+
+    /// A new tensor with the same values, which is copied in its place among the engine's launches.
+    #[track_caller]
+    pub fn deep_copy(&self) -> Result<Self> {
+        let mut copy = self.engine.unfilled(self.dtype, &self.shape)?;
+        self.copy_to(&mut copy, 0)?;
+        Ok(copy)
+    }
+
+    fn receive(&mut self, from: &Buffer, after: After) -> Result<Transfer> {
+        let engine = (after == After::Launches).then_some(&self.engine);
+        self.engine.ship(Shipment::whole(Track::Uploads, engine.as_slice(), from, &self.buffer))
+    }
+
+    /// Downloads the first `len` bytes to pinned memory, and has another thread `convert` them.
+    fn staged<T: Send + 'static>(
+        &self,
+        len: usize,
+        convert: fn(DType, &[usize], &[u8]) -> Result<T>,
+    ) -> Result<Transfer<T>> {
+        self.engine.ensure_alive()?;
+        let (staging, dtype, shape) = (self.engine.0.allocator.pinned.slot(len)?, self.dtype, self.shape.clone());
+        let moves = vec![Move::Copy { from: self.buffer.span.part(0, len), to: staging.clone() }];
+        let (from, to) = (Some(&*self.buffer), &Buffer::new(staging.clone()));
+        let shipment = Shipment { track: Track::Downloads, after: &[&self.engine], from, to, moves };
+        // SAFETY: the copy has filled the staging bytes, which nothing else knows.
+        self.engine.ship_then(shipment, move || convert(dtype, &shape, unsafe { staging.bytes() }))
+    }
+
+    /// Checks the other end of a copy.
+    #[track_caller]
+    fn expect_like(&self, what: &str, dtype: DType, found: &[usize]) -> Result<()> {
+        let (what, advice, at) = (what.to_owned(), None, Site::caller());
+        if dtype != self.dtype {
+            return Err(Error::DTypeMismatch { what, expected: self.dtype.to_string(), found: dtype, advice, at });
+        }
+        if shape::count(found) != shape::count(&self.shape) {
+            let expected = format!("{} elements, as in shape {:?}", shape::count(&self.shape), self.shape);
+            return Err(Error::ShapeMismatch { what, expected, found: found.to_vec(), advice, at });
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for DeviceTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DeviceTensor({}{:?} on {})", self.dtype, self.shape, self.engine.device())
+    }
+}

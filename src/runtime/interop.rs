@@ -1,0 +1,139 @@
+//! The ways out to other CUDA code. They are the only `unsafe` in the API.
+//!
+//! A stream is a `CUstream` of the primary context of the engine's GPU. With cudarc that is `stream.cu_stream().cast()`.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use super::buffer::Buffer;
+use super::guests::Guest;
+use super::{DeviceTensor, Run, Step};
+use crate::backend::cuda::Foreign;
+use crate::backend::{Bindings, Move, Place, Track, latch};
+use crate::base::{Error, Result};
+use crate::graph::{CustomOp, Kernel, OnGpu, is_reserved};
+
+impl CustomOp {
+    /// Has `kernel` compute the op on a GPU.
+    ///
+    /// # Safety
+    /// The kernel takes the arguments that [`Kernel::new`] describes, and ends. It only reads its inputs, writes every
+    /// element of its outputs with a value of their type, and touches no other memory. All of that holds for any bytes in
+    /// the inputs, since it may also run in a launch that has failed a check, or in a `when` block that is not taken.
+    #[must_use]
+    pub unsafe fn kernel(self, kernel: Kernel) -> Self {
+        self.with(|op| op.gpu = Some(OnGpu::Kernel(kernel)))
+    }
+
+    /// Has whatever `work` queues compute the op on a GPU. It is given a `CUstream`, and the address of each input and then
+    /// of each output. What it queues is captured into the step's graph, so it is called a few times during the build,
+    /// and not at each replay. With [`Execution::Stream`](crate::Execution::Stream) it is called at each replay.
+    ///
+    /// # Safety
+    /// What `work` queues keeps to the rules of [`kernel`](Self::kernel), but may use memory and code that `work` owns.
+    /// It only queues work on that stream: it does not wait, allocate, or call Refrain.
+    #[must_use]
+    pub unsafe fn stream_work(
+        self,
+        work: impl Fn(*mut c_void, &[u64]) -> Result<(), Box<dyn std::error::Error>> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|op| op.gpu = Some(OnGpu::StreamWork(Arc::new(work))))
+    }
+}
+
+impl DeviceTensor {
+    /// Lends the tensor to a `CUstream` of yours. `work` is given its address. What it queues on `stream` follows every
+    /// earlier use of the tensor, and every later use follows that.
+    ///
+    /// # Safety
+    /// `stream` is a live stream. Only what `work` queues on it uses the address, stays within the tensor, and stores values
+    /// of its type.
+    #[track_caller]
+    pub unsafe fn on_stream<R>(&mut self, stream: *mut c_void, work: impl FnOnce(u64) -> R) -> Result<R> {
+        let (engine, buffer) = (self.engine(), &self.buffer);
+        engine.ensure_alive()?;
+        // SAFETY: passed on from the caller.
+        let stream = unsafe { Foreign::new(engine.backend(), stream, "on_stream", false)? };
+        stream.follow(&buffer.before(true))?;
+        // Even if `work` panics, what it has queued must not be overtaken.
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(buffer.span.address() as u64)));
+        // Another thread's replay may have written the tensor meanwhile.
+        let mark =
+            Buffer::order(Track::Compute, &[], &[buffer], |marks| stream.follow(&marks).and_then(|()| stream.mark()));
+        let held = mark.map(|mark| engine.0.courier.hold(mark, buffer.span.clone()));
+        let result = result.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        held.map(|()| result)
+    }
+}
+
+impl Step {
+    /// [`replay`](Self::replay), as if on a `CUstream` of yours: the launch follows the work that is on `stream` now, and
+    /// later work on it follows the launch. A stream that is being captured gives [`Error::CaptureInProgress`].
+    ///
+    /// # Safety
+    /// `stream` is a live stream.
+    #[track_caller]
+    pub unsafe fn replay_on(&mut self, stream: *mut c_void) -> Result<Run> {
+        let engine = self.engine.clone();
+        engine.ensure_alive()?;
+        // SAFETY: passed on from the caller.
+        let stream = unsafe { Foreign::new(engine.backend(), stream, "replay_on", false)? };
+        engine.backend().mark(Track::Compute, &[stream.mark()?])?;
+        let run = self.replay()?;
+        stream.follow(&[engine.backend().mark(Track::Compute, &[])?]).map(|()| run)
+    }
+
+    /// Adds one launch of the step to the capture that `stream`, a `CUstream` of yours, is in. The step stays as it was.
+    ///
+    /// Each launch of your graph uses the scalars as they are now. It reads the tensors that were given to
+    /// [`feed_device`](Self::feed_device) and writes those that were given to [`output_to`](Self::output_to), which every
+    /// input and output needs. Your graph keeps all of that alive, with the step's code and variables, so the step and
+    /// the engine may be dropped.
+    ///
+    /// After a failed check, this part of your graph changes nothing until [`Engine::sync`](crate::Engine::sync), or a
+    /// call like it, has returned the error. That names launch 0.
+    ///
+    /// # Safety
+    /// `stream` is a live stream. No launch of your graph overlaps another, or any work of the engine or on those tensors:
+    /// call [`sync_all`](crate::Engine::sync_all) before one, and wait for it before you use the engine again.
+    #[track_caller]
+    pub unsafe fn record_into(&mut self, stream: *mut c_void) -> Result<()> {
+        const WHAT: &str = "record_into";
+        let (engine, plan, allocator) = (&self.engine, &self.ring.plan, &self.engine.0.allocator);
+        engine.ensure_alive()?;
+        // SAFETY: passed on from the caller.
+        let stream = unsafe { Foreign::new(engine.backend(), stream, WHAT, true)? };
+        if let Some((port, _)) = plan.trace.inputs.iter().zip(&self.sources).find(|(_, source)| source.is_none()) {
+            return Err(Error::argument(
+                WHAT,
+                format!("input {:?} is not on the device; use `feed_device`", port.name),
+            ));
+        }
+        let mut outputs = plan.trace.outputs.iter().enumerate().filter(|(_, (port, _))| !is_reserved(&port.name));
+        if let Some((_, (port, _))) = outputs.find(|(number, _)| !self.targets.contains_key(number)) {
+            return Err(Error::argument(
+                WHAT,
+                format!("output {:?} has no place on the device; use `output_to`", port.name),
+            ));
+        }
+        let scalars = self.scalars()?;
+
+        let bindings = Bindings {
+            host: allocator.pinned.zeros(plan.frame.host_bytes)?,
+            frame: allocator.block(Place::Device, plan.frame.device_bytes)?,
+            // The queue must not find its latch set by a launch that it does not know.
+            latch: allocator.device_with(&[0; latch::BYTES])?,
+            ..self.ring.frames[0].bindings.clone()
+        };
+        // SAFETY: the slot is new.
+        unsafe { bindings.host.store(plan.frame.upload.start, scalars) };
+        let feeds = self.sources.iter().flatten().zip(&plan.frame.inputs);
+        let feeds =
+            feeds.map(|(from, &input)| Move::Copy { from: from.clone(), to: bindings.delivered(input, from.len()) });
+        let (feeds, handovers) = (feeds.collect(), self.ring.handovers(&bindings, &self.targets));
+        let (guest, presence) = Guest::new(plan.clone(), bindings.latch.clone());
+        engine.queue()?.guests.push(guest);
+        // SAFETY: the program is this engine's, and the caller keeps all else off its memory.
+        unsafe { stream.record(self.ring.program.clone(), bindings, feeds, handovers, presence) }
+    }
+}

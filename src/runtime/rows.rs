@@ -1,0 +1,146 @@
+//! Copies of rows between a pinned table and the device. Every check comes before any byte moves.
+
+use super::courier::Shipment;
+use super::{DeviceTensor, Engine, Pinned, Transfer};
+use crate::backend::{Move, Span, Track};
+use crate::base::{Element, Error, Result, Site, bytes_of, shape};
+
+/// The rows of one end of a copy.
+struct Rows<'a> {
+    name: &'static str,
+    span: &'a Span,
+    count: usize,
+    bytes: usize,
+}
+
+impl Rows<'_> {
+    fn part(&self, first: usize, count: usize) -> Span {
+        self.span.part(first * self.bytes, count * self.bytes)
+    }
+}
+
+/// The rows of a table and of a tensor, if they are alike. `names` are those of the two arguments.
+#[track_caller]
+fn ends<'a, T: Element>(
+    what: &str,
+    names: [&'static str; 2],
+    table: &'a Pinned<T>,
+    tensor: &'a DeviceTensor,
+) -> Result<[Rows<'a>; 2]> {
+    let (what, advice, at) = (format!("{what}'s {}", names[1]), None, Site::caller());
+    if tensor.dtype() != T::DTYPE {
+        return Err(Error::DTypeMismatch { what, expected: T::DTYPE.to_string(), found: tensor.dtype(), advice, at });
+    }
+    let expected = match (table.shape().split_first(), tensor.shape().split_first()) {
+        (Some((&size, row)), Some((&count, own))) if own == row => {
+            let bytes = shape::count(row) * size_of::<T>();
+            let table = Rows { name: names[0], span: &table.buffer().span, count: size, bytes };
+            return Ok([table, Rows { name: names[1], span: &tensor.buffer.span, count, bytes }]);
+        }
+        (Some((_, row)), _) => format!("rows of shape {row:?}, as {} has", names[0]),
+        (None, _) => format!("a first axis of rows, here and in {}", names[0]),
+    };
+    Err(Error::ShapeMismatch { what, expected, found: tensor.shape().to_vec(), advice, at })
+}
+
+/// Each range in the table with its place in the tensor, and the number of rows in all.
+#[track_caller]
+fn ranges(
+    what: &str,
+    [table, tensor]: &[Rows<'_>; 2],
+    offset: &[i64],
+    count: &[i64],
+) -> Result<(Vec<[Span; 2]>, usize)> {
+    if offset.len() != count.len() {
+        return Err(Error::argument(what, format!("there are {} offsets, but {} counts", offset.len(), count.len())));
+    }
+    let (mut pairs, mut total) = (Vec::with_capacity(offset.len()), 0);
+    for (number, (&offset, &count)) in offset.iter().zip(count).enumerate() {
+        let fault = match (usize::try_from(offset), usize::try_from(count)) {
+            (Ok(offset), Ok(count)) if offset + count > table.count => {
+                format!("ends past the {} rows of {}", table.count, table.name)
+            }
+            (Ok(_), Ok(count)) if total + count > tensor.count => {
+                format!("follows {total} rows, and {} has only {}", tensor.name, tensor.count)
+            }
+            (Ok(offset), Ok(count)) => {
+                pairs.push([table.part(offset, count), tensor.part(total, count)]);
+                total += count;
+                continue;
+            }
+            _ => "is negative".to_owned(),
+        };
+        return Err(Error::argument(what, format!("range {number}, of {count} rows from {offset}, {fault}")));
+    }
+    Ok((pairs, total))
+}
+
+impl Engine {
+    /// Copies rows of `src` to the first rows of `dst`: `count[i]` rows from `offset[i]` for each `i`, and then those
+    /// that `index` names, which may repeat. The other rows of `dst` stay as they are. Without offsets, `count` is ignored.
+    ///
+    /// A row is a slice along the first axis. The copy takes its place among the launches, and the call does not wait.
+    /// [`Table`](crate::Table) does the same inside a graph.
+    #[track_caller]
+    pub fn async_read<T: Element>(
+        &self,
+        src: &Pinned<T>,
+        dst: &mut DeviceTensor,
+        index: &[i64],
+        offset: &[i64],
+        count: &[i64],
+    ) -> Result<Transfer> {
+        const WHAT: &str = "async_read";
+        src.expect_of(WHAT, "`src`", self)?;
+        self.expect_own(WHAT, "`dst`", dst.engine())?;
+        let both @ [table, tensor] = &ends(WHAT, ["`src`", "`dst`"], src, dst)?;
+        let (pairs, total) = ranges(WHAT, both, offset, if offset.is_empty() { &[] } else { count })?;
+        if total + index.len() > tensor.count {
+            let reason = format!(
+                "{total} rows of ranges and {} indices do not fit the {} rows of `dst`",
+                index.len(),
+                tensor.count
+            );
+            return Err(Error::argument(WHAT, reason));
+        }
+        if let Some(position) = index.iter().position(|row| !(0..table.count as i64).contains(row)) {
+            let reason = format!(
+                "index {} at position {position} is outside the {} rows of `src`",
+                index[position], table.count
+            );
+            return Err(Error::argument(WHAT, reason));
+        }
+        let mut moves = Vec::with_capacity(1 + pairs.len());
+        // It goes first, since loading its kernel may fail.
+        if !index.is_empty() {
+            let indices = self.0.allocator.pinned.staged(bytes_of(index))?;
+            moves.push(Move::Gather { table: table.span.clone(), indices, to: tensor.part(total, index.len()) });
+        }
+        moves.extend(pairs.into_iter().map(|[from, to]| Move::Copy { from, to }));
+        self.ship(Shipment { track: Track::Compute, after: &[], from: Some(src.buffer()), to: &dst.buffer, moves })
+    }
+
+    /// Copies the first rows of `src` to `dst`: `count[i]` of them from `offset[i]` on, for each `i`. Where ranges overlap,
+    /// the later wins. In all else it is like [`async_read`](Self::async_read).
+    #[track_caller]
+    pub fn async_write<T: Element>(
+        &self,
+        src: &DeviceTensor,
+        dst: &mut Pinned<T>,
+        offset: &[i64],
+        count: &[i64],
+    ) -> Result<Transfer> {
+        const WHAT: &str = "async_write";
+        self.expect_own(WHAT, "`src`", src.engine())?;
+        dst.expect_of(WHAT, "`dst`", self)?;
+        let (pairs, _) = ranges(WHAT, &ends(WHAT, ["`dst`", "`src`"], dst, src)?, offset, count)?;
+        let moves = pairs.into_iter().map(|[to, from]| Move::Copy { from, to }).collect();
+        self.ship(Shipment {
+            track: Track::Compute,
+            after: &[],
+            from: Some(&src.buffer),
+            to: dst.buffer_to_write()?,
+            moves,
+        })
+    }
+}

@@ -1,0 +1,120 @@
+//! `Transfer`: the handle of a copy that is under way.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::backend::Errands;
+use crate::backend::fork::Process;
+use crate::base::{Error, Result};
+
+type Callback<T> = Box<dyn FnOnce(Result<T>) + Send>;
+
+enum State<T> {
+    Running(Option<Waker>),
+    Watched(Callback<T>),
+    /// Empty once the outcome has been taken.
+    Done(Option<Result<T>>),
+}
+
+pub(super) struct Promise<T> {
+    state: Mutex<State<T>>,
+    changed: Condvar,
+    /// Callbacks have a thread of their own, so that one which waits for another copy holds up no copy.
+    callbacks: Arc<Errands>,
+}
+
+/// A copy that is under way. [Wait](Self::wait) for it, `.await` it, or give it a [callback](Self::on_done).
+///
+/// It may also be dropped: the copy goes on, and keeps both of its ends alive. Later uses of either end wait for it by
+/// themselves. The copies of one stream finish in the order in which they were started, even empty ones. One fails only
+/// if its device does, and then the engine is lost.
+pub struct Transfer<T = ()> {
+    promise: Arc<Promise<T>>,
+    process: Process,
+}
+
+impl<T: Send + 'static> Promise<T> {
+    pub fn keep(&self, outcome: Result<T>) {
+        let mut state = self.state.lock();
+        match std::mem::replace(&mut *state, State::Done(None)) {
+            State::Watched(callback) => {
+                drop(state);
+                self.callbacks.send(move || callback(outcome));
+            }
+            State::Running(waker) => {
+                *state = State::Done(Some(outcome));
+                drop(state);
+                self.changed.notify_all();
+                waker.into_iter().for_each(Waker::wake);
+            }
+            State::Done(_) => unreachable!("a copy ends once"),
+        }
+    }
+}
+
+impl<T: Send + 'static> Transfer<T> {
+    pub(super) fn new(callbacks: Arc<Errands>) -> (Self, Arc<Promise<T>>) {
+        let promise = Arc::new(Promise { state: State::Running(None).into(), changed: Condvar::new(), callbacks });
+        (Self { promise: promise.clone(), process: Process::current() }, promise)
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_done(&self) -> bool {
+        !self.process.is_current() || matches!(*self.promise.state.lock(), State::Done(_))
+    }
+
+    /// Waits for the copy.
+    pub fn wait(self) -> Result<T> {
+        self.process.ensure_current()?;
+        let mut state = self.promise.state.lock();
+        self.promise.changed.wait_while(&mut state, |state| !matches!(state, State::Done(_)));
+        state.take()
+    }
+
+    /// Calls `callback` exactly once, with the outcome, on a thread of the engine's. Callbacks take turns on it.
+    pub fn on_done(self, callback: impl FnOnce(Result<T>) + Send + 'static) {
+        if let Err(error) = self.process.ensure_current() {
+            return callback(Err(error));
+        }
+        let mut state = self.promise.state.lock();
+        if matches!(*state, State::Done(_)) {
+            let outcome = state.take();
+            drop(state);
+            self.promise.callbacks.send(move || callback(outcome));
+        } else {
+            *state = State::Watched(Box::new(callback));
+        }
+    }
+}
+
+impl<T> State<T> {
+    fn take(&mut self) -> Result<T> {
+        let outcome = if let Self::Done(outcome) = self { outcome.take() } else { None };
+        outcome.unwrap_or_else(|| Err(Error::argument("a transfer", "it has been awaited already")))
+    }
+}
+
+impl<T> Future for Transfer<T> {
+    type Output = Result<T>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        self.process.ensure_current()?;
+        match &mut *self.promise.state.lock() {
+            State::Running(waker) => {
+                *waker = Some(context.waker().clone());
+                Poll::Pending
+            }
+            state => Poll::Ready(state.take()),
+        }
+    }
+}
+
+impl<T: Send + 'static> fmt::Debug for Transfer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Transfer({})", if self.is_done() { "done" } else { "running" })
+    }
+}
