@@ -9,10 +9,13 @@ use serde_json::{Value, json};
 
 use crate::tensor_files::{dictionary, npy};
 
+pub fn program() -> Command {
+    Command::new(std::env::var_os("REFRAIN_BIN").unwrap_or(env!("CARGO_BIN_EXE_refrain").into()))
+}
+
 /// The exit code, the output and the errors.
 fn refrain(device: Option<&str>, args: &[&str]) -> (i32, String, String) {
-    let mut command = Command::new(std::env::var_os("REFRAIN_BIN").unwrap_or(env!("CARGO_BIN_EXE_refrain").into()));
-    let output = command
+    let output = program()
         .env_remove("REFRAIN_DEVICE")
         .envs(device.map(|name| ("REFRAIN_DEVICE", name)))
         .args(args)

@@ -1,7 +1,10 @@
 use std::io::Write;
 
 use refrain::inspect::{Check, Dump, Feeds, Stage};
-use refrain::{DType, Device, Engine, Graph, Init, Run, Target, Tensor};
+use refrain::{
+    CustomOp, DType, Device, DeviceTensor, Element, Engine, Graph, HostTensor, Init, Kernel, Pinned, Run, Target,
+    Tensor,
+};
 
 pub fn engine() -> Engine {
     Engine::new(Device::best().unwrap()).unwrap()
@@ -101,4 +104,74 @@ pub fn passes(command: &mut std::process::Command) {
     let output = command.output().unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success() && text.contains("1 passed"), "{text}");
+}
+
+/// How long [`late`] takes at least.
+pub const DELAY: std::time::Duration = std::time::Duration::from_millis(40);
+
+/// The same `f32` values, after a [`DELAY`]. Whatever fails to wait for them comes too early.
+pub fn late(x: Tensor<'_>) -> Tensor<'_> {
+    const SOURCE: &str = r#"
+        extern "C" __global__ void late(const float* x, float* y, long long count, long long nanoseconds) {
+          long long start, now;
+          asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+          do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) :: "memory"); while (now - start < nanoseconds);
+          for (long long i = threadIdx.x; i < count; i += blockDim.x) y[i] = x[i];
+        }"#;
+    let op = CustomOp::new("late", |x, y| {
+        std::thread::sleep(DELAY);
+        y[0].as_mut_slice::<f32>()?.copy_from_slice(x[0].as_slice()?);
+        Ok(())
+    });
+    // The GPU's clock moves in steps, so it waits a little longer.
+    let kernel =
+        Kernel::new(SOURCE, "late", [1; 3], [64, 1, 1]).numbers([x.numel() as i64, DELAY.as_nanos() as i64 * 11 / 10]);
+    // SAFETY: the kernel copies `count` elements.
+    let op = unsafe { op.input(DType::F32, x.shape()).output(DType::F32, x.shape()).kernel(kernel) };
+    x.graph().custom(&op, &[x])[0]
+}
+
+/// Queues a launch that fills `tensor` with `value` after a [`DELAY`], and returns a time before it began.
+pub fn fill_late(tensor: &mut DeviceTensor, value: f32) -> std::time::Instant {
+    let g = Graph::new();
+    g.output("y", late(g.scalar("value", DType::F32)).broadcast_to(tensor.shape()));
+    let mut step = tensor.engine().capture(&g).unwrap();
+    step.set("value", value).and_then(|()| step.output_to("y", tensor)).unwrap();
+    let start = std::time::Instant::now();
+    step.replay().unwrap();
+    start
+}
+
+pub fn on_device<T: Element>(engine: &Engine, values: &[T], shape: &[usize]) -> DeviceTensor {
+    engine.upload(&HostTensor::new(values, shape).unwrap()).unwrap()
+}
+
+pub fn pinned<T: Element>(engine: &Engine, values: &[T], shape: &[usize]) -> Pinned<T> {
+    let mut buffer = engine.pinned(shape).unwrap();
+    buffer.as_mut_slice().unwrap().copy_from_slice(values);
+    buffer
+}
+
+pub fn floats(tensor: &DeviceTensor) -> Vec<f32> {
+    tensor.to_host().unwrap().wait().unwrap().to_vec().unwrap()
+}
+
+/// The call fails, with these words in its message.
+#[track_caller]
+pub fn refused<T: std::fmt::Debug>(result: refrain::Result<T>, words: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains(words), "{message}");
+}
+
+/// Builds `examples/plugin/sample.c` as `folder/name`, after replacing some of its text.
+pub fn build_plugin(folder: &std::path::Path, name: &str, flags: &[&str], edits: &[(&str, &str)]) {
+    let source =
+        edits.iter().fold(std::fs::read_to_string("examples/plugin/sample.c").unwrap(), |source, (old, new)| {
+            assert!(source.contains(old), "{old}");
+            source.replace(old, new)
+        });
+    let (file, mut cc) = (folder.join("plugin.c"), std::process::Command::new("cc"));
+    std::fs::write(&file, source).unwrap();
+    cc.args(["-shared", "-fPIC", "-pthread", "-Iinclude"]).args(flags).arg(file).arg("-o").arg(folder.join(name));
+    assert!(cc.status().unwrap().success());
 }

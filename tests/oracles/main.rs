@@ -6,6 +6,7 @@
 mod model_average;
 #[path = "../../examples/models/mod.rs"]
 mod models;
+mod tensor_proto;
 mod training;
 
 use std::io::Write;

@@ -5,6 +5,7 @@
 //! first step's gradients (`grad/*`), and the last weights (`final/*`).
 
 use std::path::Path;
+use std::process::Command;
 
 use refrain::nn::Layer;
 use refrain::optim::{Accumulate, Adam, AdamW, Optimizer, Sgd};
@@ -142,4 +143,24 @@ fn training_losses_in_mixed_precision() {
     for precision in [Precision::Bf16, Precision::F16] {
         crate::cases("training", "json").iter().for_each(|case| run::<f32>(case, precision, 5e-2));
     }
+}
+
+#[test]
+fn training_on_the_sample_plug_in() {
+    if crate::cases("training", "json").is_empty() {
+        return;
+    }
+    let (folder, mut cc) = (tempfile::tempdir().unwrap(), Command::new("cc"));
+    cc.args(["-shared", "-fPIC", "-pthread", "-Iinclude", "examples/plugin/sample.c", "-o"])
+        .arg(folder.path().join("sample.so"));
+    assert!(cc.status().unwrap().success());
+    let mut tests = Command::new(std::env::current_exe().unwrap());
+    tests
+        .args(["training_in_f", "--nocapture"])
+        .env("CUSTOM_DEVICE_ROOT", folder.path())
+        .env("REFRAIN_DEVICE", "sample");
+    let output = tests.env_remove("REFRAIN_CROSS_COMPILE").output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && text.contains("2 passed") && text.contains("on sample:0"), "{text}");
+    println!("{text}");
 }
