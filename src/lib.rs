@@ -67,3 +67,11 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/extending.md")]
 struct Extending;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/transfers.md")]
+struct Transfers;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/interop.md")]
+struct Interop;

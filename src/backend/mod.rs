@@ -79,6 +79,11 @@ pub(crate) trait Backend: Any + Send + Sync {
         unsafe { self.enqueue(track, after, &[]) }
     }
 
+    /// Loads what a [`Handover`] needs, so that no launch has to.
+    fn prepare_handovers(&self) -> Result<()> {
+        Ok(())
+    }
+
     fn compile(&self, plan: Arc<Plan>) -> Result<Arc<dyn Program>>;
 }
 

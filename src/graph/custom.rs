@@ -122,7 +122,8 @@ impl CustomOutput<'_> {
 
 impl CustomOp {
     /// An op that `cpu` computes on the CPU and on plug-ins. If that fails or panics, the engine is lost, as a GPU's is
-    /// when a kernel faults. It must not call its engine.
+    /// when a kernel faults. It may be given values that a check of the same launch is about to refuse. It must not call
+    /// its engine.
     pub fn new(
         name: impl Into<String>,
         cpu: impl Fn(&[CustomInput<'_>], &mut [CustomOutput<'_>]) -> Result<()> + Send + Sync + 'static,
@@ -131,20 +132,16 @@ impl CustomOp {
         Self(Custom(Arc::new(Definition { name: name.into(), inputs, outputs, cpu: Arc::new(cpu), gpu, rule })))
     }
 
-    /// Adds an input, which is not empty.
+    /// Adds an input, which is not empty. The op loses any code for a GPU, which was vouched for with other arguments.
     #[must_use]
     pub fn input(self, dtype: DType, shape: impl IntoShape) -> Self {
-        self.with(|op| {
-            op.inputs.push(Port { name: op.inputs.len().to_string(), dtype, shape: shape.into_shape().into() })
-        })
+        self.with_port(|op| &mut op.inputs, dtype, shape)
     }
 
-    /// Adds an output, which is not empty. One that the graph does not use can serve as scratch memory.
+    /// Adds an output, like [`input`](Self::input). One that the graph does not use can serve as scratch memory.
     #[must_use]
     pub fn output(self, dtype: DType, shape: impl IntoShape) -> Self {
-        self.with(|op| {
-            op.outputs.push(Port { name: op.outputs.len().to_string(), dtype, shape: shape.into_shape().into() })
-        })
+        self.with_port(|op| &mut op.outputs, dtype, shape)
     }
 
     /// Gives the first output a gradient. `rule` is given that output's gradient, the inputs and the outputs, and returns a
@@ -155,6 +152,14 @@ impl CustomOp {
         rule: impl for<'g> Fn(Tensor<'g>, &[Tensor<'g>], &[Tensor<'g>]) -> Vec<Tensor<'g>> + Send + Sync + 'static,
     ) -> Self {
         self.with(|op| op.rule = Some(Arc::new(rule)))
+    }
+
+    fn with_port(self, ports: fn(&mut Definition) -> &mut Vec<Port>, dtype: DType, shape: impl IntoShape) -> Self {
+        self.with(|op| {
+            let name = ports(op).len().to_string();
+            ports(op).push(Port { name, dtype, shape: shape.into_shape().into() });
+            op.gpu = None;
+        })
     }
 
     pub(crate) fn with(mut self, change: impl FnOnce(&mut Definition)) -> Self {
@@ -224,14 +229,12 @@ impl Graph {
                 .map(|(part, port)| self.push(Op::Custom { op: op.clone(), part }, port.dtype, &port.shape, inputs));
             let mut outputs = parts.collect::<Recorded<Vec<_>>>()?;
             if let Some(rule) = op.rule.clone() {
-                // The other outputs reach the rule as inputs that get no gradient.
-                let given: Vec<_> =
-                    inputs.iter().copied().chain(outputs[1..].iter().map(|other| other.detach())).collect();
                 let count = inputs.len();
-                outputs[0] = outputs[0].with_rule(&given, is_built_in, move |gradient, given, value| {
-                    let (inputs, others) = given.split_at(count);
-                    [&rule(gradient, inputs, &[&[value], others].concat()), others].concat()
-                })?;
+                outputs[0] =
+                    outputs[0].with_rule(inputs, &outputs[1..], is_built_in, move |gradient, given, value| {
+                        let (inputs, others) = given.split_at(count);
+                        rule(gradient, inputs, &[&[value], others].concat())
+                    })?;
             }
             Ok(outputs)
         });

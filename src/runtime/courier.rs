@@ -19,7 +19,7 @@ struct Finisher {
 }
 
 pub(super) struct Courier {
-    /// Work on callers' own streams has no track.
+    /// Work on the streams of callers and of other engines has no track.
     finishers: Mutex<HashMap<Option<Track>, Arc<Finisher>>>,
     callbacks: Arc<Errands>,
     lost: Arc<OnceLock<Error>>,
@@ -62,7 +62,7 @@ impl Courier {
         self.finishers.lock().entry(track).or_insert_with(new).clone()
     }
 
-    /// Holds `kept` until work on a caller's stream has reached `mark`.
+    /// Holds `kept` until a stream that is not this engine's has reached `mark`.
     pub fn hold(&self, mark: Mark, kept: impl Send + 'static) {
         self.finisher(None).errands.send(move || drop((mark.wait(), kept)));
     }

@@ -170,7 +170,10 @@ impl DeviceTensor {
         } else if is_empty {
             sender.ship(Shipment::whole(track, &[sender], &self.buffer, &Buffer::new(self.buffer.span.clone())))
         } else if sender.device().reaches(receiver.device()) {
-            sender.ship(Shipment::whole(track, &[sender, receiver], &self.buffer, &to.buffer))
+            let transfer = sender.ship(Shipment::whole(track, &[sender, receiver], &self.buffer, &to.buffer))?;
+            // The receiver's `sync_all` waits for it too.
+            to.buffer.before(false).into_iter().for_each(|mark| receiver.0.courier.hold(mark, ()));
+            Ok(transfer)
         } else {
             // Only a GPU minds whose pinned memory it is.
             let host = if receiver.device().is_cuda() { receiver } else { sender };

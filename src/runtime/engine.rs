@@ -117,7 +117,7 @@ impl Engine {
         self.settled().map(drop)
     }
 
-    /// Like [`sync`](Self::sync), and waits for all the engine's other streams too. Callbacks may still be running.
+    /// Like [`sync`](Self::sync), and waits for every other copy to or from the engine too. Callbacks may still be running.
     pub fn sync_all(&self) -> Result<()> {
         self.ensure_alive()?;
         self.0.courier.finish(|_| true);

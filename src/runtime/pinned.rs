@@ -50,7 +50,12 @@ impl<T: Element> Pinned<T> {
     /// The elements, in row-major order. It first waits for any copy into this buffer; if the device is lost meanwhile,
     /// that copy's [`Transfer`](crate::Transfer) says so.
     pub fn as_slice(&self) -> &[T] {
-        _ = self.buffer.wait(false);
+        if self.buffer.wait(false).is_err() {
+            // A copy that has failed no longer stands for the write that it was to follow.
+            for track in [Track::Compute, Track::Downloads] {
+                _ = self.backend.mark(track, &[]).and_then(|mark| mark.wait());
+            }
+        }
         // SAFETY: the slot is aligned, starts as zeros, which every element type allows, and gets only values of its type.
         // No write is under way, and the next needs `&mut self`.
         unsafe { std::slice::from_raw_parts(self.buffer.span.address() as *const T, shape::count(&self.shape)) }

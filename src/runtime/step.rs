@@ -137,6 +137,7 @@ impl Step {
             return Err(Error::unknown("output", name, known, Site::caller()));
         };
         outputs[number].0.expect("output", tensor.dtype(), tensor.shape(), &Site::caller())?;
+        self.engine.backend().prepare_handovers()?;
         self.targets.insert(number, tensor.buffer.clone());
         Ok(())
     }

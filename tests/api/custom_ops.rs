@@ -75,6 +75,22 @@ fn outputs_share_one_launch_also_on_constants_and_in_a_block() {
 }
 
 #[test]
+fn the_cpu_version_is_spared_what_a_check_has_refused() {
+    let op = CustomOp::new("look up", |x, y| {
+        y[0].as_mut_slice()?[0] = [7_i64, 8][x[0].as_slice::<i64>()?[0] as usize];
+        Ok(())
+    });
+    let g = Graph::new();
+    let place = g.scalar("place", DType::I64);
+    g.require(place.lt(2), "too far");
+    g.output("y", g.custom(&op.input(DType::I64, []).output(DType::I64, []), &[place])[0]);
+    let mut step = refrain::Engine::new(refrain::Device::cpu()).unwrap().capture(&g).unwrap();
+    let mut look_up = |place: i64| step.set("place", place).and_then(|()| step.replay()?.item::<i64>("y"));
+    refused(look_up(2), "too far");
+    assert_eq!(look_up(1), Ok(8));
+}
+
+#[test]
 fn dumps_show_the_op_and_a_file_refuses_it() {
     let g = Graph::new();
     let x = g.input("x", DType::F32, [2]);
@@ -112,13 +128,20 @@ fn mistakes_with_a_custom_op_are_named() {
     fn idle() -> CustomOp {
         CustomOp::new("idle", |_, _| Ok(()))
     }
-    let mistakes: [(&str, Record); 9] = [
+    let mistakes: [(&str, Record); 10] = [
         ("takes 2 inputs, and is given 1", |g| _ = g.custom(&product(2), &[x(g)])[1]),
         ("shape [3] for input 0", |g| _ = g.custom(&product(3), &[x(g), x(g)])),
         ("f32 for input 1", |g| _ = g.custom(&product(2), &[x(g), g.arange(2)])),
         ("has no gradient", |g| _ = g.custom(&product(2), &[x(g), x(g)])[0].sum_all().grad(x(g))),
         ("one gradient for each input", |g| {
             _ = g.custom(&product(2).gradient(|grad, _, _| vec![grad]), &[x(g), x(g)])[0].sum_all().grad(x(g));
+        }),
+        ("output 1 of \"idle\" has no gradient", |g| {
+            let op = idle().input(DType::F32, [2]).output(DType::F32, [2]).output(DType::F32, [2]);
+            let y = g.custom(&op.gradient(|grad, _, y| vec![grad * y[1]]), &[x(g)])[0];
+            let slope = y.sum_all().grad(x(g));
+            g.check().unwrap();
+            _ = slope.sum_all().grad(x(g));
         }),
         ("needs an output", |g| _ = g.custom(&idle(), &[])[0]),
         ("empty", |g| _ = g.custom(&idle().output(DType::U8, [0]), &[])),
@@ -150,6 +173,7 @@ fn faulty_code_is_an_error_that_names_the_op() {
         return assert!(matches!(engine.zeros(DType::U8, [1]), Err(Error::DeviceLost { .. })));
     }
     refused(capture(&mistyped, 0), "\"mistyped\" failed: it has only a CPU version");
+    refused(capture(&product(2).input(DType::F32, [2]), 3), "only a CPU version");
     refused(capture(&product_from("not code", "product", 2), 2), "kernel.cu(1)");
     refused(capture(&product_from(SOURCE, "absent", 2), 2), "function \"absent\"");
     // SAFETY: neither queues any work.

@@ -65,6 +65,7 @@ fn a_bad_value_is_an_error_that_names_it() {
     let bad = [
         ("REFRAIN_DEVICES", "0,one"),
         ("REFRAIN_DEVICES", "cuda:"),
+        ("REFRAIN_DEVICES", "cdua:1"),
         ("REFRAIN_THREADS", "0"),
         ("REFRAIN_THREADS", "1000000"),
         ("REFRAIN_LOG", "loud"),

@@ -142,6 +142,47 @@ fn every_reader_of_a_tensor_waits_for_its_slow_writer() {
 }
 
 #[test]
+fn the_stream_of_the_launches_waits_for_a_slow_writer_on_another() {
+    let (engine, other, len) = (engine(), engine(), SIZES[1]);
+    let g = Graph::new();
+    g.output("y", g.input("x", DType::F32, [len]) * 1);
+    let (mut step, mut table) = (engine.capture(&g).unwrap(), engine.pinned::<f32>([len]).unwrap());
+    let (mut tensor, mut peer) = (zeros(&engine, len), zeros(&other, len));
+    let mut send_late = |tensor: &mut DeviceTensor, value| {
+        let start = fill_late(&mut peer, value);
+        peer.copy_to(tensor, 0).map(|_| start).unwrap()
+    };
+    send_late(&mut tensor, 1.0);
+    assert_eq!(floats(&tensor.deep_copy().unwrap()), vec![1.0; len]);
+    send_late(&mut tensor, 2.0);
+    engine.async_write(&tensor, &mut table, &[0], &[len as i64]).unwrap();
+    assert_eq!(table.as_slice(), vec![2.0; len]);
+    send_late(&mut tensor, 3.0);
+    engine.async_read(&table, &mut tensor, &[], &[0], &[len as i64]).and_then(|_| other.sync_all()).unwrap();
+    assert_eq!(floats(&tensor), vec![2.0; len]);
+    send_late(&mut tensor, 4.0);
+    step.feed_device("x", &tensor).unwrap();
+    assert_eq!(step.replay().unwrap().vec::<f32>("y").unwrap(), vec![4.0; len]);
+
+    let start = send_late(&mut tensor, 5.0);
+    engine.sync_all().unwrap();
+    assert!(start.elapsed() >= DELAY, "the receiver's `sync_all` waits for a copy to it");
+}
+
+#[test]
+fn a_download_waits_for_a_feed_of_its_buffer() {
+    let (engine, other, len) = (engine(), engine(), SIZES[1]);
+    let g = Graph::new();
+    g.output("y", g.input("held", DType::F32, [1]) + g.input("x", DType::F32, [len]));
+    let (mut step, mut buffer) = (engine.capture(&g).unwrap(), pinned(&engine, &vec![2.0_f32; len], &[len]));
+    let (mut held, mut peer, empty) = (zeros(&engine, 1), zeros(&other, 1), zeros(&engine, len));
+    fill_late(&mut peer, 1.0);
+    peer.copy_to(&mut held, 0).and_then(|_| step.feed_device("held", &held)).unwrap();
+    step.feed_pinned("x", &buffer).and_then(|()| empty.download(&mut buffer)).unwrap();
+    assert!(step.replay().unwrap().vec::<f32>("y").unwrap() == vec![3.0; len] && buffer.as_slice() == vec![0.0; len]);
+}
+
+#[test]
 fn every_writer_waits_for_the_slow_uses_before_it() {
     let engine = engine();
     for len in SIZES {

@@ -69,8 +69,9 @@ impl CpuProgram {
                 Work::Cumsum { dtype, lanes } => whole::cumsum(*dtype, *lanes, [0, 1].map(address)),
                 Work::Sort(pass) => whole::sort(team, *pass, [0, 1].map(address)),
                 Work::ScatterAdd(scatter) => whole::scatter_add(scatter, [0, 1, 2].map(address)),
+                // A user's code is spared the values that a check has refused.
+                Work::Custom(_) | Work::Put(_) if *(latch as *const u64) != 0 => {}
                 Work::Custom(op) => custom::run(op, address)?,
-                Work::Put(_) if *(latch as *const u64) != 0 => {}
                 Work::Put(put) => whole::put(*put, [0, 1, 2].map(address)),
                 Work::Chains(chains) => chain::run(team, chains, args, &Mutex::new(&mut *(latch as *mut [u64; 2]))),
                 Work::Kernels { commits, reports, .. } => {

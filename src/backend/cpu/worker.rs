@@ -26,14 +26,15 @@ struct Progress {
     finished: u64,
     /// The first ticket that a thread sleeps for. Waking it for an earlier one would take a core from the team.
     awaited: Option<u64>,
+    /// Why the last finished job failed.
     failure: Option<String>,
 }
 
 impl Progress {
     fn has_finished(&self, ticket: u64) -> Result<bool> {
         match &self.failure {
-            Some(reason) => Err(Error::DeviceLost { reason: reason.clone() }),
-            None => Ok(self.finished >= ticket),
+            Some(reason) if ticket >= self.finished => Err(Error::DeviceLost { reason: reason.clone() }),
+            _ => Ok(self.finished >= ticket),
         }
     }
 }
@@ -77,7 +78,7 @@ impl Worker {
     /// Queues a job, and returns its ticket.
     pub fn submit(&self, job: Job) -> Result<u64> {
         let mut progress = self.progress.0.lock();
-        progress.has_finished(0)?;
+        progress.has_finished(u64::MAX)?;
         self.jobs.send(job).map_err(|_| Error::DeviceLost { reason: "the CPU worker has ended".to_owned() })?;
         progress.queued += 1;
         Ok(progress.queued)

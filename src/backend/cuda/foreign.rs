@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr::{null, null_mut};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{self, CUstreamCaptureStatus};
 
@@ -15,9 +15,9 @@ use super::graph::Node;
 use super::handles::Stream;
 use super::program::CudaProgram;
 use super::streams::Streams;
+use crate::backend::fork::Process;
 use crate::backend::{Backend, Bindings, Errands, Handover, Mark, Move, Program};
 use crate::base::{Error, Result, Site};
-use crate::codegen::Helper;
 
 pub(crate) struct Foreign<'a> {
     streams: &'a Streams,
@@ -32,7 +32,28 @@ unsafe extern "C" fn let_go(kept: *mut c_void) {
     static FREES: Errands = Errands::new("refrain-frees");
     // SAFETY: `keep` made the box, and the driver calls this once.
     let kept = unsafe { Box::from_raw(kept.cast::<Kept>()) };
-    FREES.send(move || drop(kept));
+    FREES.send(move || match IS_EXITING.lock().as_deref() {
+        Ok(false) => drop(kept),
+        _ => std::mem::forget(kept),
+    });
+}
+
+/// Held while such memory is freed. It is the standard library's, which needs no thread-local state at exit.
+static IS_EXITING: std::sync::Mutex<bool> = std::sync::Mutex::new(false);
+
+/// Keeps those frees out of the driver once the process ends. The driver's own handler was there first, and so runs later.
+fn stop_frees_at_exit() {
+    static OWNER: OnceLock<Process> = OnceLock::new();
+    extern "C" fn stop() {
+        if OWNER.get().is_some_and(|process| process.is_current()) {
+            _ = IS_EXITING.lock().map(|mut is_exiting| *is_exiting = true);
+        }
+    }
+    OWNER.get_or_init(|| {
+        // SAFETY: the handler only takes a lock.
+        unsafe { libc::atexit(stop) };
+        Process::current()
+    });
 }
 
 impl<'a> Foreign<'a> {
@@ -103,6 +124,7 @@ impl<'a> Foreign<'a> {
 
     /// Makes the captured graph, and each instance of it, an owner of `kept`.
     fn keep(&self, kept: Kept) -> Result<()> {
+        stop_frees_at_exit();
         let (graph, kept, mut object) = (self.captured()?.0, Box::into_raw(Box::new(kept)), null_mut());
         let flags = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
         // SAFETY: the box has one owner on every path, and our own count of the object is given up at the end.
@@ -128,9 +150,6 @@ impl<'a> Foreign<'a> {
     ) -> Result<()> {
         let program: Arc<CudaProgram> = Arc::downcast(program).expect("a GPU's programs are CUDA's");
         let (streams, stream, plan) = (self.streams, &*self.stream, &program.plan);
-        if !handovers.is_empty() {
-            streams.helper(Helper::HandOver)?;
-        }
         self.keep(Box::new((program.clone(), bindings.clone(), feeds.clone(), handovers.clone(), also)))?;
         // SAFETY: the graph now owns all that these nodes point at.
         unsafe {

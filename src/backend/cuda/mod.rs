@@ -35,6 +35,7 @@ use self::program::CudaProgram;
 use self::streams::Streams;
 use super::{Backend, Mark, Memory, Move, Place, Program, Span, Track};
 use crate::base::{Error, Result};
+use crate::codegen::Helper;
 use crate::compile::{Plan, Target};
 
 pub(crate) struct Cuda(Arc<Streams>);
@@ -132,6 +133,10 @@ impl Backend for Cuda {
     unsafe fn enqueue(&self, track: Track, after: &[Mark], moves: &[Move]) -> Result<Mark> {
         // SAFETY: passed on from the caller.
         unsafe { self.0.enqueue(track, after, moves) }
+    }
+
+    fn prepare_handovers(&self) -> Result<()> {
+        self.0.helper(Helper::HandOver).map(drop)
     }
 
     fn compile(&self, plan: Arc<Plan>) -> Result<Arc<dyn Program>> {

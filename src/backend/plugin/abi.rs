@@ -1,7 +1,10 @@
 //! Loads plug-ins. `include/refrain_plugin.h` declares the same table.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
 
 use crate::base::{Error, Printable, Result};
 
@@ -78,7 +81,13 @@ unsafe fn text_of(text: *const c_char) -> String {
 }
 
 /// Each `*.so` that lies directly in `folder`, in order of name, or why it cannot be used. An absent folder has none.
-pub(crate) fn load_all(folder: &Path) -> Vec<Result<Plugin>> {
+/// A folder is loaded once.
+pub(crate) fn load_all(folder: &Path) -> &'static [Result<Plugin>] {
+    static LOADED: Mutex<BTreeMap<PathBuf, &[Result<Plugin>]>> = Mutex::new(BTreeMap::new());
+    LOADED.lock().entry(folder.to_owned()).or_insert_with(|| load_each(folder).leak())
+}
+
+fn load_each(folder: &Path) -> Vec<Result<Plugin>> {
     let listed = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> = match listed {
         Ok(paths) => paths,

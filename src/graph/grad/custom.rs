@@ -10,6 +10,8 @@ type Function = dyn for<'g> Fn(Tensor<'g>, &[Tensor<'g>], Tensor<'g>) -> Vec<Ten
 #[derive(Clone)]
 pub(in crate::graph) struct CustomRule {
     function: Arc<Function>,
+    /// How many of the operands that it is given get a gradient.
+    inputs: usize,
     /// The settings under which it was given.
     context: Context,
     /// Whether one of our own calls gave it. Its ops then belong to that call, as any gradient's do.
@@ -41,21 +43,25 @@ impl<'g> Tensor<'g> {
     ) -> Self {
         let is_built_in = self.graph().state.borrow().origin.is_some();
         self.graph().call("with_grad", || {
-            self.with_rule(&inputs, is_built_in, move |gradient, inputs, value| {
+            self.with_rule(&inputs, &[], is_built_in, move |gradient, inputs, value| {
                 rule(gradient, std::array::from_fn(|i| inputs[i]), value).to_vec()
             })
         })
     }
 
+    /// `rule` is given `others` after the inputs, and returns no gradient for them.
     pub(in crate::graph) fn with_rule(
         self,
         inputs: &[Self],
+        others: &[Self],
         is_built_in: bool,
         rule: impl for<'r> Fn(Tensor<'r>, &[Tensor<'r>], Tensor<'r>) -> Vec<Tensor<'r>> + Send + Sync + 'static,
     ) -> Recorded<Self> {
-        let result = self.derive(Op::WithGrad, &self.dims()?, &[&[self.expect_float()?.detach()], inputs].concat())?;
+        let result =
+            self.derive(Op::WithGrad, &self.dims()?, &[&[self.expect_float()?.detach()], inputs, others].concat())?;
         let state = &mut *self.graph().state.borrow_mut();
-        let rule = CustomRule { function: Arc::new(rule), context: state.context.clone(), is_built_in };
+        let rule =
+            CustomRule { function: Arc::new(rule), inputs: inputs.len(), context: state.context.clone(), is_built_in };
         state.custom_rules.insert(result.id()?, rule);
         Ok(result)
     }
@@ -71,7 +77,8 @@ impl Graph {
         value: Tensor<'g>,
         is_wanted: impl Fn(usize) -> bool,
     ) -> Recorded<Vec<Option<Tensor<'g>>>> {
-        let CustomRule { function, context: given, is_built_in } = self.state.borrow().custom_rules[&id].clone();
+        let CustomRule { function, inputs: count, context: given, is_built_in } =
+            self.state.borrow().custom_rules[&id].clone();
         // With no origin set, each op of the rule has its own line, in dumps and in mistakes.
         let gradients = self.block(
             |context, origin| {
@@ -82,7 +89,7 @@ impl Graph {
             || function(gradient, inputs, value),
         );
         let checked = self.attempt("with_grad", || {
-            if gradients.len() != inputs.len() {
+            if gradients.len() != count {
                 return Err(Mistake::argument("a gradient rule has to return one gradient for each input"));
             }
             let each = inputs.iter().zip(gradients).enumerate().map(|(number, (input, gradient))| {
@@ -96,7 +103,7 @@ impl Graph {
                 }
                 Ok(Some(gradient.cast(input.dtype())))
             });
-            [Ok(None)].into_iter().chain(each).collect()
+            [Ok(None)].into_iter().chain(each).chain(inputs[count..].iter().map(|_| Ok(None))).collect()
         });
         checked.ok_or(Mistake::Earlier)
     }

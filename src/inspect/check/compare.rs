@@ -6,8 +6,8 @@ use std::rc::Rc;
 use serde::Serialize;
 
 use crate::base::shape::Lanes;
-use crate::base::{DType, Result, Value};
-use crate::compile::{Buffer, Launch, Plan, Region, Sink, Space, Unit};
+use crate::base::{DType, Result, Value, values_of};
+use crate::compile::{Buffer, Launch, Plan, Region, Sink, Space, Unit, Work};
 use crate::graph::{NodeId, Op};
 use crate::inspect::Feeds;
 use crate::inspect::report::describe;
@@ -110,6 +110,18 @@ impl Reference<'_> {
     }
 }
 
+/// The region of the table that a [`Work::Put`] is about to write, and the bytes that it has to have afterwards.
+fn with_rows_put<'a>(launch: &'a Launch, stepper: &mut Stepper<'_>) -> Result<(&'a Region, Vec<u8>)> {
+    let regions: Vec<_> = launch.regions().collect();
+    let (values, rows, mut table) = (stepper.read(regions[0])?, stepper.read(regions[1])?, stepper.read(regions[2])?);
+    let rows = values_of::<i64>(&rows);
+    for (row, values) in rows.iter().zip(values.chunks_exact(values.len() / rows.len())) {
+        let place = usize::try_from(*row).ok().and_then(|row| table.chunks_exact_mut(values.len()).nth(row));
+        place.into_iter().for_each(|place| place.copy_from_slice(values));
+    }
+    Ok((regions[2], table))
+}
+
 /// Compares every launch of step `number`. It stops early, with no effects, if a check rightly fails.
 pub(super) fn launches(
     plan: &Plan,
@@ -139,11 +151,20 @@ pub(super) fn launches(
         .iter()
         .enumerate()
         .flat_map(|(number, launch)| launch.buffers.iter().filter_map(computed_node).map(move |id| (id, number)));
-    let (last_uses, mut effects): (HashMap<_, _>, _) = (uses.collect(), Vec::new());
+    let (last_uses, mut effects): (HashMap<_, _>, Effects) = (uses.collect(), Vec::new());
 
     for (number, launch) in plan.launches.iter().enumerate() {
         let fault = |reason: String| Ok(Err(Fault { launch: number, reason }));
+        let table = launch.buffers.get(2).filter(|_| matches!(launch.work, Work::Put(_)));
+        let wanted_table = table.map(|_| with_rows_put(launch, stepper)).transpose()?;
         stepper.launch(number)?;
+        if let Some((&table, (region, wanted))) = table.zip(wanted_table) {
+            if stepper.read(region)? != wanted {
+                return fault(format!("it writes other bytes to {} than its rows name", describe(plan, table)));
+            }
+            effects.retain(|&(_, earlier, _)| earlier != table);
+            effects.push((number, table, wanted));
+        }
         reference.begin(launch);
         let (mut must_fail, mut may_fail, mut written, mut has_run) =
             (false, false, Vec::<(Buffer, NodeId, Vec<u8>)>::new(), launch.results.is_empty());

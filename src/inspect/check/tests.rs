@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Check, Feeds, Verdict};
 use crate::base::{DType, Value};
 use crate::compile::{Expr, Plan, Target, Work, plan};
-use crate::graph::{Binary, Graph, Unary};
+use crate::graph::{Binary, Graph, Init, Unary};
 use crate::nn::{Layer, Linear};
 use crate::optim::{AdamW, Optimizer};
 use crate::runtime::{Device, Engine};
@@ -45,6 +45,22 @@ fn miscompile(work: &mut Work, change: impl Fn(&Expr) -> Option<Expr>) -> Option
     let floats =
         kernels.iter_mut().flat_map(|kernel| &mut Arc::make_mut(kernel).values).filter(|value| value.dtype.is_float());
     floats.into_iter().find_map(|value| change(&value.expr).map(|wrong| value.expr = wrong))
+}
+
+#[test]
+fn a_write_that_misses_a_row_is_named() {
+    for is_planted in [false, true] {
+        let (engine, g) = (Engine::new(Device::best().unwrap()).unwrap(), Graph::new());
+        let table = g.table("t", DType::F32, [4, 3], Init::Zeros);
+        (1..=2).for_each(|value| table.write(g.arange(2) * value, g.full(DType::F32, [2, 3], value)));
+        let mut plan = plan(&g.trace().unwrap(), engine.device().target());
+        let last = plan.launches.iter_mut().map(|launch| &mut launch.work).rfind(|work| work.commits());
+        if let (true, Some(Work::Put(put))) = (is_planted, last) {
+            put.count -= 1;
+        }
+        let verdict = Check::new().run_step(&engine, &mut engine.build(plan, None).unwrap(), &Feeds::new(&g).unwrap());
+        assert_eq!(verdict.unwrap().mismatch().is_some(), is_planted);
+    }
 }
 
 #[test]

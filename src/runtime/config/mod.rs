@@ -56,7 +56,6 @@ pub(super) struct Settings {
     selector: String,
     pub memory_budget: Option<usize>,
     plugin_root: Option<PathBuf>,
-    plugins: OnceLock<Vec<Result<Plugin>>>,
 }
 
 impl Config {
@@ -65,7 +64,8 @@ impl Config {
         Self::default()
     }
 
-    /// What [`Device::best`](crate::Device::best) gives, such as `cpu` or `cuda:1`.
+    /// What [`Device::best`](crate::Device::best) gives, such as `cpu` or `cuda:1`. It is that call which checks the name,
+    /// and which reads `REFRAIN_DEVICE` if there is none.
     #[must_use]
     pub fn device(self, name: &str) -> Self {
         self.with("device", name)
@@ -153,7 +153,10 @@ impl Config {
         if FIXED.get().is_some() {
             return Ok(false);
         }
-        let (selection, skipped) = self.parsed("devices", Selection::parse)?.unwrap_or_default();
+        let plugin_root = self.find("plugin-root").map(|(_, folder)| PathBuf::from(folder));
+        let plugins = || plugin_root.as_deref().map_or(&[][..], plugin::load_all);
+        let is_kind = |kind: &str| kind == "cuda" || plugins().iter().flatten().any(|plugin| plugin.name == kind);
+        let (selection, skipped) = self.parsed("devices", |list| Selection::parse(list, is_kind))?.unwrap_or_default();
         let rayons = || std::env::var("RAYON_NUM_THREADS").ok()?.parse().ok();
         let threads = self.parsed("threads", |text| values::count(text, MAX_THREADS))?.or_else(rayons);
         let (level, is_reported) = (self.parsed("log", values::level)?, self.parsed("signal-report", values::switch)?);
@@ -171,9 +174,7 @@ impl Config {
             _ = tracing::subscriber::set_global_default(subscriber);
         }
         let selector = self.find("devices").map(|(name, _)| name).unwrap_or_default();
-        let plugin_root = self.find("plugin-root").map(|(_, folder)| folder.into());
-        let settings =
-            Settings { config: self, selection, selector, memory_budget, plugin_root, plugins: OnceLock::new() };
+        let settings = Settings { config: self, selection, selector, memory_budget, plugin_root };
         let selector = &FIXED.get_or_init(|| settings).selector;
         drop(turn);
         skipped.iter().for_each(|id| warn(&format!("{selector}: skipping the negative device number {id}")));
@@ -236,7 +237,7 @@ impl Settings {
 
     /// They are loaded when they are first asked for.
     pub fn plugins(&self) -> &[Result<Plugin>] {
-        self.plugins.get_or_init(|| self.plugin_root.as_deref().map(plugin::load_all).unwrap_or_default())
+        self.plugin_root.as_deref().map_or(&[], plugin::load_all)
     }
 
     /// The numbers of a kind's selected devices, if it has `count` of them.

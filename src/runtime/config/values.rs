@@ -11,13 +11,14 @@ pub(super) struct Selection(BTreeMap<String, Vec<usize>>);
 
 impl Selection {
     /// The selection, and the negative numbers that it leaves out. `-1` alone thus selects no GPU.
-    pub fn parse(list: &str) -> Result<(Self, Vec<i64>), String> {
+    pub fn parse(list: &str, is_kind: impl Fn(&str) -> bool) -> Result<(Self, Vec<i64>), String> {
         let (mut kinds, mut skipped) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for entry in list.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
             let (kind, number) = entry.split_once(':').unwrap_or(("cuda", entry));
-            let is_kind = kind != "cpu" && kind.starts_with(|first: char| first.is_ascii_lowercase());
-            let Some(number) = number.parse::<i64>().ok().filter(|_| is_kind) else {
-                return Err(format!("{entry:?} is neither a GPU's number, nor a name such as cuda:1"));
+            let Some(number) = number.parse::<i64>().ok().filter(|_| is_kind(kind)) else {
+                return Err(format!(
+                    "{entry:?} is neither a GPU's number, nor a number after `cuda:` or a plug-in's name"
+                ));
             };
             let listed = kinds.entry(kind.to_owned()).or_default();
             match usize::try_from(number) {
