@@ -4,7 +4,7 @@ use std::error::Error;
 use std::time::Instant;
 
 use cudarc::driver::CudaContext;
-use refrain::{After, DType, Device, Engine, Graph, Init, Precision};
+use refrain::{After, DType, Device, Engine, Graph, Init, Precision, Transfer};
 use serde_json::json;
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
@@ -13,7 +13,7 @@ const COPY_BYTES: usize = 256 << 20;
 const TABLE_ROWS: usize = 1 << 21;
 const WIDTH: usize = 128;
 const READ_ROWS: usize = 1 << 16;
-/// Rows are moved this many times before the host waits.
+/// The copies that are queued before the host waits.
 const BATCHES: usize = 8;
 
 /// The median seconds of seven calls, after one to warm up.
@@ -32,17 +32,30 @@ fn report(what: &str, bytes: usize, seconds: f64) {
     println!("{}", json!({ "measurement": what, "gb_per_s": (bytes as f64 / seconds / 1e8).round() / 10.0 }));
 }
 
+/// One copy that is waited for, and several in a row.
 fn link(engine: &Engine) -> Outcome {
     let (mut host, mut tensor) = (engine.pinned::<u8>([COPY_BYTES])?, engine.zeros(DType::U8, [COPY_BYTES])?);
-    report("upload", COPY_BYTES, seconds(|| Ok(tensor.upload(&host, After::Uses)?.wait()?))?);
-    report("download", COPY_BYTES, seconds(|| Ok(tensor.download(&mut host)?.wait()?))?);
-    let Some(ordinal) = engine.device().to_string().strip_prefix("cuda:").map(str::parse) else { return Ok(()) };
-    let stream = CudaContext::new(ordinal?)?.new_stream()?;
-    let (mut plain, host) = (stream.alloc_zeros::<u8>(COPY_BYTES)?, host.as_mut_slice()?);
-    let upload = seconds(|| Ok(stream.memcpy_htod(&*host, &mut plain).and_then(|()| stream.synchronize())?))?;
-    report("upload by cudarc", COPY_BYTES, upload);
-    let download = seconds(|| Ok(stream.memcpy_dtoh(&plain, &mut *host).and_then(|()| stream.synchronize())?))?;
-    report("download by cudarc", COPY_BYTES, download);
+    let stream = match engine.device().to_string().strip_prefix("cuda:") {
+        Some(ordinal) => Some(CudaContext::new(ordinal.parse()?)?.new_stream()?),
+        None => None,
+    };
+    for (way, count) in [("upload", 1), ("download", 1), ("upload", BATCHES), ("download", BATCHES)] {
+        let (what, is_up) = (format!("{count} x {way}"), way == "upload");
+        let time = seconds(|| {
+            let each =
+                (0..count).map(|_| if is_up { tensor.upload(&host, After::Uses) } else { tensor.download(&mut host) });
+            Ok(each.collect::<Result<Vec<_>, _>>()?.into_iter().try_for_each(Transfer::wait)?)
+        })?;
+        report(&what, count * COPY_BYTES, time);
+        let Some(stream) = &stream else { continue };
+        let (mut plain, host) = (stream.alloc_zeros::<u8>(COPY_BYTES)?, host.as_mut_slice()?);
+        let time = seconds(|| {
+            let copy =
+                |_| if is_up { stream.memcpy_htod(&*host, &mut plain) } else { stream.memcpy_dtoh(&plain, &mut *host) };
+            Ok((0..count).try_for_each(copy).and_then(|()| stream.synchronize())?)
+        })?;
+        report(&format!("{what} by cudarc"), count * COPY_BYTES, time);
+    }
     Ok(())
 }
 

@@ -91,16 +91,7 @@ impl Stream {
 
 impl Event {
     pub fn new(context: &'static Context) -> Result<Self> {
-        Self::with_flags(context, 0)
-    }
-
-    /// One whose waiter sleeps, and so wakes later but leaves its core to others.
-    pub fn sleepy(context: &'static Context) -> Result<Self> {
-        Self::with_flags(context, sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32)
-    }
-
-    fn with_flags(context: &'static Context, flags: u32) -> Result<Self> {
-        let flags = flags | sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: the two calls are a pair.
         unsafe { Self::create(context, |raw| call!(cuEventCreate(raw, flags)), sys::cuEventDestroy_v2) }
     }

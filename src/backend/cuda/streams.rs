@@ -4,6 +4,7 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -42,8 +43,18 @@ impl Pooled {
 }
 
 impl backend::Event for Pooled {
+    /// The driver's own wait either keeps a core busy, or wakes half a millisecond late. This one is late by about 1%.
     fn wait(&self) -> Result<()> {
-        self.event().wait()
+        const EAGER: Duration = Duration::from_micros(100);
+        const LONGEST_NAP: Duration = Duration::from_millis(1);
+        let start = Instant::now();
+        while !self.event().has_fired()? {
+            match start.elapsed() {
+                waited if waited < EAGER => std::thread::yield_now(),
+                waited => std::thread::sleep((waited / 256).min(LONGEST_NAP)),
+            }
+        }
+        Ok(())
     }
 }
 
@@ -79,7 +90,7 @@ impl Streams {
 
     pub fn mark(&self, stream: &Stream) -> Result<Mark> {
         let idle = self.events.lock().pop();
-        let event = idle.map_or_else(|| Event::sleepy(self.context), Ok)?;
+        let event = idle.map_or_else(|| Event::new(self.context), Ok)?;
         event.record(stream)?;
         Ok(Arc::new(Pooled { event: Some(event), pool: self.events.clone() }))
     }
