@@ -5,6 +5,7 @@
 //!
 //! ```text
 //! cargo run --release --example train_text -- [FILE] [--steps N]
+//! torchrun --no-python --nproc-per-node 8 target/release/examples/train_text FILE --batch 256
 //! ```
 
 #[path = "support/corpus.rs"]
@@ -25,20 +26,20 @@ use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressStyle};
 use refrain::nn::Layer;
 use refrain::optim::{AdamW, Optimizer};
-use refrain::{DType, Device, Engine, Graph, Precision, Step, Target};
+use refrain::{DType, Engine, Graph, Init, Precision, Ranks, Reduction, Step, Target};
 
 use self::corpus::Corpus;
 use self::gpt::{Gpt, Sizes};
 
 /// Trains a character-level GPT on the first nine tenths of a text, and tests it on the last
 #[derive(Parser)]
-struct Options {
+pub struct Options {
     /// A text file in UTF-8, or in UTF-16 with a byte-order mark [default: Refrain's own sources]
     file: Option<PathBuf>,
     /// Training steps [default: 3000 on a GPU, 600 on the CPU]
     #[arg(long, value_parser = count())]
     steps: Option<usize>,
-    /// Sequences in a step [default: 32 on a GPU, 16 on the CPU]
+    /// Sequences in a step, which the ranks share [default: 32 a rank on a GPU, 16 on the CPU]
     #[arg(long, value_parser = count())]
     batch: Option<usize>,
     /// Transformer blocks [default: 4 on a GPU, 2 on the CPU]
@@ -62,6 +63,9 @@ struct Options {
     /// Compute each block again in the backward pass, which saves most of the memory
     #[arg(long)]
     recompute: bool,
+    /// Save to this file with each line of the log, and resume from it if it exists
+    #[arg(long, value_name = "FILE")]
+    checkpoint: Option<PathBuf>,
     /// The characters to sample at the end
     #[arg(long, default_value_t = 400)]
     sample: usize,
@@ -85,13 +89,13 @@ fn record_loss<'g>(g: &'g Graph, model: &Gpt, batch: usize, context: usize) -> r
     let windows = g.input("windows", DType::I64, [batch, context + 1]);
     // Padding is a label that the loss ignores, but the embedding needs a row for it.
     let logits = g.with_precision(Precision::Tf32, || model.forward(windows.slice(1, ..-1).clamp_min(0)));
-    let loss = logits.cross_entropy_ignoring(windows.slice(1, 1..), corpus::PADDING);
-    g.output("loss", loss);
-    loss
+    logits.cross_entropy_ignoring(windows.slice(1, 1..), corpus::PADDING)
 }
 
 pub fn record_training(g: &Graph, model: &Gpt, batch: usize, context: usize) {
-    let grads = record_loss(g, model, batch, context).param_grads();
+    let loss = record_loss(g, model, batch, context);
+    let grads = loss.param_grads().all_reduce();
+    g.output("loss", loss.all_reduce(Reduction::Mean));
     g.require_finite(grads.norm());
     AdamW::new(g.scalar("lr", DType::F32)).betas(0.9, 0.95).apply(grads.clip_norm(1.0));
 }
@@ -126,7 +130,7 @@ fn sample(engine: &Engine, model: &Gpt, corpus: &Corpus, context: usize, len: us
     Ok(corpus.decode(&tokens[context..]))
 }
 
-fn run(options: Options) -> Result<(), Box<dyn Error>> {
+pub fn run(options: Options, ranks: Ranks) -> Result<(), Box<dyn Error>> {
     let started = Instant::now();
     let Options { width, heads, context, lr, seed, .. } = options;
     if !width.is_multiple_of(heads) {
@@ -136,36 +140,44 @@ fn run(options: Options) -> Result<(), Box<dyn Error>> {
         return Err(format!("--lr {lr} is not a positive number").into());
     }
     let corpus = Corpus::load(options.file.as_deref(), context)?;
-    let engine = Engine::new(Device::best()?)?;
+    let (rank, count) = (ranks.rank(), ranks.count());
+    let engine = Engine::with_ranks(ranks.device()?, ranks)?;
     engine.seed(seed)?;
-    let (steps, batch, layers) = if engine.device().target() == Target::Cpu { (600, 16, 2) } else { (3000, 32, 4) };
+    let (steps, batch, layers) =
+        if engine.device().target() == Target::Cpu { (600, 16, 2) } else { (3000, 32 * count, 4) };
     let (steps, batch, layers) =
         (options.steps.unwrap_or(steps), options.batch.unwrap_or(batch), options.layers.unwrap_or(layers));
+    if !batch.is_multiple_of(count) {
+        return Err(format!("--batch {batch} is not a multiple of the {count} ranks").into());
+    }
     let mut model = Gpt::new(Sizes { vocab: corpus.vocab(), width, layers, heads, context }, DType::F32);
     model.recompute = options.recompute;
 
     let g = Graph::new();
-    record_training(&g, &model, batch, context);
+    record_training(&g, &model, batch / count, context);
+    let done = g.state("steps", DType::I64, [], Init::Zeros);
+    done.set(done + 1);
+    // Only rank 0 touches the file, and the capture hands its values to the others.
+    let checkpoint = options.checkpoint.filter(|_| rank == 0);
+    checkpoint.iter().filter(|file| file.exists()).try_for_each(|file| engine.load(file))?;
     let mut train = engine.capture(&g)?;
+    let first = engine.read::<i64>("steps")?[0].try_into()?;
     let parameters: usize = g.params("").iter().map(|param| param.get().numel()).sum();
 
-    let g = Graph::new();
-    _ = record_loss(&g, &model, batch, context);
-    let mut evaluate = engine.capture(&g)?;
-
-    writeln!(
-        stdout(),
-        "{corpus}\n{parameters} parameters, {steps} steps of {batch} x {context} on {}",
-        engine.device()
-    )?;
-    writeln!(stdout(), "built in {:.1} s", started.elapsed().as_secs_f64())?;
-    let bar = ProgressBar::new(steps as u64)
-        .with_style(ProgressStyle::with_template("{bar:40} {pos}/{len} steps, {eta} left{msg}")?);
+    let bar = if rank == 0 {
+        let place = if count == 1 { engine.device().to_string() } else { format!("{count} ranks") };
+        writeln!(stdout(), "{corpus}\n{parameters} parameters, {steps} steps of {batch} x {context} on {place}")?;
+        writeln!(stdout(), "built in {:.1} s", started.elapsed().as_secs_f64())?;
+        ProgressBar::new(steps as u64).with_position(first as u64)
+    } else {
+        ProgressBar::hidden()
+    };
+    let bar = bar.with_style(ProgressStyle::with_template("{bar:40} {pos}/{len} steps, {eta} left{msg}")?);
     let log_every = options.log_every.unwrap_or(steps.div_ceil(10));
     let mut recent = VecDeque::new();
-    for (step, windows) in corpus.training_batches(batch, context, seed).take(steps).enumerate() {
+    for (step, windows) in corpus.training_batches(batch, context, seed).take(steps).enumerate().skip(first) {
         train.set("lr", lr * schedule(step, steps))?;
-        train.feed("windows", &windows)?;
+        train.feed("windows", &windows[rank * windows.len() / count..][..windows.len() / count])?;
         recent.push_back(train.replay()?);
         // Reading a launch from a few steps ago does not make the device wait for the host.
         if recent.len() > 4
@@ -174,15 +186,24 @@ fn run(options: Options) -> Result<(), Box<dyn Error>> {
             bar.set_message(format!(", loss {:.3}", earlier.item::<f32>("loss")?));
         }
         bar.inc(1);
-        if (step + 1) % log_every == 0
+        if rank == 0
+            && ((step + 1) % log_every == 0 || step + 1 == steps)
             && let Some(latest) = recent.back()
         {
             let loss: f32 = latest.item("loss")?;
             bar.suspend(|| writeln!(stdout(), "step {:>5}  loss {loss:.4}", step + 1))?;
+            checkpoint.iter().try_for_each(|file| engine.save(file))?;
         }
     }
     bar.finish_and_clear();
+    engine.sync()?;
+    if rank > 0 {
+        return Ok(());
+    }
 
+    let (g, batch) = (Graph::new(), batch / count);
+    g.output("loss", record_loss(&g, &model, batch, context));
+    let mut evaluate = engine.capture(&g)?;
     writeln!(stdout(), "held-out loss {:.4} nats a character", held_out_loss(&mut evaluate, &corpus, batch, context)?)?;
     if options.sample > 0 {
         writeln!(stdout(), "\n{}\n", sample(&engine, &model, &corpus, context, options.sample)?)?;
@@ -191,7 +212,8 @@ fn run(options: Options) -> Result<(), Box<dyn Error>> {
 }
 
 fn main() -> ExitCode {
-    run(Options::parse()).map_or_else(
+    let options = Options::parse();
+    Ranks::from_env().map_err(Into::into).and_then(|ranks| run(options, ranks)).map_or_else(
         |error| {
             eprintln!("error: {error}");
             ExitCode::FAILURE

@@ -91,6 +91,8 @@ pub(crate) struct Bindings {
     pub host: Span,
     pub frame: Span,
     pub latch: Span,
+    /// Only an engine with other ranks has it.
+    pub abandoned: Option<Span>,
 }
 
 impl Bindings {
@@ -127,6 +129,7 @@ impl Bindings {
             Space::Variable(number) => &self.variables[number],
             Space::Host => &self.host,
             Space::Frame => &self.frame,
+            Space::Abandoned => self.abandoned.as_ref().expect("only a rank among others has collectives"),
         };
         span.part(region.bytes.start, region.bytes.len())
     }

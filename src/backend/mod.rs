@@ -35,6 +35,23 @@ pub(crate) enum Place {
     Pinned,
 }
 
+/// A rank's way to the others.
+#[derive(Clone)]
+pub(crate) enum Link {
+    Threads(Arc<cpu::Mailbox>),
+    Nccl(Arc<cuda::Communicator>),
+}
+
+impl Link {
+    /// Makes every collective of this rank, now and later, return without its result. It does not wait.
+    pub fn abort(&self) {
+        match self {
+            Self::Threads(mailbox) => mailbox.abort(),
+            Self::Nccl(communicator) => communicator.abort(),
+        }
+    }
+}
+
 /// A device with one queue of launches, and streams for copies.
 pub(crate) trait Backend: Any + Send + Sync {
     fn target(&self) -> Target;
@@ -84,7 +101,8 @@ pub(crate) trait Backend: Any + Send + Sync {
         Ok(())
     }
 
-    fn compile(&self, plan: Arc<Plan>) -> Result<Arc<dyn Program>>;
+    /// A plan with collectives comes with a `link` of the back end's own kind.
+    fn compile(&self, plan: Arc<Plan>, link: Option<&Link>) -> Result<Arc<dyn Program>>;
 }
 
 /// A plan's code, which all frames of a step share.

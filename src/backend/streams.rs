@@ -22,6 +22,8 @@ pub(crate) enum Track {
 pub(crate) trait Event: Any + Send + Sync {
     /// Waits until all work before that point has finished.
     fn wait(&self) -> Result<()>;
+
+    fn has_passed(&self) -> Result<bool>;
 }
 
 pub(crate) type Mark = Arc<dyn Event>;

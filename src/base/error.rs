@@ -151,6 +151,27 @@ pub enum Error {
     #[non_exhaustive]
     Discarded { launch: u64, failed: u64, cause: Box<Error> },
 
+    /// A launch or a build has waited too long for another rank, which has died or stalled. The launch changed nothing, and
+    /// the communicator has ended.
+    #[error("no answer from another rank within {timeout:?}; restart all ranks from the last checkpoint")]
+    #[non_exhaustive]
+    CollectiveTimeout { timeout: std::time::Duration },
+
+    /// A launch changed nothing, since another rank's launch failed. That rank has the cause.
+    #[error("launch {launch} changed nothing: it failed on another rank, whose error says why")]
+    #[non_exhaustive]
+    RankFailed { launch: u64 },
+
+    /// The ranks have captured different graphs, or replayed different steps.
+    #[error("the ranks disagree: {reason}")]
+    #[non_exhaustive]
+    RankMismatch { reason: String },
+
+    /// A step with collectives cannot be built or replayed any more. All else still works, `read` and `save` too.
+    #[error("the communicator has ended: {cause}")]
+    #[non_exhaustive]
+    CommunicatorEnded { cause: Box<Error> },
+
     /// Memory ran out. Both figures are in bytes. The engine stays usable.
     #[error("out of memory: {needed} bytes are needed and {available} are available")]
     #[non_exhaustive]

@@ -14,6 +14,7 @@ mod rows;
 mod scalar;
 mod text;
 mod tiling;
+mod verdict;
 mod whole;
 
 use std::collections::HashSet;
@@ -61,7 +62,9 @@ fn generate(work: &Work, capability: u32) -> Option<Source> {
         Work::Conv(conv) if conv.is_thin() => direct_conv(conv),
         Work::Conv(conv) => conv::in_bands(conv, conv.bands?),
         Work::Chains(chains) => chain::generate(chains),
-        Work::Upload | Work::Matmul(_) | Work::Custom(_) => return None,
+        Work::Upload | Work::Matmul(_) | Work::Custom(_) | Work::Collective(_) => return None,
+        Work::Declare => verdict::declare(),
+        Work::Concur => verdict::concur(),
         Work::Put(put) => rows::put(*put),
         Work::Kernels { members, commits, reports } => fused::generate(members, *commits, *reports),
         Work::Attention(attend) => attention::generate(attend, capability),

@@ -1,7 +1,7 @@
 //! Derives the edges between launches from the bytes that they touch.
 //!
 //! A launch waits for the last writer of what it reads or writes, and for the readers of what it
-//! writes. Whatever reads the latch waits for every check. Edges that others imply are dropped.
+//! writes. Whatever reads the latch waits for every check, and a collective for the one before it. Edges that others imply are dropped.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::Hash;
@@ -77,7 +77,7 @@ impl History {
 pub(super) fn derive<S: Copy + Eq + Hash>(launches: &[Launch<S>]) -> (Vec<Vec<usize>>, Ancestry) {
     let mut histories: HashMap<S, History> = HashMap::new();
     let mut ancestry = Ancestry(vec![[0; WORDS]; launches.len()]);
-    let (mut checkers, mut edges) = (Vec::new(), Vec::with_capacity(launches.len()));
+    let (mut checkers, mut last_collective, mut edges) = (Vec::new(), None, Vec::with_capacity(launches.len()));
     for (number, launch) in launches.iter().enumerate() {
         let mut waits = BTreeSet::new();
         for region in launch.regions() {
@@ -90,7 +90,10 @@ pub(super) fn derive<S: Copy + Eq + Hash>(launches: &[Launch<S>]) -> (Vec<Vec<us
         if launch.work.commits() && checkers.len() > MANY_CHECKERS {
             checkers = vec![number];
         }
-        checkers.extend((!launch.checks.is_empty()).then_some(number));
+        checkers.extend(launch.may_set_latch().then_some(number));
+        if launch.work.exchange().is_some() {
+            waits.extend(last_collective.replace(number));
+        }
         waits.remove(&number);
 
         let mut direct = Vec::new();

@@ -23,6 +23,10 @@ pub(super) fn of_nodes(trace: &Trace) -> Vec<Guard> {
     let mut guards: Vec<Option<Guard>> = vec![None; dag.len()];
     trace.roots().for_each(|id| guards[id.index()] = Some(Guard::new()));
     for id in dag.ids().rev() {
+        // Another rank may need it, and would wait for good.
+        if let Op::Collective(_) = dag[id].op {
+            guards[id.index()].iter_mut().for_each(Guard::clear);
+        }
         let Some(own) = guards[id.index()].clone() else { continue };
         let operands = dag.operands(id);
         for (position, &operand) in operands.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! Lets a kernel write a result over an operand that nothing reads afterwards.
+//! Lets a kernel or a collective write a result over an operand that nothing reads afterwards.
 //!
 //! The gradient of a large softmax then takes the bytes of its logits, which may be a fifth of a step's memory.
 
@@ -9,8 +9,8 @@ use super::kernel::own_position;
 use super::{Arg, Buffer, Effect, Expr, Kernel, Launch, Work};
 use crate::graph::Dag;
 
-/// Returns, for each buffer that is written over another, the first buffer that had those bytes. Only a buffer
-/// whose size `pays` is.
+/// Returns, for each buffer that is written over another, the first buffer that had those bytes. A kernel
+/// does that only to a buffer whose size `pays`.
 pub(super) fn overwrite(
     dag: &Dag,
     launches: &mut [Launch<Buffer>],
@@ -22,6 +22,15 @@ pub(super) fn overwrite(
         .flat_map(|(number, launch)| launch.regions().map(move |region| (region.space, number)));
     let (last_uses, mut firsts): (HashMap<_, _>, HashMap<Buffer, Buffer>) = (uses.collect(), HashMap::new());
     for (number, launch) in launches.iter_mut().enumerate() {
+        if launch.work.exchange().is_some_and(|exchange| exchange.op.keeps_shape()) {
+            let regions: Vec<_> = launch.regions().map(|region| region.space).collect();
+            for &[operand, result] in regions.as_chunks().0 {
+                let is_spent = matches!(operand, Buffer::Node(id) if !dag.is_leaf(id)) && last_uses[&operand] == number;
+                if is_spent && regions.iter().filter(|&&other| other == operand).count() == 1 {
+                    firsts.insert(result, *firsts.get(&operand).unwrap_or(&operand));
+                }
+            }
+        }
         let Work::Kernels { members, commits: false, .. } = &launch.work else { continue };
         let [kernel] = &members[..] else { continue };
         let count = kernel.lanes.elements();

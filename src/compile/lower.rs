@@ -274,7 +274,7 @@ impl Builder<'_> {
                 let sum = self.product(id, index);
                 return self.narrowed(sum, node.dtype);
             }
-            Op::Attention(_) | Op::Conv(_) | Op::Custom { .. } => unreachable!("it is never fused"),
+            Op::Attention(_) | Op::Conv(_) | Op::Custom { .. } | Op::Collective(_) => unreachable!("it is never fused"),
         };
         let rounds = matches!(expr, Expr::Convert(_) | Expr::Unary(..) | Expr::Binary(..));
         let value = self.push(expr, node.dtype.wide());

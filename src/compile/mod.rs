@@ -11,6 +11,7 @@
 //! | `fuse`, `commit` | Which of those share a kernel |
 //! | `tiles` | Which products get a generated kernel, and so fuse too |
 //! | `schedule` | The launches and their order, over buffers that have no address yet |
+//! | `ranks` | Which all-reduces share a bucket, and how ranks agree to commit |
 //! | `chain`, `abreast` | Which small launches become one on a GPU: one after another, or side by side |
 //! | `layout`, `in_place`, `memory` | The bytes of each buffer |
 //! | `edges` | Which launch waits for which, from those bytes alone |
@@ -33,6 +34,7 @@ mod memory;
 mod merge;
 mod overlap;
 mod plan;
+mod ranks;
 mod realize;
 mod reduction;
 mod schedule;
@@ -52,11 +54,12 @@ pub(crate) use kernel::{Effect, Expr, Kernel, POINT, Param, Reach, STEP, VECTOR_
 pub(crate) use layout::{Delivery, FrameLayout, STATUS_BYTES};
 pub(crate) use lower::{Buffer, Sink, Unit};
 pub(crate) use plan::{Arg, Launch, Plan, Region, Space};
+pub(crate) use ranks::VERDICT_WORDS;
 pub use target::Target;
 pub(crate) use tiles::Tiles;
 pub(crate) use work::{
-    Attend, AttendPass, Bands, Chain, Convolution, Mask, Matrix, Product, Put, Results, Rows, SIDE_BY_SIDE_THREADS,
-    Scatter, SortPass, Tiled, Work,
+    Attend, AttendPass, Bands, Chain, Convolution, Dissent, Exchange, Mask, Matrix, Product, Put, Results, Rows,
+    SIDE_BY_SIDE_THREADS, Scatter, SortPass, Tiled, Work,
 };
 
 use crate::graph::Trace;

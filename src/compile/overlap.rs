@@ -40,14 +40,15 @@ pub(super) fn arrange(plan: &mut Plan) {
     let mut is_taken = vec![false; launches.len()];
     for number in 0..launches.len() {
         let (earlier, [launch, ..]) = launches.split_at_mut(number) else { continue };
-        let is_kernel =
-            |launch: &Launch| launch.guard.is_empty() && !matches!(launch.work, Work::Upload | Work::Custom(_));
+        let is_kernel = |launch: &Launch| {
+            launch.guard.is_empty() && !matches!(launch.work, Work::Upload | Work::Custom(_) | Work::Collective(_))
+        };
         let can_start_early = capability >= 90 && is_kernel(launch) && !launch.work.is_library_call();
         let last = launch.after.iter().copied().max_by_key(|&before| (depths[before], Reverse(before)));
         launch.overlaps = last.filter(|&before| {
             let running = &earlier[before];
             // A commit reads the latch before it waits.
-            let may_trip_latch = !running.checks.is_empty() || running.work.is_library_call();
+            let may_trip_latch = running.may_set_latch() || running.work.is_library_call();
             // Blocks that wait take room, so only the successor with the longest way ahead may.
             let is_next = heights[before] == heights[number] + times[number] && !is_taken[before];
             can_start_early && is_kernel(running) && is_next && !(launch.reads_latch() && may_trip_latch)

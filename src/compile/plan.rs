@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::guards::Guard;
-use super::{Buffer, FrameLayout, Stop, Target, Unit, Work};
+use super::{Buffer, Exchange, FrameLayout, Stop, Target, Unit, Work};
 use crate::base::HostTensor;
 use crate::graph::{NodeId, Trace};
 
@@ -36,6 +36,8 @@ pub(crate) enum Space {
     Host,
     /// The frame's device memory.
     Frame,
+    /// One pinned byte, which the host sets when it ends the engine's communicator.
+    Abandoned,
 }
 
 /// Some bytes of a space. Until memory is planned, the space is a buffer instead.
@@ -111,7 +113,11 @@ impl<S> Launch<S> {
 
     /// Whether it acts on the outcome of every check.
     pub fn reads_latch(&self) -> bool {
-        self.work == Work::Report || self.work.commits()
+        matches!(self.work, Work::Report | Work::Declare) || self.work.commits()
+    }
+
+    pub fn may_set_latch(&self) -> bool {
+        !self.checks.is_empty() || self.work == Work::Concur
     }
 }
 
@@ -124,7 +130,21 @@ impl Plan {
             Space::Variable(number) => self.trace.variables[number].port.bytes(),
             Space::Host => self.frame.host_bytes,
             Space::Frame => self.frame.device_bytes,
+            Space::Abandoned => 1,
         }
+    }
+
+    /// Each collective, in the order in which they run.
+    pub fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
+        self.launches.iter().filter_map(|launch| launch.work.exchange())
+    }
+
+    /// Sets the number by which ranks notice that they replay different steps.
+    pub fn set_number(&mut self, number: u64) {
+        self.launches
+            .iter_mut()
+            .filter(|launch| launch.work == Work::Declare)
+            .for_each(|launch| launch.args[1] = Arg::Number(number));
     }
 
     /// The launches on the path whose weights add up to the most, in order.

@@ -7,8 +7,8 @@ use super::guards::{self, Guard};
 use super::lower::{Buffer, Sink, Source, Unit};
 use super::realize::{is_fusible, realize};
 use super::whole::{Wholes, memory};
-use super::{FrameLayout, Launch, Region, STATUS_BYTES, Space, Target, Work, abreast, chain, commit, tables};
-use crate::graph::{NodeId, Op, Trace, taken_flag};
+use super::{FrameLayout, Launch, Region, STATUS_BYTES, Space, Target, Work, abreast, chain, commit, ranks, tables};
+use crate::graph::{Dag, NodeId, Op, Trace, taken_flag};
 
 /// The most arguments of one packed launch: half of the 32 KiB that CUDA allows a kernel.
 const MAX_PACKED_ARGS: usize = 2048;
@@ -27,7 +27,7 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
 
     // Kernels that only prepare single numbers from what the launch starts with go first, as one.
     let (mut numbers, mut body) = (Vec::new(), Vec::new());
-    for id in order(&fuser) {
+    for id in order(&fuser, &trace.dag) {
         let Group { task, level, guard, product, .. } = &fuser.groups[id];
         let guarded = |launch| {
             let condition = |&node: &NodeId| Region { space: Buffer::of(trace, node), bytes: 0..1, written: false };
@@ -57,6 +57,8 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
         }
     }
 
+    body = ranks::bucket(body);
+    let verdict = ranks::verdict(&body);
     if target != Target::Cpu {
         body = chain::join(&trace.dag, body);
         // It runs work as early as it can, which would undo a recomputation.
@@ -80,7 +82,7 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
         )
     });
     let mut last = pack(updates);
-    if !trace.checks.is_empty() {
+    if !trace.checks.is_empty() || !verdict.is_empty() {
         let status = memory(Buffer::Fixed(Space::Host), 0..STATUS_BYTES, true);
         // On a GPU, a launch of its own would be one more branch.
         if let (Target::Sm(_), Some(Launch { work: Work::Kernels { reports, .. }, args, .. })) =
@@ -92,8 +94,14 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
             last.insert(0, Launch::new(Work::Report, vec![status], Vec::new()));
         }
     }
-    let mut all: Vec<_> =
-        upload.into_iter().chain(pack(numbers)).chain(body).chain(tables::launches(trace)).chain(last).collect();
+    let mut all: Vec<_> = upload
+        .into_iter()
+        .chain(pack(numbers))
+        .chain(body)
+        .chain(verdict)
+        .chain(tables::launches(trace))
+        .chain(last)
+        .collect();
     for launch in &mut all {
         launch.nodes.sort_unstable();
         launch.nodes.dedup();
@@ -152,15 +160,19 @@ fn fuse<'a>(source: Source<'a>, snapshots: &BTreeMap<NodeId, Guard>, wholes: &Wh
 
 /// The groups in a topological order that stays as close to the recording as it can. That keeps
 /// values short-lived, since the user's program made them near their uses. Outputs and checks go as
-/// soon as they can, since they only end lives.
-fn order(fuser: &Fuser<'_>) -> Vec<GroupId> {
+/// soon as they can, since they only end lives. So does a collective, with the kernel before it, to overlap what follows.
+fn order(fuser: &Fuser<'_>, dag: &Dag) -> Vec<GroupId> {
     let users =
         |id: GroupId| fuser.groups[id].users.iter().map(|&user| fuser.current(user)).filter(move |&user| user != id);
     let mut waiting = vec![0_usize; fuser.groups.len()];
     (0..fuser.groups.len()).flat_map(users).for_each(|user| waiting[user] += 1);
     let is_end = |(_, unit): &(usize, Unit)| matches!(unit.sink, Sink::Check(_) | Sink::Copy(Buffer::Output(_)));
-    let rank =
-        |id: GroupId| (!matches!(&fuser.groups[id].task, Task::Kernel { units, .. } if units.iter().all(is_end)), id);
+    let is_collective =
+        |id: GroupId| matches!(fuser.groups[id].task, Task::Whole(node) if matches!(dag[node].op, Op::Collective(_)));
+    let rank = |id: GroupId| match &fuser.groups[id].task {
+        Task::Kernel { units, .. } => (!units.iter().all(is_end) && !users(id).any(is_collective), id),
+        _ => (!is_collective(id), id),
+    };
     let mut ready: BTreeSet<_> = (0..waiting.len()).filter(|&id| waiting[id] == 0).map(rank).collect();
     let mut order = Vec::with_capacity(waiting.len());
     while let Some((_, id)) = ready.pop_first() {

@@ -137,8 +137,15 @@ impl Rewriter {
         if let Some(&id) = self.known.get(&key) {
             return id;
         }
-        let rules =
-            [Self::without_empties, Self::folded, Self::identity, Self::merged_views, Self::early_cast, Self::lowered];
+        let rules = [
+            Self::without_empties,
+            Self::folded,
+            Self::identity,
+            Self::merged_views,
+            Self::early_cast,
+            Self::early_collective,
+            Self::lowered,
+        ];
         let rewritten = rules.iter().find_map(|rule| rule(self, &node, operands));
         let id = rewritten.unwrap_or_else(|| self.dag.push(node, operands));
         self.known.insert(key, id);
@@ -181,8 +188,9 @@ impl Rewriter {
             return values.values().all(|value| value == first).then(|| self.like(node, Op::Literal(first), &[]));
         }
         // The work of the first two grows with the square of their size, and a build runs no code of the user's.
+        // Other ranks have a say in a collective.
         if operands.is_empty()
-            || matches!(node.op, Op::Attention(_) | Op::Conv(_) | Op::Custom { .. })
+            || matches!(node.op, Op::Attention(_) | Op::Conv(_) | Op::Custom { .. } | Op::Collective(_))
             || !operands.iter().all(|&id| matches!(self.dag[id].op, Op::Literal(_) | Op::Constant(_)))
         {
             return None;
@@ -267,6 +275,16 @@ impl Rewriter {
             let Node { op, shape, .. } = self.dag[view].clone();
             self.make(&node.origin, op, node.dtype, &shape, &[inner])
         }))
+    }
+
+    /// Reduces a transposed gradient as it lies, which saves a copy. Exact.
+    fn early_collective(&mut self, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+        let (&Op::Collective(op), &[x]) = (&node.op, operands) else { return None };
+        let view @ Op::View(View::Permute(_)) = self.dag[x].op.clone() else { return None };
+        let source = Some(self.dag.operand(x))
+            .filter(|&source| op.keeps_shape() && !matches!(self.dag[source].op, Op::View(View::Permute(_))))?;
+        let inner = self.make(&node.origin, node.op.clone(), node.dtype, &self.dag[source].shape.clone(), &[source]);
+        Some(self.like(node, view, &[inner]))
     }
 
     /// Forms that the target runs better, or that it lacks.

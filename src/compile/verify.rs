@@ -5,7 +5,8 @@
 //! 3. No launch reads bytes that it also writes, but for an update in place, a result that takes an operand's, or
 //!    what one stage of a chain hands to another.
 //! 4. Every check is made, and precedes every commit and the report.
-//! 5. A path orders any two launches that touch the same bytes, if either writes them.
+//! 5. A path orders any two launches that touch the same bytes, if either writes them, and any two collectives.
+//! 6. No collective has a guard.
 
 use super::{Arg, Buffer, Launch, Plan, Region, Space, Work};
 
@@ -14,14 +15,21 @@ const COMPARED: usize = 4096;
 
 /// Whether a kernel is made for these two of its arguments having the same bytes.
 fn overwrites(launch: &Launch, operand: &Region, result: &Region) -> bool {
-    let Work::Kernels { members, .. } = &launch.work else { return false };
     let is = |arg: usize, region: &Region| matches!(&launch.args[arg], Arg::Memory(own) if std::ptr::eq(own, region));
+    let is_pair = |[load, store]: [usize; 2]| is(load, operand) && is(store, result);
     operand.bytes == result.bytes
-        && members[0].overwritten.iter().any(|&[load, store]| is(load, operand) && is(store, result))
+        && match &launch.work {
+            Work::Kernels { members, .. } => members[0].overwritten.iter().copied().any(is_pair),
+            Work::Collective(own) => {
+                own.op.keeps_shape() && (0..own.parts.len()).any(|part| is_pair([2 * part, 2 * part + 1]))
+            }
+            _ => false,
+        }
 }
 
 fn conflict(earlier: &Launch, later: &Launch) -> bool {
-    (!earlier.checks.is_empty() && later.reads_latch())
+    (earlier.may_set_latch() && later.reads_latch())
+        || (earlier.work.exchange().is_some() && later.work.exchange().is_some())
         || earlier.regions().any(|a| later.regions().any(|b| (a.written || b.written) && a.overlaps(b)))
 }
 
@@ -32,6 +40,9 @@ pub(super) fn verify(plan: &Plan) -> Result<(), String> {
         let commits = launch.work.commits();
         if launch.after.iter().any(|&before| before >= number) {
             return fault("waits for a later one");
+        }
+        if launch.work.exchange().is_some() && !launch.guard.is_empty() {
+            return fault("is a collective that a rank could skip");
         }
         for (region, own) in launch.regions().zip(&launch.buffers) {
             if region.bytes.is_empty() || region.bytes.end > plan.size_of(region.space) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Kernel, Tiles};
 use crate::base::shape::{self, Lanes};
 use crate::base::{DType, Value};
-use crate::graph::{Conv, ConvPart, Custom};
+use crate::graph::{Collective, Conv, ConvPart, Custom, MAX_CHECKS};
 
 /// An argument that is listed here, and that a launch has no use for, is the number 0.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -40,6 +40,14 @@ pub(crate) enum Work {
     Custom(Custom),
     /// Writes rows of a table, unless the latch is set. Arguments: values, rows, the table.
     Put(Put),
+    /// Arguments: the operand and the result of each part, which may have the same bytes.
+    Collective(Exchange),
+    /// Stores whether the latch is set, the step's number among those with collectives, and the negative of that. The
+    /// ranks then take the maximum of each. Arguments: those three words, and the number.
+    Declare,
+    /// Sets the latch if the ranks' words show a [`Dissent`]. Arguments: the words, and the byte that the host sets before
+    /// it aborts the collectives.
+    Concur,
     /// Copies the latch to the frame's status, which is the argument.
     Report,
 }
@@ -51,6 +59,10 @@ impl Work {
             || matches!(self, Self::Chains(chains) if chains.iter().any(|chain| chain.product.is_some()))
     }
 
+    pub fn exchange(&self) -> Option<&Exchange> {
+        if let Self::Collective(exchange) = self { Some(exchange) } else { None }
+    }
+
     /// Whether it writes variables.
     pub fn commits(&self) -> bool {
         matches!(self, Self::Kernels { commits: true, .. } | Self::Put(_))
@@ -58,7 +70,8 @@ impl Work {
 
     /// Whether a GPU leaves it to a library, or to the user's code.
     pub fn is_library_call(&self) -> bool {
-        matches!(self, Self::Matmul(_) | Self::Custom(_)) || matches!(self, Self::Conv(conv) if conv.is_library_call())
+        matches!(self, Self::Matmul(_) | Self::Custom(_) | Self::Collective(_))
+            || matches!(self, Self::Conv(conv) if conv.is_library_call())
     }
 }
 
@@ -265,6 +278,40 @@ pub(crate) struct Scatter {
     pub shared: bool,
     /// If those are sorted first, the length of a chunk of their order.
     pub chunk: Option<usize>,
+}
+
+/// One collective on each of some tensors.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Exchange {
+    pub op: Collective,
+    /// The type of each, and its elements without any axis of ranks.
+    pub parts: Vec<(DType, usize)>,
+}
+
+impl Exchange {
+    pub fn bytes(&self) -> usize {
+        self.parts.iter().map(|(dtype, count)| count * dtype.size()).sum()
+    }
+}
+
+/// Why the ranks do not commit a launch. Of several, the first is the one that counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Dissent {
+    /// The host has aborted the collectives, so their results mean nothing.
+    Abandoned,
+    /// The ranks have replayed different steps.
+    OutOfStep,
+    /// The latch of some rank is set.
+    Failed,
+}
+
+impl Dissent {
+    pub const ALL: [Self; 3] = [Self::Abandoned, Self::OutOfStep, Self::Failed];
+
+    /// Its key in the latch. That is greater than any check's, so a rank's own failure is the one that it reports.
+    pub fn key(self) -> u64 {
+        (MAX_CHECKS as u64) << shape::POSITION_BITS | self as u64
+    }
 }
 
 /// `count` rows on their way into a table of `size` rows. Their places differ, and one outside the table is passed over.

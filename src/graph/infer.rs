@@ -105,6 +105,7 @@ impl Dag {
                 types && op.relates(op.part.arrange(shape, [&a.shape, &b.shape]))
             }
             (Op::Epilogue(op), all) => op.admits(node, all),
+            (Op::Collective(op), [x]) => op.admits(node, x),
             (Op::Custom { op, part }, all) => {
                 let fits = |(port, node): (&Port, &Node)| port.dtype == node.dtype && port.shape == node.shape;
                 let ports = op.inputs.iter().chain(op.outputs.get(*part));

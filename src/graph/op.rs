@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Attention, Conv, Custom, Epilogue, EpiloguePart, Precision};
+use super::{Attention, Collective, Conv, Custom, Epilogue, EpiloguePart, Precision};
 use crate::base::{DType, HostTensor, Shape, Value};
 
 /// What a node computes. Its type and shape are stored beside it.
@@ -74,6 +74,7 @@ pub(crate) enum Op {
     Attention(Attention),
     Conv(Conv),
     Epilogue(Epilogue),
+    Collective(Collective),
     /// The output with this number of a user's op.
     Custom {
         op: Custom,
@@ -205,6 +206,7 @@ impl Op {
             Self::Gather { .. } => "gather",
             Self::ScatterAdd { .. } => "scatter_add",
             Self::SliceScatter { .. } => "slice_scatter",
+            Self::Collective(op) => op.name(),
             Self::Custom { .. } => "custom",
             Self::Attention(op) => op.part.name(),
             Self::Conv(op) => op.part.name(),

@@ -17,8 +17,8 @@ use super::{
 };
 use crate::base::{DType, Element, Error, HostTensor, IntoShape, Label, Result, Shape, Site, Value, shape};
 
-/// The most checks that one graph may hold: the latch has this many numbers for them.
-const MAX_CHECKS: usize = (1 << (64 - shape::POSITION_BITS)) - 1;
+/// The most checks that one graph may hold: the latch has one more number, which stands for the other ranks.
+pub(crate) const MAX_CHECKS: usize = (1 << (64 - shape::POSITION_BITS)) - 1;
 
 /// A recording of one step. It needs no device; [`Engine::capture`](crate::Engine::capture) builds it.
 ///

@@ -255,6 +255,11 @@ impl<'g> Var<'g> {
         self.graph
     }
 
+    /// All that another graph needs to declare the same variable.
+    pub(crate) fn declaration(self) -> Recorded<Variable> {
+        Ok(self.graph.state.borrow().trace.variables[self.number()?].clone())
+    }
+
     pub(crate) fn role(self) -> Recorded<Role> {
         Ok(self.graph.state.borrow().trace.variables[self.number()?].role)
     }

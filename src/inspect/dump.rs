@@ -42,6 +42,7 @@ pub struct Dump {
     stage: Stage,
     format: Format,
     target: Target,
+    ranks: usize,
     source_lines: bool,
     title: String,
 }
@@ -49,7 +50,7 @@ pub struct Dump {
 impl Dump {
     /// A text dump for `sm_90`, with source lines.
     pub fn new(stage: Stage) -> Self {
-        Self { stage, format: Format::Text, target: Target::Sm(90), source_lines: true, title: String::new() }
+        Self { stage, format: Format::Text, target: Target::Sm(90), ranks: 1, source_lines: true, title: String::new() }
     }
 
     /// Sets the language.
@@ -60,6 +61,11 @@ impl Dump {
     /// Sets the device that the plan is made for.
     pub fn target(self, target: Target) -> Self {
         Self { target, ..self }
+    }
+
+    /// Sets the number of [ranks](crate::Ranks) that the plan is made for. The default is 1, which has no collectives.
+    pub fn ranks(self, ranks: usize) -> Self {
+        Self { ranks: ranks.max(1), ..self }
     }
 
     /// Sets whether ops show the line that recorded them. Without, a dump survives edits elsewhere.
@@ -83,7 +89,7 @@ impl Dump {
                 let reason = "kernels are CUDA source, so they need a GPU target such as sm_90".to_owned();
                 return Err(Error::InvalidArgument { what: "dump".to_owned(), reason, at: Site::caller() });
             }
-            _ => Report::of_plan(&compile::explained(&trace, self.target), self.source_lines),
+            _ => Report::of_plan(&compile::explained(&trace.for_rank(0, self.ranks)?, self.target), self.source_lines),
         };
         let as_text = if self.stage == Stage::Kernels { text::kernels } else { text::plan };
         Ok(self.format.render(&Report { title: self.title.clone(), ..report }, as_text))

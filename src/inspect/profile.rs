@@ -11,7 +11,7 @@ use super::{Feeds, Format, text};
 use crate::base::{Error, Result, Site};
 use crate::compile::{self, Plan};
 use crate::graph::Graph;
-use crate::runtime::{Device, Engine, Timings};
+use crate::runtime::{Device, Engine, Execution, Timings};
 
 /// Replays that are timed but not counted. The first that CUPTI traces is several times too slow.
 const WARM_UP: usize = 4;
@@ -90,7 +90,7 @@ impl Profiler {
             let reason = format!("it takes 1 to {MAX_STEPS} steps, not {}", self.steps);
             return Err(Error::InvalidArgument { what: "profile".to_owned(), reason, at: Site::caller() });
         }
-        let mut step = engine.build(compile::explained(&graph.trace()?, engine.device().target()), None)?;
+        let mut step = engine.capture_by(graph, Execution::Graph, compile::explained)?;
         // Whatever is missing is reported here, with the caller's line.
         feeds.supply(&mut step, 0)?;
         let mut timings =

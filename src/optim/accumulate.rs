@@ -1,6 +1,6 @@
 use super::hyper::{claim, hyper};
 use crate::base::{DType, random};
-use crate::graph::{Grads, Init, Operand, Tensor, Term};
+use crate::graph::{Grads, Graph, Init, Operand, Recorded, Reduction, Tensor, Term, Var, Variable};
 
 /// Adds gradients up over several launches, and hands on their mean.
 ///
@@ -42,42 +42,95 @@ impl<'g> Accumulate<'g> {
     #[track_caller]
     pub fn step(&self, grads: Grads<'g>, apply: impl FnOnce(Grads<'g>)) -> Tensor<'g> {
         let graph = grads.graph();
-        let state = |part: &str, dtype, shape: Vec<usize>| {
-            graph.state(format!("{}.{part}", self.name), dtype, shape, Init::Zeros)
-        };
-        let mut sums = Vec::new();
         let added = graph.attempt_in_scope(&self.name, "accumulate", || {
-            let (every, weight) =
-                (hyper(graph, "the count", self.every, 1.0..)?, hyper(graph, "the weight", self.weight, 0.0..)?);
-            let (count, total) = (claim(state("count", DType::I64, vec![]))?, state("weight", DType::F64, vec![]));
-            // One count serves all sums, so a graph with other parameters would leave some of them behind.
-            let (members, own) = (state("members", DType::I64, vec![]), fingerprint(&grads));
-            graph.require(
-                count.get().eq(0) | members.get().eq(own),
-                "launches that accumulate together must have gradients for the same parameters",
-            );
-            members.set(own);
-            count.set(count + 1);
-            total.set(total + weight);
-            let summed = grads.map(|variable, gradient| {
-                let sum = state(&format!("{}.sum", variable.name()), variable.dtype().wide(), variable.shape());
-                sum.set(sum + gradient.cast(sum.dtype()) * weight.cast(sum.dtype()));
-                sums.push(sum);
-                sum.get()
-            });
-            sums.extend([count, total]);
-            // Launches that all have no weight leave sums of zero, and so a mean of zero.
-            Ok((count.get().ge(every), summed, total.get().eq(0).if_else(1, total)))
+            let every = hyper(graph, "the count", self.every, 1.0..)?;
+            let sums = self.add_up(&grads)?;
+            Ok((sums.counts(graph)[0].get().ge(every), sums))
         });
-        let Some((is_due, summed, total)) = added else { return Tensor::invalid(graph) };
+        let Some((is_due, sums)) = added else { return Tensor::invalid(graph) };
         let site = graph.origin_in_scope(&self.name, "accumulate");
-        graph.when(is_due, || {
-            apply(graph.with_origin(site, || {
-                sums.iter().for_each(|sum| sum.set(0));
-                summed.map(|_, sum| sum / total.cast(sum.dtype()))
-            }));
-        });
+        graph.when(is_due, || apply(graph.with_origin(site, || sums.mean(graph, |own| own))));
         is_due
+    }
+
+    /// Only adds `grads`, whatever the count. Another graph [takes](Sums::take) the mean.
+    ///
+    /// Ranks accumulate this way, since a collective cannot stand in the block of [`step`](Self::step).
+    #[track_caller]
+    pub fn add(&self, grads: Grads<'g>) -> Sums {
+        let added = grads.graph().attempt_in_scope(&self.name, "accumulate", || self.add_up(&grads));
+        added.unwrap_or(Sums { name: self.name.clone(), members: Vec::new() })
+    }
+
+    fn add_up(&self, grads: &Grads<'g>) -> Recorded<Sums> {
+        let (graph, members) = (grads.graph(), grads.iter().map(|(variable, _)| variable.declaration()));
+        let sums = Sums { name: self.name.clone(), members: members.collect::<Recorded<_>>()? };
+        let (weight, [count, total]) = (hyper(graph, "the weight", self.weight, 0.0..)?, sums.counts(graph));
+        claim(count)?;
+        // One count serves all sums, so a graph with other parameters would leave some of them behind.
+        let (members, own) = (sums.state(graph, "members", DType::I64, &[]), fingerprint(grads));
+        graph.require(
+            count.get().eq(0) | members.get().eq(own),
+            "launches that accumulate together must have gradients for the same parameters",
+        );
+        members.set(own);
+        count.set(count + 1);
+        total.set(total + weight);
+        for (variable, gradient) in grads {
+            let sum = sums.of(variable);
+            sum.set(sum + gradient.cast(sum.dtype()) * weight.cast(sum.dtype()));
+        }
+        Ok(sums)
+    }
+}
+
+/// The sums that [`Accumulate::add`] keeps. It borrows no graph.
+#[derive(Clone, Debug)]
+#[must_use = "the sums have no effect until a graph takes them"]
+pub struct Sums {
+    name: String,
+    members: Vec<Variable>,
+}
+
+impl Sums {
+    /// The weighted mean of all that every rank has added since the last such launch. It clears the sums.
+    #[track_caller]
+    pub fn take<'g>(&self, graph: &'g Graph) -> Grads<'g> {
+        let mean = graph
+            .attempt_in_scope(&self.name, "accumulate", || Ok(self.mean(graph, |own| own.all_reduce(Reduction::Sum))));
+        mean.unwrap_or(Grads::new(graph, Vec::new()))
+    }
+
+    /// Clears the sums, and returns their mean. `all` gives the total of a sum.
+    fn mean<'g>(&self, graph: &'g Graph, all: fn(Tensor<'g>) -> Tensor<'g>) -> Grads<'g> {
+        let [count, total] = self.counts(graph);
+        // Launches that all have no weight leave sums of zero, and so a mean of zero.
+        let weight = all(total.get());
+        let weight = weight.eq(0).if_else(1, weight);
+        let means = self.members.iter().map(|Variable { port, init, role, .. }| {
+            let variable = graph.user_variable(*role, &port.name, port.dtype, &port.shape, init.clone());
+            let sum = self.of(variable);
+            let mean = all(sum.get()) / weight.cast(sum.dtype());
+            sum.set(0);
+            (variable, mean)
+        });
+        let means = Grads::new(graph, means.collect());
+        count.set(0);
+        total.set(0);
+        means
+    }
+
+    fn state<'g>(&self, graph: &'g Graph, part: &str, dtype: DType, shape: &[usize]) -> Var<'g> {
+        graph.state(format!("{}.{part}", self.name), dtype, shape, Init::Zeros)
+    }
+
+    /// The launches so far, and their weight.
+    fn counts<'g>(&self, graph: &'g Graph) -> [Var<'g>; 2] {
+        [("count", DType::I64), ("weight", DType::F64)].map(|(part, dtype)| self.state(graph, part, dtype, &[]))
+    }
+
+    fn of<'g>(&self, variable: Var<'g>) -> Var<'g> {
+        self.state(variable.graph(), &format!("{}.sum", variable.name()), variable.dtype().wide(), &variable.shape())
     }
 }
 

@@ -23,6 +23,7 @@ pub struct LossScale<'g> {
     growth: Term<'g>,
     interval: Term<'g>,
     backoff: Term<'g>,
+    reduces: bool,
 }
 
 impl Default for LossScale<'_> {
@@ -33,6 +34,7 @@ impl Default for LossScale<'_> {
             growth: Term::of(2.0),
             interval: Term::of(2000),
             backoff: Term::of(0.5),
+            reduces: false,
         }
     }
 }
@@ -58,6 +60,11 @@ impl<'g> LossScale<'g> {
         Self { backoff: Term::of(factor), ..self }
     }
 
+    /// Takes the gradients' [mean over all ranks](Grads::all_reduce) before it looks at them, so that all skip together.
+    pub fn all_reduce(self) -> Self {
+        Self { reduces: true, ..self }
+    }
+
     /// Replaces `loss_scale` in the names of the state. Each scale of an engine needs its own.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
@@ -79,6 +86,7 @@ impl<'g> LossScale<'g> {
                 claim(graph.state(format!("{}.scale", self.name), DType::F32, [], Init::Constant(self.initial)))?;
             let good_steps = graph.state(format!("{}.good_steps", self.name), DType::I64, [], Init::Zeros);
             let grads = (loss.expect_float()?.cast(loss.dtype().wide()) * scale).param_grads();
+            let grads = if self.reduces { grads.all_reduce() } else { grads };
             let grads = grads.map(|_, gradient| gradient.cast(gradient.dtype().wide()) / scale);
 
             let (is_finite, streak) = (grads.all_finite(), good_steps + 1);

@@ -14,7 +14,7 @@ mod loss_scale;
 mod schedule;
 mod sgd;
 
-pub use accumulate::Accumulate;
+pub use accumulate::{Accumulate, Sums};
 pub use adam::{Adam, AdamW};
 pub use average::{Average, Counters, Ema, ModelAverage};
 pub use loss_scale::LossScale;

@@ -34,6 +34,7 @@ pub(crate) fn evaluate(node: &Node, operands: &[Argument<'_>]) -> Vec<Value> {
     let floats = |numbers: Vec<f64>| numbers.into_iter().map(Value::Float).collect();
     let exact = match &node.op {
         Op::Input(_) | Op::Scalar(_) | Op::Read(_) => unreachable!("the caller supplies values from outside"),
+        Op::Collective(_) => unreachable!("the reference is one rank, which has none"),
         Op::Constant(values) => values.values().collect(),
         Op::Literal(value) => each(&|_| *value),
         Op::Iota => each(&|i| Value::Int(i as i64)),

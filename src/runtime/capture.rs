@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use super::checkpoint::Held;
 use super::frame::{self, Frame, Ring};
+use super::ranks::Group;
 use super::variables::Stored;
 use super::{Engine, Step};
 use crate::backend::{Bindings, Memory, Place, Span, cuda, nvtx};
@@ -29,7 +30,7 @@ pub(super) struct Builds {
     steps: u64,
     /// The largest workspace that a step still uses. Launches run one after another, so any number
     /// of steps can share it. A step that needs more gets a new one, and the old one lives on.
-    workspace: Weak<Memory>,
+    pub workspace: Weak<Memory>,
 }
 
 impl Engine {
@@ -44,13 +45,33 @@ impl Engine {
     /// [`capture`](Self::capture), with a choice of how the step is launched.
     #[track_caller]
     pub fn capture_with(&self, graph: &Graph, execution: Execution) -> Result<Step> {
-        let trace = graph.trace()?;
+        self.capture_by(graph, execution, compile::plan)
+    }
+
+    #[track_caller]
+    pub(crate) fn capture_by(
+        &self,
+        graph: &Graph,
+        execution: Execution,
+        plan: fn(&Trace, Target) -> Plan,
+    ) -> Result<Step> {
+        let (trace, ranks) = (graph.trace()?, self.ranks());
+        let recorded = trace.has_collectives().then(|| trace.clone());
+        if recorded.is_some() && ranks.ignores_launcher() {
+            let reason =
+                "a launcher has started several ranks, but this engine is alone; make it with `Engine::with_ranks`";
+            return Err(Error::argument("capture", reason));
+        }
+        let trace = trace.for_rank(ranks.rank(), ranks.count())?;
         cross_compile(&trace)?;
         let planning = nvtx::range!("plan");
-        let plan = compile::plan(&trace, self.backend().target());
+        let plan = plan(&trace, self.backend().target());
         drop(planning);
         let order: Option<Vec<_>> = (execution == Execution::Stream).then(|| (0..plan.launches.len()).collect());
-        self.build(plan, order.as_deref())
+        match recorded.filter(|_| ranks.count() > 1) {
+            Some(recorded) => self.build_together(&recorded, plan, order.as_deref()),
+            None => self.build(plan, order.as_deref()),
+        }
     }
 
     #[track_caller]
@@ -58,7 +79,8 @@ impl Engine {
         drop(self.queue()?);
         let (plan, allocator) = (Arc::new(plan), &self.0.allocator);
         let compiling = nvtx::stage!("compile");
-        let program = self.backend().compile(plan.clone())?;
+        let group = self.0.group.as_deref().filter(|_| plan.exchanges().next().is_some());
+        let program = self.backend().compile(plan.clone(), group.map(Group::link))?;
         drop(compiling);
 
         let _stage = nvtx::stage!("bind", workspace = plan.workspace_bytes);
@@ -106,10 +128,12 @@ impl Engine {
                 host: allocator.pinned.zeros(plan.frame.host_bytes)?,
                 frame: allocator.block(Place::Device, plan.frame.device_bytes)?,
                 latch: self.0.latch.clone(),
+                abandoned: group.map(|group| group.abandoned().clone()),
             };
             Ok(Frame { executable: program.clone().bind(bindings.clone(), order)?, bindings })
         });
-        let frames = frames.collect::<Result<_>>()?;
+        let frames =
+            if let Some(group) = group { group.watching(|| frames.collect()) } else { frames.collect::<Result<_>>() }?;
 
         let mut queue = self.queue()?;
         for (stored, variable) in variables.into_iter().zip(&plan.trace.variables) {
@@ -124,7 +148,10 @@ impl Engine {
         let output_numbers = Arc::new(plan.trace.outputs.iter().map(|(port, _)| port.name.clone()).zip(0..).collect());
         let label = format!("step {} on {}, captured at {}", builds.steps, self.device(), Site::caller());
         let label = format!("{label}, with {}", ports(&plan.trace)).into();
-        Ok(Step::new(self.clone(), Ring { step: builds.steps, plan, output_numbers, frames, program, label }))
+        Ok(Step::new(
+            self.clone(),
+            Ring { step: builds.steps, plan, output_numbers, frames, program, has_collectives: group.is_some(), label },
+        ))
     }
 
     /// The memory of each variable of `trace`. New ones are not yet registered, and are initialised unless they are

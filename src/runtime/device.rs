@@ -112,6 +112,10 @@ impl Device {
         self.kind == CUDA
     }
 
+    pub(super) fn cuda_ordinal(&self) -> Option<usize> {
+        self.is_cuda().then_some(self.ordinal)
+    }
+
     /// Whether its streams can copy straight to the other's memory.
     pub(super) fn reaches(&self, other: &Self) -> bool {
         self.kind == other.kind && (self.is_cuda() || self.ordinal == other.ordinal)

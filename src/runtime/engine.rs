@@ -10,8 +10,9 @@ use super::allocator::Allocator;
 use super::capture::Builds;
 use super::courier::Courier;
 use super::queue::Queue;
+use super::ranks::{Agreements, Group};
 use super::variables::{Stored, Variables};
-use super::{Device, config};
+use super::{Device, Ranks, config};
 use crate::backend::fork::Process;
 use crate::backend::{Backend, Span, Track, latch};
 use crate::base::{DType, Element, Error, Result, Site, bytes_of, values_of, zeroed_bytes};
@@ -29,6 +30,11 @@ pub(super) struct Shared {
     device: Device,
     process: Process,
     lost: Arc<OnceLock<Error>>,
+    pub ranks: Ranks,
+    /// Only an engine with other ranks has one.
+    pub group: Option<Arc<Group>>,
+    /// Taken before `builds`.
+    pub agreements: Mutex<Agreements>,
     pub courier: Courier,
     pub allocator: Allocator,
     pub latch: Span,
@@ -40,19 +46,45 @@ pub(super) struct Shared {
 impl Engine {
     /// An engine with no variables, and a seed of 0.
     pub fn new(device: Device) -> Result<Self> {
+        Self::with_ranks(device, Ranks::alone())
+    }
+
+    /// Like [`new`](Self::new), as one of several ranks that run the same steps. Processes wait here for each other.
+    ///
+    /// All ranks have to capture the graphs that have collectives in one order, and replay them in one order. The first
+    /// such capture that declares a `param` or a `state` gives it rank 0's values. Each rank draws its own random numbers.
+    /// Any failed launch ends the communicator.
+    #[track_caller]
+    pub fn with_ranks(device: Device, ranks: Ranks) -> Result<Self> {
         let budget = config::settings()?.memory_budget;
         let allocator = Allocator::new(device.open()?);
         let latch = allocator.device_with(&[0; latch::BYTES])?;
-        let lost = Arc::default();
+        let group = ranks
+            .link(&device)?
+            .map(|link| Group::new(link, allocator.pinned.zeros(1)?, ranks.patience()).map(Arc::new));
+        let (group, lost, agreements) = (group.transpose()?, Arc::default(), Mutex::default());
         let queue = Mutex::new(Queue::new(
             allocator.backend.clone(),
             latch.clone(),
             Variables::new(&allocator)?,
             Arc::clone(&lost),
+            group.clone(),
         ));
         let (courier, builds, process) = (Courier::new(Arc::clone(&lost)), Mutex::default(), Process::current());
         allocator.device.set_budget(budget.unwrap_or(usize::MAX));
-        Ok(Self(Arc::new(Shared { device, process, lost, courier, allocator, latch, builds, queue })))
+        Ok(Self(Arc::new(Shared {
+            device,
+            process,
+            lost,
+            ranks,
+            group,
+            agreements,
+            courier,
+            allocator,
+            latch,
+            builds,
+            queue,
+        })))
     }
 
     /// The device that this engine runs on.

@@ -30,6 +30,7 @@ pub(super) struct Ring {
     pub output_numbers: Arc<HashMap<String, usize>>,
     pub frames: Vec<Frame>,
     pub program: Arc<dyn Program>,
+    pub has_collectives: bool,
     /// What a signal report calls the step.
     pub label: Arc<str>,
 }

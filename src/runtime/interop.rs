@@ -103,6 +103,9 @@ impl Step {
         engine.ensure_alive()?;
         // SAFETY: passed on from the caller.
         let stream = unsafe { Foreign::new(engine.backend(), stream, WHAT, true)? };
+        if self.ring.has_collectives {
+            return Err(Error::argument(WHAT, "the step has collectives, which would run with no timeout there"));
+        }
         if let Some((port, _)) = plan.trace.inputs.iter().zip(&self.sources).find(|(_, source)| source.is_none()) {
             return Err(Error::argument(
                 WHAT,

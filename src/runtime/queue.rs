@@ -11,6 +11,7 @@ use super::buffer::Buffer;
 use super::diagnose::Suspect;
 use super::frame::{Frame, Ring, Targets};
 use super::guests::Guest;
+use super::ranks::Group;
 use super::variables::Variables;
 use crate::backend::{Backend, Span, Track, latch, signals};
 use crate::base::{Error, Result};
@@ -66,10 +67,17 @@ pub(super) struct Queue {
     pub guests: Vec<Guest>,
     /// The last launch that failed `require_finite`, until a variable changes.
     pub suspect: Option<Arc<Suspect>>,
+    group: Option<Arc<Group>>,
 }
 
 impl Queue {
-    pub fn new(backend: Arc<dyn Backend>, latch: Span, variables: Variables, lost: Arc<OnceLock<Error>>) -> Self {
+    pub fn new(
+        backend: Arc<dyn Backend>,
+        latch: Span,
+        variables: Variables,
+        lost: Arc<OnceLock<Error>>,
+        group: Option<Arc<Group>>,
+    ) -> Self {
         Self {
             backend,
             latch,
@@ -81,6 +89,7 @@ impl Queue {
             suspect: None,
             variables,
             guests: Vec::new(),
+            group,
         }
     }
 
@@ -98,7 +107,7 @@ impl Queue {
         self.launched
     }
 
-    pub fn or_lose<T>(&mut self, result: Result<T>) -> Result<T> {
+    pub fn or_lose<T>(&self, result: Result<T>) -> Result<T> {
         result.map_err(|error| lose(&self.lost, error))
     }
 
@@ -134,6 +143,10 @@ impl Queue {
         self.or_lose(queued)?;
         self.variables.copies.note_updates(ring);
         self.launched += 1;
+        if let Some(group) = self.group.clone().filter(|_| ring.has_collectives) {
+            let end = self.or_lose(self.backend.mark(Track::Compute, &[]))?;
+            group.watch(self.launched, end, &bindings.host);
+        }
         self.suspect.take_if(|_| ring.plan.trace.commits());
         self.in_flight.push_back(InFlight { number: self.launched, ring: ring.clone(), frame, outcome, tensors });
         Ok(self.launched)
@@ -170,6 +183,7 @@ impl Queue {
     /// Retires the oldest launch, which has finished.
     fn retire_first(&mut self) {
         let Some(InFlight { number, ring, frame, outcome, tensors }) = self.in_flight.pop_front() else { return };
+        self.group.iter().for_each(|group| group.retire(number));
         // SAFETY: the launch has finished, and its frame is not handed out while we hold the queue.
         let result = match (&self.failure, unsafe { ring.status(frame) }) {
             (Some(failure), _) => {
@@ -178,8 +192,11 @@ impl Queue {
                 Err(loss)
             }
             (None, Some(tripped)) => {
-                let error = ring.plan.trace.checks[tripped.check].error(number, tripped.position, tripped.witness);
-                if matches!(error, Error::NotFinite { .. }) {
+                let error = match &self.group {
+                    Some(group) => group.fail(&ring.plan, number, &tripped),
+                    None => ring.plan.trace.checks[tripped.check].error(number, tripped.position, tripped.witness),
+                };
+                if matches!(error, Error::NotFinite { .. }) && tripped.check < ring.plan.trace.checks.len() {
                     // SAFETY: as above.
                     let fed = unsafe { ring.fed(frame, &*self.backend) };
                     self.suspect = fed.ok().map(|fed| {

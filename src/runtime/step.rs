@@ -153,6 +153,7 @@ impl Step {
         let mut queue = self.engine.queue_after(self.launches[self.next])?;
         queue.retire_finished()?;
         queue.report_to(self.ring.step)?;
+        self.engine.0.group.iter().filter(|_| self.ring.has_collectives).try_for_each(|group| group.ensure_open())?;
         if let Some(name) = missing(&self.is_fed, &self.ring.plan.trace.inputs) {
             return Err(Error::InputNotSet { name, at: Site::caller() });
         }

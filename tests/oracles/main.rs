@@ -3,6 +3,8 @@
 //! The cases are read from `REFRAIN_ORACLES`, by default `../shared/oracles`. A kind whose folder is
 //! absent is skipped. Each kind's module describes its files.
 
+#[path = "../api/company.rs"]
+mod company;
 mod model_average;
 #[path = "../../examples/models/mod.rs"]
 mod models;

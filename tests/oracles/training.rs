@@ -4,16 +4,17 @@
 //! `NAME.safetensors` holds the first weights (`init/*`), each step's `x`, `y`, `lr` and `loss`, the
 //! first step's gradients (`grad/*`), and the last weights (`final/*`).
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use refrain::nn::Layer;
 use refrain::optim::{Accumulate, Adam, AdamW, Optimizer, Sgd};
-use refrain::{DType, Device, Engine, Grads, Graph, Mode, Precision, Tensor};
+use refrain::{DType, Device, Engine, Grads, Graph, Init, Mode, Precision, Reduction, Tensor};
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
 use crate::Real;
+use crate::company::{Join, together};
 use crate::models::gpt::{Gpt, Sizes};
 use crate::models::{cnn::Cnn, mlp::Mlp, rnn::Rnn};
 
@@ -68,6 +69,11 @@ fn update<'g>(case: &Value, lr: Tensor<'g>, grads: Grads<'g>) {
 }
 
 fn run<T: Real>(path: &Path, precision: Precision, tolerance: f64) {
+    run_on::<T>(&|| Engine::new(Device::best().unwrap()).unwrap(), path, precision, tolerance);
+}
+
+/// Returns whether the case has run. Several ranks need a batch that they can share, and a model with no BatchNorm.
+fn run_on<T: Real>(join: Join, path: &Path, precision: Precision, tolerance: f64) -> bool {
     let name = path.file_stem().unwrap().to_string_lossy();
     let case: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     let model = model(&case, T::DTYPE);
@@ -77,20 +83,31 @@ fn run<T: Real>(path: &Path, precision: Precision, tolerance: f64) {
     let integers = |values: &[f64]| values.iter().map(|&value| value as i64).collect::<Vec<_>>();
     let is_text = file.tensor("x").unwrap().dtype() == Dtype::I64;
 
-    let g = Graph::new();
-    let input = |key, dtype| g.input(key, dtype, &file.tensor(key).unwrap().shape()[1..]);
+    let engine = join();
+    let (rank, ranks, shape) =
+        (engine.ranks().rank(), engine.ranks().count(), |key| file.tensor(key).unwrap().shape().to_vec());
+    if ranks > 1 && (case["model"] == "cnn" || !shape("x")[1].is_multiple_of(ranks)) {
+        return false;
+    }
+
+    let (g, apply) = (Graph::new(), Graph::new());
+    let input = |key, dtype| g.input(key, dtype, [&[shape(key)[1] / ranks], &shape(key)[2..]].concat());
     let x = input("x", if is_text { DType::I64 } else { T::DTYPE });
     let logits = g.with_mode(Mode::Train, || g.with_precision(precision, || model.forward(x)));
     let (loss, lr) = (logits.cross_entropy(input("y", DType::I64)), g.scalar("lr", DType::F32));
-    g.output("loss", loss);
+    g.output("loss", loss.all_reduce(Reduction::Mean));
     let grads = loss.param_grads();
-    grads.iter().for_each(|(param, gradient)| g.output(param.name(), gradient));
-    match case["accumulate"].as_i64().unwrap() {
-        1 => update(&case, lr, grads),
-        every => _ = Accumulate::new(every).step(grads, |mean| update(&case, lr, mean)),
+    let means = grads.all_reduce();
+    means.iter().for_each(|(param, gradient)| g.output(param.name(), gradient));
+    let every = case["accumulate"].as_u64().unwrap() as usize;
+    let accumulate = Accumulate::new(every as i64);
+    match (every, ranks) {
+        (1, _) => update(&case, lr, means),
+        (_, 1) => _ = accumulate.step(grads, |mean| update(&case, lr, mean)),
+        _ => update(&case, apply.scalar("lr", DType::F32), accumulate.add(grads).take(&apply)),
     }
-    let engine = Engine::new(Device::best().unwrap()).unwrap();
-    let mut step = engine.capture(&g).unwrap();
+    let (mut step, mut apply) =
+        (engine.capture(&g).unwrap(), (every > 1 && ranks > 1).then(|| engine.capture(&apply).unwrap()));
     let keys =
         |prefix: &'static str| file.names().into_iter().filter_map(move |key| Some((key, key.strip_prefix(prefix)?)));
     assert_eq!(keys("grad/").count(), g.params("").len());
@@ -98,11 +115,16 @@ fn run<T: Real>(path: &Path, precision: Precision, tolerance: f64) {
 
     let (rates, x, y) = (numbers(&file, "lr"), numbers(&file, "x"), numbers(&file, "y"));
     let batches = x.chunks(x.len() / rates.len()).zip(y.chunks(y.len() / rates.len())).zip(&rates);
-    let runs = batches.map(|((x, y), &lr)| {
+    let runs = batches.zip(1..).map(|(((x, y), &lr), number)| {
+        let [x, y] = [x, y].map(|all| &all[rank * all.len() / ranks..][..all.len() / ranks]);
         if is_text { step.feed("x", &integers(x)) } else { step.feed("x", &reals(x)) }.unwrap();
         step.feed("y", &integers(y)).unwrap();
         step.set("lr", lr).unwrap();
-        step.replay().unwrap()
+        let run = step.replay().unwrap();
+        if let Some(apply) = apply.as_mut().filter(|_| number % every == 0) {
+            apply.set("lr", lr).and_then(|()| apply.replay()).unwrap();
+        }
+        run
     });
     let runs: Vec<_> = runs.collect();
 
@@ -120,7 +142,25 @@ fn run<T: Real>(path: &Path, precision: Precision, tolerance: f64) {
         keys("grad/").for_each(|(key, param)| compare(key, runs[0].vec(param).unwrap()));
         keys("final/").for_each(|(key, param)| compare(key, engine.read(param).unwrap()));
     }
-    println!("{name} in {} ({precision:?}) on {}: worst error {worst:.1e}", T::DTYPE, engine.device());
+    if ranks > 1 {
+        let all = Graph::new();
+        for param in g.params("") {
+            all.output(
+                param.name(),
+                all.param(param.name(), T::DTYPE, param.shape(), Init::Zeros).get().all_gather(ranks),
+            );
+        }
+        let run = engine.capture(&all).unwrap().replay().unwrap();
+        for param in g.params("") {
+            let bits: Vec<_> = run.vec::<T>(&param.name()).unwrap().into_iter().map(|x| x.into().to_bits()).collect();
+            assert!(
+                bits.chunks(bits.len() / ranks).all(|own| bits.starts_with(own)),
+                "{name}: {param:?} differs by rank"
+            );
+        }
+    }
+    println!("{name} in {} ({precision:?}) on {ranks} x {}: worst error {worst:.1e}", T::DTYPE, engine.device());
+    true
 }
 
 #[test]
@@ -161,6 +201,20 @@ fn training_on_the_sample_plug_in() {
         .env("REFRAIN_DEVICE", "sample");
     let output = tests.env_remove("REFRAIN_CROSS_COMPILE").output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && text.contains("2 passed") && text.contains("on sample:0"), "{text}");
+    assert!(output.status.success() && text.contains("2 passed") && text.contains("x sample:0"), "{text}");
     println!("{text}");
+}
+
+#[test]
+fn two_ranks_on_half_batches_match_one_and_hold_equal_bits() {
+    let cases = crate::cases("training", "json");
+    if cases.is_empty() {
+        return;
+    }
+    together(2, |join| {
+        let both = |case: &&PathBuf| {
+            run_on::<f64>(join, case, Precision::Strict, 1e-9) & run_on::<f32>(join, case, Precision::Strict, 5e-5)
+        };
+        assert!(cases.iter().filter(both).count() > 0);
+    });
 }

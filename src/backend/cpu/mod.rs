@@ -8,6 +8,7 @@ mod conv;
 mod custom;
 mod functions;
 mod fused;
+mod mailbox;
 mod math;
 mod patches;
 mod product;
@@ -22,11 +23,12 @@ mod worker;
 use std::alloc::Layout;
 use std::sync::Arc;
 
+pub(crate) use self::mailbox::Mailbox;
 use self::program::CpuProgram;
 use self::streams::Streams;
 pub(crate) use self::worker::set_threads;
 use super::streams::Stretch;
-use super::{Backend, Mark, Memory, Move, Place, Program, Span, Track};
+use super::{Backend, Link, Mark, Memory, Move, Place, Program, Span, Track};
 use crate::base::{Error, Result};
 use crate::compile::{Plan, Target};
 
@@ -105,8 +107,9 @@ impl Backend for Cpu {
         })
     }
 
-    fn compile(&self, plan: Arc<Plan>) -> Result<Arc<dyn Program>> {
-        Ok(Arc::new(CpuProgram::new(plan, self.streams.queue.clone())))
+    fn compile(&self, plan: Arc<Plan>, link: Option<&Link>) -> Result<Arc<dyn Program>> {
+        let mailbox = if let Some(Link::Threads(mailbox)) = link { Some(mailbox.clone()) } else { None };
+        Ok(Arc::new(CpuProgram::new(plan, self.streams.queue.clone(), mailbox)))
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
 use super::fused::{Argument, Latch, Tasks};
+use super::mailbox::{self, Mailbox};
 use super::timer::{CpuTimer, Stopwatch};
 use super::worker::{Job, Worker};
 use super::{attention, chain, conv, custom, product, whole};
@@ -32,18 +33,19 @@ pub(super) struct CpuProgram {
     /// For each launch, the tasks of its kernels.
     tasks: Vec<Tasks>,
     worker: Arc<Worker>,
+    mailbox: Option<Arc<Mailbox>>,
     log: Arc<Log<Times>>,
 }
 
 impl CpuProgram {
-    pub fn new(plan: Arc<Plan>, worker: Arc<Worker>) -> Self {
+    pub fn new(plan: Arc<Plan>, worker: Arc<Worker>, mailbox: Option<Arc<Mailbox>>) -> Self {
         let _stage = stage!("generate");
         let mut known = HashMap::new();
         let tasks = plan.launches.iter().map(|launch| match &launch.work {
             Work::Kernels { members, .. } => Tasks::new(members, &mut known, worker.team.size()),
             _ => Tasks::default(),
         });
-        Self { tasks: tasks.collect(), plan, worker, log: Arc::new(Log::closed()) }
+        Self { tasks: tasks.collect(), plan, worker, mailbox, log: Arc::new(Log::closed()) }
     }
 
     /// # Safety
@@ -73,6 +75,17 @@ impl CpuProgram {
                 Work::Custom(_) | Work::Put(_) if *(latch as *const u64) != 0 => {}
                 Work::Custom(op) => custom::run(op, address)?,
                 Work::Put(put) => whole::put(*put, [0, 1, 2].map(address)),
+                Work::Collective(exchange) => self.mailbox.as_ref().expect("it has a link").run(exchange, args),
+                Work::Declare => {
+                    let number = args[1].value as i64;
+                    *(address(0) as *mut _) = [i64::from(*(latch as *const u64) != 0), number, -number];
+                }
+                Work::Concur => {
+                    let is_abandoned = AtomicU8::from_ptr(address(1) as *mut u8).load(Ordering::SeqCst) != 0;
+                    if let Some(dissent) = mailbox::dissent(*(address(0) as *const _), is_abandoned) {
+                        *(latch as *mut u64) = (*(latch as *const u64)).max(!dissent.key());
+                    }
+                }
                 Work::Chains(chains) => chain::run(team, chains, args, &Mutex::new(&mut *(latch as *mut [u64; 2]))),
                 Work::Kernels { commits, reports, .. } => {
                     reports.then(report);

@@ -28,6 +28,10 @@ impl Event for Ticket {
     fn wait(&self) -> Result<()> {
         self.0.wait(self.1)
     }
+
+    fn has_passed(&self) -> Result<bool> {
+        self.0.has_finished(self.1)
+    }
 }
 
 impl Streams {

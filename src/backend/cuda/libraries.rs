@@ -74,9 +74,10 @@ impl Wanted {
         for directory in directories(&variable) {
             let files = match &directory {
                 Some(directory) => files_named(directory, self.stem),
-                None => {
-                    [".13", ".12", "", ".14", ".11"].iter().map(|end| format!("{}.so{end}", self.stem).into()).collect()
-                }
+                None => [".13", ".12", "", ".14", ".11", ".2"]
+                    .iter()
+                    .map(|end| format!("{}.so{end}", self.stem).into())
+                    .collect(),
             };
             if let (Some(directory), []) = (&directory, &files[..]) {
                 tried.push(format!("{}: not there", directory.display()));

@@ -14,6 +14,7 @@ mod foreign;
 mod graph;
 mod handles;
 mod libraries;
+mod nccl;
 mod nodes;
 mod nvrtc;
 mod program;
@@ -30,10 +31,11 @@ pub(crate) use self::driver::{describe, device_count};
 pub(crate) use self::foreign::Foreign;
 #[cfg(test)]
 pub(crate) use self::graph::DURING_CAPTURE;
+pub(crate) use self::nccl::{Communicator, unique_id};
 pub(crate) use self::nvrtc::cross_compile;
 use self::program::CudaProgram;
 use self::streams::Streams;
-use super::{Backend, Mark, Memory, Move, Place, Program, Span, Track};
+use super::{Backend, Link, Mark, Memory, Move, Place, Program, Span, Track};
 use crate::base::{Error, Result};
 use crate::codegen::Helper;
 use crate::compile::{Plan, Target};
@@ -139,7 +141,8 @@ impl Backend for Cuda {
         self.0.helper(Helper::HandOver).map(drop)
     }
 
-    fn compile(&self, plan: Arc<Plan>) -> Result<Arc<dyn Program>> {
-        Ok(Arc::new(CudaProgram::new(plan, self.0.clone())?))
+    fn compile(&self, plan: Arc<Plan>, link: Option<&Link>) -> Result<Arc<dyn Program>> {
+        let communicator = if let Some(Link::Nccl(communicator)) = link { Some(communicator) } else { None };
+        Ok(Arc::new(CudaProgram::new(plan, self.0.clone(), communicator)?))
     }
 }

@@ -10,6 +10,7 @@ use super::dnn::{Convolver, Dnn};
 use super::driver::call;
 use super::executable::{CudaExecutable, Instantiated};
 use super::handles::{Function, Stream};
+use super::nccl::Communicator;
 use super::nvrtc::Nvrtc;
 use super::streams::Streams;
 use crate::backend::nvtx::stage;
@@ -17,7 +18,7 @@ use crate::backend::timing::Log;
 use crate::backend::{Bindings, Executable, Program, Span};
 use crate::base::{DType, Error, Result};
 use crate::codegen::{self, Helper, Source};
-use crate::compile::{Plan, Work};
+use crate::compile::{Exchange, Plan, Work};
 use crate::graph::Role;
 
 #[derive(Clone)]
@@ -32,6 +33,7 @@ pub(super) enum LibraryCall {
     Gemm(Gemm),
     Conv(Convolver),
     Custom(CustomCall),
+    Collective(Arc<Communicator>, Exchange),
 }
 
 impl LibraryCall {
@@ -44,6 +46,7 @@ impl LibraryCall {
                 Self::Gemm(gemm) => gemm.launch(args, stream),
                 Self::Conv(convolver) => convolver.launch(args, stream),
                 Self::Custom(custom) => custom.launch(args, stream),
+                Self::Collective(communicator, exchange) => communicator.launch(exchange, args, stream),
             }
         }
     }
@@ -70,7 +73,7 @@ pub(super) fn helpers(plan: &Plan) -> Vec<Helper> {
 }
 
 impl CudaProgram {
-    pub fn new(plan: Arc<Plan>, streams: Arc<Streams>) -> Result<Self> {
+    pub fn new(plan: Arc<Plan>, streams: Arc<Streams>, communicator: Option<&Arc<Communicator>>) -> Result<Self> {
         let helpers = helpers(&plan);
         let (works, mut sources): (Vec<_>, Vec<_>) = {
             let _stage = stage!("generate");
@@ -79,11 +82,11 @@ impl CudaProgram {
         sources.extend(helpers.iter().map(|helper| helper.generate()));
         // Loading the libraries takes about as long as compiling, so the two overlap.
         let (mut functions, calls) = std::thread::scope(|scope| {
-            let planner = std::thread::Builder::new().spawn_scoped(scope, || plan_calls(&plan, &streams));
+            let planner = std::thread::Builder::new().spawn_scoped(scope, || plan_calls(&plan, &streams, communicator));
             let functions = load_kernels(&sources, &streams);
             let calls = match planner {
                 Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-                Err(_) => plan_calls(&plan, &streams),
+                Err(_) => plan_calls(&plan, &streams, communicator),
             };
             Ok::<_, Error>((functions?, calls?))
         })?;
@@ -131,7 +134,7 @@ pub(super) fn load_kernels(sources: &[Source], streams: &Streams) -> Result<Vec<
 }
 
 /// The code of each launch that is a library's.
-fn plan_calls(plan: &Plan, streams: &Streams) -> Result<Vec<Option<Code>>> {
+fn plan_calls(plan: &Plan, streams: &Streams, communicator: Option<&Arc<Communicator>>) -> Result<Vec<Option<Code>>> {
     let context = streams.context;
     context.bind()?;
     let (mut gemms, mut convolutions, mut customs) = (HashMap::new(), HashMap::new(), HashMap::new());
@@ -160,6 +163,9 @@ fn plan_calls(plan: &Plan, streams: &Streams) -> Result<Vec<Option<Code>>> {
                     })
                 }
             },
+            Work::Collective(exchange) => {
+                &library(LibraryCall::Collective(communicator.expect("it has a link").clone(), exchange.clone()))
+            }
             Work::Custom(op) => match customs.entry(op.id()) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => entry.insert(library(LibraryCall::Custom(CustomCall::new(op, context)?))),

@@ -56,6 +56,10 @@ impl backend::Event for Pooled {
         }
         Ok(())
     }
+
+    fn has_passed(&self) -> Result<bool> {
+        self.event().has_fired()
+    }
 }
 
 impl Drop for Pooled {

@@ -14,7 +14,7 @@ use self::abi::Handle;
 pub(crate) use self::abi::{Plugin, load_all};
 use super::cpu::Cpu;
 use super::streams::Stretch;
-use super::{Backend, Mark, Memory, Move, Place, Program, Span, Track};
+use super::{Backend, Link, Mark, Memory, Move, Place, Program, Span, Track};
 use crate::base::{Error, Result};
 use crate::compile::{Plan, Target};
 
@@ -171,9 +171,9 @@ impl Backend for PluginDevice {
         })
     }
 
-    fn compile(&self, plan: Arc<Plan>) -> Result<Arc<dyn Program>> {
+    fn compile(&self, plan: Arc<Plan>, link: Option<&Link>) -> Result<Arc<dyn Program>> {
         if self.copier.plugin.is_addressable {
-            return self.cpu.compile(plan);
+            return self.cpu.compile(plan, link);
         }
         let call = format!("building a step for the plug-in {:?}", self.copier.plugin.name);
         Err(Error::Backend {

@@ -41,6 +41,9 @@ pub struct Dump {
     /// The device to plan for: cpu, or a GPU such as sm_90
     #[arg(long, default_value = "sm_90", value_parser = crate::target)]
     target: Target,
+    /// The number of ranks to plan for. One has no collectives
+    #[arg(long, default_value_t = 1, value_parser = crate::count(1 << 20))]
+    ranks: usize,
     /// Leave out source lines, so that the dump survives edits elsewhere
     #[arg(long)]
     no_source_lines: bool,
@@ -79,7 +82,7 @@ impl Dump {
             }
         };
         let dump = inspect::Dump::new(stage).format(format).target(self.target).source_lines(!self.no_source_lines);
-        let text = dump.title(output::title(&self.graph)).render(&Graph::load(&self.graph)?)?;
+        let text = dump.ranks(self.ranks).title(output::title(&self.graph)).render(&Graph::load(&self.graph)?)?;
         output::write(self.out.as_deref(), &text, out)
     }
 }

@@ -13,7 +13,7 @@ pub(super) use self::product::describe;
 use super::layout::{ALIGNMENT, append};
 use super::lower::{Buffer, Sink, Unit};
 use super::strides::{self, unreshaped};
-use super::{Arg, Launch, Region, Target, Work};
+use super::{Arg, Exchange, Launch, Region, Target, Work};
 use crate::base::shape::Lanes;
 use crate::graph::{Attention, AttentionPart, Custom, Dag, Epilogue, EpiloguePart, NodeId, Op, Trace};
 
@@ -101,6 +101,11 @@ impl<'a> Wholes<'a> {
             }
             Op::Argsort { axis, descending } => self.argsort(id, axis, descending),
             Op::ScatterAdd { axis } => self.scatter_add(id, axis),
+            Op::Collective(op) => {
+                let operand = self.trace.dag.operand(id);
+                let parts = vec![(node.dtype, node.count().min(self.trace.dag[operand].count()))];
+                vec![(Work::Collective(Exchange { op, parts }), vec![self.read(operand), self.written(id)])]
+            }
             Op::Custom { ref op, .. } => vec![self.custom(id, op)],
             _ => unreachable!("`{}` is fused", node.op.name()),
         };

@@ -9,7 +9,7 @@ use std::fmt::Write;
 use super::syntax::is_name;
 use super::{VERSION, number};
 use crate::base::{DType, HostTensor, Value};
-use crate::graph::{CheckKind, DRAWS, Init, NodeId, Op, Origin, Precision, SEED, Trace, View, taken_flag};
+use crate::graph::{CheckKind, Collective, DRAWS, Init, NodeId, Op, Origin, Precision, SEED, Trace, View, taken_flag};
 
 /// How much of a scope goes into the names of its values.
 const STEM_CHARACTERS: usize = 48;
@@ -98,6 +98,8 @@ impl Writer<'_> {
             Op::Argsort { axis, descending: true } => format!(" axis={axis} descending=true"),
             Op::Concat { axis } | Op::Cumsum { axis } | Op::Argsort { axis, .. } => format!(" axis={axis}"),
             Op::Gather { axis } | Op::ScatterAdd { axis } | Op::SliceScatter { axis } => format!(" axis={axis}"),
+            Op::Collective(Collective::Broadcast { root }) => format!(" root={root}"),
+            Op::Collective(op) => op.reduction().map_or(String::new(), |how| format!(" by={}", how.name())),
             Op::Custom { op, part } => format!(" name={:?} output={part}", op.name),
             Op::Reduce { axes, .. } => format!(" axes={:?}", Vec::from_iter(axes.clone())),
             Op::Attention(op) => {

@@ -4,7 +4,8 @@ use super::number;
 use super::syntax::{Arguments, Fault, Parsed, Token};
 use crate::base::{DType, Shape, Value, nearest, shape};
 use crate::graph::{
-    Attention, AttentionPart, Binary, Compare, Conv, ConvPart, Op, Precision, Reduce, Tensor, Unary, View,
+    Attention, AttentionPart, Binary, Collective, Compare, Conv, ConvPart, Op, Precision, Reduce, Reduction, Tensor,
+    Unary, View,
 };
 
 pub(super) type TensorType = (DType, Shape);
@@ -14,7 +15,11 @@ pub(super) const SOURCES: [&str; 10] =
     ["input", "scalar", "param", "state", "data", "table", "constant", "fill", "iota", "uniform"];
 
 /// The ops that have settings.
-const WITH_SETTINGS: [&str; 11] = [
+const WITH_SETTINGS: [&str; 15] = [
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "broadcast_from",
     "permute",
     "slice",
     "concat",
@@ -56,6 +61,11 @@ pub(super) fn op(word: Token<'_>, arguments: &mut Arguments<'_>, rank: usize) ->
     let precision = |arguments: &mut Arguments<'_>| {
         is_set(arguments, "precision", ["strict", "tf32"])
             .map(|tf32| if tf32 { Precision::Tf32 } else { Precision::Strict })
+    };
+    let reduction = |arguments: &mut Arguments<'_>| {
+        let token = arguments.need(word, "by")?;
+        let found = Reduction::ALL.into_iter().find(|how| how.name() == token.text);
+        found.ok_or_else(|| token.fault("expected `sum`, `mean`, `max` or `min`"))
     };
     if let Some(part) = AttentionPart::ALL.into_iter().find(|part| part.name() == word.text) {
         let (scale, bytes) = (arguments.need(word, "scale")?, &mut [0; 8]);
@@ -104,6 +114,10 @@ pub(super) fn op(word: Token<'_>, arguments: &mut Arguments<'_>, rank: usize) ->
         "gather" => Op::Gather { axis: axis(arguments)? },
         "scatter_add" => Op::ScatterAdd { axis: axis(arguments)? },
         "slice_scatter" => Op::SliceScatter { axis: axis(arguments)? },
+        "all_reduce" => Op::Collective(Collective::AllReduce(reduction(arguments)?)),
+        "all_gather" => Op::Collective(Collective::AllGather),
+        "reduce_scatter" => Op::Collective(Collective::ReduceScatter(reduction(arguments)?)),
+        "broadcast_from" => Op::Collective(Collective::Broadcast { root: arguments.need(word, "root")?.integer()? }),
         "custom" => return Err(word.fault("a custom op's code is in its program, so no file can hold one")),
         "matmul" => Op::Matmul(precision(arguments)?),
         _ => {
@@ -131,6 +145,7 @@ pub(super) fn infer(word: Token<'_>, op: &Op, operands: &[Option<Tensor<'_>>]) -
             | Op::ScatterAdd { .. }
             | Op::Attention(_)
             | Op::Conv(_)
+            | Op::Collective(Collective::AllGather | Collective::ReduceScatter(_))
     );
     let Some(first) = first.filter(|_| !is_free) else { return Err(untyped(word)) };
     let (own, last) =
@@ -216,6 +231,10 @@ pub(super) fn rule(op: &Op) -> &'static str {
         Op::Conv(_) => {
             "takes two of an input, a weight and an output, in that order, and gives the third; they have one float \
              type and four axes, whose sizes fit the settings"
+        }
+        Op::Collective(_) => {
+            "takes one operand and keeps its type, which is a number to reduce and a float for a mean; a gather adds a \
+             first axis of ranks, and a scatter drops one"
         }
         Op::Epilogue(_) | Op::Custom { .. } => unreachable!("no word stands for it"),
         Op::Detach | Op::WithGrad => "takes one operand, and keeps its type and shape",

@@ -1,7 +1,7 @@
 //! `Grads`: gradients by variable, on their way to an optimizer.
 
 use crate::base::DType;
-use crate::graph::{Graph, Mistake, Operand, Tensor, Term, Var};
+use crate::graph::{Graph, Mistake, Operand, Reduction, Tensor, Term, Var};
 
 /// A gradient for each of some variables.
 #[derive(Clone, Debug)]
@@ -12,7 +12,7 @@ pub struct Grads<'g> {
 }
 
 impl<'g> Grads<'g> {
-    pub(super) fn new(graph: &'g Graph, pairs: Vec<(Var<'g>, Tensor<'g>)>) -> Self {
+    pub(crate) fn new(graph: &'g Graph, pairs: Vec<(Var<'g>, Tensor<'g>)>) -> Self {
         Self { graph, pairs }
     }
 
@@ -71,6 +71,25 @@ impl<'g> Grads<'g> {
             Ok(self.map(|_, gradient| (gradient * scale).cast(gradient.dtype())))
         });
         clipped.unwrap_or(Self::new(self.graph, Vec::new()))
+    }
+
+    /// The mean of each gradient over all [ranks](crate::Ranks): the one line that makes a step data-parallel. With one
+    /// rank it costs nothing.
+    ///
+    /// The gradients are reduced in buckets and in place, each as soon as the backward pass has filled it.
+    ///
+    /// ```
+    /// # use refrain::{DType, Graph, Init, optim::{AdamW, Optimizer}};
+    /// # let g = Graph::new();
+    /// # let loss = g.param("w", DType::F32, [], Init::Zeros).get();
+    /// AdamW::new(1e-3).apply(loss.param_grads().all_reduce().clip_norm(1.0));
+    /// # g.check().unwrap();
+    /// ```
+    #[track_caller]
+    pub fn all_reduce(&self) -> Self {
+        let means =
+            self.graph.attempt("all_reduce", || Ok(self.map(|_, gradient| gradient.all_reduce(Reduction::Mean))));
+        means.unwrap_or(Self::new(self.graph, Vec::new()))
     }
 
     /// Splits into the gradients whose variable `first` accepts, and the rest.

@@ -67,6 +67,7 @@ impl<'a, 'g> Rule<'a, 'g> {
                 _ = others.remove(part);
                 Some(g.derive(Op::Conv(Conv { part: ConvPart::ALL[part], ..*op }), &x.dims()?, &others)?)
             }
+            Op::Collective(op) => Some(g.through_collective(*op, x)?),
             Op::Custom { op, part } => {
                 return Err(Mistake::argument(format!(
                     "output {part} of {:?} has no gradient; give it one with `gradient` or `with_grad`, or `detach` it",

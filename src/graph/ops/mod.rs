@@ -2,6 +2,7 @@
 
 mod activation;
 pub(super) mod attention;
+mod collective;
 mod conv;
 mod create;
 mod elementwise;
@@ -20,6 +21,8 @@ mod view;
 
 pub(crate) use activation::GELU_TANH;
 pub(crate) use attention::Attending;
+pub(crate) use collective::Collective;
+pub use collective::Reduction;
 pub(crate) use conv::{Convolving, per_axis};
 pub(crate) use loss::IGNORED;
 pub(crate) use pool::Pooling;

@@ -12,6 +12,7 @@ const SHOWN_CHARACTERS: usize = 200;
 
 /// The figures that have moved, and each change with its scope.
 pub(super) fn changes(traces: &[Trace; 2], target: Target) -> (Vec<Figure>, Vec<(String, Change)>) {
+    // Collectives stay in these plans, so that a change to one shows.
     let plans = traces.each_ref().map(|trace| compile::plan(trace, target));
     let reports = plans.each_ref().map(|plan| Report::of_plan(plan, true));
     let [old, new] = reports.each_ref().map(|report| &report.nodes);

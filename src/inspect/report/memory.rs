@@ -45,6 +45,7 @@ pub(in crate::inspect) fn describe(plan: &Plan, buffer: Buffer) -> String {
         Buffer::Scratch(_) => "scratch memory".to_owned(),
         Buffer::Output(number) => port("output", &plan.trace.outputs[number].0),
         Buffer::Fixed(Space::Variable(number)) => variable(plan, number),
+        Buffer::Fixed(Space::Abandoned) => "whether the communicator has ended".to_owned(),
         Buffer::Fixed(_) => "the scalars".to_owned(),
     }
 }
@@ -60,6 +61,7 @@ pub(super) fn accesses(plan: &Plan, launch: &Launch) -> [Vec<Access>; 3] {
             Space::Constants => Some("constants"),
             Space::Host => Some("arena"),
             Space::Frame => Some("frame"),
+            Space::Abandoned => None,
             Space::Variable(_) => (bytes.len() < plan.size_of(*space)).then_some("bytes"),
         };
         if seen.insert((list, buffer, bytes.clone())) {
@@ -123,7 +125,8 @@ pub(super) fn peak(blocks: &[Block], launches: usize) -> usize {
 pub(super) fn slots(plan: &Plan) -> Vec<Slot> {
     let (trace, frame) = (&plan.trace, &plan.frame);
     let slot = |what, offset, bytes, route| Slot { what, offset, bytes, launches: Vec::new(), route };
-    let status = (!trace.checks.is_empty()).then(|| slot(STATUS.to_owned(), 0, STATUS_BYTES, "written by"));
+    let status = (!trace.checks.is_empty() || plan.exchanges().next().is_some())
+        .then(|| slot(STATUS.to_owned(), 0, STATUS_BYTES, "written by"));
     let scalars = trace
         .scalars
         .iter()

@@ -125,6 +125,14 @@ fn headline(launch: &Launch) -> (&'static str, String) {
             ("upload", format!("{} bytes", launch.regions().map(|region| region.bytes.len()).max().unwrap_or(0)))
         }
         Work::Report => ("report", "the latch".to_owned()),
+        Work::Collective(exchange) => {
+            let how = exchange.op.reduction().map_or(String::new(), |how| format!("by {} of ", how.name()));
+            let tensors =
+                if exchange.parts.len() > 1 { format!(" in {} tensors", exchange.parts.len()) } else { String::new() };
+            (exchange.op.name(), format!("{how}{} bytes{tensors}", exchange.bytes()))
+        }
+        Work::Declare => ("report", "the latch to the other ranks".to_owned()),
+        Work::Concur => ("report", "the other ranks to the latch".to_owned()),
         Work::Custom(op) => ("custom", format!("{:?}", op.name)),
         Work::Put(put) => ("commit", format!("{} rows of {} bytes into a table", put.count, put.row_bytes)),
         Work::Cumsum { lanes, .. } => ("cumsum", extent(*lanes)),

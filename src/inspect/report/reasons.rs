@@ -26,10 +26,13 @@ pub(super) fn edges(plan: &Plan, number: usize) -> Vec<Edge> {
             near.filter(move |(new, _)| old.bytes.start < new.bytes.end)
                 .map(move |&(new, wanted)| (old, held, new, wanted))
         });
-        let is_checked = launch.reads_latch() && !earlier.checks.is_empty();
+        let is_checked = launch.reads_latch() && earlier.may_set_latch();
         match pairs.filter(|(old, _, new, _)| old.written || new.written).min_by_key(|(_, _, new, _)| new.written) {
             Some((_, _, new, wanted)) if !new.written => format!("reads {}", describe(plan, wanted)),
             _ if is_checked => "needs the outcome of its checks".to_owned(),
+            _ if launch.work.exchange().and(earlier.work.exchange()).is_some() => {
+                "all ranks run collectives in one order".to_owned()
+            }
             Some((old, held, ..)) if matches!(old.space, Space::Variable(_)) => {
                 format!("updates {}, which that reads first", describe(plan, held))
             }
@@ -69,6 +72,7 @@ fn explain(stop: Option<Stop>, writer: &Launch, reader: &Launch) -> String {
         Work::Attention(_) => Some("attention has kernels of its own"),
         Work::Conv(_) | Work::SumParts { .. } => Some("a convolution takes and gives whole buffers"),
         Work::ScatterAdd(_) | Work::ScatterChunks(_) => Some("a scatter has a kernel of its own"),
+        Work::Collective(_) | Work::Declare | Work::Concur => Some("a collective takes and gives whole buffers"),
         Work::Custom(_) => Some("a custom op takes and gives whole buffers"),
         Work::Upload | Work::Kernels { .. } | Work::Chains(_) | Work::Put(_) | Work::Report => None,
     });

@@ -1,0 +1,201 @@
+//! Collectives among processes, by NCCL.
+//!
+//! Joining, aborting and leaving can each wait for another process for good, and the last two also until every graph that holds
+//! a collective is destroyed. So they run on threads of their own, and never hold [`enter`].
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::driver::{self, Context, enter};
+use super::handles::Stream;
+use super::libraries::{Version, Wanted, functions};
+use crate::base::{DType, Error, Result};
+use crate::compile::Exchange;
+use crate::graph::{Collective, Reduction};
+
+/// 2.18.0.
+const OLDEST: c_int = 21_800;
+/// How long a rank that leaves waits for NCCL to send what is left.
+const FAREWELL: Duration = Duration::from_secs(5);
+
+type Raw = *mut c_void;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Id([u8; 128]);
+
+functions!(Functions {
+    ncclGetVersion(*mut c_int) -> c_int;
+    ncclGetErrorString(c_int) -> *const c_char;
+    ncclGetLastError(Raw) -> *const c_char;
+    ncclGetUniqueId(*mut Id) -> c_int;
+    ncclCommInitRank(*mut Raw, c_int, Id, c_int) -> c_int;
+    ncclCommAbort(Raw) -> c_int;
+    ncclCommDestroy(Raw) -> c_int;
+    ncclGroupStart() -> c_int;
+    ncclGroupEnd() -> c_int;
+    ncclAllReduce(Raw, Raw, usize, c_int, c_int, Raw, Raw) -> c_int;
+    ncclReduceScatter(Raw, Raw, usize, c_int, c_int, Raw, Raw) -> c_int;
+    ncclAllGather(Raw, Raw, usize, c_int, Raw, Raw) -> c_int;
+    ncclBroadcast(Raw, Raw, usize, c_int, c_int, Raw, Raw) -> c_int;
+});
+
+impl Functions {
+    fn get() -> Result<&'static Self> {
+        const WANTED: Wanted = Wanted { stem: "libnccl", companion: None, pip: "nvidia-nccl-cu", conda: "nccl" };
+        static LOADED: OnceLock<Functions> = OnceLock::new();
+        if let Some(functions) = LOADED.get() {
+            return Ok(functions);
+        }
+        let driver: Version = driver::start()?;
+        let functions = WANTED.open(
+            driver.major,
+            |name| std::env::var_os(name),
+            |library| {
+                let (functions, mut version) = (Self::load(library)?, 0);
+                // SAFETY: it writes one integer.
+                unsafe { (functions.ncclGetVersion)(&mut version) };
+                // NCCL does not say which CUDA it was built for. Joining fails if the driver is too old for that.
+                let cuda = driver.min(Version { major: super::libraries::NEWEST_MAJOR, minor: 0 });
+                if version >= OLDEST {
+                    Ok((functions, cuda))
+                } else {
+                    Err(format!("its version {version} is before {OLDEST}"))
+                }
+            },
+        )?;
+        Ok(LOADED.get_or_init(|| functions))
+    }
+
+    fn check(&self, status: c_int, call: &str) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: both give strings that live as long as the library, and the second ignores its argument.
+        let [kind, details] = unsafe {
+            [(self.ncclGetErrorString)(status), (self.ncclGetLastError)(null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        Err(Error::Backend { call: call.to_owned(), reason: format!("{kind}: {details}") })
+    }
+}
+
+/// A new id for ranks to meet under. With `NCCL_COMM_ID` set, every process gets the same.
+pub(crate) fn unique_id() -> Result<[u8; 128]> {
+    let (functions, mut id) = (Functions::get()?, Id([0; _]));
+    // SAFETY: it writes one id.
+    functions.check(unsafe { (functions.ncclGetUniqueId)(&mut id) }, "ncclGetUniqueId").map(|()| id.0)
+}
+
+/// Runs `work` on a new thread, which sends the outcome.
+fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<mpsc::Receiver<T>> {
+    let (sender, outcome) = mpsc::channel();
+    let thread = std::thread::Builder::new().name("refrain-nccl".to_owned()).spawn(move || _ = sender.send(work()));
+    thread
+        .map(|_| outcome)
+        .map_err(|error| Error::Backend { call: "starting a thread".to_owned(), reason: error.to_string() })
+}
+
+/// Each program with a collective is an owner, so it outlives all graphs that hold one.
+pub(crate) struct Communicator {
+    functions: &'static Functions,
+    context: &'static Context,
+    raw: usize,
+    is_ending: AtomicBool,
+    ended: Mutex<Option<mpsc::Receiver<()>>>,
+}
+
+impl Communicator {
+    /// It gives `None` if the others have not all come in time.
+    pub fn join(ordinal: usize, id: [u8; 128], [rank, count]: [usize; 2], timeout: Duration) -> Result<Option<Self>> {
+        let (functions, context) = (Functions::get()?, Context::get(ordinal)?);
+        let joined = aside(move || {
+            let mut raw = null_mut();
+            context.bind()?;
+            // SAFETY: it writes one handle.
+            let status = unsafe { (functions.ncclCommInitRank)(&mut raw, count as c_int, Id(id), rank as c_int) };
+            functions.check(status, "ncclCommInitRank")?;
+            Ok(Self { functions, context, raw: raw as usize, is_ending: false.into(), ended: None.into() })
+        })?;
+        joined.recv_timeout(timeout).ok().transpose()
+    }
+
+    /// NCCL first tells its kernels and its blocked calls to give up, and frees nothing while a graph needs it.
+    pub fn abort(&self) {
+        self.end(self.functions.ncclCommAbort);
+    }
+
+    fn end(&self, how: unsafe extern "C" fn(Raw) -> c_int) {
+        if !self.is_ending.swap(true, Ordering::SeqCst) {
+            let (context, raw) = (self.context, self.raw);
+            // SAFETY: the handle is ended once, and `launch` no longer uses it.
+            *self.ended.lock() = aside(move || _ = context.bind().map(|()| unsafe { how(raw as Raw) })).ok();
+        }
+    }
+
+    /// # Safety
+    /// `args` are those of a launch of `exchange` in a plan for this many ranks, and stay allocated while it may run.
+    pub(super) unsafe fn launch(&self, exchange: &Exchange, args: &[u64], stream: &Stream) -> Result<()> {
+        let (f, comm, stream, _entered) = (self.functions, self.raw as Raw, stream.raw().cast(), enter());
+        if self.is_ending.load(Ordering::SeqCst) {
+            return Err(Error::Backend {
+                call: exchange.op.name().to_owned(),
+                reason: "the communicator has ended".to_owned(),
+            });
+        }
+        // SAFETY: the caller vouches for the addresses, and the group is ended on every path.
+        unsafe {
+            f.check((f.ncclGroupStart)(), "ncclGroupStart")?;
+            let queued = exchange.parts.iter().zip(args.as_chunks::<2>().0).try_for_each(|(&(dtype, count), pair)| {
+                let ([from, to], dtype) = (pair.map(|address| address as Raw), type_code(dtype));
+                let status = match exchange.op {
+                    Collective::AllReduce(how) => (f.ncclAllReduce)(from, to, count, dtype, op_code(how), comm, stream),
+                    Collective::ReduceScatter(how) => {
+                        (f.ncclReduceScatter)(from, to, count, dtype, op_code(how), comm, stream)
+                    }
+                    Collective::AllGather => (f.ncclAllGather)(from, to, count, dtype, comm, stream),
+                    Collective::Broadcast { root } => {
+                        (f.ncclBroadcast)(from, to, count, dtype, root as c_int, comm, stream)
+                    }
+                };
+                f.check(status, exchange.op.name())
+            });
+            queued.and(f.check((f.ncclGroupEnd)(), "ncclGroupEnd"))
+        }
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.context.bind().is_ok() {
+            self.end(self.functions.ncclCommDestroy);
+            self.ended.get_mut().iter().for_each(|ended| _ = ended.recv_timeout(FAREWELL));
+        }
+    }
+}
+
+fn type_code(dtype: DType) -> c_int {
+    match dtype {
+        DType::U8 | DType::Bool => 1,
+        DType::I32 => 2,
+        DType::I64 => 4,
+        DType::F16 => 6,
+        DType::F32 => 7,
+        DType::F64 => 8,
+        DType::BF16 => 9,
+    }
+}
+
+fn op_code(how: Reduction) -> c_int {
+    match how {
+        Reduction::Sum => 0,
+        Reduction::Max => 2,
+        Reduction::Min => 3,
+        Reduction::Mean => 4,
+    }
+}

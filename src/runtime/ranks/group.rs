@@ -1,0 +1,172 @@
+//! An engine's communicator, and the thread that ends it when a launch fails or another rank does not answer.
+//!
+//! An aborted collective returns with any bytes. So the host first sets a byte that the launch reads after its last collective
+//! and before its commit. A launch that finds it clear has had all its answers, and one that finds it set commits nothing.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::backend::fork::Process;
+use crate::backend::{Link, Mark, Span, latch};
+use crate::base::{Error, Result};
+use crate::compile::{Dissent, Plan, STATUS_BYTES};
+
+const TICK: Duration = Duration::from_millis(5);
+
+/// A launch with collectives that has not been seen to end.
+struct Pending {
+    number: u64,
+    end: Mark,
+    status: Span,
+}
+
+struct Waits {
+    timeout: Duration,
+    launches: VecDeque<Pending>,
+    /// When the first of those became the first.
+    since: Instant,
+    /// When a build began that may wait for the others.
+    build: Option<Instant>,
+    is_closing: bool,
+}
+
+struct Watched {
+    link: Link,
+    abandoned: Span,
+    cause: OnceLock<Error>,
+    waits: Mutex<Waits>,
+}
+
+pub(in crate::runtime) struct Group {
+    watched: Arc<Watched>,
+    watcher: Option<JoinHandle<()>>,
+    process: Process,
+}
+
+impl Watched {
+    fn abandon(&self) {
+        // SAFETY: the byte is pinned, and the host touches it only atomically.
+        unsafe { AtomicU8::from_ptr(self.abandoned.address() as *mut u8) }.store(1, Ordering::SeqCst);
+        self.link.abort();
+    }
+
+    fn end(&self, cause: Error) {
+        _ = self.cause.set(cause);
+        self.abandon();
+    }
+
+    /// Returns whether there is more to watch.
+    fn look(&self) -> bool {
+        let mut waits = self.waits.lock();
+        // The device being lost is no reason to wait on.
+        while let Some(launch) = waits.launches.pop_front_if(|launch| launch.end.has_passed().unwrap_or(true)) {
+            waits.since = Instant::now();
+            // SAFETY: the launch has ended, and `retire` takes it from the list before its frame is used again.
+            if latch::decode(unsafe { launch.status.bytes() }).is_some() {
+                // Launches behind it would wait for ranks that have stopped, and the host may be waiting for those. It
+                // gives the cause when it retires this one.
+                self.abandon();
+            }
+        }
+        let starts = [waits.build, (!waits.launches.is_empty()).then_some(waits.since)];
+        if starts.into_iter().flatten().any(|start| start.elapsed() > waits.timeout) {
+            self.end(Error::CollectiveTimeout { timeout: waits.timeout });
+        }
+        !(waits.is_closing && waits.launches.is_empty())
+    }
+}
+
+impl Group {
+    /// `abandoned` is one pinned byte of zero.
+    pub fn new(link: Link, abandoned: Span, timeout: Duration) -> Result<Self> {
+        let waits = Waits { timeout, launches: VecDeque::new(), since: Instant::now(), build: None, is_closing: false };
+        let watched = Arc::new(Watched { link, abandoned, cause: OnceLock::new(), waits: waits.into() });
+        let own = watched.clone();
+        let watch = move || {
+            while own.look() {
+                std::thread::park_timeout(TICK);
+            }
+        };
+        let watcher = std::thread::Builder::new().name("refrain-ranks".to_owned()).spawn(watch);
+        let watcher = watcher
+            .map_err(|error| Error::Backend { call: "starting a thread".to_owned(), reason: error.to_string() })?;
+        Ok(Self { watched, watcher: Some(watcher), process: Process::current() })
+    }
+
+    pub fn link(&self) -> &Link {
+        &self.watched.link
+    }
+
+    pub fn abandoned(&self) -> &Span {
+        &self.watched.abandoned
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.watched.waits.lock().timeout = timeout;
+    }
+
+    pub fn ensure_open(&self) -> Result<()> {
+        self.watched.cause.get().map_or(Ok(()), |cause| Err(Error::CommunicatorEnded { cause: cause.clone().into() }))
+    }
+
+    /// Ends the communicator over a launch that has failed, and returns that launch's error.
+    pub fn fail(&self, plan: &Plan, launch: u64, tripped: &latch::Tripped) -> Error {
+        let error = match (plan.trace.checks.get(tripped.check), Dissent::ALL.get(tripped.position)) {
+            (Some(check), _) => check.error(launch, tripped.position, tripped.witness),
+            (None, Some(Dissent::OutOfStep)) => Error::RankMismatch {
+                reason: format!("launch {launch} changed nothing, since another rank replayed another step"),
+            },
+            (None, Some(Dissent::Abandoned)) => {
+                self.watched.cause.get().cloned().unwrap_or(Error::RankFailed { launch })
+            }
+            (None, _) => Error::RankFailed { launch },
+        };
+        self.watched.end(error.clone());
+        error
+    }
+
+    /// Puts a launch that has just been queued under the timeout.
+    pub fn watch(&self, number: u64, end: Mark, frame: &Span) {
+        let mut waits = self.watched.waits.lock();
+        if waits.launches.is_empty() {
+            waits.since = Instant::now();
+        }
+        waits.launches.push_back(Pending { number, end, status: frame.part(0, STATUS_BYTES) });
+    }
+
+    /// Notes that the host has seen a launch end.
+    pub fn retire(&self, number: u64) {
+        let mut waits = self.watched.waits.lock();
+        if waits.launches.pop_front_if(|launch| launch.number <= number).is_some() {
+            waits.since = Instant::now();
+        }
+    }
+
+    /// Puts a part of a build under the timeout. NCCL connects the ranks while it is first captured.
+    pub fn watching<T>(&self, build: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.ensure_open()?;
+        self.watched.waits.lock().build = Some(Instant::now());
+        let built = build();
+        self.watched.waits.lock().build = None;
+        self.watched.cause.get().cloned().map_or(built, Err)
+    }
+}
+
+impl Drop for Group {
+    /// Waits for the launches, since nothing could end them afterwards.
+    fn drop(&mut self) {
+        match self.watcher.take() {
+            Some(watcher) if self.process.is_current() => {
+                self.watched.waits.lock().is_closing = true;
+                watcher.thread().unpark();
+                _ = watcher.join();
+            }
+            forked => std::mem::forget(forked),
+        }
+    }
+}

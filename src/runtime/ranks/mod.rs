@@ -1,0 +1,194 @@
+//! Several engines that run the same steps: who they are, how they meet, and how they part.
+
+mod agreement;
+mod group;
+mod launcher;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+pub(super) use self::agreement::Agreements;
+pub(super) use self::group::Group;
+use super::{Device, Engine, config};
+use crate::backend::cpu::Mailbox;
+use crate::backend::{Link, cuda};
+use crate::base::{Error, Result};
+use crate::compile::Target;
+
+const MAX_RANKS: usize = 1 << 20;
+const MAX_THREADS: usize = 256;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// One engine's place among those that train together; see [`Engine::with_ranks`].
+///
+/// ```no_run
+/// # use refrain::{Engine, Ranks};
+/// let ranks = Ranks::from_env()?; // one rank, unless a launcher has started several
+/// let engine = Engine::with_ranks(ranks.device()?, ranks)?;
+/// # Ok::<(), refrain::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Ranks {
+    rank: usize,
+    count: usize,
+    /// Its number among the ranks of its machine.
+    local: usize,
+    timeout: Duration,
+    meeting: Meeting,
+}
+
+#[derive(Clone)]
+enum Meeting {
+    /// Until an engine takes the mailbox.
+    Threads(Arc<Mutex<Option<Mailbox>>>),
+    Id([u8; 128]),
+    /// Where `NCCL_COMM_ID` says. If that is unset, this address stands in.
+    Address(Option<String>),
+}
+
+fn variable(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().into_owned())
+}
+
+impl Ranks {
+    /// The place that torchrun, mpirun or srun has given this process, or else that of the only rank.
+    ///
+    /// The ranks meet at `NCCL_COMM_ID`. Without it, [`Engine::with_ranks`] sets it to `MASTER_ADDR` and the port after
+    /// `MASTER_PORT`, so call that before other threads read the environment.
+    pub fn from_env() -> Result<Self> {
+        launcher::read(&variable)
+    }
+
+    /// `count` ranks on the CPU, from 1 to 256, each for a thread of this process.
+    #[track_caller]
+    pub fn threads(count: usize) -> Result<Vec<Self>> {
+        if !(1..=MAX_THREADS).contains(&count) {
+            return Err(Error::argument("Ranks::threads", format!("it takes 1 to {MAX_THREADS}, not {count}")));
+        }
+        let each = Mailbox::for_ranks(count).zip(0..);
+        Ok(each
+            .map(|(mailbox, rank)| Self::new(rank, count, Meeting::Threads(Mutex::new(Some(mailbox)).into())))
+            .collect())
+    }
+
+    /// A new id for [`with_id`](Self::with_id). One process makes it, and hands it to all.
+    pub fn new_id() -> Result<[u8; 128]> {
+        cuda::unique_id()
+    }
+
+    /// One of `count` ranks on GPUs that meet under `id`.
+    #[track_caller]
+    pub fn with_id(id: [u8; 128], rank: usize, count: usize) -> Result<Self> {
+        if rank >= count || count > MAX_RANKS {
+            return Err(Error::argument(
+                "Ranks::with_id",
+                format!("there is no rank {rank} among {count}, or over {MAX_RANKS}"),
+            ));
+        }
+        Ok(Self::new(rank, count, Meeting::Id(id)))
+    }
+
+    /// Sets how long this rank waits for the others before it gives [`Error::CollectiveTimeout`]. That has to be longer
+    /// than a launch takes. The default is `REFRAIN_COLLECTIVE_TIMEOUT` seconds under a launcher, or else 600.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// The device for this rank: the CPU for a thread, and [`Device::best`] for the only rank. The ranks of a machine take
+    /// its selected GPUs in turn, unless `REFRAIN_DEVICE` gives a number.
+    pub fn device(&self) -> Result<Device> {
+        let settings = config::settings()?;
+        match self.meeting {
+            Meeting::Threads(_) => Ok(Device::cpu()),
+            _ if self.count == 1
+                || settings.device().is_some_and(|(_, name)| !name.trim().eq_ignore_ascii_case("cuda")) =>
+            {
+                Device::best()
+            }
+            _ => {
+                let gpus = settings.selected("cuda", Device::cuda_count()?);
+                Device::cuda(gpus.get(self.local % gpus.len().max(1)).copied().unwrap_or(0))
+            }
+        }
+    }
+
+    /// Whether a launcher has started other ranks, which the engine has not been told of.
+    pub(super) fn ignores_launcher(&self) -> bool {
+        self.count == 1 && matches!(self.meeting, Meeting::Address(_)) && launcher::has_started_several(&variable)
+    }
+
+    pub(super) fn patience(&self) -> Duration {
+        self.timeout
+    }
+
+    pub(super) fn alone() -> Self {
+        Self::new(0, 1, Meeting::Address(None))
+    }
+
+    fn new(rank: usize, count: usize, meeting: Meeting) -> Self {
+        Self { rank, count, local: rank, timeout: DEFAULT_TIMEOUT, meeting }
+    }
+
+    /// Meets the others, if there are any.
+    #[track_caller]
+    pub(super) fn link(&self, device: &Device) -> Result<Option<Link>> {
+        const WHAT: &str = "with_ranks";
+        let id = match (&self.meeting, device.cuda_ordinal()) {
+            _ if self.count == 1 => return Ok(None),
+            (Meeting::Threads(mailbox), _) if device.target() == Target::Cpu => {
+                let Some(mailbox) = mailbox.lock().take() else {
+                    return Err(Error::argument(WHAT, format!("rank {} has an engine already", self.rank)));
+                };
+                return Ok(Some(Link::Threads(mailbox.into())));
+            }
+            (Meeting::Threads(_), _) => return Err(Error::argument(WHAT, "ranks that are threads run on the CPU")),
+            (_, None) => {
+                return Err(Error::argument(WHAT, format!("ranks that are processes need GPUs, not {device}")));
+            }
+            (Meeting::Id(id), Some(_)) => *id,
+            (Meeting::Address(address), Some(_)) => {
+                if let Some(address) = address {
+                    // SAFETY: NCCL takes an address in no other way. Rust's own readers of the environment take turns
+                    // with this, and `from_env` tells of other readers.
+                    unsafe { std::env::set_var(launcher::ADDRESS, address) };
+                }
+                cuda::unique_id()?
+            }
+        };
+        let ordinal = device.cuda_ordinal().expect("other devices are refused above");
+        let joined = cuda::Communicator::join(ordinal, id, [self.rank, self.count], self.timeout)?;
+        Ok(Some(Link::Nccl(joined.ok_or(Error::CollectiveTimeout { timeout: self.timeout })?.into())))
+    }
+}
+
+impl Engine {
+    /// This engine's place. Without [`with_ranks`](Self::with_ranks), it is the only rank.
+    pub fn ranks(&self) -> &Ranks {
+        &self.0.ranks
+    }
+
+    /// Replaces the [timeout](Ranks::timeout), such as by a shorter one once the steps are built.
+    pub fn set_collective_timeout(&self, timeout: Duration) {
+        self.0.group.iter().for_each(|group| group.set_timeout(timeout));
+    }
+}
+
+impl fmt::Debug for Ranks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Ranks({} of {})", self.rank, self.count)
+    }
+}

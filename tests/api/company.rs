@@ -1,0 +1,79 @@
+//! Runs a test as several ranks: as threads on the CPU, and as processes over NCCL on a GPU.
+
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use refrain::{Device, Engine, Ranks, Target};
+
+/// Only a fault makes a rank wait this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Makes a rank's next engine. All ranks call it equally often.
+pub type Join<'a> = &'a dyn Fn() -> Engine;
+
+fn join(ranks: Ranks) -> Engine {
+    Engine::with_ranks(ranks.device().unwrap(), ranks.timeout(PATIENCE)).unwrap()
+}
+
+/// Ends a rank as a crash would, if it is a process. A thread only stops answering.
+#[allow(dead_code, reason = "the oracles have no use for it")]
+pub fn die(engine: &Engine) {
+    if engine.device().target() != Target::Cpu {
+        // SAFETY: it only ends this process.
+        unsafe { libc::raise(libc::SIGKILL) };
+    }
+}
+
+/// Runs `body` on each of `count` ranks. Under a launcher, this process is one of them.
+pub fn together(count: usize, body: impl Fn(Join) + Sync) {
+    if Ranks::from_env().unwrap().count() > 1 {
+        return body(&|| join(Ranks::from_env().unwrap()));
+    }
+    if Device::best().unwrap().target() != Target::Cpu {
+        return in_processes(count);
+    }
+    let meetings = std::sync::Mutex::new(Vec::new());
+    std::thread::scope(|scope| {
+        for rank in 0..count {
+            let (body, meetings, joined) = (&body, &meetings, std::cell::Cell::new(0));
+            scope.spawn(move || {
+                body(&|| {
+                    let (mut meetings, number) = (meetings.lock().unwrap(), joined.replace(joined.get() + 1));
+                    if meetings.len() == number {
+                        meetings.push(Ranks::threads(count).unwrap());
+                    }
+                    join(meetings[number][rank].clone())
+                })
+            });
+        }
+    });
+}
+
+/// NCCL lets ranks share a GPU if it takes them for different hosts. They listen on loopback only.
+fn in_processes(count: usize) {
+    let test = std::thread::current().name().unwrap().to_owned();
+    let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let start = |rank: usize| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", &test, "--nocapture"]).stdout(Stdio::piped());
+        command
+            .env("WORLD_SIZE", count.to_string())
+            .env("RANK", rank.to_string())
+            .env("NCCL_COMM_ID", address.to_string());
+        command
+            .env("NCCL_HOSTID", format!("rank{rank}"))
+            .envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
+        command.env("NCCL_RAS_ENABLE", "0").spawn().unwrap()
+    };
+    let outputs: Vec<_> =
+        (0..count).map(start).collect::<Vec<_>>().into_iter().map(|rank| rank.wait_with_output().unwrap()).collect();
+    for (rank, output) in outputs.iter().enumerate() {
+        let text = String::from_utf8_lossy(&output.stdout);
+        let was_killed =
+            rank > 0 && std::os::unix::process::ExitStatusExt::signal(&output.status) == Some(libc::SIGKILL);
+        assert!(
+            (was_killed && test.contains("dies")) || (output.status.success() && text.contains("1 passed")),
+            "rank {rank}: {text}"
+        );
+    }
+}

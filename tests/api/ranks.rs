@@ -1,0 +1,471 @@
+//! Collectives and data parallelism.
+
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use refrain::inspect::{Check, Dump, Feeds, Format, Stage};
+use refrain::nn::{Layer, Linear};
+use refrain::optim::{AdamW, LossScale, Optimizer, Sgd};
+use refrain::{
+    DType, Device, Engine, Error, Graph, HostTensor, Init, Precision, Ranks, Reduction, Step, Target, Tensor,
+};
+use serde_json::Value;
+
+use crate::company::{die, together};
+use crate::examples::train_text;
+use crate::support::{child, engine, late, passes, refused, role};
+
+/// An engine that is the only rank on purpose, whatever a launcher says.
+fn lone_engine() -> Engine {
+    Engine::with_ranks(Device::best().unwrap(), Ranks::threads(1).unwrap().remove(0)).unwrap()
+}
+
+fn rank_of(engine: &Engine) -> usize {
+    engine.ranks().rank()
+}
+
+/// Adds the sum of all ranks' `x` to `total`, if it is finite on every rank.
+fn summing(engine: &Engine) -> Step {
+    let g = Graph::new();
+    let (x, total) = (g.scalar("x", DType::F32), g.state("total", DType::F32, [], Init::Zeros));
+    g.require_finite(x);
+    total.set(total + x.clamp_max(100).all_reduce(Reduction::Sum));
+    engine.capture(&g).unwrap()
+}
+
+fn add(step: &mut Step, x: f32) -> refrain::Result<refrain::Run> {
+    step.set("x", x).and_then(|()| step.replay())
+}
+
+fn total(engine: &Engine) -> f32 {
+    engine.read("total").unwrap()[0]
+}
+
+#[test]
+fn each_collective_gives_its_result_with_many_launches_in_flight() {
+    together(3, |join| {
+        let (engine, g) = (join(), Graph::new());
+        let (rank, x) = (rank_of(&engine) as f64, g.input("x", DType::F64, [3, 2]));
+        let types = [DType::F64, DType::F32, DType::BF16, DType::F16, DType::I32, DType::I64, DType::U8];
+        for dtype in types {
+            let x = x.cast(dtype);
+            g.output(format!("sum {dtype}"), x.all_reduce(Reduction::Sum));
+            g.output(format!("max {dtype}"), x.t().all_reduce(Reduction::Max).t());
+            g.output(format!("own {dtype}"), x.reduce_scatter(Reduction::Min));
+        }
+        g.output("mean", x.all_reduce(Reduction::Mean));
+        g.output("all", x.select(0, 0).all_gather(3));
+        g.output("odd", (x % 2).eq(1).broadcast_from(1));
+        g.output("twice", (x.all_reduce(Reduction::Sum) + x).all_reduce(Reduction::Sum));
+        g.output("constant", g.ones(DType::I64, [2]).all_reduce(Reduction::Sum));
+        g.output("empty", g.zeros(DType::F32, [0]).all_gather(3));
+        let mut step = engine.capture(&Graph::parse(&Dump::new(Stage::Graph).render(&g).unwrap()).unwrap()).unwrap();
+        let of = |round: f64, rank: f64| (0..6).map(move |i| round + 3.0 * rank + f64::from(i));
+        let runs = (0..9)
+            .map(|round| step.feed("x", &Vec::from_iter(of(round.into(), rank))).and_then(|()| step.replay()).unwrap());
+        for (run, round) in runs.collect::<Vec<_>>().into_iter().zip((0..9).map(f64::from)) {
+            let is = |name: &str, wanted: &mut dyn Iterator<Item = f64>| {
+                let (found, wanted) = (run.tensor(name).unwrap().to_vec().unwrap(), wanted.collect::<Vec<_>>());
+                crate::support::assert_close(name, &found, &wanted, if name == "mean" { 1e-15 } else { 0.0 });
+            };
+            for dtype in types {
+                is(&format!("sum {dtype}"), &mut of(round, 1.0).map(|x| 3.0 * x));
+                is(&format!("max {dtype}"), &mut of(round, 2.0));
+                is(&format!("own {dtype}"), &mut of(round, 0.0).skip(2 * rank as usize).take(2));
+            }
+            is("mean", &mut of(round, 1.0));
+            is("all", &mut [0.0, 1.0, 2.0].into_iter().flat_map(|rank| of(round, rank).take(2)));
+            is("odd", &mut of(round, 1.0).map(|x| x % 2.0));
+            is("twice", &mut of(round, 1.0).map(|x| 12.0 * x));
+            is("constant", &mut [3.0; 2].into_iter());
+            is("empty", &mut std::iter::empty());
+        }
+    });
+}
+
+#[test]
+fn gradients_are_those_of_the_sum_of_all_ranks_losses() {
+    together(2, |join| {
+        let (engine, g) = (join(), Graph::new());
+        let (x, weights) = (g.input("x", DType::F32, [2]), g.input("weights", DType::F32, [2]));
+        let results = [
+            ("sum", x.all_reduce(Reduction::Sum) * weights),
+            ("mean", x.all_reduce(Reduction::Mean) * weights),
+            ("gathered", x.all_gather(2) * weights.unsqueeze(1)),
+            ("scattered", x.reduce_scatter(Reduction::Mean) * weights),
+        ];
+        results.iter().for_each(|(name, y)| g.output(name, y.sum_all().grad(x)));
+        let (mut step, rank) = (engine.capture(&g).unwrap(), rank_of(&engine));
+        step.feed("x", &[0.0_f32; 2])
+            .and_then(|()| step.feed("weights", &[[1.0_f32, 2.0], [10.0, 20.0]][rank]))
+            .unwrap();
+        let run = step.replay().unwrap();
+        let wanted = [[11.0, 22.0], [5.5, 11.0], [[11.0, 22.0][rank]; 2], [1.5, 15.0]];
+        assert_eq!(results.map(|(name, _)| run.vec::<f32>(name).unwrap()), wanted);
+    });
+}
+
+fn perceptron<'g>(g: &'g Graph, widths: &[usize], rows: usize) -> Tensor<'g> {
+    let layers = widths.windows(2).enumerate();
+    let x = g.input("x", DType::F32, [rows, widths[0]]);
+    layers
+        .fold(x, |x, (i, sides)| Linear::new(format!("l{i}"), sides[0], sides[1]).forward(x).tanh())
+        .square()
+        .mean_all()
+}
+
+fn plan(g: &Graph, target: Target, ranks: usize) -> Vec<Value> {
+    let text =
+        Dump::new(Stage::Plan).format(Format::Json).target(target).ranks(ranks).source_lines(false).render(g).unwrap();
+    serde_json::from_str::<Value>(&text).unwrap()["nodes"].as_array().unwrap().clone()
+}
+
+fn ancestors(plan: &[Value], launch: usize) -> Vec<usize> {
+    let mut all = vec![launch];
+    for later in (0..=launch).rev() {
+        if all.contains(&later) {
+            all.extend(
+                plan[later]["after"].as_array().unwrap().iter().map(|edge| edge["from"].as_u64().unwrap() as usize),
+            );
+        }
+    }
+    all
+}
+
+#[test]
+fn buckets_are_reduced_in_place_beside_the_rest_of_backward() {
+    for (target, precision, width) in [
+        (Target::Sm(90), Precision::Tf32, 256),
+        (Target::Sm(90), Precision::Bf16, 4096),
+        (Target::Cpu, Precision::Strict, 256),
+    ] {
+        let g = Graph::new();
+        let loss = g.with_precision(precision, || perceptron(&g, &[width; 9], 2048));
+        AdamW::new(1e-3).apply(loss.param_grads().all_reduce().clip_norm(1.0));
+        let plan = plan(&g, target, 2);
+        let having = |key: &str, words: &str| {
+            Vec::from_iter((0..plan.len()).filter(|&i| plan[i][key].to_string().contains(words)))
+        };
+        let (buckets, verdict) = (having("title", "all_reduce by mean"), having("title", "all_reduce by max")[0]);
+        let last_product = *having("kind", "matmul").last().unwrap();
+        assert!((3..=9).contains(&buckets.len()), "{buckets:?}");
+        assert!(buckets[0] < last_product && ancestors(&plan, *buckets.last().unwrap()).contains(&buckets[0]));
+        if target != Target::Cpu {
+            assert!(!ancestors(&plan, last_product).contains(&buckets[0]), "backward does not wait for it either");
+        }
+        for &bucket in &buckets {
+            let places = |key: &str| {
+                Vec::from_iter(plan[bucket][key].as_array().unwrap().iter().map(|each| &each["place"]))
+            };
+            assert!(!places("reads").is_empty() && places("reads") == places("writes"), "{}", plan[bucket]);
+        }
+        assert!(having("kind", "commit").iter().all(|&commit| ancestors(&plan, commit).contains(&verdict)));
+    }
+}
+
+#[test]
+fn two_ranks_on_half_batches_match_one_with_and_without_accumulation() {
+    const WIDTHS: [usize; 4] = [7, 300, 200, 3];
+    let trained = |engine: &Engine, accumulates: bool| {
+        let (rank, rows, g, apply) = (rank_of(engine), 8 / engine.ranks().count(), Graph::new(), Graph::new());
+        let grads = perceptron(&g, &WIDTHS, rows).param_grads();
+        let grads =
+            if accumulates { refrain::optim::Accumulate::new(1).add(grads).take(&apply) } else { grads.all_reduce() };
+        Sgd::new(0.5).momentum(0.9).apply(grads.clip_norm(0.05));
+        let [mut step, mut apply] = [&g, &apply].map(|g| engine.capture(g).unwrap());
+        for round in 0..12 {
+            let x = (rank * rows * 7..(rank + 1) * rows * 7).map(|i| ((i * 31 + round * 17) % 23) as f32 / 11.0 - 1.0);
+            step.feed("x", &x.collect::<Vec<_>>()).and_then(|()| step.replay()).unwrap();
+            (round % 3 == 2).then(|| apply.replay().unwrap());
+        }
+        let all = Graph::new();
+        let each = g
+            .params("")
+            .into_iter()
+            .map(|own| all.param(own.name(), DType::F32, own.shape(), Init::Zeros).get().flatten(0));
+        all.output("all", all.concat(&each.collect::<Vec<_>>(), 0).all_gather(engine.ranks().count()));
+        engine.capture(&all).unwrap().replay().unwrap().tensor("all").unwrap().to_vec::<f64>().unwrap()
+    };
+    together(2, |join| {
+        for accumulates in [false, true] {
+            let (both, alone) = (trained(&join(), accumulates), trained(&lone_engine(), accumulates));
+            assert!(both[..alone.len()] == both[alone.len()..], "the ranks hold equal bits");
+            crate::support::assert_close("weights", &both[..alone.len()], &alone, 1e-5);
+        }
+    });
+}
+
+#[test]
+fn one_rank_pays_nothing() {
+    let titles = |reduces: bool| {
+        let g = Graph::new();
+        let grads = perceptron(&g, &[64; 4], 32).param_grads();
+        AdamW::new(1e-3).apply(if reduces { grads.all_reduce() } else { grads });
+        plan(&g, Target::Sm(90), 1).iter().map(|launch| launch["title"].to_string()).collect::<Vec<_>>()
+    };
+    assert_eq!(titles(true), titles(false));
+    let (engine, g) = (engine(), Graph::new());
+    g.output("y", g.constant(&[1_i32, 2], [2]).all_gather(1).reduce_scatter(Reduction::Sum).broadcast_from(0));
+    assert_eq!(engine.capture(&g).unwrap().replay().unwrap().vec::<i32>("y").unwrap(), [1, 2]);
+}
+
+#[test]
+fn weights_start_as_rank_0s_and_random_numbers_differ() {
+    together(2, |join| {
+        let (engine, alone, g) = (join(), lone_engine(), Graph::new());
+        engine.seed(5 + rank_of(&engine) as u64).and_then(|()| alone.seed(5)).unwrap();
+        let own = g.state("own", DType::I64, [], Init::Constant(rank_of(&engine) as f64));
+        let w = g.param("w", DType::F32, [50], Init::Normal { mean: 0.0, std: 1.0 });
+        let noise = g.uniform(DType::F32, [4]);
+        g.output("noise", noise);
+        g.output("apart", noise.all_reduce(Reduction::Max) - noise.all_reduce(Reduction::Min));
+        let [run, single] = [&engine, &alone].map(|engine| engine.capture(&g).unwrap().replay().unwrap());
+        assert!(engine.read::<f32>(&w.name()) == alone.read("w") && engine.read::<i64>(&own.name()).unwrap() == [0]);
+        assert!(run.vec::<f32>("apart").unwrap().iter().all(|&gap| gap > 0.0));
+        assert_eq!(run.vec::<f32>("noise") == single.vec("noise"), rank_of(&engine) == 0);
+
+        // Later captures leave what has become a rank's own.
+        engine.write("own", &[rank_of(&engine) as i64]).and_then(|()| engine.capture(&g)).unwrap();
+        assert_eq!(engine.read::<i64>("own").unwrap(), [rank_of(&engine) as i64]);
+    });
+}
+
+#[test]
+fn different_graphs_are_an_error_at_build_on_every_rank() {
+    together(2, |join| {
+        let engine = join();
+        let rank = rank_of(&engine);
+        for (size, factor, name, aspect) in
+            [(3 + rank, 1, "w", "ops"), (3, 1 + rank, "w", "ops"), (3, 1, ["w", "v"][rank], "variables")]
+        {
+            let g = Graph::new();
+            let w = g.state(name, DType::F32, [], Init::Zeros);
+            w.set((g.input("x", DType::F32, [size]) * factor as f64).all_reduce(Reduction::Sum).sum_all());
+            refused(engine.capture(&g), &format!("rank 0 and rank 1 have different {aspect}"));
+        }
+        let g = Graph::new();
+        g.output("y", g.arange(2).all_gather(3));
+        refused(engine.capture(&g), "it needs 3 ranks, and the number of ranks is 2");
+        refused(Check::new().run(&engine, &g, &Feeds::new(&g).unwrap()), "the reference is one rank");
+        add(&mut summing(&engine), 1.0).unwrap();
+        assert_eq!(total(&engine), 2.0);
+    });
+}
+
+#[test]
+fn ranks_that_replay_different_steps_commit_neither() {
+    together(2, |join| {
+        let engine = join();
+        let mut steps = [summing(&engine), summing(&engine)];
+        assert!(matches!(add(&mut steps[rank_of(&engine)], 1.0).unwrap().wait(), Err(Error::RankMismatch { .. })));
+        assert_eq!(total(&engine), 0.0);
+    });
+}
+
+#[test]
+fn mistakes_with_collectives_are_named() {
+    type Record = for<'g> fn(&'g Graph, Tensor<'g>);
+    let mistakes: [(&str, Record); 8] = [
+        ("cannot stand in a `when` block", |g, x| g.when(x.sum_all().gt(0), || _ = x.all_reduce(Reduction::Sum))),
+        ("cannot stand in a `when` block", |g, x| {
+            _ = refrain::optim::Accumulate::new(2)
+                .step((x * g.param("w", DType::F32, [], Init::Zeros)).sum_all().param_grads(), |mean| {
+                    _ = mean.all_reduce()
+                })
+        }),
+        ("a float type", |g, _| _ = g.arange(2).all_reduce(Reduction::Mean)),
+        ("a number type", |_, x| _ = x.gt(0).all_reduce(Reduction::Max)),
+        ("at least one rank", |_, x| _ = x.all_gather(0)),
+        ("a slice for each rank", |_, x| _ = x.sum_all().reduce_scatter(Reduction::Sum)),
+        ("only sums, means and gathers", |_, x| _ = x.broadcast_from(0).sum_all().grad(x)),
+        ("another graph", |_, x| {
+            let other = Box::leak(Box::new(Graph::new()));
+            _ = (x + other.ones(DType::F32, [2])).all_reduce(Reduction::Sum);
+        }),
+    ];
+    for (words, record) in mistakes {
+        let g = Graph::new();
+        record(&g, g.input("x", DType::F32, [2]));
+        refused(g.check(), words);
+    }
+    refused(Ranks::threads(0), "1 to 256");
+    refused(Ranks::with_id([0; 128], 2, 2), "no rank 2 among 2");
+    refused(Engine::with_ranks(Device::cpu(), Ranks::with_id([0; 128], 0, 2).unwrap()), "need GPUs");
+    let twice = Ranks::threads(2).unwrap().remove(0);
+    let _first = Engine::with_ranks(Device::cpu(), twice.clone()).unwrap();
+    refused(Engine::with_ranks(Device::cpu(), twice), "has an engine already");
+}
+
+#[test]
+fn an_engine_that_ignores_its_launcher_does_not_train_alone() {
+    if role().is_none() {
+        let variables = [("WORLD_SIZE", "2"), ("RANK", "1"), ("NCCL_COMM_ID", "127.0.0.1:1")];
+        return passes(child("ranks::an_engine_that_ignores_its_launcher_does_not_train_alone", "").envs(variables));
+    }
+    let g = Graph::new();
+    g.output("y", g.arange(2).all_reduce(Reduction::Sum));
+    refused(engine().capture(&g), "`Engine::with_ranks`");
+}
+
+#[test]
+fn a_collective_runs_even_if_only_an_untaken_block_needs_it() {
+    together(2, |join| {
+        let (engine, g) = (join(), Graph::new());
+        let go = g.scalar("go", DType::Bool);
+        let sum = (g.scalar("x", DType::F32) * 2).all_reduce(Reduction::Sum);
+        g.when(go, || g.output("sum", sum));
+        let (mut step, rank) = (engine.capture(&g).unwrap(), rank_of(&engine));
+        step.set("go", rank == 0).unwrap();
+        assert_eq!(add(&mut step, 1.0 + rank as f32).unwrap().item::<f32>("sum").ok(), (rank == 0).then_some(6.0));
+    });
+}
+
+#[test]
+fn an_overflow_on_one_rank_is_skipped_by_all() {
+    together(2, |join| {
+        let (engine, g) = (join(), Graph::new());
+        let loss = g.param("w", DType::F32, [], Init::Constant(1.0)) * g.scalar("x", DType::F32);
+        g.output("skipped", LossScale::new().all_reduce().step(loss, |grads| Sgd::new(0.25).apply(grads)));
+        let mut step = engine.capture(&g).unwrap();
+        let runs = [[1.0, 1.0, 1.0], [3.0, f32::INFINITY, 1.0]][rank_of(&engine)].map(|x| add(&mut step, x).unwrap());
+        assert_eq!(runs.map(|run| run.item::<bool>("skipped").unwrap()), [false, true, false]);
+        assert_eq!([engine.read::<f32>("w").unwrap(), engine.read("loss_scale.scale").unwrap()], [[0.25], [32768.0]]);
+    });
+}
+
+#[test]
+fn a_failure_on_one_rank_commits_on_none_and_ends_the_communicator() {
+    together(3, |join| {
+        let engine = join();
+        let (mut step, rank, start) = (summing(&engine), rank_of(&engine), Instant::now());
+        // The ranks queue different numbers of launches behind the bad one, and each waits for its last first.
+        let values = [1.0, if rank == 1 { f32::INFINITY } else { 1.0 }, 1.0, 1.0];
+        let runs: Vec<_> = values[..2 + rank].iter().map_while(|&x| add(&mut step, x).ok()).collect();
+        assert!(runs[1..].iter().rev().all(|run| run.wait().is_err()) && start.elapsed() < Duration::from_secs(60));
+        let error = runs[1].wait().unwrap_err();
+        assert!(
+            if rank == 1 {
+                matches!(error, Error::NotFinite { .. })
+            } else {
+                matches!(error, Error::RankFailed { .. })
+            },
+            "{error}"
+        );
+
+        assert_eq!(total(&engine), 3.0);
+        engine.save(tempfile::NamedTempFile::new().unwrap().path()).unwrap();
+        assert!(matches!(add(&mut step, 1.0), Err(Error::CommunicatorEnded { cause, .. }) if *cause == error));
+        let g = Graph::new();
+        g.output("y", g.arange(2).sum_all());
+        assert_eq!(engine.capture(&g).unwrap().replay().unwrap().item::<i64>("y").unwrap(), 1, "local steps still run");
+        g.output("z", g.arange(2).all_gather(3));
+        assert!(matches!(engine.capture(&g), Err(Error::CommunicatorEnded { .. })));
+    });
+}
+
+#[test]
+fn a_launch_that_is_discarded_on_one_rank_commits_on_none() {
+    together(2, |join| {
+        let (engine, g) = (join(), Graph::new());
+        g.require_finite(late(g.scalar("x", DType::F32)));
+        let (mut local, mut step) = (engine.capture(&g).unwrap(), summing(&engine));
+        // If a rank sees its failure before it launches, the other has to time out.
+        engine.set_collective_timeout(Duration::from_secs(5));
+        let queued = add(&mut local, [1.0, f32::NAN][rank_of(&engine)]).and_then(|_| add(&mut step, 1.0));
+        assert!(queued.and_then(|_| engine.sync()).is_err());
+        assert_eq!(total(&engine), 0.0);
+    });
+}
+
+#[test]
+fn h20_a_step_outlives_its_engine_and_ends_cleanly() {
+    together(2, |join| {
+        let (engine, g) = (join(), Graph::new());
+        g.output("sum", g.scalar("x", DType::F32).all_reduce(Reduction::Sum));
+        let (mut step, x) = (engine.capture(&g).unwrap(), 1.0 + rank_of(&engine) as f32);
+        drop(engine);
+        assert!((0..3).all(|_| add(&mut step, x).unwrap().item::<f32>("sum").unwrap() == 3.0));
+        add(&mut step, x).unwrap();
+    });
+}
+
+const TIMEOUT: Duration = Duration::from_millis(700);
+
+fn expect_timeout(engine: &Engine, step: &mut Step, before: f32) {
+    engine.set_collective_timeout(TIMEOUT);
+    let start = Instant::now();
+    let queued = (0..6).try_for_each(|_| add(step, 1.0).map(drop)).and_then(|()| engine.sync());
+    assert!(matches!(queued, Err(Error::CollectiveTimeout { timeout: TIMEOUT, .. })), "{queued:?}");
+    assert!(start.elapsed() >= TIMEOUT && total(engine) == before);
+    engine.save(tempfile::NamedTempFile::new().unwrap().path()).unwrap();
+}
+
+#[test]
+fn h20_a_rank_that_never_launches_gives_the_other_a_timeout() {
+    together(2, |join| {
+        let engine = join();
+        let mut step = summing(&engine);
+        match rank_of(&engine) {
+            0 => expect_timeout(&engine, &mut step, 0.0),
+            _ => std::thread::sleep(3 * TIMEOUT),
+        }
+    });
+}
+
+#[test]
+fn h20_a_rank_that_dies_in_mid_run_gives_the_other_a_timeout() {
+    together(2, |join| {
+        let engine = join();
+        let mut step = summing(&engine);
+        (0..20).for_each(|_| drop(add(&mut step, 1.0).unwrap()));
+        assert_eq!(total(&engine), 40.0);
+        if rank_of(&engine) == 0 {
+            return expect_timeout(&engine, &mut step, 40.0);
+        }
+        // What it has sent gets time to arrive.
+        std::thread::sleep(TIMEOUT / 4);
+        die(&engine);
+    });
+}
+
+#[test]
+fn a_missing_rank_holds_up_neither_a_build_nor_a_drop() {
+    together(2, |join| {
+        let (building, dropping, g) = (join(), join(), Graph::new());
+        let mut step = summing(&dropping);
+        if rank_of(&building) == 1 {
+            return std::thread::sleep(4 * TIMEOUT);
+        }
+        [&building, &dropping].iter().for_each(|engine| engine.set_collective_timeout(TIMEOUT));
+        g.output("y", g.arange(2).all_gather(2));
+        assert!(matches!(building.capture(&g), Err(Error::CollectiveTimeout { .. })));
+        add(&mut step, 1.0).unwrap();
+        drop((dropping, step));
+    });
+}
+
+#[test]
+fn train_text_resumes_with_another_number_of_ranks() {
+    let folder = tempfile::tempdir().unwrap();
+    let train = |file: &str, steps: &str, count: usize| {
+        let (path, sizes) =
+            (folder.path().join(file), "train_text README.md --batch 6 --layers 1 --width 16 --context 8 --sample 0");
+        let args =
+            [sizes.split(' ').collect(), vec!["--steps", steps, "--checkpoint", path.to_str().unwrap()]].concat();
+        std::thread::scope(|scope| {
+            for ranks in Ranks::threads(count).unwrap() {
+                scope.spawn(|| train_text::run(train_text::Options::parse_from(&args), ranks).unwrap());
+            }
+        });
+        HostTensor::load_all(&path).unwrap()
+    };
+    let [alone, mixed] = [("alone", [1, 1]), ("mixed", [2, 3])].map(|(file, [first, second])| {
+        assert_eq!(train(file, "3", first)["steps"].to_vec::<i64>().unwrap(), [3]);
+        train(file, "6", second)
+    });
+    assert!(alone.keys().eq(mixed.keys()) && mixed["steps"].to_vec::<i64>().unwrap() == [6]);
+    // Adam turns the rounding noise of a gradient that is truly 0 into whole steps, so moments are compared.
+    for (name, tensor) in alone.iter().filter(|(name, _)| name.contains("exp_avg")) {
+        crate::support::assert_close(name, &mixed[name].to_vec().unwrap(), &tensor.to_vec().unwrap(), 1e-5);
+    }
+}
