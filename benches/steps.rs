@@ -1,14 +1,15 @@
 //! Times whole training steps, and prints one JSON line a workload.
 //!
 //! ```text
-//! cargo bench --bench steps -- [--profile] [WORKLOAD]..
+//! cargo bench --bench steps -- [--profile | --buckets] [WORKLOAD]..
 //! ```
 //!
 //! The keys and the method are those of `peers/compare.py`: every timed step feeds a new batch from
 //! pinned memory and a new learning rate. `first_step_s` runs from before the device is opened, includes compiling whatever
 //! the kernel cache lacks, and is comparable only when a single workload is asked for. `host_us` is the time in the
 //! calls of one step, when they need not wait for the device. The last four keys are the plan's, and give a
-//! step's floor. `--profile` prints the time of each launch instead.
+//! step's floor. `--profile` prints the time of each launch instead, and `--buckets` the collectives of a plan for
+//! eight ranks on `sm_90`.
 
 #[path = "../examples/models/mod.rs"]
 mod models;
@@ -107,16 +108,22 @@ fn profile(workload: &Workload) -> Result<String> {
     Ok(profiler.run(&Engine::new(device)?, &graph, &feeds)?.render(Format::Text))
 }
 
+fn buckets(workload: &Workload) -> Result<String> {
+    let plan = Dump::new(Stage::Plan).ranks(8).render(&workload.record_with(|grads| grads.all_reduce()))?;
+    Ok(plan.lines().filter(|line| line.starts_with('#') && line.contains("all_reduce")).collect::<Vec<_>>().join("\n"))
+}
+
 fn main() -> ExitCode {
     let (mut started, mut all) = (Instant::now(), workloads::all());
-    // The peers compute in `f32` on the CPU.
-    if Device::best().is_ok_and(|device| device.target() == Target::Cpu) {
-        all.iter_mut().for_each(|workload| workload.precision = Precision::Strict);
-    }
     let known = all.each_ref().map(|workload| workload.name);
     // Cargo passes `--bench`.
     let (flags, asked): (Vec<_>, Vec<_>) =
-        std::env::args().skip(1).partition(|arg| ["--bench", "--profile"].contains(&&**arg));
+        std::env::args().skip(1).partition(|arg| ["--bench", "--profile", "--buckets"].contains(&&**arg));
+    let has = |wanted: &str| flags.iter().any(|flag| flag == wanted);
+    // The peers compute in `f32` on the CPU.
+    if !has("--buckets") && Device::best().is_ok_and(|device| device.target() == Target::Cpu) {
+        all.iter_mut().for_each(|workload| workload.precision = Precision::Strict);
+    }
     if let Some(unknown) = asked.iter().find(|name| !known.contains(&name.as_str())) {
         eprintln!("error: there is no workload {unknown:?}; there are {known:?}");
         return ExitCode::from(2);
@@ -125,7 +132,8 @@ fn main() -> ExitCode {
         fastrand::seed(0);
         let normal = || ((-2.0 * (1.0 - fastrand::f64()).ln()).sqrt() * (TAU * fastrand::f64()).cos()) as f32;
         let row = match workload.input.0 {
-            _ if flags.iter().any(|flag| flag == "--profile") => profile(workload),
+            _ if has("--profile") => profile(workload),
+            _ if has("--buckets") => buckets(workload),
             DType::F32 => measure(workload, started, normal).map(|row| row.to_string()),
             _ => measure(workload, started, || fastrand::i64(0..workload.classes as i64)).map(|row| row.to_string()),
         };

@@ -2,7 +2,7 @@
 
 use refrain::nn::{Embedding, Gru, Layer, Linear, Sequential};
 use refrain::optim::{AdamW, Optimizer};
-use refrain::{DType, Graph, Mode, Precision};
+use refrain::{DType, Grads, Graph, Mode, Precision};
 
 use crate::models::gpt::{Gpt, Sizes};
 use crate::models::{cnn::Cnn, mlp::Mlp, rnn::Rnn};
@@ -71,12 +71,18 @@ fn autoencoder(widths: &[usize]) -> Sequential {
 impl Workload {
     /// Forward, backward and AdamW, with inputs `x` and `y`, the scalar `lr` and the output `loss`.
     pub fn record(&self) -> Graph {
+        self.record_with(|grads| grads)
+    }
+
+    /// The same, with a `change` to the gradients.
+    pub fn record_with(&self, change: fn(Grads<'_>) -> Grads<'_>) -> Graph {
         let g = Graph::new();
         let x = g.input("x", self.input.0, &self.input.1);
         let y = self.labels.as_ref().map(|shape| g.input("y", DType::I64, shape));
         let result = g.with_mode(Mode::Train, || g.with_precision(self.precision, || self.model.forward(x)));
         let loss = if let Some(y) = y { result.cross_entropy(y) } else { result.mse_loss(x) };
-        AdamW::new(g.scalar("lr", DType::F32)).betas(0.9, 0.95).eps(1e-8).weight_decay(0.01).minimize(loss);
+        let optimizer = AdamW::new(g.scalar("lr", DType::F32)).betas(0.9, 0.95).eps(1e-8).weight_decay(0.01);
+        optimizer.apply(change(loss.param_grads()));
         g.output("loss", loss);
         g
     }

@@ -75,3 +75,7 @@ struct Transfers;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/interop.md")]
 struct Interop;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/distributed.md")]
+struct Distributed;

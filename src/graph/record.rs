@@ -149,6 +149,11 @@ impl Graph {
         self.state.borrow().error.clone().map_or(Ok(()), Err)
     }
 
+    /// Has ranks capture the graph together, as if it had a collective.
+    pub(crate) fn share(&self) {
+        self.state.borrow_mut().trace.is_shared = true;
+    }
+
     /// The recording so far, as the compiler takes it.
     pub(crate) fn trace(&self) -> Result<Trace> {
         self.check()?;

@@ -179,6 +179,8 @@ pub(crate) struct Trace {
     /// In the order in which they take place.
     pub writes: Vec<RowWrite>,
     pub checks: Vec<Check>,
+    /// Whether ranks capture it together even without a collective, so that its variables start as rank 0's.
+    pub is_shared: bool,
 }
 
 impl Trace {
@@ -220,6 +222,7 @@ impl Trace {
         });
         Self {
             dag,
+            is_shared: self.is_shared,
             writes: writes.collect(),
             inputs: self.inputs.clone(),
             scalars: self.scalars.clone(),

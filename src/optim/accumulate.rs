@@ -55,9 +55,11 @@ impl<'g> Accumulate<'g> {
 
     /// Only adds `grads`, whatever the count. Another graph [takes](Sums::take) the mean.
     ///
-    /// Ranks accumulate this way, since a collective cannot stand in the block of [`step`](Self::step).
+    /// Ranks accumulate this way, since a collective cannot stand in the block of [`step`](Self::step). They all capture
+    /// this graph too, so that its frozen weights also start as rank 0's.
     #[track_caller]
     pub fn add(&self, grads: Grads<'g>) -> Sums {
+        grads.graph().share();
         let added = grads.graph().attempt_in_scope(&self.name, "accumulate", || self.add_up(&grads));
         added.unwrap_or(Sums { name: self.name.clone(), members: Vec::new() })
     }

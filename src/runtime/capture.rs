@@ -56,11 +56,17 @@ impl Engine {
         plan: fn(&Trace, Target) -> Plan,
     ) -> Result<Step> {
         let (trace, ranks) = (graph.trace()?, self.ranks());
-        let recorded = trace.has_collectives().then(|| trace.clone());
+        let recorded = (trace.has_collectives() || trace.is_shared).then(|| trace.clone());
         if recorded.is_some() && ranks.ignores_launcher() {
             let reason =
                 "a launcher has started several ranks, but this engine is alone; make it with `Engine::with_ranks`";
             return Err(Error::argument("capture", reason));
+        }
+        if ranks.count() > 1 && execution == Execution::Stream && self.device().is_cuda() && trace.has_collectives() {
+            return Err(Error::argument(
+                "capture_with",
+                "NCCL's collectives run only in a graph, where an abort is safe",
+            ));
         }
         let trace = trace.for_rank(ranks.rank(), ranks.count())?;
         cross_compile(&trace)?;
@@ -80,6 +86,7 @@ impl Engine {
         let (plan, allocator) = (Arc::new(plan), &self.0.allocator);
         let compiling = nvtx::stage!("compile");
         let group = self.0.group.as_deref().filter(|_| plan.exchanges().next().is_some());
+        group.into_iter().try_for_each(Group::ensure_open)?;
         let program = self.backend().compile(plan.clone(), group.map(Group::link))?;
         drop(compiling);
 
@@ -132,8 +139,7 @@ impl Engine {
             };
             Ok(Frame { executable: program.clone().bind(bindings.clone(), order)?, bindings })
         });
-        let frames =
-            if let Some(group) = group { group.watching(|| frames.collect()) } else { frames.collect::<Result<_>>() }?;
+        let frames = frames.collect::<Result<_>>()?;
 
         let mut queue = self.queue()?;
         for (stored, variable) in variables.into_iter().zip(&plan.trace.variables) {

@@ -54,6 +54,9 @@ impl Engine {
     /// All ranks have to capture the graphs that have collectives in one order, and replay them in one order. The first
     /// such capture that declares a `param` or a `state` gives it rank 0's values. Each rank draws its own random numbers.
     /// Any failed launch ends the communicator.
+    ///
+    /// For processes it sets `NCCL_RUNTIME_CONNECT` and `NCCL_COMM_ID` if they are needed and unset, so call it before
+    /// other threads run C code that reads the environment.
     #[track_caller]
     pub fn with_ranks(device: Device, ranks: Ranks) -> Result<Self> {
         let budget = config::settings()?.memory_budget;

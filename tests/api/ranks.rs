@@ -154,9 +154,8 @@ fn buckets_are_reduced_in_place_beside_the_rest_of_backward() {
             assert!(!ancestors(&plan, last_product).contains(&buckets[0]), "backward does not wait for it either");
         }
         for &bucket in &buckets {
-            let places = |key: &str| {
-                Vec::from_iter(plan[bucket][key].as_array().unwrap().iter().map(|each| &each["place"]))
-            };
+            let places =
+                |key: &str| Vec::from_iter(plan[bucket][key].as_array().unwrap().iter().map(|each| &each["place"]));
             assert!(!places("reads").is_empty() && places("reads") == places("writes"), "{}", plan[bucket]);
         }
         assert!(having("kind", "commit").iter().all(|&commit| ancestors(&plan, commit).contains(&verdict)));
@@ -227,6 +226,20 @@ fn weights_start_as_rank_0s_and_random_numbers_differ() {
         // Later captures leave what has become a rank's own.
         engine.write("own", &[rank_of(&engine) as i64]).and_then(|()| engine.capture(&g)).unwrap();
         assert_eq!(engine.read::<i64>("own").unwrap(), [rank_of(&engine) as i64]);
+    });
+}
+
+#[test]
+fn a_graph_that_only_accumulates_starts_from_rank_0s_frozen_weights() {
+    together(2, |join| {
+        let (engine, g, apply) = (join(), Graph::new(), Graph::new());
+        let base = g.param("base", DType::F32, [], Init::Constant(1.0 + rank_of(&engine) as f64));
+        let loss = base * g.param("w", DType::F32, [], Init::Zeros) * g.scalar("x", DType::F32);
+        g.freeze([base]);
+        Sgd::new(1.0).apply(refrain::optim::Accumulate::new(1).add(loss.param_grads()).take(&apply));
+        add(&mut engine.capture(&g).unwrap(), [2.0, 4.0][rank_of(&engine)]).unwrap();
+        engine.capture(&apply).unwrap().replay().unwrap();
+        assert_eq!(engine.read::<f32>("w").unwrap(), [-3.0]);
     });
 }
 

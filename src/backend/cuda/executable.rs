@@ -58,6 +58,7 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &Stream) -> Result<
             (&launches[number], launches[number].overlaps.filter(|&before| ends[before].len() == 1));
         let after = nodes_of(ends, launch.after.iter().filter(|&&before| before >= first && Some(before) != overlaps));
         let args = arguments(program, bindings, number);
+        let roots = launch.work.exchange().map(|_| graph.roots()).transpose()?;
         // SAFETY: the code was made for this launch, and the executable owns it and the memory.
         let (last, count, blocks) = unsafe {
             match &program.code[number] {
@@ -72,6 +73,15 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &Stream) -> Result<
         if let Some(before) = overlaps {
             // SAFETY: these are the graph's nodes, only a generated kernel overlaps, and `after` has left that edge out.
             unsafe { graph.add_programmatic_edge(ends[before][0], last[0])? };
+        }
+        // NCCL's host nodes have to run in the order of its kernels, and it orders them only within one capture.
+        if let Some(old) = roots
+            && let Some(before) = (0..number).rfind(|&before| launches[before].work.exchange().is_some())
+        {
+            for root in graph.roots()?.into_iter().filter(|root| !old.contains(root)) {
+                // SAFETY: these are the graph's nodes, and a root has no edges into it but those added here.
+                ends[before].iter().try_for_each(|&end| unsafe { graph.add_edge(end, root) })?;
+            }
         }
         ends.push(last);
         nodes.add(number, count, blocks, body.is_some());

@@ -178,6 +178,27 @@ impl CudaGraph {
         filled.map(|()| node)
     }
 
+    /// The nodes that wait for no other.
+    pub fn roots(&self) -> Result<Vec<Node>> {
+        let (graph, mut count) = (self.current as sys::CUgraph, 0);
+        // SAFETY: the first call writes the count, and the second at most that many nodes.
+        unsafe {
+            call!(cuGraphGetRootNodes(graph, null_mut(), &mut count))?;
+            let mut roots = vec![null_mut(); count];
+            if count > 0 {
+                call!(cuGraphGetRootNodes(graph, roots.as_mut_ptr(), &mut count))?;
+            }
+            Ok(roots)
+        }
+    }
+
+    /// # Safety
+    /// Both are nodes of this graph, with no edge between them.
+    pub unsafe fn add_edge(&mut self, earlier: Node, later: Node) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { call!(cuGraphAddDependencies_v2(self.current as sys::CUgraph, &earlier, &later, null(), 1)) }
+    }
+
     /// The number of nodes in the graph or body that is being added to.
     pub fn node_count(&self) -> Result<usize> {
         let mut count = 0;

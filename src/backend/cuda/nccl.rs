@@ -1,11 +1,11 @@
 //! Collectives among processes, by NCCL.
 //!
 //! Joining, aborting and leaving can each wait for another process for good, and the last two also until every graph that holds
-//! a collective is destroyed. So they run on threads of their own, and never hold [`enter`].
+//! a collective is destroyed. So they run on threads of their own, and never hold [`enter`]. No other call waits, since the ranks are
+//! connected when they join.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 
@@ -106,8 +106,8 @@ pub(crate) struct Communicator {
     functions: &'static Functions,
     context: &'static Context,
     raw: usize,
-    is_ending: AtomicBool,
-    ended: Mutex<Option<mpsc::Receiver<()>>>,
+    /// Set once the end has begun. It is held during every other call, none of which may overlap that.
+    ended: Mutex<Option<Option<mpsc::Receiver<()>>>>,
 }
 
 impl Communicator {
@@ -120,29 +120,29 @@ impl Communicator {
             // SAFETY: it writes one handle.
             let status = unsafe { (functions.ncclCommInitRank)(&mut raw, count as c_int, Id(id), rank as c_int) };
             functions.check(status, "ncclCommInitRank")?;
-            Ok(Self { functions, context, raw: raw as usize, is_ending: false.into(), ended: None.into() })
+            Ok(Self { functions, context, raw: raw as usize, ended: None.into() })
         })?;
         joined.recv_timeout(timeout).ok().transpose()
     }
 
-    /// NCCL first tells its kernels and its blocked calls to give up, and frees nothing while a graph needs it.
+    /// NCCL first tells its kernels to give up, and frees nothing while a graph needs it.
     pub fn abort(&self) {
         self.end(self.functions.ncclCommAbort);
     }
 
     fn end(&self, how: unsafe extern "C" fn(Raw) -> c_int) {
-        if !self.is_ending.swap(true, Ordering::SeqCst) {
-            let (context, raw) = (self.context, self.raw);
-            // SAFETY: the handle is ended once, and `launch` no longer uses it.
-            *self.ended.lock() = aside(move || _ = context.bind().map(|()| unsafe { how(raw as Raw) })).ok();
-        }
+        let (context, raw) = (self.context, self.raw);
+        // SAFETY: the handle is ended once, and `launch` no longer uses it.
+        let end = move || _ = context.bind().map(|()| unsafe { how(raw as Raw) });
+        self.ended.lock().get_or_insert_with(|| aside(end).ok());
     }
 
     /// # Safety
     /// `args` are those of a launch of `exchange` in a plan for this many ranks, and stay allocated while it may run.
     pub(super) unsafe fn launch(&self, exchange: &Exchange, args: &[u64], stream: &Stream) -> Result<()> {
+        let ended = self.ended.lock();
         let (f, comm, stream, _entered) = (self.functions, self.raw as Raw, stream.raw().cast(), enter());
-        if self.is_ending.load(Ordering::SeqCst) {
+        if ended.is_some() {
             return Err(Error::Backend {
                 call: exchange.op.name().to_owned(),
                 reason: "the communicator has ended".to_owned(),
@@ -174,7 +174,7 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         if self.context.bind().is_ok() {
             self.end(self.functions.ncclCommDestroy);
-            self.ended.get_mut().iter().for_each(|ended| _ = ended.recv_timeout(FAREWELL));
+            self.ended.get_mut().iter().flatten().for_each(|ended| _ = ended.recv_timeout(FAREWELL));
         }
     }
 }

@@ -30,8 +30,6 @@ struct Waits {
     launches: VecDeque<Pending>,
     /// When the first of those became the first.
     since: Instant,
-    /// When a build began that may wait for the others.
-    build: Option<Instant>,
     is_closing: bool,
 }
 
@@ -73,8 +71,7 @@ impl Watched {
                 self.abandon();
             }
         }
-        let starts = [waits.build, (!waits.launches.is_empty()).then_some(waits.since)];
-        if starts.into_iter().flatten().any(|start| start.elapsed() > waits.timeout) {
+        if !waits.launches.is_empty() && waits.since.elapsed() > waits.timeout {
             self.end(Error::CollectiveTimeout { timeout: waits.timeout });
         }
         !(waits.is_closing && waits.launches.is_empty())
@@ -84,7 +81,7 @@ impl Watched {
 impl Group {
     /// `abandoned` is one pinned byte of zero.
     pub fn new(link: Link, abandoned: Span, timeout: Duration) -> Result<Self> {
-        let waits = Waits { timeout, launches: VecDeque::new(), since: Instant::now(), build: None, is_closing: false };
+        let waits = Waits { timeout, launches: VecDeque::new(), since: Instant::now(), is_closing: false };
         let watched = Arc::new(Watched { link, abandoned, cause: OnceLock::new(), waits: waits.into() });
         let own = watched.clone();
         let watch = move || {
@@ -145,15 +142,6 @@ impl Group {
         if waits.launches.pop_front_if(|launch| launch.number <= number).is_some() {
             waits.since = Instant::now();
         }
-    }
-
-    /// Puts a part of a build under the timeout. NCCL connects the ranks while it is first captured.
-    pub fn watching<T>(&self, build: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.ensure_open()?;
-        self.watched.waits.lock().build = Some(Instant::now());
-        let built = build();
-        self.watched.waits.lock().build = None;
-        self.watched.cause.get().cloned().map_or(built, Err)
     }
 }
 

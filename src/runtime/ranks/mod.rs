@@ -53,11 +53,19 @@ fn variable(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().into_owned())
 }
 
+/// Sets a variable, unless the user has.
+fn tell_nccl(name: &str, value: &str) {
+    if variable(name).is_none_or(|own| own.trim().is_empty()) {
+        // SAFETY: NCCL takes these settings in no other way. Rust's own readers of the environment take turns with this, and
+        // `with_ranks` tells of other readers.
+        unsafe { std::env::set_var(name, value) };
+    }
+}
+
 impl Ranks {
     /// The place that torchrun, mpirun or srun has given this process, or else that of the only rank.
     ///
-    /// The ranks meet at `NCCL_COMM_ID`. Without it, [`Engine::with_ranks`] sets it to `MASTER_ADDR` and the port after
-    /// `MASTER_PORT`, so call that before other threads read the environment.
+    /// The ranks meet at `NCCL_COMM_ID`, or else at `MASTER_ADDR` and the port after `MASTER_PORT`.
     pub fn from_env() -> Result<Self> {
         launcher::read(&variable)
     }
@@ -147,7 +155,7 @@ impl Ranks {
     #[track_caller]
     pub(super) fn link(&self, device: &Device) -> Result<Option<Link>> {
         const WHAT: &str = "with_ranks";
-        let id = match (&self.meeting, device.cuda_ordinal()) {
+        let (id, ordinal) = match (&self.meeting, device.cuda_ordinal()) {
             _ if self.count == 1 => return Ok(None),
             (Meeting::Threads(mailbox), _) if device.target() == Target::Cpu => {
                 let Some(mailbox) = mailbox.lock().take() else {
@@ -159,17 +167,15 @@ impl Ranks {
             (_, None) => {
                 return Err(Error::argument(WHAT, format!("ranks that are processes need GPUs, not {device}")));
             }
-            (Meeting::Id(id), Some(_)) => *id,
-            (Meeting::Address(address), Some(_)) => {
-                if let Some(address) = address {
-                    // SAFETY: NCCL takes an address in no other way. Rust's own readers of the environment take turns
-                    // with this, and `from_env` tells of other readers.
-                    unsafe { std::env::set_var(launcher::ADDRESS, address) };
-                }
-                cuda::unique_id()?
+            (Meeting::Id(id), Some(ordinal)) => (Some(*id), ordinal),
+            (Meeting::Address(address), Some(ordinal)) => {
+                address.iter().for_each(|address| tell_nccl(launcher::ADDRESS, address));
+                (None, ordinal)
             }
         };
-        let ordinal = device.cuda_ordinal().expect("other devices are refused above");
+        // A first collective would connect the ranks otherwise, in a call that no timeout could end.
+        tell_nccl("NCCL_RUNTIME_CONNECT", "0");
+        let id = id.map_or_else(cuda::unique_id, Ok)?;
         let joined = cuda::Communicator::join(ordinal, id, [self.rank, self.count], self.timeout)?;
         Ok(Some(Link::Nccl(joined.ok_or(Error::CollectiveTimeout { timeout: self.timeout })?.into())))
     }
