@@ -165,8 +165,10 @@ test("a small plan opens unfolded, with every launch named", () =>
   visit(mlp, async (page) => {
     assert.equal((await boxes(page)).filter(({ id }) => id !== null).length, reportOf(mlp).nodes.length);
     const texts = await labels(page);
-    for (const text of ["layers.0", "relu", "∇ layers.2", "matmul tf32 128×784×256, bias"])
-      assert.ok(texts.includes(text), text);
+    for (const text of ["layers.0", "linear, relu", "∇ layers.2"]) assert.ok(texts.includes(text), text);
+    // A long title is cut to its box.
+    const hasSizes = texts.some((text) => text.startsWith("matmul tf32 128×256×256, gen"));
+    assert.ok(hasSizes, texts.join(" | "));
   }));
 
 test("repeated scopes fold into one series for each pass, beside an open example", () =>
@@ -217,7 +219,7 @@ test("the mouse unfolds, folds, pans and zooms", () =>
 test("clicking a kernel shows its source, shapes, fused ops, source lines and why fusion stopped", () =>
   visit(mlp, async (page) => {
     const { nodes, kernels } = reportOf(mlp);
-    const node = nodes.find(({ calls }) => calls.some(({ call }) => call === "relu"));
+    const node = nodes.find(({ calls, stops }) => stops?.length && calls.some(({ call }) => call === "relu"));
     assert.ok(node?.kernel != null && node.stops);
     const box = await find(page, node.id);
     await page.mouse.click(box.x + 60, box.y + 10);

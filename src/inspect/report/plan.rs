@@ -219,12 +219,16 @@ fn calls(ops: &[(&Origin, &'static str)], source_lines: bool) -> Vec<Call> {
     calls
 }
 
-/// An origin from the scope that has the most ops. In a gradient's kernel, forward ops only serve it.
+/// That of its first product, or else one from the scope that has the most ops. In a gradient's kernel, forward ops only serve it.
 fn main_origin<'a>(launch: &Launch, ops: &[(&'a Origin, &str)]) -> Option<&'a Origin> {
+    if let Some(&(origin, _)) = ops.iter().find(|(_, name)| *name == "matmul") {
+        return Some(origin);
+    }
     let mut counts = HashMap::new();
     ops.iter().for_each(|(origin, _)| *counts.entry((&origin.scope, origin.pass.backward)).or_insert(0) += 1);
     let weight = |origin: &&Origin| {
         (origin.pass.backward && !launch.reads_latch(), counts[&(&origin.scope, origin.pass.backward)])
     };
-    ops.iter().map(|&(origin, _)| origin).max_by_key(weight)
+    // A forward launch may write its result straight into a concat of the backward pass.
+    ops.iter().max_by_key(|&&(origin, name)| (name != "concat", weight(&origin))).map(|&(origin, _)| origin)
 }
