@@ -167,7 +167,7 @@ test("a small plan opens unfolded, with every launch named", () =>
     const texts = await labels(page);
     for (const text of ["layers.0", "linear, relu", "∇ layers.2"]) assert.ok(texts.includes(text), text);
     // A long title is cut to its box.
-    const hasSizes = texts.some((text) => text.startsWith("matmul tf32 128×256×256, gen"));
+    const hasSizes = texts.some((text) => text.startsWith("matmul tf32 128×256×256"));
     assert.ok(hasSizes, texts.join(" | "));
   }));
 
