@@ -255,6 +255,10 @@ impl Error {
         Self::InvalidArgument { what: what.into(), reason: reason.into(), at: Site::caller() }
     }
 
+    pub(crate) fn no_thread(error: impl ToString) -> Self {
+        Self::Backend { call: "starting a thread".to_owned(), reason: error.to_string() }
+    }
+
     pub(crate) fn io(action: &'static str, path: &Path, error: &std::io::Error) -> Self {
         Self::Io { action, path: path.to_owned(), kind: error.kind(), reason: error.to_string() }
     }

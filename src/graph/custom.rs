@@ -184,10 +184,11 @@ impl Custom {
         let mut outputs: Vec<_> =
             self.outputs.iter().zip(outputs).map(|(port, bytes)| CustomOutput(port, bytes)).collect();
         outputs.iter_mut().for_each(|output| output.1.fill(0));
-        (self.cpu)(&inputs, &mut outputs).map_err(|error| Error::Backend {
-            call: format!("the custom op {:?}", self.name),
-            reason: error.to_string(),
-        })
+        (self.cpu)(&inputs, &mut outputs).map_err(|error| self.failure(error))
+    }
+
+    pub fn failure(&self, reason: impl ToString) -> Error {
+        Error::Backend { call: format!("the custom op {:?}", self.name), reason: reason.to_string() }
     }
 
     fn expect(&self, graph: &Graph, inputs: &[Tensor<'_>]) -> Recorded<()> {

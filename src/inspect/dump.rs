@@ -2,7 +2,7 @@
 
 use super::report::Report;
 use super::{dot, json, text, viewer};
-use crate::base::{Error, Result, Site};
+use crate::base::{Error, Result};
 use crate::compile::{self, Target};
 use crate::formats::rfn::Listing;
 use crate::graph::Graph;
@@ -87,7 +87,7 @@ impl Dump {
             (Stage::Graph, _) => Report::of_graph(&Listing::new(&trace), self.source_lines),
             (Stage::Kernels, _) if self.target == Target::Cpu => {
                 let reason = "kernels are CUDA source, so they need a GPU target such as sm_90".to_owned();
-                return Err(Error::InvalidArgument { what: "dump".to_owned(), reason, at: Site::caller() });
+                return Err(Error::argument("dump", reason));
             }
             _ => Report::of_plan(&compile::explained(&trace.for_rank(0, self.ranks)?, self.target), self.source_lines),
         };

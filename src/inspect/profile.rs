@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::report::{Measured, Report, Time};
 use super::{Feeds, Format, text};
-use crate::base::{Error, Result, Site};
+use crate::base::{Error, Result};
 use crate::compile::{self, Plan};
 use crate::graph::Graph;
 use crate::runtime::{Device, Engine, Execution, Timings};
@@ -88,7 +88,7 @@ impl Profiler {
     pub fn run(&self, engine: &Engine, graph: &Graph, feeds: &Feeds) -> Result<Profile> {
         if !(1..=MAX_STEPS).contains(&self.steps) {
             let reason = format!("it takes 1 to {MAX_STEPS} steps, not {}", self.steps);
-            return Err(Error::InvalidArgument { what: "profile".to_owned(), reason, at: Site::caller() });
+            return Err(Error::argument("profile", reason));
         }
         let mut step = engine.capture_by(graph, Execution::Graph, compile::explained)?;
         // Whatever is missing is reported here, with the caller's line.

@@ -48,7 +48,7 @@ impl Average {
         let values = [counters.num_updates, counters.num_accumulates, counters.old_num_accumulates];
         if values.iter().any(|&value| value < 0) {
             let reason = format!("{counters:?} holds a negative count");
-            return Err(Error::InvalidArgument { what: "counters".to_owned(), reason, at: Site::caller() });
+            return Err(Error::argument("counters", reason));
         }
         let (names, mut queue) = (self.names(parameter)?, engine.settled()?);
         queue.variables.expect_all(&names)?;

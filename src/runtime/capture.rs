@@ -232,7 +232,7 @@ fn cross_compile(trace: &Trace) -> Result<()> {
     for name in listed.to_string_lossy().split(',').map(str::trim).filter(|name| !name.is_empty()) {
         let Some(Ok(capability)) = name.strip_prefix("sm_").map(str::parse) else {
             let reason = format!("{name:?} is not a GPU target such as sm_90");
-            return Err(Error::InvalidArgument { what: VARIABLE.to_owned(), reason, at: Site::caller() });
+            return Err(Error::argument(VARIABLE, reason));
         };
         cuda::cross_compile(&compile::plan(trace, Target::Sm(capability)), capability)?;
     }

@@ -78,7 +78,7 @@ impl Step {
         let dtype = plan.trace.scalars[number].dtype;
         let Some(value) = value.fit(dtype) else {
             let (what, reason) = (format!("scalar {name:?}"), format!("{value} does not fit {dtype}"));
-            return Err(Error::InvalidArgument { what, reason, at: Site::caller() });
+            return Err(Error::argument(what, reason));
         };
         value.write(
             dtype,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::{Engine, Step};
-use crate::base::{Error, Number, Result, Site};
+use crate::base::{Error, Number, Result};
 use crate::graph::Graph;
 
 /// Builds a step for each key on demand, and keeps those that were used last.
@@ -61,7 +61,7 @@ impl<K: PartialEq, F: FnMut(&Graph, &K)> StepCache<K, F> {
     pub fn get(&mut self, key: K) -> Result<&mut Step> {
         if self.capacity == 0 {
             let reason = "a capacity of 0 holds no step".to_owned();
-            return Err(Error::InvalidArgument { what: "StepCache".to_owned(), reason, at: Site::caller() });
+            return Err(Error::argument("StepCache", reason));
         }
         let entry = match self.steps.iter().position(|(known, _)| *known == key) {
             Some(place) => self.steps.remove(place),

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Device, Step};
 use crate::backend::{Times, cuda};
-use crate::base::{Error, Result, Site};
+use crate::base::{Error, Result};
 use crate::compile::Target;
 
 /// CUPTI's default is 3.2 MB, so each buffer then takes 0.8 GB of the device.
@@ -84,7 +84,7 @@ fn check_multiple(multiple: usize) -> Result<()> {
         return Ok(());
     }
     let reason = format!("it must be from 1 to {LARGEST_BUFFER_MULTIPLE}, not {multiple}");
-    Err(Error::InvalidArgument { what: "the buffer multiple".to_owned(), reason, at: Site::caller() })
+    Err(Error::argument("the buffer multiple", reason))
 }
 
 fn from_first_start(times: Times) -> Times {

@@ -14,7 +14,7 @@ use super::{attention, chain, conv, custom, product, whole};
 use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
 use crate::backend::{Bindings, Executable, Handover, Program, Span, Timer, Times};
-use crate::base::{DType, Error, Result, Site};
+use crate::base::{DType, Error, Result};
 use crate::compile::{Arg, Plan, STATUS_BYTES, Work};
 
 /// Calls `$function` with the float type of `$dtype`, on the addresses of as many arguments as it takes.
@@ -204,7 +204,7 @@ impl Executable for CpuExecutable {
 
     fn driver_dot(&self) -> Result<String> {
         let reason = "the step runs on the CPU, so it has no CUDA graph".to_owned();
-        Err(Error::InvalidArgument { what: "driver_dot".to_owned(), reason, at: Site::caller() })
+        Err(Error::argument("driver_dot", reason))
     }
 
     #[cfg(test)]

@@ -71,7 +71,7 @@ impl Worker {
                 }
             }
         };
-        std::thread::Builder::new().name("refrain-queue".to_owned()).spawn(work).map_err(no_thread)?;
+        std::thread::Builder::new().name("refrain-queue".to_owned()).spawn(work).map_err(Error::no_thread)?;
         Ok(Self { team, jobs, progress, process: Process::current() })
     }
 
@@ -111,13 +111,9 @@ fn shared_team() -> Result<Arc<Team>> {
         return Ok(team);
     }
     let size = THREADS.get().copied().or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from);
-    let team = Arc::new(Team::start(size).map_err(no_thread)?);
+    let team = Arc::new(Team::start(size).map_err(Error::no_thread)?);
     *known = Some((Process::current(), Arc::downgrade(&team)));
     Ok(team)
-}
-
-fn no_thread(error: impl ToString) -> Error {
-    Error::Backend { call: "starting a thread".to_owned(), reason: error.to_string() }
 }
 
 #[cfg(test)]

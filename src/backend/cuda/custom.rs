@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use super::driver::{self, Context, call};
 use super::handles::{Function, Stream};
 use super::nvrtc::Nvrtc;
-use crate::base::{Error, Result, panic_text};
+use crate::base::{Result, panic_text};
 use crate::graph::{Custom, Kernel, OnGpu};
 
 pub(super) struct CustomCall {
@@ -15,27 +15,23 @@ pub(super) struct CustomCall {
     function: Option<Function>,
 }
 
-fn failure(op: &Custom, reason: impl ToString) -> Error {
-    Error::Backend { call: format!("the custom op {:?}", op.name), reason: reason.to_string() }
-}
-
 /// The cubin of an op's kernel, if it has one.
 pub(super) fn compile(op: &Custom, major: u32, capability: u32) -> Result<Option<(&Kernel, Vec<u8>)>> {
     let Some(OnGpu::Kernel(kernel)) = &op.gpu else { return Ok(None) };
     let cubin = Nvrtc::get(major)?.build_foreign(&kernel.source, capability);
-    Ok(Some((kernel, cubin.map_err(|error| failure(op, error))?)))
+    Ok(Some((kernel, cubin.map_err(|error| op.failure(error))?)))
 }
 
 impl CustomCall {
     pub fn new(op: &Custom, context: &'static Context) -> Result<Self> {
         if op.gpu.is_none() {
-            return Err(failure(op, "it has only a CPU version; give it a `kernel` or `stream_work`"));
+            return Err(op.failure("it has only a CPU version; give it a `kernel` or `stream_work`"));
         }
         let function = compile(op, context.driver.major, context.capability)?.map(|(kernel, cubin)| {
-            let entry = CString::new(&*kernel.entry).map_err(|error| failure(op, error))?;
+            let entry = CString::new(&*kernel.entry).map_err(|error| op.failure(error))?;
             // SAFETY: the cubin comes from NVRTC, or from a cache entry whose digest matched.
             unsafe { Function::named(context, &cubin, &entry, kernel.shared_bytes) }.map_err(|error| {
-                failure(op, format!("{error}; it needs an `extern \"C\" __global__` function {entry:?}"))
+                op.failure(format!("{error}; it needs an `extern \"C\" __global__` function {entry:?}"))
             })
         });
         Ok(Self { op: op.clone(), function: function.transpose()? })
@@ -64,6 +60,6 @@ impl CustomCall {
             }
             _ => unreachable!("`new` has loaded the kernel"),
         };
-        launched.map_err(|reason| failure(&self.op, reason))
+        launched.map_err(|reason| self.op.failure(reason))
     }
 }

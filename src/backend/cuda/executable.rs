@@ -12,7 +12,7 @@ use super::program::{Code, CudaProgram};
 use super::timer::CudaTimer;
 use crate::backend::nvtx::stage;
 use crate::backend::{Bindings, Executable, Handover, Timer};
-use crate::base::{Error, Result, Site};
+use crate::base::{Error, Result};
 use crate::codegen::Helper;
 
 /// A graph that can be launched. Its source is not kept, which would take much of the host's memory.
@@ -140,7 +140,7 @@ impl CudaExecutable {
     fn expect_graph(&self, what: &str) -> Result<()> {
         let Form::Stream(_) = self.form else { return Ok(()) };
         let reason = "a step that was captured with `Execution::Stream` has no CUDA graph; use `capture`".to_owned();
-        Err(Error::InvalidArgument { what: what.to_owned(), reason, at: Site::caller() })
+        Err(Error::argument(what, reason))
     }
 }
 

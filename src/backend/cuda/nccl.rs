@@ -96,9 +96,7 @@ pub(crate) fn unique_id() -> Result<[u8; 128]> {
 fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<mpsc::Receiver<T>> {
     let (sender, outcome) = mpsc::channel();
     let thread = std::thread::Builder::new().name("refrain-nccl".to_owned()).spawn(move || _ = sender.send(work()));
-    thread
-        .map(|_| outcome)
-        .map_err(|error| Error::Backend { call: "starting a thread".to_owned(), reason: error.to_string() })
+    thread.map(|_| outcome).map_err(Error::no_thread)
 }
 
 /// Each program with a collective is an owner, so it outlives all graphs that hold one.

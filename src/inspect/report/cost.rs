@@ -44,10 +44,14 @@ pub(super) fn of(launch: &Launch) -> (u64, u64) {
         Work::Cumsum { lanes, .. } => (all_bytes(launch), lanes.elements() as u128),
         Work::ScatterAdd(scatter) => (all_bytes(launch), scatter.lanes.elements() as u128),
         Work::Put(put) => (put.count as u128 * (2 * put.row_bytes as u128 + 8), 0),
-        Work::Collective(_) | Work::Declare | Work::Concur => (all_bytes(launch), 0),
-        Work::Upload | Work::Sort(_) | Work::ScatterChunks(_) | Work::Custom(_) | Work::Report => {
-            (all_bytes(launch), 0)
-        }
+        Work::Upload
+        | Work::Sort(_)
+        | Work::ScatterChunks(_)
+        | Work::Custom(_)
+        | Work::Collective(_)
+        | Work::Declare
+        | Work::Concur
+        | Work::Report => (all_bytes(launch), 0),
     };
     (bytes.try_into().unwrap_or(u64::MAX), flops.try_into().unwrap_or(u64::MAX))
 }

@@ -90,8 +90,7 @@ impl Group {
             }
         };
         let watcher = std::thread::Builder::new().name("refrain-ranks".to_owned()).spawn(watch);
-        let watcher = watcher
-            .map_err(|error| Error::Backend { call: "starting a thread".to_owned(), reason: error.to_string() })?;
+        let watcher = watcher.map_err(Error::no_thread)?;
         Ok(Self { watched, watcher: Some(watcher), process: Process::current() })
     }
 
