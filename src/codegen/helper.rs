@@ -14,6 +14,8 @@ pub(crate) enum Helper {
     Gather,
     /// Copies an output, unless the latch is set. Arguments: from, to, the bytes, and 0 or a boolean that has to hold.
     HandOver,
+    /// Stands for a memset. Arguments: the address, the number of elements, the bytes of one, and its bits.
+    Fill,
 }
 
 impl Helper {
@@ -27,6 +29,12 @@ impl Helper {
                     emit!(text, "cudaGraphSetConditional(args.at[0], {});", all.join(" && "));
                 })
             }
+            Self::Fill => finish(text, "fill".to_owned(), 4, [1, 256], |text| {
+                text.block(
+                    format_args!("for (u32 i = threadIdx.x; i < args.at[1] * args.at[2]; i += blockDim.x)"),
+                    |text| emit!(text, "((u8*)args.at[0])[i] = args.at[3] >> 8 * (i % (u32)args.at[2]);"),
+                );
+            }),
             Self::Gather => rows::gather(),
             Self::HandOver => rows::hand_over(),
             Self::Recast(dtype) => finish(text, "recast".to_owned(), 3, [1024, 256], |text| {

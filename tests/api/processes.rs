@@ -226,6 +226,8 @@ fn mock_driver(directory: &Path, version: u32) {
         "cuStreamGetCaptureInfo_v3",
         "cuGraphConditionalHandleCreate",
         "cuGraphAddNode_v2",
+        "cuGraphNodeGetDependencies_v2",
+        "cuGraphNodeGetDependentNodes_v2",
         "cuInit",
         "cuGetErrorString",
     ];

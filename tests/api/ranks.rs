@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use refrain::inspect::{Check, Dump, Feeds, Format, Stage};
+use refrain::inspect::{Check, Dump, Feeds, Format, Profiler, Stage};
 use refrain::nn::{Layer, Linear};
 use refrain::optim::{AdamW, LossScale, Optimizer, Sgd};
 use refrain::{
@@ -191,6 +191,26 @@ fn two_ranks_on_half_batches_match_one_with_and_without_accumulation() {
             assert!(both[..alone.len()] == both[alone.len()..], "the ranks hold equal bits");
             crate::support::assert_close("weights", &both[..alone.len()], &alone, 1e-5);
         }
+    });
+}
+
+#[test]
+fn a_profile_times_the_collectives_too() {
+    together(2, |join| {
+        let (engine, g) = (join(), Graph::new());
+        // The nodes of conditionals are numbered along with those of collectives.
+        let (taken, busy) = (g.scalar("taken", DType::Bool), g.state("busy", DType::F32, [1024; 2], Init::Zeros));
+        let work = || g.when(taken, || busy.set((0..8).fold(busy.get(), |x, _| x.matmul(x).relu())));
+        work();
+        AdamW::new(1e-3).apply(perceptron(&g, &[512; 5], 64).param_grads().all_reduce());
+        work();
+        let mut feeds = Feeds::new(&g).unwrap();
+        feeds.make_up().unwrap();
+        let profile = Profiler::new().steps(3).run(&engine, &g, &feeds).unwrap();
+        let report: Value = serde_json::from_str(&profile.render(Format::Json)).unwrap();
+        let launches = report["nodes"].as_array().unwrap();
+        assert!(launches.iter().filter(|launch| launch["title"].to_string().contains("all_reduce")).count() > 2);
+        assert!(launches.iter().all(|launch| launch["time_us"].as_f64().is_some()), "{profile}");
     });
 }
 

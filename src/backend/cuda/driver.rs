@@ -14,8 +14,14 @@ use crate::base::{Error, Result};
 
 /// The first driver that can capture a library's call into an existing graph, and has conditional nodes.
 const OLDEST_DRIVER: Version = Version { major: 12, minor: 3 };
-const NEWER_CALLS: [&str; 4] =
-    ["cuStreamBeginCaptureToGraph", "cuStreamGetCaptureInfo_v3", "cuGraphConditionalHandleCreate", "cuGraphAddNode_v2"];
+const NEWER_CALLS: [&str; 6] = [
+    "cuStreamBeginCaptureToGraph",
+    "cuStreamGetCaptureInfo_v3",
+    "cuGraphConditionalHandleCreate",
+    "cuGraphAddNode_v2",
+    "cuGraphNodeGetDependencies_v2",
+    "cuGraphNodeGetDependentNodes_v2",
+];
 /// Generated kernels wait for a lock within a warp, and take more than 4 KiB of arguments.
 const OLDEST_CAPABILITY: u32 = 70;
 

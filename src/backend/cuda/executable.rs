@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::conditional;
 use super::driver::call;
 use super::graph::{CudaGraph, Instance, Node};
 use super::handles::{Event, Stream};
 use super::nodes::NodeTable;
 use super::program::{Code, CudaProgram};
 use super::timer::CudaTimer;
+use super::{conditional, memsets};
 use crate::backend::nvtx::stage;
 use crate::backend::{Bindings, Executable, Handover, Timer};
 use crate::base::{Error, Result};
@@ -58,30 +58,31 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &Stream) -> Result<
             (&launches[number], launches[number].overlaps.filter(|&before| ends[before].len() == 1));
         let after = nodes_of(ends, launch.after.iter().filter(|&&before| before >= first && Some(before) != overlaps));
         let args = arguments(program, bindings, number);
-        let roots = launch.work.exchange().map(|_| graph.roots()).transpose()?;
         // SAFETY: the code was made for this launch, and the executable owns it and the memory.
         let (last, count, blocks) = unsafe {
             match &program.code[number] {
                 Code::Copy(bytes) => (vec![graph.add_upload(args[0], args[1], *bytes, &after)?], 1, None),
                 Code::Kernel(function) => (vec![graph.add_kernel(function, &args, &after)?], 1, Some(function.blocks)),
+                // NCCL knows a capture by its graph, and takes a second one into the same graph for the first.
+                Code::Library(library) if launch.work.exchange().is_some() => {
+                    let mut own = CudaGraph::new(program.streams.context)?;
+                    own.add_captured(library, &args, &[], stream)?;
+                    nodes.add_child(number, own.node_count()?);
+                    (vec![graph.add_child(&own, &after)?], 1, None)
+                }
                 Code::Library(library) => {
                     let before = graph.node_count()?;
-                    (graph.add_captured(library, &args, &after, stream)?, graph.node_count()? - before, None)
+                    let mut last = graph.add_captured(library, &args, &after, stream)?;
+                    if let Some(fill) = program.helpers.get(&Helper::Fill) {
+                        memsets::replace(graph, fill, &after, &mut last)?;
+                    }
+                    (last, graph.node_count()? - before, None)
                 }
             }
         };
         if let Some(before) = overlaps {
             // SAFETY: these are the graph's nodes, only a generated kernel overlaps, and `after` has left that edge out.
             unsafe { graph.add_programmatic_edge(ends[before][0], last[0])? };
-        }
-        // NCCL's host nodes have to run in the order of its kernels, and it orders them only within one capture.
-        if let Some(old) = roots
-            && let Some(before) = (0..number).rfind(|&before| launches[before].work.exchange().is_some())
-        {
-            for root in graph.roots()?.into_iter().filter(|root| !old.contains(root)) {
-                // SAFETY: these are the graph's nodes, and a root has no edges into it but those added here.
-                ends[before].iter().try_for_each(|&end| unsafe { graph.add_edge(end, root) })?;
-            }
         }
         ends.push(last);
         nodes.add(number, count, blocks, body.is_some());

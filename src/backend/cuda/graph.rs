@@ -1,6 +1,6 @@
 //! Builds a CUDA graph node by node, with the plan's edges.
 //!
-//! Stream capture is used only to take in a library's call. No node is ever changed afterwards.
+//! Stream capture is used only to take in a library's call. No node is changed once the graph is instantiated.
 
 use std::ffi::CString;
 use std::ptr::{null, null_mut};
@@ -178,18 +178,15 @@ impl CudaGraph {
         filled.map(|()| node)
     }
 
-    /// The nodes that wait for no other.
-    pub fn roots(&self) -> Result<Vec<Node>> {
-        let (graph, mut count) = (self.current as sys::CUgraph, 0);
-        // SAFETY: the first call writes the count, and the second at most that many nodes.
-        unsafe {
-            call!(cuGraphGetRootNodes(graph, null_mut(), &mut count))?;
-            let mut roots = vec![null_mut(); count];
-            if count > 0 {
-                call!(cuGraphGetRootNodes(graph, roots.as_mut_ptr(), &mut count))?;
-            }
-            Ok(roots)
-        }
+    /// Adds a copy of `child` as one node.
+    ///
+    /// # Safety
+    /// `after` and all that `child` points at are valid for this graph's lifetime.
+    pub unsafe fn add_child(&mut self, child: &Self, after: &[Node]) -> Result<Node> {
+        let (mut node, graph) = (null_mut(), self.current as sys::CUgraph);
+        // SAFETY: the driver copies the child during the call.
+        unsafe { call!(cuGraphAddChildGraphNode(&mut node, graph, list(after), after.len(), child.handle.raw()))? };
+        Ok(node)
     }
 
     /// # Safety

@@ -14,6 +14,7 @@ mod foreign;
 mod graph;
 mod handles;
 mod libraries;
+mod memsets;
 mod nccl;
 mod nodes;
 mod nvrtc;

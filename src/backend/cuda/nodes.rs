@@ -2,7 +2,7 @@
 //!
 //! Instantiating copies a graph, and CUPTI names the copies. It tells of their originals only if it
 //! was attached at the time. But the driver numbers them in the order in which they were added: first
-//! the graph's own nodes, and then those in the bodies of its conditional nodes.
+//! the graph's own nodes, and then those in its child graphs and in the bodies of its conditional nodes.
 
 #[derive(Clone, Copy)]
 pub(super) struct NodeUse {
@@ -15,14 +15,19 @@ pub(super) struct NodeUse {
 #[derive(Default)]
 pub(super) struct NodeTable {
     outer: Vec<NodeUse>,
-    in_bodies: Vec<NodeUse>,
+    nested: Vec<NodeUse>,
 }
 
 impl NodeTable {
     /// Notes the `count` nodes of a launch.
     pub fn add(&mut self, launch: usize, count: usize, blocks: Option<u32>, is_in_body: bool) {
-        let nodes = if is_in_body { &mut self.in_bodies } else { &mut self.outer };
+        let nodes = if is_in_body { &mut self.nested } else { &mut self.outer };
         nodes.extend(std::iter::repeat_n(NodeUse { launch: Some(launch), blocks }, count));
+    }
+
+    /// Notes the `count` nodes in the child graph of a launch.
+    pub fn add_child(&mut self, launch: usize, count: usize) {
+        self.add(launch, count, None, true);
     }
 
     /// Notes a conditional node, and the kernel that decides it.
@@ -36,6 +41,6 @@ impl NodeTable {
     }
 
     pub fn get(&self, number: usize) -> Option<&NodeUse> {
-        self.outer.get(number).or_else(|| self.in_bodies.get(number - self.outer.len()))
+        self.outer.get(number).or_else(|| self.nested.get(number - self.outer.len()))
     }
 }

@@ -65,8 +65,10 @@ pub(super) struct CudaProgram {
 /// The kernels that a plan needs beside those of its launches, each once.
 pub(super) fn helpers(plan: &Plan) -> Vec<Helper> {
     let copies = plan.trace.variables.iter().filter(|variable| variable.role == Role::Copy);
+    let recasts = copies.map(|copy| Helper::Recast(copy.port.dtype));
+    let fill = plan.launches.iter().any(|launch| launch.work.is_library_call()).then_some(Helper::Fill);
     let mut all = Vec::new();
-    for helper in super::conditional::deciders(plan).chain(copies.map(|copy| Helper::Recast(copy.port.dtype))) {
+    for helper in super::conditional::deciders(plan).chain(recasts).chain(fill) {
         all.extend((!all.contains(&helper)).then_some(helper));
     }
     all
