@@ -36,9 +36,9 @@ impl<'g> Sgd<'g> {
         Self { momentum: Term::of(momentum), ..self }
     }
 
-    /// Chooses Nesterov's form of momentum.
-    pub fn nesterov(self, nesterov: bool) -> Self {
-        Self { nesterov, ..self }
+    /// Takes Nesterov's form of the [`momentum`](Self::momentum), which has to be set too.
+    pub fn nesterov(self) -> Self {
+        Self { nesterov: true, ..self }
     }
 
     /// Adds this multiple of each parameter to its gradient.

@@ -102,7 +102,7 @@ impl Engine {
     }
 
     /// The bytes that the device can still give, to any process.
-    pub fn free_memory(&self) -> Result<usize> {
+    pub fn available_memory(&self) -> Result<usize> {
         Ok(self.ensure_alive().and_then(|()| self.backend().capacity())?[0])
     }
 

@@ -105,7 +105,7 @@ fn follows(record: for<'g> fn(Tensor<'g>, Tensor<'g>), mut rule: impl FnMut(f64,
 fn sgd_with_nesterov_momentum() {
     let mut buffer = 0.0;
     follows(
-        |loss, h| Sgd::new(h / 10).momentum(h).nesterov(true).weight_decay(h).minimize(loss),
+        |loss, h| Sgd::new(h / 10).momentum(h).nesterov().weight_decay(h).minimize(loss),
         |w, gradient, _, h| {
             buffer = h * buffer + gradient + h * w;
             w - h / 10.0 * (gradient + h * w + h * buffer)

@@ -114,7 +114,7 @@ fn names_variables_and_gradients() {
         NoGradient "any parameter": Sgd::new(0.1).minimize(x.sum_all());
         InvalidArgument "no variables": x.sum_all().grads(g.params("absent"));
         InvalidArgument "learning rate": Sgd::new(-0.1).minimize((x * weight(&g)).sum_all());
-        InvalidArgument "Nesterov": Sgd::new(0.1).nesterov(true).minimize((x * weight(&g)).sum_all());
+        InvalidArgument "Nesterov": Sgd::new(0.1).nesterov().minimize((x * weight(&g)).sum_all());
         InvalidArgument "beta": Adam::new(0.1).betas(0.9, 1.0).minimize((x * weight(&g)).sum_all());
         ShapeMismatch "gradient of shape": Sgd::new(0.1).apply((x * weight(&g)).sum_all().param_grads().map(|_, _| x));
     }

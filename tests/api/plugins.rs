@@ -112,7 +112,8 @@ fn copies_cross_every_pair_of_devices() {
         matches!(opaque.zeros(DType::U8, [1 << 30]), Err(Error::OutOfMemory { available, .. }) if available > 1 << 29)
     );
     assert!(
-        opaque.free_memory().unwrap() < opaque.total_memory().unwrap() && opaque.total_memory().unwrap() == 1 << 30
+        opaque.available_memory().unwrap() < opaque.total_memory().unwrap()
+            && opaque.total_memory().unwrap() == 1 << 30
     );
 }
 

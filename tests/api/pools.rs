@@ -23,7 +23,7 @@ fn each_place_counts_its_bytes_and_their_peaks() {
     assert_eq!((released.peak_reserved_device, released.peak_reserved_pinned), (full.reserved_device, 1 << 20));
     engine.reset_peaks();
     assert_eq!(engine.memory(), start);
-    assert!((1..=engine.total_memory().unwrap()).contains(&engine.free_memory().unwrap()));
+    assert!((1..=engine.total_memory().unwrap()).contains(&engine.available_memory().unwrap()));
 }
 
 #[test]

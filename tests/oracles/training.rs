@@ -57,11 +57,10 @@ fn update<'g>(case: &Value, lr: Tensor<'g>, grads: Grads<'g>) {
     let (number, beta) = (|key: &str| rule[key].as_f64().unwrap_or(0.0), |i: usize| rule["betas"][i].as_f64().unwrap());
     let decay = number("weight_decay");
     match rule["kind"].as_str().unwrap() {
-        "sgd" => Sgd::new(lr)
-            .momentum(number("momentum"))
-            .nesterov(rule["nesterov"] == true)
-            .weight_decay(decay)
-            .apply(grads),
+        "sgd" => {
+            let sgd = Sgd::new(lr).momentum(number("momentum")).weight_decay(decay);
+            if rule["nesterov"] == true { sgd.nesterov() } else { sgd }.apply(grads)
+        }
         "adam" => Adam::new(lr).betas(beta(0), beta(1)).eps(number("eps")).weight_decay(decay).apply(grads),
         "adamw" => AdamW::new(lr).betas(beta(0), beta(1)).eps(number("eps")).weight_decay(decay).apply(grads),
         other => panic!("unknown optimizer {other}"),
