@@ -2,7 +2,7 @@
 
 use std::f64::consts::LN_2;
 
-use refrain::{DType, Graph, Mode, Tensor};
+use refrain::{DType, Graph, Init, Mode, Tensor};
 
 use crate::support::{assert_close, given, run_once};
 
@@ -72,6 +72,7 @@ fn arithmetic_and_logic() {
     let (x, y) = (floats(&g, &[-7.0, 2.0, NAN], &[3]), floats(&g, &[2.0, -4.0, 1.0], &[3]));
     let (i, j) = (integers(&g, &[-7, 7, 6], &[3]), integers(&g, &[2, -2, 3], &[3]));
     let (yes, other) = (i.gt(0), j.gt(0));
+    let flags = g.state("flags", DType::Bool, [3], Init::values(&[true, true, false]));
     expect! { g;
         x % y => F32[3] [1.0, -2.0, NAN];
         x.floor_divide(y) => F32[3] [-4.0, -1.0, NAN];
@@ -99,6 +100,9 @@ fn arithmetic_and_logic() {
         (y / 0).isinf() & x.isfinite() => Bool[3] [1, 1, 0];
         !yes | x.isnan() => Bool[3] [1, 0, 1];
         yes ^ other => Bool[3] [1, 1, 0];
+        flags ^ yes => Bool[3] [1, 0, 1];
+        !flags => Bool[3] [0, 0, 1];
+        other ^ flags => Bool[3] [0, 1, 1];
         x.logical_and(i - 7) => Bool[3] [1, 0, 1];
         yes.logical_xor(j).logical_or(x.isnan()).logical_not() => Bool[3] [0, 1, 0];
         yes.if_else(y, 9) => F32[3] [9, -4, 1];
@@ -221,6 +225,8 @@ fn softmax_and_losses() {
         rows.softmax(1) => F32[4, 2] [1.0, 0.0, 0.0, 0.0, 0.5, 0.5, 0.5, 0.5];
         rows.log_softmax(1) => F32[4, 2] [0.0, -INF, -INF, -INF, -LN_2, -LN_2, -LN_2, -LN_2];
         rows.logsumexp(1) => F32[4] [0.0, -INF, 1000.0 + LN_2, LN_2 - 30000.0];
+        rows.logsumexp_keepdim([0, 1]) => F32[1, 1] [1000.0 + LN_2];
+        rows.slice(0, ..2).logsumexp_all() => F32[] [0.0];
         logits.cross_entropy(integers(&g, &[0, 1], &[2])) => F32[] [1.5 * LN_2];
         logits.cross_entropy(integers(&g, &[0, -100], &[2])) => F32[] [2.0 * LN_2];
         logits.cross_entropy_ignoring(integers(&g, &[0, 1], &[2]), 0) => F32[] [LN_2];

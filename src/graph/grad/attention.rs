@@ -51,7 +51,7 @@ fn scores_of<'g>(op: Attention, all: Attended<Tensor<'g>>) -> Recorded<Tensor<'g
 fn composed<'g>(op: Attention, all: Attended<Tensor<'g>>) -> Recorded<Tensor<'g>> {
     let Some([gradient, ..]) = all.backward else {
         let scores = scores_of(op, all)?;
-        let (peak, (_, total)) = (scores.peak(3)?, scores.exponential_sum(3)?);
+        let (peak, (_, total)) = (scores.peak(&[3])?, scores.exponential_sum(3)?);
         let parts = [peak, total.reciprocal()].map(|part| peak.eq(f64::NEG_INFINITY).if_else(0, part));
         return Ok(scores.graph().concat(&parts, 3));
     };

@@ -93,28 +93,10 @@ impl<'g> Tensor<'g> {
         })
     }
 
-    /// `log(sum(exp(x)))` along `axis`, which is removed, without overflow.
-    #[track_caller]
-    pub fn logsumexp(self, axis: impl Dim) -> Self {
-        self.graph().call("logsumexp", || {
-            self.widened(|x| {
-                let axis = x.axis(axis)?;
-                let peak = x.peak(axis)?;
-                let shift = peak.isinf().if_else(0, peak);
-                Ok(((x - shift).exp().sum_keepdim(axis).log() + shift).squeeze(axis))
-            })
-        })
-    }
-
-    /// The maximum along `axis`, as a constant: a shift by it cancels out of every gradient.
-    pub(in crate::graph) fn peak(self, axis: usize) -> Recorded<Self> {
-        Ok(if self.dims()?[axis] == 0 { self.sum_keepdim(axis) } else { self.amax_keepdim(axis) }.detach())
-    }
-
     /// This tensor less its maximum along `axis`, and the sum of the exponentials of that. The sum
     /// of a wholly masked lane is taken as 1.
     pub(in crate::graph) fn exponential_sum(self, axis: usize) -> Recorded<(Self, Self)> {
-        let peak = self.peak(axis)?;
+        let peak = self.peak(&[axis])?;
         let masked = peak.eq(f64::NEG_INFINITY);
         let shifted = self - masked.if_else(0, peak);
         Ok((shifted, masked.if_else(1, shifted.exp().sum_keepdim(axis))))

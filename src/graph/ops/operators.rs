@@ -58,14 +58,22 @@ arithmetic!(
 operator!(BitAnd bitand And for Tensor Var);
 operator!(BitOr bitor Or for Tensor Var);
 
-impl BitXor for Tensor<'_> {
-    type Output = Self;
+macro_rules! exclusive_or {
+    ($($handle:ident)*) => {$(
+        impl<'g, R: Operand<'g>> BitXor<R> for $handle<'g> {
+            type Output = Tensor<'g>;
 
-    #[track_caller]
-    fn bitxor(self, other: Self) -> Self {
-        self.graph().call("xor", || Ok(self.expect_mask()?.ne(other.expect_mask()?)))
-    }
+            #[track_caller]
+            fn bitxor(self, other: R) -> Tensor<'g> {
+                let (graph, own, other) = (self.graph(), Term::of(self), Term::of(other));
+                let mask = |term: Term<'g>| term.natural(graph)?.expect_mask();
+                graph.call("xor", || Ok(mask(own)?.ne(mask(other)?)))
+            }
+        }
+    )*};
 }
+
+exclusive_or!(Tensor Var);
 
 impl Neg for Tensor<'_> {
     type Output = Self;
@@ -91,5 +99,14 @@ impl Not for Tensor<'_> {
     #[track_caller]
     fn not(self) -> Self {
         self.unary(Unary::Not)
+    }
+}
+
+impl<'g> Not for Var<'g> {
+    type Output = Tensor<'g>;
+
+    #[track_caller]
+    fn not(self) -> Tensor<'g> {
+        !self.get()
     }
 }

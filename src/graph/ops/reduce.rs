@@ -52,6 +52,12 @@ impl<'g> Tensor<'g> {
             let variance = x.variance(axes)?;
             Ok(variance.eq(0).if_else(0, variance.eq(0).if_else(1, variance).sqrt()))
         });
+        /// `log(sum(exp(x)))` of floats, without overflow.
+        logsumexp logsumexp_keepdim logsumexp_all = |x, axes| x.widened(|x| {
+            let peak = x.peak(axes)?;
+            let shift = peak.isinf().if_else(0, peak);
+            Ok((x - shift).exp().total(axes)?.log() + shift)
+        });
         /// Whether any element is non-zero.
         any any_keepdim any_all = |x, axes| Ok(x.cast(DType::Bool).total(axes)?.gt(0));
         /// Whether every element is non-zero.
@@ -126,6 +132,11 @@ impl<'g> Tensor<'g> {
 
     fn extent(self, axes: &[usize]) -> Recorded<usize> {
         self.inspect(|node| axes.iter().map(|&axis| node.shape[axis]).product())
+    }
+
+    /// The maximum over `axes`, as a constant: a shift by it cancels out of every gradient.
+    pub(in crate::graph) fn peak(self, axes: &[usize]) -> Recorded<Self> {
+        Ok(if self.extent(axes)? == 0 { self.sum_keepdim(axes) } else { self.amax_keepdim(axes) }.detach())
     }
 
     fn variance(self, axes: &[usize]) -> Recorded<Self> {
