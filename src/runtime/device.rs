@@ -84,7 +84,7 @@ impl Device {
     }
 
     /// The number of GPUs that the driver lists, selected or not, or why there is no driver.
-    pub fn cuda_count() -> Result<usize> {
+    pub(super) fn cuda_count() -> Result<usize> {
         cuda::device_count()
     }
 

@@ -40,18 +40,21 @@ pub struct Check {
 }
 
 /// What a [`Check`] found. It prints as a report for people.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
+#[must_use = "a wrong kernel is no error, so look at `mismatch`"]
 pub struct Verdict {
     device: String,
     steps: usize,
-    #[serde(flatten)]
     tally: Tally,
     mismatch: Option<Mismatch>,
 }
 
-/// The first launch that gave a wrong value.
+/// The first launch that gave a wrong value. It prints with its kernel, ops and source lines.
+#[derive(Clone, Debug)]
+pub struct Mismatch(Culprit);
+
 #[derive(Clone, Debug, Serialize)]
-pub struct Mismatch {
+struct Culprit {
     step: usize,
     launch: usize,
     title: String,
@@ -139,7 +142,7 @@ impl Check {
                     .launch
                     .and_then(|details| details.kernel)
                     .map(|kernel| report.kernels.swap_remove(kernel).name);
-                Mismatch { step: verdict.steps, launch, title: node.title, kernel, reason, calls: node.calls }
+                Mismatch(Culprit { step: verdict.steps, launch, title: node.title, kernel, reason, calls: node.calls })
             });
         }
         Ok(verdict)
@@ -154,27 +157,37 @@ impl Verdict {
 
     /// The verdict as one line of JSON.
     pub fn to_json(&self) -> String {
-        super::json(self)
+        #[derive(Serialize)]
+        struct Json<'a> {
+            device: &'a str,
+            steps: usize,
+            #[serde(flatten)]
+            tally: Tally,
+            mismatch: Option<&'a Culprit>,
+        }
+        let mismatch = self.mismatch.as_ref().map(|Mismatch(culprit)| culprit);
+        super::json(&Json { device: &self.device, steps: self.steps, tally: self.tally, mismatch })
     }
 }
 
 impl Mismatch {
     /// The step, counted from 1.
     pub fn step(&self) -> usize {
-        self.step
+        self.0.step
     }
 
     /// The launch's number in the plan's dump, for the engine's target.
     pub fn launch(&self) -> usize {
-        self.launch
+        self.0.launch
     }
 }
 
 impl fmt::Display for Mismatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kernel = self.kernel.as_ref().map_or(String::new(), |kernel| format!(" (kernel {kernel})"));
-        write!(f, "launch #{} {}{kernel} is wrong in step {}\n  {}", self.launch, self.title, self.step, self.reason)?;
-        super::text::calls(&self.calls).iter().try_for_each(|call| write!(f, "\n  | {call}"))
+        let Culprit { step, launch, title, kernel, reason, calls } = &self.0;
+        let kernel = kernel.as_ref().map_or(String::new(), |kernel| format!(" (kernel {kernel})"));
+        write!(f, "launch #{launch} {title}{kernel} is wrong in step {step}\n  {reason}")?;
+        super::text::calls(calls).iter().try_for_each(|call| write!(f, "\n  | {call}"))
     }
 }
 

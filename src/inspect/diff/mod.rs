@@ -34,8 +34,11 @@ pub struct Diff {
 }
 
 /// What a [`Diff`] found, by scope. It prints as a report for people.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Difference {
+#[derive(Clone, Debug)]
+pub struct Difference(Found);
+
+#[derive(Clone, Debug, Serialize)]
+struct Found {
     /// The figures of the plan's summary that have moved.
     figures: Vec<Figure>,
     /// Whether two plans have the same launches, so that the changes are those of the ops.
@@ -101,24 +104,24 @@ impl Diff {
             });
             scopes[place].changes.push(change);
         }
-        Ok(Difference { figures, only_ops: only_ops && !scopes.is_empty(), scopes })
+        Ok(Difference(Found { figures, only_ops: only_ops && !scopes.is_empty(), scopes }))
     }
 }
 
 impl Difference {
     /// Whether nothing has changed.
     pub fn is_empty(&self) -> bool {
-        self.figures.is_empty() && self.scopes.is_empty()
+        self.0.figures.is_empty() && self.0.scopes.is_empty()
     }
 
     /// The scopes in which something has changed, with their parts joined by `/`.
     pub fn scopes(&self) -> impl Iterator<Item = &str> {
-        self.scopes.iter().map(|scope| scope.scope.as_str())
+        self.0.scopes.iter().map(|scope| scope.scope.as_str())
     }
 
     /// The difference as one line of JSON.
     pub fn to_json(&self) -> String {
-        super::json(self)
+        super::json(&self.0)
     }
 }
 
@@ -127,11 +130,11 @@ impl fmt::Display for Difference {
         if self.is_empty() {
             return writeln!(f, "no difference");
         }
-        if self.only_ops {
+        if self.0.only_ops {
             writeln!(f, "the launches are the same, but the ops are not")?;
         }
-        self.figures.iter().try_for_each(|Figure { name, old, new }| writeln!(f, "{name}: {old} -> {new}"))?;
-        for Scope { scope, changes } in &self.scopes {
+        self.0.figures.iter().try_for_each(|Figure { name, old, new }| writeln!(f, "{name}: {old} -> {new}"))?;
+        for Scope { scope, changes } in &self.0.scopes {
             let kinds = [("added", (false, true)), ("removed", (true, false)), ("changed", (true, true))];
             let counts = kinds.map(|(word, sides)| {
                 (changes.iter().filter(|change| (change.old.is_some(), change.new.is_some()) == sides).count(), word)
