@@ -37,6 +37,7 @@ type Rule = dyn for<'g> Fn(Tensor<'g>, &[Tensor<'g>], &[Tensor<'g>]) -> Vec<Tens
 /// # Ok::<(), refrain::Error>(())
 /// ```
 #[derive(Clone, Debug)]
+#[must_use = "an op records nothing until `Graph::custom`"]
 pub struct CustomOp(Custom);
 
 /// Two are equal if they are clones.
@@ -61,6 +62,7 @@ pub(crate) enum OnGpu {
 
 /// CUDA C++ with the shape of its launch, for [`CustomOp::kernel`].
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Kernel {
     pub(crate) source: String,
     pub(crate) entry: String,
@@ -78,13 +80,11 @@ impl Kernel {
     }
 
     /// Passes these after the pointers, each as a `long long`. Ops that differ only in them share one compilation.
-    #[must_use]
     pub fn numbers(self, numbers: impl Into<Vec<i64>>) -> Self {
         Self { numbers: numbers.into(), ..self }
     }
 
     /// Gives each block this much dynamic shared memory.
-    #[must_use]
     pub fn shared_bytes(self, shared_bytes: u32) -> Self {
         Self { shared_bytes, ..self }
     }
@@ -133,20 +133,17 @@ impl CustomOp {
     }
 
     /// Adds an input, which is not empty. The op loses any code for a GPU, which was vouched for with other arguments.
-    #[must_use]
     pub fn input(self, dtype: DType, shape: impl IntoShape) -> Self {
         self.with_port(|op| &mut op.inputs, dtype, shape)
     }
 
     /// Adds an output, like [`input`](Self::input). One that the graph does not use can serve as scratch memory.
-    #[must_use]
     pub fn output(self, dtype: DType, shape: impl IntoShape) -> Self {
         self.with_port(|op| &mut op.outputs, dtype, shape)
     }
 
     /// Gives the first output a gradient. `rule` is given that output's gradient, the inputs and the outputs, and returns a
     /// gradient for each input, as for [`Tensor::with_grad`]. It may record other custom ops.
-    #[must_use]
     pub fn gradient(
         self,
         rule: impl for<'g> Fn(Tensor<'g>, &[Tensor<'g>], &[Tensor<'g>]) -> Vec<Tensor<'g>> + Send + Sync + 'static,

@@ -14,7 +14,7 @@ pub(crate) fn taken_flag(output: &str) -> String {
 }
 
 /// The name, type and shape of an input, scalar, output or variable.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Port {
     pub(crate) name: String,
     pub(crate) dtype: DType,

@@ -8,7 +8,7 @@ use crate::formats::rfn::Listing;
 use crate::graph::Graph;
 
 /// How far a graph is taken before it is shown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Stage {
     /// The ops as they were recorded, gradients included. As text, it is a `.rfn` file.
@@ -21,7 +21,7 @@ pub enum Stage {
 }
 
 /// The language of a dump.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Format {
     /// Plain text, for people.

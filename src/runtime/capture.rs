@@ -14,7 +14,7 @@ use crate::compile::{self, Plan, Target};
 use crate::graph::{Graph, Init, Port, Role, SEED, Trace, Variable, is_reserved};
 
 /// How a step's launches reach a GPU. Both ways give the same bits, and the CPU has only the second.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Execution {
     /// As one CUDA graph, whose branches overlap.

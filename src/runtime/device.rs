@@ -13,7 +13,7 @@ use crate::base::{Error, Result};
 use crate::compile::Target;
 
 /// A device that exists on this machine. It prints and parses as `cpu`, `cuda:0`, or a plug-in's name with a number.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Device {
     kind: String,
     ordinal: usize,

@@ -11,7 +11,7 @@ use crate::base::{DType, Element, Error, HostTensor, IntoShape, Result, Shape, S
 use crate::formats::tensor_proto;
 
 /// What an upload waits for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum After {
     /// Only earlier uses of its two ends, so it can overlap a running step.

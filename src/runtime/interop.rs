@@ -20,7 +20,6 @@ impl CustomOp {
     /// The kernel takes the arguments that [`Kernel::new`] describes, and ends. It only reads its inputs, writes every
     /// element of its outputs with a value of their type, and touches no other memory. All of that holds for any bytes in
     /// the inputs, since it may also run in a launch that has failed a check, or in a `when` block that is not taken.
-    #[must_use]
     pub unsafe fn kernel(self, kernel: Kernel) -> Self {
         self.with(|op| op.gpu = Some(OnGpu::Kernel(kernel)))
     }
@@ -32,7 +31,6 @@ impl CustomOp {
     /// # Safety
     /// What `work` queues keeps to the rules of [`kernel`](Self::kernel), but may use memory and code that `work` owns.
     /// It only queues work on that stream: it does not wait, allocate, or call Refrain.
-    #[must_use]
     pub unsafe fn stream_work(
         self,
         work: impl Fn(*mut c_void, &[u64]) -> Result<(), Box<dyn std::error::Error>> + Send + Sync + 'static,

@@ -1,13 +1,21 @@
 //! Engines, their variables and their memory, across graphs and threads.
 
-use refrain::{DType, Engine, Error, Execution, Graph, Init, Pinned, Run, Step};
+use refrain::{
+    Config, CustomOp, DType, Device, DeviceTensor, Diagnosis, Engine, Error, Execution, Graph, HostTensor, Init,
+    LoadOptions, Pinned, Port, Ranks, Run, SaveOptions, Step, StepCache, Transfer, inspect, nn, optim,
+};
 
 use crate::support::{engine, slow_zero};
 
 #[test]
 fn handles_cross_threads() {
+    fn moved<T: Send>(_: Option<T>) {}
     fn shared<T: Send + Sync>(_: Option<T>) {}
-    shared::<(Engine, Step, Run, Pinned<f32>, Error)>(None);
+    moved::<Graph>(None);
+    shared::<(Engine, Step, Run, Pinned<f32>, Error, HostTensor, DeviceTensor, Transfer, StepCache<u8, ()>)>(None);
+    shared::<(Device, Config, Ranks, SaveOptions, LoadOptions, CustomOp, Init, Port, Diagnosis)>(None);
+    shared::<(nn::Sequential, nn::Parameter, nn::BatchNorm, nn::Conv2d, nn::Lstm, optim::Average, optim::Sums)>(None);
+    shared::<(inspect::Feeds, inspect::Profile, inspect::Verdict, inspect::Difference)>(None);
 
     let engine = engine();
     let count_to_200 = || {

@@ -44,6 +44,7 @@ static FIXED: OnceLock<Settings> = OnceLock::new();
 /// # Ok::<(), refrain::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
+#[must_use = "settings have no effect until `init`"]
 pub struct Config {
     /// By the setting's word: what to call it in an error, and its value.
     given: BTreeMap<&'static str, (String, OsString)>,
@@ -66,50 +67,42 @@ impl Config {
 
     /// What [`Device::best`](crate::Device::best) gives, such as `cpu` or `cuda:1`. It is that call which checks the name,
     /// and which reads `REFRAIN_DEVICE` if there is none.
-    #[must_use]
     pub fn device(self, name: &str) -> Self {
         self.with("device", name)
     }
 
     /// Hides all devices of a kind but those listed, as in `0,2` for GPUs or `cuda:1,sample:0`.
-    #[must_use]
     pub fn devices(self, list: &str) -> Self {
         self.with("devices", list)
     }
 
     /// The threads of the CPU back end, from 1 to 1,024.
-    #[must_use]
     pub fn threads(self, count: usize) -> Self {
         self.with("threads", count.to_string())
     }
 
     /// Prints `tracing` events up to this level to stderr, unless the program has a subscriber of its own. The levels
     /// are `off`, `error`, `warn`, `info`, `debug` and `trace`.
-    #[must_use]
     pub fn log(self, level: &str) -> Self {
         self.with("log", level)
     }
 
     /// What [`Engine::set_memory_budget`](crate::Engine::set_memory_budget) starts as, for each engine.
-    #[must_use]
     pub fn memory_budget(self, bytes: usize) -> Self {
         self.with("memory-budget", bytes.to_string())
     }
 
     /// Whether to start with [`set_signal_report`] on.
-    #[must_use]
     pub fn signal_report(self, is_on: bool) -> Self {
         self.with("signal-report", is_on.to_string())
     }
 
     /// Scales the buffers that CUPTI starts with, from 1 to 256. Above 1 it needs CUPTI and a GPU's driver.
-    #[must_use]
     pub fn trace_buffers(self, multiple: usize) -> Self {
         self.with("trace-buffers", multiple.to_string())
     }
 
     /// The folder whose `*.so` files are device plug-ins. Their code runs in this process.
-    #[must_use]
     pub fn plugin_root(self, folder: impl Into<PathBuf>) -> Self {
         self.with("plugin-root", folder.into())
     }
