@@ -108,6 +108,7 @@ impl Graph {
     }
 
     /// Records the products of `body` with this precision.
+    #[doc(alias = "autocast")]
     pub fn with_precision<R>(&self, precision: Precision, body: impl FnOnce() -> R) -> R {
         self.block(|context, _| context.precision = precision, body)
     }

@@ -44,6 +44,7 @@ impl Graph {
     /// Sgd::new(0.1).minimize(x.square().mean_all());
     /// # g.check().unwrap();
     /// ```
+    #[doc(alias = "checkpoint")]
     pub fn recompute<R>(&self, body: impl FnOnce() -> R) -> R {
         let start = self.state.borrow().trace.dag.len();
         let result = body();

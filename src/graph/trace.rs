@@ -22,7 +22,7 @@ pub struct Port {
 }
 
 impl Port {
-    /// The name.
+    /// The name that it was declared with, by which a step is fed or a run is read.
     pub fn name(&self) -> &str {
         &self.name
     }

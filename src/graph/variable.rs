@@ -69,6 +69,7 @@ impl Graph {
 
     /// Declares a variable that is not trained, such as a counter or an optimizer's moment.
     #[track_caller]
+    #[doc(alias = "register_buffer")]
     pub fn state(&self, name: impl AsRef<str>, dtype: DType, shape: impl IntoShape, init: Init) -> Var<'_> {
         self.user_variable(Role::State, name.as_ref(), dtype, &shape.into_shape(), init)
     }
@@ -115,6 +116,7 @@ impl Graph {
     /// # g.check().unwrap();
     /// ```
     #[track_caller]
+    #[doc(alias = "requires_grad")]
     pub fn freeze<'g, V: Borrow<Var<'g>>>(&'g self, params: impl IntoIterator<Item = V>) {
         let params: Vec<Var<'g>> = params.into_iter().map(|param| *param.borrow()).collect();
         self.attempt("freeze", || {

@@ -53,7 +53,7 @@ impl Dump {
         Self { stage, format: Format::Text, target: Target::Sm(90), ranks: 1, source_lines: true, title: String::new() }
     }
 
-    /// Sets the language.
+    /// Chooses between text, DOT, JSON and the viewer.
     pub fn format(self, format: Format) -> Self {
         Self { format, ..self }
     }

@@ -17,6 +17,7 @@ use crate::graph::{Attending, Operand, Tensor, Term};
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
+#[doc(alias = "scaled_dot_product_attention")]
 pub struct Attention<'g>(Attending<'g>);
 
 impl<'g> Attention<'g> {

@@ -30,11 +30,13 @@ impl<'g> CrossEntropy<'g> {
     }
 
     /// Leaves out this label, such as padding, in place of -100.
+    #[doc(alias = "ignore_index")]
     pub fn ignore(self, label: i64) -> Self {
         Self { ignored: label, ..self }
     }
 
     /// Spreads this share of each target evenly over all classes.
+    #[doc(alias = "label_smoothing")]
     pub fn smoothing(self, share: impl Operand<'g>) -> Self {
         Self { smoothing: Some(Term::of(share)), ..self }
     }

@@ -173,6 +173,7 @@ macro_rules! recurrent {
             }
 
             /// Stacks this many layers.
+            #[doc(alias = "num_layers")]
             pub fn layers(self, layers: usize) -> Self {
                 Self(Stack { layers, ..self.0 })
             }

@@ -82,7 +82,8 @@ macro_rules! adam {
                 Self(Settings { eps: Term::of(eps), ..self.0 })
             }
 
-            /// Sets the weight decay.
+            /// Sets the weight decay. [`Adam`] adds this multiple of a parameter to its gradient, and [`AdamW`] takes it,
+            /// times the learning rate, from the parameter itself.
             pub fn weight_decay(self, weight_decay: impl Operand<'g>) -> Self {
                 Self(Settings { weight_decay: Term::of(weight_decay), ..self.0 })
             }

@@ -17,6 +17,7 @@ use crate::graph::{Grads, Init, Mistake, Operand, Tensor, Term};
 /// ```
 #[derive(Clone, Debug)]
 #[must_use = "it records nothing until `step`"]
+#[doc(alias = "GradScaler")]
 pub struct LossScale<'g> {
     name: String,
     initial: f64,

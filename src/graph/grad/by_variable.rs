@@ -60,6 +60,7 @@ impl<'g> Grads<'g> {
     /// Scales the gradients so that their [`norm`](Self::norm) is at most `limit`, as PyTorch's
     /// `clip_grad_norm_` does.
     #[track_caller]
+    #[doc(alias = "clip_grad_norm_")]
     pub fn clip_norm(&self, limit: impl Operand<'g>) -> Self {
         let limit = Term::of(limit);
         let clipped = self.graph.attempt("clip_norm", || {

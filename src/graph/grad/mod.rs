@@ -95,6 +95,7 @@ impl<'g> Tensor<'g> {
 
     /// The gradients of this single number for every parameter that a gradient reaches.
     #[track_caller]
+    #[doc(alias = "backward")]
     pub fn param_grads(self) -> Grads<'g> {
         let graph = self.graph();
         let grads = graph.attempt("param_grads", || {

@@ -210,7 +210,7 @@ impl<'g> Tensor<'g> {
         }
     }
 
-    /// `x * x`.
+    /// Each element times itself.
     #[track_caller]
     pub fn square(self) -> Self {
         self.graph().call("square", || Ok(self * self))
@@ -341,6 +341,7 @@ impl<'g> Tensor<'g> {
 
     /// `then` where this mask is true and `otherwise` elsewhere: PyTorch's `where`.
     #[track_caller]
+    #[doc(alias = "where")]
     pub fn if_else(self, then: impl Operand<'g>, otherwise: impl Operand<'g>) -> Self {
         let (graph, then, otherwise) = (self.graph(), Term::of(then), Term::of(otherwise));
         graph.call("if_else", || {

@@ -7,6 +7,7 @@ impl<'g> Tensor<'g> {
     /// The matrix product over the last two axes; the others broadcast. As in PyTorch, a vector is a
     /// row on the left and a column on the right.
     #[track_caller]
+    #[doc(alias("mm", "bmm"))]
     pub fn matmul(self, other: impl Operand<'g>) -> Self {
         let graph = self.graph();
         graph.call("matmul", || {

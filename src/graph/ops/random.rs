@@ -8,6 +8,7 @@ use crate::graph::{DRAWS, Graph, Init, Mistake, Op, Operand, Port, Recorded, Rol
 impl Graph {
     /// Values drawn uniformly from `[0, 1)`.
     #[track_caller]
+    #[doc(alias = "rand")]
     pub fn uniform(&self, dtype: DType, shape: impl IntoShape) -> Tensor<'_> {
         let shape = shape.into_shape();
         self.call("uniform", || self.uniform_from(None, dtype, &shape))
@@ -45,6 +46,7 @@ impl Graph {
 
     /// Values drawn from the normal distribution with mean 0 and variance 1.
     #[track_caller]
+    #[doc(alias = "randn")]
     pub fn normal(&self, dtype: DType, shape: impl IntoShape) -> Tensor<'_> {
         let shape = shape.into_shape();
         self.call("normal", || {

@@ -18,6 +18,7 @@ impl Tensor<'_> {
     /// Gives the last axes these sizes, larger or smaller, as PyTorch's `interpolate` does in its `nearest` mode.
     /// A whole multiple of a size repeats each element equally often, which PyTorch's rounding can miss.
     #[track_caller]
+    #[doc(alias = "interpolate")]
     pub fn resize_nearest(self, sizes: impl IntoShape) -> Self {
         let sizes = sizes.into_shape();
         self.graph().call("resize_nearest", || {

@@ -45,6 +45,7 @@ impl Tensor<'_> {
 
     /// The same elements in another shape. One size may be -1, and is then worked out.
     #[track_caller]
+    #[doc(alias = "view")]
     pub fn reshape(self, shape: impl Dims) -> Self {
         let sizes = shape.to_vec_i64();
         self.graph().call("reshape", || self.reshape_to(&resolve(&sizes, self.inspect(|node| node.count())?)?))

@@ -64,7 +64,7 @@ pub struct LoadOptions {
 macro_rules! choosing_keys {
     ($($options:ident)*) => {$(
         impl $options {
-            /// The default.
+            /// Every variable, under its own name and in its own type.
             pub fn new() -> Self {
                 Self::default()
             }
