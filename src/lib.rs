@@ -43,6 +43,7 @@ mod formats;
 mod graph;
 pub mod inspect;
 pub mod nn;
+pub mod onnx;
 pub mod optim;
 mod reference;
 mod runtime;

@@ -125,6 +125,11 @@ pub enum Error {
     #[non_exhaustive]
     InvalidFile { path: PathBuf, reason: String },
 
+    /// An ONNX model needs what Refrain lacks. `missing` lists every such operator, attribute and type.
+    #[error("{} needs what Refrain lacks:\n  {}", path.display(), missing.join("\n  "))]
+    #[non_exhaustive]
+    Unsupported { path: PathBuf, missing: Vec<String> },
+
     /// Some bytes are no `TensorProto` that Refrain can take.
     #[error("invalid TensorProto: {reason}")]
     #[non_exhaustive]
@@ -242,6 +247,20 @@ impl Error {
     pub(crate) fn without_place(&self) -> String {
         let message = self.to_string();
         message.rsplit_once(" (at ").map_or(&*message, |(cause, _)| cause).to_owned()
+    }
+
+    /// A mistake of recording, for someone who wrote no Rust: it is about `subject`, and names no method as a cure.
+    pub(crate) fn restated(mut self, subject: String) -> Self {
+        match &mut self {
+            Self::ShapeMismatch { what, advice, .. } | Self::DTypeMismatch { what, advice, .. } => {
+                (*what, *advice) = (subject, None);
+            }
+            Self::InvalidArgument { what, .. } | Self::EmptyReduction { what, .. } | Self::SizeOverflow { what, .. } => {
+                *what = subject;
+            }
+            _ => {}
+        }
+        self
     }
 
     /// What to give as the reason of a [`DeviceLost`](Self::DeviceLost) that this error leads to.

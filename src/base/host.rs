@@ -105,6 +105,12 @@ impl HostTensor {
         Self { dtype, shape: shape.into(), bytes: bytes.into() }
     }
 
+    /// The same bytes in a shape of as many elements.
+    pub(crate) fn reshaped(&self, shape: &[usize]) -> Self {
+        debug_assert_eq!(shape::count(shape), self.len());
+        Self { shape: shape.into(), ..self.clone() }
+    }
+
     /// One axis of values, each cast to `dtype`.
     pub(crate) fn collect(dtype: DType, values: impl ExactSizeIterator<Item = Value>) -> Self {
         let (count, mut bytes) = (values.len(), vec![0; values.len() * dtype.size()]);

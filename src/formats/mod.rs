@@ -2,10 +2,12 @@
 
 mod atomic;
 mod npy;
+pub(crate) mod onnx_tensor;
 pub(crate) mod rfn;
 pub(crate) mod safetensors;
 pub(crate) mod tensor_proto;
 mod tensors;
+pub(crate) mod wire;
 
 use std::fs::File;
 use std::io::Read;
@@ -16,7 +18,7 @@ pub(crate) use atomic::replace_file;
 use crate::base::{Error, Result, zeroed_bytes};
 
 /// Opens a file that has an end. Opening a pipe would wait for a writer.
-fn open_regular(path: &Path) -> Result<File> {
+pub(crate) fn open_regular(path: &Path) -> Result<File> {
     let failed = |error| Error::io("read", path, &error);
     if !path.metadata().map_err(failed)?.is_file() {
         return Err(Error::InvalidFile { path: path.to_owned(), reason: "it is not a regular file".to_owned() });
@@ -27,12 +29,14 @@ fn open_regular(path: &Path) -> Result<File> {
 /// The bytes of a file that has at most `limit`.
 pub(crate) fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>> {
     let (file, mut bytes, failed) = (open_regular(path)?, Vec::new(), |error| Error::io("read", path, &error));
-    if file.metadata().map_err(failed)?.len() > limit as u64 {
+    let len = file.metadata().map_err(failed)?.len();
+    if len > limit as u64 {
         return Err(Error::InvalidFile {
             path: path.to_owned(),
-            reason: format!("it passes the limit of {} MiB", limit >> 20),
+            reason: format!("it passes the limit of {} MiB", limit.div_ceil(1 << 20)),
         });
     }
+    bytes.try_reserve_exact(len as usize).map_err(|error| failed(error.into()))?;
     file.take(limit as u64 + 1).read_to_end(&mut bytes).map(|_| bytes).map_err(failed)
 }
 

@@ -1,17 +1,13 @@
 //! TensorFlow's `TensorProto`.
-//!
-//! The message is walked in place with prost's wire primitives. A derived decoder would collect every field before
-//! the limit could be checked, at up to eight times the size of its bytes.
 
 use std::path::Path;
 
-use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, encode_key, encode_varint, skip_field};
+use prost::encoding::{WireType, encode_key, encode_varint};
 
+use super::onnx_tensor::Stored;
+use super::wire::{Field, MAX_BYTES, fields, refusal, values};
 use crate::base::{DType, Error, HostTensor, ProtoFault, Result, shape, zeroed_bytes};
 use crate::graph::Port;
-
-/// Protobuf's own limit on a message, and ours on a file and the tensor in it.
-const MAX_BYTES: usize = i32::MAX as usize;
 
 const DTYPE: u32 = 1;
 const SHAPE: u32 = 2;
@@ -33,65 +29,6 @@ fn layout(dtype: DType) -> (i32, u32, WireType) {
         DType::BF16 => (14, 13, WireType::Varint),
         DType::F16 => (19, 13, WireType::Varint),
     }
-}
-
-fn refusal(kind: ProtoFault, reason: impl ToString) -> Error {
-    Error::InvalidProto { kind, reason: reason.to_string() }
-}
-
-fn malformed(reason: impl ToString) -> Error {
-    refusal(ProtoFault::Malformed, reason)
-}
-
-#[derive(Clone, Copy)]
-enum Field<'a> {
-    Number(WireType, u64),
-    Bytes(&'a [u8]),
-}
-
-fn take<'a>(bytes: &mut &'a [u8], len: u64) -> Result<&'a [u8]> {
-    let taken = usize::try_from(len).ok().and_then(|len| bytes.split_off(..len));
-    taken.ok_or_else(|| malformed("a field is cut short"))
-}
-
-fn number(wire: WireType, bytes: &mut &[u8]) -> Result<u64> {
-    let little = |bytes: &[u8]| bytes.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte));
-    match wire {
-        WireType::ThirtyTwoBit => take(bytes, 4).map(little),
-        WireType::SixtyFourBit => take(bytes, 8).map(little),
-        _ => decode_varint(bytes).map_err(malformed),
-    }
-}
-
-/// Passes `visit` each field of a message, with its number. Groups, which may nest 100 deep, are passed over.
-fn fields<'a>(mut bytes: &'a [u8], mut visit: impl FnMut(u32, Field<'a>) -> Result<()>) -> Result<()> {
-    while !bytes.is_empty() {
-        match decode_key(&mut bytes).map_err(malformed)? {
-            (tag, wire @ (WireType::StartGroup | WireType::EndGroup)) => {
-                skip_field(wire, tag, &mut bytes, DecodeContext::default()).map_err(malformed)?;
-            }
-            (tag, WireType::LengthDelimited) => {
-                let len = number(WireType::Varint, &mut bytes)?;
-                visit(tag, Field::Bytes(take(&mut bytes, len)?))?;
-            }
-            (tag, wire) => visit(tag, Field::Number(wire, number(wire, &mut bytes)?))?,
-        }
-    }
-    Ok(())
-}
-
-/// Passes `visit` each value of a field that lists them, packed or not.
-fn values(field: Field<'_>, wire: WireType, mut visit: impl FnMut(u64)) -> Result<()> {
-    match field {
-        Field::Number(own, value) if own == wire => visit(value),
-        Field::Number(..) => {}
-        Field::Bytes(mut packed) => {
-            while !packed.is_empty() {
-                visit(number(wire, &mut packed)?);
-            }
-        }
-    }
-    Ok(())
 }
 
 /// Appends the sizes of a shape, but no more than show that it has too many.
@@ -137,8 +74,15 @@ pub(crate) fn encode(dtype: DType, shape: &[usize], content: &[u8]) -> Result<Ve
     Ok(message)
 }
 
+/// Reads a file with TensorFlow's message, or with ONNX's of the same name. That has its type where this has a shape.
 pub(super) fn read(path: &Path) -> Result<HostTensor> {
-    HostTensor::from_proto(&super::read_file(path, MAX_BYTES)?, MAX_BYTES)
+    let (message, mut is_onnx) = (super::read_file(path, MAX_BYTES)?, false);
+    let decoded = fields(&message, |tag, field| {
+        is_onnx |= matches!((tag, field), (SHAPE, Field::Number(WireType::Varint, _)));
+        Ok(())
+    });
+    decoded
+        .and_then(|()| if is_onnx { Stored::new(&message)?.decode() } else { HostTensor::from_proto(&message, MAX_BYTES) })
         .map_err(|error| Error::InvalidFile { path: path.to_owned(), reason: error.to_string() })
 }
 

@@ -13,7 +13,8 @@ impl HostTensor {
     /// Reads a `.npy` file, or the tensor `key` of a safetensors file, which may also be its only tensor.
     /// The format is told from the contents. Integer types that Refrain lacks are read as `i64`.
     ///
-    /// A `TensorProto` has no mark of its own, so a file is read as one if its name ends in `.pb`.
+    /// A `TensorProto` has no mark of its own, so a file is read as one if its name ends in `.pb`. It may be
+    /// TensorFlow's or ONNX's.
     pub fn load(path: impl AsRef<Path>, key: &str) -> Result<Self> {
         let path = path.as_ref();
         if is_proto(path) {

@@ -61,6 +61,7 @@ impl Init {
             Self::Uniform { .. } | Self::Normal { .. } => {
                 Err(Mistake::argument(format!("{self:?} is not a distribution")))
             }
+            Self::Values(ref values) if values.len() == port.count() && values.dtype() == port.dtype => Ok(()),
             Self::Values(ref values) if values.len() == port.count() => values.values().try_for_each(fits),
             Self::Values(ref values) => {
                 Err(Mistake::shape(format!("{} values for {:?}", port.count(), port.name), &[values.len()]))
@@ -83,6 +84,7 @@ impl Init {
             Self::Normal { mean, std } => {
                 each(&|i| mean + std * (-2.0 * (-unit(2 * i)).ln_1p()).sqrt() * (TAU * unit(2 * i + 1)).cos())
             }
+            Self::Values(ref values) if values.dtype() == port.dtype => values.reshaped(&[values.len()]),
             Self::Values(ref values) => HostTensor::collect(port.dtype, values.values()),
             Self::CopyOf(_) => return None,
         })

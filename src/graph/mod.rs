@@ -38,7 +38,7 @@ pub(crate) use op::{Binary, Compare, Op, Reduce, Unary, View};
 pub use operand::Operand;
 pub(crate) use operand::Term;
 pub use ops::Reduction;
-pub(crate) use ops::{Attending, Collective, Convolving, GELU_TANH, IGNORED, Pooling, per_axis};
+pub(crate) use ops::{Attending, Collective, Convolving, GELU_TANH, IGNORED, Pooling, for_each_head, per_axis, scores};
 pub use record::Graph;
 pub(crate) use record::MAX_CHECKS;
 pub use table::Table;

@@ -1,8 +1,8 @@
 //! Recording the closed set of ops directly, as a file gives them. Nothing here trusts its arguments.
 
 use super::record::legal_count;
-use super::{CheckKind, Graph, Mistake, Node, Op, Recorded, Tensor, taken_flag};
-use crate::base::DType;
+use super::{CheckKind, Graph, Mistake, Node, Op, Origin, Recorded, Tensor, taken_flag};
+use crate::base::{DType, HostTensor};
 
 impl Graph {
     /// Adds a node, or returns `None` if its type and shape do not follow from these operands.
@@ -18,6 +18,32 @@ impl Graph {
         let ids = operands.iter().map(|operand| operand.id()).collect::<Recorded<Vec<_>>>()?;
         let is_admitted = self.state.borrow().trace.dag.admits(&node, &ids);
         is_admitted.then(|| self.push_ids(node.op, dtype, shape, &ids)).transpose()
+    }
+
+    /// A literal if all elements are alike, or else a constant that shares their bytes.
+    pub(crate) fn host_constant(&self, values: &HostTensor) -> Recorded<Tensor<'_>> {
+        let (dtype, shape) = (values.dtype(), values.shape());
+        match values.values().next().filter(|&first| values.values().all(|value| value == first)) {
+            Some(value) => self.literal(value, dtype, shape),
+            None => self.push(Op::Constant(values.reshaped(&[values.len()])), dtype, shape, &[]),
+        }
+    }
+
+    /// Records `body` in a graph that has no mistake yet. If it makes one, that is about `subject`, and there is no result.
+    pub(crate) fn attempt_about<T>(
+        &self,
+        origin: Origin,
+        subject: impl FnOnce() -> String,
+        body: impl FnOnce() -> Recorded<T>,
+    ) -> Option<T> {
+        let (result, error) = (self.attempt_from(origin, body), &mut self.state.borrow_mut().error);
+        *error = error.take().map(|error| error.restated(subject()));
+        result.filter(|_| error.is_none())
+    }
+
+    /// How many nodes there are.
+    pub(crate) fn node_count(&self) -> usize {
+        self.state.borrow().trace.dag.len()
     }
 
     /// What a mistake in the current call says.

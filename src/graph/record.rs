@@ -50,7 +50,7 @@ pub(super) struct State {
     pub recomputed: Recomputed,
     /// The rule of each [`Op::WithGrad`].
     pub custom_rules: HashMap<NodeId, CustomRule>,
-    error: Option<Error>,
+    pub error: Option<Error>,
 }
 
 impl Graph {
@@ -197,7 +197,7 @@ impl Graph {
         self.attempt_from(origin, body)
     }
 
-    fn attempt_from<T>(&self, origin: Origin, body: impl FnOnce() -> Recorded<T>) -> Option<T> {
+    pub(super) fn attempt_from<T>(&self, origin: Origin, body: impl FnOnce() -> Recorded<T>) -> Option<T> {
         let result = self.with_origin(origin.clone(), body);
         result.map_err(|mistake| self.keep(mistake.into_error(&origin))).ok()
     }

@@ -64,7 +64,7 @@ impl<'g> Tensor<'g> {
         self.graph.call("detach", || self.derive(Op::Detach, &self.dims()?, &[self]))
     }
 
-    pub(super) fn id(self) -> Recorded<NodeId> {
+    pub(crate) fn id(self) -> Recorded<NodeId> {
         self.id.ok_or(Mistake::Earlier)
     }
 
@@ -82,7 +82,7 @@ impl<'g> Tensor<'g> {
     }
 
     /// The number of an axis that may count from the end.
-    pub(super) fn axis(self, axis: impl Dim) -> Recorded<usize> {
+    pub(crate) fn axis(self, axis: impl Dim) -> Recorded<usize> {
         axis_among(axis, self.dims()?.len())
     }
 

@@ -123,13 +123,13 @@ impl BatchNorm {
 
 /// The mean and the variance of each channel of `[batch, channels, elements]`. Each sample's are taken first, so
 /// that one pass over the tensor gives both.
-fn moments(x: Tensor<'_>) -> [Tensor<'_>; 2] {
+pub(crate) fn moments(x: Tensor<'_>) -> [Tensor<'_>; 2] {
     let means = x.mean_keepdim(2);
     let (spreads, mean) = ((x - means).square().mean_keepdim(2), means.mean_keepdim(0));
     [mean, (spreads + (means - mean).square()).mean_keepdim(0)]
 }
 
-fn standardised(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
+pub(crate) fn standardised(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
     let [mean, variance] = moments(x);
     // In this form the gradient's two sums do not wait for each other, and take one pass.
     ((x - mean) * (variance + eps).rsqrt()).with_grad([x], move |gradient, [x], normal| {

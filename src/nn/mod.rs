@@ -20,6 +20,7 @@ mod sequential;
 
 pub use attention::Attention;
 pub use channel_norm::{BatchNorm, GroupNorm};
+pub(crate) use channel_norm::{moments, standardised};
 pub use conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
 pub use cross_entropy::CrossEntropy;
 pub use dropout::Dropout;

@@ -6,7 +6,7 @@ const LAYERS: [&[&str]; 8] = [
     &["base"],
     &["graph"],
     &["reference", "formats", "nn", "optim"],
-    &["compile"],
+    &["compile", "onnx"],
     &["codegen"],
     &["backend"],
     &["runtime"],

@@ -128,7 +128,7 @@ impl Attention {
 }
 
 /// Repeats each head of `[.., heads, positions, size]` for the query heads of its group.
-pub(in crate::graph) fn for_each_head(x: Tensor<'_>, heads: usize) -> Recorded<Tensor<'_>> {
+pub(crate) fn for_each_head(x: Tensor<'_>, heads: usize) -> Recorded<Tensor<'_>> {
     let dims = x.dims()?;
     let (outer, own) = dims.split_at(dims.len() - 2);
     let repeated = x.unsqueeze(-3).expand_to(&[outer, &[heads / x.size(-3).max(1)], own].concat())?;
@@ -136,7 +136,7 @@ pub(in crate::graph) fn for_each_head(x: Tensor<'_>, heads: usize) -> Recorded<T
 }
 
 /// The masked scores of `[.., heads, positions, size]`, in a wide type.
-pub(in crate::graph) fn scores<'g>(
+pub(crate) fn scores<'g>(
     q: Tensor<'g>,
     k: Tensor<'g>,
     scale: Term<'g>,

@@ -75,7 +75,7 @@ impl Tensor<'_> {
     }
 
     /// Each element's position along `axis`, in a shape that broadcasts to this tensor's.
-    pub(super) fn positions(self, axis: usize) -> Recorded<Self> {
+    pub(crate) fn positions(self, axis: usize) -> Recorded<Self> {
         let dims = self.dims()?;
         let mut shape = vec![1; dims.len()];
         shape[axis] = dims[axis];

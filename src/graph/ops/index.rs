@@ -98,7 +98,7 @@ impl<'g> Tensor<'g> {
     }
 
     /// These indices as `i64`. The launch fails if any but `ignored` is outside `0..bound`.
-    pub(in crate::graph) fn checked_index(self, bound: usize, ignored: Option<i64>) -> Recorded<Self> {
+    pub(crate) fn checked_index(self, bound: usize, ignored: Option<i64>) -> Recorded<Self> {
         let indices = self.as_indices()?;
         let outside = indices.lt(0) | indices.ge(bound.to_i64());
         let failed = ignored.map_or(outside, |ignored| outside & indices.ne(ignored));
@@ -107,7 +107,7 @@ impl<'g> Tensor<'g> {
     }
 
     /// These integers as `i64`.
-    pub(in crate::graph) fn as_indices(self) -> Recorded<Self> {
+    pub(crate) fn as_indices(self) -> Recorded<Self> {
         if !self.inspect(|node| node.dtype.is_integer())? {
             return Err(Mistake::dtype("indices of an integer type", self.dtype())
                 .advise("declare them as `DType::I64`, or convert them with `cast`"));
@@ -116,7 +116,7 @@ impl<'g> Tensor<'g> {
     }
 
     /// An [`Op::Gather`] by indices that are already checked.
-    pub(in crate::graph) fn pick(self, axis: usize, indices: Self) -> Recorded<Self> {
+    pub(crate) fn pick(self, axis: usize, indices: Self) -> Recorded<Self> {
         let mut shape = self.dims()?;
         shape[axis] = indices.dims()?[if indices.ndim() == 1 { 0 } else { axis }];
         self.derive(Op::Gather { axis }, &shape, &[self, indices])

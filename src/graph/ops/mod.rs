@@ -20,7 +20,7 @@ mod sort;
 mod view;
 
 pub(crate) use activation::GELU_TANH;
-pub(crate) use attention::Attending;
+pub(crate) use attention::{Attending, for_each_head, scores};
 pub(crate) use collective::Collective;
 pub use collective::Reduction;
 pub(crate) use conv::{Convolving, per_axis};

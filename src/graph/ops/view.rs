@@ -12,7 +12,7 @@ impl Tensor<'_> {
         self.derive(Op::View(view), shape, &[self])
     }
 
-    pub(in crate::graph) fn reshape_to(self, shape: &[usize]) -> Recorded<Self> {
+    pub(crate) fn reshape_to(self, shape: &[usize]) -> Recorded<Self> {
         let dims = self.dims()?;
         if legal_count(shape)? != self.numel() {
             return Err(Mistake::shape(format!("a shape with the {} elements of {dims:?}", self.numel()), shape)
@@ -33,7 +33,7 @@ impl Tensor<'_> {
     }
 
     /// `len` elements along `axis`, from `start` and `step` apart. The caller has checked the bounds.
-    pub(in crate::graph) fn strided(self, axis: usize, start: usize, len: usize, step: i64) -> Recorded<Self> {
+    pub(crate) fn strided(self, axis: usize, start: usize, len: usize, step: i64) -> Recorded<Self> {
         let mut shape = self.dims()?;
         let (start, step) = (if len == 0 { 0 } else { start }, if len <= 1 { 1 } else { step });
         if len == shape[axis] && step == 1 {

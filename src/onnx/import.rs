@@ -1,0 +1,112 @@
+//! Records a model's nodes in a graph.
+
+use super::call::{Call, Held, is_alike};
+use super::file::{Initializer, Node, Part};
+use super::fold::Folder;
+use super::{Input, Model};
+use crate::base::Label;
+use crate::graph::{Graph, Init, Mistake, Origin, Recorded, Role, Tensor};
+
+/// The most ops that one recording of a model may add.
+const MAX_OPS: usize = 1 << 20;
+
+struct Importer<'a, 'g> {
+    model: &'a Model,
+    graph: &'g Graph,
+    values: Vec<Held<'g>>,
+    folder: Folder,
+    /// The size of the graph before.
+    start: usize,
+}
+
+/// The outputs, or `None` after a mistake.
+#[track_caller]
+pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>]) -> Option<Vec<Tensor<'g>>> {
+    let (file, values) = (&model.file, vec![Held::default(); model.file.names.len()]);
+    let mut importer = Importer { model, graph, values, folder: Folder::default(), start: graph.node_count() };
+    let whole = graph.attempt_for(model.made, model.prefix.trim_end_matches('.'), "onnx", || {
+        importer.take(inputs)?;
+        let whole = Origin { site: file.site.clone(), ..graph.origin_in_scope("", "onnx") };
+        graph.with_origin(whole.clone(), || file.initializers.iter().try_for_each(|own| importer.declare(own)))?;
+        Ok(whole)
+    })?;
+    graph.check().ok()?;
+    for node in &file.nodes {
+        let scope = [&*whole.scope, &node.scope].into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/");
+        let (call, site) = (Label::Static(node.operator.name), node.site.clone());
+        let origin = Origin { call, scope: scope.into(), site, pass: whole.pass };
+        graph.attempt_about(origin, || node.title(), || importer.node(node))?;
+    }
+    let outputs = || file.outputs.iter().map(|&value| importer.values[value].tensor(graph)).collect();
+    graph.attempt_about(whole, || "an ONNX output".to_owned(), outputs)
+}
+
+impl<'g> Importer<'_, 'g> {
+    fn take(&mut self, inputs: &[Tensor<'g>]) -> Recorded<()> {
+        let (open, mut sizes): (Vec<_>, _) = (self.model.open_inputs().collect(), self.model.sizes.clone());
+        if open.len() != inputs.len() {
+            let names: Vec<_> = open.iter().take(8).map(|(_, input)| input.name()).collect();
+            let (wanted, given) = (open.len(), inputs.len());
+            return Err(Mistake::argument(format!("the model takes {wanted} inputs, {names:?}, and not {given}")));
+        }
+        for ((value, input @ Input { dtype, .. }), &tensor) in open.into_iter().zip(inputs) {
+            if input.decides_shapes {
+                return Err(Mistake::argument(format!("the values of {input} decide a shape, so `bind` it")));
+            }
+            if !is_alike(self.graph, *dtype, self.graph.own(tensor)?.dtype()) {
+                return Err(Mistake::dtype(input, tensor.dtype()));
+            }
+            input.fit(&tensor.dims()?, &mut sizes)?;
+            self.values[*value] = Held::computed(tensor);
+        }
+        self.model.bound.iter().for_each(|(&value, values)| self.values[value] = Held::known(values.clone()));
+        Ok(())
+    }
+
+    fn declare(&mut self, initializer: &Initializer) -> Recorded<()> {
+        let (Initializer { value, tensor, part, .. }, model, graph) = (initializer, self.model, self.graph);
+        self.values[*value] = Held::known(tensor.clone());
+        let role = match part {
+            Part::Constant => return Ok(()),
+            Part::Param => Role::Param,
+            Part::Statistic | Part::State => Role::State,
+            Part::Data => Role::Data,
+        };
+        let (name, init) = (model.port(initializer).name, Init::Values(tensor.reshaped(&[tensor.len()])));
+        let variable = graph.user_variable(role, &name, tensor.dtype(), tensor.shape(), init);
+        variable.claim(model.owner, "belongs to another layer; give the model a `prefix`, or clone it to share its weights")?;
+        let is_frozen = model.frozen.iter().any(|prefix| model.file.names[*value].starts_with(prefix));
+        if is_frozen && role == Role::Param {
+            graph.freeze([variable]);
+        }
+        if !model.file.decides_shapes[*value] {
+            self.values[*value] = Held::computed(variable.get());
+            self.values[*value].statistic = (*part == Part::Statistic && !is_frozen).then_some(variable);
+        }
+        Ok(())
+    }
+
+    fn node(&mut self, node: &Node) -> Recorded<()> {
+        let (file, graph) = (&self.model.file, self.graph);
+        if !node.inputs.is_empty() && node.operator.slot(node.inputs.len() - 1).is_none() {
+            return Err(Mistake::argument(format!("{} inputs are too many", node.inputs.len())));
+        }
+        let inputs = node.inputs.iter().map(|value| value.map(|value| &self.values[value])).collect();
+        let call = Call { graph, node, opset: file.opset, mode: graph.mode(), inputs };
+        let is_needed = node.outputs.iter().flatten().any(|&value| file.decides_shapes[value]);
+        let results: Vec<_> = match self.folder.fold(&call, is_needed)? {
+            Some(known) => known.into_iter().map(Held::known).collect(),
+            None => (node.operator.record)(&call)?.into_iter().map(Held::computed).collect(),
+        };
+        if node.outputs.iter().skip(results.len()).any(Option::is_some) {
+            return Err(Mistake::argument(format!("it has {} outputs, and not {}", results.len(), node.outputs.len())));
+        }
+        for (value, result) in node.outputs.iter().zip(results) {
+            value.iter().for_each(|&value| self.values[value] = result.clone());
+        }
+        if graph.node_count() - self.start > MAX_OPS {
+            return Err(Mistake::argument(format!("the model passes the limit of {MAX_OPS} ops")));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,223 @@
+//! Models in ONNX files, as layers of an ordinary graph.
+//!
+//! ```no_run
+//! use refrain::{DType, Graph, Mode, nn::Layer, onnx::Model, optim::{AdamW, Optimizer}};
+//!
+//! let model = Model::load("resnet.onnx")?.freeze("conv1.")?;
+//!
+//! let g = Graph::new();
+//! let (x, y) = (g.input("x", DType::F32, [32, 3, 224, 224]), g.input("y", DType::I64, [32]));
+//! let loss = g.with_mode(Mode::Train, || model.forward(x)).cross_entropy(y);
+//! AdamW::new(1e-3).minimize(loss);
+//! # Ok::<(), refrain::Error>(())
+//! ```
+//!
+//! `docs/onnx.md` lists the operators and the limits, and says how to export from PyTorch.
+
+mod call;
+mod external;
+mod file;
+mod fold;
+mod import;
+mod input;
+mod ops;
+mod order;
+mod parts;
+mod provenance;
+mod read;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::panic::Location;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use input::{Input, Size};
+
+use self::file::{File, Initializer, Part, ValueId};
+use crate::base::{Error, HostTensor, IntoShape, Result, Site};
+use crate::graph::{Graph, Mistake, Origin, Owner, Port, Tensor};
+use crate::nn::Layer;
+
+/// An ONNX model. Like any layer it has no lifetime, and declares its variables by name in each graph that it is
+/// recorded in. Clones share the weights.
+///
+/// Outside [`Graph::with_mode`] it computes just what the file says. Under [`Mode::Train`](crate::Mode::Train) its
+/// dropouts drop, and its batch norms use the batch and update their running statistics. Under
+/// [`Mode::Eval`](crate::Mode::Eval) neither does.
+#[derive(Clone)]
+#[must_use]
+pub struct Model {
+    file: Arc<File>,
+    owner: Owner,
+    made: &'static Location<'static>,
+    prefix: String,
+    frozen: Vec<String>,
+    bound: BTreeMap<ValueId, HostTensor>,
+    /// The shapes of inputs for which the file gives none.
+    shapes: BTreeMap<ValueId, Vec<usize>>,
+    sizes: BTreeMap<String, usize>,
+}
+
+impl Model {
+    /// Reads a file of less than 2 GiB, and any external data inside its folder.
+    ///
+    /// A model that needs what Refrain lacks gives one [`Error::Unsupported`], which lists it all.
+    #[track_caller]
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let mut file = read::read(path.as_ref())?;
+        order::order(&mut file)?;
+        parts::assign(&mut file);
+        Ok(Self {
+            file: file.into(),
+            owner: Owner::unique(),
+            made: Location::caller(),
+            prefix: String::new(),
+            frozen: Vec::new(),
+            bound: BTreeMap::new(),
+            shapes: BTreeMap::new(),
+            sizes: BTreeMap::new(),
+        })
+    }
+
+    /// The inputs that are not [bound](Self::bind), in the file's order, and with the sizes that have been set.
+    pub fn inputs(&self) -> Vec<Input> {
+        let sized = |(value, input): &(ValueId, Input)| {
+            let given = self.shapes.get(value).map(|shape| shape.iter().copied().map(Size::Fixed).collect());
+            let listed = input.shape().map(|shape| shape.iter().map(|size| size.given(&self.sizes)).collect());
+            Input { shape: listed.or(given), ..input.clone() }
+        };
+        self.open_inputs().map(sized).collect()
+    }
+
+    /// The names of the outputs, in the file's order.
+    pub fn outputs(&self) -> Vec<String> {
+        self.file.outputs.iter().map(|&value| self.file.names[value].to_string()).collect()
+    }
+
+    /// The variables that a checkpoint holds of the model: its parameters, frozen or not, and its state.
+    pub fn variables(&self) -> Vec<Port> {
+        self.saved().map(|initializer| self.port(initializer)).collect()
+    }
+
+    /// Puts `prefix` in front of the name of each variable, as in `"teacher."`.
+    pub fn prefix(self, prefix: impl Into<String>) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// Keeps training from changing the variables whose names in the file start with `prefix`. A batch norm among them
+    /// uses its running statistics in every mode. It is an error if there are none.
+    #[track_caller]
+    pub fn freeze(mut self, prefix: impl Into<String>) -> Result<Self> {
+        let (prefix, names) = (prefix.into(), || self.saved().map(|own| &*self.file.names[own.value]));
+        if !names().any(|name| name.starts_with(&prefix)) {
+            return Err(Error::unknown("variable", &prefix, names(), Site::caller()));
+        }
+        self.frozen.push(prefix);
+        Ok(self)
+    }
+
+    /// Makes an input a constant, [converted](HostTensor::convert) to its type. One that
+    /// [decides shapes](Input::decides_shapes) has to be.
+    #[track_caller]
+    pub fn bind(mut self, input: &str, values: &HostTensor) -> Result<Self> {
+        self = self.shape(input, values.shape())?;
+        let (value, input) = self.open_input(input)?;
+        let (value, values) = (*value, values.convert(input.dtype)?);
+        self.bound.insert(value, values);
+        Ok(self)
+    }
+
+    /// Sets a size that the file only [names](Size::Named), such as `"batch"`. [`to_graph`](Self::to_graph) needs that,
+    /// while [`apply`](Self::apply) takes sizes from its tensors.
+    #[track_caller]
+    pub fn size(mut self, name: &str, size: usize) -> Result<Self> {
+        let listed = self.file.inputs.iter().flat_map(|(_, input)| input.shape().unwrap_or_default());
+        let names: BTreeSet<_> = listed.filter_map(Size::name).collect();
+        if !names.contains(name) {
+            return Err(Error::unknown("size", name, names, Site::caller()));
+        }
+        match self.sizes.insert(name.to_owned(), size) {
+            Some(before) if before != size => Err(Error::argument(format!("size {name:?}"), format!("it is {before} already"))),
+            _ => Ok(self),
+        }
+    }
+
+    /// Sets the sizes that an input has in this shape. It is an error if they contradict the file, or earlier ones.
+    #[track_caller]
+    pub fn shape(mut self, input: &str, shape: impl IntoShape) -> Result<Self> {
+        let (shape, (value, input)) = (shape.into_shape(), self.open_input(input)?.clone());
+        let what = format!("input {:?}", input.name);
+        match input.fit(&shape, &mut self.sizes) {
+            Err(Mistake::Shape { expected, found, advice }) => {
+                Err(Error::ShapeMismatch { what, expected, found, advice, at: Site::caller() })
+            }
+            _ => {
+                self.shapes.insert(value, shape);
+                Ok(self)
+            }
+        }
+    }
+
+    /// Records the model on one tensor for each of [`inputs`](Self::inputs), and gives one for each of
+    /// [`outputs`](Self::outputs).
+    #[track_caller]
+    pub fn apply<'g>(&self, graph: &'g Graph, inputs: &[Tensor<'g>]) -> Vec<Tensor<'g>> {
+        import::record(self, graph, inputs).unwrap_or_else(|| vec![Tensor::invalid(graph); self.file.outputs.len()])
+    }
+
+    /// A graph of the model alone, with the file's names for its inputs and outputs. Every size has to be known.
+    #[track_caller]
+    pub fn to_graph(&self) -> Result<Graph> {
+        let (graph, mut inputs) = (Graph::new(), Vec::new());
+        let origin = Origin { site: self.file.site.clone(), ..graph.origin_in_scope("", "input") };
+        for input in self.inputs() {
+            let Some(shape) = input.fixed_shape() else {
+                let reason = format!("{input} has an open size; set it with `size` or `shape`");
+                return Err(Error::argument("to_graph", reason));
+            };
+            inputs.push(graph.with_origin(origin.clone(), || graph.input(&input.name, input.dtype, shape)));
+        }
+        for (name, output) in self.outputs().iter().zip(self.apply(&graph, &inputs)) {
+            graph.with_origin(origin.clone(), || graph.output(name, output));
+        }
+        graph.check().map(|()| graph)
+    }
+
+    fn open_inputs(&self) -> impl Iterator<Item = &(ValueId, Input)> {
+        self.file.inputs.iter().filter(|(value, _)| !self.bound.contains_key(value))
+    }
+
+    #[track_caller]
+    fn open_input(&self, name: &str) -> Result<&(ValueId, Input)> {
+        match self.open_inputs().find(|(_, input)| input.name == name) {
+            Some(found) => Ok(found),
+            None => Err(Error::unknown("input", name, self.open_inputs().map(|(_, input)| input.name()), Site::caller())),
+        }
+    }
+
+    fn saved(&self) -> impl Iterator<Item = &Initializer> {
+        self.file.initializers.iter().filter(|initializer| ![Part::Constant, Part::Data].contains(&initializer.part))
+    }
+
+    fn port(&self, Initializer { value, tensor, .. }: &Initializer) -> Port {
+        let name = format!("{}{}", self.prefix, self.file.names[*value]);
+        Port { name, dtype: tensor.dtype(), shape: tensor.shape().into() }
+    }
+}
+
+/// For a model with one input. The result is its first output.
+impl Layer for Model {
+    #[track_caller]
+    fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
+        self.apply(input.graph(), &[input])[0]
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut model = f.debug_struct("Model");
+        model.field("path", &self.file.path).field("inputs", &self.inputs()).field("outputs", &self.outputs());
+        model.finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,174 @@
+//! Operators that rearrange, join, cut and pad.
+
+use super::Slot::{Data, Known, Many, Setting};
+use super::{Call, Operator, Outputs, one, op};
+use crate::base::{DType, Value, shape};
+use crate::graph::{Mistake, Recorded, Tensor};
+use crate::onnx::call::absent;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    op("Identity", &[Data], &[], |c| one(c.input(0)?)),
+    op("Reshape", &[Data, Known], &["allowzero"], reshape),
+    op("Flatten", &[Data], &["axis"], |c| {
+        let (x, dims) = (c.input(0)?, c.kind(0)?.1);
+        let axis = if c.int("axis")?.unwrap_or(1) == dims.len() as i64 { dims.len() } else { c.axis(x, 1)? };
+        one(x.reshape_to(&[shape::count(&dims[..axis]), shape::count(&dims[axis..])])?)
+    }),
+    op("Squeeze", &[Data, Known], &["axes"], squeeze),
+    op("Unsqueeze", &[Data, Known], &["axes"], |c| {
+        let (x, given) = (c.input(0)?, c.list("axes", 1)?.ok_or_else(|| absent("axes"))?);
+        let mut added = axes(&given, x.ndim() + given.len())?;
+        added.sort_unstable();
+        one(x.reshape_to(&added.into_iter().fold(x.shape(), |mut dims, axis| {
+            dims.insert(axis, 1);
+            dims
+        }))?)
+    }),
+    op("Transpose", &[Data], &["perm"], |c| {
+        let x = c.input(0)?;
+        one(x.permute(c.ints("perm")?.map_or_else(|| (0..x.ndim() as i64).rev().collect(), <[_]>::to_vec)))
+    }),
+    op("Expand", &[Data, Known], &[], |c| {
+        let (x, wanted) = (c.input(0)?, sizes(&c.integers(1)?)?);
+        one(x.expand_to(&shape::broadcast(&x.dims()?, &wanted).unwrap_or(wanted.into()))?)
+    }),
+    op("Tile", &[Data, Known], &[], tile),
+    op("Concat", &[Many], &["axis"], |c| {
+        let all = c.all()?;
+        // Only mixed precision lets the types differ.
+        let dtype = all[0].dtype();
+        let dtype = if all.iter().all(|part| part.dtype() == dtype) { dtype } else { DType::F32 };
+        let parts: Vec<_> = all.iter().map(|part| part.cast(dtype)).collect();
+        one(c.graph.concat(&parts, c.axis(all[0], 1)?))
+    }),
+    op("Split", &[Data, Known], &["axis", "split", "num_outputs"], split),
+    op("Slice", &[Data, Known, Known, Known, Known], &["starts", "ends", "axes"], slice),
+    op("Pad", &[Data, Known, Setting, Known], &["mode", "pads", "value"], pad),
+    op("Trilu", &[Data, Setting], &["upper"], |c| {
+        let x = c.input(0)?;
+        let diagonal = c.optional(1)?.map_or(Ok(c.graph.zeros(DType::I64, [])), |k| k.as_indices()?.reshape_to(&[]))?;
+        let above = x.positions(x.axis(-1)?)? - x.positions(x.axis(-2)?)?;
+        one(x.masked_fill(if c.flag("upper", true)? { above.lt(diagonal) } else { above.gt(diagonal) }, 0))
+    }),
+];
+
+pub(super) fn sizes(given: &[i64]) -> Recorded<Vec<usize>> {
+    let sizes = few(given)?.iter().map(|&size| usize::try_from(size).ok()).collect::<Option<_>>();
+    sizes.ok_or_else(|| Mistake::argument(format!("{given:?} holds a negative size")))
+}
+
+/// A list with one number for each axis of some tensor.
+pub(super) fn few(given: &[i64]) -> Recorded<&[i64]> {
+    if given.len() > shape::MAX_RANK {
+        return Err(Mistake::argument(format!("{} axes pass the limit of {}", given.len(), shape::MAX_RANK)));
+    }
+    Ok(given)
+}
+
+/// The numbers of axes that may count from the end. None may repeat.
+fn axes(given: &[i64], rank: usize) -> Recorded<Vec<usize>> {
+    let (rank, mut numbers) = (rank as i64, Vec::new());
+    for &axis in few(given)? {
+        if !(-rank..rank).contains(&axis) || numbers.contains(&(axis.rem_euclid(rank) as usize)) {
+            return Err(Mistake::argument(format!("{given:?} are not different axes among {rank}")));
+        }
+        numbers.push(axis.rem_euclid(rank) as usize);
+    }
+    Ok(numbers)
+}
+
+fn reshape<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+    let (x, given, copies) = (c.input(0)?, c.integers(1)?, !c.flag("allowzero", false)?);
+    let size = |(axis, &size): (usize, &i64)| if size == 0 && copies { x.size(axis) as i64 } else { size };
+    one(x.reshape(few(&given)?.iter().enumerate().map(size).collect::<Vec<_>>()))
+}
+
+fn squeeze<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+    let (x, dims) = (c.input(0)?, c.kind(0)?.1);
+    let mut removed = match c.list("axes", 1)? {
+        Some(given) => axes(&given, dims.len())?,
+        None => (0..dims.len()).filter(|&axis| dims[axis] == 1).collect(),
+    };
+    removed.sort_unstable();
+    one(removed.into_iter().rev().fold(x, Tensor::squeeze))
+}
+
+fn tile<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+    let (mut x, repeats) = (c.input(0)?, sizes(&c.integers(1)?)?);
+    if repeats.len() != x.ndim() {
+        return Err(Mistake::shape(format!("one axis for each of the repeats {repeats:?}"), &x.dims()?));
+    }
+    for (axis, count) in repeats.into_iter().enumerate().filter(|&(_, count)| count != 1) {
+        let dims = x.dims()?;
+        let copies = x.unsqueeze(axis).expand_to(&[&dims[..axis], &[count], &dims[axis..]].concat())?;
+        x = copies.reshape_to(&[&dims[..axis], &[count * dims[axis]], &dims[axis + 1..]].concat())?;
+    }
+    one(x)
+}
+
+fn split<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+    let (x, count) = (c.input(0)?, c.node.outputs.len());
+    let axis = c.axis(x, 0)?;
+    let (total, each) = (x.size(axis) as i64, x.size(axis).div_ceil(count) as i64);
+    let even = || (0..count as i64).map(|part| (total - part * each).clamp(0, each)).collect();
+    let lengths = c.list("split", 1)?.filter(|lengths| !lengths.is_empty()).unwrap_or_else(even);
+    if lengths.len() != count || c.int("num_outputs")?.is_some_and(|stated| stated != count as i64) {
+        return Err(Mistake::argument(format!("it has {count} outputs, and asks for another number of parts")));
+    }
+    Ok(x.split(lengths, axis))
+}
+
+fn slice<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+    let (mut x, starts) = (c.input(0)?, c.list("starts", 1)?.ok_or_else(|| absent("starts"))?);
+    let ends = c.list("ends", 2)?.ok_or_else(|| absent("ends"))?;
+    let along = axes(&c.list("axes", 3)?.unwrap_or_else(|| (0..starts.len() as i64).collect()), x.ndim())?;
+    let steps = c.list("steps", 4)?.unwrap_or_else(|| vec![1; starts.len()]);
+    if [&starts, &ends, &steps].iter().any(|list| list.len() != along.len()) || steps.contains(&0) {
+        return Err(Mistake::argument("each axis needs one start, one end, and one step that is not 0"));
+    }
+    for (place, axis) in along.into_iter().enumerate() {
+        let (size, step) = (x.size(axis) as i64, steps[place]);
+        let [start, end] = [starts[place], ends[place]].map(|at| if at < 0 { at + size } else { at });
+        let (start, span) = match step {
+            _ if size == 0 => (0, 0),
+            1.. => (start.clamp(0, size), end.clamp(0, size) - start.clamp(0, size)),
+            _ => (start.clamp(0, size - 1), start.clamp(0, size - 1) - end.clamp(-1, size - 1)),
+        };
+        x = x.strided(axis, start as usize, (span.max(0) as u64).div_ceil(step.unsigned_abs()) as usize, step)?;
+    }
+    one(x)
+}
+
+fn pad<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+    let (mut x, mode, pads) = (c.input(0)?, c.word("mode")?, c.list("pads", 1)?.ok_or_else(|| absent("pads"))?);
+    let along = axes(&c.list("axes", 3)?.unwrap_or_else(|| (0..x.ndim() as i64).collect()), x.ndim())?;
+    if pads.len() != 2 * along.len() || pads.iter().any(|pad| pad.unsigned_abs() > 1 << shape::POSITION_BITS) {
+        return Err(Mistake::argument(format!("the pads are not two sizes for each of {} axes", along.len())));
+    }
+    let value = match c.optional_like(2, x)?.filter(|value| value.numel() > 0) {
+        Some(value) => value.reshape_to(&[])?,
+        None => c.graph.literal(Value::Float(c.number("value", 0.0)?), x.dtype(), &[])?,
+    };
+    for (place, &axis) in along.iter().enumerate() {
+        let (size, before, after) = (x.size(axis) as i64, pads[place], pads[along.len() + place]);
+        let (total, kept) = (size + before + after, size + before.min(0) + after.min(0));
+        if total < 0 || (mode != "constant" && kept < 1 && total != kept) {
+            return Err(Mistake::shape(format!("enough of axis {axis} for pads of {before} and {after}"), &x.dims()?));
+        }
+        // A negative pad cuts, and does so first.
+        let cut = x.strided(axis, (-before).max(0) as usize, kept.max(0) as usize, 1)?;
+        let (before, places) = (before.clamp(0, total), || c.graph.arange(total as usize) - before.max(0));
+        x = match mode {
+            _ if total == kept => cut,
+            "constant" => cut.pad(axis, before as usize, (total - before - kept.max(0)) as usize, value),
+            "edge" => cut.pick(axis, places().clamp(0, kept - 1))?,
+            "wrap" => cut.pick(axis, places() % kept)?,
+            _ => {
+                let period = (2 * (kept - 1)).max(1);
+                let turned = places() % period;
+                cut.pick(axis, turned.lt(kept).if_else(turned, -turned + period))?
+            }
+        };
+    }
+    one(x)
+}
