@@ -8,7 +8,7 @@ use crate::formats::rfn::Listing;
 use crate::graph::Graph;
 
 /// How far a graph is taken before it is shown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Stage {
     /// The ops as they were recorded, gradients included. As text, it is a `.rfn` file.
@@ -21,7 +21,7 @@ pub enum Stage {
 }
 
 /// The language of a dump.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Format {
     /// Plain text, for people.
@@ -53,7 +53,7 @@ impl Dump {
         Self { stage, format: Format::Text, target: Target::Sm(90), ranks: 1, source_lines: true, title: String::new() }
     }
 
-    /// Sets the language.
+    /// Chooses between text, DOT, JSON and the viewer.
     pub fn format(self, format: Format) -> Self {
         Self { format, ..self }
     }

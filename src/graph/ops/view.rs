@@ -12,7 +12,7 @@ impl Tensor<'_> {
         self.derive(Op::View(view), shape, &[self])
     }
 
-    pub(in crate::graph) fn reshape_to(self, shape: &[usize]) -> Recorded<Self> {
+    pub(crate) fn reshape_to(self, shape: &[usize]) -> Recorded<Self> {
         let dims = self.dims()?;
         if legal_count(shape)? != self.numel() {
             return Err(Mistake::shape(format!("a shape with the {} elements of {dims:?}", self.numel()), shape)
@@ -33,7 +33,7 @@ impl Tensor<'_> {
     }
 
     /// `len` elements along `axis`, from `start` and `step` apart. The caller has checked the bounds.
-    pub(in crate::graph) fn strided(self, axis: usize, start: usize, len: usize, step: i64) -> Recorded<Self> {
+    pub(crate) fn strided(self, axis: usize, start: usize, len: usize, step: i64) -> Recorded<Self> {
         let mut shape = self.dims()?;
         let (start, step) = (if len == 0 { 0 } else { start }, if len <= 1 { 1 } else { step });
         if len == shape[axis] && step == 1 {
@@ -45,6 +45,7 @@ impl Tensor<'_> {
 
     /// The same elements in another shape. One size may be -1, and is then worked out.
     #[track_caller]
+    #[doc(alias = "view")]
     pub fn reshape(self, shape: impl Dims) -> Self {
         let sizes = shape.to_vec_i64();
         self.graph().call("reshape", || self.reshape_to(&resolve(&sizes, self.inspect(|node| node.count())?)?))
