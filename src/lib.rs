@@ -61,21 +61,35 @@ pub use runtime::{
 
 /// The manual's code is compiled and run with the other examples.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+mod manual {
+    macro_rules! pages {
+        ($($name:ident $path:literal)*) => {$(
+            #[doc = include_str!($path)]
+            mod $name {}
+        )*};
+    }
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/extending.md")]
-struct Extending;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/transfers.md")]
-struct Transfers;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/interop.md")]
-struct Interop;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/distributed.md")]
-struct Distributed;
+    pages! {
+        readme "../README.md"
+        architecture "../docs/architecture.md"
+        checkpoints "../docs/checkpoints.md"
+        devices "../docs/devices.md"
+        distributed "../docs/distributed.md"
+        errors "../docs/errors.md"
+        extending "../docs/extending.md"
+        formats "../docs/formats.md"
+        getting_started "../docs/getting-started.md"
+        inspecting "../docs/inspecting.md"
+        interop "../docs/interop.md"
+        models "../docs/models.md"
+        ops "../docs/ops.md"
+        performance "../docs/performance.md"
+        plugins "../docs/plugins.md"
+        pytorch "../docs/pytorch.md"
+        recording "../docs/recording.md"
+        replay "../docs/replay.md"
+        training "../docs/training.md"
+        transfers "../docs/transfers.md"
+        viewer "../docs/viewer.md"
+    }
+}

@@ -25,6 +25,7 @@ mod large_kernels;
 mod layering;
 mod layers;
 mod limits;
+mod manual;
 mod mistakes;
 mod mixed_precision;
 #[path = "../../examples/models/mod.rs"]

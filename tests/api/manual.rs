@@ -1,0 +1,98 @@
+//! The manual holds together: its pages are listed, its code is compiled, and its links lead somewhere.
+
+use std::path::{Path, PathBuf};
+
+fn read(path: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(path).unwrap()
+}
+
+fn pages() -> Vec<PathBuf> {
+    let mut pages: Vec<_> = Path::new("docs").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    pages.retain(|path| is_markdown(path));
+    assert!(pages.len() > 10);
+    pages
+}
+
+fn pages_and_readmes() -> Vec<PathBuf> {
+    [pages(), vec!["README.md".into(), "graphs/README.md".into()]].concat()
+}
+
+fn is_markdown(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "md")
+}
+
+/// A page's text outside its blocks of code, and what follows the opening fence of each block.
+fn prose_and_languages(page: &Path) -> (String, Vec<String>) {
+    let (mut prose, mut languages, mut is_code) = (String::new(), Vec::new(), false);
+    for line in read(page).lines() {
+        if let Some(language) = line.trim_start().strip_prefix("```") {
+            is_code = !is_code;
+            languages.extend(is_code.then(|| language.to_owned()));
+        } else if !is_code {
+            prose.extend([line, "\n"]);
+        }
+    }
+    assert!(!is_code, "{} ends inside a block of code", page.display());
+    (prose, languages)
+}
+
+/// The targets of a page's links and images.
+fn links(page: &Path) -> Vec<String> {
+    let without_code: String = prose_and_languages(page).0.split('`').step_by(2).collect();
+    without_code.split("](").skip(1).map(|rest| rest.split(')').next().unwrap().to_owned()).collect()
+}
+
+/// The anchors that GitHub makes of a page's headings.
+fn anchors(page: &Path) -> Vec<String> {
+    let anchor = |heading: &str| {
+        let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        words.chars().filter(|&character| character.is_alphanumeric() || "-_".contains(character)).collect()
+    };
+    prose_and_languages(page).0.lines().filter(|line| line.starts_with('#')).map(anchor).collect()
+}
+
+#[test]
+fn every_page_is_in_the_index_and_in_the_doctests() {
+    let (index, root) = (links(Path::new("README.md")), read("src/lib.rs"));
+    for page in pages().iter().map(|page| page.display().to_string()) {
+        assert!(index.contains(&page), "README.md does not list {page}");
+        assert!(root.contains(&format!("\"../{page}\"")), "src/lib.rs does not include {page}");
+    }
+}
+
+#[test]
+fn no_rust_is_kept_from_the_compiler() {
+    const LANGUAGES: [&str; 6] = ["rust", "rust,no_run", "python", "sh", "text", "toml"];
+    for page in pages_and_readmes() {
+        for language in prose_and_languages(&page).1 {
+            assert!(LANGUAGES.contains(&&*language), "{}: {language:?} is none of {LANGUAGES:?}", page.display());
+        }
+    }
+}
+
+#[test]
+fn every_relative_link_leads_to_its_file_and_heading() {
+    let (mut checked, mut broken) = (0, Vec::new());
+    for page in pages_and_readmes() {
+        for link in links(&page).into_iter().filter(|link| !link.contains("://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((&link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_anchor = || is_markdown(&target) && anchors(&target).iter().any(|own| own == anchor);
+            if !(target.exists() && (anchor.is_empty() || has_anchor())) {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+            checked += 1;
+        }
+    }
+    assert!(broken.is_empty() && checked > 100, "of {checked} links, these are broken: {broken:#?}");
+}
+
+#[test]
+fn every_error_is_explained() {
+    let (source, page) = (read("src/base/error.rs"), read("docs/errors.md"));
+    let body = source.split("pub enum Error {").nth(1).unwrap().split("\n}").next().unwrap();
+    let names = body.lines().filter_map(|line| line.strip_prefix("    ")?.split([' ', ',', '(']).next());
+    let variants: Vec<_> = names.filter(|name| name.starts_with(char::is_uppercase)).collect();
+    let missing: Vec<_> = variants.iter().filter(|name| !page.contains(&format!("`{name}`"))).collect();
+    assert!(variants.len() > 30 && missing.is_empty(), "docs/errors.md lacks {missing:?}");
+}
