@@ -32,6 +32,9 @@
 //! Replay is exact: `n` replays do what the recorded ops would do if run `n` times in order, on the
 //! values given for each launch, however many launches are in flight. A launch commits all of its
 //! updates or none.
+//!
+//! The manual is in the crate's `docs/` folder, and starts at `getting-started.md`. The default
+//! feature, `cli`, builds the `refrain` command; the library is the same without it.
 
 #![warn(missing_docs, missing_debug_implementations)]
 
