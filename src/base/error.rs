@@ -255,7 +255,9 @@ impl Error {
             Self::ShapeMismatch { what, advice, .. } | Self::DTypeMismatch { what, advice, .. } => {
                 (*what, *advice) = (subject, None);
             }
-            Self::InvalidArgument { what, .. } | Self::EmptyReduction { what, .. } | Self::SizeOverflow { what, .. } => {
+            Self::InvalidArgument { what, .. }
+            | Self::EmptyReduction { what, .. }
+            | Self::SizeOverflow { what, .. } => {
                 *what = subject;
             }
             _ => {}

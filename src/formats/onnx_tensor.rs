@@ -132,7 +132,9 @@ impl<'a> Stored<'a> {
             bytes.copy_from_slice(raw);
         } else {
             let mut slots = bytes.chunks_exact_mut(width);
-            listed(&mut |value| slots.next().into_iter().for_each(|slot| slot.copy_from_slice(&value.to_le_bytes()[..width])))?;
+            listed(&mut |value| {
+                slots.next().into_iter().for_each(|slot| slot.copy_from_slice(&value.to_le_bytes()[..width]))
+            })?;
         }
         Ok(HostTensor::from_bytes(dtype, shape, bytes))
     }

@@ -82,7 +82,9 @@ pub(super) fn read(path: &Path) -> Result<HostTensor> {
         Ok(())
     });
     decoded
-        .and_then(|()| if is_onnx { Stored::new(&message)?.decode() } else { HostTensor::from_proto(&message, MAX_BYTES) })
+        .and_then(
+            |()| if is_onnx { Stored::new(&message)?.decode() } else { HostTensor::from_proto(&message, MAX_BYTES) },
+        )
         .map_err(|error| Error::InvalidFile { path: path.to_owned(), reason: error.to_string() })
 }
 

@@ -127,10 +127,19 @@ impl<'a, 'g> Call<'a, 'g> {
 
     /// Integers that older opsets give as an attribute, and newer ones as an input.
     pub fn list(&self, name: &str, place: usize) -> Recorded<Option<Vec<i64>>> {
-        if self.held(place).is_some() { self.integers(place).map(Some) } else { Ok(self.ints(name)?.map(<[_]>::to_vec)) }
+        if self.held(place).is_some() {
+            self.integers(place).map(Some)
+        } else {
+            Ok(self.ints(name)?.map(<[_]>::to_vec))
+        }
     }
 
-    fn attribute<T>(&self, name: &str, kind: &str, take: impl FnOnce(&'a Attribute) -> Option<T>) -> Recorded<Option<T>> {
+    fn attribute<T>(
+        &self,
+        name: &str,
+        kind: &str,
+        take: impl FnOnce(&'a Attribute) -> Option<T>,
+    ) -> Recorded<Option<T>> {
         let mistake = || Mistake::argument(format!("the attribute {name} is not {kind}"));
         self.node.attribute(name).map(|attribute| take(attribute).ok_or_else(mistake)).transpose()
     }
@@ -144,11 +153,19 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     pub fn ints(&self, name: &str) -> Recorded<Option<&'a [i64]>> {
-        self.attribute(name, "a list of integers", |own| if let Attribute::Ints(all) = own { Some(&all[..]) } else { None })
+        self.attribute(
+            name,
+            "a list of integers",
+            |own| if let Attribute::Ints(all) = own { Some(&all[..]) } else { None },
+        )
     }
 
     pub fn float(&self, name: &str) -> Recorded<Option<f64>> {
-        self.attribute(name, "a float", |own| if let Attribute::Float(value) = own { Some((*value).into()) } else { None })
+        self.attribute(
+            name,
+            "a float",
+            |own| if let Attribute::Float(value) = own { Some((*value).into()) } else { None },
+        )
     }
 
     /// A float attribute. Its default is an `f32` too.
@@ -158,7 +175,8 @@ impl<'a, 'g> Call<'a, 'g> {
 
     /// One of the words that the operator takes for this attribute, by default the first.
     pub fn word(&self, name: &str) -> Recorded<&'a str> {
-        let given = self.attribute(name, "text", |own| if let Attribute::Text(text) = own { Some(&**text) } else { None })?;
+        let given =
+            self.attribute(name, "text", |own| if let Attribute::Text(text) = own { Some(&**text) } else { None })?;
         Ok(given.filter(|word| !word.is_empty()).unwrap_or_else(|| super::ops::words(self.node.operator.name, name)[0]))
     }
 

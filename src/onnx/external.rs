@@ -24,7 +24,11 @@ impl Folder {
     pub fn of(model: &Path) -> Self {
         let given = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let linked = model.canonicalize().ok().and_then(|model| model.parent().map(Path::to_owned));
-        Self { given: given.to_owned(), real: given.canonicalize().into_iter().chain(linked).collect(), taken: HashMap::new() }
+        Self {
+            given: given.to_owned(),
+            real: given.canonicalize().into_iter().chain(linked).collect(),
+            taken: HashMap::new(),
+        }
     }
 
     pub fn read(&mut self, place: Elsewhere<'_>, dtype: DType, shape: &[usize]) -> Result<HostTensor> {

@@ -45,7 +45,12 @@ impl Folder {
     }
 }
 
-fn evaluate(graph: &Graph, outputs: &[Tensor<'_>], room: usize, spent: &mut usize) -> Recorded<Option<Vec<HostTensor>>> {
+fn evaluate(
+    graph: &Graph,
+    outputs: &[Tensor<'_>],
+    room: usize,
+    spent: &mut usize,
+) -> Recorded<Option<Vec<HostTensor>>> {
     let Ok(trace) = graph.trace() else { return Ok(None) };
     let (dag, outputs) = (&trace.dag, outputs.iter().map(|output| output.id()).collect::<Recorded<Vec<_>>>()?);
     let checked = trace.checks.iter().flat_map(|check| [check.failed, check.witness]);
@@ -53,14 +58,17 @@ fn evaluate(graph: &Graph, outputs: &[Tensor<'_>], room: usize, spent: &mut usiz
     let used = || dag.ids().filter(|id| is_used[id.index()]);
     let is_cheap = |op: &Op| !matches!(op, Op::Input(_) | Op::Read(_) | Op::Matmul(_) | Op::Conv(_) | Op::Attention(_));
     // The interpreter also walks the lanes of an empty tensor.
-    let work = used().map(|id| dag[id].shape.iter().map(|&size| size.max(1)).product::<usize>()).fold(0, usize::saturating_add);
+    let work = used()
+        .map(|id| dag[id].shape.iter().map(|&size| size.max(1)).product::<usize>())
+        .fold(0, usize::saturating_add);
     if work > room || !used().all(|id| is_cheap(&dag[id].op)) {
         return Ok(None);
     }
     *spent += work;
     let mut values: Vec<Vec<Value>> = vec![Vec::new(); dag.len()];
     for id in used() {
-        let operands: Vec<_> = dag.operands(id).iter().map(|&operand| (&dag[operand], &values[operand.index()][..])).collect();
+        let operands: Vec<_> =
+            dag.operands(id).iter().map(|&operand| (&dag[operand], &values[operand.index()][..])).collect();
         values[id.index()] = reference::evaluate(&dag[id], &operands);
     }
     for check in &trace.checks {
@@ -73,6 +81,8 @@ fn evaluate(graph: &Graph, outputs: &[Tensor<'_>], room: usize, spent: &mut usiz
             }));
         }
     }
-    let known = outputs.iter().map(|&id| HostTensor::collect(dag[id].dtype, values[id.index()].iter().copied()).reshaped(&dag[id].shape));
+    let known = outputs
+        .iter()
+        .map(|&id| HostTensor::collect(dag[id].dtype, values[id.index()].iter().copied()).reshaped(&dag[id].shape));
     Ok(Some(known.collect()))
 }

@@ -32,7 +32,8 @@ pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>])
     })?;
     graph.check().ok()?;
     for node in &file.nodes {
-        let scope = [&*whole.scope, &node.scope].into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/");
+        let scope =
+            [&*whole.scope, &node.scope].into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/");
         let (call, site) = (Label::Static(node.operator.name), node.site.clone());
         let origin = Origin { call, scope: scope.into(), site, pass: whole.pass };
         graph.attempt_about(origin, || node.title(), || importer.node(node))?;
@@ -74,7 +75,10 @@ impl<'g> Importer<'_, 'g> {
         };
         let (name, init) = (model.port(initializer).name, Init::Values(tensor.reshaped(&[tensor.len()])));
         let variable = graph.user_variable(role, &name, tensor.dtype(), tensor.shape(), init);
-        variable.claim(model.owner, "belongs to another layer; give the model a `prefix`, or clone it to share its weights")?;
+        variable.claim(
+            model.owner,
+            "belongs to another layer; give the model a `prefix`, or clone it to share its weights",
+        )?;
         let is_frozen = model.frozen.iter().any(|prefix| model.file.names[*value].starts_with(prefix));
         if is_frozen && role == Role::Param {
             graph.freeze([variable]);

@@ -70,7 +70,9 @@ impl Input {
         }
         listed.iter().zip(found).try_for_each(|(size, &found)| match size {
             Size::Fixed(size) if *size == found => Ok(()),
-            Size::Fixed(_) => Err(mistake().advise("the file fixes that size; an export with `dynamic_shapes` leaves it open")),
+            Size::Fixed(_) => {
+                Err(mistake().advise("the file fixes that size; an export with `dynamic_shapes` leaves it open"))
+            }
             Size::Named(name) => match *sizes.entry(name.clone()).or_insert(found) {
                 size if size == found => Ok(()),
                 size => Err(mistake().advise(format!("{name:?} is {size} elsewhere"))),

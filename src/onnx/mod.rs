@@ -138,7 +138,9 @@ impl Model {
             return Err(Error::unknown("size", name, names, Site::caller()));
         }
         match self.sizes.insert(name.to_owned(), size) {
-            Some(before) if before != size => Err(Error::argument(format!("size {name:?}"), format!("it is {before} already"))),
+            Some(before) if before != size => {
+                Err(Error::argument(format!("size {name:?}"), format!("it is {before} already")))
+            }
             _ => Ok(self),
         }
     }
@@ -192,7 +194,9 @@ impl Model {
     fn open_input(&self, name: &str) -> Result<&(ValueId, Input)> {
         match self.open_inputs().find(|(_, input)| input.name == name) {
             Some(found) => Ok(found),
-            None => Err(Error::unknown("input", name, self.open_inputs().map(|(_, input)| input.name()), Site::caller())),
+            None => {
+                Err(Error::unknown("input", name, self.open_inputs().map(|(_, input)| input.name()), Site::caller()))
+            }
         }
     }
 

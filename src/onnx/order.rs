@@ -16,9 +16,11 @@ enum Source {
 fn sources(file: &File) -> Result<Vec<Source>> {
     let mut sources = vec![Source::Nowhere; file.names.len()];
     let given = file.inputs.iter().map(|&(value, _)| value).chain(file.initializers.iter().map(|own| own.value));
-    let made = file.nodes.iter().enumerate().flat_map(|(place, node)| {
-        node.outputs.iter().flatten().map(move |&value| (value, Source::Node(place)))
-    });
+    let made = file
+        .nodes
+        .iter()
+        .enumerate()
+        .flat_map(|(place, node)| node.outputs.iter().flatten().map(move |&value| (value, Source::Node(place))));
     for (value, source) in given.map(|value| (value, Source::Outside)).chain(made) {
         if std::mem::replace(&mut sources[value], source) != Source::Nowhere {
             return Err(file.invalid(format!("the tensor {:?} is defined twice", file.names[value])));
@@ -39,7 +41,11 @@ pub(super) fn order(file: &mut File) -> Result<()> {
         for &value in node.inputs.iter().flatten() {
             match sources[value] {
                 Source::Nowhere => {
-                    return Err(file.invalid(format!("nothing defines {:?}, which {} uses", file.names[value], node.title())));
+                    return Err(file.invalid(format!(
+                        "nothing defines {:?}, which {} uses",
+                        file.names[value],
+                        node.title()
+                    )));
                 }
                 Source::Outside => {}
                 Source::Node(maker) => {
@@ -66,7 +72,9 @@ pub(super) fn order(file: &mut File) -> Result<()> {
         })
     };
     let mut seen = HashSet::new();
-    if let Some(place) = std::iter::successors(waits.iter().position(|&waits| waits > 0), waited_for).find(|&place| !seen.insert(place)) {
+    if let Some(place) =
+        std::iter::successors(waits.iter().position(|&waits| waits > 0), waited_for).find(|&place| !seen.insert(place))
+    {
         return Err(file.invalid(format!("its graph has a cycle through {}", file.nodes[place].title())));
     }
 

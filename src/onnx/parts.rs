@@ -25,7 +25,9 @@ pub(super) fn assign(file: &mut File) {
             uses[value] = match (uses[value], slot) {
                 (before, Some(Slot::Kind)) => before,
                 (Use::Data, _) | (_, Some(Slot::Data | Slot::Many) | None) => Use::Data,
-                (before, Some(Slot::Statistic)) if [Use::None, Use::Statistic(place)].contains(&before) => Use::Statistic(place),
+                (before, Some(Slot::Statistic)) if [Use::None, Use::Statistic(place)].contains(&before) => {
+                    Use::Statistic(place)
+                }
                 _ => Use::Setting,
             };
         }
@@ -50,7 +52,11 @@ fn part(Initializer { tensor, mark, .. }: &Initializer, decides_shapes: bool, us
         (Some(Mark::Constant), _) => Part::Data,
         // The exporter's optimizer leaves folded weights without a mark, and the literals of the program too.
         (None, _) if used == Use::Setting || (is_marked && tensor.len() <= 1) || is_mask(tensor) => {
-            if is_marked { Part::Data } else { Part::State }
+            if is_marked {
+                Part::Data
+            } else {
+                Part::State
+            }
         }
         (None, _) => Part::Param,
     }

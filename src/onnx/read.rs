@@ -266,7 +266,8 @@ impl Reader<'_> {
         budget.each(message, 9, |pair| entry(pair).map(|pair| notes.push(pair)))?;
         let ([inputs, outputs], scope) = (links, provenance::scope(name, &notes));
         let site = provenance::site(&notes).unwrap_or_else(|| Site::new(self.file.site.file().into(), number as u32));
-        let mut node = Node { number, name: name.to_owned(), operator, inputs, outputs, attributes: Vec::new(), scope, site };
+        let mut node =
+            Node { number, name: name.to_owned(), operator, inputs, outputs, attributes: Vec::new(), scope, site };
         budget.each(message, 5, |attribute| {
             let key = budget.text(attribute, 1)?;
             match operator.attributes.iter().find(|own| **own == key) {

@@ -19,14 +19,17 @@ const SETTINGS: &[&str] = &[
     "softmax_precision",
 ];
 
-pub(super) const OPERATORS: &[Operator] = &[op("Attention", &[Data, Data, Data, Data, Data, Data, Setting], SETTINGS, attention)];
+pub(super) const OPERATORS: &[Operator] =
+    &[op("Attention", &[Data, Data, Data, Data, Data, Data, Setting], SETTINGS, attention)];
 
 /// An input as `[batch, heads, positions, size]`.
 fn by_head<'g>(c: &Call<'_, 'g>, place: usize, heads: &str) -> Recorded<Tensor<'g>> {
     let x = c.floats(place)?;
     match x.ndim() {
         4 => Ok(x),
-        3 => Ok(x.unflatten(2, (c.int(heads)?.filter(|&heads| heads > 0).ok_or_else(|| absent(heads))?, -1)).transpose(1, 2)),
+        3 => Ok(x
+            .unflatten(2, (c.int(heads)?.filter(|&heads| heads > 0).ok_or_else(|| absent(heads))?, -1))
+            .transpose(1, 2)),
         _ => Err(Mistake::shape("three or four axes", &x.dims()?)),
     }
 }
@@ -38,14 +41,19 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
         Ok(c.optional_like(place + 3, new)?.map_or(new, |past| graph.concat(&[past.cast(new.dtype()), new], 2)))
     };
     let (k, v, heads) = (with_past(1)?, with_past(2)?, q.dims()?[1]);
-    if k.dims()?[..3] != v.dims()?[..3] || k.size(0) != q.size(0) || k.size(1) == 0 || !heads.is_multiple_of(k.size(1)) {
-        return Err(Mistake::shape(format!("keys that fit queries {:?} and values {:?}", q.shape(), v.shape()), &k.dims()?));
+    if k.dims()?[..3] != v.dims()?[..3] || k.size(0) != q.size(0) || k.size(1) == 0 || !heads.is_multiple_of(k.size(1))
+    {
+        return Err(Mistake::shape(
+            format!("keys that fit queries {:?} and values {:?}", q.shape(), v.shape()),
+            &k.dims()?,
+        ));
     }
     let (causal, mask) = masks(c, &[q.size(0), heads, q.size(2), k.size(2)])?;
     let scale = Term::of(c.float("scale")?.unwrap_or(1.0 / (q.size(3).max(1) as f64).sqrt()));
     let (cap, is_exact) = (c.number("softcap", 0.0)?, named_type(c, "softmax_precision")? == Some(DType::F64));
     let (mixed, shown) = if cap <= 0.0 && !is_exact && !c.node.gives(3) {
-        let dtype = if graph.precision().narrow().is_some() || v.dtype() == q.dtype() { q.product_dtype() } else { DType::F32 };
+        let dtype =
+            if graph.precision().narrow().is_some() || v.dtype() == q.dtype() { q.product_dtype() } else { DType::F32 };
         let operands = [q, k, v].map(|operand| operand.cast(dtype));
         (Attending { causal, mask, scale: Some(scale), dropout: None }.apply(operands)?.cast(q.product_dtype()), None)
     } else {
@@ -96,5 +104,8 @@ fn masks<'g>(c: &Call<'_, 'g>, shape: &[usize; 4]) -> Recorded<(bool, Option<Ten
         reach("right_window_size")?.map(|size| ahead.le(size)),
         lengths.map(|lengths| key.lt(lengths)),
     ];
-    Ok((is_causal && !is_shifted, given.transpose()?.into_iter().chain(allowed.into_iter().flatten()).reduce(restricted)))
+    Ok((
+        is_causal && !is_shifted,
+        given.transpose()?.into_iter().chain(allowed.into_iter().flatten()).reduce(restricted),
+    ))
 }

@@ -51,7 +51,10 @@ fn scatter<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     let (x, axis) = (c.input(0)?, c.axis(c.input(0)?, 0)?);
     let (indices, updates) = (from_start(c.input(1)?, x.size(axis))?, c.like(2, x)?.cast(x.dtype()));
     if updates.dims()? != indices.dims()? || indices.ndim() != x.ndim() {
-        return Err(Mistake::shape(format!("updates and indices of one shape, with {} axes", x.ndim()), &updates.dims()?));
+        return Err(Mistake::shape(
+            format!("updates and indices of one shape, with {} axes", x.ndim()),
+            &updates.dims()?,
+        ));
     }
     let combine: fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g> = match c.word("reduction")? {
         _ if indices.numel() == 0 => return one(x),
@@ -69,7 +72,9 @@ fn scatter<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     let (count, order) = (indices.size(axis), indices.checked_index(x.size(axis), None)?.argsort(axis));
     let (targets, mut values) = (indices.pick(axis, order)?, updates.pick(axis, order)?);
     let scans = c.word("reduction")? != "none";
-    for distance in std::iter::successors(Some(1), |distance| Some(2 * distance)).take_while(|&far| scans && far < count) {
+    for distance in
+        std::iter::successors(Some(1), |distance| Some(2 * distance)).take_while(|&far| scans && far < count)
+    {
         let earlier = |all: Tensor<'g>, fill: i64| all.narrow(axis, 0, count - distance).pad(axis, distance, 0, fill);
         values = earlier(targets, -1).eq(targets).if_else(combine(earlier(values, 0), values), values);
     }

@@ -7,7 +7,9 @@ use crate::graph::{Mistake, Recorded, Tensor};
 const SETTINGS: &[&str] = &["ignore_index", "reduction"];
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("NegativeLogLikelihoodLoss", &[Data, Setting, Setting], SETTINGS, |c| one(c.input(0)?.widened(|x| surprise(c, x))?)),
+    op("NegativeLogLikelihoodLoss", &[Data, Setting, Setting], SETTINGS, |c| {
+        one(c.input(0)?.widened(|x| surprise(c, x))?)
+    }),
     op("SoftmaxCrossEntropyLoss", &[Data, Setting, Setting], SETTINGS, |c| {
         let x = c.floats(0)?;
         let logs = x.cast(x.dtype().wide()).log_softmax(1);
@@ -19,7 +21,10 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn surprise<'g>(c: &Call<'_, 'g>, logs: Tensor<'g>) -> Recorded<Tensor<'g>> {
     let (dims, labels, ignored) = (logs.dims()?, c.input(1)?, c.int("ignore_index")?);
     if dims.len() < 2 || *labels.dims()? != [&dims[..1], &dims[2..]].concat() {
-        return Err(Mistake::shape(format!("a label for each position of {dims:?}, apart from axis 1"), &labels.dims()?));
+        return Err(Mistake::shape(
+            format!("a label for each position of {dims:?}, apart from axis 1"),
+            &labels.dims()?,
+        ));
     }
     let labels = labels.checked_index(dims[1], ignored)?;
     let weights = match c.optional(2)? {

@@ -49,7 +49,12 @@ pub(super) struct Operator {
     pub record: Record,
 }
 
-const fn op(name: &'static str, slots: &'static [Slot], attributes: &'static [&'static str], record: Record) -> Operator {
+const fn op(
+    name: &'static str,
+    slots: &'static [Slot],
+    attributes: &'static [&'static str],
+    record: Record,
+) -> Operator {
     Operator { name, slots, attributes, record }
 }
 

@@ -11,7 +11,12 @@ use crate::onnx::call::absent;
 const OVER_LAST_AXES: &[&str] = &["axis", "epsilon", "stash_type"];
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("BatchNormalization", &[Data, Data, Data, Statistic, Statistic], &["epsilon", "momentum", "spatial", "training_mode"], batch),
+    op(
+        "BatchNormalization",
+        &[Data, Data, Data, Statistic, Statistic],
+        &["epsilon", "momentum", "spatial", "training_mode"],
+        batch,
+    ),
     op("InstanceNormalization", &[Data, Data, Data], &["epsilon"], |c| grouped(c, c.input(0)?.size(1) as i64)),
     op("GroupNormalization", &[Data, Data, Data], &["epsilon", "num_groups", "stash_type"], |c| {
         grouped(c, c.int("num_groups")?.ok_or_else(|| absent("num_groups"))?)
@@ -76,7 +81,11 @@ fn batch<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
         running_variance.set(blend(running_variance.get(), variance * (count / (count - 1.0))));
     }
     let result = affine(c, standardised(x, epsilon(c)?))?;
-    if c.node.outputs.len() == 1 { one(result) } else { Ok(vec![result, blend(c.input(3)?, mean), blend(c.input(4)?, variance)]) }
+    if c.node.outputs.len() == 1 {
+        one(result)
+    } else {
+        Ok(vec![result, blend(c.input(3)?, mean), blend(c.input(4)?, variance)])
+    }
 }
 
 fn grouped<'g>(c: &Call<'_, 'g>, groups: i64) -> Outputs<'g> {

@@ -9,8 +9,18 @@ use crate::graph::{Mistake, Pooling, Recorded, Tensor};
 use crate::onnx::call::absent;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("MaxPool", &[Data], &["auto_pad", "ceil_mode", "dilations", "kernel_shape", "pads", "storage_order", "strides"], max),
-    op("AveragePool", &[Data], &["auto_pad", "ceil_mode", "count_include_pad", "dilations", "kernel_shape", "pads", "strides"], mean),
+    op(
+        "MaxPool",
+        &[Data],
+        &["auto_pad", "ceil_mode", "dilations", "kernel_shape", "pads", "storage_order", "strides"],
+        max,
+    ),
+    op(
+        "AveragePool",
+        &[Data],
+        &["auto_pad", "ceil_mode", "count_include_pad", "dilations", "kernel_shape", "pads", "strides"],
+        mean,
+    ),
     op("GlobalAveragePool", &[Data], &[], |c| match c.floats(0)? {
         x if x.ndim() < 2 => Err(Mistake::shape("a batch and channels", &x.dims()?)),
         x => one(x.mean_keepdim(Vec::from_iter(2..x.ndim()))),
@@ -54,7 +64,8 @@ fn max<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     if let Some(own) = own.filter(|_| !c.node.gives(1)) {
         return one(own.max(x)?);
     }
-    let (mut places, least) = (places(x, c.flag("storage_order", false)?)?, graph.literal(limit(x.dtype(), false), x.dtype(), &[])?);
+    let (mut places, least) =
+        (places(x, c.flag("storage_order", false)?)?, graph.literal(limit(x.dtype(), false), x.dtype(), &[])?);
     // From the last axis to the first, so that the first of equal maxima wins.
     for (axis, windows) in axes.into_iter().enumerate().rev().map(|(place, windows)| (2 + place, windows)) {
         // A tap in the padding repeats the window's first real one.

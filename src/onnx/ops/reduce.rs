@@ -31,7 +31,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     op("ReduceMax", SLOTS, REDUCING, |c| reduce(c, |x, axes| extreme(x, axes, false))),
     op("ReduceMin", SLOTS, REDUCING, |c| reduce(c, |x, axes| extreme(x, axes, true))),
-    op("ReduceProd", SLOTS, REDUCING, |c| reduce(c, |x, axes| axes.iter().try_fold(wide(x), |x, &axis| product(x, axis)))),
+    op("ReduceProd", SLOTS, REDUCING, |c| {
+        reduce(c, |x, axes| axes.iter().try_fold(wide(x), |x, &axis| product(x, axis)))
+    }),
     op("ArgMax", &[Data], SEARCHING, |c| search(c, |x, axis| x.argmax_keepdim(axis))),
     op("ArgMin", &[Data], SEARCHING, |c| search(c, |x, axis| x.argmin_keepdim(axis))),
     op("CumSum", SLOTS, &["exclusive", "reverse"], |c| {

@@ -12,7 +12,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("ConstantOfShape", &[Known], &["value"], |c| {
         let (value, dtype) = match c.node.attribute("value") {
             None => (Value::Float(0.0), DType::F32),
-            Some(Attribute::Tensor(given)) if given.len() == 1 => (Value::read(given.dtype(), given.bytes()), given.dtype()),
+            Some(Attribute::Tensor(given)) if given.len() == 1 => {
+                (Value::read(given.dtype(), given.bytes()), given.dtype())
+            }
             Some(_) => return Err(Mistake::argument("the attribute value is not a tensor of one element")),
         };
         one(c.graph.literal(value, dtype, &sizes(&c.integers(0)?)?)?)
@@ -21,11 +23,14 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("Shape", &[Kind], &["start", "end"], |c| {
         let all: Vec<_> = c.kind(0)?.1.into_iter().map(|size| size as i64).collect();
         let rank = all.len() as i64;
-        let bound = |name, default| Ok(c.int(name)?.map_or(default, |at| if at < 0 { at + rank } else { at }).clamp(0, rank));
+        let bound =
+            |name, default| Ok(c.int(name)?.map_or(default, |at| if at < 0 { at + rank } else { at }).clamp(0, rank));
         let kept = all.get(bound("start", 0)? as usize..bound("end", rank)? as usize).unwrap_or_default();
         one(c.graph.constant(kept, [kept.len()]))
     }),
-    op("Size", &[Kind], &[], |c| one(c.graph.literal(Value::Int(shape::count(&c.kind(0)?.1) as i64), DType::I64, &[])?)),
+    op("Size", &[Kind], &[], |c| {
+        one(c.graph.literal(Value::Int(shape::count(&c.kind(0)?.1) as i64), DType::I64, &[])?)
+    }),
 ];
 
 fn constant<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {

@@ -29,7 +29,8 @@ impl Windows {
             }
             Ok(given.to_vec())
         };
-        let setting = |name, len, least| c.ints(name)?.map_or(Ok(vec![least; len]), |given| checked(name, given, len, least));
+        let setting =
+            |name, len, least| c.ints(name)?.map_or(Ok(vec![least; len]), |given| checked(name, given, len, least));
         let (kernel, pads) = (checked("the kernel", kernel, rank, 1)?, setting("pads", 2 * rank, 0)?);
         let (strides, dilations) = (setting("strides", rank, 1)?, setting("dilations", rank, 1)?);
         let (padding, rounds_up) = (c.word("auto_pad")?, c.flag("ceil_mode", false)?);
