@@ -86,6 +86,7 @@ mod manual {
         inspecting "../docs/inspecting.md"
         interop "../docs/interop.md"
         models "../docs/models.md"
+        onnx "../docs/onnx.md"
         ops "../docs/ops.md"
         performance "../docs/performance.md"
         plugins "../docs/plugins.md"

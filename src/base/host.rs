@@ -54,6 +54,27 @@ impl HostTensor {
         Ok(Self::from_bytes(first.dtype, &shape, bytes))
     }
 
+    /// These places of the first axis, in this order, as for a batch of shuffled rows.
+    #[track_caller]
+    pub fn take(&self, rows: &[usize]) -> Result<Self> {
+        let Some((&count, rest)) = self.shape.split_first() else {
+            return Err(Error::argument("take", format!("{self:?} has no axis")));
+        };
+        if let Some(row) = rows.iter().find(|&&row| row >= count) {
+            return Err(Error::argument("take", format!("{self:?} has no row {row}")));
+        }
+        let shape = [&[rows.len()], rest].concat();
+        if !shape::is_legal(&shape) {
+            return Err(Error::SizeOverflow { what: "take".to_owned(), shape, at: Site::caller() });
+        }
+        let each = shape::count(rest) * self.dtype.size();
+        let mut bytes = zeroed_bytes(rows.len() * each)?;
+        for (place, row) in rows.iter().enumerate() {
+            bytes[place * each..][..each].copy_from_slice(&self.bytes[row * each..][..each]);
+        }
+        Ok(Self::from_bytes(self.dtype, &shape, bytes))
+    }
+
     /// The element type.
     pub fn dtype(&self) -> DType {
         self.dtype

@@ -4,7 +4,7 @@ use super::report::Report;
 use super::{dot, json, text, viewer};
 use crate::base::{Error, Result};
 use crate::compile::{self, Target};
-use crate::formats::rfn::Listing;
+use crate::formats::rfn::{Detail, Listing};
 use crate::graph::Graph;
 
 /// How far a graph is taken before it is shown.
@@ -44,13 +44,22 @@ pub struct Dump {
     target: Target,
     ranks: usize,
     source_lines: bool,
+    brief: bool,
     title: String,
 }
 
 impl Dump {
     /// A text dump for `sm_90`, with source lines.
     pub fn new(stage: Stage) -> Self {
-        Self { stage, format: Format::Text, target: Target::Sm(90), ranks: 1, source_lines: true, title: String::new() }
+        Self {
+            stage,
+            format: Format::Text,
+            target: Target::Sm(90),
+            ranks: 1,
+            source_lines: true,
+            brief: false,
+            title: String::new(),
+        }
     }
 
     /// Chooses between text, DOT, JSON and the viewer.
@@ -73,6 +82,12 @@ impl Dump {
         Self { source_lines, ..self }
     }
 
+    /// Sets whether the text of a graph shortens a list of more than 1,024 values, as the other formats always do. It
+    /// is then no `.rfn` file that could be loaded.
+    pub fn brief(self, brief: bool) -> Self {
+        Self { brief, ..self }
+    }
+
     /// Names the graph in the viewer and in JSON.
     pub fn title(self, title: impl Into<String>) -> Self {
         Self { title: title.into(), ..self }
@@ -83,8 +98,11 @@ impl Dump {
     pub fn render(&self, graph: &Graph) -> Result<String> {
         let trace = graph.trace()?;
         let report = match (self.stage, self.format) {
-            (Stage::Graph, Format::Text) => return Ok(Listing::new(&trace).text(self.source_lines)),
-            (Stage::Graph, _) => Report::of_graph(&Listing::new(&trace), self.source_lines),
+            (Stage::Graph, Format::Text) => {
+                let detail = if self.brief { Detail::Brief } else { Detail::Whole };
+                return Ok(Listing::new(&trace, detail).text(self.source_lines));
+            }
+            (Stage::Graph, _) => Report::of_graph(&Listing::new(&trace, Detail::Brief), self.source_lines),
             (Stage::Kernels, _) if self.target == Target::Cpu => {
                 let reason = "kernels are CUDA source, so they need a GPU target such as sm_90".to_owned();
                 return Err(Error::argument("dump", reason));

@@ -1,5 +1,6 @@
 //! What is kept of an ONNX file.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -25,6 +26,8 @@ pub(super) struct File {
     pub outputs: Vec<ValueId>,
     /// For each value, whether its elements decide a shape.
     pub decides_shapes: Vec<bool>,
+    /// The parameters that the nodes took before the export, as far as they say.
+    pub noted_parameters: HashSet<String>,
 }
 
 pub(super) struct Initializer {
@@ -94,6 +97,7 @@ impl File {
             nodes: Vec::new(),
             outputs: Vec::new(),
             decides_shapes: Vec::new(),
+            noted_parameters: HashSet::new(),
         }
     }
 

@@ -100,6 +100,12 @@ impl Model {
         self.saved().map(|initializer| self.port(initializer)).collect()
     }
 
+    /// Whether PyTorch's exporter has merged, transposed or renamed weights. The model still computes the same, but it
+    /// trains differently, and its variables no longer match the `state_dict`.
+    pub fn has_folded_weights(&self) -> bool {
+        parts::has_folded_weights(&self.file)
+    }
+
     /// Puts `prefix` in front of the name of each variable, as in `"teacher."`.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
         Self { prefix: prefix.into(), ..self }

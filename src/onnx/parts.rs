@@ -1,5 +1,7 @@
 //! Finds the values that decide shapes, and what each initializer becomes.
 
+use std::collections::HashSet;
+
 use super::file::{File, Initializer, Mark, Part};
 use super::ops::Slot;
 use crate::base::{DType, HostTensor};
@@ -38,6 +40,21 @@ pub(super) fn assign(file: &mut File) {
     }
     file.inputs.iter_mut().for_each(|(value, input)| input.decides_shapes = decides[*value]);
     file.decides_shapes = decides;
+}
+
+/// PyTorch's exporters leave a weight that they have computed without a mark, or call it `onnx::..`. Of equal weights they
+/// keep one, which the nodes' notes give away, or an `Identity` of it.
+pub(super) fn has_folded_weights(file: &File) -> bool {
+    let marked = file.initializers.iter().filter(|own| own.mark == Some(Mark::Parameter)).count();
+    let is_marked = !file.noted_parameters.is_empty() || marked > 0;
+    let copies =
+        file.nodes.iter().filter(|node| node.operator.name == "Identity" && node.name.starts_with("Identity_"));
+    let copied: HashSet<_> = copies.flat_map(|node| node.inputs.iter().flatten()).collect();
+    let is_folded = |own: &Initializer| {
+        is_marked && own.mark.is_none() || file.names[own.value].starts_with("onnx::") || copied.contains(&own.value)
+    };
+    file.noted_parameters.len() > marked
+        || file.initializers.iter().filter(|own| own.part == Part::Param).any(is_folded)
 }
 
 /// In a file with PyTorch's marks, a checkpoint is to hold just the `state_dict`.

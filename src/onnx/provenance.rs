@@ -23,6 +23,12 @@ pub(super) fn mark(notes: &Notes<'_>) -> Option<Mark> {
     }
 }
 
+/// The parameters that a node took in PyTorch, from a note such as `.. (args = (%x, %p_fc_weight), ..)`.
+pub(super) fn parameters<'a>(notes: &Notes<'a>) -> impl Iterator<Item = &'a str> + use<'a> {
+    let names = note(notes, "pkg.torch.onnx.fx_node").unwrap_or_default().split("%p_").skip(1);
+    names.filter_map(|rest| rest.split([',', ')', ']', ' ']).next())
+}
+
 /// The path of a node's module, from a note such as `['', 'body', 'body.fc', 'linear']` or a name such as `/body/fc/Gemm`.
 pub(super) fn scope(name: &str, notes: &Notes<'_>) -> String {
     let noted = note(notes, "pkg.torch.onnx.name_scopes").and_then(|list| list.rsplit("', '").nth(1));

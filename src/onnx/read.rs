@@ -264,6 +264,10 @@ impl Reader<'_> {
             })?;
         }
         budget.each(message, 9, |pair| entry(pair).map(|pair| notes.push(pair)))?;
+        for parameter in provenance::parameters(&notes) {
+            budget.spend(FIELD_BYTES + parameter.len())?;
+            self.file.noted_parameters.insert(parameter.to_owned());
+        }
         let ([inputs, outputs], scope) = (links, provenance::scope(name, &notes));
         let site = provenance::site(&notes).unwrap_or_else(|| Site::new(self.file.site.file().into(), number as u32));
         let mut node =

@@ -9,7 +9,7 @@ use super::frame::{Fed, Frame, Ring, Targets};
 use super::queue::Tensors;
 use super::{DeviceTensor, Engine, Pinned, Run, Stepper};
 use crate::backend::{Move, Span, Track, nvtx};
-use crate::base::{DType, Element, Error, Number, Result, Site, Value, bytes_of};
+use crate::base::{DType, Element, Error, HostTensor, Number, Result, Site, Value, bytes_of};
 use crate::compile::{Delivery, Plan};
 use crate::graph::{Port, Trace, is_reserved};
 
@@ -95,6 +95,13 @@ impl Step {
     pub fn feed<T: Element>(&mut self, name: &str, values: &[T]) -> Result<()> {
         let number = self.begin_feed(name, T::DTYPE, &[values.len()])?;
         self.stage(number, bytes_of(values))
+    }
+
+    /// Like [`feed`](Self::feed), from a tensor of the input's type and shape.
+    #[track_caller]
+    pub fn feed_host(&mut self, name: &str, tensor: &HostTensor) -> Result<()> {
+        let number = self.begin_feed(name, tensor.dtype(), tensor.shape())?;
+        self.stage(number, tensor.bytes())
     }
 
     /// Like [`feed`](Self::feed), but the device reads a large input straight from `buffer`.

@@ -8,6 +8,7 @@ mod company;
 mod model_average;
 #[path = "../../examples/models/mod.rs"]
 mod models;
+mod onnx;
 mod tensor_proto;
 mod training;
 

@@ -12,6 +12,7 @@ use crate::Outcome;
 /// REFRAIN_DEVICE chooses it: cpu, cuda, cuda:1 or a plug-in's. Unset, it is the first GPU, or else the CPU. Plug-ins are
 /// the *.so files in CUSTOM_DEVICE_ROOT. A line that starts with ! says why something cannot be used.
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  REFRAIN_DEVICE=cpu refrain devices --json")]
 pub struct Devices {
     /// Print one JSON object
     #[arg(long)]

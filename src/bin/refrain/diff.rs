@@ -3,9 +3,10 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use refrain::{Graph, Target, inspect};
+use refrain::{Target, inspect};
 
-use crate::{Failure, Outcome};
+use crate::values::Values;
+use crate::{Failure, Outcome, source};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Stage {
@@ -19,7 +20,7 @@ enum Stage {
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  refrain diff before.rfn after.rfn --stage plan")]
 pub struct Diff {
-    /// A .rfn file
+    /// A .rfn or .onnx file
     old: PathBuf,
     /// Another
     new: PathBuf,
@@ -32,14 +33,15 @@ pub struct Diff {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten, next_help_heading = "Sizes of an .onnx file")]
+    values: Values,
 }
 
 impl Diff {
     pub fn run(&self, out: &mut impl Write) -> Outcome {
         let stage = if self.stage == Stage::Graph { inspect::Stage::Graph } else { inspect::Stage::Plan };
-        let difference = inspect::Diff::new(stage)
-            .target(self.target)
-            .between(&Graph::load(&self.old)?, &Graph::load(&self.new)?)?;
+        let ([old, new], _) = source::graphs([&self.old, &self.new], &self.values)?;
+        let difference = inspect::Diff::new(stage).target(self.target).between(&old, &new)?;
         let text = if self.json { difference.to_json() + "\n" } else { difference.to_string() };
         let printed = out.write_all(text.as_bytes());
         if difference.is_empty() { Ok(printed?) } else { Err(Failure::Differs) }

@@ -1,13 +1,14 @@
 //! `refrain dump`
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 
 use refrain::inspect::{self, Format};
-use refrain::{Device, Engine, Graph, Target};
+use refrain::{Device, Engine, Target};
 
 use crate::output::{self, FormatName};
-use crate::{Failure, Outcome};
+use crate::values::Values;
+use crate::{Failure, Outcome, source};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Stage {
@@ -24,10 +25,10 @@ enum Stage {
 /// Show a graph's ops, its plan or its kernels; this needs no GPU
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  refrain dump graphs/mlp.rfn --stage plan\n  refrain dump graphs/mlp.rfn --stage plan -o mlp.html"
+    after_help = "Examples:\n  refrain dump graphs/mlp.rfn --stage plan\n  refrain dump model.onnx --dim batch=32 --stage plan -o plan.html"
 )]
 pub struct Dump {
-    /// A .rfn file
+    /// A .rfn or .onnx file
     graph: PathBuf,
     /// How far the graph is taken
     #[arg(long, value_enum, default_value = "graph")]
@@ -47,9 +48,14 @@ pub struct Dump {
     /// Leave out source lines, so that the dump survives edits elsewhere
     #[arg(long)]
     no_source_lines: bool,
+    /// Shorten long lists of values, as on a terminal; the text is then no .rfn file
+    #[arg(long)]
+    brief: bool,
     /// Write to this file
     #[arg(short, long)]
     out: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "Sizes of an .onnx file")]
+    values: Values,
 }
 
 impl Dump {
@@ -57,9 +63,11 @@ impl Dump {
         let usual = if self.stage == Stage::Driver { Format::Dot } else { Format::Text };
         let format = if self.json { Format::Json } else { output::format(self.format, self.out.as_deref(), usual) };
         // Only a graph's own text may take the place of its file.
-        if (self.stage, format) != (Stage::Graph, Format::Text) {
+        if (self.stage, format) != (Stage::Graph, Format::Text) || self.brief || source::is_onnx(&self.graph) {
             output::expect_writable(&[&self.out], &[&self.graph])?;
         }
+        output::expect_writable(&[&self.out], &Vec::from_iter(self.values.files()))?;
+        let graph = || source::graphs([&self.graph], &self.values).map(|([graph], _)| graph);
         let stage = match self.stage {
             Stage::Graph => inspect::Stage::Graph,
             Stage::Plan => inspect::Stage::Plan,
@@ -73,7 +81,7 @@ impl Dump {
                 return Err(Failure::Misuse("the driver's graph has only the format dot".to_owned()));
             }
             Stage::Driver => {
-                let graph = Graph::load(&self.graph)?;
+                let graph = graph()?;
                 return output::write(
                     self.out.as_deref(),
                     &Engine::new(Device::best()?)?.capture(&graph)?.driver_dot()?,
@@ -82,7 +90,8 @@ impl Dump {
             }
         };
         let dump = inspect::Dump::new(stage).format(format).target(self.target).source_lines(!self.no_source_lines);
-        let text = dump.ranks(self.ranks).title(output::title(&self.graph)).render(&Graph::load(&self.graph)?)?;
+        let brief = self.brief || self.out.is_none() && std::io::stdout().is_terminal();
+        let text = dump.ranks(self.ranks).brief(brief).title(output::title(&self.graph)).render(&graph()?)?;
         output::write(self.out.as_deref(), &text, out)
     }
 }

@@ -1,6 +1,8 @@
-//! The `refrain` command. It exits with 0 on success, 1 on a failure or a difference, and 2 on misuse.
+//! The `refrain` command. It exits with 0 on success, 1 on a failure or a difference, 2 on misuse, and
+//! 130 after Ctrl-C.
 
 mod check;
+mod completions;
 mod devices;
 mod diff;
 mod dump;
@@ -8,28 +10,38 @@ mod output;
 mod profile;
 mod run;
 mod session;
+mod source;
+mod train;
+mod values;
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
 use clap::builder::RangedU64ValueParser;
-use refrain::{Config, Error, Target};
+use refrain::{Config, Error, Port, Target};
+
+/// What a shell reports for a program that Ctrl-C has stopped.
+const INTERRUPTED: u8 = 130;
 
 /// Records a training step once, and replays it as one CUDA graph
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Every command takes --refrain-device, -devices, -threads, -log, -memory-budget, -signal-report, \
-    -trace-buffers and -plugin-root, as in --refrain-threads=4.\n\nExit codes: 0 success, 1 a failure or a difference, 2 misuse"
+    after_help = "Examples:\n  refrain train model.onnx --feed x=x.npy --labels y.npy --save weights.safetensors\n  \
+    refrain dump model.onnx --dim batch=32 --stage plan -o plan.html\n\nEvery command takes --refrain-device, -devices, -threads, -log, -memory-budget, -signal-report, \
+    -trace-buffers and -plugin-root, as in --refrain-threads=4.\n\nExit codes: 0 success, 1 a failure or a difference, 2 misuse, 130 stopped"
 )]
 enum Command {
     Devices(devices::Devices),
     Run(run::Replay),
+    Train(train::Train),
     Dump(dump::Dump),
     Profile(profile::Profile),
     Diff(diff::Diff),
     Check(check::Check),
+    Completions(completions::Completions),
 }
 
 enum Failure {
@@ -39,6 +51,8 @@ enum Failure {
     Differs,
     /// Whoever reads the output has had enough.
     Unread,
+    /// A signal has stopped the command, which has saved its work.
+    Interrupted,
 }
 
 type Outcome<T = ()> = Result<T, Failure>;
@@ -66,6 +80,21 @@ impl From<io::Error> for Failure {
     }
 }
 
+fn note(text: impl Display) {
+    _ = writeln!(io::stderr(), "note: {text}");
+}
+
+fn describe(port: &Port) -> String {
+    format!("{:?} ({}{:?})", port.name(), port.dtype(), port.shape())
+}
+
+/// The first few, and how many more there are.
+fn listed(mut all: impl Iterator<Item: Display>) -> String {
+    let first: Vec<_> = all.by_ref().take(8).map(|one| one.to_string()).collect();
+    first.join(", ")
+        + &Some(all.count()).filter(|&more| more > 0).map_or(String::new(), |more| format!(" and {more} more"))
+}
+
 /// Parses a number from 1 to `most`.
 fn count(most: usize) -> RangedU64ValueParser<usize> {
     (1..=most as u64).into()
@@ -87,10 +116,12 @@ fn run() -> Outcome {
     match command {
         Command::Devices(command) => command.run(out),
         Command::Run(command) => command.run(out),
+        Command::Train(command) => command.run(out),
         Command::Dump(command) => command.run(out),
         Command::Profile(command) => command.run(out),
         Command::Diff(command) => command.run(out),
         Command::Check(command) => command.run(out),
+        Command::Completions(command) => command.run(out),
     }
 }
 
@@ -98,6 +129,7 @@ fn main() -> ExitCode {
     let (code, message) = match run() {
         Ok(()) | Err(Failure::Unread) => return ExitCode::SUCCESS,
         Err(Failure::Differs) => return ExitCode::FAILURE,
+        Err(Failure::Interrupted) => return INTERRUPTED.into(),
         Err(Failure::Failed(message)) => (1, message),
         Err(Failure::Misuse(message)) => (2, message),
     };

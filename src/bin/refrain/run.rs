@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use refrain::{DType, Error, HostTensor, Port, Run};
 use serde_json::{Map, Value, json};
 
-use crate::session::{Session, names};
-use crate::{Failure, Outcome, output};
+use crate::session::Session;
+use crate::{Failure, Outcome, describe, listed, output};
 
 /// Launches that may be ahead of the one that is printed.
 const IN_FLIGHT: usize = 3;
@@ -18,7 +18,8 @@ const SHOWN: usize = 8;
 /// Replay a graph, and print each step's outputs
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  refrain run graphs/mlp.rfn --feed x=images.npy --feed y=labels.npy --set lr=0.001 --save mlp.safetensors"
+    after_help = "Examples:\n  refrain run graphs/mlp.rfn --feed x=images.npy --feed y=labels.npy --set lr=0.001 --save mlp.safetensors\n  \
+    refrain run model.onnx --feed x=images.npy --out logits.safetensors"
 )]
 pub struct Replay {
     #[command(flatten)]
@@ -128,7 +129,10 @@ impl Replay {
             let found = splits
                 .find_map(|(name, file)| Some((ports.iter().position(|port| port.name() == name)?, Some(file.into()))));
             found.ok_or_else(|| {
-                Failure::Misuse(format!("{argument:?} is not NAME=FILE for one of {}", names(ports.iter())))
+                Failure::Misuse(format!(
+                    "{argument:?} is not NAME=FILE for one of {}",
+                    listed(ports.iter().map(describe))
+                ))
             })
         });
         each.collect()

@@ -6,6 +6,8 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 
+use sha2::{Digest, Sha256};
+
 use super::syntax::is_name;
 use super::{VERSION, number};
 use crate::base::{DType, HostTensor, Value};
@@ -13,6 +15,15 @@ use crate::graph::{CheckKind, Collective, DRAWS, Init, NodeId, Op, Origin, Preci
 
 /// How much of a scope goes into the names of its values.
 const STEM_CHARACTERS: usize = 48;
+/// The longest list that a brief listing has whole.
+const BRIEF_ELEMENTS: usize = 1024;
+
+/// Whether a long list of values stands whole, or as its start and a hash, which no reader takes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Detail {
+    Whole,
+    Brief,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Argument {
@@ -50,6 +61,7 @@ fn text(text: impl Into<String>) -> Piece {
 
 struct Writer<'a> {
     trace: &'a Trace,
+    detail: Detail,
     /// For each node, the node that it is a broadcast of, or else itself.
     sources: Vec<NodeId>,
 }
@@ -90,7 +102,7 @@ impl Writer<'_> {
         }
         rest.push(text(match &node.op {
             Op::Read(variable) => return self.variable(*variable),
-            Op::Constant(values) => list(node.dtype, values),
+            Op::Constant(values) => list(node.dtype, values, self.detail),
             Op::Uniform { stream } if !is_next_stream => format!(" stream={stream}"),
             Op::View(View::Permute(order)) => format!(" order={order:?}"),
             Op::View(View::Slice { axis, start, step: 1 }) => format!(" axis={axis} start={start}"),
@@ -135,7 +147,7 @@ impl Writer<'_> {
             }
             Init::Uniform { low, high } => format!(" low={} high={}", float(*low), float(*high)),
             Init::Normal { mean, std } => format!(" mean={} std={}", float(*mean), float(*std)),
-            Init::Values(values) => list(variable.port.dtype, values),
+            Init::Values(values) => list(variable.port.dtype, values, self.detail),
             Init::CopyOf(source) => format!(" copy={source:?}"),
         };
         (variable.role.name(), vec![text(init)])
@@ -190,13 +202,23 @@ impl Writer<'_> {
     }
 }
 
-fn list(dtype: DType, values: &HostTensor) -> String {
-    let elements: Vec<_> = if values.dtype() == dtype {
-        values.bytes().chunks_exact(dtype.size()).map(|bytes| number::print(dtype, bytes)).collect()
-    } else {
-        values.values().map(|value| number::print_value(dtype, value)).collect()
-    };
-    format!(" values=[{}]", elements.join(", "))
+fn list(dtype: DType, values: &HostTensor, detail: Detail) -> String {
+    let is_cut = detail == Detail::Brief && values.len() > BRIEF_ELEMENTS;
+    let mut list = " values=[".to_owned();
+    for (place, bytes) in values.bytes().chunks_exact(values.dtype().size()).enumerate() {
+        list += if place == 0 { "" } else { ", " };
+        if is_cut && place == 4 {
+            let digest = Sha256::digest(values.bytes());
+            let digest = digest[..8].iter().fold(0_u64, |all, &byte| all << 8 | u64::from(byte));
+            _ = write!(list, ".. {} in all, sha256 {digest:016x}", values.len());
+            break;
+        }
+        list += &match values.dtype() {
+            own if own == dtype => number::print(dtype, bytes),
+            own => number::print_value(dtype, Value::read(own, bytes)),
+        };
+    }
+    list + "]"
 }
 
 /// Names values after their scope or call, and counts within that. An edit thus renames few others.
@@ -231,8 +253,8 @@ impl Names<'_> {
 }
 
 impl Listing {
-    pub fn new(trace: &Trace) -> Self {
-        let (dag, mut writer) = (&trace.dag, Writer { trace, sources: Vec::new() });
+    pub fn new(trace: &Trace, detail: Detail) -> Self {
+        let (dag, mut writer) = (&trace.dag, Writer { trace, detail, sources: Vec::new() });
         let (mut is_generator, mut is_next_stream, mut streams) = (Vec::new(), Vec::new(), 0);
         for id in dag.ids() {
             let (node, operands) = (&dag[id], dag.operands(id));

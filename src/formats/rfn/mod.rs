@@ -11,7 +11,7 @@ mod vocabulary;
 use std::io::Write;
 use std::path::Path;
 
-pub(crate) use listing::{Argument, Listing, Statement};
+pub(crate) use listing::{Argument, Detail, Listing, Statement};
 
 use super::{read_file, replace_file};
 use crate::base::{Error, Result};
@@ -45,7 +45,7 @@ impl Graph {
     /// Writes the graph as a `.rfn` file, with source lines. The file is replaced atomically. It holds
     /// the first values of the variables; an engine's current ones go into a checkpoint.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (path, listing) = (path.as_ref(), Listing::new(&self.trace()?));
+        let (path, listing) = (path.as_ref(), Listing::new(&self.trace()?, Detail::Whole));
         if let Some(custom) = listing.statements.iter().find(|statement| statement.word == "custom") {
             let reason = format!("a file cannot hold the code of a custom op: {}", custom.origin);
             return Err(Error::io("write", path, &std::io::Error::new(std::io::ErrorKind::Unsupported, reason)));

@@ -9,7 +9,7 @@ use std::collections::{HashMap, HashSet};
 use similar::{Algorithm, DiffOp};
 
 use super::{Change, Side};
-use crate::formats::rfn::{Argument, Listing, Statement};
+use crate::formats::rfn::{Argument, Detail, Listing, Statement};
 use crate::graph::Trace;
 use crate::inspect::text::shortened;
 
@@ -154,7 +154,7 @@ fn align(items: [&[Item<'_>]; 2], [before, after]: [&[usize]; 2], by_meaning: bo
 
 /// Each change with its scope.
 pub(super) fn changes(traces: &[Trace; 2]) -> Vec<(String, Change)> {
-    let (listings, mut meanings) = (traces.each_ref().map(Listing::new), HashMap::new());
+    let (listings, mut meanings) = (traces.each_ref().map(|trace| Listing::new(trace, Detail::Brief)), HashMap::new());
     let [old, new] = listings.each_ref().map(|listing| items(listing, &mut meanings));
     let suggested = suggestions(&old, &new);
     let equals: HashMap<_, _> =

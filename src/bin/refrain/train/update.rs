@@ -1,0 +1,84 @@
+//! The optimizer, and its learning rate at each step.
+
+use clap::ValueEnum;
+use refrain::optim::{Adam, AdamW, Optimizer, Schedule, Sgd};
+use refrain::{DType, Tensor};
+
+use crate::{Failure, Outcome};
+
+/// The scalar that holds the learning rate.
+pub const RATE: &str = "train.lr";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Rule {
+    Adamw,
+    Adam,
+    Sgd,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Decay {
+    Constant,
+    Linear,
+    Cosine,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Optimizer")]
+pub struct Update {
+    /// Each has PyTorch's rule and defaults
+    #[arg(long, value_enum, default_value = "adamw")]
+    optimizer: Rule,
+    /// The learning rate, at its peak
+    #[arg(long, default_value_t = 1e-3, value_parser = amount)]
+    lr: f64,
+    /// How the rate falls to 0 by the last step
+    #[arg(long, value_enum, default_value = "constant")]
+    schedule: Decay,
+    /// The steps in which the rate first rises to its peak
+    #[arg(long, value_name = "STEPS", default_value_t = 0)]
+    warm_up: u64,
+    /// [default: 0.01 for adamw, and else 0]
+    #[arg(long, value_parser = amount)]
+    weight_decay: Option<f64>,
+    /// For sgd [default: none]
+    #[arg(long, value_parser = super::share)]
+    momentum: Option<f64>,
+    /// Scale the gradients down to this norm
+    #[arg(long, value_name = "NORM", value_parser = amount)]
+    clip_norm: Option<f64>,
+}
+
+fn amount(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|x| (0.0..f64::INFINITY).contains(x)).ok_or("expected a finite number of 0 or more")
+}
+
+impl Update {
+    pub fn schedule(&self, steps: u64) -> Schedule {
+        let falling = steps.saturating_sub(self.warm_up);
+        let schedule = match self.schedule {
+            Decay::Constant => Schedule::constant(self.lr),
+            Decay::Linear => Schedule::linear(self.lr, 0.0, falling),
+            Decay::Cosine => Schedule::cosine(self.lr, 0.0, falling),
+        };
+        schedule.warm_up(self.warm_up)
+    }
+
+    /// Records one step down the gradient of `loss`, and gives the number of values that it changes.
+    pub fn record(&self, loss: Tensor<'_>) -> Outcome<usize> {
+        if self.momentum.is_some() && self.optimizer != Rule::Sgd {
+            return Err(Failure::Misuse("--momentum needs --optimizer sgd".to_owned()));
+        }
+        let (rate, grads) = (loss.graph().scalar(RATE, DType::F64), loss.param_grads());
+        let count = grads.iter().map(|(param, _)| param.shape().iter().product::<usize>()).sum();
+        let grads = self.clip_norm.map(|limit| grads.clip_norm(limit)).unwrap_or(grads);
+        let decay = self.weight_decay.unwrap_or(if self.optimizer == Rule::Adamw { 0.01 } else { 0.0 });
+        match (self.optimizer, self.momentum) {
+            (Rule::Adamw, _) => AdamW::new(rate).weight_decay(decay).apply(grads),
+            (Rule::Adam, _) => Adam::new(rate).weight_decay(decay).apply(grads),
+            (Rule::Sgd, None) => Sgd::new(rate).weight_decay(decay).apply(grads),
+            (Rule::Sgd, Some(momentum)) => Sgd::new(rate).weight_decay(decay).momentum(momentum).apply(grads),
+        }
+        Ok(count)
+    }
+}
