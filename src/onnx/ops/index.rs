@@ -61,7 +61,8 @@ fn scatter<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
         "add" => return one(x.scatter_add(axis, indices, updates)),
         "mean" => {
             let counts = x.ones_like().scatter_add(axis, indices, updates.ones_like());
-            return one(super::elementwise::quotient(x.scatter_add(axis, indices, updates), counts));
+            let sums = x.scatter_add(axis, indices, updates);
+            return one(if x.dtype().is_float() { sums / counts } else { sums.floor_divide(counts) });
         }
         "mul" => |a, b| a * b,
         "max" => Tensor::maximum,
