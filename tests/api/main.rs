@@ -31,6 +31,10 @@ mod mixed_precision;
 #[path = "../../examples/models/mod.rs"]
 mod models;
 mod newcomers;
+mod onnx_command;
+mod onnx_files;
+mod onnx_models;
+mod onnx_writer;
 mod ops;
 mod plans;
 mod plugins;

@@ -47,7 +47,8 @@ fn difference(found: &HostTensor, expected: &HostTensor) -> Option<String> {
     if !found.dtype().is_float() {
         return (found != expected).then(|| format!("is {found:?}, not {expected:?}"));
     }
-    let agrees = |x: f64, y: f64| x == y || x.is_nan() && y.is_nan() || (x - y).abs() <= ABSOLUTE + RELATIVE * y.abs();
+    let is_close = |x: f64, y: f64| y.is_finite() && (x - y).abs() <= ABSOLUTE + RELATIVE * y.abs();
+    let agrees = |x: f64, y: f64| x == y || x.is_nan() && y.is_nan() || is_close(x, y);
     let mut pairs = found.to_vec::<f64>().unwrap().into_iter().zip(expected.to_vec::<f64>().unwrap()).enumerate();
     pairs.find(|&(_, (x, y))| !agrees(x, y)).map(|(place, (x, y))| format!("has {x} at {place}, not {y}"))
 }

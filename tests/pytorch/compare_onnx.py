@@ -88,7 +88,10 @@ class Comparison:
 
     def train(self, name: str, *flags: object) -> list[float]:
         data = ["--feed", f"x={name}-x.npy", "--labels", f"{name}-y.npy", "--save", f"{name}.safetensors"]
-        return [json.loads(line)["loss"] for line in self.refrain("train", f"{name}.onnx", *data, "--json", *flags).splitlines()]
+        return [
+            json.loads(line)["loss"]
+            for line in self.refrain("train", f"{name}.onnx", *data, "--json", *flags).splitlines()
+        ]
 
     def model(self, name: str, model: nn.Module, x: Tensor, y: Tensor) -> None:
         print(name)
@@ -114,14 +117,20 @@ class Comparison:
             sgd.step()
         check("losses beside PyTorch's", torch.tensor(losses), torch.stack(want).detach())
         model.load_state_dict(load_file(self.folder / f"{name}.safetensors"))
-        self.refrain("run", f"{name}.onnx", "--feed", f"x={name}-x.npy", "--load", f"{name}.safetensors", "--out", "trained")
+        self.refrain(
+            "run", f"{name}.onnx", "--feed", f"x={name}-x.npy", "--load", f"{name}.safetensors", "--out", "trained"
+        )
         check("outputs of the trained weights", *load_file(self.folder / "trained").values(), model(x).detach())
-        ours, theirs = ([own.flatten() for own in one.state_dict().values() if own.is_floating_point()] for one in (model, twin))
+        ours, theirs = (
+            [own.flatten() for own in one.state_dict().values() if own.is_floating_point()] for one in (model, twin)
+        )
         check("trained weights and statistics", torch.cat(ours), torch.cat(theirs))
 
         for export in (name, f"{name}-plain"):
             data = ["--feed", f"x={name}-x.npy", "--labels", f"{name}-y.npy", "--epochs", 4, "--lr", 3e-4, "--json"]
-            first, *_, last = (json.loads(line)["loss"] for line in self.refrain("train", f"{export}.onnx", *data).splitlines())
+            first, *_, last = (
+                json.loads(line)["loss"] for line in self.refrain("train", f"{export}.onnx", *data).splitlines()
+            )
             print(f"  training {export}.onnx: loss {first:.4f}, then {last:.4f}")
             if not last < first:
                 raise SystemExit("the loss did not fall")
@@ -130,9 +139,13 @@ class Comparison:
         from huggingface_hub import hf_hub_download
 
         print("all-MiniLM-L6-v2")
-        (self.folder / "minilm.onnx").write_bytes(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes())
+        (self.folder / "minilm.onnx").write_bytes(
+            Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes()
+        )
         tokens, mask = torch.randint(1000, 30000, (3, 24)), (torch.arange(24) < torch.tensor([[24], [17], [5]])).long()
-        self.outputs("outputs", "minilm.onnx", {"input_ids": tokens, "attention_mask": mask, "token_type_ids": tokens % 2})
+        self.outputs(
+            "outputs", "minilm.onnx", {"input_ids": tokens, "attention_mask": mask, "token_type_ids": tokens % 2}
+        )
 
 
 def main() -> None:
