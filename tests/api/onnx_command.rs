@@ -145,8 +145,11 @@ fn each_row_is_either_trained_on_once_an_epoch_or_held_out() {
         Vec::from_iter(folder.tensors("w")["w"].to_vec::<i32>().unwrap().into_iter().map(|weight| -weight))
     };
     let held = |visits: Vec<i32>| Vec::from_iter((0..40).filter(|&row| visits[row] != 3).map(|row| (row, visits[row])));
-    // A checkpoint's held-out rows follow from its seed, in every release.
-    assert_eq!(held(visits("--seed 0")), [(0, 0)]);
+    // The sample is a checkpoint after one epoch. Every release has to hold out the rows that it did.
+    std::fs::copy("tests/samples/train-v1.safetensors", folder.0.path().join("run")).unwrap();
+    for flags in ["--seed 0", "--checkpoint run"] {
+        assert_eq!(held(visits(flags)), [(3, 0), (11, 0), (12, 0), (14, 0)]);
+    }
     assert_ne!(held(visits("--seed 1")), held(visits("--seed 0")));
     // The rows that fill no batch are other ones in each epoch.
     let uneven = visits("--held-out 0.025");
@@ -217,7 +220,11 @@ fn training_names_what_is_wrong_and_overwrites_nothing() {
         ("open.onnx --feed x=wide.npy --labels y.npy", 1, "wide.npy"),
         ("open.onnx --feed x=y.npy --labels y.npy", 1, "no rows of \"x\""),
         ("open.onnx --feed x=nan.npy --labels y.npy", 1, "in batch 1 of epoch 1, the loss is not finite"),
-        ("open.onnx --feed x=x.npy --labels y.npy --batch 190", 2, "200 rows, less 20 that are held out, are too few"),
+        (
+            "open.onnx --feed x=x.npy --labels y.npy --batch 190 --held-out 0.1",
+            2,
+            "200 rows, less 20 that are held out, are too few",
+        ),
         ("open.onnx --feed x=x.npy --labels y.npy --output z", 2, "only \"logits\""),
         ("open.onnx --feed x=x.npy --labels y.npy --freeze z", 2, "\"z\""),
         ("open.onnx --feed x=x.npy --labels y.npy --freeze=", 1, "parameter"),

@@ -502,3 +502,16 @@ fn train_text_resumes_with_another_number_of_ranks() {
         crate::support::assert_close(name, &mixed[name].to_vec().unwrap(), &tensor.to_vec().unwrap(), 1e-5);
     }
 }
+
+#[test]
+fn the_sample_of_version_1_with_collectives_runs() {
+    together(2, |join| {
+        let engine = join();
+        let mut step = engine.capture(&Graph::load("tests/samples/graph-v1-collectives.rfn").unwrap()).unwrap();
+        step.feed("x", &[[1_f32, 8.0], [3.0, 4.0]][rank_of(&engine)]).unwrap();
+        let run = step.replay().unwrap();
+        let found = ["sum", "mean", "most", "second", "all", "own"].map(|name| run.vec::<f32>(name).unwrap()).concat();
+        let own = [1.0, 4.0][rank_of(&engine)];
+        assert_eq!(found, [4.0, 12.0, 2.0, 6.0, 3.0, 8.0, 3.0, 4.0, 1.0, 8.0, 3.0, 4.0, own]);
+    });
+}
