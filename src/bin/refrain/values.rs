@@ -53,7 +53,12 @@ impl Values {
     pub fn read(&self, takes: &[(String, String)]) -> Outcome<Vec<Given>> {
         let known: HashSet<_> = takes.iter().map(|(name, _)| name.as_str()).collect();
         let (all, mut given) = (|| listed(takes.iter().map(|(_, description)| description)), Vec::new());
-        let unknown = |name: &str| Failure::Misuse(format!("the graph takes no {name:?}, only {}", all()));
+        let unknown = |name: &str| {
+            let near =
+                takes.iter().map(|(own, _)| own).find(|own| strsim::damerau_levenshtein(name, own) <= name.len() / 3);
+            let hint = near.map_or(String::new(), |near| format!("; did you mean {near:?}?"));
+            Failure::Misuse(format!("the graph takes no {name:?}, only {}{hint}", all()))
+        };
         for argument in &self.feed {
             // Names and paths may both hold a `=`, so the graph decides where the name ends.
             let mut splits = argument.rmatch_indices('=').map(|(end, _)| (&argument[..end], &argument[end + 1..]));
