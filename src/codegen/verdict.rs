@@ -16,7 +16,8 @@ pub(super) fn concur() -> Source {
         emit!(text, "const i64* words = (const i64*)args.at[0];");
         let conditions = ["*(const volatile u8*)args.at[1] != 0", "words[1] != -words[2]", "words[0] != 0"];
         for (dissent, condition) in Dissent::ALL.into_iter().zip(conditions) {
-            emit!(text, "if ({condition}) return fail(args.latch, {}ll, 0);", dissent.key() as i64);
+            let clear = if dissent.overrules_checks() { "args.latch->key = 0, " } else { "" };
+            emit!(text, "if ({condition}) return {clear}fail(args.latch, {}ll, 0);", dissent.key() as i64);
         }
     })
 }

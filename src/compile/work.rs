@@ -308,6 +308,11 @@ pub(crate) enum Dissent {
 impl Dissent {
     pub const ALL: [Self; 3] = [Self::Abandoned, Self::OutOfStep, Self::Failed];
 
+    /// Whether it takes the place of a failed check, which may only have seen what a broken collective left behind.
+    pub fn overrules_checks(self) -> bool {
+        self != Self::Failed
+    }
+
     /// Its key in the latch. That is greater than any check's, so a rank's own failure is the one that it reports.
     pub fn key(self) -> u64 {
         (MAX_CHECKS as u64) << shape::POSITION_BITS | self as u64

@@ -8,7 +8,7 @@ use crate::base::Label;
 use crate::graph::{Graph, Init, Mistake, Origin, Recorded, Role, Tensor};
 
 /// The most ops that one recording of a model may add.
-const MAX_OPS: usize = 1 << 20;
+const MAX_OPS: usize = 1_000_000;
 
 struct Importer<'a, 'g> {
     model: &'a Model,

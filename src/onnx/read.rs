@@ -120,9 +120,12 @@ fn is_standard(domain: &str) -> bool {
 }
 
 impl Reader<'_> {
-    fn lacks(&mut self, what: String) {
+    /// Notes something that Refrain lacks. Reading goes on, so that one error can list it all.
+    fn lacks(&mut self, what: String) -> Result<()> {
+        self.budget.spend(what.len())?;
         let is_listed = self.missing.len() < MAX_MISSING || self.missing.contains_key(&what);
         *self.missing.entry(if is_listed { what } else { "yet more".to_owned() }).or_default() += 1;
+        Ok(())
     }
 
     fn id(&mut self, name: &str) -> Result<ValueId> {
@@ -171,7 +174,7 @@ impl Reader<'_> {
             }
             (11 | 13, Field::Bytes(info)) => self.mark(info),
             (12, Field::Bytes(info)) => self.id(budget.text(info, 1)?).map(|id| self.file.outputs.push(id)),
-            (15, Field::Bytes(_)) => Ok(self.lacks("sparse initializers".to_owned())),
+            (15, Field::Bytes(_)) => self.lacks("sparse initializers".to_owned()),
             _ => Ok(()),
         })?;
         budget.each(message, 5, |initializer| {
@@ -207,11 +210,11 @@ impl Reader<'_> {
     fn input(&mut self, value: ValueId, info: &[u8]) -> Result<()> {
         let (budget, name) = (self.budget, self.file.names[value].clone());
         let Some(kind) = budget.last(budget.last(info, 2)?.unwrap_or_default(), 1)? else {
-            return Ok(self.lacks("an input that is no dense tensor".to_owned()));
+            return self.lacks("an input that is no dense tensor".to_owned());
         };
         let dtype = match onnx_tensor::dtype(budget.number(kind, 1)?.unwrap_or(0)) {
             Ok(dtype) => dtype,
-            Err(what) => return Ok(self.lacks(what)),
+            Err(what) => return self.lacks(what),
         };
         let (listed, mut sizes) = (budget.last(kind, 2)?, Vec::new());
         budget.each(listed.unwrap_or_default(), 1, |axis| {
@@ -226,16 +229,14 @@ impl Reader<'_> {
             Ok(())
         })?;
         let input = Input { name: name.to_string(), dtype, shape: listed.map(|_| sizes), decides_shapes: false };
-        Ok(self.file.inputs.push((value, input)))
+        self.file.inputs.push((value, input));
+        Ok(())
     }
 
     /// The elements of a tensor, unless its type is missing.
     fn tensor(&mut self, stored: &Stored<'_>) -> Result<Option<HostTensor>> {
         let read = match (onnx_tensor::dtype(stored.code), stored.elsewhere) {
-            (Err(what), _) => {
-                self.lacks(what);
-                return Ok(None);
-            }
+            (Err(what), _) => return self.lacks(what).map(|()| None),
             (Ok(dtype), Some(place)) => self.folder.read(place, dtype, &stored.shape),
             (Ok(_), None) => stored.decode(),
         };
@@ -254,13 +255,13 @@ impl Reader<'_> {
         let (kind, domain) = (budget.text(message, 4)?, budget.text(message, 7)?);
         let Some(operator) = ops::find(kind).filter(|_| is_standard(domain)) else {
             let owner = if is_standard(domain) { String::new() } else { format!(" of {}", Printable(domain)) };
-            return Ok(self.lacks(format!("the operator {}{owner}", Printable(kind))));
+            return self.lacks(format!("the operator {}{owner}", Printable(kind)));
         };
         let (name, mut links, mut notes) = (budget.text(message, 3)?, [Vec::new(), Vec::new()], Vec::new());
         for (tag, links) in (1..).zip(&mut links) {
             budget.each(message, tag, |link| {
                 let link = Some(budget.name(link)?).filter(|link| !link.is_empty());
-                Ok(links.push(link.map(|link| self.id(link)).transpose()?))
+                link.map(|link| self.id(link)).transpose().map(|link| links.push(link))
             })?;
         }
         budget.each(message, 9, |pair| entry(pair).map(|pair| notes.push(pair)))?;
@@ -275,7 +276,7 @@ impl Reader<'_> {
         budget.each(message, 5, |attribute| {
             let key = budget.text(attribute, 1)?;
             match operator.attributes.iter().find(|own| **own == key) {
-                None => self.lacks(format!("the attribute {} of {kind}", Printable(key))),
+                None => self.lacks(format!("the attribute {} of {kind}", Printable(key)))?,
                 Some(_) if node.attribute(key).is_some() => {
                     return Err(self.file.invalid(format!("{} has the attribute {key} twice", node.title())));
                 }
@@ -283,14 +284,18 @@ impl Reader<'_> {
             }
             Ok(())
         })?;
-        ops::lacking(&node, self.file.opset).into_iter().for_each(|what| self.lacks(what));
-        Ok(self.file.nodes.push(node))
+        ops::lacking(&node, self.file.opset).into_iter().try_for_each(|what| self.lacks(what))?;
+        self.file.nodes.push(node);
+        Ok(())
     }
 
     /// The value of an `AttributeProto`.
     fn attribute(&mut self, message: &[u8]) -> Result<Attribute> {
         let (budget, mut held) = (self.budget, None);
-        budget.fields(message, |tag, _| Ok(held = held.or((2..=8).contains(&tag).then(|| i64::from(tag) - 1))))?;
+        budget.fields(message, |tag, _| {
+            held = held.or((2..=8).contains(&tag).then(|| i64::from(tag) - 1));
+            Ok(())
+        })?;
         // The field of a kind has the next number. The oldest files give no kind.
         let kind = budget.number(message, 20)?.filter(|&kind| kind != 0).or(held);
         let listed = |wire: WireType| {

@@ -89,7 +89,7 @@ fn huge_and_deep_files_are_refused_within_a_gibibyte() {
         chain(between("y = Reshape x s60").integers("s0", &[1], &[1]), |i| format!("s{} = Tile s{i} two", i + 1), 60);
     check(doubling.integers("two", &[1], &[2]), "ONNX node");
     let powers = chain(graph().input("p0", 7, "2"), |i| format!("p{} = Pow p{i} p0", i + 1), 100_000);
-    check(powers.output("p100000"), "limit of 1048576 ops");
+    check(powers.output("p100000"), "limit of 1000000 ops");
 
     let path = folder.path().join("m.onnx");
     for (len, words) in [(3 << 30, "limit"), (3 << 29, "memory"), (1 << 28, "no whole ONNX model")] {

@@ -445,6 +445,29 @@ fn h20_a_rank_that_never_launches_gives_the_other_a_timeout() {
     });
 }
 
+/// Its check fails unless both ranks have added 1.
+fn counting(engine: &Engine) -> Step {
+    let g = Graph::new();
+    let count = (g.scalar("x", DType::F32) * 2).all_reduce(Reduction::Sum);
+    g.require_finite(count.eq(4).cast(DType::F32).log());
+    g.state("total", DType::F32, [], Init::Zeros).set(count);
+    engine.capture(&g).unwrap()
+}
+
+#[test]
+fn a_check_is_not_blamed_for_what_a_broken_collective_leaves() {
+    together(2, |join| {
+        let (stalled, astray) = (join(), join());
+        let (mut step, mut steps) = (counting(&stalled), [counting(&astray), counting(&astray)]);
+        let error = add(&mut steps[rank_of(&astray)], 3.0).and_then(|run| run.wait()).unwrap_err();
+        assert!(matches!(error, Error::RankMismatch { .. }), "{error}");
+        match rank_of(&stalled) {
+            0 => expect_timeout(&stalled, &mut step, 0.0),
+            _ => std::thread::sleep(3 * TIMEOUT),
+        }
+    });
+}
+
 #[test]
 fn h20_a_rank_that_dies_in_mid_run_gives_the_other_a_timeout() {
     together(2, |join| {

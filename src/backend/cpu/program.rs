@@ -83,7 +83,8 @@ impl CpuProgram {
                 Work::Concur => {
                     let is_abandoned = AtomicU8::from_ptr(address(1) as *mut u8).load(Ordering::SeqCst) != 0;
                     if let Some(dissent) = mailbox::dissent(*(address(0) as *const _), is_abandoned) {
-                        *(latch as *mut u64) = (*(latch as *const u64)).max(!dissent.key());
+                        let own = if dissent.overrules_checks() { 0 } else { *(latch as *const u64) };
+                        *(latch as *mut u64) = own.max(!dissent.key());
                     }
                 }
                 Work::Chains(chains) => chain::run(team, chains, args, &Mutex::new(&mut *(latch as *mut [u64; 2]))),

@@ -9,8 +9,11 @@ use refrain::{Graph, HostTensor};
 use crate::values::{Given, Values};
 use crate::{Failure, Outcome, describe, listed, message};
 
+/// The inputs of a model that are not bound, each with its values if they were given.
+pub type Open = Vec<(Input, Option<Given>)>;
+
 enum Source {
-    Graph(Graph),
+    Graph(Box<Graph>),
     Model(Model),
 }
 
@@ -31,14 +34,14 @@ pub fn graphs<const N: usize>(paths: [&Path; N], values: &Values) -> Outcome<([G
             let graph = Graph::load(path)?;
             let ports = [graph.inputs(), graph.scalars()].concat();
             takes.extend(ports.iter().map(|port| (port.name().to_owned(), describe(port))));
-            Source::Graph(graph)
+            Source::Graph(graph.into())
         });
     }
     expect_sizes(values, &sizes)?;
     let (given, mut graphs, mut left) = (values.read(&takes)?, paths.map(|_| Graph::new()), Vec::new());
     for (graph, source) in graphs.iter_mut().zip(sources) {
         (*graph, left) = match source {
-            Source::Graph(graph) => (graph, given.clone()),
+            Source::Graph(graph) => (*graph, given.clone()),
             Source::Model(model) => graph_of(model, values, &given)?,
         };
     }
@@ -46,7 +49,7 @@ pub fn graphs<const N: usize>(paths: [&Path; N], values: &Values) -> Outcome<([G
 }
 
 /// The model, with the sizes of `--dim` and the inputs that decide shapes, and the values of each other input.
-pub fn model(path: &Path, values: &Values) -> Outcome<(Model, Vec<(Input, Option<Given>)>)> {
+pub fn model(path: &Path, values: &Values) -> Outcome<(Model, Open)> {
     let model = Model::load(path)?;
     expect_sizes(values, &open_sizes(&model.inputs()))?;
     let given = values.read(&taken_by(&model))?;
@@ -70,7 +73,7 @@ fn expect_sizes(values: &Values, sizes: &BTreeSet<String>) -> Outcome {
     }))
 }
 
-fn settle(mut model: Model, values: &Values, given: &[Given]) -> Outcome<(Model, Vec<(Input, Option<Given>)>)> {
+fn settle(mut model: Model, values: &Values, given: &[Given]) -> Outcome<(Model, Open)> {
     let (sizes, mut open) = (open_sizes(&model.inputs()), Vec::new());
     for (name, size) in values.dim.iter().filter(|(name, _)| sizes.contains(name)) {
         model = model.size(name, *size).map_err(|error| Failure::Misuse(message(&error)))?;

@@ -1,8 +1,9 @@
 //! The rows that a model is trained on, and their order.
 
-use refrain::onnx::{Input, Model, Size};
+use refrain::onnx::{Model, Size};
 use refrain::{DType, Graph, HostTensor, Step, Tensor};
 
+use crate::source::Open;
 use crate::values::Given;
 use crate::{Failure, Outcome, listed, note};
 
@@ -29,7 +30,7 @@ pub struct Split {
 
 impl Data {
     /// Takes the inputs that have a row for each example, and binds the others.
-    pub fn new(mut model: Model, open: Vec<(Input, Option<Given>)>, labels: Option<Given>) -> Outcome<(Model, Self)> {
+    pub fn new(mut model: Model, open: Open, labels: Option<Given>) -> Outcome<(Model, Self)> {
         let missing = listed(open.iter().filter(|(_, own)| own.is_none()).map(|(input, _)| input));
         if !missing.is_empty() {
             return Err(Failure::Misuse(format!("the model also needs {missing}; give them with --feed NAME=FILE")));
