@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::memory::{collected, zeroed_bytes};
 use super::{DType, Element, Error, IntoShape, Result, Shape, Site, Value, shape};
 
 /// An immutable tensor in host memory, whose type is known only when the program runs. Clones share the bytes.
@@ -88,7 +89,7 @@ impl HostTensor {
     /// The elements in row-major order, [converted](Self::convert) to `T`.
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        Ok(values_of(&self.convert(T::DTYPE)?.bytes))
+        values_of(&self.convert(T::DTYPE)?.bytes)
     }
 
     /// The same values as another type. A float type rounds them. It is an error if a finite value
@@ -185,11 +186,6 @@ pub(crate) fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
     bytemuck::cast_slice(values)
 }
 
-pub(crate) fn values_of<T: Element>(bytes: &[u8]) -> Vec<T> {
-    bytes.chunks_exact(size_of::<T>()).map(T::from_bytes).collect()
-}
-
-/// Zeros, or an error where `vec!` would abort the process.
-pub(crate) fn zeroed_bytes(len: usize) -> Result<Vec<u8>> {
-    bytemuck::try_zeroed_vec(len).map_err(|()| Error::OutOfMemory { needed: len, available: 0 })
+pub(crate) fn values_of<T: Element>(bytes: &[u8]) -> Result<Vec<T>> {
+    collected(bytes.chunks_exact(size_of::<T>()).map(T::from_bytes))
 }

@@ -15,7 +15,7 @@ use std::path::Path;
 
 pub(crate) use atomic::replace_file;
 
-use crate::base::{Error, Result, zeroed_bytes};
+use crate::base::{Error, Result, memory, zeroed_bytes};
 
 /// Opens a file that has an end. Opening a pipe would wait for a writer.
 pub(crate) fn open_regular(path: &Path) -> Result<File> {
@@ -36,7 +36,7 @@ pub(crate) fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>> {
             reason: format!("it passes the limit of {} MiB", limit.div_ceil(1 << 20)),
         });
     }
-    bytes.try_reserve_exact(len as usize).map_err(|error| failed(error.into()))?;
+    memory::reserve(&mut bytes, len as usize).map_err(|_| failed(std::io::ErrorKind::OutOfMemory.into()))?;
     file.take(limit as u64 + 1).read_to_end(&mut bytes).map(|_| bytes).map_err(failed)
 }
 

@@ -6,7 +6,7 @@ use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::onnx_tensor::Stored;
 use super::wire::{Field, MAX_BYTES, fields, refusal, values};
-use crate::base::{DType, Error, HostTensor, ProtoFault, Result, shape, zeroed_bytes};
+use crate::base::{DType, Error, HostTensor, ProtoFault, Result, memory, shape, zeroed_bytes};
 use crate::graph::Port;
 
 const DTYPE: u32 = 1;
@@ -69,7 +69,7 @@ pub(crate) fn encode(dtype: DType, shape: &[usize], content: &[u8]) -> Result<Ve
     if message.len() + content.len() > MAX_BYTES {
         return Err(refusal(ProtoFault::TooLarge, format!("{dtype}{shape:?} passes protobuf's limit of 2 GiB")));
     }
-    message.try_reserve_exact(content.len()).map_err(|_| Error::OutOfMemory { needed: content.len(), available: 0 })?;
+    memory::reserve(&mut message, content.len())?;
     message.extend_from_slice(content);
     Ok(message)
 }

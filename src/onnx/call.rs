@@ -1,6 +1,7 @@
 //! What an operator sees of its node: operands and attributes, each checked as it is asked for.
 
 use std::cell::OnceCell;
+use std::rc::Rc;
 
 use super::file::{Attribute, Node};
 use crate::base::{DType, HostTensor, Value};
@@ -14,6 +15,10 @@ pub(super) struct Held<'g> {
     tensor: OnceCell<Tensor<'g>>,
     /// The running statistic that it was read from, if training may update that.
     pub statistic: Option<Var<'g>>,
+    /// Whether it is computed from an input of the model.
+    pub follows_inputs: bool,
+    /// The tensors of a sequence, which has nothing else.
+    parts: Option<Rc<[Self]>>,
 }
 
 impl<'g> Held<'g> {
@@ -25,18 +30,31 @@ impl<'g> Held<'g> {
         Self { tensor: tensor.into(), ..Self::default() }
     }
 
+    pub fn sequence(parts: Vec<Self>) -> Self {
+        Self { parts: Some(parts.into()), ..Self::default() }
+    }
+
+    /// Notes whether it is computed from an input of the model.
+    pub fn following(self, follows_inputs: bool) -> Self {
+        Self { follows_inputs, ..self }
+    }
+
+    fn no_tensor(&self) -> Mistake {
+        self.parts.as_ref().map_or(Mistake::Earlier, |_| Mistake::argument("only SequenceAt takes a sequence"))
+    }
+
     pub fn tensor(&self, graph: &'g Graph) -> Recorded<Tensor<'g>> {
         if let Some(&tensor) = self.tensor.get() {
             return Ok(tensor);
         }
-        let tensor = graph.host_constant(self.known.as_ref().ok_or(Mistake::Earlier)?)?;
+        let tensor = graph.host_constant(self.known.as_ref().ok_or_else(|| self.no_tensor())?)?;
         Ok(*self.tensor.get_or_init(|| tensor))
     }
 
     /// The type and the shape.
     pub fn kind(&self) -> Recorded<(DType, Vec<usize>)> {
         let known = self.known.as_ref().map(|values| (values.dtype(), values.shape().to_vec()));
-        known.or(self.tensor.get().map(|tensor| (tensor.dtype(), tensor.shape()))).ok_or(Mistake::Earlier)
+        known.or(self.tensor.get().map(|tensor| (tensor.dtype(), tensor.shape()))).ok_or_else(|| self.no_tensor())
     }
 }
 
@@ -115,6 +133,16 @@ impl<'a, 'g> Call<'a, 'g> {
         match self.known(place)?[..] {
             [value] => Ok(value),
             _ => Err(Mistake::shape(format!("a single number for input {}", place + 1), &self.kind(place)?.1)),
+        }
+    }
+
+    /// The tensor that the second input chooses from the first, a sequence.
+    pub fn chosen_part(&self) -> Recorded<&'a Held<'g>> {
+        let parts = self.required(0)?.parts.as_ref().ok_or_else(|| Mistake::argument("its input 1 is no sequence"))?;
+        let count = parts.len() as i64;
+        match self.integers(1)?[..] {
+            [place] if (-count..count).contains(&place) => Ok(&parts[place.rem_euclid(count) as usize]),
+            _ => Err(Mistake::argument(format!("its input 2 is not one place among {count} tensors"))),
         }
     }
 

@@ -71,6 +71,16 @@ pub(super) struct Node {
     /// The path of the module that it came from.
     pub scope: String,
     pub site: Site,
+    pub stop: Option<Stop>,
+}
+
+/// Where PyTorch passes no gradient through a node. ONNX itself has no way to say so.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stop {
+    /// It was a `detach`.
+    All,
+    /// It was an embedding with this `padding_idx`.
+    Row(i64),
 }
 
 pub(super) enum Attribute {

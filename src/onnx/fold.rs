@@ -24,6 +24,9 @@ impl Folder {
         if let ("Constant", [(_, Attribute::Tensor(values))]) = (call.node.operator.name, &call.node.attributes[..]) {
             return Ok(Some(vec![values.clone()]));
         }
+        if call.node.operator.name == "SequenceAt" {
+            return Ok(call.chosen_part()?.known.clone().map(|values| vec![values]));
+        }
         let (spent, urgency) = (&mut self.spent[usize::from(is_needed)], usize::from(is_needed));
         let (room, scratch) = (MAX_EACH[urgency].min(MAX_TOTAL[urgency].saturating_sub(*spent)), Graph::new());
         let mut held = Vec::new();

@@ -17,13 +17,16 @@ struct Importer<'a, 'g> {
     folder: Folder,
     /// The size of the graph before.
     start: usize,
+    /// The tensors in all sequences. They count as ops.
+    parts: usize,
 }
 
 /// The outputs, or `None` after a mistake.
 #[track_caller]
 pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>]) -> Option<Vec<Tensor<'g>>> {
     let (file, values) = (&model.file, vec![Held::default(); model.file.names.len()]);
-    let mut importer = Importer { model, graph, values, folder: Folder::default(), start: graph.node_count() };
+    let mut importer =
+        Importer { model, graph, values, folder: Folder::default(), start: graph.node_count(), parts: 0 };
     let whole = graph.attempt_for(model.made, model.prefix.trim_end_matches('.'), "onnx", || {
         importer.take(inputs)?;
         let whole = Origin { site: file.site.clone(), ..graph.origin_in_scope("", "onnx") };
@@ -58,7 +61,7 @@ impl<'g> Importer<'_, 'g> {
                 return Err(Mistake::dtype(input, tensor.dtype()));
             }
             input.fit(&tensor.dims()?, &mut sizes)?;
-            self.values[*value] = Held::computed(tensor);
+            self.values[*value] = Held::computed(tensor).following(true);
         }
         self.model.bound.iter().for_each(|(&value, values)| self.values[value] = Held::known(values.clone()));
         Ok(())
@@ -98,17 +101,25 @@ impl<'g> Importer<'_, 'g> {
         let inputs = node.inputs.iter().map(|value| value.map(|value| &self.values[value])).collect();
         let call = Call { graph, node, opset: file.opset, mode: graph.mode(), inputs };
         let is_needed = node.outputs.iter().flatten().any(|&value| file.decides_shapes[value]);
-        let results: Vec<_> = match self.folder.fold(&call, is_needed)? {
+        let follows_inputs = call.inputs.iter().flatten().any(|input| input.follows_inputs);
+        let mut results: Vec<_> = match self.folder.fold(&call, is_needed)? {
             Some(known) => known.into_iter().map(Held::known).collect(),
-            None => (node.operator.record)(&call)?.into_iter().map(Held::computed).collect(),
+            None => (node.operator.record)(&call)?
+                .into_iter()
+                .map(|own| Held::computed(own).following(follows_inputs))
+                .collect(),
         };
+        if node.operator.name == "SplitToSequence" {
+            self.parts += results.len();
+            results = vec![Held::sequence(results).following(follows_inputs)];
+        }
         if node.outputs.iter().skip(results.len()).any(Option::is_some) {
             return Err(Mistake::argument(format!("it has {} outputs, and not {}", results.len(), node.outputs.len())));
         }
         for (value, result) in node.outputs.iter().zip(results) {
             value.iter().for_each(|&value| self.values[value] = result.clone());
         }
-        if graph.node_count() - self.start > MAX_OPS {
+        if graph.node_count() - self.start + self.parts > MAX_OPS {
             return Err(Mistake::argument(format!("the model passes the limit of {MAX_OPS} ops")));
         }
         Ok(())

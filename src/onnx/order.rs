@@ -1,9 +1,9 @@
 //! Puts the nodes in an order in which they can run, and drops those that no output needs.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashSet};
+use std::collections::{BinaryHeap, HashMap, HashSet};
 
-use super::file::File;
+use super::file::{File, Mark};
 use crate::base::Result;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,6 +78,7 @@ pub(super) fn order(file: &mut File) -> Result<()> {
         return Err(file.invalid(format!("its graph has a cycle through {}", file.nodes[place].title())));
     }
 
+    skip_copies_of_buffers(file, &order);
     let mut is_used = vec![false; file.names.len()];
     file.outputs.retain(|&value| !std::mem::replace(&mut is_used[value], true));
     let mut nodes: Vec<_> = std::mem::take(&mut file.nodes).into_iter().map(Some).collect();
@@ -89,4 +90,19 @@ pub(super) fn order(file: &mut File) -> Result<()> {
     }
     file.nodes.reverse();
     Ok(())
+}
+
+/// PyTorch hands a batch norm that is called again an `Identity` of its statistics, and it has to update those themselves.
+fn skip_copies_of_buffers(file: &mut File, order: &[usize]) {
+    let buffers = file.initializers.iter().filter(|own| own.mark == Some(Mark::Buffer));
+    let mut originals: HashMap<_, _> = buffers.map(|own| (own.value, own.value)).collect();
+    for &place in order {
+        let node = &mut file.nodes[place];
+        node.inputs.iter_mut().flatten().for_each(|value| *value = *originals.get(value).unwrap_or(value));
+        if let ("Identity", &[Some(from)], &[Some(to)]) = (node.operator.name, &node.inputs[..], &node.outputs[..])
+            && originals.contains_key(&from)
+        {
+            originals.insert(to, from);
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! What exporters note of where a node or a tensor came from. A note that is not understood is passed over.
 
-use super::file::Mark;
+use super::file::{Mark, Stop};
 use crate::base::Site;
 
 /// A longer scope or file name is dropped.
@@ -27,6 +27,16 @@ pub(super) fn mark(notes: &Notes<'_>) -> Option<Mark> {
 pub(super) fn parameters<'a>(notes: &Notes<'a>) -> impl Iterator<Item = &'a str> + use<'a> {
     let names = note(notes, "pkg.torch.onnx.fx_node").unwrap_or_default().split("%p_").skip(1);
     names.filter_map(|rest| rest.split([',', ')', ']', ' ']).next())
+}
+
+/// From a note such as `..[target=torch.ops.aten.embedding.default](args = (%p_weight, %x, 0), ..)`.
+pub(super) fn stop(notes: &Notes<'_>) -> Option<Stop> {
+    let (_, call) = note(notes, "pkg.torch.onnx.fx_node")?.split_once("[target=torch.ops.aten.")?;
+    match call.split_once(".default](args = (")? {
+        ("detach", _) => Some(Stop::All),
+        ("embedding", arguments) => arguments.split([',', ')']).nth(2)?.trim().parse().ok().map(Stop::Row),
+        _ => None,
+    }
 }
 
 /// The path of a node's module, from a note such as `['', 'body', 'body.fc', 'linear']` or a name such as `/body/fc/Gemm`.

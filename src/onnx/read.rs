@@ -271,8 +271,18 @@ impl Reader<'_> {
         }
         let ([inputs, outputs], scope) = (links, provenance::scope(name, &notes));
         let site = provenance::site(&notes).unwrap_or_else(|| Site::new(self.file.site.file().into(), number as u32));
-        let mut node =
-            Node { number, name: name.to_owned(), operator, inputs, outputs, attributes: Vec::new(), scope, site };
+        let stop = provenance::stop(&notes);
+        let mut node = Node {
+            number,
+            name: name.to_owned(),
+            operator,
+            inputs,
+            outputs,
+            attributes: Vec::new(),
+            scope,
+            site,
+            stop,
+        };
         budget.each(message, 5, |attribute| {
             let key = budget.text(attribute, 1)?;
             match operator.attributes.iter().find(|own| **own == key) {

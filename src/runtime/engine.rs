@@ -109,7 +109,7 @@ impl Engine {
         let mut queue = self.settled()?;
         let stored = queue.variables.get(name)?.clone();
         stored.port.expect_dtype("variable", T::DTYPE, &Site::caller())?;
-        Ok(values_of(&self.fetch(&mut queue, &stored)?))
+        values_of(&self.fetch(&mut queue, &stored)?)
     }
 
     /// Replaces a variable's elements, after every launch so far. Steps need no rebuild.
@@ -126,7 +126,7 @@ impl Engine {
         let mut queue = self.settled()?;
         let part = rows_of(queue.variables.get(name)?, rows)?;
         part.port.expect_dtype("variable", T::DTYPE, &Site::caller())?;
-        Ok(values_of(&self.fetch(&mut queue, &part)?))
+        values_of(&self.fetch(&mut queue, &part)?)
     }
 
     /// Like [`write`](Self::write), for some slices along the first axis.
@@ -206,7 +206,7 @@ impl Engine {
     pub(super) fn fetch_integer(&self, queue: &mut Queue, name: &str) -> Result<i64> {
         let stored = queue.variables.get(name)?.clone();
         stored.port.expect("variable", DType::I64, &[1], &Site::caller())?;
-        Ok(values_of(&self.fetch(queue, &stored)?)[0])
+        Ok(values_of(&self.fetch(queue, &stored)?)?[0])
     }
 
     /// `bytes` must have the variable's size.

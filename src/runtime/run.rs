@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Engine;
 use super::frame::Ring;
 use super::queue::Outcome;
-use crate::base::{Element, Error, HostTensor, Result, Site, values_of};
+use crate::base::{Element, Error, HostTensor, Result, Site, memory, values_of};
 use crate::compile::Plan;
 use crate::graph::{Port, taken_flag};
 
@@ -74,14 +74,18 @@ impl Run {
     pub fn vec<T: Element>(&self, name: &str) -> Result<Vec<T>> {
         let (number, port) = self.output(name)?;
         port.expect_dtype("output", T::DTYPE, &Site::caller())?;
-        Ok(values_of(self.bytes(number, name)?))
+        values_of(self.bytes(number, name)?)
     }
 
     /// Like [`vec`](Self::vec), for an output of any type.
     #[track_caller]
     pub fn tensor(&self, name: &str) -> Result<HostTensor> {
         let (number, port) = self.output(name)?;
-        Ok(HostTensor::from_bytes(port.dtype, &port.shape, self.bytes(number, name)?.to_vec()))
+        Ok(HostTensor::from_bytes(
+            port.dtype,
+            &port.shape,
+            memory::collected(self.bytes(number, name)?.iter().copied())?,
+        ))
     }
 
     /// Waits, and says whether an output is dead: whether a `when` block around it was not taken.

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use refrain::{Device, HostTensor};
@@ -204,6 +205,8 @@ fn training_names_what_is_wrong_and_overwrites_nothing() {
     folder.labels("high", (0..ROWS as i64).map(|row| row / 50));
     folder.npy("wide", &format!("{ROWS}, 3"), (0..3 * ROWS).map(|i| i as f64));
     folder.npy("nan", &format!("{ROWS}, 2"), (0..2 * ROWS).map(|_| f64::NAN));
+    folder.npy("hole", &format!("{ROWS}, 2"), (0..2 * ROWS).map(|i| if i == 9 { f64::NAN } else { i as f64 }));
+    folder.labels("none", (0..ROWS).map(|_| -100));
     folder.npy("short", "3, 2", (0..6).map(f64::from));
     std::fs::write(folder.0.path().join("w"), "kept").unwrap();
     for (flags, code, words) in [
@@ -220,6 +223,20 @@ fn training_names_what_is_wrong_and_overwrites_nothing() {
         ("open.onnx --feed x=wide.npy --labels y.npy", 1, "wide.npy"),
         ("open.onnx --feed x=y.npy --labels y.npy", 1, "no rows of \"x\""),
         ("open.onnx --feed x=nan.npy --labels y.npy", 1, "in batch 1 of epoch 1, the loss is not finite"),
+        ("open.onnx --feed x=hole.npy --labels y.npy --held-out 0", 1, "\"x\" holds NaN in row 4"),
+        (
+            "open.onnx --feed x=hole.npy --labels y.npy --held-out 0.99",
+            1,
+            "held-out loss is not finite; \"x\" holds NaN in row 4",
+        ),
+        (
+            "open.onnx --feed x=x.npy --labels y.npy --lr 1e300 --optimizer sgd --batch 200 --held-out 0 --epochs 1",
+            1,
+            "a weight is not finite",
+        ),
+        ("open.onnx --feed x=x.npy --labels none.npy", 1, "no label counts"),
+        ("open.onnx --feed x.npy --labels y.npy", 2, "--feed NAME=x.npy"),
+        ("open.onnx --feed x=x.npy --labels y.npy --graph absent/g.rfn", 1, "its folder does not exist"),
         (
             "open.onnx --feed x=x.npy --labels y.npy --batch 190 --held-out 0.1",
             2,
@@ -227,9 +244,10 @@ fn training_names_what_is_wrong_and_overwrites_nothing() {
         ),
         ("open.onnx --feed x=x.npy --labels y.npy --output z", 2, "only \"logits\""),
         ("open.onnx --feed x=x.npy --labels y.npy --freeze z", 2, "\"z\""),
-        ("open.onnx --feed x=x.npy --labels y.npy --freeze=", 1, "parameter"),
+        ("open.onnx --feed x=x.npy --labels y.npy --freeze=", 2, "only on those of --freeze"),
         ("open.onnx --feed x=x.npy --labels y.npy --momentum 0.5", 2, "--optimizer sgd"),
-        ("open.onnx --feed x=x.npy --labels y.npy --class-axis 7", 2, "an axis of two or more classes"),
+        ("open.onnx --feed x=x.npy --labels y.npy --class-axis 7", 2, "has no --class-axis 7"),
+        ("open.onnx --feed x=x.npy --labels y.npy --class-axis 0", 2, "an axis of two or more classes"),
         ("open.onnx --feed x=x.npy --labels y.npy --held-out 1", 2, "below 1"),
         ("open.onnx --feed x=x.npy --labels y.npy --checkpoint y.npy", 2, "named twice"),
         ("open.onnx --feed x=x.npy --labels y.npy --checkpoint few.npy", 1, "few.npy"),
@@ -240,6 +258,67 @@ fn training_names_what_is_wrong_and_overwrites_nothing() {
         folder.expect(&format!("train {flags} --save w"), code, words);
     }
     assert_eq!(std::fs::read(folder.0.path().join("w")).unwrap(), b"kept");
+}
+
+#[test]
+fn an_input_at_its_fixed_size_is_not_taken_for_rows() {
+    let folder = Folder::new();
+    let mixing = |batch: &str, len: usize, line: &str| {
+        let file = graph().input("x", FLOAT, &format!("{batch} 1")).input("k", FLOAT, &format!("{len} {len}"));
+        file.floats("w", &[1], &[1.0]).nodes(line).nodes("y = Mul m w").output("y").save(&folder.0, "m.onnx");
+        folder.npy("k", &format!("{len}, {len}"), (0..len * len).map(|i| i as f64));
+    };
+    let loss = |flags: &str| {
+        losses(&folder.epochs(
+            &format!("train m.onnx --feed x=r.npy --feed k=k.npy --labels r.npy --lr 0 --held-out 0 {flags}"),
+            "",
+        ))
+    };
+    folder.npy("r", "4, 1", [1.0, 0.0, 0.0, 0.0].into_iter());
+    for batch in ["4", "batch"] {
+        mixing(batch, 4, "m = MatMul k x");
+        assert_eq!(loss("--batch 4"), [(1.0 + 16.0 + 64.0 + 144.0) / 4.0; 2]);
+    }
+    for (batch, len, top) in [("batch", 4, 15.0_f64), ("batch", 5, 24.0), ("2", 5, 24.0)] {
+        mixing(batch, len, "t = ReduceMax k; m = Mul x t");
+        assert_eq!(loss("--batch 2"), [(top - 1.0).powi(2) / 4.0; 2]);
+    }
+}
+
+#[test]
+fn weights_load_in_any_float_type_and_in_part() {
+    let folder = Folder::new();
+    let bias = HostTensor::new(&[1.0_f64, 2.0, 3.0], [3]).unwrap();
+    HostTensor::save_all(folder.0.path().join("part"), &BTreeMap::from([("head.bias".to_owned(), bias.clone())]))
+        .unwrap();
+    folder.expect(&format!("{TRAIN} --load part"), 1, "\"; --allow-missing keeps");
+    folder.expect(&format!("{TRAIN} --load part --allow-missing --epochs 0 --save w"), 0, "");
+    assert_eq!(folder.tensors("w")["head.bias"].to_vec::<f64>(), bias.to_vec());
+    folder.expect(&format!("{TRAIN} --epochs 1 --checkpoint c"), 0, "");
+    folder.expect(&format!("{TRAIN} --checkpoint c --optimizer adam"), 2, "with the same model, --optimizer");
+}
+
+#[test]
+fn a_command_that_runs_out_of_memory_says_so() {
+    let folder = Folder::new();
+    let start = graph().input("x", FLOAT, "n 2").floats("w", &[2], &[1.0, 2.0]).nodes("v0 = Mul x w");
+    for (name, copies) in [("large.onnx", 1 << 16), ("vast.onnx", 1 << 28)] {
+        start.clone().integers("to", &[3], &[copies, 1, 1]).nodes("y = Expand v0 to").output("y").save(&folder.0, name);
+    }
+    let long = (0..100_000).fold(start, |file, i| file.nodes(&format!("v{} = Tanh v{i}", i + 1)));
+    long.output("v100000").save(&folder.0, "long.onnx");
+    for line in ["run vast.onnx", "run large.onnx", "check large.onnx", "train long.onnx --loss output"] {
+        let mut command = folder.command(&format!("{line} --feed x=x.npy --refrain-threads=1"));
+        let cap = || {
+            // SAFETY: it only changes a setting of the new process.
+            unsafe { libc::setrlimit(libc::RLIMIT_AS, &libc::rlimit { rlim_cur: 1 << 28, rlim_max: 1 << 28 }) };
+            Ok(())
+        };
+        // SAFETY: `cap` makes one system call.
+        let output = unsafe { command.env("REFRAIN_DEVICE", "cpu").pre_exec(cap) }.output().unwrap();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && errors.contains("error: out of memory"), "{line}: {errors}");
+    }
 }
 
 #[test]

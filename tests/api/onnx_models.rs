@@ -201,6 +201,91 @@ fn the_marks_of_pytorchs_exporter_decide_what_trains() {
     );
 }
 
+/// The gradient for `w` of the sum of a model's output times 1, 2, 3 and so on.
+fn gradient(file: Message) -> Vec<f32> {
+    let (g, model) = (Graph::new(), file.output("y").load().unwrap());
+    let inputs: Vec<_> = model.inputs().iter().map(|_| g.constant(&[0.5_f32, -1.0, 2.0, 0.25], [2, 2])).collect();
+    let y = model.apply(&g, &inputs)[0].flatten(0);
+    let grads = (y * (g.arange(y.numel()) + 1).cast(DType::F32)).sum_all().param_grads();
+    g.output("grad", grads.iter().find(|(param, _)| param.name() == "w").unwrap().1);
+    run_once(&g).vec("grad").unwrap()
+}
+
+#[test]
+fn gradients_stop_where_pytorchs_did() {
+    let noted = |line: &str, call: &str| {
+        node(line).entry(
+            9,
+            "pkg.torch.onnx.fx_node",
+            &format!("%y = call_function[target=torch.ops.aten.{call}, kwargs = {{}})"),
+        )
+    };
+    let file = graph().floats("w", &[3, 1], &[1.0, 2.0, 3.0]).integers("at", &[3], &[2, 1, 0]);
+    let squared = |call| gradient(file.clone().node(noted("d = Identity w", call)).nodes("y = Mul d w"));
+    assert_eq!(squared("detach.default](args = (%p_w,)"), [1.0, 4.0, 9.0]);
+    assert_eq!(squared("clone.default](args = (%p_w,)"), [2.0, 8.0, 18.0]);
+    let looked_up = |rest| {
+        gradient(file.clone().node(noted("y = Gather w at", &format!("embedding.default](args = (%p_w, %at{rest})"))))
+    };
+    assert_eq!(
+        [looked_up(", 1"), looked_up(""), looked_up(", -1, True")],
+        [[3.0, 0.0, 1.0], [3.0, 2.0, 1.0], [3.0, 2.0, 1.0]]
+    );
+}
+
+#[test]
+fn a_batch_norm_takes_gradients_through_statistics_of_the_batch() {
+    let file = graph().input("x", FLOAT, "2 2").floats("w", &[2], &[0.0; 2]).floats("one", &[2], &[1.0; 2]);
+    let file = file
+        .integers("rows", &[1], &[0])
+        .nodes("a = Add x w")
+        .node(node("mean = ReduceMean a rows").int("keepdims", 0));
+    // A shift of the batch leaves with its mean.
+    let found = gradient(file.nodes("y = BatchNormalization a one one mean one"));
+    assert!(found.iter().all(|grad| grad.abs() < 1e-5), "{found:?}");
+}
+
+#[test]
+fn a_batch_norm_that_is_called_twice_updates_its_statistics_twice() {
+    let buffer = |file: Message, name: &str| {
+        let info =
+            Message::default().bytes(1, name).entry(4, "pkg.torch.export.graph_signature.InputSpec.kind", "BUFFER");
+        file.floats(name, &[1], &[1.0]).bytes(13, info)
+    };
+    let file = ["m", "v", "k"].into_iter().fold(graph().input("x", FLOAT, "2 1"), buffer);
+    let file = file.nodes("a = BatchNormalization x k k m v; m2 = Identity m; v2 = Identity v");
+    let model = file.nodes("y = BatchNormalization a k k m2 v2").output("y").load().unwrap();
+    let (g, engine) = (Graph::new(), engine());
+    g.output("y", g.with_mode(Mode::Train, || model.forward(g.constant(&[10_f32, 12.0], [2, 1]))));
+    engine.capture(&g).unwrap().replay().unwrap();
+    assert_close("m", &values(&engine, "m"), &[(0.9 + 1.1) * 0.9 + 0.1], 1e-5);
+}
+
+#[test]
+fn a_sequence_gives_the_parts_of_a_split() {
+    let file = |split: Message, place: i64| {
+        let file = graph().floats("w", &[5], &[1.0, 2.0, 3.0, 4.0, 5.0]).integers("two", &[], &[2]).integers(
+            "zero",
+            &[],
+            &[0],
+        );
+        file.integers("each", &[2], &[1, 4]).integers("at", &[], &[place]).node(split).nodes("y = SequenceAt s at")
+    };
+    let graph_of = |file: Message| file.output("y").load()?.to_graph();
+    let part = |split, place| run_once(&graph_of(file(split, place)).unwrap()).tensor("y").unwrap();
+    assert_eq!(part(node("s = SplitToSequence w two"), -1), HostTensor::new(&[5_f32], [1]).unwrap());
+    assert_eq!(part(node("s = SplitToSequence w each"), 1), HostTensor::new(&[2_f32, 3.0, 4.0, 5.0], [4]).unwrap());
+    assert_eq!(part(node("s = SplitToSequence w").int("keepdims", 0), 2), HostTensor::new(&[3_f32], []).unwrap());
+    assert_eq!(gradient(file(node("s = SplitToSequence w two"), 1)), [0.0, 0.0, 1.0, 2.0, 0.0]);
+
+    refused(graph_of(file(node("s = SplitToSequence w two"), 3)), "among 3 tensors");
+    refused(graph_of(file(node("s = SplitToSequence w zero"), 0)), "no parts of length 0");
+    refused(graph_of(file(node("s = Neg w"), 0)), "is no sequence");
+    refused(graph_of(file(node("s = SplitToSequence w"), 0).output("s")), "only SequenceAt");
+    let vast = file(node("s = SplitToSequence x"), 0).input("x", FLOAT, "1000000000");
+    refused(graph_of(vast), "limit of 65536 parts");
+}
+
 #[test]
 fn dumps_shorten_long_lists_and_a_diff_still_sees_every_value() {
     let with_last = |last: f32| {

@@ -91,7 +91,7 @@ impl Message {
     }
 
     pub fn load(&self) -> refrain::Result<Model> {
-        Model::load(self.save(&tempfile::tempdir().unwrap(), "model.onnx"))
+        Model::load(self.save(tempfile::tempdir().unwrap().path(), "model.onnx"))
     }
 }
 

@@ -29,7 +29,7 @@ use self::streams::Streams;
 pub(crate) use self::worker::set_threads;
 use super::streams::Stretch;
 use super::{Backend, Link, Mark, Memory, Move, Place, Program, Span, Track};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, memory};
 use crate::compile::{Plan, Target};
 
 pub(crate) struct Cpu {
@@ -50,17 +50,13 @@ impl Backend for Cpu {
     fn capacity(&self) -> Result<[usize; 2]> {
         let unknown =
             || Error::Backend { call: "reading /proc/meminfo".to_owned(), reason: "it has no sizes".to_owned() };
-        available_memory().zip(memory_figure("MemTotal:")).map(Into::into).ok_or_else(unknown)
+        memory::available().zip(memory::total()).map(Into::into).ok_or_else(unknown)
     }
 
     fn allocate(&self, place: Place, bytes: usize) -> Result<Memory> {
         const ALIGNMENT: usize = 256;
-        /// Linux grants more than it has, and kills the process later. Large requests ask first.
-        const ASKED_ABOVE: usize = 64 << 20;
-        let exhausted = || Error::OutOfMemory { needed: bytes, available: available_memory().unwrap_or(0) };
-        if bytes > ASKED_ABOVE && available_memory().is_some_and(|available| available < bytes) {
-            return Err(exhausted());
-        }
+        let exhausted = || memory::exhausted(bytes);
+        memory::expect(bytes)?;
         // With a small alignment the system hands out zero pages lazily, so we align by hand.
         let layout = Layout::array::<u8>(bytes.saturating_add(ALIGNMENT)).map_err(|_| exhausted())?;
         // SAFETY: the layout is not empty.
@@ -111,15 +107,4 @@ impl Backend for Cpu {
         let mailbox = if let Some(Link::Threads(mailbox)) = link { Some(mailbox.clone()) } else { None };
         Ok(Arc::new(CpuProgram::new(plan, self.streams.queue.clone(), mailbox)))
     }
-}
-
-/// The bytes that the system could still give, where it says so.
-fn available_memory() -> Option<usize> {
-    memory_figure("MemAvailable:")
-}
-
-fn memory_figure(key: &str) -> Option<usize> {
-    let report = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes = report.lines().find_map(|line| line.strip_prefix(key))?;
-    Some(kibibytes.trim().strip_suffix("kB")?.trim().parse::<usize>().ok()? << 10)
 }

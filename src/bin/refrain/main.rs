@@ -1,6 +1,7 @@
 //! The `refrain` command. It exits with 0 on success, 1 on a failure or a difference, 2 on misuse, and
 //! 130 after Ctrl-C.
 
+mod allocator;
 mod check;
 mod completions;
 mod devices;
@@ -57,10 +58,11 @@ enum Failure {
 
 type Outcome<T = ()> = Result<T, Failure>;
 
-/// An error's message, without the line of a call in this program, which would mean nothing to its user.
+/// An error's message, without the line of a call in this program or advice on `LoadOptions`. Neither would help its user.
 fn message(error: &Error) -> String {
     let (message, own) = (error.to_string(), file!().trim_end_matches("main.rs"));
     let cause = message.rsplit_once(" (at ").filter(|(_, place)| place.starts_with(own));
+    let cause = cause.or(message.rsplit_once("; ").filter(|(_, advice)| advice.contains("`LoadOptions")));
     cause.map_or(&*message, |(cause, _)| cause).to_owned()
 }
 

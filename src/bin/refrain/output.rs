@@ -16,6 +16,10 @@ pub enum FormatName {
     Html,
 }
 
+pub fn has_extension(file: &Path, extension: &str) -> bool {
+    file.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+}
+
 /// The format that is named, or else that of the file's extension.
 pub fn format(named: Option<FormatName>, file: Option<&Path>, otherwise: Format) -> Format {
     let extension = file.and_then(Path::extension).map(|extension| extension.to_string_lossy().to_lowercase());
@@ -44,7 +48,11 @@ pub fn expect_writable(files: &[&Option<PathBuf>], read: &[&Path]) -> Outcome {
             Ok(target) => target,
             Err(_) => {
                 let folder = tempfile::tempfile_in(folder).and_then(|_| folder.canonicalize());
-                folder.map_err(|error| failed(&error.kind()))?.join(file.file_name().unwrap_or_default())
+                let explain = |error: std::io::Error| match error.kind() {
+                    std::io::ErrorKind::NotFound => failed(&"its folder does not exist"),
+                    other => failed(&other),
+                };
+                folder.map_err(explain)?.join(file.file_name().unwrap_or_default())
             }
         };
         if taken.contains(&target) {

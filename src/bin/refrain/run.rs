@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use refrain::{DType, Error, HostTensor, Port, Run};
 use serde_json::{Map, Value, json};
@@ -66,7 +66,11 @@ impl Replay {
         let (graph, feeds) = self.session.graph(false)?;
         let (ports, steps) = (graph.outputs(), self.steps.or(feeds.batches()).unwrap_or(1));
         // A run may save over the checkpoint that it resumed from.
-        let (protos, is_proto) = (self.protos(&ports)?, self.out.as_deref().is_some_and(is_proto));
+        let (protos, is_proto) =
+            (self.protos(&ports)?, self.out.as_deref().is_some_and(|file| output::has_extension(file, "pb")));
+        if self.out.as_deref().is_some_and(|file| output::has_extension(file, "npy")) {
+            return Err(Failure::Misuse("--out writes safetensors or a .pb file, and no .npy file".to_owned()));
+        }
         if is_proto && ports.len() != 1 {
             return Err(Failure::Misuse(format!(
                 "a .pb file holds one tensor, not {}; use --proto NAME=FILE",
@@ -160,10 +164,6 @@ impl Replay {
             writeln!(out, "{line}")
         }?)
     }
-}
-
-fn is_proto(file: &Path) -> bool {
-    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pb"))
 }
 
 fn proto(port: &Port, tensor: Option<&HostTensor>) -> refrain::Result<Vec<u8>> {

@@ -7,7 +7,7 @@ use refrain::onnx::{Input, Model, Size};
 use refrain::{Graph, HostTensor};
 
 use crate::values::{Given, Values};
-use crate::{Failure, Outcome, describe, listed, message};
+use crate::{Failure, Outcome, describe, listed, message, output};
 
 /// The inputs of a model that are not bound, each with its values if they were given.
 pub type Open = Vec<(Input, Option<Given>)>;
@@ -18,7 +18,7 @@ enum Source {
 }
 
 pub fn is_onnx(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"))
+    output::has_extension(path, "onnx")
 }
 
 /// The graph of each file, and the given values that the last one still takes.

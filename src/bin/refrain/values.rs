@@ -5,7 +5,7 @@ use std::path::Path;
 
 use refrain::{Error, HostTensor};
 
-use crate::{Failure, Outcome, listed, message};
+use crate::{Failure, Outcome, listed, message, output};
 
 #[derive(clap::Args)]
 pub struct Values {
@@ -65,6 +65,9 @@ impl Values {
             let (path, tensors) = match (splits.find(|(name, _)| known.contains(name)), argument.split_once('=')) {
                 (Some((name, path)), _) => (path, BTreeMap::from([(name.to_owned(), HostTensor::load(path, name)?)])),
                 (None, Some((name, _))) if !Path::new(argument).exists() => return Err(unknown(name)),
+                (None, _) if ["npy", "pb"].iter().any(|own| output::has_extension(Path::new(argument), own)) => {
+                    return Err(Failure::Misuse(format!("write --feed NAME={argument}, with one of {}", all())));
+                }
                 (None, _) => (argument.as_str(), HostTensor::load_some(argument, |key| known.contains(key))?),
             };
             if tensors.is_empty() {

@@ -114,7 +114,7 @@ impl Reference<'_> {
 fn with_rows_put<'a>(launch: &'a Launch, stepper: &mut Stepper<'_>) -> Result<(&'a Region, Vec<u8>)> {
     let regions: Vec<_> = launch.regions().collect();
     let (values, rows, mut table) = (stepper.read(regions[0])?, stepper.read(regions[1])?, stepper.read(regions[2])?);
-    let rows = values_of::<i64>(&rows);
+    let rows = values_of::<i64>(&rows)?;
     for (row, values) in rows.iter().zip(values.chunks_exact(values.len() / rows.len())) {
         let place = usize::try_from(*row).ok().and_then(|row| table.chunks_exact_mut(values.len()).nth(row));
         place.into_iter().for_each(|place| place.copy_from_slice(values));

@@ -9,7 +9,8 @@ use serde::Serialize;
 use self::compare::{Fault, Tally};
 use super::Feeds;
 use super::report::{Call, Report};
-use crate::base::{Error, Result, Site};
+use crate::base::{Error, Result, Site, Value, memory};
+use crate::compile::Plan;
 use crate::compile::{Buffer, Space};
 use crate::graph::Graph;
 use crate::runtime::{Engine, Step};
@@ -69,6 +70,14 @@ impl Default for Check {
     }
 }
 
+/// About what a check needs of the host's memory: the reference's values and bounds for one op, and copies of what is stored.
+fn host_bytes(plan: &Plan) -> usize {
+    let (dag, each) = (&plan.trace.dag, size_of::<Value>() + size_of::<f64>());
+    let one_op = |id| dag.operands(id).into_iter().chain([id]).map(|id| dag[id].count()).sum::<usize>();
+    let stored = plan.trace.variables.iter().map(|variable| 2 * variable.port.bytes());
+    each * dag.ids().map(one_op).max().unwrap_or(0) + stored.sum::<usize>()
+}
+
 impl Check {
     /// A check of two steps, so that the second starts from an optimizer's state.
     pub fn new() -> Self {
@@ -95,7 +104,11 @@ impl Check {
                 "the reference is one rank, so check this graph on an engine of its own".to_owned()
             }
             None if self.steps == 0 => "0 steps check nothing".to_owned(),
-            None => return self.run_step(engine, &mut engine.capture(graph)?, feeds),
+            None => {
+                let mut step = engine.capture(graph)?;
+                memory::expect(host_bytes(&step.plan()))?;
+                return self.run_step(engine, &mut step, feeds);
+            }
         };
         Err(Error::InvalidArgument { what: "check".to_owned(), reason, at })
     }

@@ -4,13 +4,20 @@ use super::Slot::{Data, Setting};
 use super::{Call, Operator, Outputs, one, op};
 use crate::base::{DType, Value, shape};
 use crate::graph::{Mistake, Recorded, Tensor};
+use crate::onnx::file::Stop;
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("Gather", &[Data, Setting], &["axis"], |c| {
         let (x, axis) = (c.input(0)?, c.axis(c.input(0)?, 0)?);
-        one(match (c.literal(1), x.size(axis) as i64) {
+        let picked = match (c.literal(1), x.size(axis) as i64) {
             (Some(Value::Int(position)), size) if (-size..size).contains(&position) => x.select(axis, position),
             _ => x.index_select(axis, from_start(c.input(1)?, x.size(axis))?),
+        };
+        one(match c.node.stop {
+            Some(Stop::Row(row)) if (axis, x.ndim()) == (0, 2) => {
+                c.input(1)?.eq(row).unsqueeze(-1).if_else(picked.detach(), picked)
+            }
+            _ => picked,
         })
     }),
     op("GatherElements", &[Data, Setting], &["axis"], |c| {

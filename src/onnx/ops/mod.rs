@@ -10,6 +10,7 @@ mod loss;
 mod norm;
 mod pool;
 mod reduce;
+mod sequence;
 mod shape;
 mod source;
 mod window;
@@ -80,6 +81,7 @@ pub(super) fn find(name: &str) -> Option<&'static Operator> {
             norm::OPERATORS,
             pool::OPERATORS,
             reduce::OPERATORS,
+            sequence::OPERATORS,
             shape::OPERATORS,
             source::OPERATORS,
         ];

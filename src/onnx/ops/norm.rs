@@ -66,7 +66,11 @@ fn batch<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     let (running, variables) = ([along(c, 3, x)?, along(c, 4, x)?], [3, 4].map(|place| c.held(place)?.statistic));
     let updated = variables[0].zip(variables[1]).filter(|_| c.mode == Some(Mode::Train));
     if updated.is_none() && !(is_training && c.mode.is_none()) {
-        let normal = (x - running[0].detach()) * (running[1].detach() + epsilon(c)?).rsqrt();
+        // A norm that keeps no statistics is exported with nodes that take those of the batch.
+        let is_of_batch = |place: usize| c.held(3 + place).is_some_and(|held| held.follows_inputs);
+        let [mean, variance] =
+            [0, 1].map(|place| if is_of_batch(place) { running[place] } else { running[place].detach() });
+        let normal = (x - mean) * (variance + epsilon(c)?).rsqrt();
         return Ok(vec![affine(c, normal)?, c.input(3)?, c.input(4)?]);
     }
     let [mean, variance] = moments(x).map(|moment| moment.flatten(0));

@@ -5,9 +5,12 @@ use super::{Call, Operator, Outputs, one, op};
 use crate::base::{DType, Value, shape};
 use crate::graph::{Mistake, Recorded, Tensor};
 use crate::onnx::call::absent;
+use crate::onnx::file::Stop;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("Identity", &[Data], &[], |c| one(c.input(0)?)),
+    op("Identity", &[Data], &[], |c| {
+        one(if c.node.stop == Some(Stop::All) { c.input(0)?.detach() } else { c.input(0)? })
+    }),
     op("Reshape", &[Data, Known], &["allowzero"], reshape),
     op("Flatten", &[Data], &["axis"], |c| {
         let (x, dims) = (c.input(0)?, c.kind(0)?.1);

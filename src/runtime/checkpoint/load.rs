@@ -108,7 +108,9 @@ impl Loaded {
             return Ok(());
         }
         let keys: Vec<_> = self.entries.keys().take(4).collect();
-        let reason = format!("nothing in it is loaded into this or any other variable; its keys start with {keys:?}");
+        let found =
+            if keys.is_empty() { "it has none of their keys".into() } else { format!("its keys start with {keys:?}") };
+        let reason = format!("nothing in it is loaded into this or any other variable; {found}");
         Err(Error::CheckpointMismatch { path: self.path.clone(), name: port.name.clone(), reason })
     }
 

@@ -91,7 +91,7 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
             let fed = feeds(&trace, replay);
             for port in &trace.inputs {
                 let values = HostTensor::collect(port.dtype, fed[&port.name].iter().copied());
-                with_type!(port.dtype, T => step.feed(&port.name, &values_of::<T>(values.bytes())))?;
+                with_type!(port.dtype, T => step.feed(&port.name, &values_of::<T>(values.bytes())?))?;
             }
             trace.scalars.iter().try_for_each(|port| step.set(&port.name, crate::Number(fed[&port.name][0])))?;
             let run = step.replay()?;

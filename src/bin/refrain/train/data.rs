@@ -1,6 +1,6 @@
 //! The rows that a model is trained on, and their order.
 
-use refrain::onnx::{Model, Size};
+use refrain::onnx::{Input, Model, Size};
 use refrain::{DType, Graph, HostTensor, Step, Tensor};
 
 use crate::source::Open;
@@ -37,9 +37,15 @@ impl Data {
         }
         let open: Vec<_> = open.into_iter().filter_map(|(input, own)| Some((input, own?))).collect();
         let count = |own: &Given| own.tensor.shape().first().copied();
-        let Some(longest) =
-            open.iter().map(|(_, own)| own).filter(|own| count(own) > Some(0)).max_by_key(|own| count(own))
-        else {
+        let is_whole = |input: &Input, own: &Given| {
+            count(own).is_none_or(|count| input.shape().and_then(<[Size]>::first) == Some(&Size::Fixed(count)))
+        };
+        // If every input has just the size that the model fixes, the data is a single batch.
+        let is_one_batch = open.iter().all(|(input, own)| is_whole(input, own));
+        let with_rows =
+            open.iter().filter(|(input, own)| count(own) > Some(0) && (is_one_batch || !is_whole(input, own)));
+        let fit = |own: &&Given| (is_one_batch && count(own) == labels.as_ref().and_then(count), count(own));
+        let Some(longest) = with_rows.map(|(_, own)| own).max_by_key(fit) else {
             return Err(Failure::Failed("no input has rows to train on".to_owned()));
         };
         let (rows, longest) = (count(longest).unwrap_or(0), longest.name.clone());
@@ -55,8 +61,8 @@ impl Data {
         let mut data = Self { inputs: Vec::new(), labels: labels.map(|own| own.tensor), rows, fixed_batch: None };
         for (input, own) in open {
             let first = input.shape().and_then(<[Size]>::first);
-            if count(&own) != Some(rows) {
-                if count(&own).is_some() && first != count(&own).map(Size::Fixed).as_ref() {
+            if count(&own) != Some(rows) || (is_whole(&input, &own) && !is_one_batch) {
+                if !is_whole(&input, &own) {
                     return Err(unequal(&own));
                 }
                 own.file.iter().for_each(|_| note(format!("{input} is the same for every batch")));
@@ -114,6 +120,16 @@ impl Data {
         (inputs, self.labels.as_ref().map(|all| input(LABELS, all)))
     }
 
+    /// Why a loss on these rows may not be finite.
+    pub fn suspicion(&self, rows: &[usize]) -> String {
+        let odd = |(name, _, all): &(String, DType, HostTensor), row: usize| {
+            let value = all.take(&[row]).ok()?.to_vec::<f64>().ok()?.into_iter().find(|value| !value.is_finite())?;
+            Some(format!("{name:?} holds {value} in row {row}"))
+        };
+        let found = self.inputs.iter().find_map(|input| rows.iter().find_map(|&row| odd(input, row)));
+        found.unwrap_or_else(|| "try a lower --lr, or --clip-norm".to_owned())
+    }
+
     pub fn feed(&self, step: &mut Step, rows: &[usize]) -> refrain::Result<()> {
         let inputs = self.inputs.iter().map(|(name, _, all)| (name.as_str(), all));
         let mut all = inputs.chain(self.labels.iter().map(|all| (LABELS, all)));
@@ -127,8 +143,12 @@ impl Split {
         self.training.len() / self.batch
     }
 
-    /// The training rows in the order of an epoch, counted from 0.
+    /// The training rows in the order of an epoch, counted from 0. A batch of all rows keeps the files' order, since the model
+    /// may relate them, as one of a graph's nodes does.
     pub fn order(&self, epoch: usize) -> Vec<usize> {
+        if self.held_out.is_empty() && self.training.len() == self.batch {
+            return (0..self.batch).collect();
+        }
         shuffled(self.training.clone(), self.seed, epoch as u64 + 1)
     }
 }

@@ -31,6 +31,14 @@ pub struct Task<'a> {
     pub seed: u64,
 }
 
+pub struct Recording {
+    pub step: Graph,
+    /// It fails unless the trained weights are finite. No loss shows that for the last update.
+    pub audit: Graph,
+    /// The number of those.
+    pub count: usize,
+}
+
 /// The mean loss on the held-out rows, and a classifier's share of right answers.
 pub struct Evaluation {
     pub loss: f64,
@@ -46,26 +54,35 @@ impl Task<'_> {
         [self.data.rows as i64, self.split.held_out.len() as i64, self.split.batch as i64, self.seed as i64]
     }
 
-    /// The training step, and the number of values that it trains.
-    pub fn record(&self, update: &Update) -> Outcome<(Graph, usize)> {
-        let g = Graph::new();
+    pub fn record(&self, update: &Update) -> Outcome<Recording> {
+        let (g, audit) = (Graph::new(), Graph::new());
         let loss = self.objective.record(&g, self.data, self.split.batch, Mode::Train).loss;
         g.require_finite(loss);
         g.output("loss", loss);
         g.check()?;
-        let count = update.record(loss)?;
+        let params = update.record(loss)?;
+        let count = params.iter().map(|param| param.get().numel()).sum();
+        for param in params {
+            audit.require_finite(audit.param(param.name(), param.dtype(), param.shape(), Init::Zeros).get());
+        }
         let (steps, sum) =
             (g.state(STEPS, DType::I64, [], Init::Zeros), g.state(LOSS_SUM, DType::F64, [], Init::Zeros));
         steps.set(steps + 1);
         sum.set(sum + loss.cast(DType::F64));
         g.state(ORDER, DType::I64, [4], Init::values(&self.order()));
-        Ok((g, count))
+        Ok(Recording { step: g, audit, count })
     }
 
     pub fn resume(&self, engine: &Engine, checkpoint: &Path) -> Outcome {
         let (stored, file) = (HostTensor::load_some(checkpoint, |key| key == ORDER)?, checkpoint.display());
         match stored.get(ORDER).map(HostTensor::to_vec::<i64>).transpose()?.as_deref() {
-            Some(order) if *order == self.order() => Ok(engine.load(checkpoint)?),
+            Some(order) if *order == self.order() => engine.load(checkpoint).map_err(|error| match error {
+                Error::CheckpointMismatch { .. } => Failure::Misuse(format!(
+                    "{}; resume with the same model, --optimizer and --freeze",
+                    message(&error)
+                )),
+                other => other.into(),
+            }),
             Some(&[rows, held, batch, seed]) => Err(Failure::Misuse(format!(
                 "{file} is from a run on {rows} rows with {held} held out, --batch {batch} and --seed {}; \
                 use those, or start another --checkpoint with --load {file}",
@@ -121,7 +138,10 @@ impl Task<'_> {
     fn explain(&self, engine: &Engine, error: Error) -> Failure {
         let (Ok(taken), batches) = (steps_taken(engine), self.split.batches()) else { return error.into() };
         let cause = match error {
-            Error::NotFinite { .. } => "the loss is not finite; check the data, or try a lower --lr".to_owned(),
+            Error::NotFinite { .. } => {
+                let (order, batch) = (self.split.order(taken / batches), self.split.batch);
+                format!("the loss is not finite; {}", self.data.suspicion(&order[taken % batches * batch..][..batch]))
+            }
             other => message(&other),
         };
         Failure::Failed(format!("in batch {} of epoch {}, {cause}", taken % batches + 1, taken / batches + 1))
@@ -133,7 +153,7 @@ impl Task<'_> {
             let score = self.objective.record(g, self.data, rows, Mode::Eval);
             let parts = [
                 score.count,
-                score.loss.cast(DType::F64) * score.count.cast(DType::F64),
+                score.count.gt(0).if_else(score.loss.cast(DType::F64) * score.count.cast(DType::F64), 0),
                 score.right.unwrap_or(score.count),
             ];
             g.output("sums", g.stack(&parts.map(|part| part.cast(DType::F64)), 0));
@@ -149,6 +169,10 @@ impl Task<'_> {
                 sums.iter_mut().zip(run.vec::<f64>("sums")?).for_each(|(sum, part)| *sum += part);
             }
             let [count, loss, right] = sums;
+            if !loss.is_finite() {
+                let suspicion = self.data.suspicion(&self.split.held_out);
+                return Err(Failure::Failed(format!("the held-out loss is not finite; {suspicion}")));
+            }
             let accuracy = self.objective.is_classifier().then_some(right / count);
             Ok((count > 0.0).then_some(Evaluation { loss: loss / count, accuracy }))
         }

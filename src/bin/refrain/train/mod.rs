@@ -7,16 +7,16 @@ mod update;
 
 use std::collections::HashSet;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use refrain::{Device, Engine, HostTensor, LoadOptions, SaveOptions};
+use refrain::{Device, Engine, Error, HostTensor, LoadOptions, SaveOptions};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::data::Data;
-use self::epochs::{Evaluation, Task, steps_taken};
+use self::epochs::{Evaluation, Recording, Task, steps_taken};
 use crate::values::{Given, Values};
 use crate::{Failure, INTERRUPTED, Outcome, message, note, output, source};
 
@@ -53,6 +53,9 @@ pub struct Train {
     /// Start from these weights, in place of the model's own
     #[arg(long, value_name = "FILE")]
     load: Option<PathBuf>,
+    /// Keep the model's own values for the weights that the file of --load lacks
+    #[arg(long, requires = "load")]
+    allow_missing: bool,
     /// Write the weights as safetensors, at the end or on Ctrl-C
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
@@ -89,9 +92,9 @@ impl Train {
         for prefix in &self.freeze {
             model = model.freeze(prefix).map_err(|error| Failure::Misuse(message(&error)))?;
         }
-        if model.has_folded_weights() && self.save.is_some() {
-            let advice = "export with `optimize=False` to load them back into PyTorch";
-            _ = writeln!(std::io::stderr(), "warning: the exporter has merged or renamed weights; {advice}");
+        if model.has_folded_weights() {
+            let effect = "so they train differently and do not load back into PyTorch; export with `optimize=False`";
+            _ = writeln!(std::io::stderr(), "warning: the exporter has merged or renamed weights, {effect}");
         }
         let names: Arc<HashSet<_>> = Arc::new(model.variables().iter().map(|port| port.name().to_owned()).collect());
         let is_weight = move |name: &str| names.contains(name);
@@ -99,15 +102,15 @@ impl Train {
         let split = data.split(self.batch, self.held_out, self.seed)?;
         let objective = self.choice.objective(model, &mut data, split.batch)?;
         let task = Task { objective: &objective, data: &data, split: &split, seed: self.seed };
-        let (graph, count) = task.record(&self.update)?;
+        let Recording { step: graph, audit, count } = task.record(&self.update)?;
         self.graph.iter().try_for_each(|file| graph.save(file))?;
 
         let engine = Engine::new(Device::best()?)?;
         engine.seed(self.seed)?;
-        let mut step = engine.capture(&graph)?;
+        let (mut step, mut audit) = (engine.capture(&graph)?, engine.capture(&audit)?);
         match (self.checkpoint.as_ref().filter(|file| file.exists()), &self.load) {
             (Some(checkpoint), _) => task.resume(&engine, checkpoint)?,
-            (None, Some(weights)) => engine.load_with(weights, &LoadOptions::new().only(is_weight.clone()))?,
+            (None, Some(weights)) => self.start_from(weights, &engine, LoadOptions::new().only(is_weight.clone()))?,
             (None, None) => {}
         }
         let (taken, batches, is_kept) =
@@ -118,8 +121,11 @@ impl Train {
             split.batch
         ));
         let total = batches as u64 * u64::from(self.epochs);
-        if taken > 0 {
-            note(format!("resuming after step {taken} of {total}"));
+        if taken as u64 >= total.max(1) {
+            note(format!("the checkpoint is at step {taken} already; more --epochs would go on from there"));
+        } else if taken > 0 {
+            let unread = if self.load.is_some() { ", so --load is not read" } else { "" };
+            note(format!("resuming after step {taken} of {total}{unread}"));
         }
         let stop = Arc::new(AtomicBool::new(false));
         for signal in [SIGINT, SIGTERM].into_iter().filter(|_| is_kept) {
@@ -134,13 +140,20 @@ impl Train {
         let (mut evaluate, mut ended) = (task.evaluator(&engine), Ok(()));
         for epoch in taken / batches..self.epochs as usize {
             let loss = task.epoch(&engine, &mut step, self.update.schedule(total), &stop)?;
+            audit.replay()?.wait().map_err(|error| match error {
+                Error::NotFinite { .. } => {
+                    Failure::Failed(format!("after epoch {}, a weight is not finite; try a lower --lr", epoch + 1))
+                }
+                other => other.into(),
+            })?;
+            let held_out = if loss.is_some() { evaluate()? } else { None };
             self.checkpoint.iter().try_for_each(|file| engine.save(file))?;
             let Some(loss) = loss else {
                 self.checkpoint.iter().for_each(|_| note("stopped; the same command resumes from the checkpoint"));
                 ended = Err(Failure::Interrupted);
                 break;
             };
-            match self.print(epoch + 1, loss, evaluate()?, out) {
+            match self.print(epoch + 1, loss, held_out, out) {
                 // `refrain train --save .. | head` still has to finish its run.
                 Err(Failure::Unread) if is_kept => {}
                 printed => printed?,
@@ -148,6 +161,16 @@ impl Train {
         }
         self.save.iter().try_for_each(|file| engine.save_with(file, &SaveOptions::new().only(is_weight.clone())))?;
         ended
+    }
+
+    fn start_from(&self, weights: &Path, engine: &Engine, options: LoadOptions) -> Outcome {
+        let options = if self.allow_missing { options.allow_missing() } else { options };
+        engine.load_with(weights, &options.convert_floats()).map_err(|error| match &error {
+            Error::CheckpointMismatch { reason, .. } if reason.contains("`allow_missing`") => {
+                Failure::Failed(format!("{}; --allow-missing keeps the model's own values", message(&error)))
+            }
+            _ => error.into(),
+        })
     }
 
     fn labels(&self) -> Outcome<Option<Given>> {

@@ -120,6 +120,9 @@ impl Choice {
         if objective.loss == Loss::CrossEntropy {
             let fits = |axis: usize| is_each || is_alike(&own, &[&shape[..axis], &shape[axis + 1..]].concat());
             let (rank, chosen) = (shape.len() as isize, self.class_axis.map_or(vec![-1, 1], |axis| vec![axis]));
+            if let Some(axis) = self.class_axis.filter(|axis| !(-rank..rank).contains(axis)) {
+                return Err(Failure::Misuse(format!("{what} has no --class-axis {axis}")));
+            }
             let axes = chosen.into_iter().filter(|axis| (-rank..rank).contains(axis)).map(|axis| axis.rem_euclid(rank));
             let axes: Vec<_> = axes.map(|axis| axis as usize).filter(|&axis| shape[axis] > 1 && fits(axis)).collect();
             let advice =
@@ -152,6 +155,9 @@ fn class_numbers(labels: &HostTensor, classes: usize) -> Outcome<HostTensor> {
     let (numbers, fault) =
         (labels.convert(DType::I64)?, format!("is none of the model's classes, 0 to {}", classes - 1));
     expect_each(&numbers, &fault, |label: i64| label == IGNORED || (0..classes as i64).contains(&label))?;
+    if numbers.to_vec::<i64>()?.iter().all(|&label| label == IGNORED) {
+        return Err(Failure::Failed(format!("no label counts, since {IGNORED} is left out")));
+    }
     Ok(numbers)
 }
 

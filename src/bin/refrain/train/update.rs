@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 use refrain::optim::{Adam, AdamW, Optimizer, Schedule, Sgd};
-use refrain::{DType, Tensor};
+use refrain::{DType, Error, Tensor, Var};
 
 use crate::{Failure, Outcome};
 
@@ -64,13 +64,16 @@ impl Update {
         schedule.warm_up(self.warm_up)
     }
 
-    /// Records one step down the gradient of `loss`, and gives the number of values that it changes.
-    pub fn record(&self, loss: Tensor<'_>) -> Outcome<usize> {
+    /// Records one step down the gradient of `loss`, and gives the parameters that it changes.
+    pub fn record<'g>(&self, loss: Tensor<'g>) -> Outcome<Vec<Var<'g>>> {
         if self.momentum.is_some() && self.optimizer != Rule::Sgd {
             return Err(Failure::Misuse("--momentum needs --optimizer sgd".to_owned()));
         }
         let (rate, grads) = (loss.graph().scalar(RATE, DType::F64), loss.param_grads());
-        let count = grads.iter().map(|(param, _)| param.shape().iter().product::<usize>()).sum();
+        if let Err(Error::NoGradient { .. }) = loss.graph().check() {
+            return Err(Failure::Misuse("the loss depends on no parameter, or only on those of --freeze".to_owned()));
+        }
+        let params = grads.iter().map(|(param, _)| param).collect();
         let grads = self.clip_norm.map(|limit| grads.clip_norm(limit)).unwrap_or(grads);
         let decay = self.weight_decay.unwrap_or(if self.optimizer == Rule::Adamw { 0.01 } else { 0.0 });
         match (self.optimizer, self.momentum) {
@@ -79,6 +82,6 @@ impl Update {
             (Rule::Sgd, None) => Sgd::new(rate).weight_decay(decay).apply(grads),
             (Rule::Sgd, Some(momentum)) => Sgd::new(rate).weight_decay(decay).momentum(momentum).apply(grads),
         }
-        Ok(count)
+        Ok(params)
     }
 }
