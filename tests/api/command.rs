@@ -131,7 +131,7 @@ fn wrong_arguments_and_files_are_named() {
         ("run @g.rfn --feed x=@x.npy --set rate=1 --save @absent/w", 1, "cannot write"),
         ("run @g.rfn --feed x=@three.npy", 1, "three.npy: feeding \"x\": expected shape [2], or that after an axis"),
         ("run @g.rfn --feed x=@x.npy --feed rate=@three.npy", 1, "4 batches, as \"x\" has"),
-        ("run @g.rfn --feed @x.npy", 1, "does not name its tensor"),
+        ("run @g.rfn --feed @x.npy", 2, "write --feed NAME="),
         ("run @g.rfn --feed x=@x.npy --set rate=1 --out @x.npy", 2, "named twice"),
         ("run @g.rfn --feed x=@x.npy --set rate=1 --load @three.npy --out @three.npy", 2, "named twice"),
         ("dump @x.npy", 1, "binary"),

@@ -8,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use refrain::{Device, HostTensor};
+use safetensors::tensor::{Dtype, TensorView};
 use serde_json::Value;
 
 use crate::command::program;
@@ -288,12 +289,12 @@ fn an_input_at_its_fixed_size_is_not_taken_for_rows() {
 #[test]
 fn weights_load_in_any_float_type_and_in_part() {
     let folder = Folder::new();
-    let bias = HostTensor::new(&[1.0_f64, 2.0, 3.0], [3]).unwrap();
-    HostTensor::save_all(folder.0.path().join("part"), &BTreeMap::from([("head.bias".to_owned(), bias.clone())]))
-        .unwrap();
+    let bias = [1.0_f64, 2.0, 3.0];
+    let view = TensorView::new(Dtype::F64, vec![3], bytemuck::cast_slice(&bias)).unwrap();
+    safetensors::serialize_to_file([("head.bias", view)], None, &folder.0.path().join("part")).unwrap();
     folder.expect(&format!("{TRAIN} --load part"), 1, "\"; --allow-missing keeps");
     folder.expect(&format!("{TRAIN} --load part --allow-missing --epochs 0 --save w"), 0, "");
-    assert_eq!(folder.tensors("w")["head.bias"].to_vec::<f64>(), bias.to_vec());
+    assert_eq!(folder.tensors("w")["head.bias"].to_vec::<f64>().unwrap(), bias);
     folder.expect(&format!("{TRAIN} --epochs 1 --checkpoint c"), 0, "");
     folder.expect(&format!("{TRAIN} --checkpoint c --optimizer adam"), 2, "with the same model, --optimizer");
 }

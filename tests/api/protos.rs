@@ -101,7 +101,7 @@ fn the_command_reads_and_writes_them() {
     assert_eq!(decoded(&[&read("all.pb")]), Ok(vec![-1.0, -2.0, -3.0, -4.0]));
     for (args, code, words) in [
         ("g.rfn --feed x=cut.pb", 1, "cut.pb: invalid TensorProto"),
-        ("g.rfn --feed x.pb", 1, "does not name its tensor"),
+        ("g.rfn --feed x.pb", 2, "write --feed NAME="),
         ("g.rfn --feed x=x.pb --out two.pb", 2, "holds one tensor"),
         ("g.rfn --feed x=x.pb --proto z=z.pb", 2, "not NAME=FILE"),
         ("g.rfn --feed x=x.pb --proto never=x.pb", 2, "named twice"),

@@ -68,9 +68,6 @@ impl Replay {
         // A run may save over the checkpoint that it resumed from.
         let (protos, is_proto) =
             (self.protos(&ports)?, self.out.as_deref().is_some_and(|file| output::has_extension(file, "pb")));
-        if self.out.as_deref().is_some_and(|file| output::has_extension(file, "npy")) {
-            return Err(Failure::Misuse("--out writes safetensors or a .pb file, and no .npy file".to_owned()));
-        }
         if is_proto && ports.len() != 1 {
             return Err(Failure::Misuse(format!(
                 "a .pb file holds one tensor, not {}; use --proto NAME=FILE",
@@ -80,6 +77,9 @@ impl Replay {
         let files: Vec<_> = [&self.save, &self.out].into_iter().chain(protos.iter().map(|(_, file)| file)).collect();
         output::expect_writable(&files, &self.session.files(false))?;
         output::expect_writable(&files[1..], &self.session.files(true))?;
+        if self.out.as_deref().is_some_and(|file| output::has_extension(file, "npy")) {
+            return Err(Failure::Misuse("--out writes safetensors or a .pb file, and no .npy file".to_owned()));
+        }
         let engine = self.session.engine()?;
         let (mut step, mut runs, mut kept) = (engine.capture(&graph)?, VecDeque::new(), vec![Vec::new(); ports.len()]);
 
