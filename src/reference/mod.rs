@@ -27,7 +27,16 @@ pub(crate) type Argument<'a> = (&'a Node, &'a [Value]);
 
 /// The elements of `node`, which must not be an input, a scalar or a variable.
 pub(crate) fn evaluate(node: &Node, operands: &[Argument<'_>]) -> Vec<Value> {
-    let each = |element: &(dyn Fn(usize) -> Value + Sync)| tabulate(node.count(), node.count(), element);
+    evaluate_as(node.count(), node, operands)
+}
+
+/// The same on this thread, for any op but a product or an attention.
+pub(crate) fn evaluate_alone(node: &Node, operands: &[Argument<'_>]) -> Vec<Value> {
+    evaluate_as(0, node, operands)
+}
+
+fn evaluate_as(work: usize, node: &Node, operands: &[Argument<'_>]) -> Vec<Value> {
+    let each = |element: &(dyn Fn(usize) -> Value + Sync)| tabulate(node.count(), work, element);
     let at = |operand: usize, position: usize| operands[operand].1[position];
     let zero = Value::zero(node.dtype);
     let add = |a, b| scalar::binary(Binary::Add, a, b);

@@ -66,7 +66,9 @@ fn nested(depth: usize) -> Message {
 #[test]
 fn huge_and_deep_files_are_refused_within_a_gibibyte() {
     if role().is_none() {
-        return passes(&mut child("onnx_files::huge_and_deep_files_are_refused_within_a_gibibyte", "capped"));
+        // So many threads would take all the addresses, if an import started them.
+        let mut capped = child("onnx_files::huge_and_deep_files_are_refused_within_a_gibibyte", "capped");
+        return passes(capped.env("RAYON_NUM_THREADS", "32"));
     }
     // SAFETY: it only changes a setting of this process, which runs this test alone.
     unsafe { libc::setrlimit(libc::RLIMIT_AS, &libc::rlimit { rlim_cur: 1 << 30, rlim_max: 1 << 30 }) };

@@ -1,4 +1,4 @@
-"""Exports models from PyTorch, and compares `refrain` on them with onnxruntime, on the device that REFRAIN_DEVICE names.
+"""Exports models from PyTorch, and compares `refrain` on them with onnxruntime, on the device of REFRAIN_DEVICE.
 
     pip install torch onnx onnxscript onnxruntime safetensors huggingface_hub
     python tests/pytorch/compare_onnx.py target/release/refrain [--minilm]

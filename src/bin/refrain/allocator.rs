@@ -10,6 +10,19 @@ struct Reporting;
 #[global_allocator]
 static ALLOCATOR: Reporting = Reporting;
 
+/// glibc reserves 64 MiB of addresses for each thread, so on many cores those alone would use up a `ulimit -v`.
+pub fn fit_address_limit() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: the first call writes `limit`, and the second changes a setting before any other thread has started.
+    unsafe {
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        libc::getrlimit(libc::RLIMIT_AS, &mut limit);
+        if limit.rlim_cur != libc::RLIM_INFINITY {
+            libc::mallopt(libc::M_ARENA_MAX, 1);
+        }
+    }
+}
+
 fn granted(address: *mut u8, bytes: usize) -> *mut u8 {
     if address.is_null() {
         // Neither of these allocates.

@@ -128,6 +128,7 @@ fn run() -> Outcome {
 }
 
 fn main() -> ExitCode {
+    allocator::fit_address_limit();
     let (code, message) = match run() {
         Ok(()) | Err(Failure::Unread) => return ExitCode::SUCCESS,
         Err(Failure::Differs) => return ExitCode::FAILURE,

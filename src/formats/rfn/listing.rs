@@ -203,9 +203,11 @@ impl Writer<'_> {
 }
 
 fn list(dtype: DType, values: &HostTensor, detail: Detail) -> String {
+    // The hash has to be that of the values which the text would have.
+    let values = if values.dtype() == dtype { values.clone() } else { HostTensor::collect(dtype, values.values()) };
     let is_cut = detail == Detail::Brief && values.len() > BRIEF_ELEMENTS;
     let mut list = " values=[".to_owned();
-    for (place, bytes) in values.bytes().chunks_exact(values.dtype().size()).enumerate() {
+    for (place, bytes) in values.bytes().chunks_exact(dtype.size()).enumerate() {
         list += if place == 0 { "" } else { ", " };
         if is_cut && place == 4 {
             let digest = Sha256::digest(values.bytes());
@@ -213,10 +215,7 @@ fn list(dtype: DType, values: &HostTensor, detail: Detail) -> String {
             _ = write!(list, ".. {} in all, sha256 {digest:016x}", values.len());
             break;
         }
-        list += &match values.dtype() {
-            own if own == dtype => number::print(dtype, bytes),
-            own => number::print_value(dtype, Value::read(own, bytes)),
-        };
+        list += &number::print(dtype, bytes);
     }
     list + "]"
 }
