@@ -1,7 +1,9 @@
 //! Profiles and checks of whole steps. No test here depends on how long anything takes.
 
 use refrain::inspect::{Check, Feeds, Format, Profiler};
-use refrain::{DType, Error, Graph, Init};
+use refrain::nn::{Layer, Linear};
+use refrain::optim::{Optimizer, Sgd};
+use refrain::{DType, Error, Graph, HostTensor, Init, Precision, Target};
 use serde_json::Value;
 
 use crate::support::engine;
@@ -54,6 +56,22 @@ fn a_profile_times_every_launch_and_its_trace_has_no_overlap_on_a_track() {
         let mut before = slices[..i].iter().filter(|other| other["tid"] == slice["tid"]);
         assert!(before.all(|other| number(other, "ts") + number(other, "dur") <= number(slice, "ts") + 1e-6));
     }
+}
+
+#[test]
+fn a_profile_times_large_products_whose_memsets_became_kernels() {
+    let (g, engine) = (Graph::new(), engine());
+    let rows = if engine.device().target() == Target::Cpu { 4 } else { 16384 };
+    let (wide, narrow) = (Linear::new("wide", 384, 1536), Linear::new("narrow", 1536, 384));
+    let (x, taken) = (g.state("x", DType::F32, [rows, 384], Init::Zeros), g.scalar("taken", DType::Bool));
+    let block = |x| g.with_precision(Precision::Bf16, || narrow.forward(wide.forward(x).gelu())).cast(DType::F32);
+    Sgd::new(1e-3).minimize(block(block(x.get())).square().mean_all());
+    g.when(taken, || x.set((0..4).fold(x.get(), |x, _| block(x))));
+    let mut feeds = Feeds::new(&g).unwrap();
+    feeds.feed("taken", &HostTensor::new(&[true], []).unwrap()).unwrap();
+    let profile = Profiler::new().steps(2).run(&engine, &g, &feeds).unwrap();
+    let report: Value = serde_json::from_str(&profile.render(Format::Json)).unwrap();
+    assert!(report["nodes"].as_array().unwrap().iter().all(|launch| launch["time_us"].is_f64()), "{profile}");
 }
 
 #[test]

@@ -73,10 +73,9 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &Stream) -> Result<
                 Code::Library(library) => {
                     let before = graph.node_count()?;
                     let mut last = graph.add_captured(library, &args, &after, stream)?;
-                    if let Some(fill) = program.helpers.get(&Helper::Fill) {
-                        memsets::replace(graph, fill, &after, &mut last)?;
-                    }
-                    (last, graph.node_count()? - before, None)
+                    let fill = program.helpers.get(&Helper::Fill);
+                    let removed = fill.map_or(Ok(0), |fill| memsets::replace(graph, fill, &after, &mut last))?;
+                    (last, graph.node_count()? - before + removed, None)
                 }
             }
         };

@@ -16,12 +16,19 @@ use crate::base::Result;
 /// The kernel has one block, so more elements are left to the driver.
 const MOST_ELEMENTS: usize = 1 << 14;
 
-/// Replaces the memsets among the nodes that lie behind `after` and end in `last`, which is kept up to date.
+/// Replaces the memsets among the nodes that lie behind `after` and end in `last`, which is kept up to date. It gives
+/// their number.
 ///
 /// # Safety
 /// Those are the nodes of one capture into `graph`, and `fill` is that helper kernel, which outlives the graph.
-pub(super) unsafe fn replace(graph: &mut CudaGraph, fill: &Function, after: &[Node], last: &mut [Node]) -> Result<()> {
+pub(super) unsafe fn replace(
+    graph: &mut CudaGraph,
+    fill: &Function,
+    after: &[Node],
+    last: &mut [Node],
+) -> Result<usize> {
     let (mut seen, mut pending): (HashSet<_>, _) = (after.iter().copied().collect(), last.to_vec());
+    let mut replaced = 0;
     while let Some(node) = pending.pop() {
         if !seen.insert(node) {
             continue;
@@ -38,10 +45,11 @@ pub(super) unsafe fn replace(graph: &mut CudaGraph, fill: &Function, after: &[No
             later.into_iter().try_for_each(|later| graph.add_edge(kernel, later))?;
             call!(cuGraphDestroyNode(node))?;
             seen.insert(kernel);
+            replaced += 1;
             last.iter_mut().filter(|end| **end == node).for_each(|end| *end = kernel);
         }
     }
-    Ok(())
+    Ok(replaced)
 }
 
 /// What one of the driver's calls lists. It refuses to list edges without room for their data.

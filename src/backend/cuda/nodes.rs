@@ -2,7 +2,8 @@
 //!
 //! Instantiating copies a graph, and CUPTI names the copies. It tells of their originals only if it
 //! was attached at the time. But the driver numbers them in the order in which they were added: first
-//! the graph's own nodes, and then those in its child graphs and in the bodies of its conditional nodes.
+//! the graph's own nodes, and then those in its child graphs and in the bodies of its conditional nodes. A node that was
+//! removed keeps its number.
 
 #[derive(Clone, Copy)]
 pub(super) struct NodeUse {

@@ -87,7 +87,7 @@ fn by_launch(nodes: &NodeTable, launches: usize, records: &[Record]) -> Result<(
         // NVIDIA does not promise its numbering, and an error is better than another launch's time.
         let node = nodes.get(record.node as usize);
         let Some(node) = node.filter(|node| node.blocks.is_none() || node.blocks == record.blocks) else {
-            let reason = "this driver numbers the nodes of a graph in an unknown way".to_owned();
+            let reason = format!("this driver numbers the nodes of a graph in an unknown way, at node {}", record.node);
             return Err(Error::Backend { call: "matching CUPTI's records to launches".to_owned(), reason });
         };
         let Some(launch) = node.launch else { continue };
