@@ -195,16 +195,18 @@ fn h22_equal_kernels_compile_once_and_a_damaged_entry_is_rebuilt() {
             run_once(&layers(count.parse().unwrap())).vec::<f32>("y").unwrap().iter().all(|y| y.abs() < 1.0)
         );
     }
-    if Device::best().unwrap() == Device::cpu() && std::env::var_os("REFRAIN_CROSS_COMPILE").is_none() {
-        return skip("the kernel cache, which needs a GPU or REFRAIN_CROSS_COMPILE");
+    let (cache, has_gpu) = (tempfile::tempdir().unwrap(), Device::best().unwrap() != Device::cpu());
+    let builder = |count: &str| {
+        let mut command = child("processes::h22_equal_kernels_compile_once_and_a_damaged_entry_is_rebuilt", count);
+        command.env("REFRAIN_CACHE", cache.path()).env("REFRAIN_CROSS_COMPILE", if has_gpu { "" } else { "sm_90" });
+        command
+    };
+    if !has_gpu && String::from_utf8_lossy(&builder("1").output().unwrap().stderr).contains("LibraryNotFound") {
+        return skip("the kernel cache, which needs NVRTC");
     }
-    let cache = tempfile::tempdir().unwrap();
     // An entry that is written again gets a new inode.
     let build = |count: &str| {
-        passes(
-            child("processes::h22_equal_kernels_compile_once_and_a_damaged_entry_is_rebuilt", count)
-                .env("REFRAIN_CACHE", cache.path()),
-        );
+        passes(&mut builder(count));
         let entries = cache.path().read_dir().unwrap().map(Result::unwrap);
         entries
             .map(|entry| {
