@@ -73,7 +73,8 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &Stream) -> Result<
                 Code::Library(library) => {
                     let before = graph.node_count()?;
                     let mut last = graph.add_captured(library, &args, &after, stream)?;
-                    let fill = program.helpers.get(&Helper::Fill);
+                    // The device launches a body itself, and the driver numbers its nodes otherwise once one is removed.
+                    let fill = program.helpers.get(&Helper::Fill).filter(|_| body.is_none());
                     let removed = fill.map_or(Ok(0), |fill| memsets::replace(graph, fill, &after, &mut last))?;
                     (last, graph.node_count()? - before + removed, None)
                 }
