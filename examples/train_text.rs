@@ -26,7 +26,7 @@ use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressStyle};
 use refrain::nn::Layer;
 use refrain::optim::{AdamW, Optimizer};
-use refrain::{DType, Engine, Graph, Init, Precision, Ranks, Reduction, Step, Target};
+use refrain::{DType, Engine, Graph, Init, Precision, Reduction, Step, Target};
 
 use self::corpus::Corpus;
 use self::gpt::{Gpt, Sizes};
@@ -130,7 +130,7 @@ fn sample(engine: &Engine, model: &Gpt, corpus: &Corpus, context: usize, len: us
     Ok(corpus.decode(&tokens[context..]))
 }
 
-pub fn run(options: Options, ranks: Ranks) -> Result<(), Box<dyn Error>> {
+pub fn run(options: Options, start: impl FnOnce() -> refrain::Result<Engine>) -> Result<(), Box<dyn Error>> {
     let started = Instant::now();
     let Options { width, heads, context, lr, seed, .. } = options;
     if !width.is_multiple_of(heads) {
@@ -140,8 +140,8 @@ pub fn run(options: Options, ranks: Ranks) -> Result<(), Box<dyn Error>> {
         return Err(format!("--lr {lr} is not a positive number").into());
     }
     let corpus = Corpus::load(options.file.as_deref(), context)?;
-    let (rank, count) = (ranks.rank(), ranks.count());
-    let engine = Engine::with_ranks(ranks.device()?, ranks)?;
+    let engine = start()?;
+    let (rank, count) = (engine.ranks().rank(), engine.ranks().count());
     engine.seed(seed)?;
     let (steps, batch, layers) =
         if engine.device().target() == Target::Cpu { (600, 16, 2) } else { (3000, 32 * count, 4) };
@@ -212,8 +212,7 @@ pub fn run(options: Options, ranks: Ranks) -> Result<(), Box<dyn Error>> {
 }
 
 fn main() -> ExitCode {
-    let options = Options::parse();
-    Ranks::from_env().map_err(Into::into).and_then(|ranks| run(options, ranks)).map_or_else(
+    run(Options::parse(), Engine::from_env).map_or_else(
         |error| {
             eprintln!("error: {error}");
             ExitCode::FAILURE

@@ -59,7 +59,7 @@ impl Engine {
         let recorded = (trace.has_collectives() || trace.is_shared).then(|| trace.clone());
         if recorded.is_some() && ranks.ignores_launcher() {
             let reason =
-                "a launcher has started several ranks, but this engine is alone; make it with `Engine::with_ranks`";
+                "a launcher has started several ranks, but this engine is alone; make it with `Engine::from_env`";
             return Err(Error::argument("capture", reason));
         }
         if ranks.count() > 1 && execution == Execution::Stream && self.device().is_cuda() && trace.has_collectives() {

@@ -49,6 +49,17 @@ impl Engine {
         Self::with_ranks(device, Ranks::alone())
     }
 
+    /// An engine in the [place](Ranks::from_env) that a launcher has given this process, on that rank's
+    /// [device](Ranks::device). With no launcher it is alone on [`Device::best`].
+    ///
+    /// A program that starts this way is made data-parallel by [`Grads::all_reduce`](crate::Grads::all_reduce) alone.
+    /// [`with_ranks`](Self::with_ranks) has the rules for ranks.
+    #[track_caller]
+    pub fn from_env() -> Result<Self> {
+        let ranks = Ranks::from_env()?;
+        Self::with_ranks(ranks.device()?, ranks)
+    }
+
     /// Like [`new`](Self::new), as one of several ranks that run the same steps. Processes wait here for each other.
     ///
     /// All ranks have to capture the graphs that have collectives in one order, and replay them in one order. The first

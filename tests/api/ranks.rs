@@ -332,12 +332,18 @@ fn mistakes_with_collectives_are_named() {
 #[test]
 fn an_engine_that_ignores_its_launcher_does_not_train_alone() {
     if role().is_none() {
-        let variables = [("WORLD_SIZE", "2"), ("RANK", "1"), ("NCCL_COMM_ID", "127.0.0.1:1")];
+        let variables =
+            [("WORLD_SIZE", "2"), ("RANK", "1"), ("NCCL_COMM_ID", "127.0.0.1:1"), ("REFRAIN_DEVICE", "cpu")];
+        assert_eq!(
+            Engine::from_env().map(|alone| (alone.ranks().count(), alone.device().target())),
+            Ok((1, engine().device().target()))
+        );
         return passes(child("ranks::an_engine_that_ignores_its_launcher_does_not_train_alone", "").envs(variables));
     }
     let g = Graph::new();
     g.output("y", g.arange(2).all_reduce(Reduction::Sum));
-    refused(engine().capture(&g), "`Engine::with_ranks`");
+    refused(engine().capture(&g), "`Engine::from_env`");
+    refused(Engine::from_env(), "ranks that are processes need GPUs");
 }
 
 #[test]
@@ -510,7 +516,8 @@ fn train_text_resumes_with_another_number_of_ranks() {
             [sizes.split(' ').collect(), vec!["--steps", steps, "--checkpoint", path.to_str().unwrap()]].concat();
         std::thread::scope(|scope| {
             for ranks in Ranks::threads(count).unwrap() {
-                scope.spawn(|| train_text::run(train_text::Options::parse_from(&args), ranks).unwrap());
+                let start = || Engine::with_ranks(Device::cpu(), ranks);
+                scope.spawn(|| train_text::run(train_text::Options::parse_from(&args), start).unwrap());
             }
         });
         HostTensor::load_all(&path).unwrap()

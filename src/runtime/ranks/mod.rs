@@ -26,7 +26,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 ///
 /// ```no_run
 /// # use refrain::{Engine, Ranks};
-/// let ranks = Ranks::from_env()?; // one rank, unless a launcher has started several
+/// let ranks = Ranks::from_env()?.timeout(std::time::Duration::from_secs(60));
 /// let engine = Engine::with_ranks(ranks.device()?, ranks)?;
 /// # Ok::<(), refrain::Error>(())
 /// ```
