@@ -4,11 +4,14 @@ use super::call::{Call, Held, is_alike};
 use super::file::{Initializer, Node, Part};
 use super::fold::Folder;
 use super::{Input, Model};
-use crate::base::Label;
+use crate::base::{Label, shape};
 use crate::graph::{Graph, Init, Mistake, Origin, Recorded, Role, Tensor};
 
 /// The most ops that one recording of a model may add.
 const MAX_OPS: usize = 1_000_000;
+/// A node's result has at most 2^this elements, which is 64 GiB of `f32`. One that is fused into its reader takes no memory,
+/// so a file of a few bytes could otherwise compute for hours.
+const RESULT_BITS: u32 = 34;
 
 struct Importer<'a, 'g> {
     model: &'a Model,
@@ -109,6 +112,12 @@ impl<'g> Importer<'_, 'g> {
                 .map(|own| Held::computed(own).following(follows_inputs))
                 .collect(),
         };
+        let mut shapes = results.iter().flat_map(Held::kind).map(|(_, shape)| shape);
+        if let Some(shape) = shapes.find(|own| shape::count(own) > 1 << RESULT_BITS) {
+            return Err(Mistake::argument(format!(
+                "its result {shape:?} passes the limit of 2^{RESULT_BITS} elements"
+            )));
+        }
         if node.operator.name == "SplitToSequence" {
             self.parts += results.len();
             results = vec![Held::sequence(results).following(follows_inputs)];

@@ -86,7 +86,11 @@ fn huge_and_deep_files_are_refused_within_a_gibibyte() {
     check(between("y = Add x w").floats("w", &[1 << 20, 1 << 18], &[0.0]), "in the tensor \"w\"");
     check(between("y = Add x w").bytes(5, tensor("w", FLOAT, &[1 << 40, 1 << 40])), "[1099511627776, 1099511627776]");
     check(between("y = Expand x to").integers("to", &[3], &[1 << 40, 1 << 40, 2]), "ONNX node 1 (Expand)");
-    check(between("to = Expand n n; y = Reshape x to").integers("n", &[1], &[1 << 36]), "decides a shape");
+    check(between("to = Expand n n; y = Reshape x to").integers("n", &[1], &[1 << 32]), "decides a shape");
+    for line in ["t = Expand x n", "t = ConstantOfShape n"] {
+        let unstored = between(&format!("{line}; y = ReduceSum t")).integers("n", &[2], &[1 << 34, 2]);
+        check(unstored, "[17179869184, 2] passes the limit of 2^34 elements");
+    }
     let doubling =
         chain(between("y = Reshape x s60").integers("s0", &[1], &[1]), |i| format!("s{} = Tile s{i} two", i + 1), 60);
     check(doubling.integers("two", &[1], &[2]), "ONNX node");
