@@ -146,9 +146,10 @@ pub enum Error {
     Syntax { path: PathBuf, line: usize, column: usize, reason: String, excerpt: String },
 
     /// A checkpoint and the engine's variables do not fit each other. Nothing was changed.
-    #[error("{} does not fit variable {name:?}: {reason}", path.display())]
+    /// There is `advice` if some [`LoadOptions`](crate::LoadOptions) would make them fit.
+    #[error("{} does not fit variable {name:?}: {reason}{}", path.display(), clause(advice))]
     #[non_exhaustive]
-    CheckpointMismatch { path: PathBuf, name: String, reason: String },
+    CheckpointMismatch { path: PathBuf, name: String, reason: String, advice: Option<String> },
 
     /// A launch changed nothing, since it was queued behind the `failed` one. A step also reports its
     /// own failed launch this way, if another call has already returned the `cause`.

@@ -13,7 +13,8 @@ use super::grad::CustomRule;
 use super::recompute::Recomputed;
 use super::variable::{Binding, is_reserved, refuse_reserved};
 use super::{
-    Check, CheckKind, Mistake, Node, NodeId, Op, Operand, Origin, Port, Recorded, Tensor, Term, Trace, View, taken_flag,
+    Check, CheckKind, Mistake, Node, NodeId, Op, Operand, Origin, Port, Recorded, Role, Tensor, Term, Trace, View,
+    taken_flag,
 };
 use crate::base::{DType, Element, Error, HostTensor, IntoShape, Label, Result, Shape, Site, Value, shape};
 
@@ -142,6 +143,13 @@ impl Graph {
     pub fn outputs(&self) -> Vec<Port> {
         let all = &self.state.borrow().trace.outputs;
         all.iter().map(|(port, _)| port).filter(|port| !is_reserved(&port.name)).cloned().collect()
+    }
+
+    /// The variables that a checkpoint holds of this graph, in order of declaration: all but its `data`.
+    pub fn variables(&self) -> Vec<Port> {
+        let all = &self.state.borrow().trace.variables;
+        let saved = all.iter().filter(|own| own.role != Role::Data && !is_reserved(&own.port.name));
+        saved.map(|own| own.port.clone()).collect()
     }
 
     /// Returns the first mistake in the recording, if there is one.

@@ -103,6 +103,24 @@ fn a_load_before_capture_is_held_checked_then_and_not_lost_by_a_save() {
 }
 
 #[test]
+fn a_graph_lists_the_variables_that_a_checkpoint_holds_of_it() {
+    let (g, engine) = (Graph::new(), engine());
+    let x = g.data("rows", DType::F32, [4, 3], Init::Zeros) + g.normal(DType::F32, [4, 3]);
+    Sgd::new(0.1).momentum(0.9).minimize(Linear::new("fc", 3, 2).forward(x).mse_loss(0.0));
+    let mut names: Vec<_> = g.variables().iter().map(|port| port.name().to_owned()).collect();
+    assert_eq!(names, ["fc.weight", "fc.bias", "sgd.fc.weight.momentum_buffer", "sgd.fc.bias.momentum_buffer"]);
+
+    let _step = engine.capture(&g).unwrap();
+    let bytes = saved(&engine);
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let mut keys = file.names();
+    names.extend(["refrain.seed", "refrain.draws"].map(str::to_owned));
+    keys.sort();
+    names.sort();
+    assert_eq!(keys, names);
+}
+
+#[test]
 fn what_a_file_must_hold_depends_on_who_wrote_it() {
     let (file, trained) = (tempfile::NamedTempFile::new().unwrap(), engine());
     train(&trained, 3);

@@ -295,15 +295,25 @@ fn weights_load_in_any_float_type_and_in_part() {
     folder.expect(&format!("{TRAIN} --load part"), 1, "\"; --allow-missing keeps");
     folder.expect(&format!("{TRAIN} --load part --allow-missing --epochs 0 --save w"), 0, "");
     assert_eq!(folder.tensors("w")["head.bias"].to_vec::<f64>().unwrap(), bias);
-    folder.expect(&format!("{TRAIN} --epochs 1 --checkpoint c"), 0, "");
-    folder.expect(&format!("{TRAIN} --checkpoint c --optimizer adam"), 2, "with the same model, --optimizer");
+}
+
+#[test]
+fn a_checkpoint_resumes_only_the_run_that_it_is_from() {
+    let folder = Folder::new();
+    folder.expect(&format!("{TRAIN} --epochs 1 --checkpoint adamw"), 0, "");
+    folder.expect(&format!("{TRAIN} --epochs 1 --checkpoint sgd --optimizer sgd"), 0, "");
+    let before = ["adamw", "sgd"].map(|name| folder.tensors(name));
+    for flags in ["adamw --optimizer adam", "adamw --optimizer sgd", "adamw --freeze head.", "sgd"] {
+        folder.expect(&format!("{TRAIN} --checkpoint {flags}"), 2, "; resume with the same model, --optimizer");
+    }
+    assert_eq!(before, ["adamw", "sgd"].map(|name| folder.tensors(name)));
 }
 
 #[test]
 fn a_command_that_runs_out_of_memory_says_so() {
     let folder = Folder::new();
     let start = graph().input("x", FLOAT, "n 2").floats("w", &[2], &[1.0, 2.0]).nodes("v0 = Mul x w");
-    for (name, copies) in [("large.onnx", 1 << 16), ("vast.onnx", 1 << 28)] {
+    for (name, copies) in [("large.onnx", 1 << 16), ("vast.onnx", 1 << 24)] {
         start.clone().integers("to", &[3], &[copies, 1, 1]).nodes("y = Expand v0 to").output("y").save(&folder.0, name);
     }
     let long = (0..100_000).fold(start, |file, i| file.nodes(&format!("v{} = Tanh v{i}", i + 1)));

@@ -60,9 +60,12 @@ type Outcome<T = ()> = Result<T, Failure>;
 
 /// An error's message, without the line of a call in this program or advice on `LoadOptions`. Neither would help its user.
 fn message(error: &Error) -> String {
+    let mut error = error.clone();
+    if let Error::CheckpointMismatch { advice, .. } = &mut error {
+        *advice = None;
+    }
     let (message, own) = (error.to_string(), file!().trim_end_matches("main.rs"));
     let cause = message.rsplit_once(" (at ").filter(|(_, place)| place.starts_with(own));
-    let cause = cause.or(message.rsplit_once("; ").filter(|(_, advice)| advice.contains("`LoadOptions")));
     cause.map_or(&*message, |(cause, _)| cause).to_owned()
 }
 

@@ -10,8 +10,7 @@ use self::compare::{Fault, Tally};
 use super::Feeds;
 use super::report::{Call, Report};
 use crate::base::{Error, Result, Site, Value, memory};
-use crate::compile::Plan;
-use crate::compile::{Buffer, Space};
+use crate::compile::{Buffer, Plan, Space};
 use crate::graph::Graph;
 use crate::runtime::{Engine, Step};
 

@@ -66,20 +66,23 @@ impl Held {
 }
 
 impl Loaded {
+    fn mismatch(&self, port: &Port, reason: String, advice: Option<&str>) -> Error {
+        let (path, name) = (self.path.clone(), port.name.clone());
+        Error::CheckpointMismatch { path, name, reason, advice: advice.map(str::to_owned) }
+    }
+
     /// The bytes for a variable, or `None` if it keeps its own value.
     fn value_of(&self, port: &Port, is_param: bool) -> Result<Option<Cow<'_, [u8]>>> {
         let Some(key) = self.options.keys.of(&port.name) else { return Ok(None) };
-        let mismatch =
-            |reason: String| Error::CheckpointMismatch { path: self.path.clone(), name: port.name.clone(), reason };
+        let mismatch = |reason: String| self.mismatch(port, reason, None);
         let Some(entry) = self.entries.get(&key) else {
             if !(if is_param { self.owes_params } else { self.owes_state }) {
                 return Ok(None);
             }
             let similar = self.entries.keys().find(|other| other.ends_with(&key) || key.ends_with(*other));
             let hint = similar.map_or(String::new(), |other| format!(", but has {other:?}"));
-            return Err(mismatch(format!(
-                "it has no key {key:?}{hint}; see `only`, `rename` and `allow_missing` of `LoadOptions`"
-            )));
+            let advice = "see `only`, `rename` and `allow_missing` of `LoadOptions`";
+            return Err(self.mismatch(port, format!("it has no key {key:?}{hint}"), Some(advice)));
         };
         if entry.shape[..] != port.shape[..] {
             return Err(mismatch(format!("the file has shape {:?}, and the variable {:?}", entry.shape, port.shape)));
@@ -90,8 +93,8 @@ impl Loaded {
             .map_err(|name| mismatch(format!("the file has {name}, and the variable {}", port.dtype)))?;
         let are_floats = dtype.is_float() && port.dtype.is_float();
         if dtype != port.dtype && !(are_floats && self.options.converts_floats) {
-            let hint = if are_floats { "; `LoadOptions::convert_floats` converts it" } else { "" };
-            return Err(mismatch(format!("the file has {dtype}, and the variable {}{hint}", port.dtype)));
+            let advice = are_floats.then_some("`LoadOptions::convert_floats` converts it");
+            return Err(self.mismatch(port, format!("the file has {dtype}, and the variable {}", port.dtype), advice));
         }
         convert(&entry.bytes, dtype, port.dtype).map(Some).map_err(mismatch)
     }
@@ -111,7 +114,7 @@ impl Loaded {
         let found =
             if keys.is_empty() { "it has none of their keys".into() } else { format!("its keys start with {keys:?}") };
         let reason = format!("nothing in it is loaded into this or any other variable; {found}");
-        Err(Error::CheckpointMismatch { path: self.path.clone(), name: port.name.clone(), reason })
+        Err(self.mismatch(port, reason, None))
     }
 
     fn after(&self, variables: &[Wanted<'_>]) -> Option<Self> {

@@ -2,7 +2,7 @@
 //!
 //! All that decides the rest of a run is a variable, so a resumed run has the bits of an unbroken one.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -73,16 +73,22 @@ impl Task<'_> {
         Ok(Recording { step: g, audit, count })
     }
 
-    pub fn resume(&self, engine: &Engine, checkpoint: &Path) -> Outcome {
-        let (stored, file) = (HostTensor::load_some(checkpoint, |key| key == ORDER)?, checkpoint.display());
+    /// Loads a checkpoint that has just the variables of `step`.
+    pub fn resume(&self, engine: &Engine, step: &Graph, checkpoint: &Path) -> Outcome {
+        let own: HashSet<_> = step.variables().iter().map(|port| port.name().to_owned()).collect();
+        let is_foreign = |key: &str| !own.contains(key) && !key.starts_with("refrain.");
+        let (stored, file) =
+            (HostTensor::load_some(checkpoint, |key| key == ORDER || is_foreign(key))?, checkpoint.display());
+        let misfit =
+            |cause: String| Failure::Misuse(format!("{cause}; resume with the same model, --optimizer and --freeze"));
         match stored.get(ORDER).map(HostTensor::to_vec::<i64>).transpose()?.as_deref() {
-            Some(order) if *order == self.order() => engine.load(checkpoint).map_err(|error| match error {
-                Error::CheckpointMismatch { .. } => Failure::Misuse(format!(
-                    "{}; resume with the same model, --optimizer and --freeze",
-                    message(&error)
-                )),
-                other => other.into(),
-            }),
+            Some(order) if *order == self.order() => match stored.keys().find(|key| is_foreign(key)) {
+                Some(key) => Err(misfit(format!("{file} holds {key:?}, which this run lacks"))),
+                None => engine.load(checkpoint).map_err(|error| match error {
+                    Error::CheckpointMismatch { .. } => misfit(message(&error)),
+                    other => other.into(),
+                }),
+            },
             Some(&[rows, held, batch, seed]) => Err(Failure::Misuse(format!(
                 "{file} is from a run on {rows} rows with {held} held out, --batch {batch} and --seed {}; \
                 use those, or start another --checkpoint with --load {file}",

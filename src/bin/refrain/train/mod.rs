@@ -109,7 +109,7 @@ impl Train {
         engine.seed(self.seed)?;
         let (mut step, mut audit) = (engine.capture(&graph)?, engine.capture(&audit)?);
         match (self.checkpoint.as_ref().filter(|file| file.exists()), &self.load) {
-            (Some(checkpoint), _) => task.resume(&engine, checkpoint)?,
+            (Some(checkpoint), _) => task.resume(&engine, &graph, checkpoint)?,
             (None, Some(weights)) => self.start_from(weights, &engine, LoadOptions::new().only(is_weight.clone()))?,
             (None, None) => {}
         }
@@ -166,7 +166,8 @@ impl Train {
     fn start_from(&self, weights: &Path, engine: &Engine, options: LoadOptions) -> Outcome {
         let options = if self.allow_missing { options.allow_missing() } else { options };
         engine.load_with(weights, &options.convert_floats()).map_err(|error| match &error {
-            Error::CheckpointMismatch { reason, .. } if reason.contains("`allow_missing`") => {
+            // Floats are converted already, so an option could only help with a missing key.
+            Error::CheckpointMismatch { advice: Some(_), .. } => {
                 Failure::Failed(format!("{}; --allow-missing keeps the model's own values", message(&error)))
             }
             _ => error.into(),

@@ -144,7 +144,7 @@ impl Choice {
         }
         let is_share = ![Loss::Mse, Loss::L1].contains(&objective.loss);
         *labels = labels.convert(dtype)?;
-        expect_each(labels, if is_share { "is not from 0 to 1" } else { "is not finite" }, |label: f64| {
+        checked(labels, if is_share { "is not from 0 to 1" } else { "is not finite" }, |label: f64| {
             if is_share { (0.0..=1.0).contains(&label) } else { label.is_finite() }
         })?;
         Ok(objective)
@@ -154,22 +154,23 @@ impl Choice {
 fn class_numbers(labels: &HostTensor, classes: usize) -> Outcome<HostTensor> {
     let (numbers, fault) =
         (labels.convert(DType::I64)?, format!("is none of the model's classes, 0 to {}", classes - 1));
-    expect_each(&numbers, &fault, |label: i64| label == IGNORED || (0..classes as i64).contains(&label))?;
-    if numbers.to_vec::<i64>()?.iter().all(|&label| label == IGNORED) {
+    let all = checked(&numbers, &fault, |label: i64| label == IGNORED || (0..classes as i64).contains(&label))?;
+    if all.iter().all(|&label| label == IGNORED) {
         return Err(Failure::Failed(format!("no label counts, since {IGNORED} is left out")));
     }
     Ok(numbers)
 }
 
-fn expect_each<T: refrain::Element + std::fmt::Display>(
+/// The elements of `labels`, if all are valid.
+fn checked<T: refrain::Element + std::fmt::Display>(
     labels: &HostTensor,
     fault: &str,
     is_valid: impl Fn(T) -> bool,
-) -> Outcome {
+) -> Outcome<Vec<T>> {
     let (all, each) = (labels.to_vec::<T>()?, labels.shape()[1..].iter().product::<usize>());
     match all.iter().position(|&label| !is_valid(label)) {
         Some(place) => Err(Failure::Failed(format!("the label {} in row {} {fault}", all[place], place / each))),
-        None => Ok(()),
+        None => Ok(all),
     }
 }
 
