@@ -18,6 +18,7 @@ mod timing;
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) use errands::Errands;
 pub(crate) use memory::{Bindings, Memory, Span};
@@ -44,10 +45,12 @@ pub(crate) enum Link {
 
 impl Link {
     /// Makes every collective of this rank, now and later, return without its result. It does not wait.
-    pub fn abort(&self) {
+    ///
+    /// What finished collectives have yet to send gets `grace` to leave first. Among threads there is no such thing.
+    pub fn abort(&self, grace: Duration) {
         match self {
             Self::Threads(mailbox) => mailbox.abort(),
-            Self::Nccl(communicator) => communicator.abort(),
+            Self::Nccl(communicator) => communicator.abort(grace),
         }
     }
 }

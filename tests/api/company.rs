@@ -24,6 +24,19 @@ pub fn die(engine: &Engine) {
     }
 }
 
+/// If this rank is a process, the threads that it starts from now on have to take turns with this one.
+#[allow(dead_code, reason = "the oracles have no use for it")]
+pub fn keep_to_one_core() {
+    if Ranks::from_env().unwrap().count() > 1 {
+        // SAFETY: zeros are the empty set, and the size is that of the set.
+        unsafe {
+            let mut cores: libc::cpu_set_t = std::mem::zeroed();
+            libc::CPU_SET(libc::sched_getcpu() as usize, &mut cores);
+            assert_eq!(libc::sched_setaffinity(0, size_of_val(&cores), &cores), 0);
+        }
+    }
+}
+
 /// Runs `body` on each of `count` ranks. Under a launcher, this process is one of them.
 pub fn together(count: usize, body: impl Fn(Join) + Sync) {
     if Ranks::from_env().unwrap().count() > 1 {

@@ -11,7 +11,7 @@ use refrain::{
 };
 use serde_json::Value;
 
-use crate::company::{die, together};
+use crate::company::{die, keep_to_one_core, together};
 use crate::examples::train_text;
 use crate::support::{child, engine, late, passes, refused, role};
 
@@ -290,8 +290,26 @@ fn ranks_that_replay_different_steps_commit_neither() {
     together(2, |join| {
         let engine = join();
         let mut steps = [summing(&engine), summing(&engine)];
-        assert!(matches!(add(&mut steps[rank_of(&engine)], 1.0).unwrap().wait(), Err(Error::RankMismatch { .. })));
+        let outcome = add(&mut steps[rank_of(&engine)], 1.0).unwrap().wait();
+        assert!(matches!(outcome, Err(Error::RankMismatch { .. })), "{outcome:?}");
         assert_eq!(total(&engine), 0.0);
+    });
+}
+
+/// On one core, NCCL's thread is apt to send the last bytes only after the rank has seen its launch fail.
+#[test]
+fn the_first_rank_to_see_a_failure_does_not_cut_the_others_off() {
+    together(2, |join| {
+        keep_to_one_core();
+        for culprit in [0, 1, 0, 1] {
+            let engine = join();
+            let (mut step, is_culprit) = (summing(&engine), rank_of(&engine) == culprit);
+            match add(&mut step, if is_culprit { f32::NAN } else { 1.0 }).unwrap().wait() {
+                Err(Error::NotFinite { .. }) if is_culprit => {}
+                Err(Error::RankFailed { .. }) if !is_culprit => {}
+                outcome => panic!("{outcome:?}"),
+            }
+        }
     });
 }
 

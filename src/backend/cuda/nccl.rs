@@ -124,14 +124,20 @@ impl Communicator {
     }
 
     /// NCCL first tells its kernels to give up, and frees nothing while a graph needs it.
-    pub fn abort(&self) {
-        self.end(self.functions.ncclCommAbort);
+    ///
+    /// Over a network, a kernel ends once it has handed its last bytes to a thread of NCCL's. An abort stops that thread at once,
+    /// and no call says when it is idle. So it gets `grace`.
+    pub fn abort(&self, grace: Duration) {
+        self.end(self.functions.ncclCommAbort, grace);
     }
 
-    fn end(&self, how: unsafe extern "C" fn(Raw) -> c_int) {
+    fn end(&self, how: unsafe extern "C" fn(Raw) -> c_int, delay: Duration) {
         let (context, raw) = (self.context, self.raw);
-        // SAFETY: the handle is ended once, and `launch` no longer uses it.
-        let end = move || _ = context.bind().map(|()| unsafe { how(raw as Raw) });
+        let end = move || {
+            std::thread::sleep(delay);
+            // SAFETY: the handle is ended once, and `launch` no longer uses it.
+            _ = context.bind().map(|()| unsafe { how(raw as Raw) });
+        };
         self.ended.lock().get_or_insert_with(|| aside(end).ok());
     }
 
@@ -171,7 +177,7 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         if self.context.bind().is_ok() {
-            self.end(self.functions.ncclCommDestroy);
+            self.end(self.functions.ncclCommDestroy, Duration::ZERO);
             self.ended.get_mut().iter().flatten().for_each(|ended| _ = ended.recv_timeout(FAREWELL));
         }
     }

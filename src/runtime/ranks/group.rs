@@ -17,6 +17,8 @@ use crate::base::{Error, Result};
 use crate::compile::{Dissent, Plan, STATUS_BYTES};
 
 const TICK: Duration = Duration::from_millis(5);
+/// How long a failed launch's verdict gets to reach the other ranks. Without it they would wait for their timeout.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// A launch with collectives that has not been seen to end.
 struct Pending {
@@ -47,15 +49,15 @@ pub(in crate::runtime) struct Group {
 }
 
 impl Watched {
-    fn abandon(&self) {
+    fn abandon(&self, grace: Duration) {
         // SAFETY: the byte is pinned, and the host touches it only atomically.
         unsafe { AtomicU8::from_ptr(self.abandoned.address() as *mut u8) }.store(1, Ordering::SeqCst);
-        self.link.abort();
+        self.link.abort(grace);
     }
 
-    fn end(&self, cause: Error) {
+    fn end(&self, cause: Error, grace: Duration) {
         _ = self.cause.set(cause);
-        self.abandon();
+        self.abandon(grace);
     }
 
     /// Returns whether there is more to watch.
@@ -68,11 +70,11 @@ impl Watched {
             if latch::decode(unsafe { launch.status.bytes() }).is_some() {
                 // Launches behind it would wait for ranks that have stopped, and the host may be waiting for those. It
                 // gives the cause when it retires this one.
-                self.abandon();
+                self.abandon(GRACE);
             }
         }
         if !waits.launches.is_empty() && waits.since.elapsed() > waits.timeout {
-            self.end(Error::CollectiveTimeout { timeout: waits.timeout });
+            self.end(Error::CollectiveTimeout { timeout: waits.timeout }, Duration::ZERO);
         }
         !(waits.is_closing && waits.launches.is_empty())
     }
@@ -122,7 +124,7 @@ impl Group {
             }
             (None, _) => Error::RankFailed { launch },
         };
-        self.watched.end(error.clone());
+        self.watched.end(error.clone(), GRACE);
         error
     }
 
