@@ -47,7 +47,8 @@ fn main() -> Result<()> {
         ("embedding", embedding, 8192, 50_304),
     ];
     for (name, record, first, second) in cases {
-        let (g, engine) = (Graph::new(), Engine::new(Device::best()?)?);
+        let g = Graph::new();
+        let engine = Engine::new(Device::best()?)?;
         record(&g, first, second);
         let mut step = engine.capture(&g)?;
         let mut seconds_per_step = |count: usize| -> Result<f64> {
@@ -58,7 +59,8 @@ fn main() -> Result<()> {
         let count = ((0.1 / seconds_per_step(3)?) as usize).max(1);
         let mut rounds = (0..5).map(|_| seconds_per_step(count)).collect::<Result<Vec<_>>>()?;
         rounds.sort_by(f64::total_cmp);
-        let (case, peak) = (format!("{name} {first} x {second}"), engine.memory().peak_device >> 20);
+        let case = format!("{name} {first} x {second}");
+        let peak = engine.memory().peak_device >> 20;
         println!(
             "{}",
             json!({"case": case, "mode": "refrain", "step_us": (1e7 * rounds[2]).round() / 10.0, "peak_mib": peak})

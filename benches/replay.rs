@@ -29,7 +29,8 @@ fn resident_kib() -> Outcome<i64> {
 
 /// Microseconds a replay, with `scalar` set to each of `values` in turn.
 fn time(engine: &Engine, step: &mut Step, scalar: &str, values: impl ExactSizeIterator<Item = u32>) -> Outcome<f64> {
-    let (count, started) = (values.len(), Instant::now());
+    let count = values.len();
+    let started = Instant::now();
     for value in values {
         step.set(scalar, value)?;
         step.replay()?;
@@ -49,10 +50,13 @@ fn soak(engine: &Engine) -> Outcome<(Value, bool)> {
     let mut step = engine.capture(&g)?;
 
     time(engine, &mut step, "number", 0..WARM_UP)?;
-    let (held, resident) = (engine.memory(), resident_kib()?);
+    let held = engine.memory();
+    let resident = resident_kib()?;
     let replay_us = time(engine, &mut step, "number", WARM_UP..WARM_UP + REPLAYS)?;
-    let (now, host_growth) = (engine.memory(), resident_kib()? - resident);
-    let (replays, wrong) = (engine.read::<i64>("count")?[0] - i64::from(WARM_UP), engine.read::<i64>("wrong")?[0]);
+    let now = engine.memory();
+    let host_growth = resident_kib()? - resident;
+    let replays = engine.read::<i64>("count")?[0] - i64::from(WARM_UP);
+    let wrong = engine.read::<i64>("wrong")?[0];
     let row = json!({
         "measurement": "soak",
         "replays": replays,
@@ -69,7 +73,8 @@ fn soak(engine: &Engine) -> Outcome<(Value, bool)> {
 fn untaken_block(engine: &Engine) -> Outcome<Value> {
     let record = |has_block: bool| {
         let g = Graph::new();
-        let (taken, launches) = (g.scalar("taken", DType::Bool), g.state("launches", DType::I64, [], Init::Zeros));
+        let taken = g.scalar("taken", DType::Bool);
+        let launches = g.state("launches", DType::I64, [], Init::Zeros);
         launches.set(launches + taken + 1);
         let w = g.param("w", DType::F32, [512, 512], Init::Normal { mean: 0.0, std: 0.05 });
         if has_block {
@@ -79,7 +84,8 @@ fn untaken_block(engine: &Engine) -> Outcome<Value> {
         }
         engine.capture(&g)
     };
-    let (mut with, mut without) = (record(true)?, record(false)?);
+    let mut with = record(true)?;
+    let mut without = record(false)?;
     let median = |step: &mut Step, taken: u32, count: usize| {
         let mut rounds = (0..5)
             .map(|_| time(engine, step, "taken", std::iter::repeat_n(taken, count)))
@@ -98,7 +104,8 @@ fn untaken_block(engine: &Engine) -> Outcome<Value> {
 fn recompute(is_on: bool) -> Outcome<Value> {
     let mut model = gpt::Gpt::new(gpt::Sizes { vocab: 256, width: 128, layers: 12, heads: 4, context: 64 }, DType::F32);
     model.recompute = is_on;
-    let (engine, g) = (Engine::new(Device::best()?)?, Graph::new());
+    let engine = Engine::new(Device::best()?)?;
+    let g = Graph::new();
     let tokens = g.randint(0, 256, [16, 65]);
     let logits = g.with_precision(Precision::Tf32, || model.forward(tokens.slice(1, ..-1)));
     AdamW::new(1e-4 * g.scalar("rate", DType::F32)).minimize(logits.cross_entropy(tokens.slice(1, 1..)));

@@ -46,7 +46,8 @@ const KINDS: [(&str, Record); 7] = [
         (0..count).for_each(|i| g.output(format!("y{i}"), Linear::new(format!("fc{i}"), 64, 8).forward(x).softmax(1)));
     }),
     ("conditions", |g, count| {
-        let (x, table) = (g.input("x", DType::I64, [4]), g.data("table", DType::F32, [16], Init::Zeros).get());
+        let x = g.input("x", DType::I64, [4]);
+        let table = g.data("table", DType::F32, [16], Init::Zeros).get();
         for i in 0..count {
             let sum = g.state(format!("sum{i}"), DType::F32, [], Init::Zeros);
             g.when(sum.get().lt(1), || sum.set(sum + table.index_select(0, x + i as i64).sum_all()));
@@ -63,7 +64,8 @@ fn ops(record: Record, parts: usize) -> refrain::Result<usize> {
 /// The least of five times to record a graph, print and parse it, and dump its plan as text and as a page.
 fn seconds(record: Record, parts: usize) -> refrain::Result<f64> {
     (0..5).try_fold(f64::INFINITY, |least, _| {
-        let (started, g) = (Instant::now(), Graph::new());
+        let started = Instant::now();
+        let g = Graph::new();
         record(&g, parts);
         let parsed = Graph::parse(&Dump::new(Stage::Graph).render(&g)?)?;
         for format in [Format::Text, Format::Html] {
@@ -79,8 +81,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     for (name, record) in KINDS.into_iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|own| own == name))
     {
         let parts = 10_000_usize.div_ceil((ops(record, 20)? - ops(record, 10)?) / 10);
-        let (small, large) = (seconds(record, parts)?, seconds(record, 10 * parts)?);
-        let (ops, rounded) = ([ops(record, parts)?, ops(record, 10 * parts)?], |x: f64| (1e3 * x).round() / 1e3);
+        let small = seconds(record, parts)?;
+        let large = seconds(record, 10 * parts)?;
+        let ops = [ops(record, parts)?, ops(record, 10 * parts)?];
+        let rounded = |x: f64| (1e3 * x).round() / 1e3;
         println!(
             "{}",
             json!({ "graph": name, "ops": ops, "seconds": [rounded(small), rounded(large)], "ratio": rounded(large / small) })

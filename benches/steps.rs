@@ -101,7 +101,9 @@ fn measure<T: Element>(workload: &Workload, started: Instant, draw: impl FnMut()
 }
 
 fn profile(workload: &Workload) -> Result<String> {
-    let (graph, profiler, device) = (workload.record(), Profiler::new().title(workload.name), Device::best()?);
+    let graph = workload.record();
+    let profiler = Profiler::new().title(workload.name);
+    let device = Device::best()?;
     let mut feeds = Feeds::new(&graph)?;
     feeds.make_up()?;
     profiler.prepare(&device)?;
@@ -114,7 +116,8 @@ fn buckets(workload: &Workload) -> Result<String> {
 }
 
 fn main() -> ExitCode {
-    let (mut started, mut all) = (Instant::now(), workloads::all());
+    let mut started = Instant::now();
+    let mut all = workloads::all();
     let known = all.each_ref().map(|workload| workload.name);
     // Cargo passes `--bench`.
     let (flags, asked): (Vec<_>, Vec<_>) =

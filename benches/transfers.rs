@@ -34,13 +34,15 @@ fn report(what: &str, bytes: usize, seconds: f64) {
 
 /// One copy that is waited for, and several in a row.
 fn link(engine: &Engine) -> Outcome {
-    let (mut host, mut tensor) = (engine.pinned::<u8>([COPY_BYTES])?, engine.zeros(DType::U8, [COPY_BYTES])?);
+    let mut host = engine.pinned::<u8>([COPY_BYTES])?;
+    let mut tensor = engine.zeros(DType::U8, [COPY_BYTES])?;
     let stream = match engine.device().to_string().strip_prefix("cuda:") {
         Some(ordinal) => Some(CudaContext::new(ordinal.parse()?)?.new_stream()?),
         None => None,
     };
     for (way, count) in [("upload", 1), ("download", 1), ("upload", BATCHES), ("download", BATCHES)] {
-        let (what, is_up) = (format!("{count} x {way}"), way == "upload");
+        let what = format!("{count} x {way}");
+        let is_up = way == "upload";
         let time = seconds(|| {
             let each =
                 (0..count).map(|_| if is_up { tensor.upload(&host, After::Uses) } else { tensor.download(&mut host) });
@@ -48,7 +50,8 @@ fn link(engine: &Engine) -> Outcome {
         })?;
         report(&what, count * COPY_BYTES, time);
         let Some(stream) = &stream else { continue };
-        let (mut plain, host) = (stream.alloc_zeros::<u8>(COPY_BYTES)?, host.as_mut_slice()?);
+        let mut plain = stream.alloc_zeros::<u8>(COPY_BYTES)?;
+        let host = host.as_mut_slice()?;
         let time = seconds(|| {
             let copy =
                 |_| if is_up { stream.memcpy_htod(&*host, &mut plain) } else { stream.memcpy_dtoh(&plain, &mut *host) };
@@ -60,11 +63,14 @@ fn link(engine: &Engine) -> Outcome {
 }
 
 fn overlap(engine: &Engine) -> Outcome {
-    let (side, g) = (if engine.device().to_string().starts_with("cuda") { 4096 } else { 256 }, Graph::new());
+    let side = if engine.device().to_string().starts_with("cuda") { 4096 } else { 256 };
+    let g = Graph::new();
     let w = g.state("w", DType::F32, [side, side], Init::Normal { mean: 0.0, std: 0.01 }).get();
     g.output("y", g.with_precision(Precision::Tf32, || (0..14).fold(w, |x, _| x.matmul(w).tanh())).sum_all());
-    let (mut step, host) = (engine.capture(&g)?, engine.pinned::<u8>([COPY_BYTES])?);
-    let (mut tensor, mut back) = (engine.zeros(DType::U8, [COPY_BYTES])?, engine.pinned::<u8>([COPY_BYTES])?);
+    let mut step = engine.capture(&g)?;
+    let host = engine.pinned::<u8>([COPY_BYTES])?;
+    let mut tensor = engine.zeros(DType::U8, [COPY_BYTES])?;
+    let mut back = engine.pinned::<u8>([COPY_BYTES])?;
     let mut row = json!({ "measurement": "overlap" });
     let cases = [
         ("step_ms", false, true, None),
@@ -98,7 +104,8 @@ fn rows(engine: &Engine) -> Outcome {
         Ok(())
     };
     for what in ["recorded read", "recorded write"] {
-        let (g, reads) = (Graph::new(), what == "recorded read");
+        let g = Graph::new();
+        let reads = what == "recorded read";
         let table = g.table("table", DType::F32, [TABLE_ROWS, WIDTH], Init::Zeros);
         let index = g.input("index", DType::I64, [READ_ROWS]);
         if reads {
@@ -113,10 +120,12 @@ fn rows(engine: &Engine) -> Outcome {
             step.replay().map(drop)
         })?;
     }
-    let (table, mut staging) = (engine.pinned::<f32>([TABLE_ROWS, WIDTH])?, engine.pinned::<f32>([READ_ROWS, WIDTH])?);
+    let table = engine.pinned::<f32>([TABLE_ROWS, WIDTH])?;
+    let mut staging = engine.pinned::<f32>([READ_ROWS, WIDTH])?;
     measure("async_read", &mut |index| engine.async_read(&table, &mut rows, index, &[], &[]).map(drop))?;
     measure("host gather, then upload", &mut |index| {
-        let (all, gathered) = (table.as_slice(), staging.as_mut_slice()?.chunks_exact_mut(WIDTH));
+        let all = table.as_slice();
+        let gathered = staging.as_mut_slice()?.chunks_exact_mut(WIDTH);
         gathered.zip(index).for_each(|(row, &index)| row.copy_from_slice(&all[index as usize * WIDTH..][..WIDTH]));
         rows.upload(&staging, After::Uses).map(drop)
     })

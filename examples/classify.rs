@@ -124,7 +124,8 @@ pub fn record_training(g: &Graph, model: &Model, options: &Options, rows: usize,
 fn accuracy(steps: &mut StepCache<usize, impl FnMut(&Graph, &usize)>, images: &Images) -> refrain::Result<f64> {
     let mut runs = Vec::new();
     for rows in (0..images.len()).collect::<Vec<_>>().chunks(768) {
-        let (step, (pixels, labels)) = (steps.get(rows.len())?, images.batch(rows));
+        let step = steps.get(rows.len())?;
+        let (pixels, labels) = images.batch(rows);
         step.feed("images", &pixels)?;
         step.feed("labels", &labels)?;
         runs.push(step.replay()?);
@@ -138,7 +139,8 @@ fn run(options: &Options) -> Result<ExitCode, Box<dyn Error>> {
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, stop.clone())?;
     }
-    let (training, test) = (Images::load(&options.directory, "train")?, Images::load(&options.directory, "t10k")?);
+    let training = Images::load(&options.directory, "train")?;
+    let test = Images::load(&options.directory, "t10k")?;
     let batch = training.len().min(options.batch as usize);
     let per_epoch = training.len().div_ceil(batch);
     let updates = per_epoch as u64 * u64::from(options.epochs) / u64::from(options.accumulate);
@@ -148,7 +150,8 @@ fn run(options: &Options) -> Result<ExitCode, Box<dyn Error>> {
         );
     }
 
-    let (engine, pixels) = (Engine::new(Device::best()?)?, training.pixels_each());
+    let engine = Engine::new(Device::best()?)?;
+    let pixels = training.pixels_each();
     let model = if options.cnn { Model::convolutional(pixels)? } else { Model::new(pixels) };
     engine.seed(options.seed.into())?;
     let settings = [options.epochs, options.batch, options.accumulate, options.seed].map(i64::from);
@@ -194,7 +197,8 @@ fn run(options: &Options) -> Result<ExitCode, Box<dyn Error>> {
                 writeln!(stdout(), "saved {}; run the same command to resume", options.checkpoint.display())?;
                 return Ok(INTERRUPTED.into());
             }
-            let (step, (pixels, labels)) = (train.get(rows.len())?, training.batch(rows));
+            let step = train.get(rows.len())?;
+            let (pixels, labels) = training.batch(rows);
             step.feed("images", &pixels)?;
             step.feed("labels", &labels)?;
             losses.push(step.replay()?);

@@ -43,7 +43,8 @@ fn swap_halves() -> CustomOp {
     // SAFETY: the two copies only read the input, and fill the output.
     unsafe {
         op.input(DType::F32, [COUNT]).output(DType::F32, [COUNT]).stream_work(|stream, addresses| {
-            let (from, to) = (addresses[0], addresses[1]);
+            let from = addresses[0];
+            let to = addresses[1];
             result::memcpy_dtod_async(to, from + HALF as u64, HALF, stream.cast())?;
             Ok(result::memcpy_dtod_async(to + HALF as u64, from, HALF, stream.cast())?)
         })
@@ -88,7 +89,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     g.output("loss", loss);
 
     let engine = Engine::new(Device::best()?)?;
-    let (mut step, mut loss) = (engine.capture(&g)?, engine.zeros(DType::F32, [])?);
+    let mut step = engine.capture(&g)?;
+    let mut loss = engine.zeros(DType::F32, [])?;
     for _ in 0..80 {
         step.output_to("loss", &mut loss)?;
         step.replay()?;

@@ -68,7 +68,8 @@ impl Gan {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (engine, gan) = (Engine::new(Device::best()?)?, Gan::new(64, DType::F32));
+    let engine = Engine::new(Device::best()?)?;
+    let gan = Gan::new(64, DType::F32);
     let g = Graph::new();
     let average = gan.record_training(&g, 256);
     let mut train = engine.capture(&g)?;

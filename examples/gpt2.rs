@@ -111,7 +111,8 @@ fn read(path: &Path) -> Outcome<Vec<u8>> {
 
 impl Session {
     fn open(options: Options) -> Outcome<Self> {
-        let (path, weights) = (options.folder.join("config.json"), options.folder.join("model.safetensors"));
+        let path = options.folder.join("config.json");
+        let weights = options.folder.join("model.safetensors");
         let foreign = |reason: String| format!("{} is not that of a GPT-2: {reason}", path.display());
         let settings: Value = serde_json::from_slice(&read(&path)?).map_err(|error| foreign(error.to_string()))?;
         let config = Config::deserialize(&settings).map_err(|error| foreign(error.to_string()))?;
@@ -168,13 +169,15 @@ impl Session {
     }
 
     fn fine_tune(&self, file: &Path) -> Outcome {
-        let (Self { options, engine, model, .. }, longest) = (self, self.config.n_positions);
+        let Self { options, engine, model, .. } = self;
+        let longest = self.config.n_positions;
         let text = corpus::decode_text(&read(file)?).map_err(|reason| format!("{}: {reason}", file.display()))?;
         let tokens = self.encode(&text);
         let (steps, batch, context) =
             if engine.device().target() == Target::Cpu { (10, 2, longest.min(128)) } else { (200, 8, longest) };
-        let (steps, batch, context) =
-            (options.steps.unwrap_or(steps), options.batch.unwrap_or(batch), options.context.unwrap_or(context));
+        let steps = options.steps.unwrap_or(steps);
+        let batch = options.batch.unwrap_or(batch);
+        let context = options.context.unwrap_or(context);
         if context > longest {
             return Err(format!("--context {context} is more than the model's {longest} positions").into());
         }
@@ -196,7 +199,8 @@ impl Session {
             g.output("loss", loss);
             g.require_finite(loss);
             let update = |grads: Grads<'_>| {
-                let (g, warm_up) = (grads.graph(), steps as u64 / 10);
+                let g = grads.graph();
+                let warm_up = steps as u64 / 10;
                 let schedule = Schedule::cosine(options.lr, options.lr / 10.0, steps as u64 - warm_up).warm_up(warm_up);
                 AdamW::new(schedule.rate(g, "schedule")).betas(0.9, 0.95).apply(grads.clip_norm(1.0));
             };
@@ -207,7 +211,8 @@ impl Session {
             }
             engine.capture(&g)
         });
-        let (mut train, mut evaluate) = (train?, evaluate?);
+        let mut train = train?;
+        let mut evaluate = evaluate?;
         let mut test = || -> Outcome {
             let Some(starts) = held_out.len().checked_sub(context) else { return Ok(()) };
             let mut sum = 0.0;
@@ -225,7 +230,8 @@ impl Session {
 
         writeln!(stdout(), "{} tokens, {steps} steps of {batch} x {context} on {}", tokens.len(), engine.device())?;
         test()?;
-        let (mut random, started) = (fastrand::Rng::with_seed(options.seed), Instant::now());
+        let mut random = fastrand::Rng::with_seed(options.seed);
+        let started = Instant::now();
         for step in 1..=steps {
             let windows = (0..batch).flat_map(|_| &training[random.usize(..training.len() - context)..][..=context]);
             train.feed("windows", &windows.copied().collect::<Vec<_>>())?;
@@ -247,7 +253,8 @@ impl Session {
         let names: Vec<_> = g.params("").iter().map(|param| param.name()).collect();
         let only = SaveOptions::new().only(move |name| names.iter().any(|own| own == name));
         self.engine.save_with(folder.join("model.safetensors"), &only)?;
-        let (config, path) = (read(&self.options.folder.join("config.json"))?, folder.join("config.json"));
+        let config = read(&self.options.folder.join("config.json"))?;
+        let path = folder.join("config.json");
         if !std::fs::read(&path).is_ok_and(|there| there == config) {
             std::fs::write(&path, config).map_err(|error| format!("cannot write {}: {error}", path.display()))?;
         }
@@ -256,9 +263,11 @@ impl Session {
 
     fn generate(&self, mut tokens: Vec<i64>) -> Outcome {
         let Self { options, engine, model, config, .. } = self;
-        let (given, room) = (tokens.len(), tokens.len().saturating_add(options.tokens).min(config.n_positions));
+        let given = tokens.len();
+        let room = tokens.len().saturating_add(options.tokens).min(config.n_positions);
         let g = Graph::new();
-        let (token, position) = (g.scalar("token", DType::I64), g.scalar("position", DType::I64));
+        let token = g.scalar("token", DType::I64);
+        let position = g.scalar("position", DType::I64);
         let logits = g.with_precision(self.precision, || model.next(token, position, room)).cast(DType::F32);
         let (likeliest, candidates) =
             logits.slice(0, ..config.vocab_size.min(END_OF_TEXT as usize + 1)).topk(CANDIDATES, 0);
@@ -271,7 +280,8 @@ impl Session {
         if options.logits.is_some() {
             g.output("logits", logits);
         }
-        let (mut step, mut cached) = (engine.capture(&g)?, Vec::new());
+        let mut step = engine.capture(&g)?;
+        let mut cached = Vec::new();
 
         let started = Instant::now();
         while cached.len() < tokens.len() {
@@ -284,8 +294,8 @@ impl Session {
                 tokens.extend(Some(cached[position].item::<i64>("next")?).filter(|&next| next != END_OF_TEXT));
             }
         }
-        let (each, ranks) =
-            (started.elapsed().as_secs_f64() / tokens.len() as f64, tokens.iter().map(|&token| token as u32));
+        let each = started.elapsed().as_secs_f64() / tokens.len() as f64;
+        let ranks = tokens.iter().map(|&token| token as u32);
         let bytes: Vec<u8> = self.tokenizer._decode_native_and_split(ranks.collect()).flatten().collect();
         writeln!(
             stdout(),
@@ -296,7 +306,8 @@ impl Session {
         )?;
 
         let Some(file) = &options.logits else { return Ok(()) };
-        let (g, shape) = (Graph::new(), [tokens.len(), config.vocab_size]);
+        let g = Graph::new();
+        let shape = [tokens.len(), config.vocab_size];
         let whole = g.with_precision(self.precision, || model.forward(g.constant(&tokens, [1, tokens.len()])));
         g.output("logits", whole.cast(DType::F32));
         let cached = cached.iter().map(|run| run.vec::<f32>("logits")).collect::<refrain::Result<Vec<_>>>()?.concat();
@@ -321,7 +332,8 @@ fn run(options: Options) -> Outcome {
         std::fs::create_dir_all(folder).map_err(|error| format!("cannot create {}: {error}", folder.display()))?;
     }
     let session = Session::open(options)?;
-    let (Session { options, config, .. }, prompt) = (&session, session.encode(&session.options.prompt));
+    let Session { options, config, .. } = &session;
+    let prompt = session.encode(&session.options.prompt);
     if prompt.len() > config.n_positions {
         return Err(
             format!("the prompt has {} tokens, and the model takes {}", prompt.len(), config.n_positions).into()

@@ -26,7 +26,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let g = Graph::new();
     let table = g.table("embedding", DType::F32, [ids, WIDTH], Init::Normal { mean: 0.0, std: 0.01 });
     let squares = g.table("embedding.squares", DType::F32, [ids, 1], Init::Zeros);
-    let (id, class) = (g.input("id", DType::I64, [BATCH]), g.input("class", DType::I64, [BATCH]));
+    let id = g.input("id", DType::I64, [BATCH]);
+    let class = g.input("class", DType::I64, [BATCH]);
     let rows = table.read(id);
     let logits = Linear::new("head", WIDTH, CLASSES).forward(rows);
     let loss = logits.cross_entropy(class);
@@ -40,8 +41,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     g.output("accuracy", logits.argmax(1).eq(class).cast(DType::F32).mean_all());
 
     let engine = Engine::new(Device::best()?)?;
-    let (mut step, mut random) = (engine.capture(&g)?, fastrand::Rng::with_seed(0));
-    let (steps, mut accuracy) = ((VISITS * ids / BATCH).max(100), 0.0);
+    let mut step = engine.capture(&g)?;
+    let mut random = fastrand::Rng::with_seed(0);
+    let steps = (VISITS * ids / BATCH).max(100);
+    let mut accuracy = 0.0;
     for number in 0..=steps {
         let batch: Vec<_> = (0..BATCH).map(|_| random.i64(0..ids as i64)).collect();
         step.feed("id", &batch)?;

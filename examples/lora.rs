@@ -81,8 +81,9 @@ fn held_out_loss(engine: &Engine, model: &Gpt) -> refrain::Result<f32> {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let sizes = Sizes { vocab: 10, width: 64, layers: 2, heads: 4, context: 2 * DIGITS };
-    let (engine, folder, mut random) =
-        (Engine::new(Device::best()?)?, tempfile::tempdir()?, fastrand::Rng::with_seed(0));
+    let engine = Engine::new(Device::best()?)?;
+    let folder = tempfile::tempdir()?;
+    let mut random = fastrand::Rng::with_seed(0);
     let [base_file, adapter_file] =
         ["base", "adapters"].map(|name| folder.path().join(name).with_extension("safetensors"));
 
@@ -95,7 +96,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     engine.save_with(&base_file, &SaveOptions::new().only(|name| !name.starts_with("pretraining.")))?;
 
-    let (g, model) = (Graph::new(), adapted(sizes, 4, DType::F32));
+    let g = Graph::new();
+    let model = adapted(sizes, 4, DType::F32);
     record_tuning(&g, &model, BATCH);
     let mut tune = engine.capture(&g)?;
     let before = held_out_loss(&engine, &model)?;

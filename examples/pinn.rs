@@ -44,11 +44,13 @@ impl Pinn {
 
     pub fn record_training(&self, g: &Graph, batch: usize) {
         let points = self.points(g).index_select(0, g.randint(0, (SIDE * SIDE) as i64, [batch]));
-        let (x, t) = (points.select(1, 0), points.select(1, 1));
+        let x = points.select(1, 0);
+        let t = points.select(1, 1);
 
         // Each `u` depends on its own point alone, so the gradient of the sum holds every derivative.
         let total = self.u(x, t).sum_all();
-        let (u_t, u_xx) = (total.grad(t), total.grad(x).sum_all().grad(x));
+        let u_t = total.grad(t);
+        let u_xx = total.grad(x).sum_all().grad(x);
 
         let equation = u_t.mse_loss(ALPHA * u_xx);
         let start = self.u(x, t.zeros_like()).mse_loss((PI * x).sin());
@@ -60,7 +62,8 @@ impl Pinn {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (engine, pinn) = (Engine::new(Device::best()?)?, Pinn::new(32, DType::F32));
+    let engine = Engine::new(Device::best()?)?;
+    let pinn = Pinn::new(32, DType::F32);
     let g = Graph::new();
     pinn.record_training(&g, 256);
     let mut train = engine.capture(&g)?;

@@ -62,7 +62,8 @@ fn spell(number: usize) -> String {
 
 /// Starts a thread that sends `count` batches. Numbers that are multiples of 11 are held out.
 fn load(engine: &Engine, count: usize, held_out: bool) -> mpsc::Receiver<refrain::Result<Pinned<i64>>> {
-    let (engine, (sender, batches)) = (engine.clone(), mpsc::sync_channel(4));
+    let engine = engine.clone();
+    let (sender, batches) = mpsc::sync_channel(4);
     let fill = move |sentences: Vec<String>, length: usize| {
         let mut batch = engine.pinned::<i64>([BATCH, length])?;
         for (row, sentence) in batch.as_mut_slice()?.chunks_mut(length).zip(sentences) {
@@ -73,7 +74,8 @@ fn load(engine: &Engine, count: usize, held_out: bool) -> mpsc::Receiver<refrain
         Ok(batch)
     };
     std::thread::spawn(move || {
-        let (mut random, mut buckets) = (fastrand::Rng::with_seed(0), HashMap::<usize, Vec<String>>::new());
+        let mut random = fastrand::Rng::with_seed(0);
+        let mut buckets = HashMap::<usize, Vec<String>>::new();
         let numbers = std::iter::repeat_with(|| 10_f64.powf(6.0 * random.f64()) as usize);
         let full = numbers.filter(|number| number.is_multiple_of(11) == held_out).filter_map(|number| {
             let sentence = format!(".{}.", spell(number));
@@ -90,7 +92,8 @@ fn load(engine: &Engine, count: usize, held_out: bool) -> mpsc::Receiver<refrain
 
 fn main() -> Result<(), Box<dyn Error>> {
     const STEPS: usize = 300;
-    let (engine, model) = (Engine::new(Device::best()?)?, Model::new(48, DType::F32));
+    let engine = Engine::new(Device::best()?)?;
+    let model = Model::new(48, DType::F32);
     let mut train = StepCache::new(&engine, 8, |g, &length| model.record_training(g, &[BATCH, length]));
     let mut evaluate = StepCache::new(&engine, 8, |g, &length| {
         let (logits, labels) = model.record(g, &[BATCH, length]);
@@ -98,7 +101,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         g.output("labels", labels.ne(PADDING).cast(DType::F32).sum_all());
     });
     let mut held_out_loss = || -> refrain::Result<f32> {
-        let (mut nats, mut labels) = (0.0, 0.0);
+        let mut nats = 0.0;
+        let mut labels = 0.0;
         for batch in load(&engine, 20, true) {
             let batch = batch?;
             let step = evaluate.get(batch.shape()[1])?;

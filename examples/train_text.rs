@@ -107,7 +107,8 @@ fn held_out_loss(evaluate: &mut Step, corpus: &Corpus, batch: usize, context: us
         evaluate.feed("windows", &windows)?;
         runs.push((evaluate.replay()?, labels as f64));
     }
-    let (mut sum, mut count) = (0.0, 0.0);
+    let mut sum = 0.0;
+    let mut count = 0.0;
     for (run, labels) in runs {
         sum += f64::from(run.item::<f32>("loss")?) * labels;
         count += labels;
@@ -141,12 +142,14 @@ pub fn run(options: Options, start: impl FnOnce() -> refrain::Result<Engine>) ->
     }
     let corpus = Corpus::load(options.file.as_deref(), context)?;
     let engine = start()?;
-    let (rank, count) = (engine.ranks().rank(), engine.ranks().count());
+    let rank = engine.ranks().rank();
+    let count = engine.ranks().count();
     engine.seed(seed)?;
     let (steps, batch, layers) =
         if engine.device().target() == Target::Cpu { (600, 16, 2) } else { (3000, 32 * count, 4) };
-    let (steps, batch, layers) =
-        (options.steps.unwrap_or(steps), options.batch.unwrap_or(batch), options.layers.unwrap_or(layers));
+    let steps = options.steps.unwrap_or(steps);
+    let batch = options.batch.unwrap_or(batch);
+    let layers = options.layers.unwrap_or(layers);
     if !batch.is_multiple_of(count) {
         return Err(format!("--batch {batch} is not a multiple of the {count} ranks").into());
     }
@@ -201,7 +204,8 @@ pub fn run(options: Options, start: impl FnOnce() -> refrain::Result<Engine>) ->
         return Ok(());
     }
 
-    let (g, batch) = (Graph::new(), batch / count);
+    let g = Graph::new();
+    let batch = batch / count;
     g.output("loss", record_loss(&g, &model, batch, context));
     let mut evaluate = engine.capture(&g)?;
     writeln!(stdout(), "held-out loss {:.4} nats a character", held_out_loss(&mut evaluate, &corpus, batch, context)?)?;

@@ -29,7 +29,8 @@ impl Layer for Rnn {
         let g = tokens.graph();
         let embedded = self.embed.forward(tokens);
         let zeros = embedded.select(1, 0).zeros_like();
-        let (mut state, mut cell) = (zeros, zeros);
+        let mut state = zeros;
+        let mut cell = zeros;
         let mut states = Vec::new();
         for (time, drive) in self.input.forward(embedded).unbind(1).into_iter().enumerate() {
             g.scope(format!("time.{time}"), || {

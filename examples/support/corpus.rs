@@ -64,7 +64,8 @@ impl Corpus {
 
     /// Endless batches of windows of `context + 1` tokens, from random places.
     pub fn training_batches(&self, batch: usize, context: usize, seed: u64) -> impl Iterator<Item = Vec<i64>> {
-        let (tokens, mut random) = (self.training(), fastrand::Rng::with_seed(seed));
+        let tokens = self.training();
+        let mut random = fastrand::Rng::with_seed(seed);
         std::iter::repeat_with(move || {
             (0..batch).flat_map(|_| &tokens[random.usize(..tokens.len() - context)..][..=context]).copied().collect()
         })

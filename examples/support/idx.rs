@@ -23,7 +23,8 @@ impl Images {
             let path = found.ok_or_else(|| format!("{} has no {}, plain or gzipped", directory.display(), names[0]))?;
             read_idx(&path, rank).map_err(|error| format!("{}: {error}", path.display()))
         };
-        let ((count, pixels), (_, labels)) = (read("images", 3)?, read("labels", 1)?);
+        let (count, pixels) = read("images", 3)?;
+        let (_, labels) = read("labels", 1)?;
         if count != labels.len() {
             return Err(format!(
                 "{} has {count} images but {} labels in its {part} files",

@@ -18,6 +18,7 @@ pub(crate) fn decode(status: &[u8]) -> Option<Tripped> {
     let [stored, witness]: [u64; 2] = bytemuck::pod_read_unaligned(&status[..STATUS_BYTES]);
     // The latch holds the key's complement, so that zero is clear and the least key is the largest.
     let key = !stored;
-    let (check, position) = (key >> POSITION_BITS, key & ((1 << POSITION_BITS) - 1));
+    let check = key >> POSITION_BITS;
+    let position = key & ((1 << POSITION_BITS) - 1);
     (stored != 0).then_some(Tripped { check: check as usize, position: position as usize, witness: witness as i64 })
 }

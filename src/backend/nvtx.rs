@@ -168,7 +168,8 @@ mod tests {
     #[test]
     fn a_profiler_sees_nested_ranges_and_a_broken_one_is_ignored() {
         let root = tempfile::tempdir().unwrap();
-        let (source, library) = (root.path().join("mock.c"), root.path().join("mock.so"));
+        let source = root.path().join("mock.c");
+        let library = root.path().join("mock.so");
         std::fs::write(&source, MOCK).unwrap();
         let built =
             std::process::Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status();

@@ -91,14 +91,19 @@ struct Utc(u64);
 
 impl fmt::Display for Utc {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (mut days, seconds, mut year, mut month) = (self.0 / 86_400, self.0 % 86_400, 1970_u64, 0);
+        let mut days = self.0 / 86_400;
+        let seconds = self.0 % 86_400;
+        let mut year = 1970_u64;
+        let mut month = 0;
         loop {
             let is_leap = year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
             let length = [31, 28 + u64::from(is_leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month];
             let Some(rest) = days.checked_sub(length) else { break };
             (days, year, month) = (rest, year + u64::from(month == 11), (month + 1) % 12);
         }
-        let (hour, minute, second) = (seconds / 3600, seconds / 60 % 60, seconds % 60);
+        let hour = seconds / 3600;
+        let minute = seconds / 60 % 60;
+        let second = seconds % 60;
         write!(f, "{year}-{:02}-{:02} {hour:02}:{minute:02}:{second:02} UTC", month + 1, days + 1)
     }
 }
@@ -120,7 +125,8 @@ fn claim(signal: c_int) -> c_int {
 }
 
 extern "C" fn first_part(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
-    let (is_again, thread) = (REPORTER.load(Ordering::SeqCst) != 0, claim(signal));
+    let is_again = REPORTER.load(Ordering::SeqCst) != 0;
+    let thread = claim(signal);
     if is_again {
         die();
     }

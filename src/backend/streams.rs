@@ -66,7 +66,8 @@ impl Move {
             Self::Copy { to, .. } | Self::Gather { to, .. } if to.len() == 0 => Ok(()),
             Self::Copy { from, to } => copy(Stretch { from: at(from, 0), to: at(to, 0), bytes: to.len() }),
             Self::Clear(to) => (0..to.len()).step_by(ZEROS.len()).try_for_each(|start| {
-                let (from, bytes) = ((Place::Pinned, ZEROS.as_ptr() as usize), ZEROS.len().min(to.len() - start));
+                let from = (Place::Pinned, ZEROS.as_ptr() as usize);
+                let bytes = ZEROS.len().min(to.len() - start);
                 copy(Stretch { from, to: at(to, start), bytes })
             }),
             Self::Gather { table, indices, to } => {

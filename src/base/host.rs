@@ -21,7 +21,9 @@ impl HostTensor {
     /// A copy of these values, which are in row-major order.
     #[track_caller]
     pub fn new<T: Element>(values: &[T], shape: impl IntoShape) -> Result<Self> {
-        let (shape, what, at) = (shape.into_shape(), "HostTensor".to_owned(), Site::caller());
+        let shape = shape.into_shape();
+        let what = "HostTensor".to_owned();
+        let at = Site::caller();
         if !shape::is_legal(&shape) {
             return Err(Error::SizeOverflow { what, shape, at });
         }
@@ -35,7 +37,8 @@ impl HostTensor {
     /// Joins tensors of one type and shape along a new first axis.
     #[track_caller]
     pub fn stack(parts: &[Self]) -> Result<Self> {
-        let (what, at) = ("stack".to_owned(), Site::caller());
+        let what = "stack".to_owned();
+        let at = Site::caller();
         let Some(first) = parts
             .first()
             .filter(|first| parts.iter().all(|part| (part.dtype, &part.shape) == (first.dtype, &first.shape)))
@@ -50,7 +53,8 @@ impl HostTensor {
         if !shape::is_legal(&shape) {
             return Err(Error::SizeOverflow { what, shape, at });
         }
-        let (each, mut bytes) = (first.bytes.len(), zeroed_bytes(parts.len() * first.bytes.len())?);
+        let each = first.bytes.len();
+        let mut bytes = zeroed_bytes(parts.len() * first.bytes.len())?;
         parts.iter().enumerate().for_each(|(i, part)| bytes[i * each..][..each].copy_from_slice(&part.bytes));
         Ok(Self::from_bytes(first.dtype, &shape, bytes))
     }
@@ -135,7 +139,8 @@ impl HostTensor {
 
     /// One axis of values, each cast to `dtype`.
     pub(crate) fn collect(dtype: DType, values: impl ExactSizeIterator<Item = Value>) -> Self {
-        let (count, mut bytes) = (values.len(), vec![0; values.len() * dtype.size()]);
+        let count = values.len();
+        let mut bytes = vec![0; values.len() * dtype.size()];
         for (slot, value) in bytes.chunks_exact_mut(dtype.size()).zip(values) {
             value.write(dtype, slot);
         }

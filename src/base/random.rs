@@ -41,7 +41,8 @@ pub(crate) const DIGITS: i64 = 1 << 13;
 /// or not the matrix is transposed. `bits` gives the bits at a place of the op's stream.
 #[inline(always)]
 pub(crate) fn score_digit(bits: impl Fn(u64) -> u64, head: usize, sizes: [usize; 2], [query, key]: [usize; 2]) -> i64 {
-    let ([down, across], halved) = (sizes.map(|size| size.div_ceil(16) * 8), |at: usize| at / 16 * 8 + at % 8);
+    let [down, across] = sizes.map(|size| size.div_ceil(16) * 8);
+    let halved = |at: usize| at / 16 * 8 + at % 8;
     let digit = query / 8 % 2 * 2 + key / 8 % 2;
     (bits(((head * down + halved(query)) * across + halved(key)) as u64) >> (51 - 13 * digit)) as i64 % DIGITS
 }

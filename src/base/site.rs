@@ -55,7 +55,8 @@ impl Site {
     /// call through `dyn`.
     #[track_caller]
     pub(crate) fn users_call() -> Option<&'static Location<'static>> {
-        let (caller, root) = (Location::caller(), &file!()[..file!().len() - "base/site.rs".len()]);
+        let caller = Location::caller();
+        let root = &file!()[..file!().len() - "base/site.rs".len()];
         let is_own =
             |path: &str| path.split(['/', '\\']).next().is_some_and(|module| ["nn", "optim"].contains(&module));
         (!caller.file().strip_prefix(root).is_some_and(is_own)).then_some(caller)

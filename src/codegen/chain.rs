@@ -9,12 +9,15 @@ use super::{Source, finish_with, product};
 use crate::compile::{Chain, SIDE_BY_SIDE_THREADS};
 
 pub(super) fn generate(chains: &[Chain]) -> Source {
-    let (mut text, mut calls) = (Text::default(), Vec::new());
+    let mut text = Text::default();
+    let mut calls = Vec::new();
     let products = || chains.iter().filter_map(|chain| chain.product.as_ref());
     if products().next().is_some() {
         emit!(text, "{}", include_str!("product.cuh"));
     }
-    let (mut end, mut widest, mut args) = (0, 0, 0);
+    let mut end = 0;
+    let mut widest = 0;
+    let mut args = 0;
     for (number, chain) in chains.iter().enumerate() {
         emit!(text, "namespace chain{number} {{");
         let [blocks, threads] =

@@ -13,8 +13,9 @@ const THREADS: usize = 256;
 
 pub(crate) fn direct_conv(conv: &Convolution) -> Source {
     let Convolution { op, dtype, input, weight, output, parts, .. } = *conv;
-    let (filters, taps, counts) =
-        (weight[0] / op.groups, weight[2] * weight[3], [input, weight, output].map(|sizes| shape::count(&sizes)));
+    let filters = weight[0] / op.groups;
+    let taps = weight[2] * weight[3];
+    let counts = [input, weight, output].map(|sizes| shape::count(&sizes));
     let divisor = |of: usize, most: usize| (1..=most).rfind(|&block| of.is_multiple_of(block)).unwrap_or(1);
     let (template, block) = match op.part {
         ConvPart::Input => ("input", 1),
@@ -59,7 +60,8 @@ pub(crate) fn direct_conv(conv: &Convolution) -> Source {
 }
 
 pub(super) fn in_bands(conv: &Convolution, bands: Bands) -> Source {
-    let (Convolution { op, weight, parts, .. }, [source, result]) = (*conv, conv.images());
+    let Convolution { op, weight, parts, .. } = *conv;
+    let [source, result] = conv.images();
     let turned = op.part == ConvPart::Input;
     // That of the input's gradient may be negative, and wraps as the positions do.
     let padding = [0, 1].map(|axis| {
@@ -89,7 +91,8 @@ pub(super) fn in_bands(conv: &Convolution, bands: Bands) -> Source {
 /// The warps of a block take turns at the parts of 32 elements.
 pub(super) fn sum_parts(dtype: DType, parts: usize, count: usize) -> Source {
     finish(Text::default(), "sum_parts".to_owned(), 2, [count.div_ceil(32), THREADS], |text| {
-        let (wide, warps) = (type_name(dtype.wide()), THREADS / 32);
+        let wide = type_name(dtype.wide());
+        let warps = THREADS / 32;
         emit!(
             text,
             "const u64 warp = threadIdx.x / 32, lane = threadIdx.x % 32, element = (u64)blockIdx.x * 32 + lane;"

@@ -20,12 +20,14 @@ pub(super) struct Fetch<'a> {
 
 /// None if the kernel is better left to load as it goes.
 pub(super) fn choose<'a>(kernel: &'a Kernel, tiling: Tiling) -> Vec<Fetch<'a>> {
-    let (lanes, runs) = (kernel.lanes, Runs::new(kernel, tiling.run));
+    let lanes = kernel.lanes;
+    let runs = Runs::new(kernel, tiling.run);
     let once = if lanes.len == 1 { Reach::Uniform } else { Reach::Point };
     let all = kernel.values.iter().enumerate().filter_map(|(id, value)| match &value.expr {
         &Expr::Load { param, ref index } if index.values().is_empty() && kernel.product != Some(param) => {
             let pace = if tiling.run == 1 { Pace::Steady } else { runs.of_access(param, index) };
-            let (is_settled, pace) = (kernel.settled.contains(&param), (value.reach > once).then_some(pace));
+            let is_settled = kernel.settled.contains(&param);
+            let pace = (value.reach > once).then_some(pace);
             Some(Fetch { id, param, index, is_settled, pace })
         }
         _ => None,

@@ -14,7 +14,9 @@ pub(super) fn generate(members: &[Arc<Kernel>], commits: bool, reports: bool) ->
     let mut text = Text::default();
     let (mut bodies, mut numbers): (Vec<Body<'_>>, HashMap<&Kernel, usize>) = Default::default();
     // For each member: its first block, its first argument, and its body.
-    let (mut table, mut blocks, mut args) = (Vec::new(), 0, 0);
+    let mut table = Vec::new();
+    let mut blocks = 0;
+    let mut args = 0;
     for kernel in members {
         let body = *numbers.entry(kernel).or_insert_with(|| {
             bodies.push(Body::define(&mut text, bodies.len(), kernel, Share::Free { most_threads: MOST_THREADS }));
@@ -115,7 +117,8 @@ pub(super) struct Body<'a> {
 
 impl<'a> Body<'a> {
     pub fn define(text: &mut Text, number: usize, kernel: &'a Kernel, share: Share) -> Self {
-        let (Lanes { outer, len, inner }, tiling) = (kernel.lanes, Tiling::new(kernel, share));
+        let Lanes { outer, len, inner } = kernel.lanes;
+        let tiling = Tiling::new(kernel, share);
         let fetched = fetch::choose(kernel, tiling);
         let fetches = !fetched.is_empty();
         emit!(text, "// {} over {outer} x {len} x {inner}: {}", kernel.template(), operations(kernel).join(", "));
@@ -125,8 +128,8 @@ impl<'a> Body<'a> {
             let is_alone = is_still && !fetches && !kernel.overwritten.as_flattened().contains(&i);
             format!(",\n    {} {}a{i}", param_type(param), if is_alone { "__restrict__ " } else { "" })
         });
-        let (params, [template, before]) =
-            (params.collect::<String>(), if fetches { ["template <class F> ", ", F before"] } else { [""; 2] });
+        let params = params.collect::<String>();
+        let [template, before] = if fetches { ["template <class F> ", ", F before"] } else { [""; 2] };
         text.block(
             format_args!("{template}INLINE void body{number}(u32 block, Latch* latch{before}{params})"),
             |text| {

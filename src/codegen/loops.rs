@@ -21,7 +21,8 @@ struct Writer<'a> {
 
 pub(super) fn body(text: &mut Text, kernel: &Kernel, tiling: Tiling, fetched: &[Fetch<'_>]) {
     let names = (0..kernel.values.len()).map(|id| format!("v{id}")).collect();
-    let (printer, runs) = (Printer { kernel, names, fetched: HashMap::new() }, Runs::new(kernel, tiling.run));
+    let printer = Printer { kernel, names, fetched: HashMap::new() };
+    let runs = Runs::new(kernel, tiling.run);
     let counter = if along(kernel.lanes) == POINT { ("p", "p0") } else { ("r", "r0") };
     let writer = Writer { kernel, printer, tiling, runs, counter };
     if kernel.lanes.len == 1 { writer.map(text, fetched) } else { writer.reduction(text, fetched) }
@@ -52,7 +53,8 @@ fn passes(kernel: &Kernel, keeps: bool) -> (Vec<Pass<'_>>, BTreeSet<ValueId>) {
         passes[effect.pass(&depths)].effects.push(effect);
     }
 
-    let (mut computed, mut kept) = (BTreeSet::<ValueId>::new(), BTreeSet::new());
+    let mut computed = BTreeSet::<ValueId>::new();
+    let mut kept = BTreeSet::new();
     for pass in &mut passes {
         let reduced = pass.reductions.iter().flat_map(|&id| kernel.values[id].expr.operands());
         let mut pending: Vec<_> = reduced.chain(pass.effects.iter().flat_map(|effect| effect.operands())).collect();
@@ -126,7 +128,8 @@ impl Writer<'_> {
         effects: &[&Effect],
         live: Option<&str>,
     ) {
-        let (printer, run) = (&self.printer, self.tiling.run);
+        let printer = &self.printer;
+        let run = self.tiling.run;
         if ids.is_empty() && totals.is_empty() && effects.is_empty() {
             return;
         }
@@ -183,14 +186,16 @@ impl Writer<'_> {
 
     /// Writes `body` for each of a thread's turns that lies within the kernel, with its counter defined.
     fn turns(&self, text: &mut Text, body: impl FnOnce(&mut Text)) {
-        let (lanes, Tiling { share, slots, sharers, turns, run, .. }) = (self.kernel.lanes, self.tiling);
-        let (local, count) = (format!("turn * {slots} + threadIdx.x"), lanes.points() / run);
+        let lanes = self.kernel.lanes;
+        let Tiling { share, slots, sharers, turns, run, .. } = self.tiling;
+        let local = format!("turn * {slots} + threadIdx.x");
+        let count = lanes.points() / run;
         let within =
             |number: &str, end: usize, whole: usize| (!end.is_multiple_of(whole)).then(|| format!("{number} < {end}"));
         let (counter, number, conditions) = match share {
             _ if lanes.len > 1 => {
-                let (step, steps) =
-                    (format!("turn * {sharers} + sharer"), lanes.len / if self.has_run_of_points() { 1 } else { run });
+                let step = format!("turn * {sharers} + sharer");
+                let steps = lanes.len / if self.has_run_of_points() { 1 } else { run };
                 ("r", step.clone(), vec![within(&step, steps, sharers)])
             }
             Share::Tile { .. } => {
@@ -223,7 +228,8 @@ impl Writer<'_> {
             self.printer.fetched.insert(id, format!("f{id}[{turn}].at[{place}]"));
         }
         let load = |text: &mut Text, &Fetch { id, param, index, pace, .. }: &Fetch<'_>| {
-            let (from, to) = (format!("a{param}[{}]", self.printer.index(index)), &self.printer.fetched[&id]);
+            let from = format!("a{param}[{}]", self.printer.index(index));
+            let to = &self.printer.fetched[&id];
             let name = type_name(self.printer.stored_type(param));
             match pace {
                 Some(Pace::Vector) => emit!(text, "if (j == 0) f{id}[turn] = *(const Run<{name}, {run}>*)&{from};"),
@@ -247,7 +253,8 @@ impl Writer<'_> {
     }
 
     fn map(mut self, text: &mut Text, fetched: &[Fetch<'_>]) {
-        let (kernel, Tiling { slots, run, .. }) = (self.kernel, self.tiling);
+        let kernel = self.kernel;
+        let Tiling { slots, run, .. } = self.tiling;
         self.fetch(text, fetched);
         let is_sum =
             |&id: &ValueId| matches!(kernel.values[id].expr, Expr::Load { param, .. } if kernel.product == Some(param));
@@ -266,8 +273,9 @@ impl Writer<'_> {
     }
 
     fn reduction(mut self, text: &mut Text, fetched: &[Fetch<'_>]) {
-        let (kernel, Tiling { slots, sharers, turns, run, .. }, by_points) =
-            (self.kernel, self.tiling, self.has_run_of_points());
+        let kernel = self.kernel;
+        let Tiling { slots, sharers, turns, run, .. } = self.tiling;
+        let by_points = self.has_run_of_points();
         let all = kernel.lanes.points() / if by_points { run } else { 1 };
         if kernel.lanes.inner == 1 {
             emit!(text, "const u32 slot = threadIdx.x / {sharers}, sharer = threadIdx.x % {sharers};");
@@ -275,7 +283,8 @@ impl Writer<'_> {
             emit!(text, "const u32 slot = threadIdx.x % {slots}, sharer = threadIdx.x / {slots};");
         }
         // Threads past the last point have to reach every barrier, so they repeat it and write nothing.
-        let (live, number) = ((!all.is_multiple_of(slots)).then_some("live"), format!("idx(block) * {slots} + slot"));
+        let live = (!all.is_multiple_of(slots)).then_some("live");
+        let number = format!("idx(block) * {slots} + slot");
         live.iter().for_each(|_| emit!(text, "const bool live = {number} < {all};"));
         self.count(text, "p", &live.map_or(number.clone(), |_| format!("live ? {number} : {}", all - 1)));
 
@@ -319,7 +328,8 @@ impl Writer<'_> {
             unreachable!("a pass lists reductions")
         };
         let declared = if self.has_run_of_points() { String::new() } else { format!("{} ", type_name(dtype)) };
-        let (name, identity) = (&self.printer.names[id], literal(kind.identity(dtype), dtype));
+        let name = &self.printer.names[id];
+        let identity = literal(kind.identity(dtype), dtype);
         self.each(text, self.has_run_of_points(), |text| emit!(text, "{declared}{name} = {identity};"));
         Total { id, operand, kind, dtype }
     }
@@ -327,8 +337,9 @@ impl Writer<'_> {
     /// Combines the totals of a point's threads, in a fixed order, and gives each of them the result. After the
     /// last pass, only the first of them needs it.
     fn share(&self, text: &mut Text, totals: &[Total], is_last: bool) {
-        let (Tiling { slots, sharers, run, .. }, by_points, names) =
-            (self.tiling, self.has_run_of_points(), &self.printer.names);
+        let Tiling { slots, sharers, run, .. } = self.tiling;
+        let by_points = self.has_run_of_points();
+        let names = &self.printer.names;
         let apart = if self.kernel.lanes.inner == 1 { 1 } else { slots };
         let in_warp = (WARP / apart).clamp(1, sharers);
         if in_warp > 1 && !totals.is_empty() {

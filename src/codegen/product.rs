@@ -23,14 +23,16 @@ pub(super) fn define_mma(text: &mut Text, dtype: DType) {
 /// Defines `Tile`, a block's share of the product, for blocks from `first` on.
 pub(super) fn define(text: &mut Text, &Tiled { product, tiles, settled }: &Tiled, first: usize) {
     let Product { dtype, batch, m, n, k, left, right, aligned, .. } = product;
-    let (Tiles { eights: [rm, rn], warps: [wm, wn, wk], ahead }, vector) = (tiles, VECTOR_BYTES / dtype.size());
+    let Tiles { eights: [rm, rn], warps: [wm, wn, wk], ahead } = tiles;
+    let vector = VECTOR_BYTES / dtype.size();
     emit!(text, "struct P {{");
     emit!(text, "  typedef {} T;", type_name(dtype));
     emit!(text, "  static constexpr u32 FIRST = {first}, BATCH = {batch}, M = {m}, N = {n}, K = {k};");
     emit!(text, "  static constexpr u32 RM = {rm}, RN = {rn}, WM = {wm}, WN = {wn}, WK = {wk}, AHEAD = {ahead};");
     define_mma(text, dtype);
     for (side, (name, lines, matrix)) in [("Left", m, left), ("Right", n, right)].into_iter().enumerate() {
-        let (Matrix { pitch, batch_stride, .. }, each) = (matrix, tiles.eights[side]);
+        let Matrix { pitch, batch_stride, .. } = matrix;
+        let each = tiles.eights[side];
         let along = matrix.column_major == (side == 1);
         let (most, extent) = if along { (vector, k) } else { (each, lines) };
         let run = [pitch, batch_stride, extent].into_iter().fold(most as i64, |run, size| gcd(run, size as i64));

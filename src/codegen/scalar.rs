@@ -101,7 +101,8 @@ impl Printer<'_> {
 
     /// Any value but a reduction.
     pub fn value(&self, id: ValueId) -> String {
-        let (dtype, name) = (self.kernel.values[id].dtype, |id: &ValueId| self.names[*id].as_str());
+        let dtype = self.kernel.values[id].dtype;
+        let name = |id: &ValueId| self.names[*id].as_str();
         match &self.kernel.values[id].expr {
             Expr::Literal(value) => literal(*value, dtype),
             Expr::Number(param) => format!("a{param}"),

@@ -58,7 +58,8 @@ impl Tiling {
     }
 
     fn free(kernel: &Kernel, most_threads: usize) -> Self {
-        let (share, lanes) = (Share::Free { most_threads }, kernel.lanes);
+        let share = Share::Free { most_threads };
+        let lanes = kernel.lanes;
         let extent = if along(lanes) == STEP { lanes.len } else { lanes.points() };
         let is_long = along(lanes) == STEP && lanes.len >= 4 * WARP;
         let run = Runs::choose(
@@ -72,7 +73,8 @@ impl Tiling {
                 1
             },
         );
-        let (all, len) = (lanes.points() / if along(lanes) == POINT { run } else { 1 }, lanes.len);
+        let all = lanes.points() / if along(lanes) == POINT { run } else { 1 };
+        let len = lanes.len;
         if len == 1 {
             let turns = if lanes.elements() <= 1 << 19 {
                 1
@@ -165,10 +167,12 @@ impl<'a> Runs<'a> {
         // The totals of a column kernel pass through shared memory, which has room for only so many.
         let totals = kernel.values.iter().filter(|value| lanes.inner > 1 && matches!(value.expr, Expr::Reduce(..)));
         let sizes = totals.map(|total| total.dtype.size());
-        let (widest_total, have_room) = (sizes.clone().max().unwrap_or(0), sizes.sum::<usize>() <= SHARED_TOTAL_BYTES);
+        let widest_total = sizes.clone().max().unwrap_or(0);
+        let have_room = sizes.sum::<usize>() <= SHARED_TOTAL_BYTES;
         let pays = |&len: &usize| {
             let runs = Runs::new(kernel, len);
-            let (mut widest, mut balance) = (widest_total, 0_i128);
+            let mut widest = widest_total;
+            let mut balance = 0_i128;
             for &(param, index) in &accesses {
                 let Param::Buffer { dtype, .. } = kernel.params[param] else { continue };
                 let bytes = i128::from(index.greatest() + 1).min(lanes.elements() as i128) * dtype.size() as i128;
@@ -191,7 +195,8 @@ impl<'a> Runs<'a> {
     }
 
     fn of_index(&self, index: &Index) -> Pace {
-        let (mut moving, mut is_aligned) = (0, index.offset() % self.len == 0);
+        let mut moving = 0;
+        let mut is_aligned = index.offset() % self.len == 0;
         for (atom, factor) in index.terms() {
             match (self.of_atom(atom), factor) {
                 (Pace::Steady, _) => is_aligned &= factor % self.len == 0,

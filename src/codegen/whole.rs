@@ -48,7 +48,8 @@ pub(super) fn scatter_add(scatter: &Scatter) -> Source {
     let sizes = [lanes.outer, lanes.len, lanes.inner, size];
     match chunk {
         Some(chunk) => {
-            let (sizes, threads) = (sorted_sizes(scatter, chunk), lanes.points() / run(scatter) * size);
+            let sizes = sorted_sizes(scatter, chunk);
+            let threads = lanes.points() / run(scatter) * size;
             instantiate("scatter_add_sorted", dtype, &sizes, 6, threads.div_ceil(THREADS))
         }
         None if shared => instantiate(
@@ -63,7 +64,8 @@ pub(super) fn scatter_add(scatter: &Scatter) -> Source {
 }
 
 pub(super) fn scatter_chunks(scatter: &Scatter) -> Source {
-    let (lanes, chunk) = (scatter.lanes, scatter.chunk.expect("it is sorted"));
+    let lanes = scatter.lanes;
+    let chunk = scatter.chunk.expect("it is sorted");
     let threads = (lanes.points() / run(scatter) * (lanes.len / chunk)).max(scatter.size + 1);
     instantiate("scatter_chunks", scatter.dtype, &sorted_sizes(scatter, chunk), 5, threads.div_ceil(THREADS))
 }

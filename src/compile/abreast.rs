@@ -24,7 +24,8 @@ const TRIED: usize = 4;
 
 pub(super) fn join(dag: &Dag, launches: Vec<Launch<Buffer>>) -> Vec<Launch<Buffer>> {
     let mut merger = Merger::new(launches);
-    let (mut levels, mut heights) = (Vec::<usize>::new(), vec![0; merger.len()]);
+    let mut levels = Vec::<usize>::new();
+    let mut heights = vec![0; merger.len()];
     for number in 0..merger.len() {
         levels.push(merger.before(number).into_iter().map(|before| levels[before] + 1).max().unwrap_or(0));
     }
@@ -54,8 +55,8 @@ pub(super) fn join(dag: &Dag, launches: Vec<Launch<Buffer>>) -> Vec<Launch<Buffe
 fn together(merger: &Merger, head: usize, number: usize) -> Option<Vec<Chain>> {
     let chains = [merger.chains(head)?, merger.chains(number)?].concat();
     let sizes: Vec<_> = chains.iter().map(size).collect::<Option<_>>()?;
-    let (blocks, threads) =
-        (sizes.iter().map(|size| size.blocks).sum::<usize>(), sizes.iter().map(|size| size.threads).max()?);
+    let blocks = sizes.iter().map(|size| size.blocks).sum::<usize>();
+    let threads = sizes.iter().map(|size| size.threads).max()?;
     let own = merger.before(head);
     let is_awaited = |before: usize| own.contains(&before) || (before < head && merger.ancestry.precedes(before, head));
     let fits = chains.len() <= MOST_CHAINS
@@ -76,7 +77,8 @@ struct Size {
 
 /// `None` if the chain is large.
 fn size(chain: &Chain) -> Option<Size> {
-    let (mut stages, mut size) = (&chain.stages[..], Size { blocks: 0, threads: SIDE_BY_SIDE_THREADS, time: 700 });
+    let mut stages = &chain.stages[..];
+    let mut size = Size { blocks: 0, threads: SIDE_BY_SIDE_THREADS, time: 700 };
     if let Some(Tiled { product, tiles, .. }) = chain.product {
         size = Size { blocks: tiles.blocks(&product), threads: tiles.threads(), time: tiles.time(&product) };
         stages = &stages[1..];

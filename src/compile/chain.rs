@@ -17,7 +17,8 @@ const MOST_IN_BLOCK: usize = 4096;
 const MOST_STAGES: usize = 4;
 
 pub(super) fn join(dag: &Dag, launches: Vec<Launch<Buffer>>) -> Vec<Launch<Buffer>> {
-    let (mut merger, mut levels) = (Merger::new(launches), Vec::<usize>::new());
+    let mut merger = Merger::new(launches);
+    let mut levels = Vec::<usize>::new();
     for number in 0..merger.len() {
         let mut before = Vec::from_iter(merger.before(number));
         before.sort_by_key(|&head| levels[head]);
@@ -34,8 +35,8 @@ pub(super) fn join(dag: &Dag, launches: Vec<Launch<Buffer>>) -> Vec<Launch<Buffe
 
 /// The work of both launches as one, if that is right and pays.
 fn chained(dag: &Dag, merger: &Merger, first: usize, second: usize) -> Option<Chain> {
-    let (mut chain, next) =
-        (merger.chains(first)?.pop()?, merger.chains(second)?.pop().filter(|next| next.product.is_none())?);
+    let mut chain = merger.chains(first)?.pop()?;
+    let next = merger.chains(second)?.pop().filter(|next| next.product.is_none())?;
     chain.stages.extend(next.stages);
     let rows = chain.stages.iter().find(|stage| stage.lanes.len > 1)?.lanes.points();
     let fits = |stage: &Kernel| {
@@ -72,7 +73,8 @@ fn keeps_to_rows(dag: &Dag, chain: &Chain, args: &[&Arg<Buffer>], rows: usize) -
     /// The counters that stand for the row, and for the place of a map's point in it.
     const ROW: usize = 2;
     const WITHIN: usize = 3;
-    let (row, mut accesses) = (Index::axis(ROW, rows), Vec::new());
+    let row = Index::axis(ROW, rows);
+    let mut accesses = Vec::new();
     for (stage, first) in chain.stages_with_args() {
         let width = stage.lanes.points() / rows;
         let counters = [Index::axis(WITHIN, width).plus(&row, width as i64), Index::axis(STEP, stage.lanes.len)];

@@ -25,7 +25,8 @@ pub(super) struct Commits {
 }
 
 pub(super) fn arrange(source: Source<'_>) -> Commits {
-    let (trace, dag) = (source.trace, &source.trace.dag);
+    let trace = source.trace;
+    let dag = &source.trace.dag;
     // An update that a shut gate turns into "keep the old value" is skipped instead.
     let opened = |update: usize, limit| {
         let (variable, node) = trace.updates[update];
@@ -46,14 +47,17 @@ pub(super) fn arrange(source: Source<'_>) -> Commits {
     let mut groups: BTreeMap<_, _> =
         leaders.iter().map(|&update| (update, (opened(update, usize::MAX).1, vec![update]))).collect();
     let written = trace.writes.iter().flat_map(|write| [write.rows, write.values]).map(|node| (node, Guard::new()));
-    let (mut snapshots, mut reads) = (written.collect::<BTreeMap<_, _>>(), BTreeSet::new());
+    let mut snapshots = written.collect::<BTreeMap<_, _>>();
+    let mut reads = BTreeSet::new();
     for update in 0..leaders.len() {
         let (unit, guard) = opened(update, usize::MAX);
-        let (lanes, count) = (unit.lanes(trace), dag[unit.node].count());
+        let lanes = unit.lanes(trace);
+        let count = dag[unit.node].count();
         for (node, index) in source.probe(unit, lanes, &guard).loads {
             let Op::Read(variable) = dag[node].op else { continue };
             let Some(&writer) = updaters.get(&variable) else { continue };
-            let (own, other) = (leaders[update], leaders[writer]);
+            let own = leaders[update];
+            let other = leaders[writer];
             let aligned = is_whole[update]
                 && is_whole[writer]
                 && dag[node].count() == count

@@ -32,18 +32,23 @@ pub(super) fn add(trace: Trace) -> Trace {
     if casts.is_empty() {
         return trace;
     }
-    let (mut dag, mut renumbered, mut variables) = (Dag::default(), Vec::<NodeId>::new(), trace.variables.clone());
+    let mut dag = Dag::default();
+    let mut renumbered = Vec::<NodeId>::new();
+    let mut variables = trace.variables.clone();
     // Each copy's parameter, its own number, and its read.
-    let (mut copies, mut reads) = (Vec::new(), HashMap::new());
+    let mut copies = Vec::new();
+    let mut reads = HashMap::new();
     for id in old.ids() {
         let node = old[id].clone();
         renumbered.push(match casts.get(&id) {
             None => dag.push(node, &old.operands(id).iter().map(|x| renumbered[x.index()]).collect::<Vec<_>>()),
             Some(&parameter) => *reads.entry((parameter, node.dtype)).or_insert_with(|| {
-                let (Variable { port, site, .. }, dtype) = (trace.variables[parameter].clone(), node.dtype);
+                let Variable { port, site, .. } = trace.variables[parameter].clone();
+                let dtype = node.dtype;
                 let mut read = Node { op: Op::Read(variables.len()), ..node };
                 read.origin.pass.round = 0;
-                let (read, name) = (dag.push(read, &[]), format!("refrain.{dtype}.{}", port.name));
+                let read = dag.push(read, &[]);
+                let name = format!("refrain.{dtype}.{}", port.name);
                 copies.push((parameter, variables.len(), read));
                 let init = Init::CopyOf(port.name);
                 variables.push(Variable {
@@ -68,7 +73,8 @@ pub(super) fn add(trace: Trace) -> Trace {
 
 /// The next value of the copy that `read` reads. The gates that may keep the parameter keep the copy too.
 fn rounded_update(dag: &mut Dag, parameter: usize, mut next: NodeId, read: NodeId) -> NodeId {
-    let (dtype, mut conditions) = (dag[read].dtype, Vec::new());
+    let dtype = dag[read].dtype;
+    let mut conditions = Vec::new();
     while let (Op::Gate, &[condition, taken, otherwise]) = (&dag[next].op, &dag.operands(next)[..])
         && dag[otherwise].op == Op::Read(parameter)
     {

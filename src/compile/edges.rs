@@ -30,7 +30,8 @@ impl Ancestry {
         if distance > WINDOW {
             return;
         }
-        let (inherited, own) = (self.0[earlier], &mut self.0[later]);
+        let inherited = self.0[earlier];
+        let own = &mut self.0[later];
         own[(distance - 1) / 64] |= 1 << ((distance - 1) % 64);
         let mut carry = 0;
         for (word, from) in own.iter_mut().skip(distance / 64).zip(inherited) {
@@ -77,7 +78,9 @@ impl History {
 pub(super) fn derive<S: Copy + Eq + Hash>(launches: &[Launch<S>]) -> (Vec<Vec<usize>>, Ancestry) {
     let mut histories: HashMap<S, History> = HashMap::new();
     let mut ancestry = Ancestry(vec![[0; WORDS]; launches.len()]);
-    let (mut checkers, mut last_collective, mut edges) = (Vec::new(), None, Vec::with_capacity(launches.len()));
+    let mut checkers = Vec::new();
+    let mut last_collective = None;
+    let mut edges = Vec::with_capacity(launches.len());
     for (number, launch) in launches.iter().enumerate() {
         let mut waits = BTreeSet::new();
         for region in launch.regions() {

@@ -44,7 +44,8 @@ pub(super) fn find(trace: &Trace, target: Target) -> HashMap<NodeId, Absorbed> {
     let mut finder = Finder { dag, roots: trace.roots().collect(), found: HashMap::new() };
     for product in dag.ids() {
         let (Op::Matmul(precision), &[(2..), (2..)]) = (&dag[product].op, &dag[product].shape[..]) else { continue };
-        let (dtype, operands) = (dag[product].dtype, dag.operands(product)[..].into());
+        let dtype = dag[product].dtype;
+        let operands = dag.operands(product)[..].into();
         // The CPU widens 16-bit products, and cuBLASLt has no epilogues in `f64`.
         if dtype == DType::F64 || (target == Target::Cpu && dtype != DType::F32) {
             continue;
@@ -89,7 +90,9 @@ impl Finder<'_> {
 
     /// The product with what is added to it, and the last node of that sum.
     fn with_terms(&self, mut sum: Absorbed) -> (NodeId, Absorbed) {
-        let (dag, mut end, mut cursor) = (self.dag, sum.product, sum.product);
+        let dag = self.dag;
+        let mut end = sum.product;
+        let mut cursor = sum.product;
         let columns = dag[sum.product].shape[1];
         while let Some(user) = self.only_user(cursor) {
             if dag[user].op == Op::Binary(Binary::Add) {
@@ -135,7 +138,8 @@ impl Finder<'_> {
 
     /// A node that the GEMM of `sum`, which ends at `end`, can give as well.
     fn second_part(&self, end: NodeId, sum: &Absorbed) -> Option<(NodeId, EpiloguePart)> {
-        let (dag, left) = (self.dag, sum.operands[0]);
+        let dag = self.dag;
+        let left = sum.operands[0];
         let casts = |id: NodeId, dtype: DType| {
             self.users(id, |op| *op == Op::Cast).into_iter().filter(move |&cast| dag[cast].dtype == dtype)
         };

@@ -86,7 +86,8 @@ pub(super) struct Fuser<'a> {
 
 impl<'a> Fuser<'a> {
     pub fn new(source: Source<'a>) -> Self {
-        let (dag, mut rounds) = (&source.trace.dag, Vec::<u32>::new());
+        let dag = &source.trace.dag;
+        let mut rounds = Vec::<u32>::new();
         for id in dag.ids() {
             rounds.push(dag.operands(id).iter().fold(dag[id].origin.pass.round, |own, x| own.max(rounds[x.index()])));
         }
@@ -115,7 +116,8 @@ impl<'a> Fuser<'a> {
     /// Adds a generated product that reads these realized nodes. It starts a kernel, which maps of its result may join.
     pub fn add_product(&mut self, node: NodeId, mut reads: BTreeSet<NodeId>, guard: &[NodeId]) {
         reads.extend(guard);
-        let (unit, size) = (Unit { node, sink: Sink::Own }, Size { values: 8, buffers: 1, reductions: 0 });
+        let unit = Unit { node, sink: Sink::Own };
+        let size = Size { values: 8, buffers: 1, reductions: 0 };
         let task = Task::Kernel { lanes: unit.lanes(self.source.trace), units: vec![(self.groups.len(), unit)], size };
         let id = self.open(task, &self.producers_of(&reads), reads, guard);
         (self.groups[id].round, self.groups[id].product) = (self.rounds[node.index()], Some(node));
@@ -126,7 +128,8 @@ impl<'a> Fuser<'a> {
     /// launch of the node that `passed` gives for it.
     pub fn add_concat(&mut self, concat: NodeId, axis: usize, guard: &[NodeId], passed: &HashMap<NodeId, NodeId>) {
         let dag = &self.source.trace.dag;
-        let (mut start, mut pieces) = (0, Vec::new());
+        let mut start = 0;
+        let mut pieces = Vec::new();
         for node in dag.operands(concat) {
             pieces.push(match passed.get(&node) {
                 Some(result) => self.producers[result],
@@ -188,7 +191,8 @@ impl<'a> Fuser<'a> {
 
     /// Merges a new group of one unit with those of its deepest dependencies that allow it.
     fn join_producers(&mut self, mut id: GroupId, unit: Unit, dependencies: &BTreeSet<GroupId>) -> GroupId {
-        let (alone, level) = (id, self.groups[id].level);
+        let alone = id;
+        let level = self.groups[id].level;
         let mut deepest: Vec<_> =
             dependencies.iter().copied().filter(|&other| self.groups[other].level + 1 == level).collect();
         // Reductions go first: they fix the loops, in which maps of two sizes can then find a place.
@@ -208,7 +212,8 @@ impl<'a> Fuser<'a> {
 
     /// The loops of a kernel that holds both groups, if there is one.
     fn fit(&self, a: GroupId, b: GroupId) -> Result<Lanes, Stop> {
-        let (first, second) = (&self.groups[a], &self.groups[b]);
+        let first = &self.groups[a];
+        let second = &self.groups[b];
         let (Task::Kernel { lanes: x, size: own, .. }, Task::Kernel { lanes: y, size: other, .. }) =
             (&first.task, &second.task)
         else {
@@ -242,7 +247,8 @@ impl<'a> Fuser<'a> {
 
     /// For each node that a finished group takes from another, why the two have stayed apart.
     pub fn stops(&self, id: GroupId) -> Vec<(NodeId, Stop)> {
-        let (reader, mut known) = (&self.groups[id], HashMap::new());
+        let reader = &self.groups[id];
+        let mut known = HashMap::new();
         let reason = |producer: GroupId| match (self.fit(id, producer), &reader.task) {
             (Err(stop), _) => stop,
             _ if reader.product.is_some() => Stop::Product,

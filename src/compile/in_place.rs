@@ -20,7 +20,8 @@ pub(super) fn overwrite(
         .iter()
         .enumerate()
         .flat_map(|(number, launch)| launch.regions().map(move |region| (region.space, number)));
-    let (last_uses, mut firsts): (HashMap<_, _>, HashMap<Buffer, Buffer>) = (uses.collect(), HashMap::new());
+    let last_uses: HashMap<_, _> = uses.collect();
+    let mut firsts: HashMap<Buffer, Buffer> = HashMap::new();
     for (number, launch) in launches.iter_mut().enumerate() {
         if launch.work.exchange().is_some_and(|exchange| exchange.op.keeps_shape()) {
             let regions: Vec<_> = launch.regions().map(|region| region.space).collect();
@@ -68,8 +69,10 @@ pub(super) fn overwrite(
 
 /// The parameters that are loaded only at the kernel's own position, and those that its last pass stores there.
 fn own_accesses(kernel: &Kernel) -> (Vec<usize>, Vec<usize>) {
-    let ((own, reach), passes) = (own_position(kernel.lanes, kernel.lanes.elements()), kernel.passes());
-    let (mut loads, mut elsewhere) = (Vec::new(), HashSet::new());
+    let (own, reach) = own_position(kernel.lanes, kernel.lanes.elements());
+    let passes = kernel.passes();
+    let mut loads = Vec::new();
+    let mut elsewhere = HashSet::new();
     let mut last = 0;
     for value in &kernel.values {
         match &value.expr {

@@ -243,7 +243,8 @@ mod tests {
 
     #[test]
     fn division_agrees_with_integers() {
-        let (a, b) = (Index::axis(0, 12), Index::axis(1, 5));
+        let a = Index::axis(0, 12);
+        let b = Index::axis(1, 5);
         for (first, second, offset) in [(5, 1, 0), (8, 1, 3), (-6, 1, 66), (10, 2, 1), (1, 12, 0), (7, -1, 4)] {
             let index = Index::default().plus(&a, first).plus(&b, second).shifted(offset);
             for (outer, inner) in (1..14).flat_map(|outer| (1..8).map(move |inner| (outer, inner))) {

@@ -54,7 +54,8 @@ pub(super) fn append(end: &mut usize, bytes: usize, alignment: usize) -> usize {
 
 impl FrameLayout {
     pub(super) fn new(trace: &Trace) -> Self {
-        let (mut host, mut staging) = (ALIGNMENT, vec![0; trace.inputs.len()]);
+        let mut host = ALIGNMENT;
+        let mut staging = vec![0; trace.inputs.len()];
         let scalars = trace.scalars.iter().map(|port| append(&mut host, port.bytes(), port.bytes())).collect();
         let upload = ALIGNMENT..host;
         let mut device = upload.len();

@@ -165,7 +165,8 @@ impl Builder<'_> {
             }
             Sink::Stretch { variable, scatter } => {
                 self.nodes.insert(scatter);
-                let ((axis, start), mut coordinates) = (self.stretch(scatter), own.coordinates(&trace.dag[node].shape));
+                let (axis, start) = self.stretch(scatter);
+                let mut coordinates = own.coordinates(&trace.dag[node].shape);
                 let size = (trace.dag[scatter].shape[axis] - trace.dag[node].shape[axis] + 1) as i64;
                 coordinates[axis] = Index::atom(Atom::Value { value: start, size }).plus(&coordinates[axis], 1);
                 let buffer = Buffer::Fixed(super::Space::Variable(variable));
@@ -213,7 +214,8 @@ impl Builder<'_> {
 
     fn compute(&mut self, id: NodeId, index: &Index) -> ValueId {
         let dag = &self.source.trace.dag;
-        let (node, operands) = (&dag[id], dag.operands(id));
+        let node = &dag[id];
+        let operands = dag.operands(id);
         self.nodes.insert(id);
         let mut at = |position: usize| self.element(operands[position], index);
         let expr = match &node.op {
@@ -230,7 +232,8 @@ impl Builder<'_> {
             Op::Compare(op) => Expr::Compare(*op, at(0), at(1)),
             Op::Select => Expr::Select(at(0), at(1), at(2)),
             Op::Gate => {
-                let (taken, otherwise) = (at(1), at(2));
+                let taken = at(1);
+                let otherwise = at(2);
                 Expr::Select(self.element(operands[0], &Index::default()), taken, otherwise)
             }
             Op::Uniform { stream } => Expr::Uniform {
@@ -243,7 +246,8 @@ impl Builder<'_> {
                 return self.element(operands[0], &index.through(view, &node.shape, &dag[operands[0]].shape));
             }
             Op::Gather { axis } => {
-                let (data, indices) = (operands[0], operands[1]);
+                let data = operands[0];
+                let indices = operands[1];
                 let size = dag[data].shape[*axis] as i64;
                 let mut coordinates = index.coordinates(&node.shape);
                 let value =
@@ -252,11 +256,13 @@ impl Builder<'_> {
                 return self.element(data, &Index::position(&coordinates, &dag[data].shape));
             }
             Op::SliceScatter { .. } => {
-                let (old, (axis, start), mut coordinates) = (at(0), self.stretch(id), index.coordinates(&node.shape));
-                let (values, here) =
-                    (&dag[operands[1]].shape, self.push(Expr::Position(coordinates[axis].clone()), DType::I64));
-                let (offset, size) =
-                    (self.push(Expr::Binary(Binary::Sub, here, start), DType::I64), values[axis] as i64);
+                let old = at(0);
+                let (axis, start) = self.stretch(id);
+                let mut coordinates = index.coordinates(&node.shape);
+                let values = &dag[operands[1]].shape;
+                let here = self.push(Expr::Position(coordinates[axis].clone()), DType::I64);
+                let offset = self.push(Expr::Binary(Binary::Sub, here, start), DType::I64);
+                let size = values[axis] as i64;
                 let value = self.clamped(offset, size - 1);
                 coordinates[axis] = Index::atom(Atom::Value { value, size });
                 let new = self.element(operands[1], &Index::position(&coordinates, values));
@@ -283,7 +289,8 @@ impl Builder<'_> {
 
     /// The sum of a generated product at the kernel's own position, with its bias and its addend.
     fn product(&mut self, id: NodeId, own: &Index) -> ValueId {
-        let (dag, param) = (&self.source.trace.dag, self.args.len());
+        let dag = &self.source.trace.dag;
+        let param = self.args.len();
         self.args.push(Arg::Number(0));
         self.kernel.params.push(Param::Buffer { dtype: DType::F32, written: false, aligned: true });
         self.kernel.product = Some(param);
@@ -334,17 +341,16 @@ impl Builder<'_> {
     /// from its start. Slices at different offsets thus share a kernel, and have exact byte ranges.
     fn access(&mut self, buffer: Buffer, node: NodeId, index: Index, written: bool) -> (usize, Index) {
         let node = &self.source.trace.dag[node];
-        let (first, last) = (index.least().max(0), index.greatest().min(node.count() as i64 - 1));
+        let first = index.least().max(0);
+        let last = index.greatest().min(node.count() as i64 - 1);
         let bytes = first as usize * node.dtype.size()..(last as usize + 1) * node.dtype.size();
         let same =
             |arg: &Arg<Buffer>| matches!(arg, Arg::Memory(region) if region.space == buffer && region.bytes == bytes);
         let param = self.args.iter().position(same).unwrap_or(self.args.len());
         // Every buffer but a scalar starts at such a multiple.
         let aligned = bytes.len() >= VECTOR_BYTES && bytes.start.is_multiple_of(VECTOR_BYTES);
-        let (arg, kind) = (
-            Arg::Memory(Region { space: buffer, bytes, written }),
-            Param::Buffer { dtype: node.dtype, written, aligned },
-        );
+        let arg = Arg::Memory(Region { space: buffer, bytes, written });
+        let kind = Param::Buffer { dtype: node.dtype, written, aligned };
         if param == self.args.len() {
             self.args.push(arg);
             self.kernel.params.push(kind);

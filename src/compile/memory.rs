@@ -23,7 +23,8 @@ pub(super) fn place(trace: Trace, frame: FrameLayout, mut launches: Vec<Launch<B
     let goes_anywhere = |bytes: usize| is_frugal || bytes >= LARGE_BYTES;
     let overwriting = in_place::overwrite(&trace.dag, &mut launches, goes_anywhere);
     let holder = |region: &Region<Buffer>| *overwriting.get(&region.space).unwrap_or(&region.space);
-    let (mut constants, mut constant_bytes) = (Vec::new(), 0);
+    let mut constants = Vec::new();
+    let mut constant_bytes = 0;
     let mut places: HashMap<Buffer, (Space, usize)> = HashMap::new();
     let mut temporaries: HashMap<Buffer, Temporary> = HashMap::new();
     for (number, launch) in launches.iter().enumerate() {
@@ -96,7 +97,8 @@ pub(super) fn place(trace: Trace, frame: FrameLayout, mut launches: Vec<Launch<B
     let launches = launches.into_iter().map(|launch| {
         let buffers = launch.regions().map(|region| region.space).collect();
         let Launch { work, args, guard, checks, nodes, results, stops, .. } = launch;
-        let (args, guard) = (args.into_iter().map(placed_arg).collect(), guard.into_iter().map(placed).collect());
+        let args = args.into_iter().map(placed_arg).collect();
+        let guard = guard.into_iter().map(placed).collect();
         Launch { guard, checks, results, buffers, stops, ..Launch::new(work, args, nodes) }
     });
     Plan {

@@ -17,7 +17,8 @@ pub(super) struct Merger {
 
 impl Merger {
     pub fn new(launches: Vec<Launch<Buffer>>) -> Self {
-        let ((after, ancestry), heads) = (edges::derive(&launches), (0..launches.len()).collect());
+        let (after, ancestry) = edges::derive(&launches);
+        let heads = (0..launches.len()).collect();
         Self { launches: launches.into_iter().map(Some).collect(), heads, after, ancestry }
     }
 
@@ -59,15 +60,16 @@ impl Merger {
 
     /// The launches, as close to their old order as their edges allow.
     pub fn finish(mut self) -> Vec<Launch<Buffer>> {
-        let (mut users, mut waiting) = (vec![Vec::new(); self.len()], vec![0_usize; self.len()]);
+        let mut users = vec![Vec::new(); self.len()];
+        let mut waiting = vec![0_usize; self.len()];
         for (number, &head) in self.heads.iter().enumerate() {
             for before in self.before(number).into_iter().filter(|&before| before != head) {
                 users[before].push(head);
                 waiting[head] += 1;
             }
         }
-        let (mut ready, mut ordered) =
-            (BTreeSet::from_iter((0..self.len()).filter(|&each| waiting[each] == 0)), Vec::new());
+        let mut ready = BTreeSet::from_iter((0..self.len()).filter(|&each| waiting[each] == 0));
+        let mut ordered = Vec::new();
         while let Some(number) = ready.pop_first() {
             ordered.extend(self.launches[number].take());
             for &user in &users[number] {

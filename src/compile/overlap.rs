@@ -30,7 +30,8 @@ pub(super) fn arrange(plan: &mut Plan) {
     let launches = &mut plan.launches;
     // The time of the longest path through to the end of each launch, and that of the longest from there on.
     let times: Vec<_> = launches.iter().map(estimate).collect();
-    let (mut depths, mut heights) = (Vec::<usize>::new(), vec![0; launches.len()]);
+    let mut depths = Vec::<usize>::new();
+    let mut heights = vec![0; launches.len()];
     for (launch, time) in launches.iter().zip(&times) {
         depths.push(time + launch.after.iter().map(|&before| depths[before]).max().unwrap_or(0));
     }

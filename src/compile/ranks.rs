@@ -23,7 +23,9 @@ fn all_reduce(launch: &Launch<Buffer>) -> Option<&Exchange> {
 pub(super) fn bucket(launches: Vec<Launch<Buffer>>) -> Vec<Launch<Buffer>> {
     let total: usize = launches.iter().filter_map(all_reduce).map(Exchange::bytes).sum();
     let limit = (total / 4).clamp(BUCKET_BYTES[0], BUCKET_BYTES[1]);
-    let (mut all, mut open, mut results) = (Vec::new(), None::<Launch<Buffer>>, HashSet::new());
+    let mut all = Vec::new();
+    let mut open = None::<Launch<Buffer>>;
+    let mut results = HashSet::new();
     for mut launch in launches {
         let held = open.as_ref().and_then(all_reduce);
         let is_other_kind = held.zip(launch.work.exchange()).is_some_and(|(held, own)| held.op != own.op);

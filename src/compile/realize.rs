@@ -90,7 +90,8 @@ pub(super) fn is_fusible(op: &Op) -> bool {
 
 /// The nodes that leave no choice.
 fn required(trace: &Trace) -> Vec<bool> {
-    let (dag, mut realized) = (&trace.dag, vec![false; trace.dag.len()]);
+    let dag = &trace.dag;
+    let mut realized = vec![false; trace.dag.len()];
     for id in dag.ids() {
         realized[id.index()] = !is_fusible(&dag[id].op) || matches!(dag[id].op, Op::Reduce { .. } | Op::Detach);
         for (position, operand) in dag.operands(id).into_iter().enumerate() {

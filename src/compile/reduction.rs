@@ -13,7 +13,8 @@ const UNROLLED_ROWS: usize = 8;
 
 /// The length of the parts in which a lane is reduced first, if it is too long to do at once.
 fn part_length(lanes: Lanes, target: Target) -> Option<usize> {
-    let (len, points) = (lanes.len, lanes.points());
+    let len = lanes.len;
+    let points = lanes.points();
     match (target, lanes.inner) {
         // A tile holds whole lanes, and should stay in the cache.
         (Target::Cpu, 1) => (len > 1 << 16).then_some(1 << 13),
@@ -36,7 +37,9 @@ pub(super) fn parts_of_depth(product: &Product, target: Target) -> usize {
 impl Rewriter {
     /// A product of two matrices, as the sum of a batch of `parts`.
     pub(super) fn in_parts(&mut self, node: &Node, [left, right]: [NodeId; 2], parts: usize) -> NodeId {
-        let (origin, [m, n], k) = (&node.origin, [node.shape[0], node.shape[1]], self.dag[left].shape[1] / parts);
+        let origin = &node.origin;
+        let [m, n] = [node.shape[0], node.shape[1]];
+        let k = self.dag[left].shape[1] / parts;
         let left = self.view(origin, View::Reshape, &[m, parts, k], left);
         let left = self.view(origin, View::Permute([1, 0, 2][..].into()), &[parts, m, k], left);
         let right = self.view(origin, View::Reshape, &[parts, k, n], right);
@@ -71,7 +74,8 @@ impl Rewriter {
         let partials: Vec<_> = if part == 1 {
             (0..len).map(|row| rows(self, row, 1)).collect()
         } else {
-            let (parts, rest) = (len / part, len % part);
+            let parts = len / part;
+            let rest = len % part;
             let even = rows(self, 0, parts * part);
             let grouped = self.view(origin, View::Reshape, &[outer * parts, part, inner], even);
             let first = reduce(self, outer * parts, grouped);

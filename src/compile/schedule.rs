@@ -14,7 +14,8 @@ use crate::graph::{Dag, NodeId, Op, Trace, taken_flag};
 const MAX_PACKED_ARGS: usize = 2048;
 
 pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, explains: bool) -> Vec<Launch<Buffer>> {
-    let (wholes, mut realized) = (Wholes::new(trace, target), realize(trace));
+    let wholes = Wholes::new(trace, target);
+    let mut realized = realize(trace);
     wholes.passed_views().for_each(|(view, result)| realized[view.index()] = view == result);
     let source = Source { trace, realized: &realized, snapshots: None };
     let commits = commit::arrange(source);
@@ -26,7 +27,8 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
     }
 
     // Kernels that only prepare single numbers from what the launch starts with go first, as one.
-    let (mut numbers, mut body) = (Vec::new(), Vec::new());
+    let mut numbers = Vec::new();
+    let mut body = Vec::new();
     for id in order(&fuser, &trace.dag) {
         let Group { task, level, guard, product, .. } = &fuser.groups[id];
         let guarded = |launch| {
@@ -110,8 +112,11 @@ pub(super) fn launches(trace: &Trace, frame: &FrameLayout, target: Target, expla
 }
 
 fn fuse<'a>(source: Source<'a>, snapshots: &BTreeMap<NodeId, Guard>, wholes: &Wholes<'_>) -> Fuser<'a> {
-    let (trace, dag) = (source.trace, &source.trace.dag);
-    let (mut fuser, guards, passed) = (Fuser::new(source), guards::of_nodes(trace), wholes.passed_views().collect());
+    let trace = source.trace;
+    let dag = &source.trace.dag;
+    let mut fuser = Fuser::new(source);
+    let guards = guards::of_nodes(trace);
+    let passed = wholes.passed_views().collect();
     for (node, guard) in dag.ids().zip(&guards) {
         match &dag[node].op {
             _ if !source.realized[node.index()] => {}
@@ -120,7 +125,9 @@ fn fuse<'a>(source: Source<'a>, snapshots: &BTreeMap<NodeId, Guard>, wholes: &Wh
             op if is_fusible(op) => fuser.add(Unit { node, sink: Sink::Own }, guard),
             _ if wholes.parts(node).is_empty() => {}
             _ => {
-                let (parts, launches, mut guard) = (wholes.parts(node), wholes.launches(node), guard.clone());
+                let parts = wholes.parts(node);
+                let launches = wholes.launches(node);
+                let mut guard = guard.clone();
                 parts.iter().for_each(|part| guards::weaken(&mut guard, &guards[part.index()]));
                 let reads =
                     launches.iter().flat_map(Launch::regions).filter(|region| !region.written).filter_map(|region| {

@@ -233,7 +233,8 @@ impl Rewriter {
             (Op::Binary(Binary::Sub | Binary::Or), &[x, zero]) if is(zero, 0) => Some(x),
             (Op::Unary(op @ (Unary::Neg | Unary::Not)), &[x]) if dag[x].op == Op::Unary(*op) => Some(dag.operand(x)),
             (Op::Cast, &[x]) if dag[x].op == Op::Cast && node.dtype.is_float() => {
-                let (source, between) = (dag.operand(x), dag[x].dtype);
+                let source = dag.operand(x);
+                let between = dag[x].dtype;
                 (dag[source].dtype == node.dtype && between.is_float() && between.size() > node.dtype.size())
                     .then_some(source)
             }
@@ -289,7 +290,8 @@ impl Rewriter {
 
     /// Forms that the target runs better, or that it lacks.
     fn lowered(&mut self, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
-        let (origin, target) = (&node.origin, self.target?);
+        let origin = &node.origin;
+        let target = self.target?;
         let is_narrow = |dag: &Dag, id: NodeId| matches!(dag[id].dtype, DType::BF16 | DType::F16);
         match (&node.op, operands) {
             (Op::Reduce { kind, axes }, &[x]) => {
@@ -306,7 +308,8 @@ impl Rewriter {
             }
             (Op::ScatterAdd { axis }, &[values, indices]) if self.dag[values].shape[*axis] <= COMPARED_INDICES => {
                 let Lanes { outer, len, inner } = Lanes::along(&self.dag[values].shape, *axis);
-                let (size, shared) = (node.shape[*axis], self.dag[indices].shape.len() == 1);
+                let size = node.shape[*axis];
+                let shared = self.dag[indices].shape.len() == 1;
                 let all = [outer, len, size, inner];
                 if !crate::base::shape::is_legal(&all) {
                     return None;

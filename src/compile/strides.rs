@@ -52,9 +52,12 @@ fn beneath<L>(dag: &Dag, mut node: NodeId, sizes: &[usize], layout: impl Fn(&[us
 /// An operand of a GEMM.
 pub(super) fn matrix(dag: &Dag, operand: NodeId) -> Strided<Matrix> {
     let (batch, sides) = dag[operand].shape.split_at(dag[operand].shape.len() - 2);
-    let (rows, columns) = (sides[0], sides[1]);
+    let rows = sides[0];
+    let columns = sides[1];
     beneath(dag, operand, &[shape::count(batch), rows, columns], |strides| {
-        let (batch_stride, down, across) = (strides[0], strides[1], strides[2]);
+        let batch_stride = strides[0];
+        let down = strides[1];
+        let across = strides[2];
         let lies = |column_major, (lines, apart): (usize, usize), (len, step): (usize, usize)| {
             let pitch = if lines == 1 { len } else { apart };
             ((step == 1 || len == 1) && pitch >= len).then_some(Matrix { column_major, pitch, batch_stride })
@@ -85,7 +88,8 @@ pub(super) fn rows_in(
     axis: usize,
     start: usize,
 ) -> Option<Strided<[usize; 3]>> {
-    let (sizes, piece) = (&dag[chain[0]].shape, chain[chain.len() - 1]);
+    let sizes = &dag[chain[0]].shape;
+    let piece = chain[chain.len() - 1];
     let index = chain.windows(2).try_fold(counted(sizes), |index, pair| match &dag[pair[1]].op {
         Op::View(View::Reshape) => Some(index),
         Op::View(View::Permute(order)) => {

@@ -30,17 +30,20 @@ pub(super) struct Terms {
 
 /// By the last node of each sum that has terms to join.
 pub(super) fn find(trace: &Trace) -> HashMap<NodeId, Terms> {
-    let (dag, roots) = (&trace.dag, trace.roots().collect::<HashSet<_>>());
+    let dag = &trace.dag;
+    let roots = trace.roots().collect::<HashSet<_>>();
     // Work that is recomputed to save memory must not be kept for the end.
     let is_inner = |id: NodeId| dag.only_user(id).is_some() && !roots.contains(&id) && dag[id].origin.pass.round == 0;
     let is_sum = |id: NodeId| dag[id].op == Op::Binary(Binary::Add) && dag[id].dtype.is_float();
-    let (mut found, mut seen) = (HashMap::new(), HashSet::new());
+    let mut found = HashMap::new();
+    let mut seen = HashSet::new();
     for last in dag.ids().rev().filter(|&id| is_sum(id)) {
         if seen.contains(&last) {
             continue;
         }
-        let (mut pending, mut rest, mut groups) =
-            (dag.operands(last).to_vec(), Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut pending = dag.operands(last).to_vec();
+        let mut rest = Vec::new();
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
         while let Some(id) = pending.pop() {
             if is_sum(id) && is_inner(id) {
                 seen.insert(id);
@@ -75,7 +78,8 @@ fn joinable(dag: &Dag, term: NodeId, is_inner: &impl Fn(NodeId) -> bool) -> Opti
     let path: Vec<_> = std::iter::successors(Some(term), |&id| passes(id).then(|| dag.operand(id))).take(6).collect();
     let id = *path.last().filter(|_| path.iter().all(|&id| is_inner(id)))?;
     // No rounding is dropped but that of each product, whose sum is rounded once instead.
-    let (dtype, own) = (dag[term].dtype, dag[id].dtype);
+    let dtype = dag[term].dtype;
+    let own = dag[id].dtype;
     let is_exact = |&id: &NodeId| [dtype, dtype.wide()].contains(&dag[id].dtype);
     let is_small = dag.operands(id).into_iter().all(|operand| dag[operand].count() <= MOST_ELEMENTS);
     match dag[id].op {
@@ -131,7 +135,8 @@ impl Rewriter {
     }
 
     fn stacked(&mut self, origin: &Origin, matrices: Vec<NodeId>) -> NodeId {
-        let (first, rows) = (&self.dag[matrices[0]], matrices.iter().map(|&id| self.dag[id].shape[0]).sum());
+        let first = &self.dag[matrices[0]];
+        let rows = matrices.iter().map(|&id| self.dag[id].shape[0]).sum();
         self.make(origin, Op::Concat { axis: 0 }, first.dtype, &[rows, first.shape[1]], &matrices)
     }
 }

@@ -16,8 +16,8 @@ pub(super) fn without_repeats(trace: &Trace) -> Cow<'_, Trace> {
     let Trace { dag, writes, variables, .. } = &mut trace;
     writes.retain(|write| dag[write.values].count() > 0 && variables[write.variable].port.count() > 0);
     for RowWrite { rows, values, origin, .. } in writes {
-        let (count, all) =
-            (dag[*rows].count(), Node { op: Op::Gather { axis: 0 }, origin: origin.clone(), ..dag[*values].clone() });
+        let count = dag[*rows].count();
+        let all = Node { op: Op::Gather { axis: 0 }, origin: origin.clone(), ..dag[*values].clone() };
         let mut push = |op, dtype, len: usize, operands: &[NodeId]| {
             dag.push(Node { op, dtype, shape: [len][..].into(), origin: origin.clone() }, operands)
         };
@@ -37,7 +37,8 @@ pub(super) fn without_repeats(trace: &Trace) -> Cow<'_, Trace> {
 /// A launch for each write, which takes its operands from their snapshots.
 pub(super) fn launches(trace: &Trace) -> impl Iterator<Item = Launch<Buffer>> {
     trace.writes.iter().map(|write| {
-        let (table, count) = (&trace.variables[write.variable].port, trace.dag[write.rows].count());
+        let table = &trace.variables[write.variable].port;
+        let count = trace.dag[write.rows].count();
         let put = Put { count, row_bytes: table.bytes() / table.shape[0], size: table.shape[0] };
         let args = vec![
             memory(Buffer::Snapshot(write.values), 0..count * put.row_bytes, false),

@@ -46,13 +46,19 @@ impl Tiles {
 
     /// The estimated nanoseconds of a launch.
     pub(super) fn time(self, product: &Product) -> usize {
-        let ([rows, columns], [down, across, along]) = (self.sides(), self.warps);
-        let (line, blocks) = ((product.k * product.dtype.size()).next_multiple_of(SLICE_BYTES), self.blocks(product));
+        let [rows, columns] = self.sides();
+        let [down, across, along] = self.warps;
+        let line = (product.k * product.dtype.size()).next_multiple_of(SLICE_BYTES);
+        let blocks = self.blocks(product);
         let rounds = line.div_ceil(SLICE_BYTES * along * self.ahead);
-        let (waves, turns, [tall, wide]) = (blocks.div_ceil(MULTIPROCESSORS), rounds * self.ahead, self.eights);
+        let waves = blocks.div_ceil(MULTIPROCESSORS);
+        let turns = rounds * self.ahead;
+        let [tall, wide] = self.eights;
         // The right operand is mostly a weight, which arrives while the launch waits.
-        let (awaited, loaded) = (rows * line, (across * rows + down * columns) * line);
-        let (summed, multiplied) = (along * rows * columns, along * turns * rows * columns / 64);
+        let awaited = rows * line;
+        let loaded = (across * rows + down * columns) * line;
+        let summed = along * rows * columns;
+        let multiplied = along * turns * rows * columns / 64;
         // With half of the multiprocessors free, the next kernel gets through its own start undisturbed.
         let crowding = 6 * blocks.min(MULTIPROCESSORS).saturating_sub(MULTIPROCESSORS / 2) + blocks / 4;
         let each = 125 + awaited / 540 + loaded / 200 + summed / 32 + multiplied;

@@ -235,7 +235,8 @@ impl Bands {
 
     /// Room for the rows of the source, and for the weights or the gradients that they meet. Each line may be padded.
     pub fn shared_bytes(self, conv: &Convolution) -> usize {
-        let (op, width) = (conv.op, conv.images()[1][3]);
+        let op = conv.op;
+        let width = conv.images()[1][3];
         let [down, across] = [(0, self.rows), (1, width)]
             .map(|(axis, places)| (places - 1) * op.stride[axis] + (conv.weight[2 + axis] - 1) * op.dilation[axis] + 1);
         let line =

@@ -28,7 +28,9 @@ pub(crate) fn open_regular(path: &Path) -> Result<File> {
 
 /// The bytes of a file that has at most `limit`.
 pub(crate) fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>> {
-    let (file, mut bytes, failed) = (open_regular(path)?, Vec::new(), |error| Error::io("read", path, &error));
+    let file = open_regular(path)?;
+    let mut bytes = Vec::new();
+    let failed = |error| Error::io("read", path, &error);
     let len = file.metadata().map_err(failed)?.len();
     if len > limit as u64 {
         return Err(Error::InvalidFile {

@@ -112,7 +112,8 @@ impl Header {
             bytes.chunks_exact_mut(width).for_each(<[u8]>::reverse);
         }
         if self.is_fortran && !bytes.is_empty() {
-            let (mut moved, strides) = (zeroed_bytes(bytes.len())?, shape::strides(shape));
+            let mut moved = zeroed_bytes(bytes.len())?;
+            let strides = shape::strides(shape);
             for (position, element) in bytes.chunks_exact(width).enumerate() {
                 let (_, target) = shape
                     .iter()

@@ -81,7 +81,9 @@ pub(crate) struct Stored<'a> {
 impl<'a> Stored<'a> {
     pub fn new(message: &'a [u8]) -> Result<Self> {
         let mut stored = Self { name: &[], code: 0, shape: Vec::new(), elsewhere: None, raw: None, message };
-        let (mut sizes, mut elsewhere, mut is_elsewhere) = (Vec::new(), Elsewhere::default(), false);
+        let mut sizes = Vec::new();
+        let mut elsewhere = Elsewhere::default();
+        let mut is_elsewhere = false;
         fields(message, |tag, field| {
             match (tag, field) {
                 (DIMS, _) => values(field, WireType::Varint, |size| {
@@ -103,7 +105,8 @@ impl<'a> Stored<'a> {
         })?;
         let shape: Option<Vec<usize>> = sizes.iter().map(|&size| size.try_into().ok()).collect();
         let shape = shape.filter(|shape| shape::is_legal(shape)).ok_or_else(|| {
-            let (bits, axes) = (shape::POSITION_BITS, shape::MAX_RANK);
+            let bits = shape::POSITION_BITS;
+            let axes = shape::MAX_RANK;
             let reason = format!("the shape {sizes:?} has a negative size, or passes 2^{bits} elements or {axes} axes");
             refusal(ProtoFault::InvalidShape, reason)
         })?;
@@ -114,11 +117,14 @@ impl<'a> Stored<'a> {
     pub fn decode(&self) -> Result<HostTensor> {
         let dtype = dtype(self.code)
             .map_err(|name| refusal(ProtoFault::UnsupportedDType, format!("{name} is not one of Refrain's")))?;
-        let ((_, list, wire), shape, width) = (layout(dtype), &self.shape, dtype.size());
+        let (_, list, wire) = layout(dtype);
+        let shape = &self.shape;
+        let width = dtype.size();
         let listed = |visit: &mut dyn FnMut(u64)| {
             fields(self.message, |tag, field| if tag == list { values(field, wire, &mut *visit) } else { Ok(()) })
         };
-        let (len, mut found) = (shape::count(shape) * width, 0);
+        let len = shape::count(shape) * width;
+        let mut found = 0;
         match self.raw {
             Some(raw) => found = raw.len(),
             None => listed(&mut |_| found += width)?,

@@ -42,7 +42,8 @@ const DTYPES: [(DType, Dtype); 8] = [
 pub(crate) fn header<'a>(ports: impl Iterator<Item = &'a Port>, is_complete: bool) -> io::Result<Vec<u8>> {
     // Hugging Face's loaders ask for a `format`.
     let metadata = json!({ "format": "pt", COMPLETE_KEY: is_complete.to_string(), VERSION_KEY: VERSION.to_string() });
-    let (mut entries, mut end) = (BTreeMap::from([(METADATA_KEY, metadata)]), 0);
+    let mut entries = BTreeMap::from([(METADATA_KEY, metadata)]);
+    let mut end = 0;
     for port in ports {
         let dtype = DTYPES.iter().find(|(own, _)| *own == port.dtype).map(|(_, theirs)| theirs);
         entries.insert(
@@ -85,7 +86,8 @@ impl Reader {
             return Err(invalid("it is not a regular file".to_owned()));
         }
         let mut file = File::open(path).map_err(failed)?;
-        let (size, mut start) = (file.metadata().map_err(failed)?.len(), [0; 8]);
+        let size = file.metadata().map_err(failed)?.len();
+        let mut start = [0; 8];
         if size < 8 {
             return Err(invalid(format!("it has only {size} bytes")));
         }
@@ -106,7 +108,8 @@ impl Reader {
         file.read_exact(&mut text).map_err(failed)?;
         let header: Metadata =
             serde_json::from_slice(&text).map_err(|error| invalid(format!("its header is wrong: {error}")))?;
-        let (claimed, present) = (header.data_len() as u64, size - 8 - header_bytes);
+        let claimed = header.data_len() as u64;
+        let present = size - 8 - header_bytes;
         if claimed != present {
             let verdict = if claimed > present { "is cut short" } else { "has stray bytes" };
             return Err(invalid(format!(
@@ -118,8 +121,8 @@ impl Reader {
         if let Some(version) =
             note(VERSION_KEY).filter(|version| !version.parse().is_ok_and(|number| (1..=VERSION).contains(&number)))
         {
-            let (library, needed) =
-                (format!("the checkpoint {}", path.display()), format!("at most {VERSION}, or a newer Refrain,"));
+            let library = format!("the checkpoint {}", path.display());
+            let needed = format!("at most {VERSION}, or a newer Refrain,");
             return Err(Error::VersionMismatch { library, found: format!("{version:?}"), needed });
         }
         let is_complete = note(VERSION_KEY).map(|_| note(COMPLETE_KEY).is_none_or(|complete| complete != "false"));
@@ -128,7 +131,8 @@ impl Reader {
     }
 
     pub fn read(&self, info: &TensorInfo) -> Result<Entry> {
-        let ((start, end), mut file) = (info.data_offsets, &self.file);
+        let (start, end) = info.data_offsets;
+        let mut file = &self.file;
         let mut bytes = zeroed_bytes(end - start)?;
         let read = file.seek(SeekFrom::Start(self.data_start + start as u64)).and_then(|_| file.read_exact(&mut bytes));
         read.map_err(|error| Error::io("read", &self.path, &error))?;

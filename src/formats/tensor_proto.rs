@@ -53,7 +53,8 @@ fn put_length(tag: u32, len: usize, message: &mut Vec<u8>) {
 
 /// The message of a tensor. With no `content`, it decodes as zeros.
 pub(crate) fn encode(dtype: DType, shape: &[usize], content: &[u8]) -> Result<Vec<u8>> {
-    let (mut message, mut dimensions) = (Vec::new(), Vec::new());
+    let mut message = Vec::new();
+    let mut dimensions = Vec::new();
     for &size in shape {
         let mut dimension = Vec::new();
         if size > 0 {
@@ -76,7 +77,8 @@ pub(crate) fn encode(dtype: DType, shape: &[usize], content: &[u8]) -> Result<Ve
 
 /// Reads a file with TensorFlow's message, or with ONNX's of the same name. That has its type where this has a shape.
 pub(super) fn read(path: &Path) -> Result<HostTensor> {
-    let (message, mut is_onnx) = (super::read_file(path, MAX_BYTES)?, false);
+    let message = super::read_file(path, MAX_BYTES)?;
+    let mut is_onnx = false;
     let decoded = fields(&message, |tag, field| {
         is_onnx |= matches!((tag, field), (SHAPE, Field::Number(WireType::Varint, _)));
         Ok(())
@@ -105,7 +107,9 @@ impl HostTensor {
     /// Decodes a `TensorProto` as TensorFlow's `parse_tensor` does. A few bytes can stand for any number of elements, so
     /// a tensor of more than `limit` bytes is refused before it takes any memory.
     pub fn from_proto(message: &[u8], limit: usize) -> Result<Self> {
-        let (mut code, mut listed, mut content) = (0, Vec::new(), &[][..]);
+        let mut code = 0;
+        let mut listed = Vec::new();
+        let mut content = &[][..];
         fields(message, |tag, field| {
             match (tag, field) {
                 (DTYPE, Field::Number(WireType::Varint, own)) => code = own as i32,
@@ -124,12 +128,14 @@ impl HostTensor {
         })?;
         let shape: Option<Vec<usize>> = listed.iter().map(|&size| size.try_into().ok()).collect();
         let Some(shape) = shape.filter(|shape| shape::is_legal(shape)) else {
-            let (bits, axes) = (shape::POSITION_BITS, shape::MAX_RANK);
+            let bits = shape::POSITION_BITS;
+            let axes = shape::MAX_RANK;
             let reason =
                 format!("the shape {listed:?} has a negative size, or passes 2^{bits} elements or {axes} axes");
             return Err(refusal(ProtoFault::InvalidShape, reason));
         };
-        let (width, len) = (dtype.size(), shape::count(&shape) * dtype.size());
+        let width = dtype.size();
+        let len = shape::count(&shape) * dtype.size();
         if len > 0 && ![0, len].contains(&content.len()) {
             let reason = format!("{dtype}{shape:?} takes {len} bytes, and the content has {}", content.len());
             return Err(refusal(ProtoFault::ContentSize, reason));
@@ -150,7 +156,9 @@ impl HostTensor {
             bytes.copy_from_slice(content);
             return Ok(Self::from_bytes(dtype, &shape, bytes));
         }
-        let ((_, list, wire), mut slots, mut last) = (layout(dtype), bytes.chunks_exact_mut(width), 0);
+        let (_, list, wire) = layout(dtype);
+        let mut slots = bytes.chunks_exact_mut(width);
+        let mut last = 0;
         let mut store = |value: u64| {
             last = if dtype == DType::Bool { (value != 0).into() } else { value };
             slots.next().into_iter().for_each(|slot| slot.copy_from_slice(&last.to_le_bytes()[..width]));

@@ -54,7 +54,8 @@ impl HostTensor {
 
     /// Writes a safetensors file, which is replaced atomically.
     pub fn save_all(path: impl AsRef<Path>, tensors: &BTreeMap<String, Self>) -> Result<()> {
-        let (path, mut tensors) = (path.as_ref(), Vec::from_iter(tensors));
+        let path = path.as_ref();
+        let mut tensors = Vec::from_iter(tensors);
         let failed = |error| Error::io("write", path, &error);
         if tensors.iter().any(|(key, _)| *key == safetensors::METADATA_KEY) {
             return Err(failed(std::io::Error::other(format!(
@@ -103,7 +104,8 @@ fn open(path: &Path) -> Result<safetensors::Reader> {
 }
 
 fn entry(path: &Path, reader: &safetensors::Reader, key: &str) -> Result<HostTensor> {
-    let (info, refused) = (&reader.tensors[key], |reason| invalid(path, format!("in {key:?}, {reason}")));
+    let info = &reader.tensors[key];
+    let refused = |reason| invalid(path, format!("in {key:?}, {reason}"));
     if !shape::is_legal(&info.shape) {
         return Err(refused(format!(
             "the shape passes 2^{} elements or {} axes",

@@ -80,7 +80,8 @@ impl Attention {
         let (&[q, k, v], rest) = all.split_first_chunk()?;
         let (backward, rest) = rest.split_at_checked(if self.part.is_gradient() { 3 } else { 0 })?;
         let (mask, dropout) = rest.split_at_checked(self.masked.into())?;
-        let (backward, mask) = (backward.try_into().ok(), mask.first().copied());
+        let backward = backward.try_into().ok();
+        let mask = mask.first().copied();
         (dropout.len() == if self.stream.is_some() { 3 } else { 0 }).then(|| Attended {
             q,
             k,
@@ -98,8 +99,11 @@ impl Attention {
             return None;
         };
         let is = |node: &Node, dtype: DType, shape: &[usize]| node.dtype == dtype && *node.shape == *shape;
-        let (dtype, wide, scores) = (q.dtype, q.dtype.wide(), [batch, heads, queries, keys]);
-        let (values, statistics) = ([batch, queries, heads, value_size], [batch, heads, queries, 2]);
+        let dtype = q.dtype;
+        let wide = q.dtype.wide();
+        let scores = [batch, heads, queries, keys];
+        let values = [batch, queries, heads, value_size];
+        let statistics = [batch, heads, queries, 2];
         let [own_key, own_value] = [size, value_size].map(|size| [batch, keys, shared, size]);
         let fits = dtype.is_float()
             && self.scale.float().is_finite()

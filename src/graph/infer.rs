@@ -13,7 +13,8 @@ impl Dag {
             return false;
         }
         let operands: Vec<&Node> = operands.iter().map(|&id| &self[id]).collect();
-        let (dtype, shape) = (node.dtype, node.shape.as_slice());
+        let dtype = node.dtype;
+        let shape = node.shape.as_slice();
         let same = |other: &Node| other.dtype == dtype && *other.shape == *shape;
         let same_but = |other: &Node, axis: usize| {
             let rank = shape.len();
@@ -60,7 +61,8 @@ impl Dag {
                         }
                         View::Slice { axis, start, step } => {
                             same_but(x, *axis) && {
-                                let (size, len) = (x.shape[*axis] as i128, shape[*axis] as i128);
+                                let size = x.shape[*axis] as i128;
+                                let len = shape[*axis] as i128;
                                 let inside = |i: i128| (0..size).contains(&(*start as i128 + i * i128::from(*step)));
                                 let is_tame = (1..=size.max(1)).contains(&i128::from(*step).abs());
                                 is_tame && (len == 0 || inside(0) && inside(len - 1))

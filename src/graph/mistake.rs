@@ -64,7 +64,8 @@ impl Mistake {
     }
 
     pub fn into_error(self, origin: &Origin) -> Option<Error> {
-        let (what, at) = (origin.label(), origin.site.clone());
+        let what = origin.label();
+        let at = origin.site.clone();
         Some(match self {
             Self::Earlier => return None,
             Self::Shape { expected, found, advice } => Error::ShapeMismatch { what, expected, found, advice, at },

@@ -88,7 +88,8 @@ impl<'g> Term<'g> {
     /// PyTorch's promotion: floats beat integers, which beat booleans. Within such a class, tensors
     /// with axes beat single numbers, which beat literals. After that the wider type wins.
     pub fn common_dtype(self, other: Self) -> DType {
-        let ((own_claim, own), (other_claim, other)) = (self.claim(), other.claim());
+        let (own_claim, own) = self.claim();
+        let (other_claim, other) = other.claim();
         match own_claim.cmp(&other_claim).then(own.size().cmp(&other.size())) {
             std::cmp::Ordering::Greater => own,
             std::cmp::Ordering::Less => other,

@@ -22,7 +22,8 @@ impl Graph {
 
     /// A literal if all elements are alike, or else a constant that shares their bytes.
     pub(crate) fn host_constant(&self, values: &HostTensor) -> Recorded<Tensor<'_>> {
-        let (dtype, shape) = (values.dtype(), values.shape());
+        let dtype = values.dtype();
+        let shape = values.shape();
         match values.values().next().filter(|&first| values.values().all(|value| value == first)) {
             Some(value) => self.literal(value, dtype, shape),
             None => self.push(Op::Constant(values.reshaped(&[values.len()])), dtype, shape, &[]),
@@ -36,7 +37,8 @@ impl Graph {
         subject: impl FnOnce() -> String,
         body: impl FnOnce() -> Recorded<T>,
     ) -> Option<T> {
-        let (result, error) = (self.attempt_from(origin, body), &mut self.state.borrow_mut().error);
+        let result = self.attempt_from(origin, body);
+        let error = &mut self.state.borrow_mut().error;
         *error = error.take().map(|error| error.restated(subject()));
         result.filter(|_| error.is_none())
     }

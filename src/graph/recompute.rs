@@ -97,7 +97,8 @@ impl<'g> Copies<'g> {
     fn repeat(&mut self, nodes: Range<usize>) -> Recorded<()> {
         let graph = self.graph;
         graph.state.borrow_mut().recomputed.rounds += 1;
-        let (number, place) = (graph.state.borrow().recomputed.rounds, self.open.len());
+        let number = graph.state.borrow().recomputed.rounds;
+        let place = self.open.len();
         self.open.push(Round { number, start: nodes.start, copies: Vec::with_capacity(nodes.len()) });
         for id in nodes.map(NodeId::new) {
             let (node, operands) = {

@@ -92,7 +92,8 @@ impl Graph {
     /// Names a result that each [`Run`](crate::Run) holds.
     #[track_caller]
     pub fn output<'g>(&'g self, name: impl AsRef<str>, value: impl Operand<'g>) {
-        let (name, value) = (name.as_ref(), Term::of(value));
+        let name = name.as_ref();
+        let value = Term::of(value);
         self.attempt("output", || {
             refuse_reserved(name)?;
             self.add_output(name.to_owned(), value.natural(self)?)?;
@@ -104,7 +105,8 @@ impl Graph {
     }
 
     pub(super) fn add_output(&self, name: String, value: Tensor<'_>) -> Recorded<()> {
-        let (port, node) = (Port { name, dtype: value.dtype(), shape: value.dims()? }, self.if_taken(value)?);
+        let port = Port { name, dtype: value.dtype(), shape: value.dims()? };
+        let node = self.if_taken(value)?;
         let mut state = self.state.borrow_mut();
         if !state.output_names.insert(port.name.clone()) {
             return Err(Mistake::name(&port.name, "is already an output; give each output its own name"));
@@ -117,7 +119,8 @@ impl Graph {
     /// [`Error::RequirementFailed`] and this message. Such a launch changes no variable.
     #[track_caller]
     pub fn require<'g>(&'g self, condition: impl Operand<'g>, message: impl Into<String>) {
-        let (condition, kind) = (Term::of(condition), CheckKind::Required { message: message.into() });
+        let condition = Term::of(condition);
+        let kind = CheckKind::Required { message: message.into() };
         self.attempt("require", || self.fail_where(kind, !self.single_mask(condition)?, None));
     }
 

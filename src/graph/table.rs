@@ -66,8 +66,10 @@ impl<'g> Table<'g> {
     #[track_caller]
     pub fn add(self, index: Tensor<'g>, values: Tensor<'g>) {
         self.0.graph().attempt("add", || {
-            let (rows, values) = (self.checked(index)?, self.as_rows(index, values)?);
-            let (count, order) = (rows.numel(), rows.argsort(0));
+            let rows = self.checked(index)?;
+            let values = self.as_rows(index, values)?;
+            let count = rows.numel();
+            let order = rows.argsort(0);
             // Equal rows get one number, under which their values are summed.
             let sorted = rows.pick(0, order)?;
             let groups = sorted.ne(shifted(sorted, -1)).cast(DType::I64).cumsum(0) - 1;
@@ -83,7 +85,8 @@ impl<'g> Table<'g> {
     pub fn async_read(self, dst: Tensor<'g>, index: Tensor<'g>, offset: Tensor<'g>, count: Tensor<'g>) -> Tensor<'g> {
         let graph = self.0.graph();
         graph.call("async_read", || {
-            let (size, index) = (self.expect_rows("`dst`", dst)?, self.list("`index`", index)?);
+            let size = self.expect_rows("`dst`", dst)?;
+            let index = self.list("`index`", index)?;
             let Some(spare) = size.checked_sub(index.numel()) else {
                 return Err(Mistake::shape(
                     format!("`dst` to have a row for each of {} indices", index.numel()),
@@ -127,7 +130,8 @@ impl<'g> Table<'g> {
 
     /// `values`, which hold a row for each of `index`, with one axis of rows.
     fn as_rows(self, index: Tensor<'g>, values: Tensor<'g>) -> Recorded<Tensor<'g>> {
-        let (shape, found) = (self.shape_of(index)?, self.0.graph().own(values)?.dims()?);
+        let shape = self.shape_of(index)?;
+        let found = self.0.graph().own(values)?.dims()?;
         if *found != *shape {
             return Err(Mistake::shape(format!("values of shape {shape:?}"), &found));
         }
@@ -137,7 +141,8 @@ impl<'g> Table<'g> {
 
     /// The number of rows of a tensor whose rows are like the table's.
     pub(crate) fn expect_rows(self, what: &str, rows: Tensor<'g>) -> Recorded<usize> {
-        let (own, found) = (self.0.get().dims()?, self.0.graph().own(rows)?.dims()?);
+        let own = self.0.get().dims()?;
+        let found = self.0.graph().own(rows)?.dims()?;
         if found.get(1..) != own.get(1..) {
             return Err(Mistake::shape(format!("{what} to have rows of shape {:?}", &own[1..]), &found));
         }
@@ -164,11 +169,14 @@ impl<'g> Table<'g> {
         most: usize,
         too_many: &str,
     ) -> Recorded<(Tensor<'g>, Tensor<'g>)> {
-        let (graph, offset, count) = (self.0.graph(), self.list("`offset`", offset)?, self.list("`count`", count)?);
+        let graph = self.0.graph();
+        let offset = self.list("`offset`", offset)?;
+        let count = self.list("`count`", count)?;
         if count.numel() != offset.numel() {
             return Err(Mistake::shape(format!("a `count` for each of {} offsets", offset.numel()), &count.dims()?));
         }
-        let (rows, ends) = (self.size()?, count.cumsum(0));
+        let rows = self.size()?;
+        let ends = count.cumsum(0);
         let fail =
             |failed, message: &str| graph.fail_where(CheckKind::Required { message: message.to_owned() }, failed, None);
         fail(offset.lt(0) | count.lt(0), "a range has a negative offset or count")?;
@@ -178,20 +186,23 @@ impl<'g> Table<'g> {
         )?;
         fail(ends.gt(most as i64), too_many)?;
         // A row is its place plus a shift, which changes only where a range starts.
-        let (starts, shifts) = (ends - count, offset - (ends - count));
+        let starts = ends - count;
+        let shifts = offset - (ends - count);
         let changes = (shifts - shifted(shifts, 0)).spread(0, starts, size)?;
         Ok((changes.cumsum(0) + graph.arange(size), count.sum_all()))
     }
 
     /// The rows with these numbers, as the writes so far have left them.
     fn rows(self, rows: Tensor<'g>) -> Recorded<Tensor<'g>> {
-        let (graph, number) = (self.0.graph(), self.0.number()?);
+        let graph = self.0.graph();
+        let number = self.0.number()?;
         let mut writes = graph.state.borrow().trace.writes.clone();
         writes.retain(|write| write.variable == number);
         writes.into_iter().try_fold(self.0.get().pick(0, rows)?, |old, write| {
             let [written, values] = [write.rows, write.values].map(|id| Tensor::new(graph, id));
             let order = written.argsort(0);
-            let (sorted, last) = (written.pick(0, order)?, written.numel() as i64 - 1);
+            let sorted = written.pick(0, order)?;
+            let last = written.numel() as i64 - 1;
             // A binary search for the last place whose row is no greater.
             let mut place = rows.zeros_like();
             for bit in (0..i64::BITS - last.leading_zeros()).rev() {

@@ -102,7 +102,8 @@ impl<'g> Tensor<'g> {
 }
 
 pub(super) fn axis_among(axis: impl Dim, rank: usize) -> Recorded<usize> {
-    let (axis, rank) = (axis.to_i64(), rank as i64);
+    let axis = axis.to_i64();
+    let rank = rank as i64;
     if (-rank..rank).contains(&axis) {
         Ok(axis.rem_euclid(rank) as usize)
     } else {

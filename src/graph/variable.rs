@@ -124,7 +124,8 @@ impl Graph {
                 return Err(Mistake::no_variables());
             }
             for param in params {
-                let (name, number) = (param.name(), self.own(param.get()).and(param.number())?);
+                let name = param.name();
+                let number = self.own(param.get()).and(param.number())?;
                 if param.role()? != Role::Param {
                     return Err(Mistake::argument(format!("{name:?} is no parameter, so no optimizer trains it")));
                 }
@@ -183,7 +184,9 @@ impl Graph {
                 if earlier.port == port && earlier.role == role {
                     return Ok(Var { graph: self, number: Some(number) });
                 }
-                let (role, Port { dtype, shape, .. }, site) = (earlier.role.name(), &earlier.port, &earlier.site);
+                let role = earlier.role.name();
+                let Port { dtype, shape, .. } = &earlier.port;
+                let site = &earlier.site;
                 let reason = format!("is already {role} {dtype}{shape:?} from {site}; give one of them another name");
                 return Err(Mistake::name(&port.name, reason));
             }
@@ -220,7 +223,8 @@ impl<'g> Var<'g> {
     pub fn set(self, value: impl Operand<'g>) {
         let value = Term::of(value);
         self.graph.attempt("set", || {
-            let (dtype, shape) = (self.dtype(), self.get().dims()?);
+            let dtype = self.dtype();
+            let shape = self.get().dims()?;
             let value = match value {
                 Term::Literal(_) => value.to(self.graph, dtype)?,
                 Term::Tensor(tensor) => self.graph.own(tensor)?,

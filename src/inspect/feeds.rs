@@ -64,7 +64,8 @@ impl Feeds {
     /// leading axis they are one batch a step. All that have batches must have equally many.
     #[track_caller]
     pub fn feed(&mut self, name: &str, values: &HostTensor) -> Result<()> {
-        let (what, at) = (format!("feeding {name:?}"), Site::caller());
+        let what = format!("feeding {name:?}");
+        let at = Site::caller();
         let Some(&place) = self.places.get(name) else {
             return Err(Error::unknown("input or scalar", name, self.feeds.iter().map(|feed| feed.port.name()), at));
         };
@@ -115,7 +116,8 @@ impl Feeds {
     /// scalar is 0.001, and any other is 1 unless that is no valid index.
     pub fn make_up(&mut self) -> Result<()> {
         for Feed { port, is_scalar, bound, values } in self.feeds.iter_mut().filter(|feed| feed.values.is_none()) {
-            let (mut bytes, draw) = (zeroed_bytes(port.bytes())?, random::name_bits(&port.name));
+            let mut bytes = zeroed_bytes(port.bytes())?;
+            let draw = random::name_bits(&port.name);
             for (place, slot) in (0..).zip(bytes.chunks_exact_mut(port.dtype.size())) {
                 let bits = random::bits(0, draw, place);
                 let value = match (*is_scalar, port.dtype.is_float()) {
@@ -140,7 +142,8 @@ impl Feeds {
     #[track_caller]
     pub fn supply(&self, step: &mut Step, number: usize) -> Result<()> {
         for feed in &self.feeds {
-            let (name, at) = (|| feed.port.name.clone(), Site::caller());
+            let name = || feed.port.name.clone();
+            let at = Site::caller();
             match (feed.bytes(number), feed.is_scalar) {
                 (Some(bytes), true) => step.set(&feed.port.name, Number(Value::read(feed.port.dtype, bytes)))?,
                 (Some(bytes), false) => step.feed_bytes(&feed.port, bytes)?,
@@ -176,7 +179,8 @@ impl Feed {
 /// For inputs and scalars, the least bound of the index checks that they reach. After arithmetic it is not
 /// known which values are valid, and 0 is the likeliest.
 fn index_bounds(trace: &Trace) -> HashMap<Op, usize> {
-    let (dag, mut given) = (&trace.dag, HashMap::new());
+    let dag = &trace.dag;
+    let mut given = HashMap::new();
     let mut bounds = vec![usize::MAX; dag.len()];
     for check in &trace.checks {
         if let CheckKind::Index { bound } = check.kind {

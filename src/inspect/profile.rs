@@ -180,7 +180,8 @@ impl Profile {
             .collect();
         timed.sort_by_key(|(node, _, time)| (time.start, node.id));
         // Events on one track must not overlap, so each takes the first track that is free.
-        let (mut ends, mut events) = (Vec::<u64>::new(), Vec::new());
+        let mut ends = Vec::<u64>::new();
+        let mut events = Vec::new();
         for (node, launch, time) in timed {
             let track = ends.iter().position(|&end| end <= time.start).unwrap_or(ends.len());
             ends.resize(ends.len().max(track + 1), 0);

@@ -12,7 +12,8 @@ pub(super) fn shortened(text: &str, characters: usize) -> String {
 }
 
 fn listed(items: impl ExactSizeIterator<Item = String>) -> Vec<String> {
-    let (total, shown) = (items.len(), if items.len() > LISTED { LISTED - 1 } else { LISTED });
+    let total = items.len();
+    let shown = if items.len() > LISTED { LISTED - 1 } else { LISTED };
     items.take(shown).chain((total > LISTED).then(|| format!("and {} more", total - shown))).collect()
 }
 
@@ -129,11 +130,10 @@ pub(super) fn profile(report: &Report) -> String {
     }
     _ = writeln!(text, "\n{:>10} {:>6} {:>9} {:>9}  launch", "us", "%", "GB/s", "GFLOP/s");
     for (Node { id, title, calls, .. }, launch, time) in &timed {
-        let (mark, call) = (
-            if launch.critical { '*' } else { ' ' },
-            calls.last().map_or(String::new(), |call| format!(": {}", call.place())),
-        );
-        let (bytes, flops) = (time.bytes_per_s / 1e9, time.flops_per_s / 1e9);
+        let mark = if launch.critical { '*' } else { ' ' };
+        let call = calls.last().map_or(String::new(), |call| format!(": {}", call.place()));
+        let bytes = time.bytes_per_s / 1e9;
+        let flops = time.flops_per_s / 1e9;
         _ = writeln!(
             text,
             "{:>10.1} {:>6.1} {bytes:>9.1} {flops:>9.1} {mark}#{id} {title}{call}",

@@ -125,7 +125,8 @@ impl BatchNorm {
 /// that one pass over the tensor gives both.
 pub(crate) fn moments(x: Tensor<'_>) -> [Tensor<'_>; 2] {
     let means = x.mean_keepdim(2);
-    let (spreads, mean) = ((x - means).square().mean_keepdim(2), means.mean_keepdim(0));
+    let spreads = (x - means).square().mean_keepdim(2);
+    let mean = means.mean_keepdim(0);
     [mean, (spreads + (means - mean).square()).mean_keepdim(0)]
 }
 
@@ -133,7 +134,8 @@ pub(crate) fn standardised(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
     let [mean, variance] = moments(x);
     // In this form the gradient's two sums do not wait for each other, and take one pass.
     ((x - mean) * (variance + eps).rsqrt()).with_grad([x], move |gradient, [x], normal| {
-        let (scale, mean) = ((moments(x)[1] + eps).rsqrt(), |y| Tensor::mean_keepdim(y, [0, 2]));
+        let scale = (moments(x)[1] + eps).rsqrt();
+        let mean = |y| Tensor::mean_keepdim(y, [0, 2]);
         [scale * (gradient - mean(gradient) - normal * mean(gradient * normal))]
     })
 }
@@ -141,16 +143,18 @@ pub(crate) fn standardised(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
 impl Layer for BatchNorm {
     #[track_caller]
     fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
-        let (graph, Affine { parameters, channels, eps, .. }) = (input.graph(), &self.affine);
+        let graph = input.graph();
+        let Affine { parameters, channels, eps, .. } = &self.affine;
         let normalise = |x: Tensor<'g>| {
             if !(0.0..=1.0).contains(&self.momentum) {
                 return Err(Mistake::argument(format!("the momentum {} is outside 0..=1", self.momentum)));
             }
             // In 16 bits, a small step of a running statistic would be rounded away.
             let running = |part, init| parameters.state(graph, part, parameters.dtype.wide(), &[*channels], init);
-            let (mean, variance) = (running("running_mean", Init::Zeros), running("running_var", Init::Constant(1.0)));
-            let (batches, count) =
-                (parameters.state(graph, "num_batches_tracked", DType::I64, &[], Init::Zeros), x.size(0) * x.size(2));
+            let mean = running("running_mean", Init::Zeros);
+            let variance = running("running_var", Init::Constant(1.0));
+            let batches = parameters.state(graph, "num_batches_tracked", DType::I64, &[], Init::Zeros);
+            let count = x.size(0) * x.size(2);
             if !graph.is_training()? {
                 return Ok((x - mean.get().unsqueeze(1)) * (variance + *eps).rsqrt().unsqueeze(1));
             }
@@ -190,7 +194,8 @@ impl GroupNorm {
 impl Layer for GroupNorm {
     #[track_caller]
     fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
-        let (groups, channels) = (self.groups, self.affine.channels);
+        let groups = self.groups;
+        let channels = self.affine.channels;
         let normalise = |x: Tensor<'g>| {
             if groups == 0 || !channels.is_multiple_of(groups) {
                 return Err(Mistake::argument(format!("{groups} groups do not divide {channels} channels")));

@@ -18,7 +18,8 @@ struct Settings {
 impl Settings {
     /// The weight's shape.
     fn shape(&self) -> Recorded<Vec<usize>> {
-        let (groups, rank) = (self.how.groups, self.how.rank);
+        let groups = self.how.groups;
+        let rank = self.how.rank;
         if groups == 0 || !self.inputs.is_multiple_of(groups) || !self.outputs.is_multiple_of(groups) {
             return Err(Mistake::argument(format!(
                 "{groups} groups do not divide {} inputs and {} outputs",
@@ -35,7 +36,8 @@ impl Settings {
         let weight = self.parameters.attempt("param", graph, || self.shape()).unwrap_or_default();
         let terms = weight.iter().skip(1).map(|&size| size as f64).product::<f64>();
         let bound = if terms == 0.0 { 0.0 } else { terms.sqrt().recip() };
-        let (shape, init) = (if part == "bias" { vec![self.outputs] } else { weight }, init.clone());
+        let shape = if part == "bias" { vec![self.outputs] } else { weight };
+        let init = init.clone();
         self.parameters.declare(graph, part, &shape, &init.unwrap_or(Init::Uniform { low: -bound, high: bound }))
     }
 }

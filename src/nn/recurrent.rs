@@ -13,7 +13,8 @@ const MAX_CELLS: usize = 1 << 16;
 type Cell<const N: usize> = for<'g> fn(Tensor<'g>, Tensor<'g>, [Tensor<'g>; N]) -> [Tensor<'g>; N];
 
 fn gru<'g>(input: Tensor<'g>, hidden: Tensor<'g>, [state]: [Tensor<'g>; 1]) -> [Tensor<'g>; 1] {
-    let (input, hidden) = (input.chunk(3, -1), hidden.chunk(3, -1));
+    let input = input.chunk(3, -1);
+    let hidden = hidden.chunk(3, -1);
     let [reset, update] = [0, 1].map(|gate| (input[gate] + hidden[gate]).sigmoid());
     let new = (input[2] + reset * hidden[2]).tanh();
     [new + update * (state - new)]
@@ -42,7 +43,8 @@ impl Stack {
     /// The two weights and then the two biases of one of the `layers * directions` cells.
     #[track_caller]
     fn variables<'g>(&self, graph: &'g Graph, cell: usize) -> Vec<Var<'g>> {
-        let (layer, direction) = (cell / self.directions, ["", "_reverse"][cell % self.directions]);
+        let layer = cell / self.directions;
+        let direction = ["", "_reverse"][cell % self.directions];
         let inputs = if layer == 0 { self.inputs } else { self.width.saturating_mul(self.directions) };
         let rows = self.width.saturating_mul(self.gates);
         let parts = [
@@ -112,7 +114,8 @@ impl Stack {
                     let product = x.matmul(variables[which].get().t()).cast(self.parameters.dtype);
                     variables.get(2 + which).map_or(product, |&bias| product + bias)
                 };
-                let (drives, mut state) = (affine(x, 0), first.map(|part| part.select(0, number)));
+                let drives = affine(x, 0);
+                let mut state = first.map(|part| part.select(0, number));
                 let mut hidden = vec![state[0]; time];
                 for step in 0..time {
                     let step = if number % self.directions == 0 { step } else { time - 1 - step };
@@ -245,7 +248,8 @@ impl Gru {
         state: Option<Tensor<'g>>,
         lengths: Option<Tensor<'g>>,
     ) -> (Tensor<'g>, Tensor<'g>) {
-        let (graph, state) = (input.graph(), state.map(|state| [state]));
+        let graph = input.graph();
+        let state = state.map(|state| [state]);
         let result = self.0.parameters.attempt("gru", graph, || self.0.unroll(gru, input, state, lengths));
         result.map_or((Tensor::invalid(graph), Tensor::invalid(graph)), |(outputs, [state])| (outputs, state))
     }
@@ -260,7 +264,8 @@ impl Lstm {
         state: Option<(Tensor<'g>, Tensor<'g>)>,
         lengths: Option<Tensor<'g>>,
     ) -> (Tensor<'g>, (Tensor<'g>, Tensor<'g>)) {
-        let (graph, state) = (input.graph(), state.map(Into::into));
+        let graph = input.graph();
+        let state = state.map(Into::into);
         let result = self.0.parameters.attempt("lstm", graph, || self.0.unroll(lstm, input, state, lengths));
         let (outputs, state) = result.unwrap_or((Tensor::invalid(graph), [Tensor::invalid(graph); 2]));
         (outputs, state.into())

@@ -47,7 +47,8 @@ impl Rotary {
     pub fn apply<'g>(self, input: Tensor<'g>, positions: Tensor<'g>) -> Tensor<'g> {
         let graph = input.graph();
         graph.call("rotary", || {
-            let (dims, given) = (input.dims()?, graph.own(positions)?.dims()?);
+            let dims = input.dims()?;
+            let given = graph.own(positions)?.dims()?;
             let Some((&size, leading)) = dims.split_last().filter(|(size, _)| size.is_multiple_of(2)) else {
                 return Err(Mistake::shape("a last axis of even size", &dims));
             };
@@ -62,7 +63,9 @@ impl Rotary {
                 let (axis, sizes) = if self.interleaved { (-1, [size / 2, 2]) } else { (-2, [2, size / 2]) };
                 let angles = (positions.cast(DType::F64).unsqueeze(-1) * speeds).unsqueeze(axis);
                 let signs = graph.constant(&[-1.0, 1.0], [2]).unsqueeze(if self.interleaved { 0 } else { 1 });
-                let (pairs, cosines, sines) = (x.unflatten(-1, sizes), angles.cos(), angles.sin() * signs);
+                let pairs = x.unflatten(-1, sizes);
+                let cosines = angles.cos();
+                let sines = angles.sin() * signs;
                 Ok((pairs * cosines.cast(x.dtype()) + pairs.flip(axis) * sines.cast(x.dtype())).flatten(-2))
             })
         })

@@ -50,8 +50,10 @@ impl Folder {
             Error::InvalidFile { .. } => malformed(format!("the external file {name:?} is not a regular file")),
             other => other,
         })?;
-        let (size, len) = (file.metadata().map_err(failed)?.len(), (shape::count(shape) * dtype.size()) as u64);
-        let (offset, stated) = (place.offset.map_or(Ok(0), number)?, place.length.map_or(Ok(len), number)?);
+        let size = file.metadata().map_err(failed)?.len();
+        let len = (shape::count(shape) * dtype.size()) as u64;
+        let offset = place.offset.map_or(Ok(0), number)?;
+        let stated = place.length.map_or(Ok(len), number)?;
         if stated != len {
             return Err(malformed(format!("{dtype}{shape:?} takes {len} bytes, and its external data has {stated}")));
         }

@@ -27,8 +27,10 @@ impl Folder {
         if call.node.operator.name == "SequenceAt" {
             return Ok(call.chosen_part()?.known.clone().map(|values| vec![values]));
         }
-        let (spent, urgency) = (&mut self.spent[usize::from(is_needed)], usize::from(is_needed));
-        let (room, scratch) = (MAX_EACH[urgency].min(MAX_TOTAL[urgency].saturating_sub(*spent)), Graph::new());
+        let spent = &mut self.spent[usize::from(is_needed)];
+        let urgency = usize::from(is_needed);
+        let room = MAX_EACH[urgency].min(MAX_TOTAL[urgency].saturating_sub(*spent));
+        let scratch = Graph::new();
         let mut held = Vec::new();
         for (place, input) in call.inputs.iter().enumerate() {
             held.push(match input.map(|input| (&input.known, input.kind())) {
@@ -55,7 +57,8 @@ fn evaluate(
     spent: &mut usize,
 ) -> Recorded<Option<Vec<HostTensor>>> {
     let Ok(trace) = graph.trace() else { return Ok(None) };
-    let (dag, outputs) = (&trace.dag, outputs.iter().map(|output| output.id()).collect::<Recorded<Vec<_>>>()?);
+    let dag = &trace.dag;
+    let outputs = outputs.iter().map(|output| output.id()).collect::<Recorded<Vec<_>>>()?;
     let checked = trace.checks.iter().flat_map(|check| [check.failed, check.witness]);
     let is_used = dag.ancestors(outputs.iter().copied().chain(checked), |_| true);
     let used = || dag.ids().filter(|id| is_used[id.index()]);

@@ -27,7 +27,8 @@ struct Importer<'a, 'g> {
 /// The outputs, or `None` after a mistake.
 #[track_caller]
 pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>]) -> Option<Vec<Tensor<'g>>> {
-    let (file, values) = (&model.file, vec![Held::default(); model.file.names.len()]);
+    let file = &model.file;
+    let values = vec![Held::default(); model.file.names.len()];
     let mut importer =
         Importer { model, graph, values, folder: Folder::default(), start: graph.node_count(), parts: 0 };
     let whole = graph.attempt_for(model.made, model.prefix.trim_end_matches('.'), "onnx", || {
@@ -40,7 +41,8 @@ pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>])
     for node in &file.nodes {
         let scope =
             [&*whole.scope, &node.scope].into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/");
-        let (call, site) = (Label::Static(node.operator.name), node.site.clone());
+        let call = Label::Static(node.operator.name);
+        let site = node.site.clone();
         let origin = Origin { call, scope: scope.into(), site, pass: whole.pass };
         graph.attempt_about(origin, || node.title(), || importer.node(node))?;
     }
@@ -50,10 +52,12 @@ pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>])
 
 impl<'g> Importer<'_, 'g> {
     fn take(&mut self, inputs: &[Tensor<'g>]) -> Recorded<()> {
-        let (open, mut sizes): (Vec<_>, _) = (self.model.open_inputs().collect(), self.model.sizes.clone());
+        let open: Vec<_> = self.model.open_inputs().collect();
+        let mut sizes = self.model.sizes.clone();
         if open.len() != inputs.len() {
             let names: Vec<_> = open.iter().take(8).map(|(_, input)| input.name()).collect();
-            let (wanted, given) = (open.len(), inputs.len());
+            let wanted = open.len();
+            let given = inputs.len();
             return Err(Mistake::argument(format!("the model takes {wanted} inputs, {names:?}, and not {given}")));
         }
         for ((value, input @ Input { dtype, .. }), &tensor) in open.into_iter().zip(inputs) {
@@ -71,7 +75,9 @@ impl<'g> Importer<'_, 'g> {
     }
 
     fn declare(&mut self, initializer: &Initializer) -> Recorded<()> {
-        let (Initializer { value, tensor, part, .. }, model, graph) = (initializer, self.model, self.graph);
+        let Initializer { value, tensor, part, .. } = initializer;
+        let model = self.model;
+        let graph = self.graph;
         self.values[*value] = Held::known(tensor.clone());
         let role = match part {
             Part::Constant => return Ok(()),
@@ -79,7 +85,8 @@ impl<'g> Importer<'_, 'g> {
             Part::Statistic | Part::State => Role::State,
             Part::Data => Role::Data,
         };
-        let (name, init) = (model.port(initializer).name, Init::Values(tensor.reshaped(&[tensor.len()])));
+        let name = model.port(initializer).name;
+        let init = Init::Values(tensor.reshaped(&[tensor.len()]));
         let variable = graph.user_variable(role, &name, tensor.dtype(), tensor.shape(), init);
         variable.claim(
             model.owner,
@@ -97,7 +104,8 @@ impl<'g> Importer<'_, 'g> {
     }
 
     fn node(&mut self, node: &Node) -> Recorded<()> {
-        let (file, graph) = (&self.model.file, self.graph);
+        let file = &self.model.file;
+        let graph = self.graph;
         if !node.inputs.is_empty() && node.operator.slot(node.inputs.len() - 1).is_none() {
             return Err(Mistake::argument(format!("{} inputs are too many", node.inputs.len())));
         }

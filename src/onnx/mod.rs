@@ -115,7 +115,8 @@ impl Model {
     /// uses its running statistics in every mode. It is an error if there are none.
     #[track_caller]
     pub fn freeze(mut self, prefix: impl Into<String>) -> Result<Self> {
-        let (prefix, names) = (prefix.into(), || self.saved().map(|own| &*self.file.names[own.value]));
+        let prefix = prefix.into();
+        let names = || self.saved().map(|own| &*self.file.names[own.value]);
         if !names().any(|name| name.starts_with(&prefix)) {
             return Err(Error::unknown("variable", &prefix, names(), Site::caller()));
         }
@@ -129,7 +130,8 @@ impl Model {
     pub fn bind(mut self, input: &str, values: &HostTensor) -> Result<Self> {
         self = self.shape(input, values.shape())?;
         let (value, input) = self.open_input(input)?;
-        let (value, values) = (*value, values.convert(input.dtype)?);
+        let value = *value;
+        let values = values.convert(input.dtype)?;
         self.bound.insert(value, values);
         Ok(self)
     }
@@ -154,7 +156,8 @@ impl Model {
     /// Sets the sizes that an input has in this shape. It is an error if they contradict the file, or earlier ones.
     #[track_caller]
     pub fn shape(mut self, input: &str, shape: impl IntoShape) -> Result<Self> {
-        let (shape, (value, input)) = (shape.into_shape(), self.open_input(input)?.clone());
+        let shape = shape.into_shape();
+        let (value, input) = self.open_input(input)?.clone();
         let what = format!("input {:?}", input.name);
         match input.fit(&shape, &mut self.sizes) {
             Err(Mistake::Shape { expected, found, advice }) => {
@@ -177,7 +180,8 @@ impl Model {
     /// A graph of the model alone, with the file's names for its inputs and outputs. Every size has to be known.
     #[track_caller]
     pub fn to_graph(&self) -> Result<Graph> {
-        let (graph, mut inputs) = (Graph::new(), Vec::new());
+        let graph = Graph::new();
+        let mut inputs = Vec::new();
         let origin = Origin { site: self.file.site.clone(), ..graph.origin_in_scope("", "input") };
         for input in self.inputs() {
             let Some(shape) = input.fixed_shape() else {

@@ -35,8 +35,10 @@ fn sources(file: &File) -> Result<Vec<Source>> {
 
 /// The file's own order is kept wherever it works.
 pub(super) fn order(file: &mut File) -> Result<()> {
-    let (sources, count) = (sources(file)?, file.nodes.len());
-    let (mut waits, mut users) = (vec![0_usize; count], vec![Vec::new(); count]);
+    let sources = sources(file)?;
+    let count = file.nodes.len();
+    let mut waits = vec![0_usize; count];
+    let mut users = vec![Vec::new(); count];
     for (place, node) in file.nodes.iter().enumerate() {
         for &value in node.inputs.iter().flatten() {
             match sources[value] {
@@ -55,8 +57,8 @@ pub(super) fn order(file: &mut File) -> Result<()> {
             }
         }
     }
-    let (mut ready, mut order): (BinaryHeap<_>, _) =
-        ((0..count).filter(|&place| waits[place] == 0).map(Reverse).collect(), Vec::new());
+    let mut ready: BinaryHeap<_> = (0..count).filter(|&place| waits[place] == 0).map(Reverse).collect();
+    let mut order = Vec::new();
     while let Some(Reverse(place)) = ready.pop() {
         order.push(place);
         for &user in &users[place] {

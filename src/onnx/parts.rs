@@ -18,7 +18,8 @@ enum Use {
 }
 
 pub(super) fn assign(file: &mut File) {
-    let (mut decides, mut uses) = (vec![false; file.names.len()], vec![Use::None; file.names.len()]);
+    let mut decides = vec![false; file.names.len()];
+    let mut uses = vec![Use::None; file.names.len()];
     for node in file.nodes.iter().rev() {
         let is_deciding = node.outputs.iter().flatten().any(|&value| decides[value]);
         for (place, value) in node.inputs.iter().enumerate().filter_map(|(place, &value)| Some((place, value?))) {

@@ -27,7 +27,8 @@ const FIELD_BYTES: usize = 48;
 const MAX_MISSING: usize = 1000;
 
 pub(super) fn read(path: &Path) -> Result<File> {
-    let (bytes, budget) = (read_file(path, wire::MAX_BYTES)?, Budget(Cell::new(0)));
+    let bytes = read_file(path, wire::MAX_BYTES)?;
+    let budget = Budget(Cell::new(0));
     let mut reader = Reader {
         file: File::new(path),
         budget: &budget,
@@ -143,7 +144,8 @@ impl Reader<'_> {
 
     /// A `ModelProto`.
     fn model(&mut self, message: &[u8]) -> Result<()> {
-        let (budget, mut opset) = (self.budget, None);
+        let budget = self.budget;
+        let mut opset = None;
         let version = budget.number(message, 1)?;
         let graph = budget.last(message, 7)?.ok_or_else(|| malformed("it has no graph"))?;
         budget.each(message, 8, |import| {
@@ -163,7 +165,9 @@ impl Reader<'_> {
 
     /// A `GraphProto`.
     fn graph(&mut self, message: &[u8]) -> Result<()> {
-        let (budget, mut count, mut initialized) = (self.budget, 0, HashSet::new());
+        let budget = self.budget;
+        let mut count = 0;
+        let mut initialized = HashSet::new();
         budget.fields(message, |tag, field| match (tag, field) {
             (1, Field::Bytes(_)) if count == MAX_NODES => {
                 Err(self.file.invalid(format!("it passes the limit of {MAX_NODES} nodes")))
@@ -197,7 +201,8 @@ impl Reader<'_> {
 
     /// Takes what PyTorch's exporter has noted in a `ValueInfoProto`.
     fn mark(&mut self, info: &[u8]) -> Result<()> {
-        let (budget, mut notes) = (self.budget, Vec::new());
+        let budget = self.budget;
+        let mut notes = Vec::new();
         budget.each(info, 4, |pair| entry(pair).map(|pair| notes.push(pair)))?;
         if let Some(mark) = provenance::mark(&notes) {
             let value = self.id(budget.text(info, 1)?)?;
@@ -208,7 +213,8 @@ impl Reader<'_> {
 
     /// The `ValueInfoProto` of an input.
     fn input(&mut self, value: ValueId, info: &[u8]) -> Result<()> {
-        let (budget, name) = (self.budget, self.file.names[value].clone());
+        let budget = self.budget;
+        let name = self.file.names[value].clone();
         let Some(kind) = budget.last(budget.last(info, 2)?.unwrap_or_default(), 1)? else {
             return self.lacks("an input that is no dense tensor".to_owned());
         };
@@ -216,7 +222,8 @@ impl Reader<'_> {
             Ok(dtype) => dtype,
             Err(what) => return self.lacks(what),
         };
-        let (listed, mut sizes) = (budget.last(kind, 2)?, Vec::new());
+        let listed = budget.last(kind, 2)?;
+        let mut sizes = Vec::new();
         budget.each(listed.unwrap_or_default(), 1, |axis| {
             if sizes.len() == shape::MAX_RANK {
                 return Err(self.file.invalid(format!("input {name:?} passes the limit of {} axes", shape::MAX_RANK)));
@@ -252,12 +259,15 @@ impl Reader<'_> {
     /// A `NodeProto`.
     fn node(&mut self, number: usize, message: &[u8]) -> Result<()> {
         let budget = self.budget;
-        let (kind, domain) = (budget.text(message, 4)?, budget.text(message, 7)?);
+        let kind = budget.text(message, 4)?;
+        let domain = budget.text(message, 7)?;
         let Some(operator) = ops::find(kind).filter(|_| is_standard(domain)) else {
             let owner = if is_standard(domain) { String::new() } else { format!(" of {}", Printable(domain)) };
             return self.lacks(format!("the operator {}{owner}", Printable(kind)));
         };
-        let (name, mut links, mut notes) = (budget.text(message, 3)?, [Vec::new(), Vec::new()], Vec::new());
+        let name = budget.text(message, 3)?;
+        let mut links = [Vec::new(), Vec::new()];
+        let mut notes = Vec::new();
         for (tag, links) in (1..).zip(&mut links) {
             budget.each(message, tag, |link| {
                 let link = Some(budget.name(link)?).filter(|link| !link.is_empty());
@@ -269,7 +279,8 @@ impl Reader<'_> {
             budget.spend(FIELD_BYTES + parameter.len())?;
             self.file.noted_parameters.insert(parameter.to_owned());
         }
-        let ([inputs, outputs], scope) = (links, provenance::scope(name, &notes));
+        let [inputs, outputs] = links;
+        let scope = provenance::scope(name, &notes);
         let site = provenance::site(&notes).unwrap_or_else(|| Site::new(self.file.site.file().into(), number as u32));
         let stop = provenance::stop(&notes);
         let mut node = Node {
@@ -301,7 +312,8 @@ impl Reader<'_> {
 
     /// The value of an `AttributeProto`.
     fn attribute(&mut self, message: &[u8]) -> Result<Attribute> {
-        let (budget, mut held) = (self.budget, None);
+        let budget = self.budget;
+        let mut held = None;
         budget.fields(message, |tag, _| {
             held = held.or((2..=8).contains(&tag).then(|| i64::from(tag) - 1));
             Ok(())
@@ -309,7 +321,8 @@ impl Reader<'_> {
         // The field of a kind has the next number. The oldest files give no kind.
         let kind = budget.number(message, 20)?.filter(|&kind| kind != 0).or(held);
         let listed = |wire: WireType| {
-            let (mut all, tag) = (Vec::new(), kind.unwrap_or(0) as u32 + 1);
+            let mut all = Vec::new();
+            let tag = kind.unwrap_or(0) as u32 + 1;
             wire::fields(message, |own, field| match field {
                 _ if own != tag => Ok(()),
                 Field::Bytes(packed) => {

@@ -65,12 +65,15 @@ impl<'g> Accumulate<'g> {
     }
 
     fn add_up(&self, grads: &Grads<'g>) -> Recorded<Sums> {
-        let (graph, members) = (grads.graph(), grads.iter().map(|(variable, _)| variable.declaration()));
+        let graph = grads.graph();
+        let members = grads.iter().map(|(variable, _)| variable.declaration());
         let sums = Sums { name: self.name.clone(), members: members.collect::<Recorded<_>>()? };
-        let (weight, [count, total]) = (hyper(graph, "the weight", self.weight, 0.0..)?, sums.counts(graph));
+        let weight = hyper(graph, "the weight", self.weight, 0.0..)?;
+        let [count, total] = sums.counts(graph);
         claim(count)?;
         // One count serves all sums, so a graph with other parameters would leave some of them behind.
-        let (members, own) = (sums.state(graph, "members", DType::I64, &[]), fingerprint(grads));
+        let members = sums.state(graph, "members", DType::I64, &[]);
+        let own = fingerprint(grads);
         graph.require(
             count.get().eq(0) | members.get().eq(own),
             "launches that accumulate together must have gradients for the same parameters",

@@ -26,16 +26,21 @@ impl<'g> Settings<'g> {
             let beta2 = hyper(graph, "the second beta", self.betas[1], 0.0..1.0)?;
             let eps = hyper(graph, "eps", self.eps, 0.0..)?;
             let decay = hyper(graph, "weight decay", self.weight_decay, 0.0..)?;
-            let (shrink, rest1, rest2, log1, log2) =
-                (1.0 - lr * decay, 1.0 - beta1, 1.0 - beta2, beta1.log(), beta2.log());
+            let shrink = 1.0 - lr * decay;
+            let rest1 = 1.0 - beta1;
+            let rest2 = 1.0 - beta2;
+            let log1 = beta1.log();
+            let log2 = beta2.log();
             Update::each(&self.name, grads, |update| {
-                let (mut value, mut gradient) = (update.value, update.gradient);
+                let mut value = update.value;
+                let mut gradient = update.gradient;
                 match self.decoupled {
                     _ if is_off(self.weight_decay) => {}
                     true => value *= update.narrow(shrink),
                     false => gradient += update.narrow(decay) * value,
                 }
-                let (mean, square) = (update.moment("exp_avg"), update.moment("exp_avg_sq"));
+                let mean = update.moment("exp_avg");
+                let square = update.moment("exp_avg_sq");
                 mean.set(update.narrow(beta1) * mean + update.narrow(rest1) * gradient);
                 square.set(update.narrow(beta2) * square + update.narrow(rest2) * gradient.square());
                 // `1 - beta^step`, in a form that stays accurate in `f32`.

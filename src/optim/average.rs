@@ -135,7 +135,8 @@ impl<'g> ModelAverage<'g> {
         Average::record(&self.name, "model_average", true, variables, |graph| {
             let rate = hyper(graph, "the rate", self.rate, 0.0..)?.cast(DType::F32);
             let [min, max] = self.window.map(|bound| hyper(graph, "a bound of the window", bound, 0.0..));
-            let (min, max) = (min?.cast(DType::I64), max?.cast(DType::I64));
+            let min = min?.cast(DType::I64);
+            let max = max?.cast(DType::I64);
             if let [Some(min), Some(max)] = self.window.map(Term::literal)
                 && min > max
             {
@@ -146,7 +147,8 @@ impl<'g> ModelAverage<'g> {
                 "a model average needs a rate of at least 0, and 0 <= min <= max",
             );
             Ok(move |parts: &Parts<'_, 'g>| {
-                let ([first, second, third], [updates, open, closed]) = (parts.sums(), parts.counters());
+                let [first, second, third] = parts.sums();
+                let [updates, open, closed] = parts.counters();
                 updates.set(updates + 1);
                 open.set(open + 1);
                 first.set(first + parts.variable.get().cast(first.dtype()));
@@ -183,7 +185,8 @@ impl<'g> Ema<'g> {
         Average::record(&self.name, "ema", false, variables, |graph| {
             let share = 1.0 - hyper(graph, "the decay", self.decay, 0.0..=1.0)?;
             Ok(move |parts: &Parts<'_, 'g>| {
-                let (average, updates) = (parts.sum("average"), parts.counter("num_updates"));
+                let average = parts.sum("average");
+                let updates = parts.counter("num_updates");
                 let value = parts.variable.get().cast(average.dtype());
                 average
                     .set(updates.get().eq(0).if_else(value, average + (value - average) * share.cast(average.dtype())));
@@ -207,9 +210,12 @@ impl Average {
         let mut average = Self { name: name.to_owned(), is_windowed, ports: Vec::new() };
         let Some(graph) = variables.first().map(|variable| variable.graph()) else { return average };
         graph.attempt_in_scope(name, call, || {
-            let (step, mut seen, mut applied) = (rule(graph)?, std::collections::HashSet::new(), Vec::new());
+            let step = rule(graph)?;
+            let mut seen = std::collections::HashSet::new();
+            let mut applied = Vec::new();
             for variable in variables.into_iter().filter(|variable| seen.insert(variable.name())) {
-                let (parts, shape) = (Parts { name, variable }, graph.own(variable.get())?.expect_float()?.dims()?);
+                let parts = Parts { name, variable };
+                let shape = graph.own(variable.get())?.expect_float()?.dims()?;
                 average.ports.push((Port { name: variable.name(), dtype: variable.dtype(), shape }, variable.role()?));
                 // Declared now, so that every checkpoint of the run holds the same variables.
                 _ = parts.backup();
@@ -240,7 +246,8 @@ impl Average {
     /// A variable's average, and whether any step has gone into it.
     fn mean<'g>(&self, parts: &Parts<'_, 'g>) -> (Tensor<'g>, Tensor<'g>) {
         let (mean, steps) = if self.is_windowed {
-            let ([first, second, third], [_, open, closed]) = (parts.sums(), parts.counters());
+            let [first, second, third] = parts.sums();
+            let [_, open, closed] = parts.counters();
             ((first + second + third) / (open + closed).cast(first.dtype()), open + closed)
         } else {
             (parts.sum("average").get(), parts.counter("num_updates").get())
@@ -285,7 +292,9 @@ impl Average {
                 ));
             }
             for parts in self.parts(&graph) {
-                let (variable, backup, is_applied) = (parts.variable, parts.backup(), parts.is_applied());
+                let variable = parts.variable;
+                let backup = parts.backup();
+                let is_applied = parts.is_applied();
                 if apply {
                     let (mean, exists) = self.mean(&parts);
                     graph.require(exists, "no step has been accumulated, so there is no average to apply");

@@ -45,7 +45,8 @@ impl<'g> Update<'_, 'g> {
     /// Sets each variable in `grads` to what `rule` gives for it.
     pub fn each(optimizer: &str, grads: &Grads<'g>, rule: impl Fn(Update<'_, 'g>) -> Tensor<'g>) -> Recorded<()> {
         for (variable, gradient) in grads.iter() {
-            let (dims, found) = (variable.get().dims()?, grads.graph().own(gradient)?.dims()?);
+            let dims = variable.get().dims()?;
+            let found = grads.graph().own(gradient)?.dims()?;
             if found != dims {
                 return Err(Mistake::shape(format!("a gradient of shape {dims:?} for {:?}", variable.name()), &found));
             }

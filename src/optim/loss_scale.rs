@@ -90,7 +90,8 @@ impl<'g> LossScale<'g> {
             let grads = if self.reduces { grads.all_reduce() } else { grads };
             let grads = grads.map(|_, gradient| gradient.cast(gradient.dtype().wide()) / scale);
 
-            let (is_finite, streak) = (grads.all_finite(), good_steps + 1);
+            let is_finite = grads.all_finite();
+            let streak = good_steps + 1;
             let grows = is_finite & streak.ge(interval);
             let next = (scale * is_finite.if_else(grows.if_else(growth, 1), backoff)).cast(DType::F32);
             // A scale of 0 or infinity would never come back, and every later step would be skipped.

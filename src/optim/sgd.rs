@@ -69,7 +69,8 @@ impl<'g> Optimizer<'g> for Sgd<'g> {
                     direction += update.narrow(decay) * update.value;
                 }
                 if !is_off(self.momentum) {
-                    let (buffer, momentum) = (update.moment("momentum_buffer"), update.narrow(momentum));
+                    let buffer = update.moment("momentum_buffer");
+                    let momentum = update.narrow(momentum);
                     buffer.set(momentum * buffer + direction);
                     direction = if self.nesterov { direction + momentum * buffer } else { buffer.get() };
                 }

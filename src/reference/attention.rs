@@ -35,20 +35,25 @@ fn row<'a>((node, values): Argument<'a>, [batch, position, head]: [usize; 3]) ->
 
 pub(super) fn evaluate(op: &Attention, node: &Node, operands: &[Argument<'_>], errors: Errors) -> Vec<Inexact> {
     let all = op.operands(operands).expect("the node was admitted");
-    let (problem, q, k) = (Problem { op, all, errors }, &all.q.0.shape, &all.k.0.shape);
-    let (group, size) = (q[2] / k[2], node.shape[3]);
+    let problem = Problem { op, all, errors };
+    let q = &all.q.0.shape;
+    let k = &all.k.0.shape;
+    let group = q[2] / k[2];
+    let size = node.shape[3];
     let start = |[batch, position, head]: [usize; 3]| match op.part {
         AttentionPart::Statistics => ((batch * q[2] + head) * q[1] + position) * size,
         _ => ((batch * node.shape[1] + position) * node.shape[2] + head) * size,
     };
     // Each head of the keys has results of its own.
     let shares = tabulate(q[0] * k[2], node.count() * k[1].min(64), |number| {
-        let (batch, shared) = (number / k[2], number % k[2]);
+        let batch = number / k[2];
+        let shared = number % k[2];
         let mut rows = std::collections::HashMap::<usize, Vec<Inexact>>::new();
         for (head, query) in
             (shared * group..(shared + 1) * group).flat_map(|head| (0..q[1]).map(move |query| (head, query)))
         {
-            let (own, of_key) = ([batch, query, head], |key: usize| [batch, key, shared]);
+            let own = [batch, query, head];
+            let of_key = |key: usize| [batch, key, shared];
             if op.part == AttentionPart::Statistics {
                 rows.insert(start(own), problem.statistics(&problem.scores(own, shared)).into());
                 continue;
@@ -88,7 +93,8 @@ impl Problem<'_> {
     }
 
     fn scores(&self, own: [usize; 3], shared: usize) -> Vec<Inexact> {
-        let (Attended { q, k, mask, .. }, scale) = (self.all, self.op.scale.float());
+        let Attended { q, k, mask, .. } = self.all;
+        let scale = self.op.scale.float();
         let keys = k.0.shape[1];
         let score = |key: usize| {
             let (product, error) = self.dot(row(q, own), row(k, [own[0], key, shared]));
@@ -112,8 +118,8 @@ impl Problem<'_> {
         if score == f64::NEG_INFINITY {
             return (0.0, 0.0);
         }
-        let (value, error) =
-            ((score - peak).exp(), error + self.errors.epsilon * (4.0 * (score.abs() + peak.abs()) + 32.0));
+        let value = (score - peak).exp();
+        let error = error + self.errors.epsilon * (4.0 * (score.abs() + peak.abs()) + 32.0);
         (value, (score - peak + error).exp() - value)
     }
 
@@ -139,7 +145,9 @@ impl Problem<'_> {
 
     /// For each key, what a row of an operand is multiplied by on its way into the result.
     fn factors(&self, own: [usize; 3], shared: usize) -> Vec<Inexact> {
-        let (scores, number, least) = (self.scores(own, shared), self.number(own), self.errors.least);
+        let scores = self.scores(own, shared);
+        let number = self.number(own);
+        let least = self.errors.least;
         let (peak, inverse) = match self.all.backward {
             Some([_, (_, known), _]) => (known[2 * number].float(), (known[2 * number + 1].float(), 0.0)),
             None => {
@@ -148,17 +156,20 @@ impl Problem<'_> {
             }
         };
         let factor = |(key, &score): (usize, &Inexact)| {
-            let (weight, kept) = (times(self.exponential(score, peak), inverse), self.kept(own, key));
+            let weight = times(self.exponential(score, peak), inverse);
+            let kept = self.kept(own, key);
             let Some([gradient, _, (_, products)]) =
                 self.all.backward.filter(|_| self.op.part != AttentionPart::ValueGradient)
             else {
                 return (weight.0 * kept, (weight.1 + least) * kept);
             };
             let (of_weight, error) = self.dot(row(gradient, own), row(self.all.v, [own[0], key, shared]));
-            let (of_weight, product) = (kept * of_weight, products[number].float());
+            let of_weight = kept * of_weight;
+            let product = products[number].float();
             let difference =
                 (of_weight - product, kept * error + self.errors.epsilon * (of_weight.abs() + product.abs()));
-            let ((of_score, error), scale) = (times((weight.0, weight.1 + least), difference), self.op.scale.float());
+            let (of_score, error) = times((weight.0, weight.1 + least), difference);
+            let scale = self.op.scale.float();
             (scale * of_score, scale.abs() * (error + least))
         };
         scores.iter().enumerate().map(factor).collect()
@@ -167,7 +178,8 @@ impl Problem<'_> {
     /// What dropout multiplies a weight by.
     fn kept(&self, own: [usize; 3], key: usize) -> f64 {
         let Some((stream, numbers)) = self.op.stream.zip(self.all.dropout) else { return 1.0 };
-        let ([least, seed, draws], queries) = (numbers.map(|(_, values)| values[0].int()), self.all.q.0.shape[1]);
+        let [least, seed, draws] = numbers.map(|(_, values)| values[0].int());
+        let queries = self.all.q.0.shape[1];
         let bits = |place| random::bits(seed as u64, draws as u64, random::first_place(stream) + place);
         let digit =
             random::score_digit(bits, self.number(own) / queries, [queries, self.all.k.0.shape[1]], [own[1], key]);

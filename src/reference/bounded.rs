@@ -92,8 +92,8 @@ impl Bounded {
             if Value::Float(size).cast(node.dtype.wide()).float().is_finite() { share * size } else { f64::INFINITY }
         };
         let summed = |terms: usize| {
-            let (sizes, given) =
-                (over(node.op.clone(), 1, &|x, i| x.values[i].float().abs()), over(node.op.clone(), 1, &Self::bound));
+            let sizes = over(node.op.clone(), 1, &|x, i| x.values[i].float().abs());
+            let given = over(node.op.clone(), 1, &Self::bound);
             sizes
                 .into_iter()
                 .zip(given)
@@ -135,7 +135,8 @@ impl Bounded {
                 multiplied(node.op.clone(), terms)
             }
             Op::Attention(op) => {
-                let (arguments, (narrow, tiny)) = (arguments(operands), spacing(operands[0].0.dtype));
+                let arguments = arguments(operands);
+                let (narrow, tiny) = spacing(operands[0].0.dtype);
                 let product = if tf32 { TF32_ERROR } else { 0.0 };
                 let errors = attention::Errors { epsilon, product, weight: narrow + product, least: least + tiny };
                 let bounds = attention::evaluate(op, node, &arguments, errors).into_iter().zip(&values);
@@ -177,7 +178,9 @@ fn elementwise(node: &Node, operands: &[(&Node, &Bounded)], position: usize, val
     let at = |operand: usize| {
         operands.get(operand).map_or((Value::Int(0), 0.0), |(_, x)| (x.values[position], x.bound(position)))
     };
-    let ((a, a_bound), (b, b_bound), own) = (at(0), at(1), function_ulps(&node.op));
+    let (a, a_bound) = at(0);
+    let (b, b_bound) = at(1);
+    let own = function_ulps(&node.op);
     let ends = |x: Value, bound: f64| [x.float() - bound, x.float() + bound].map(Value::Float);
     let spread = match node.op {
         Op::Select if a_bound == 0.0 => return at(if a.is_true() { 1 } else { 2 }).1,

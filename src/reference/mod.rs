@@ -87,10 +87,12 @@ fn evaluate_as(work: usize, node: &Node, operands: &[Argument<'_>]) -> Vec<Value
             sums
         }
         Op::Argsort { axis, descending } => {
-            let (all, kept) = (Lanes::along(&operands[0].0.shape, *axis), Lanes::along(&node.shape, *axis));
+            let all = Lanes::along(&operands[0].0.shape, *axis);
+            let kept = Lanes::along(&node.shape, *axis);
             let mut positions = each(&|_| zero);
             for point in 0..all.points() {
-                let (key, mut order) = (|step| at(0, all.position(point, step)), Vec::from_iter(0..all.len));
+                let key = |step| at(0, all.position(point, step));
+                let mut order = Vec::from_iter(0..all.len);
                 order.sort_by(
                     |&a, &b| if *descending { scalar::order(key(b), key(a)) } else { scalar::order(key(a), key(b)) },
                 );
@@ -113,8 +115,10 @@ fn evaluate_as(work: usize, node: &Node, operands: &[Argument<'_>]) -> Vec<Value
             sums
         }
         Op::SliceScatter { axis } => {
-            let (all, part) = (Lanes::along(&node.shape, *axis), Lanes::along(&operands[1].0.shape, *axis));
-            let (mut values, start) = (operands[0].1.to_vec(), at(2, 0).int().clamp(0, (all.len - part.len) as i64));
+            let all = Lanes::along(&node.shape, *axis);
+            let part = Lanes::along(&operands[1].0.shape, *axis);
+            let mut values = operands[0].1.to_vec();
+            let start = at(2, 0).int().clamp(0, (all.len - part.len) as i64);
             for (point, step) in elements(part) {
                 values[all.position(point, start as usize + step)] = at(1, part.position(point, step));
             }
@@ -135,8 +139,8 @@ fn evaluate_as(work: usize, node: &Node, operands: &[Argument<'_>]) -> Vec<Value
 /// One output of a user's op, by its CPU version. If that fails, the values are NaN or 0.
 fn custom(op: &Custom, part: usize, operands: &[Argument<'_>]) -> Vec<Value> {
     let aligned = |port: &Port| vec![0_u64; port.bytes().div_ceil(8)];
-    let (mut inputs, mut outputs): (Vec<_>, Vec<_>) =
-        (op.inputs.iter().map(aligned).collect(), op.outputs.iter().map(aligned).collect());
+    let mut inputs: Vec<_> = op.inputs.iter().map(aligned).collect();
+    let mut outputs: Vec<_> = op.outputs.iter().map(aligned).collect();
     let given = inputs.iter_mut().zip(operands).map(|(words, (node, values))| {
         let bytes = &mut bytemuck::cast_slice_mut(words)[..values.len() * node.dtype.size()];
         bytes.chunks_exact_mut(node.dtype.size()).zip(*values).for_each(|(slot, value)| value.write(node.dtype, slot));
@@ -144,7 +148,8 @@ fn custom(op: &Custom, part: usize, operands: &[Argument<'_>]) -> Vec<Value> {
     });
     let results =
         outputs.iter_mut().zip(&op.outputs).map(|(words, port)| &mut bytemuck::cast_slice_mut(words)[..port.bytes()]);
-    let (has_run, port) = (op.run(given, results).is_ok(), &op.outputs[part]);
+    let has_run = op.run(given, results).is_ok();
+    let port = &op.outputs[part];
     let elements = bytemuck::cast_slice(&outputs[part])[..port.bytes()].chunks_exact(port.dtype.size());
     elements.map(|bytes| if has_run { Value::read(port.dtype, bytes) } else { Value::Float(f64::NAN) }).collect()
 }
@@ -165,7 +170,8 @@ fn elements(lanes: Lanes) -> impl Iterator<Item = (usize, usize)> {
 /// Pairs each position of `near` with the position of `far` that its clamped index names, and says
 /// whether the index was in range.
 fn indexed(near: &Node, far: &Node, (node, indices): Argument<'_>, axis: usize) -> Vec<(usize, usize, bool)> {
-    let (near, far) = (Lanes::along(&near.shape, axis), Lanes::along(&far.shape, axis));
+    let near = Lanes::along(&near.shape, axis);
+    let far = Lanes::along(&far.shape, axis);
     let pairs = elements(near).filter(|_| far.len > 0).map(|(point, step)| {
         let here = near.position(point, step);
         let index = indices[if node.shape.len() == 1 { step } else { here }].int();

@@ -63,9 +63,10 @@ impl Engine {
     pub fn memory(&self) -> MemoryUse {
         self.collect_memory();
         let Allocator { device, pinned, .. } = &self.0.allocator;
-        let ([reserved_device, peak_reserved_device], [reserved_pinned, peak_reserved_pinned]) =
-            (device.reserved.read(), pinned.reserved.read());
-        let ([device, peak_device], [pinned, peak_pinned]) = (device.allocated.read(), pinned.allocated.read());
+        let [reserved_device, peak_reserved_device] = device.reserved.read();
+        let [reserved_pinned, peak_reserved_pinned] = pinned.reserved.read();
+        let [device, peak_device] = device.allocated.read();
+        let [pinned, peak_pinned] = pinned.allocated.read();
         MemoryUse {
             device,
             peak_device,

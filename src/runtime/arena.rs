@@ -78,7 +78,10 @@ impl Meter {
         [begin, end]: [&'static str; 2],
         freed: impl FnOnce() + Send + Sync + 'static,
     ) -> Memory {
-        let (meter, place, address, bytes) = (self.clone(), span.place(), span.address(), span.len());
+        let meter = self.clone();
+        let place = span.place();
+        let address = span.address();
+        let bytes = span.len();
         let total = self.now.fetch_add(bytes, Ordering::Relaxed) + bytes;
         self.peak.fetch_max(total, Ordering::Relaxed);
         tracing::trace!(target: "refrain::memory", ?place, address, bytes, total, "{begin}");
@@ -129,7 +132,8 @@ impl Arena {
 
     /// Pooled memory with any contents.
     pub fn slot(self: &Arc<Self>, len: usize) -> Result<Span> {
-        let (size, _turn) = (len.max(1).next_multiple_of(ALIGNMENT), self.turn.lock());
+        let size = len.max(1).next_multiple_of(ALIGNMENT);
+        let _turn = self.turn.lock();
         self.afford(size)?;
         let mut chunks = self.chunks.lock();
         let fitting = chunks.iter().find_map(|(key, chunk)| Some((key, chunk.gap_for(size)?)));
@@ -147,7 +151,8 @@ impl Arena {
         let start = chunk.free[gap].start;
         chunk.free[gap].start += size;
         chunk.free.retain(|gap| !gap.is_empty());
-        let (span, arena) = (chunk.memory.part(start, size), self.clone());
+        let span = chunk.memory.part(start, size);
+        let arena = self.clone();
         drop(chunks);
         let freed = move || arena.chunks.lock()[key].give_back(start..start + size);
         Ok(Span::whole(self.allocated.count(span, ["allocate", "free"], freed)).part(0, len))

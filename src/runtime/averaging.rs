@@ -31,7 +31,8 @@ impl Average {
     /// The counters of a parameter's [`ModelAverage`](crate::optim::ModelAverage), after every launch so far.
     #[track_caller]
     pub fn counters(&self, engine: &Engine, parameter: &str) -> Result<Counters> {
-        let (names, mut queue) = (self.names(parameter)?, engine.settled()?);
+        let names = self.names(parameter)?;
+        let mut queue = engine.settled()?;
         queue.variables.expect_all(&names)?;
         let [num_updates, num_accumulates, old_num_accumulates] =
             names.map(|name| engine.fetch_integer(&mut queue, &name));
@@ -50,7 +51,8 @@ impl Average {
             let reason = format!("{counters:?} holds a negative count");
             return Err(Error::argument("counters", reason));
         }
-        let (names, mut queue) = (self.names(parameter)?, engine.settled()?);
+        let names = self.names(parameter)?;
+        let mut queue = engine.settled()?;
         queue.variables.expect_all(&names)?;
         names.iter().zip(values).try_for_each(|(name, value)| engine.store(&mut queue, name, &value.to_ne_bytes()))
     }

@@ -55,7 +55,8 @@ impl Engine {
         execution: Execution,
         plan: fn(&Trace, Target) -> Plan,
     ) -> Result<Step> {
-        let (trace, ranks) = (graph.trace()?, self.ranks());
+        let trace = graph.trace()?;
+        let ranks = self.ranks();
         let recorded = (trace.has_collectives() || trace.is_shared).then(|| trace.clone());
         if recorded.is_some() && ranks.ignores_launcher() {
             let reason =
@@ -83,7 +84,8 @@ impl Engine {
     #[track_caller]
     pub(crate) fn build(&self, plan: Plan, order: Option<&[usize]>) -> Result<Step> {
         drop(self.queue()?);
-        let (plan, allocator) = (Arc::new(plan), &self.0.allocator);
+        let plan = Arc::new(plan);
+        let allocator = &self.0.allocator;
         let compiling = nvtx::stage!("compile");
         let group = self.0.group.as_deref().filter(|_| plan.exchanges().next().is_some());
         group.into_iter().try_for_each(Group::ensure_open)?;
@@ -163,7 +165,8 @@ impl Engine {
     /// The memory of each variable of `trace`. New ones are not yet registered, and are initialised unless they are
     /// rounded copies, which start stale.
     fn variables_of(&self, trace: &Trace, known: Vec<Option<Stored>>, held: &Held) -> Result<Vec<Stored>> {
-        let (mut variables, mut seed): (Vec<Stored>, Option<u64>) = (Vec::new(), None);
+        let mut variables: Vec<Stored> = Vec::new();
+        let mut seed: Option<u64> = None;
         let numbers: HashMap<_, usize> = trace.variables.iter().map(|variable| &variable.port.name).zip(0..).collect();
         for (variable, known) in trace.variables.iter().zip(known) {
             if let Some(stored) = known {
@@ -171,8 +174,8 @@ impl Engine {
                 continue;
             }
             // The device is asked first: if it has no room, the host should not fill up in vain.
-            let (port, memory) =
-                (variable.port.clone(), self.0.allocator.block(place_of(variable), variable.port.bytes())?);
+            let port = variable.port.clone();
+            let memory = self.0.allocator.block(place_of(variable), variable.port.bytes())?;
             if variable.role == Role::Copy {
                 variables.push(Stored { port, role: variable.role, memory });
                 continue;
@@ -182,7 +185,8 @@ impl Engine {
                 loaded
             } else if let Init::CopyOf(name) = &variable.init {
                 let source = &variables[numbers[name]];
-                let (bytes, dtype) = (self.fetch(&mut *self.queue()?, source)?, source.port.dtype);
+                let bytes = self.fetch(&mut *self.queue()?, source)?;
+                let dtype = source.port.dtype;
                 generated = HostTensor::collect(
                     port.dtype,
                     bytes.chunks_exact(dtype.size()).map(|bytes| Value::read(dtype, bytes)),

@@ -67,8 +67,8 @@ impl Copies {
             self.dealings.insert(ring.step, self.work_out(ring));
         }
         for &(copy, numbers) in self.dealings.get(&ring.step).into_iter().flat_map(|own| &own.reads) {
-            let (copy, [from, to]) =
-                (&mut self.all[copy], numbers.map(|number| &ring.frames[0].bindings.variables[number]));
+            let copy = &mut self.all[copy];
+            let [from, to] = numbers.map(|number| &ring.frames[0].bindings.variables[number]);
             if std::mem::take(&mut copy.is_stale) && to.len() > 0 {
                 // SAFETY: passed on from the caller.
                 unsafe { ring.program.recast(from, to, copy.stored.port.dtype)? };

@@ -97,7 +97,8 @@ impl Engine {
     ) -> Result<Transfer<T>> {
         self.ensure_alive()?;
         let courier = &self.0.courier;
-        let (finisher, lost) = (courier.finisher(Some(track)), courier.lost.clone());
+        let finisher = courier.finisher(Some(track));
+        let lost = courier.lost.clone();
         let (transfer, promise) = Transfer::new(courier.callbacks.clone());
         Buffer::order(track, from.as_slice(), &[to], |mut marks| {
             for engine in after {

@@ -102,7 +102,8 @@ impl Device {
         let Plugin { devices, description, .. } = plugin(kind)?;
         config::settings()?.expect_selected(kind, ordinal)?;
         if ordinal >= *devices {
-            let (name, reason) = (format!("{kind}:{ordinal}"), format!("the plug-in lists {devices} devices"));
+            let name = format!("{kind}:{ordinal}");
+            let reason = format!("the plug-in lists {devices} devices");
             return Err(Error::DeviceNotFound { name, reason });
         }
         Ok(Self { kind: kind.to_owned(), ordinal, target: Target::Cpu, description: description.clone() })
@@ -150,7 +151,8 @@ impl FromStr for Device {
 
     /// A kind without a number stands for its first selected device.
     fn from_str(name: &str) -> Result<Self> {
-        let (settings, plain) = (config::settings()?, name.trim().to_ascii_lowercase());
+        let settings = config::settings()?;
+        let plain = name.trim().to_ascii_lowercase();
         let (kind, ordinal) = match plain.split_once(':') {
             Some((kind, number)) => (kind, number.parse().ok()),
             None => (&*plain, Some(settings.first(&plain))),

@@ -48,7 +48,8 @@ impl Engine {
     #[track_caller]
     pub fn zeros(&self, dtype: DType, shape: impl IntoShape) -> Result<DeviceTensor> {
         let tensor = self.unfilled(dtype, &shape.into_shape())?;
-        let (to, moves) = (&*tensor.buffer, vec![Move::Clear(tensor.buffer.span.clone())]);
+        let to = &*tensor.buffer;
+        let moves = vec![Move::Clear(tensor.buffer.span.clone())];
         self.ship(Shipment { track: Track::Uploads, after: &[], from: None, to, moves })?;
         Ok(tensor)
     }
@@ -155,7 +156,8 @@ impl DeviceTensor {
     /// wait for the other kind, so the call may.
     #[track_caller]
     pub fn copy_to(&self, to: &mut Self, stream: usize) -> Result<Transfer> {
-        let (sender, receiver) = (&self.engine, &to.engine);
+        let sender = &self.engine;
+        let receiver = &to.engine;
         sender.ensure_alive().and(receiver.ensure_alive())?;
         if stream >= Self::PEER_STREAMS {
             return Err(Error::argument(
@@ -164,7 +166,8 @@ impl DeviceTensor {
             ));
         }
         self.expect_like("copy_to", to.dtype, &to.shape)?;
-        let (track, is_empty) = (Track::Peer(stream), self.buffer.span.len() == 0);
+        let track = Track::Peer(stream);
+        let is_empty = self.buffer.span.len() == 0;
         if Arc::ptr_eq(&sender.0, &receiver.0) {
             sender.ship(Shipment::whole(Track::Compute, &[], &self.buffer, &to.buffer))
         } else if is_empty {
@@ -203,9 +206,12 @@ impl DeviceTensor {
         convert: fn(DType, &[usize], &[u8]) -> Result<T>,
     ) -> Result<Transfer<T>> {
         self.engine.ensure_alive()?;
-        let (staging, dtype, shape) = (self.engine.0.allocator.pinned.slot(len)?, self.dtype, self.shape.clone());
+        let staging = self.engine.0.allocator.pinned.slot(len)?;
+        let dtype = self.dtype;
+        let shape = self.shape.clone();
         let moves = vec![Move::Copy { from: self.buffer.span.part(0, len), to: staging.clone() }];
-        let (from, to) = (Some(&*self.buffer), &Buffer::new(staging.clone()));
+        let from = Some(&*self.buffer);
+        let to = &Buffer::new(staging.clone());
         let shipment = Shipment { track: Track::Downloads, after: &[&self.engine], from, to, moves };
         // SAFETY: the copy has filled the staging bytes, which nothing else knows.
         self.engine.ship_then(shipment, move || convert(dtype, &shape, unsafe { staging.bytes() }))
@@ -214,7 +220,9 @@ impl DeviceTensor {
     /// Checks the other end of a copy.
     #[track_caller]
     fn expect_like(&self, what: &str, dtype: DType, found: &[usize]) -> Result<()> {
-        let (what, advice, at) = (what.to_owned(), None, Site::caller());
+        let what = what.to_owned();
+        let advice = None;
+        let at = Site::caller();
         if dtype != self.dtype {
             return Err(Error::DTypeMismatch { what, expected: self.dtype.to_string(), found: dtype, advice, at });
         }

@@ -76,7 +76,8 @@ impl Diagnosis {
 
 impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (launch, value) = (self.launch, if self.is_nan { "NaN" } else { "an infinity" });
+        let launch = self.launch;
+        let value = if self.is_nan { "NaN" } else { "an infinity" };
         match &self.name {
             Some(name) => write!(f, "launch {launch} started with {value} in {name:?} ({})", self.origin),
             None => write!(f, "in launch {launch}, `{}` made {value} in {}", self.op, self.origin),
@@ -145,7 +146,8 @@ impl Engine {
 /// `trace` with each side of a choice first cleared wherever it is not chosen. Its values stay the same,
 /// but a bad one that is never chosen then stops at that node.
 fn with_chosen_sides(trace: &Trace) -> Trace {
-    let (mut dag, mut renumbered) = (Dag::default(), Vec::<NodeId>::new());
+    let mut dag = Dag::default();
+    let mut renumbered = Vec::<NodeId>::new();
     for id in trace.dag.ids() {
         let node = &trace.dag[id];
         let mut operands: Vec<_> = trace.dag.operands(id).iter().map(|operand| renumbered[operand.index()]).collect();
@@ -172,10 +174,8 @@ fn probing(trace: &Trace, probed: &[NodeId]) -> Trace {
             let x = push(Op::View(View::Reshape), dtype, count, &[id]);
             let [finite, infinite, nan] =
                 [0, INFINITE, NAN].map(|code| push(Op::Literal(Value::Int(code.into())), DType::U8, count, &[]));
-            let (size, infinity) = (
-                push(Op::Unary(Unary::Abs), dtype, count, &[x]),
-                push(Op::Literal(Value::Float(f64::INFINITY)), dtype, count, &[]),
-            );
+            let size = push(Op::Unary(Unary::Abs), dtype, count, &[x]);
+            let infinity = push(Op::Literal(Value::Float(f64::INFINITY)), dtype, count, &[]);
             let is_infinite = push(Op::Compare(Compare::Eq), DType::Bool, count, &[size, infinity]);
             let is_nan = push(Op::Compare(Compare::Ne), DType::Bool, count, &[x, x]);
             let unless_nan = push(Op::Select, DType::U8, count, &[is_infinite, infinite, finite]);
@@ -192,7 +192,8 @@ fn probing(trace: &Trace, probed: &[NodeId]) -> Trace {
 /// The earliest op from which bad values flow to the check, through ops that all pass some on.
 fn blame(dag: &Dag, failed: NodeId, findings: &[u8]) -> NodeId {
     // An infinity is deliberate if it is a constant, or is only passed on from deliberate ones.
-    let (mut deliberate, mut tainted) = (vec![false; dag.len()], vec![false; dag.len()]);
+    let mut deliberate = vec![false; dag.len()];
+    let mut tainted = vec![false; dag.len()];
     for id in dag.ids().filter(|id| findings[id.index()] != 0) {
         let any = |marks: &[bool]| dag.operands(id).iter().any(|operand| marks[operand.index()]);
         let is_constant = matches!(dag[id].op, Op::Literal(_) | Op::Constant(_));
@@ -202,7 +203,8 @@ fn blame(dag: &Dag, failed: NodeId, findings: &[u8]) -> NodeId {
     }
     let earliest = |is_bad: &dyn Fn(NodeId) -> bool| {
         // The check's own mask leads to the checked floats; from there, only bad values are followed.
-        let (mut seen, mut pending) = (vec![false; dag.len()], vec![failed]);
+        let mut seen = vec![false; dag.len()];
+        let mut pending = vec![failed];
         while let Some(id) = pending.pop() {
             if !std::mem::replace(&mut seen[id.index()], true) {
                 let in_mask = |operand: NodeId| !dag[id].dtype.is_float() && !dag[operand].dtype.is_float();

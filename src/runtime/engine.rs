@@ -76,7 +76,9 @@ impl Engine {
         let group = ranks
             .link(&device)?
             .map(|link| Group::new(link, allocator.pinned.zeros(1)?, ranks.patience()).map(Arc::new));
-        let (group, lost, agreements) = (group.transpose()?, Arc::default(), Mutex::default());
+        let group = group.transpose()?;
+        let lost = Arc::default();
+        let agreements = Mutex::default();
         let queue = Mutex::new(Queue::new(
             allocator.backend.clone(),
             latch.clone(),
@@ -84,7 +86,9 @@ impl Engine {
             Arc::clone(&lost),
             group.clone(),
         ));
-        let (courier, builds, process) = (Courier::new(Arc::clone(&lost)), Mutex::default(), Process::current());
+        let courier = Courier::new(Arc::clone(&lost));
+        let builds = Mutex::default();
+        let process = Process::current();
         allocator.device.set_budget(budget.unwrap_or(usize::MAX));
         Ok(Self(Arc::new(Shared {
             device,

@@ -43,7 +43,8 @@ pub(super) fn depth(plan: &Plan) -> usize {
 impl Ring {
     /// What takes a launch's outputs to their tensors.
     pub fn handovers(&self, bindings: &Bindings, targets: &Targets) -> Vec<Handover> {
-        let (outputs, layout) = (&self.plan.trace.outputs, &self.plan.frame);
+        let outputs = &self.plan.trace.outputs;
+        let layout = &self.plan.frame;
         let output = |number: usize| bindings.delivered(layout.outputs[number], outputs[number].0.bytes());
         let each = targets.iter().map(|(&number, target)| {
             let flag = self.output_numbers.get(&taken_flag(&outputs[number].0.name));
@@ -80,7 +81,8 @@ impl Ring {
     /// # Safety
     /// As for [`status`](Self::status).
     pub unsafe fn fed(&self, frame: usize, backend: &dyn Backend) -> Result<Fed> {
-        let (trace, layout) = (&self.plan.trace, &self.plan.frame);
+        let trace = &self.plan.trace;
+        let layout = &self.plan.frame;
         // SAFETY: passed on from the caller.
         let copy = |(port, delivery)| unsafe { self.frames[frame].copy(port, delivery, backend) };
         let scalars = trace.scalars.iter().zip(layout.scalars.iter().map(|&host| Delivery::InLaunch { host }));

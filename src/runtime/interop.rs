@@ -48,7 +48,8 @@ impl DeviceTensor {
     /// of its type.
     #[track_caller]
     pub unsafe fn on_stream<R>(&mut self, stream: *mut c_void, work: impl FnOnce(u64) -> R) -> Result<R> {
-        let (engine, buffer) = (self.engine(), &self.buffer);
+        let engine = self.engine();
+        let buffer = &self.buffer;
         engine.ensure_alive()?;
         // SAFETY: passed on from the caller.
         let stream = unsafe { Foreign::new(engine.backend(), stream, "on_stream", false)? };
@@ -97,7 +98,9 @@ impl Step {
     #[track_caller]
     pub unsafe fn record_into(&mut self, stream: *mut c_void) -> Result<()> {
         const WHAT: &str = "record_into";
-        let (engine, plan, allocator) = (&self.engine, &self.ring.plan, &self.engine.0.allocator);
+        let engine = &self.engine;
+        let plan = &self.ring.plan;
+        let allocator = &self.engine.0.allocator;
         engine.ensure_alive()?;
         // SAFETY: passed on from the caller.
         let stream = unsafe { Foreign::new(engine.backend(), stream, WHAT, true)? };
@@ -131,7 +134,8 @@ impl Step {
         let feeds = self.sources.iter().flatten().zip(&plan.frame.inputs);
         let feeds =
             feeds.map(|(from, &input)| Move::Copy { from: from.clone(), to: bindings.delivered(input, from.len()) });
-        let (feeds, handovers) = (feeds.collect(), self.ring.handovers(&bindings, &self.targets));
+        let feeds = feeds.collect();
+        let handovers = self.ring.handovers(&bindings, &self.targets);
         let (guest, presence) = Guest::new(plan.clone(), bindings.latch.clone());
         engine.queue()?.guests.push(guest);
         // SAFETY: the program is this engine's, and the caller keeps all else off its memory.

@@ -125,7 +125,8 @@ impl Queue {
     ) -> Result<u64> {
         signals::note_launch(&ring.label, self.launched + 1);
         self.guests.iter().for_each(|guest| guest.outdate(&mut self.variables.copies));
-        let (copies, Frame { executable, bindings }) = (&mut self.variables.copies, &ring.frames[frame]);
+        let copies = &mut self.variables.copies;
+        let Frame { executable, bindings } = &ring.frames[frame];
         let handovers = ring.handovers(bindings, &tensors.targets);
         // SAFETY: `&mut self` keeps other launches out, the caller keeps off the frame, and
         // variables are touched only when the queue is empty. The targets stay with the launch.
@@ -226,7 +227,8 @@ impl Queue {
         self.retire_through(u64::MAX)?;
         self.report_failure()?;
         for number in (0..self.guests.len()).rev() {
-            let (guest, is_present) = (&self.guests[number], self.guests[number].is_present());
+            let guest = &self.guests[number];
+            let is_present = self.guests[number].is_present();
             guest.outdate(&mut self.variables.copies);
             // SAFETY: whoever recorded it has promised not to use the engine while it runs.
             let failure = unsafe { guest.take_failure(&*self.backend) };

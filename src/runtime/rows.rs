@@ -27,7 +27,9 @@ fn ends<'a, T: Element>(
     table: &'a Pinned<T>,
     tensor: &'a DeviceTensor,
 ) -> Result<[Rows<'a>; 2]> {
-    let (what, advice, at) = (format!("{what}'s {}", names[1]), None, Site::caller());
+    let what = format!("{what}'s {}", names[1]);
+    let advice = None;
+    let at = Site::caller();
     if tensor.dtype() != T::DTYPE {
         return Err(Error::DTypeMismatch { what, expected: T::DTYPE.to_string(), found: tensor.dtype(), advice, at });
     }
@@ -54,7 +56,8 @@ fn ranges(
     if offset.len() != count.len() {
         return Err(Error::argument(what, format!("there are {} offsets, but {} counts", offset.len(), count.len())));
     }
-    let (mut pairs, mut total) = (Vec::with_capacity(offset.len()), 0);
+    let mut pairs = Vec::with_capacity(offset.len());
+    let mut total = 0;
     for (number, (&offset, &count)) in offset.iter().zip(count).enumerate() {
         let fault = match (usize::try_from(offset), usize::try_from(count)) {
             (Ok(offset), Ok(count)) if offset + count > table.count => {

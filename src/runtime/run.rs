@@ -55,7 +55,8 @@ impl Run {
     pub fn item<T: Element>(&self, name: &str) -> Result<T> {
         let (_, port) = self.output(name)?;
         if port.count() != 1 {
-            let (what, expected) = (format!("output {name:?}"), "one element".to_owned());
+            let what = format!("output {name:?}");
+            let expected = "one element".to_owned();
             let advice = Some("read it with `vec`".to_owned());
             return Err(Error::ShapeMismatch {
                 what,

@@ -39,7 +39,8 @@ pub struct Step {
 
 impl Step {
     pub(super) fn new(engine: Engine, ring: Ring) -> Self {
-        let (trace, layout) = (&ring.plan.trace, &ring.plan.frame);
+        let trace = &ring.plan.trace;
+        let layout = &ring.plan.frame;
         let numbers =
             |ports: &[Port]| ports.iter().enumerate().map(|(number, port)| (port.name.clone(), number)).collect();
         let scalars_end = layout.scalars.iter().zip(&trace.scalars).map(|(offset, port)| offset + port.bytes()).max();
@@ -66,7 +67,8 @@ impl Step {
     #[track_caller]
     pub fn set(&mut self, name: &str, value: impl Into<Number>) -> Result<()> {
         self.engine.ensure_alive()?;
-        let (plan, Number(value)) = (&self.ring.plan, value.into());
+        let plan = &self.ring.plan;
+        let Number(value) = value.into();
         let Some(&number) = self.scalar_numbers.get(name) else {
             return Err(unknown(
                 "scalar",
@@ -77,7 +79,8 @@ impl Step {
         };
         let dtype = plan.trace.scalars[number].dtype;
         let Some(value) = value.fit(dtype) else {
-            let (what, reason) = (format!("scalar {name:?}"), format!("{value} does not fit {dtype}"));
+            let what = format!("scalar {name:?}");
+            let reason = format!("{value} does not fit {dtype}");
             return Err(Error::argument(what, reason));
         };
         value.write(
@@ -122,7 +125,8 @@ impl Step {
     pub fn feed_device(&mut self, name: &str, tensor: &DeviceTensor) -> Result<()> {
         let number = self.begin_feed(name, tensor.dtype(), tensor.shape())?;
         self.engine.expect_own("feed_device", "the tensor", tensor.engine())?;
-        let (from, to) = (tensor.buffer.span.clone(), self.input(number));
+        let from = tensor.buffer.span.clone();
+        let to = self.input(number);
         (self.sources[number], self.uploading) = (Some(from.clone()), true);
         Buffer::order(Track::Feeds, &[&tensor.buffer], &[], |marks| {
             // SAFETY: as in `upload`. `sources` keeps the tensor's memory, and `order` keeps its writers away.
@@ -166,7 +170,8 @@ impl Step {
         }
         // SAFETY: the frame's last launch is retired.
         unsafe { self.frame().bindings.host.store(self.ring.plan.frame.upload.start, self.scalars()?) };
-        let (outcome, on_device) = (Arc::default(), self.targets.keys().copied().collect());
+        let outcome = Arc::default();
+        let on_device = self.targets.keys().copied().collect();
         let sources = self.sources.iter_mut().filter_map(Option::take).collect();
         let tensors = Tensors { _sources: sources, targets: std::mem::take(&mut self.targets) };
         // SAFETY: `launches` keeps us off the frame until this launch is retired.

@@ -57,8 +57,8 @@ impl<'a> Stepper<'a> {
 
     /// Fills the workspace with NaNs, so that a replay which reads too early cannot find the right bytes there.
     pub fn spoil_workspace(&mut self) -> Result<()> {
-        let (workspace, ones) =
-            (self.frame.bindings.workspace.part(0, self.ring.plan.workspace_bytes), vec![0xff; 1 << 20]);
+        let workspace = self.frame.bindings.workspace.part(0, self.ring.plan.workspace_bytes);
+        let ones = vec![0xff; 1 << 20];
         (0..workspace.len()).step_by(ones.len()).try_for_each(|start| {
             let len = ones.len().min(workspace.len() - start);
             // SAFETY: no launch is running, and both sides have this length.
@@ -82,7 +82,8 @@ impl<'a> Stepper<'a> {
 
 impl Drop for Stepper<'_> {
     fn drop(&mut self) {
-        let (bindings, cleared) = (&self.frame.bindings, vec![0; latch::BYTES]);
+        let bindings = &self.frame.bindings;
+        let cleared = vec![0; latch::BYTES];
         for (span, bytes) in bindings.variables.iter().zip(&self.variables).chain([(&bindings.latch, &cleared)]) {
             // SAFETY: no launch is running, and the bytes were read from this span.
             let written = unsafe { self.engine.backend().write(span, bytes) };

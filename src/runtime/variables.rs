@@ -67,7 +67,8 @@ impl Variables {
             return Ok(self.copies.get(&declared.port.name).cloned());
         }
         let Some(stored) = self.by_name.get(&declared.port.name) else { return Ok(None) };
-        let (what, at) = (format!("variable {:?}", declared.port.name), declared.site.clone());
+        let what = format!("variable {:?}", declared.port.name);
+        let at = declared.site.clone();
         let Port { name, dtype, shape } = &stored.port;
         let advice =
             Some("graphs on one engine share variables by name, so rename one or use another engine".to_owned());

@@ -96,7 +96,8 @@ fn dropout_keeps_its_share_and_both_passes_drop_the_same_weights() {
     const KEYS: usize = 100;
     let g = Graph::new();
     let [q, k] = ["q", "k"].map(|name| noise(&g, name, DType::F64, &[2, 3, KEYS, 8]));
-    let (v, bias) = (g.arange(KEYS).one_hot(KEYS).cast(DType::F64), noise(&g, "bias", DType::F64, &[KEYS, KEYS]));
+    let v = g.arange(KEYS).one_hot(KEYS).cast(DType::F64);
+    let bias = noise(&g, "bias", DType::F64, &[KEYS, KEYS]);
     let attention = Attention::new().mask(bias).dropout(g.scalar("p", DType::F32));
     // With these values, the result is the weights themselves.
     let [dropped, whole] = [Mode::Train, Mode::Eval].map(|mode| g.with_mode(mode, || attention.apply(q, k, v)));
@@ -167,7 +168,8 @@ fn memory_is_linear_in_the_length() {
         g
     };
     for (precision, tolerance) in [(Precision::Strict, 1e-4), (Precision::Bf16, 1e-2)] {
-        let (short, long) = (record(4096, precision), record(16_384, precision));
+        let short = record(4096, precision);
+        let long = record(16_384, precision);
         for target in [Target::Cpu, Target::Sm(90)] {
             // The scores alone would take 16,384 times 65,536 bytes.
             assert!(workspace(&long, target) <= (5 * workspace(&short, target)).min(16_384 * 1024));

@@ -9,10 +9,8 @@ use crate::support::{assert_close, engine, given, launches, run_once, workspace}
 #[test]
 fn it_replaces_a_stretch_and_splits_the_gradient() {
     let g = Graph::new();
-    let (x, new) = (
-        given(&g, DType::F64, &[1., 2., 3., 4., 5., 6., 7., 8.], &[2, 4]),
-        given(&g, DType::F64, &[9., 10., 11., 12.], &[2, 2]),
-    );
+    let x = given(&g, DType::F64, &[1., 2., 3., 4., 5., 6., 7., 8.], &[2, 4]);
+    let new = given(&g, DType::F64, &[9., 10., 11., 12.], &[2, 2]);
     let y = x.slice_scatter(new, -1, 1);
     let loss = y.square().sum_all() / 2;
     g.output("all", g.concat(&[y, loss.grad(x), loss.grad(new)].map(|part| part.flatten(0)), 0));
@@ -22,8 +20,10 @@ fn it_replaces_a_stretch_and_splits_the_gradient() {
 
 #[test]
 fn a_variable_has_only_its_stretch_written() {
-    let (g, engine) = (Graph::new(), engine());
-    let (log, count) = (g.data("log", DType::I64, [2, 3], Init::Zeros), g.state("count", DType::I64, [], Init::Zeros));
+    let g = Graph::new();
+    let engine = engine();
+    let log = g.data("log", DType::I64, [2, 3], Init::Zeros);
+    let count = g.state("count", DType::I64, [], Init::Zeros);
     // Each column is made from the one before it, and the start changes in the same launch.
     let last = log.get().index_select(1, (count - 1).clamp_min(0).unsqueeze(0));
     log.set(log.get().slice_scatter(last + g.constant(&[1_i64, 10], [2, 1]), 1, count));
@@ -41,7 +41,9 @@ fn one_token_at_a_time_gives_the_logits_of_a_whole_pass() {
     let model = Gpt2::new(Config { vocab_size: 11, n_positions: ROOM, n_embd: 64, n_layer: 2, n_head: 2 });
     let tokens = [3_i64, 1, 4, 1, 5, 9, 2, 6, 10];
     for (precision, tolerance) in [(Precision::Strict, 1e-5), (Precision::Bf16, 2e-2)] {
-        let (whole, single, engine) = (Graph::new(), Graph::new(), engine());
+        let whole = Graph::new();
+        let single = Graph::new();
+        let engine = engine();
         let logits = whole.with_precision(precision, || model.forward(whole.constant(&tokens, [1, tokens.len()])));
         whole.output("logits", logits.cast(DType::F64));
         let [token, position] = ["token", "position"].map(|name| single.scalar(name, DType::I64));

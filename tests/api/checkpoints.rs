@@ -55,7 +55,8 @@ fn declare(engine: &Engine, dtype: DType, names: &[&str]) -> refrain::Result<Ste
 
 #[test]
 fn h4_storage_neither_moves_nor_dies_under_a_graph() {
-    let (file, engine) = (tempfile::NamedTempFile::new().unwrap(), engine());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let engine = engine();
     let mut step = {
         let g = Graph::new();
         g.output(
@@ -80,7 +81,8 @@ fn h4_storage_neither_moves_nor_dies_under_a_graph() {
 
 #[test]
 fn a_load_before_capture_is_held_checked_then_and_not_lost_by_a_save() {
-    let (file, first) = (tempfile::NamedTempFile::new().unwrap(), engine());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let first = engine();
     train(&first, 5);
     first.save(file.path()).unwrap();
 
@@ -104,7 +106,8 @@ fn a_load_before_capture_is_held_checked_then_and_not_lost_by_a_save() {
 
 #[test]
 fn a_graph_lists_the_variables_that_a_checkpoint_holds_of_it() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let x = g.data("rows", DType::F32, [4, 3], Init::Zeros) + g.normal(DType::F32, [4, 3]);
     Sgd::new(0.1).momentum(0.9).minimize(Linear::new("fc", 3, 2).forward(x).mse_loss(0.0));
     let mut names: Vec<_> = g.variables().iter().map(|port| port.name().to_owned()).collect();
@@ -122,7 +125,8 @@ fn a_graph_lists_the_variables_that_a_checkpoint_holds_of_it() {
 
 #[test]
 fn what_a_file_must_hold_depends_on_who_wrote_it() {
-    let (file, trained) = (tempfile::NamedTempFile::new().unwrap(), engine());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let trained = engine();
     train(&trained, 3);
     let is_refused = |wanted: &str| matches!(trained.load(file.path()), Err(Error::CheckpointMismatch { name, .. }) if name.starts_with(wanted));
 
@@ -142,7 +146,8 @@ fn what_a_file_must_hold_depends_on_who_wrote_it() {
 
 #[test]
 fn some_variables_other_keys_and_another_float_type() {
-    let (file, source) = (tempfile::NamedTempFile::new().unwrap(), engine());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let source = engine();
     declare(&source, DType::F32, &["a", "b", "c"]).unwrap();
     source.write("a", &[257.0_f32]).and(source.write("b", &[1e6_f32])).unwrap();
     let renamed = |name: &str| format!("model.{name}");
@@ -171,7 +176,8 @@ fn some_variables_other_keys_and_another_float_type() {
     );
     assert_eq!(std::fs::read(file.path()).unwrap(), bytes);
 
-    let (target, options) = (engine(), LoadOptions::new().rename(renamed));
+    let target = engine();
+    let options = LoadOptions::new().rename(renamed);
     declare(&target, DType::F16, &["a", "b"]).unwrap();
     let values = || ["a", "b"].map(|name| target.read::<refrain::f16>(name).unwrap()[0].to_f32());
     assert!(target.load_with(file.path(), &options).unwrap_err().to_string().contains("convert_floats"));
@@ -193,7 +199,8 @@ fn some_variables_other_keys_and_another_float_type() {
 
 #[test]
 fn a_damaged_file_is_named_and_changes_nothing() {
-    let (directory, engine) = (tempfile::tempdir().unwrap(), engine());
+    let directory = tempfile::tempdir().unwrap();
+    let engine = engine();
     let path = directory.path().join("damaged");
     train(&engine, 1);
     let old = saved(&engine);
@@ -241,7 +248,8 @@ fn a_damaged_file_is_named_and_changes_nothing() {
     assert!(saved(&engine) == current);
 
     // Any change to the header loads or is refused, and a refusal changes nothing.
-    let (mut random, header) = (fastrand::Rng::with_seed(0), u64::from_le_bytes(old[..8].try_into().unwrap()) as usize);
+    let mut random = fastrand::Rng::with_seed(0);
+    let header = u64::from_le_bytes(old[..8].try_into().unwrap()) as usize;
     for _ in 0..300 {
         let mut mutated = old.clone();
         mutated[random.usize(..8 + header)] = b"0123456789\",[]{}-e\xff"[random.usize(..19)];
@@ -260,7 +268,8 @@ fn concurrent_saves_take_turns_and_a_link_is_followed() {
         for len in [10, 100_000, 300_000] {
             let link = &link;
             scope.spawn(move || {
-                let (g, engine) = (Graph::new(), engine());
+                let g = Graph::new();
+                let engine = engine();
                 g.state("w", DType::F32, [len], Init::Zeros);
                 engine.capture(&g).unwrap();
                 for _ in 0..20 {
@@ -280,8 +289,10 @@ fn version_1_loads_whole_and_trains_on() {
     let [resumed, unbroken] = [engine(), engine()];
     training_step(&resumed).unwrap();
     resumed.load(SAMPLE).unwrap();
-    let (sample, again) = (std::fs::read(SAMPLE).unwrap(), saved(&resumed));
-    let (sample, again) = (SafeTensors::deserialize(&sample).unwrap(), SafeTensors::deserialize(&again).unwrap());
+    let sample = std::fs::read(SAMPLE).unwrap();
+    let again = saved(&resumed);
+    let sample = SafeTensors::deserialize(&sample).unwrap();
+    let again = SafeTensors::deserialize(&again).unwrap();
     assert!(sample.iter().all(|(key, tensor)| again.tensor(key).unwrap() == tensor));
 
     train(&resumed, 5);
@@ -309,7 +320,8 @@ fn loads_before_a_capture_add_up_and_none_passes_without_effect() {
 
     stacked.save_with(again.path(), &SaveOptions::new().only(|name| name == "enc")).unwrap();
     for file in [&again, &backbone] {
-        let (g, engine) = (Graph::new(), engine());
+        let g = Graph::new();
+        let engine = engine();
         g.state("unrelated", DType::I64, [], Init::Zeros);
         engine.capture(&g).and_then(|_| engine.load(file.path())).unwrap();
         assert!(matches!(declare(&engine, DType::F32, &["model.enc"]), Err(Error::CheckpointMismatch { .. })));

@@ -48,10 +48,13 @@ pub fn together(count: usize, body: impl Fn(Join) + Sync) {
     let meetings = std::sync::Mutex::new(Vec::new());
     std::thread::scope(|scope| {
         for rank in 0..count {
-            let (body, meetings, joined) = (&body, &meetings, std::cell::Cell::new(0));
+            let body = &body;
+            let meetings = &meetings;
+            let joined = std::cell::Cell::new(0);
             scope.spawn(move || {
                 body(&|| {
-                    let (mut meetings, number) = (meetings.lock().unwrap(), joined.replace(joined.get() + 1));
+                    let mut meetings = meetings.lock().unwrap();
+                    let number = joined.replace(joined.get() + 1);
                     if meetings.len() == number {
                         meetings.push(Ranks::threads(count).unwrap());
                     }

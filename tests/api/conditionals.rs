@@ -8,7 +8,8 @@ use crate::support::engine;
 #[test]
 fn sets_checks_and_outputs_take_effect_only_if_every_condition_holds() {
     for execution in [Execution::Graph, Execution::Stream] {
-        let (g, engine) = (Graph::new(), engine());
+        let g = Graph::new();
+        let engine = engine();
         let [outer, inner] = ["outer", "inner"].map(|name| g.scalar(name, DType::Bool));
         let w = g.state("w", DType::F32, [64, 64], Init::Constant(1.0));
         g.when(outer, || {
@@ -22,7 +23,8 @@ fn sets_checks_and_outputs_take_effect_only_if_every_condition_holds() {
         });
         g.output("always", w.get().amin_all());
 
-        let (mut step, mut w) = (engine.capture_with(&g, execution).unwrap(), 1.0);
+        let mut step = engine.capture_with(&g, execution).unwrap();
+        let mut w = 1.0;
         for (outer, inner) in [(false, true), (true, false), (true, true), (false, false), (true, true), (false, true)]
         {
             step.set("outer", outer)
@@ -34,7 +36,8 @@ fn sets_checks_and_outputs_take_effect_only_if_every_condition_holds() {
                 Err(Error::DeadOutput { name: dead, launch, .. }) if dead == name && launch == run.number() => None,
                 values => Some(values.unwrap()[0]),
             };
-            let (one, both) = (outer.then_some(w + 1.0), (outer && inner).then_some((w + 1.0) * 10.0));
+            let one = outer.then_some(w + 1.0);
+            let both = (outer && inner).then_some((w + 1.0) * 10.0);
             w = both.or(one).unwrap_or(w);
             assert_eq!([seen("after one"), seen("after both"), seen("always")], [one, both, Some(w)]);
         }
@@ -103,7 +106,8 @@ fn a_condition_is_one_boolean_and_blocks_nest_to_a_limit() {
 
 #[test]
 fn the_generator_advances_whether_or_not_a_block_draws() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     g.when(g.scalar("draws", DType::Bool), || g.output("y", g.uniform(DType::F64, [])));
     let mut step = engine.capture(&g).unwrap();
     let thirds = [true, false].map(|earlier| {
@@ -136,7 +140,8 @@ fn all_the_work_of_a_block_is_guarded() {
 
 #[test]
 fn a_guarded_update_may_share_a_kernel_with_one_that_always_happens() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let [w, other] = ["w", "other"].map(|name| g.state(name, DType::F32, [4], Init::Constant(1.0)));
     g.state("previous", DType::F32, [4], Init::Zeros).set(w);
     g.when(g.scalar("go", DType::Bool), || w.set(w + other));

@@ -21,7 +21,8 @@ fn with_gradients(
     dtype: DType,
     (input, weight, [stride, padding, dilation, groups]): ([usize; 4], [usize; 4], [usize; 4]),
 ) {
-    let (x, w) = (noise(g, &format!("x {input:?}"), dtype, &input), noise(g, &format!("w {input:?}"), dtype, &weight));
+    let x = noise(g, &format!("x {input:?}"), dtype, &input);
+    let w = noise(g, &format!("w {input:?}"), dtype, &weight);
     let y = x.conv2d(w, stride, padding, dilation, groups);
     let loss = (y * noise(g, &format!("y {input:?}"), y.dtype(), &y.shape())).sum_all();
     for (name, result) in [("y", y), ("dx", loss.grad(x)), ("dw", loss.grad(w))] {
@@ -75,7 +76,8 @@ fn gradients_repeat_bit_for_bit() {
 #[test]
 fn an_empty_batch_gives_empty_results_and_zero_gradients() {
     let g = Graph::new();
-    let (conv, x) = (Conv2d::new("conv", 3, 4, 3), noise(&g, "x", DType::F32, &[0, 3, 8, 8]));
+    let conv = Conv2d::new("conv", 3, 4, 3);
+    let x = noise(&g, "x", DType::F32, &[0, 3, 8, 8]);
     let y = GroupNorm::new("norm", 2, 4).forward(conv.forward(x)).max_pool2d(2, 2, 0).avg_pool2d(2, 1, 1);
     assert_eq!(y.shape(), [0, 4, 4, 4]);
     g.output("gradient", y.sum_all().grad(conv.weight(&g)));

@@ -17,7 +17,10 @@ const SOURCE: &str = r#"
 fn product_from(source: &str, entry: &str, count: usize) -> CustomOp {
     let op = CustomOp::new("pro\"duct<", |inputs, outputs| {
         let ([a, b], [y, signs]) = (inputs, outputs) else { unreachable!() };
-        let (a, b, y, signs) = (a.as_slice::<f32>()?, b.as_slice::<f32>()?, y.as_mut_slice()?, signs.as_mut_slice()?);
+        let a = a.as_slice::<f32>()?;
+        let b = b.as_slice::<f32>()?;
+        let y = y.as_mut_slice()?;
+        let signs = signs.as_mut_slice()?;
         (0..a.len()).for_each(|i| (y[i], signs[i]) = (a[i] * b[i], if a[i] * b[i] < 0.0 { -1_i32 } else { 1 }));
         Ok(())
     });
@@ -43,7 +46,8 @@ fn a_custom_op_trains_as_its_composition_does() {
         [x[1], x[0]].map(|other| grad.graph().custom(&plain, &[grad, other])[0]).into()
     });
     let trained = |is_custom: bool, execution| {
-        let (g, engine) = (Graph::new(), engine());
+        let g = Graph::new();
+        let engine = engine();
         let w = g.param("w", DType::F32, [100], Init::Normal { mean: 0.0, std: 1.0 });
         let x = g.input("x", DType::F32, [10, 10]).t().flatten(0);
         let y = g.recompute(|| if is_custom { g.custom(&op, &[w.get(), x])[0] } else { w.get() * x }.tanh());
@@ -62,8 +66,10 @@ fn a_custom_op_trains_as_its_composition_does() {
 
 #[test]
 fn outputs_share_one_launch_also_on_constants_and_in_a_block() {
-    let (g, op) = (Graph::new(), product(2));
-    let (a, b) = (g.constant(&[2.0_f32, -3.0], [2]), g.full(DType::F32, [2], 5));
+    let g = Graph::new();
+    let op = product(2);
+    let a = g.constant(&[2.0_f32, -3.0], [2]);
+    let b = g.full(DType::F32, [2], 5);
     g.output("y", g.custom(&op, &[a, b])[0]);
     g.output("signs", g.custom(&op, &[a, b])[1]);
     g.when(g.scalar("go", DType::Bool), || g.output("alone", g.custom(&op, &[a, -b])[1]));

@@ -8,11 +8,14 @@ use crate::support::engine;
 
 #[test]
 fn the_first_op_is_named_whether_forward_or_backward() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let w = g.param("w", DType::F32, [8], Init::Zeros);
     let x = g.input("x", DType::F32, [600, 8]) + w;
-    let (root, root_line) = (g.scope("features", || x.sqrt()), line!());
-    let (grown, exp_line) = (g.scope("gate", || (root * g.scalar("gain", DType::F32)).exp()), line!());
+    let root = g.scope("features", || x.sqrt());
+    let root_line = line!();
+    let grown = g.scope("gate", || (root * g.scalar("gain", DType::F32)).exp());
+    let exp_line = line!();
     // Neither the mask's infinities nor those that are never chosen are at fault.
     let harmless = root.gt(9).if_else(root.detach() / 0.0, 0);
     let mixed = Attention::new().causal().apply(root, root, grown + harmless);
@@ -54,7 +57,8 @@ fn the_first_op_is_named_whether_forward_or_backward() {
 
 #[test]
 fn a_random_failure_is_found_again_and_nothing_changes() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let total = g.state("total", DType::F64, [], Init::Zeros);
     total.set(total + (g.uniform(DType::F64, []) - 0.05).log());
     g.require_finite(total);
@@ -68,7 +72,8 @@ fn a_random_failure_is_found_again_and_nothing_changes() {
 
 #[test]
 fn a_deliberate_infinity_is_named_if_nothing_else_is_at_fault() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     g.require_finite(g.input("x", DType::F32, [2]).masked_fill(g.arange(2).gt(0), f64::NEG_INFINITY) * 2);
     let mut step = engine.capture(&g).unwrap();
     step.feed("x", &[0.0_f32; 2]).and_then(|()| step.replay()).unwrap();
@@ -77,7 +82,8 @@ fn a_deliberate_infinity_is_named_if_nothing_else_is_at_fault() {
 
 #[test]
 fn the_side_of_a_choice_that_is_not_chosen_is_not_blamed() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let x = g.input("x", DType::F32, [2]);
     g.require_finite(x.gt(0).if_else(x.log(), (x * -1000.0).exp()));
     let mut step = engine.capture(&g).unwrap();

@@ -15,7 +15,8 @@ pub const HOSTILE: &str = "fc\"1<{é}>\\\n*/ &lt; </script>\0\u{1b}";
 
 pub fn hostile_graph() -> (Graph, u32) {
     let g = Graph::new();
-    let (y, line) = (Linear::new(HOSTILE, 3, 2).forward(g.input(HOSTILE, DType::F32, [4, 3])), line!());
+    let y = Linear::new(HOSTILE, 3, 2).forward(g.input(HOSTILE, DType::F32, [4, 3]));
+    let line = line!();
     Sgd::new(g.scalar("lr", DType::F32)).minimize((y * 0.5).sum_all());
     g.output(HOSTILE, y);
     (g, line)
@@ -89,7 +90,8 @@ fn a_plan_says_why_fusion_stopped() {
 #[test]
 fn a_plan_gives_the_reasons_of_its_edges_its_memory_and_its_arena() {
     let g = Graph::new();
-    let (w, x) = (g.param("w", DType::F32, [64, 64], Init::Zeros), g.input("x", DType::F32, [128, 64]));
+    let w = g.param("w", DType::F32, [64, 64], Init::Zeros);
+    let x = g.input("x", DType::F32, [128, 64]);
     let table = g.data("table", DType::F32, [4], Init::Zeros);
     g.output("row", table.get().index_select(0, g.input("row", DType::I64, [])));
     g.output("y", (0..3).fold(x, |x, _| x.matmul(w).tanh()));
@@ -112,7 +114,8 @@ fn a_plan_gives_the_reasons_of_its_edges_its_memory_and_its_arena() {
 
     // No two buffers that are live together share a byte, unless a launch writes one over the other.
     for (_, g) in crate::saved_graphs::all() {
-        let (plan, number) = (json(Stage::Plan, &g), |block: &Value, key: &str| block[key].as_u64().unwrap());
+        let plan = json(Stage::Plan, &g);
+        let number = |block: &Value, key: &str| block[key].as_u64().unwrap();
         let blocks: Vec<_> = plan["memory"]
             .as_array()
             .unwrap()
@@ -169,7 +172,8 @@ fn graphviz_renders_every_saved_graph() {
 #[test]
 fn a_graph_of_100_000_ops_overflows_no_stack() {
     let deep = || {
-        let (g, layer) = (Graph::new(), Linear::new("fc", 4, 4));
+        let g = Graph::new();
+        let layer = Linear::new("fc", 4, 4);
         let y = (0..4400).fold(g.input("x", DType::F32, [2, 4]), |x, i| {
             g.scope(format!("layer {i}"), || x + layer.forward(x).sin().cos().tanh())
         });

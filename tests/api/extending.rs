@@ -37,9 +37,10 @@ fn frozen_parameters_cost_no_gradient_work_and_no_state() {
 #[test]
 fn data_is_neither_saved_nor_loaded() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, g) = (folder.path().join("run.safetensors"), Graph::new());
-    let (set, total) =
-        (g.data("set", DType::F32, [4096], Init::Constant(1.0)), g.state("total", DType::F32, [], Init::Zeros));
+    let path = folder.path().join("run.safetensors");
+    let g = Graph::new();
+    let set = g.data("set", DType::F32, [4096], Init::Constant(1.0));
+    let total = g.state("total", DType::F32, [], Init::Zeros);
     total.set(total + set.get().sum_all());
     let first = engine();
     first.capture(&g).unwrap().replay().unwrap();
@@ -61,7 +62,8 @@ fn data_is_neither_saved_nor_loaded() {
 #[test]
 fn a_custom_gradient_replaces_the_rule_and_keeps_the_value() {
     let g = Graph::new();
-    let (x, step) = (given(&g, DType::F64, &[-1.7, 0.3, 0.8], &[3]), given(&g, DType::F64, &[0.5], &[]));
+    let x = given(&g, DType::F64, &[-1.7, 0.3, 0.8], &[3]);
+    let step = given(&g, DType::F64, &[0.5], &[]);
     let unused = g.arange(3);
     // Learned step size quantisation: straight through for `x`, and the rounding error for the step.
     let y = ((x / step).round() * step)

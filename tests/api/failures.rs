@@ -20,7 +20,8 @@ fn h16_a_bad_index_is_an_error_and_changes_nothing() {
         ("one_hot", |table, indices| indices.one_hot(10) * table.t()),
     ];
     for (name, lookup) in lookups {
-        let (g, engine) = (Graph::new(), engine());
+        let g = Graph::new();
+        let engine = engine();
         let table = g.param("table", DType::F32, [10, 3], Init::Normal { mean: 0.0, std: 1.0 });
         let indices = g.input("shifted", DType::I64, [3]) - 1;
         Sgd::new(0.1).minimize((lookup(table.get(), indices) + g.uniform(DType::F32, [])).square().sum_all());
@@ -47,7 +48,8 @@ fn h16_a_bad_index_is_an_error_and_changes_nothing() {
 fn h16_the_first_recorded_check_and_its_first_position_are_reported() {
     const N: usize = 200_000;
     let g = Graph::new();
-    let (table, indices) = (g.arange(5), g.input("indices", DType::I64, [N]));
+    let table = g.arange(5);
+    let indices = g.input("indices", DType::I64, [N]);
     // The later check is ready sooner, and neither lookup is used.
     _ = table.index_select(0, indices + slow_zero(&g).cast(DType::I64));
     _ = table.index_select(0, indices - 100);
@@ -122,7 +124,8 @@ fn h23_nothing_commits_behind_a_failure_whose_run_is_forgotten() {
     let mut pair = Pair::new();
     for round in 0..20_u8 {
         let (runs, queued) = pair.queue_around_a_failure();
-        let (bad, launched) = (runs[2].number(), runs.len());
+        let bad = runs[2].number();
+        let launched = runs.len();
         runs.into_iter().for_each(forget);
         assert!(is_the_failure(&queued.clone().and_then(|()| pair.engine.sync()), bad));
         assert_eq!(pair.counts(), [f32::from(2 * round + 1); 2]);

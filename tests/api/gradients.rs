@@ -46,7 +46,8 @@ fn check(cases: &[Case]) {
             .unwrap();
         step.replay().unwrap()
     };
-    let (centre, sides): (_, Vec<_>) = (run_at(0, 0.0), (0..24).map(|i| [run_at(i, STEP), run_at(i, -STEP)]).collect());
+    let centre = run_at(0, 0.0);
+    let sides: Vec<_> = (0..24).map(|i| [run_at(i, STEP), run_at(i, -STEP)]).collect();
     for name in cases.iter().flat_map(|(name, _)| (0..2).map(move |order| format!("{name}, order {order}"))) {
         let at = |run: &refrain::Run| run.item::<f64>(&name).unwrap();
         let differences: Vec<_> = sides.iter().map(|[above, below]| (at(above) - at(below)) / (2.0 * STEP)).collect();

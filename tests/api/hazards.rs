@@ -12,7 +12,8 @@ fn weight<'g>(g: &'g Graph, name: &str, value: f64) -> Var<'g> {
 
 #[test]
 fn h1_a_learning_rate_does_not_freeze() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     Sgd::new(g.scalar("lr", DType::F32)).minimize(weight(&g, "w", 1.0).get());
     let mut step = engine.capture(&g).unwrap();
     for rate in [0.5_f32, 0.25, 0.125] {
@@ -24,7 +25,8 @@ fn h1_a_learning_rate_does_not_freeze() {
 
 #[test]
 fn h1_bias_correction_does_not_freeze() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     Adam::new(0.125).betas(0.9, 0.999).eps(0.0).minimize(weight(&g, "w", 1.0).get());
     let mut step = engine.capture(&g).unwrap();
     for want in [0.875, 0.75, 0.625] {
@@ -36,7 +38,8 @@ fn h1_bias_correction_does_not_freeze() {
 
 #[test]
 fn h2_recorded_host_values_outlive_their_source() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let mut temporary = vec![1.0_f32, 2.0, 3.0];
     g.output("y", g.input("x", DType::F32, [3]) + g.constant(&temporary, [3]));
     temporary.fill(f32::NAN);
@@ -62,9 +65,10 @@ fn h2_recorded_host_values_outlive_their_source() {
 #[test]
 fn h3_a_launch_sees_the_values_it_was_launched_with() {
     const LARGE: usize = 50_000;
-    let (g, engine) = (Graph::new(), engine());
-    let (log, next) =
-        (g.state("log", DType::F32, [4, 1000], Init::Zeros), g.state("next", DType::I64, [], Init::Zeros));
+    let g = Graph::new();
+    let engine = engine();
+    let log = g.state("log", DType::F32, [4, 1000], Init::Zeros);
+    let next = g.state("next", DType::I64, [], Init::Zeros);
     let wait = slow_zero(&g);
     let large = |name| (g.input(name, DType::F32, [LARGE]) + wait).amin_all();
     let seen =
@@ -72,7 +76,8 @@ fn h3_a_launch_sees_the_values_it_was_launched_with() {
     log.set(g.arange(1000).eq(next).if_else(g.stack(&seen, 0).unsqueeze(1), log));
     next.set(next + 1);
 
-    let (mut step, mut buffer) = (engine.capture(&g).unwrap(), engine.pinned::<f32>([LARGE]).unwrap());
+    let mut step = engine.capture(&g).unwrap();
+    let mut buffer = engine.pinned::<f32>([LARGE]).unwrap();
     for i in (1..=1000_u16).map(f32::from) {
         step.set("s", i).unwrap();
         step.feed("small", &[i]).unwrap();
@@ -100,7 +105,8 @@ fn h5_inputs_are_fresh() {
 
 #[test]
 fn h5_inputs_that_do_not_fit_launch_nothing() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let total = g.state("total", DType::F32, [], Init::Zeros);
     total.set(total + g.input("rows", DType::F32, [4, 2]).sum_all());
     let mut step = engine.capture(&g).unwrap();
@@ -194,7 +200,8 @@ fn h7_randomness_advances_and_follows_the_seed() {
 #[test]
 fn h10_every_effect_happens_in_recorded_order() {
     const N: usize = 1 << 24;
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let [a, b, c, d, copy] = ["a", "b", "c", "d", "copy"].map(|name| g.state(name, DType::F32, [N], Init::Zeros));
     // As a scalar, 1 cannot be folded away.
     let one = g.scalar("one", DType::F32);
@@ -223,7 +230,8 @@ fn h10_every_effect_happens_in_recorded_order() {
 #[test]
 fn h10_updates_in_place_read_old_values() {
     const SIDE: usize = 300;
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let counting: Vec<i64> = (0..(SIDE * SIDE) as i64).collect();
     let square = g.state("square", DType::I64, [SIDE, SIDE], Init::values(&counting));
     let offset = g.state("offset", DType::I64, [], Init::Constant(1.0));
@@ -244,7 +252,8 @@ fn h10_updates_in_place_read_old_values() {
 #[test]
 fn h12_building_runs_nothing() {
     let g = Graph::new();
-    let (w, count) = (weight(&g, "w", 1.0), g.state("count", DType::I64, [], Init::Zeros));
+    let w = weight(&g, "w", 1.0);
+    let count = g.state("count", DType::I64, [], Init::Zeros);
     w.set(w - 0.5);
     count.set(count + 1);
     g.output("drawn", g.uniform(DType::F64, []));
@@ -263,8 +272,10 @@ fn h12_building_runs_nothing() {
 
 #[test]
 fn h25_gradients_do_not_flow_through_updates() {
-    let (g, engine) = (Graph::new(), engine());
-    let (d, w) = (weight(&g, "d", 2.0), weight(&g, "w", 3.0));
+    let g = Graph::new();
+    let engine = engine();
+    let d = weight(&g, "d", 2.0);
+    let w = weight(&g, "w", 3.0);
     d.set(d * w);
     let loss = d * w;
     g.output("gradient", loss.grad(w));

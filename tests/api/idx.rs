@@ -32,7 +32,8 @@ const NAME: &str = "train-images-idx3-ubyte";
 
 #[test]
 fn plain_and_gzipped_files_give_the_same_images_whatever_their_names_say() {
-    let (images, labels) = (idx(&[2, 1, 3], &[1, 2, 3, 4, 5, 6]), idx(&[2], &[9, 0]));
+    let images = idx(&[2, 1, 3], &[1, 2, 3, 4, 5, 6]);
+    let labels = idx(&[2], &[9, 0]);
     let zipped = format!("{NAME}.gz");
     for (name, bytes) in [
         (NAME, images.clone()),
@@ -50,7 +51,8 @@ fn plain_and_gzipped_files_give_the_same_images_whatever_their_names_say() {
 
 #[test]
 fn a_damaged_file_is_refused_by_name() {
-    let (images, labels) = (idx(&[2, 1, 3], &[0; 6]), idx(&[2], &[0; 2]));
+    let images = idx(&[2, 1, 3], &[0; 6]);
+    let labels = idx(&[2], &[0; 2]);
     let mut corrupt = gzip(&images);
     *corrupt.iter_mut().nth_back(5).unwrap() ^= 1;
     for (name, images, labels, cause) in [

@@ -80,7 +80,8 @@ fn run(graph: &CudaGraph, stream: &CudaStream) {
 #[test]
 fn an_engine_without_a_gpu_refuses_a_stream() {
     let engine = Engine::new(Device::cpu()).unwrap();
-    let (mut step, mut tensor) = (engine.capture(&Graph::new()).unwrap(), engine.zeros(DType::U8, [1]).unwrap());
+    let mut step = engine.capture(&Graph::new()).unwrap();
+    let mut tensor = engine.zeros(DType::U8, [1]).unwrap();
     // SAFETY: the stream is not looked at.
     unsafe {
         refused(step.record_into(std::ptr::null_mut()), "not on a GPU");
@@ -93,7 +94,8 @@ fn an_engine_without_a_gpu_refuses_a_stream() {
 fn a_callers_graph_keeps_the_counters_that_were_recorded() {
     const COUNTERS: [&str; 3] = ["num_updates", "num_accumulates", "old_num_accumulates"];
     let Some(stream) = own_stream("a_callers_graph_keeps_the_counters_that_were_recorded") else { return };
-    let (engine, g) = (engine(), Graph::new());
+    let engine = engine();
+    let g = Graph::new();
     COUNTERS.iter().for_each(|name| g.state(name, DType::I64, [], Init::Zeros).set(g.scalar(name, DType::I64)));
     let mut step = engine.capture(&g).unwrap();
     let mut values = Box::new([16_385_i64, 7, 1 << 40]);
@@ -127,8 +129,11 @@ fn a_recorded_training_step_has_the_bits_of_a_replayed_one() {
     let Some(stream) = own_stream("a_recorded_training_step_has_the_bits_of_a_replayed_one") else { return };
     for precision in [Precision::Strict, Precision::Bf16] {
         let trained = |is_recorded: bool| {
-            let (engine, g, evaluation) = (engine(), Graph::new(), Graph::new());
-            let (hidden, head) = (Linear::new("hidden", 96, 64), Linear::new("head", 64, 4));
+            let engine = engine();
+            let g = Graph::new();
+            let evaluation = Graph::new();
+            let hidden = Linear::new("hidden", 96, 64);
+            let head = Linear::new("head", 64, 4);
             let logits = |x| head.forward(hidden.forward(x).tanh());
             let loss = g
                 .with_precision(precision, || logits(g.input("x", DType::F32, [64, 96])))
@@ -139,7 +144,8 @@ fn a_recorded_training_step_has_the_bits_of_a_replayed_one() {
             evaluation.output("y", evaluation.with_precision(precision, || hidden.forward(ones)).cast(DType::F32));
             let [mut step, mut evaluation] = [&g, &evaluation].map(|g| engine.capture(g).unwrap());
             let x = on_device(&engine, &Vec::from_iter((0..64 * 96).map(|i| (i % 13) as f32 / 13.0)), &[64, 96]);
-            let (mut y, mut loss) = (engine.zeros(DType::I64, [64]).unwrap(), engine.zeros(DType::F32, []).unwrap());
+            let mut y = engine.zeros(DType::I64, [64]).unwrap();
+            let mut loss = engine.zeros(DType::F32, []).unwrap();
             let supply = |step: &mut refrain::Step, y: &_, loss: &mut _| {
                 step.set("lr", 0.01)
                     .and_then(|()| step.feed_device("x", &x))
@@ -181,10 +187,12 @@ fn a_recorded_training_step_has_the_bits_of_a_replayed_one() {
 #[test]
 fn a_callers_graph_gives_its_memory_back() {
     let Some(stream) = own_stream("a_callers_graph_gives_its_memory_back") else { return };
-    let (engine, g) = (engine(), Graph::new());
+    let engine = engine();
+    let g = Graph::new();
     g.output("y", g.input("x", DType::F32, [1 << 16]) + 1);
     let start = engine.memory().device;
-    let (mut step, mut x) = (engine.capture(&g).unwrap(), engine.zeros(DType::F32, [1 << 16]).unwrap());
+    let mut step = engine.capture(&g).unwrap();
+    let mut x = engine.zeros(DType::F32, [1 << 16]).unwrap();
     // SAFETY: each launch below is waited for.
     let graph = unsafe {
         refused(step.record_into(raw(&stream)), "in no capture");
@@ -214,7 +222,8 @@ fn a_callers_graph_gives_its_memory_back() {
 #[test]
 fn stream_work_becomes_a_node() {
     let Some(stream) = own_stream("stream_work_becomes_a_node") else { return };
-    let (context, function) = (stream.context().clone(), successor(&stream));
+    let context = stream.context().clone();
+    let function = successor(&stream);
     let op = CustomOp::new("successor", |_, _| unreachable!()).input(DType::F32, []).output(DType::F32, []);
     // SAFETY: the work only launches a kernel that reads the input and writes the output.
     let op = unsafe {
@@ -235,9 +244,12 @@ fn stream_work_becomes_a_node() {
 #[test]
 fn steps_and_tensors_are_ordered_with_a_callers_stream() {
     let Some(stream) = own_stream("steps_and_tensors_are_ordered_with_a_callers_stream") else { return };
-    let (engine, function, g) = (engine(), successor(&stream), Graph::new());
+    let engine = engine();
+    let function = successor(&stream);
+    let g = Graph::new();
     g.output("y", late(g.scalar("x", DType::F32)));
-    let (mut step, mut tensor) = (engine.capture(&g).unwrap(), engine.zeros(DType::F32, []).unwrap());
+    let mut step = engine.capture(&g).unwrap();
+    let mut tensor = engine.zeros(DType::F32, []).unwrap();
     // SAFETY: the stream is alive, and the kernel has one float to work on.
     unsafe {
         for value in [1.0, 5.0] {

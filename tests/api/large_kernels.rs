@@ -12,7 +12,8 @@ fn vector_kernels_agree_with_the_reference() {
     {
         let g = Graph::new();
         let [x, other] = ["x", "other"].map(|name| noise(&g, name, dtype, &[rows, width]));
-        let (gain, picked) = (noise(&g, "gain", dtype, &[width]), (g.arange(rows) * 7) % rows as i64);
+        let gain = noise(&g, "gain", dtype, &[width]);
+        let picked = (g.arange(rows) * 7) % rows as i64;
         let normal = x.layer_norm(1e-5) * gain;
         let moving = g.state("moving", dtype, [rows, width], refrain::Init::Constant(1.0));
         moving.set(0.5 * moving + other);
@@ -45,7 +46,8 @@ fn many_wide_totals_of_columns_fit_one_kernel() {
 fn a_result_takes_the_bytes_of_its_operand() {
     const SIDE: usize = 2048;
     let g = Graph::new();
-    let (x, w) = (noise(&g, "x", DType::F32, &[SIDE, 2]), noise(&g, "w", DType::F32, &[2, SIDE / 2]));
+    let x = noise(&g, "x", DType::F32, &[SIDE, 2]);
+    let w = noise(&g, "w", DType::F32, &[2, SIDE / 2]);
     g.output("y", x.matmul(w).softmax(-1).matmul(w.t()));
     assert!(crate::support::workspace(&g, Target::Sm(90)) < 4 * SIDE * SIDE / 2 * 11 / 10);
     assert_agrees("softmax", &g);

@@ -8,7 +8,8 @@ use crate::support::{assert_close, engine, given, run_once};
 
 #[test]
 fn layers_have_pytorchs_names_layouts_and_first_values() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let hidden = Linear::new("fc", 100, 50).forward(Embedding::new("table", 60, 100).forward(g.arange(3)));
     g.output("y", RmsNorm::new("rms", 50).forward(LayerNorm::new("norm", 50).forward(hidden)));
     let declared: Vec<_> = g.params("").iter().map(|param| format!("{}{:?}", param.name(), param.shape())).collect();
@@ -69,7 +70,8 @@ fn layers_compute_their_formulas_and_clones_share() {
 #[test]
 fn attention_masks() {
     let g = Graph::new();
-    let (zeros, values) = (given(&g, DType::F64, &[0.0; 3], &[3, 1]), given(&g, DType::F64, &[1.0, 2.0, 6.0], &[3, 1]));
+    let zeros = given(&g, DType::F64, &[0.0; 3], &[3, 1]);
+    let values = given(&g, DType::F64, &[1.0, 2.0, 6.0], &[3, 1]);
     let padding = g.constant(&[false, true, true], [3]);
     let cases = [
         (Attention::new().apply(zeros, zeros, values), [3.0; 3]),
@@ -90,9 +92,11 @@ fn attention_masks() {
 /// Minimises `w³` from `w = 1` for five steps, with hyperparameters that change at each. `rule` takes
 /// `w`, its gradient, the step's number and `h`, and gives the next `w`.
 fn follows(record: for<'g> fn(Tensor<'g>, Tensor<'g>), mut rule: impl FnMut(f64, f64, i32, f64) -> f64) {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     record(g.param("w", DType::F64, [], Init::Constant(1.0)).get().pow(3), g.scalar("h", DType::F64));
-    let (mut step, mut w) = (engine.capture(&g).unwrap(), 1.0);
+    let mut step = engine.capture(&g).unwrap();
+    let mut w = 1.0;
     for t in 1..=5 {
         let h = 0.9 - 0.1 * f64::from(t);
         step.set("h", h).and_then(|()| step.replay()).unwrap();
@@ -116,7 +120,8 @@ fn sgd_with_nesterov_momentum() {
 #[test]
 fn adam_and_adamw_take_every_hyperparameter_as_a_scalar() {
     for decoupled in [false, true] {
-        let (mut mean, mut square) = (0.0, 0.0);
+        let mut mean = 0.0;
+        let mut square = 0.0;
         follows(
             match decoupled {
                 true => |loss, h| AdamW::new(h / 10).betas(h, h.sqrt()).eps(h).weight_decay(h).minimize(loss),
@@ -135,7 +140,8 @@ fn adam_and_adamw_take_every_hyperparameter_as_a_scalar() {
 
 #[test]
 fn gradients_clip_by_their_joint_norm_and_split_into_groups() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let [a, b, unused] = ["a", "b", "unused"].map(|name| g.param(name, DType::F64, [1], Init::Zeros));
     let grads = (3.0 * a + 4.0 * b).sum_all().param_grads();
     assert!(grads.get(unused).is_none());

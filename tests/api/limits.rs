@@ -56,12 +56,14 @@ fn h8_a_failed_recording_leaves_no_trace() {
 
 #[test]
 fn h9_other_threads_and_drops_cannot_break_a_build() {
-    let (engine, done) = (engine(), AtomicBool::new(false));
+    let engine = engine();
+    let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         let builder = scope.spawn(|| (0..200).all(|_| one_plus_two(&engine) == 3.0));
         scope.spawn(|| {
             while !done.load(Ordering::Relaxed) {
-                let (g, buffer) = (Graph::new(), engine.pinned::<u8>([2 << 20]).unwrap());
+                let g = Graph::new();
+                let buffer = engine.pinned::<u8>([2 << 20]).unwrap();
                 g.output("any", g.input("x", DType::U8, [2 << 20]).amax_all());
                 let mut old = engine.capture(&g).unwrap();
                 old.feed_pinned("x", &buffer).and_then(|()| old.replay()).and_then(|_| engine.sync()).unwrap();
@@ -118,13 +120,15 @@ fn h13_a_thousand_graphs_give_all_their_memory_back() {
 
 #[test]
 fn h13_scratch_space_is_planned_and_replays_allocate_nothing() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let x = g.state("x", DType::F32, [1 << 20], Init::Zeros);
     x.set((0..100).fold(x.get(), |x, i| if i % 2 == 0 { x.sin() } else { x.tanh() }));
     engine.capture(&g).unwrap();
     assert!(engine.memory().peak_device <= (4 + 8) << 20, "{}", Dump::new(Stage::Plan).render(&g).unwrap());
 
-    let (g, engine) = (Graph::new(), crate::support::engine());
+    let g = Graph::new();
+    let engine = crate::support::engine();
     g.output("y", g.input("x", DType::F32, [5000]).cumsum(0));
     let mut step = engine.capture(&g).unwrap();
     let built = engine.memory();
@@ -157,7 +161,8 @@ fn h17_empty_sizes_work() {
     let [rows, wide, none] =
         [[0, 4], [2, 0], [0, 3]].map(|shape| g.param(format!("{shape:?}"), DType::F32, shape, Init::Zeros));
     let full = g.param("full", DType::F32, [4, 3], Init::Constant(1.0));
-    let (no_rows, zeros) = (rows.get().matmul(full), wide.get().matmul(none));
+    let no_rows = rows.get().matmul(full);
+    let zeros = wide.get().matmul(none);
     assert_eq!([no_rows.shape(), zeros.shape()], [[0, 3], [2, 3]]);
     let sum =
         no_rows.softmax(1).sum_all() + zeros.sum_all() + full.get().index_select(0, g.arange(0)).cumsum(0).sum_all();
@@ -174,7 +179,8 @@ fn h17_empty_sizes_work() {
     assert!(matches!(g.check(), Err(Error::EmptyReduction { .. })));
 
     let g = Graph::new();
-    let (_, line) = (g.param("w", DType::F32, [1 << 40, 1 << 40], Init::Zeros), line!());
+    let _ = g.param("w", DType::F32, [1 << 40, 1 << 40], Init::Zeros);
+    let line = line!();
     assert!(matches!(g.check(), Err(Error::SizeOverflow { at, .. }) if at.line() == line));
 }
 
@@ -182,7 +188,8 @@ fn h17_empty_sizes_work() {
 fn h17_positions_past_2_to_the_31_work() {
     const HALF: usize = 1 << 31;
     const LEN: usize = HALF + 8;
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     if *engine.device() == Device::cpu() {
         return skip("2^31 elements, which need a GPU");
     }

@@ -23,7 +23,9 @@ fn is_markdown(path: &Path) -> bool {
 
 /// A page's text outside its blocks of code, and what follows the opening fence of each block.
 fn prose_and_languages(page: &Path) -> (String, Vec<String>) {
-    let (mut prose, mut languages, mut is_code) = (String::new(), Vec::new(), false);
+    let mut prose = String::new();
+    let mut languages = Vec::new();
+    let mut is_code = false;
     for line in read(page).lines() {
         if let Some(language) = line.trim_start().strip_prefix("```") {
             is_code = !is_code;
@@ -53,7 +55,8 @@ fn anchors(page: &Path) -> Vec<String> {
 
 #[test]
 fn every_page_is_in_the_index_and_in_the_doctests() {
-    let (index, root) = (links(Path::new("README.md")), read("src/lib.rs"));
+    let index = links(Path::new("README.md"));
+    let root = read("src/lib.rs");
     for page in pages().iter().map(|page| page.display().to_string()) {
         assert!(index.contains(&page), "README.md does not list {page}");
         assert!(root.contains(&format!("\"../{page}\"")), "src/lib.rs does not include {page}");
@@ -72,7 +75,8 @@ fn no_rust_is_kept_from_the_compiler() {
 
 #[test]
 fn every_relative_link_leads_to_its_file_and_heading() {
-    let (mut checked, mut broken) = (0, Vec::new());
+    let mut checked = 0;
+    let mut broken = Vec::new();
     for page in pages_and_readmes() {
         for link in links(&page).into_iter().filter(|link| !link.contains("://")) {
             let (file, anchor) = link.split_once('#').unwrap_or((&link, ""));
@@ -89,7 +93,8 @@ fn every_relative_link_leads_to_its_file_and_heading() {
 
 #[test]
 fn every_error_is_explained() {
-    let (source, page) = (read("src/base/error.rs"), read("docs/errors.md"));
+    let source = read("src/base/error.rs");
+    let page = read("docs/errors.md");
     let body = source.split("pub enum Error {").nth(1).unwrap().split("\n}").next().unwrap();
     let names = body.lines().filter_map(|line| line.strip_prefix("    ")?.split([' ', ',', '(']).next());
     let variants: Vec<_> = names.filter(|name| name.starts_with(char::is_uppercase)).collect();

@@ -166,7 +166,8 @@ fn sampling_layers_freezing_and_custom_gradients() {
 fn the_first_mistake_is_kept_with_its_line_and_later_ops_do_nothing() {
     let g = Graph::new();
     let x = g.input("x", DType::F32, [2, 3]);
-    let (broken, line) = (g.scope("outer", || g.scope("inner", || x.matmul(x))), line!());
+    let broken = g.scope("outer", || g.scope("inner", || x.matmul(x)));
+    let line = line!();
     let later: [Tensor; 8] = [
         broken.softmax(3).t().reshape((7, -1)).argmax(0).one_hot(3),
         Linear::new("fc", 3, 3).forward(broken).cross_entropy(broken),
@@ -196,7 +197,8 @@ fn a_panic_inside_a_block_leaves_the_graph_usable() {
 
 #[test]
 fn misusing_a_step_a_run_or_an_engine() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let w = g.state("w", DType::F32, [2], Init::Zeros);
     g.output("y", w + g.scalar("rate", DType::F32) + g.scalar("count", DType::I32));
     let mut step = engine.capture(&g).unwrap();

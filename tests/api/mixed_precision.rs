@@ -28,7 +28,8 @@ fn product(step: &mut Step) -> f32 {
 #[test]
 fn h24_derived_copies_never_go_stale() {
     for precision in MIXED {
-        let (engine, folder) = (engine(), tempfile::tempdir().unwrap());
+        let engine = engine();
+        let folder = tempfile::tempdir().unwrap();
         let [mut set, mut averaging] = [true, false].map(|sets| {
             let g = Graph::new();
             if sets {
@@ -79,7 +80,8 @@ fn copies_follow_launches_in_flight_skipped_updates_and_failures() {
     weight(&g).set(weight(&g) + 2 + slow_zero(&g));
     let mut writer = engine.capture(&g).unwrap();
     writer.set("passes", true).unwrap();
-    let (mut w, mut runs) = (2.0, Vec::new());
+    let mut w = 2.0;
+    let mut runs = Vec::new();
     for i in 0..24 {
         step.set("adds", i % 2 == 0).unwrap();
         runs.push((step.replay().unwrap(), 3.0 * w));
@@ -101,8 +103,8 @@ fn copies_follow_launches_in_flight_skipped_updates_and_failures() {
 }
 
 fn perceptron(g: &Graph, rows: usize, precision: Precision) {
-    let (x, layers) =
-        (noise(g, "x", DType::F32, &[2, rows, 32]), [Linear::new("up", 32, 64), Linear::new("down", 64, 32)]);
+    let x = noise(g, "x", DType::F32, &[2, rows, 32]);
+    let layers = [Linear::new("up", 32, 64), Linear::new("down", 64, 32)];
     let y = g.with_precision(precision, || layers[1].forward(layers[0].forward(x).gelu_tanh()));
     AdamW::new(1e-3).minimize(y.mse_loss(0.0));
 }
@@ -130,7 +132,8 @@ fn the_optimizer_writes_the_copies_and_gemms_take_their_epilogues() {
 
         // Products of this size are the library's.
         let g = Graph::new();
-        let (x, up) = (noise(&g, "x", DType::F32, &[8, 16384]), Linear::new("up", 16384, 24));
+        let x = noise(&g, "x", DType::F32, &[8, 16384]);
+        let up = Linear::new("up", 16384, 24);
         let hidden = g.with_precision(precision, || [up.forward(x), up.forward(-x)].map(|sum| (sum, sum.gelu_tanh())));
         [hidden[0].0, hidden[0].1, hidden[1].1]
             .iter()
@@ -190,7 +193,8 @@ fn small_products_agree_with_the_reference_in_every_layout() {
 #[test]
 fn activations_are_narrow_and_all_that_is_kept_is_wide() {
     let g = Graph::new();
-    let (images, norm) = (g.input("x", DType::F32, [4, 2, 6, 6]), LayerNorm::new("norm", 8));
+    let images = g.input("x", DType::F32, [4, 2, 6, 6]);
+    let norm = LayerNorm::new("norm", 8);
     let (features, logits) = g.with_mode(Mode::Train, || {
         g.with_precision(Precision::F16, || {
             let features = BatchNorm::new("batch", 3).forward(Conv2d::new("conv", 2, 3, 3).forward(images));
@@ -215,13 +219,14 @@ fn activations_are_narrow_and_all_that_is_kept_is_wide() {
 #[test]
 fn frozen_weights_need_no_wide_copy() {
     const WIDTH: usize = 256;
-    let (engine, folder) = (engine(), tempfile::tempdir().unwrap());
+    let engine = engine();
+    let folder = tempfile::tempdir().unwrap();
     let wide = HostTensor::new(&vec![1.0_f32 / WIDTH as f32; WIDTH * WIDTH], [WIDTH, WIDTH]).unwrap();
     HostTensor::save_all(folder.path().join("base"), &[("base.weight".to_owned(), wide)].into()).unwrap();
     engine.load_with(folder.path().join("base"), &LoadOptions::new().convert_floats().allow_missing()).unwrap();
     let g = Graph::new();
-    let (table, base) =
-        (Embedding::new("table", 4, WIDTH), Linear::new("base", WIDTH, WIDTH).no_bias().dtype(DType::BF16));
+    let table = Embedding::new("table", 4, WIDTH);
+    let base = Linear::new("base", WIDTH, WIDTH).no_bias().dtype(DType::BF16);
     let loss = g.with_precision(Precision::Bf16, || base.forward(table.forward(g.arange(4)))).mse_loss(1.0);
     g.freeze([base.weight(&g)]);
     Sgd::new(100.0).minimize(loss);
@@ -240,7 +245,8 @@ fn a_large_cross_entropy_holds_its_logits_once_and_in_16_bits() {
     const CLASSES: usize = 50_304;
     for smoothing in [0.0, 0.1] {
         let g = Graph::new();
-        let (x, y) = (g.input("x", DType::F32, [ROWS, 64]), g.input("y", DType::I64, [ROWS]));
+        let x = g.input("x", DType::F32, [ROWS, 64]);
+        let y = g.input("y", DType::I64, [ROWS]);
         let logits = g.with_precision(Precision::Bf16, || Linear::new("head", 64, CLASSES).forward(x));
         let loss = refrain::nn::CrossEntropy::new();
         let loss = if smoothing > 0.0 { loss.smoothing(smoothing) } else { loss }.mean(logits, y);

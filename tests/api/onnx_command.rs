@@ -124,7 +124,8 @@ fn training_lowers_the_loss_and_saves_just_the_models_variables() {
         0,
         "51 parameters",
     );
-    let (before, after) = (folder.tensors("w"), folder.tensors("tuned"));
+    let before = folder.tensors("w");
+    let after = folder.tensors("tuned");
     assert_eq!(Vec::from_iter(before.keys().filter(|&name| before[name] != after[name])), ["head.bias", "head.weight"]);
     let fixed = "train fixed.onnx --feed x=x.npy --labels y.npy --epochs 1";
     assert!(folder.expect(fixed, 0, "176 rows in batches of 8, and 24 held out").starts_with("epoch 1  loss "));

@@ -19,9 +19,11 @@ fn between(lines: &str) -> Message {
 
 #[test]
 fn every_cut_and_every_changed_byte_gives_a_graph_or_an_error() {
-    let (whole, folder) = (classifier("4").model(), tempfile::tempdir().unwrap());
-    let (path, engine, mut rng) =
-        (folder.path().join("m.onnx"), Engine::new(Device::cpu()).unwrap(), fastrand::Rng::with_seed(0));
+    let whole = classifier("4").model();
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("m.onnx");
+    let engine = Engine::new(Device::cpu()).unwrap();
+    let mut rng = fastrand::Rng::with_seed(0);
     let imported = |bytes: &[u8]| std::fs::write(&path, bytes).map(|()| import(&path)).unwrap();
     engine.capture(&imported(&whole).unwrap()).unwrap();
     (0..whole.len()).for_each(|end| refused(imported(&whole[..end]), "m.onnx"));
@@ -54,7 +56,8 @@ fn a_graph_that_cannot_run_is_refused_by_its_fault() {
 
 /// `If` nodes inside one another, written from the outside in.
 fn nested(depth: usize) -> Message {
-    let (mut heads, mut len) = (Vec::new(), 0);
+    let mut heads = Vec::new();
+    let mut len = 0;
     let attribute = Message::default().bytes(1, "then_branch").number(20, 5);
     for (before, field) in [(attribute, 6), (node("y = If x"), 5), (graph(), 1)].iter().cycle().take(3 * depth) {
         heads.push([&before.0[..], &varint(field << 3 | 2), &varint(len as u64)].concat());
@@ -109,7 +112,8 @@ fn huge_and_deep_files_are_refused_within_a_gibibyte() {
 #[test]
 fn external_data_is_read_only_from_inside_the_models_folder() {
     let root = tempfile::tempdir().unwrap();
-    let (folder, bytes) = (root.path().join("model"), bytemuck::cast_slice(&[1_f32, 2.0, 3.0]));
+    let folder = root.path().join("model");
+    let bytes = bytemuck::cast_slice(&[1_f32, 2.0, 3.0]);
     std::fs::create_dir_all(folder.join("data")).unwrap();
     [folder.join("data/w"), root.path().join("outside")].iter().for_each(|path| std::fs::write(path, bytes).unwrap());
     std::os::unix::fs::symlink("../outside", folder.join("link")).unwrap();

@@ -15,7 +15,8 @@ fn values(engine: &Engine, name: &str) -> Vec<f64> {
 
 /// The names of the variables that a step of training changes.
 fn trained(model: &Model, mode: Mode) -> Vec<String> {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let x = g.constant(&[0.5_f32, -1.0, 2.0, 0.25, -0.75, 1.5, 1.0, 1.0], [4, 2]);
     Sgd::new(0.5).minimize(g.with_mode(mode, || model.forward(x)).square().sum_all());
     let mut step = engine.capture(&g).unwrap();
@@ -46,10 +47,14 @@ fn an_imported_model_trains_like_the_same_layers() {
     let file = file.node(node("a = Gemm x fc.weight fc.bias").int("transB", 1));
     let model =
         file.nodes("y = BatchNormalization a bn.weight bn.bias bn.running_mean bn.running_var").output("y").load();
-    let (model, fc, bn) = (model.unwrap().prefix("onnx."), Linear::new("fc", 2, 3), BatchNorm::new("bn", 3));
+    let model = model.unwrap().prefix("onnx.");
+    let fc = Linear::new("fc", 2, 3);
+    let bn = BatchNorm::new("bn", 3);
 
-    let (g, engine) = (Graph::new(), engine());
-    let (x, labels) = (noise(&g, "x", DType::F32, &[5, 2]).detach(), g.constant(&[0_i64, 1, 2, 1, 0], [5]));
+    let g = Graph::new();
+    let engine = engine();
+    let x = noise(&g, "x", DType::F32, &[5, 2]).detach();
+    let labels = g.constant(&[0_i64, 1, 2, 1, 0], [5]);
     let logits = g.with_mode(Mode::Train, || [model.forward(x), bn.forward(fc.forward(x))]);
     Sgd::new(0.5).minimize(logits[0].cross_entropy(labels) + logits[1].cross_entropy(labels));
     let mut step = engine.capture(&g).unwrap();
@@ -66,8 +71,8 @@ fn dropout_follows_the_mode_and_else_the_file() {
     let kept = |training: bool, mode: Option<Mode>| {
         let flag = crate::onnx_writer::tensor("on", 9, &[]).bytes(9, [u8::from(training)]);
         let file = graph().input("x", FLOAT, "n").floats("p", &[], &[0.75]).bytes(5, flag);
-        let (model, g) =
-            (file.nodes("y mask = Dropout x p on").output("y").output("mask").load().unwrap(), Graph::new());
+        let model = file.nodes("y mask = Dropout x p on").output("y").output("mask").load().unwrap();
+        let g = Graph::new();
         let apply = || model.apply(&g, &[g.ones(DType::F32, [4000])]);
         let [y, mask] = mode.map_or_else(apply, |mode| g.with_mode(mode, apply))[..] else { panic!("two outputs") };
         g.output("kept", mask.sum_all());
@@ -146,7 +151,9 @@ fn an_index_out_of_range_fails_the_launch() {
 #[test]
 fn an_imported_step_agrees_with_the_interpreter_in_each_precision_and_saves_as_text() {
     for precision in [Precision::Strict, Precision::Bf16] {
-        let (model, g, folder) = (classifier("n").load().unwrap(), Graph::new(), tempfile::tempdir().unwrap());
+        let model = classifier("n").load().unwrap();
+        let g = Graph::new();
+        let folder = tempfile::tempdir().unwrap();
         let x = noise(&g, "x", DType::F32, &[24, 2]);
         let logits = g.with_mode(Mode::Train, || g.with_precision(precision, || model.forward(x)));
         Sgd::new(0.1).minimize(logits.cross_entropy(g.arange(24) % 3));
@@ -203,7 +210,8 @@ fn the_marks_of_pytorchs_exporter_decide_what_trains() {
 
 /// The gradient for `w` of the sum of a model's output times 1, 2, 3 and so on.
 fn gradient(file: Message) -> Vec<f32> {
-    let (g, model) = (Graph::new(), file.output("y").load().unwrap());
+    let g = Graph::new();
+    let model = file.output("y").load().unwrap();
     let inputs: Vec<_> = model.inputs().iter().map(|_| g.constant(&[0.5_f32, -1.0, 2.0, 0.25], [2, 2])).collect();
     let y = model.apply(&g, &inputs)[0].flatten(0);
     let grads = (y * (g.arange(y.numel()) + 1).cast(DType::F32)).sum_all().param_grads();
@@ -255,7 +263,8 @@ fn a_batch_norm_that_is_called_twice_updates_its_statistics_twice() {
     let file = ["m", "v", "k"].into_iter().fold(graph().input("x", FLOAT, "2 1"), buffer);
     let file = file.nodes("a = BatchNormalization x k k m v; m2 = Identity m; v2 = Identity v");
     let model = file.nodes("y = BatchNormalization a k k m2 v2").output("y").load().unwrap();
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     g.output("y", g.with_mode(Mode::Train, || model.forward(g.constant(&[10_f32, 12.0], [2, 1]))));
     engine.capture(&g).unwrap().replay().unwrap();
     assert_close("m", &values(&engine, "m"), &[(0.9 + 1.1) * 0.9 + 0.1], 1e-5);
@@ -289,12 +298,14 @@ fn a_sequence_gives_the_parts_of_a_split() {
 #[test]
 fn dumps_shorten_long_lists_and_a_diff_still_sees_every_value() {
     let with_last = |last: f32| {
-        let (g, mut all) = (Graph::new(), vec![0.25; 5000]);
+        let g = Graph::new();
+        let mut all = vec![0.25; 5000];
         all[4999] = last;
         g.output("y", g.param("w", DType::F32, [5000], Init::values(&all)).get());
         g
     };
-    let (dump, g) = (Dump::new(Stage::Graph), with_last(7.5));
+    let dump = Dump::new(Stage::Graph);
+    let g = with_last(7.5);
     assert!(dump.render(&g).unwrap().contains("0.25, 7.5]"));
     for short in [dump.clone().brief(true), dump.format(Format::Json)].map(|dump| dump.render(&g).unwrap()) {
         assert!(short.contains("0.25, .. 5000 in all, sha256 ") && short.len() < 2000, "{short}");
@@ -307,7 +318,8 @@ fn dumps_shorten_long_lists_and_a_diff_still_sees_every_value() {
 
 #[test]
 fn rows_are_taken_from_a_host_tensor_and_fed() {
-    let (all, g) = (HostTensor::new(&[1, 2, 3, 4, 5, 6], [3, 2]).unwrap(), Graph::new());
+    let all = HostTensor::new(&[1, 2, 3, 4, 5, 6], [3, 2]).unwrap();
+    let g = Graph::new();
     g.output("y", g.input("x", DType::I32, [2, 2]) * 2);
     let mut step = engine().capture(&g).unwrap();
     step.feed_host("x", &all.take(&[2, 0]).unwrap()).unwrap();

@@ -56,7 +56,8 @@ fn functions_of_one_float() {
     };
     let points = [0.0, 0.0009765625, 0.25, -0.5, 0.5, 1.0, -1.5, 2.5, -7.0, 20.0, -80.0, 1000.0, INF, -INF, NAN];
     for (dtype, tolerance) in [(DType::F32, 1e-6), (DType::F64, 1e-14)] {
-        let (g, shape) = (Graph::new(), [points.len()]);
+        let g = Graph::new();
+        let shape = [points.len()];
         let x = given(&g, dtype, &points, &shape);
         let rounded = |value: f64| if dtype == DType::F32 { f64::from(value as f32) } else { value };
         let cases = functions.map(|(name, op, exact)| {
@@ -69,9 +70,12 @@ fn functions_of_one_float() {
 #[test]
 fn arithmetic_and_logic() {
     let g = Graph::new();
-    let (x, y) = (floats(&g, &[-7.0, 2.0, NAN], &[3]), floats(&g, &[2.0, -4.0, 1.0], &[3]));
-    let (i, j) = (integers(&g, &[-7, 7, 6], &[3]), integers(&g, &[2, -2, 3], &[3]));
-    let (yes, other) = (i.gt(0), j.gt(0));
+    let x = floats(&g, &[-7.0, 2.0, NAN], &[3]);
+    let y = floats(&g, &[2.0, -4.0, 1.0], &[3]);
+    let i = integers(&g, &[-7, 7, 6], &[3]);
+    let j = integers(&g, &[2, -2, 3], &[3]);
+    let yes = i.gt(0);
+    let other = j.gt(0);
     let flags = g.state("flags", DType::Bool, [3], Init::values(&[true, true, false]));
     expect! { g;
         x % y => F32[3] [1.0, -2.0, NAN];
@@ -113,8 +117,10 @@ fn arithmetic_and_logic() {
 #[test]
 fn casts_and_promotion() {
     let g = Graph::new();
-    let (x, i) = (floats(&g, &[-1.75, 257.0, NAN], &[3]), integers(&g, &[-1, 300, 0], &[3]));
-    let (double, byte) = (given(&g, DType::F64, &[2.0], &[]), i.cast(DType::U8));
+    let x = floats(&g, &[-1.75, 257.0, NAN], &[3]);
+    let i = integers(&g, &[-1, 300, 0], &[3]);
+    let double = given(&g, DType::F64, &[2.0], &[]);
+    let byte = i.cast(DType::U8);
     expect! { g;
         x.cast(DType::I64) => I64[3] [-1, 257, 0];
         x.cast(DType::Bool) => Bool[3] [1, 1, 1];
@@ -138,7 +144,8 @@ fn casts_and_promotion() {
 fn reductions() {
     let g = Graph::new();
     let x = floats(&g, &[1.0, 5.0, 3.0, 4.0, 2.0, 4.0], &[2, 3]);
-    let (odd, empty) = (floats(&g, &[1.0, NAN, 9.0], &[3]), floats(&g, &[], &[0, 2]));
+    let odd = floats(&g, &[1.0, NAN, 9.0], &[3]);
+    let empty = floats(&g, &[], &[0, 2]);
     expect! { g;
         x.sum(0) => F32[3] [5, 7, 7];
         x.mean_keepdim(-1) => F32[2, 1] [3.0, 10.0 / 3.0];
@@ -198,7 +205,8 @@ fn views_and_indexing() {
 #[test]
 fn products() {
     let g = Graph::new();
-    let (a, v) = (floats(&g, &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], &[2, 3]), floats(&g, &[1.0, 0.0, -1.0], &[3]));
+    let a = floats(&g, &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], &[2, 3]);
+    let v = floats(&g, &[1.0, 0.0, -1.0], &[3]);
     let nothing = floats(&g, &[], &[0, 3]);
     expect! { g;
         a.matmul(a.t()) => F32[2, 2] [14, 32, 32, 77];
@@ -220,7 +228,8 @@ fn softmax_and_losses() {
     let g = Graph::new();
     let rows = floats(&g, &[0.0, -INF, -INF, -INF, 1000.0, 1000.0, -30000.0, -30000.0], &[4, 2]);
     let logits = floats(&g, &[0.0, 3_f64.ln(), 5.0, 5.0], &[2, 2]);
-    let (p, target) = (floats(&g, &[0.25, 0.0], &[2]), floats(&g, &[1.0, 1.0], &[2]));
+    let p = floats(&g, &[0.25, 0.0], &[2]);
+    let target = floats(&g, &[1.0, 1.0], &[2]);
     expect! { g;
         rows.softmax(1) => F32[4, 2] [1.0, 0.0, 0.0, 0.0, 0.5, 0.5, 0.5, 0.5];
         rows.log_softmax(1) => F32[4, 2] [0.0, -INF, -INF, -INF, -LN_2, -LN_2, -LN_2, -LN_2];
@@ -246,7 +255,8 @@ fn softmax_and_losses() {
 fn random_values_have_their_distributions() {
     const N: usize = 200_000;
     let g = Graph::new();
-    let (normal, other) = (g.normal(DType::F32, [N]), g.normal(DType::F32, [N]));
+    let normal = g.normal(DType::F32, [N]);
+    let other = g.normal(DType::F32, [N]);
     let mut cases = vec![(normal, 0.0), (normal.square(), 1.0), (normal.abs().lt(1), 0.6827), (normal * other, 0.0)];
     for dtype in [DType::F32, DType::F64, DType::F16, DType::BF16] {
         let uniform = g.uniform(dtype, [N]);

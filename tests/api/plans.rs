@@ -72,10 +72,8 @@ fn a_chain_reuses_memory_and_branches_stay_parallel() {
 fn an_optimizer_is_one_launch_and_layers_share_kernels() {
     let gpt = |layers| {
         let g = Graph::new();
-        let (model, tokens) = (
-            Gpt::new(Sizes { vocab: 50, width: 32, layers, heads: 2, context: 16 }, DType::F32),
-            g.input("x", DType::I64, [4, 16]),
-        );
+        let model = Gpt::new(Sizes { vocab: 50, width: 32, layers, heads: 2, context: 16 }, DType::F32);
+        let tokens = g.input("x", DType::I64, [4, 16]);
         let logits = g.with_mode(Mode::Train, || model.forward(tokens).dropout(0.1));
         AdamW::new(g.scalar("lr", DType::F32)).minimize(logits.cross_entropy(tokens));
         g
@@ -112,7 +110,8 @@ fn a_very_deep_graph_overflows_no_stack() {
 #[test]
 fn views_that_cancel_in_a_map_are_checked_again_when_a_reduction_joins() {
     let g = Graph::new();
-    let (x, y) = (g.input("x", DType::F32, [2, 9, 2]), g.state("y", DType::F32, [2, 9, 2], Init::Constant(2.0)));
+    let x = g.input("x", DType::F32, [2, 9, 2]);
+    let y = g.state("y", DType::F32, [2, 9, 2], Init::Constant(2.0));
     let product = x * y;
     let there_and_back = (product.flip([2, 0]).transpose(1, 2) + 1.0).transpose(1, 2).flip([0, 2]);
     let both = there_and_back * y + product;

@@ -47,7 +47,8 @@ fn plug_ins_are_listed_and_can_be_selected() {
 
 #[test]
 fn a_broken_library_is_reported_by_name_and_the_others_load() {
-    let (folder, version) = (tempfile::tempdir().unwrap(), ".version = REFRAIN_PLUGIN_VERSION");
+    let folder = tempfile::tempdir().unwrap();
+    let version = ".version = REFRAIN_PLUGIN_VERSION";
     let edited = [
         ("a-good.so", (version, version), ""),
         ("future.so", (version, ".version = 2"), " has version 2, but 1 is needed"),
@@ -86,7 +87,8 @@ fn copies_cross_every_pair_of_devices() {
         );
     }
     let engines = ["cpu", "sample:0", "sample:0", "sample:1", "opaque:0", "opaque:0", "opaque:1"].map(open);
-    let (best, values) = (Engine::new(Device::best().unwrap()).unwrap(), Vec::from_iter((0..70_000).map(|i| i as f32)));
+    let best = Engine::new(Device::best().unwrap()).unwrap();
+    let values = Vec::from_iter((0..70_000).map(|i| i as f32));
     for (sender, receiver) in
         engines.iter().chain([&best]).flat_map(|own| engines.iter().chain([&best]).map(move |other| (own, other)))
     {
@@ -104,7 +106,8 @@ fn copies_cross_every_pair_of_devices() {
     }
 
     let opaque = &engines[4];
-    let (table, mut rows) = (pinned(opaque, &[1.0_f32, 2.0, 3.0], &[3]), opaque.zeros(DType::F32, [4]).unwrap());
+    let table = pinned(opaque, &[1.0_f32, 2.0, 3.0], &[3]);
+    let mut rows = opaque.zeros(DType::F32, [4]).unwrap();
     opaque.async_read(&table, &mut rows, &[2, 0], &[1], &[1]).unwrap();
     assert_eq!(floats(&rows), [2.0, 3.0, 1.0, 0.0]);
     refused(opaque.capture(&Graph::new()), "cannot address its memory");
@@ -120,7 +123,8 @@ fn copies_cross_every_pair_of_devices() {
 #[test]
 fn a_stream_that_fails_tells_each_handle_and_aborts_nothing() {
     if role().is_none() {
-        let (folder, wait) = (tempfile::tempdir().unwrap(), "  if (direction != REFRAIN_DEVICE_TO_HOST) to");
+        let folder = tempfile::tempdir().unwrap();
+        let wait = "  if (direction != REFRAIN_DEVICE_TO_HOST) to";
         build_plugin(
             folder.path(),
             "faulty.so",
@@ -130,8 +134,10 @@ fn a_stream_that_fails_tells_each_handle_and_aborts_nothing() {
         let mut command = child("plugins::a_stream_that_fails_tells_each_handle_and_aborts_nothing", "");
         return passes(command.env("CUSTOM_DEVICE_ROOT", folder.path()));
     }
-    let (engine, (sender, heard)) = (open("sample"), std::sync::mpsc::channel());
-    let (mut busy, table) = (engine.zeros(DType::F32, [1]).unwrap(), engine.pinned::<u8>([100]).unwrap());
+    let engine = open("sample");
+    let (sender, heard) = std::sync::mpsc::channel();
+    let mut busy = engine.zeros(DType::F32, [1]).unwrap();
+    let table = engine.pinned::<u8>([100]).unwrap();
     let mut rows = engine.zeros(DType::U8, [100]).unwrap();
     fill_late(&mut busy, 1.0);
     let failing = engine.async_read(&table, &mut rows, &[], &[0], &[77]).unwrap();
@@ -149,7 +155,8 @@ fn a_stream_that_fails_tells_each_handle_and_aborts_nothing() {
 
 #[test]
 fn the_tests_of_copies_and_tables_pass_on_the_sample() {
-    let (folder, mut command) = (both_samples(), Command::new(std::env::current_exe().unwrap()));
+    let folder = both_samples();
+    let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["transfers::", "rows::", "tables::", "custom_ops::"]).env("REFRAIN_DEVICE", "sample:1");
     let output = command.env("CUSTOM_DEVICE_ROOT", folder.path()).env_remove("REFRAIN_CROSS_COMPILE").output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout);

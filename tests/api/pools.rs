@@ -31,8 +31,8 @@ fn a_steady_loop_takes_nothing_new_from_the_system_and_old_bytes_do_not_show() {
     let engine = engine();
     let round = || {
         for len in [10, 100_000, 1_000_000] {
-            let (mut tensor, buffer) =
-                (on_device(&engine, &vec![1.0_f32; len], &[len]), engine.pinned::<f32>([len]).unwrap());
+            let mut tensor = on_device(&engine, &vec![1.0_f32; len], &[len]);
+            let buffer = engine.pinned::<f32>([len]).unwrap();
             assert!(buffer.as_slice().iter().all(|&x| x == 0.0));
             assert!(floats(&engine.zeros(DType::F32, [len]).unwrap()).iter().all(|&x| x == 0.0));
             tensor.upload(&buffer, After::Uses).and_then(|_| engine.sync_all()).unwrap();

@@ -53,10 +53,12 @@ fn a_process_that_is_killed_while_it_saves_leaves_a_whole_checkpoint() {
             println!("saved");
         }
     }
-    let (directory, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(0));
+    let directory = tempfile::tempdir().unwrap();
+    let mut random = fastrand::Rng::with_seed(0);
     let path = directory.path().join("run.safetensors");
     engine.save(&path).unwrap();
-    let (mut last, mut interrupted) = (0, 0);
+    let mut last = 0;
+    let mut interrupted = 0;
     for _ in 0..50 {
         let mut saver = child(
             "processes::a_process_that_is_killed_while_it_saves_leaves_a_whole_checkpoint",
@@ -112,8 +114,11 @@ fn after_a_fork_every_call_says_that_the_device_is_lost() {
     if role().is_none() {
         return passes(&mut child("processes::after_a_fork_every_call_says_that_the_device_is_lost", ""));
     }
-    let (directory, engine) = (tempfile::tempdir().unwrap(), engine());
-    let (mut step, path, mut status) = (training_step(&engine).unwrap(), directory.path().join("unwritten"), 1);
+    let directory = tempfile::tempdir().unwrap();
+    let engine = engine();
+    let mut step = training_step(&engine).unwrap();
+    let path = directory.path().join("unwritten");
+    let mut status = 1;
     let run = step.replay().unwrap();
     // SAFETY: the forked process only makes calls that refuse at once, and then exits.
     unsafe {
@@ -138,7 +143,8 @@ fn after_a_fork_every_call_says_that_the_device_is_lost() {
 #[test]
 fn h19_the_same_program_gives_the_same_bits() {
     let trained = |execution| {
-        let (g, engine) = (Graph::new(), engine());
+        let g = Graph::new();
+        let engine = engine();
         let rows = (g.uniform(DType::F32, [65_536]) * 8).cast(DType::I64);
         let hidden = Linear::new("fc", 4, 4).forward(Embedding::new("table", 8, 4).forward(rows));
         Adam::new(0.01).minimize((hidden * g.uniform(DType::F32, [65_536, 4])).square().mean_all());
@@ -195,7 +201,8 @@ fn h22_equal_kernels_compile_once_and_a_damaged_entry_is_rebuilt() {
             run_once(&layers(count.parse().unwrap())).vec::<f32>("y").unwrap().iter().all(|y| y.abs() < 1.0)
         );
     }
-    let (cache, has_gpu) = (tempfile::tempdir().unwrap(), Device::best().unwrap() != Device::cpu());
+    let cache = tempfile::tempdir().unwrap();
+    let has_gpu = Device::best().unwrap() != Device::cpu();
     let builder = |count: &str| {
         let mut command = child("processes::h22_equal_kernels_compile_once_and_a_damaged_entry_is_rebuilt", count);
         command.env("REFRAIN_CACHE", cache.path()).env("REFRAIN_CROSS_COMPILE", if has_gpu { "" } else { "sm_90" });

@@ -19,13 +19,15 @@ fn a_profile_times_every_launch_and_its_trace_has_no_overlap_on_a_track() {
     let g = Graph::load("graphs/mlp.rfn").unwrap();
     let profile = Profiler::new().steps(3).run(&engine(), &g, &made_up(&g)).unwrap();
     let report: Value = serde_json::from_str(&profile.render(Format::Json)).unwrap();
-    let (nodes, number) =
-        (report["nodes"].as_array().unwrap(), |value: &Value, key: &str| value[key].as_f64().unwrap());
+    let nodes = report["nodes"].as_array().unwrap();
+    let number = |value: &Value, key: &str| value[key].as_f64().unwrap();
     let product = nodes.iter().find(|node| node["kind"] == "matmul").unwrap();
-    let (flops, bytes) = (2.0 * 128.0 * 784.0 * 256.0, 4.0 * (128.0 * 784.0 + 784.0 * 256.0 + 128.0 * 256.0));
+    let flops = 2.0 * 128.0 * 784.0 * 256.0;
+    let bytes = 4.0 * (128.0 * 784.0 + 784.0 * 256.0 + 128.0 * 256.0);
     if product["title"].as_str().unwrap().contains("generated") {
         // It also adds the bias and stores the activation, beside the count of the labels.
-        let (fused, stored) = (128.0 * 256.0, 4.0 * (256.0 + 128.0 * 256.0));
+        let fused = 128.0 * 256.0;
+        let stored = 4.0 * (256.0 + 128.0 * 256.0);
         assert!((0.0..=256.0).contains(&(number(product, "flops") - flops - fused)), "{product}");
         assert!((0.0..=4096.0).contains(&(number(product, "bytes") - bytes - stored)), "{product}");
     } else {
@@ -60,10 +62,13 @@ fn a_profile_times_every_launch_and_its_trace_has_no_overlap_on_a_track() {
 
 #[test]
 fn a_profile_times_large_products_whose_memsets_became_kernels() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let rows = if engine.device().target() == Target::Cpu { 4 } else { 16384 };
-    let (wide, narrow) = (Linear::new("wide", 384, 1536), Linear::new("narrow", 1536, 384));
-    let (x, taken) = (g.state("x", DType::F32, [rows, 384], Init::Zeros), g.scalar("taken", DType::Bool));
+    let wide = Linear::new("wide", 384, 1536);
+    let narrow = Linear::new("narrow", 1536, 384);
+    let x = g.state("x", DType::F32, [rows, 384], Init::Zeros);
+    let taken = g.scalar("taken", DType::Bool);
     let block = |x| g.with_precision(Precision::Bf16, || narrow.forward(wide.forward(x).gelu())).cast(DType::F32);
     Sgd::new(1e-3).minimize(block(block(x.get())).square().mean_all());
     g.when(taken, || x.set((0..4).fold(x.get(), |x, _| block(x))));

@@ -61,7 +61,8 @@ fn a_few_bytes_cannot_demand_much_memory_or_stack() {
 
 #[test]
 fn damaged_messages_are_refused_or_encode_again() {
-    let (mut random, mut accepted) = (fastrand::Rng::with_seed(3), 0);
+    let mut random = fastrand::Rng::with_seed(3);
+    let mut accepted = 0;
     let whole = HostTensor::new(&[1_i32, -2, 3, 4, 5, 6], [2, 1, 3]).unwrap().to_proto().unwrap();
     for _ in 0..20_000 {
         let mut message = whole[..random.usize(1..=whole.len())].to_vec();
@@ -79,7 +80,9 @@ fn damaged_messages_are_refused_or_encode_again() {
 
 #[test]
 fn the_command_reads_and_writes_them() {
-    let (folder, g, single) = (tempfile::tempdir().unwrap(), Graph::new(), Graph::new());
+    let folder = tempfile::tempdir().unwrap();
+    let g = Graph::new();
+    let single = Graph::new();
     let x = g.input("x", DType::F32, [2]);
     g.output("a=b", x * 2);
     g.when(x.sum_all().lt(0), || g.output("never", x));

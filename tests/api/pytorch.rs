@@ -108,7 +108,8 @@ fn stacked_bidirectional_layers_over_padded_sequences() {
 #[test]
 fn smoothing_resizing_and_sorting() {
     matches("functions", |g, shapes| {
-        let (labels, x) = (g.input("labels", DType::I64, &shapes[0]), g.input("x", DType::F64, &shapes[2]));
+        let labels = g.input("labels", DType::I64, &shapes[0]);
+        let x = g.input("x", DType::F64, &shapes[2]);
         let loss = CrossEntropy::new().weights(g.input("weights", DType::F64, &shapes[1])).ignore(3).smoothing(0.2);
         let results: [(_, Tensor); 6] = [
             ("mean", loss.mean(x, labels)),
@@ -173,8 +174,10 @@ fn rotary_attention_under_a_learned_bias() {
     matches("attention", |g, shapes| {
         let given =
             [("bias", 0), ("k", 1), ("q", 2), ("v", 3)].map(|(name, i)| (name, g.input(name, DType::F64, &shapes[i])));
-        let ([bias, k, q, v], rotary) = (given.map(|(_, x)| x), nn::Rotary::new().base(100.0));
-        let (q, k) = (rotary.apply(q, g.arange(5)), rotary.interleaved().apply(k, g.arange(7)));
+        let [bias, k, q, v] = given.map(|(_, x)| x);
+        let rotary = nn::Rotary::new().base(100.0);
+        let q = rotary.apply(q, g.arange(5));
+        let k = rotary.interleaved().apply(k, g.arange(7));
         let mixed = nn::Attention::new().causal().mask(bias).apply(q, k, v);
         let gradients = given.map(|(_, x)| mixed.sin().sum_all().grad(x));
         let size = g.stack(&gradients.map(|gradient| gradient.square().sum_all()), 0).sum_all();

@@ -27,7 +27,8 @@ fn rank_of(engine: &Engine) -> usize {
 /// Adds the sum of all ranks' `x` to `total`, if it is finite on every rank.
 fn summing(engine: &Engine) -> Step {
     let g = Graph::new();
-    let (x, total) = (g.scalar("x", DType::F32), g.state("total", DType::F32, [], Init::Zeros));
+    let x = g.scalar("x", DType::F32);
+    let total = g.state("total", DType::F32, [], Init::Zeros);
     g.require_finite(x);
     total.set(total + x.clamp_max(100).all_reduce(Reduction::Sum));
     engine.capture(&g).unwrap()
@@ -44,8 +45,10 @@ fn total(engine: &Engine) -> f32 {
 #[test]
 fn each_collective_gives_its_result_with_many_launches_in_flight() {
     together(3, |join| {
-        let (engine, g) = (join(), Graph::new());
-        let (rank, x) = (rank_of(&engine) as f64, g.input("x", DType::F64, [3, 2]));
+        let engine = join();
+        let g = Graph::new();
+        let rank = rank_of(&engine) as f64;
+        let x = g.input("x", DType::F64, [3, 2]);
         let types = [DType::F64, DType::F32, DType::BF16, DType::F16, DType::I32, DType::I64, DType::U8];
         for dtype in types {
             let x = x.cast(dtype);
@@ -65,7 +68,8 @@ fn each_collective_gives_its_result_with_many_launches_in_flight() {
             .map(|round| step.feed("x", &Vec::from_iter(of(round.into(), rank))).and_then(|()| step.replay()).unwrap());
         for (run, round) in runs.collect::<Vec<_>>().into_iter().zip((0..9).map(f64::from)) {
             let is = |name: &str, wanted: &mut dyn Iterator<Item = f64>| {
-                let (found, wanted) = (run.tensor(name).unwrap().to_vec().unwrap(), wanted.collect::<Vec<_>>());
+                let found = run.tensor(name).unwrap().to_vec().unwrap();
+                let wanted = wanted.collect::<Vec<_>>();
                 crate::support::assert_close(name, &found, &wanted, if name == "mean" { 1e-15 } else { 0.0 });
             };
             for dtype in types {
@@ -86,8 +90,10 @@ fn each_collective_gives_its_result_with_many_launches_in_flight() {
 #[test]
 fn gradients_are_those_of_the_sum_of_all_ranks_losses() {
     together(2, |join| {
-        let (engine, g) = (join(), Graph::new());
-        let (x, weights) = (g.input("x", DType::F32, [2]), g.input("weights", DType::F32, [2]));
+        let engine = join();
+        let g = Graph::new();
+        let x = g.input("x", DType::F32, [2]);
+        let weights = g.input("weights", DType::F32, [2]);
         let results = [
             ("sum", x.all_reduce(Reduction::Sum) * weights),
             ("mean", x.all_reduce(Reduction::Mean) * weights),
@@ -95,7 +101,8 @@ fn gradients_are_those_of_the_sum_of_all_ranks_losses() {
             ("scattered", x.reduce_scatter(Reduction::Mean) * weights),
         ];
         results.iter().for_each(|(name, y)| g.output(name, y.sum_all().grad(x)));
-        let (mut step, rank) = (engine.capture(&g).unwrap(), rank_of(&engine));
+        let mut step = engine.capture(&g).unwrap();
+        let rank = rank_of(&engine);
         step.feed("x", &[0.0_f32; 2])
             .and_then(|()| step.feed("weights", &[[1.0_f32, 2.0], [10.0, 20.0]][rank]))
             .unwrap();
@@ -146,7 +153,8 @@ fn buckets_are_reduced_in_place_beside_the_rest_of_backward() {
         let having = |key: &str, words: &str| {
             Vec::from_iter((0..plan.len()).filter(|&i| plan[i][key].to_string().contains(words)))
         };
-        let (buckets, verdict) = (having("title", "all_reduce by mean"), having("title", "all_reduce by max")[0]);
+        let buckets = having("title", "all_reduce by mean");
+        let verdict = having("title", "all_reduce by max")[0];
         let last_product = *having("kind", "matmul").last().unwrap();
         assert!((3..=9).contains(&buckets.len()), "{buckets:?}");
         assert!(buckets[0] < last_product && ancestors(&plan, *buckets.last().unwrap()).contains(&buckets[0]));
@@ -166,7 +174,10 @@ fn buckets_are_reduced_in_place_beside_the_rest_of_backward() {
 fn two_ranks_on_half_batches_match_one_with_and_without_accumulation() {
     const WIDTHS: [usize; 4] = [7, 300, 200, 3];
     let trained = |engine: &Engine, accumulates: bool| {
-        let (rank, rows, g, apply) = (rank_of(engine), 8 / engine.ranks().count(), Graph::new(), Graph::new());
+        let rank = rank_of(engine);
+        let rows = 8 / engine.ranks().count();
+        let g = Graph::new();
+        let apply = Graph::new();
         let grads = perceptron(&g, &WIDTHS, rows).param_grads();
         let grads =
             if accumulates { refrain::optim::Accumulate::new(1).add(grads).take(&apply) } else { grads.all_reduce() };
@@ -187,7 +198,8 @@ fn two_ranks_on_half_batches_match_one_with_and_without_accumulation() {
     };
     together(2, |join| {
         for accumulates in [false, true] {
-            let (both, alone) = (trained(&join(), accumulates), trained(&lone_engine(), accumulates));
+            let both = trained(&join(), accumulates);
+            let alone = trained(&lone_engine(), accumulates);
             assert!(both[..alone.len()] == both[alone.len()..], "the ranks hold equal bits");
             crate::support::assert_close("weights", &both[..alone.len()], &alone, 1e-5);
         }
@@ -197,9 +209,11 @@ fn two_ranks_on_half_batches_match_one_with_and_without_accumulation() {
 #[test]
 fn a_profile_times_the_collectives_too() {
     together(2, |join| {
-        let (engine, g) = (join(), Graph::new());
+        let engine = join();
+        let g = Graph::new();
         // The nodes of conditionals are numbered along with those of collectives.
-        let (taken, busy) = (g.scalar("taken", DType::Bool), g.state("busy", DType::F32, [1024; 2], Init::Zeros));
+        let taken = g.scalar("taken", DType::Bool);
+        let busy = g.state("busy", DType::F32, [1024; 2], Init::Zeros);
         let work = || g.when(taken, || busy.set((0..8).fold(busy.get(), |x, _| x.matmul(x).relu())));
         work();
         AdamW::new(1e-3).apply(perceptron(&g, &[512; 5], 64).param_grads().all_reduce());
@@ -223,7 +237,8 @@ fn one_rank_pays_nothing() {
         plan(&g, Target::Sm(90), 1).iter().map(|launch| launch["title"].to_string()).collect::<Vec<_>>()
     };
     assert_eq!(titles(true), titles(false));
-    let (engine, g) = (engine(), Graph::new());
+    let engine = engine();
+    let g = Graph::new();
     g.output("y", g.constant(&[1_i32, 2], [2]).all_gather(1).reduce_scatter(Reduction::Sum).broadcast_from(0));
     assert_eq!(engine.capture(&g).unwrap().replay().unwrap().vec::<i32>("y").unwrap(), [1, 2]);
 }
@@ -231,7 +246,9 @@ fn one_rank_pays_nothing() {
 #[test]
 fn weights_start_as_rank_0s_and_random_numbers_differ() {
     together(2, |join| {
-        let (engine, alone, g) = (join(), lone_engine(), Graph::new());
+        let engine = join();
+        let alone = lone_engine();
+        let g = Graph::new();
         engine.seed(5 + rank_of(&engine) as u64).and_then(|()| alone.seed(5)).unwrap();
         let own = g.state("own", DType::I64, [], Init::Constant(rank_of(&engine) as f64));
         let w = g.param("w", DType::F32, [50], Init::Normal { mean: 0.0, std: 1.0 });
@@ -252,7 +269,9 @@ fn weights_start_as_rank_0s_and_random_numbers_differ() {
 #[test]
 fn a_graph_that_only_accumulates_starts_from_rank_0s_frozen_weights() {
     together(2, |join| {
-        let (engine, g, apply) = (join(), Graph::new(), Graph::new());
+        let engine = join();
+        let g = Graph::new();
+        let apply = Graph::new();
         let base = g.param("base", DType::F32, [], Init::Constant(1.0 + rank_of(&engine) as f64));
         let loss = base * g.param("w", DType::F32, [], Init::Zeros) * g.scalar("x", DType::F32);
         g.freeze([base]);
@@ -303,7 +322,8 @@ fn the_first_rank_to_see_a_failure_does_not_cut_the_others_off() {
         keep_to_one_core();
         for culprit in [0, 1, 0, 1] {
             let engine = join();
-            let (mut step, is_culprit) = (summing(&engine), rank_of(&engine) == culprit);
+            let mut step = summing(&engine);
+            let is_culprit = rank_of(&engine) == culprit;
             match add(&mut step, if is_culprit { f32::NAN } else { 1.0 }).unwrap().wait() {
                 Err(Error::NotFinite { .. }) if is_culprit => {}
                 Err(Error::RankFailed { .. }) if !is_culprit => {}
@@ -367,11 +387,13 @@ fn an_engine_that_ignores_its_launcher_does_not_train_alone() {
 #[test]
 fn a_collective_runs_even_if_only_an_untaken_block_needs_it() {
     together(2, |join| {
-        let (engine, g) = (join(), Graph::new());
+        let engine = join();
+        let g = Graph::new();
         let go = g.scalar("go", DType::Bool);
         let sum = (g.scalar("x", DType::F32) * 2).all_reduce(Reduction::Sum);
         g.when(go, || g.output("sum", sum));
-        let (mut step, rank) = (engine.capture(&g).unwrap(), rank_of(&engine));
+        let mut step = engine.capture(&g).unwrap();
+        let rank = rank_of(&engine);
         step.set("go", rank == 0).unwrap();
         assert_eq!(add(&mut step, 1.0 + rank as f32).unwrap().item::<f32>("sum").ok(), (rank == 0).then_some(6.0));
     });
@@ -380,7 +402,8 @@ fn a_collective_runs_even_if_only_an_untaken_block_needs_it() {
 #[test]
 fn an_overflow_on_one_rank_is_skipped_by_all() {
     together(2, |join| {
-        let (engine, g) = (join(), Graph::new());
+        let engine = join();
+        let g = Graph::new();
         let loss = g.param("w", DType::F32, [], Init::Constant(1.0)) * g.scalar("x", DType::F32);
         g.output("skipped", LossScale::new().all_reduce().step(loss, |grads| Sgd::new(0.25).apply(grads)));
         let mut step = engine.capture(&g).unwrap();
@@ -394,7 +417,9 @@ fn an_overflow_on_one_rank_is_skipped_by_all() {
 fn a_failure_on_one_rank_commits_on_none_and_ends_the_communicator() {
     together(3, |join| {
         let engine = join();
-        let (mut step, rank, start) = (summing(&engine), rank_of(&engine), Instant::now());
+        let mut step = summing(&engine);
+        let rank = rank_of(&engine);
+        let start = Instant::now();
         // The ranks queue different numbers of launches behind the bad one, and each waits for its last first.
         let values = [1.0, if rank == 1 { f32::INFINITY } else { 1.0 }, 1.0, 1.0];
         let runs: Vec<_> = values[..2 + rank].iter().map_while(|&x| add(&mut step, x).ok()).collect();
@@ -423,9 +448,11 @@ fn a_failure_on_one_rank_commits_on_none_and_ends_the_communicator() {
 #[test]
 fn a_launch_that_is_discarded_on_one_rank_commits_on_none() {
     together(2, |join| {
-        let (engine, g) = (join(), Graph::new());
+        let engine = join();
+        let g = Graph::new();
         g.require_finite(late(g.scalar("x", DType::F32)));
-        let (mut local, mut step) = (engine.capture(&g).unwrap(), summing(&engine));
+        let mut local = engine.capture(&g).unwrap();
+        let mut step = summing(&engine);
         // If a rank sees its failure before it launches, the other has to time out.
         engine.set_collective_timeout(Duration::from_secs(5));
         let queued = add(&mut local, [1.0, f32::NAN][rank_of(&engine)]).and_then(|_| add(&mut step, 1.0));
@@ -437,9 +464,11 @@ fn a_launch_that_is_discarded_on_one_rank_commits_on_none() {
 #[test]
 fn h20_a_step_outlives_its_engine_and_ends_cleanly() {
     together(2, |join| {
-        let (engine, g) = (join(), Graph::new());
+        let engine = join();
+        let g = Graph::new();
         g.output("sum", g.scalar("x", DType::F32).all_reduce(Reduction::Sum));
-        let (mut step, x) = (engine.capture(&g).unwrap(), 1.0 + rank_of(&engine) as f32);
+        let mut step = engine.capture(&g).unwrap();
+        let x = 1.0 + rank_of(&engine) as f32;
         drop(engine);
         assert!((0..3).all(|_| add(&mut step, x).unwrap().item::<f32>("sum").unwrap() == 3.0));
         add(&mut step, x).unwrap();
@@ -481,8 +510,10 @@ fn counting(engine: &Engine) -> Step {
 #[test]
 fn a_check_is_not_blamed_for_what_a_broken_collective_leaves() {
     together(2, |join| {
-        let (stalled, astray) = (join(), join());
-        let (mut step, mut steps) = (counting(&stalled), [counting(&astray), counting(&astray)]);
+        let stalled = join();
+        let astray = join();
+        let mut step = counting(&stalled);
+        let mut steps = [counting(&astray), counting(&astray)];
         let error = add(&mut steps[rank_of(&astray)], 3.0).and_then(|run| run.wait()).unwrap_err();
         assert!(matches!(error, Error::RankMismatch { .. }), "{error}");
         match rank_of(&stalled) {
@@ -511,7 +542,9 @@ fn h20_a_rank_that_dies_in_mid_run_gives_the_other_a_timeout() {
 #[test]
 fn a_missing_rank_holds_up_neither_a_build_nor_a_drop() {
     together(2, |join| {
-        let (building, dropping, g) = (join(), join(), Graph::new());
+        let building = join();
+        let dropping = join();
+        let g = Graph::new();
         let mut step = summing(&dropping);
         if rank_of(&building) == 1 {
             return std::thread::sleep(4 * TIMEOUT);
@@ -528,8 +561,8 @@ fn a_missing_rank_holds_up_neither_a_build_nor_a_drop() {
 fn train_text_resumes_with_another_number_of_ranks() {
     let folder = tempfile::tempdir().unwrap();
     let train = |file: &str, steps: &str, count: usize| {
-        let (path, sizes) =
-            (folder.path().join(file), "train_text README.md --batch 6 --layers 1 --width 16 --context 8 --sample 0");
+        let path = folder.path().join(file);
+        let sizes = "train_text README.md --batch 6 --layers 1 --width 16 --context 8 --sample 0";
         let args =
             [sizes.split(' ').collect(), vec!["--steps", steps, "--checkpoint", path.to_str().unwrap()]].concat();
         std::thread::scope(|scope| {

@@ -61,7 +61,8 @@ fn twelve_recomputed_blocks_give_the_same_gradients() {
 #[test]
 fn common_subexpressions_do_not_undo_it() {
     let products = |recompute| {
-        let (g, layers) = (Graph::new(), ["a", "b"].map(|name| Linear::new(name, 8, 8)));
+        let g = Graph::new();
+        let layers = ["a", "b"].map(|name| Linear::new(name, 8, 8));
         let x = g.input("x", DType::F32, [4, 8]);
         let forward = || layers[1].forward(layers[0].forward(x).tanh()).tanh();
         let loss = if recompute { g.recompute(forward) } else { forward() }.sum_all();
@@ -81,8 +82,8 @@ fn masks_repeat_and_effects_happen_once_in_nested_blocks_and_second_derivatives(
         fn block<'g>(x: Tensor<'g>, recompute: bool, body: impl FnOnce(Tensor<'g>) -> Tensor<'g>) -> Tensor<'g> {
             if recompute { x.graph().recompute(|| body(x)) } else { body(x) }
         }
-        let (layer, calls) =
-            (Linear::new("fc", 16, 16).dtype(DType::F64), g.state("calls", DType::F64, [], Init::Zeros));
+        let layer = Linear::new("fc", 16, 16).dtype(DType::F64);
+        let calls = g.state("calls", DType::F64, [], Init::Zeros);
         let x = g.normal(DType::F64, [8, 16]);
         let mut inner = x;
         let y = g.with_mode(Mode::Train, || {
@@ -107,7 +108,9 @@ fn masks_repeat_and_effects_happen_once_in_nested_blocks_and_second_derivatives(
 #[test]
 fn neither_shared_weights_nor_logged_slices_make_memory_grow_with_depth() {
     let workspace = |depth: usize| {
-        let (g, up, down) = (Graph::new(), Linear::new("up", 16, 4096), Linear::new("down", 4096, 16));
+        let g = Graph::new();
+        let up = Linear::new("up", 16, 4096);
+        let down = Linear::new("down", 4096, 16);
         let block = |x, i| {
             let hidden = up.forward(x);
             g.output(format!("row {i}"), hidden.select(0, 0));

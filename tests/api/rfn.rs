@@ -34,8 +34,10 @@ fn the_coarse_ops_of_version_1_keep_their_meaning() {
 
 #[test]
 fn version_1_keeps_its_meaning() {
-    let (g, engine) = (Graph::load(SAMPLE).unwrap(), engine());
-    let (mut step, mut feeds) = (engine.capture(&g).unwrap(), Feeds::new(&g).unwrap());
+    let g = Graph::load(SAMPLE).unwrap();
+    let engine = engine();
+    let mut step = engine.capture(&g).unwrap();
+    let mut feeds = Feeds::new(&g).unwrap();
     feeds.feed("x", &HostTensor::new(&[1, 3, 2, 6, 5, 4], [2, 3]).unwrap()).unwrap();
     feeds.feed("row \"ids\"\n", &HostTensor::new(&[2, 2, 0, 1, 0, 3], [3, 2]).unwrap()).unwrap();
     feeds.set("rate", 1.5).unwrap();
@@ -79,7 +81,8 @@ fn version_1_keeps_its_meaning() {
 fn the_manuals_example_trains() {
     let manual = std::fs::read_to_string("docs/formats.md").unwrap();
     let g = Graph::parse(manual.split("```").nth(1).unwrap().trim_start_matches("text")).unwrap();
-    let (mut step, mut feeds) = (engine().capture(&g).unwrap(), Feeds::new(&g).unwrap());
+    let mut step = engine().capture(&g).unwrap();
+    let mut feeds = Feeds::new(&g).unwrap();
     feeds.make_up().unwrap();
     let [first, second] =
         [0, 1].map(|i| feeds.supply(&mut step, i).and_then(|()| step.replay()?.item::<f32>("loss")).unwrap());
@@ -88,7 +91,8 @@ fn the_manuals_example_trains() {
 
 #[test]
 fn floats_names_and_lines_survive_a_file() {
-    let (folder, (hostile, _)) = (tempfile::tempdir().unwrap(), crate::dumps::hostile_graph());
+    let folder = tempfile::tempdir().unwrap();
+    let (hostile, _) = crate::dumps::hostile_graph();
     let path = folder.path().join("saved.rfn");
     hostile.save(&path).unwrap();
     for stage in [Stage::Graph, Stage::Plan, Stage::Kernels] {
@@ -108,7 +112,8 @@ fn floats_names_and_lines_survive_a_file() {
 
 #[test]
 fn files_as_people_save_them_are_the_same_graph() {
-    let (folder, plain) = (tempfile::tempdir().unwrap(), std::fs::read_to_string(SAMPLE).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let plain = std::fs::read_to_string(SAMPLE).unwrap();
     let windows = format!("\u{feff}{}", plain.replace('\n', "\r\n"));
     let load = |bytes: Vec<u8>| {
         std::fs::write(folder.path().join("g.rfn"), bytes).unwrap();
@@ -228,8 +233,8 @@ fn no_mutation_of_a_file_panics() {
     ];
     let mut parsed = 0;
     for seed in 0..std::env::var("REFRAIN_MUTATIONS").map_or(4000, |count| count.parse().unwrap()) {
-        let (mut random, mut mutant) =
-            (fastrand::Rng::with_seed(seed), pieces.iter().map(|piece| piece.to_string()).collect::<Vec<_>>());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut mutant = pieces.iter().map(|piece| piece.to_string()).collect::<Vec<_>>();
         for _ in 0..random.usize(1..3) {
             let place = random.usize(..pieces.len());
             let (word, end) = pieces[place].split_at(pieces[place].len() - 1);

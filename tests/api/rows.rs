@@ -22,8 +22,8 @@ fn ranges_come_first_and_other_rows_stay() {
         engine.async_write(&rows, &mut table, &[0, 1, 9], &[3, 1, 1]).unwrap();
         assert_eq!(table.as_slice(), wide(&[7, 9, 1, 3, 4, 5, 6, 7, 8, 0]), "the later range wins");
     }
-    let (bytes, mut rows) =
-        (pinned(&engine, &[1_u8, 2, 3, 4, 5, 6], &[2, 3]), engine.zeros(DType::U8, [3, 3]).unwrap());
+    let bytes = pinned(&engine, &[1_u8, 2, 3, 4, 5, 6], &[2, 3]);
+    let mut rows = engine.zeros(DType::U8, [3, 3]).unwrap();
     engine.async_read(&bytes, &mut rows, &[1, 0], &[1], &[1]).unwrap();
     assert_eq!(floats(&rows), [4.0, 5.0, 6.0, 4.0, 5.0, 6.0, 1.0, 2.0, 3.0]);
 }
@@ -32,7 +32,8 @@ fn ranges_come_first_and_other_rows_stay() {
 fn tables_without_rows_or_without_columns_work() {
     let engine = engine();
     for shape in [[0, 4], [3, 0]] {
-        let (mut table, mut rows) = (engine.pinned::<f32>(shape).unwrap(), engine.zeros(DType::F32, shape).unwrap());
+        let mut table = engine.pinned::<f32>(shape).unwrap();
+        let mut rows = engine.zeros(DType::F32, shape).unwrap();
         let index = vec![2; shape[0]];
         engine.async_read(&table, &mut rows, &index, &[0], &[0]).unwrap().wait().unwrap();
         engine.async_write(&rows, &mut table, &[0], &[shape[0] as i64]).unwrap().wait().unwrap();
@@ -47,8 +48,8 @@ fn every_check_comes_before_any_byte_moves() {
     let mut table = pinned(&engine, &numbered(6, 2), &[6, 2]);
     let mut rows = on_device(&engine, &[-1.0_f32; 8], &[4, 2]);
 
-    let (mut foreign_table, mut foreign_rows) =
-        (other.pinned::<f32>([6, 2]).unwrap(), other.zeros(DType::F32, [4, 2]).unwrap());
+    let mut foreign_table = other.pinned::<f32>([6, 2]).unwrap();
+    let mut foreign_rows = other.zeros(DType::F32, [4, 2]).unwrap();
     refused(engine.async_read(&foreign_table, &mut foreign_rows, &[], &[], &[]), "`src` belongs to another engine");
     refused(engine.async_read(&table, &mut foreign_rows, &[], &[], &[]), "`dst` belongs to another engine");
     refused(engine.async_write(&foreign_rows, &mut foreign_table, &[], &[]), "`src` belongs to another engine");
@@ -91,7 +92,8 @@ fn every_check_comes_before_any_byte_moves() {
 #[test]
 fn rows_move_in_the_order_of_the_calls_behind_a_slow_launch() {
     let engine = engine();
-    let (mut table, mut fresh) = (pinned(&engine, &numbered(4, 1), &[4, 1]), engine.zeros(DType::F32, [1, 1]).unwrap());
+    let mut table = pinned(&engine, &numbered(4, 1), &[4, 1]);
+    let mut fresh = engine.zeros(DType::F32, [1, 1]).unwrap();
     let mut reads: Vec<_> = (0..3).map(|_| engine.zeros(DType::F32, [2, 1]).unwrap()).collect();
     engine.async_read(&table, &mut reads[0], &[0], &[], &[]).unwrap().wait().unwrap();
 

@@ -64,7 +64,8 @@ fn graphs_share_variables_by_name() {
 #[test]
 fn a_first_value_depends_only_on_the_seed_and_the_name() {
     let first = |seed, names: &[&str]| {
-        let (g, engine) = (Graph::new(), engine());
+        let g = Graph::new();
+        let engine = engine();
         names.iter().for_each(|name| _ = g.param(name, DType::F32, [8], Init::Uniform { low: 0.0, high: 1.0 }));
         engine.seed(seed).and_then(|()| engine.capture(&g)).unwrap();
         engine.read::<f32>(names[names.len() - 1]).unwrap()
@@ -81,7 +82,8 @@ fn a_stream_gives_the_bits_of_a_graph() {
     for workload in crate::workloads::all().into_iter().filter(|workload| workload.name != "gpt2").take(count) {
         let g = workload.record();
         let weights = [Execution::Graph, Execution::Stream].map(|execution| {
-            let (engine, mut random) = (engine(), fastrand::Rng::with_seed(0));
+            let engine = engine();
+            let mut random = fastrand::Rng::with_seed(0);
             let mut step = engine.capture_with(&g, execution).unwrap();
             let mut classes = |shape: &[usize]| {
                 (0..shape.iter().product()).map(|_| random.i64(0..workload.classes as i64)).collect::<Vec<_>>()
@@ -131,7 +133,8 @@ fn steps_share_a_workspace_and_give_their_memory_back() {
 
 #[test]
 fn a_build_that_runs_out_of_memory_leaves_no_trace() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     g.state("small", DType::F32, [4], Init::Zeros);
     g.state("huge", DType::F64, [1 << 40], Init::Zeros);
     let before = engine.memory().device;
@@ -146,9 +149,11 @@ fn a_build_that_runs_out_of_memory_leaves_no_trace() {
 fn everything_may_be_dropped_with_a_launch_in_flight() {
     const LEN: usize = 1 << 20;
     for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
-        let (g, engine) = (Graph::new(), engine());
+        let g = Graph::new();
+        let engine = engine();
         g.output("y", g.input("x", DType::F32, [LEN]).amin_all() + slow_zero(&g));
-        let (mut step, mut buffer) = (engine.capture(&g).unwrap(), engine.pinned::<f32>([LEN]).unwrap());
+        let mut step = engine.capture(&g).unwrap();
+        let mut buffer = engine.pinned::<f32>([LEN]).unwrap();
         buffer.as_mut_slice().unwrap().fill(3.0);
         let run = step.feed_pinned("x", &buffer).and_then(|()| step.replay()).unwrap();
         step.feed_pinned("x", &buffer).unwrap();
@@ -163,8 +168,8 @@ fn everything_may_be_dropped_with_a_launch_in_flight() {
 fn a_buffer_of_another_engine_is_copied() {
     let g = Graph::new();
     g.output("y", g.input("x", DType::I64, [100, 100]).sum_all());
-    let (mut step, mut buffer) =
-        (engine().capture(&g).unwrap(), Engine::new(refrain::Device::cpu()).unwrap().pinned::<i64>([10_000]).unwrap());
+    let mut step = engine().capture(&g).unwrap();
+    let mut buffer = Engine::new(refrain::Device::cpu()).unwrap().pinned::<i64>([10_000]).unwrap();
     buffer.as_mut_slice().unwrap().fill(2);
     step.feed_pinned("x", &buffer).unwrap();
     drop(buffer);
@@ -173,7 +178,8 @@ fn a_buffer_of_another_engine_is_copied() {
 
 #[test]
 fn a_graph_with_nothing_to_do_still_replays() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     engine.capture(&g).unwrap().replay().unwrap().wait().unwrap();
     g.output("y", g.input("x", DType::F32, [0, 3]) * g.state("w", DType::F32, [0, 1], Init::Zeros));
     let mut step = engine.capture(&g).unwrap();

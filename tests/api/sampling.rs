@@ -27,7 +27,8 @@ fn sorts_are_stable_at_any_length_and_along_any_axis() {
             let key = |step: &i64| values[(block * len + *step as usize) * inner + column] + 0.0;
             let lane =
                 |all: &[i64], len| (0..len).map(|step| all[(block * len + step) * inner + column]).collect::<Vec<_>>();
-            let (mut ascending, mut descending) = (Vec::from_iter(0..len as i64), Vec::from_iter(0..len as i64));
+            let mut ascending = Vec::from_iter(0..len as i64);
+            let mut descending = Vec::from_iter(0..len as i64);
             ascending.sort_by(|a, b| key(a).total_cmp(&key(b)));
             descending.sort_by(|a, b| key(b).total_cmp(&key(a)));
             assert!(lane(&up, len) == ascending && lane(&top, k) == descending[..k], "{len}");
@@ -72,7 +73,8 @@ fn permutations_are_whole_fresh_and_even() {
 #[test]
 fn weighted_draws_follow_their_weights() {
     const DRAWS: usize = 40_000;
-    let (g, chances) = (Graph::new(), [0.0, 0.5, 0.0, 0.125, 0.375, 0.0]);
+    let g = Graph::new();
+    let chances = [0.0, 0.5, 0.0, 0.125, 0.375, 0.0];
     let weights = given(&g, DType::F32, &chances, &[6]) * 1e-30;
     let pairs = weights.broadcast_to([DRAWS, 6]).multinomial(2);
     let results = [

@@ -25,7 +25,8 @@ pub fn all() -> Vec<(&'static str, Graph)> {
         F32,
     );
     let adapted = lora::adapted(lora::gpt::Sizes { vocab: 10, width: 64, layers: 2, heads: 4, context: 12 }, 4, F32);
-    let (classifier, options) = (classify::Model::new(784), classify::Options::parse_from(["classify"]));
+    let classifier = classify::Model::new(784);
+    let options = classify::Options::parse_from(["classify"]);
     let examples: [(_, Record<'_>); 7] = [
         ("train_text", &|g| train_text::record_training(g, &text, 16, 64)),
         ("classify", &|g| _ = classify::record_training(g, &classifier, &options, 128, 2345)),
@@ -48,9 +49,11 @@ pub fn all() -> Vec<(&'static str, Graph)> {
 /// Run with `REFRAIN_UPDATE_GRAPHS=1` to rewrite the files.
 #[test]
 fn they_are_current() {
-    let (graphs, without_lines) = (all(), |stage, g: &Graph| Dump::new(stage).source_lines(false).render(g).unwrap());
+    let graphs = all();
+    let without_lines = |stage, g: &Graph| Dump::new(stage).source_lines(false).render(g).unwrap();
     for (name, g) in &graphs {
-        let (path, summary_path) = (format!("graphs/{name}.rfn"), format!("graphs/{name}.plan.txt"));
+        let path = format!("graphs/{name}.rfn");
+        let summary_path = format!("graphs/{name}.plan.txt");
         let summary = |g| without_lines(Stage::Plan, g).split("\n\n").next().unwrap().to_owned() + "\n";
         if std::env::var_os("REFRAIN_UPDATE_GRAPHS").is_some() {
             // The examples and the benchmarks are modules here, which rustc names by the way from this folder.

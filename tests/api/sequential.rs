@@ -71,10 +71,13 @@ impl History {
 /// Launches share `turn`. Whatever reads or writes the hash takes it alone, only so that the test can
 /// tell its place; launches are still in flight then.
 fn act(engine: &Engine, history: &Mutex<History>, turn: &RwLock<()>, seed: u64) {
-    let (mut random, file) = (fastrand::Rng::with_seed(seed), tempfile::NamedTempFile::new().unwrap());
-    let (mut steps, mut in_file) = (vec![(0, capture(engine, 0, Execution::Graph))], None);
+    let mut random = fastrand::Rng::with_seed(seed);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut steps = vec![(0, capture(engine, 0, Execution::Graph))];
+    let mut in_file = None;
     for _ in 0..150 {
-        let (action, chosen) = (random.usize(..24), random.usize(..steps.len()));
+        let action = random.usize(..24);
+        let chosen = random.usize(..steps.len());
         let _alone = (action < 4).then(|| turn.write().unwrap());
         let _shared = (action >= 4).then(|| turn.read().unwrap());
         let record = |event| history.lock().unwrap().after_the_last_launch(event);
@@ -107,7 +110,8 @@ fn act(engine: &Engine, history: &Mutex<History>, turn: &RwLock<()>, seed: u64) 
                 if *kind == 2 { step.feed("number", &[number; 5000]) } else { step.set("number", number) }.unwrap();
                 let known = history.lock().unwrap().reported.len();
                 step.replay().and_then(|run| {
-                    let (launch, fate) = (run.number(), random.usize(..8));
+                    let launch = run.number();
+                    let fate = random.usize(..8);
                     let waited = if fate == 0 { run.wait() } else { Ok(()) };
                     let run = match fate {
                         1 => (drop(run), None).1,
@@ -172,9 +176,13 @@ fn check(history: History) -> usize {
 #[test]
 fn random_use_from_several_threads_equals_sequential_execution() {
     let failures = (0..8).map(|seed| {
-        let (engine, history, turn) = (engine(), Mutex::new(History::default()), RwLock::new(()));
+        let engine = engine();
+        let history = Mutex::new(History::default());
+        let turn = RwLock::new(());
         std::thread::scope(|scope| {
-            let (engine, history, turn) = (&engine, &history, &turn);
+            let engine = &engine;
+            let history = &history;
+            let turn = &turn;
             (0..=seed % 4).for_each(|thread| _ = scope.spawn(move || act(engine, history, turn, 10 * seed + thread)));
         });
         let mut history = history.into_inner().unwrap();

@@ -19,8 +19,8 @@ fn matrix(
     turned: bool,
     skipped: usize,
 ) -> (Tensor<'_>, Vec<f32>) {
-    let ([lines, len], mut random) =
-        (if turned { [columns, rows] } else { [rows, columns] }, fastrand::Rng::with_seed(rows as u64));
+    let [lines, len] = if turned { [columns, rows] } else { [rows, columns] };
+    let mut random = fastrand::Rng::with_seed(rows as u64);
     let all: Vec<_> = (0..lines * (len + skipped)).map(|_| f32::from(random.i8(-1..2))).collect();
     let place = |i: usize| if turned { [i % columns, i / columns] } else { [i / columns, i % columns] };
     let values = (0..rows * columns).map(place).map(|[line, at]| all[line * (len + skipped) + skipped + at]).collect();
@@ -34,7 +34,8 @@ fn matrix(
 fn every_layout_and_ragged_edge_gives_the_exact_sum() {
     let shapes = [([1, 1, 2], 0), ([33, 17, 10], 0), ([64, 48, 128], 0), ([101, 67, 131], 0), ([24, 40, 600], 1)];
     for dtype in [DType::F32, DType::BF16, DType::F16] {
-        let (g, mut wanted) = (Graph::new(), Vec::new());
+        let g = Graph::new();
+        let mut wanted = Vec::new();
         for (([m, n, k], skipped), turns) in
             shapes.into_iter().flat_map(|shape| (0..4).map(move |turns| (shape, turns)))
         {
@@ -62,7 +63,8 @@ fn a_deep_product_is_split_and_a_nan_reaches_only_its_row() {
     g.output("y", g.with_precision(Precision::Tf32, || x.matmul(weight)).relu());
     assert_eq!(count(&launches(&g), "8 of 3 x 300 x 5"), 1);
 
-    let (mut step, mut fed) = (engine().capture(&g).unwrap(), vec![1.0; 3 * 2400]);
+    let mut step = engine().capture(&g).unwrap();
+    let mut fed = vec![1.0; 3 * 2400];
     fed[2400 + 2399] = f32::from_bits(0x7fff_ffff);
     step.feed("x", &fed).unwrap();
     let found = step.replay().unwrap().vec::<f32>("y").unwrap();

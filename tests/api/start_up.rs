@@ -154,8 +154,11 @@ fn a_fatal_signal_is_reported_on_request_and_still_kills() {
     if let Some(role) = role() {
         // SAFETY: it only keeps this process from leaving a core file.
         unsafe { libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 }) };
-        let (before, (mode, fate)) = (handlers(), role.split_once(' ').unwrap());
-        let (engine, g, fate) = (Engine::new(Device::cpu()).unwrap(), Graph::new(), fate.to_owned());
+        let before = handlers();
+        let (mode, fate) = role.split_once(' ').unwrap();
+        let engine = Engine::new(Device::cpu()).unwrap();
+        let g = Graph::new();
+        let fate = fate.to_owned();
         assert_eq!(handlers() == before, mode == "default");
         if mode == "off" {
             refrain::set_signal_report(true);

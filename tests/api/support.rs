@@ -170,7 +170,8 @@ pub fn build_plugin(folder: &std::path::Path, name: &str, flags: &[&str], edits:
             assert!(source.contains(old), "{old}");
             source.replace(old, new)
         });
-    let (file, mut cc) = (folder.join("plugin.c"), std::process::Command::new("cc"));
+    let file = folder.join("plugin.c");
+    let mut cc = std::process::Command::new("cc");
     std::fs::write(&file, source).unwrap();
     cc.args(["-shared", "-fPIC", "-pthread", "-Iinclude"]).args(flags).arg(file).arg("-o").arg(folder.join(name));
     assert!(cc.status().unwrap().success());

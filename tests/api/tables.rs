@@ -43,7 +43,8 @@ fn reads_and_writes_with_fresh_indices_match_a_sequential_model() {
     // The width, the rows of `dst`, the indices and the ranges.
     for (width, size, indices, len) in [(3, 12, 4, 3), (4, 9, 9, 0), (130, 40, 0, 7), (1, 1, 0, 1), (2, 7, 3, 0)] {
         let g = Graph::new();
-        let (table, s) = (numbered_table(&g, width), g.scalar("s", DType::F32));
+        let table = numbered_table(&g, width);
+        let s = g.scalar("s", DType::F32);
         let [index, offset, count, write_offset, write_count] =
             [("index", indices), ("offset", len), ("count", len), ("write_offset", len), ("write_count", len)]
                 .map(|(name, len)| list(&g, name, len));
@@ -55,13 +56,16 @@ fn reads_and_writes_with_fresh_indices_match_a_sequential_model() {
         g.output("after", table.read(g.arange(ROWS)));
 
         let engine = engine();
-        let (mut step, mut model) = (engine.capture(&through_text(&g)).unwrap(), numbered(ROWS, 1));
+        let mut step = engine.capture(&through_text(&g)).unwrap();
+        let mut model = numbered(ROWS, 1);
         let wide = |rows: &[f32]| rows.iter().flat_map(|&row| vec![row; width]).collect::<Vec<_>>();
         let runs = (0..30).map(|round| {
-            let (s, writes) = (100.0 * round as f32, random.bool());
+            let s = 100.0 * round as f32;
+            let writes = random.bool();
             let index: Vec<_> =
                 (0..indices).map(|_| random.i64(0..if round % 2 == 0 { 3 } else { ROWS as i64 })).collect();
-            let (read, written) = (ranges(&mut random, len, size - indices), ranges(&mut random, len, size));
+            let read = ranges(&mut random, len, size - indices);
+            let written = ranges(&mut random, len, size);
             let given = [&index, &read[0], &read[1], &written[0], &written[1]];
             for (name, values) in ["index", "offset", "count", "write_offset", "write_count"].into_iter().zip(given) {
                 step.feed(name, values).unwrap();
@@ -88,12 +92,15 @@ fn reads_and_writes_with_fresh_indices_match_a_sequential_model() {
 
 #[test]
 fn many_rows_of_any_type_keep_the_last_of_equal_indices() {
-    let (engine, mut random) = (engine(), fastrand::Rng::with_seed(1));
-    let (size, count) = (3000, 9000);
+    let engine = engine();
+    let mut random = fastrand::Rng::with_seed(1);
+    let size = 3000;
+    let count = 9000;
     let index: Vec<_> = (0..count).map(|_| random.i64(0..size as i64)).collect();
     for (dtype, width) in [(DType::U8, 3), (DType::BF16, 8), (DType::I64, 1), (DType::F32, 128)] {
         let g = Graph::new();
-        let (table, rows) = (g.table(dtype.to_string(), dtype, [size, width], Init::Zeros), list(&g, "index", count));
+        let table = g.table(dtype.to_string(), dtype, [size, width], Init::Zeros);
+        let rows = list(&g, "index", count);
         table.write(rows, (g.arange(count) % 199).cast(dtype).unsqueeze(1).broadcast_to([count, width]));
         let mut step = engine.capture(&g).unwrap();
         step.feed("index", &index).and_then(|()| step.replay()).unwrap();
@@ -109,7 +116,8 @@ fn many_rows_of_any_type_keep_the_last_of_equal_indices() {
 
 #[test]
 fn a_bad_index_or_range_fails_the_launch_and_writes_no_row() {
-    let (engine, g) = (engine(), Graph::new());
+    let engine = engine();
+    let g = Graph::new();
     let table = numbered_table(&g, 2);
     // This write is good, and is recorded first.
     table.write(g.arange(1), g.full(DType::F32, [1, 2], -1));
@@ -144,7 +152,9 @@ fn a_bad_index_or_range_fails_the_launch_and_writes_no_row() {
 
 #[test]
 fn no_row_is_written_behind_a_late_failure() {
-    let (engine, failing, writing) = (engine(), Graph::new(), Graph::new());
+    let engine = engine();
+    let failing = Graph::new();
+    let writing = Graph::new();
     numbered_table(&failing, 2).write(failing.arange(1), failing.full(DType::F32, [1, 2], -1));
     failing.require_finite(late(failing.scalar("x", DType::F32)));
     numbered_table(&writing, 2).write(writing.arange(2), writing.full(DType::F32, [2, 2], -2));
@@ -199,9 +209,11 @@ fn mistakes_in_a_recording_are_named() {
 
 #[test]
 fn a_table_stays_on_the_host_and_is_a_variable_in_all_else() {
-    let (engine, g) = (engine(), Graph::new());
+    let engine = engine();
+    let g = Graph::new();
     let table = g.table("t", DType::F32, [1 << 16, 16], Init::Normal { mean: 0.0, std: 1.0 });
-    let (index, sum) = (list(&g, "index", 2), g.state("sum", DType::F32, [2, 16], Init::Zeros));
+    let index = list(&g, "index", 2);
+    let sum = g.state("sum", DType::F32, [2, 16], Init::Zeros);
     let rows = table.read(index);
     // Each of these reads what the other changes.
     table.write(index, sum.get());
@@ -221,7 +233,8 @@ fn a_table_stays_on_the_host_and_is_a_variable_in_all_else() {
     refused(engine.read_rows::<f32>("t", 1..1 << 17), "has no rows 1..131072");
     refused(engine.write_rows("t", 0..1, &[0.0_f32; 15]), "16 elements");
 
-    let (file, resumed) = (tempfile::NamedTempFile::new().unwrap(), crate::support::engine());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let resumed = crate::support::engine();
     engine.save(file.path()).and_then(|()| resumed.load(file.path())).and_then(|()| resumed.capture(&g)).unwrap();
     assert!(resumed.read::<f32>("t").unwrap() == engine.read::<f32>("t").unwrap());
     let g = Graph::new();

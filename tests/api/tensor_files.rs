@@ -92,8 +92,9 @@ fn what_cannot_be_read_is_refused_by_its_cause() {
 #[test]
 fn safetensors_come_back_by_key_and_no_mutation_panics() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, x, flags) =
-        (folder.path().join("t"), HostTensor::new(&[1.5, 2.5], [2, 1]).unwrap(), HostTensor::new(&[true], []).unwrap());
+    let path = folder.path().join("t");
+    let x = HostTensor::new(&[1.5, 2.5], [2, 1]).unwrap();
+    let flags = HostTensor::new(&[true], []).unwrap();
     let tensors = BTreeMap::from([("flags".to_owned(), flags), ("x".to_owned(), x.clone())]);
     HostTensor::save_all(&path, &tensors).unwrap();
     assert_eq!((HostTensor::load_all(&path).unwrap(), HostTensor::load(&path, "x").unwrap()), (tensors, x));
@@ -104,10 +105,12 @@ fn safetensors_come_back_by_key_and_no_mutation_panics() {
             .contains(r#"no tensor "y"; its keys start with ["flags", "x"]"#)
     );
 
-    let (mut random, mut read) = (fastrand::Rng::with_seed(0), 0);
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut read = 0;
     for source in [std::fs::read(&path).unwrap(), npy(&dictionary(">i2", "True", "(2, 3)"), &[1; 12])] {
         for _ in 0..3000 {
-            let (mut bytes, place) = (source.clone(), random.usize(..source.len()));
+            let mut bytes = source.clone();
+            let place = random.usize(..source.len());
             match random.usize(..4) {
                 0 => bytes.truncate(place),
                 1 => bytes[place] = random.u8(..),

@@ -16,7 +16,8 @@ fn rows_and_columns_of_any_width_agree_with_the_reference() {
     {
         let g = Graph::new();
         let [x, y] = ["x", "y"].map(|name| noise(&g, name, DType::F32, &shape));
-        let (gain, level) = (noise(&g, "gain", DType::F32, &[inner]), noise(&g, "level", DType::F32, &[outer, len, 1]));
+        let gain = noise(&g, "gain", DType::F32, &[inner]);
+        let level = noise(&g, "level", DType::F32, &[outer, len, 1]);
         let scaled = (x - level) * gain;
         let results = [
             scaled,
@@ -54,7 +55,8 @@ fn windows_and_their_gradients_agree_with_the_reference() {
 fn variables_that_trade_values_read_the_old_ones() {
     let g = Graph::new();
     let [a, b] = [("a", 1.0), ("b", 2.0)].map(|(name, first)| g.state(name, DType::F32, [4096], Init::Constant(first)));
-    let (old_a, old_b) = (a.get(), b.get());
+    let old_a = a.get();
+    let old_b = b.get();
     a.set(old_b);
     b.set(old_a);
     assert_agrees("a swap", &g);

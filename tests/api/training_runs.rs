@@ -49,8 +49,10 @@ fn h14_weighted_batches_of_several_shapes_give_the_mean_over_all_rows() {
 
 #[test]
 fn h15_a_skipped_step_is_decided_on_the_device_is_complete_and_is_reported() {
-    let (g, engine) = (Graph::new(), engine());
-    let (w, other) = (weight(&g, "w", 1.0), weight(&g, "other", 1.0));
+    let g = Graph::new();
+    let engine = engine();
+    let w = weight(&g, "w", 1.0);
+    let other = weight(&g, "other", 1.0);
     let loss = w * g.scalar("slope", DType::F32) + other.get().square();
     let skipped = LossScale::new().initial(1024.0).growth(4, 2).step(loss, |grads| {
         let (first, second) = grads.partition(|param| param.name() == "w");
@@ -113,7 +115,8 @@ fn replay(step: &mut Step, times: usize) {
 #[test]
 fn applying_and_restoring_an_average_never_loses_the_trained_weights() {
     for (is_ema, mean) in [(false, 2.0), (true, 2.25)] {
-        let (g, engine) = (Graph::new(), engine());
+        let g = Graph::new();
+        let engine = engine();
         let average = if is_ema {
             Ema::new(0.5).accumulate([counting(&g)])
         } else {
@@ -141,7 +144,8 @@ fn applying_and_restoring_an_average_never_loses_the_trained_weights() {
 
 #[test]
 fn counters_are_read_and_written_directly_and_from_a_graph() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     let average = ModelAverage::new(1).window(2, g.scalar("max", DType::I64)).accumulate([counting(&g)]);
     let mut step = engine.capture(&g).unwrap();
     let counters = |[num_updates, num_accumulates, old_num_accumulates]: [i64; 3]| Counters {
@@ -180,7 +184,8 @@ fn counters_are_read_and_written_directly_and_from_a_graph() {
 
 #[test]
 fn h13_a_step_cache_is_bounded_and_keeps_no_stale_scalar_or_failure() {
-    let (engine, builds) = (engine(), std::cell::Cell::new(0));
+    let engine = engine();
+    let builds = std::cell::Cell::new(0);
     let mut steps = StepCache::new(&engine, 2, |g, &len: &usize| {
         builds.set(builds.get() + 1);
         let scale = g.scalar("scale", DType::F32);
@@ -205,7 +210,8 @@ fn h13_a_step_cache_is_bounded_and_keeps_no_stale_scalar_or_failure() {
 
 #[test]
 fn state_that_two_users_would_corrupt_is_refused() {
-    let (g, engine) = (Graph::new(), engine());
+    let g = Graph::new();
+    let engine = engine();
     assert!(Ema::new(0.5).accumulate(g.params("")).apply(&engine).unwrap_err().to_string().contains("no variables"));
     let w = counting(&g);
     [0.5, 0.9].iter().for_each(|&decay| _ = Ema::new(decay).accumulate([w]));
@@ -221,7 +227,9 @@ fn state_that_two_users_would_corrupt_is_refused() {
 
 #[test]
 fn not_even_a_gradient_is_gathered_at_applied_averages() {
-    let (g, engine, mut average) = (Graph::new(), engine(), None);
+    let g = Graph::new();
+    let engine = engine();
+    let mut average = None;
     _ = Accumulate::new(2)
         .step(weight(&g, "w", 0.0).get().param_grads(), |_| average = Some(Ema::new(0.5).accumulate(g.params(""))));
     let mut step = engine.capture(&g).unwrap();

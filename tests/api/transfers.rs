@@ -21,13 +21,15 @@ fn keep_busy(engine: &Engine) -> Instant {
 
 #[test]
 fn every_type_and_size_goes_round_all_routes() {
-    let (first, second) = (engine(), engine());
+    let first = engine();
+    let second = engine();
     for dtype in [DType::F32, DType::F64, DType::BF16, DType::F16, DType::I32, DType::I64, DType::U8, DType::Bool] {
         for shape in [&[][..], &[0, 3], &[7, 3], &[300_001]] {
             let count = shape.iter().product();
             let values: Vec<_> = (0..count).map(|i| (i % 7 % 2) as u8 ^ 1).collect();
             let values = HostTensor::new(&values, shape).unwrap().convert(dtype).unwrap();
-            let (mut flat, mut back) = (second.zeros(dtype, [count]).unwrap(), first.zeros(dtype, shape).unwrap());
+            let mut flat = second.zeros(dtype, [count]).unwrap();
+            let mut back = first.zeros(dtype, shape).unwrap();
             assert!(back.to_host().unwrap().wait().unwrap().to_vec::<u8>().unwrap().iter().all(|&x| x == 0));
             first.upload(&values).unwrap().deep_copy().unwrap().copy_to(&mut flat, 1).unwrap();
             flat.copy_to(&mut back, 3).unwrap();
@@ -40,7 +42,8 @@ fn every_type_and_size_goes_round_all_routes() {
 fn ends_that_do_not_fit_are_refused_and_nothing_moves() {
     let (engine, other) = (engine(), engine());
     let mut tensor = on_device(&engine, &[1.0_f32; 6], &[2, 3]);
-    let (mut integers, mut short) = (engine.pinned::<i32>([6]).unwrap(), engine.pinned::<f32>([5]).unwrap());
+    let mut integers = engine.pinned::<i32>([6]).unwrap();
+    let mut short = engine.pinned::<f32>([5]).unwrap();
     let host = |dtype, len| HostTensor::new(&vec![0_u8; len], [len]).unwrap().convert(dtype).unwrap();
     let types = [
         tensor.upload(&integers, After::Uses),
@@ -78,9 +81,11 @@ fn each_copy_waits_for_the_launches_that_its_rule_names() {
         ("receiver", false, 4, |own, other| own.copy_to(other, 1).unwrap()),
         ("same device", true, 4, |own, _| own.copy_to(&mut zeros(own.engine(), 4), 0).unwrap()),
     ];
-    let (sender, receiver) = (engine(), engine());
+    let sender = engine();
+    let receiver = engine();
     for (rule, is_sender_busy, len, copy) in rules {
-        let (mut own, mut other) = (zeros(&sender, len), zeros(&receiver, len));
+        let mut own = zeros(&sender, len);
+        let mut other = zeros(&receiver, len);
         copy(&mut own, &mut other).wait().unwrap();
         let start = keep_busy(if is_sender_busy { &sender } else { &receiver });
         copy(&mut own, &mut other).wait().unwrap();
@@ -121,8 +126,9 @@ fn every_reader_of_a_tensor_waits_for_its_slow_writer() {
         let g = Graph::new();
         g.output("y", g.input("x", DType::F32, [len]) * 1);
         let mut step = engine.capture(&g).unwrap();
-        let (mut tensor, mut peer, mut buffer) =
-            (zeros(&engine, len), zeros(&other, len), engine.pinned::<f32>([len]).unwrap());
+        let mut tensor = zeros(&engine, len);
+        let mut peer = zeros(&other, len);
+        let mut buffer = engine.pinned::<f32>([len]).unwrap();
 
         fill_late(&mut tensor, 1.0);
         tensor.download(&mut buffer).unwrap();
@@ -146,8 +152,10 @@ fn the_stream_of_the_launches_waits_for_a_slow_writer_on_another() {
     let (engine, other, len) = (engine(), engine(), SIZES[1]);
     let g = Graph::new();
     g.output("y", g.input("x", DType::F32, [len]) * 1);
-    let (mut step, mut table) = (engine.capture(&g).unwrap(), engine.pinned::<f32>([len]).unwrap());
-    let (mut tensor, mut peer) = (zeros(&engine, len), zeros(&other, len));
+    let mut step = engine.capture(&g).unwrap();
+    let mut table = engine.pinned::<f32>([len]).unwrap();
+    let mut tensor = zeros(&engine, len);
+    let mut peer = zeros(&other, len);
     let mut send_late = |tensor: &mut DeviceTensor, value| {
         let start = fill_late(&mut peer, value);
         peer.copy_to(tensor, 0).map(|_| start).unwrap()
@@ -174,8 +182,11 @@ fn a_download_waits_for_a_feed_of_its_buffer() {
     let (engine, other, len) = (engine(), engine(), SIZES[1]);
     let g = Graph::new();
     g.output("y", g.input("held", DType::F32, [1]) + g.input("x", DType::F32, [len]));
-    let (mut step, mut buffer) = (engine.capture(&g).unwrap(), pinned(&engine, &vec![2.0_f32; len], &[len]));
-    let (mut held, mut peer, empty) = (zeros(&engine, 1), zeros(&other, 1), zeros(&engine, len));
+    let mut step = engine.capture(&g).unwrap();
+    let mut buffer = pinned(&engine, &vec![2.0_f32; len], &[len]);
+    let mut held = zeros(&engine, 1);
+    let mut peer = zeros(&other, 1);
+    let empty = zeros(&engine, len);
     fill_late(&mut peer, 1.0);
     peer.copy_to(&mut held, 0).and_then(|_| step.feed_device("held", &held)).unwrap();
     step.feed_pinned("x", &buffer).and_then(|()| empty.download(&mut buffer)).unwrap();
@@ -187,7 +198,8 @@ fn every_writer_waits_for_the_slow_uses_before_it() {
     let engine = engine();
     for len in SIZES {
         let [mut ones, twos] = [1.0_f32, 2.0].map(|value| pinned(&engine, &vec![value; len], &[len]));
-        let (mut tensor, mut copy) = (zeros(&engine, len), engine.pinned::<f32>([len]).unwrap());
+        let mut tensor = zeros(&engine, len);
+        let mut copy = engine.pinned::<f32>([len]).unwrap();
         fill_late(&mut tensor, 9.0);
         tensor.upload(&ones, After::Uses).unwrap();
         assert_eq!(floats(&tensor), vec![1.0; len], "a write after a write");
@@ -202,9 +214,11 @@ fn every_writer_waits_for_the_slow_uses_before_it() {
         assert_eq!(floats(&tensor), vec![1.0; len], "the host's write after a read");
 
         // The copy that reads the tensor is held up by another engine, and this engine's launch is not.
-        let (other, g) = (crate::support::engine(), Graph::new());
+        let other = crate::support::engine();
+        let g = Graph::new();
         g.output("y", g.full(DType::F32, [len], 7));
-        let (mut step, mut peer) = (engine.capture(&g).unwrap(), zeros(&other, len));
+        let mut step = engine.capture(&g).unwrap();
+        let mut peer = zeros(&other, len);
         keep_busy(&other);
         tensor.copy_to(&mut peer, 0).unwrap();
         step.output_to("y", &mut tensor).and_then(|()| step.replay()).unwrap();
@@ -215,7 +229,8 @@ fn every_writer_waits_for_the_slow_uses_before_it() {
 #[test]
 fn a_copy_keeps_both_ends_alive() {
     let (engine, other) = (engine(), engine());
-    let (mut tensor, mut kept) = (zeros(&engine, 1000), zeros(&other, 1000));
+    let mut tensor = zeros(&engine, 1000);
+    let mut kept = zeros(&other, 1000);
     keep_busy(&engine);
     tensor.upload(&pinned(&engine, &[1.0_f32; 1000], &[1000]), After::Launches).unwrap();
     std::mem::forget(tensor.download(&mut engine.pinned::<f32>([1000]).unwrap()).unwrap());
@@ -231,14 +246,18 @@ fn a_copy_keeps_both_ends_alive() {
 
 #[test]
 fn callbacks_come_once_in_order_and_from_another_thread() {
-    let (engine, (sender, heard)) = (engine(), mpsc::channel());
-    let (full, empty, own) = (zeros(&engine, 9), zeros(&engine, 0), std::thread::current().id());
+    let engine = engine();
+    let (sender, heard) = mpsc::channel();
+    let full = zeros(&engine, 9);
+    let empty = zeros(&engine, 0);
+    let own = std::thread::current().id();
     let finished = full.to_host().unwrap();
     engine.sync_all().unwrap();
     keep_busy(&engine);
     let all = [finished, full.to_host().unwrap(), empty.to_host().unwrap(), full.to_host().unwrap()];
     for (number, transfer) in all.into_iter().enumerate() {
-        let (sender, engine) = (sender.clone(), engine.clone());
+        let sender = sender.clone();
+        let engine = engine.clone();
         transfer.on_done(move |tensor| {
             // A callback may wait for the stream that it came from, and one that panics stops no other.
             engine.sync_all().unwrap();
@@ -262,7 +281,8 @@ fn a_transfer_is_a_future() {
 #[test]
 fn sync_waits_for_compute_and_sync_all_for_every_stream() {
     let (engine, other) = (engine(), engine());
-    let (mut tensor, mut peer) = (zeros(&engine, 4), zeros(&other, 4));
+    let mut tensor = zeros(&engine, 4);
+    let mut peer = zeros(&other, 4);
     // Only another engine holds this tensor up, so no launch of this one stands for the copy.
     fill_late(&mut peer, 1.0);
     peer.copy_to(&mut tensor, 0).unwrap();
@@ -286,7 +306,8 @@ fn a_loop_on_the_device_is_exact_with_many_launches_in_flight() {
         let next = g.input("x", DType::F32, [len]) + g.scalar("s", DType::F32);
         g.output("next", next);
         g.output("sum", next.cast(DType::F64).sum_all());
-        let (mut step, mut state) = (engine.capture(&g).unwrap(), zeros(&engine, len));
+        let mut step = engine.capture(&g).unwrap();
+        let mut state = zeros(&engine, len);
         let runs = (1..=100).map(|i| {
             step.feed("x", &vec![-1.0_f32; len]).unwrap();
             step.set("s", i).and_then(|()| step.feed_device("x", &state)).unwrap();
@@ -311,7 +332,8 @@ fn a_failed_discarded_or_dead_output_leaves_its_tensor_as_it_was() {
         let value = late(g.scalar("value", DType::F32));
         g.require_finite(value);
         g.when(value.gt(0), || g.output("y", value.broadcast_to([len])));
-        let (mut step, mut tensor) = (engine.capture(&g).unwrap(), zeros(&engine, len));
+        let mut step = engine.capture(&g).unwrap();
+        let mut tensor = zeros(&engine, len);
         let runs = [1.0, -1.0, f32::INFINITY, 2.0].map(|value| {
             step.set("value", value).and_then(|()| step.output_to("y", &mut tensor)).and_then(|()| step.replay())
         });
@@ -346,7 +368,8 @@ fn threads_that_copy_both_ways_do_not_block_each_other() {
     let sources = [0, 1].map(|side| on_device(&engines[side], &[side as f32; 64], &[64]));
     std::thread::scope(|scope| {
         for thread in 0..4 {
-            let (source, receiver) = (&sources[thread % 2], &engines[1 - thread % 2]);
+            let source = &sources[thread % 2];
+            let receiver = &engines[1 - thread % 2];
             scope.spawn(move || {
                 for round in 0..50 {
                     let mut tensor = zeros(receiver, 64);

@@ -13,7 +13,8 @@ const SUMS: [&str; 3] = ["sum_1", "sum_2", "sum_3"];
 const COUNTERS: [&str; 3] = ["num_updates", "num_accumulates", "old_num_accumulates"];
 
 fn run<T: Real>(name: &str, case: &Value) {
-    let (integer, g) = (|value: &Value| value.as_i64().unwrap(), Graph::new());
+    let integer = |value: &Value| value.as_i64().unwrap();
+    let g = Graph::new();
     let shape: Vec<usize> = serde_json::from_value(case["shape"].clone()).unwrap();
     let p = g.param("p", T::DTYPE, &shape, Init::Zeros);
     p.set(g.input("next", T::DTYPE, &shape));
@@ -41,7 +42,8 @@ fn run<T: Real>(name: &str, case: &Value) {
             .map(|i| T::of(((a * t * t + b * t + c * i).rem_euclid(m) - m / 2) as f64) / T::of(d as f64))
             .collect::<Vec<_>>()
     };
-    let (checkpoints, steps) = (case["checkpoints"].as_array().unwrap(), integer(&case["steps"]));
+    let checkpoints = case["checkpoints"].as_array().unwrap();
+    let steps = integer(&case["steps"]);
     let mut seen: Vec<(&Value, Run)> = Vec::new();
     for t in 1..=steps {
         let run = step.feed("next", &at(t)).and_then(|()| step.replay()).unwrap();
@@ -51,9 +53,8 @@ fn run<T: Real>(name: &str, case: &Value) {
     let wide = |values: Vec<T>| values.into_iter().map(Into::into).collect::<Vec<f64>>();
     assert_eq!(seen.len(), checkpoints.len());
     for (checkpoint, run) in &seen {
-        let (place, want) = (format!("{name}, step {}", checkpoint["step"]), |key| {
-            serde_json::from_value::<Vec<f64>>(checkpoint[key].clone()).unwrap()
-        });
+        let place = format!("{name}, step {}", checkpoint["step"]);
+        let want = |key| serde_json::from_value::<Vec<f64>>(checkpoint[key].clone()).unwrap();
         SUMS.iter().for_each(|&part| assert_eq!(wide(run.vec(part).unwrap()), want(part), "{place}: {part}"));
         COUNTERS
             .iter()
@@ -77,10 +78,8 @@ fn run<T: Real>(name: &str, case: &Value) {
 #[test]
 fn model_average() {
     for path in crate::cases("model_average", "json") {
-        let (name, case) = (
-            path.file_stem().unwrap().to_string_lossy(),
-            serde_json::from_slice::<Value>(&std::fs::read(&path).unwrap()).unwrap(),
-        );
+        let name = path.file_stem().unwrap().to_string_lossy();
+        let case = serde_json::from_slice::<Value>(&std::fs::read(&path).unwrap()).unwrap();
         if case["dtype"] == "f32" { run::<f32>(&name, &case) } else { run::<f64>(&name, &case) }
     }
 }

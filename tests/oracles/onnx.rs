@@ -21,7 +21,8 @@ fn tensor(case: &Path, kind: &str, number: usize) -> Result<HostTensor> {
 }
 
 fn outputs(case: &Path) -> Result<Vec<HostTensor>> {
-    let (mut model, mut fed) = (Model::load(case.join("model.onnx"))?, Vec::new());
+    let mut model = Model::load(case.join("model.onnx"))?;
+    let mut fed = Vec::new();
     for (number, input) in model.inputs().into_iter().enumerate() {
         let values = tensor(case, "input", number)?;
         if input.decides_shapes() {
@@ -32,7 +33,8 @@ fn outputs(case: &Path) -> Result<Vec<HostTensor>> {
         }
     }
     let graph = model.to_graph()?;
-    let (mut feeds, mut step) = (Feeds::new(&graph)?, Engine::new(Device::best()?)?.capture(&graph)?);
+    let mut feeds = Feeds::new(&graph)?;
+    let mut step = Engine::new(Device::best()?)?.capture(&graph)?;
     fed.iter().try_for_each(|(input, values)| feeds.feed(input.name(), values))?;
     feeds.supply(&mut step, 0)?;
     let run = step.replay()?;
@@ -40,7 +42,8 @@ fn outputs(case: &Path) -> Result<Vec<HostTensor>> {
 }
 
 fn difference(found: &HostTensor, expected: &HostTensor) -> Option<String> {
-    let (own, theirs) = ((found.dtype(), found.shape()), (expected.dtype(), expected.shape()));
+    let own = (found.dtype(), found.shape());
+    let theirs = (expected.dtype(), expected.shape());
     if own != theirs {
         return Some(format!("is {own:?}, not {theirs:?}"));
     }

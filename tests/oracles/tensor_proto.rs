@@ -13,7 +13,8 @@ fn tensor_protos_match_tensorflow() {
     for list in crate::cases("tensor_proto", "json") {
         let cases: Vec<Value> = serde_json::from_slice(&std::fs::read(&list).unwrap()).unwrap();
         for case in &cases {
-            let (file, text) = (case["file"].as_str().unwrap(), |key: &str| case[key].as_str().unwrap());
+            let file = case["file"].as_str().unwrap();
+            let text = |key: &str| case[key].as_str().unwrap();
             let decoded = HostTensor::from_proto(&std::fs::read(list.with_file_name(file)).unwrap(), 1 << 30);
             if let Some(refusal) = case["refusal"].as_str() {
                 let expected = match refusal {

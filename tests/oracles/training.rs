@@ -54,7 +54,8 @@ fn model(case: &Value, dtype: DType) -> Box<dyn Layer> {
 fn update<'g>(case: &Value, lr: Tensor<'g>, grads: Grads<'g>) {
     let grads = case["clip_norm"].as_f64().map_or(grads.clone(), |limit| grads.clip_norm(limit));
     let rule = &case["optimizer"];
-    let (number, beta) = (|key: &str| rule[key].as_f64().unwrap_or(0.0), |i: usize| rule["betas"][i].as_f64().unwrap());
+    let number = |key: &str| rule[key].as_f64().unwrap_or(0.0);
+    let beta = |i: usize| rule["betas"][i].as_f64().unwrap();
     let decay = number("weight_decay");
     match rule["kind"].as_str().unwrap() {
         "sgd" => {
@@ -83,17 +84,20 @@ fn run_on<T: Real>(join: Join, path: &Path, precision: Precision, tolerance: f64
     let is_text = file.tensor("x").unwrap().dtype() == Dtype::I64;
 
     let engine = join();
-    let (rank, ranks, shape) =
-        (engine.ranks().rank(), engine.ranks().count(), |key| file.tensor(key).unwrap().shape().to_vec());
+    let rank = engine.ranks().rank();
+    let ranks = engine.ranks().count();
+    let shape = |key| file.tensor(key).unwrap().shape().to_vec();
     if ranks > 1 && (case["model"] == "cnn" || !shape("x")[1].is_multiple_of(ranks)) {
         return false;
     }
 
-    let (g, apply) = (Graph::new(), Graph::new());
+    let g = Graph::new();
+    let apply = Graph::new();
     let input = |key, dtype| g.input(key, dtype, [&[shape(key)[1] / ranks], &shape(key)[2..]].concat());
     let x = input("x", if is_text { DType::I64 } else { T::DTYPE });
     let logits = g.with_mode(Mode::Train, || g.with_precision(precision, || model.forward(x)));
-    let (loss, lr) = (logits.cross_entropy(input("y", DType::I64)), g.scalar("lr", DType::F32));
+    let loss = logits.cross_entropy(input("y", DType::I64));
+    let lr = g.scalar("lr", DType::F32);
     g.output("loss", loss.all_reduce(Reduction::Mean));
     let grads = loss.param_grads();
     let means = grads.all_reduce();
@@ -105,14 +109,16 @@ fn run_on<T: Real>(join: Join, path: &Path, precision: Precision, tolerance: f64
         (_, 1) => _ = accumulate.step(grads, |mean| update(&case, lr, mean)),
         _ => update(&case, apply.scalar("lr", DType::F32), accumulate.add(grads).take(&apply)),
     }
-    let (mut step, mut apply) =
-        (engine.capture(&g).unwrap(), (every > 1 && ranks > 1).then(|| engine.capture(&apply).unwrap()));
+    let mut step = engine.capture(&g).unwrap();
+    let mut apply = (every > 1 && ranks > 1).then(|| engine.capture(&apply).unwrap());
     let keys =
         |prefix: &'static str| file.names().into_iter().filter_map(move |key| Some((key, key.strip_prefix(prefix)?)));
     assert_eq!(keys("grad/").count(), g.params("").len());
     keys("init/").for_each(|(key, param)| engine.write(param, &reals(&numbers(&file, key))).unwrap());
 
-    let (rates, x, y) = (numbers(&file, "lr"), numbers(&file, "x"), numbers(&file, "y"));
+    let rates = numbers(&file, "lr");
+    let x = numbers(&file, "x");
+    let y = numbers(&file, "y");
     let batches = x.chunks(x.len() / rates.len()).zip(y.chunks(y.len() / rates.len())).zip(&rates);
     let runs = batches.zip(1..).map(|(((x, y), &lr), number)| {
         let [x, y] = [x, y].map(|all| &all[rank * all.len() / ranks..][..all.len() / ranks]);
@@ -189,7 +195,8 @@ fn training_on_the_sample_plug_in() {
     if crate::cases("training", "json").is_empty() {
         return;
     }
-    let (folder, mut cc) = (tempfile::tempdir().unwrap(), Command::new("cc"));
+    let folder = tempfile::tempdir().unwrap();
+    let mut cc = Command::new("cc");
     cc.args(["-shared", "-fPIC", "-pthread", "-Iinclude", "examples/plugin/sample.c", "-o"])
         .arg(folder.path().join("sample.so"));
     assert!(cc.status().unwrap().success());

@@ -34,11 +34,14 @@ struct Pass<'a> {
 /// # Safety
 /// As in [`whole`](super::whole).
 pub(super) unsafe fn attend<T: Real>(team: &Team, attend: &Attend, args: [usize; 13]) {
-    let (pass, by_keys) = (Pass { attend, args }, attend.pass == AttendPass::Keys);
+    let pass = Pass { attend, args };
+    let by_keys = attend.pass == AttendPass::Keys;
     let (heads, len) = if by_keys { (attend.kv_heads, attend.keys) } else { (attend.heads, attend.queries) };
     let tiles = len.div_ceil(SIDE);
     team.for_each(attend.batch * heads * tiles, |task| {
-        let (batch, head, first) = (task / tiles / heads, task / tiles % heads, task % tiles * SIDE);
+        let batch = task / tiles / heads;
+        let head = task / tiles % heads;
+        let first = task % tiles * SIDE;
         let scratch = Scratch::<T>::new(2 * SIDE.min(attend.queries) * SIDE.min(attend.keys));
         pulp::Arch::new().dispatch(Task { pass: &pass, batch, head, own: first..len.min(first + SIDE), scratch });
     });
@@ -84,10 +87,8 @@ impl Pass<'_> {
     /// The rows of q, k, v and the gradient that a tile is made from.
     fn operands<T>(&self, tile: &Tile) -> ([Grid<T>; 3], Option<Grid<T>>) {
         let Attend { q, k, v, gradient, heads, kv_heads, .. } = *self.attend;
-        let (own, shared) = (
-            [tile.batch, tile.queries.start, tile.head],
-            [tile.batch, tile.keys.start, tile.head / (heads / kv_heads)],
-        );
+        let own = [tile.batch, tile.queries.start, tile.head];
+        let shared = [tile.batch, tile.keys.start, tile.head / (heads / kv_heads)];
         (
             [self.rows(0, q, own), self.rows(1, k, shared), self.rows(2, v, shared)],
             gradient.map(|rows| self.rows(9, rows, own)),
@@ -122,8 +123,11 @@ impl Pass<'_> {
 
     #[inline(always)]
     unsafe fn scores<T: Real>(&self, tile: &Tile, scores: &mut [T]) {
-        let (([q, k, _], _), width, hidden) = (self.operands(tile), tile.keys.len(), T::from_f32(f32::NEG_INFINITY));
-        let (sizes, scale) = ([tile.queries.len(), width, self.attend.key_size], T::from_value(self.attend.scale));
+        let ([q, k, _], _) = self.operands(tile);
+        let width = tile.keys.len();
+        let hidden = T::from_f32(f32::NEG_INFINITY);
+        let sizes = [tile.queries.len(), width, self.attend.key_size];
+        let scale = T::from_value(self.attend.scale);
         // SAFETY: the tile lies within the operands and the mask.
         unsafe {
             Multiply::new([Grid::of(scores, width), q, k.t()], sizes)
@@ -143,7 +147,8 @@ impl Pass<'_> {
                     }
                 }
                 if self.attend.causal {
-                    let (seen, live) = ((query + 1).saturating_sub(tile.keys.start), self.live(tile, query));
+                    let seen = (query + 1).saturating_sub(tile.keys.start);
+                    let live = self.live(tile, query);
                     if let Some(last) = row[..live].last_chunk_mut::<GRAIN>().filter(|_| seen < live) {
                         let seen = (seen + GRAIN - live) as u32;
                         *last = std::array::from_fn(|i| if (i as u32) < seen { last[i] } else { hidden });
@@ -164,7 +169,8 @@ impl Pass<'_> {
         // SAFETY: with dropout, these arguments each point at one `i64`.
         let [seed, draws, least] = [4, 5, 6].map(|arg| unsafe { *(self.args[arg] as *const i64) });
         let bits = |place| random::bits(seed as u64, draws as u64, self.args[7] as u64 + place);
-        let (head, sizes) = (tile.batch * self.attend.heads + tile.head, [self.attend.queries, self.attend.keys]);
+        let head = tile.batch * self.attend.heads + tile.head;
+        let sizes = [self.attend.queries, self.attend.keys];
         let scale = T::from_f64(DIGITS as f64 / (DIGITS as f64 - least as f64));
         for (query, row) in tile.queries.clone().zip(elements.chunks_exact_mut(tile.keys.len())) {
             for (key, element) in tile.keys.clone().zip(row) {
@@ -176,16 +182,22 @@ impl Pass<'_> {
 
     #[inline(always)]
     unsafe fn forward<S: Simd, T: Real>(&self, batch: usize, head: usize, queries: Range<usize>, scores: &mut [T]) {
-        let (size, zero, hidden) = (self.attend.value_size, T::from_i64(0), T::from_f32(f32::NEG_INFINITY));
+        let size = self.attend.value_size;
+        let zero = T::from_i64(0);
+        let hidden = T::from_f32(f32::NEG_INFINITY);
         let shift = |peak: T| if peak == hidden { zero } else { peak };
         // For each query, the largest score so far, and the sum of the exponentials of the scores less that.
-        let (mut peaks, mut totals, mut factors) = ([hidden; SIDE], [zero; SIDE], [zero; SIDE]);
-        let (result, count) = (self.result::<T>(0, [batch, queries.start, head]), queries.len());
+        let mut peaks = [hidden; SIDE];
+        let mut totals = [zero; SIDE];
+        let mut factors = [zero; SIDE];
+        let result = self.result::<T>(0, [batch, queries.start, head]);
+        let count = queries.len();
         // SAFETY: the task owns these rows of the result and of the statistics, and the tiles lie within the operands.
         unsafe {
             // Each step goes through all rows, so that one row's chain of dependent ops overlaps the next one's.
             for keys in tiles(self.seen_keys(&queries)) {
-                let (width, tile) = (keys.len(), Tile { batch, head, queries: queries.clone(), keys });
+                let width = keys.len();
+                let tile = Tile { batch, head, queries: queries.clone(), keys };
                 self.scores(&tile, scores);
                 for (number, row) in scores.chunks_exact(width).take(count).enumerate() {
                     let highest = fold(&row[..self.live(&tile, queries.start + number)], hidden, T::larger);
@@ -196,8 +208,8 @@ impl Pass<'_> {
                     *factor = factor.exponential::<S>();
                 }
                 for (number, row) in scores.chunks_exact_mut(width).take(count).enumerate() {
-                    let ((live, rest), less) =
-                        (row.split_at_mut(self.live(&tile, queries.start + number)), shift(peaks[number]));
+                    let (live, rest) = row.split_at_mut(self.live(&tile, queries.start + number));
+                    let less = shift(peaks[number]);
                     for score in live {
                         *score = (*score - less).exponential::<S>();
                     }
@@ -235,7 +247,8 @@ impl Pass<'_> {
     /// Fills in a tile's weights after dropout, and the gradient of its scores.
     #[inline(always)]
     unsafe fn gradients<S: Simd, T: Real>(&self, tile: &Tile, weights: &mut [T], of_scores: &mut [T]) {
-        let (([.., v], gradient), width) = (self.operands(tile), tile.keys.len());
+        let ([.., v], gradient) = self.operands(tile);
+        let width = tile.keys.len();
         let grids = [Grid::of(of_scores, width), gradient.expect("a backward pass has it"), v.t()];
         // SAFETY: the tile lies within the operands, the statistics and the row products.
         unsafe {
@@ -247,8 +260,8 @@ impl Pass<'_> {
             let rows = weights.chunks_exact_mut(width).zip(of_scores.chunks_exact_mut(width));
             for (query, (weights, of_scores)) in tile.queries.clone().zip(rows) {
                 let number = self.number(tile.batch, tile.head, query);
-                let ([peak, inverse], product) =
-                    (*(self.args[8] as *const [T; 2]).add(number), *(self.args[10] as *const T).add(number));
+                let [peak, inverse] = *(self.args[8] as *const [T; 2]).add(number);
+                let product = *(self.args[10] as *const T).add(number);
                 let live = self.live(tile, query);
                 weights[live..].fill(T::from_i64(0));
                 of_scores[live..].fill(T::from_i64(0));
@@ -273,7 +286,9 @@ impl Pass<'_> {
         [weights, of_scores]: [&mut [T]; 2],
     ) {
         let Attend { pass, heads, kv_heads, queries, key_size, value_size, causal, .. } = *self.attend;
-        let (first, group, scale) = ([batch, own.start, head], heads / kv_heads, T::from_value(self.attend.scale));
+        let first = [batch, own.start, head];
+        let group = heads / kv_heads;
+        let scale = T::from_value(self.attend.scale);
         let (own_heads, others) = match pass {
             AttendPass::Keys => (head * group..(head + 1) * group, if causal { own.start } else { 0 }..queries),
             _ => (head..head + 1, self.seen_keys(&own)),
@@ -294,9 +309,11 @@ impl Pass<'_> {
                     if pass == AttendPass::Keys { (other, own.clone()) } else { (own.clone(), other) };
                 let tile = Tile { batch, head, queries, keys };
                 self.gradients::<S, T>(&tile, weights, of_scores);
-                let (([q, k, _], gradient), (height, width)) =
-                    (self.operands(&tile), (tile.queries.len(), tile.keys.len()));
-                let (weights, of_scores) = (Grid::of(weights, width), Grid::of(of_scores, width));
+                let ([q, k, _], gradient) = self.operands(&tile);
+                let height = tile.queries.len();
+                let width = tile.keys.len();
+                let weights = Grid::of(weights, width);
+                let of_scores = Grid::of(of_scores, width);
                 let triangle = self
                     .triangle(&tile, if pass == AttendPass::Keys { Triangle::UpperLeft } else { Triangle::LowerLeft });
                 let terms = match pass {

@@ -31,7 +31,8 @@ pub(super) fn claim<T>(address: *const T) {
 #[cfg(target_os = "linux")]
 pub(super) fn ask_for_huge_pages(bytes: Range<usize>) {
     const HUGE_PAGE: usize = 2 << 20;
-    let (start, end) = (bytes.start.next_multiple_of(HUGE_PAGE), bytes.end - bytes.end % HUGE_PAGE);
+    let start = bytes.start.next_multiple_of(HUGE_PAGE);
+    let end = bytes.end - bytes.end % HUGE_PAGE;
     if start < end {
         // SAFETY: this advice changes no contents, and a refusal does no harm.
         unsafe { libc::madvise(start as *mut libc::c_void, end - start, libc::MADV_HUGEPAGE) };

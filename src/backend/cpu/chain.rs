@@ -13,7 +13,8 @@ use crate::compile::{Chain, Tiled};
 pub(super) unsafe fn run(team: &Team, chains: &[Chain], args: &[Argument], latch: &Latch<'_>) {
     let mut rest = &mut args.to_vec()[..];
     for chain in chains {
-        let (args, mut sums) = (rest.split_off_mut(..chain.args()).expect("it has its arguments"), Vec::<f32>::new());
+        let args = rest.split_off_mut(..chain.args()).expect("it has its arguments");
+        let mut sums = Vec::<f32>::new();
         if let (Some(Tiled { product, .. }), Some(param)) = (&chain.product, chain.stages[0].product) {
             assert_eq!(product.dtype, DType::F32, "the CPU has no 16-bit products");
             sums.resize(product.batch * product.m * product.n, 0.0);

@@ -22,10 +22,16 @@ const SHARES: usize = 8;
 /// # Safety
 /// As in [`whole`](super::whole).
 pub(super) unsafe fn conv<T: Real>(team: &Team, conv: &Convolution, [first, second, result]: [usize; 3]) {
-    let (op, [batch, ..], [.., down, across], depth) = (conv.op, conv.input, conv.output, conv.depth());
-    let ([x, w, y], zero) = (op.part.arrange(result, [first, second]), T::from_i64(0));
-    let (filters, image) = (conv.weight[0] / op.groups, shape::count(&conv.input[1..]) / op.groups);
-    let (all, count) = (down * across, shape::count(&conv.weight));
+    let op = conv.op;
+    let [batch, ..] = conv.input;
+    let [.., down, across] = conv.output;
+    let depth = conv.depth();
+    let [x, w, y] = op.part.arrange(result, [first, second]);
+    let zero = T::from_i64(0);
+    let filters = conv.weight[0] / op.groups;
+    let image = shape::count(&conv.input[1..]) / op.groups;
+    let all = down * across;
+    let count = shape::count(&conv.weight);
     let longest = (BAND[0] / depth).max(EFFICIENT_PLACES.min(BAND[1] / depth)).max(1);
     let length = all.div_ceil(all.div_ceil(longest));
     let bands: Vec<_> = (0..all).step_by(length).map(|first| Band::new(conv, first..all.min(first + length))).collect();
@@ -33,8 +39,8 @@ pub(super) unsafe fn conv<T: Real>(team: &Team, conv: &Convolution, [first, seco
     // Does one group of one sample, with the weights at `w`.
     let run = |number: usize, w: usize, is_alone: bool| {
         let mut scratch = Scratch::<T>::new(depth * length);
-        let (pixels, weights) =
-            (Grid::<T>::at(x, number * image, 1).0, Grid::at(w, number % op.groups * filters * depth, depth));
+        let pixels = Grid::<T>::at(x, number * image, 1).0;
+        let weights = Grid::at(w, number % op.groups * filters * depth, depth);
         // SAFETY: only this call touches the image and the output of this group and sample, and the weights if it
         // writes them. The patches have `depth` rows of `places`.
         unsafe {
@@ -42,7 +48,8 @@ pub(super) unsafe fn conv<T: Real>(team: &Team, conv: &Convolution, [first, seco
                 from_raw_parts_mut(pixels, image).fill(zero);
             }
             for band in &bands {
-                let (places, patches) = (band.places.len(), &mut scratch[..depth * band.places.len()]);
+                let places = band.places.len();
+                let patches = &mut scratch[..depth * band.places.len()];
                 let multiply = |product: Multiply<T>| if is_alone { product.run_on(team) } else { product.run() };
                 let output = Grid::at(y, number * filters * all + band.places.start, all);
                 if op.part == ConvPart::Input {

@@ -24,7 +24,9 @@ fn polynomial<S: Simd, const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
 
 /// `1 / n!` for `n` from `N + 1` down to 2: Taylor's series of `(exp(x) - 1 - x) / x^2`.
 const fn exp_series<const N: usize>() -> [f32; N] {
-    let (mut series, mut term, mut n) = ([0.0; N], 1.0_f64, 2);
+    let mut series = [0.0; N];
+    let mut term = 1.0_f64;
+    let mut n = 2;
     while n < N + 2 {
         term /= n as f64;
         series[N + 1 - n] = term as f32;
@@ -45,7 +47,8 @@ pub(super) fn exp<S: Simd>(x: f32) -> f32 {
     let x = if x > 89.0 { 89.0 } else { x };
     let x = if vanishes { 0.0 } else { x };
     let rounded = multiply_add::<S>(x, std::f32::consts::LOG2_E, ROUNDER);
-    let (n, exponents) = (rounded - ROUNDER, rounded.to_bits());
+    let n = rounded - ROUNDER;
+    let exponents = rounded.to_bits();
     let r = multiply_add::<S>(n, -LN_2_LOW, multiply_add::<S>(n, -LN_2_HIGH, x));
     let series = polynomial::<S, _>(r, [polynomial::<S, 6>(r, const { exp_series() }), 1.0, 1.0]);
     // Two factors reach the subnormals and infinity, which one exponent could not.
@@ -57,7 +60,8 @@ pub(super) fn exp<S: Simd>(x: f32) -> f32 {
 #[inline(always)]
 pub(super) fn exp_m1<S: Simd>(x: f32) -> f32 {
     // Near 0 the closed form would cancel.
-    let (near, far) = (multiply_add::<S>(x * x, polynomial::<S, 9>(x, const { exp_series() }), x), exp::<S>(x) - 1.0);
+    let near = multiply_add::<S>(x * x, polynomial::<S, 9>(x, const { exp_series() }), x);
+    let far = exp::<S>(x) - 1.0;
     if x.abs() < 0.75 { near.copysign(x) } else { far }
 }
 
@@ -76,7 +80,8 @@ pub(super) fn tanh<S: Simd>(x: f32) -> f32 {
 pub(super) fn ln<S: Simd>(x: f32) -> f32 {
     let (normal, shift) = if x < f32::MIN_POSITIVE { (x * (1 << 23) as f32, 23) } else { (x, 0) };
     let power = normal.to_bits().wrapping_sub(std::f32::consts::FRAC_1_SQRT_2.to_bits()) as i32 >> 23;
-    let (f, n) = (f32::from_bits(normal.to_bits().wrapping_sub((power << 23) as u32)) - 1.0, (power - shift) as f32);
+    let f = f32::from_bits(normal.to_bits().wrapping_sub((power << 23) as u32)) - 1.0;
+    let n = (power - shift) as f32;
     let s = f / (2.0 + f);
     let rest = s * s * polynomial::<S, _>(s * s, [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0]);
     // `2 * s` is `f - s * f`, which leaves the largest term exact.
@@ -90,7 +95,8 @@ pub(super) fn ln<S: Simd>(x: f32) -> f32 {
 pub(super) fn ln_1p<S: Simd>(x: f32) -> f32 {
     let sum = 1.0 + x;
     // What the sum rounded away, times the slope.
-    let (value, lost) = (ln::<S>(sum), (x - (sum - 1.0)) / sum);
+    let value = ln::<S>(sum);
+    let lost = (x - (sum - 1.0)) / sum;
     (value + if lost.is_nan() { 0.0 } else { lost }).copysign(x)
 }
 
@@ -122,7 +128,8 @@ mod tests {
         for (name, fast, exact) in functions {
             let spread = (0..=u32::MAX).step_by(4099).map(f32::from_bits);
             for x in spread.chain([f32::INFINITY, f32::NEG_INFINITY, f32::MAX, -0.0, 1.0, -1.0]) {
-                let (got, want) = (fast(x), exact(x.into()) as f32);
+                let got = fast(x);
+                let want = exact(x.into()) as f32;
                 assert!(
                     if want.is_nan() { got.is_nan() } else { got.to_bits().abs_diff(want.to_bits()) <= 3 },
                     "{name}({x}): {got} != {want}"

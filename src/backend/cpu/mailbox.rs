@@ -43,7 +43,8 @@ impl Mailbox {
 
     /// The letter of each rank. If one is for another collective, this waits for the abort, as NCCL would.
     fn swap(&self, letter: Letter) -> Option<Vec<Arc<Letter>>> {
-        let (letter, (inbox, changed)) = (Arc::new(letter), &self.inboxes[self.rank]);
+        let letter = Arc::new(letter);
+        let (inbox, changed) = &self.inboxes[self.rank];
         if inbox.lock().is_aborted {
             return None;
         }

@@ -73,7 +73,8 @@ pub(super) fn fold<T: Number>(row: &[T], identity: T, op: impl Fn(T, T) -> T) ->
             *total = op(*total, term);
         }
     };
-    let (mut totals, (whole, rest)) = ([identity; STRANDS], row.as_chunks::<STRANDS>());
+    let mut totals = [identity; STRANDS];
+    let (whole, rest) = row.as_chunks::<STRANDS>();
     for terms in whole {
         absorb(&mut totals, terms);
     }

@@ -22,16 +22,23 @@ pub(super) struct Band {
 
 impl Band {
     pub fn new(conv: &Convolution, places: Range<usize>) -> Self {
-        let (op, [.., height, width], [.., down, across], columns) = (conv.op, conv.input, conv.weight, conv.output[3]);
-        let (stride, len) = (op.stride[1], down * across * places.len());
-        let (mut runs, mut padding, mut done) = (Vec::<(Range<usize>, usize)>::new(), Vec::new(), 0);
+        let op = conv.op;
+        let [.., height, width] = conv.input;
+        let [.., down, across] = conv.weight;
+        let columns = conv.output[3];
+        let stride = op.stride[1];
+        let len = down * across * places.len();
+        let mut runs = Vec::<(Range<usize>, usize)>::new();
+        let mut padding = Vec::new();
+        let mut done = 0;
         for tap in 0..down * across {
             let shift = tap % across * op.dilation[1];
             let [left, right] =
                 [0, width].map(|edge| (edge + op.padding[1]).saturating_sub(shift).div_ceil(stride).min(columns));
             for row in places.start / columns..places.end.div_ceil(columns) {
                 let source = (row * op.stride[0] + tap / across * op.dilation[0]).checked_sub(op.padding[0]);
-                let (first, end) = ((row * columns + left).max(places.start), (row * columns + right).min(places.end));
+                let first = (row * columns + left).max(places.start);
+                let end = (row * columns + right).min(places.end);
                 let Some(source) = source.filter(|&source| source < height && first < end) else { continue };
                 let start = tap * places.len() + first - places.start;
                 let pixel = source * width + (first - row * columns) * stride + shift - op.padding[1];
@@ -50,7 +57,8 @@ impl Band {
     pub fn cut<T: Float>(&self, image: &[T], patches: &mut [T]) {
         for (channel, rows) in patches.chunks_exact_mut(self.len).enumerate() {
             for (run, first) in &self.runs {
-                let (to, from) = (&mut rows[run.clone()], &image[channel * self.plane + first..]);
+                let to = &mut rows[run.clone()];
+                let from = &image[channel * self.plane + first..];
                 match self.stride {
                     1 => to.copy_from_slice(&from[..to.len()]),
                     stride => to.iter_mut().enumerate().for_each(|(i, to)| *to = from[i * stride]),
@@ -65,7 +73,8 @@ impl Band {
         for (channel, rows) in patches.chunks_exact_mut(self.len).enumerate() {
             self.padding.iter().for_each(|&element| rows[element] = T::from_i64(0));
             for (run, first) in &self.runs {
-                let (terms, sums) = (&rows[run.clone()], &mut image[channel * self.plane + first..]);
+                let terms = &rows[run.clone()];
+                let sums = &mut image[channel * self.plane + first..];
                 match self.stride {
                     1 => sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = *sum + term),
                     stride => {

@@ -51,7 +51,8 @@ impl CpuProgram {
     /// # Safety
     /// `args` are the launch's own, and nothing else touches their bytes or the latch meanwhile.
     unsafe fn run(&self, number: usize, args: &[Argument], latch: usize) -> Result<()> {
-        let (team, address) = (&*self.worker.team, |arg: usize| args[arg].value as usize);
+        let team = &*self.worker.team;
+        let address = |arg: usize| args[arg].value as usize;
         // SAFETY: the plan gives each kind of work the arguments that `Work` lists, with the sizes
         // that it needs, and what a launch writes overlaps nothing else that it reads.
         unsafe {
@@ -114,7 +115,8 @@ impl Program for CpuProgram {
             (number, args.collect(), bindings.guard(launch))
         });
         let calls: Vec<(usize, Vec<Argument>, Vec<u64>)> = calls.collect();
-        let (worker, log) = (self.worker.clone(), self.log.clone());
+        let worker = self.worker.clone();
+        let log = self.log.clone();
         #[cfg(test)]
         let copy_sources = (calls.iter().filter(|(number, ..)| self.plan.launches[*number].work == Work::Upload))
             .map(|(_, args, _)| args[0].value as usize..args[0].value as usize + args[0].bytes)
@@ -152,7 +154,8 @@ impl Program for CpuProgram {
     }
 
     unsafe fn recast(&self, from: &Span, to: &Span, dtype: DType) -> Result<()> {
-        let (count, addresses) = (to.len() / dtype.size(), [from, to].map(Span::address));
+        let count = to.len() / dtype.size();
+        let addresses = [from, to].map(Span::address);
         // SAFETY: the worker runs one job at a time, and the launch that follows keeps the memory and the host in place.
         let recast = move || unsafe {
             whole::recast(dtype, count, addresses);
@@ -176,7 +179,8 @@ impl Executable for CpuExecutable {
     unsafe fn launch(&self, _: bool, handovers: &[Handover]) -> Result<()> {
         self.ticket.store(self.worker.submit(self.job.clone())?, Ordering::Release);
         if !handovers.is_empty() {
-            let (handovers, latch) = (handovers.to_vec(), self.bindings.latch.address());
+            let handovers = handovers.to_vec();
+            let latch = self.bindings.latch.address();
             // SAFETY: the launch before has written the outputs and the latch, and the caller keeps the host away.
             let hand_over = move || unsafe {
                 for Handover { from, to, taken } in handovers.iter().filter(|_| *(latch as *const u64) == 0) {

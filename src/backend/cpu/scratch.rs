@@ -22,7 +22,8 @@ pub(super) struct Scratch<T> {
 
 impl<T: Pod> Scratch<T> {
     pub fn new(len: usize) -> Self {
-        let (mut buffer, size) = (IDLE.with_borrow_mut(Vec::pop).unwrap_or_default(), len * size_of::<T>());
+        let mut buffer = IDLE.with_borrow_mut(Vec::pop).unwrap_or_default();
+        let size = len * size_of::<T>();
         if buffer.len() < size + LINE {
             buffer = vec![0; size + LINE];
         }

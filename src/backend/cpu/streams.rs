@@ -63,10 +63,13 @@ impl Streams {
     /// # Safety
     /// As for [`Backend::upload`](crate::backend::Backend::upload).
     pub(super) unsafe fn feed(&self, from: &Span, to: &Span) -> Result<()> {
-        let (team, len, [from, to]) = (self.queue.team.clone(), to.len(), [from, to].map(Span::address));
+        let team = self.queue.team.clone();
+        let len = to.len();
+        let [from, to] = [from, to].map(Span::address);
         let copy = move |task: usize| {
             let start = task * TASK_BYTES;
-            let (from, to) = ((from + start) as *const u8, (to + start) as *mut u8);
+            let from = (from + start) as *const u8;
+            let to = (to + start) as *mut u8;
             // SAFETY: the caller keeps both spans until the job has finished, and no other task has these bytes.
             unsafe { from.copy_to_nonoverlapping(to, TASK_BYTES.min(len - start)) }
         };

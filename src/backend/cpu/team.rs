@@ -44,7 +44,8 @@ impl Team {
         let board = Arc::new(Board { stretches: (0..size).map(|_| Default::default()).collect(), ..Board::default() });
         let mut team = Self { board, helpers: Vec::new(), lead: Mutex::new(()) };
         for seat in 1..size {
-            let (board, builder) = (team.board.clone(), std::thread::Builder::new());
+            let board = team.board.clone();
+            let builder = std::thread::Builder::new();
             let helper = builder.name(format!("refrain-cpu-{seat}")).spawn(move || board.help(seat))?;
             team.helpers.push(helper.thread().clone());
         }
@@ -61,7 +62,8 @@ impl Team {
     }
 
     fn share(&self, count: usize, task: Task<'_>) {
-        let (board, seats) = (&*self.board, self.size().min(count));
+        let board = &*self.board;
+        let seats = self.size().min(count);
         let is_shared = seats > 1 && u32::try_from(count).is_ok();
         let Some(_lead) = is_shared.then(|| self.lead.try_lock()).flatten() else { return (0..count).for_each(task) };
         board.task.store((&raw const task).cast_mut().cast(), Ordering::Relaxed);
@@ -95,7 +97,8 @@ fn has_tasks(stretch: u64) -> bool {
 
 impl Board {
     fn help(&self, seat: usize) {
-        let (backoff, mut idle_since) = (Backoff::new(), Instant::now());
+        let backoff = Backoff::new();
+        let mut idle_since = Instant::now();
         while !self.is_closed.load(Ordering::Acquire) {
             if has_tasks(self.stretches[seat].load(Ordering::Relaxed)) {
                 self.work(seat);
@@ -153,7 +156,8 @@ mod tests {
 
     #[test]
     fn a_helpers_panic_reaches_the_caller_and_leaves_the_team_whole() {
-        let (team, both) = (Team::start(2).unwrap(), std::sync::Barrier::new(2));
+        let team = Team::start(2).unwrap();
+        let both = std::sync::Barrier::new(2);
         let meet = |number, failing| {
             both.wait();
             assert_ne!(number, failing, "on purpose");

@@ -65,7 +65,8 @@ pub(super) unsafe fn scatter_add(scatter: &Scatter, addresses: [usize; 3]) {
         let width = if shared { lanes.inner } else { 1 };
         for ((number, terms), &index) in values.chunks_exact(width).enumerate().zip(indices.iter().cycle()) {
             if (0..size as i64).contains(&index) {
-                let (outer, inner) = (number * width / (lanes.len * lanes.inner), number * width % lanes.inner);
+                let outer = number * width / (lanes.len * lanes.inner);
+                let inner = number * width % lanes.inner;
                 let row = &mut sums[(outer * size + index as usize) * lanes.inner + inner..][..width];
                 row.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = sum.plus(term));
             }
@@ -81,8 +82,11 @@ pub(super) unsafe fn scatter_add(scatter: &Scatter, addresses: [usize; 3]) {
 /// See the module.
 pub(super) unsafe fn sort(team: &Team, pass: SortPass, addresses: [usize; 2]) {
     unsafe fn run<T: Number>(team: &Team, pass: SortPass, [keys, result]: [usize; 2]) {
-        let (lanes, runs, kept) = (pass.lanes, pass.runs_of(pass.to), pass.kept.min(pass.to));
-        let (of_keys, of_result) = (lanes.len * lanes.inner, runs.len * runs.inner);
+        let lanes = pass.lanes;
+        let runs = pass.runs_of(pass.to);
+        let kept = pass.kept.min(pass.to);
+        let of_keys = lanes.len * lanes.inner;
+        let of_result = runs.len * runs.inner;
         let sort_block = |block: usize, order: &mut Vec<_>| {
             // SAFETY: these are the sizes that `SortPass` describes, the two do not overlap, and one task has the block.
             let (keys, result) = unsafe {
@@ -139,7 +143,8 @@ pub(super) unsafe fn put(Put { count, row_bytes, size }: Put, [values, rows, tab
     unsafe {
         let rows = std::slice::from_raw_parts(rows as *const i64, count).iter().enumerate();
         for (own, &row) in rows.filter(|&(_, &row)| (0..size as i64).contains(&row)) {
-            let (from, to) = (values + own * row_bytes, table + row as usize * row_bytes);
+            let from = values + own * row_bytes;
+            let to = table + row as usize * row_bytes;
             std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, row_bytes);
         }
     }

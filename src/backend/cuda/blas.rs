@@ -74,7 +74,9 @@ impl Blas {
                 Ok((functions, Version { major: number / 10_000, minor: number / 100 % 100 }))
             },
         )?;
-        let (_exclusive, _entered, mut handle) = (context.exclusive()?, enter(), null_mut());
+        let _exclusive = context.exclusive()?;
+        let _entered = enter();
+        let mut handle = null_mut();
         // SAFETY: it writes one handle, which is never destroyed.
         check(unsafe { (functions.cublasLtCreate)(&mut handle) }, "creating a handle")?;
         let blas = Box::leak(Box::new(Self { functions, handle: handle as usize }));
@@ -187,7 +189,8 @@ fn operation(f: &Functions, product: &Product, [bias, second]: [u64; 2]) -> Resu
 impl Gemm {
     /// cuBLASLt is column-major, so it is asked for the transposed result: right times left.
     pub fn plan(blas: &'static Blas, problem: Problem) -> Result<Self> {
-        let (f, Product { dtype, batch, m, n, k, left, right, .. }) = (&blas.functions, problem.product);
+        let f = &blas.functions;
+        let Product { dtype, batch, m, n, k, left, right, .. } = problem.product;
         let unsupported = |why: &str| Error::Backend {
             call: format!("cuBLASLt: {batch} {dtype} products of {m} x {k} x {n}"),
             reason: why.to_owned(),
@@ -228,7 +231,9 @@ impl Gemm {
                 .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES as u32, of_result)?
                 .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES as u32, of_result)?;
 
-        let ([a, b, c], mut best, mut found) = (layouts.each_ref().map(Descriptor::raw), MaybeUninit::zeroed(), 0);
+        let [a, b, c] = layouts.each_ref().map(Descriptor::raw);
+        let mut best = MaybeUninit::zeroed();
+        let mut found = 0;
         // The library loads its kernels while it chooses among them, which calls the driver.
         let _entered = enter();
         // SAFETY: the descriptors are alive, and there is room for the one result that is asked for.
@@ -258,15 +263,17 @@ impl Gemm {
     /// # Safety
     /// `args` are those of a launch with this problem, and stay allocated while it may run.
     pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
-        let ([left, right, result, scratch], [a, b, c]) =
-            ([0, 1, 2, 3].map(|i| args[i] as Raw), self.layouts.each_ref().map(Descriptor::raw));
+        let [left, right, result, scratch] = [0, 1, 2, 3].map(|i| args[i] as Raw);
+        let [a, b, c] = self.layouts.each_ref().map(Descriptor::raw);
         let product = &self.problem.product;
         let (addend, beta) = if product.addend { (args[5] as Raw, 1.0) } else { (result, 0.0) };
-        let (double, single) = ([1.0, f64::from(beta)], [1.0_f32, beta]);
+        let double = [1.0, f64::from(beta)];
+        let single = [1.0_f32, beta];
         let scale = |i: usize| {
             if product.dtype == DType::F64 { (&raw const double[i]).cast() } else { (&raw const single[i]).cast() }
         };
-        let (matmul, handle) = (self.blas.functions.cublasLtMatmul, self.blas.handle as Raw);
+        let matmul = self.blas.functions.cublasLtMatmul;
+        let handle = self.blas.handle as Raw;
         let operation = operation(&self.blas.functions, product, [args[4], args[6]])?;
         let _entered = enter();
         // SAFETY: the scales are read during the call, and the caller vouches for the matrices.

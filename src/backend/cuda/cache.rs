@@ -77,7 +77,8 @@ mod tests {
     #[test]
     fn a_damaged_entry_is_a_miss() {
         let directory = tempfile::tempdir().unwrap();
-        let (cache, key) = (Cache { directory: Some(directory.path().join("new")) }, Cache::key(&["a", "b"]));
+        let cache = Cache { directory: Some(directory.path().join("new")) };
+        let key = Cache::key(&["a", "b"]);
         assert_ne!(key, Cache::key(&["ab", ""]));
         assert_eq!(cache.load(&key), None);
         cache.store(&key, b"a cubin");

@@ -72,7 +72,8 @@ impl Functions {
             major,
             |name| std::env::var_os(name),
             |library| {
-                let (functions, mut number) = (Self::load(library)?, 0);
+                let functions = Self::load(library)?;
+                let mut number = 0;
                 // SAFETY: it writes one integer.
                 unsafe { (functions.cuptiGetVersion)(&mut number) };
                 Ok((functions, version(number)))
@@ -103,7 +104,8 @@ impl Functions {
     /// Sizes the device buffers that CUPTI allocates from now on.
     fn scale_buffers(&self, multiple: usize) -> Result<()> {
         static DEFAULT: OnceLock<usize> = OnceLock::new();
-        let (mut bytes, mut width) = (0, size_of::<usize>());
+        let mut bytes = 0;
+        let mut width = size_of::<usize>();
         // SAFETY: this attribute is one `size_t`.
         unsafe {
             cupti!(self, cuptiActivityGetAttribute(DEVICE_BUFFER_SIZE, &mut width, &mut bytes))?;
@@ -116,7 +118,8 @@ impl Functions {
 /// Attaches CUPTI with larger buffers. It allocates a device's first buffers as soon as it is attached
 /// and the device has a context, so only a call before [`Context::get`] reaches those.
 pub(crate) fn scale_trace_buffers(multiple: usize) -> Result<()> {
-    let (functions, _turn) = (Functions::get(driver::start()?.major)?, TURN.lock());
+    let functions = Functions::get(driver::start()?.major)?;
+    let _turn = TURN.lock();
     let _alone = driver::enter_watched();
     functions.scale_buffers(multiple)
 }
@@ -179,7 +182,8 @@ extern "C" fn lend(buffer: &mut *mut u8, bytes: &mut usize, most_records: &mut u
 /// `buffer` comes from [`lend`], its first `filled` bytes are records, and CUPTI is done with it.
 unsafe extern "C" fn take_back(_: CUcontext, _: u32, buffer: *mut u8, _: usize, filled: usize) {
     let Some(functions) = FUNCTIONS.get().filter(|_| !buffer.is_null()) else { return };
-    let (mut records, mut raw) = (Vec::new(), null_mut());
+    let mut records = Vec::new();
+    let mut raw = null_mut();
     // SAFETY: by the caller's promise. CUPTI steps from one whole record to the next.
     unsafe {
         while (functions.cuptiActivityGetNextRecord)(buffer, filled, &mut raw) == 0 {
@@ -209,7 +213,8 @@ impl Recording {
         extern "C" fn ignore(_: *mut c_void, _: c_int, _: u32, _: *const c_void) {}
 
         let _turn = TURN.lock();
-        let (functions, mut subscriber) = (Functions::get(context.driver.major)?, null_mut());
+        let functions = Functions::get(context.driver.major)?;
+        let mut subscriber = null_mut();
         // We want no callbacks, but subscribing is how CUPTI's clients learn of each other.
         alone(context).and_then(|_alone| {
             // SAFETY: the callback has the header's signature.
@@ -229,7 +234,8 @@ impl Recording {
 
     /// The number by which records name an executable graph.
     pub fn id_of(&self, instance: &Instance) -> Result<u32> {
-        let (_entered, mut id) = (driver::enter(), 0);
+        let _entered = driver::enter();
+        let mut id = 0;
         // SAFETY: the instance is alive, and the call writes one integer.
         unsafe { cupti!(self.functions, cuptiGetGraphExecId(instance.raw(), &mut id)).map(|()| id) }
     }

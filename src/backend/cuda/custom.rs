@@ -44,8 +44,11 @@ impl CustomCall {
             (Some(OnGpu::Kernel(kernel)), Some(function)) => {
                 let all = args.iter().chain(bytemuck::cast_slice::<i64, u64>(&kernel.numbers));
                 let mut pointers: Vec<_> = all.map(|arg| std::ptr::from_ref(arg).cast_mut().cast()).collect();
-                let ([x, y, z], [i, j, k], shared) = (kernel.grid, kernel.block, kernel.shared_bytes);
-                let (function, args) = (function.raw(), pointers.as_mut_ptr());
+                let [x, y, z] = kernel.grid;
+                let [i, j, k] = kernel.block;
+                let shared = kernel.shared_bytes;
+                let function = function.raw();
+                let args = pointers.as_mut_ptr();
                 // SAFETY: whoever gave the op its kernel has vouched for these arguments and this shape.
                 unsafe { call!(cuLaunchKernel(function, x, y, z, i, j, k, shared, stream.raw(), args, null_mut())) }
                     .map_err(|error| error.to_string())

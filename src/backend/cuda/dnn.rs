@@ -79,7 +79,9 @@ impl Dnn {
                 Ok((functions, Version { major: cuda / 1000, minor: cuda % 1000 / 10 }))
             },
         )?;
-        let (_exclusive, _entered, mut handle) = (context.exclusive()?, enter(), null_mut());
+        let _exclusive = context.exclusive()?;
+        let _entered = enter();
+        let mut handle = null_mut();
         // SAFETY: it writes one handle, which is never destroyed.
         functions.check(unsafe { (functions.cudnnCreate)(&mut handle) }, "creating a handle")?;
         let dnn = Box::leak(Box::new(Self { functions, handle: Mutex::new(handle as usize) }));
@@ -141,7 +143,8 @@ impl Convolver {
         const DOUBLE: c_int = 1;
         const NCHW: c_int = 0;
         const CORRELATION: c_int = 1;
-        let (f, op) = (&dnn.functions, conv.op);
+        let f = &dnn.functions;
+        let op = conv.op;
         // The default math allows TF32. The other two are tensor cores and plain FMA.
         let (data, compute, math) = match conv.dtype {
             DType::F64 => (DOUBLE, DOUBLE, 0),
@@ -152,7 +155,9 @@ impl Convolver {
         let small = |sizes: [usize; 4]| {
             c_int::try_from(sizes.iter().product::<usize>()).ok().map(|_| sizes.map(|size| size as c_int))
         };
-        let (input, weight, output) = (small(conv.input)?, small(conv.weight)?, small(conv.output)?);
+        let input = small(conv.input)?;
+        let weight = small(conv.weight)?;
+        let output = small(conv.output)?;
         let [padding, stride, dilation] =
             [op.padding, op.stride, op.dilation].map(|pair| pair.map(|each| each as c_int));
         // SAFETY: each descriptor is made, set and destroyed by the functions of its kind.
@@ -163,7 +168,9 @@ impl Convolver {
             };
             let filter =
                 |raw| (f.cudnnSetFilter4dDescriptor)(raw, data, NCHW, weight[0], weight[1], weight[2], weight[3]) == 0;
-            let ([top, left], [down, across], [tall, wide]) = (padding, stride, dilation);
+            let [top, left] = padding;
+            let [down, across] = stride;
+            let [tall, wide] = dilation;
             let settings = |raw| {
                 (f.cudnnSetConvolution2dDescriptor)(raw, top, left, down, across, tall, wide, CORRELATION, compute) == 0
                     && (f.cudnnSetConvolutionGroupCount)(raw, op.groups as c_int) == 0
@@ -182,8 +189,9 @@ impl Convolver {
             ConvPart::Input => ([w, y, convolution, x], f.cudnnGetConvolutionBackwardDataWorkspaceSize, &[1]),
             ConvPart::Weight => ([x, y, convolution, w], f.cudnnGetConvolutionBackwardFilterWorkspaceSize, &[1]),
         };
-        let (handle, _entered, [a, b, c, d]) =
-            (dnn.handle.lock(), enter(), descriptors.each_ref().map(|each| each.raw as Raw));
+        let handle = dnn.handle.lock();
+        let _entered = enter();
+        let [a, b, c, d] = descriptors.each_ref().map(|each| each.raw as Raw);
         let algorithm = algorithms.iter().copied().find(|&algorithm| {
             let mut bytes = 0;
             // SAFETY: the descriptors are alive, and it writes one integer.
@@ -200,9 +208,11 @@ impl Convolver {
     /// # Safety
     /// `args` are those of a launch with this convolution, and stay allocated while it may run.
     pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
-        let (f, [first, second, result, scratch]) = (&self.dnn.functions, [0, 1, 2, 3].map(|i| args[i] as Raw));
-        let ([a, b, c, d], mut double, mut single) =
-            (self.descriptors.each_ref().map(|each| each.raw as Raw), [1.0_f64, 0.0], [1.0_f32, 0.0]);
+        let f = &self.dnn.functions;
+        let [first, second, result, scratch] = [0, 1, 2, 3].map(|i| args[i] as Raw);
+        let [a, b, c, d] = self.descriptors.each_ref().map(|each| each.raw as Raw);
+        let mut double = [1.0_f64, 0.0];
+        let mut single = [1.0_f32, 0.0];
         let [one, zero]: [Raw; 2] =
             [0, 1].map(|i| if self.is_double { (&raw mut double[i]).cast() } else { (&raw mut single[i]).cast() });
         let run = match self.part {
@@ -210,7 +220,8 @@ impl Convolver {
             ConvPart::Input => f.cudnnConvolutionBackwardData,
             ConvPart::Weight => f.cudnnConvolutionBackwardFilter,
         };
-        let (locked, _entered) = (self.dnn.handle.lock(), enter());
+        let locked = self.dnn.handle.lock();
+        let _entered = enter();
         let handle = *locked as Raw;
         // SAFETY: the scales are read during the call, and the caller vouches for the tensors. The handle forgets the
         // stream, which may be destroyed before the next call.

@@ -123,7 +123,8 @@ pub(super) fn start() -> Result<Version> {
         }
         let version = Version { major: number as u32 / 1000, minor: number as u32 % 1000 / 10 };
         if version < OLDEST_DRIVER || !NEWER_CALLS.into_iter().all(has) {
-            let (library, needed) = ("the NVIDIA driver's CUDA".to_owned(), format!("{OLDEST_DRIVER} or later"));
+            let library = "the NVIDIA driver's CUDA".to_owned();
+            let needed = format!("{OLDEST_DRIVER} or later");
             return Err(Error::VersionMismatch { library, found: version.to_string(), needed });
         }
         call!(cuInit(0)).map(|()| version).map_err(|error| missing(error.to_string()))
@@ -149,11 +150,16 @@ pub(crate) struct Description {
 /// What a device is. It fails if there is none with this number, or Refrain cannot use it.
 pub(crate) fn describe(ordinal: usize) -> Result<Description> {
     use sys::CUdevice_attribute::*;
-    let (count, label) = (device_count()?, format!("cuda:{ordinal}"));
+    let count = device_count()?;
+    let label = format!("cuda:{ordinal}");
     if ordinal >= count {
         return Err(Error::DeviceNotFound { name: label, reason: format!("the driver lists {count} GPUs") });
     }
-    let (mut device, mut name, mut major, mut minor, mut bytes) = (0, [0_u8; 256], 0, 0, 0);
+    let mut device = 0;
+    let mut name = [0_u8; 256];
+    let mut major = 0;
+    let mut minor = 0;
+    let mut bytes = 0;
     // SAFETY: each call writes only what it is given, and the name's length is passed along.
     unsafe {
         call!(cuDeviceGet(&mut device, ordinal as i32))?;
@@ -189,7 +195,8 @@ impl Context {
         if let Some(context) = contexts.get(&ordinal) {
             return Ok(context);
         }
-        let (Description { device, capability, .. }, mut raw) = (describe(ordinal)?, std::ptr::null_mut());
+        let Description { device, capability, .. } = describe(ordinal)?;
+        let mut raw = std::ptr::null_mut();
         // SAFETY: it writes one handle, which is never released.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, device))? };
         HAS_CONTEXT.store(true, Ordering::Relaxed);
@@ -233,7 +240,8 @@ impl Context {
 
     /// The free and the total bytes.
     pub fn capacity(&self) -> Result<[usize; 2]> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: it writes two integers.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total))? };
         Ok([free, total])

@@ -54,8 +54,8 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &Stream) -> Result<
                body: Option<usize>,
                number: usize| {
         let first = body.unwrap_or(0);
-        let (launch, overlaps) =
-            (&launches[number], launches[number].overlaps.filter(|&before| ends[before].len() == 1));
+        let launch = &launches[number];
+        let overlaps = launches[number].overlaps.filter(|&before| ends[before].len() == 1);
         let after = nodes_of(ends, launch.after.iter().filter(|&&before| before >= first && Some(before) != overlaps));
         let args = arguments(program, bindings, number);
         // SAFETY: the code was made for this launch, and the executable owns it and the memory.
@@ -88,7 +88,9 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &Stream) -> Result<
         nodes.add(number, count, blocks, body.is_some());
         Ok(())
     };
-    let (mut graph, mut ends, mut nodes) = (CudaGraph::new(program.streams.context)?, Vec::new(), NodeTable::default());
+    let mut graph = CudaGraph::new(program.streams.context)?;
+    let mut ends = Vec::new();
+    let mut nodes = NodeTable::default();
     for (mut stretch, is_conditional) in conditional::stretches(&program.plan) {
         let first = stretch.start;
         if !is_conditional {

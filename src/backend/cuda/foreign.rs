@@ -66,7 +66,8 @@ impl<'a> Foreign<'a> {
         let Some(Cuda(streams)) = (backend as &dyn Any).downcast_ref() else {
             return Err(Error::argument(what, "the engine is not on a GPU, so it has no use for a CUDA stream"));
         };
-        let (mut status, mut context) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null_mut());
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut context = null_mut();
         streams.context.bind()?;
         // SAFETY: the caller vouches for the stream, and each call writes one value.
         unsafe {
@@ -98,7 +99,10 @@ impl<'a> Foreign<'a> {
     /// The graph that the stream is captured into, and the nodes that its next work will follow.
     fn captured(&self) -> Result<(sys::CUgraph, Vec<Node>)> {
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let (mut graph, mut last, mut edges, mut count) = (null_mut(), null(), null(), 0);
+        let mut graph = null_mut();
+        let mut last = null();
+        let mut edges = null();
+        let mut count = 0;
         // SAFETY: the list is copied before the next call on the stream.
         unsafe {
             let stream = self.stream.raw();
@@ -125,7 +129,9 @@ impl<'a> Foreign<'a> {
     /// Makes the captured graph, and each instance of it, an owner of `kept`.
     fn keep(&self, kept: Kept) -> Result<()> {
         stop_frees_at_exit();
-        let (graph, kept, mut object) = (self.captured()?.0, Box::into_raw(Box::new(kept)), null_mut());
+        let graph = self.captured()?.0;
+        let kept = Box::into_raw(Box::new(kept));
+        let mut object = null_mut();
         let flags = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
         // SAFETY: the box has one owner on every path, and our own count of the object is given up at the end.
         unsafe {
@@ -149,7 +155,9 @@ impl<'a> Foreign<'a> {
         also: impl Any + Send,
     ) -> Result<()> {
         let program: Arc<CudaProgram> = Arc::downcast(program).expect("a GPU's programs are CUDA's");
-        let (streams, stream, plan) = (self.streams, &*self.stream, &program.plan);
+        let streams = self.streams;
+        let stream = &*self.stream;
+        let plan = &program.plan;
         self.keep(Box::new((program.clone(), bindings.clone(), feeds.clone(), handovers.clone(), also)))?;
         // SAFETY: the graph now owns all that these nodes point at.
         unsafe {
@@ -164,7 +172,9 @@ impl<'a> Foreign<'a> {
                     program.recast_on(original, copy, variable.port.dtype, stream)?;
                 }
             }
-            let (start, mut ends, mut is_last) = (self.captured()?.1, Vec::new(), vec![true; plan.launches.len()]);
+            let start = self.captured()?.1;
+            let mut ends = Vec::new();
+            let mut is_last = vec![true; plan.launches.len()];
             for (number, launch) in plan.launches.iter().enumerate() {
                 self.continue_from(if launch.after.is_empty() {
                     start.clone()

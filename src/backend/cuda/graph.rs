@@ -38,7 +38,8 @@ impl CudaGraph {
     /// # Safety
     /// `args` is the kernel's whole argument. It and `after` are valid for this graph's lifetime.
     pub unsafe fn add_kernel(&mut self, function: &Function, args: &[u64], after: &[Node]) -> Result<Node> {
-        let (mut node, mut pointers) = (null_mut(), [args.as_ptr().cast_mut().cast()]);
+        let mut node = null_mut();
+        let mut pointers = [args.as_ptr().cast_mut().cast()];
         let params = sys::CUDA_KERNEL_NODE_PARAMS {
             func: function.raw(),
             gridDimX: function.blocks,
@@ -111,7 +112,9 @@ impl CudaGraph {
         let _exclusive = self.context.exclusive()?;
         // The relaxed mode lets other threads go on allocating while this one captures.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        let (mut status, mut last, mut count) = (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null(), 0);
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut last = null();
+        let mut count = 0;
         // SAFETY: the capture is ended on every path, and the list of its last nodes is copied
         // before the next call on the stream.
         unsafe {
@@ -154,7 +157,9 @@ impl CudaGraph {
         after: &[Node],
         body: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<Node> {
-        let (graph, mut switch, mut node) = (self.handle.raw(), 0, null_mut());
+        let graph = self.handle.raw();
+        let mut switch = 0;
+        let mut node = null_mut();
         // SAFETY: the driver wants unused fields to be zero, which is valid for all of them. It owns the
         // body, and hands it back through `phGraph_out`.
         unsafe {
@@ -183,7 +188,8 @@ impl CudaGraph {
     /// # Safety
     /// `after` and all that `child` points at are valid for this graph's lifetime.
     pub unsafe fn add_child(&mut self, child: &Self, after: &[Node]) -> Result<Node> {
-        let (mut node, graph) = (null_mut(), self.current as sys::CUgraph);
+        let mut node = null_mut();
+        let graph = self.current as sys::CUgraph;
         // SAFETY: the driver copies the child during the call.
         unsafe { call!(cuGraphAddChildGraphNode(&mut node, graph, list(after), after.len(), child.handle.raw()))? };
         Ok(node)
@@ -233,14 +239,16 @@ impl CudaGraph {
     #[cfg(test)]
     pub fn copy_sources(&self) -> Vec<std::ops::Range<usize>> {
         use sys::CUgraphNodeType::*;
-        let (mut count, mut sources) = (0, Vec::new());
+        let mut count = 0;
+        let mut sources = Vec::new();
         // SAFETY: each call writes only what it is given.
         unsafe {
             call!(cuGraphGetNodes(self.handle.raw(), null_mut(), &mut count)).unwrap();
             let mut nodes = vec![null_mut(); count];
             call!(cuGraphGetNodes(self.handle.raw(), nodes.as_mut_ptr(), &mut count)).unwrap();
             for node in nodes {
-                let (mut kind, mut params) = (CU_GRAPH_NODE_TYPE_EMPTY, no_upload());
+                let mut kind = CU_GRAPH_NODE_TYPE_EMPTY;
+                let mut params = no_upload();
                 call!(cuGraphNodeGetType(node, &mut kind)).unwrap();
                 assert!(![CU_GRAPH_NODE_TYPE_MEM_ALLOC, CU_GRAPH_NODE_TYPE_MEM_FREE].contains(&kind));
                 if kind == CU_GRAPH_NODE_TYPE_MEMCPY {

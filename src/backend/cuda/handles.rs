@@ -139,7 +139,8 @@ impl Function {
             call: format!("launching {}", source.name),
             reason: format!("it needs {} blocks, and a grid holds fewer than 2^31", source.blocks),
         })? as u32;
-        let (name, threads) = (CString::new(&*source.name).expect("generated names are plain"), source.threads as u32);
+        let name = CString::new(&*source.name).expect("generated names are plain");
+        let threads = source.threads as u32;
         // SAFETY: passed on from the caller.
         unsafe { Self::named(context, cubin, &name, source.shared as u32).map(|own| Self { blocks, threads, ..own }) }
     }
@@ -166,8 +167,10 @@ impl Function {
     /// # Safety
     /// `args` is the kernel's whole argument, and stays valid while it may run.
     pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
-        let (&Self { blocks, threads, shared, .. }, mut pointers) = (self, [args.as_ptr().cast_mut().cast()]);
-        let (function, args) = (self.raw(), pointers.as_mut_ptr());
+        let &Self { blocks, threads, shared, .. } = self;
+        let mut pointers = [args.as_ptr().cast_mut().cast()];
+        let function = self.raw();
+        let args = pointers.as_mut_ptr();
         // SAFETY: the driver copies the argument during the call.
         unsafe { call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream.raw, args, null_mut())) }
     }

@@ -70,7 +70,8 @@ impl Wanted {
         accept: impl Fn(Library) -> std::result::Result<(T, Version), String>,
     ) -> Result<T> {
         let major = major.min(NEWEST_MAJOR);
-        let (mut tried, mut mismatch) = (Vec::new(), None);
+        let mut tried = Vec::new();
+        let mut mismatch = None;
         for directory in directories(&variable) {
             let files = match &directory {
                 Some(directory) => files_named(directory, self.stem),
@@ -184,7 +185,8 @@ mod tests {
 
     /// Builds a library that only knows its version, at `path` under `root`.
     fn install(root: &Path, path: &str, major: u32, minor: u32) {
-        let (source, library) = (root.join("mock.c"), root.join(path));
+        let source = root.join("mock.c");
+        let library = root.join(path);
         std::fs::create_dir_all(library.parent().unwrap()).unwrap();
         std::fs::write(&source, format!("unsigned version(void) {{ return {}; }}", 100 * major + minor)).unwrap();
         let built = std::process::Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([library, source]).status();

@@ -27,7 +27,8 @@ pub(super) unsafe fn replace(
     after: &[Node],
     last: &mut [Node],
 ) -> Result<usize> {
-    let (mut seen, mut pending): (HashSet<_>, _) = (after.iter().copied().collect(), last.to_vec());
+    let mut seen: HashSet<_> = after.iter().copied().collect();
+    let mut pending = last.to_vec();
     let mut replaced = 0;
     while let Some(node) = pending.pop() {
         if !seen.insert(node) {
@@ -57,7 +58,8 @@ fn neighbours(list: impl Fn(*mut Node, *mut sys::CUgraphEdgeData, &mut usize) ->
     let mut count = 0;
     list(null_mut(), null_mut(), &mut count)?;
     let plain = sys::CUgraphEdgeData { from_port: 0, to_port: 0, type_: 0, reserved: [0; 5] };
-    let (mut nodes, mut data) = (vec![null_mut(); count], vec![plain; count]);
+    let mut nodes = vec![null_mut(); count];
+    let mut data = vec![plain; count];
     if count > 0 {
         list(nodes.as_mut_ptr(), data.as_mut_ptr(), &mut count)?;
     }

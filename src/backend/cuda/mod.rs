@@ -61,7 +61,8 @@ impl Backend for Cuda {
     fn allocate(&self, place: Place, bytes: usize) -> Result<Memory> {
         let context = self.0.context;
         let _exclusive = context.exclusive()?;
-        let (mut device, mut host) = (0, std::ptr::null_mut());
+        let mut device = 0;
+        let mut host = std::ptr::null_mut();
         // SAFETY: each call only writes the pointer that it is given.
         let status = unsafe {
             let _entered = driver::enter();

@@ -57,7 +57,8 @@ impl Functions {
             driver.major,
             |name| std::env::var_os(name),
             |library| {
-                let (functions, mut version) = (Self::load(library)?, 0);
+                let functions = Self::load(library)?;
+                let mut version = 0;
                 // SAFETY: it writes one integer.
                 unsafe { (functions.ncclGetVersion)(&mut version) };
                 // NCCL does not say which CUDA it was built for. Joining fails if the driver is too old for that.
@@ -87,7 +88,8 @@ impl Functions {
 
 /// A new id for ranks to meet under. With `NCCL_COMM_ID` set, every process gets the same.
 pub(crate) fn unique_id() -> Result<[u8; 128]> {
-    let (functions, mut id) = (Functions::get()?, Id([0; _]));
+    let functions = Functions::get()?;
+    let mut id = Id([0; _]);
     // SAFETY: it writes one id.
     functions.check(unsafe { (functions.ncclGetUniqueId)(&mut id) }, "ncclGetUniqueId").map(|()| id.0)
 }
@@ -111,7 +113,8 @@ pub(crate) struct Communicator {
 impl Communicator {
     /// It gives `None` if the others have not all come in time.
     pub fn join(ordinal: usize, id: [u8; 128], [rank, count]: [usize; 2], timeout: Duration) -> Result<Option<Self>> {
-        let (functions, context) = (Functions::get()?, Context::get(ordinal)?);
+        let functions = Functions::get()?;
+        let context = Context::get(ordinal)?;
         let joined = aside(move || {
             let mut raw = null_mut();
             context.bind()?;
@@ -132,7 +135,8 @@ impl Communicator {
     }
 
     fn end(&self, how: unsafe extern "C" fn(Raw) -> c_int, delay: Duration) {
-        let (context, raw) = (self.context, self.raw);
+        let context = self.context;
+        let raw = self.raw;
         let end = move || {
             std::thread::sleep(delay);
             // SAFETY: the handle is ended once, and `launch` no longer uses it.
@@ -145,7 +149,10 @@ impl Communicator {
     /// `args` are those of a launch of `exchange` in a plan for this many ranks, and stay allocated while it may run.
     pub(super) unsafe fn launch(&self, exchange: &Exchange, args: &[u64], stream: &Stream) -> Result<()> {
         let ended = self.ended.lock();
-        let (f, comm, stream, _entered) = (self.functions, self.raw as Raw, stream.raw().cast(), enter());
+        let f = self.functions;
+        let comm = self.raw as Raw;
+        let stream = stream.raw().cast();
+        let _entered = enter();
         if ended.is_some() {
             return Err(Error::Backend {
                 call: exchange.op.name().to_owned(),
@@ -156,7 +163,8 @@ impl Communicator {
         unsafe {
             f.check((f.ncclGroupStart)(), "ncclGroupStart")?;
             let queued = exchange.parts.iter().zip(args.as_chunks::<2>().0).try_for_each(|(&(dtype, count), pair)| {
-                let ([from, to], dtype) = (pair.map(|address| address as Raw), type_code(dtype));
+                let [from, to] = pair.map(|address| address as Raw);
+                let dtype = type_code(dtype);
                 let status = match exchange.op {
                     Collective::AllReduce(how) => (f.ncclAllReduce)(from, to, count, dtype, op_code(how), comm, stream),
                     Collective::ReduceScatter(how) => {

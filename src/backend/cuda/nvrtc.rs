@@ -51,7 +51,9 @@ impl Nvrtc {
             major,
             |name| std::env::var_os(name),
             |library| {
-                let (functions, mut major, mut minor) = (Functions::load(library)?, 0, 0);
+                let functions = Functions::load(library)?;
+                let mut major = 0;
+                let mut minor = 0;
                 // SAFETY: it writes two integers.
                 unsafe { (functions.nvrtcVersion)(&mut major, &mut minor) };
                 let version = Version { major: major as u32, minor: minor as u32 };
@@ -75,7 +77,8 @@ impl Nvrtc {
             let key = Cache::key(&[&self.version.to_string(), &options(source).join(" "), &text]);
             (cache.load(&key), key, text)
         });
-        let (mut cubins, mut missing) = (Vec::new(), Vec::new());
+        let mut cubins = Vec::new();
+        let mut missing = Vec::new();
         for (number, (cubin, key, text)) in keyed.enumerate() {
             missing.extend(cubin.is_none().then_some((number, key, text)));
             cubins.push(cubin.unwrap_or_default());
@@ -84,7 +87,8 @@ impl Nvrtc {
 
         // The longest go first, so that none of them is left to run alone at the end.
         missing.sort_by_key(|(_, _, text)| std::cmp::Reverse(text.len()));
-        let (next, compiled) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+        let next = AtomicUsize::new(0);
+        let compiled = Mutex::new(Vec::new());
         let work = || {
             while let Some((number, key, text)) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {
                 let cubin = self.compile(text, &options(&sources[*number])).inspect(|cubin| cache.store(key, cubin));
@@ -106,17 +110,19 @@ impl Nvrtc {
 
     /// The cubin of a user's source, with NVRTC's usual arithmetic.
     pub fn build_foreign(&self, text: &str, capability: u32) -> Result<Vec<u8>> {
-        let (cache, options) =
-            (Cache::open(), [format!("--gpu-architecture=sm_{capability}"), "--std=c++17".to_owned()]);
+        let cache = Cache::open();
+        let options = [format!("--gpu-architecture=sm_{capability}"), "--std=c++17".to_owned()];
         let key = Cache::key(&[&self.version.to_string(), &options.join(" "), text]);
         cache.load(&key).map_or_else(|| self.compile(text, &options).inspect(|cubin| cache.store(&key, cubin)), Ok)
     }
 
     fn compile(&self, text: &str, options: &[String]) -> Result<Vec<u8>> {
         let plain = |text: &str| CString::new(text).expect("recording refuses a source with a NUL");
-        let (text, options): (_, Vec<_>) = (plain(text), options.iter().map(|option| plain(option)).collect());
+        let text = plain(text);
+        let options: Vec<_> = options.iter().map(|option| plain(option)).collect();
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        let (functions, mut program) = (&self.functions, null_mut());
+        let functions = &self.functions;
+        let mut program = null_mut();
         let failure = |reason| Error::Backend { call: format!("NVRTC {}", self.version), reason };
         // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC asked for, and
         // the program is destroyed once, after its last use.

@@ -139,7 +139,9 @@ pub(super) fn load_kernels(sources: &[Source], streams: &Streams) -> Result<Vec<
 fn plan_calls(plan: &Plan, streams: &Streams, communicator: Option<&Arc<Communicator>>) -> Result<Vec<Option<Code>>> {
     let context = streams.context;
     context.bind()?;
-    let (mut gemms, mut convolutions, mut customs) = (HashMap::new(), HashMap::new(), HashMap::new());
+    let mut gemms = HashMap::new();
+    let mut convolutions = HashMap::new();
+    let mut customs = HashMap::new();
     let library = |call| Code::Library(Arc::new(call));
     let calls = plan.launches.iter().map(|launch| {
         let code: &Code = match &launch.work {

@@ -70,8 +70,9 @@ impl Drop for Pooled {
 
 impl Streams {
     pub fn new(context: &'static Context) -> Result<Self> {
-        let (queue, feeds, direct) =
-            (Stream::new(context)?.into(), Stream::new(context)?.into(), Stream::new(context)?);
+        let queue = Stream::new(context)?.into();
+        let feeds = Stream::new(context)?.into();
+        let direct = Stream::new(context)?;
         let (others, helpers, events) = Default::default();
         Ok(Self { context, queue, feeds, direct, others, helpers, events })
     }

@@ -37,7 +37,8 @@ impl Timer for CudaTimer {
         let launched = program.log.close();
         let ids = launched.iter().map(|graph| recording.id_of(&graph.instance)).collect::<Result<Vec<_>>>()?;
         let (records, dropped) = recording.finish()?;
-        let (mut replays, mut missing) = (Vec::new(), 0);
+        let mut replays = Vec::new();
+        let mut missing = 0;
         for (graph, records) in launched.iter().zip(by_replay(&ids, records)) {
             let (mut times, lost) = by_launch(&graph.nodes, program.plan.launches.len(), &records)?;
             let overlaps = |launch: usize| program.plan.launches[launch].overlaps;
@@ -54,7 +55,8 @@ impl Timer for CudaTimer {
 /// The records of each replay, given the graph that each one launched. Those of other graphs are left out.
 fn by_replay(graphs: &[u32], records: Vec<Record>) -> Vec<Vec<Record>> {
     let mut starts: HashMap<_, _> = graphs.iter().map(|&graph| (graph, BTreeMap::new())).collect();
-    let (mut correlated, mut loose) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+    let mut correlated = BTreeMap::<_, Vec<_>>::new();
+    let mut loose = Vec::new();
     for record in records.into_iter().filter(|record| starts.contains_key(&record.graph)) {
         match record.correlation {
             0 => loose.push(record),
@@ -62,7 +64,8 @@ fn by_replay(graphs: &[u32], records: Vec<Record>) -> Vec<Vec<Record>> {
         }
     }
 
-    let (mut replays, mut rest) = (vec![Vec::new(); graphs.len()], graphs.iter().enumerate());
+    let mut replays = vec![Vec::new(); graphs.len()];
+    let mut rest = graphs.iter().enumerate();
     for records in correlated.into_values() {
         // Searching passes over a replay that has lost all its records.
         let Some((replay, graph)) = rest.find(|(_, graph)| **graph == records[0].graph) else { break };
@@ -82,7 +85,8 @@ fn by_replay(graphs: &[u32], records: Vec<Record>) -> Vec<Vec<Record>> {
 
 /// The times of one replay's launches, and the number of nodes that surely ran, but whose launch has none.
 fn by_launch(nodes: &NodeTable, launches: usize, records: &[Record]) -> Result<(Times, u64)> {
-    let (mut times, mut untimed): (Times, _) = (vec![None; launches], Vec::new());
+    let mut times: Times = vec![None; launches];
+    let mut untimed = Vec::new();
     for record in records {
         // NVIDIA does not promise its numbering, and an error is better than another launch's time.
         let node = nodes.get(record.node as usize);
@@ -161,8 +165,8 @@ mod tests {
 
     #[test]
     fn a_launch_that_starts_early_is_timed_from_the_end_of_its_wait() {
-        let (after, overlaps) =
-            ([vec![], vec![0], vec![1], vec![2]], |launch: usize| [None, Some(0), Some(1), None][launch]);
+        let after = [vec![], vec![0], vec![1], vec![2]];
+        let overlaps = |launch: usize| [None, Some(0), Some(1), None][launch];
         let mut times = vec![Some(0..10), Some(4..17), Some(12..15), Some(14..20)];
         trim_late_ends(&mut times, |launch| &after[launch], overlaps);
         leave_out_waits(&mut times, overlaps);

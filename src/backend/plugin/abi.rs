@@ -111,10 +111,14 @@ fn is_cut_short(bytes: &[u8]) -> bool {
         Some(bytes.get(at..)?.get(..width)?.iter().rev().fold(0, |sum, &byte| sum << 8 | usize::from(byte)))
     };
     let is_whole = || {
-        let (first, width, count) = (number(32, 8)?, number(54, 2)?, number(56, 2)?);
+        let first = number(32, 8)?;
+        let width = number(54, 2)?;
+        let count = number(56, 2)?;
         (0..count).try_for_each(|segment| {
             let at = first.checked_add(segment * width)?;
-            let (kind, start, len) = (number(at, 4)?, number(at + 8, 8)?, number(at + 32, 8)?);
+            let kind = number(at, 4)?;
+            let start = number(at + 8, 8)?;
+            let len = number(at + 32, 8)?;
             (kind != LOADED || start.checked_add(len)? <= bytes.len()).then_some(())
         })
     };
@@ -147,9 +151,11 @@ impl Plugin {
                     });
                 }
             }
-            let (table, mut devices) = (&*table, 0);
+            let table = &*table;
+            let mut devices = 0;
             let functions = table.functions().map_err(|name| broken(&format!("the plug-in's `{name}` is null")))?;
-            let (name, is_addressable) = (text_of(table.name), table.flags & HOST_ADDRESSABLE != 0);
+            let name = text_of(table.name);
+            let is_addressable = table.flags & HOST_ADDRESSABLE != 0;
             let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
             if !is_plain || !name.starts_with(char::is_lowercase) || name.len() > MAX_NAME_BYTES {
                 return Err(broken(&format!(

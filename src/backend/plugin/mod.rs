@@ -44,7 +44,9 @@ struct Copier {
 
 impl Copier {
     fn open(&self) -> Result<Channel> {
-        let (plugin, mut stream, mut event) = (self.plugin, null_mut(), null_mut());
+        let plugin = self.plugin;
+        let mut stream = null_mut();
+        let mut event = null_mut();
         // SAFETY: each call writes one handle, and a stream without an event is destroyed at once.
         unsafe {
             plugin.check((plugin.functions.stream_create)(self.ordinal, &mut stream), "stream_create")?;
@@ -61,7 +63,9 @@ impl Copier {
     unsafe fn copy(&self, list: impl FnOnce(&mut dyn FnMut(Stretch) -> Result<()>) -> Result<()>) -> Result<()> {
         let idle = self.idle.lock().pop();
         let channel = idle.map_or_else(|| self.open(), Ok)?;
-        let (plugin, stream, event) = (self.plugin, channel.stream as Handle, channel.event as Handle);
+        let plugin = self.plugin;
+        let stream = channel.stream as Handle;
+        let event = channel.event as Handle;
         // SAFETY: the channel is ours alone, and the copies are waited for even if one is refused.
         let copied = unsafe {
             let queued = list(&mut |Stretch { from, to, bytes }| {
@@ -103,7 +107,9 @@ impl Backend for PluginDevice {
     }
 
     fn capacity(&self) -> Result<[usize; 2]> {
-        let (Copier { plugin, ordinal, .. }, mut free, mut total) = (&*self.copier, 0, 0);
+        let Copier { plugin, ordinal, .. } = &*self.copier;
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: it writes two integers.
         plugin.check(unsafe { (plugin.functions.capacity)(*ordinal, &mut free, &mut total) }, "capacity")?;
         Ok([free, total])
@@ -113,7 +119,8 @@ impl Backend for PluginDevice {
         if place == Place::Pinned {
             return self.cpu.allocate(place, bytes);
         }
-        let (&Copier { plugin, ordinal, .. }, mut address) = (&*self.copier, 0);
+        let &Copier { plugin, ordinal, .. } = &*self.copier;
+        let mut address = 0;
         // SAFETY: it writes one integer.
         match unsafe { (plugin.functions.allocate)(ordinal, bytes, &mut address) } {
             abi::OUT_OF_MEMORY => return Err(Error::OutOfMemory { needed: bytes, available: self.capacity()?[0] }),
@@ -133,7 +140,8 @@ impl Backend for PluginDevice {
     }
 
     unsafe fn write(&self, to: &Span, bytes: &[u8]) -> Result<()> {
-        let (from, bytes_in) = ((Place::Pinned, bytes.as_ptr() as usize), bytes.len());
+        let from = (Place::Pinned, bytes.as_ptr() as usize);
+        let bytes_in = bytes.len();
         // SAFETY: passed on from the caller, and `bytes` outlive the wait.
         unsafe {
             match to.place() {
@@ -144,7 +152,8 @@ impl Backend for PluginDevice {
     }
 
     unsafe fn read(&self, from: &Span, bytes: &mut [u8]) -> Result<()> {
-        let (to, room) = ((Place::Pinned, bytes.as_mut_ptr() as usize), bytes.len());
+        let to = (Place::Pinned, bytes.as_mut_ptr() as usize);
+        let room = bytes.len();
         // SAFETY: as in `write`.
         unsafe {
             match from.place() {
@@ -164,7 +173,8 @@ impl Backend for PluginDevice {
     }
 
     unsafe fn enqueue(&self, track: Track, after: &[Mark], moves: &[Move]) -> Result<Mark> {
-        let (copier, moves) = (self.copier.clone(), moves.to_vec());
+        let copier = self.copier.clone();
+        let moves = moves.to_vec();
         self.cpu.streams.run(track, after, move || {
             // SAFETY: passed on from the caller.
             moves.iter().try_for_each(|each| unsafe { copier.copy(|copy| each.split(copy)) })

@@ -64,7 +64,8 @@ fn message(error: &Error) -> String {
     if let Error::CheckpointMismatch { advice, .. } = &mut error {
         *advice = None;
     }
-    let (message, own) = (error.to_string(), file!().trim_end_matches("main.rs"));
+    let message = error.to_string();
+    let own = file!().trim_end_matches("main.rs");
     let cause = message.rsplit_once(" (at ").filter(|(_, place)| place.starts_with(own));
     cause.map_or(&*message, |(cause, _)| cause).to_owned()
 }
@@ -114,9 +115,11 @@ fn target(name: &str) -> Result<Target, &'static str> {
 }
 
 fn run() -> Outcome {
-    let (out, mut args) = (&mut io::stdout().lock(), std::env::args_os().collect());
+    let out = &mut io::stdout().lock();
+    let mut args = std::env::args_os().collect();
     let misuse = |error| Failure::Misuse(message(&error));
-    let (config, command) = (Config::new().args(&mut args).map_err(misuse)?, Command::parse_from(args));
+    let config = Config::new().args(&mut args).map_err(misuse)?;
+    let command = Command::parse_from(args);
     config.init().map_err(misuse)?;
     match command {
         Command::Devices(command) => command.run(out),

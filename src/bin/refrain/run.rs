@@ -64,10 +64,11 @@ fn elements(tensor: &HostTensor, limit: usize) -> refrain::Result<Vec<Value>> {
 impl Replay {
     pub fn run(&self, out: &mut impl Write) -> Outcome {
         let (graph, feeds) = self.session.graph(false)?;
-        let (ports, steps) = (graph.outputs(), self.steps.or(feeds.batches()).unwrap_or(1));
+        let ports = graph.outputs();
+        let steps = self.steps.or(feeds.batches()).unwrap_or(1);
         // A run may save over the checkpoint that it resumed from.
-        let (protos, is_proto) =
-            (self.protos(&ports)?, self.out.as_deref().is_some_and(|file| output::has_extension(file, "pb")));
+        let protos = self.protos(&ports)?;
+        let is_proto = self.out.as_deref().is_some_and(|file| output::has_extension(file, "pb"));
         if is_proto && ports.len() != 1 {
             return Err(Failure::Misuse(format!(
                 "a .pb file holds one tensor, not {}; use --proto NAME=FILE",
@@ -81,9 +82,13 @@ impl Replay {
             return Err(Failure::Misuse("--out writes safetensors or a .pb file, and no .npy file".to_owned()));
         }
         let engine = self.session.engine()?;
-        let (mut step, mut runs, mut kept) = (engine.capture(&graph)?, VecDeque::new(), vec![Vec::new(); ports.len()]);
+        let mut step = engine.capture(&graph)?;
+        let mut runs = VecDeque::new();
+        let mut kept = vec![Vec::new(); ports.len()];
 
-        let (mut done, mut is_read, mut last) = (0, true, Vec::new());
+        let mut done = 0;
+        let mut is_read = true;
+        let mut last = Vec::new();
         let mut report = |run: Run| -> Outcome {
             run.wait()?;
             let results = ports.iter().map(|port| match run.tensor(port.name()) {
@@ -143,7 +148,8 @@ impl Replay {
     }
 
     fn print(&self, step: usize, ports: &[Port], results: &[Option<HostTensor>], out: &mut impl Write) -> Outcome {
-        let (mut line, mut object) = (format!("step {step}"), Map::new());
+        let mut line = format!("step {step}");
+        let mut object = Map::new();
         for (port, result) in ports.iter().zip(results) {
             let mut all = result
                 .as_ref()

@@ -23,7 +23,9 @@ pub fn is_onnx(path: &Path) -> bool {
 
 /// The graph of each file, and the given values that the last one still takes.
 pub fn graphs<const N: usize>(paths: [&Path; N], values: &Values) -> Outcome<([Graph; N], Vec<Given>)> {
-    let (mut sources, mut takes, mut sizes) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let mut sources = Vec::new();
+    let mut takes = Vec::new();
+    let mut sizes = BTreeSet::new();
     for path in paths {
         sources.push(if is_onnx(path) {
             let model = Model::load(path)?;
@@ -38,7 +40,9 @@ pub fn graphs<const N: usize>(paths: [&Path; N], values: &Values) -> Outcome<([G
         });
     }
     expect_sizes(values, &sizes)?;
-    let (given, mut graphs, mut left) = (values.read(&takes)?, paths.map(|_| Graph::new()), Vec::new());
+    let given = values.read(&takes)?;
+    let mut graphs = paths.map(|_| Graph::new());
+    let mut left = Vec::new();
     for (graph, source) in graphs.iter_mut().zip(sources) {
         (*graph, left) = match source {
             Source::Graph(graph) => (*graph, given.clone()),
@@ -74,7 +78,8 @@ fn expect_sizes(values: &Values, sizes: &BTreeSet<String>) -> Outcome {
 }
 
 fn settle(mut model: Model, values: &Values, given: &[Given]) -> Outcome<(Model, Open)> {
-    let (sizes, mut open) = (open_sizes(&model.inputs()), Vec::new());
+    let sizes = open_sizes(&model.inputs());
+    let mut open = Vec::new();
     for (name, size) in values.dim.iter().filter(|(name, _)| sizes.contains(name)) {
         model = model.size(name, *size).map_err(|error| Failure::Misuse(message(&error)))?;
     }
@@ -98,7 +103,8 @@ fn settle(mut model: Model, values: &Values, given: &[Given]) -> Outcome<(Model,
 }
 
 fn graph_of(model: Model, values: &Values, given: &[Given]) -> Outcome<(Graph, Vec<Given>)> {
-    let ((mut model, open), mut left) = (settle(model, values, given)?, Vec::new());
+    let (mut model, open) = settle(model, values, given)?;
+    let mut left = Vec::new();
     for (input, own) in open {
         let Some(own) = own else { continue };
         let has_steps = input.shape().is_some_and(|shape| shape.len() + 1 == own.tensor.shape().len());

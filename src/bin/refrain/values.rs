@@ -52,7 +52,8 @@ impl Values {
     /// Reads the files. `takes` holds each name that may be given, with its description.
     pub fn read(&self, takes: &[(String, String)]) -> Outcome<Vec<Given>> {
         let known: HashSet<_> = takes.iter().map(|(name, _)| name.as_str()).collect();
-        let (all, mut given) = (|| listed(takes.iter().map(|(_, description)| description)), Vec::new());
+        let all = || listed(takes.iter().map(|(_, description)| description));
+        let mut given = Vec::new();
         let unknown = |name: &str| {
             let near =
                 takes.iter().map(|(own, _)| own).find(|own| strsim::damerau_levenshtein(name, own) <= name.len() / 3);

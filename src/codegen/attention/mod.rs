@@ -94,7 +94,8 @@ fn describe_tiling(text: &mut Text, attend: &Attend, tiling: &Tiling) {
 /// Names every tensor of every pass. One that this pass lacks is never touched.
 fn describe_tensors(text: &mut Text, attend: &Attend) {
     let &Attend { batch, heads, kv_heads, queries, keys, key_size, value_size, results, .. } = attend;
-    let (by_query, by_key) = ([batch, queries, heads], [batch, keys, kv_heads]);
+    let by_query = [batch, queries, heads];
+    let by_key = [batch, keys, kv_heads];
     let tensors = [
         ("Q", 0, Some(attend.q), by_query, key_size),
         ("K", 1, Some(attend.k), by_key, key_size),
@@ -109,7 +110,8 @@ fn describe_tensors(text: &mut Text, attend: &Attend) {
     for (name, slot, rows, lengths, size) in tensors {
         let Rows { strides, aligned } = rows.unwrap_or(Rows { strides: [0; 3], aligned: false });
         let chunked = aligned && is_whole(size) && (0..3).all(|axis| lengths[axis] == 1 || is_whole(strides[axis]));
-        let (length, [per_batch, per_row, per_head]) = (lengths[1], strides);
+        let length = lengths[1];
+        let [per_batch, per_row, per_head] = strides;
         emit!(text, "typedef Tensor<{slot}, {length}, {size}, {per_batch}, {per_row}, {per_head}, {chunked}> {name};");
     }
 }
@@ -140,7 +142,9 @@ fn define_wgmma(text: &mut Text, element: &str, width: usize, mixes: bool) {
     let list = |range: Range<usize>, item: fn(usize) -> String| range.map(item).collect::<Vec<_>>().join(", ");
     let places = |range| list(range, |place| format!("%{place}"));
     let sums = width / 2;
-    let (right, add, left) = (sums, sums + 1, sums + 2);
+    let right = sums;
+    let add = sums + 1;
+    let left = sums + 2;
     let (left_type, left_places, left_inputs, layouts) = if mixes {
         ("Fragment", format!("{{{}}}", places(left..left + 4)), list(0..4, |i| format!(r#""r"(left.at[{i}])"#)), "1")
     } else {

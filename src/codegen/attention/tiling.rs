@@ -131,7 +131,8 @@ impl Tiling {
             let bytes = width * self.stored(attend).size();
             if self.engine == Engine::Wgmma { bytes.next_power_of_two() } else { bytes + 16 }
         });
-        let (rows, stream) = (16 * self.warps, (1 + usize::from(self.prefetch)) * self.step * (key + value));
+        let rows = 16 * self.warps;
+        let stream = (1 + usize::from(self.prefetch)) * self.step * (key + value);
         match attend.pass {
             AttendPass::Forward => (rows * key + stream).max(rows * value),
             AttendPass::Queries => rows * (key + value) + stream,

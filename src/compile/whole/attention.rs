@@ -26,7 +26,8 @@ impl Piece {
 }
 
 pub(super) fn pieces(trace: &Trace) -> HashMap<NodeId, Piece> {
-    let (dag, roots) = (&trace.dag, trace.roots().collect::<HashSet<_>>());
+    let dag = &trace.dag;
+    let roots = trace.roots().collect::<HashSet<_>>();
     let is_result = |id: NodeId| matches!(dag[id].op, Op::Attention(op) if op.part != AttentionPart::Statistics);
     let mut pieces = HashMap::new();
     for concat in dag.ids() {
@@ -50,7 +51,9 @@ impl Wholes<'_> {
     pub(super) fn attention(&self, id: NodeId, op: Attention) -> Call {
         let dag = &self.trace.dag;
         let all = op.operands(&dag.operands(id)).expect("the node was admitted");
-        let (q, v, dtype) = (&dag[all.q].shape, &dag[all.v].shape, dag[all.q].dtype);
+        let q = &dag[all.q].shape;
+        let v = &dag[all.v].shape;
+        let dtype = dag[all.q].dtype;
         let placed = |Strided { node, elements, layout }, written| {
             let aligned = (elements.start * dtype.size()).is_multiple_of(VECTOR_BYTES);
             (Rows { strides: layout, aligned }, self.elements(node, &elements, written))
@@ -74,8 +77,8 @@ impl Wholes<'_> {
             AttentionPart::QueryGradient => (AttendPass::Queries, [result(op.part), None]),
             _ => (AttendPass::Keys, [AttentionPart::KeyGradient, AttentionPart::ValueGradient].map(result)),
         };
-        let (operands, gradient) =
-            ([all.q, all.k, all.v].map(operand), all.backward.map(|[gradient, ..]| operand(gradient)));
+        let operands = [all.q, all.k, all.v].map(operand);
+        let gradient = all.backward.map(|[gradient, ..]| operand(gradient));
         let statistics = all
             .backward
             .map(|[_, known, _]| self.read(known))

@@ -8,7 +8,9 @@ use crate::graph::{Conv, ConvPart, NodeId};
 impl Wholes<'_> {
     pub(super) fn conv(&self, id: NodeId, op: Conv) -> Vec<Call> {
         let dag = &self.trace.dag;
-        let (dtype, count, operands) = (dag[id].dtype, dag[id].count(), dag.operands(id));
+        let dtype = dag[id].dtype;
+        let count = dag[id].count();
+        let operands = dag.operands(id);
         let sizes = |id: NodeId| [0, 1, 2, 3].map(|axis| dag[id].shape[axis]);
         let [input, weight, output] = op.part.arrange(id, [operands[0], operands[1]]).map(sizes);
         let conv = Convolution {
@@ -53,8 +55,10 @@ fn bands(conv: &Convolution) -> Option<Bands> {
     const DEPTH: usize = 400;
     /// Two blocks then fit a multiprocessor of an A100, and one fits any later GPU's.
     const MOST_BYTES: usize = 80 << 10;
-    let (op, [source, result]) = (conv.op, conv.images());
-    let (eights, taps) = (source[1].div_ceil(8), conv.weight[2] * conv.weight[3]);
+    let op = conv.op;
+    let [source, result] = conv.images();
+    let eights = source[1].div_ceil(8);
+    let taps = conv.weight[2] * conv.weight[3];
     let padded = [result[0], result[1].next_multiple_of(Bands::FILTERS), result[2], result[3], 8 * eights, taps];
     let is_small = padded.into_iter().fold(1, usize::saturating_mul).max(shape::count(&source)) <= MOST_TERMS;
     if !conv.tf32 || conv.is_thin() || !is_small || op.groups > 1 || (op.part == ConvPart::Input && op.stride != [1; 2])

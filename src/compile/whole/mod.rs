@@ -62,7 +62,9 @@ pub(super) struct Wholes<'a> {
 
 impl<'a> Wholes<'a> {
     pub fn new(trace: &'a Trace, target: Target) -> Self {
-        let (dag, mut parts, mut firsts) = (&trace.dag, HashMap::<_, Vec<_>>::new(), HashMap::new());
+        let dag = &trace.dag;
+        let mut parts = HashMap::<_, Vec<_>>::new();
+        let mut firsts = HashMap::new();
         for (id, family) in dag.ids().filter_map(|id| Some((id, family(&dag[id].op)?))) {
             let first = *firsts.entry((family, dag.operands(id), dag[id].origin.pass.round)).or_insert(id);
             parts.entry(id).or_default();
@@ -117,7 +119,9 @@ impl<'a> Wholes<'a> {
 
     /// An output that nothing needs goes to scratch memory.
     fn custom(&self, id: NodeId, op: &Custom) -> Call {
-        let (dag, parts, mut end) = (&self.trace.dag, self.parts(id), 0);
+        let dag = &self.trace.dag;
+        let parts = self.parts(id);
+        let mut end = 0;
         let outputs = op.outputs.iter().enumerate().map(|(number, port)| {
             match parts.iter().find(|&&own| matches!(dag[own].op, Op::Custom { part, .. } if part == number)) {
                 Some(&own) => self.written(own),

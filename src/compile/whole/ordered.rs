@@ -13,24 +13,30 @@ const SEARCHED_PAIRS: usize = 1 << 21;
 
 impl Wholes<'_> {
     pub(super) fn argsort(&self, id: NodeId, axis: usize, descending: bool) -> Vec<Call> {
-        let (dag, keys) = (&self.trace.dag, self.trace.dag.operand(id));
-        let (dtype, lanes) = (dag[keys].dtype, Lanes::along(&dag[keys].shape, axis));
+        let dag = &self.trace.dag;
+        let keys = self.trace.dag.operand(id);
+        let dtype = dag[keys].dtype;
+        let lanes = Lanes::along(&dag[keys].shape, axis);
         let whole = SortPass { dtype, lanes, descending, from: 1, to: lanes.len, kept: dag[id].shape[axis] };
         self.sort(whole, id, [self.read(keys), self.written(id)])
     }
 
     pub(super) fn scatter_add(&self, id: NodeId, axis: usize) -> Vec<Call> {
         let dag = &self.trace.dag;
-        let (dtype, size, operands) = (dag[id].dtype, dag[id].shape[axis], dag.operands(id));
+        let dtype = dag[id].dtype;
+        let size = dag[id].shape[axis];
+        let operands = dag.operands(id);
         let lanes = Lanes::along(&dag[operands[0]].shape, axis);
-        let (len, given) = (lanes.len, [self.read(operands[0]), self.read(operands[1])]);
+        let len = lanes.len;
+        let given = [self.read(operands[0]), self.read(operands[1])];
         let scatter = Scatter { dtype, lanes, size, shared: dag[operands[1]].count() == len, chunk: None };
         if self.target == Target::Cpu || !scatter.shared || (len <= SEARCHED_INDICES && len * size <= SEARCHED_PAIRS) {
             return vec![(Work::ScatterAdd(scatter), [&given[..], &[self.written(id)]].concat())];
         }
         // A row then adds up to two chunks one by one, and the sums of all others.
         let chunk = (len.isqrt() / 2).next_power_of_two().max(16);
-        let (scatter, word) = (Scatter { chunk: Some(chunk), ..scatter }, DType::I64.size());
+        let scatter = Scatter { chunk: Some(chunk), ..scatter };
+        let word = DType::I64.size();
         // The passes of the sort take the start of the scratch memory: two orders, each padded to whole runs.
         let mut end = 4 * len * word;
         let sizes = [len * word, (size + 1) * word, lanes.points() * len.div_ceil(chunk) * dtype.size()];

@@ -9,9 +9,13 @@ use crate::graph::{Dag, Epilogue, EpiloguePart, NodeId, Op};
 
 /// The sizes of a product or of an epilogue, which stores only its sum, and the bytes that it takes its operands from.
 pub(in crate::compile) fn describe(dag: &Dag, id: NodeId, target: Target) -> (Product, [Strided<Matrix>; 2]) {
-    let (dtype, operands) = (dag[id].dtype, dag.operands(id));
-    let (own, its) = (&dag[operands[0]].shape, &dag[operands[1]].shape);
-    let (left, right, rank) = (matrix(dag, operands[0]), matrix(dag, operands[1]), own.len());
+    let dtype = dag[id].dtype;
+    let operands = dag.operands(id);
+    let own = &dag[operands[0]].shape;
+    let its = &dag[operands[1]].shape;
+    let left = matrix(dag, operands[0]);
+    let right = matrix(dag, operands[1]);
+    let rank = own.len();
     let (bias, addend) = if let Op::Epilogue(op) = dag[id].op { (op.bias, op.addend) } else { (false, false) };
     let product = Product {
         dtype,
@@ -36,8 +40,8 @@ impl Wholes<'_> {
         let dag = &self.trace.dag;
         let is_plain = matches!(dag[id].op, Op::Matmul(_) | Op::Epilogue(Epilogue { part: EpiloguePart::Sum, .. }));
         let product = (is_plain && self.parts(id) == [id]).then(|| describe(dag, id, self.target).0)?;
-        let (tiles, product) =
-            (tiles::choose(&product, self.target)?, Product { bias: false, addend: false, ..product });
+        let tiles = tiles::choose(&product, self.target)?;
+        let product = Product { bias: false, addend: false, ..product };
         Some(Tiled { product, tiles, settled: [false; 2] })
     }
 
@@ -52,7 +56,8 @@ impl Wholes<'_> {
 
     pub(super) fn product(&self, id: NodeId) -> Call {
         let dag = &self.trace.dag;
-        let ((product, [left, right]), operands) = (describe(dag, id, self.target), dag.operands(id));
+        let (product, [left, right]) = describe(dag, id, self.target);
+        let operands = dag.operands(id);
         let Product { dtype, bias, addend, .. } = product;
         let part = |wanted| {
             let is_wanted = |id: &NodeId| match dag[*id].op {

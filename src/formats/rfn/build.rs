@@ -279,8 +279,8 @@ impl<'g, 't> Builder<'g, 't> {
             }
             Some(name) if word.text == "put" => {
                 let table = self.table(name).ok_or_else(|| name.fault("expected a `table` from a line above"))?;
-                let (count, token) =
-                    (self.blame(operand, table.expect_rows("the values", value))?, arguments.need(word, "rows")?);
+                let count = self.blame(operand, table.expect_rows("the values", value))?;
+                let token = arguments.need(word, "rows")?;
                 let rows = self.value(token)?;
                 if rows.dtype() != DType::I64 || rows.shape() != [count] {
                     return Err(token.fault(format!("expected i64[{count}], with a number for each row of the values")));
@@ -288,7 +288,8 @@ impl<'g, 't> Builder<'g, 't> {
                 table.add_write(rows, value)
             }
             Some(name) => {
-                let (name, taken) = (name.string()?, arguments.take("if").map(|flag| self.value(flag)).transpose()?);
+                let name = name.string()?;
+                let taken = arguments.take("if").map(|flag| self.value(flag)).transpose()?;
                 graph.output(&name, value);
                 taken.map_or(Ok(()), |taken| graph.try_flag(&name, taken))
             }

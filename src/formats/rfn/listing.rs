@@ -77,7 +77,8 @@ impl Writer<'_> {
     }
 
     fn op(&self, id: NodeId, is_next_stream: bool) -> (&'static str, Vec<Piece>) {
-        let (dag, node) = (&self.trace.dag, &self.trace.dag[id]);
+        let dag = &self.trace.dag;
+        let node = &self.trace.dag[id];
         if let Op::Literal(value) = dag[self.sources[id.index()]].op {
             return ("fill", vec![text(format!(" value={}", number::print_value(node.dtype, value)))]);
         }
@@ -115,8 +116,8 @@ impl Writer<'_> {
             Op::Custom { op, part } => format!(" name={:?} output={part}", op.name),
             Op::Reduce { axes, .. } => format!(" axes={:?}", Vec::from_iter(axes.clone())),
             Op::Attention(op) => {
-                let (scale, causal) =
-                    (number::print_value(DType::F64, op.scale), if op.causal { " causal=true" } else { "" });
+                let scale = number::print_value(DType::F64, op.scale);
+                let causal = if op.causal { " causal=true" } else { "" };
                 format!(
                     " scale={scale}{causal}{}",
                     op.stream.map_or(String::new(), |stream| format!(" stream={stream}"))
@@ -138,8 +139,8 @@ impl Writer<'_> {
     }
 
     fn variable(&self, number: usize) -> (&'static str, Vec<Piece>) {
-        let (variable, float) =
-            (&self.trace.variables[number], |x: f64| number::print_value(DType::F64, Value::Float(x)));
+        let variable = &self.trace.variables[number];
+        let float = |x: f64| number::print_value(DType::F64, Value::Float(x));
         let init = match &variable.init {
             Init::Zeros => String::new(),
             Init::Constant(value) => {
@@ -164,7 +165,8 @@ impl Writer<'_> {
 
     /// The word, the port, the rest and the origin of each check, update, write and output.
     fn effects(&self) -> Vec<(&'static str, Option<String>, Vec<Piece>, &Origin)> {
-        let (trace, dag) = (self.trace, &self.trace.dag);
+        let trace = self.trace;
+        let dag = &self.trace.dag;
         let checks = trace.checks.iter().map(|check| {
             let reason = match &check.kind {
                 CheckKind::Index { bound } => {
@@ -190,7 +192,8 @@ impl Writer<'_> {
             let rest = vec![text(" "), table, text(" = "), values, text(" rows="), rows];
             ("put", Some(trace.variables[write.variable].port.name.clone()), rest, &write.origin)
         });
-        let (mut outputs, mut all) = (Vec::new(), trace.outputs.iter().peekable());
+        let mut outputs = Vec::new();
+        let mut all = trace.outputs.iter().peekable();
         while let Some((port, id)) = all.next() {
             let mut rest = vec![text(format!(" {:?} = ", port.name)), Piece::Node(*id)];
             if let Some((_, flag)) = all.next_if(|(next, _)| next.name == taken_flag(&port.name)) {
@@ -253,10 +256,14 @@ impl Names<'_> {
 
 impl Listing {
     pub fn new(trace: &Trace, detail: Detail) -> Self {
-        let (dag, mut writer) = (&trace.dag, Writer { trace, detail, sources: Vec::new() });
-        let (mut is_generator, mut is_next_stream, mut streams) = (Vec::new(), Vec::new(), 0);
+        let dag = &trace.dag;
+        let mut writer = Writer { trace, detail, sources: Vec::new() };
+        let mut is_generator = Vec::new();
+        let mut is_next_stream = Vec::new();
+        let mut streams = 0;
         for id in dag.ids() {
-            let (node, operands) = (&dag[id], dag.operands(id));
+            let node = &dag[id];
+            let operands = dag.operands(id);
             let is_broadcast = match node.op {
                 Op::View(View::Broadcast) => true,
                 Op::View(View::Reshape) => {
@@ -278,7 +285,9 @@ impl Listing {
         }
 
         // A node is listed if a statement names it, or if it has no use at all.
-        let (effects, mut is_named, mut is_root) = (writer.effects(), vec![false; dag.len()], vec![false; dag.len()]);
+        let effects = writer.effects();
+        let mut is_named = vec![false; dag.len()];
+        let mut is_root = vec![false; dag.len()];
         let name_all = |is_named: &mut [bool], rest: &[Piece]| {
             rest.iter().for_each(|piece| {
                 if let Piece::Node(id) = piece {
@@ -299,7 +308,8 @@ impl Listing {
         }
 
         let ports = dag.ids().filter_map(|id| writer.port(id)).map(String::as_str).collect();
-        let (mut names, mut places) = (Names { ports, ..Names::default() }, vec![0; dag.len()]);
+        let mut names = Names { ports, ..Names::default() };
+        let mut places = vec![0; dag.len()];
         ops.iter().rev().enumerate().for_each(|(place, (id, ..))| places[id.index()] = place);
         let placed = |rest: Vec<Piece>| {
             let each = rest.into_iter().map(|piece| match piece {
@@ -309,7 +319,8 @@ impl Listing {
             each.collect()
         };
         let ops = ops.into_iter().rev().map(|(id, word, mut rest)| {
-            let (node, port) = (&dag[id], writer.port(id));
+            let node = &dag[id];
+            let port = writer.port(id);
             let name = names.next(port, &node.origin);
             if let Some(port) = port.filter(|&port| *port != name) {
                 rest.insert(0, text(format!(" name={port:?}")));
@@ -348,7 +359,9 @@ impl Listing {
     /// The whole file.
     pub fn text(&self, source_lines: bool) -> String {
         let mut text = format!("rfn {VERSION}\n# Numbers are constant. Inputs and scalars are given per launch.\n\n");
-        let (mut last_origin, mut last_header, mut is_closing) = (None, String::new(), false);
+        let mut last_origin = None;
+        let mut last_header = String::new();
+        let mut is_closing = false;
         for (place, Statement { word, origin, .. }) in self.statements.iter().enumerate() {
             let closes = ["set", "output"].contains(word);
             if closes && !std::mem::replace(&mut is_closing, true) {

@@ -45,15 +45,14 @@ impl Graph {
     /// Writes the graph as a `.rfn` file, with source lines. The file is replaced atomically. It holds
     /// the first values of the variables; an engine's current ones go into a checkpoint.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (path, listing) = (path.as_ref(), Listing::new(&self.trace()?, Detail::Whole));
+        let path = path.as_ref();
+        let listing = Listing::new(&self.trace()?, Detail::Whole);
         if let Some(custom) = listing.statements.iter().find(|statement| statement.word == "custom") {
             let reason = format!("a file cannot hold the code of a custom op: {}", custom.origin);
             return Err(Error::io("write", path, &std::io::Error::new(std::io::ErrorKind::Unsupported, reason)));
         }
-        let (text, has_long_header) = (
-            listing.text(true),
-            !listing.statements.iter().all(|statement| build::has_short_header(&statement.origin)),
-        );
+        let text = listing.text(true);
+        let has_long_header = !listing.statements.iter().all(|statement| build::has_short_header(&statement.origin));
         if text.len() > MAX_BYTES || text.lines().count() > build::MAX_LINES || has_long_header {
             let cause =
                 if has_long_header { format!("a scope passes {} bytes", build::MAX_HEADER_BYTES) } else { too_large() };

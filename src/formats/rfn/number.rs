@@ -78,7 +78,8 @@ mod tests {
             // Each value of the top 16 bits, which hold the sign and the exponent.
             for (top, rest) in (0..=u16::MAX).flat_map(|top| [(top, 0), (top, random.u64(..) >> 16)]) {
                 let bits = (u64::from(top) << 48 | rest).to_le_bytes();
-                let (own, mut read) = (&bits[8 - dtype.size()..], vec![0; dtype.size()]);
+                let own = &bits[8 - dtype.size()..];
+                let mut read = vec![0; dtype.size()];
                 parse(dtype, &print(dtype, own), &mut read).unwrap();
                 assert_eq!(read, own, "{dtype} {}", print(dtype, own));
             }

@@ -65,8 +65,8 @@ impl<'a> Token<'a> {
     /// The text between quotes, with Rust's escapes.
     pub fn string(self) -> Parsed<String> {
         let inside = self.text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-        let (mut rest, mut string) =
-            (inside.ok_or_else(|| self.fault("expected text in straight double quotes"))?, String::new());
+        let mut rest = inside.ok_or_else(|| self.fault("expected text in straight double quotes"))?;
+        let mut string = String::new();
         while let Some((plain, escaped)) = rest.split_once('\\') {
             let simple = escaped.chars().next().and_then(|letter| "nrt0\\\"'".find(letter));
             let coded = || {
@@ -194,7 +194,9 @@ impl<'a> Cursor<'a> {
     pub fn arguments(&mut self) -> Parsed<Arguments<'a>> {
         // No statement has more, so a search among them is quick.
         const MAX_SETTINGS: usize = 8;
-        let (mut operands, mut settings, mut is_separated) = (Vec::new(), Vec::<(Token, Token)>::new(), true);
+        let mut operands = Vec::new();
+        let mut settings = Vec::<(Token, Token)>::new();
+        let mut is_separated = true;
         while !self.is_at_end() {
             let token = self.token("an operand, or `key=value`")?;
             if self.eat("=") {

@@ -68,7 +68,8 @@ pub(super) fn op(word: Token<'_>, arguments: &mut Arguments<'_>, rank: usize) ->
         found.ok_or_else(|| token.fault("expected `sum`, `mean`, `max` or `min`"))
     };
     if let Some(part) = AttentionPart::ALL.into_iter().find(|part| part.name() == word.text) {
-        let (scale, bytes) = (arguments.need(word, "scale")?, &mut [0; 8]);
+        let scale = arguments.need(word, "scale")?;
+        let bytes = &mut [0; 8];
         number::parse(DType::F64, scale.text, bytes).map_err(|reason| scale.fault(reason))?;
         let stream = arguments.take("stream").map(Token::integer).transpose()?;
         let unmasked = if part.is_gradient() { 6 } else { 3 } + usize::from(stream.is_some());
@@ -86,7 +87,9 @@ pub(super) fn op(word: Token<'_>, arguments: &mut Arguments<'_>, rank: usize) ->
             Some(token) => token.integers()?.try_into().map_err(|_| token.fault("expected two numbers")),
             None => Ok([default; 2]),
         };
-        let (stride, padding, dilation) = (pair("stride", 1)?, pair("padding", 0)?, pair("dilation", 1)?);
+        let stride = pair("stride", 1)?;
+        let padding = pair("padding", 0)?;
+        let dilation = pair("dilation", 1)?;
         let groups = arguments.take("groups").map_or(Ok(1), Token::integer)?;
         return Ok(Op::Conv(Conv { part, precision: precision(arguments)?, stride, padding, dilation, groups }));
     }
@@ -148,8 +151,8 @@ pub(super) fn infer(word: Token<'_>, op: &Op, operands: &[Option<Tensor<'_>>]) -
             | Op::Collective(Collective::AllGather | Collective::ReduceScatter(_))
     );
     let Some(first) = first.filter(|_| !is_free) else { return Err(untyped(word)) };
-    let (own, last) =
-        (Shape::from(first.shape()), operands.last().copied().flatten().map(Tensor::shape).unwrap_or_default());
+    let own = Shape::from(first.shape());
+    let last = operands.last().copied().flatten().map(Tensor::shape).unwrap_or_default();
     let with = |axis: usize, size: Option<usize>| {
         Some(
             own.iter()

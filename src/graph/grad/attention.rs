@@ -16,7 +16,8 @@ pub(super) fn rule<'g>(
     result: Tensor<'g>,
     gradient: Tensor<'g>,
 ) -> Recorded<Option<Tensor<'g>>> {
-    let (graph, wide) = (result.graph(), result.dtype().wide());
+    let graph = result.graph();
+    let wide = result.dtype().wide();
     let named = |operands: &[Tensor<'g>]| op.operands(operands).expect("the node was admitted");
     if op.part != AttentionPart::Values {
         // A copy of the operand tells this use of it from all others.
@@ -51,11 +52,14 @@ fn scores_of<'g>(op: Attention, all: Attended<Tensor<'g>>) -> Recorded<Tensor<'g
 fn composed<'g>(op: Attention, all: Attended<Tensor<'g>>) -> Recorded<Tensor<'g>> {
     let Some([gradient, ..]) = all.backward else {
         let scores = scores_of(op, all)?;
-        let (peak, (_, total)) = (scores.peak(&[3])?, scores.exponential_sum(3)?);
+        let peak = scores.peak(&[3])?;
+        let (_, total) = scores.exponential_sum(3)?;
         let parts = [peak, total.reciprocal()].map(|part| peak.eq(f64::NEG_INFINITY).if_else(0, part));
         return Ok(scores.graph().concat(&parts, 3));
     };
-    let ((weights, of_scores), heads, shared) = (weights_and_score_gradient(op, all)?, all.q.size(2), all.k.size(2));
+    let (weights, of_scores) = weights_and_score_gradient(op, all)?;
+    let heads = all.q.size(2);
+    let shared = all.k.size(2);
     let by_group = |x: Tensor<'g>| x.unflatten(1, (shared, heads / shared)).sum(2);
     let result = match op.part {
         AttentionPart::QueryGradient => of_scores.matmul(for_each_head(heads_first(all.k), heads)?) * op.scale.float(),
@@ -79,8 +83,10 @@ fn weights_and_score_gradient<'g>(op: Attention, all: Attended<Tensor<'g>>) -> R
 /// What dropout multiplies each weight by. The digits of [`score_digit`](crate::base::random::score_digit)
 /// are the first four of a uniform `f64`.
 fn dropout_factors<'g>(stream: u32, [least, seed, draws]: [Tensor<'g>; 3], like: Tensor<'g>) -> Recorded<Tensor<'g>> {
-    let (graph, dims) = (like.graph(), like.dims()?);
-    let (down, across) = (dims[2].div_ceil(16), dims[3].div_ceil(16));
+    let graph = like.graph();
+    let dims = like.dims()?;
+    let down = dims[2].div_ceil(16);
+    let across = dims[3].div_ceil(16);
     let blocks = [dims[0], dims[1], down, 1, 8, across, 1, 8];
     let fractions = graph.push(Op::Uniform { stream }, DType::F64, &blocks, &[seed, draws])?;
     let digits = (fractions * graph.constant(&[1, 2, 3, 4].map(|place| (DIGITS as f64).powi(place)), [2, 1, 1, 2, 1]))

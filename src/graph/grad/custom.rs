@@ -96,7 +96,8 @@ impl Graph {
                 if !is_wanted(number) {
                     return Ok(None);
                 }
-                let (dims, found) = (input.dims()?, self.own(gradient)?.expect_float()?.dims()?);
+                let dims = input.dims()?;
+                let found = self.own(gradient)?.expect_float()?.dims()?;
                 if found != dims {
                     let mistake = Mistake::shape(format!("a gradient of shape {dims:?} for input {number}"), &found);
                     return Err(mistake.advise("sum it over the axes that the input was broadcast along"));

@@ -137,7 +137,8 @@ impl<'g> Tensor<'g> {
         let leads_to_wanted = graph.downstream_of(wanted);
         let mut pending: BTreeMap<NodeId, Contributions<'g>> = BTreeMap::new();
         pending.entry(self.id()?).or_default().add(sum::Part::Whole(self.ones_like()));
-        let (mut found, mut copies) = (HashMap::new(), Copies::new(graph));
+        let mut found = HashMap::new();
+        let mut copies = Copies::new(graph);
         while let Some((id, contributions)) = pending.pop_last() {
             let (node, operands) = {
                 let dag = &graph.state.borrow().trace.dag;

@@ -25,7 +25,9 @@ impl<'a, 'g> Rule<'a, 'g> {
 
     /// The share that flows to the float operand at `position`, or `None` if it is zero.
     pub fn for_operand(&mut self, position: usize) -> Recorded<Option<Part<'g>>> {
-        let (g, y, operands) = (self.gradient, self.result, self.operands);
+        let g = self.gradient;
+        let y = self.result;
+        let operands = self.operands;
         let x = operands[position];
         let whole = match self.op {
             Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) | Op::Literal(_) | Op::Iota => None,
@@ -62,8 +64,8 @@ impl<'a, 'g> Rule<'a, 'g> {
             Op::Attention(op) => attention::rule(*op, operands, position, y, g)?,
             Op::Conv(op) => {
                 let part = op.part.arrange(None, [Some(0), Some(1)]).iter().position(|&own| own == Some(position));
-                let (part, mut others) =
-                    (part.expect("it has two operands"), op.part.arrange(g, [operands[0], operands[1]]).to_vec());
+                let part = part.expect("it has two operands");
+                let mut others = op.part.arrange(g, [operands[0], operands[1]]).to_vec();
                 _ = others.remove(part);
                 Some(g.derive(Op::Conv(Conv { part: ConvPart::ALL[part], ..*op }), &x.dims()?, &others)?)
             }
@@ -126,7 +128,8 @@ fn binary<'g>(op: Binary, left: bool, [a, b]: [Tensor<'g>; 2], y: Tensor<'g>, g:
 }
 
 fn view<'g>(view: &View, x: Tensor<'g>, g: Tensor<'g>) -> Recorded<Part<'g>> {
-    let (dims, viewed) = (x.dims()?, g.dims()?);
+    let dims = x.dims()?;
+    let viewed = g.dims()?;
     Ok(Part::Whole(match *view {
         View::Reshape => g.reshape_to(&dims)?,
         View::Permute(ref order) => {
@@ -138,7 +141,8 @@ fn view<'g>(view: &View, x: Tensor<'g>, g: Tensor<'g>) -> Recorded<Part<'g>> {
             g.sum_keepdim((0..dims.len()).filter(|&axis| dims[axis] != viewed[axis]).collect::<Vec<_>>())
         }
         View::Slice { axis, start, step } => {
-            let (len, stride) = (viewed[axis], step.unsigned_abs() as usize);
+            let len = viewed[axis];
+            let stride = step.unsigned_abs() as usize;
             let (start, mut gradient) = if step < 0 { (start - (len - 1) * stride, g.flip(axis)) } else { (start, g) };
             if stride > 1 {
                 let mut shape = viewed;

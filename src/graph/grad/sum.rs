@@ -46,7 +46,8 @@ impl<'g> Contributions<'g> {
                 shape[axis] = len;
                 (len > 0).then(|| graph.zeros(tensor.dtype(), &shape[..]))
             };
-            let (mut parts, mut end) = (Vec::new(), 0);
+            let mut parts = Vec::new();
+            let mut end = 0;
             while let Some((&place, &gradient)) = self.slices.range((axis, end, 0)..(axis + 1, 0, 0)).next() {
                 let (_, start, len) = place;
                 self.slices.remove(&place);

@@ -26,7 +26,10 @@ impl<'g> Attending<'g> {
         if let Some(other) = [k, v].into_iter().find(|other| other.dtype() != q.dtype()) {
             return Err(Mistake::dtype(format!("{}, the type of the queries", q.dtype()), other.dtype()));
         }
-        let (queries, keys, size, value_size) = (q.size(-2), k.size(-2), q.size(-1), v.size(-1));
+        let queries = q.size(-2);
+        let keys = k.size(-2);
+        let size = q.size(-1);
+        let value_size = v.size(-1);
         if k.size(-1) != size {
             return Err(Mistake::shape(format!("keys of size {size}, as the queries are"), &k.dims()?));
         }
@@ -46,7 +49,9 @@ impl<'g> Attending<'g> {
         {
             (q, scale) = ((operands[0] * factor).cast(q.dtype()), Term::of(1.0));
         }
-        let (q, k, v) = (expanded(q, heads)?, expanded(k, shared)?, expanded(v, shared)?);
+        let q = expanded(q, heads)?;
+        let k = expanded(k, shared)?;
+        let v = expanded(v, shared)?;
         let fits = shared > 0 && [size, value_size].iter().all(|size| (1..=MAX_HEAD_SIZE).contains(size));
         let mixed = match scale.literal() {
             Some(scale) if !scale.is_finite() => return Err(Mistake::argument(format!("the scale is {scale}"))),
@@ -69,7 +74,8 @@ impl<'g> Attending<'g> {
             })
         };
         let mut of_keys = with(&leading(k), &leading(v), v)?;
-        let (shared, heads) = (of_keys.last().copied().unwrap_or(1), leading(q).last().copied().unwrap_or(1));
+        let shared = of_keys.last().copied().unwrap_or(1);
+        let heads = leading(q).last().copied().unwrap_or(1);
         if let Some(last) = of_keys.last_mut().filter(|_| heads > 1 && heads.is_multiple_of(shared)) {
             *last = heads;
         }
@@ -82,15 +88,18 @@ impl<'g> Attending<'g> {
 
     /// The fused op, on operands of `[.., heads, positions, size]`.
     fn fused(self, operands: [Tensor<'g>; 3], scale: f64) -> Recorded<Tensor<'g>> {
-        let (graph, dims) = (operands[0].graph(), operands[0].dims()?);
-        let (batch, keys) = (shape::count(&dims[..dims.len() - 3]), operands[1].size(-2));
+        let graph = operands[0].graph();
+        let dims = operands[0].dims()?;
+        let batch = shape::count(&dims[..dims.len() - 3]);
+        let keys = operands[1].size(-2);
         let merged = |x: Tensor<'g>| x.reshape((batch, x.size(-3), x.size(-2), x.size(-1)));
         let [q, k, v] = operands.map(|x| merged(x).transpose(1, 2));
         let all = [&dims[..dims.len() - 1], &[keys]].concat();
         let typed = self.mask.map(|mask| if mask.dtype() == DType::Bool { mask } else { mask.cast(q.dtype().wide()) });
         let mask = typed.map(|mask| mask.expand_to(&all).map(merged)).transpose()?;
 
-        let (mut stream, mut dropout) = (None, None);
+        let mut stream = None;
+        let mut dropout = None;
         if let Some(p) = self.dropout
             && let Some(p) = graph.dropout_probability(p)?
         {
@@ -101,7 +110,8 @@ impl<'g> Attending<'g> {
             let least = (p.reshape_to(&[])?.clamp(0, 1) * DIGITS).round().cast(DType::I64);
             (stream, dropout) = (Some(number), Some([least, seed, draws]));
         }
-        let (precision, scale) = (graph.precision().of_products(), Value::Float(scale));
+        let precision = graph.precision().of_products();
+        let scale = Value::Float(scale);
         let op = Attention {
             part: AttentionPart::Values,
             precision,
@@ -120,7 +130,8 @@ impl<'g> Attending<'g> {
 impl Attention {
     /// Adds the node, unless the operands do not fit.
     pub(crate) fn record<'g>(self, operands: Attended<Tensor<'g>>) -> Option<Tensor<'g>> {
-        let (graph, operands) = (operands.q.graph(), operands.list());
+        let graph = operands.q.graph();
+        let operands = operands.list();
         let nodes = operands.iter().map(|operand| operand.inspect(Clone::clone).ok()).collect::<Option<Vec<_>>>()?;
         let (dtype, shape) = self.result(&nodes.iter().collect::<Vec<_>>())?;
         graph.push(Op::Attention(self), dtype, &shape, &operands).ok()
@@ -143,7 +154,8 @@ pub(crate) fn scores<'g>(
     causal: bool,
     mask: Option<Tensor<'g>>,
 ) -> Recorded<Tensor<'g>> {
-    let (graph, wide) = (q.graph(), q.dtype().wide());
+    let graph = q.graph();
+    let wide = q.dtype().wide();
     let mut scores = q.matmul(for_each_head(k, q.size(-3))?.t()).cast(wide) * scale.to(graph, wide)?;
     scores = match mask.map(|mask| mask.expand_to(&scores.dims()?)).transpose()? {
         Some(mask) if mask.dtype() == DType::Bool => scores.masked_fill(!mask, f64::NEG_INFINITY),

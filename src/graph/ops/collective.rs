@@ -147,7 +147,8 @@ impl Trace {
         if rank == 0 && !self.has_collectives() {
             return Ok(self);
         }
-        let (mut dag, mut renumbered) = (Dag::default(), Vec::<NodeId>::new());
+        let mut dag = Dag::default();
+        let mut renumbered = Vec::<NodeId>::new();
         for id in self.dag.ids() {
             let mut node = self.dag[id].clone();
             let mut operands: Vec<_> =
@@ -177,6 +178,7 @@ fn expect_ranks(op: Collective, result: &Node, operand: &Node, ranks: usize) -> 
         Collective::Broadcast { root } if root >= ranks => format!("a rank {root}"),
         _ => return Ok(()),
     };
-    let (what, reason) = (result.origin.label(), format!("it needs {wanted}, and the number of ranks is {ranks}"));
+    let what = result.origin.label();
+    let reason = format!("it needs {wanted}, and the number of ranks is {ranks}");
     Err(Error::InvalidArgument { what, reason, at: result.origin.site.clone() })
 }

@@ -31,7 +31,9 @@ pub(crate) struct Convolving {
 
 impl Convolving {
     pub fn new(rank: usize, stride: impl Dims, padding: impl Dims, dilation: impl Dims, groups: usize) -> Self {
-        let (stride, padding, dilation) = (stride.to_vec_i64(), padding.to_vec_i64(), dilation.to_vec_i64());
+        let stride = stride.to_vec_i64();
+        let padding = padding.to_vec_i64();
+        let dilation = dilation.to_vec_i64();
         Self { rank, stride, padding, dilation, groups, output_padding: None }
     }
 
@@ -40,12 +42,17 @@ impl Convolving {
     }
 
     pub fn apply<'g>(&self, input: Tensor<'g>, weight: Tensor<'g>) -> Recorded<Tensor<'g>> {
-        let (graph, rank, groups) = (input.graph(), self.rank, self.groups);
-        let (x, w) = (input.expect_float()?.for_product(), graph.own(weight)?.for_product());
+        let graph = input.graph();
+        let rank = self.rank;
+        let groups = self.groups;
+        let x = input.expect_float()?.for_product();
+        let w = graph.own(weight)?.for_product();
         if w.dtype() != x.dtype() {
             return Err(Mistake::dtype(format!("{}, the type of the input", x.dtype()), w.dtype()));
         }
-        let (given, filters, axes) = (x.dims()?, w.dims()?, if rank == 1 { "length" } else { "height, width" });
+        let given = x.dims()?;
+        let filters = w.dims()?;
+        let axes = if rank == 1 { "length" } else { "height, width" };
         if given.len() == rank + 1 {
             return Ok(self.apply(x.unsqueeze(0), w)?.squeeze(0));
         }
@@ -96,7 +103,9 @@ impl Convolving {
 fn transposed<'g>(op: Conv, mut x: Tensor<'g>, w: Tensor<'g>, extra: [usize; 2]) -> Recorded<Tensor<'g>> {
     let mut shape = Shape::from_slice(&[x.size(0), w.size(1).saturating_mul(op.groups)]);
     for axis in 0..2 {
-        let (stride, dilation, extra) = (op.stride[axis], op.dilation[axis], extra[axis]);
+        let stride = op.stride[axis];
+        let dilation = op.dilation[axis];
+        let extra = extra[axis];
         if extra >= stride.max(dilation) {
             return Err(Mistake::argument(format!(
                 "the output padding {extra} is not less than the stride or the dilation"

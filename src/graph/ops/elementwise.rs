@@ -53,7 +53,8 @@ impl Graph {
 
     #[track_caller]
     fn compare<'g>(&'g self, call: &'static str, op: Compare, a: impl Operand<'g>, b: impl Operand<'g>) -> Tensor<'g> {
-        let (a, b) = (Term::of(a), Term::of(b));
+        let a = Term::of(a);
+        let b = Term::of(b);
         self.call(call, || {
             // Integers compare as `i64`, so that a bound beyond their own type still means itself.
             let dtype = Some(a.common_dtype(b)).filter(|dtype| dtype.is_float()).unwrap_or(DType::I64);
@@ -86,7 +87,8 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub(super) fn unary(self, op: Unary) -> Self {
         self.graph().call(op.name(), || {
-            let (dims, dtype) = (self.dims()?, self.dtype());
+            let dims = self.dims()?;
+            let dtype = self.dtype();
             let operand = match op {
                 _ if op.accepts(dtype) => self,
                 Unary::Not => return Err(Mistake::dtype("bool", dtype)),
@@ -161,14 +163,17 @@ impl<'g> Tensor<'g> {
     /// Divides and rounds down. An integer divisor of 0 fails the launch.
     #[track_caller]
     pub fn floor_divide(self, other: impl Operand<'g>) -> Self {
-        let (graph, a, b) = (self.graph(), Term::of(self), Term::of(other));
+        let graph = self.graph();
+        let a = Term::of(self);
+        let b = Term::of(other);
         graph.call("floor_divide", || match a.common_dtype(b) {
             dtype if dtype.is_integer() => {
                 graph.require_divisor(b, dtype).and_then(|()| graph.apply(Op::Binary(Binary::Div), dtype, a, b))
             }
             _ => {
                 // The exact remainder keeps a quotient that only rounds up to an integer from counting.
-                let (exact, quotient) = (((self - self % b) / b).round(), self / b);
+                let exact = ((self - self % b) / b).round();
+                let quotient = self / b;
                 // It is NaN for a divisor of zero or infinity, where the limits are plain.
                 let limit = (quotient.eq(0) & self.ne(0) & quotient.reciprocal().lt(0)).if_else(-1, quotient);
                 Ok(exact.isnan().if_else(limit, exact).floor())
@@ -343,7 +348,9 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     #[doc(alias = "where")]
     pub fn if_else(self, then: impl Operand<'g>, otherwise: impl Operand<'g>) -> Self {
-        let (graph, then, otherwise) = (self.graph(), Term::of(then), Term::of(otherwise));
+        let graph = self.graph();
+        let then = Term::of(then);
+        let otherwise = Term::of(otherwise);
         graph.call("if_else", || {
             let dtype = then.common_dtype(otherwise);
             let operands =

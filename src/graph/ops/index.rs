@@ -9,7 +9,8 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn index_select(self, axis: impl Dim, indices: Self) -> Self {
         self.graph().call("index_select", || {
-            let (dims, axis) = (self.dims()?, self.axis(axis)?);
+            let dims = self.dims()?;
+            let axis = self.axis(axis)?;
             let checked = self.graph().own(indices)?.checked_index(dims[axis], None)?;
             let shape = [&dims[..axis], &indices.dims()?, &dims[axis + 1..]].concat();
             self.pick(axis, checked.flatten(0))?.reshape_to(&shape)
@@ -21,7 +22,8 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn gather(self, axis: impl Dim, indices: Self) -> Self {
         self.graph().call("gather", || {
-            let (axis, indices) = (self.axis(axis)?, self.graph().own(indices)?);
+            let axis = self.axis(axis)?;
+            let indices = self.graph().own(indices)?;
             let data = self.cropped_to(indices, Some(axis))?;
             data.pick(axis, indices.checked_index(self.dims()?[axis], None)?)
         })
@@ -32,7 +34,9 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn scatter_add(self, axis: impl Dim, indices: Self, values: Self) -> Self {
         self.graph().call("scatter_add", || {
-            let (dims, axis, indices) = (self.dims()?, self.axis(axis)?, self.graph().own(indices)?);
+            let dims = self.dims()?;
+            let axis = self.axis(axis)?;
+            let indices = self.graph().own(indices)?;
             let reached = self.cropped_to(indices, Some(axis))?.dims()?;
             let values = self.same_type(values)?.cropped_to(indices, None)?;
             let mut sums = values.spread(axis, indices.checked_index(dims[axis], None)?, dims[axis])?;
@@ -47,7 +51,9 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn index_add(self, axis: impl Dim, indices: Self, values: Self) -> Self {
         self.graph().call("index_add", || {
-            let (mut dims, axis, indices) = (self.dims()?, self.axis(axis)?, self.graph().own(indices)?);
+            let mut dims = self.dims()?;
+            let axis = self.axis(axis)?;
+            let indices = self.graph().own(indices)?;
             let size = std::mem::replace(&mut dims[axis], indices.numel());
             if indices.ndim() > 1 {
                 return Err(Mistake::shape("indices with one axis", &indices.dims()?));
@@ -74,7 +80,9 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn slice_scatter(self, values: Self, axis: impl Dim, start: impl Operand<'g>) -> Self {
         self.graph().call("slice_scatter", || {
-            let (dims, axis, found) = (self.dims()?, self.axis(axis)?, self.same_type(values)?.dims()?);
+            let dims = self.dims()?;
+            let axis = self.axis(axis)?;
+            let found = self.same_type(values)?.dims()?;
             let fits = |each: usize| if each == axis { found[each] <= dims[each] } else { found[each] == dims[each] };
             if found.len() != dims.len() || !(0..dims.len()).all(fits) {
                 return Err(Mistake::shape(format!("values of shape {dims:?}, or shorter on axis {axis}"), &found));
@@ -136,7 +144,8 @@ impl<'g> Tensor<'g> {
 
     /// The corner of this tensor that has the shape of `indices`, on every axis but `whole`.
     fn cropped_to(self, indices: Self, whole: Option<usize>) -> Recorded<Self> {
-        let (dims, wanted) = (self.dims()?, indices.dims()?);
+        let dims = self.dims()?;
+        let wanted = indices.dims()?;
         let mut axes = (0..dims.len()).filter(|&axis| Some(axis) != whole);
         if wanted.len() != dims.len() || axes.clone().any(|axis| wanted[axis] > dims[axis]) {
             return Err(Mistake::shape(format!("indices that have the rank of {dims:?} and fit within it"), &wanted));

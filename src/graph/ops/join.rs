@@ -12,7 +12,8 @@ impl Graph {
     pub fn concat<'g>(&'g self, parts: &[Tensor<'g>], axis: impl Dim) -> Tensor<'g> {
         self.call("concat", || {
             let first = self.own(*parts.first().ok_or(Mistake::argument("there is nothing to join"))?)?;
-            let (mut shape, axis) = (first.dims()?, first.axis(axis)?);
+            let mut shape = first.dims()?;
+            let axis = first.axis(axis)?;
             for &part in &parts[1..] {
                 let dims = self.own(part)?.dims()?;
                 if dims.len() != shape.len() || (0..dims.len()).any(|each| each != axis && dims[each] != shape[each]) {
@@ -47,9 +48,11 @@ impl<'g> Tensor<'g> {
     /// Adds `before` and `after` elements of `value` at the two ends of one axis.
     #[track_caller]
     pub fn pad(self, axis: impl Dim, before: usize, after: usize, value: impl Operand<'g>) -> Self {
-        let (graph, value) = (self.graph(), Term::of(value));
+        let graph = self.graph();
+        let value = Term::of(value);
         graph.call("pad", || {
-            let (dims, axis) = (self.dims()?, self.axis(axis)?);
+            let dims = self.dims()?;
+            let axis = self.axis(axis)?;
             let margin = |len: usize| {
                 let mut shape = dims.to_vec();
                 shape[axis] = len;

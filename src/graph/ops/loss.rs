@@ -34,8 +34,10 @@ impl<'g> Tensor<'g> {
         smoothing: Option<Term<'g>>,
         weights: Option<Self>,
     ) -> Recorded<(Self, Self)> {
-        let (graph, logits) = (self.graph(), self.expect_float()?.cast(self.dtype().wide()));
-        let (dims, axis) = (logits.dims()?, logits.axis(-1)?);
+        let graph = self.graph();
+        let logits = self.expect_float()?.cast(self.dtype().wide());
+        let dims = logits.dims()?;
+        let axis = logits.axis(-1)?;
         let found = graph.own(labels)?.dims()?;
         if *found != dims[..axis] {
             let mistake = Mistake::shape(format!("labels of shape {:?} for logits {dims:?}", &dims[..axis]), &found);
@@ -45,8 +47,10 @@ impl<'g> Tensor<'g> {
         let (shifted, total) = logits.exponential_sum(axis)?;
         // A masked sum, unlike a gather, stays in the kernel that computes the softmax.
         let at_label = |values: Self| Ok(labels.eq(logits.positions(axis)?).if_else(values, 0).sum_keepdim(axis));
-        let (mut losses, counted) = (total.log() - at_label(shifted)?, labels.ne(ignored));
-        let (mut counts, weights) = (counted, weights.map(|weights| graph.own(weights)).transpose()?);
+        let mut losses = total.log() - at_label(shifted)?;
+        let counted = labels.ne(ignored);
+        let mut counts = counted;
+        let weights = weights.map(|weights| graph.own(weights)).transpose()?;
         if let Some(weights) = weights {
             if *weights.dims()? != dims[axis..] {
                 return Err(Mistake::shape(format!("one weight for each of {} classes", dims[axis]), &weights.dims()?));
@@ -84,7 +88,8 @@ impl<'g> Tensor<'g> {
         let bounded = |zero: Self, log: Self| zero.if_else(-100, log).clamp_min(-100);
         self.graph().call("binary_cross_entropy", || {
             self.mean_loss(target, |p, target| {
-                let (never, always) = (p.eq(0), p.eq(1));
+                let never = p.eq(0);
+                let always = p.eq(1);
                 let log_yes = bounded(never, never.if_else(1, p).log());
                 let log_no = bounded(always, (-always.if_else(0, p)).log1p());
                 (target - 1) * log_no - target * log_yes
@@ -103,7 +108,9 @@ impl<'g> Tensor<'g> {
 
     /// Shapes must be equal: broadcasting `[n, 1]` against `[n]` would give a plausible, wrong loss.
     fn mean_loss(self, target: impl Operand<'g>, each: impl FnOnce(Self, Self) -> Self) -> Recorded<Self> {
-        let (dims, dtype, target) = (self.expect_float()?.dims()?, self.dtype().wide(), Term::of(target));
+        let dims = self.expect_float()?.dims()?;
+        let dtype = self.dtype().wide();
+        let target = Term::of(target);
         let target = if target.literal().is_some() {
             self.graph().full(dtype, &dims[..], target)
         } else {

@@ -15,7 +15,8 @@ impl<'g> Tensor<'g> {
             if self.product_dtype() != self.dtype() {
                 return Ok(self.for_product().matmul(other));
             }
-            let (left, right) = (self.dims()?, other.dims()?);
+            let left = self.dims()?;
+            let right = other.dims()?;
             if other.dtype() != self.dtype() {
                 return Err(Mistake::dtype(format!("{}, the type of the left operand", self.dtype()), other.dtype()));
             }
@@ -36,8 +37,8 @@ impl<'g> Tensor<'g> {
                 }
                 ([_], _) => Ok(self.unsqueeze(0).matmul(other).squeeze(-2)),
                 _ => {
-                    let ((own_batch, own), (other_batch, its)) =
-                        (left.split_at(left.len() - 2), right.split_at(right.len() - 2));
+                    let (own_batch, own) = left.split_at(left.len() - 2);
+                    let (other_batch, its) = right.split_at(right.len() - 2);
                     let batch = shape::broadcast(own_batch, other_batch).ok_or_else(mismatch)?;
                     self.expand_to(&[&batch, own].concat())?
                         .product(other.expand_to(&[&batch, its].concat())?, precision)

@@ -86,8 +86,10 @@ impl Axis {
             let holds = graph.full(DType::Bool, (1, self.size), 1);
             return (each(graph.arange(self.windows).unsqueeze(1)), each(graph.arange(self.taps)), holds);
         }
-        let (padded, back) = (graph.arange(self.size) + self.padding, graph.arange(self.overlap()).unsqueeze(1));
-        let (window, offset) = (padded.floor_divide(self.stride) - back, padded % self.stride + back * self.stride);
+        let padded = graph.arange(self.size) + self.padding;
+        let back = graph.arange(self.overlap()).unsqueeze(1);
+        let window = padded.floor_divide(self.stride) - back;
+        let offset = padded % self.stride + back * self.stride;
         let holds =
             window.ge(0) & window.lt(self.windows as i64) & offset.lt(self.span()) & (offset % self.dilation).eq(0);
         (window, offset.floor_divide(self.dilation), holds)
@@ -110,7 +112,8 @@ fn fold<'g>([down, across]: [Axis; 2], gradient: Tensor<'g>, chosen: Option<Tens
     let graph = gradient.graph();
     graph.call("pool", || {
         let spread = |x: Tensor<'g>| Ok(down.spread(across.spread(x, 2)?, 1)?.permute([1, 3, 0, 2, 4]));
-        let ((_, row, in_row), (_, column, in_column)) = (down.holders(graph), across.holders(graph));
+        let (_, row, in_row) = down.holders(graph);
+        let (_, column, in_column) = across.holders(graph);
         let vertical = |x: Tensor<'g>| x.reshape((down.overlap(), 1, 1, down.size, 1));
         let horizontal = |x: Tensor<'g>| x.reshape((across.overlap(), 1, 1, across.size));
         let mut holds = vertical(in_row) & horizontal(in_column);
@@ -133,13 +136,15 @@ impl Pooling {
         x: Tensor<'g>,
         pool: impl FnOnce([Axis; 2], Tensor<'g>) -> Recorded<Tensor<'g>>,
     ) -> Recorded<Tensor<'g>> {
-        let (dims, rank) = (x.expect_float()?.dims()?, self.rank);
+        let dims = x.expect_float()?.dims()?;
+        let rank = self.rank;
         let Some((leading, own)) = dims.len().checked_sub(rank).map(|leading| dims.split_at(leading)) else {
             return Err(Mistake::shape(format!("at least {rank} axes"), &dims));
         };
-        let (kernel, stride) = (per_axis("kernel", &self.kernel, rank, 1)?, per_axis("stride", &self.stride, rank, 1)?);
-        let (padding, dilation) =
-            (per_axis("padding", &self.padding, rank, 0)?, per_axis("dilation", &self.dilation, rank, 1)?);
+        let kernel = per_axis("kernel", &self.kernel, rank, 1)?;
+        let stride = per_axis("stride", &self.stride, rank, 1)?;
+        let padding = per_axis("padding", &self.padding, rank, 0)?;
+        let dilation = per_axis("dilation", &self.dilation, rank, 1)?;
         let sizes = [if rank == 2 { own[0] } else { 1 }, own[rank - 1]];
         let axis = |i: usize| {
             if 2 * padding[i] > kernel[i] {
@@ -177,8 +182,8 @@ impl Pooling {
         self.apply(x, |axes, x| {
             x.widened(|x| {
                 let [down, across] = axes.map(|axis| {
-                    let (positions, margin) =
-                        (axis.positions(x.graph()), if self.counts_padding { axis.padding } else { 0 });
+                    let positions = axis.positions(x.graph());
+                    let margin = if self.counts_padding { axis.padding } else { 0 };
                     (positions.ge(-margin) & positions.lt(axis.size as i64 + margin)).sum(0)
                 });
                 let sums =

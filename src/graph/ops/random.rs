@@ -51,7 +51,8 @@ impl Graph {
         let shape = shape.into_shape();
         self.call("normal", || {
             let source = if dtype.is_float() { dtype.wide() } else { dtype };
-            let (radius, angle) = (self.uniform(source, &shape), self.uniform(source, &shape));
+            let radius = self.uniform(source, &shape);
+            let angle = self.uniform(source, &shape);
             Ok(((-2.0 * (-radius).log1p()).sqrt() * (TAU * angle).cos()).cast(dtype))
         })
     }
@@ -66,7 +67,8 @@ impl Graph {
                 Role::State,
             )
         };
-        let (seed, draws) = (declare(SEED)?, declare(DRAWS)?);
+        let seed = declare(SEED)?;
+        let draws = declare(DRAWS)?;
         if first_use {
             self.unconditionally(|| draws.set(draws + 1));
         }
@@ -81,7 +83,8 @@ impl<'g> Tensor<'g> {
     /// [`with_mode`](Graph::with_mode) it is a mistake.
     #[track_caller]
     pub fn dropout(self, p: impl Operand<'g>) -> Self {
-        let (graph, p) = (self.graph(), Term::of(p));
+        let graph = self.graph();
+        let p = Term::of(p);
         graph.call("dropout", || {
             _ = self.expect_float()?;
             let Some(p) = graph.dropout_probability(p)? else { return Ok(self) };

@@ -41,7 +41,8 @@ impl Tensor<'_> {
         let old = std::mem::replace(&mut shape[axis], size);
         if size.is_multiple_of(old) {
             // As views, whose gradient is a plain sum.
-            let (outer, inner) = (shape[..axis].iter().product::<usize>() * old, shape[axis + 1..].iter().product());
+            let outer = shape[..axis].iter().product::<usize>() * old;
+            let inner = shape[axis + 1..].iter().product();
             return self.reshape_to(&[outer, 1, inner])?.expand_to(&[outer, size / old, inner])?.reshape_to(&shape);
         }
         // PyTorch rounds the scale and the product to `f32`, which decides some positions.

@@ -10,7 +10,8 @@ impl Graph {
     #[track_caller]
     pub fn randint<'g>(&'g self, low: impl Operand<'g>, high: impl Operand<'g>, shape: impl IntoShape) -> Tensor<'g> {
         const RULE: &str = "`low..high` must hold at least one integer, and fewer than 2^63";
-        let (bounds, shape) = ([Term::of(low), Term::of(high)], shape.into_shape());
+        let bounds = [Term::of(low), Term::of(high)];
+        let shape = shape.into_shape();
         self.call("randint", || {
             let [low, high] = bounds.map(|bound| match bound {
                 Term::Tensor(tensor) if tensor.dims().is_ok() && !tensor.dtype().is_integer() => {
@@ -18,7 +19,8 @@ impl Graph {
                 }
                 _ => bound.to(self, DType::I64),
             });
-            let (low, high) = (low?, high?);
+            let low = low?;
+            let high = high?;
             if let [Term::Literal(low), Term::Literal(high)] = bounds
                 && high.int().checked_sub(low.int()).is_none_or(|span| span <= 0)
             {
@@ -60,7 +62,8 @@ impl Tensor<'_> {
     pub fn multinomial_with_replacement(self, count: usize) -> Self {
         let graph = self.graph();
         graph.call("multinomial", || {
-            let (weights, axis) = (self.checked_weights(1)?, self.axis(-1)?);
+            let weights = self.checked_weights(1)?;
+            let axis = self.axis(-1)?;
             let mut shape = self.dims()?;
             let size = std::mem::replace(&mut shape[axis], count) as i64;
             // Sums of whole numbers are exact in any order, so a weight of 0 is never drawn.

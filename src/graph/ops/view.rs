@@ -35,7 +35,8 @@ impl Tensor<'_> {
     /// `len` elements along `axis`, from `start` and `step` apart. The caller has checked the bounds.
     pub(crate) fn strided(self, axis: usize, start: usize, len: usize, step: i64) -> Recorded<Self> {
         let mut shape = self.dims()?;
-        let (start, step) = (if len == 0 { 0 } else { start }, if len <= 1 { 1 } else { step });
+        let start = if len == 0 { 0 } else { start };
+        let step = if len <= 1 { 1 } else { step };
         if len == shape[axis] && step == 1 {
             return Ok(self);
         }
@@ -66,7 +67,8 @@ impl Tensor<'_> {
     pub fn unflatten(self, axis: impl Dim, sizes: impl Dims) -> Self {
         let sizes = sizes.to_vec_i64();
         self.graph().call("unflatten", || {
-            let (dims, axis) = (self.dims()?, self.axis(axis)?);
+            let dims = self.dims()?;
+            let axis = self.axis(axis)?;
             let sizes = resolve(&sizes, dims[axis])?;
             if legal_count(&sizes)? != dims[axis] {
                 return Err(Mistake::shape(format!("sizes whose product is {}", dims[axis]), &sizes));
@@ -89,7 +91,8 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn squeeze(self, axis: impl Dim) -> Self {
         self.graph().call("squeeze", || {
-            let (mut dims, axis) = (self.dims()?, self.axis(axis)?);
+            let mut dims = self.dims()?;
+            let axis = self.axis(axis)?;
             if dims[axis] != 1 {
                 return Err(Mistake::shape(format!("size 1 on axis {axis}"), &dims));
             }
@@ -102,7 +105,8 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn permute(self, order: impl Dims) -> Self {
         self.graph().call("permute", || {
-            let (dims, order) = (self.dims()?, self.distinct_axes(order)?);
+            let dims = self.dims()?;
+            let order = self.distinct_axes(order)?;
             if order.len() != dims.len() {
                 return Err(Mistake::argument(format!("{order:?} does not list all {} axes", dims.len())));
             }

@@ -67,12 +67,14 @@ impl Reference<'_> {
     }
 
     fn get(&mut self, wanted: NodeId) -> Rc<Bounded> {
-        let (dag, mut pending) = (&self.plan.trace.dag, vec![wanted]);
+        let dag = &self.plan.trace.dag;
+        let mut pending = vec![wanted];
         while let Some(id) = pending.pop() {
             if self.computed.contains_key(&id) {
                 continue;
             }
-            let (node, mut operands) = (&dag[id], dag.operands(id));
+            let node = &dag[id];
+            let mut operands = dag.operands(id);
             if let Some(bytes) = self.stored.get(&id) {
                 self.computed.insert(id, Rc::new(Bounded::exact(values(node.dtype, bytes))));
                 continue;
@@ -113,7 +115,9 @@ impl Reference<'_> {
 /// The region of the table that a [`Work::Put`] is about to write, and the bytes that it has to have afterwards.
 fn with_rows_put<'a>(launch: &'a Launch, stepper: &mut Stepper<'_>) -> Result<(&'a Region, Vec<u8>)> {
     let regions: Vec<_> = launch.regions().collect();
-    let (values, rows, mut table) = (stepper.read(regions[0])?, stepper.read(regions[1])?, stepper.read(regions[2])?);
+    let values = stepper.read(regions[0])?;
+    let rows = stepper.read(regions[1])?;
+    let mut table = stepper.read(regions[2])?;
     let rows = values_of::<i64>(&rows)?;
     for (row, values) in rows.iter().zip(values.chunks_exact(values.len() / rows.len())) {
         let place = usize::try_from(*row).ok().and_then(|row| table.chunks_exact_mut(values.len()).nth(row));
@@ -130,7 +134,8 @@ pub(super) fn launches(
     number: usize,
     tally: &mut Tally,
 ) -> Result<Result<Effects, Fault>> {
-    let (trace, dag) = (&plan.trace, &plan.trace.dag);
+    let trace = &plan.trace;
+    let dag = &plan.trace.dag;
     let given = dag.ids().filter_map(|id| {
         let bytes = match dag[id].op {
             Op::Input(input) => feeds.bytes(&trace.inputs[input].name, number)?,
@@ -151,7 +156,8 @@ pub(super) fn launches(
         .iter()
         .enumerate()
         .flat_map(|(number, launch)| launch.buffers.iter().filter_map(computed_node).map(move |id| (id, number)));
-    let (last_uses, mut effects): (HashMap<_, _>, Effects) = (uses.collect(), Vec::new());
+    let last_uses: HashMap<_, _> = uses.collect();
+    let mut effects: Effects = Vec::new();
 
     for (number, launch) in plan.launches.iter().enumerate() {
         let fault = |reason: String| Ok(Err(Fault { launch: number, reason }));
@@ -166,8 +172,10 @@ pub(super) fn launches(
             effects.push((number, table, wanted));
         }
         reference.begin(launch);
-        let (mut must_fail, mut may_fail, mut written, mut has_run) =
-            (false, false, Vec::<(Buffer, NodeId, Vec<u8>)>::new(), launch.results.is_empty());
+        let mut must_fail = false;
+        let mut may_fail = false;
+        let mut written = Vec::<(Buffer, NodeId, Vec<u8>)>::new();
+        let mut has_run = launch.results.is_empty();
 
         for &(Unit { mut node, mut sink }, ref conditions) in &launch.results {
             if let Sink::Stretch { variable, .. } = sink {
@@ -200,7 +208,9 @@ pub(super) fn launches(
                     Lanes::along(&dag[id].shape, axis)
                 })
             };
-            let (part, all, dtype) = (lanes(node), lanes(whole), dag[whole].dtype);
+            let part = lanes(node);
+            let all = lanes(whole);
+            let dtype = dag[whole].dtype;
             // The parts of a concat share one reading. It is whole after the last launch that writes it.
             if !written.iter().any(|&(known, ..)| known == buffer) {
                 let (space, offset) = plan.places[&buffer];
@@ -219,8 +229,12 @@ pub(super) fn launches(
             };
             let mut wrong = (0..want.values.len()).filter(|&i| !want.allows(i, found(i)));
             if let Some(first) = wrong.next() {
-                let (count, total, what) = (1 + wrong.count(), want.values.len(), describe(plan, buffer));
-                let (found, bound, want) = (found(first), want.bound(first), want.values[first]);
+                let count = 1 + wrong.count();
+                let total = want.values.len();
+                let what = describe(plan, buffer);
+                let found = found(first);
+                let bound = want.bound(first);
+                let want = want.values[first];
                 return fault(format!(
                     "{count} of {total} elements differ in {what}; element {first} is {found}, not {want} within {bound:.1e}"
                 ));

@@ -71,7 +71,8 @@ impl Default for Check {
 
 /// About what a check needs of the host's memory: the reference's values and bounds for one op, and copies of what is stored.
 fn host_bytes(plan: &Plan) -> usize {
-    let (dag, each) = (&plan.trace.dag, size_of::<Value>() + size_of::<f64>());
+    let dag = &plan.trace.dag;
+    let each = size_of::<Value>() + size_of::<f64>();
     let one_op = |id| dag.operands(id).into_iter().chain([id]).map(|id| dag[id].count()).sum::<usize>();
     let stored = plan.trace.variables.iter().map(|variable| 2 * variable.port.bytes());
     each * dag.ids().map(one_op).max().unwrap_or(0) + stored.sum::<usize>()
@@ -93,7 +94,8 @@ impl Check {
     /// more than 2^27 elements.
     #[track_caller]
     pub fn run(&self, engine: &Engine, graph: &Graph, feeds: &Feeds) -> Result<Verdict> {
-        let (dag, at) = (graph.trace()?.dag, Site::caller());
+        let dag = graph.trace()?.dag;
+        let at = Site::caller();
         let reason = match dag.ids().map(|id| &dag[id]).find(|node| node.count() > MAX_ELEMENTS) {
             Some(node) => format!(
                 "{} has shape {:?}, beyond the reference's 2^27 elements; use a smaller batch",
@@ -114,10 +116,9 @@ impl Check {
 
     #[track_caller]
     pub(crate) fn run_step(&self, engine: &Engine, step: &mut Step, feeds: &Feeds) -> Result<Verdict> {
-        let (plan, mut verdict) = (
-            step.plan(),
-            Verdict { device: engine.device().to_string(), steps: 0, tally: Tally::default(), mismatch: None },
-        );
+        let plan = step.plan();
+        let mut verdict =
+            Verdict { device: engine.device().to_string(), steps: 0, tally: Tally::default(), mismatch: None };
         while verdict.steps < self.steps && verdict.mismatch.is_none() {
             feeds.supply(step, verdict.steps)?;
             let compared = compare::launches(&plan, &mut step.stepper()?, feeds, verdict.steps, &mut verdict.tally)?;
@@ -205,8 +206,8 @@ impl fmt::Display for Mismatch {
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self { device, steps, .. }, Tally { launches, skipped_launches, elements, undecided_elements }) =
-            (self, self.tally);
+        let Self { device, steps, .. } = self;
+        let Tally { launches, skipped_launches, elements, undecided_elements } = self.tally;
         if let Some(mismatch) = &self.mismatch {
             return write!(f, "on {device}, {mismatch}");
         }

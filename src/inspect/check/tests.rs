@@ -13,7 +13,8 @@ use crate::runtime::{Device, Engine};
 /// A training step, and the line of its `tanh`.
 fn step() -> (Graph, u32) {
     let g = Graph::new();
-    let (hidden, line) = (Linear::new("hidden", 24, 32).forward(g.input("x", DType::F32, [16, 24])).tanh(), line!());
+    let hidden = Linear::new("hidden", 24, 32).forward(g.input("x", DType::F32, [16, 24])).tanh();
+    let line = line!();
     let loss = Linear::new("head", 32, 5).forward(hidden).cross_entropy(g.input("y", DType::I64, [16]));
     AdamW::new(g.scalar("lr", DType::F32)).minimize(loss);
     g.output("loss", loss);
@@ -25,10 +26,12 @@ fn check(
     plant: impl FnOnce(&mut Plan) -> Option<()>,
     order: impl FnOnce(&Plan) -> Option<Vec<usize>>,
 ) -> Option<Verdict> {
-    let (engine, (g, _)) = (Engine::new(Device::best().unwrap()).unwrap(), step());
+    let engine = Engine::new(Device::best().unwrap()).unwrap();
+    let (g, _) = step();
     // The CPU runs a GPU's plan too.
     let target = Some(engine.device().target()).filter(|&own| own != Target::Cpu).unwrap_or(Target::Sm(90));
-    let (mut plan, mut feeds) = (plan(&g.trace().unwrap(), target), Feeds::new(&g).unwrap());
+    let mut plan = plan(&g.trace().unwrap(), target);
+    let mut feeds = Feeds::new(&g).unwrap();
     plant(&mut plan)?;
     feeds.make_up().unwrap();
     let order = order(&plan);
@@ -50,7 +53,8 @@ fn miscompile(work: &mut Work, change: impl Fn(&Expr) -> Option<Expr>) -> Option
 #[test]
 fn a_write_that_misses_a_row_is_named() {
     for is_planted in [false, true] {
-        let (engine, g) = (Engine::new(Device::best().unwrap()).unwrap(), Graph::new());
+        let engine = Engine::new(Device::best().unwrap()).unwrap();
+        let g = Graph::new();
         let table = g.table("t", DType::F32, [4, 3], Init::Zeros);
         (1..=2).for_each(|value| table.write(g.arange(2) * value, g.full(DType::F32, [2, 3], value)));
         let mut plan = plan(&g.trace().unwrap(), engine.device().target());

@@ -46,7 +46,8 @@ fn draws(listing: &Listing) -> HashMap<u32, String> {
         .statements
         .iter()
         .filter_map(|Statement { stream, origin, .. }| Some(((*stream)?, origin.pass.round, &origin.scope)));
-    let (mut draws, mut turns): (Vec<_>, _) = (draws.collect(), HashMap::new());
+    let mut draws: Vec<_> = draws.collect();
+    let mut turns = HashMap::new();
     draws.sort();
     draws.dedup_by_key(|&mut (stream, ..)| stream);
     draws
@@ -77,7 +78,9 @@ fn cut(lines: [Option<String>; 2]) -> [Option<String>; 2] {
 }
 
 fn items<'a>(listing: &'a Listing, meanings: &mut HashMap<(Home<'a>, String), usize>) -> Vec<Item<'a>> {
-    let (mut items, mut known, mut numbers) = (Vec::new(), HashMap::new(), Vec::new());
+    let mut items = Vec::new();
+    let mut known = HashMap::new();
+    let mut numbers = Vec::new();
     let draws = draws(listing);
     for (place, Statement { defines, word, port, rest, origin, stream }) in listing.statements.iter().enumerate() {
         let home = match port {
@@ -85,8 +88,8 @@ fn items<'a>(listing: &'a Listing, meanings: &mut HashMap<(Home<'a>, String), us
             Some(port) => Home::Port(word, port),
             None => Home::Scope(&origin.scope, origin.pass.backward, origin.pass.round > 0),
         };
-        let (mut text, mut operands) =
-            (format!("{word} {}", defines.as_ref().map_or("", |(_, kind)| kind)), Vec::new());
+        let mut text = format!("{word} {}", defines.as_ref().map_or("", |(_, kind)| kind));
+        let mut operands = Vec::new();
         for argument in rest {
             match argument {
                 Argument::Value(operand) => {
@@ -143,7 +146,8 @@ fn align(items: [&[Item<'_>]; 2], [before, after]: [&[usize]; 2], by_meaning: bo
         places.iter().map(|&i| (items[side][i].word, by_meaning.then_some(items[side][i].meaning))).collect()
     };
     for change in similar::capture_diff_slices(Algorithm::Myers, &keys(0, before), &keys(1, after)) {
-        let (before, after) = (&before[change.old_range()], &after[change.new_range()]);
+        let before = &before[change.old_range()];
+        let after = &after[change.new_range()];
         match change {
             DiffOp::Replace { .. } if by_meaning => align(items, [before, after], false, pairs),
             _ if before.len() == after.len() => pairs.extend(after.iter().copied().zip(before.iter().copied())),
@@ -154,13 +158,16 @@ fn align(items: [&[Item<'_>]; 2], [before, after]: [&[usize]; 2], by_meaning: bo
 
 /// Each change with its scope.
 pub(super) fn changes(traces: &[Trace; 2]) -> Vec<(String, Change)> {
-    let (listings, mut meanings) = (traces.each_ref().map(|trace| Listing::new(trace, Detail::Brief)), HashMap::new());
+    let listings = traces.each_ref().map(|trace| Listing::new(trace, Detail::Brief));
+    let mut meanings = HashMap::new();
     let [old, new] = listings.each_ref().map(|listing| items(listing, &mut meanings));
     let suggested = suggestions(&old, &new);
     let equals: HashMap<_, _> =
         old.iter().enumerate().map(|(i, item)| ((item.meaning, item.operands.clone()), i)).collect();
 
-    let (mut partners, mut is_taken, mut changed) = (Vec::<Option<usize>>::new(), vec![false; old.len()], Vec::new());
+    let mut partners = Vec::<Option<usize>>::new();
+    let mut is_taken = vec![false; old.len()];
+    let mut changed = Vec::new();
     for (i, item) in new.iter().enumerate() {
         let operands: Option<Vec<_>> = item.operands.iter().map(|&operand| partners[operand]).collect();
         let free = |found: Option<&usize>| found.copied().filter(|&other| !is_taken[other]);

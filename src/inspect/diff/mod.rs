@@ -96,7 +96,8 @@ impl Diff {
         if only_ops {
             changes = graph::changes(&traces);
         }
-        let (mut scopes, mut places) = (Vec::<Scope>::new(), HashMap::new());
+        let mut scopes = Vec::<Scope>::new();
+        let mut places = HashMap::new();
         for (scope, change) in changes {
             let place = *places.entry(scope).or_insert_with_key(|scope| {
                 scopes.push(Scope { scope: scope.clone(), changes: Vec::new() });

@@ -18,7 +18,8 @@ pub(super) fn changes(traces: &[Trace; 2], target: Target) -> (Vec<Figure>, Vec<
     let [old, new] = reports.each_ref().map(|report| &report.nodes);
 
     // Launches are the same if their calls and their code are. Those left with the same calls have changed.
-    let (mut partners, mut is_taken) = (vec![None; new.len()], vec![false; old.len()]);
+    let mut partners = vec![None; new.len()];
+    let mut is_taken = vec![false; old.len()];
     for by_code in [true, false] {
         let key = |side: usize, node: &Node| {
             let mut calls: Vec<_> = node.calls.iter().map(|call| call.label.clone()).collect();
@@ -53,7 +54,8 @@ pub(super) fn changes(traces: &[Trace; 2], target: Target) -> (Vec<Figure>, Vec<
         .map(|node| (node.scope.join("/"), Change { old: Some(side(node)), new: None }));
     let others = new.iter().zip(partners).filter(|(_, partner)| !partner.is_some_and(|(_, is_same)| is_same)).map(
         |(node, partner)| {
-            let (before, mut after) = (partner.map(|(other, _)| &old[other]), side(node));
+            let before = partner.map(|(other, _)| &old[other]);
+            let mut after = side(node);
             if before.is_some_and(|before| before.title == node.title) {
                 after.text += " (with other code)";
             }

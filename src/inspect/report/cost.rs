@@ -15,7 +15,8 @@ pub(super) fn of(launch: &Launch) -> (u64, u64) {
             product.chain(chain.stages.iter().map(|stage| fused(stage)))
         })),
         Work::Attention(attend) => {
-            let (queries, keys) = (attend.queries as u128, attend.keys as u128);
+            let queries = attend.queries as u128;
+            let keys = attend.keys as u128;
             let diagonal = queries.min(keys);
             let seen = if attend.causal {
                 diagonal * (diagonal + 1) / 2 + (queries - diagonal) * keys
@@ -27,7 +28,8 @@ pub(super) fn of(launch: &Launch) -> (u64, u64) {
                 AttendPass::Queries => [2, 1],
                 AttendPass::Keys => [2, 2],
             };
-            let (own, shared) = (attend.queries * attend.heads, attend.keys * attend.kv_heads);
+            let own = attend.queries * attend.heads;
+            let shared = attend.keys * attend.kv_heads;
             let both = attend.key_size + attend.value_size;
             let rows = (own + shared) * both + [0, own * attend.key_size, shared * both][attend.pass as usize];
             let terms =
@@ -81,7 +83,8 @@ fn fused(kernel: &Kernel) -> (u128, u128) {
     };
     let size =
         |param: usize| if let Param::Buffer { dtype, .. } = kernel.params[param] { dtype.size() as u128 } else { 0 };
-    let (mut bytes, mut flops) = (0, 0);
+    let mut bytes = 0;
+    let mut flops = 0;
     for value in &kernel.values {
         match &value.expr {
             Expr::Load { param, index } if kernel.product != Some(*param) => {

@@ -52,7 +52,8 @@ pub(in crate::inspect) fn describe(plan: &Plan, buffer: Buffer) -> String {
 
 /// The conditions, reads and writes of a launch, each once.
 pub(super) fn accesses(plan: &Plan, launch: &Launch) -> [Vec<Access>; 3] {
-    let (mut lists, mut seen) = (<[Vec<Access>; 3]>::default(), HashSet::new());
+    let mut lists = <[Vec<Access>; 3]>::default();
+    let mut seen = HashSet::new();
     let first_condition = launch.buffers.len() - launch.guard.len();
     for (place, (Region { space, bytes, written }, &buffer)) in launch.regions().zip(&launch.buffers).enumerate() {
         let list = if place >= first_condition { 0 } else { 1 + usize::from(*written) };
@@ -86,7 +87,8 @@ pub(super) fn writers(plan: &Plan) -> HashMap<Buffer, Vec<usize>> {
 
 /// The buffers of the workspace, in order of first use.
 pub(super) fn blocks(plan: &Plan) -> Vec<Block> {
-    let (mut blocks, mut places) = (Vec::new(), HashMap::new());
+    let mut blocks = Vec::new();
+    let mut places = HashMap::new();
     for (number, launch) in plan.launches.iter().enumerate() {
         for (region, &buffer) in
             launch.regions().zip(&launch.buffers).filter(|(region, _)| region.space == Space::Workspace)
@@ -102,7 +104,8 @@ pub(super) fn blocks(plan: &Plan) -> Vec<Block> {
                 blocks.len() - 1
             });
             let block = &mut blocks[place];
-            let (start, end) = (block.offset.min(region.bytes.start), region.bytes.end.max(block.offset + block.bytes));
+            let start = block.offset.min(region.bytes.start);
+            let end = region.bytes.end.max(block.offset + block.bytes);
             (block.offset, block.bytes, block.last) = (start, end - start, number);
         }
     }
@@ -123,7 +126,8 @@ pub(super) fn peak(blocks: &[Block], launches: usize) -> usize {
 
 /// The parts of a frame's slot in the arena, in order of address.
 pub(super) fn slots(plan: &Plan) -> Vec<Slot> {
-    let (trace, frame) = (&plan.trace, &plan.frame);
+    let trace = &plan.trace;
+    let frame = &plan.frame;
     let slot = |what, offset, bytes, route| Slot { what, offset, bytes, launches: Vec::new(), route };
     let status = (!trace.checks.is_empty() || plan.exchanges().next().is_some())
         .then(|| slot(STATUS.to_owned(), 0, STATUS_BYTES, "written by"));

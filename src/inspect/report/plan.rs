@@ -13,14 +13,16 @@ impl Report {
     pub fn of_plan(plan: &Plan, source_lines: bool) -> Self {
         let sources = codegen::generate_all(plan);
         let numbers: HashMap<_, _> = sources.iter().enumerate().map(|(number, (work, _))| (*work, number)).collect();
-        let (critical, writers): (HashSet<_>, _) =
-            (plan.critical_path(|_| 1).into_iter().collect(), memory::writers(plan));
+        let critical: HashSet<_> = plan.critical_path(|_| 1).into_iter().collect();
+        let writers = memory::writers(plan);
         let nodes = plan.launches.iter().enumerate().map(|(id, launch)| {
             let ops = ops(plan, launch);
-            let ((kind, title), origin) = (headline(launch), main_origin(launch, &ops));
+            let (kind, title) = headline(launch);
+            let origin = main_origin(launch, &ops);
             let [conditions, reads, writes] = memory::accesses(plan, launch);
             let (bytes, flops) = cost::of(launch);
-            let (stops, kernel) = (reasons::stops(plan, id, &writers), numbers.get(&launch.work).copied());
+            let stops = reasons::stops(plan, id, &writers);
+            let kernel = numbers.get(&launch.work).copied();
             Node {
                 id,
                 kind,
@@ -43,7 +45,8 @@ impl Report {
                 }),
             }
         });
-        let (nodes, blocks) = (nodes.collect(), memory::blocks(plan));
+        let nodes = nodes.collect();
+        let blocks = memory::blocks(plan);
         let works = plan.launches.iter().map(|launch| &launch.work);
         let generated = works.clone().filter(|&work| *work != Work::Upload && !work.has_product());
         let summary = Summary {
@@ -104,7 +107,8 @@ fn listed<const N: usize>(words: [(bool, &str); N]) -> String {
 
 fn multiplied(&Product { dtype, tf32, batch, m, n, k, bias, addend, results, .. }: &Product) -> String {
     let batch = if batch > 1 { format!("{batch} of ") } else { String::new() };
-    let (gelu, sums) = (matches!(results, Results::Gelu | Results::GeluAndSum), results == Results::SumAndRowSums);
+    let gelu = matches!(results, Results::Gelu | Results::GeluAndSum);
+    let sums = results == Results::SumAndRowSums;
     let epilogue = listed([(bias, "bias"), (addend, "addend"), (gelu, "gelu"), (sums, "row sums")]);
     format!("{} {batch}{m} x {k} x {n}{epilogue}", precision(dtype, tf32))
 }
@@ -160,8 +164,8 @@ fn headline(launch: &Launch) -> (&'static str, String) {
             )
         }
         Work::Conv(conv) => {
-            let (part, dtype) =
-                (["dx ", "dw ", ""][conv.op.part as usize], precision(conv.dtype, conv.tf32 && !conv.is_thin()));
+            let part = ["dx ", "dw ", ""][conv.op.part as usize];
+            let dtype = precision(conv.dtype, conv.tf32 && !conv.is_thin());
             (
                 "conv",
                 format!(
@@ -207,7 +211,8 @@ fn ops<'a>(plan: &'a Plan, launch: &Launch) -> Vec<(&'a Origin, &'static str)> {
 }
 
 fn calls(ops: &[(&Origin, &'static str)], source_lines: bool) -> Vec<Call> {
-    let (mut calls, mut places) = (Vec::<Call>::new(), HashMap::new());
+    let mut calls = Vec::<Call>::new();
+    let mut places = HashMap::new();
     for &(origin, op) in ops {
         let place = *places.entry(Call::new(origin, source_lines)).or_insert_with_key(|call| {
             calls.push(call.clone());

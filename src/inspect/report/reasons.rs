@@ -18,7 +18,8 @@ pub(super) fn edges(plan: &Plan, number: usize) -> Vec<Edge> {
         *far = (*far).max(Some((region.space, region.bytes.end)));
         *far
     });
-    let (ends, own) = (&ends.collect::<Vec<_>>(), &own);
+    let ends = &ends.collect::<Vec<_>>();
+    let own = &own;
     let reason = |earlier: &Launch| {
         let pairs = earlier.regions().zip(&earlier.buffers).flat_map(|(old, &held)| {
             let near = own[ends.partition_point(|&end| end <= (old.space, old.bytes.start))..].iter();
@@ -47,7 +48,8 @@ pub(super) fn edges(plan: &Plan, number: usize) -> Vec<Edge> {
 
 /// Each launch whose results this one reads, with the reason why they are not fused.
 pub(super) fn stops(plan: &Plan, number: usize, writers: &HashMap<Buffer, Vec<usize>>) -> Vec<Edge> {
-    let (launch, mut reasons) = (&plan.launches[number], BTreeMap::new());
+    let launch = &plan.launches[number];
+    let mut reasons = BTreeMap::new();
     let known: HashMap<_, _> = launch.stops.iter().map(|&(node, stop)| (Buffer::Node(node), stop)).collect();
     for (_, buffer) in launch.regions().zip(&launch.buffers).filter(|(region, _)| !region.written) {
         let all = writers.get(buffer).filter(|_| !matches!(buffer, Buffer::Fixed(_))).map_or(&[][..], Vec::as_slice);

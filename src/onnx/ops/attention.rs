@@ -35,12 +35,15 @@ fn by_head<'g>(c: &Call<'_, 'g>, place: usize, heads: &str) -> Recorded<Tensor<'
 }
 
 fn attention<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (graph, q) = (c.graph, by_head(c, 0, "q_num_heads")?);
+    let graph = c.graph;
+    let q = by_head(c, 0, "q_num_heads")?;
     let with_past = |place| {
         let new = by_head(c, place, "kv_num_heads")?;
         Ok(c.optional_like(place + 3, new)?.map_or(new, |past| graph.concat(&[past.cast(new.dtype()), new], 2)))
     };
-    let (k, v, heads) = (with_past(1)?, with_past(2)?, q.dims()?[1]);
+    let k = with_past(1)?;
+    let v = with_past(2)?;
+    let heads = q.dims()?[1];
     if k.dims()?[..3] != v.dims()?[..3] || k.size(0) != q.size(0) || k.size(1) == 0 || !heads.is_multiple_of(k.size(1))
     {
         return Err(Mistake::shape(
@@ -50,7 +53,8 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     }
     let (causal, mask) = masks(c, &[q.size(0), heads, q.size(2), k.size(2)])?;
     let scale = Term::of(c.float("scale")?.unwrap_or(1.0 / (q.size(3).max(1) as f64).sqrt()));
-    let (cap, is_exact) = (c.number("softcap", 0.0)?, named_type(c, "softmax_precision")? == Some(DType::F64));
+    let cap = c.number("softcap", 0.0)?;
+    let is_exact = named_type(c, "softmax_precision")? == Some(DType::F64);
     let (mixed, shown) = if cap <= 0.0 && !is_exact && !c.node.gives(3) {
         let dtype =
             if graph.precision().narrow().is_some() || v.dtype() == q.dtype() { q.product_dtype() } else { DType::F32 };
@@ -83,7 +87,8 @@ fn restricted<'g>(x: Tensor<'g>, mask: Tensor<'g>) -> Tensor<'g> {
 
 /// Whether the fused op's own causal mask applies, and all other masks as one.
 fn masks<'g>(c: &Call<'_, 'g>, shape: &[usize; 4]) -> Recorded<(bool, Option<Tensor<'g>>)> {
-    let (graph, &[batch, _, queries, keys]) = (c.graph, shape);
+    let graph = c.graph;
+    let &[batch, _, queries, keys] = shape;
     let given = c.optional(3)?.map(|mask| {
         // The keys that a short mask does not reach are masked.
         let lacking = mask.shape().last().map_or(0, |&reached| keys.saturating_sub(reached));
@@ -94,9 +99,11 @@ fn masks<'g>(c: &Call<'_, 'g>, shape: &[usize; 4]) -> Recorded<(bool, Option<Ten
     let lengths = c.optional(6)?.map(|lengths| lengths.as_indices()?.reshape_to(&[batch, 1, 1, 1])).transpose()?;
     // The queries follow the past keys, or are the last of the keys that are no padding.
     let past = c.optional(4)?.map_or(0, |past| past.size(2) as i64);
-    let (own, key) = (graph.arange(queries).unsqueeze(1), graph.arange(keys));
+    let own = graph.arange(queries).unsqueeze(1);
+    let key = graph.arange(keys);
     let ahead = key - lengths.map_or(own + past, |lengths| own + lengths - queries as i64);
-    let (is_causal, is_shifted) = (c.flag("is_causal", false)?, past > 0 || lengths.is_some());
+    let is_causal = c.flag("is_causal", false)?;
+    let is_shifted = past > 0 || lengths.is_some();
     let reach = |name| Ok(c.int(name)?.filter(|&size| size >= 0));
     let allowed = [
         (is_causal && is_shifted).then(|| ahead.le(0)),

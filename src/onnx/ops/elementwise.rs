@@ -50,7 +50,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("Min", &[Many], &[], |c| chain(c, 1, Tensor::minimum)),
     op("Sum", &[Many], &[], |c| chain(c, 1, |a, b| a + b)),
     op("Mean", &[Many], &[], |c| {
-        let (dtype, all) = (c.floats(0)?.dtype(), c.all()?);
+        let dtype = c.floats(0)?.dtype();
+        let all = c.all()?;
         one((all[1..].iter().fold(all[0].cast(dtype.wide()), |sum, &x| sum + x) / all.len() as f64).cast(dtype))
     }),
     op("Equal", &[Data, Data], &[], |c| chain(c, 2, Tensor::eq)),
@@ -78,7 +79,8 @@ pub(super) fn named_type(c: &Call<'_, '_>, attribute: &str) -> Recorded<Option<D
 
 /// Combines the inputs, which are at least `least`, from left to right.
 fn chain<'g>(c: &Call<'_, 'g>, least: usize, combine: fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>) -> Outputs<'g> {
-    let (_, all) = (c.kind(least - 1)?, c.all()?);
+    let _ = c.kind(least - 1)?;
+    let all = c.all()?;
     one(all[1..].iter().copied().fold(all[0], combine))
 }
 
@@ -119,7 +121,8 @@ fn pow<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
 /// By squaring. From 64 on, a power fits only if its base is -1, 0 or 1, and then the lowest bit decides.
 fn whole_power<'g>(base: Tensor<'g>, exponent: Tensor<'g>) -> Tensor<'g> {
     let bits = (exponent.ge(0) & exponent.lt(64)).if_else(exponent, exponent % 2 + 64);
-    let (mut power, mut square) = (base.ones_like(), base);
+    let mut power = base.ones_like();
+    let mut square = base;
     for bit in 0..7 {
         power *= (bits.floor_divide(1 << bit) % 2).eq(1).if_else(square, 1);
         square = square.square();
@@ -152,7 +155,8 @@ fn clip<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
 
 /// The engine's seed decides what is dropped, and not the attribute.
 fn dropout<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (x, graph) = (c.floats(0)?, c.graph);
+    let x = c.floats(0)?;
+    let graph = c.graph;
     let drops = match c.mode {
         Some(mode) => mode == Mode::Train,
         None => c.held(2).is_some() && c.single(2)?.is_true(),

@@ -8,7 +8,8 @@ use crate::onnx::file::Stop;
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("Gather", &[Data, Setting], &["axis"], |c| {
-        let (x, axis) = (c.input(0)?, c.axis(c.input(0)?, 0)?);
+        let x = c.input(0)?;
+        let axis = c.axis(c.input(0)?, 0)?;
         let picked = match (c.literal(1), x.size(axis) as i64) {
             (Some(Value::Int(position)), size) if (-size..size).contains(&position) => x.select(axis, position),
             _ => x.index_select(axis, from_start(c.input(1)?, x.size(axis))?),
@@ -21,7 +22,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         })
     }),
     op("GatherElements", &[Data, Setting], &["axis"], |c| {
-        let (x, axis) = (c.input(0)?, c.axis(c.input(0)?, 0)?);
+        let x = c.input(0)?;
+        let axis = c.axis(c.input(0)?, 0)?;
         one(x.gather(axis, from_start(c.input(1)?, x.size(axis))?))
     }),
     op("GatherND", &[Data, Setting], &["batch_dims"], gather_nd),
@@ -30,13 +32,17 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 /// An index that is out of range stays as it is, for the error to show.
 fn from_start(indices: Tensor<'_>, size: usize) -> Recorded<Tensor<'_>> {
-    let (indices, size) = (indices.as_indices()?, size as i64);
+    let indices = indices.as_indices()?;
+    let size = size as i64;
     Ok((indices.lt(0) & indices.ge(-size)).if_else(indices + size, indices))
 }
 
 fn gather_nd<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (x, indices) = (c.input(0)?, c.input(1)?);
-    let (dims, given, shared) = (x.dims()?, indices.dims()?, usize::try_from(c.int("batch_dims")?.unwrap_or(0)));
+    let x = c.input(0)?;
+    let indices = c.input(1)?;
+    let dims = x.dims()?;
+    let given = indices.dims()?;
+    let shared = usize::try_from(c.int("batch_dims")?.unwrap_or(0));
     let fitting = given.split_last().zip(shared.ok()).filter(|&((&depth, outer), shared)| {
         shared <= outer.len() && shared + depth <= dims.len() && outer[..shared] == dims[..shared]
     });
@@ -55,8 +61,10 @@ fn gather_nd<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 fn scatter<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (x, axis) = (c.input(0)?, c.axis(c.input(0)?, 0)?);
-    let (indices, updates) = (from_start(c.input(1)?, x.size(axis))?, c.like(2, x)?.cast(x.dtype()));
+    let x = c.input(0)?;
+    let axis = c.axis(c.input(0)?, 0)?;
+    let indices = from_start(c.input(1)?, x.size(axis))?;
+    let updates = c.like(2, x)?.cast(x.dtype());
     if updates.dims()? != indices.dims()? || indices.ndim() != x.ndim() {
         return Err(Mistake::shape(
             format!("updates and indices of one shape, with {} axes", x.ndim()),
@@ -77,8 +85,10 @@ fn scatter<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
         _ => |_, later| later,
     };
     // Sorted by target, the updates of one element lie side by side. A scan leaves their combination in the last of them.
-    let (count, order) = (indices.size(axis), indices.checked_index(x.size(axis), None)?.argsort(axis));
-    let (targets, mut values) = (indices.pick(axis, order)?, updates.pick(axis, order)?);
+    let count = indices.size(axis);
+    let order = indices.checked_index(x.size(axis), None)?.argsort(axis);
+    let targets = indices.pick(axis, order)?;
+    let mut values = updates.pick(axis, order)?;
     let scans = c.word("reduction")? != "none";
     for distance in
         std::iter::successors(Some(1), |distance| Some(2 * distance)).take_while(|&far| scans && far < count)

@@ -14,7 +14,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn gemm<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     let factor = |place, name| Ok(if c.flag(name, false)? { c.input(place)?.t() } else { c.input(place)? });
-    let (product, beta) = (factor(0, "transA")?.matmul(factor(1, "transB")?), c.number("beta", 1.0)?);
+    let product = factor(0, "transA")?.matmul(factor(1, "transB")?);
+    let beta = c.number("beta", 1.0)?;
     let scaled = |x: Tensor<'g>, by: f64| match x.dtype() {
         _ if by == 1.0 => x,
         dtype if dtype.is_float() => x * by,
@@ -28,7 +29,9 @@ fn gemm<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 fn conv<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (x, weight, groups) = (c.floats(0)?, c.floats(1)?, c.int("group")?.unwrap_or(1).max(0) as usize);
+    let x = c.floats(0)?;
+    let weight = c.floats(1)?;
+    let groups = c.int("group")?.unwrap_or(1).max(0) as usize;
     let kernel: Vec<_> = weight.shape().into_iter().skip(2).map(|size| size as i64).collect();
     if c.ints("kernel_shape")?.is_some_and(|stated| *stated != kernel) {
         return Err(Mistake::shape("a weight that ends in the kernel_shape", &weight.dims()?));
@@ -45,7 +48,8 @@ fn convolve<'g>(mut x: Tensor<'g>, weight: Tensor<'g>, axes: &[Windows], groups:
         && rest.len() >= 2
     {
         // The first axis goes: its windows join the batch, and its taps the channels.
-        let (dims, filters) = (x.dims()?, weight.dims()?);
+        let dims = x.dims()?;
+        let filters = weight.dims()?;
         let taps = first.unfold(x, 2)?.transpose(1, 2);
         let planes = [&[dims[0].saturating_mul(first.count), dims[1].saturating_mul(first.taps)], &dims[3..]].concat();
         let merged = weight.reshape_to(&[&[filters[0], filters[1] * filters[2]], &filters[3..]].concat())?;

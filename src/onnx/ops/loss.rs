@@ -19,7 +19,9 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 /// The loss for these logarithms of probabilities.
 fn surprise<'g>(c: &Call<'_, 'g>, logs: Tensor<'g>) -> Recorded<Tensor<'g>> {
-    let (dims, labels, ignored) = (logs.dims()?, c.input(1)?, c.int("ignore_index")?);
+    let dims = logs.dims()?;
+    let labels = c.input(1)?;
+    let ignored = c.int("ignore_index")?;
     if dims.len() < 2 || *labels.dims()? != [&dims[..1], &dims[2..]].concat() {
         return Err(Mistake::shape(
             format!("a label for each position of {dims:?}, apart from axis 1"),

@@ -23,7 +23,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     op("LayerNormalization", &[Data, Data, Data], OVER_LAST_AXES, layer),
     op("RMSNormalization", &[Data, Data], OVER_LAST_AXES, |c| {
-        let (x, scale) = (c.floats(0)?, c.floats(1)?);
+        let x = c.floats(0)?;
+        let scale = c.floats(1)?;
         let normal = wide(c, x)?.flatten(c.axis(x, -1)?).rms_norm(epsilon(c)?).reshape_to(&x.dims()?)?;
         one((normal * scale.expand_to(&x.dims()?)?).cast(scale.dtype()))
     }),
@@ -62,8 +63,11 @@ fn affine<'g>(c: &Call<'_, 'g>, normal: Tensor<'g>) -> Recorded<Tensor<'g>> {
 }
 
 fn batch<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (x, kept, is_training) = (by_channel(c)?, c.number("momentum", 0.9)?, c.flag("training_mode", false)?);
-    let (running, variables) = ([along(c, 3, x)?, along(c, 4, x)?], [3, 4].map(|place| c.held(place)?.statistic));
+    let x = by_channel(c)?;
+    let kept = c.number("momentum", 0.9)?;
+    let is_training = c.flag("training_mode", false)?;
+    let running = [along(c, 3, x)?, along(c, 4, x)?];
+    let variables = [3, 4].map(|place| c.held(place)?.statistic);
     let updated = variables[0].zip(variables[1]).filter(|_| c.mode == Some(Mode::Train));
     if updated.is_none() && !(is_training && c.mode.is_none()) {
         // A norm that keeps no statistics is exported with nodes that take those of the batch.
@@ -93,8 +97,10 @@ fn batch<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 fn grouped<'g>(c: &Call<'_, 'g>, groups: i64) -> Outputs<'g> {
-    let (x, groups) = (by_channel(c)?, groups.max(0) as usize);
-    let (batch, channels) = (x.size(0), x.size(1));
+    let x = by_channel(c)?;
+    let groups = groups.max(0) as usize;
+    let batch = x.size(0);
+    let channels = x.size(1);
     if groups == 0 || !channels.is_multiple_of(groups) {
         return Err(Mistake::argument(format!("{groups} groups do not divide {channels} channels")));
     }
@@ -105,8 +111,10 @@ fn grouped<'g>(c: &Call<'_, 'g>, groups: i64) -> Outputs<'g> {
 }
 
 fn layer<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (x, eps) = (c.floats(0)?, epsilon(c)?);
-    let (dims, axis) = (x.dims()?, c.axis(x, -1)?);
+    let x = c.floats(0)?;
+    let eps = epsilon(c)?;
+    let dims = x.dims()?;
+    let axis = c.axis(x, -1)?;
     let lanes = wide(c, x)?.flatten(axis);
     let mut result = lanes.layer_norm(eps).reshape_to(&dims)? * c.like(1, x)?.expand_to(&dims)?;
     if let Some(bias) = c.optional_like(2, x)? {
@@ -114,7 +122,8 @@ fn layer<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     }
     let mut results = vec![result.cast(x.dtype())];
     if c.node.gives(1) || c.node.gives(2) {
-        let (mean, stashed) = (lanes.mean_keepdim(-1), named_type(c, "stash_type")?.unwrap_or(DType::F32));
+        let mean = lanes.mean_keepdim(-1);
+        let stashed = named_type(c, "stash_type")?.unwrap_or(DType::F32);
         for statistic in [mean, ((lanes - mean).square().mean_keepdim(-1) + eps).rsqrt()] {
             results.push(statistic.cast(stashed).reshape_to(&[&dims[..axis], &vec![1; dims.len() - axis]].concat())?);
         }

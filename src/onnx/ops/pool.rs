@@ -60,16 +60,19 @@ fn mean<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 fn max<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let ((axes, own), mut x, graph) = (windows(c)?, c.input(0)?, c.graph);
+    let (axes, own) = windows(c)?;
+    let mut x = c.input(0)?;
+    let graph = c.graph;
     if let Some(own) = own.filter(|_| !c.node.gives(1)) {
         return one(own.max(x)?);
     }
-    let (mut places, least) =
-        (places(x, c.flag("storage_order", false)?)?, graph.literal(limit(x.dtype(), false), x.dtype(), &[])?);
+    let mut places = places(x, c.flag("storage_order", false)?)?;
+    let least = graph.literal(limit(x.dtype(), false), x.dtype(), &[])?;
     // From the last axis to the first, so that the first of equal maxima wins.
     for (axis, windows) in axes.into_iter().enumerate().rev().map(|(place, windows)| (2 + place, windows)) {
         // A tap in the padding repeats the window's first real one.
-        let (inside, positions) = (windows.inside(graph), windows.positions(graph));
+        let inside = windows.inside(graph);
+        let positions = windows.positions(graph);
         let positions = inside.if_else(positions, inside.if_else(positions, windows.size).amin_keepdim(1));
         let all = windows.take(x, axis, positions)?;
         let chosen = all.argmax_keepdim(axis + 1);
@@ -81,7 +84,8 @@ fn max<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
 
 /// Each element's position in all of `x`. The axes of a plane may count in the opposite order.
 fn places(x: Tensor<'_>, is_column_major: bool) -> Recorded<Tensor<'_>> {
-    let (mut dims, mut order) = (x.dims()?, Vec::from_iter(0..x.ndim()));
+    let mut dims = x.dims()?;
+    let mut order = Vec::from_iter(0..x.ndim());
     if is_column_major {
         dims[2..].reverse();
         order[2..].reverse();

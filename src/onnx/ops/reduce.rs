@@ -37,7 +37,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("ArgMax", &[Data], SEARCHING, |c| search(c, |x, axis| x.argmax_keepdim(axis))),
     op("ArgMin", &[Data], SEARCHING, |c| search(c, |x, axis| x.argmin_keepdim(axis))),
     op("CumSum", SLOTS, &["exclusive", "reverse"], |c| {
-        let (x, axis) = (c.input(0)?, c.input(0)?.axis(c.single(1)?.int())?);
+        let x = c.input(0)?;
+        let axis = c.input(0)?.axis(c.single(1)?.int())?;
         let flipped = Vec::from_iter(c.flag("reverse", false)?.then_some(axis));
         let shift = usize::from(c.flag("exclusive", false)?).min(x.size(axis));
         let terms = x.flip(&flipped).narrow(axis, 0, x.size(axis) - shift).pad(axis, shift, 0, 0);
@@ -59,7 +60,8 @@ fn extent(x: Tensor<'_>, axes: &[usize]) -> usize {
 
 /// `body` keeps the axes that it reduces.
 fn reduce<'g>(c: &Call<'_, 'g>, body: fn(Tensor<'g>, &[usize]) -> Recorded<Tensor<'g>>) -> Outputs<'g> {
-    let (x, given) = (c.input(0)?, c.list("axes", 1)?.unwrap_or_default());
+    let x = c.input(0)?;
+    let given = c.list("axes", 1)?.unwrap_or_default();
     let named = few(&given)?.iter().map(|&axis| x.axis(axis)).collect::<Recorded<Vec<_>>>()?;
     let takes_all = named.is_empty() && !c.flag("noop_with_empty_axes", false)?;
     let (axes, kept): (Vec<_>, Vec<_>) = (0..x.ndim()).partition(|axis| takes_all || named.contains(axis));
@@ -101,7 +103,8 @@ fn product(mut x: Tensor<'_>, axis: usize) -> Recorded<Tensor<'_>> {
 }
 
 fn search<'g>(c: &Call<'_, 'g>, first: fn(Tensor<'g>, usize) -> Tensor<'g>) -> Outputs<'g> {
-    let (x, axis) = (c.input(0)?, c.axis(c.input(0)?, 0)?);
+    let x = c.input(0)?;
+    let axis = c.axis(c.input(0)?, 0)?;
     let found = match c.flag("select_last_index", false)? {
         true => -first(x.flip(axis), axis) + (x.size(axis) as i64 - 1),
         false => first(x, axis),

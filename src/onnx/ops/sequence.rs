@@ -12,9 +12,11 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn split<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (x, given) = (c.input(0)?, c.held(1).map(|_| c.integers(1)).transpose()?);
+    let x = c.input(0)?;
+    let given = c.held(1).map(|_| c.integers(1)).transpose()?;
     let axis = c.axis(x, 0)?;
-    let (total, drops_axis) = (x.size(axis) as i64, given.is_none() && !c.flag("keepdims", true)?);
+    let total = x.size(axis) as i64;
+    let drops_axis = given.is_none() && !c.flag("keepdims", true)?;
     let lengths: Vec<_> = match (given, c.literal(1).map_or(1, |each| each.int())) {
         (Some(lengths), _) if c.literal(1).is_none() => lengths,
         (_, each @ ..1) => return Err(Mistake::argument(format!("there are no parts of length {each}"))),

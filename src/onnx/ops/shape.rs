@@ -13,13 +13,15 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     op("Reshape", &[Data, Known], &["allowzero"], reshape),
     op("Flatten", &[Data], &["axis"], |c| {
-        let (x, dims) = (c.input(0)?, c.kind(0)?.1);
+        let x = c.input(0)?;
+        let dims = c.kind(0)?.1;
         let axis = if c.int("axis")?.unwrap_or(1) == dims.len() as i64 { dims.len() } else { c.axis(x, 1)? };
         one(x.reshape_to(&[shape::count(&dims[..axis]), shape::count(&dims[axis..])])?)
     }),
     op("Squeeze", &[Data, Known], &["axes"], squeeze),
     op("Unsqueeze", &[Data, Known], &["axes"], |c| {
-        let (x, given) = (c.input(0)?, c.list("axes", 1)?.ok_or_else(|| absent("axes"))?);
+        let x = c.input(0)?;
+        let given = c.list("axes", 1)?.ok_or_else(|| absent("axes"))?;
         let mut added = axes(&given, x.ndim() + given.len())?;
         added.sort_unstable();
         one(x.reshape_to(&added.into_iter().fold(x.shape(), |mut dims, axis| {
@@ -32,7 +34,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         one(x.permute(c.ints("perm")?.map_or_else(|| (0..x.ndim() as i64).rev().collect(), <[_]>::to_vec)))
     }),
     op("Expand", &[Data, Known], &[], |c| {
-        let (x, wanted) = (c.input(0)?, sizes(&c.integers(1)?)?);
+        let x = c.input(0)?;
+        let wanted = sizes(&c.integers(1)?)?;
         one(x.expand_to(&shape::broadcast(&x.dims()?, &wanted).unwrap_or(wanted.into()))?)
     }),
     op("Tile", &[Data, Known], &[], tile),
@@ -70,7 +73,8 @@ pub(super) fn few(given: &[i64]) -> Recorded<&[i64]> {
 
 /// The numbers of axes that may count from the end. None may repeat.
 fn axes(given: &[i64], rank: usize) -> Recorded<Vec<usize>> {
-    let (rank, mut numbers) = (rank as i64, Vec::new());
+    let rank = rank as i64;
+    let mut numbers = Vec::new();
     for &axis in few(given)? {
         if !(-rank..rank).contains(&axis) || numbers.contains(&(axis.rem_euclid(rank) as usize)) {
             return Err(Mistake::argument(format!("{given:?} are not different axes among {rank}")));
@@ -81,13 +85,16 @@ fn axes(given: &[i64], rank: usize) -> Recorded<Vec<usize>> {
 }
 
 fn reshape<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (x, given, copies) = (c.input(0)?, c.integers(1)?, !c.flag("allowzero", false)?);
+    let x = c.input(0)?;
+    let given = c.integers(1)?;
+    let copies = !c.flag("allowzero", false)?;
     let size = |(axis, &size): (usize, &i64)| if size == 0 && copies { x.size(axis) as i64 } else { size };
     one(x.reshape(few(&given)?.iter().enumerate().map(size).collect::<Vec<_>>()))
 }
 
 fn squeeze<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (x, dims) = (c.input(0)?, c.kind(0)?.1);
+    let x = c.input(0)?;
+    let dims = c.kind(0)?.1;
     let mut removed = match c.list("axes", 1)? {
         Some(given) => axes(&given, dims.len())?,
         None => (0..dims.len()).filter(|&axis| dims[axis] == 1).collect(),
@@ -97,7 +104,8 @@ fn squeeze<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 fn tile<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (mut x, repeats) = (c.input(0)?, sizes(&c.integers(1)?)?);
+    let mut x = c.input(0)?;
+    let repeats = sizes(&c.integers(1)?)?;
     if repeats.len() != x.ndim() {
         return Err(Mistake::shape(format!("one axis for each of the repeats {repeats:?}"), &x.dims()?));
     }
@@ -110,9 +118,11 @@ fn tile<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 fn split<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (x, count) = (c.input(0)?, c.node.outputs.len());
+    let x = c.input(0)?;
+    let count = c.node.outputs.len();
     let axis = c.axis(x, 0)?;
-    let (total, each) = (x.size(axis) as i64, x.size(axis).div_ceil(count) as i64);
+    let total = x.size(axis) as i64;
+    let each = x.size(axis).div_ceil(count) as i64;
     let even = || (0..count as i64).map(|part| (total - part * each).clamp(0, each)).collect();
     let lengths = c.list("split", 1)?.filter(|lengths| !lengths.is_empty()).unwrap_or_else(even);
     if lengths.len() != count || c.int("num_outputs")?.is_some_and(|stated| stated != count as i64) {
@@ -122,7 +132,8 @@ fn split<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 fn slice<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (mut x, starts) = (c.input(0)?, c.list("starts", 1)?.ok_or_else(|| absent("starts"))?);
+    let mut x = c.input(0)?;
+    let starts = c.list("starts", 1)?.ok_or_else(|| absent("starts"))?;
     let ends = c.list("ends", 2)?.ok_or_else(|| absent("ends"))?;
     let along = axes(&c.list("axes", 3)?.unwrap_or_else(|| (0..starts.len() as i64).collect()), x.ndim())?;
     let steps = c.list("steps", 4)?.unwrap_or_else(|| vec![1; starts.len()]);
@@ -130,7 +141,8 @@ fn slice<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
         return Err(Mistake::argument("each axis needs one start, one end, and one step that is not 0"));
     }
     for (place, axis) in along.into_iter().enumerate() {
-        let (size, step) = (x.size(axis) as i64, steps[place]);
+        let size = x.size(axis) as i64;
+        let step = steps[place];
         let [start, end] = [starts[place], ends[place]].map(|at| if at < 0 { at + size } else { at });
         let (start, span) = match step {
             _ if size == 0 => (0, 0),
@@ -143,7 +155,9 @@ fn slice<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 fn pad<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (mut x, mode, pads) = (c.input(0)?, c.word("mode")?, c.list("pads", 1)?.ok_or_else(|| absent("pads"))?);
+    let mut x = c.input(0)?;
+    let mode = c.word("mode")?;
+    let pads = c.list("pads", 1)?.ok_or_else(|| absent("pads"))?;
     let along = axes(&c.list("axes", 3)?.unwrap_or_else(|| (0..x.ndim() as i64).collect()), x.ndim())?;
     if pads.len() != 2 * along.len() || pads.iter().any(|pad| pad.unsigned_abs() > 1 << shape::POSITION_BITS) {
         return Err(Mistake::argument(format!("the pads are not two sizes for each of {} axes", along.len())));
@@ -153,8 +167,11 @@ fn pad<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
         None => c.graph.literal(Value::Float(c.number("value", 0.0)?), x.dtype(), &[])?,
     };
     for (place, &axis) in along.iter().enumerate() {
-        let (size, before, after) = (x.size(axis) as i64, pads[place], pads[along.len() + place]);
-        let (total, kept) = (size + before + after, size + before.min(0) + after.min(0));
+        let size = x.size(axis) as i64;
+        let before = pads[place];
+        let after = pads[along.len() + place];
+        let total = size + before + after;
+        let kept = size + before.min(0) + after.min(0);
         if total < 0 || (mode != "constant" && kept < 1 && total != kept) {
             return Err(Mistake::shape(format!("enough of axis {axis} for pads of {before} and {after}"), &x.dims()?));
         }

@@ -45,10 +45,14 @@ fn constant<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 fn range<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let (dtype, start, end, step) = (c.kind(0)?.0, c.single(0)?, c.single(1)?, c.single(2)?);
+    let dtype = c.kind(0)?.0;
+    let start = c.single(0)?;
+    let end = c.single(1)?;
+    let step = c.single(2)?;
     let count = match (start, end, step) {
         (Value::Int(start), Value::Int(end), Value::Int(step)) if step != 0 => {
-            let (span, step) = ((i128::from(end) - i128::from(start)) * i128::from(step.signum()), step.unsigned_abs());
+            let span = (i128::from(end) - i128::from(start)) * i128::from(step.signum());
+            let step = step.unsigned_abs();
             (span.max(0) as u128).div_ceil(step.into()) as f64
         }
         _ => ((end.float() - start.float()) / step.float()).ceil(),

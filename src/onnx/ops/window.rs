@@ -31,11 +31,16 @@ impl Windows {
         };
         let setting =
             |name, len, least| c.ints(name)?.map_or(Ok(vec![least; len]), |given| checked(name, given, len, least));
-        let (kernel, pads) = (checked("the kernel", kernel, rank, 1)?, setting("pads", 2 * rank, 0)?);
-        let (strides, dilations) = (setting("strides", rank, 1)?, setting("dilations", rank, 1)?);
-        let (padding, rounds_up) = (c.word("auto_pad")?, c.flag("ceil_mode", false)?);
+        let kernel = checked("the kernel", kernel, rank, 1)?;
+        let pads = setting("pads", 2 * rank, 0)?;
+        let strides = setting("strides", rank, 1)?;
+        let dilations = setting("dilations", rank, 1)?;
+        let padding = c.word("auto_pad")?;
+        let rounds_up = c.flag("ceil_mode", false)?;
         let along = |axis: usize| {
-            let (size, stride, dilation) = (dims[2 + axis] as i64, strides[axis], dilations[axis]);
+            let size = dims[2 + axis] as i64;
+            let stride = strides[axis];
+            let dilation = dilations[axis];
             let span = (kernel[axis] - 1) * dilation + 1;
             let to_keep_size = ((size - 1) / stride * stride + span - size).max(0);
             let (before, after) = match padding {

@@ -67,7 +67,8 @@ impl Held {
 
 impl Loaded {
     fn mismatch(&self, port: &Port, reason: String, advice: Option<&str>) -> Error {
-        let (path, name) = (self.path.clone(), port.name.clone());
+        let path = self.path.clone();
+        let name = port.name.clone();
         Error::CheckpointMismatch { path, name, reason, advice: advice.map(str::to_owned) }
     }
 

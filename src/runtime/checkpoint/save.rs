@@ -30,7 +30,8 @@ impl Engine {
     /// [`save`](Self::save) for some variables, under other keys, or as another float type.
     #[track_caller]
     pub fn save_with(&self, path: impl AsRef<Path>, options: &SaveOptions) -> Result<()> {
-        let (path, at) = (path.as_ref(), Site::caller());
+        let path = path.as_ref();
+        let at = Site::caller();
         let refused = |reason: String| Error::InvalidArgument {
             what: format!("saving {}", path.display()),
             reason,
@@ -40,13 +41,16 @@ impl Engine {
             return Err(refused(format!("{dtype} is not a float type")));
         }
         let mut queue = self.settled()?;
-        let (variables, held): (Vec<_>, _) = (queue.variables.saved().cloned().collect(), queue.variables.held.clone());
+        let variables: Vec<_> = queue.variables.saved().cloned().collect();
+        let held = queue.variables.held.clone();
 
         // What was loaded and is still waiting for its graph is saved too, or it would be lost.
         let waiting = held.unclaimed().filter(|(port, _)| queue.variables.get(&port.name).is_err());
         let everything = (variables.iter().map(|stored| (stored.port.clone(), Source::Variable(stored))))
             .chain(waiting.map(|(port, bytes)| (port, Source::Held(bytes))));
-        let (mut tensors, mut keys, mut is_complete) = (Vec::<(Port, DType, Source)>::new(), HashSet::new(), true);
+        let mut tensors = Vec::<(Port, DType, Source)>::new();
+        let mut keys = HashSet::new();
+        let mut is_complete = true;
         for (port, source) in everything {
             let Some(key) = options.keys.of(&port.name) else {
                 is_complete = false;

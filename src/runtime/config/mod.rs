@@ -110,7 +110,8 @@ impl Config {
     /// Takes flags such as `--refrain-threads=4` or `--refrain-threads 4` out of `args`, up to a `--`. All other arguments
     /// stay, for the program's own parser. After an error, all do.
     pub fn args(mut self, args: &mut Vec<OsString>) -> Result<Self> {
-        let (mut rest, mut others) = (args.iter(), Vec::new());
+        let mut rest = args.iter();
+        let mut others = Vec::new();
         while let Some(arg) = rest.next() {
             let text = arg.to_string_lossy();
             let (flag, joined) = text.split_once('=').map_or((&*text, None), |(flag, value)| (flag, Some(value)));
@@ -152,7 +153,8 @@ impl Config {
         let (selection, skipped) = self.parsed("devices", |list| Selection::parse(list, is_kind))?.unwrap_or_default();
         let rayons = || std::env::var("RAYON_NUM_THREADS").ok()?.parse().ok();
         let threads = self.parsed("threads", |text| values::count(text, MAX_THREADS))?.or_else(rayons);
-        let (level, is_reported) = (self.parsed("log", values::level)?, self.parsed("signal-report", values::switch)?);
+        let level = self.parsed("log", values::level)?;
+        let is_reported = self.parsed("signal-report", values::switch)?;
         let memory_budget = self.parsed("memory-budget", values::bytes)?;
         // It may fail, so it is the last to be read and the first to take effect.
         self.parsed("trace-buffers", |text| match values::count(text, LARGEST_BUFFER_MULTIPLE)? {

@@ -12,7 +12,8 @@ pub(super) struct Selection(BTreeMap<String, Vec<usize>>);
 impl Selection {
     /// The selection, and the negative numbers that it leaves out. `-1` alone thus selects no GPU.
     pub fn parse(list: &str, is_kind: impl Fn(&str) -> bool) -> Result<(Self, Vec<i64>), String> {
-        let (mut kinds, mut skipped) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        let mut kinds = BTreeMap::<_, Vec<_>>::new();
+        let mut skipped = Vec::new();
         for entry in list.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
             let (kind, number) = entry.split_once(':').unwrap_or(("cuda", entry));
             let Some(number) = number.parse::<i64>().ok().filter(|_| is_kind(kind)) else {

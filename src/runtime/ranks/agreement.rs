@@ -26,7 +26,8 @@ pub(in crate::runtime) struct Agreements {
 /// It leaves out first values and source lines, which may differ.
 fn fingerprint(recorded: &Trace, plan: &Plan) -> [i64; ASPECTS.len()] {
     let mut hashers = ASPECTS.map(|_| DefaultHasher::new());
-    let ([of_variables, of_ops, of_plan], dag) = (&mut hashers, &recorded.dag);
+    let [of_variables, of_ops, of_plan] = &mut hashers;
+    let dag = &recorded.dag;
     for Variable { port, role, .. } in &recorded.variables {
         (&port.name, port.dtype, &port.shape, role.name()).hash(of_variables);
     }
@@ -88,7 +89,8 @@ impl Engine {
         step.feed("own", &own)?;
         let all = step.replay()?.vec::<i64>("all")?;
         let Some(place) = (0..all.len()).find(|&place| all[place] != all[place % own.len()]) else { return Ok(()) };
-        let (rank, aspect) = (place / own.len(), ASPECTS[place % own.len()]);
+        let rank = place / own.len();
+        let aspect = ASPECTS[place % own.len()];
         Err(Error::RankMismatch { reason: format!("the graphs of rank 0 and rank {rank} have different {aspect}") })
     }
 

@@ -88,7 +88,8 @@ impl<'g> Generator<'g> {
 
     /// A `when` block, whose condition is an input, a variable that changes, or computed.
     fn block(&mut self, seeds: &[u64]) {
-        let (g, name) = (self.g, self.name());
+        let g = self.g;
+        let name = self.name();
         let condition = match (self.random.usize(..4), self.pick(|item| item.exact)) {
             (0, _) => {
                 let flag = g.state("flag", DType::Bool, [], Init::Constant(1.0));
@@ -105,7 +106,8 @@ impl<'g> Generator<'g> {
                 g.state(self.name(), variable.dtype(), variable.shape(), Init::Zeros).set(variable);
             }
         }
-        let (items, sources) = (self.items.len(), self.sources.len());
+        let items = self.items.len();
+        let sources = self.sources.len();
         g.when(condition, || {
             self.extend(seeds);
             for _ in 0..self.random.usize(..4) {
@@ -146,7 +148,9 @@ impl<'g> Generator<'g> {
     }
 
     fn leaf(&mut self, shape: &[usize]) -> Item<'g> {
-        let (g, name, count) = (self.g, self.name(), shape.iter().product::<usize>());
+        let g = self.g;
+        let name = self.name();
+        let count = shape.iter().product::<usize>();
         let dtype =
             if self.chance(6) { [DType::I32, DType::I64, DType::U8][self.random.usize(..3)] } else { self.float };
         let values: Vec<u8> = (0..count).map(|_| self.random.u8(..5)).collect();
@@ -231,9 +235,12 @@ impl<'g> Generator<'g> {
     }
 
     fn elementwise(&mut self, item: Item<'g>) -> Item<'g> {
-        let (a, other) = (item.tensor, self.partner(&item.tensor.shape(), true));
-        let (b, exact) = (other.tensor, item.exact && other.exact);
-        let (x, y) = (a.cast(self.float), b.cast(self.float));
+        let a = item.tensor;
+        let other = self.partner(&item.tensor.shape(), true);
+        let b = other.tensor;
+        let exact = item.exact && other.exact;
+        let x = a.cast(self.float);
+        let y = b.cast(self.float);
         let tensor = match self.random.usize(..if exact { 16 } else { 4 }) {
             0 => x - y,
             1 if !exact => self.summable(item) * self.summable(other),
@@ -310,7 +317,8 @@ impl<'g> Generator<'g> {
     /// A convolution, a pool or attention over the last two axes of `item`, which has elements.
     fn coarse(&mut self, item: Item<'g>) -> Item<'g> {
         let x = self.summable(item);
-        let (height, width) = (x.size(-2), x.size(-1));
+        let height = x.size(-2);
+        let width = x.size(-1);
         let [stride, padding, dilation] = [1..4, 0..2, 1..3].map(|range| self.random.usize(range));
         let kernel = [height, width].map(|size| self.random.usize(1..=size.div_ceil(2).min(7)));
         match self.random.usize(..4) {
@@ -320,7 +328,8 @@ impl<'g> Generator<'g> {
             1 if self.float == DType::F64 && height <= 300 => {
                 let keys = self.random.usize(1..200);
                 let other = self.partner(&[keys, width], false);
-                let (k, attention) = (self.summable(other), Attention::new().dropout(0.25 * padding as f64));
+                let k = self.summable(other);
+                let attention = Attention::new().dropout(0.25 * padding as f64);
                 let attention = if self.chance(2) { attention.causal() } else { attention };
                 self.sources.extend([x, k]);
                 Item { tensor: self.g.with_mode(Mode::Train, || attention.apply(x, k, k.flip(0))), exact: false }
@@ -328,7 +337,8 @@ impl<'g> Generator<'g> {
             kind => {
                 let channels = if x.ndim() > 2 && x.size(-3) <= 12 { x.size(-3) } else { 1 };
                 let other = self.partner(&[channels, channels, kernel[0], kernel[1]], false);
-                let (x, w) = (x.reshape((-1, channels, height, width)), self.summable(other));
+                let x = x.reshape((-1, channels, height, width));
+                let w = self.summable(other);
                 let tensor = match kind {
                     3 if x.numel() <= 4096 => x.conv_transpose2d(w, stride, 0, stride - 1, 1, dilation),
                     _ => x.conv2d(w, stride, padding, dilation, 1),
@@ -345,11 +355,14 @@ impl<'g> Generator<'g> {
             state =
                 state.narrow(0, 0, state.size(0).min(100)).narrow(1, 0, state.size(1).min(self.random.usize(1..128)));
         }
-        let (width, gates) = (state.size(1), self.random.usize(1..4));
+        let width = state.size(1);
+        let gates = self.random.usize(1..4);
         let weight = self.partner(&[gates * width, width], false);
-        let (exact, weight) = (item.exact && weight.exact, self.summable(weight));
+        let exact = item.exact && weight.exact;
+        let weight = self.summable(weight);
         let weight = if self.chance(2) { weight.t() } else { weight.reshape((width, -1)) };
-        let (form, mut terms) = (self.random.usize(..4), Vec::new());
+        let form = self.random.usize(..4);
+        let mut terms = Vec::new();
         for _ in 0..self.random.usize(1..7) {
             let left = if self.chance(3) { (-state.t()).t() } else { state };
             let mut all = self.summable(Item { tensor: left.matmul(weight) / 4 + weight.select(0, 0), exact });
@@ -382,7 +395,8 @@ impl<'g> Generator<'g> {
     }
 
     fn view(&mut self, x: Tensor<'g>) -> Tensor<'g> {
-        let (mut shape, axis) = (x.shape(), self.random.usize(..x.ndim()));
+        let mut shape = x.shape();
+        let axis = self.random.usize(..x.ndim());
         match self.random.usize(..8) {
             0 | 1 => {
                 let mut order: Vec<_> = (0..shape.len()).collect();
@@ -418,7 +432,8 @@ impl<'g> Generator<'g> {
     }
 
     fn reduction(&mut self, item: Item<'g>) -> Tensor<'g> {
-        let (x, axis) = (item.tensor, self.random.usize(..item.tensor.ndim()));
+        let x = item.tensor;
+        let axis = self.random.usize(..item.tensor.ndim());
         let axes: Vec<_> = (0..x.ndim()).filter(|&each| each == axis || self.chance(4)).collect();
         let term = if x.dtype().is_float() { self.summable(item) } else { x };
         let ordered = item.exact && x.numel() > 0;
@@ -437,8 +452,10 @@ impl<'g> Generator<'g> {
     }
 
     fn combination(&mut self, item: Item<'g>) -> Item<'g> {
-        let (x, axis) = (item.tensor, self.random.usize(..item.tensor.ndim()));
-        let (shape, mut other_shape) = (x.shape(), x.shape());
+        let x = item.tensor;
+        let axis = self.random.usize(..item.tensor.ndim());
+        let shape = x.shape();
+        let mut other_shape = x.shape();
         let widest = shape.iter().map(|&size| size.max(1)).product::<usize>();
         let small = self.size().min(MOST_ELEMENTS / widest.max(1));
         other_shape[axis] = small;
@@ -462,7 +479,8 @@ impl<'g> Generator<'g> {
             2 => Item { tensor: x.gather(axis, self.indices(&other_shape, shape[axis])), ..item },
             kind @ (3 | 4) => {
                 let other = self.partner(&other_shape, false);
-                let (base, values) = (self.summable(item), self.summable(other));
+                let base = self.summable(item);
+                let values = self.summable(other);
                 let tensor = match kind {
                     3 => base.index_add(axis, self.indices(&[small], shape[axis]), values),
                     _ => base.scatter_add(axis, self.indices(&other_shape, shape[axis]), values),
@@ -472,7 +490,8 @@ impl<'g> Generator<'g> {
             _ => {
                 let batch = if self.chance(2) { &shape[..shape.len().saturating_sub(2)] } else { &[] };
                 let other = self.partner(&[batch, &[small, shape[shape.len() - 1]]].concat(), false);
-                let (mut left, right) = (self.summable(item), self.summable(other).t());
+                let mut left = self.summable(item);
+                let right = self.summable(other).t();
                 if self.chance(3) {
                     left = left.pad(-1, 1, 2, 0).slice(-1, (1, -2));
                 }

@@ -19,7 +19,8 @@ fn h2_copy_nodes_read_the_arena_and_never_move() {
     let scale = g.scalar("a", DType::F32) * g.scalar("b", DType::I64) * g.scalar("c", DType::F64);
     g.output("y", g.input("x", DType::F32, [3]) * scale);
     let mut step = engine.capture(&g).unwrap();
-    let (sources, chunks) = (copy_sources(&step), engine.0.allocator.pinned.addresses());
+    let sources = copy_sources(&step);
+    let chunks = engine.0.allocator.pinned.addresses();
 
     let slots: Vec<_> = (0..10_000).map(|_| engine.pinned::<f32>([]).unwrap()).collect();
     assert!(engine.0.allocator.pinned.addresses().len() > chunks.len(), "the arena has grown");
@@ -92,7 +93,8 @@ fn h11_products_that_may_run_together_share_no_scratch_and_allocate_nothing() {
 fn a_convolution_that_cudnn_has_no_room_for_is_done_directly() {
     let g = Graph::new();
     let whole = |name, shape| g.state(name, DType::F32, shape, Init::Normal { mean: 0.0, std: 2.0 }).get().round();
-    let (x, w) = (whole("x", [8, 32, 14, 14]), whole("w", [64, 32, 3, 3]));
+    let x = whole("x", [8, 32, 14, 14]);
+    let w = whole("w", [64, 32, 3, 3]);
     let y = x.conv2d(w, 1, 1, 1, 1);
     let loss = (y * whole("above", [8, 64, 14, 14])).sum_all();
     g.output("all", g.concat(&[y, loss.grad(x), loss.grad(w)].map(|part| part.flatten(0)), 0));

@@ -14,8 +14,9 @@ fn engine() -> Engine {
 
 /// A random order in which every launch follows those that it waits for.
 fn shuffled(plan: &Plan, seed: u64) -> Vec<usize> {
-    let (mut random, mut order, mut done) =
-        (fastrand::Rng::with_seed(seed), Vec::new(), vec![false; plan.launches.len()]);
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut order = Vec::new();
+    let mut done = vec![false; plan.launches.len()];
     while order.len() < done.len() {
         let is_ready =
             |&number: &usize| !done[number] && plan.launches[number].after.iter().all(|&before| done[before]);

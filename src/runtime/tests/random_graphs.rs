@@ -142,7 +142,8 @@ fn reparsed(g: &Graph) -> Result<Graph> {
 }
 
 fn config() -> Config {
-    let (base, is_set) = (Config::default(), |name| std::env::var_os(name).is_some());
+    let base = Config::default();
+    let is_set = |name| std::env::var_os(name).is_some();
     Config {
         cases: if is_set("PROPTEST_CASES") { base.cases } else { CASES },
         rng_seed: if is_set("PROPTEST_RNG_SEED") { base.rng_seed } else { FIRST_SEED },

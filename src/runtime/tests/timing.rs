@@ -123,7 +123,8 @@ fn untaken_blocks_have_no_time_whenever_the_step_was_captured() {
         }
     };
     let engine = engine();
-    let (mut before, mut during) = (engine.capture(&blocks()).unwrap(), None);
+    let mut before = engine.capture(&blocks()).unwrap();
+    let mut during = None;
     check(&mut before);
     let mut after = engine.capture(&blocks()).unwrap();
     let mut capture = |step: &mut Step, number| {
@@ -236,7 +237,8 @@ impl Subscriber for SpanNames {
 fn each_stage_of_a_build_is_a_span() {
     // While `tracing` knows only one subscriber, another thread that reaches a span first turns it off for all.
     let _second = Dispatch::new(SpanNames(Arc::default()));
-    let (names, engine) = (Arc::default(), engine());
+    let names = Arc::default();
+    let engine = engine();
     tracing::subscriber::with_default(SpanNames(Arc::clone(&names)), || engine.capture(&training())).unwrap();
     let mut names = names.lock();
     names.dedup();

@@ -71,7 +71,8 @@ impl Access<'_> {
 
     #[inline(always)]
     pub fn position(&self, registers: &mut Registers<'_>, path: &Path, factors: &[i64]) {
-        let (Instruction { result, operands, .. }, walk) = (self.instruction, &path.walk);
+        let Instruction { result, operands, .. } = self.instruction;
+        let walk = &path.walk;
         registers.write(
             *result,
             self.len(),
@@ -113,7 +114,8 @@ impl Access<'_> {
         borrows: bool,
         widen: impl Fn(M) -> R,
     ) {
-        let (result, len) = (self.instruction.result, self.len());
+        let result = self.instruction.result;
+        let len = self.len();
         let path = match route {
             Route::Runs(path) => path,
             Route::Listed(offset) => {
@@ -124,7 +126,8 @@ impl Access<'_> {
                 });
             }
         };
-        let (stride, mut whole) = (path.walk.along.stride, None);
+        let stride = path.walk.along.stride;
+        let mut whole = None;
         let stays = stride == 0 || (stride == 1 && borrows && len.is_multiple_of(CHUNK));
         registers.write(
             result,
@@ -171,7 +174,8 @@ impl Access<'_> {
         (buffer, route): (Argument, &Route),
         narrow: impl Fn(R) -> M,
     ) {
-        let (value, len) = (self.instruction.operands[0], self.len());
+        let value = self.instruction.operands[0];
+        let len = self.len();
         registers.expand::<R>(value, len);
         let path = match route {
             Route::Runs(path) => path,
@@ -186,7 +190,8 @@ impl Access<'_> {
                 return;
             }
         };
-        let (from, stride) = (registers.elements::<R>(value, len), path.walk.along.stride);
+        let from = registers.elements::<R>(value, len);
+        let stride = path.walk.along.stride;
         self.stretches::<M>(
             registers,
             path,

@@ -14,7 +14,8 @@ use crate::graph::{Binary, Compare, Reduce, Unary, scalar};
 /// Computes the first `len` elements of the result.
 #[inline(always)]
 pub(super) fn compute<S: Simd>(expr: &Expr, instruction: &Instruction, registers: &mut Registers<'_>, len: usize) {
-    let (&Instruction { dtypes: [dtype, first], result: to, .. }, from) = (instruction, &instruction.operands[..]);
+    let &Instruction { dtypes: [dtype, first], result: to, .. } = instruction;
+    let from = &instruction.operands[..];
     match *expr {
         Expr::Literal(value) => typed!(dtype, |T| registers.repeat(to, T::from_value(value))),
         Expr::Convert(_) => {
@@ -59,7 +60,8 @@ pub(super) fn compute<S: Simd>(expr: &Expr, instruction: &Instruction, registers
             registers.zip3(to, [from[0], from[1], from[2]], len, select)
         }),
         Expr::Uniform { precision, .. } => {
-            let (seed, draw) = (registers.element(from[0], 0), registers.element(from[1], 0));
+            let seed = registers.element(from[0], 0);
+            let draw = registers.element(from[1], 0);
             typed!(F32 | F64: dtype, |T| registers.map::<u64, T>(
                 to,
                 [from[2]],
@@ -85,7 +87,8 @@ fn unary<S: Simd, T: Float>(op: Unary, registers: &mut Registers<'_>, to: usize,
             )
         };
     }
-    let (zero, one) = (T::from_i64(0), T::ONE);
+    let zero = T::from_i64(0);
+    let one = T::ONE;
     match op {
         Unary::Neg => each!(|x| -x),
         Unary::Abs => each!(|x| x.magnitude()),
@@ -126,7 +129,9 @@ pub(super) fn reduce(
     tile: &Tile,
     is_column: bool,
 ) {
-    let (points, steps, from) = (tile[POINT].len(), tile[STEP].len(), instruction.operands[0]);
+    let points = tile[POINT].len();
+    let steps = tile[STEP].len();
+    let from = instruction.operands[0];
     typed!(F32 | F64 | I64: instruction.dtypes[0], |T| {
         registers.expand::<T>(from, points * steps);
         let identity = T::from_value(kind.identity(instruction.dtypes[0]));

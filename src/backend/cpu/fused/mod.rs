@@ -58,7 +58,8 @@ impl Tasks {
         let routines: Vec<_> = members.iter().map(routine).collect();
         let total: usize = routines.iter().map(|routine| routine.work()).sum();
         let each = TASK_WORK.max(total / (threads * TASKS_A_THREAD));
-        let (mut tasks, mut first) = (Vec::new(), 0);
+        let mut tasks = Vec::new();
+        let mut first = 0;
         for (routine, kernel) in routines.iter().zip(members) {
             let tiles = routine.tiling.count();
             let parts = routine.work().div_ceil(each);

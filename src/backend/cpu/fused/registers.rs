@@ -137,7 +137,8 @@ impl Registers<'_> {
     #[inline(always)]
     pub fn target<T: Pod>(&mut self, register: usize, len: usize, is_repeated: bool) -> (*mut [T; CHUNK], usize) {
         const { assert!(size_of::<[T; CHUNK]>() <= HEAD) };
-        let ([offset, size], chunks) = (self.layout[register], len.div_ceil(CHUNK));
+        let [offset, size] = self.layout[register];
+        let chunks = len.div_ceil(CHUNK);
         let (offset, bytes, chunks) =
             if is_repeated { (offset - HEAD, 0, 1) } else { (offset, chunks * size_of::<[T; CHUNK]>(), chunks) };
         assert!(bytes <= size, "a value fits its register");
@@ -157,11 +158,13 @@ impl Registers<'_> {
     pub fn zip_sparingly<T: Pod>(&mut self, to: usize, operands: [usize; 2], len: usize, op: impl Fn(T, T) -> T) {
         let [a, b] = operands.map(|operand| self.source::<T>(operand, len));
         let is_repeated = a.step == 0 && b.step == 0;
-        let ((start, chunks), len) = (self.target::<T>(to, len, is_repeated), if is_repeated { 1 } else { len });
+        let (start, chunks) = self.target::<T>(to, len, is_repeated);
+        let len = if is_repeated { 1 } else { len };
         for number in 0..chunks {
             // SAFETY: as in `zip`.
             unsafe {
-                let (a, b) = (a.chunk(number), b.chunk(number));
+                let a = a.chunk(number);
+                let b = b.chunk(number);
                 let mut results = [op(a[0], b[0]); CHUNK];
                 for i in 1..CHUNK.min(len - number * CHUNK) {
                     results[i] = op(a[i], b[i]);

@@ -146,8 +146,10 @@ fn assign_registers(stages: &mut [Vec<Instruction>; 4], results: &[Outcome], til
         }
     }
 
-    let (mut layout, mut assigned) = (Layout::default(), vec![0; results.len()]);
-    let (kind, mut free) = (|id: usize| (results[id].dtype, results[id].reach), HashMap::<_, Vec<usize>>::new());
+    let mut layout = Layout::default();
+    let mut assigned = vec![0; results.len()];
+    let kind = |id: usize| (results[id].dtype, results[id].reach);
+    let mut free = HashMap::<_, Vec<usize>>::new();
     for (place, instruction) in stages.iter_mut().flatten().enumerate() {
         let mut ended = SmallVec::<[_; 3]>::new();
         for operand in &mut instruction.operands {

@@ -70,7 +70,8 @@ impl Stretch {
 /// Brings links together, by moving what they need in front of them. The instructions still name results, which have
 /// so many `readers`.
 pub(super) fn gather(instructions: &mut Vec<Instruction>, readers: &HashMap<usize, usize>) -> Vec<Stretch> {
-    let (mut stretches, mut links) = (Vec::new(), Vec::<Instruction>::new());
+    let mut stretches = Vec::new();
+    let mut links = Vec::<Instruction>::new();
     let mut close = |links: &mut Vec<Instruction>, done: &mut Vec<Instruction>| {
         if links.len() > 1 {
             let keeps = links.iter().enumerate().map(|(number, link)| {
@@ -100,10 +101,12 @@ pub(super) fn gather(instructions: &mut Vec<Instruction>, readers: &HashMap<usiz
 /// Makes one instruction of each stretch, once they name registers.
 pub(super) fn join(instructions: &mut Vec<Instruction>, stretches: Vec<Stretch>) {
     for Stretch { start, keeps } in stretches.into_iter().rev() {
-        let (place, mut running) = (start..start + keeps.len(), None);
+        let place = start..start + keeps.len();
+        let mut running = None;
         let links = instructions[place.clone()].iter().zip(keeps).map(|(instruction, keeps)| {
             let [op, swapped] = ops(instruction).expect("a stretch holds links");
-            let (left, right) = (instruction.operands[0], instruction.operands.get(1).copied());
+            let left = instruction.operands[0];
+            let right = instruction.operands.get(1).copied();
             let result = keeps.then_some(instruction.result);
             match running.replace(instruction.result) {
                 Some(last) if last == left => Link { first: None, op, other: right, result },
@@ -111,7 +114,8 @@ pub(super) fn join(instructions: &mut Vec<Instruction>, stretches: Vec<Stretch>)
                 _ => Link { first: Some(left), op, other: right, result },
             }
         });
-        let (action, reach) = (Action::Sweep(Sweep(links.collect())), instructions[start].reach);
+        let action = Action::Sweep(Sweep(links.collect()));
+        let reach = instructions[start].reach;
         let sweep = Instruction { action, reach, dtypes: [DType::F32; 2], result: 0, operands: SmallVec::new() };
         instructions.splice(place, [sweep]);
     }
@@ -131,7 +135,9 @@ impl Sweep {
             let result = result.map(|register| registers.target::<f32>(register, len, false).0.cast::<f32>());
             links.push(Link { first, op, other, result });
         }
-        let (links, len, lanes) = (&links[..], len.next_multiple_of(CHUNK), size_of::<S::f32s>() / size_of::<f32>());
+        let links = &links[..];
+        let len = len.next_multiple_of(CHUNK);
+        let lanes = size_of::<S::f32s>() / size_of::<f32>();
         // A function of its own has all the registers to itself.
         simd.vectorize(
             #[inline(always)]

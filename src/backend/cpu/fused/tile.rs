@@ -24,7 +24,8 @@ pub(super) unsafe fn run(routine: &Routine, tiles: Range<usize>, args: &[Argumen
     if routine.guard.iter().any(|&param| unsafe { *(args[param].value as *const u8) } == 0) {
         return;
     }
-    let (tiling, arch) = (routine.tiling, pulp::Arch::new());
+    let tiling = routine.tiling;
+    let arch = pulp::Arch::new();
     let mut storage = Storage::new(&routine.layout);
     let mut machine = Machine { routine, args, latch, registers: storage.registers() };
     let mut run = |stage: Stage, tile: Tile| {
@@ -76,10 +77,12 @@ impl pulp::WithSimd for Pass<'_, '_, '_> {
 impl Machine<'_, '_> {
     #[inline(always)]
     fn execute<S: pulp::Simd>(&mut self, simd: S, instruction: &Instruction, tiles: &[Tile; 3], lens: &[usize; 3]) {
-        let (&Instruction { ref action, reach, dtypes: [dtype, _], result, ref operands }, registers) =
-            (instruction, &mut self.registers);
-        let (access, whole) = (Access { instruction, tile: &tiles[reach as usize] }, &tiles[Reach::Element as usize]);
-        let (len, is_column) = (lens[reach as usize], self.routine.tiling.lanes.inner > 1);
+        let &Instruction { ref action, reach, dtypes: [dtype, _], result, ref operands } = instruction;
+        let registers = &mut self.registers;
+        let access = Access { instruction, tile: &tiles[reach as usize] };
+        let whole = &tiles[Reach::Element as usize];
+        let len = lens[reach as usize];
+        let is_column = self.routine.tiling.lanes.inner > 1;
         match action {
             Action::Compute(Expr::Number(param)) => registers.repeat(result, self.args[*param].value as i64),
             Action::Compute(Expr::Reduce(kind, _)) => lanes::reduce(*kind, instruction, registers, whole, is_column),
@@ -129,7 +132,8 @@ impl Machine<'_, '_> {
 
 #[inline(always)]
 fn spread<T: bytemuck::Pod>(registers: &mut Registers<'_>, [to, from]: [usize; 2], tile: &Tile, is_column: bool) {
-    let (points, steps) = (tile[POINT].len(), tile[STEP].len());
+    let points = tile[POINT].len();
+    let steps = tile[STEP].len();
     registers.write(
         to,
         points * steps,

@@ -53,7 +53,8 @@ impl Tiling {
                 )
             }
             Lanes { len, inner: 1, .. } => {
-                let (fitting, whole) = ((TILE / len).max(1), CHUNK / gcd(len as i64, CHUNK as i64) as usize);
+                let fitting = (TILE / len).max(1);
+                let whole = CHUNK / gcd(len as i64, CHUNK as i64) as usize;
                 let points = if fitting >= whole { fitting - fitting % whole } else { fitting };
                 return Self { lanes, group: all, points: points.min(all), steps: len };
             }
@@ -75,7 +76,8 @@ impl Tiling {
     /// The ranges of points with these numbers.
     pub fn ranges(self, numbers: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         let in_group = self.group.div_ceil(self.points);
-        let (mut group, mut at) = (numbers.start / in_group * self.group, numbers.start % in_group * self.points);
+        let mut group = numbers.start / in_group * self.group;
+        let mut at = numbers.start % in_group * self.points;
         numbers.map(move |_| {
             let end = self.group.min(at + self.points);
             let points = group + at..group + end;

@@ -55,12 +55,15 @@ impl<'a> Translator<'a> {
     }
 
     fn value(&mut self, id: ValueId) {
-        let (value, mut operands) = (&self.kernel.values[id], SmallVec::new());
-        let (dtype, reach) = (value.dtype, value.reach);
+        let value = &self.kernel.values[id];
+        let mut operands = SmallVec::new();
+        let dtype = value.dtype;
+        let reach = value.reach;
         let result = match &value.expr {
             Expr::Position(index) => self.position(index, reach),
             Expr::Load { param, index } => {
-                let (buffer, route) = (self.buffer(*param), self.route(index, reach, &mut operands));
+                let buffer = self.buffer(*param);
+                let route = self.route(index, reach, &mut operands);
                 let action = Action::Load { buffer, route, borrows: !self.read_late.contains(&id) };
                 self.define(action, dtype, reach, operands, self.moves(index, reach))
             }
@@ -74,7 +77,8 @@ impl<'a> Translator<'a> {
     }
 
     fn effect(&mut self, effect: &Effect) {
-        let (reach, mut operands) = (effect.reach(), SmallVec::new());
+        let reach = effect.reach();
+        let mut operands = SmallVec::new();
         let action = match effect {
             Effect::Check { .. } => {
                 operands.extend(effect.operands().into_iter().map(|operand| self.form(operand, reach)));
@@ -129,7 +133,8 @@ impl<'a> Translator<'a> {
             _ if operands.iter().any(is_reduced) => Stage::Closing,
             _ => Stage::Opening,
         };
-        let (result, first) = (self.results.len(), operands.first().map_or(dtype, |&first| self.results[first].dtype));
+        let result = self.results.len();
+        let first = operands.first().map_or(dtype, |&first| self.results[first].dtype);
         self.results.push(Outcome { dtype, reach, stage });
         self.stages[stage as usize].push(Instruction { action, reach, dtypes: [dtype, first], result, operands });
         result

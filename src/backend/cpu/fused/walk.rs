@@ -43,7 +43,8 @@ pub(super) struct Run {
 impl Walk {
     pub fn new(kernel: &Kernel, index: Index, fast: usize) -> Self {
         let mut along = Pacer::new(kernel, fast);
-        let (pace, down) = (along.pace(&index), Pacer::new(kernel, POINT + STEP - fast).pace(&index));
+        let pace = along.pace(&index);
+        let down = Pacer::new(kernel, POINT + STEP - fast).pace(&index);
         let extent = [kernel.lanes.points(), kernel.lanes.len][fast];
         let lengths = (extent <= PATTERN[1]).then_some(extent).into_iter().chain((1..=extent.min(PATTERN[0])).rev());
         let mut lengths = lengths.take_while(|&length| (1..LONG_RUN.min(length)).contains(&pace.period));
@@ -58,11 +59,14 @@ impl Walk {
     /// Visits the runs of a tile, which are each as long as they can be. `value` gives an element of a value.
     #[inline(always)]
     pub fn runs(&self, tile: &Tile, value: impl Fn(ValueId, usize) -> i64, mut visit: impl FnMut(Run)) {
-        let (rows, columns) = (&tile[POINT + STEP - self.fast], &tile[self.fast]);
+        let rows = &tile[POINT + STEP - self.fast];
+        let columns = &tile[self.fast];
         let period = self.pattern.as_ref().map_or(self.along.period, |pattern| pattern.len());
-        let (width, mut top) = (columns.len(), rows.start);
+        let width = columns.len();
+        let mut top = rows.start;
         while top < rows.end {
-            let (height, mut left) = (until_jump(top..rows.end, self.down.period).1, columns.start);
+            let height = until_jump(top..rows.end, self.down.period).1;
+            let mut left = columns.start;
             while left < columns.end {
                 let (phase, len) = until_jump(left..columns.end, period);
                 let start = (top - rows.start) * width + left - columns.start;
@@ -111,7 +115,9 @@ pub(super) fn is_scattered(kernel: &Kernel, index: &Index, fast: usize) -> bool 
 
 /// Takes the terms out of `index` whose values change too often for runs, and returns those with their factors.
 pub(super) fn split_lookups(kernel: &Kernel, index: &Index, fast: usize) -> (Index, Vec<(ValueId, i64)>) {
-    let (mut pacer, mut rest, mut lookups) = (Pacer::new(kernel, fast), index.clone(), Vec::new());
+    let mut pacer = Pacer::new(kernel, fast);
+    let mut rest = index.clone();
+    let mut lookups = Vec::new();
     for (atom, factor) in index.terms() {
         if let Atom::Value { value, .. } = *atom
             && (1..SHORTEST_RUN).contains(&pacer.steady_for(value))

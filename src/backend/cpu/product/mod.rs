@@ -143,12 +143,15 @@ impl<T: Real> Multiply<T> {
     pub unsafe fn run_on(&self, team: &Team) {
         let [m, n, k] = self.sizes;
         let threads = (m * n.max(COLUMN_UNIT) * k / SHARED_TERMS).clamp(1, team.size());
-        let (strips, units) = (m.div_ceil(ROWS), n.div_ceil(COLUMN_UNIT));
+        let strips = m.div_ceil(ROWS);
+        let units = n.div_ceil(COLUMN_UNIT);
         // A task copies its columns of the right operand, and reads or copies its rows of the left one. These weights
         // are what that costs for one element, in terms.
-        let (of_column, of_row) = (if self.right.1[1] == 1 { 8 } else { 16 }, if self.left.1[1] == 1 { 4 } else { 8 });
+        let of_column = if self.right.1[1] == 1 { 8 } else { 16 };
+        let of_row = if self.left.1[1] == 1 { 4 } else { 8 };
         let cost = |&[down, across]: &[usize; 2]| {
-            let (rows, columns) = (strips.div_ceil(down) * ROWS, units.div_ceil(across) * COLUMN_UNIT);
+            let rows = strips.div_ceil(down) * ROWS;
+            let columns = units.div_ceil(across) * COLUMN_UNIT;
             let terms = rows * columns + of_column * columns + of_row * rows;
             // The kernels around a product share out rows, so a split of the columns moves data between caches.
             terms + if across > 1 { terms / 16 } else { 0 }
@@ -162,7 +165,8 @@ impl<T: Real> Multiply<T> {
                 let edge = |part: usize| len.min(len.div_ceil(unit) * part / parts * unit);
                 edge(part)..edge(part + 1)
             };
-            let (rows, columns) = (cut(task / across, down, ROWS, m), cut(task % across, across, COLUMN_UNIT, n));
+            let rows = cut(task / across, down, ROWS, m);
+            let columns = cut(task % across, across, COLUMN_UNIT, n);
             // SAFETY: passed on from the caller, and no other task has this part of `to`.
             unsafe { self.part(rows, columns).run() }
         });
@@ -174,7 +178,8 @@ impl<T: Real> Multiply<T> {
     /// As for [`run`](Self::run).
     #[inline(always)]
     unsafe fn in_blocks<S: Simd, const VECTORS: usize>(&self, simd: S) {
-        let ([m, n, k], width) = (self.sizes, VECTORS * T::lanes::<S>());
+        let [m, n, k] = self.sizes;
+        let width = VECTORS * T::lanes::<S>();
         let depth = even_part(k, DEPTH, 8);
         let copies_left = self.left.1[1] != 1 && n > width && self.left.1[1] * depth * size_of::<T>() > NEAR_BYTES;
         // A copy that fits beside the panels serves every block of columns.
@@ -186,7 +191,8 @@ impl<T: Real> Multiply<T> {
         let (panels, strips) = scratch.split_at_mut(depth * breadth);
         for columns in stretches(n, breadth) {
             for terms in stretches(k, depth) {
-                let (mut block, depth) = (self.part(0..m, columns.clone()), terms.len());
+                let mut block = self.part(0..m, columns.clone());
+                let depth = terms.len();
                 if terms.start > 0 {
                     block = block.adding(true);
                 }

@@ -12,7 +12,8 @@ const SIDE: usize = 8;
 /// `from` has this many rows and columns, and nothing writes it.
 #[inline(always)]
 pub(super) unsafe fn panels<T: Real>(from: Grid<T>, [depth, columns]: [usize; 2], width: usize, to: &mut [T]) {
-    let (whole, to) = (columns / width, &mut to[..depth * columns.next_multiple_of(width)]);
+    let whole = columns / width;
+    let to = &mut to[..depth * columns.next_multiple_of(width)];
     to[whole * width * depth..].fill(T::from_i64(0));
     let start = to.as_mut_ptr();
     let panel = |number: usize| Grid(start.wrapping_add(number * width * depth), [width, 1]);
@@ -71,14 +72,20 @@ unsafe fn transpose_squares<T: Real>(from: Grid<T>, [rows, columns]: [usize; 2],
                 let ahead = from.from(row, column + SIDE + row / 2 % SIDE);
                 prefetch(ahead.0);
                 prefetch(ahead.from(0, 1).0);
-                let (from, to) = (from.from(row, column), to.from(row, column));
+                let from = from.from(row, column);
+                let to = to.from(row, column);
                 // SAFETY: these four rows of eight columns lie within both.
                 unsafe {
                     // Loads join the halves, which leaves only the shuffles within a half.
                     let pair = |column| _mm256_loadu2_m128(from.from(0, column + 4).0, from.from(0, column).0);
-                    let (a, b, c, d) = (pair(0), pair(1), pair(2), pair(3));
-                    let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-                    let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                    let a = pair(0);
+                    let b = pair(1);
+                    let c = pair(2);
+                    let d = pair(3);
+                    let ab_low = _mm256_unpacklo_ps(a, b);
+                    let ab_high = _mm256_unpackhi_ps(a, b);
+                    let cd_low = _mm256_unpacklo_ps(c, d);
+                    let cd_high = _mm256_unpackhi_ps(c, d);
                     _mm256_storeu_ps(to.0, _mm256_shuffle_ps::<0x44>(ab_low, cd_low));
                     _mm256_storeu_ps(to.from(1, 0).0, _mm256_shuffle_ps::<0xee>(ab_low, cd_low));
                     _mm256_storeu_ps(to.from(2, 0).0, _mm256_shuffle_ps::<0x44>(ab_high, cd_high));

@@ -94,7 +94,8 @@ impl<'a, T: Real, S: Simd, const VECTORS: usize> Patch<'a, T, S, VECTORS> {
 
     #[inline(always)]
     unsafe fn rows<const R: usize>(&self) {
-        let (lanes, columns) = (T::lanes::<S>(), self.part.sizes[1]);
+        let lanes = T::lanes::<S>();
+        let columns = self.part.sizes[1];
         // Rows that are not known to be evenly spaced share one offset, which leaves the loop fewer instructions.
         let strip: [_; R] = std::hint::black_box(std::array::from_fn(|row| self.strip.from(row, self.terms.start).0));
         // A function of its own has all the registers to itself.
@@ -132,7 +133,8 @@ impl<'a, T: Real, S: Simd, const VECTORS: usize> Patch<'a, T, S, VECTORS> {
     /// The patch that starts at the column `first`. `strip` has the first term of each row.
     #[inline(always)]
     unsafe fn sums<const R: usize, const V: usize>(&self, strip: [*mut T; R], first: usize) -> [[T::Vector<S>; V]; R] {
-        let (simd, width) = (self.simd, VECTORS * T::lanes::<S>());
+        let simd = self.simd;
+        let width = VECTORS * T::lanes::<S>();
         let panel = &self.panels[first * self.depth..][width * self.terms.start..width * self.terms.end];
         let mut sums = [[T::from_i64(0).splat(simd); V]; R];
         for (term, right) in panel.chunks_exact(width).enumerate() {
@@ -151,7 +153,9 @@ impl<'a, T: Real, S: Simd, const VECTORS: usize> Patch<'a, T, S, VECTORS> {
 
     #[inline(always)]
     unsafe fn store<const R: usize, const V: usize>(&self, first: usize, mut sums: [[T::Vector<S>; V]; R]) {
-        let (simd, lanes, part) = (self.simd, T::lanes::<S>(), self.part);
+        let simd = self.simd;
+        let lanes = T::lanes::<S>();
+        let part = self.part;
         let at = |grid: Grid<T>, row: usize, vector: usize| {
             grid.0.wrapping_add(row * grid.1[0] + first + vector * lanes).cast::<T::Vector<S>>()
         };

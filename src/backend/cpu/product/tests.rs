@@ -80,7 +80,8 @@ fn a_triangle_skips_only_what_it_may() {
             let mut left: Vec<_> =
                 (0..m * k).map(|i| if is_zero(i / k, i % k) { 0.0 } else { (i % 7) as f32 }).collect();
             let mut right: Vec<_> = (0..k * n).map(|i| (i % 5) as f32).collect();
-            let (left, right) = (Grid::of(&mut left, k), Grid::of(&mut right, n));
+            let left = Grid::of(&mut left, k);
+            let right = Grid::of(&mut right, n);
             let [mut found, mut expected] = [(); 2].map(|()| vec![f32::NAN; m * n]);
             naive(&Multiply::new([Grid::of(&mut expected, n), left, right], [m, n, k]));
             // SAFETY: the matrices have these sizes.

@@ -48,9 +48,11 @@ impl Data {
         let Some(longest) = with_rows.map(|(_, own)| own).max_by_key(fit) else {
             return Err(Failure::Failed("no input has rows to train on".to_owned()));
         };
-        let (rows, longest) = (count(longest).unwrap_or(0), longest.name.clone());
+        let rows = count(longest).unwrap_or(0);
+        let longest = longest.name.clone();
         let unequal = |own: &Given| {
-            let (file, tensor) = (own.file.as_deref().unwrap_or(&own.name), &own.tensor);
+            let file = own.file.as_deref().unwrap_or(&own.name);
+            let tensor = &own.tensor;
             Failure::Failed(format!(
                 "{file} holds {tensor:?}, but {longest:?} has {rows} rows; each needs a row for each example"
             ))
@@ -74,7 +76,8 @@ impl Data {
             }
             let shape = [&[data.fixed_batch.unwrap_or(1)], &own.tensor.shape()[1..]].concat();
             if input.shape().is_some_and(|listed| listed.len() != shape.len()) {
-                let (file, tensor) = (own.file.unwrap_or_default(), own.tensor);
+                let file = own.file.unwrap_or_default();
+                let tensor = own.tensor;
                 return Err(Failure::Failed(format!("{file} holds {tensor:?}, which are no rows of {input}")));
             }
             _ = model.clone().shape(input.name(), shape).map_err(|error| own.blame(error))?;
@@ -91,7 +94,9 @@ impl Data {
             let advice = "an export with `dynamic_shapes` leaves it open";
             return Err(Failure::Misuse(format!("the model fixes the batch at {fixed}, and not {batch}; {advice}")));
         }
-        let (rows, batch, share) = (self.rows, batch.or(self.fixed_batch), held_out.unwrap_or(USUAL_HELD_OUT));
+        let rows = self.rows;
+        let batch = batch.or(self.fixed_batch);
+        let share = held_out.unwrap_or(USUAL_HELD_OUT);
         if batch == Some(0) {
             return Err(Failure::Failed("the model fixes the batch at 0".to_owned()));
         }

@@ -55,7 +55,8 @@ impl Task<'_> {
     }
 
     pub fn record(&self, update: &Update) -> Outcome<Recording> {
-        let (g, audit) = (Graph::new(), Graph::new());
+        let g = Graph::new();
+        let audit = Graph::new();
         let loss = self.objective.record(&g, self.data, self.split.batch, Mode::Train).loss;
         g.require_finite(loss);
         g.output("loss", loss);
@@ -65,8 +66,8 @@ impl Task<'_> {
         for param in params {
             audit.require_finite(audit.param(param.name(), param.dtype(), param.shape(), Init::Zeros).get());
         }
-        let (steps, sum) =
-            (g.state(STEPS, DType::I64, [], Init::Zeros), g.state(LOSS_SUM, DType::F64, [], Init::Zeros));
+        let steps = g.state(STEPS, DType::I64, [], Init::Zeros);
+        let sum = g.state(LOSS_SUM, DType::F64, [], Init::Zeros);
         steps.set(steps + 1);
         sum.set(sum + loss.cast(DType::F64));
         g.state(ORDER, DType::I64, [4], Init::values(&self.order()));
@@ -77,8 +78,8 @@ impl Task<'_> {
     pub fn resume(&self, engine: &Engine, step: &Graph, checkpoint: &Path) -> Outcome {
         let own: HashSet<_> = step.variables().iter().map(|port| port.name().to_owned()).collect();
         let is_foreign = |key: &str| !own.contains(key) && !key.starts_with("refrain.");
-        let (stored, file) =
-            (HostTensor::load_some(checkpoint, |key| key == ORDER || is_foreign(key))?, checkpoint.display());
+        let stored = HostTensor::load_some(checkpoint, |key| key == ORDER || is_foreign(key))?;
+        let file = checkpoint.display();
         let misfit =
             |cause: String| Failure::Misuse(format!("{cause}; resume with the same model, --optimizer and --freeze"));
         match stored.get(ORDER).map(HostTensor::to_vec::<i64>).transpose()?.as_deref() {
@@ -106,12 +107,15 @@ impl Task<'_> {
         schedule: Schedule,
         stop: &AtomicBool,
     ) -> Outcome<Option<f64>> {
-        let (taken, batches, mut runs) = (steps_taken(engine)?, self.split.batches(), VecDeque::new());
-        let (epoch, first) = (taken / batches, taken % batches);
+        let taken = steps_taken(engine)?;
+        let batches = self.split.batches();
+        let mut runs = VecDeque::new();
+        let epoch = taken / batches;
+        let first = taken % batches;
         let style = ProgressStyle::with_template("epoch {prefix} {wide_bar} {pos}/{len} {msg} {eta} left");
         let bar = ProgressBar::new(batches as u64).with_style(style.unwrap_or(ProgressStyle::default_bar()));
-        let (bar, order) =
-            (bar.with_prefix((epoch + 1).to_string()).with_position(first as u64), self.split.order(epoch));
+        let bar = bar.with_prefix((epoch + 1).to_string()).with_position(first as u64);
+        let order = self.split.order(epoch);
         let mut replay = || {
             for (number, rows) in (taken as u64..).zip(order.chunks_exact(self.split.batch).skip(first)) {
                 if stop.load(Ordering::Relaxed) {
@@ -145,7 +149,8 @@ impl Task<'_> {
         let (Ok(taken), batches) = (steps_taken(engine), self.split.batches()) else { return error.into() };
         let cause = match error {
             Error::NotFinite { .. } => {
-                let (order, batch) = (self.split.order(taken / batches), self.split.batch);
+                let order = self.split.order(taken / batches);
+                let batch = self.split.batch;
                 format!("the loss is not finite; {}", self.data.suspicion(&order[taken % batches * batch..][..batch]))
             }
             other => message(&other),
@@ -165,7 +170,8 @@ impl Task<'_> {
             g.output("sums", g.stack(&parts.map(|part| part.cast(DType::F64)), 0));
         });
         move || {
-            let (mut runs, mut sums) = (Vec::new(), [0.0; 3]);
+            let mut runs = Vec::new();
+            let mut sums = [0.0; 3];
             for rows in self.split.held_out.chunks(self.split.batch) {
                 let step = steps.get(rows.len())?;
                 self.data.feed(step, rows)?;

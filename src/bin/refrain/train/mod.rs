@@ -107,15 +107,19 @@ impl Train {
 
         let engine = Engine::new(Device::best()?)?;
         engine.seed(self.seed)?;
-        let (mut step, mut audit) = (engine.capture(&graph)?, engine.capture(&audit)?);
+        let mut step = engine.capture(&graph)?;
+        let mut audit = engine.capture(&audit)?;
         match (self.checkpoint.as_ref().filter(|file| file.exists()), &self.load) {
             (Some(checkpoint), _) => task.resume(&engine, &graph, checkpoint)?,
             (None, Some(weights)) => self.start_from(weights, &engine, LoadOptions::new().only(is_weight.clone()))?,
             (None, None) => {}
         }
-        let (taken, batches, is_kept) =
-            (steps_taken(&engine)?, split.batches(), self.save.is_some() || self.checkpoint.is_some());
-        let (rows, held, device) = (split.training.len(), split.held_out.len(), engine.device());
+        let taken = steps_taken(&engine)?;
+        let batches = split.batches();
+        let is_kept = self.save.is_some() || self.checkpoint.is_some();
+        let rows = split.training.len();
+        let held = split.held_out.len();
+        let device = engine.device();
         note(format!(
             "training {count} parameters on {device}: {rows} rows in batches of {}, and {held} held out",
             split.batch
@@ -137,7 +141,8 @@ impl Train {
             note("the weights will not be kept; --save FILE writes them");
         }
 
-        let (mut evaluate, mut ended) = (task.evaluator(&engine), Ok(()));
+        let mut evaluate = task.evaluator(&engine);
+        let mut ended = Ok(());
         for epoch in taken / batches..self.epochs as usize {
             let loss = task.epoch(&engine, &mut step, self.update.schedule(total), &stop)?;
             audit.replay()?.wait().map_err(|error| match error {
@@ -176,7 +181,8 @@ impl Train {
 
     fn labels(&self) -> Outcome<Option<Given>> {
         let Some(file) = &self.labels else { return Ok(None) };
-        let (name, tensor) = ("labels".to_owned(), HostTensor::load(file, "labels")?);
+        let name = "labels".to_owned();
+        let tensor = HostTensor::load(file, "labels")?;
         Ok(Some(Given { name, tensor, file: Some(file.display().to_string()) }))
     }
 

@@ -81,7 +81,8 @@ impl Choice {
         let names = model.outputs();
         let Some(output) = names.iter().position(|name| self.output.as_ref().is_none_or(|wanted| wanted == name))
         else {
-            let (wanted, names) = (self.output.as_deref().unwrap_or(""), names.iter().map(|name| format!("{name:?}")));
+            let wanted = self.output.as_deref().unwrap_or("");
+            let names = names.iter().map(|name| format!("{name:?}"));
             return Err(Failure::Misuse(format!("the model has no output {wanted:?}, only {}", listed(names))));
         };
         let precision = match self.precision {
@@ -89,11 +90,12 @@ impl Choice {
             Products::Tf32 => Precision::Tf32,
             Products::Bf16 => Precision::Bf16,
         };
-        let (mut objective, g) =
-            (Objective { model, precision, output, loss: Loss::Output, class_axis: 0 }, Graph::new());
+        let mut objective = Objective { model, precision, output, loss: Loss::Output, class_axis: 0 };
+        let g = Graph::new();
         let result = objective.result(&g, &data.record(&g, batch).0, Mode::Train);
         g.check()?;
-        let (dtype, shape) = (result.dtype(), result.shape());
+        let dtype = result.dtype();
+        let shape = result.shape();
         let what = format!("the output {:?} ({dtype}{shape:?})", names[output]);
         if !dtype.is_float() {
             return Err(Failure::Misuse(format!("{what} has no gradient; choose one of floats with --output")));
@@ -119,7 +121,8 @@ impl Choice {
         };
         if objective.loss == Loss::CrossEntropy {
             let fits = |axis: usize| is_each || is_alike(&own, &[&shape[..axis], &shape[axis + 1..]].concat());
-            let (rank, chosen) = (shape.len() as isize, self.class_axis.map_or(vec![-1, 1], |axis| vec![axis]));
+            let rank = shape.len() as isize;
+            let chosen = self.class_axis.map_or(vec![-1, 1], |axis| vec![axis]);
             if let Some(axis) = self.class_axis.filter(|axis| !(-rank..rank).contains(axis)) {
                 return Err(Failure::Misuse(format!("{what} has no --class-axis {axis}")));
             }
@@ -152,8 +155,8 @@ impl Choice {
 }
 
 fn class_numbers(labels: &HostTensor, classes: usize) -> Outcome<HostTensor> {
-    let (numbers, fault) =
-        (labels.convert(DType::I64)?, format!("is none of the model's classes, 0 to {}", classes - 1));
+    let numbers = labels.convert(DType::I64)?;
+    let fault = format!("is none of the model's classes, 0 to {}", classes - 1);
     let all = checked(&numbers, &fault, |label: i64| label == IGNORED || (0..classes as i64).contains(&label))?;
     if all.iter().all(|&label| label == IGNORED) {
         return Err(Failure::Failed(format!("no label counts, since {IGNORED} is left out")));
@@ -167,7 +170,8 @@ fn checked<T: refrain::Element + std::fmt::Display>(
     fault: &str,
     is_valid: impl Fn(T) -> bool,
 ) -> Outcome<Vec<T>> {
-    let (all, each) = (labels.to_vec::<T>()?, labels.shape()[1..].iter().product::<usize>());
+    let all = labels.to_vec::<T>()?;
+    let each = labels.shape()[1..].iter().product::<usize>();
     match all.iter().position(|&label| !is_valid(label)) {
         Some(place) => Err(Failure::Failed(format!("the label {} in row {} {fault}", all[place], place / each))),
         None => Ok(all),
@@ -194,16 +198,19 @@ impl Objective {
             right: right.map(Tensor::sum_all),
         };
         let Some(labels) = labels else { return score(result.mean_all(), rows, None) };
-        let (shape, axis) = (result.shape(), self.class_axis);
+        let shape = result.shape();
+        let axis = self.class_axis;
         if !labels.dtype().is_float() {
             let order: Vec<_> = (0..shape.len()).filter(|&other| other != axis).chain([axis]).collect();
-            let (logits, guesses) = (result.permute(order), result.argmax(axis));
+            let logits = result.permute(order);
+            let guesses = result.argmax(axis);
             let labels = labels.reshape(guesses.shape());
             let count = labels.ne(IGNORED).sum_all();
             let loss = count.gt(0).if_else(logits.cross_entropy(labels), 0);
             return Score { loss, count, right: Some(guesses.eq(labels).sum_all()) };
         }
-        let (count, labels) = (shape.iter().product(), labels.reshape(shape.clone()));
+        let count = shape.iter().product();
+        let labels = labels.reshape(shape.clone());
         let above = |threshold: f64| Some(result.gt(threshold).eq(labels.gt(0.5)));
         match self.loss {
             Loss::CrossEntropy => {

@@ -69,7 +69,8 @@ impl Update {
         if self.momentum.is_some() && self.optimizer != Rule::Sgd {
             return Err(Failure::Misuse("--momentum needs --optimizer sgd".to_owned()));
         }
-        let (rate, grads) = (loss.graph().scalar(RATE, DType::F64), loss.param_grads());
+        let rate = loss.graph().scalar(RATE, DType::F64);
+        let grads = loss.param_grads();
         if let Err(Error::NoGradient { .. }) = loss.graph().check() {
             return Err(Failure::Misuse("the loss depends on no parameter, or only on those of --freeze".to_owned()));
         }
