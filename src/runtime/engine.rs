@@ -6,11 +6,10 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::allocator::Allocator;
-use super::capture::Builds;
-use super::courier::Courier;
-use super::queue::Queue;
+use super::memory::Allocator;
 use super::ranks::{Agreements, Group};
+use super::replay::{Builds, Queue};
+use super::transfer::Courier;
 use super::variables::{Stored, Variables};
 use super::{Device, Ranks, config};
 use crate::backend::fork::Process;

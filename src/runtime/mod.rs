@@ -1,5 +1,17 @@
 //! Devices, engines, steps and runs: who may touch which memory, and when.
 //!
+//! - `engine`: `Engine`, which owns the state of all the modules below. Start here
+//! - `device`: finding and naming devices
+//! - `replay`: building a `Step`, launching it, and reading the results of a `Run`
+//! - `variables`: parameters and other state, and their rounded copies
+//! - `memory`: the caching allocator, `DeviceTensor` and `Pinned`
+//! - `transfer`: asynchronous copies to and from those tensors
+//! - `interop`: custom kernels, and the caller's own CUDA streams and graphs
+//! - `ranks`: data parallelism over several engines
+//! - `checkpoint`: saving and loading variables
+//! - `debug`: finding NaNs, single-stepping and timing
+//! - `config`: the settings of the process
+//!
 //! Three rules keep replay exact with many launches in flight:
 //!
 //! - A frame belongs to the host until it is launched, and to the device until its launch is
@@ -7,50 +19,28 @@
 //! - The host touches variables and the latch only while it holds the queue, and the queue is empty.
 //! - Whatever touches a user's tensor waits for the marks in its `Buffer`, leaves its own, and keeps the memory until then.
 
-mod allocator;
-mod arena;
-mod averaging;
-mod buffer;
-mod capture;
 mod checkpoint;
 mod config;
-mod copies;
-mod courier;
+mod debug;
 mod device;
-mod device_tensor;
-mod diagnose;
 mod engine;
-mod frame;
-mod guests;
 mod interop;
-mod pinned;
-mod queue;
+mod memory;
 mod ranks;
-mod rows;
-mod run;
-mod step;
-mod step_cache;
-mod stepper;
-mod timing;
+mod replay;
 mod transfer;
 mod variables;
 
 #[cfg(test)]
 mod tests;
 
-pub use allocator::MemoryUse;
-pub use capture::Execution;
 pub use checkpoint::{LoadOptions, SaveOptions};
 pub use config::{Config, set_signal_report};
+pub use debug::Diagnosis;
+pub(crate) use debug::{Stepper, Timings};
 pub use device::Device;
-pub use device_tensor::{After, DeviceTensor};
-pub use diagnose::Diagnosis;
 pub use engine::Engine;
-pub use pinned::Pinned;
+pub use memory::{After, DeviceTensor, MemoryUse, Pinned};
 pub use ranks::Ranks;
-pub use run::Run;
-pub use step::Step;
-pub use step_cache::StepCache;
-pub(crate) use stepper::Stepper;
-pub(crate) use timing::Timings;
+pub use replay::{Execution, Run, Step, StepCache};
 pub use transfer::Transfer;

@@ -1,4 +1,8 @@
-//! Saving an engine's variables, and loading them in place.
+//! Checkpoints, as safetensors files.
+//!
+//! - `save`: writes an engine's variables
+//! - `load`: reads them in place, and keeps tensors whose variables do not exist yet
+//! - `options`: filtering, renaming and converting, for both
 
 mod load;
 mod options;

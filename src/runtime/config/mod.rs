@@ -1,4 +1,7 @@
-//! Start-up: the settings of a process, which are fixed once.
+//! The settings of a process, which are fixed once at start-up.
+//!
+//! - this file: `Config`, and where each setting comes from
+//! - `values`: the parsers of their values
 
 mod values;
 
@@ -12,7 +15,7 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 
 use self::values::Selection;
-use super::timing::LARGEST_BUFFER_MULTIPLE;
+use super::debug::LARGEST_BUFFER_MULTIPLE;
 use crate::backend::plugin::{self, Plugin};
 use crate::backend::{cpu, cuda, signals};
 use crate::base::{Error, Result, nearest};

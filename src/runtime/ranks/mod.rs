@@ -1,8 +1,13 @@
-//! Several engines that run the same steps: who they are, how they meet, and how they part.
+//! Data parallelism: several engines that run the same steps.
+//!
+//! - this file: `Ranks`, which holds the rank and the world size, and the rendezvous
+//! - `launcher`: the environment variables of torchrun, mpirun and srun
+//! - `capture_sync`: checking that all ranks captured the same graph, and broadcasting the initial values
+//! - `process_group`: the communicator, and the watchdog that aborts it
 
-mod agreement;
-mod group;
+mod capture_sync;
 mod launcher;
+mod process_group;
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,8 +15,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-pub(super) use self::agreement::Agreements;
-pub(super) use self::group::Group;
+pub(super) use self::capture_sync::Agreements;
+pub(super) use self::process_group::Group;
 use super::{Device, Engine, config};
 use crate::backend::cpu::Mailbox;
 use crate::backend::{Link, cuda};

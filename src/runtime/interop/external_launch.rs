@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Weak};
 
-use super::copies::Copies;
 use crate::backend::{Backend, Span, latch};
 use crate::base::{Error, Result};
 use crate::compile::Plan;
+use crate::runtime::variables::Copies;
 
-pub(super) struct Guest {
+pub(in crate::runtime) struct Guest {
     plan: Arc<Plan>,
     latch: Span,
     presence: Weak<()>,

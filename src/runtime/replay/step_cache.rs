@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::{Engine, Step};
 use crate::base::{Error, Number, Result};
 use crate::graph::Graph;
+use crate::runtime::{Engine, Step};
 
 /// Builds a step for each key on demand, and keeps those that were used last.
 ///

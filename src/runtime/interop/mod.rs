@@ -1,17 +1,22 @@
-//! The ways out to other CUDA code. They are the only `unsafe` in the API.
+//! Working with other CUDA code. These are the only `unsafe` calls in the public API.
+//!
+//! - this file: custom kernels, and running on the caller's streams or in the caller's CUDA graphs
+//! - `external_launch`: what the engine remembers of a launch in a caller's graph
 //!
 //! A stream is a `CUstream` of the primary context of the engine's GPU. With cudarc that is `stream.cu_stream().cast()`.
+
+mod external_launch;
 
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use super::buffer::Buffer;
-use super::guests::Guest;
-use super::{DeviceTensor, Run, Step};
+pub(super) use self::external_launch::Guest;
 use crate::backend::cuda::Foreign;
 use crate::backend::{Bindings, Move, Place, Track, latch};
 use crate::base::{Error, Result};
 use crate::graph::{CustomOp, Kernel, OnGpu, is_reserved};
+use crate::runtime::memory::Buffer;
+use crate::runtime::{DeviceTensor, Run, Step};
 
 impl CustomOp {
     /// Has `kernel` compute the op on a GPU.

@@ -4,22 +4,22 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::buffer::Buffer;
-use super::frame::{Fed, Frame, Ring, Targets};
 use super::queue::Tensors;
-use super::{DeviceTensor, Engine, Pinned, Run, Stepper};
+use super::ring::{Fed, Frame, Ring, Targets};
 use crate::backend::{Move, Span, Track, nvtx};
 use crate::base::{DType, Element, Error, HostTensor, Number, Result, Site, Value, bytes_of};
 use crate::compile::{Delivery, Plan};
 use crate::graph::{Port, Trace, is_reserved};
+use crate::runtime::memory::Buffer;
+use crate::runtime::{DeviceTensor, Engine, Pinned, Run, Stepper};
 
 /// A built graph, ready to be replayed. It keeps alive all that it needs.
 ///
 /// Up to four launches of a step are in flight, each with its own copy of the scalars and inputs.
 /// Beyond that, `feed` and `replay` wait for the oldest.
 pub struct Step {
-    pub(super) engine: Engine,
-    pub(super) ring: Arc<Ring>,
+    pub(in crate::runtime) engine: Engine,
+    pub(in crate::runtime) ring: Arc<Ring>,
     /// For each frame, the number of its last launch.
     launches: Vec<u64>,
     /// The frame of the next launch.
@@ -31,8 +31,8 @@ pub struct Step {
     is_set: Vec<bool>,
     is_fed: Vec<bool>,
     /// For each input, the device memory that it was fed from, which its copy needs.
-    pub(super) sources: Vec<Option<Span>>,
-    pub(super) targets: Targets,
+    pub(in crate::runtime) sources: Vec<Option<Span>>,
+    pub(in crate::runtime) targets: Targets,
     /// Whether an upload into the next frame has been started.
     uploading: bool,
 }
@@ -185,7 +185,7 @@ impl Step {
 
     /// The bytes of the scalars, if all are set.
     #[track_caller]
-    pub(super) fn scalars(&self) -> Result<&[u8]> {
+    pub(in crate::runtime) fn scalars(&self) -> Result<&[u8]> {
         match missing(&self.is_set, &self.ring.plan.trace.scalars) {
             Some(name) => Err(Error::ScalarNotSet { name, at: Site::caller() }),
             None => Ok(&self.scalar_bytes),
@@ -193,7 +193,7 @@ impl Step {
     }
 
     /// Gives the step what a launch of a graph with the same scalars and inputs was given.
-    pub(super) fn refill(&mut self, fed: &Fed) -> Result<()> {
+    pub(in crate::runtime) fn refill(&mut self, fed: &Fed) -> Result<()> {
         let plan = self.ring.plan.clone();
         for (port, bytes) in plan.trace.scalars.iter().zip(&fed.scalars) {
             self.set(&port.name, Number(Value::read(port.dtype, bytes)))?;
@@ -222,7 +222,7 @@ impl Step {
     }
 
     /// Waits for the step's launches, and returns what its next `replay` would have had to report.
-    pub(super) fn finish(&self) -> Result<()> {
+    pub(in crate::runtime) fn finish(&self) -> Result<()> {
         self.engine.queue_after(self.launches.iter().copied().max().unwrap_or(0))?.report_to(self.ring.step)
     }
 

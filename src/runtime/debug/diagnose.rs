@@ -7,11 +7,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Engine;
-use super::frame::Fed;
 use crate::base::{DType, Error, Result, Shape, Site, Value};
 use crate::compile::{self, Plan};
 use crate::graph::{Compare, Dag, Node, NodeId, Op, Origin, Port, Reduce, Trace, Unary, View};
+use crate::runtime::Engine;
+use crate::runtime::replay::Fed;
 
 const PROBES: &str = "probes";
 /// What a probe gives. It is 0 if all elements are finite.
@@ -19,7 +19,7 @@ const INFINITE: u8 = 1;
 const NAN: u8 = 2;
 
 /// A launch that failed `require_finite`.
-pub(super) struct Suspect {
+pub(in crate::runtime) struct Suspect {
     pub launch: u64,
     pub plan: Arc<Plan>,
     pub check: usize,

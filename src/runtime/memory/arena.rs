@@ -57,7 +57,7 @@ impl Chunk {
 
 /// A number of bytes, and the most that it has been.
 #[derive(Default)]
-pub(super) struct Meter {
+pub(in crate::runtime) struct Meter {
     now: AtomicUsize,
     peak: AtomicUsize,
 }
@@ -93,7 +93,7 @@ impl Meter {
     }
 }
 
-pub(super) struct Arena {
+pub(in crate::runtime) struct Arena {
     backend: Arc<dyn Backend>,
     place: Place,
     /// In use.

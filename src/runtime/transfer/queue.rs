@@ -5,12 +5,12 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::buffer::Buffer;
-use super::queue::lose;
-use super::{Engine, Transfer};
 use crate::backend::fork::Process;
 use crate::backend::{Errands, Mark, Move, Track};
 use crate::base::{Error, Result};
+use crate::runtime::memory::Buffer;
+use crate::runtime::replay::lose;
+use crate::runtime::{Engine, Transfer};
 
 struct Finisher {
     errands: Errands,
@@ -18,7 +18,7 @@ struct Finisher {
     turn: Mutex<()>,
 }
 
-pub(super) struct Courier {
+pub(in crate::runtime) struct Courier {
     /// Work on the streams of callers and of other engines has no track.
     finishers: Mutex<HashMap<Option<Track>, Arc<Finisher>>>,
     callbacks: Arc<Errands>,
@@ -27,7 +27,7 @@ pub(super) struct Courier {
 }
 
 /// Some moves, with all that they have to wait for.
-pub(super) struct Shipment<'a> {
+pub(in crate::runtime) struct Shipment<'a> {
     pub track: Track,
     /// The engines whose launches so far come first.
     pub after: &'a [&'a Engine],
@@ -85,12 +85,12 @@ impl Drop for Courier {
 }
 
 impl Engine {
-    pub(super) fn ship(&self, shipment: Shipment<'_>) -> Result<Transfer> {
+    pub(in crate::runtime) fn ship(&self, shipment: Shipment<'_>) -> Result<Transfer> {
         self.ship_then(shipment, || Ok(()))
     }
 
     /// Queues a shipment. Once it has arrived, another thread calls `then` for the transfer's value.
-    pub(super) fn ship_then<T: Send + 'static>(
+    pub(in crate::runtime) fn ship_then<T: Send + 'static>(
         &self,
         Shipment { track, after, from, to, moves }: Shipment<'_>,
         then: impl FnOnce() -> Result<T> + Send + 'static,

@@ -6,9 +6,9 @@
 
 use std::collections::HashMap;
 
-use super::frame::Ring;
-use super::variables::Stored;
+use super::Stored;
 use crate::base::Result;
+use crate::runtime::replay::Ring;
 
 struct Copy {
     stored: Stored,
@@ -26,7 +26,7 @@ struct Dealings {
 }
 
 #[derive(Default)]
-pub(super) struct Copies {
+pub(in crate::runtime) struct Copies {
     all: Vec<Copy>,
     by_name: HashMap<String, usize>,
     by_original: HashMap<String, Vec<usize>>,

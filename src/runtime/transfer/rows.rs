@@ -1,9 +1,9 @@
 //! Copies of rows between a pinned table and the device. Every check comes before any byte moves.
 
-use super::courier::Shipment;
-use super::{DeviceTensor, Engine, Pinned, Transfer};
+use super::queue::Shipment;
 use crate::backend::{Move, Span, Track};
 use crate::base::{Element, Error, Result, Site, bytes_of, shape};
+use crate::runtime::{DeviceTensor, Engine, Pinned, Transfer};
 
 /// The rows of one end of a copy.
 struct Rows<'a> {

@@ -7,21 +7,21 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 
-use super::buffer::Buffer;
-use super::diagnose::Suspect;
-use super::frame::{Frame, Ring, Targets};
-use super::guests::Guest;
-use super::ranks::Group;
-use super::variables::Variables;
+use super::ring::{Frame, Ring, Targets};
 use crate::backend::{Backend, Span, Track, latch, signals};
 use crate::base::{Error, Result};
+use crate::runtime::debug::Suspect;
+use crate::runtime::interop::Guest;
+use crate::runtime::memory::Buffer;
+use crate::runtime::ranks::Group;
+use crate::runtime::variables::Variables;
 
 /// The bytes of each output of a launch, or why there are none. It is set when the launch is retired.
-pub(super) type Outcome = OnceLock<Result<Vec<Vec<u8>>>>;
+pub(in crate::runtime) type Outcome = OnceLock<Result<Vec<Vec<u8>>>>;
 
 /// The users' tensors that a launch keeps alive.
 #[derive(Default)]
-pub(super) struct Tensors {
+pub(in crate::runtime) struct Tensors {
     pub _sources: Vec<Span>,
     pub targets: Targets,
 }
@@ -36,7 +36,7 @@ struct InFlight {
 }
 
 /// After an error in a stream, nobody knows what took effect. It returns what every later call will.
-pub(super) fn lose(lost: &OnceLock<Error>, error: Error) -> Error {
+pub(in crate::runtime) fn lose(lost: &OnceLock<Error>, error: Error) -> Error {
     lost.get_or_init(|| Error::DeviceLost { reason: error.into_reason() }).clone()
 }
 
@@ -52,7 +52,7 @@ impl Failure {
     }
 }
 
-pub(super) struct Queue {
+pub(in crate::runtime) struct Queue {
     backend: Arc<dyn Backend>,
     latch: Span,
     in_flight: VecDeque<InFlight>,

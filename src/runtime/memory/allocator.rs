@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Engine;
 use super::arena::Arena;
 use crate::backend::{Backend, Place, Span};
 use crate::base::Result;
+use crate::runtime::Engine;
 
 /// The memory that an engine holds, in bytes. On the CPU, both places are ordinary memory.
 ///
@@ -32,7 +32,7 @@ pub struct MemoryUse {
     pub peak_reserved_pinned: usize,
 }
 
-pub(super) struct Allocator {
+pub(in crate::runtime) struct Allocator {
     pub backend: Arc<dyn Backend>,
     pub device: Arc<Arena>,
     pub pinned: Arc<Arena>,

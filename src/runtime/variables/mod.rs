@@ -1,13 +1,20 @@
 //! An engine's variables. Each has its own memory, which never moves.
+//!
+//! - this file: the variables by name
+//! - `rounded_copies`: the low-precision copies of parameters, and which are stale
+//! - `averaging`: swapping averaged weights in and out
+
+mod averaging;
+mod rounded_copies;
 
 use std::collections::BTreeMap;
 
-use super::allocator::Allocator;
-use super::checkpoint::Held;
-use super::copies::Copies;
+pub(super) use self::rounded_copies::Copies;
 use crate::backend::Span;
 use crate::base::{DType, Error, Result, Shape, Site};
 use crate::graph::{DRAWS, Port, Role, SEED, Variable};
+use crate::runtime::checkpoint::Held;
+use crate::runtime::memory::Allocator;
 
 #[derive(Clone)]
 pub(super) struct Stored {

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::{Device, Step};
 use crate::backend::{Times, cuda};
 use crate::base::{Error, Result};
 use crate::compile::Target;
+use crate::runtime::{Device, Step};
 
 /// CUPTI's default is 3.2 MB, so each buffer then takes 0.8 GB of the device.
-pub(super) const LARGEST_BUFFER_MULTIPLE: usize = 256;
+pub(in crate::runtime) const LARGEST_BUFFER_MULTIPLE: usize = 256;
 
 /// When each launch of a plan ran, in some replays.
 #[derive(Clone, Debug)]
@@ -70,7 +70,7 @@ impl Step {
     /// The step's CUDA graph as the driver describes it, in Graphviz's DOT language.
     ///
     /// Unlike the plan, it shows the kernels that cuBLASLt chose, and the conditional nodes. It is an
-    /// error on the CPU and with [`Execution::Stream`](super::Execution::Stream), which have no such graph.
+    /// error on the CPU and with [`Execution::Stream`](crate::Execution::Stream), which have no such graph.
     #[track_caller]
     pub fn driver_dot(&self) -> Result<String> {
         self.engine.ensure_alive()?;

@@ -1,9 +1,9 @@
 //! What an [`Average`] does to an engine.
 
-use super::Engine;
 use crate::base::{Error, Label, Result, Site};
 use crate::graph::{Mistake, Origin, Pass};
 use crate::optim::{Average, Counters};
+use crate::runtime::Engine;
 
 impl Average {
     /// Replaces the variables by their averages, after every launch so far, and keeps the trained

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::buffer::Buffer;
-use super::courier::Shipment;
-use super::{Engine, Pinned, Transfer};
+use super::tracked_buffer::Buffer;
 use crate::backend::{Move, Track};
 use crate::base::{DType, Element, Error, HostTensor, IntoShape, Result, Shape, Site, shape, zeroed_bytes};
 use crate::formats::tensor_proto;
+use crate::runtime::transfer::Shipment;
+use crate::runtime::{Engine, Pinned, Transfer};
 
 /// What an upload waits for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -37,7 +37,7 @@ pub enum After {
 /// # Ok::<(), refrain::Error>(())
 /// ```
 pub struct DeviceTensor {
-    pub(super) buffer: Arc<Buffer>,
+    pub(in crate::runtime) buffer: Arc<Buffer>,
     dtype: DType,
     shape: Shape,
     engine: Engine,
@@ -78,7 +78,7 @@ impl Engine {
 
     /// Fails unless `owner` is this engine. `what` is the call, and `which` its argument.
     #[track_caller]
-    pub(super) fn expect_own(&self, what: &str, which: &str, owner: &Self) -> Result<()> {
+    pub(in crate::runtime) fn expect_own(&self, what: &str, which: &str, owner: &Self) -> Result<()> {
         if Arc::ptr_eq(&self.0, &owner.0) {
             return self.ensure_alive();
         }

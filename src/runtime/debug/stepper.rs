@@ -2,12 +2,11 @@
 
 use parking_lot::MutexGuard;
 
-use super::Engine;
-use super::frame::{Frame, Ring};
-use super::queue::Queue;
 use crate::backend::{Span, latch};
 use crate::base::{Result, zeroed_bytes};
 use crate::compile::Region;
+use crate::runtime::Engine;
+use crate::runtime::replay::{Frame, Queue, Ring};
 
 /// It holds the empty queue, so nothing else runs. Dropping it undoes all that its launches did.
 pub(crate) struct Stepper<'a> {
@@ -20,7 +19,7 @@ pub(crate) struct Stepper<'a> {
 }
 
 impl<'a> Stepper<'a> {
-    pub(super) fn new(
+    pub(in crate::runtime) fn new(
         engine: &'a Engine,
         queue: MutexGuard<'a, Queue>,
         ring: &'a Ring,

@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::Engine;
-use super::buffer::Buffer;
+use super::tracked_buffer::Buffer;
 use crate::backend::{Backend, Span, Track};
 use crate::base::{Element, Error, IntoShape, Result, Site, shape};
+use crate::runtime::Engine;
 
 /// A host buffer that the device can read and write without a further copy; see
 /// [`Step::feed_pinned`](crate::Step::feed_pinned) and [`DeviceTensor`](crate::DeviceTensor).
@@ -69,13 +69,13 @@ impl<T: Element> Pinned<T> {
         Ok(unsafe { std::slice::from_raw_parts_mut(self.buffer.span.address() as *mut T, shape::count(&self.shape)) })
     }
 
-    pub(super) fn belongs_to(&self, engine: &Engine) -> bool {
+    pub(in crate::runtime) fn belongs_to(&self, engine: &Engine) -> bool {
         Arc::ptr_eq(&self.backend, &engine.0.allocator.backend)
     }
 
     /// Fails unless it belongs to `engine`. `what` is the call, and `which` its argument.
     #[track_caller]
-    pub(super) fn expect_of(&self, what: &str, which: &str, engine: &Engine) -> Result<()> {
+    pub(in crate::runtime) fn expect_of(&self, what: &str, which: &str, engine: &Engine) -> Result<()> {
         if self.belongs_to(engine) {
             return engine.ensure_alive();
         }
@@ -86,7 +86,7 @@ impl<T: Element> Pinned<T> {
     }
 
     /// The bytes, for a feed that starts while `self` is still borrowed.
-    pub(super) fn lend(&self) -> Result<&Span> {
+    pub(in crate::runtime) fn lend(&self) -> Result<&Span> {
         let written = self.buffer.before(false);
         if !written.is_empty() {
             self.backend.mark(Track::Feeds, &written)?;
@@ -95,12 +95,12 @@ impl<T: Element> Pinned<T> {
         Ok(&self.buffer.span)
     }
 
-    pub(super) fn buffer(&self) -> &Buffer {
+    pub(in crate::runtime) fn buffer(&self) -> &Buffer {
         &self.buffer
     }
 
     /// The buffer, once it also knows of the feeds that read it.
-    pub(super) fn buffer_to_write(&mut self) -> Result<&Buffer> {
+    pub(in crate::runtime) fn buffer_to_write(&mut self) -> Result<&Buffer> {
         if *self.lent.get_mut() {
             Buffer::order(Track::Feeds, &[&self.buffer], &[], |_| self.backend.mark(Track::Feeds, &[]))?;
         }

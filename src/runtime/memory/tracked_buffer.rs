@@ -24,7 +24,7 @@ impl Uses {
     }
 }
 
-pub(super) struct Buffer {
+pub(in crate::runtime) struct Buffer {
     pub span: Span,
     uses: Mutex<Uses>,
 }

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::Engine;
-use super::frame::Ring;
 use super::queue::Outcome;
+use super::ring::Ring;
 use crate::base::{Element, Error, HostTensor, Result, Site, memory, values_of};
 use crate::compile::Plan;
 use crate::graph::{Port, taken_flag};
+use crate::runtime::Engine;
 
 /// One launch of a [`Step`](crate::Step). It owns its results, which later launches never change.
 ///

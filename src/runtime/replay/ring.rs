@@ -6,24 +6,24 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::buffer::Buffer;
 use crate::backend::latch::{self, Tripped};
 use crate::backend::{Backend, Bindings, Executable, Handover, Program};
 use crate::base::{Result, zeroed_bytes};
 use crate::compile::{Delivery, Plan};
 use crate::graph::{Port, taken_flag};
+use crate::runtime::memory::Buffer;
 
 /// The tensor that each of some outputs goes to, by the output's number.
-pub(super) type Targets = BTreeMap<usize, Arc<Buffer>>;
+pub(in crate::runtime) type Targets = BTreeMap<usize, Arc<Buffer>>;
 
-pub(super) struct Frame {
+pub(in crate::runtime) struct Frame {
     /// Declared first, so that it is dropped first: that waits for its launch.
     pub executable: Box<dyn Executable>,
     pub bindings: Bindings,
 }
 
 /// All that a launch of a step needs. The step and its launches in flight own it together.
-pub(super) struct Ring {
+pub(in crate::runtime) struct Ring {
     /// Tells the steps of an engine apart.
     pub step: u64,
     pub plan: Arc<Plan>,
@@ -92,7 +92,7 @@ impl Ring {
 }
 
 /// The bytes of each scalar and input of one launch.
-pub(super) struct Fed {
+pub(in crate::runtime) struct Fed {
     pub scalars: Vec<Vec<u8>>,
     pub inputs: Vec<Vec<u8>>,
 }

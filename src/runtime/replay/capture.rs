@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use super::checkpoint::Held;
-use super::frame::{self, Frame, Ring};
-use super::ranks::Group;
-use super::variables::Stored;
-use super::{Engine, Step};
+use super::ring::{self, Frame, Ring};
 use crate::backend::{Bindings, Memory, Place, Span, cuda, nvtx};
 use crate::base::{Error, HostTensor, Result, Site, Value, zeroed_bytes};
 use crate::compile::{self, Plan, Target};
 use crate::graph::{Graph, Init, Port, Role, SEED, Trace, Variable, is_reserved};
+use crate::runtime::checkpoint::Held;
+use crate::runtime::ranks::Group;
+use crate::runtime::variables::Stored;
+use crate::runtime::{Engine, Step};
 
 /// How a step's launches reach a GPU. Both ways give the same bits, and the CPU has only the second.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -26,7 +26,7 @@ pub enum Execution {
 
 /// What the builds of one engine share.
 #[derive(Default)]
-pub(super) struct Builds {
+pub(in crate::runtime) struct Builds {
     steps: u64,
     /// The largest workspace that a step still uses. Launches run one after another, so any number
     /// of steps can share it. A step that needs more gets a new one, and the old one lives on.
@@ -114,7 +114,7 @@ impl Engine {
         let own = [
             if shared.is_some() { 0 } else { plan.workspace_bytes },
             plan.constant_bytes,
-            frame::depth(&plan) * plan.frame.device_bytes,
+            ring::depth(&plan) * plan.frame.device_bytes,
         ];
         let on_device = new.iter().filter(|variable| place_of(variable) == Place::Device);
         allocator
@@ -129,7 +129,7 @@ impl Engine {
         }
         let variables = self.variables_of(&plan.trace, known, &held)?;
         let still_held = held.after(&new.iter().filter_map(|variable| wanted(variable)).collect::<Vec<_>>())?;
-        let frames = (0..frame::depth(&plan)).map(|_| {
+        let frames = (0..ring::depth(&plan)).map(|_| {
             let bindings = Bindings {
                 workspace: Span::whole(workspace.clone()),
                 constants: constants.clone(),

@@ -1,0 +1,23 @@
+//! Building a step from a graph, and replaying it.
+//!
+//! - `capture`: compiles a graph, allocates its memory and initialises its variables
+//! - `ring`: a step's frames, one for each launch in flight
+//! - `step`: `Step`, which fills the next frame and launches it
+//! - `queue`: the engine's launches in flight, and what happens when one fails
+//! - `run`: `Run`, the results of one launch
+//! - `step_cache`: `StepCache`, an LRU cache of steps for varying shapes
+
+mod capture;
+mod queue;
+mod ring;
+mod run;
+mod step;
+mod step_cache;
+
+pub(super) use capture::Builds;
+pub use capture::Execution;
+pub(super) use queue::{Queue, lose};
+pub(super) use ring::{Fed, Frame, Ring};
+pub use run::Run;
+pub use step::Step;
+pub use step_cache::StepCache;
