@@ -6,7 +6,7 @@ use crate::base::{Error, Result};
 
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
-/// The process in which something was made. Checking it takes no system call.
+/// Identifies the process that created an object, by the number of forks so far. Checking it takes no system call.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Process(u64);
 

@@ -19,11 +19,11 @@ impl Memory {
         Self { place, address, len, free: Some(Box::new(free)) }
     }
 
-    /// The bytes of `span` as an allocation of their own, after whose end `freed` is called.
-    pub fn lent(span: Span, freed: impl FnOnce() + Send + Sync + 'static) -> Self {
+    /// Wraps `span` as a sub-allocation. Dropping the result releases the span, and then calls `on_free`.
+    pub fn from_span(span: Span, on_free: impl FnOnce() + Send + Sync + 'static) -> Self {
         Self::new(span.place(), span.address(), span.len(), move || {
             drop(span);
-            freed();
+            on_free();
         })
     }
 }
@@ -34,7 +34,7 @@ impl Drop for Memory {
     }
 }
 
-/// Some bytes of an allocation, which they keep alive.
+/// A byte range of an allocation. It keeps the allocation alive.
 #[derive(Clone)]
 pub(crate) struct Span {
     memory: Arc<Memory>,
@@ -47,7 +47,7 @@ impl Span {
         Self { bytes: 0..memory.len, memory }
     }
 
-    pub fn part(&self, offset: usize, len: usize) -> Self {
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
         assert!(offset + len <= self.len(), "a part lies inside its span");
         Self { memory: self.memory.clone(), bytes: self.bytes.start + offset..self.bytes.start + offset + len }
     }
@@ -91,8 +91,8 @@ pub(crate) struct Bindings {
     pub host: Span,
     pub frame: Span,
     pub latch: Span,
-    /// Only an engine with other ranks has it.
-    pub abandoned: Option<Span>,
+    /// A pinned byte that the host sets before it aborts the collectives. Only a plan with collectives has one.
+    pub abort_flag: Option<Span>,
 }
 
 impl Bindings {
@@ -105,7 +105,7 @@ impl Bindings {
         resolved.collect()
     }
 
-    /// The addresses of a launch's conditions.
+    /// The addresses of the booleans in a launch's guard.
     pub(super) fn guard(&self, launch: &Launch) -> Vec<u64> {
         launch.guard.iter().map(|region| self.address(region)).collect()
     }
@@ -115,10 +115,10 @@ impl Bindings {
     }
 
     /// Where the kernels find an input or a scalar, or leave an output.
-    pub fn delivered(&self, delivery: Delivery, bytes: usize) -> Span {
+    pub fn io_span(&self, delivery: Delivery, bytes: usize) -> Span {
         match delivery {
-            Delivery::InLaunch { host } => self.host.part(host, bytes),
-            Delivery::Copied { device } => self.frame.part(device, bytes),
+            Delivery::InLaunch { host } => self.host.slice(host, bytes),
+            Delivery::Copied { device } => self.frame.slice(device, bytes),
         }
     }
 
@@ -129,8 +129,8 @@ impl Bindings {
             Space::Variable(number) => &self.variables[number],
             Space::Host => &self.host,
             Space::Frame => &self.frame,
-            Space::Abandoned => self.abandoned.as_ref().expect("only a rank among others has collectives"),
+            Space::Abandoned => self.abort_flag.as_ref().expect("only a rank among others has collectives"),
         };
-        span.part(region.bytes.start, region.bytes.len())
+        span.slice(region.bytes.start, region.bytes.len())
     }
 }

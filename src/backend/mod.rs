@@ -1,16 +1,22 @@
 //! Raw memory, streams and launches: one interface, for the CPU, CUDA and plug-ins.
 //!
+//! - this file: the interface. A [`Backend`] compiles a plan into a [`Program`], which is bound to memory as an
+//!   [`Executable`]
+//! - `cpu`, `cuda`, `plugin`: its implementations
+//! - `memory`, `streams`, `latch`, `timing`: the types that they share
+//! - `fork`, `signals`, `nvtx`, `serial_executor`: utilities for the process and its threads
+//!
 //! A back end keeps memory alive while work that uses it is queued. It does not know *when* the
 //! host may touch that memory; the runtime does, and promises so through the `unsafe` calls here.
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
-mod errands;
 pub(crate) mod fork;
 pub(crate) mod latch;
 mod memory;
 pub(crate) mod nvtx;
 pub(crate) mod plugin;
+mod serial_executor;
 #[cfg_attr(not(target_os = "linux"), path = "no_signals.rs")]
 pub(crate) mod signals;
 mod streams;
@@ -20,9 +26,9 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use errands::Errands;
 pub(crate) use memory::{Bindings, Memory, Span};
-pub(crate) use streams::{Event, Handover, Mark, Move, Track};
+pub(crate) use serial_executor::SerialExecutor;
+pub(crate) use streams::{CopyOp, Event, EventRef, OutputCopy, StreamId};
 pub(crate) use timing::{Timer, Times};
 
 use crate::base::{DType, Result};
@@ -36,17 +42,18 @@ pub(crate) enum Place {
     Pinned,
 }
 
-/// A rank's way to the others.
+/// How a rank communicates with the others.
 #[derive(Clone)]
-pub(crate) enum Link {
+pub(crate) enum Transport {
     Threads(Arc<cpu::Mailbox>),
     Nccl(Arc<cuda::Communicator>),
 }
 
-impl Link {
+impl Transport {
     /// Makes every collective of this rank, now and later, return without its result. It does not wait.
     ///
-    /// What finished collectives have yet to send gets `grace` to leave first. Among threads there is no such thing.
+    /// Collectives that have finished locally get `grace` to send their last bytes. Ranks that are threads have no such
+    /// bytes.
     pub fn abort(&self, grace: Duration) {
         match self {
             Self::Threads(mailbox) => mailbox.abort(),
@@ -55,80 +62,90 @@ impl Link {
     }
 }
 
-/// A device with one queue of launches, and streams for copies.
+/// A device with one compute stream for launches, and other streams for copies.
 pub(crate) trait Backend: Any + Send + Sync {
     fn target(&self) -> Target;
 
     /// The free and the total bytes of the device.
     fn capacity(&self) -> Result<[usize; 2]>;
 
-    /// At least one byte, aligned to 256, with any contents.
+    /// Allocates `bytes`, which must not be zero. The memory is aligned to 256 bytes, and may hold anything.
     fn allocate(&self, place: Place, bytes: usize) -> Result<Memory>;
 
-    /// Copies to memory in either place, beside the queue, and waits for the copy.
+    /// A synchronous copy to device or pinned memory. It does not wait for queued launches.
     ///
     /// # Safety
     /// No unfinished launch may touch `to`, which has the length of `bytes`.
     unsafe fn write(&self, to: &Span, bytes: &[u8]) -> Result<()>;
 
-    /// Copies from memory in either place, beside the queue, and waits for the copy.
+    /// A synchronous copy from device or pinned memory. It does not wait for queued launches.
     ///
     /// # Safety
     /// No unfinished launch may write `from`, which has the length of `bytes`.
     unsafe fn read(&self, from: &Span, bytes: &mut [u8]) -> Result<()>;
 
-    /// Starts a copy from pinned to device memory on [`Track::Feeds`], which needs no mark of its own.
+    /// Starts a copy from pinned to device memory on [`StreamId::Feeds`]. It records no event, since a launch waits for
+    /// that whole stream.
     ///
     /// # Safety
     /// The spans have one length, and no unfinished launch may touch `to`. Until the upload has
     /// finished, both must stay allocated and `from` must not be written.
-    unsafe fn upload(&self, from: &Span, to: &Span) -> Result<()>;
+    unsafe fn upload_feed(&self, from: &Span, to: &Span) -> Result<()>;
 
-    fn finish_uploads(&self) -> Result<()>;
+    /// Blocks until everything queued on [`StreamId::Feeds`] so far has finished.
+    fn wait_for_feeds(&self) -> Result<()>;
 
-    /// Queues `moves` behind the track's earlier work and behind `after`, and marks their end. A GPU cannot wait for
-    /// another kind of device, so for such a mark the host does. After an error, none of the moves is unfinished.
+    /// Makes the stream wait for the events in `after`, queues `ops` on it, and records an event behind them.
+    ///
+    /// A GPU cannot wait for an event of another kind of device, so the host waits for those. After an error, none of
+    /// the ops is still running.
     ///
     /// # Safety
-    /// Until the mark has passed, the moves' memory stays allocated, and only they touch what they write.
-    unsafe fn enqueue(&self, track: Track, after: &[Mark], moves: &[Move]) -> Result<Mark>;
+    /// Until the event is complete, the ops' memory stays allocated, and nothing else touches what they write.
+    unsafe fn enqueue(&self, stream_id: StreamId, after: &[EventRef], ops: &[CopyOp]) -> Result<EventRef>;
 
-    /// Makes the track wait for `after`, and marks that point.
-    fn mark(&self, track: Track, after: &[Mark]) -> Result<Mark> {
-        // SAFETY: nothing moves.
-        unsafe { self.enqueue(track, after, &[]) }
+    /// Records an event behind the work that is on the stream now.
+    fn record_event(&self, stream_id: StreamId) -> Result<EventRef> {
+        // SAFETY: nothing is copied.
+        unsafe { self.enqueue(stream_id, &[], &[]) }
     }
 
-    /// Loads what a [`Handover`] needs, so that no launch has to.
-    fn prepare_handovers(&self) -> Result<()> {
+    /// Makes later work on the stream wait for `events`.
+    fn wait_events(&self, stream_id: StreamId, events: &[EventRef]) -> Result<()> {
+        // SAFETY: nothing is copied.
+        unsafe { self.enqueue(stream_id, events, &[]) }.map(drop)
+    }
+
+    /// Loads the kernel for [`OutputCopy`] ahead of time, so that no launch has to.
+    fn prepare_output_copies(&self) -> Result<()> {
         Ok(())
     }
 
-    /// A plan with collectives comes with a `link` of the back end's own kind.
-    fn compile(&self, plan: Arc<Plan>, link: Option<&Link>) -> Result<Arc<dyn Program>>;
+    /// A plan with collectives needs a `transport` of the variant that this back end uses.
+    fn compile(&self, plan: Arc<Plan>, transport: Option<&Transport>) -> Result<Arc<dyn Program>>;
 }
 
 /// A plan's code, which all frames of a step share.
 pub(crate) trait Program: Any + Send + Sync {
-    /// Ties the code to memory. With an `order`, the launches run one by one in it.
+    /// Binds the code to memory. With an `order`, the launches run one by one in that order, and not as a graph.
     fn bind(self: Arc<Self>, bindings: Bindings, order: Option<&[usize]>) -> Result<Box<dyn Executable>>;
 
-    /// Queues the rounding of a parameter into one of the plan's copies, whatever the latch holds.
+    /// Queues the cast of a parameter into its rounded copy. The cast runs even if the latch is set.
     ///
     /// # Safety
-    /// As for [`Executable::launch`]. A launch of this program has to follow, and stands for both.
+    /// As for [`Executable::launch`]. A launch of this program must follow, and the cast counts as part of that launch.
     unsafe fn recast(&self, from: &Span, to: &Span, dtype: DType) -> Result<()>;
 }
 
-/// A plan that is tied to the memory of one frame. Dropping it waits for its last launch.
+/// A plan bound to the memory of one frame. Dropping it waits for its last launch.
 pub(crate) trait Executable: Send + Sync {
-    /// Queues one run of the plan. With `after_uploads`, it waits for all uploads started so far. The launch
-    /// has finished only once its `handovers` have.
+    /// Queues one run of the plan. With `after_feeds`, it first waits for all feeds started so far. The launch counts
+    /// as finished only once its `output_copies` are.
     ///
     /// # Safety
-    /// Calls on one back end must not overlap. Until the launch has finished, the host must leave
-    /// the bound memory and that of the handovers alone, and keep the latter allocated.
-    unsafe fn launch(&self, after_uploads: bool, handovers: &[Handover]) -> Result<()>;
+    /// Calls on one back end must not overlap. Until the launch has finished, the host must not touch the bound memory
+    /// or the memory of the output copies, and must keep the latter allocated.
+    unsafe fn launch(&self, after_feeds: bool, output_copies: &[OutputCopy]) -> Result<()>;
 
     /// Whether the last launch has finished.
     fn is_finished(&self) -> Result<bool>;
@@ -136,7 +153,8 @@ pub(crate) trait Executable: Send + Sync {
     /// Waits for the last launch.
     fn wait(&self) -> Result<()>;
 
-    /// Starts to time the replays of the program, in every frame. None of them may be unfinished.
+    /// Starts to time the replays of the program, in every frame. No replay may be in flight. `buffer_multiple` scales
+    /// CUPTI's device buffers.
     #[track_caller]
     fn start_timer(&self, buffer_multiple: usize) -> Result<Box<dyn Timer>>;
 
@@ -144,7 +162,7 @@ pub(crate) trait Executable: Send + Sync {
     #[track_caller]
     fn driver_dot(&self) -> Result<String>;
 
-    /// The host bytes that the copy nodes read, as the device has recorded them.
+    /// The host address ranges that the graph's memcpy nodes read, as the driver reports them.
     #[cfg(test)]
     fn copy_sources(&self) -> Vec<std::ops::Range<usize>>;
 }

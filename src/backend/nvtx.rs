@@ -1,8 +1,8 @@
 //! NVTX ranges, which Nsight Systems shows on its timeline.
 //!
-//! NVTX 3 is a C header and no library. A profiler names a library of its own in an environment
-//! variable, and that library writes its functions into tables that the program owns. This is the
-//! program's side of that exchange, so it needs nothing installed.
+//! NVTX 3 is a C header, with no library to link. A profiler names its injection library in an environment variable,
+//! and that library writes its functions into tables that the program owns. This module implements the program's side
+//! of that protocol, so nothing needs to be installed.
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
 use std::marker::PhantomData;
@@ -35,60 +35,63 @@ macro_rules! range {
 
 pub(crate) use {range, stage};
 
-/// A named stretch of this thread's time, which lasts until it is dropped.
+/// A named interval on this thread's timeline, which lasts until it is dropped.
 #[must_use]
 pub(crate) struct Range {
-    profiler: Option<Profiler>,
+    tool: Option<NvtxTool>,
     /// Each thread has its own stack of ranges.
     _not_send: PhantomData<*const ()>,
 }
 
 impl Range {
     pub fn open(name: &'static CStr) -> Self {
-        static PROFILER: LazyLock<Option<Profiler>> =
-            LazyLock::new(|| Profiler::attach(&std::env::var_os("NVTX_INJECTION64_PATH")?));
-        Self::open_in(*PROFILER, name)
+        static TOOL: LazyLock<Option<NvtxTool>> =
+            LazyLock::new(|| NvtxTool::attach(&std::env::var_os("NVTX_INJECTION64_PATH")?));
+        Self::open_in(*TOOL, name)
     }
 
-    fn open_in(profiler: Option<Profiler>, name: &'static CStr) -> Self {
-        if let Some(profiler) = profiler {
-            // SAFETY: the profiler stays loaded, and the name lives for good.
-            unsafe { (profiler.push)(name.as_ptr()) };
+    fn open_in(tool: Option<NvtxTool>, name: &'static CStr) -> Self {
+        if let Some(tool) = tool {
+            // SAFETY: the profiler stays loaded, and the name is static.
+            unsafe { (tool.push)(name.as_ptr()) };
         }
-        Self { profiler, _not_send: PhantomData }
+        Self { tool, _not_send: PhantomData }
     }
 }
 
 impl Drop for Range {
     fn drop(&mut self) {
-        if let Some(profiler) = self.profiler {
+        if let Some(tool) = self.tool {
             // SAFETY: the profiler stays loaded.
-            unsafe { (profiler.pop)() };
+            unsafe { (tool.pop)() };
         }
     }
 }
 
-type Push = unsafe extern "C" fn(*const c_char) -> c_int;
-type Pop = unsafe extern "C" fn() -> c_int;
+type RangePushFn = unsafe extern "C" fn(*const c_char) -> c_int;
+type RangePopFn = unsafe extern "C" fn() -> c_int;
 
+/// The entry points of an attached profiler.
 #[derive(Clone, Copy)]
-struct Profiler {
-    push: Push,
-    pop: Pop,
+struct NvtxTool {
+    push: RangePushFn,
+    pop: RangePopFn,
 }
 
 /// The length of the table of each NVTX module. Both modules and functions count from 1.
-const LENGTHS: [usize; 7] = [0, 16, 9, 15, 7, 16, 7];
+const TABLE_LENGTHS: [usize; 7] = [0, 16, 9, 15, 7, 16, 7];
 const CORE: usize = 1;
 const RANGE_PUSH_A: usize = 9;
 const RANGE_POP: usize = 11;
 
-type Slot = AtomicPtr<c_void>;
+type FunctionSlot = AtomicPtr<c_void>;
 
-/// Where the profiler puts its functions. It may insist on all modules, though we call into one.
-static SLOTS: [[Slot; 16]; LENGTHS.len()] = [const { [const { Slot::new(null_mut()) }; 16] }; LENGTHS.len()];
+/// The tables that the profiler fills with its functions. A profiler may require all modules, though we only call the
+/// core one.
+static SLOTS: [[FunctionSlot; 16]; TABLE_LENGTHS.len()] =
+    [const { [const { FunctionSlot::new(null_mut()) }; 16] }; TABLE_LENGTHS.len()];
 
-impl Profiler {
+impl NvtxTool {
     fn attach(path: &OsStr) -> Option<Self> {
         type Initialize = unsafe extern "C" fn(extern "C" fn(u32) -> *const c_void) -> c_int;
         // SAFETY: whoever started the process named this library for this purpose. It is never
@@ -102,30 +105,31 @@ impl Profiler {
             }
             let [push, pop] = [RANGE_PUSH_A, RANGE_POP].map(|function| SLOTS[CORE][function].load(Ordering::Acquire));
             Some(Self {
-                push: std::mem::transmute::<*mut c_void, Option<Push>>(push)?,
-                pop: std::mem::transmute::<*mut c_void, Option<Pop>>(pop)?,
+                push: std::mem::transmute::<*mut c_void, Option<RangePushFn>>(push)?,
+                pop: std::mem::transmute::<*mut c_void, Option<RangePopFn>>(pop)?,
             })
         }
     }
 }
 
-/// The structures that a profiler asks for by number.
+/// NVTX's `GetExportTable`: the structures that a profiler asks for by number.
 extern "C" fn export_table(number: u32) -> *const c_void {
     #[repr(C)]
-    struct Callbacks {
+    struct CallbackExports {
         size: usize,
-        module_table: extern "C" fn(c_uint, Option<&mut *const *const Slot>, Option<&mut c_uint>) -> c_int,
+        module_table: extern "C" fn(c_uint, Option<&mut *const *const FunctionSlot>, Option<&mut c_uint>) -> c_int,
     }
     #[repr(C)]
-    struct Versions {
+    struct VersionExports {
         size: usize,
-        ours: u32,
+        nvtx_version: u32,
         reserved: u32,
-        tell_theirs: extern "C" fn(u32),
+        set_tool_version: extern "C" fn(u32),
     }
     extern "C" fn ignore(_: u32) {}
-    static CALLBACKS: Callbacks = Callbacks { size: size_of::<Callbacks>(), module_table };
-    static VERSIONS: Versions = Versions { size: size_of::<Versions>(), ours: 3, reserved: 0, tell_theirs: ignore };
+    static CALLBACKS: CallbackExports = CallbackExports { size: size_of::<CallbackExports>(), module_table };
+    static VERSIONS: VersionExports =
+        VersionExports { size: size_of::<VersionExports>(), nvtx_version: 3, reserved: 0, set_tool_version: ignore };
     match number {
         1 => (&raw const CALLBACKS).cast(),
         3 => (&raw const VERSIONS).cast(),
@@ -133,9 +137,14 @@ extern "C" fn export_table(number: u32) -> *const c_void {
     }
 }
 
-/// Gives a profiler the addresses of a module's slots, in a list that it may keep. Zero means failure.
-extern "C" fn module_table(module: c_uint, table: Option<&mut *const *const Slot>, len: Option<&mut c_uint>) -> c_int {
-    let Some(&length @ 1..) = LENGTHS.get(module as usize) else { return 0 };
+/// NVTX's `GetModuleFunctionTable`: gives a profiler the addresses of a module's slots, in a list that it may keep. It
+/// returns zero on failure.
+extern "C" fn module_table(
+    module: c_uint,
+    table: Option<&mut *const *const FunctionSlot>,
+    len: Option<&mut c_uint>,
+) -> c_int {
+    let Some(&length @ 1..) = TABLE_LENGTHS.get(module as usize) else { return 0 };
     if let Some(table) = table {
         let slots = SLOTS[module as usize][..length].iter().map(std::ptr::from_ref);
         *table = slots.chain([null()]).collect::<Vec<_>>().leak().as_ptr();
@@ -174,11 +183,11 @@ mod tests {
         let built =
             std::process::Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status();
         assert!(built.unwrap().success());
-        assert!(Profiler::attach(source.as_os_str()).is_none());
+        assert!(NvtxTool::attach(source.as_os_str()).is_none());
 
-        let profiler = Profiler::attach(library.as_os_str());
-        let outer = Range::open_in(profiler, c"outer");
-        drop(Range::open_in(profiler, c"inner"));
+        let tool = NvtxTool::attach(library.as_os_str());
+        let outer = Range::open_in(tool, c"outer");
+        drop(Range::open_in(tool, c"inner"));
         drop(outer);
         // SAFETY: the mock stays loaded, and `seen` is a C string.
         let seen = unsafe { CStr::from_ptr(*Library::new(&library).unwrap().get::<*const c_char>("seen").unwrap()) };

@@ -1,4 +1,4 @@
-//! What a device's streams can be asked to do.
+//! Streams, events and the copies that can be queued, on any back end.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -6,76 +6,88 @@ use std::sync::Arc;
 use super::{Place, Span};
 use crate::base::Result;
 
-/// One of an engine's streams. Each does its work in order, and none waits for another unless it is told to.
+/// Names one of an engine's streams. As in CUDA, each runs its work in order, and waits for another only through an
+/// event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Track {
-    /// The queue of launches.
+pub(crate) enum StreamId {
+    /// The launches of steps, and the copies that are ordered among them.
     Compute,
-    /// Inputs on their way into frames. A launch waits for all of them, so no other copy goes here.
+    /// Copies of inputs into frames. A launch waits for this whole stream, so no other copy goes here.
     Feeds,
+    /// Host-to-device copies into users' tensors.
     Uploads,
+    /// Device-to-host copies out of users' tensors.
     Downloads,
+    /// Copies to the tensors of other engines.
     Peer(usize),
 }
 
-/// A point in a stream.
+/// A point in a stream, like a recorded CUDA event.
 pub(crate) trait Event: Any + Send + Sync {
-    /// Waits until all work before that point has finished.
+    /// Blocks until all work before the event has finished.
     fn wait(&self) -> Result<()>;
 
-    fn has_passed(&self) -> Result<bool>;
+    fn is_complete(&self) -> Result<bool>;
 }
 
-pub(crate) type Mark = Arc<dyn Event>;
+pub(crate) type EventRef = Arc<dyn Event>;
 
+/// A copy or a fill that can be queued on a stream.
 #[derive(Clone)]
-pub(crate) enum Move {
+pub(crate) enum CopyOp {
     /// The spans have one length.
-    Copy { from: Span, to: Span },
+    Memcpy { from: Span, to: Span },
     /// Fills device memory with zeros.
-    Clear(Span),
-    /// Row `i` of `to` becomes row `indices[i]` of `table`. Both of those are pinned, and there is at least one index. All
-    /// are `i64` and in range.
+    Zero(Span),
+    /// Row `i` of `to` becomes row `indices[i]` of `table`. The table and the indices are pinned. There is at least one
+    /// index, and all are `i64` and in range.
     Gather { table: Span, indices: Span, to: Span },
 }
 
-/// An output that goes into a tensor at the end of its launch, unless the latch is set or the boolean `taken` is false.
+/// Copies an output into a user's tensor at the end of its launch, unless the latch is set or `taken` is false.
 #[derive(Clone)]
-pub(crate) struct Handover {
+pub(crate) struct OutputCopy {
     pub from: Span,
     pub to: Span,
+    /// The boolean that says whether the output's `when` block was taken, if it is in one.
     pub taken: Option<Span>,
 }
 
-/// A plain copy between addresses.
-pub(super) struct Stretch {
+/// A contiguous copy. Each end is a place and an address.
+pub(super) struct RawCopy {
     pub from: (Place, usize),
     pub to: (Place, usize),
     pub bytes: usize,
 }
 
-impl Move {
-    /// Passes `copy` the plain copies that have this move's effect, none of which is empty.
+impl CopyOp {
+    /// Lowers the op to contiguous, non-empty copies, and calls `copy` with each.
     ///
     /// # Safety
     /// Nothing writes a gather's indices meanwhile.
-    pub(super) unsafe fn split(&self, mut copy: impl FnMut(Stretch) -> Result<()>) -> Result<()> {
+    pub(super) unsafe fn for_each_raw_copy(&self, mut copy: impl FnMut(RawCopy) -> Result<()>) -> Result<()> {
         static ZEROS: [u8; 1 << 16] = [0; _];
-        let at = |span: &Span, offset: usize| (span.place(), span.address() + offset);
+        let endpoint = |span: &Span, offset: usize| (span.place(), span.address() + offset);
         match self {
-            Self::Copy { to, .. } | Self::Gather { to, .. } if to.len() == 0 => Ok(()),
-            Self::Copy { from, to } => copy(Stretch { from: at(from, 0), to: at(to, 0), bytes: to.len() }),
-            Self::Clear(to) => (0..to.len()).step_by(ZEROS.len()).try_for_each(|start| {
+            Self::Memcpy { to, .. } | Self::Gather { to, .. } if to.len() == 0 => Ok(()),
+            Self::Memcpy { from, to } => {
+                copy(RawCopy { from: endpoint(from, 0), to: endpoint(to, 0), bytes: to.len() })
+            }
+            Self::Zero(to) => (0..to.len()).step_by(ZEROS.len()).try_for_each(|start| {
                 let from = (Place::Pinned, ZEROS.as_ptr() as usize);
                 let bytes = ZEROS.len().min(to.len() - start);
-                copy(Stretch { from, to: at(to, start), bytes })
+                copy(RawCopy { from, to: endpoint(to, start), bytes })
             }),
             Self::Gather { table, indices, to } => {
                 // SAFETY: the indices are pinned, and the caller keeps writers away.
                 let indices: &[i64] = bytemuck::cast_slice(unsafe { indices.bytes() });
                 let bytes = to.len() / indices.len();
                 indices.iter().enumerate().try_for_each(|(row, &index)| {
-                    copy(Stretch { from: at(table, index as usize * bytes), to: at(to, row * bytes), bytes })
+                    copy(RawCopy {
+                        from: endpoint(table, index as usize * bytes),
+                        to: endpoint(to, row * bytes),
+                        bytes,
+                    })
                 })
             }
         }

@@ -1,4 +1,4 @@
-//! What a back end tells of when the launches of a plan ran.
+//! The interface for timing the launches of a plan.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use crate::base::Result;
 
-/// For each launch of a plan, its start and end in nanoseconds from any one moment, if they are known.
+/// For each launch of a plan, its start and end in nanoseconds from an arbitrary origin, if they are known.
 pub(crate) type Times = Vec<Option<Range<u64>>>;
 
 /// Times the replays of one program. Dropping it turns timing off.

@@ -13,7 +13,7 @@ use super::transfer::Courier;
 use super::variables::{Stored, Variables};
 use super::{Device, Ranks, config};
 use crate::backend::fork::Process;
-use crate::backend::{Backend, Span, Track, latch};
+use crate::backend::{Backend, Span, StreamId, latch};
 use crate::base::{DType, Element, Error, Result, Site, bytes_of, values_of, zeroed_bytes};
 use crate::graph::{DRAWS, Port, SEED};
 
@@ -162,7 +162,7 @@ impl Engine {
     /// Waits for every launch so far, and for the copies that take their place among the launches.
     pub fn sync(&self) -> Result<()> {
         self.ensure_alive()?;
-        self.0.courier.finish(|track| track == Some(Track::Compute));
+        self.0.courier.finish(|track| track == Some(StreamId::Compute));
         self.settled().map(drop)
     }
 
@@ -170,7 +170,7 @@ impl Engine {
     pub fn sync_all(&self) -> Result<()> {
         self.ensure_alive()?;
         self.0.courier.finish(|_| true);
-        self.backend().finish_uploads()?;
+        self.backend().wait_for_feeds()?;
         self.settled().map(drop)
     }
 
@@ -233,7 +233,7 @@ impl Engine {
         queue.retire_through(u64::MAX)?;
         queue.suspect = None;
         queue.variables.copies.outdate(&stored.port.name);
-        let memory = stored.memory.part(0, bytes.len());
+        let memory = stored.memory.slice(0, bytes.len());
         // SAFETY: the queue is empty, and stays so while it is borrowed.
         let copied = unsafe { self.backend().write(&memory, bytes) };
         queue.or_lose(copied)
@@ -250,7 +250,7 @@ fn rows_of(Stored { port, role, memory }: &Stored, rows: Range<usize>) -> Result
         ));
     };
     let part = Port { shape: [&[rows.len()], &port.shape[1..]].concat().into(), ..port.clone() };
-    Ok(Stored { memory: memory.part(port.bytes() / size.max(1) * rows.start, part.bytes()), port: part, role: *role })
+    Ok(Stored { memory: memory.slice(port.bytes() / size.max(1) * rows.start, part.bytes()), port: part, role: *role })
 }
 
 impl fmt::Debug for Engine {

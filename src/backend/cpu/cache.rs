@@ -1,11 +1,11 @@
-//! What the processor's caches need to be told.
+//! Hints for the processor's caches and TLB.
 
 use std::ops::Range;
 
-/// The size of a cache line. A vector that lies across two costs twice as much to load or store.
+/// The size of a cache line. A SIMD vector that straddles two lines costs twice as much to load or store.
 pub(super) const LINE: usize = 64;
 
-/// Asks for a cache line that the processor would not guess.
+/// Prefetches a cache line that the hardware prefetcher would miss.
 #[inline(always)]
 pub(super) fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -16,9 +16,10 @@ pub(super) fn prefetch<T>(address: *const T) {
     _ = address;
 }
 
-/// Asks for a cache line that is about to be written. Other cores give up their copies, which a store would wait for.
+/// Prefetches a cache line that is about to be written. This invalidates other cores' copies early, so that the store
+/// does not wait for that.
 #[inline(always)]
-pub(super) fn claim<T>(address: *const T) {
+pub(super) fn prefetch_for_write<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") {
         // SAFETY: only processors from before AVX refuse the instruction. It touches nothing, wherever it points.
@@ -27,7 +28,8 @@ pub(super) fn claim<T>(address: *const T) {
     _ = address;
 }
 
-/// A matrix with long rows has a small page for each, which is more than the processor can remember.
+/// Asks for transparent huge pages. With small pages, each long row of a matrix is on its own page, which overflows the
+/// TLB.
 #[cfg(target_os = "linux")]
 pub(super) fn ask_for_huge_pages(bytes: Range<usize>) {
     const HUGE_PAGE: usize = 2 << 20;

@@ -1,5 +1,5 @@
-//! The CPU back end. It runs the same plans as a GPU, and as asynchronously: a worker thread takes
-//! launches from a queue, and spreads each kernel over a team of threads.
+//! The CPU back end. It runs the same plans as a GPU, and just as asynchronously: a worker thread takes launches from a
+//! queue, and spreads each kernel over a thread pool, the `Team`.
 
 mod attention;
 mod cache;
@@ -25,20 +25,20 @@ use std::sync::Arc;
 
 pub(crate) use self::mailbox::Mailbox;
 use self::program::CpuProgram;
-use self::streams::Streams;
+use self::streams::CpuStreams;
 pub(crate) use self::worker::set_threads;
-use super::streams::Stretch;
-use super::{Backend, Link, Mark, Memory, Move, Place, Program, Span, Track};
+use super::streams::RawCopy;
+use super::{Backend, CopyOp, EventRef, Memory, Place, Program, Span, StreamId, Transport};
 use crate::base::{Error, Result, memory};
 use crate::compile::{Plan, Target};
 
 pub(crate) struct Cpu {
-    pub(super) streams: Streams,
+    pub(super) streams: CpuStreams,
 }
 
 impl Cpu {
     pub fn new() -> Result<Self> {
-        Ok(Self { streams: Streams::new()? })
+        Ok(Self { streams: CpuStreams::new()? })
     }
 }
 
@@ -57,7 +57,7 @@ impl Backend for Cpu {
         const ALIGNMENT: usize = 256;
         let exhausted = || memory::exhausted(bytes);
         memory::expect(bytes)?;
-        // With a small alignment the system hands out zero pages lazily, so we align by hand.
+        // With a small alignment the allocator uses `calloc`, which zeroes pages lazily. So we align by hand.
         let layout = Layout::array::<u8>(bytes.saturating_add(ALIGNMENT)).map_err(|_| exhausted())?;
         // SAFETY: the layout is not empty.
         let start = unsafe { std::alloc::alloc_zeroed(layout) } as usize;
@@ -82,29 +82,29 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    unsafe fn upload(&self, from: &Span, to: &Span) -> Result<()> {
+    unsafe fn upload_feed(&self, from: &Span, to: &Span) -> Result<()> {
         // SAFETY: passed on from the caller.
-        unsafe { self.streams.feed(from, to) }
+        unsafe { self.streams.upload_feed(from, to) }
     }
 
-    fn finish_uploads(&self) -> Result<()> {
-        self.streams.finish_feeds()
+    fn wait_for_feeds(&self) -> Result<()> {
+        self.streams.wait_for_feeds()
     }
 
-    unsafe fn enqueue(&self, track: Track, after: &[Mark], moves: &[Move]) -> Result<Mark> {
-        let moves = moves.to_vec();
+    unsafe fn enqueue(&self, stream_id: StreamId, after: &[EventRef], ops: &[CopyOp]) -> Result<EventRef> {
+        let ops = ops.to_vec();
         // SAFETY: all memory is the host's here, and the caller keeps others away from it.
-        self.streams.run(track, after, move || unsafe {
-            let copy = |Stretch { from, to, bytes }| {
+        self.streams.run(stream_id, after, move || unsafe {
+            let copy = |RawCopy { from, to, bytes }| {
                 std::ptr::copy_nonoverlapping(from.1 as *const u8, to.1 as *mut u8, bytes);
                 Ok(())
             };
-            moves.iter().try_for_each(|each| each.split(copy))
+            ops.iter().try_for_each(|op| op.for_each_raw_copy(copy))
         })
     }
 
-    fn compile(&self, plan: Arc<Plan>, link: Option<&Link>) -> Result<Arc<dyn Program>> {
-        let mailbox = if let Some(Link::Threads(mailbox)) = link { Some(mailbox.clone()) } else { None };
-        Ok(Arc::new(CpuProgram::new(plan, self.streams.queue.clone(), mailbox)))
+    fn compile(&self, plan: Arc<Plan>, transport: Option<&Transport>) -> Result<Arc<dyn Program>> {
+        let mailbox = if let Some(Transport::Threads(mailbox)) = transport { Some(mailbox.clone()) } else { None };
+        Ok(Arc::new(CpuProgram::new(plan, self.streams.compute.clone(), mailbox)))
     }
 }

@@ -13,7 +13,7 @@ use super::worker::{Job, Worker};
 use super::{attention, chain, conv, custom, product, whole};
 use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
-use crate::backend::{Bindings, Executable, Handover, Program, Span, Timer, Times};
+use crate::backend::{Bindings, Executable, OutputCopy, Program, Span, Timer, Times};
 use crate::base::{DType, Error, Result};
 use crate::compile::{Arg, Plan, STATUS_BYTES, Work};
 
@@ -176,21 +176,21 @@ struct CpuExecutable {
 }
 
 impl Executable for CpuExecutable {
-    unsafe fn launch(&self, _: bool, handovers: &[Handover]) -> Result<()> {
+    unsafe fn launch(&self, _: bool, output_copies: &[OutputCopy]) -> Result<()> {
         self.ticket.store(self.worker.submit(self.job.clone())?, Ordering::Release);
-        if !handovers.is_empty() {
-            let handovers = handovers.to_vec();
+        if !output_copies.is_empty() {
+            let output_copies = output_copies.to_vec();
             let latch = self.bindings.latch.address();
             // SAFETY: the launch before has written the outputs and the latch, and the caller keeps the host away.
-            let hand_over = move || unsafe {
-                for Handover { from, to, taken } in handovers.iter().filter(|_| *(latch as *const u64) == 0) {
+            let copy_outputs = move || unsafe {
+                for OutputCopy { from, to, taken } in output_copies.iter().filter(|_| *(latch as *const u64) == 0) {
                     if taken.as_ref().is_none_or(|taken| taken.bytes()[0] != 0) {
                         to.store(0, from.bytes());
                     }
                 }
                 Ok(())
             };
-            self.ticket.store(self.worker.submit(Arc::new(hand_over))?, Ordering::Release);
+            self.ticket.store(self.worker.submit(Arc::new(copy_outputs))?, Ordering::Release);
         }
         Ok(())
     }

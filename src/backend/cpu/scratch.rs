@@ -1,4 +1,5 @@
-//! Memory that a thread keeps between tasks, so that a steady loop allocates none and finds it in its cache.
+//! Thread-local scratch buffers. They are reused between tasks, so a steady loop allocates nothing and finds them in
+//! its cache.
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
@@ -10,10 +11,10 @@ use super::cache::LINE;
 
 thread_local! {
     /// A stack, so that each depth of nesting gets the same buffer every time.
-    static IDLE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+    static FREE_BUFFERS: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Elements with any values, which start on a cache line.
+/// A slice with arbitrary contents, aligned to a cache line.
 pub(super) struct Scratch<T> {
     buffer: Vec<u8>,
     bytes: std::ops::Range<usize>,
@@ -22,7 +23,7 @@ pub(super) struct Scratch<T> {
 
 impl<T: Pod> Scratch<T> {
     pub fn new(len: usize) -> Self {
-        let mut buffer = IDLE.with_borrow_mut(Vec::pop).unwrap_or_default();
+        let mut buffer = FREE_BUFFERS.with_borrow_mut(Vec::pop).unwrap_or_default();
         let size = len * size_of::<T>();
         if buffer.len() < size + LINE {
             buffer = vec![0; size + LINE];
@@ -48,6 +49,6 @@ impl<T: Pod> DerefMut for Scratch<T> {
 
 impl<T> Drop for Scratch<T> {
     fn drop(&mut self) {
-        IDLE.with_borrow_mut(|idle| idle.push(std::mem::take(&mut self.buffer)));
+        FREE_BUFFERS.with_borrow_mut(|free_buffers| free_buffers.push(std::mem::take(&mut self.buffer)));
     }
 }

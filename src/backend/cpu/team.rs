@@ -1,8 +1,9 @@
-//! The threads that share the work of a launch.
+//! The thread pool that runs a launch in parallel, like an OpenMP team.
 //!
-//! A step is hundreds of launches, many of them shorter than it takes to wake a thread. So helpers spin for a while
-//! before they park, which those of a general pool do not. Each thread starts on its own stretch of the tasks, so
-//! that it meets the rows that it wrote in the launch before, and then takes what the others have left.
+//! A step has hundreds of launches, many of them shorter than it takes to wake a thread. So helper threads spin for a
+//! while before they park, unlike those of a general-purpose pool. Each thread starts on its own contiguous range of
+//! the tasks, so that it finds the rows that it wrote in the previous launch in its cache. It then steals from the
+//! other threads' ranges.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -14,24 +15,24 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::{Backoff, CachePadded};
 use parking_lot::Mutex;
 
-/// How long a helper looks for work before it parks.
-const PATIENCE: Duration = Duration::from_micros(500);
+/// How long a helper thread spins before it parks.
+const SPIN_TIME: Duration = Duration::from_micros(500);
 
-type Task<'a> = &'a (dyn Fn(usize) + Sync);
+type TaskFn<'a> = &'a (dyn Fn(usize) + Sync);
 
-/// The helpers end when this is dropped.
+/// The helper threads exit when the team is dropped.
 pub(super) struct Team {
-    board: Arc<Board>,
+    state: Arc<TeamState>,
     helpers: Vec<Thread>,
-    /// Held by the thread whose tasks are on the board.
-    lead: Mutex<()>,
+    /// Held by the thread whose tasks the team is running.
+    leader_lock: Mutex<()>,
 }
 
 #[derive(Default)]
-struct Board {
-    /// The tasks that nobody has claimed, for each thread: the first in the low half, and the end in the high one.
-    stretches: Vec<CachePadded<AtomicU64>>,
-    /// Points at a [`Task`] while any is unfinished.
+struct TeamState {
+    /// Each thread's range of unclaimed tasks, with the start in the low 32 bits and the end in the high 32 bits.
+    task_ranges: Vec<CachePadded<AtomicU64>>,
+    /// Points at a [`TaskFn`] while any is unfinished.
     task: AtomicPtr<()>,
     unfinished: CachePadded<AtomicUsize>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -39,14 +40,18 @@ struct Board {
 }
 
 impl Team {
-    /// A team of `size`, counting the thread that brings the work.
+    /// A team of `size` threads, counting the one that calls [`for_each`](Self::for_each).
     pub fn start(size: usize) -> std::io::Result<Self> {
-        let board = Arc::new(Board { stretches: (0..size).map(|_| Default::default()).collect(), ..Board::default() });
-        let mut team = Self { board, helpers: Vec::new(), lead: Mutex::new(()) };
-        for seat in 1..size {
-            let board = team.board.clone();
+        let state = Arc::new(TeamState {
+            task_ranges: (0..size).map(|_| Default::default()).collect(),
+            ..TeamState::default()
+        });
+        let mut team = Self { state, helpers: Vec::new(), leader_lock: Mutex::new(()) };
+        for thread_index in 1..size {
+            let state = team.state.clone();
             let builder = std::thread::Builder::new();
-            let helper = builder.name(format!("refrain-cpu-{seat}")).spawn(move || board.help(seat))?;
+            let helper =
+                builder.name(format!("refrain-cpu-{thread_index}")).spawn(move || state.helper_loop(thread_index))?;
             team.helpers.push(helper.thread().clone());
         }
         Ok(team)
@@ -56,29 +61,33 @@ impl Team {
         self.helpers.len() + 1
     }
 
-    /// Calls `task` with each number below `count`. If the team is busy, as it is inside a task, the caller does all.
+    /// Calls `task` with each number below `count`, in parallel. If the team is busy, as in a nested call, the calling
+    /// thread runs them all.
     pub fn for_each(&self, count: usize, task: impl Fn(usize) + Sync) {
-        self.share(count, &task);
+        self.run_parallel(count, &task);
     }
 
-    fn share(&self, count: usize, task: Task<'_>) {
-        let board = &*self.board;
-        let seats = self.size().min(count);
-        let is_shared = seats > 1 && u32::try_from(count).is_ok();
-        let Some(_lead) = is_shared.then(|| self.lead.try_lock()).flatten() else { return (0..count).for_each(task) };
-        board.task.store((&raw const task).cast_mut().cast(), Ordering::Relaxed);
-        board.unfinished.store(count, Ordering::Relaxed);
-        for (seat, stretch) in board.stretches[..seats].iter().enumerate() {
-            let [first, end] = [seat, seat + 1].map(|seat| (count * seat / seats) as u64);
-            stretch.store(end << 32 | first, Ordering::Release);
+    fn run_parallel(&self, count: usize, task: TaskFn<'_>) {
+        let state = &*self.state;
+        let thread_count = self.size().min(count);
+        let is_parallel = thread_count > 1 && u32::try_from(count).is_ok();
+        let Some(_leader) = is_parallel.then(|| self.leader_lock.try_lock()).flatten() else {
+            return (0..count).for_each(task);
+        };
+        state.task.store((&raw const task).cast_mut().cast(), Ordering::Relaxed);
+        state.unfinished.store(count, Ordering::Relaxed);
+        for (thread_index, range) in state.task_ranges[..thread_count].iter().enumerate() {
+            let [first, end] =
+                [thread_index, thread_index + 1].map(|thread_index| (count * thread_index / thread_count) as u64);
+            range.store(end << 32 | first, Ordering::Release);
         }
-        self.helpers[..seats - 1].iter().for_each(Thread::unpark);
-        board.work(0);
+        self.helpers[..thread_count - 1].iter().for_each(Thread::unpark);
+        state.run_tasks(0);
         let backoff = Backoff::new();
-        while board.unfinished.load(Ordering::Acquire) > 0 {
+        while state.unfinished.load(Ordering::Acquire) > 0 {
             backoff.snooze();
         }
-        if let Some(payload) = board.panic.lock().take() {
+        if let Some(payload) = state.panic.lock().take() {
             resume_unwind(payload);
         }
     }
@@ -86,23 +95,23 @@ impl Team {
 
 impl Drop for Team {
     fn drop(&mut self) {
-        self.board.is_closed.store(true, Ordering::Release);
+        self.state.is_closed.store(true, Ordering::Release);
         self.helpers.iter().for_each(Thread::unpark);
     }
 }
 
-fn has_tasks(stretch: u64) -> bool {
-    (stretch as u32) < (stretch >> 32) as u32
+fn has_tasks(range: u64) -> bool {
+    (range as u32) < (range >> 32) as u32
 }
 
-impl Board {
-    fn help(&self, seat: usize) {
+impl TeamState {
+    fn helper_loop(&self, thread_index: usize) {
         let backoff = Backoff::new();
         let mut idle_since = Instant::now();
         while !self.is_closed.load(Ordering::Acquire) {
-            if has_tasks(self.stretches[seat].load(Ordering::Relaxed)) {
-                self.work(seat);
-            } else if idle_since.elapsed() < PATIENCE {
+            if has_tasks(self.task_ranges[thread_index].load(Ordering::Relaxed)) {
+                self.run_tasks(thread_index);
+            } else if idle_since.elapsed() < SPIN_TIME {
                 backoff.snooze();
                 continue;
             } else {
@@ -113,16 +122,18 @@ impl Board {
         }
     }
 
-    /// Does its own tasks from the front, and then those of the others from the back.
-    fn work(&self, seat: usize) {
+    /// Runs this thread's tasks from the front of its range, and then steals from the back of the others' ranges.
+    fn run_tasks(&self, thread_index: usize) {
         let mut done = 0;
-        for owner in (seat..self.stretches.len()).chain(0..seat) {
-            let claim = |left| has_tasks(left).then(|| if owner == seat { left + 1 } else { left - (1 << 32) });
-            while let Ok(left) = self.stretches[owner].try_update(Ordering::Acquire, Ordering::Relaxed, claim) {
-                let number = if owner == seat { left as u32 } else { (left >> 32) as u32 - 1 };
-                // SAFETY: the pointer was stored before the stretch, and `share` keeps the task alive until this
-                // claim is counted as finished.
-                let task = unsafe { *self.task.load(Ordering::Relaxed).cast::<Task<'_>>() };
+        for owner in (thread_index..self.task_ranges.len()).chain(0..thread_index) {
+            let claim = |remaining| {
+                has_tasks(remaining).then(|| if owner == thread_index { remaining + 1 } else { remaining - (1 << 32) })
+            };
+            while let Ok(remaining) = self.task_ranges[owner].try_update(Ordering::Acquire, Ordering::Relaxed, claim) {
+                let number = if owner == thread_index { remaining as u32 } else { (remaining >> 32) as u32 - 1 };
+                // SAFETY: the pointer was stored before the range was, and `run_parallel` keeps the closure alive until
+                // this task is counted as finished.
+                let task = unsafe { *self.task.load(Ordering::Relaxed).cast::<TaskFn<'_>>() };
                 if let Err(payload) = catch_unwind(AssertUnwindSafe(|| task(number as usize))) {
                     *self.panic.lock() = Some(payload);
                 }
@@ -157,9 +168,9 @@ mod tests {
     #[test]
     fn a_helpers_panic_reaches_the_caller_and_leaves_the_team_whole() {
         let team = Team::start(2).unwrap();
-        let both = std::sync::Barrier::new(2);
+        let barrier = std::sync::Barrier::new(2);
         let meet = |number, failing| {
-            both.wait();
+            barrier.wait();
             assert_ne!(number, failing, "on purpose");
         };
         assert!(catch_unwind(AssertUnwindSafe(|| team.for_each(2, |number| meet(number, 1)))).is_err());

@@ -10,12 +10,12 @@ use super::team::Team;
 use crate::backend::fork::Process;
 use crate::base::{Error, Result, panic_text};
 
-/// One that fails or panics is the worker's last.
+/// A job that fails or panics stops the worker.
 pub(super) type Job = Arc<dyn Fn() -> Result<()> + Send + Sync>;
 
 static THREADS: OnceLock<NonZeroUsize> = OnceLock::new();
 
-/// Sizes the team. It has to precede the first worker.
+/// Sets the size of the thread pool. It must be called before the first worker starts.
 pub(crate) fn set_threads(count: NonZeroUsize) {
     _ = THREADS.set(count);
 }
@@ -24,8 +24,9 @@ pub(crate) fn set_threads(count: NonZeroUsize) {
 struct Progress {
     queued: u64,
     finished: u64,
-    /// The first ticket that a thread sleeps for. Waking it for an earlier one would take a core from the team.
-    awaited: Option<u64>,
+    /// The earliest ticket that a sleeping thread waits for. Waking that thread any sooner would take a core from the
+    /// team.
+    first_awaited: Option<u64>,
     /// Why the last finished job failed.
     failure: Option<String>,
 }
@@ -62,8 +63,10 @@ impl Worker {
                     Ok(result) => result.err().map(Error::into_reason),
                     Err(payload) => Some(format!("the CPU worker panicked: {}", panic_text(&*payload))),
                 };
-                if progress.failure.is_some() || progress.awaited.is_some_and(|ticket| ticket <= progress.finished) {
-                    progress.awaited = None;
+                if progress.failure.is_some()
+                    || progress.first_awaited.is_some_and(|ticket| ticket <= progress.finished)
+                {
+                    progress.first_awaited = None;
                     shared.1.notify_all();
                 }
                 if progress.failure.is_some() {
@@ -75,7 +78,7 @@ impl Worker {
         Ok(Self { team, jobs, progress, process: Process::current() })
     }
 
-    /// Queues a job, and returns its ticket.
+    /// Queues a job, and returns its ticket: the job's sequence number, from 1.
     pub fn submit(&self, job: Job) -> Result<u64> {
         let mut progress = self.progress.0.lock();
         progress.has_finished(u64::MAX)?;
@@ -95,7 +98,7 @@ impl Worker {
         }
         let mut progress = self.progress.0.lock();
         while !progress.has_finished(ticket)? {
-            progress.awaited = Some(progress.awaited.map_or(ticket, |first| first.min(ticket)));
+            progress.first_awaited = Some(progress.first_awaited.map_or(ticket, |first| first.min(ticket)));
             self.progress.1.wait(&mut progress);
         }
         Ok(())
@@ -105,14 +108,14 @@ impl Worker {
 /// One team for all engines, so that they do not spin against each other.
 fn shared_team() -> Result<Arc<Team>> {
     static TEAM: Mutex<Option<(Process, Weak<Team>)>> = Mutex::new(None);
-    let mut known = TEAM.lock();
-    if let Some(team) = known.as_ref().filter(|(process, _)| process.is_current()).and_then(|(_, team)| team.upgrade())
+    let mut cached = TEAM.lock();
+    if let Some(team) = cached.as_ref().filter(|(process, _)| process.is_current()).and_then(|(_, team)| team.upgrade())
     {
         return Ok(team);
     }
     let size = THREADS.get().copied().or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from);
     let team = Arc::new(Team::start(size).map_err(Error::no_thread)?);
-    *known = Some((Process::current(), Arc::downgrade(&team)));
+    *cached = Some((Process::current(), Arc::downgrade(&team)));
     Ok(team)
 }
 

@@ -14,9 +14,9 @@ use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::{self, cublasComputeType_t as Compute, cudaDataType_t as Data};
 use parking_lot::Mutex;
 
-use super::driver::{Context, enter};
-use super::handles::Stream;
-use super::libraries::{Version, Wanted, functions};
+use super::driver::{CudaContext, enter};
+use super::handles::CudaStream;
+use super::libraries::{LibrarySpec, Version, functions};
 use crate::base::{DType, Error, Result};
 use crate::compile::{Launch, Matrix, Product, Results, gcd};
 
@@ -56,9 +56,9 @@ pub(super) struct Blas {
 }
 
 impl Blas {
-    pub fn get(context: &'static Context) -> Result<&'static Self> {
-        const WANTED: Wanted =
-            Wanted { stem: "libcublasLt", companion: None, pip: "nvidia-cublas", conda: "libcublas" };
+    pub fn get(context: &'static CudaContext) -> Result<&'static Self> {
+        const WANTED: LibrarySpec =
+            LibrarySpec { stem: "libcublasLt", companion: None, pip: "nvidia-cublas", conda: "libcublas" };
         static LOADED: Mutex<BTreeMap<usize, &Blas>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock();
         if let Some(blas) = loaded.get(&(context.raw() as usize)) {
@@ -262,7 +262,7 @@ impl Gemm {
     ///
     /// # Safety
     /// `args` are those of a launch with this problem, and stay allocated while it may run.
-    pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
+    pub unsafe fn launch(&self, args: &[u64], stream: &CudaStream) -> Result<()> {
         let [left, right, result, scratch] = [0, 1, 2, 3].map(|i| args[i] as Raw);
         let [a, b, c] = self.layouts.each_ref().map(Descriptor::raw);
         let product = &self.problem.product;

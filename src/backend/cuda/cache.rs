@@ -1,6 +1,6 @@
 //! Compiled kernels on disk. An entry is the SHA-256 of a cubin, followed by the cubin.
 //!
-//! The cache only saves time: an entry that is damaged, or cannot be read or written, is compiled.
+//! The cache only saves time: if an entry is damaged, or cannot be read or written, the kernel is compiled again.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -9,8 +9,8 @@ use std::sync::Once;
 use etcetera::BaseStrategy;
 use sha2::{Digest, Sha256};
 
-/// Beyond this, the oldest entries are removed until half of it is left.
-const LIMIT_BYTES: u64 = 512 << 20;
+/// Beyond this size, the oldest entries are removed until the cache is at most half as large.
+const MAX_CACHE_BYTES: u64 = 512 << 20;
 const EXTENSION: &str = "cubin-entry";
 
 pub(super) struct Cache {
@@ -24,7 +24,7 @@ impl Cache {
         Self { directory: chosen.or_else(|| Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("refrain"))) }
     }
 
-    /// The name of the entry for everything that decides a cubin.
+    /// The file name of an entry. `parts` must include everything that affects the cubin.
     pub fn key(parts: &[&str]) -> String {
         let digest = parts.iter().fold(Sha256::new(), |digest, part| digest.chain_update(part).chain_update([0]));
         format!("{:x}.{EXTENSION}", digest.finalize())
@@ -39,7 +39,7 @@ impl Cache {
     pub fn store(&self, key: &str, cubin: &[u8]) {
         static PRUNED: Once = Once::new();
         let Some(directory) = &self.directory else { return };
-        PRUNED.call_once(|| prune(directory, LIMIT_BYTES));
+        PRUNED.call_once(|| prune(directory, MAX_CACHE_BYTES));
         let write = || -> std::io::Result<()> {
             std::fs::create_dir_all(directory)?;
             let mut file = tempfile::NamedTempFile::new_in(directory)?;

@@ -1,6 +1,6 @@
 //! Collects CUPTI's records of the kernels, copies and fills that CUDA graphs run.
 //!
-//! CUPTI traces the whole process and has one client at a time, so recordings take turns. It is never
+//! CUPTI traces the whole process and has one client at a time, so only one session runs at a time. CUPTI is never
 //! detached: `cuptiFinalize` races with the CUDA calls of other threads.
 
 use std::alloc::Layout;
@@ -12,24 +12,24 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{CUcontext, CUgraphExec};
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
-use super::driver::{self, Context};
-use super::graph::Instance;
-use super::libraries::{Version, Wanted, functions};
+use super::driver::{self, CudaContext};
+use super::graph::GraphExec;
+use super::libraries::{LibrarySpec, Version, functions};
 use crate::base::{Error, Result};
 
-type Callback = extern "C" fn(*mut c_void, c_int, u32, *const c_void);
-type Lend = extern "C" fn(&mut *mut u8, &mut usize, &mut usize);
-type TakeBack = unsafe extern "C" fn(CUcontext, u32, *mut u8, usize, usize);
+type SubscriberCallback = extern "C" fn(*mut c_void, c_int, u32, *const c_void);
+type BufferRequestedFn = extern "C" fn(&mut *mut u8, &mut usize, &mut usize);
+type BufferCompletedFn = unsafe extern "C" fn(CUcontext, u32, *mut u8, usize, usize);
 
-functions!(Functions {
+functions!(CuptiFunctions {
     cuptiGetVersion(*mut u32) -> c_int;
     cuptiGetResultString(c_int, *mut *const c_char) -> c_int;
-    cuptiSubscribe(*mut *mut c_void, Callback, *mut c_void) -> c_int;
+    cuptiSubscribe(*mut *mut c_void, SubscriberCallback, *mut c_void) -> c_int;
     cuptiUnsubscribe(*mut c_void) -> c_int;
     cuptiGetGraphExecId(CUgraphExec, *mut u32) -> c_int;
     cuptiActivityGetAttribute(c_int, *mut usize, *mut usize) -> c_int;
     cuptiActivitySetAttribute(c_int, *mut usize, *mut usize) -> c_int;
-    cuptiActivityRegisterCallbacks(Lend, TakeBack) -> c_int;
+    cuptiActivityRegisterCallbacks(BufferRequestedFn, BufferCompletedFn) -> c_int;
     cuptiActivityEnable(c_int) -> c_int;
     cuptiActivityDisable(c_int) -> c_int;
     cuptiActivityFlushAll(u32) -> c_int;
@@ -46,13 +46,13 @@ const FLUSH_FORCED: u32 = 1;
 const MULTIPLE_SUBSCRIBERS: c_int = 39;
 
 /// A host buffer for records, which CUPTI wants aligned to 8.
-const BUFFER: Layout = Layout::new::<[u64; 1 << 17]>();
+const BUFFER_LAYOUT: Layout = Layout::new::<[u64; 1 << 17]>();
 
-static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
-/// Reentrant, so that a recording within a recording is refused by CUPTI instead of hanging.
-static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
-/// What CUPTI has handed back so far, from whatever thread.
-static RECORDS: Mutex<Vec<Record>> = Mutex::new(Vec::new());
+static FUNCTIONS: OnceLock<CuptiFunctions> = OnceLock::new();
+/// Reentrant, so that CUPTI refuses a nested session, which would otherwise deadlock.
+static SESSION_LOCK: ReentrantMutex<()> = ReentrantMutex::new(());
+/// The records that CUPTI has delivered so far, on any thread.
+static RECORDS: Mutex<Vec<ActivityRecord>> = Mutex::new(Vec::new());
 
 /// Calls a CUPTI function, and names it in the error.
 macro_rules! cupti {
@@ -61,14 +61,14 @@ macro_rules! cupti {
     };
 }
 
-impl Functions {
+impl CuptiFunctions {
     fn get(major: u32) -> Result<&'static Self> {
-        const WANTED: Wanted =
-            Wanted { stem: "libcupti", companion: None, pip: "nvidia-cuda-cupti", conda: "cuda-cupti" };
+        const SPEC: LibrarySpec =
+            LibrarySpec { stem: "libcupti", companion: None, pip: "nvidia-cuda-cupti", conda: "cuda-cupti" };
         if let Some(functions) = FUNCTIONS.get() {
             return Ok(functions);
         }
-        let functions = WANTED.open(
+        let functions = SPEC.open(
             major,
             |name| std::env::var_os(name),
             |library| {
@@ -105,26 +105,26 @@ impl Functions {
     fn scale_buffers(&self, multiple: usize) -> Result<()> {
         static DEFAULT: OnceLock<usize> = OnceLock::new();
         let mut bytes = 0;
-        let mut width = size_of::<usize>();
+        let mut attribute_size = size_of::<usize>();
         // SAFETY: this attribute is one `size_t`.
         unsafe {
-            cupti!(self, cuptiActivityGetAttribute(DEVICE_BUFFER_SIZE, &mut width, &mut bytes))?;
+            cupti!(self, cuptiActivityGetAttribute(DEVICE_BUFFER_SIZE, &mut attribute_size, &mut bytes))?;
             bytes = DEFAULT.get_or_init(|| bytes).saturating_mul(multiple);
-            cupti!(self, cuptiActivitySetAttribute(DEVICE_BUFFER_SIZE, &mut width, &mut bytes))
+            cupti!(self, cuptiActivitySetAttribute(DEVICE_BUFFER_SIZE, &mut attribute_size, &mut bytes))
         }
     }
 }
 
-/// Attaches CUPTI with larger buffers. It allocates a device's first buffers as soon as it is attached
-/// and the device has a context, so only a call before [`Context::get`] reaches those.
+/// Attaches CUPTI with larger buffers. CUPTI allocates a device's first buffers as soon as it is attached and the
+/// device has a context, so only a call before [`CudaContext::get`] affects those.
 pub(crate) fn scale_trace_buffers(multiple: usize) -> Result<()> {
-    let functions = Functions::get(driver::start()?.major)?;
-    let _turn = TURN.lock();
-    let _alone = driver::enter_watched();
+    let functions = CuptiFunctions::get(driver::start()?.major)?;
+    let _session_lock = SESSION_LOCK.lock();
+    let _exclusive = driver::enter_attaching_cupti();
     functions.scale_buffers(multiple)
 }
 
-/// The CUDA that a CUPTI belongs to. Before 13, CUPTI counted its own interfaces: 12.3 had number 21.
+/// The CUDA version for a CUPTI version. Before CUDA 13, CUPTI reported its own API version: 21 for CUDA 12.3.
 fn version(number: u32) -> Version {
     match number {
         10_000.. => Version { major: number / 10_000, minor: number / 100 % 100 },
@@ -134,12 +134,12 @@ fn version(number: u32) -> Version {
 
 /// One run of one node of a graph.
 #[derive(Clone, Debug)]
-pub(super) struct Record {
-    /// The [id](Recording::id_of) of the executable graph.
+pub(super) struct ActivityRecord {
+    /// The [id](CuptiSession::graph_id) of the executable graph.
     pub graph: u32,
     /// The node's number in that graph.
     pub node: u32,
-    /// Grows with each launch of any graph. In the body of a conditional node it may be zero instead.
+    /// The correlation id, which grows with each launch of any graph. In the body of a conditional node it may be zero.
     pub correlation: u32,
     /// In nanoseconds. `None` if the node did not run, or the device had no room for its times.
     pub time: Option<Range<u64>>,
@@ -147,93 +147,95 @@ pub(super) struct Record {
     pub blocks: Option<u32>,
 }
 
-impl Record {
+impl ActivityRecord {
     /// Reads a record, unless it is of something other than a graph's node.
     ///
-    /// Each CUPTI has its own revision of these structures, but revisions only append. The offsets
-    /// are the same in the headers of 12.1, 12.4, 12.9, 13.0 and 13.5.
+    /// Each CUPTI release has its own revision of these structures, but revisions only append fields. The offsets are
+    /// the same in the headers of 12.1, 12.4, 12.9, 13.0 and 13.5.
     ///
     /// # Safety
     /// `raw` points at a whole activity record.
     unsafe fn read(raw: *const u8) -> Option<Self> {
         // SAFETY: every record starts with its kind, which decides the fields that it has.
         unsafe {
-            let word = |offset: usize| raw.add(offset).cast::<u32>().read_unaligned();
-            let long = |offset: usize| raw.add(offset).cast::<u64>().read_unaligned();
-            let (correlation, id, blocks) = match word(0) as c_int {
-                CONCURRENT_KERNEL => (word(92), long(144), Some(word(52))),
-                MEMCPY | MEMSET => (word(44), long(64), None),
+            let read_u32 = |offset: usize| raw.add(offset).cast::<u32>().read_unaligned();
+            let read_u64 = |offset: usize| raw.add(offset).cast::<u64>().read_unaligned();
+            let (correlation, id, blocks) = match read_u32(0) as c_int {
+                CONCURRENT_KERNEL => (read_u32(92), read_u64(144), Some(read_u32(52))),
+                MEMCPY | MEMSET => (read_u32(44), read_u64(64), None),
                 _ => return None,
             };
-            let time = Some(long(16)..long(24)).filter(|time| 0 < time.start && time.start <= time.end);
+            let time = Some(read_u64(16)..read_u64(24)).filter(|time| 0 < time.start && time.start <= time.end);
             (id != 0).then_some(Self { graph: (id >> 32) as u32, node: id as u32, correlation, time, blocks })
         }
     }
 }
 
-/// Gives CUPTI an empty buffer. With a null one, it counts the records as dropped.
-extern "C" fn lend(buffer: &mut *mut u8, bytes: &mut usize, most_records: &mut usize) {
+/// Gives CUPTI an empty buffer. If the allocation fails, CUPTI counts the records as dropped.
+extern "C" fn buffer_requested(buffer: &mut *mut u8, bytes: &mut usize, max_records: &mut usize) {
     // SAFETY: the layout is not empty.
-    *buffer = unsafe { std::alloc::alloc(BUFFER) };
-    (*bytes, *most_records) = (if buffer.is_null() { 0 } else { BUFFER.size() }, 0);
+    *buffer = unsafe { std::alloc::alloc(BUFFER_LAYOUT) };
+    *bytes = if buffer.is_null() { 0 } else { BUFFER_LAYOUT.size() };
+    *max_records = 0;
 }
 
 /// # Safety
-/// `buffer` comes from [`lend`], its first `filled` bytes are records, and CUPTI is done with it.
-unsafe extern "C" fn take_back(_: CUcontext, _: u32, buffer: *mut u8, _: usize, filled: usize) {
+/// `buffer` comes from [`buffer_requested`], its first `filled` bytes are records, and CUPTI is done with it.
+unsafe extern "C" fn buffer_completed(_: CUcontext, _: u32, buffer: *mut u8, _: usize, filled: usize) {
     let Some(functions) = FUNCTIONS.get().filter(|_| !buffer.is_null()) else { return };
     let mut records = Vec::new();
     let mut raw = null_mut();
     // SAFETY: by the caller's promise. CUPTI steps from one whole record to the next.
     unsafe {
         while (functions.cuptiActivityGetNextRecord)(buffer, filled, &mut raw) == 0 {
-            records.extend(Record::read(raw));
+            records.extend(ActivityRecord::read(raw));
         }
-        std::alloc::dealloc(buffer, BUFFER);
+        std::alloc::dealloc(buffer, BUFFER_LAYOUT);
     }
     RECORDS.lock().append(&mut records);
 }
 
-/// Keeps our other threads out of the driver, and out of captures, which CUPTI could break by allocating.
-fn alone(context: &Context) -> Result<impl Sized> {
-    Ok((context.exclusive()?, driver::enter_watched()))
+/// Keeps our other threads from calling the driver or capturing a stream. CUPTI may allocate, which would break a
+/// capture.
+fn exclusive_access(context: &CudaContext) -> Result<impl Sized> {
+    Ok((context.exclusive()?, driver::enter_attaching_cupti()))
 }
 
-/// The process's turn with CUPTI. Tracing is on until it is finished or dropped.
-pub(super) struct Recording {
-    functions: &'static Functions,
-    context: &'static Context,
+/// Exclusive use of CUPTI. Tracing is on until the session is finished or dropped.
+pub(super) struct CuptiSession {
+    functions: &'static CuptiFunctions,
+    context: &'static CudaContext,
     subscriber: *mut c_void,
-    _turn: ReentrantMutexGuard<'static, ()>,
+    _session_lock: ReentrantMutexGuard<'static, ()>,
 }
 
-impl Recording {
+impl CuptiSession {
     /// `buffer_multiple` sizes the device buffers that CUPTI allocates meanwhile.
-    pub fn start(context: &'static Context, buffer_multiple: usize) -> Result<Self> {
+    pub fn start(context: &'static CudaContext, buffer_multiple: usize) -> Result<Self> {
         extern "C" fn ignore(_: *mut c_void, _: c_int, _: u32, _: *const c_void) {}
 
-        let _turn = TURN.lock();
-        let functions = Functions::get(context.driver.major)?;
+        let _session_lock = SESSION_LOCK.lock();
+        let functions = CuptiFunctions::get(context.driver.major)?;
         let mut subscriber = null_mut();
         // We want no callbacks, but subscribing is how CUPTI's clients learn of each other.
-        alone(context).and_then(|_alone| {
+        exclusive_access(context).and_then(|_exclusive| {
             // SAFETY: the callback has the header's signature.
             unsafe { cupti!(functions, cuptiSubscribe(&mut subscriber, ignore, null_mut())) }
         })?;
-        let recording = Self { functions, context, subscriber, _turn };
-        let _alone = alone(context)?;
+        let session = Self { functions, context, subscriber, _session_lock };
+        let _exclusive = exclusive_access(context)?;
         functions.scale_buffers(buffer_multiple)?;
         // SAFETY: the callbacks have the header's signatures, and may be called at any time.
         unsafe {
-            cupti!(functions, cuptiActivityRegisterCallbacks(lend, take_back))?;
-            recording.take()?;
+            cupti!(functions, cuptiActivityRegisterCallbacks(buffer_requested, buffer_completed))?;
+            session.flush()?;
             KINDS.into_iter().try_for_each(|kind| cupti!(functions, cuptiActivityEnable(kind)))?;
         }
-        Ok(recording)
+        Ok(session)
     }
 
     /// The number by which records name an executable graph.
-    pub fn id_of(&self, instance: &Instance) -> Result<u32> {
+    pub fn graph_id(&self, instance: &GraphExec) -> Result<u32> {
         let _entered = driver::enter();
         let mut id = 0;
         // SAFETY: the instance is alive, and the call writes one integer.
@@ -241,15 +243,15 @@ impl Recording {
     }
 
     /// The records of all graphs in the process, and the number that CUPTI says it dropped.
-    pub fn finish(self) -> Result<(Vec<Record>, u64)> {
-        alone(self.context).and_then(|_alone| self.take())
+    pub fn finish(self) -> Result<(Vec<ActivityRecord>, u64)> {
+        exclusive_access(self.context).and_then(|_exclusive| self.flush())
     }
 
-    fn take(&self) -> Result<(Vec<Record>, u64)> {
+    fn flush(&self) -> Result<(Vec<ActivityRecord>, u64)> {
         let mut dropped = 0;
         // SAFETY: our callbacks are registered, and the second call writes one integer.
         unsafe {
-            // Unless it is forced, a flush keeps back each buffer in which another thread has work pending.
+            // An unforced flush would hold back each buffer in which another thread has work pending.
             cupti!(self.functions, cuptiActivityFlushAll(FLUSH_FORCED))?;
             cupti!(self.functions, cuptiActivityGetNumDroppedRecords(null_mut(), 0, &mut dropped))?;
         }
@@ -257,15 +259,15 @@ impl Recording {
     }
 }
 
-impl Drop for Recording {
+impl Drop for CuptiSession {
     fn drop(&mut self) {
         // These calls fail only on a lost device, which traces nothing more.
-        let Ok(_alone) = alone(self.context) else { return };
+        let Ok(_exclusive) = exclusive_access(self.context) else { return };
         _ = self.functions.scale_buffers(1);
         // SAFETY: the subscription is ours, and ends here.
         unsafe {
             KINDS.into_iter().for_each(|kind| _ = (self.functions.cuptiActivityDisable)(kind));
-            _ = self.take();
+            _ = self.flush();
             (self.functions.cuptiUnsubscribe)(self.subscriber);
         }
     }

@@ -4,15 +4,15 @@ use std::ffi::CString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 
-use super::driver::{self, Context, call};
-use super::handles::{Function, Stream};
+use super::driver::{self, CudaContext, call};
+use super::handles::{CudaFunction, CudaStream};
 use super::nvrtc::Nvrtc;
 use crate::base::{Result, panic_text};
 use crate::graph::{Custom, Kernel, OnGpu};
 
 pub(super) struct CustomCall {
     op: Custom,
-    function: Option<Function>,
+    function: Option<CudaFunction>,
 }
 
 /// The cubin of an op's kernel, if it has one.
@@ -23,14 +23,14 @@ pub(super) fn compile(op: &Custom, major: u32, capability: u32) -> Result<Option
 }
 
 impl CustomCall {
-    pub fn new(op: &Custom, context: &'static Context) -> Result<Self> {
+    pub fn new(op: &Custom, context: &'static CudaContext) -> Result<Self> {
         if op.gpu.is_none() {
             return Err(op.failure("it has only a CPU version; give it a `kernel` or `stream_work`"));
         }
         let function = compile(op, context.driver.major, context.capability)?.map(|(kernel, cubin)| {
             let entry = CString::new(&*kernel.entry).map_err(|error| op.failure(error))?;
             // SAFETY: the cubin comes from NVRTC, or from a cache entry whose digest matched.
-            unsafe { Function::named(context, &cubin, &entry, kernel.shared_bytes) }.map_err(|error| {
+            unsafe { CudaFunction::named(context, &cubin, &entry, kernel.shared_bytes) }.map_err(|error| {
                 op.failure(format!("{error}; it needs an `extern \"C\" __global__` function {entry:?}"))
             })
         });
@@ -39,7 +39,7 @@ impl CustomCall {
 
     /// # Safety
     /// `args` are those of a launch of the op, and stay allocated while it may run.
-    pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
+    pub unsafe fn launch(&self, args: &[u64], stream: &CudaStream) -> Result<()> {
         let launched = match (&self.op.gpu, &self.function) {
             (Some(OnGpu::Kernel(kernel)), Some(function)) => {
                 let all = args.iter().chain(bytemuck::cast_slice::<i64, u64>(&kernel.numbers));

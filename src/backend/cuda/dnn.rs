@@ -10,9 +10,9 @@ use std::ptr::null_mut;
 use parking_lot::Mutex;
 
 use super::blas::Blas;
-use super::driver::{Context, enter};
-use super::handles::Stream;
-use super::libraries::{Version, Wanted, functions};
+use super::driver::{CudaContext, enter};
+use super::handles::CudaStream;
+use super::libraries::{LibrarySpec, Version, functions};
 use crate::base::{DType, Error, Result};
 use crate::compile::Convolution;
 use crate::graph::ConvPart;
@@ -56,8 +56,9 @@ pub(super) struct Dnn {
 }
 
 impl Dnn {
-    pub fn get(context: &'static Context) -> Result<&'static Self> {
-        const WANTED: Wanted = Wanted { stem: "libcudnn", companion: None, pip: "nvidia-cudnn-cu", conda: "libcudnn" };
+    pub fn get(context: &'static CudaContext) -> Result<&'static Self> {
+        const WANTED: LibrarySpec =
+            LibrarySpec { stem: "libcudnn", companion: None, pip: "nvidia-cudnn-cu", conda: "libcudnn" };
         static LOADED: Mutex<BTreeMap<usize, &Dnn>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock();
         if let Some(dnn) = loaded.get(&(context.raw() as usize)) {
@@ -207,7 +208,7 @@ impl Convolver {
     ///
     /// # Safety
     /// `args` are those of a launch with this convolution, and stay allocated while it may run.
-    pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
+    pub unsafe fn launch(&self, args: &[u64], stream: &CudaStream) -> Result<()> {
         let f = &self.dnn.functions;
         let [first, second, result, scratch] = [0, 1, 2, 3].map(|i| args[i] as Raw);
         let [a, b, c, d] = self.descriptors.each_ref().map(|each| each.raw as Raw);

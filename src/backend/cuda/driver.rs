@@ -13,8 +13,8 @@ use crate::backend::fork::Process;
 use crate::base::{Error, Result};
 
 /// The first driver that can capture a library's call into an existing graph, and has conditional nodes.
-const OLDEST_DRIVER: Version = Version { major: 12, minor: 3 };
-const NEWER_CALLS: [&str; 6] = [
+const MIN_DRIVER: Version = Version { major: 12, minor: 3 };
+const REQUIRED_SYMBOLS: [&str; 6] = [
     "cuStreamBeginCaptureToGraph",
     "cuStreamGetCaptureInfo_v3",
     "cuGraphConditionalHandleCreate",
@@ -22,29 +22,30 @@ const NEWER_CALLS: [&str; 6] = [
     "cuGraphNodeGetDependencies_v2",
     "cuGraphNodeGetDependentNodes_v2",
 ];
-/// Generated kernels wait for a lock within a warp, and take more than 4 KiB of arguments.
-const OLDEST_CAPABILITY: u32 = 70;
+/// Generated kernels spin on a lock within a warp, and take more than 4 KiB of arguments. Both need `sm_70`.
+const MIN_CAPABILITY: u32 = 70;
 
-/// Whether CUPTI has been attached. Whatever reaches the driver holds this lock: shared until then, and
-/// alone ever after. CUPTI 12.8 takes its own lock and the driver's in either order within one launch or
-/// instantiation, even between recordings, so two such calls deadlock.
-static WATCHED: RwLock<bool> = RwLock::new(false);
+/// Whether CUPTI has been attached. Every driver call holds this lock: shared before CUPTI is attached, and exclusively
+/// from then on. CUPTI 12.8 takes its own lock and the driver's in either order within one launch or instantiation,
+/// even between sessions, so two concurrent calls can deadlock.
+static CUPTI_ATTACHED: RwLock<bool> = RwLock::new(false);
 
-/// Leave to call the driver, directly or through a library. It is not reentrant, and comes after
-/// [`Context::exclusive`].
+/// The guard to hold while calling the driver, directly or through a library. It is not reentrant. Take
+/// [`CudaContext::exclusive`] first if both are needed.
 pub(super) fn enter() -> impl Sized {
-    let shared = Some(WATCHED.read()).filter(|watched| !**watched);
-    let alone = shared.is_none().then(|| WATCHED.write());
-    (Relaxed::begin(), shared, alone)
+    let read_guard = Some(CUPTI_ATTACHED.read()).filter(|is_attached| !**is_attached);
+    let write_guard = read_guard.is_none().then(|| CUPTI_ATTACHED.write());
+    (RelaxedCaptureMode::begin(), read_guard, write_guard)
 }
 
 static HAS_CONTEXT: AtomicBool = AtomicBool::new(false);
 
-/// Keeps this thread's calls from breaking a capture that other code has begun in the default mode, which forbids every
-/// thread to allocate, wait or query. None of our calls touches that code's streams unless it asks us to.
-struct Relaxed(Option<sys::CUstreamCaptureMode>);
+/// Puts this thread in the relaxed stream capture mode until it is dropped. If other code is capturing in the default
+/// (global) mode, an allocation, wait or query on any thread would break that capture. This is safe, since we touch
+/// that code's streams only when it asks us to.
+struct RelaxedCaptureMode(Option<sys::CUstreamCaptureMode>);
 
-impl Relaxed {
+impl RelaxedCaptureMode {
     fn begin() -> Self {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: it swaps one integer with the thread's own.
@@ -54,7 +55,7 @@ impl Relaxed {
     }
 }
 
-impl Drop for Relaxed {
+impl Drop for RelaxedCaptureMode {
     fn drop(&mut self) {
         if let Some(mode) = &mut self.0 {
             // SAFETY: as in `begin`.
@@ -64,15 +65,16 @@ impl Drop for Relaxed {
 }
 
 /// Like [`enter`], for a call that attaches CUPTI.
-pub(super) fn enter_watched() -> impl Sized {
-    let mut watched = WATCHED.write();
-    *watched = true;
-    watched
+pub(super) fn enter_attaching_cupti() -> impl Sized {
+    let mut is_attached = CUPTI_ATTACHED.write();
+    *is_attached = true;
+    is_attached
 }
 
-/// Whether calls take turns, so that one which waits for the device would hold up other threads.
-pub(super) fn is_watched() -> bool {
-    *WATCHED.read()
+/// Whether CUPTI is attached. Driver calls are then serialised, so one that waits for the device would block other
+/// threads.
+pub(super) fn is_cupti_attached() -> bool {
+    *CUPTI_ATTACHED.read()
 }
 
 /// Calls a driver function, and names it in the error.
@@ -116,15 +118,15 @@ pub(super) fn start() -> Result<Version> {
         if !sys::is_culib_present() {
             return Err(missing("libcuda.so.1 is not on the library path".to_owned()));
         }
-        let has = |symbol: &str| sys::culib().get::<*const ()>(symbol).is_ok();
+        let has_symbol = |symbol: &str| sys::culib().get::<*const ()>(symbol).is_ok();
         let mut number = 0;
-        if !has("cuDriverGetVersion") || sys::cuDriverGetVersion(&mut number) != sys::CUresult::CUDA_SUCCESS {
+        if !has_symbol("cuDriverGetVersion") || sys::cuDriverGetVersion(&mut number) != sys::CUresult::CUDA_SUCCESS {
             return Err(missing("libcuda is there, but does not work".to_owned()));
         }
         let version = Version { major: number as u32 / 1000, minor: number as u32 % 1000 / 10 };
-        if version < OLDEST_DRIVER || !NEWER_CALLS.into_iter().all(has) {
+        if version < MIN_DRIVER || !REQUIRED_SYMBOLS.into_iter().all(has_symbol) {
             let library = "the NVIDIA driver's CUDA".to_owned();
-            let needed = format!("{OLDEST_DRIVER} or later");
+            let needed = format!("{MIN_DRIVER} or later");
             return Err(Error::VersionMismatch { library, found: version.to_string(), needed });
         }
         call!(cuInit(0)).map(|()| version).map_err(|error| missing(error.to_string()))
@@ -140,15 +142,15 @@ pub(crate) fn device_count() -> Result<usize> {
     Ok(count as usize)
 }
 
-pub(crate) struct Description {
+pub(crate) struct DeviceProperties {
     device: sys::CUdevice,
     pub name: String,
     pub capability: u32,
     pub bytes: usize,
 }
 
-/// What a device is. It fails if there is none with this number, or Refrain cannot use it.
-pub(crate) fn describe(ordinal: usize) -> Result<Description> {
+/// The properties of a GPU. It fails if there is none with this number, or if Refrain cannot use it.
+pub(crate) fn describe(ordinal: usize) -> Result<DeviceProperties> {
     use sys::CUdevice_attribute::*;
     let count = device_count()?;
     let label = format!("cuda:{ordinal}");
@@ -169,16 +171,16 @@ pub(crate) fn describe(ordinal: usize) -> Result<Description> {
         call!(cuDeviceTotalMem_v2(&mut bytes, device))?;
     }
     let capability = (10 * major + minor) as u32;
-    if capability < OLDEST_CAPABILITY {
-        let reason = format!("it is sm_{capability}, and sm_{OLDEST_CAPABILITY} or later is needed");
+    if capability < MIN_CAPABILITY {
+        let reason = format!("it is sm_{capability}, and sm_{MIN_CAPABILITY} or later is needed");
         return Err(Error::DeviceNotFound { name: label, reason });
     }
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-    Ok(Description { device, name, capability, bytes })
+    Ok(DeviceProperties { device, name, capability, bytes })
 }
 
 /// A device's primary context. It lives as long as the process, since making one takes 0.1 s.
-pub(super) struct Context {
+pub(super) struct CudaContext {
     raw: usize,
     pub capability: u32,
     pub driver: Version,
@@ -188,14 +190,14 @@ pub(super) struct Context {
     exclusive: Mutex<()>,
 }
 
-impl Context {
+impl CudaContext {
     pub fn get(ordinal: usize) -> Result<&'static Self> {
-        static CONTEXTS: Mutex<BTreeMap<usize, &Context>> = Mutex::new(BTreeMap::new());
+        static CONTEXTS: Mutex<BTreeMap<usize, &CudaContext>> = Mutex::new(BTreeMap::new());
         let mut contexts = CONTEXTS.lock();
         if let Some(context) = contexts.get(&ordinal) {
             return Ok(context);
         }
-        let Description { device, capability, .. } = describe(ordinal)?;
+        let DeviceProperties { device, capability, .. } = describe(ordinal)?;
         let mut raw = std::ptr::null_mut();
         // SAFETY: it writes one handle, which is never released.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, device))? };
@@ -219,7 +221,7 @@ impl Context {
         if !self.process.is_current() {
             return Err(Error::DeviceLost { reason: "CUDA cannot be used in a forked process".to_owned() });
         }
-        // SAFETY: the context is retained for good.
+        // SAFETY: the context is never released.
         unsafe { call!(cuCtxSetCurrent(self.raw())) }
     }
 
@@ -227,7 +229,7 @@ impl Context {
         self.bind().map(|()| self.exclusive.lock())
     }
 
-    /// Frees something. That fails only on a lost device, which the next real call reports.
+    /// Frees a CUDA resource. Errors are only logged: freeing fails only on a lost device, which the next call reports.
     pub fn release(&self, free: impl FnOnce() -> sys::CUresult) {
         let freed = self.exclusive().and_then(|_exclusive| {
             let _entered = enter();

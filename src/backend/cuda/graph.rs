@@ -1,43 +1,44 @@
 //! Builds a CUDA graph node by node, with the plan's edges.
 //!
-//! Stream capture is used only to take in a library's call. No node is changed once the graph is instantiated.
+//! Stream capture is used only for library calls. No node is changed once the graph is instantiated.
 
 use std::ffi::CString;
 use std::ptr::{null, null_mut};
 
 use cudarc::driver::sys;
 
-use super::driver::{Context, call};
-use super::handles::{Function, Handle, Stream};
+use super::driver::{CudaContext, call};
+use super::handles::{CudaFunction, CudaStream, DriverHandle};
 use super::program::LibraryCall;
 use crate::base::{Error, Result};
 
-pub(super) type Node = sys::CUgraphNode;
-pub(super) type Instance = Handle<sys::CUgraphExec_st>;
+pub(super) type CudaNode = sys::CUgraphNode;
+pub(super) type GraphExec = DriverHandle<sys::CUgraphExec_st>;
 
 #[cfg(test)]
 thread_local! {
-    /// Runs once, in the middle of this thread's next capture.
+    /// A test hook that runs once, in the middle of this thread's next capture.
     pub(crate) static DURING_CAPTURE: std::cell::Cell<Option<fn()>> = const { std::cell::Cell::new(None) };
 }
 
 pub(super) struct CudaGraph {
-    handle: Handle<sys::CUgraph_st>,
-    context: &'static Context,
+    handle: DriverHandle<sys::CUgraph_st>,
+    context: &'static CudaContext,
     /// The graph that nodes are added to: this one, or the body of one of its conditional nodes.
     current: usize,
 }
 
 impl CudaGraph {
-    pub fn new(context: &'static Context) -> Result<Self> {
+    pub fn new(context: &'static CudaContext) -> Result<Self> {
         // SAFETY: the two calls are a pair.
-        let handle = unsafe { Handle::create(context, |raw| call!(cuGraphCreate(raw, 0)), sys::cuGraphDestroy)? };
+        let handle = unsafe { DriverHandle::create(context, |raw| call!(cuGraphCreate(raw, 0)), sys::cuGraphDestroy)? };
         Ok(Self { current: handle.raw() as usize, handle, context })
     }
 
     /// # Safety
-    /// `args` is the kernel's whole argument. It and `after` are valid for this graph's lifetime.
-    pub unsafe fn add_kernel(&mut self, function: &Function, args: &[u64], after: &[Node]) -> Result<Node> {
+    /// `args` is the kernel's one parameter, a struct of 64-bit words. The memory that it points at, and the nodes in
+    /// `after`, are valid for this graph's lifetime.
+    pub unsafe fn add_kernel(&mut self, function: &CudaFunction, args: &[u64], after: &[CudaNode]) -> Result<CudaNode> {
         let mut node = null_mut();
         let mut pointers = [args.as_ptr().cast_mut().cast()];
         let params = sys::CUDA_KERNEL_NODE_PARAMS {
@@ -56,17 +57,23 @@ impl CudaGraph {
         };
         // SAFETY: the driver copies the argument during the call.
         unsafe {
-            call!(cuGraphAddKernelNode_v2(&mut node, self.current as sys::CUgraph, list(after), after.len(), &params))?
+            call!(cuGraphAddKernelNode_v2(
+                &mut node,
+                self.current as sys::CUgraph,
+                dependency_ptr(after),
+                after.len(),
+                &params
+            ))?
         };
         Ok(node)
     }
 
-    /// Lets `later` start once every block of `earlier` has called `follow` or ended. Any other node than a kernel
-    /// gets a plain edge.
+    /// Adds an edge for programmatic dependent launch (PDL): `later` may start once every block of `earlier` has run
+    /// `griddepcontrol.launch_dependents` or exited. If `earlier` is not a kernel, the edge is an ordinary one.
     ///
     /// # Safety
     /// Both are nodes of this graph with no edge between them, and `later` is a generated kernel.
-    pub unsafe fn add_programmatic_edge(&mut self, earlier: Node, later: Node) -> Result<()> {
+    pub unsafe fn add_programmatic_edge(&mut self, earlier: CudaNode, later: CudaNode) -> Result<()> {
         let mut kind = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
         // SAFETY: the caller vouches for the nodes, and the edge's data is read during the call.
         unsafe {
@@ -80,16 +87,26 @@ impl CudaGraph {
 
     /// # Safety
     /// `from` is pinned and `to` is device memory, each of `bytes`, for this graph's lifetime.
-    pub unsafe fn add_upload(&mut self, from: u64, to: u64, bytes: usize, after: &[Node]) -> Result<Node> {
-        let params =
-            sys::CUDA_MEMCPY3D { srcHost: from as *const _, dstDevice: to, WidthInBytes: bytes, ..no_upload() };
+    pub unsafe fn add_memcpy_to_device(
+        &mut self,
+        from: u64,
+        to: u64,
+        bytes: usize,
+        after: &[CudaNode],
+    ) -> Result<CudaNode> {
+        let params = sys::CUDA_MEMCPY3D {
+            srcHost: from as *const _,
+            dstDevice: to,
+            WidthInBytes: bytes,
+            ..empty_memcpy_params()
+        };
         let mut node = null_mut();
         // SAFETY: the caller vouches for both addresses.
         unsafe {
             call!(cuGraphAddMemcpyNode(
                 &mut node,
                 self.current as sys::CUgraph,
-                list(after),
+                dependency_ptr(after),
                 after.len(),
                 &params,
                 self.context.raw()
@@ -98,7 +115,7 @@ impl CudaGraph {
         Ok(node)
     }
 
-    /// Adds whatever nodes a library launches, and returns the last of them. `stream` is idle.
+    /// Captures a library call into the graph, and returns the call's final nodes. `stream` must be idle.
     ///
     /// # Safety
     /// As for [`LibraryCall::launch`], for this graph's lifetime.
@@ -106,14 +123,14 @@ impl CudaGraph {
         &mut self,
         library: &LibraryCall,
         args: &[u64],
-        after: &[Node],
-        stream: &Stream,
-    ) -> Result<Vec<Node>> {
+        after: &[CudaNode],
+        stream: &CudaStream,
+    ) -> Result<Vec<CudaNode>> {
         let _exclusive = self.context.exclusive()?;
         // The relaxed mode lets other threads go on allocating while this one captures.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let mut last = null();
+        let mut last_nodes = null();
         let mut count = 0;
         // SAFETY: the capture is ended on every path, and the list of its last nodes is copied
         // before the next call on the stream.
@@ -121,7 +138,7 @@ impl CudaGraph {
             call!(cuStreamBeginCaptureToGraph(
                 stream.raw(),
                 self.current as sys::CUgraph,
-                list(after),
+                dependency_ptr(after),
                 null(),
                 after.len(),
                 mode
@@ -134,48 +151,49 @@ impl CudaGraph {
                     &mut status,
                     null_mut(),
                     null_mut(),
-                    &mut last,
+                    &mut last_nodes,
                     null_mut(),
                     &mut count
                 ))?;
-                Ok((0..count).map(|i| *last.add(i)).collect())
+                Ok((0..count).map(|i| *last_nodes.add(i)).collect())
             });
             // When a capture fails, the driver frees the graph that it went into, even a conditional
             // node's body. Destroying ours as well would crash.
-            call!(cuStreamEndCapture(stream.raw(), &mut null_mut())).inspect_err(|_| self.handle.abandon()).and(nodes)
+            call!(cuStreamEndCapture(stream.raw(), &mut null_mut())).inspect_err(|_| self.handle.forget()).and(nodes)
         }
     }
 
     /// Adds a node that runs what `body` adds, but only if the booleans at `conditions` are all true.
     ///
     /// # Safety
-    /// `decide` is the kernel for that many conditions. It and they are valid for this graph's lifetime.
+    /// `decide` is the `Helper::Decide` kernel for that many conditions. The kernel and the conditions are valid for
+    /// this graph's lifetime.
     pub unsafe fn add_conditional(
         &mut self,
-        decide: &Function,
+        decide: &CudaFunction,
         conditions: &[u64],
-        after: &[Node],
+        after: &[CudaNode],
         body: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<Node> {
+    ) -> Result<CudaNode> {
         let graph = self.handle.raw();
-        let mut switch = 0;
+        let mut condition_handle = 0;
         let mut node = null_mut();
         // SAFETY: the driver wants unused fields to be zero, which is valid for all of them. It owns the
         // body, and hands it back through `phGraph_out`.
         unsafe {
-            call!(cuGraphConditionalHandleCreate(&mut switch, graph, self.context.raw(), 0, 0))?;
-            // Like every kernel, it first takes a latch, which it leaves alone.
-            let decided = self.add_kernel(decide, &[&[0, switch], conditions].concat(), after)?;
+            call!(cuGraphConditionalHandleCreate(&mut condition_handle, graph, self.context.raw(), 0, 0))?;
+            // Every generated kernel takes the latch first. This one does not use it.
+            let decide_node = self.add_kernel(decide, &[&[0, condition_handle], conditions].concat(), after)?;
             let mut params: sys::CUgraphNodeParams = std::mem::zeroed();
             params.type_ = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL;
             params.__bindgen_anon_1.conditional = sys::CUDA_CONDITIONAL_NODE_PARAMS {
-                handle: switch,
+                handle: condition_handle,
                 type_: sys::CUgraphConditionalNodeType::CU_GRAPH_COND_TYPE_IF,
                 size: 1,
                 phGraph_out: null_mut(),
                 ctx: self.context.raw(),
             };
-            call!(cuGraphAddNode_v2(&mut node, graph, &decided, null(), 1, &mut params))?;
+            call!(cuGraphAddNode_v2(&mut node, graph, &decide_node, null(), 1, &mut params))?;
             self.current = *params.__bindgen_anon_1.conditional.phGraph_out as usize;
         }
         let filled = body(self);
@@ -187,17 +205,19 @@ impl CudaGraph {
     ///
     /// # Safety
     /// `after` and all that `child` points at are valid for this graph's lifetime.
-    pub unsafe fn add_child(&mut self, child: &Self, after: &[Node]) -> Result<Node> {
+    pub unsafe fn add_child(&mut self, child: &Self, after: &[CudaNode]) -> Result<CudaNode> {
         let mut node = null_mut();
         let graph = self.current as sys::CUgraph;
         // SAFETY: the driver copies the child during the call.
-        unsafe { call!(cuGraphAddChildGraphNode(&mut node, graph, list(after), after.len(), child.handle.raw()))? };
+        unsafe {
+            call!(cuGraphAddChildGraphNode(&mut node, graph, dependency_ptr(after), after.len(), child.handle.raw()))?
+        };
         Ok(node)
     }
 
     /// # Safety
     /// Both are nodes of this graph, with no edge between them.
-    pub unsafe fn add_edge(&mut self, earlier: Node, later: Node) -> Result<()> {
+    pub unsafe fn add_edge(&mut self, earlier: CudaNode, later: CudaNode) -> Result<()> {
         // SAFETY: passed on from the caller.
         unsafe { call!(cuGraphAddDependencies_v2(self.current as sys::CUgraph, &earlier, &later, null(), 1)) }
     }
@@ -212,7 +232,7 @@ impl CudaGraph {
     /// The driver's description in DOT, which it only writes to a file.
     pub fn dot(&self) -> Result<String> {
         use sys::CUgraphDebugDot_flags::*;
-        let shown = CU_GRAPH_DEBUG_DOT_FLAGS_KERNEL_NODE_PARAMS as u32
+        let flags = CU_GRAPH_DEBUG_DOT_FLAGS_KERNEL_NODE_PARAMS as u32
             | CU_GRAPH_DEBUG_DOT_FLAGS_MEMCPY_NODE_PARAMS as u32
             | CU_GRAPH_DEBUG_DOT_FLAGS_MEMSET_NODE_PARAMS as u32
             | CU_GRAPH_DEBUG_DOT_FLAGS_CONDITIONAL_NODE_PARAMS as u32;
@@ -220,22 +240,22 @@ impl CudaGraph {
             .map_err(|error| Error::io("create a file in", &std::env::temp_dir(), &error))?;
         let path = CString::new(file.path().as_os_str().as_encoded_bytes()).expect("a file's path has no NUL");
         // SAFETY: the graph is alive, and the path outlives the call.
-        unsafe { call!(cuGraphDebugDotPrint(self.handle.raw(), path.as_ptr(), shown))? };
+        unsafe { call!(cuGraphDebugDotPrint(self.handle.raw(), path.as_ptr(), flags))? };
         std::fs::read_to_string(&file).map_err(|error| Error::io("read", file.path(), &error))
     }
 
-    /// Makes the graph launchable, and sends it to the device now instead of at its first launch.
-    pub fn instantiate(&self, stream: &Stream) -> Result<Instance> {
+    /// Instantiates the graph, and uploads it to the device so that its first launch does not have to.
+    pub fn instantiate(&self, stream: &CudaStream) -> Result<GraphExec> {
         // SAFETY: the first two calls are a pair, and all handles are alive.
         unsafe {
             let instantiate = |raw| call!(cuGraphInstantiateWithFlags(raw, self.handle.raw(), 0));
-            let instance = Handle::create(self.context, instantiate, sys::cuGraphExecDestroy)?;
+            let instance = DriverHandle::create(self.context, instantiate, sys::cuGraphExecDestroy)?;
             call!(cuGraphUpload(instance.raw(), stream.raw()))?;
             stream.wait().map(|()| instance)
         }
     }
 
-    /// The host bytes of each copy node. It also checks that no node allocates or frees memory.
+    /// The host address range that each memcpy node reads. It also checks that no node allocates or frees memory.
     #[cfg(test)]
     pub fn copy_sources(&self) -> Vec<std::ops::Range<usize>> {
         use sys::CUgraphNodeType::*;
@@ -248,7 +268,7 @@ impl CudaGraph {
             call!(cuGraphGetNodes(self.handle.raw(), nodes.as_mut_ptr(), &mut count)).unwrap();
             for node in nodes {
                 let mut kind = CU_GRAPH_NODE_TYPE_EMPTY;
-                let mut params = no_upload();
+                let mut params = empty_memcpy_params();
                 call!(cuGraphNodeGetType(node, &mut kind)).unwrap();
                 assert!(![CU_GRAPH_NODE_TYPE_MEM_ALLOC, CU_GRAPH_NODE_TYPE_MEM_FREE].contains(&kind));
                 if kind == CU_GRAPH_NODE_TYPE_MEMCPY {
@@ -262,12 +282,12 @@ impl CudaGraph {
 }
 
 /// The driver wants a null pointer for an empty list.
-fn list(nodes: &[Node]) -> *const Node {
+fn dependency_ptr(nodes: &[CudaNode]) -> *const CudaNode {
     if nodes.is_empty() { null() } else { nodes.as_ptr() }
 }
 
-/// A copy of one row of no bytes, from the host to the device.
-fn no_upload() -> sys::CUDA_MEMCPY3D {
+/// The parameters of a one-dimensional host-to-device copy, with no addresses or size yet.
+fn empty_memcpy_params() -> sys::CUDA_MEMCPY3D {
     sys::CUDA_MEMCPY3D {
         srcXInBytes: 0,
         srcY: 0,

@@ -1,4 +1,4 @@
-//! Owners of the driver's handles.
+//! RAII wrappers of the driver's handles.
 
 use std::ffi::{CStr, CString};
 use std::mem::ManuallyDrop;
@@ -6,28 +6,28 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys;
 
-use super::driver::{Context, call, check, enter, is_watched};
+use super::driver::{CudaContext, call, check, enter, is_cupti_attached};
 use crate::base::{Error, Result};
 use crate::codegen::Source;
 
 /// A handle that is destroyed when dropped. The driver lets any thread use one.
-pub(super) struct Handle<T> {
+pub(super) struct DriverHandle<T> {
     raw: *mut T,
     destroy: unsafe fn(*mut T) -> sys::CUresult,
-    context: &'static Context,
+    context: &'static CudaContext,
 }
 
 // SAFETY: driver handles are not tied to a thread. Graphs, which are not thread-safe, are changed
 // only through `&mut`, and an executable graph is launched under the engine's lock.
-unsafe impl<T> Send for Handle<T> {}
+unsafe impl<T> Send for DriverHandle<T> {}
 // SAFETY: as above.
-unsafe impl<T> Sync for Handle<T> {}
+unsafe impl<T> Sync for DriverHandle<T> {}
 
-impl<T> Handle<T> {
+impl<T> DriverHandle<T> {
     /// # Safety
     /// On success, `create` must write a handle that `destroy` frees.
     pub unsafe fn create(
-        context: &'static Context,
+        context: &'static CudaContext,
         create: impl FnOnce(*mut *mut T) -> Result<()>,
         destroy: unsafe fn(*mut T) -> sys::CUresult,
     ) -> Result<Self> {
@@ -36,16 +36,16 @@ impl<T> Handle<T> {
         Ok(Self { raw, destroy, context })
     }
 
-    /// Another's handle, which is not destroyed.
+    /// Wraps a handle that someone else owns, and never destroys it.
     ///
     /// # Safety
-    /// It belongs to `context`, and outlives the result.
-    pub unsafe fn borrowed(context: &'static Context, raw: *mut T) -> ManuallyDrop<Self> {
+    /// The handle belongs to `context`, and outlives the result.
+    pub unsafe fn borrowed(context: &'static CudaContext, raw: *mut T) -> ManuallyDrop<Self> {
         ManuallyDrop::new(Self { raw, destroy: |_| sys::CUresult::CUDA_SUCCESS, context })
     }
 
     /// Gives the handle up without destroying it. The driver refuses any later call on it.
-    pub fn abandon(&mut self) {
+    pub fn forget(&mut self) {
         self.raw = null_mut();
     }
 
@@ -54,7 +54,7 @@ impl<T> Handle<T> {
     }
 }
 
-impl<T> Drop for Handle<T> {
+impl<T> Drop for DriverHandle<T> {
     fn drop(&mut self) {
         if self.raw.is_null() {
             return;
@@ -64,13 +64,13 @@ impl<T> Drop for Handle<T> {
     }
 }
 
-pub(super) type Stream = Handle<sys::CUstream_st>;
-pub(super) type Event = Handle<sys::CUevent_st>;
-pub(super) type Module = Handle<sys::CUmod_st>;
+pub(super) type CudaStream = DriverHandle<sys::CUstream_st>;
+pub(super) type CudaEvent = DriverHandle<sys::CUevent_st>;
+pub(super) type Module = DriverHandle<sys::CUmod_st>;
 
-impl Stream {
-    /// A stream that does not wait for the default one, so other CUDA code cannot stall it.
-    pub fn new(context: &'static Context) -> Result<Self> {
+impl CudaStream {
+    /// A non-blocking stream: it does not wait for the default stream, so other CUDA code cannot stall it.
+    pub fn new(context: &'static CudaContext) -> Result<Self> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the two calls are a pair.
         unsafe { Self::create(context, |raw| call!(cuStreamCreate(raw, flags)), sys::cuStreamDestroy_v2) }
@@ -83,25 +83,25 @@ impl Stream {
     }
 
     /// Makes later work on this stream wait for what `event` has recorded.
-    pub fn follow(&self, event: &Event) -> Result<()> {
+    pub fn wait_event(&self, event: &CudaEvent) -> Result<()> {
         // SAFETY: both are alive.
         unsafe { call!(cuStreamWaitEvent(self.raw, event.raw, 0)) }
     }
 }
 
-impl Event {
-    pub fn new(context: &'static Context) -> Result<Self> {
+impl CudaEvent {
+    pub fn new(context: &'static CudaContext) -> Result<Self> {
         let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: the two calls are a pair.
         unsafe { Self::create(context, |raw| call!(cuEventCreate(raw, flags)), sys::cuEventDestroy_v2) }
     }
 
-    pub fn record(&self, stream: &Stream) -> Result<()> {
+    pub fn record(&self, stream: &CudaStream) -> Result<()> {
         // SAFETY: both are alive.
         unsafe { call!(cuEventRecord(self.raw, stream.raw)) }
     }
 
-    pub fn has_fired(&self) -> Result<bool> {
+    pub fn is_complete(&self) -> Result<bool> {
         self.context.bind()?;
         let _entered = enter();
         // SAFETY: the event is alive.
@@ -113,7 +113,8 @@ impl Event {
 
     pub fn wait(&self) -> Result<()> {
         self.context.bind()?;
-        while is_watched() && !self.has_fired()? {
+        // With CUPTI attached, a blocking wait would hold the driver lock and stall all other threads, so poll first.
+        while is_cupti_attached() && !self.is_complete()? {
             std::thread::yield_now();
         }
         // SAFETY: the event is alive.
@@ -122,7 +123,7 @@ impl Event {
 }
 
 /// A loaded kernel, with its launch shape.
-pub(super) struct Function {
+pub(super) struct CudaFunction {
     _module: Module,
     raw: usize,
     pub blocks: u32,
@@ -131,10 +132,10 @@ pub(super) struct Function {
     pub shared: u32,
 }
 
-impl Function {
+impl CudaFunction {
     /// # Safety
-    /// `cubin` is a whole cubin, as NVRTC made it from `source`.
-    pub unsafe fn load(context: &'static Context, cubin: &[u8], source: &Source) -> Result<Self> {
+    /// `cubin` is a complete cubin that NVRTC compiled from `source`.
+    pub unsafe fn load(context: &'static CudaContext, cubin: &[u8], source: &Source) -> Result<Self> {
         let blocks = i32::try_from(source.blocks).map_err(|_| Error::Backend {
             call: format!("launching {}", source.name),
             reason: format!("it needs {} blocks, and a grid holds fewer than 2^31", source.blocks),
@@ -142,14 +143,20 @@ impl Function {
         let name = CString::new(&*source.name).expect("generated names are plain");
         let threads = source.threads as u32;
         // SAFETY: passed on from the caller.
-        unsafe { Self::named(context, cubin, &name, source.shared as u32).map(|own| Self { blocks, threads, ..own }) }
+        unsafe {
+            Self::named(context, cubin, &name, source.shared as u32).map(|function| Self {
+                blocks,
+                threads,
+                ..function
+            })
+        }
     }
 
-    /// A kernel whose launch shape is one thread.
+    /// Loads a kernel by name, with a launch shape of one block of one thread.
     ///
     /// # Safety
-    /// `cubin` is a whole cubin.
-    pub unsafe fn named(context: &'static Context, cubin: &[u8], name: &CStr, shared: u32) -> Result<Self> {
+    /// `cubin` is a complete cubin.
+    pub unsafe fn named(context: &'static CudaContext, cubin: &[u8], name: &CStr, shared: u32) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: the driver copies the image, and the function lives as long as its module.
         unsafe {
@@ -165,8 +172,9 @@ impl Function {
     }
 
     /// # Safety
-    /// `args` is the kernel's whole argument, and stays valid while it may run.
-    pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
+    /// `args` is the kernel's one parameter, a struct of 64-bit words. The memory that it points at stays valid while
+    /// the kernel may run.
+    pub unsafe fn launch(&self, args: &[u64], stream: &CudaStream) -> Result<()> {
         let &Self { blocks, threads, shared, .. } = self;
         let mut pointers = [args.as_ptr().cast_mut().cast()];
         let function = self.raw();

@@ -9,7 +9,7 @@ use libloading::Library;
 use crate::base::{Error, Result};
 
 /// The first CUDA whose kernels may take more than 4 KiB of arguments.
-const OLDEST: Version = Version { major: 12, minor: 1 };
+const MIN_VERSION: Version = Version { major: 12, minor: 1 };
 /// The newest major version whose interfaces are known.
 pub(super) const NEWEST_MAJOR: u32 = 13;
 
@@ -50,29 +50,30 @@ macro_rules! functions {
 
 pub(super) use functions;
 
-pub(super) struct Wanted {
+/// A library to load, and the packages that provide it.
+pub(super) struct LibrarySpec {
     /// The file name up to `.so`.
     pub stem: &'static str,
-    /// A library that it opens by bare name, and that has to be loaded from beside it first.
+    /// A library that this one opens by bare name, and that therefore has to be loaded first, from the same directory.
     pub companion: Option<&'static str>,
-    /// If it ends in `-cu`, the major version of CUDA follows.
+    /// The pip package. If the name ends in `-cu`, CUDA's major version is appended.
     pub pip: &'static str,
     pub conda: &'static str,
 }
 
-impl Wanted {
-    /// Opens the first library that `accept` takes, and whose version a driver of `major` runs.
-    /// Cubins work across the minor versions of CUDA, so those may be ahead of the driver.
+impl LibrarySpec {
+    /// Opens the first library that `accept` takes, and that works with a driver of CUDA version `major`. Cubins are
+    /// compatible across minor versions, so the library's minor version may be ahead of the driver's.
     pub fn open<T>(
         &self,
         major: u32,
-        variable: impl Fn(&str) -> Option<OsString>,
+        env_var: impl Fn(&str) -> Option<OsString>,
         accept: impl Fn(Library) -> std::result::Result<(T, Version), String>,
     ) -> Result<T> {
         let major = major.min(NEWEST_MAJOR);
         let mut tried = Vec::new();
         let mut mismatch = None;
-        for directory in directories(&variable) {
+        for directory in directories(&env_var) {
             let files = match &directory {
                 Some(directory) => files_named(directory, self.stem),
                 None => [".13", ".12", "", ".14", ".11", ".2"]
@@ -84,14 +85,13 @@ impl Wanted {
                 tried.push(format!("{}: not there", directory.display()));
             }
             for file in files {
-                let companions =
+                let companion_files =
                     directory.iter().zip(self.companion).flat_map(|(directory, stem)| files_named(directory, stem));
                 // SAFETY: loading runs the initialisers of a library that the user installed for this.
-                let (companions, library) = unsafe {
-                    (companions.flat_map(|file| Library::new(file)).collect::<Vec<_>>(), Library::new(&file))
-                };
-                match library.map_err(|error| reason(&error)).and_then(&accept) {
-                    Ok((loaded, version)) if version >= OLDEST && version.major <= major => {
+                let load = |file: &Path| unsafe { Library::new(file) };
+                let companions: Vec<_> = companion_files.flat_map(|file| load(&file)).collect();
+                match load(&file).map_err(|error| load_error_text(&error)).and_then(&accept) {
+                    Ok((loaded, version)) if version >= MIN_VERSION && version.major <= major => {
                         tracing::debug!(file = %file.display(), %version, "loaded");
                         std::mem::forget(companions);
                         return Ok(loaded);
@@ -114,41 +114,42 @@ impl Wanted {
             Some((file, version)) => Error::VersionMismatch {
                 library: file.display().to_string(),
                 found: version.to_string(),
-                needed: format!("a version from {OLDEST} to {major}.x ({install})"),
+                needed: format!("a version from {MIN_VERSION} to {major}.x ({install})"),
             },
             None => Error::LibraryNotFound { name: self.stem.to_owned(), tried, install },
         })
     }
 }
 
-fn reason(error: &libloading::Error) -> String {
+fn load_error_text(error: &libloading::Error) -> String {
     std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
 }
 
 /// Where to look, in order. `None` stands for the system's own search path.
-fn directories(variable: &impl Fn(&str) -> Option<OsString>) -> Vec<Option<PathBuf>> {
-    let set = |name: &str| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let toolkit = |root: PathBuf| {
+fn directories(env_var: &impl Fn(&str) -> Option<OsString>) -> Vec<Option<PathBuf>> {
+    let env_path = |name: &str| env_var(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let toolkit_dirs = |root: PathBuf| {
         let targets = entries(&root.join("targets"), "").into_iter().map(|target| target.join("lib"));
         let cupti = Some(root.join("extras/CUPTI/lib64")).filter(|lib| lib.is_dir());
         [root.join("lib64"), root.join("lib")].into_iter().chain(targets).chain(cupti).map(Some).collect::<Vec<_>>()
     };
-    let mut found: Vec<_> = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(set).flat_map(toolkit).collect();
+    let mut found: Vec<_> =
+        ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env_path).flat_map(toolkit_dirs).collect();
     found.push(None);
-    found.extend(set("CONDA_PREFIX").into_iter().flat_map(toolkit));
+    found.extend(env_path("CONDA_PREFIX").into_iter().flat_map(toolkit_dirs));
 
     // Each Python keeps pip's packages under its prefix, which is the parent of its `bin`.
-    let path = variable("PATH").unwrap_or_default();
+    let path = env_var("PATH").unwrap_or_default();
     let on_path =
         std::env::split_paths(&path).filter(|bin| bin.is_absolute()).filter_map(|bin| bin.parent().map(Path::to_owned));
     let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX"]
         .into_iter()
-        .filter_map(set)
+        .filter_map(env_path)
         .chain(on_path)
-        .chain(set("HOME").map(|home| home.join(".local")));
+        .chain(env_path("HOME").map(|home| home.join(".local")));
     let pythons = prefixes.flat_map(|prefix| entries(&prefix.join("lib"), "python"));
     let sites = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|site| python.join(site)));
-    let python_path = variable("PYTHONPATH").unwrap_or_default();
+    let python_path = env_var("PYTHONPATH").unwrap_or_default();
     let sites = std::env::split_paths(&python_path).filter(|site| site.is_absolute()).chain(sites);
     found.extend(
         sites
@@ -157,7 +158,7 @@ fn directories(variable: &impl Fn(&str) -> Option<OsString>) -> Vec<Option<PathB
             .filter(|lib| lib.is_dir())
             .map(Some),
     );
-    found.extend(toolkit("/usr/local/cuda".into()));
+    found.extend(toolkit_dirs("/usr/local/cuda".into()));
 
     let mut seen = std::collections::HashSet::new();
     found.retain(|directory| seen.insert(directory.clone()));
@@ -181,7 +182,8 @@ fn files_named(directory: &Path, stem: &str) -> Vec<PathBuf> {
 mod tests {
     use super::*;
 
-    const WANTED: Wanted = Wanted { stem: "librefrain_mock", companion: None, pip: "nvidia-mock", conda: "mock" };
+    const SPEC: LibrarySpec =
+        LibrarySpec { stem: "librefrain_mock", companion: None, pip: "nvidia-mock", conda: "mock" };
 
     /// Builds a library that only knows its version, at `path` under `root`.
     fn install(root: &Path, path: &str, major: u32, minor: u32) {
@@ -193,11 +195,11 @@ mod tests {
         assert!(built.unwrap().success());
     }
 
-    fn open(variable: &str, value: &Path, driver: u32) -> Result<String> {
+    fn open(env_var: &str, value: &Path, driver: u32) -> Result<String> {
         functions!(Mock { version() -> u32; });
-        WANTED.open(
+        SPEC.open(
             driver,
-            |name| (name == variable).then(|| value.into()),
+            |name| (name == env_var).then(|| value.into()),
             |library| {
                 // SAFETY: the mock's function takes nothing.
                 let number = Mock::load(library).map(|mock| unsafe { (mock.version)() })?;
@@ -209,7 +211,7 @@ mod tests {
 
     #[test]
     fn versioned_names_are_found_in_toolkits_and_in_pip_and_conda_packages() {
-        for (variable, value, path) in [
+        for (env_var, value, path) in [
             ("CUDA_HOME", "", "lib64/librefrain_mock.so.12"),
             ("CUDA_HOME", "", "extras/CUPTI/lib64/librefrain_mock.so.12"),
             ("CONDA_PREFIX", "", "targets/x86_64-linux/lib/librefrain_mock.so.12.9.41"),
@@ -218,7 +220,7 @@ mod tests {
         ] {
             let root = tempfile::tempdir().unwrap();
             install(root.path(), path, 12, 9);
-            assert_eq!(open(variable, &root.path().join(value), 12).unwrap(), "12.9", "{variable}");
+            assert_eq!(open(env_var, &root.path().join(value), 12).unwrap(), "12.9", "{env_var}");
         }
     }
 

@@ -1,4 +1,12 @@
-//! The CUDA back end: NVRTC for generated kernels, cuBLASLt for products, cuDNN for convolutions, and explicit graphs.
+//! The CUDA back end: NVRTC for generated kernels, cuBLASLt for matmuls, cuDNN for convolutions, and explicitly built
+//! graphs.
+//!
+//! - `driver`, `handles`, `streams`: the driver API, its handles, and an engine's streams
+//! - `libraries`: finds and loads NVIDIA's libraries, which `nvrtc`, `blas`, `dnn`, `nccl` and `cupti` wrap
+//! - `program`, `custom`, `cache`: a plan's compiled code, users' ops, and the kernel cache on disk
+//! - `executable`, `graph`, `conditional`, `memsets`: building and launching a plan's CUDA graph
+//! - `external_stream`: running on a caller's stream, or recording into a caller's graph
+//! - `timer`, `nodes`: matching CUPTI's records to launches
 //!
 //! All libraries are loaded at run time, so the crate builds and runs without them.
 
@@ -10,7 +18,7 @@ mod custom;
 mod dnn;
 mod driver;
 mod executable;
-mod foreign;
+mod external_stream;
 mod graph;
 mod handles;
 mod libraries;
@@ -27,25 +35,25 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 pub(crate) use self::cupti::scale_trace_buffers;
-use self::driver::{Context, call};
+use self::driver::{CudaContext, call};
 pub(crate) use self::driver::{describe, device_count};
-pub(crate) use self::foreign::Foreign;
+pub(crate) use self::external_stream::ExternalStream;
 #[cfg(test)]
 pub(crate) use self::graph::DURING_CAPTURE;
 pub(crate) use self::nccl::{Communicator, unique_id};
 pub(crate) use self::nvrtc::cross_compile;
 use self::program::CudaProgram;
-use self::streams::Streams;
-use super::{Backend, Link, Mark, Memory, Move, Place, Program, Span, Track};
+use self::streams::CudaStreams;
+use super::{Backend, CopyOp, EventRef, Memory, Place, Program, Span, StreamId, Transport};
 use crate::base::{Error, Result};
 use crate::codegen::Helper;
 use crate::compile::{Plan, Target};
 
-pub(crate) struct Cuda(Arc<Streams>);
+pub(crate) struct Cuda(Arc<CudaStreams>);
 
 impl Cuda {
     pub fn new(ordinal: usize) -> Result<Self> {
-        Ok(Self(Arc::new(Streams::new(Context::get(ordinal)?)?)))
+        Ok(Self(Arc::new(CudaStreams::new(CudaContext::get(ordinal)?)?)))
     }
 }
 
@@ -79,7 +87,7 @@ impl Backend for Cuda {
         driver::check(status, "allocating memory")?;
         let address = if place == Place::Device { device as usize } else { host as usize };
         Ok(Memory::new(place, address, bytes, move || {
-            // SAFETY: `Memory` calls this once, and whatever queued work on it has waited for that.
+            // SAFETY: `Memory` calls this once, and whoever queued work on the memory has waited for that work.
             context.release(|| unsafe {
                 match place {
                     Place::Device => sys::cuMemFree_v2(address as u64),
@@ -98,9 +106,14 @@ impl Backend for Cuda {
         self.0.context.bind()?;
         // SAFETY: `to` has room for `bytes`, which outlive the wait below.
         unsafe {
-            call!(cuMemcpyHtoDAsync_v2(to.address() as u64, bytes.as_ptr().cast(), bytes.len(), self.0.direct.raw()))?
+            call!(cuMemcpyHtoDAsync_v2(
+                to.address() as u64,
+                bytes.as_ptr().cast(),
+                bytes.len(),
+                self.0.blocking_copies.raw()
+            ))?
         };
-        self.0.direct.wait()
+        self.0.blocking_copies.wait()
     }
 
     unsafe fn read(&self, from: &Span, bytes: &mut [u8]) -> Result<()> {
@@ -116,13 +129,13 @@ impl Backend for Cuda {
                 bytes.as_mut_ptr().cast(),
                 from.address() as u64,
                 bytes.len(),
-                self.0.direct.raw()
+                self.0.blocking_copies.raw()
             ))?
         };
-        self.0.direct.wait()
+        self.0.blocking_copies.wait()
     }
 
-    unsafe fn upload(&self, from: &Span, to: &Span) -> Result<()> {
+    unsafe fn upload_feed(&self, from: &Span, to: &Span) -> Result<()> {
         self.0.context.bind()?;
         // SAFETY: the caller keeps both spans allocated until the copy has finished.
         unsafe {
@@ -130,21 +143,21 @@ impl Backend for Cuda {
         }
     }
 
-    fn finish_uploads(&self) -> Result<()> {
+    fn wait_for_feeds(&self) -> Result<()> {
         self.0.feeds.wait()
     }
 
-    unsafe fn enqueue(&self, track: Track, after: &[Mark], moves: &[Move]) -> Result<Mark> {
+    unsafe fn enqueue(&self, stream_id: StreamId, after: &[EventRef], ops: &[CopyOp]) -> Result<EventRef> {
         // SAFETY: passed on from the caller.
-        unsafe { self.0.enqueue(track, after, moves) }
+        unsafe { self.0.enqueue(stream_id, after, ops) }
     }
 
-    fn prepare_handovers(&self) -> Result<()> {
+    fn prepare_output_copies(&self) -> Result<()> {
         self.0.helper(Helper::HandOver).map(drop)
     }
 
-    fn compile(&self, plan: Arc<Plan>, link: Option<&Link>) -> Result<Arc<dyn Program>> {
-        let communicator = if let Some(Link::Nccl(communicator)) = link { Some(communicator) } else { None };
+    fn compile(&self, plan: Arc<Plan>, transport: Option<&Transport>) -> Result<Arc<dyn Program>> {
+        let communicator = if let Some(Transport::Nccl(communicator)) = transport { Some(communicator) } else { None };
         Ok(Arc::new(CudaProgram::new(plan, self.0.clone(), communicator)?))
     }
 }

@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::driver::{self, Context, enter};
-use super::handles::Stream;
-use super::libraries::{Version, Wanted, functions};
+use super::driver::{self, CudaContext, enter};
+use super::handles::CudaStream;
+use super::libraries::{LibrarySpec, Version, functions};
 use crate::base::{DType, Error, Result};
 use crate::compile::Exchange;
 use crate::graph::{Collective, Reduction};
@@ -47,7 +47,8 @@ functions!(Functions {
 
 impl Functions {
     fn get() -> Result<&'static Self> {
-        const WANTED: Wanted = Wanted { stem: "libnccl", companion: None, pip: "nvidia-nccl-cu", conda: "nccl" };
+        const WANTED: LibrarySpec =
+            LibrarySpec { stem: "libnccl", companion: None, pip: "nvidia-nccl-cu", conda: "nccl" };
         static LOADED: OnceLock<Functions> = OnceLock::new();
         if let Some(functions) = LOADED.get() {
             return Ok(functions);
@@ -104,7 +105,7 @@ fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result
 /// Each program with a collective is an owner, so it outlives all graphs that hold one.
 pub(crate) struct Communicator {
     functions: &'static Functions,
-    context: &'static Context,
+    context: &'static CudaContext,
     raw: usize,
     /// Set once the end has begun. It is held during every other call, none of which may overlap that.
     ended: Mutex<Option<Option<mpsc::Receiver<()>>>>,
@@ -114,7 +115,7 @@ impl Communicator {
     /// It gives `None` if the others have not all come in time.
     pub fn join(ordinal: usize, id: [u8; 128], [rank, count]: [usize; 2], timeout: Duration) -> Result<Option<Self>> {
         let functions = Functions::get()?;
-        let context = Context::get(ordinal)?;
+        let context = CudaContext::get(ordinal)?;
         let joined = aside(move || {
             let mut raw = null_mut();
             context.bind()?;
@@ -147,7 +148,7 @@ impl Communicator {
 
     /// # Safety
     /// `args` are those of a launch of `exchange` in a plan for this many ranks, and stay allocated while it may run.
-    pub(super) unsafe fn launch(&self, exchange: &Exchange, args: &[u64], stream: &Stream) -> Result<()> {
+    pub(super) unsafe fn launch(&self, exchange: &Exchange, args: &[u64], stream: &CudaStream) -> Result<()> {
         let ended = self.ended.lock();
         let f = self.functions;
         let comm = self.raw as Raw;

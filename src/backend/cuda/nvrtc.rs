@@ -12,7 +12,7 @@ use cudarc::nvrtc::sys::nvrtcProgram;
 use parking_lot::Mutex;
 
 use super::cache::Cache;
-use super::libraries::{NEWEST_MAJOR, Version, Wanted, functions};
+use super::libraries::{LibrarySpec, NEWEST_MAJOR, Version, functions};
 use crate::base::{Error, Result};
 use crate::codegen::{self, Helper, Source};
 use crate::compile::{Plan, Work};
@@ -36,7 +36,7 @@ pub(super) struct Nvrtc {
 impl Nvrtc {
     /// The process's NVRTC, for a driver of this major version.
     pub fn get(major: u32) -> Result<Arc<Self>> {
-        const WANTED: Wanted = Wanted {
+        const WANTED: LibrarySpec = LibrarySpec {
             stem: "libnvrtc",
             companion: Some("libnvrtc-builtins"),
             pip: "nvidia-cuda-nvrtc",

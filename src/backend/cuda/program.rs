@@ -9,10 +9,10 @@ use super::custom::CustomCall;
 use super::dnn::{Convolver, Dnn};
 use super::driver::call;
 use super::executable::{CudaExecutable, Instantiated};
-use super::handles::{Function, Stream};
+use super::handles::{CudaFunction, CudaStream};
 use super::nccl::Communicator;
 use super::nvrtc::Nvrtc;
-use super::streams::Streams;
+use super::streams::CudaStreams;
 use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
 use crate::backend::{Bindings, Executable, Program, Span};
@@ -25,7 +25,7 @@ use crate::graph::Role;
 pub(super) enum Code {
     /// A copy from the host of this many bytes.
     Copy(usize),
-    Kernel(Arc<Function>),
+    Kernel(Arc<CudaFunction>),
     Library(Arc<LibraryCall>),
 }
 
@@ -39,7 +39,7 @@ pub(super) enum LibraryCall {
 impl LibraryCall {
     /// # Safety
     /// `args` are those of a launch that it was planned for, and stay allocated while it may run.
-    pub unsafe fn launch(&self, args: &[u64], stream: &Stream) -> Result<()> {
+    pub unsafe fn launch(&self, args: &[u64], stream: &CudaStream) -> Result<()> {
         // SAFETY: passed on from the caller.
         unsafe {
             match self {
@@ -56,8 +56,8 @@ pub(super) struct CudaProgram {
     pub plan: Arc<Plan>,
     /// For each launch.
     pub code: Vec<Code>,
-    pub helpers: HashMap<Helper, Arc<Function>>,
-    pub streams: Arc<Streams>,
+    pub helpers: HashMap<Helper, Arc<CudaFunction>>,
+    pub streams: Arc<CudaStreams>,
     /// The graph that each timed replay launched.
     pub log: Log<Arc<Instantiated>>,
 }
@@ -75,7 +75,7 @@ pub(super) fn helpers(plan: &Plan) -> Vec<Helper> {
 }
 
 impl CudaProgram {
-    pub fn new(plan: Arc<Plan>, streams: Arc<Streams>, communicator: Option<&Arc<Communicator>>) -> Result<Self> {
+    pub fn new(plan: Arc<Plan>, streams: Arc<CudaStreams>, communicator: Option<&Arc<Communicator>>) -> Result<Self> {
         let helpers = helpers(&plan);
         let (works, mut sources): (Vec<_>, Vec<_>) = {
             let _stage = stage!("generate");
@@ -103,7 +103,7 @@ impl CudaProgram {
 
     /// # Safety
     /// `args` are those of the launch with this number. They and the program stay alive while it may run.
-    pub unsafe fn launch_on(&self, number: usize, args: &[u64], stream: &Stream) -> Result<()> {
+    pub unsafe fn launch_on(&self, number: usize, args: &[u64], stream: &CudaStream) -> Result<()> {
         // SAFETY: the code was made for this launch.
         unsafe {
             match &self.code[number] {
@@ -116,7 +116,7 @@ impl CudaProgram {
 
     /// # Safety
     /// The spans are a parameter and its copy in this plan. They and the program stay alive while it may run.
-    pub unsafe fn recast_on(&self, from: &Span, to: &Span, dtype: DType, stream: &Stream) -> Result<()> {
+    pub unsafe fn recast_on(&self, from: &Span, to: &Span, dtype: DType, stream: &CudaStream) -> Result<()> {
         let args = [0, from.address(), to.address(), to.len() / dtype.size()].map(|arg| arg as u64);
         self.streams.context.bind()?;
         // SAFETY: these are the kernel's arguments.
@@ -124,19 +124,23 @@ impl CudaProgram {
     }
 }
 
-pub(super) fn load_kernels(sources: &[Source], streams: &Streams) -> Result<Vec<Arc<Function>>> {
+pub(super) fn load_kernels(sources: &[Source], streams: &CudaStreams) -> Result<Vec<Arc<CudaFunction>>> {
     let context = streams.context;
     let cubins = Nvrtc::get(context.driver.major)?.build(sources, context.capability)?;
     // SAFETY: each cubin comes from NVRTC, or from a cache entry whose digest matched.
     sources
         .iter()
         .zip(cubins)
-        .map(|(source, cubin)| unsafe { Function::load(context, &cubin, source) }.map(Arc::new))
+        .map(|(source, cubin)| unsafe { CudaFunction::load(context, &cubin, source) }.map(Arc::new))
         .collect()
 }
 
 /// The code of each launch that is a library's.
-fn plan_calls(plan: &Plan, streams: &Streams, communicator: Option<&Arc<Communicator>>) -> Result<Vec<Option<Code>>> {
+fn plan_calls(
+    plan: &Plan,
+    streams: &CudaStreams,
+    communicator: Option<&Arc<Communicator>>,
+) -> Result<Vec<Option<Code>>> {
     let context = streams.context;
     context.bind()?;
     let mut gemms = HashMap::new();
@@ -188,6 +192,6 @@ impl Program for CudaProgram {
 
     unsafe fn recast(&self, from: &Span, to: &Span, dtype: DType) -> Result<()> {
         // SAFETY: the caller keeps the spans and the program alive.
-        unsafe { self.recast_on(from, to, dtype, &self.streams.queue) }
+        unsafe { self.recast_on(from, to, dtype, &self.streams.compute) }
     }
 }

@@ -8,129 +8,140 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::driver::{Context, call};
-use super::handles::{Event, Function, Stream};
+use super::driver::{CudaContext, call};
+use super::handles::{CudaEvent, CudaFunction, CudaStream};
 use super::program::load_kernels;
-use crate::backend::{self, Handover, Mark, Move, Span, Track};
+use crate::backend::{self, CopyOp, EventRef, OutputCopy, Span, StreamId};
 use crate::base::Result;
 use crate::codegen::Helper;
 
-type Pool = Arc<Mutex<Vec<Event>>>;
+type EventPool = Arc<Mutex<Vec<CudaEvent>>>;
 
-pub(super) struct Streams {
-    pub context: &'static Context,
-    /// Every launch, in order.
-    pub queue: Arc<Stream>,
-    pub feeds: Arc<Stream>,
-    /// Copies that the host waits for, which must not wait for the queue in turn.
-    pub direct: Stream,
-    /// These three are filled as they are needed.
-    others: Mutex<HashMap<Track, Arc<Stream>>>,
-    helpers: Mutex<HashMap<Helper, Arc<Function>>>,
-    events: Pool,
+pub(super) struct CudaStreams {
+    pub context: &'static CudaContext,
+    /// The stream of all launches.
+    pub compute: Arc<CudaStream>,
+    pub feeds: Arc<CudaStream>,
+    /// Copies that the host blocks on. They have their own stream, so that they do not wait for queued launches.
+    pub blocking_copies: CudaStream,
+    /// The remaining streams, the helper kernels and the events are created on first use.
+    other_streams: Mutex<HashMap<StreamId, Arc<CudaStream>>>,
+    helpers: Mutex<HashMap<Helper, Arc<CudaFunction>>>,
+    event_pool: EventPool,
 }
 
-/// An event that goes back to its pool. A stream that waits for it is not disturbed by its next use.
-struct Pooled {
-    event: Option<Event>,
-    pool: Pool,
+/// An event that returns to its pool when dropped. Recording it again does not affect a stream that already waits for
+/// it.
+struct PooledEvent {
+    event: Option<CudaEvent>,
+    pool: EventPool,
 }
 
-impl Pooled {
-    fn event(&self) -> &Event {
+impl PooledEvent {
+    fn event(&self) -> &CudaEvent {
         self.event.as_ref().expect("only dropping takes it")
     }
 }
 
-impl backend::Event for Pooled {
-    /// The driver's own wait either keeps a core busy, or wakes half a millisecond late. This one is late by about 1%.
+impl backend::Event for PooledEvent {
+    /// Polls the event. `cuEventSynchronize` either spins on a core or wakes half a millisecond late. Sleeping in
+    /// proportion to the time waited so far is late by about 1%.
     fn wait(&self) -> Result<()> {
-        const EAGER: Duration = Duration::from_micros(100);
-        const LONGEST_NAP: Duration = Duration::from_millis(1);
+        const SPIN_TIME: Duration = Duration::from_micros(100);
+        const MAX_SLEEP: Duration = Duration::from_millis(1);
         let start = Instant::now();
-        while !self.event().has_fired()? {
+        while !self.event().is_complete()? {
             match start.elapsed() {
-                waited if waited < EAGER => std::thread::yield_now(),
-                waited => std::thread::sleep((waited / 256).min(LONGEST_NAP)),
+                waited if waited < SPIN_TIME => std::thread::yield_now(),
+                waited => std::thread::sleep((waited / 256).min(MAX_SLEEP)),
             }
         }
         Ok(())
     }
 
-    fn has_passed(&self) -> Result<bool> {
-        self.event().has_fired()
+    fn is_complete(&self) -> Result<bool> {
+        self.event().is_complete()
     }
 }
 
-impl Drop for Pooled {
+impl Drop for PooledEvent {
     fn drop(&mut self) {
         self.pool.lock().extend(self.event.take());
     }
 }
 
-impl Streams {
-    pub fn new(context: &'static Context) -> Result<Self> {
-        let queue = Stream::new(context)?.into();
-        let feeds = Stream::new(context)?.into();
-        let direct = Stream::new(context)?;
-        let (others, helpers, events) = Default::default();
-        Ok(Self { context, queue, feeds, direct, others, helpers, events })
-    }
-
-    fn stream(&self, track: Track) -> Result<Arc<Stream>> {
-        Ok(match (track, self.others.lock().entry(track)) {
-            (Track::Compute, _) => self.queue.clone(),
-            (Track::Feeds, _) => self.feeds.clone(),
-            (_, Entry::Occupied(entry)) => entry.get().clone(),
-            (_, Entry::Vacant(entry)) => entry.insert(Stream::new(self.context)?.into()).clone(),
+impl CudaStreams {
+    pub fn new(context: &'static CudaContext) -> Result<Self> {
+        let compute = CudaStream::new(context)?.into();
+        let feeds = CudaStream::new(context)?.into();
+        let blocking_copies = CudaStream::new(context)?;
+        Ok(Self {
+            context,
+            compute,
+            feeds,
+            blocking_copies,
+            other_streams: Mutex::default(),
+            helpers: Mutex::default(),
+            event_pool: EventPool::default(),
         })
     }
 
-    pub fn helper(&self, helper: Helper) -> Result<Arc<Function>> {
+    fn stream(&self, stream_id: StreamId) -> Result<Arc<CudaStream>> {
+        Ok(match (stream_id, self.other_streams.lock().entry(stream_id)) {
+            (StreamId::Compute, _) => self.compute.clone(),
+            (StreamId::Feeds, _) => self.feeds.clone(),
+            (_, Entry::Occupied(entry)) => entry.get().clone(),
+            (_, Entry::Vacant(entry)) => entry.insert(CudaStream::new(self.context)?.into()).clone(),
+        })
+    }
+
+    pub fn helper(&self, helper: Helper) -> Result<Arc<CudaFunction>> {
         Ok(match self.helpers.lock().entry(helper) {
             Entry::Occupied(entry) => entry.get().clone(),
             Entry::Vacant(entry) => entry.insert(load_kernels(&[helper.generate()], self)?.remove(0)).clone(),
         })
     }
 
-    pub fn mark(&self, stream: &Stream) -> Result<Mark> {
-        let idle = self.events.lock().pop();
-        let event = idle.map_or_else(|| Event::new(self.context), Ok)?;
+    pub fn record_event(&self, stream: &CudaStream) -> Result<EventRef> {
+        let idle = self.event_pool.lock().pop();
+        let event = idle.map_or_else(|| CudaEvent::new(self.context), Ok)?;
         event.record(stream)?;
-        Ok(Arc::new(Pooled { event: Some(event), pool: self.events.clone() }))
+        Ok(Arc::new(PooledEvent { event: Some(event), pool: self.event_pool.clone() }))
     }
 
-    pub fn follow(&self, stream: &Stream, marks: &[Mark]) -> Result<()> {
+    /// Makes `stream` wait for `events`. The host waits for any that is not a CUDA event.
+    pub fn wait_events(&self, stream: &CudaStream, events: &[EventRef]) -> Result<()> {
         self.context.bind()?;
-        marks.iter().try_for_each(|mark| match (&**mark as &dyn Any).downcast_ref::<Pooled>() {
-            Some(pooled) => stream.follow(pooled.event()),
-            None => mark.wait(),
+        events.iter().try_for_each(|event| match (&**event as &dyn Any).downcast_ref::<PooledEvent>() {
+            Some(pooled) => stream.wait_event(pooled.event()),
+            None => event.wait(),
         })
     }
 
     /// # Safety
     /// As for [`Backend::enqueue`](backend::Backend::enqueue).
-    pub unsafe fn enqueue(&self, track: Track, after: &[Mark], moves: &[Move]) -> Result<Mark> {
-        let stream = self.stream(track)?;
-        self.follow(&stream, after)?;
+    pub unsafe fn enqueue(&self, stream_id: StreamId, after: &[EventRef], ops: &[CopyOp]) -> Result<EventRef> {
+        let stream = self.stream(stream_id)?;
+        self.wait_events(&stream, after)?;
         // SAFETY: passed on from the caller.
-        let queued = moves.iter().try_for_each(|each| unsafe { self.start(each, &stream) });
-        queued.and_then(|()| self.mark(&stream)).inspect_err(|_| _ = stream.wait())
+        let queued = ops.iter().try_for_each(|op| unsafe { self.enqueue_op(op, &stream) });
+        queued.and_then(|()| self.record_event(&stream)).inspect_err(|_| _ = stream.wait())
     }
 
     /// # Safety
-    /// The move's memory stays allocated while the stream may run it, and only it touches what it writes.
-    pub unsafe fn start(&self, work: &Move, stream: &Stream) -> Result<()> {
-        let at = |span: &Span| span.address() as u64;
-        // SAFETY: with unified addressing the driver knows each address's place, and the kernel gets its arguments.
+    /// The op's memory stays allocated while the stream may run it, and nothing else touches what it writes.
+    pub unsafe fn enqueue_op(&self, op: &CopyOp, stream: &CudaStream) -> Result<()> {
+        let address = |span: &Span| span.address() as u64;
+        // SAFETY: with unified addressing the driver knows where each address lives. `args` are the gather kernel's.
         unsafe {
-            match work {
-                Move::Copy { to, .. } | Move::Clear(to) | Move::Gather { to, .. } if to.len() == 0 => Ok(()),
-                Move::Copy { from, to } => call!(cuMemcpyAsync(at(to), at(from), to.len(), stream.raw())),
-                Move::Clear(to) => call!(cuMemsetD8Async(at(to), 0, to.len(), stream.raw())),
-                Move::Gather { table, indices, to } => {
+            match op {
+                CopyOp::Memcpy { to, .. } | CopyOp::Zero(to) | CopyOp::Gather { to, .. } if to.len() == 0 => Ok(()),
+                CopyOp::Memcpy { from, to } => call!(cuMemcpyAsync(address(to), address(from), to.len(), stream.raw())),
+                CopyOp::Zero(to) => call!(cuMemsetD8Async(address(to), 0, to.len(), stream.raw())),
+                CopyOp::Gather { table, indices, to } => {
                     let count = indices.len() / size_of::<i64>();
-                    let args = [0, at(table), at(indices), at(to), count as u64, (to.len() / count) as u64];
+                    let args =
+                        [0, address(table), address(indices), address(to), count as u64, (to.len() / count) as u64];
                     self.helper(Helper::Gather)?.launch(&args, stream)
                 }
             }
@@ -138,13 +149,16 @@ impl Streams {
     }
 
     /// # Safety
-    /// The stream has just been given the launch that the handovers belong to, and their memory outlives it.
-    pub unsafe fn hand_over(&self, handovers: &[Handover], latch: &Span, stream: &Stream) -> Result<()> {
-        handovers.iter().filter(|handover| handover.to.len() > 0).try_for_each(|Handover { from, to, taken }| {
-            let args =
-                [latch.address(), from.address(), to.address(), to.len(), taken.as_ref().map_or(0, Span::address)];
-            // SAFETY: these are the kernel's arguments.
-            unsafe { self.helper(Helper::HandOver)?.launch(&args.map(|arg| arg as u64), stream) }
-        })
+    /// The launch that produces the outputs has just been queued on `stream`, and the copies' memory outlives that
+    /// launch.
+    pub unsafe fn copy_outputs(&self, output_copies: &[OutputCopy], latch: &Span, stream: &CudaStream) -> Result<()> {
+        output_copies.iter().filter(|output_copy| output_copy.to.len() > 0).try_for_each(
+            |OutputCopy { from, to, taken }| {
+                let args =
+                    [latch.address(), from.address(), to.address(), to.len(), taken.as_ref().map_or(0, Span::address)];
+                // SAFETY: these are the kernel's arguments.
+                unsafe { self.helper(Helper::HandOver)?.launch(&args.map(|arg| arg as u64), stream) }
+            },
+        )
     }
 }

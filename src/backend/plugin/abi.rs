@@ -17,13 +17,14 @@ pub(super) const HOST_TO_DEVICE: u32 = 0;
 pub(super) const DEVICE_TO_HOST: u32 = 1;
 pub(super) const DEVICE_TO_DEVICE: u32 = 2;
 
-pub(super) type Handle = *mut c_void;
+pub(super) type PluginHandle = *mut c_void;
 
-/// Declares the table as a plug-in gives it, and its functions once none has turned out to be null.
+/// Declares `RawPluginTable`, the C struct that a plug-in returns, and `PluginFunctions`, the same functions checked
+/// for null.
 macro_rules! table {
     ($($name:ident($($arg:ty),*) $(-> $result:ty)?;)*) => {
         #[repr(C)]
-        struct Table {
+        struct RawPluginTable {
             version: u32,
             flags: u32,
             name: *const c_char,
@@ -32,14 +33,14 @@ macro_rules! table {
         }
 
         #[derive(Debug)]
-        pub(super) struct Functions {
+        pub(super) struct PluginFunctions {
             $(pub $name: unsafe extern "C" fn($($arg),*) $(-> $result)?,)*
         }
 
-        impl Table {
+        impl RawPluginTable {
             /// The error is the name of a function that is missing.
-            fn functions(&self) -> Result<Functions, &'static str> {
-                Ok(Functions { $($name: self.$name.ok_or(stringify!($name))?,)* })
+            fn functions(&self) -> Result<PluginFunctions, &'static str> {
+                Ok(PluginFunctions { $($name: self.$name.ok_or(stringify!($name))?,)* })
             }
         }
     };
@@ -51,13 +52,13 @@ table! {
     capacity(u32, *mut usize, *mut usize) -> c_int;
     allocate(u32, usize, *mut u64) -> c_int;
     release(u32, u64, usize);
-    stream_create(u32, *mut Handle) -> c_int;
-    stream_destroy(Handle);
-    event_create(u32, *mut Handle) -> c_int;
-    event_destroy(Handle);
-    event_record(Handle, Handle) -> c_int;
-    event_wait(Handle) -> c_int;
-    copy(Handle, u32, u64, u64, usize) -> c_int;
+    stream_create(u32, *mut PluginHandle) -> c_int;
+    stream_destroy(PluginHandle);
+    event_create(u32, *mut PluginHandle) -> c_int;
+    event_destroy(PluginHandle);
+    event_record(PluginHandle, PluginHandle) -> c_int;
+    event_wait(PluginHandle) -> c_int;
+    copy(PluginHandle, u32, u64, u64, usize) -> c_int;
 }
 
 /// A plug-in, which is never unloaded.
@@ -66,8 +67,9 @@ pub(crate) struct Plugin {
     pub name: String,
     pub description: String,
     pub devices: usize,
+    /// Whether the host can address the device's memory, and so run the CPU's kernels on it.
     pub is_addressable: bool,
-    pub(super) functions: Functions,
+    pub(super) functions: PluginFunctions,
 }
 
 /// # Safety
@@ -80,14 +82,14 @@ unsafe fn text_of(text: *const c_char) -> String {
     Printable(&unsafe { CStr::from_ptr(text) }.to_string_lossy()).to_string()
 }
 
-/// Each `*.so` that lies directly in `folder`, in order of name, or why it cannot be used. An absent folder has none.
-/// A folder is loaded once.
+/// Loads each `*.so` directly in `folder`, in order of name, with an error for each that cannot be used. A missing
+/// folder has none. The result is cached by folder.
 pub(crate) fn load_all(folder: &Path) -> &'static [Result<Plugin>] {
     static LOADED: Mutex<BTreeMap<PathBuf, &[Result<Plugin>]>> = Mutex::new(BTreeMap::new());
-    LOADED.lock().entry(folder.to_owned()).or_insert_with(|| load_each(folder).leak())
+    LOADED.lock().entry(folder.to_owned()).or_insert_with(|| load_folder(folder).leak())
 }
 
-fn load_each(folder: &Path) -> Vec<Result<Plugin>> {
+fn load_folder(folder: &Path) -> Vec<Result<Plugin>> {
     let listed = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> = match listed {
         Ok(paths) => paths,
@@ -96,51 +98,55 @@ fn load_each(folder: &Path) -> Vec<Result<Plugin>> {
     };
     paths.retain(|path| path.extension().is_some_and(|extension| extension == "so") && !path.is_dir());
     paths.sort();
-    let mut all = Vec::<Result<Plugin>>::new();
+    let mut plugins = Vec::<Result<Plugin>>::new();
     for path in paths {
-        let is_taken = |name: &str| ["cpu", "cuda"].contains(&name) || all.iter().flatten().any(|own| own.name == name);
-        all.push(Plugin::load(&path, is_taken));
+        let is_taken =
+            |name: &str| ["cpu", "cuda"].contains(&name) || plugins.iter().flatten().any(|other| other.name == name);
+        plugins.push(Plugin::load(&path, is_taken));
     }
-    all
+    plugins
 }
 
-/// Whether an ELF file ends before a segment that it lists. The loader would map that, and die of `SIGBUS`.
-fn is_cut_short(bytes: &[u8]) -> bool {
-    const LOADED: usize = 1;
-    let number = |at: usize, width: usize| {
-        Some(bytes.get(at..)?.get(..width)?.iter().rev().fold(0, |sum, &byte| sum << 8 | usize::from(byte)))
+/// Whether an ELF file ends before one of its loadable segments does. `dlopen` would map the segment, and die of
+/// `SIGBUS`.
+fn is_truncated_elf(bytes: &[u8]) -> bool {
+    const PT_LOAD: usize = 1;
+    let read_le = |offset: usize, width: usize| {
+        Some(bytes.get(offset..)?.get(..width)?.iter().rev().fold(0, |sum, &byte| sum << 8 | usize::from(byte)))
     };
-    let is_whole = || {
-        let first = number(32, 8)?;
-        let width = number(54, 2)?;
-        let count = number(56, 2)?;
+    let check_segments = || {
+        let table_offset = read_le(32, 8)?;
+        let entry_bytes = read_le(54, 2)?;
+        let count = read_le(56, 2)?;
         (0..count).try_for_each(|segment| {
-            let at = first.checked_add(segment * width)?;
-            let kind = number(at, 4)?;
-            let start = number(at + 8, 8)?;
-            let len = number(at + 32, 8)?;
-            (kind != LOADED || start.checked_add(len)? <= bytes.len()).then_some(())
+            let offset = table_offset.checked_add(segment * entry_bytes)?;
+            let kind = read_le(offset, 4)?;
+            let start = read_le(offset + 8, 8)?;
+            let len = read_le(offset + 32, 8)?;
+            (kind != PT_LOAD || start.checked_add(len)? <= bytes.len()).then_some(())
         })
     };
-    bytes.starts_with(b"\x7fELF\x02\x01") && is_whole().is_none()
+    bytes.starts_with(b"\x7fELF\x02\x01") && check_segments().is_none()
 }
 
 impl Plugin {
     fn load(path: &Path, is_taken: impl Fn(&str) -> bool) -> Result<Self> {
-        let broken = |reason: &str| Error::InvalidFile { path: path.to_owned(), reason: reason.to_owned() };
-        if is_cut_short(&crate::formats::read_file(path, 4 << 30)?) {
-            return Err(broken("the library is cut short"));
+        let invalid = |reason: &str| Error::InvalidFile { path: path.to_owned(), reason: reason.to_owned() };
+        if is_truncated_elf(&crate::formats::read_file(path, 4 << 30)?) {
+            return Err(invalid("the library is cut short"));
         }
-        // SAFETY: whoever names the folder vouches for the code in it, and that code for keeping to the header. Only the
-        // version is read before it is known to be ours.
+        // SAFETY: whoever names the folder vouches for the code in it, and that code has to follow the header. Nothing
+        // but the table's version is read until the version is known to match.
         unsafe {
             let library = libloading::Library::new(path).map_err(|error| {
-                broken(&std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
+                invalid(&std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
             })?;
-            let entry = Box::leak(Box::new(library)).get::<unsafe extern "C" fn(u32) -> *const Table>("refrain_plugin");
-            let table = entry.map_err(|_| broken("it has no function `refrain_plugin`, so it is no plug-in"))?(VERSION);
+            let entry = Box::leak(Box::new(library))
+                .get::<unsafe extern "C" fn(u32) -> *const RawPluginTable>("refrain_plugin");
+            let table =
+                entry.map_err(|_| invalid("it has no function `refrain_plugin`, so it is no plug-in"))?(VERSION);
             match table.cast::<u32>().as_ref() {
-                None => return Err(broken("the plug-in says that it cannot work here")),
+                None => return Err(invalid("the plug-in says that it cannot work here")),
                 Some(&VERSION) => {}
                 Some(found) => {
                     let library = format!("the interface of the plug-in {}", path.display());
@@ -153,23 +159,23 @@ impl Plugin {
             }
             let table = &*table;
             let mut devices = 0;
-            let functions = table.functions().map_err(|name| broken(&format!("the plug-in's `{name}` is null")))?;
+            let functions = table.functions().map_err(|name| invalid(&format!("the plug-in's `{name}` is null")))?;
             let name = text_of(table.name);
             let is_addressable = table.flags & HOST_ADDRESSABLE != 0;
-            let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
-            if !is_plain || !name.starts_with(char::is_lowercase) || name.len() > MAX_NAME_BYTES {
-                return Err(broken(&format!(
+            let is_identifier = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+            if !is_identifier || !name.starts_with(char::is_lowercase) || name.len() > MAX_NAME_BYTES {
+                return Err(invalid(&format!(
                     "the name {name:?} is not a lower-case word of up to {MAX_NAME_BYTES} bytes"
                 )));
             }
             if is_taken(&name) {
-                return Err(broken(&format!("the name {name:?} is taken")));
+                return Err(invalid(&format!("the name {name:?} is taken")));
             }
             let plugin = Self { name, description: text_of(table.description), devices: 0, is_addressable, functions };
             let counted = plugin.check((plugin.functions.device_count)(&mut devices), "device_count");
-            counted.map_err(|error| broken(&error.to_string()))?;
+            counted.map_err(|error| invalid(&error.to_string()))?;
             if devices > MAX_DEVICES {
-                return Err(broken(&format!("it has {devices} devices, and the limit is {MAX_DEVICES}")));
+                return Err(invalid(&format!("it has {devices} devices, and the limit is {MAX_DEVICES}")));
             }
             Ok(Self { devices: devices as usize, ..plugin })
         }
@@ -179,7 +185,7 @@ impl Plugin {
         if status == 0 {
             return Ok(());
         }
-        // SAFETY: the header asks for a text that lives on.
+        // SAFETY: the header requires a string that stays valid.
         let text = unsafe { text_of((self.functions.status_text)(status)) };
         Err(Error::Backend {
             call: format!("`{call}` of the plug-in {:?}", self.name),

@@ -1,7 +1,7 @@
 //! Devices of plug-ins: the CPU back end, over a plug-in's memory and copies.
 //!
-//! A plug-in's stream cannot wait for our kernels. So a thread of ours does the waiting for each track, hands the plug-in
-//! its copies, and waits for those.
+//! A plug-in's stream cannot wait for our kernels. So for each [`StreamId`], a thread of ours waits for the
+//! dependencies, hands the copies to the plug-in, and waits for them to finish.
 
 mod abi;
 
@@ -10,68 +10,72 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use self::abi::Handle;
+use self::abi::PluginHandle;
 pub(crate) use self::abi::{Plugin, load_all};
 use super::cpu::Cpu;
-use super::streams::Stretch;
-use super::{Backend, Link, Mark, Memory, Move, Place, Program, Span, Track};
+use super::streams::RawCopy;
+use super::{Backend, CopyOp, EventRef, Memory, Place, Program, Span, StreamId, Transport};
 use crate::base::{Error, Result};
 use crate::compile::{Plan, Target};
 
-/// A stream of the plug-in with an event, as addresses.
-struct Channel {
+/// One of the plug-in's streams, and an event to wait for it. The handles are kept as integers, which are `Send`.
+struct PluginStream {
     plugin: &'static Plugin,
     stream: usize,
     event: usize,
 }
 
-impl Drop for Channel {
+impl Drop for PluginStream {
     fn drop(&mut self) {
         let functions = &self.plugin.functions;
-        // SAFETY: this is their only owner, and each use of them was waited for.
+        // SAFETY: this is the handles' only owner, and all work on them was waited for.
         unsafe {
-            (functions.event_destroy)(self.event as Handle);
-            (functions.stream_destroy)(self.stream as Handle);
+            (functions.event_destroy)(self.event as PluginHandle);
+            (functions.stream_destroy)(self.stream as PluginHandle);
         }
     }
 }
 
+/// Runs blocking copies on a pool of the plug-in's streams.
 struct Copier {
     plugin: &'static Plugin,
     ordinal: u32,
-    idle: Mutex<Vec<Channel>>,
+    idle_streams: Mutex<Vec<PluginStream>>,
 }
 
 impl Copier {
-    fn open(&self) -> Result<Channel> {
+    fn create_stream(&self) -> Result<PluginStream> {
         let plugin = self.plugin;
         let mut stream = null_mut();
         let mut event = null_mut();
         // SAFETY: each call writes one handle, and a stream without an event is destroyed at once.
         unsafe {
             plugin.check((plugin.functions.stream_create)(self.ordinal, &mut stream), "stream_create")?;
-            let made = plugin.check((plugin.functions.event_create)(self.ordinal, &mut event), "event_create");
-            made.inspect_err(|_| (plugin.functions.stream_destroy)(stream))?;
+            let created = plugin.check((plugin.functions.event_create)(self.ordinal, &mut event), "event_create");
+            created.inspect_err(|_| (plugin.functions.stream_destroy)(stream))?;
         }
-        Ok(Channel { plugin, stream: stream as usize, event: event as usize })
+        Ok(PluginStream { plugin, stream: stream as usize, event: event as usize })
     }
 
-    /// Has a stream of the plug-in make the copies that `list` passes on, and waits for them.
+    /// Queues each copy that `for_each_copy` yields on one of the plug-in's streams, and waits for them all.
     ///
     /// # Safety
-    /// Their ends are valid and do not overlap, and nothing else writes them during the call.
-    unsafe fn copy(&self, list: impl FnOnce(&mut dyn FnMut(Stretch) -> Result<()>) -> Result<()>) -> Result<()> {
-        let idle = self.idle.lock().pop();
-        let channel = idle.map_or_else(|| self.open(), Ok)?;
+    /// The sources and destinations are valid and do not overlap, and nothing else writes them during the call.
+    unsafe fn copy(
+        &self,
+        for_each_copy: impl FnOnce(&mut dyn FnMut(RawCopy) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        let idle = self.idle_streams.lock().pop();
+        let plugin_stream = idle.map_or_else(|| self.create_stream(), Ok)?;
         let plugin = self.plugin;
-        let stream = channel.stream as Handle;
-        let event = channel.event as Handle;
-        // SAFETY: the channel is ours alone, and the copies are waited for even if one is refused.
+        let stream = plugin_stream.stream as PluginHandle;
+        let event = plugin_stream.event as PluginHandle;
+        // SAFETY: no other thread has this stream, and the queued copies are waited for even if one is refused.
         let copied = unsafe {
-            let queued = list(&mut |Stretch { from, to, bytes }| {
+            let queued = for_each_copy(&mut |RawCopy { from, to, bytes }| {
                 let direction = match (from.0, to.0) {
                     _ if bytes == 0 => return Ok(()),
-                    (Place::Pinned, Place::Pinned) => unreachable!("every move has an end on the device"),
+                    (Place::Pinned, Place::Pinned) => unreachable!("every copy has an end on the device"),
                     (Place::Pinned, Place::Device) => abi::HOST_TO_DEVICE,
                     (Place::Device, Place::Pinned) => abi::DEVICE_TO_HOST,
                     (Place::Device, Place::Device) => abi::DEVICE_TO_DEVICE,
@@ -81,7 +85,7 @@ impl Copier {
             let recorded = plugin.check((plugin.functions.event_record)(event, stream), "event_record");
             queued.and(recorded.and_then(|()| plugin.check((plugin.functions.event_wait)(event), "event_wait")))
         };
-        self.idle.lock().push(channel);
+        self.idle_streams.lock().push(plugin_stream);
         copied
     }
 }
@@ -96,7 +100,7 @@ impl PluginDevice {
     pub fn new(plugin: &'static Plugin, ordinal: usize) -> Result<Self> {
         Ok(Self {
             cpu: Cpu::new()?,
-            copier: Arc::new(Copier { plugin, ordinal: ordinal as u32, idle: Mutex::default() }),
+            copier: Arc::new(Copier { plugin, ordinal: ordinal as u32, idle_streams: Mutex::default() }),
         })
     }
 }
@@ -141,49 +145,51 @@ impl Backend for PluginDevice {
 
     unsafe fn write(&self, to: &Span, bytes: &[u8]) -> Result<()> {
         let from = (Place::Pinned, bytes.as_ptr() as usize);
-        let bytes_in = bytes.len();
+        let len = bytes.len();
         // SAFETY: passed on from the caller, and `bytes` outlive the wait.
         unsafe {
             match to.place() {
                 Place::Pinned => self.cpu.write(to, bytes),
-                place => self.copier.copy(|copy| copy(Stretch { from, to: (place, to.address()), bytes: bytes_in })),
+                place => self.copier.copy(|copy| copy(RawCopy { from, to: (place, to.address()), bytes: len })),
             }
         }
     }
 
     unsafe fn read(&self, from: &Span, bytes: &mut [u8]) -> Result<()> {
         let to = (Place::Pinned, bytes.as_mut_ptr() as usize);
-        let room = bytes.len();
+        let len = bytes.len();
         // SAFETY: as in `write`.
         unsafe {
             match from.place() {
                 Place::Pinned => self.cpu.read(from, bytes),
-                place => self.copier.copy(|copy| copy(Stretch { from: (place, from.address()), to, bytes: room })),
+                place => self.copier.copy(|copy| copy(RawCopy { from: (place, from.address()), to, bytes: len })),
             }
         }
     }
 
-    unsafe fn upload(&self, from: &Span, to: &Span) -> Result<()> {
+    unsafe fn upload_feed(&self, from: &Span, to: &Span) -> Result<()> {
         // SAFETY: passed on from the caller.
-        unsafe { self.enqueue(Track::Feeds, &[], &[Move::Copy { from: from.clone(), to: to.clone() }]).map(drop) }
+        unsafe {
+            self.enqueue(StreamId::Feeds, &[], &[CopyOp::Memcpy { from: from.clone(), to: to.clone() }]).map(drop)
+        }
     }
 
-    fn finish_uploads(&self) -> Result<()> {
-        self.cpu.finish_uploads()
+    fn wait_for_feeds(&self) -> Result<()> {
+        self.cpu.wait_for_feeds()
     }
 
-    unsafe fn enqueue(&self, track: Track, after: &[Mark], moves: &[Move]) -> Result<Mark> {
+    unsafe fn enqueue(&self, stream_id: StreamId, after: &[EventRef], ops: &[CopyOp]) -> Result<EventRef> {
         let copier = self.copier.clone();
-        let moves = moves.to_vec();
-        self.cpu.streams.run(track, after, move || {
+        let ops = ops.to_vec();
+        self.cpu.streams.run(stream_id, after, move || {
             // SAFETY: passed on from the caller.
-            moves.iter().try_for_each(|each| unsafe { copier.copy(|copy| each.split(copy)) })
+            ops.iter().try_for_each(|op| unsafe { copier.copy(|copy| op.for_each_raw_copy(copy)) })
         })
     }
 
-    fn compile(&self, plan: Arc<Plan>, link: Option<&Link>) -> Result<Arc<dyn Program>> {
+    fn compile(&self, plan: Arc<Plan>, transport: Option<&Transport>) -> Result<Arc<dyn Program>> {
         if self.copier.plugin.is_addressable {
-            return self.cpu.compile(plan, link);
+            return self.cpu.compile(plan, transport);
         }
         let call = format!("building a step for the plug-in {:?}", self.copier.plugin.name);
         Err(Error::Backend {

@@ -195,7 +195,7 @@ fn blame(dag: &Dag, failed: NodeId, findings: &[u8]) -> NodeId {
     let mut deliberate = vec![false; dag.len()];
     let mut tainted = vec![false; dag.len()];
     for id in dag.ids().filter(|id| findings[id.index()] != 0) {
-        let any = |marks: &[bool]| dag.operands(id).iter().any(|operand| marks[operand.index()]);
+        let any = |flags: &[bool]| dag.operands(id).iter().any(|operand| flags[operand.index()]);
         let is_constant = matches!(dag[id].op, Op::Literal(_) | Op::Constant(_));
         deliberate[id.index()] =
             findings[id.index()] == INFINITE && (is_constant || (any(&deliberate) && !any(&tainted)));

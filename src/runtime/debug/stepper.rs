@@ -56,12 +56,12 @@ impl<'a> Stepper<'a> {
 
     /// Fills the workspace with NaNs, so that a replay which reads too early cannot find the right bytes there.
     pub fn spoil_workspace(&mut self) -> Result<()> {
-        let workspace = self.frame.bindings.workspace.part(0, self.ring.plan.workspace_bytes);
+        let workspace = self.frame.bindings.workspace.slice(0, self.ring.plan.workspace_bytes);
         let ones = vec![0xff; 1 << 20];
         (0..workspace.len()).step_by(ones.len()).try_for_each(|start| {
             let len = ones.len().min(workspace.len() - start);
             // SAFETY: no launch is running, and both sides have this length.
-            let written = unsafe { self.engine.backend().write(&workspace.part(start, len), &ones[..len]) };
+            let written = unsafe { self.engine.backend().write(&workspace.slice(start, len), &ones[..len]) };
             self.queue.or_lose(written)
         })
     }

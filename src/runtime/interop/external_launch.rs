@@ -40,9 +40,9 @@ impl Guest {
         // SAFETY: passed on from the caller.
         unsafe {
             backend.read(&self.latch, &mut status)?;
-            let Some(tripped) = latch::decode(&status) else { return Ok(None) };
+            let Some(failed_check) = latch::decode(&status) else { return Ok(None) };
             backend.write(&self.latch, &[0; latch::BYTES])?;
-            Ok(Some(self.plan.trace.checks[tripped.check].error(0, tripped.position, tripped.witness)))
+            Ok(Some(self.plan.trace.checks[failed_check.check].error(0, failed_check.position, failed_check.witness)))
         }
     }
 }

@@ -11,8 +11,8 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 pub(super) use self::external_launch::Guest;
-use crate::backend::cuda::Foreign;
-use crate::backend::{Bindings, Move, Place, Track, latch};
+use crate::backend::cuda::ExternalStream;
+use crate::backend::{Bindings, CopyOp, Place, StreamId, latch};
 use crate::base::{Error, Result};
 use crate::graph::{CustomOp, Kernel, OnGpu, is_reserved};
 use crate::runtime::memory::Buffer;
@@ -57,13 +57,14 @@ impl DeviceTensor {
         let buffer = &self.buffer;
         engine.ensure_alive()?;
         // SAFETY: passed on from the caller.
-        let stream = unsafe { Foreign::new(engine.backend(), stream, "on_stream", false)? };
-        stream.follow(&buffer.before(true))?;
+        let stream = unsafe { ExternalStream::new(engine.backend(), stream, "on_stream", false)? };
+        stream.wait_events(&buffer.before(true))?;
         // Even if `work` panics, what it has queued must not be overtaken.
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(buffer.span.address() as u64)));
         // Another thread's replay may have written the tensor meanwhile.
-        let mark =
-            Buffer::order(Track::Compute, &[], &[buffer], |marks| stream.follow(&marks).and_then(|()| stream.mark()));
+        let mark = Buffer::order(StreamId::Compute, &[], &[buffer], |events| {
+            stream.wait_events(&events).and_then(|()| stream.record_event())
+        });
         let held = mark.map(|mark| engine.0.courier.hold(mark, buffer.span.clone()));
         let result = result.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         held.map(|()| result)
@@ -81,10 +82,10 @@ impl Step {
         let engine = self.engine.clone();
         engine.ensure_alive()?;
         // SAFETY: passed on from the caller.
-        let stream = unsafe { Foreign::new(engine.backend(), stream, "replay_on", false)? };
-        engine.backend().mark(Track::Compute, &[stream.mark()?])?;
+        let stream = unsafe { ExternalStream::new(engine.backend(), stream, "replay_on", false)? };
+        engine.backend().wait_events(StreamId::Compute, &[stream.record_event()?])?;
         let run = self.replay()?;
-        stream.follow(&[engine.backend().mark(Track::Compute, &[])?]).map(|()| run)
+        stream.wait_events(&[engine.backend().record_event(StreamId::Compute)?]).map(|()| run)
     }
 
     /// Adds one launch of the step to the capture that `stream`, a `CUstream` of yours, is in. The step stays as it was.
@@ -108,7 +109,7 @@ impl Step {
         let allocator = &self.engine.0.allocator;
         engine.ensure_alive()?;
         // SAFETY: passed on from the caller.
-        let stream = unsafe { Foreign::new(engine.backend(), stream, WHAT, true)? };
+        let stream = unsafe { ExternalStream::new(engine.backend(), stream, WHAT, true)? };
         if self.ring.has_collectives {
             return Err(Error::argument(WHAT, "the step has collectives, which would run with no timeout there"));
         }
@@ -138,12 +139,12 @@ impl Step {
         unsafe { bindings.host.store(plan.frame.upload.start, scalars) };
         let feeds = self.sources.iter().flatten().zip(&plan.frame.inputs);
         let feeds =
-            feeds.map(|(from, &input)| Move::Copy { from: from.clone(), to: bindings.delivered(input, from.len()) });
+            feeds.map(|(from, &input)| CopyOp::Memcpy { from: from.clone(), to: bindings.io_span(input, from.len()) });
         let feeds = feeds.collect();
-        let handovers = self.ring.handovers(&bindings, &self.targets);
+        let output_copies = self.ring.output_copies(&bindings, &self.targets);
         let (guest, presence) = Guest::new(plan.clone(), bindings.latch.clone());
         engine.queue()?.guests.push(guest);
         // SAFETY: the program is this engine's, and the caller keeps all else off its memory.
-        unsafe { stream.record(self.ring.program.clone(), bindings, feeds, handovers, presence) }
+        unsafe { stream.capture_launch(self.ring.program.clone(), bindings, feeds, output_copies, presence) }
     }
 }

@@ -47,7 +47,7 @@ impl Allocator {
     /// Memory with any contents that is not pooled.
     pub fn block(&self, place: Place, bytes: usize) -> Result<Span> {
         let arena = if place == Place::Device { &self.device } else { &self.pinned };
-        Ok(Span::whole(arena.block(bytes)?).part(0, bytes))
+        Ok(Span::whole(arena.block(bytes)?).slice(0, bytes))
     }
 
     /// A block of device memory that holds `bytes`.

@@ -85,7 +85,7 @@ impl Meter {
         let total = self.now.fetch_add(bytes, Ordering::Relaxed) + bytes;
         self.peak.fetch_max(total, Ordering::Relaxed);
         tracing::trace!(target: "refrain::memory", ?place, address, bytes, total, "{begin}");
-        Memory::lent(span, move || {
+        Memory::from_span(span, move || {
             let total = meter.now.fetch_sub(bytes, Ordering::Relaxed) - bytes;
             tracing::trace!(target: "refrain::memory", ?place, address, bytes, total, "{end}");
             freed();
@@ -151,11 +151,11 @@ impl Arena {
         let start = chunk.free[gap].start;
         chunk.free[gap].start += size;
         chunk.free.retain(|gap| !gap.is_empty());
-        let span = chunk.memory.part(start, size);
+        let span = chunk.memory.slice(start, size);
         let arena = self.clone();
         drop(chunks);
         let freed = move || arena.chunks.lock()[key].give_back(start..start + size);
-        Ok(Span::whole(self.allocated.count(span, ["allocate", "free"], freed)).part(0, len))
+        Ok(Span::whole(self.allocated.count(span, ["allocate", "free"], freed)).slice(0, len))
     }
 
     /// A slot of zeros, if this is the pinned arena.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::tracked_buffer::Buffer;
-use crate::backend::{Move, Track};
+use crate::backend::{CopyOp, StreamId};
 use crate::base::{DType, Element, Error, HostTensor, IntoShape, Result, Shape, Site, shape, zeroed_bytes};
 use crate::formats::tensor_proto;
 use crate::runtime::transfer::Shipment;
@@ -49,8 +49,8 @@ impl Engine {
     pub fn zeros(&self, dtype: DType, shape: impl IntoShape) -> Result<DeviceTensor> {
         let tensor = self.unfilled(dtype, &shape.into_shape())?;
         let to = &*tensor.buffer;
-        let moves = vec![Move::Clear(tensor.buffer.span.clone())];
-        self.ship(Shipment { track: Track::Uploads, after: &[], from: None, to, moves })?;
+        let ops = vec![CopyOp::Zero(tensor.buffer.span.clone())];
+        self.ship(Shipment { track: StreamId::Uploads, after: &[], from: None, to, ops })?;
         Ok(tensor)
     }
 
@@ -126,7 +126,7 @@ impl DeviceTensor {
     pub fn download<T: Element>(&self, to: &mut Pinned<T>) -> Result<Transfer> {
         to.expect_of("download", "the pinned buffer", &self.engine)?;
         self.expect_like("download", T::DTYPE, to.shape())?;
-        self.engine.ship(Shipment::whole(Track::Downloads, &[&self.engine], &self.buffer, to.buffer_to_write()?))
+        self.engine.ship(Shipment::whole(StreamId::Downloads, &[&self.engine], &self.buffer, to.buffer_to_write()?))
     }
 
     /// Like [`download`](Self::download), to a new tensor in ordinary memory.
@@ -166,10 +166,10 @@ impl DeviceTensor {
             ));
         }
         self.expect_like("copy_to", to.dtype, &to.shape)?;
-        let track = Track::Peer(stream);
+        let track = StreamId::Peer(stream);
         let is_empty = self.buffer.span.len() == 0;
         if Arc::ptr_eq(&sender.0, &receiver.0) {
-            sender.ship(Shipment::whole(Track::Compute, &[], &self.buffer, &to.buffer))
+            sender.ship(Shipment::whole(StreamId::Compute, &[], &self.buffer, &to.buffer))
         } else if is_empty {
             sender.ship(Shipment::whole(track, &[sender], &self.buffer, &Buffer::new(self.buffer.span.clone())))
         } else if sender.device().reaches(receiver.device()) {
@@ -196,7 +196,7 @@ impl DeviceTensor {
 
     fn receive(&mut self, from: &Buffer, after: After) -> Result<Transfer> {
         let engine = (after == After::Launches).then_some(&self.engine);
-        self.engine.ship(Shipment::whole(Track::Uploads, engine.as_slice(), from, &self.buffer))
+        self.engine.ship(Shipment::whole(StreamId::Uploads, engine.as_slice(), from, &self.buffer))
     }
 
     /// Downloads the first `len` bytes to pinned memory, and has another thread `convert` them.
@@ -209,10 +209,10 @@ impl DeviceTensor {
         let staging = self.engine.0.allocator.pinned.slot(len)?;
         let dtype = self.dtype;
         let shape = self.shape.clone();
-        let moves = vec![Move::Copy { from: self.buffer.span.part(0, len), to: staging.clone() }];
+        let ops = vec![CopyOp::Memcpy { from: self.buffer.span.slice(0, len), to: staging.clone() }];
         let from = Some(&*self.buffer);
         let to = &Buffer::new(staging.clone());
-        let shipment = Shipment { track: Track::Downloads, after: &[&self.engine], from, to, moves };
+        let shipment = Shipment { track: StreamId::Downloads, after: &[&self.engine], from, to, ops };
         // SAFETY: the copy has filled the staging bytes, which nothing else knows.
         self.engine.ship_then(shipment, move || convert(dtype, &shape, unsafe { staging.bytes() }))
     }

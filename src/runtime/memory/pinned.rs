@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::tracked_buffer::Buffer;
-use crate::backend::{Backend, Span, Track};
+use crate::backend::{Backend, Span, StreamId};
 use crate::base::{Element, Error, IntoShape, Result, Site, shape};
 use crate::runtime::Engine;
 
@@ -52,8 +52,8 @@ impl<T: Element> Pinned<T> {
     pub fn as_slice(&self) -> &[T] {
         if self.buffer.wait(false).is_err() {
             // A copy that has failed no longer stands for the write that it was to follow.
-            for track in [Track::Compute, Track::Downloads] {
-                _ = self.backend.mark(track, &[]).and_then(|mark| mark.wait());
+            for track in [StreamId::Compute, StreamId::Downloads] {
+                _ = self.backend.record_event(track).and_then(|mark| mark.wait());
             }
         }
         // SAFETY: the slot is aligned, starts as zeros, which every element type allows, and gets only values of its type.
@@ -89,7 +89,7 @@ impl<T: Element> Pinned<T> {
     pub(in crate::runtime) fn lend(&self) -> Result<&Span> {
         let written = self.buffer.before(false);
         if !written.is_empty() {
-            self.backend.mark(Track::Feeds, &written)?;
+            self.backend.wait_events(StreamId::Feeds, &written)?;
         }
         self.lent.store(true, Ordering::Relaxed);
         Ok(&self.buffer.span)
@@ -102,7 +102,7 @@ impl<T: Element> Pinned<T> {
     /// The buffer, once it also knows of the feeds that read it.
     pub(in crate::runtime) fn buffer_to_write(&mut self) -> Result<&Buffer> {
         if *self.lent.get_mut() {
-            Buffer::order(Track::Feeds, &[&self.buffer], &[], |_| self.backend.mark(Track::Feeds, &[]))?;
+            Buffer::order(StreamId::Feeds, &[&self.buffer], &[], |_| self.backend.record_event(StreamId::Feeds))?;
         }
         Ok(&self.buffer)
     }
@@ -111,7 +111,7 @@ impl<T: Element> Pinned<T> {
 impl<T> Pinned<T> {
     fn reclaim(&mut self) -> Result<()> {
         if *self.lent.get_mut() {
-            self.backend.finish_uploads()?;
+            self.backend.wait_for_feeds()?;
             *self.lent.get_mut() = false;
         }
         Ok(())

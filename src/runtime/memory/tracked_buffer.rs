@@ -2,24 +2,24 @@
 
 use parking_lot::Mutex;
 
-use crate::backend::{Mark, Span, Track};
+use crate::backend::{EventRef, Span, StreamId};
 use crate::base::Result;
 
 #[derive(Default)]
 struct Uses {
-    write: Option<Mark>,
+    write: Option<EventRef>,
     /// Since that write, the last read on each track. Only its own engine's tracks read a buffer.
-    reads: Vec<(Track, Mark)>,
+    reads: Vec<(StreamId, EventRef)>,
 }
 
 impl Uses {
-    fn add_read(&mut self, track: Track, mark: Mark) {
+    fn add_read(&mut self, track: StreamId, mark: EventRef) {
         self.reads.retain(|&(own, _)| own != track);
         self.reads.push((track, mark));
     }
 
     /// What a read, or a write, has to wait for.
-    fn before(&self, writes: bool) -> impl Iterator<Item = Mark> {
+    fn before(&self, writes: bool) -> impl Iterator<Item = EventRef> {
         self.write.iter().chain(self.reads.iter().filter(move |_| writes).map(|(_, mark)| mark)).cloned()
     }
 }
@@ -35,7 +35,7 @@ impl Buffer {
     }
 
     /// What a read, or a write, has to wait for.
-    pub fn before(&self, writes: bool) -> Vec<Mark> {
+    pub fn before(&self, writes: bool) -> Vec<EventRef> {
         self.uses.lock().before(writes).collect()
     }
 
@@ -51,11 +51,11 @@ impl Buffer {
     /// Calls `queue` with all that work on `track` has to wait for if it reads and writes these buffers. It returns the
     /// mark of that work's end, which later work waits for in turn.
     pub fn order(
-        track: Track,
+        track: StreamId,
         reads: &[&Self],
         writes: &[&Self],
-        queue: impl FnOnce(Vec<Mark>) -> Result<Mark>,
-    ) -> Result<Mark> {
+        queue: impl FnOnce(Vec<EventRef>) -> Result<EventRef>,
+    ) -> Result<EventRef> {
         let mut all: Vec<_> =
             writes.iter().map(|&own| (own, true)).chain(reads.iter().map(|&own| (own, false))).collect();
         // Every thread locks in one order.

@@ -19,7 +19,7 @@ pub(super) use self::capture_sync::Agreements;
 pub(super) use self::process_group::Group;
 use super::{Device, Engine, config};
 use crate::backend::cpu::Mailbox;
-use crate::backend::{Link, cuda};
+use crate::backend::{Transport, cuda};
 use crate::base::{Error, Result};
 use crate::compile::Target;
 
@@ -158,7 +158,7 @@ impl Ranks {
 
     /// Meets the others, if there are any.
     #[track_caller]
-    pub(super) fn link(&self, device: &Device) -> Result<Option<Link>> {
+    pub(super) fn link(&self, device: &Device) -> Result<Option<Transport>> {
         const WHAT: &str = "with_ranks";
         let (id, ordinal) = match (&self.meeting, device.cuda_ordinal()) {
             _ if self.count == 1 => return Ok(None),
@@ -166,7 +166,7 @@ impl Ranks {
                 let Some(mailbox) = mailbox.lock().take() else {
                     return Err(Error::argument(WHAT, format!("rank {} has an engine already", self.rank)));
                 };
-                return Ok(Some(Link::Threads(mailbox.into())));
+                return Ok(Some(Transport::Threads(mailbox.into())));
             }
             (Meeting::Threads(_), _) => return Err(Error::argument(WHAT, "ranks that are threads run on the CPU")),
             (_, None) => {
@@ -182,7 +182,7 @@ impl Ranks {
         tell_nccl("NCCL_RUNTIME_CONNECT", "0");
         let id = id.map_or_else(cuda::unique_id, Ok)?;
         let joined = cuda::Communicator::join(ordinal, id, [self.rank, self.count], self.timeout)?;
-        Ok(Some(Link::Nccl(joined.ok_or(Error::CollectiveTimeout { timeout: self.timeout })?.into())))
+        Ok(Some(Transport::Nccl(joined.ok_or(Error::CollectiveTimeout { timeout: self.timeout })?.into())))
     }
 }
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::backend::fork::Process;
-use crate::backend::{Link, Mark, Span, latch};
+use crate::backend::{EventRef, Span, Transport, latch};
 use crate::base::{Error, Result};
 use crate::compile::{Dissent, Plan, STATUS_BYTES};
 
@@ -23,7 +23,7 @@ const GRACE: Duration = Duration::from_secs(1);
 /// A launch with collectives that has not been seen to end.
 struct Pending {
     number: u64,
-    end: Mark,
+    end: EventRef,
     status: Span,
 }
 
@@ -36,8 +36,8 @@ struct Waits {
 }
 
 struct Watched {
-    link: Link,
-    abandoned: Span,
+    link: Transport,
+    abort_flag: Span,
     cause: OnceLock<Error>,
     waits: Mutex<Waits>,
 }
@@ -51,7 +51,7 @@ pub(in crate::runtime) struct Group {
 impl Watched {
     fn abandon(&self, grace: Duration) {
         // SAFETY: the byte is pinned, and the host touches it only atomically.
-        unsafe { AtomicU8::from_ptr(self.abandoned.address() as *mut u8) }.store(1, Ordering::SeqCst);
+        unsafe { AtomicU8::from_ptr(self.abort_flag.address() as *mut u8) }.store(1, Ordering::SeqCst);
         self.link.abort(grace);
     }
 
@@ -64,7 +64,7 @@ impl Watched {
     fn look(&self) -> bool {
         let mut waits = self.waits.lock();
         // The device being lost is no reason to wait on.
-        while let Some(launch) = waits.launches.pop_front_if(|launch| launch.end.has_passed().unwrap_or(true)) {
+        while let Some(launch) = waits.launches.pop_front_if(|launch| launch.end.is_complete().unwrap_or(true)) {
             waits.since = Instant::now();
             // SAFETY: the launch has ended, and `retire` takes it from the list before its frame is used again.
             if latch::decode(unsafe { launch.status.bytes() }).is_some() {
@@ -81,10 +81,10 @@ impl Watched {
 }
 
 impl Group {
-    /// `abandoned` is one pinned byte of zero.
-    pub fn new(link: Link, abandoned: Span, timeout: Duration) -> Result<Self> {
+    /// `abort_flag` is one pinned byte of zero.
+    pub fn new(link: Transport, abort_flag: Span, timeout: Duration) -> Result<Self> {
         let waits = Waits { timeout, launches: VecDeque::new(), since: Instant::now(), is_closing: false };
-        let watched = Arc::new(Watched { link, abandoned, cause: OnceLock::new(), waits: waits.into() });
+        let watched = Arc::new(Watched { link, abort_flag, cause: OnceLock::new(), waits: waits.into() });
         let own = watched.clone();
         let watch = move || {
             while own.look() {
@@ -96,12 +96,12 @@ impl Group {
         Ok(Self { watched, watcher: Some(watcher), process: Process::current() })
     }
 
-    pub fn link(&self) -> &Link {
+    pub fn link(&self) -> &Transport {
         &self.watched.link
     }
 
-    pub fn abandoned(&self) -> &Span {
-        &self.watched.abandoned
+    pub fn abort_flag(&self) -> &Span {
+        &self.watched.abort_flag
     }
 
     pub fn set_timeout(&self, timeout: Duration) {
@@ -113,9 +113,9 @@ impl Group {
     }
 
     /// Ends the communicator over a launch that has failed, and returns that launch's error.
-    pub fn fail(&self, plan: &Plan, launch: u64, tripped: &latch::Tripped) -> Error {
-        let error = match (plan.trace.checks.get(tripped.check), Dissent::ALL.get(tripped.position)) {
-            (Some(check), _) => check.error(launch, tripped.position, tripped.witness),
+    pub fn fail(&self, plan: &Plan, launch: u64, failed_check: &latch::FailedCheck) -> Error {
+        let error = match (plan.trace.checks.get(failed_check.check), Dissent::ALL.get(failed_check.position)) {
+            (Some(check), _) => check.error(launch, failed_check.position, failed_check.witness),
             (None, Some(Dissent::OutOfStep)) => Error::RankMismatch {
                 reason: format!("launch {launch} changed nothing, since another rank replayed another step"),
             },
@@ -129,12 +129,12 @@ impl Group {
     }
 
     /// Puts a launch that has just been queued under the timeout.
-    pub fn watch(&self, number: u64, end: Mark, frame: &Span) {
+    pub fn watch(&self, number: u64, end: EventRef, frame: &Span) {
         let mut waits = self.watched.waits.lock();
         if waits.launches.is_empty() {
             waits.since = Instant::now();
         }
-        waits.launches.push_back(Pending { number, end, status: frame.part(0, STATUS_BYTES) });
+        waits.launches.push_back(Pending { number, end, status: frame.slice(0, STATUS_BYTES) });
     }
 
     /// Notes that the host has seen a launch end.

@@ -125,7 +125,7 @@ impl Engine {
         let constants = allocator.block(Place::Device, plan.constant_bytes)?;
         for (offset, values) in &plan.constants {
             // SAFETY: the memory is new, so no launch knows it.
-            unsafe { self.backend().write(&constants.part(*offset, values.bytes().len()), values.bytes())? };
+            unsafe { self.backend().write(&constants.slice(*offset, values.bytes().len()), values.bytes())? };
         }
         let variables = self.variables_of(&plan.trace, known, &held)?;
         let still_held = held.after(&new.iter().filter_map(|variable| wanted(variable)).collect::<Vec<_>>())?;
@@ -137,7 +137,7 @@ impl Engine {
                 host: allocator.pinned.zeros(plan.frame.host_bytes)?,
                 frame: allocator.block(Place::Device, plan.frame.device_bytes)?,
                 latch: self.0.latch.clone(),
-                abandoned: group.map(|group| group.abandoned().clone()),
+                abort_flag: group.map(|group| group.abort_flag().clone()),
             };
             Ok(Frame { executable: program.clone().bind(bindings.clone(), order)?, bindings })
         });

@@ -8,7 +8,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 
 use super::ring::{Frame, Ring, Targets};
-use crate::backend::{Backend, Span, Track, latch, signals};
+use crate::backend::{Backend, Span, StreamId, latch, signals};
 use crate::base::{Error, Result};
 use crate::runtime::debug::Suspect;
 use crate::runtime::interop::Guest;
@@ -119,7 +119,7 @@ impl Queue {
         &mut self,
         ring: &Arc<Ring>,
         frame: usize,
-        after_uploads: bool,
+        after_feeds: bool,
         tensors: Tensors,
         outcome: Arc<Outcome>,
     ) -> Result<u64> {
@@ -127,25 +127,26 @@ impl Queue {
         self.guests.iter().for_each(|guest| guest.outdate(&mut self.variables.copies));
         let copies = &mut self.variables.copies;
         let Frame { executable, bindings } = &ring.frames[frame];
-        let handovers = ring.handovers(bindings, &tensors.targets);
+        let output_copies = ring.output_copies(bindings, &tensors.targets);
         // SAFETY: `&mut self` keeps other launches out, the caller keeps off the frame, and
         // variables are touched only when the queue is empty. The targets stay with the launch.
-        let mut launch = || unsafe { copies.refresh(ring).and_then(|()| executable.launch(after_uploads, &handovers)) };
-        let queued = if handovers.is_empty() {
+        let mut launch =
+            || unsafe { copies.refresh(ring).and_then(|()| executable.launch(after_feeds, &output_copies)) };
+        let queued = if output_copies.is_empty() {
             launch()
         } else {
             let targets: Vec<_> = tensors.targets.values().map(|target| &**target).collect();
-            let between = |marks: Vec<_>| {
-                self.backend.mark(Track::Compute, &marks)?;
-                launch().and_then(|()| self.backend.mark(Track::Compute, &[]))
+            let between = |events: Vec<_>| {
+                self.backend.wait_events(StreamId::Compute, &events)?;
+                launch().and_then(|()| self.backend.record_event(StreamId::Compute))
             };
-            Buffer::order(Track::Compute, &[], &targets, between).map(drop)
+            Buffer::order(StreamId::Compute, &[], &targets, between).map(drop)
         };
         self.or_lose(queued)?;
         self.variables.copies.note_updates(ring);
         self.launched += 1;
         if let Some(group) = self.group.clone().filter(|_| ring.has_collectives) {
-            let end = self.or_lose(self.backend.mark(Track::Compute, &[]))?;
+            let end = self.or_lose(self.backend.record_event(StreamId::Compute))?;
             group.watch(self.launched, end, &bindings.host);
         }
         self.suspect.take_if(|_| ring.plan.trace.commits());
@@ -192,16 +193,20 @@ impl Queue {
                 self.note(ring.step, loss.clone());
                 Err(loss)
             }
-            (None, Some(tripped)) => {
+            (None, Some(failed_check)) => {
                 let error = match &self.group {
-                    Some(group) => group.fail(&ring.plan, number, &tripped),
-                    None => ring.plan.trace.checks[tripped.check].error(number, tripped.position, tripped.witness),
+                    Some(group) => group.fail(&ring.plan, number, &failed_check),
+                    None => ring.plan.trace.checks[failed_check.check].error(
+                        number,
+                        failed_check.position,
+                        failed_check.witness,
+                    ),
                 };
-                if matches!(error, Error::NotFinite { .. }) && tripped.check < ring.plan.trace.checks.len() {
+                if matches!(error, Error::NotFinite { .. }) && failed_check.check < ring.plan.trace.checks.len() {
                     // SAFETY: as above.
                     let fed = unsafe { ring.fed(frame, &*self.backend) };
                     self.suspect = fed.ok().map(|fed| {
-                        Arc::new(Suspect { launch: number, plan: ring.plan.clone(), check: tripped.check, fed })
+                        Arc::new(Suspect { launch: number, plan: ring.plan.clone(), check: failed_check.check, fed })
                     });
                 }
                 let failure = Failure { error: error.clone(), launch: number };

@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use crate::backend::latch::{self, Tripped};
-use crate::backend::{Backend, Bindings, Executable, Handover, Program};
+use crate::backend::latch::{self, FailedCheck};
+use crate::backend::{Backend, Bindings, Executable, OutputCopy, Program};
 use crate::base::{Result, zeroed_bytes};
 use crate::compile::{Delivery, Plan};
 use crate::graph::{Port, taken_flag};
@@ -42,13 +42,13 @@ pub(super) fn depth(plan: &Plan) -> usize {
 
 impl Ring {
     /// What takes a launch's outputs to their tensors.
-    pub fn handovers(&self, bindings: &Bindings, targets: &Targets) -> Vec<Handover> {
+    pub fn output_copies(&self, bindings: &Bindings, targets: &Targets) -> Vec<OutputCopy> {
         let outputs = &self.plan.trace.outputs;
         let layout = &self.plan.frame;
-        let output = |number: usize| bindings.delivered(layout.outputs[number], outputs[number].0.bytes());
+        let output = |number: usize| bindings.io_span(layout.outputs[number], outputs[number].0.bytes());
         let each = targets.iter().map(|(&number, target)| {
             let flag = self.output_numbers.get(&taken_flag(&outputs[number].0.name));
-            Handover { from: output(number), to: target.span.clone(), taken: flag.copied().map(output) }
+            OutputCopy { from: output(number), to: target.span.clone(), taken: flag.copied().map(output) }
         });
         each.collect()
     }
@@ -57,7 +57,7 @@ impl Ring {
     ///
     /// # Safety
     /// The launch has finished, and the frame has not been handed out again.
-    pub unsafe fn status(&self, frame: usize) -> Option<Tripped> {
+    pub unsafe fn status(&self, frame: usize) -> Option<FailedCheck> {
         // SAFETY: by the caller's promise, nothing writes the frame.
         latch::decode(unsafe { self.frames[frame].bindings.host.bytes() })
     }
@@ -103,7 +103,7 @@ impl Frame {
     unsafe fn copy(&self, port: &Port, delivery: Delivery, backend: &dyn Backend) -> Result<Vec<u8>> {
         let mut bytes = zeroed_bytes(port.bytes())?;
         // SAFETY: passed on from the caller.
-        unsafe { backend.read(&self.bindings.delivered(delivery, port.bytes()), &mut bytes)? };
+        unsafe { backend.read(&self.bindings.io_span(delivery, port.bytes()), &mut bytes)? };
         Ok(bytes)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::queue::Tensors;
 use super::ring::{Fed, Frame, Ring, Targets};
-use crate::backend::{Move, Span, Track, nvtx};
+use crate::backend::{CopyOp, Span, StreamId, nvtx};
 use crate::base::{DType, Element, Error, HostTensor, Number, Result, Site, Value, bytes_of};
 use crate::compile::{Delivery, Plan};
 use crate::graph::{Port, Trace, is_reserved};
@@ -128,9 +128,9 @@ impl Step {
         let from = tensor.buffer.span.clone();
         let to = self.input(number);
         (self.sources[number], self.uploading) = (Some(from.clone()), true);
-        Buffer::order(Track::Feeds, &[&tensor.buffer], &[], |marks| {
+        Buffer::order(StreamId::Feeds, &[&tensor.buffer], &[], |events| {
             // SAFETY: as in `upload`. `sources` keeps the tensor's memory, and `order` keeps its writers away.
-            unsafe { self.engine.backend().enqueue(Track::Feeds, &marks, &[Move::Copy { from, to }]) }
+            unsafe { self.engine.backend().enqueue(StreamId::Feeds, &events, &[CopyOp::Memcpy { from, to }]) }
         })?;
         self.is_fed[number] = true;
         Ok(())
@@ -148,7 +148,7 @@ impl Step {
             return Err(Error::unknown("output", name, known, Site::caller()));
         };
         outputs[number].0.expect("output", tensor.dtype(), tensor.shape(), &Site::caller())?;
-        self.engine.backend().prepare_handovers()?;
+        self.engine.backend().prepare_output_copies()?;
         self.targets.insert(number, tensor.buffer.clone());
         Ok(())
     }
@@ -215,7 +215,7 @@ impl Step {
     /// Lets the caller run the launches of the next replay one by one, on what has been fed and set.
     pub(crate) fn stepper(&mut self) -> Result<Stepper<'_>> {
         let queue = self.engine.settled()?;
-        self.engine.backend().finish_uploads()?;
+        self.engine.backend().wait_for_feeds()?;
         // SAFETY: the queue is empty, so every frame is the host's.
         unsafe { self.frame().bindings.host.store(self.ring.plan.frame.upload.start, &self.scalar_bytes) };
         Stepper::new(&self.engine, queue, &self.ring, self.frame())
@@ -232,9 +232,7 @@ impl Step {
 
     /// Where the next launch finds an input.
     fn input(&self, number: usize) -> Span {
-        self.frame()
-            .bindings
-            .delivered(self.ring.plan.frame.inputs[number], self.ring.plan.trace.inputs[number].bytes())
+        self.frame().bindings.io_span(self.ring.plan.frame.inputs[number], self.ring.plan.trace.inputs[number].bytes())
     }
 
     /// Checks a feed, and waits until the next frame is the host's.
@@ -246,7 +244,7 @@ impl Step {
         };
         // An earlier feed may still be on its way out of the staging bytes that this one will write.
         if std::mem::take(&mut self.is_fed[number]) && self.uploading {
-            self.engine.backend().finish_uploads()?;
+            self.engine.backend().wait_for_feeds()?;
         }
         self.sources[number] = None;
         inputs[number].expect("input", dtype, shape, &Site::caller())?;
@@ -255,7 +253,7 @@ impl Step {
 
     fn stage(&mut self, number: usize, bytes: &[u8]) -> Result<()> {
         let layout = &self.ring.plan.frame;
-        let staging = self.frame().bindings.host.part(layout.staging[number], bytes.len());
+        let staging = self.frame().bindings.host.slice(layout.staging[number], bytes.len());
         // SAFETY: `begin_feed` has made the frame the host's, and no upload is reading these bytes.
         unsafe { staging.store(0, bytes) };
         match layout.inputs[number] {
@@ -271,7 +269,7 @@ impl Step {
         self.uploading = true;
         // SAFETY: `begin_feed` has made the frame the host's. Its next launch waits for the upload,
         // and so do dropping the step, and writing or dropping a `Pinned`.
-        unsafe { self.engine.backend().upload(from, &self.input(number))? };
+        unsafe { self.engine.backend().upload_feed(from, &self.input(number))? };
         self.is_fed[number] = true;
         Ok(())
     }
@@ -295,7 +293,7 @@ impl Drop for Step {
     fn drop(&mut self) {
         // Either fails only on a lost device, which touches no memory any more.
         if self.uploading {
-            _ = self.engine.backend().finish_uploads();
+            _ = self.engine.backend().wait_for_feeds();
         }
         _ = self.engine.queue().map(|mut queue| queue.remove_step(self.ring.step));
     }

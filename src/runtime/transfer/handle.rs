@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::backend::Errands;
+use crate::backend::SerialExecutor;
 use crate::backend::fork::Process;
 use crate::base::{Error, Result};
 
@@ -24,7 +24,7 @@ pub(super) struct Promise<T> {
     state: Mutex<State<T>>,
     changed: Condvar,
     /// Callbacks have a thread of their own, so that one which waits for another copy holds up no copy.
-    callbacks: Arc<Errands>,
+    callbacks: Arc<SerialExecutor>,
 }
 
 /// A copy that is under way. [Wait](Self::wait) for it, `.await` it, or give it a [callback](Self::on_done).
@@ -43,7 +43,7 @@ impl<T: Send + 'static> Promise<T> {
         match std::mem::replace(&mut *state, State::Done(None)) {
             State::Watched(callback) => {
                 drop(state);
-                self.callbacks.send(move || callback(outcome));
+                self.callbacks.submit(move || callback(outcome));
             }
             State::Running(waker) => {
                 *state = State::Done(Some(outcome));
@@ -57,7 +57,7 @@ impl<T: Send + 'static> Promise<T> {
 }
 
 impl<T: Send + 'static> Transfer<T> {
-    pub(super) fn new(callbacks: Arc<Errands>) -> (Self, Arc<Promise<T>>) {
+    pub(super) fn new(callbacks: Arc<SerialExecutor>) -> (Self, Arc<Promise<T>>) {
         let promise = Arc::new(Promise { state: State::Running(None).into(), changed: Condvar::new(), callbacks });
         (Self { promise: promise.clone(), process: Process::current() }, promise)
     }
@@ -84,7 +84,7 @@ impl<T: Send + 'static> Transfer<T> {
         if matches!(*state, State::Done(_)) {
             let outcome = state.take();
             drop(state);
-            self.promise.callbacks.send(move || callback(outcome));
+            self.promise.callbacks.submit(move || callback(outcome));
         } else {
             *state = State::Watched(Box::new(callback));
         }

@@ -1,7 +1,7 @@
 //! Copies of rows between a pinned table and the device. Every check comes before any byte moves.
 
 use super::queue::Shipment;
-use crate::backend::{Move, Span, Track};
+use crate::backend::{CopyOp, Span, StreamId};
 use crate::base::{Element, Error, Result, Site, bytes_of, shape};
 use crate::runtime::{DeviceTensor, Engine, Pinned, Transfer};
 
@@ -14,8 +14,8 @@ struct Rows<'a> {
 }
 
 impl Rows<'_> {
-    fn part(&self, first: usize, count: usize) -> Span {
-        self.span.part(first * self.bytes, count * self.bytes)
+    fn slice(&self, first: usize, count: usize) -> Span {
+        self.span.slice(first * self.bytes, count * self.bytes)
     }
 }
 
@@ -67,7 +67,7 @@ fn ranges(
                 format!("follows {total} rows, and {} has only {}", tensor.name, tensor.count)
             }
             (Ok(offset), Ok(count)) => {
-                pairs.push([table.part(offset, count), tensor.part(total, count)]);
+                pairs.push([table.slice(offset, count), tensor.slice(total, count)]);
                 total += count;
                 continue;
             }
@@ -113,14 +113,14 @@ impl Engine {
             );
             return Err(Error::argument(WHAT, reason));
         }
-        let mut moves = Vec::with_capacity(1 + pairs.len());
+        let mut ops = Vec::with_capacity(1 + pairs.len());
         // It goes first, since loading its kernel may fail.
         if !index.is_empty() {
             let indices = self.0.allocator.pinned.staged(bytes_of(index))?;
-            moves.push(Move::Gather { table: table.span.clone(), indices, to: tensor.part(total, index.len()) });
+            ops.push(CopyOp::Gather { table: table.span.clone(), indices, to: tensor.slice(total, index.len()) });
         }
-        moves.extend(pairs.into_iter().map(|[from, to]| Move::Copy { from, to }));
-        self.ship(Shipment { track: Track::Compute, after: &[], from: Some(src.buffer()), to: &dst.buffer, moves })
+        ops.extend(pairs.into_iter().map(|[from, to]| CopyOp::Memcpy { from, to }));
+        self.ship(Shipment { track: StreamId::Compute, after: &[], from: Some(src.buffer()), to: &dst.buffer, ops })
     }
 
     /// Copies the first rows of `src` to `dst`: `count[i]` of them from `offset[i]` on, for each `i`. Where ranges overlap,
@@ -137,13 +137,13 @@ impl Engine {
         self.expect_own(WHAT, "`src`", src.engine())?;
         dst.expect_of(WHAT, "`dst`", self)?;
         let (pairs, _) = ranges(WHAT, &ends(WHAT, ["`dst`", "`src`"], dst, src)?, offset, count)?;
-        let moves = pairs.into_iter().map(|[to, from]| Move::Copy { from, to }).collect();
+        let ops = pairs.into_iter().map(|[to, from]| CopyOp::Memcpy { from, to }).collect();
         self.ship(Shipment {
-            track: Track::Compute,
+            track: StreamId::Compute,
             after: &[],
             from: Some(&src.buffer),
             to: dst.buffer_to_write()?,
-            moves,
+            ops,
         })
     }
 }

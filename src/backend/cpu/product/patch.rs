@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 use pulp::Simd;
 
-use super::super::cache::{LINE, claim, prefetch};
+use super::super::cache::{LINE, prefetch, prefetch_for_write};
 use super::super::math::Float;
 use super::{Grid, Multiply};
 
@@ -121,7 +121,7 @@ impl<'a, T: Real, S: Simd, const VECTORS: usize> Patch<'a, T, S, VECTORS> {
     #[inline(always)]
     fn look_ahead<const R: usize>(&self, number: usize, first: usize) {
         for row in 0..R {
-            claim(self.part.to.from(row, first).0);
+            prefetch_for_write(self.part.to.from(row, first).0);
         }
         if number < ROWS && self.strip.1[1] == 1 {
             for term in self.terms.clone().step_by(LINE / size_of::<T>()) {
