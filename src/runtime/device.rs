@@ -38,7 +38,7 @@ impl Device {
                 other => other,
             });
         }
-        Ok(Self::cuda(settings.first(CUDA)).unwrap_or_else(|error| {
+        Ok(Self::cuda(settings.first_selected(CUDA)).unwrap_or_else(|error| {
             WARNED.call_once(|| warn(&format!("running on the CPU: {error}")));
             Self::cpu()
         }))
@@ -51,20 +51,22 @@ impl Device {
             Ok(settings) => settings,
             Err(error) => return vec![Err(error)],
         };
-        let mut all = match Self::cuda_count() {
+        let mut devices = match Self::cuda_count() {
             Ok(count) => settings.selected(CUDA, count).into_iter().map(Self::cuda).collect(),
             Err(error) => vec![Err(error)],
         };
-        all.push(Ok(Self::cpu()));
+        devices.push(Ok(Self::cpu()));
         for plugin in settings.plugins() {
             match plugin {
-                Ok(Plugin { name, devices, .. }) => {
-                    all.extend(settings.selected(name, *devices).into_iter().map(|own| Self::of_plugin(name, own)));
+                Ok(Plugin { name, devices: count, .. }) => {
+                    devices.extend(
+                        settings.selected(name, *count).into_iter().map(|ordinal| Self::of_plugin(name, ordinal)),
+                    );
                 }
-                Err(error) => all.push(Err(error.clone())),
+                Err(error) => devices.push(Err(error.clone())),
             }
         }
-        all
+        devices
     }
 
     /// The CPU. It uses every core, or as many threads as `REFRAIN_THREADS` says.
@@ -117,8 +119,8 @@ impl Device {
         self.is_cuda().then_some(self.ordinal)
     }
 
-    /// Whether its streams can copy straight to the other's memory.
-    pub(super) fn reaches(&self, other: &Self) -> bool {
+    /// Whether this device's streams can copy straight to the other's memory.
+    pub(super) fn can_copy_directly_to(&self, other: &Self) -> bool {
         self.kind == other.kind && (self.is_cuda() || self.ordinal == other.ordinal)
     }
 
@@ -132,12 +134,12 @@ impl Device {
 }
 
 fn plugin(name: &str) -> Result<&'static Plugin> {
-    let all = config::settings()?.plugins();
-    all.iter().flatten().find(|plugin| plugin.name == name).ok_or_else(|| unknown(name, all))
+    let plugins = config::settings()?.plugins();
+    plugins.iter().flatten().find(|plugin| plugin.name == name).ok_or_else(|| unknown_device(name, plugins))
 }
 
-/// The device that was meant may be that of a plug-in which did not load.
-fn unknown(name: &str, plugins: &[Result<Plugin>]) -> Error {
+/// The error for an unknown name. It lists the plug-ins that failed to load, since the name may be one of theirs.
+fn unknown_device(name: &str, plugins: &[Result<Plugin>]) -> Error {
     let others = plugins.iter().map(|plugin| match plugin {
         Ok(plugin) => format!("; a plug-in has {}:<number>", plugin.name),
         Err(error) => format!("; {error}"),
@@ -152,16 +154,16 @@ impl FromStr for Device {
     /// A kind without a number stands for its first selected device.
     fn from_str(name: &str) -> Result<Self> {
         let settings = config::settings()?;
-        let plain = name.trim().to_ascii_lowercase();
-        let (kind, ordinal) = match plain.split_once(':') {
+        let normalized = name.trim().to_ascii_lowercase();
+        let (kind, ordinal) = match normalized.split_once(':') {
             Some((kind, number)) => (kind, number.parse().ok()),
-            None => (&*plain, Some(settings.first(&plain))),
+            None => (&*normalized, Some(settings.first_selected(&normalized))),
         };
         match (kind, ordinal) {
-            _ if plain == CPU => Ok(Self::cpu()),
+            _ if normalized == CPU => Ok(Self::cpu()),
             (CUDA, Some(ordinal)) => Self::cuda(ordinal),
             (_, Some(ordinal)) if plugin(kind).is_ok() => Self::of_plugin(kind, ordinal),
-            _ => Err(unknown(name, settings.plugins())),
+            _ => Err(unknown_device(name, settings.plugins())),
         }
     }
 }

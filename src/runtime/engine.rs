@@ -1,4 +1,4 @@
-//! `Engine`: a device with its variables, its generator and its arena.
+//! `Engine`: a device with its variables, its random generator and its memory.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,10 +7,10 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::memory::Allocator;
-use super::ranks::{Agreements, Group};
-use super::replay::{Builds, Queue};
-use super::transfer::Courier;
-use super::variables::{Stored, Variables};
+use super::ranks::{CaptureSync, ProcessGroup};
+use super::replay::{BuildState, LaunchQueue};
+use super::transfer::TransferQueue;
+use super::variables::{StoredVariable, Variables};
 use super::{Device, Ranks, config};
 use crate::backend::fork::Process;
 use crate::backend::{Backend, Span, StreamId, latch};
@@ -23,23 +23,23 @@ use crate::graph::{DRAWS, Port, SEED};
 /// from whatever thread. If a launch has failed and no call has returned the error yet, then `sync`,
 /// `read`, `write`, `seed`, `save` and `load` return it, and do nothing else.
 #[derive(Clone)]
-pub struct Engine(pub(super) Arc<Shared>);
+pub struct Engine(pub(super) Arc<EngineState>);
 
-pub(super) struct Shared {
+pub(super) struct EngineState {
     device: Device,
     process: Process,
+    /// The error that every call returns once the device is lost.
     lost: Arc<OnceLock<Error>>,
     pub ranks: Ranks,
     /// Only an engine with other ranks has one.
-    pub group: Option<Arc<Group>>,
-    /// Taken before `builds`.
-    pub agreements: Mutex<Agreements>,
-    pub courier: Courier,
+    pub group: Option<Arc<ProcessGroup>>,
+    /// Lock order: `capture_sync`, then `builds`, then `queue`.
+    pub capture_sync: Mutex<CaptureSync>,
+    pub transfers: TransferQueue,
     pub allocator: Allocator,
     pub latch: Span,
-    /// Taken before `queue` by whoever needs both.
-    pub builds: Mutex<Builds>,
-    queue: Mutex<Queue>,
+    pub builds: Mutex<BuildState>,
+    queue: Mutex<LaunchQueue>,
 }
 
 impl Engine {
@@ -71,32 +71,35 @@ impl Engine {
     pub fn with_ranks(device: Device, ranks: Ranks) -> Result<Self> {
         let budget = config::settings()?.memory_budget;
         let allocator = Allocator::new(device.open()?);
-        let latch = allocator.device_with(&[0; latch::BYTES])?;
-        let group = ranks
-            .link(&device)?
-            .map(|link| Group::new(link, allocator.pinned.zeros(1)?, ranks.patience()).map(Arc::new));
-        let group = group.transpose()?;
+        let latch = allocator.alloc_device_copy_of(&[0; latch::BYTES])?;
+        let group = match ranks.connect(&device)? {
+            Some(transport) => {
+                let abort_flag = allocator.pinned.alloc_zeroed(1)?;
+                Some(Arc::new(ProcessGroup::new(transport, abort_flag, ranks.collective_timeout())?))
+            }
+            None => None,
+        };
         let lost = Arc::default();
-        let agreements = Mutex::default();
-        let queue = Mutex::new(Queue::new(
+        let capture_sync = Mutex::default();
+        let queue = Mutex::new(LaunchQueue::new(
             allocator.backend.clone(),
             latch.clone(),
             Variables::new(&allocator)?,
             Arc::clone(&lost),
             group.clone(),
         ));
-        let courier = Courier::new(Arc::clone(&lost));
+        let transfers = TransferQueue::new(Arc::clone(&lost));
         let builds = Mutex::default();
         let process = Process::current();
         allocator.device.set_budget(budget.unwrap_or(usize::MAX));
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(EngineState {
             device,
             process,
             lost,
             ranks,
             group,
-            agreements,
-            courier,
+            capture_sync,
+            transfers,
             allocator,
             latch,
             builds,
@@ -112,145 +115,152 @@ impl Engine {
     /// Restarts the generator. The seed also decides the first values of variables that later
     /// captures bring in.
     pub fn seed(&self, seed: u64) -> Result<()> {
-        let mut queue = self.settled()?;
-        self.store(&mut queue, SEED, &seed.to_ne_bytes())?;
-        self.store(&mut queue, DRAWS, &0_u64.to_ne_bytes())
+        let mut queue = self.drained_queue()?;
+        self.write_named(&mut queue, SEED, &seed.to_ne_bytes())?;
+        self.write_named(&mut queue, DRAWS, &0_u64.to_ne_bytes())
     }
 
     /// A variable's elements in row-major order, after every launch so far.
     #[track_caller]
     pub fn read<T: Element>(&self, name: &str) -> Result<Vec<T>> {
-        let mut queue = self.settled()?;
+        let mut queue = self.drained_queue()?;
         let stored = queue.variables.get(name)?.clone();
         stored.port.expect_dtype("variable", T::DTYPE, &Site::caller())?;
-        values_of(&self.fetch(&mut queue, &stored)?)
+        values_of(&self.read_stored(&mut queue, &stored)?)
     }
 
     /// Replaces a variable's elements, after every launch so far. Steps need no rebuild.
     #[track_caller]
     pub fn write<T: Element>(&self, name: &str, values: &[T]) -> Result<()> {
-        let mut queue = self.settled()?;
+        let mut queue = self.drained_queue()?;
         queue.variables.get(name)?.port.expect("variable", T::DTYPE, &[values.len()], &Site::caller())?;
-        self.store(&mut queue, name, bytes_of(values))
+        self.write_named(&mut queue, name, bytes_of(values))
     }
 
     /// Like [`read`](Self::read), for some slices along the first axis. A large table needs no second copy that way.
     #[track_caller]
     pub fn read_rows<T: Element>(&self, name: &str, rows: Range<usize>) -> Result<Vec<T>> {
-        let mut queue = self.settled()?;
-        let part = rows_of(queue.variables.get(name)?, rows)?;
-        part.port.expect_dtype("variable", T::DTYPE, &Site::caller())?;
-        values_of(&self.fetch(&mut queue, &part)?)
+        let mut queue = self.drained_queue()?;
+        let slice = slice_rows(queue.variables.get(name)?, rows)?;
+        slice.port.expect_dtype("variable", T::DTYPE, &Site::caller())?;
+        values_of(&self.read_stored(&mut queue, &slice)?)
     }
 
     /// Like [`write`](Self::write), for some slices along the first axis.
     #[track_caller]
     pub fn write_rows<T: Element>(&self, name: &str, rows: Range<usize>, values: &[T]) -> Result<()> {
-        let mut queue = self.settled()?;
-        let part = rows_of(queue.variables.get(name)?, rows)?;
-        part.port.expect("variable", T::DTYPE, &[values.len()], &Site::caller())?;
-        self.store_in(&mut queue, &part, bytes_of(values))
+        let mut queue = self.drained_queue()?;
+        let slice = slice_rows(queue.variables.get(name)?, rows)?;
+        slice.port.expect("variable", T::DTYPE, &[values.len()], &Site::caller())?;
+        self.write_stored(&mut queue, &slice, bytes_of(values))
     }
 
     /// A variable of any type, or a rounded copy, after every launch so far.
     pub(crate) fn read_bytes(&self, name: &str) -> Result<Vec<u8>> {
-        let mut queue = self.settled()?;
-        let stored = queue.variables.copies.get(name).map_or_else(|| queue.variables.get(name), Ok)?.clone();
-        self.fetch(&mut queue, &stored)
+        let mut queue = self.drained_queue()?;
+        let stored = queue.variables.rounded_copies.get(name).map_or_else(|| queue.variables.get(name), Ok)?.clone();
+        self.read_stored(&mut queue, &stored)
     }
 
     /// Waits for every launch so far, and for the copies that take their place among the launches.
     pub fn sync(&self) -> Result<()> {
         self.ensure_alive()?;
-        self.0.courier.finish(|track| track == Some(StreamId::Compute));
-        self.settled().map(drop)
+        self.0.transfers.wait_for(|stream_id| stream_id == Some(StreamId::Compute));
+        self.drained_queue().map(drop)
     }
 
     /// Like [`sync`](Self::sync), and waits for every other copy to or from the engine too. Callbacks may still be running.
     pub fn sync_all(&self) -> Result<()> {
         self.ensure_alive()?;
-        self.0.courier.finish(|_| true);
+        self.0.transfers.wait_for(|_| true);
         self.backend().wait_for_feeds()?;
-        self.settled().map(drop)
+        self.drained_queue().map(drop)
     }
 
     pub(super) fn backend(&self) -> &dyn Backend {
         &*self.0.allocator.backend
     }
 
-    /// Checked before any lock is taken, since a fork copies locks that other threads hold.
+    /// Fails if the process has forked or the device is lost. Call it before taking any lock, since a forked child
+    /// inherits locks that other threads held.
     pub(super) fn ensure_alive(&self) -> Result<()> {
         self.0.process.ensure_current()?;
         self.0.lost.get().cloned().map_or(Ok(()), Err)
     }
 
-    pub(super) fn queue(&self) -> Result<MutexGuard<'_, Queue>> {
+    pub(super) fn queue(&self) -> Result<MutexGuard<'_, LaunchQueue>> {
         self.ensure_alive()?;
         let queue = self.0.queue.lock();
         self.ensure_alive().map(|()| queue)
     }
 
-    /// The queue, empty and with no failure pending.
-    pub(super) fn settled(&self) -> Result<MutexGuard<'_, Queue>> {
+    /// Locks the queue with no launch in flight. If a launch has failed and no call has returned its error yet, this
+    /// does.
+    pub(super) fn drained_queue(&self) -> Result<MutexGuard<'_, LaunchQueue>> {
         // Most of the wait is spent without the lock, so that other threads can read their results.
         let last = self.queue()?.launched();
         let mut queue = self.queue_after(last)?;
-        queue.settle().map(|()| queue)
+        queue.drain().map(|()| queue)
     }
 
-    /// The queue, once the launch with this number is retired. Other threads may use it meanwhile.
-    pub(super) fn queue_after(&self, launch: u64) -> Result<MutexGuard<'_, Queue>> {
+    /// Locks the queue once the launch with this number is retired. The lock is released during the wait.
+    pub(super) fn queue_after(&self, launch: u64) -> Result<MutexGuard<'_, LaunchQueue>> {
         let mut queue = self.queue()?;
         if let Some((ring, frame)) = queue.find(launch) {
             let finished = MutexGuard::unlocked(&mut queue, move || ring.frames[frame].executable.wait());
-            queue.or_lose(finished)?;
+            queue.or_device_lost(finished)?;
             queue.retire_through(launch)?;
         }
         Ok(queue)
     }
 
-    pub(super) fn fetch(&self, queue: &mut Queue, stored: &Stored) -> Result<Vec<u8>> {
+    /// Waits for every launch in flight, and copies a variable to the host.
+    pub(super) fn read_stored(&self, queue: &mut LaunchQueue, stored: &StoredVariable) -> Result<Vec<u8>> {
         queue.retire_through(u64::MAX)?;
         let mut bytes = zeroed_bytes(stored.port.bytes())?;
         // SAFETY: the queue is empty, and stays so while it is borrowed.
         let copied = unsafe { self.backend().read(&stored.memory, &mut bytes) };
-        queue.or_lose(copied).map(|()| bytes)
+        queue.or_device_lost(copied).map(|()| bytes)
     }
 
-    pub(super) fn fetch_integer(&self, queue: &mut Queue, name: &str) -> Result<i64> {
+    pub(super) fn read_integer(&self, queue: &mut LaunchQueue, name: &str) -> Result<i64> {
         let stored = queue.variables.get(name)?.clone();
         stored.port.expect("variable", DType::I64, &[1], &Site::caller())?;
-        Ok(values_of(&self.fetch(queue, &stored)?)?[0])
+        Ok(values_of(&self.read_stored(queue, &stored)?)?[0])
     }
 
-    /// `bytes` must have the variable's size.
-    pub(super) fn store(&self, queue: &mut Queue, name: &str, bytes: &[u8]) -> Result<()> {
+    /// Waits for every launch in flight, and overwrites a variable. `bytes` must have the variable's size.
+    pub(super) fn write_named(&self, queue: &mut LaunchQueue, name: &str, bytes: &[u8]) -> Result<()> {
         let stored = queue.variables.get(name)?.clone();
-        self.store_in(queue, &stored, bytes)
+        self.write_stored(queue, &stored, bytes)
     }
 
-    fn store_in(&self, queue: &mut Queue, stored: &Stored, bytes: &[u8]) -> Result<()> {
+    fn write_stored(&self, queue: &mut LaunchQueue, stored: &StoredVariable, bytes: &[u8]) -> Result<()> {
         queue.retire_through(u64::MAX)?;
-        queue.suspect = None;
-        queue.variables.copies.outdate(&stored.port.name);
+        queue.non_finite_launch = None;
+        queue.variables.rounded_copies.mark_stale(&stored.port.name);
         let memory = stored.memory.slice(0, bytes.len());
         // SAFETY: the queue is empty, and stays so while it is borrowed.
         let copied = unsafe { self.backend().write(&memory, bytes) };
-        queue.or_lose(copied)
+        queue.or_device_lost(copied)
     }
 }
 
-/// Some rows of a variable, as if they were all of it.
+/// A view of some rows of a variable, as a variable of its own.
 #[track_caller]
-fn rows_of(Stored { port, role, memory }: &Stored, rows: Range<usize>) -> Result<Stored> {
+fn slice_rows(StoredVariable { port, role, memory }: &StoredVariable, rows: Range<usize>) -> Result<StoredVariable> {
     let Some(&size) = port.shape.first().filter(|&&size| rows.start <= rows.end && rows.end <= size) else {
         return Err(Error::argument(
             format!("variable {:?}", port.name),
             format!("shape {:?} has no rows {rows:?}", port.shape),
         ));
     };
-    let part = Port { shape: [&[rows.len()], &port.shape[1..]].concat().into(), ..port.clone() };
-    Ok(Stored { memory: memory.slice(port.bytes() / size.max(1) * rows.start, part.bytes()), port: part, role: *role })
+    let slice = Port { shape: [&[rows.len()], &port.shape[1..]].concat().into(), ..port.clone() };
+    Ok(StoredVariable {
+        memory: memory.slice(port.bytes() / size.max(1) * rows.start, slice.bytes()),
+        port: slice,
+        role: *role,
+    })
 }
 
 impl fmt::Debug for Engine {

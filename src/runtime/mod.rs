@@ -16,8 +16,9 @@
 //!
 //! - A frame belongs to the host until it is launched, and to the device until its launch is
 //!   *retired*. Only then is it handed out again, and by then its results have moved to their `Run`.
-//! - The host touches variables and the latch only while it holds the queue, and the queue is empty.
-//! - Whatever touches a user's tensor waits for the marks in its `Buffer`, leaves its own, and keeps the memory until then.
+//! - The host touches variables and the latch only while it holds the lock of the `LaunchQueue`, and that queue is empty.
+//! - Work on a user's tensor first waits for the events in its `TrackedBuffer`. It then records an event there for later
+//!   work, and keeps the memory alive until that event is complete.
 
 mod checkpoint;
 mod config;

@@ -1,3 +1,5 @@
+//! Loads a checkpoint into an engine's variables, in place.
+
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,38 +13,38 @@ use crate::runtime::Engine;
 
 /// The tensors of loaded checkpoints that no variable has claimed yet, the latest first.
 #[derive(Clone, Default)]
-pub(in crate::runtime) struct Held(Vec<Loaded>);
+pub(in crate::runtime) struct PendingTensors(Vec<LoadedCheckpoint>);
 
 #[derive(Clone)]
-struct Loaded {
+struct LoadedCheckpoint {
     path: PathBuf,
     options: LoadOptions,
     entries: BTreeMap<String, Arc<Entry>>,
-    /// Whether the file has to supply every parameter, all other state, and anything at all. Once it
-    /// has been checked against a model, later graphs may bring variables of their own.
-    owes_params: bool,
-    owes_state: bool,
-    owes_any: bool,
+    /// Whether the file has to supply every parameter, all other state, and at least one variable. All three are
+    /// cleared once the file has been checked against a model, since later graphs may add variables of their own.
+    requires_params: bool,
+    requires_state: bool,
+    requires_any: bool,
 }
 
 /// A variable, and whether it is a parameter.
-type Wanted<'a> = (&'a Port, bool);
+type LoadTarget<'a> = (&'a Port, bool);
 
-impl Held {
+impl PendingTensors {
     /// The bytes for a variable, or `None` if it keeps its own value.
-    pub fn value_of(&self, (port, is_param): Wanted<'_>) -> Result<Option<Cow<'_, [u8]>>> {
+    pub fn value_of(&self, (port, is_param): LoadTarget<'_>) -> Result<Option<Cow<'_, [u8]>>> {
         self.0.iter().find_map(|loaded| loaded.value_of(port, is_param).transpose()).transpose()
     }
 
-    /// What is left once these variables have taken their values.
-    pub fn after(&self, variables: &[Wanted<'_>]) -> Result<Self> {
+    /// The tensors that are still pending once `variables` have taken theirs.
+    pub fn remaining_after(&self, variables: &[LoadTarget<'_>]) -> Result<Self> {
         if let Some(latest) = self.0.first() {
             latest.expect_any(variables)?;
         }
-        Ok(Self(self.0.iter().filter_map(|loaded| loaded.after(variables)).collect()))
+        Ok(Self(self.0.iter().filter_map(|loaded| loaded.remaining_after(variables)).collect()))
     }
 
-    /// Each tensor under its key in the file that it came from.
+    /// Each pending tensor, named by its key in the file that it came from.
     pub fn unclaimed(&self) -> impl Iterator<Item = (Port, &[u8])> {
         let latest: BTreeMap<_, _> = self.0.iter().rev().flat_map(|loaded| &loaded.entries).collect();
         latest.into_iter().filter(|(_, entry)| shape::is_legal(&entry.shape)).filter_map(|(key, entry)| {
@@ -53,10 +55,10 @@ impl Held {
         })
     }
 
-    /// Adds what is left of a later load, which takes the place of equal keys.
-    fn push(&mut self, later: Loaded) {
+    /// Adds the pending tensors of a later load. They replace earlier ones with the same key.
+    fn push(&mut self, later: LoadedCheckpoint) {
         for earlier in &mut self.0 {
-            if earlier.options.keys.name_alike(&later.options.keys) {
+            if earlier.options.keys.same_naming(&later.options.keys) {
                 earlier.entries.retain(|key, _| !later.entries.contains_key(key));
             }
         }
@@ -65,7 +67,7 @@ impl Held {
     }
 }
 
-impl Loaded {
+impl LoadedCheckpoint {
     fn mismatch(&self, port: &Port, reason: String, advice: Option<&str>) -> Error {
         let path = self.path.clone();
         let name = port.name.clone();
@@ -74,10 +76,10 @@ impl Loaded {
 
     /// The bytes for a variable, or `None` if it keeps its own value.
     fn value_of(&self, port: &Port, is_param: bool) -> Result<Option<Cow<'_, [u8]>>> {
-        let Some(key) = self.options.keys.of(&port.name) else { return Ok(None) };
+        let Some(key) = self.options.keys.key_of(&port.name) else { return Ok(None) };
         let mismatch = |reason: String| self.mismatch(port, reason, None);
         let Some(entry) = self.entries.get(&key) else {
-            if !(if is_param { self.owes_params } else { self.owes_state }) {
+            if !(if is_param { self.requires_params } else { self.requires_state }) {
                 return Ok(None);
             }
             let similar = self.entries.keys().find(|other| other.ends_with(&key) || key.ends_with(*other));
@@ -100,14 +102,17 @@ impl Loaded {
         convert(&entry.bytes, dtype, port.dtype).map(Some).map_err(mismatch)
     }
 
-    fn supplies_any(&self, variables: &[Wanted<'_>]) -> bool {
+    fn supplies_any(&self, variables: &[LoadTarget<'_>]) -> bool {
         let names = variables.iter().map(|(port, _)| port.name.as_str()).filter(|name| ![SEED, DRAWS].contains(name));
-        names.filter_map(|name| self.options.keys.of(name)).any(|key| self.entries.contains_key(&key))
+        names.filter_map(|name| self.options.keys.key_of(name)).any(|key| self.entries.contains_key(&key))
     }
 
-    /// A file that fits none of a model's variables has the wrong keys, even if it may lack some.
-    fn expect_any(&self, variables: &[Wanted<'_>]) -> Result<()> {
-        let Some((port, _)) = variables.iter().find(|(_, is_param)| *is_param && self.owes_any) else { return Ok(()) };
+    /// Fails if the file matches none of a model's variables. Its keys are then wrong, even if it is allowed to lack
+    /// some.
+    fn expect_any(&self, variables: &[LoadTarget<'_>]) -> Result<()> {
+        let Some((port, _)) = variables.iter().find(|(_, is_param)| *is_param && self.requires_any) else {
+            return Ok(());
+        };
         if self.supplies_any(variables) {
             return Ok(());
         }
@@ -118,16 +123,18 @@ impl Loaded {
         Err(self.mismatch(port, reason, None))
     }
 
-    fn after(&self, variables: &[Wanted<'_>]) -> Option<Self> {
-        let mut rest = self.clone();
+    fn remaining_after(&self, variables: &[LoadTarget<'_>]) -> Option<Self> {
+        let mut remaining = self.clone();
         variables
             .iter()
-            .filter_map(|(port, _)| self.options.keys.of(&port.name))
-            .for_each(|key| _ = rest.entries.remove(&key));
+            .filter_map(|(port, _)| self.options.keys.key_of(&port.name))
+            .for_each(|key| _ = remaining.entries.remove(&key));
         if self.supplies_any(variables) || variables.iter().any(|&(_, is_param)| is_param) {
-            (rest.owes_params, rest.owes_state, rest.owes_any) = (false, false, false);
+            remaining.requires_params = false;
+            remaining.requires_state = false;
+            remaining.requires_any = false;
         }
-        (rest.owes_any || !rest.entries.is_empty()).then_some(rest)
+        (remaining.requires_any || !remaining.entries.is_empty()).then_some(remaining)
     }
 }
 
@@ -148,21 +155,21 @@ impl Engine {
     /// [`load`](Self::load) for some variables, from other keys, or from another float type.
     pub fn load_with(&self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<()> {
         self.ensure_alive()?;
-        // A capture on another thread must not make its variables between our look and our writes.
+        // A capture on another thread must not create variables between our listing them and writing them.
         let _builds = self.0.builds.lock();
-        let mut queue = self.settled()?;
+        let mut queue = self.drained_queue()?;
         let reader = Reader::open(path.as_ref())?;
-        let wanted =
-            reader.tensors.iter().filter(|(key, _)| options.keys.are_renamed() || options.keys.of(key).is_some());
-        let loaded = Loaded {
+        let selected =
+            reader.tensors.iter().filter(|(key, _)| options.keys.are_renamed() || options.keys.key_of(key).is_some());
+        let loaded = LoadedCheckpoint {
             path: path.as_ref().to_owned(),
             options: options.clone(),
-            entries: wanted
+            entries: selected
                 .map(|(key, info)| Ok((key.clone(), Arc::new(reader.read(info)?))))
                 .collect::<Result<_>>()?,
-            owes_params: !options.allows_missing && reader.is_complete != Some(false),
-            owes_state: !options.allows_missing && reader.is_complete == Some(true),
-            owes_any: !options.allows_missing,
+            requires_params: !options.allows_missing && reader.is_complete != Some(false),
+            requires_state: !options.allows_missing && reader.is_complete == Some(true),
+            requires_any: !options.allows_missing,
         };
         let stored: Vec<_> = queue.variables.saved().cloned().collect();
         let variables: Vec<_> = stored.iter().map(|stored| (&stored.port, stored.role == Role::Param)).collect();
@@ -170,13 +177,13 @@ impl Engine {
             variables.iter().map(|&(port, is_param)| loaded.value_of(port, is_param)).collect::<Result<Vec<_>>>()?;
         loaded.expect_any(&variables)?;
         for (stored, bytes) in stored.iter().zip(values) {
-            bytes.map_or(Ok(()), |bytes| self.store(&mut queue, &stored.port.name, &bytes))?;
+            bytes.map_or(Ok(()), |bytes| self.write_named(&mut queue, &stored.port.name, &bytes))?;
         }
-        // A whole checkpoint of ours leaves nothing for earlier ones to supply.
-        if loaded.owes_state && options.keys.take_all() {
-            queue.variables.held = Held::default();
+        // A complete checkpoint that Refrain saved supersedes all earlier loads.
+        if loaded.requires_state && options.keys.selects_all() {
+            queue.variables.pending = PendingTensors::default();
         }
-        loaded.after(&variables).into_iter().for_each(|rest| queue.variables.held.push(rest));
+        loaded.remaining_after(&variables).into_iter().for_each(|remaining| queue.variables.pending.push(remaining));
         Ok(())
     }
 }

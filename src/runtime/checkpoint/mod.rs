@@ -8,7 +8,7 @@ mod load;
 mod options;
 mod save;
 
-pub(super) use load::Held;
+pub(super) use load::PendingTensors;
 pub use options::{LoadOptions, SaveOptions};
 
 use std::borrow::Cow;

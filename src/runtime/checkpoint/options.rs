@@ -1,35 +1,35 @@
-//! The choices of a save and of a load.
+//! `SaveOptions` and `LoadOptions`.
 
 use std::fmt;
 use std::sync::Arc;
 
 use crate::base::DType;
 
-type OfName<T> = Option<Arc<dyn Fn(&str) -> T + Send + Sync>>;
+type NameFn<T> = Option<Arc<dyn Fn(&str) -> T + Send + Sync>>;
 
-/// Which variables take part, and under which keys.
+/// Which variables are saved or loaded, and under which keys.
 #[derive(Clone, Default)]
 pub(super) struct Keys {
-    only: OfName<bool>,
-    rename: OfName<String>,
+    only: NameFn<bool>,
+    rename: NameFn<String>,
 }
 
 impl Keys {
-    /// The key of a variable in the file, if it takes part.
-    pub fn of(&self, name: &str) -> Option<String> {
+    /// The key of a variable in the file, or `None` if `only` excludes it.
+    pub fn key_of(&self, name: &str) -> Option<String> {
         let key = || self.rename.as_ref().map_or_else(|| name.to_owned(), |rename| rename(name));
         self.only.as_ref().is_none_or(|only| only(name)).then(key)
     }
 
-    /// Whether a key is known to stand for the same variable under both.
-    pub fn name_alike(&self, other: &Self) -> bool {
+    /// Whether the same key is known to mean the same variable in `self` and in `other`.
+    pub fn same_naming(&self, other: &Self) -> bool {
         match (&self.rename, &other.rename) {
-            (Some(own), Some(its)) => Arc::ptr_eq(own, its) && other.only.is_none(),
-            (own, other) => own.is_none() && other.is_none(),
+            (Some(rename), Some(other_rename)) => Arc::ptr_eq(rename, other_rename) && other.only.is_none(),
+            (rename, other_rename) => rename.is_none() && other_rename.is_none(),
         }
     }
 
-    pub fn take_all(&self) -> bool {
+    pub fn selects_all(&self) -> bool {
         self.only.is_none()
     }
 
@@ -61,7 +61,7 @@ pub struct LoadOptions {
     pub(super) allows_missing: bool,
 }
 
-macro_rules! choosing_keys {
+macro_rules! impl_key_options {
     ($($options:ident)*) => {$(
         impl $options {
             /// Every variable, under its own name and in its own type.
@@ -84,7 +84,7 @@ macro_rules! choosing_keys {
     )*};
 }
 
-choosing_keys!(SaveOptions LoadOptions);
+impl_key_options!(SaveOptions LoadOptions);
 
 impl SaveOptions {
     /// Writes every float as this type. It is an error if a finite value overflows it.

@@ -1,3 +1,5 @@
+//! Saves an engine's variables.
+
 use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -9,11 +11,11 @@ use crate::base::{DType, Error, Result, Site};
 use crate::formats::{replace_file, safetensors};
 use crate::graph::Port;
 use crate::runtime::Engine;
-use crate::runtime::variables::Stored;
+use crate::runtime::variables::StoredVariable;
 
-enum Source<'a> {
-    Variable(&'a Stored),
-    Held(&'a [u8]),
+enum SaveSource<'a> {
+    Variable(&'a StoredVariable),
+    Pending(&'a [u8]),
 }
 
 impl Engine {
@@ -40,19 +42,19 @@ impl Engine {
         if let Some(dtype) = options.float.filter(|dtype| !dtype.is_float()) {
             return Err(refused(format!("{dtype} is not a float type")));
         }
-        let mut queue = self.settled()?;
+        let mut queue = self.drained_queue()?;
         let variables: Vec<_> = queue.variables.saved().cloned().collect();
-        let held = queue.variables.held.clone();
+        let pending = queue.variables.pending.clone();
 
-        // What was loaded and is still waiting for its graph is saved too, or it would be lost.
-        let waiting = held.unclaimed().filter(|(port, _)| queue.variables.get(&port.name).is_err());
-        let everything = (variables.iter().map(|stored| (stored.port.clone(), Source::Variable(stored))))
-            .chain(waiting.map(|(port, bytes)| (port, Source::Held(bytes))));
-        let mut tensors = Vec::<(Port, DType, Source)>::new();
+        // Loaded tensors that no variable has claimed yet are saved too, or they would be lost.
+        let unclaimed = pending.unclaimed().filter(|(port, _)| queue.variables.get(&port.name).is_err());
+        let candidates = (variables.iter().map(|stored| (stored.port.clone(), SaveSource::Variable(stored))))
+            .chain(unclaimed.map(|(port, bytes)| (port, SaveSource::Pending(bytes))));
+        let mut tensors = Vec::<(Port, DType, SaveSource)>::new();
         let mut keys = HashSet::new();
         let mut is_complete = true;
-        for (port, source) in everything {
-            let Some(key) = options.keys.of(&port.name) else {
+        for (port, source) in candidates {
+            let Some(key) = options.keys.key_of(&port.name) else {
                 is_complete = false;
                 continue;
             };
@@ -65,7 +67,7 @@ impl Engine {
         if tensors.is_empty() {
             return Err(refused("`only` accepts no variable".to_owned()));
         }
-        // Wide types first, so that every tensor is aligned for readers that map the file.
+        // Larger element types first, so that every tensor is aligned for readers that map the file.
         tensors.sort_by_key(|(port, ..)| (Reverse(port.dtype.size()), port.name.clone()));
 
         let failed = |error| Error::io("write", path, &error);
@@ -74,8 +76,8 @@ impl Engine {
             header.and_then(|header| file.write_all(&header)).map_err(failed)?;
             tensors.iter().try_for_each(|(port, dtype, source)| {
                 let bytes: Cow<[u8]> = match source {
-                    Source::Variable(stored) => self.fetch(&mut queue, stored)?.into(),
-                    Source::Held(bytes) => (*bytes).into(),
+                    SaveSource::Variable(stored) => self.read_stored(&mut queue, stored)?.into(),
+                    SaveSource::Pending(bytes) => (*bytes).into(),
                 };
                 let converted = convert(&bytes, *dtype, port.dtype)
                     .map_err(|reason| refused(format!("{:?}: {reason}", port.name)))?;

@@ -15,7 +15,7 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 
 use self::values::Selection;
-use super::debug::LARGEST_BUFFER_MULTIPLE;
+use super::debug::MAX_BUFFER_MULTIPLE;
 use crate::backend::plugin::{self, Plugin};
 use crate::backend::{cpu, cuda, signals};
 use crate::base::{Error, Result, nearest};
@@ -23,7 +23,7 @@ use crate::base::{Error, Result, nearest};
 const FLAG_PREFIX: &str = "--refrain-";
 const MAX_THREADS: usize = 1024;
 
-/// The word of each setting's flag, and its variable.
+/// Each setting's key, which follows `--refrain-` in its flag, and its environment variable.
 const SETTINGS: [(&str, &str); 8] = [
     ("device", "REFRAIN_DEVICE"),
     ("devices", "REFRAIN_DEVICES"),
@@ -35,7 +35,7 @@ const SETTINGS: [(&str, &str); 8] = [
     ("plugin-root", "CUSTOM_DEVICE_ROOT"),
 ];
 
-static FIXED: OnceLock<Settings> = OnceLock::new();
+static FIXED: OnceLock<ProcessSettings> = OnceLock::new();
 
 /// The settings of a process. [`init`](Self::init) fixes them; without it, the first use of a device does.
 ///
@@ -49,15 +49,15 @@ static FIXED: OnceLock<Settings> = OnceLock::new();
 #[derive(Clone, Debug, Default)]
 #[must_use = "settings have no effect until `init`"]
 pub struct Config {
-    /// By the setting's word: what to call it in an error, and its value.
+    /// By the setting's key: where the value came from, for errors, and the value.
     given: BTreeMap<&'static str, (String, OsString)>,
 }
 
-pub(super) struct Settings {
+pub(super) struct ProcessSettings {
     config: Config,
     selection: Selection,
-    /// What to call the selection in an error.
-    selector: String,
+    /// The flag, call or variable that the selection came from, for errors.
+    selection_source: String,
     pub memory_budget: Option<usize>,
     plugin_root: Option<PathBuf>,
 }
@@ -113,40 +113,40 @@ impl Config {
     /// Takes flags such as `--refrain-threads=4` or `--refrain-threads 4` out of `args`, up to a `--`. All other arguments
     /// stay, for the program's own parser. After an error, all do.
     pub fn args(mut self, args: &mut Vec<OsString>) -> Result<Self> {
-        let mut rest = args.iter();
-        let mut others = Vec::new();
-        while let Some(arg) = rest.next() {
+        let mut remaining = args.iter();
+        let mut other_args = Vec::new();
+        while let Some(arg) = remaining.next() {
             let text = arg.to_string_lossy();
-            let (flag, joined) = text.split_once('=').map_or((&*text, None), |(flag, value)| (flag, Some(value)));
-            let Some(word) = flag.strip_prefix(FLAG_PREFIX) else {
-                others.push(arg.clone());
+            let (flag, inline_value) = text.split_once('=').map_or((&*text, None), |(flag, value)| (flag, Some(value)));
+            let Some(key) = flag.strip_prefix(FLAG_PREFIX) else {
+                other_args.push(arg.clone());
                 if arg == "--" {
-                    others.extend(rest.by_ref().cloned());
+                    other_args.extend(remaining.by_ref().cloned());
                 }
                 continue;
             };
             let refused = |reason| Error::InvalidSetting { name: "a flag".to_owned(), value: text.to_string(), reason };
-            let words = SETTINGS.map(|(word, _)| word);
-            let Some(word) = words.into_iter().find(|&own| own == word) else {
+            let keys = SETTINGS.map(|(key, _)| key);
+            let Some(key) = keys.into_iter().find(|&candidate| candidate == key) else {
                 let hint =
-                    nearest(word, words).map_or(String::new(), |word| format!("; did you mean {FLAG_PREFIX}{word}?"));
+                    nearest(key, keys).map_or(String::new(), |key| format!("; did you mean {FLAG_PREFIX}{key}?"));
                 return Err(refused(format!("there is no such setting{hint}")));
             };
-            if joined.is_some() && arg.to_str().is_none() {
+            if inline_value.is_some() && arg.to_str().is_none() {
                 return Err(refused("it is not UTF-8; give the value as an argument of its own".to_owned()));
             }
-            let value = joined.map(OsString::from).or_else(|| rest.next().cloned());
-            self.given.insert(word, (flag.to_owned(), value.ok_or_else(|| refused("it needs a value".to_owned()))?));
+            let value = inline_value.map(OsString::from).or_else(|| remaining.next().cloned());
+            self.given.insert(key, (flag.to_owned(), value.ok_or_else(|| refused("it needs a value".to_owned()))?));
         }
-        *args = others;
+        *args = other_args;
         Ok(self)
     }
 
     /// Fixes the settings, and returns true. If they are fixed already, it changes nothing and returns false. A bad value
     /// is an error that names it, and fixes nothing. Any thread may call it.
     pub fn init(self) -> Result<bool> {
-        static TURN: Mutex<()> = Mutex::new(());
-        let turn = TURN.lock();
+        static INIT_LOCK: Mutex<()> = Mutex::new(());
+        let init_lock = INIT_LOCK.lock();
         if FIXED.get().is_some() {
             return Ok(false);
         }
@@ -154,13 +154,13 @@ impl Config {
         let plugins = || plugin_root.as_deref().map_or(&[][..], plugin::load_all);
         let is_kind = |kind: &str| kind == "cuda" || plugins().iter().flatten().any(|plugin| plugin.name == kind);
         let (selection, skipped) = self.parsed("devices", |list| Selection::parse(list, is_kind))?.unwrap_or_default();
-        let rayons = || std::env::var("RAYON_NUM_THREADS").ok()?.parse().ok();
-        let threads = self.parsed("threads", |text| values::count(text, MAX_THREADS))?.or_else(rayons);
+        let rayon_threads = || std::env::var("RAYON_NUM_THREADS").ok()?.parse().ok();
+        let threads = self.parsed("threads", |text| values::count(text, MAX_THREADS))?.or_else(rayon_threads);
         let level = self.parsed("log", values::level)?;
         let is_reported = self.parsed("signal-report", values::switch)?;
         let memory_budget = self.parsed("memory-budget", values::bytes)?;
-        // It may fail, so it is the last to be read and the first to take effect.
-        self.parsed("trace-buffers", |text| match values::count(text, LARGEST_BUFFER_MULTIPLE)? {
+        // Applying this setting may fail, so it comes after all other parsing and before all other effects.
+        self.parsed("trace-buffers", |text| match values::count(text, MAX_BUFFER_MULTIPLE)? {
             NonZeroUsize::MIN => Ok(()),
             multiple => cuda::scale_trace_buffers(multiple.get()).map_err(|error| error.to_string()),
         })?;
@@ -171,28 +171,28 @@ impl Config {
             let subscriber = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).finish();
             _ = tracing::subscriber::set_global_default(subscriber);
         }
-        let selector = self.find("devices").map(|(name, _)| name).unwrap_or_default();
-        let settings = Settings { config: self, selection, selector, memory_budget, plugin_root };
-        let selector = &FIXED.get_or_init(|| settings).selector;
-        drop(turn);
-        skipped.iter().for_each(|id| warn(&format!("{selector}: skipping the negative device number {id}")));
+        let selection_source = self.find("devices").map(|(name, _)| name).unwrap_or_default();
+        let settings = ProcessSettings { config: self, selection, selection_source, memory_budget, plugin_root };
+        let selection_source = &FIXED.get_or_init(|| settings).selection_source;
+        drop(init_lock);
+        skipped.iter().for_each(|id| warn(&format!("{selection_source}: skipping the negative device number {id}")));
         Ok(true)
     }
 
-    fn with(mut self, word: &'static str, value: impl Into<OsString>) -> Self {
-        self.given.insert(word, (format!("Config::{}", word.replace('-', "_")), value.into()));
+    fn with(mut self, key: &'static str, value: impl Into<OsString>) -> Self {
+        self.given.insert(key, (format!("Config::{}", key.replace('-', "_")), value.into()));
         self
     }
 
-    /// A setting's name and value. An empty value is none.
-    fn find(&self, word: &str) -> Option<(String, OsString)> {
-        let (_, variable) = SETTINGS.into_iter().find(|&(own, _)| own == word)?;
-        let found = self.given.get(word).cloned().or_else(|| Some((variable.to_owned(), std::env::var_os(variable)?)));
+    /// A setting's source and value. An empty value counts as unset.
+    fn find(&self, key: &str) -> Option<(String, OsString)> {
+        let (_, variable) = SETTINGS.into_iter().find(|&(candidate, _)| candidate == key)?;
+        let found = self.given.get(key).cloned().or_else(|| Some((variable.to_owned(), std::env::var_os(variable)?)));
         found.filter(|(_, value)| !value.is_empty())
     }
 
-    fn parsed<T>(&self, word: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<Option<T>> {
-        let Some((name, value)) = self.find(word) else { return Ok(None) };
+    fn parsed<T>(&self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<Option<T>> {
+        let Some((name, value)) = self.find(key) else { return Ok(None) };
         let value = value.to_string_lossy().into_owned();
         parse(&value.trim().to_ascii_lowercase()).map(Some).map_err(|reason| Error::InvalidSetting {
             name,
@@ -211,14 +211,15 @@ pub fn set_signal_report(is_on: bool) {
     signals::set_reporting(is_on);
 }
 
-pub(super) fn settings() -> Result<&'static Settings> {
+pub(super) fn settings() -> Result<&'static ProcessSettings> {
     if FIXED.get().is_none() {
         Config::new().init()?;
     }
     Ok(FIXED.get().expect("`init` has fixed them"))
 }
 
-/// Few programs listen to `tracing`, and training on the wrong device by accident costs hours.
+/// Warns through `tracing`, or on stderr if there is no subscriber. Few programs have one, and training on the wrong
+/// device by accident costs hours.
 pub(super) fn warn(message: &str) {
     if tracing::dispatcher::has_been_set() {
         tracing::warn!("{message}");
@@ -227,23 +228,23 @@ pub(super) fn warn(message: &str) {
     }
 }
 
-impl Settings {
-    /// What names the default device, and that name.
+impl ProcessSettings {
+    /// The source of the default device's name, and the name.
     pub fn device(&self) -> Option<(String, String)> {
         self.config.find("device").map(|(source, name)| (source, name.to_string_lossy().into_owned()))
     }
 
-    /// They are loaded when they are first asked for.
+    /// The plug-ins, which are loaded on first use.
     pub fn plugins(&self) -> &[Result<Plugin>] {
         self.plugin_root.as_deref().map_or(&[], plugin::load_all)
     }
 
-    /// The numbers of a kind's selected devices, if it has `count` of them.
+    /// The selected ordinals of a kind of device. Without a selection, that is all `count` of them.
     pub fn selected(&self, kind: &str, count: usize) -> Vec<usize> {
         self.selection.of(kind).map_or_else(|| (0..count).collect(), <[usize]>::to_vec)
     }
 
-    pub fn first(&self, kind: &str) -> usize {
+    pub fn first_selected(&self, kind: &str) -> usize {
         self.selected(kind, 1).first().copied().unwrap_or(0)
     }
 
@@ -253,7 +254,7 @@ impl Settings {
         }
         Err(Error::DeviceNotFound {
             name: format!("{kind}:{ordinal}"),
-            reason: format!("{} does not select it", self.selector),
+            reason: format!("{} does not select it", self.selection_source),
         })
     }
 }

@@ -35,9 +35,9 @@ impl Selection {
     }
 }
 
-pub(super) fn count(text: &str, most: usize) -> Result<NonZeroUsize, String> {
-    let count = text.parse().ok().filter(|count: &NonZeroUsize| count.get() <= most);
-    count.ok_or_else(|| format!("expected a whole number from 1 to {most}"))
+pub(super) fn count(text: &str, max: usize) -> Result<NonZeroUsize, String> {
+    let count = text.parse().ok().filter(|count: &NonZeroUsize| count.get() <= max);
+    count.ok_or_else(|| format!("expected a whole number from 1 to {max}"))
 }
 
 pub(super) fn switch(text: &str) -> Result<bool, String> {
@@ -54,7 +54,7 @@ pub(super) fn level(text: &str) -> Result<LevelFilter, String> {
 }
 
 pub(super) fn bytes(text: &str) -> Result<usize, String> {
-    let (digits, unit) = text.split_at(text.find(|own: char| !own.is_ascii_digit()).unwrap_or(text.len()));
+    let (digits, unit) = text.split_at(text.find(|character: char| !character.is_ascii_digit()).unwrap_or(text.len()));
     let factor = match unit.trim_start() {
         "" | "b" => Some(1),
         unit => {

@@ -1,8 +1,8 @@
 //! Finds the op that made a NaN or an infinity.
 //!
-//! The failed launch changed nothing, and its scalars and inputs are kept, so it can run again. This
-//! time it updates nothing, and looks at the result of every op that leads to the failed check. Fusing
-//! changes no op's bits, so those are the values that the launch itself had.
+//! The failed launch changed nothing, and its scalars and inputs are kept, so it can run again. The second run updates
+//! nothing, and probes the result of every op that leads to the failed check. Fusion changes no op's bits, so the
+//! probes see the same values as the failed launch did.
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,19 +11,19 @@ use crate::base::{DType, Error, Result, Shape, Site, Value};
 use crate::compile::{self, Plan};
 use crate::graph::{Compare, Dag, Node, NodeId, Op, Origin, Port, Reduce, Trace, Unary, View};
 use crate::runtime::Engine;
-use crate::runtime::replay::Fed;
+use crate::runtime::replay::SavedFeeds;
 
 const PROBES: &str = "probes";
-/// What a probe gives. It is 0 if all elements are finite.
+/// A probe's finding is one of these, or 0 if all elements are finite.
 const INFINITE: u8 = 1;
 const NAN: u8 = 2;
 
 /// A launch that failed `require_finite`.
-pub(in crate::runtime) struct Suspect {
+pub(in crate::runtime) struct NonFiniteLaunch {
     pub launch: u64,
     pub plan: Arc<Plan>,
     pub check: usize,
-    pub fed: Fed,
+    pub feeds: SavedFeeds,
 }
 
 /// The first op of a launch that made a NaN or an infinity; see [`Engine::diagnose`].
@@ -94,38 +94,38 @@ impl Engine {
     #[track_caller]
     pub fn diagnose(&self) -> Result<Diagnosis> {
         let at = Site::caller();
-        let current_suspect = || {
+        let failed_launch = || {
             let reason = "no launch has failed `require_finite` since the variables last changed".to_owned();
-            let suspect = match self.settled() {
+            let queue = match self.drained_queue() {
                 Err(Error::NotFinite { .. }) => self.queue(),
                 other => other,
             };
-            suspect?.suspect.clone().ok_or(Error::InvalidArgument {
+            queue?.non_finite_launch.clone().ok_or(Error::InvalidArgument {
                 what: "diagnose".to_owned(),
                 reason,
                 at: at.clone(),
             })
         };
-        let suspect = current_suspect()?;
-        let trace = &with_chosen_sides(&suspect.plan.trace);
+        let failure = failed_launch()?;
+        let trace = &zero_unchosen_branches(&failure.plan.trace);
         let dag = &trace.dag;
-        let failed = trace.checks[suspect.check].failed;
-        let leads_there = dag.ancestors([failed], |_| true);
-        let probed: Vec<_> = dag.ids().filter(|&id| leads_there[id.index()] && dag[id].dtype.is_float()).collect();
+        let failed = trace.checks[failure.check].failed;
+        let reaches_check = dag.ancestors([failed], |_| true);
+        let probed: Vec<_> = dag.ids().filter(|&id| reaches_check[id.index()] && dag[id].dtype.is_float()).collect();
 
         let mut findings = vec![0; dag.len()];
         if !probed.is_empty() {
-            let mut step = self.build(compile::plan(&probing(trace, &probed), self.backend().target()), None)?;
-            step.refill(&suspect.fed)?;
+            let mut step = self.build(compile::plan(&with_probes(trace, &probed), self.backend().target()), None)?;
+            step.restore_feeds(&failure.feeds)?;
             probed
                 .iter()
                 .zip(step.replay()?.vec::<u8>(PROBES)?)
                 .for_each(|(id, finding)| findings[id.index()] = finding);
         }
         // Another thread may have changed the variables meanwhile.
-        current_suspect()?;
+        failed_launch()?;
 
-        let culprit = blame(dag, failed, &findings);
+        let culprit = find_culprit(dag, failed, &findings);
         let name = match dag[culprit].op {
             Op::Input(number) => Some(&*trace.inputs[number].name),
             Op::Scalar(number) => Some(&*trace.scalars[number].name),
@@ -134,7 +134,7 @@ impl Engine {
         };
         let Node { op, origin, .. } = dag[culprit].clone();
         Ok(Diagnosis {
-            launch: suspect.launch,
+            launch: failure.launch,
             op: op.name(),
             name: name.map(str::to_owned),
             is_nan: findings[culprit.index()] == NAN,
@@ -143,9 +143,9 @@ impl Engine {
     }
 }
 
-/// `trace` with each side of a choice first cleared wherever it is not chosen. Its values stay the same,
-/// but a bad one that is never chosen then stops at that node.
-fn with_chosen_sides(trace: &Trace) -> Trace {
+/// `trace` with each branch of a select or gate zeroed wherever that branch is not chosen. The results stay the same,
+/// but a non-finite value that is never chosen does not appear to flow through the select.
+fn zero_unchosen_branches(trace: &Trace) -> Trace {
     let mut dag = Dag::default();
     let mut renumbered = Vec::<NodeId>::new();
     for id in trace.dag.ids() {
@@ -161,7 +161,7 @@ fn with_chosen_sides(trace: &Trace) -> Trace {
 }
 
 /// `trace` with no effects, and one output that holds a finding for each of `probed`.
-fn probing(trace: &Trace, probed: &[NodeId]) -> Trace {
+fn with_probes(trace: &Trace, probed: &[NodeId]) -> Trace {
     let mut dag = trace.dag.clone();
     let probes: Vec<_> = probed
         .iter()
@@ -189,9 +189,9 @@ fn probing(trace: &Trace, probed: &[NodeId]) -> Trace {
     Trace { outputs, updates: Vec::new(), writes: Vec::new(), checks: Vec::new(), ..trace.with_dag(dag, |id| id) }
 }
 
-/// The earliest op from which bad values flow to the check, through ops that all pass some on.
-fn blame(dag: &Dag, failed: NodeId, findings: &[u8]) -> NodeId {
-    // An infinity is deliberate if it is a constant, or is only passed on from deliberate ones.
+/// The earliest op from which non-finite values flow to the check, along a path on which every op has some.
+fn find_culprit(dag: &Dag, failed: NodeId, findings: &[u8]) -> NodeId {
+    // An infinity is deliberate, like an attention mask, if it is a constant or comes only from deliberate ones.
     let mut deliberate = vec![false; dag.len()];
     let mut tainted = vec![false; dag.len()];
     for id in dag.ids().filter(|id| findings[id.index()] != 0) {
@@ -202,20 +202,21 @@ fn blame(dag: &Dag, failed: NodeId, findings: &[u8]) -> NodeId {
         tainted[id.index()] = !deliberate[id.index()];
     }
     let earliest = |is_bad: &dyn Fn(NodeId) -> bool| {
-        // The check's own mask leads to the checked floats; from there, only bad values are followed.
+        // Walk back through the check's boolean mask to the checked floats, and from there only through non-finite
+        // values.
         let mut seen = vec![false; dag.len()];
         let mut pending = vec![failed];
         while let Some(id) = pending.pop() {
             if !std::mem::replace(&mut seen[id.index()], true) {
                 let in_mask = |operand: NodeId| !dag[id].dtype.is_float() && !dag[operand].dtype.is_float();
                 let skipped = usize::from(dag[id].op == Op::Gate);
-                // The infinity that the check compares with is no finding.
-                let taken = if matches!(dag[id].op, Op::Compare(_)) { 1 } else { usize::MAX };
+                // A comparison's second operand is the infinity that the check compares with, which is not a culprit.
+                let followed = if matches!(dag[id].op, Op::Compare(_)) { 1 } else { usize::MAX };
                 pending.extend(
                     dag.operands(id)
                         .into_iter()
                         .skip(skipped)
-                        .take(taken)
+                        .take(followed)
                         .filter(|&operand| in_mask(operand) || is_bad(operand)),
                 );
             }

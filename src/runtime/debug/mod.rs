@@ -9,7 +9,7 @@ mod stepper;
 mod timing;
 
 pub use diagnose::Diagnosis;
-pub(super) use diagnose::Suspect;
+pub(super) use diagnose::NonFiniteLaunch;
 pub(crate) use stepper::Stepper;
-pub(super) use timing::LARGEST_BUFFER_MULTIPLE;
+pub(super) use timing::MAX_BUFFER_MULTIPLE;
 pub(crate) use timing::Timings;

@@ -1,4 +1,4 @@
-//! What the device makes of a step: when each launch ran, and the graph that the driver holds.
+//! A step as the device ran it: when each launch started and ended, and the driver's view of the graph.
 
 use std::ops::Range;
 
@@ -7,8 +7,8 @@ use crate::base::{Error, Result};
 use crate::compile::Target;
 use crate::runtime::{Device, Step};
 
-/// CUPTI's default is 3.2 MB, so each buffer then takes 0.8 GB of the device.
-pub(in crate::runtime) const LARGEST_BUFFER_MULTIPLE: usize = 256;
+/// CUPTI's default buffer is 3.2 MB, so at this multiple each takes 0.8 GB of device memory.
+pub(in crate::runtime) const MAX_BUFFER_MULTIPLE: usize = 256;
 
 /// When each launch of a plan ran, in some replays.
 #[derive(Clone, Debug)]
@@ -16,15 +16,15 @@ pub(crate) struct Timings {
     /// For each replay, for each launch of the plan: start and end in nanoseconds since that replay's
     /// first start. `None` if it was skipped (untaken `when`) or its record was lost.
     ///
-    /// On a GPU, a guarded kernel outside a conditional node is not skipped. It starts and leaves at
-    /// once, and has the time that this took.
+    /// On a GPU, a guarded kernel outside a conditional node is never skipped. It starts, exits at once, and has a time
+    /// for that.
     pub replays: Vec<Vec<Option<Range<u64>>>>,
     /// Records that CUPTI dropped, or could not give a time. Unless it is zero, the rest may be wrong too.
     pub dropped: u64,
 }
 
 impl Timings {
-    /// Scales the three buffers that CUPTI starts with, which [`Step::timed`] comes too late for.
+    /// Scales the three buffers that CUPTI allocates when it is attached. [`Step::timed`] is too late for those.
     ///
     /// It has to precede the process's first engine on `device`. It does nothing on the CPU.
     #[track_caller]
@@ -37,8 +37,8 @@ impl Timings {
 impl Step {
     /// Waits for earlier launches, and then times `replays` real replays, which are queued back to back.
     ///
-    /// `feed` is called before each with its number, and leaves the replaying to us. `buffer_multiple`
-    /// scales the device buffers that CUPTI adds meanwhile. [`Timings::reserve`] scales the first ones.
+    /// `feed` is called before each replay with its number, and must not replay the step itself. `buffer_multiple`
+    /// scales the device buffers that CUPTI adds meanwhile. [`Timings::reserve`] scales the initial ones.
     #[track_caller]
     pub(crate) fn timed(
         &mut self,
@@ -51,7 +51,7 @@ impl Step {
         self.engine.sync()?;
         let timer = self.ring.frames[0].executable.start_timer(buffer_multiple)?;
         let mut queued = Ok(());
-        // A closure would hide the caller's line from `replay`.
+        // A loop, since `#[track_caller]` does not pass through a closure to `replay`.
         for number in 0..replays {
             queued = feed(self, number);
             if queued.is_ok() {
@@ -64,7 +64,7 @@ impl Step {
         // Even after an error, the timer must outlast the launches that it watches.
         self.finish().and(queued)?;
         let (replays, dropped) = timer.stop()?;
-        Ok(Timings { replays: replays.into_iter().map(from_first_start).collect(), dropped })
+        Ok(Timings { replays: replays.into_iter().map(relative_to_first_start).collect(), dropped })
     }
 
     /// The step's CUDA graph as the driver describes it, in Graphviz's DOT language.
@@ -80,14 +80,14 @@ impl Step {
 
 #[track_caller]
 fn check_multiple(multiple: usize) -> Result<()> {
-    if (1..=LARGEST_BUFFER_MULTIPLE).contains(&multiple) {
+    if (1..=MAX_BUFFER_MULTIPLE).contains(&multiple) {
         return Ok(());
     }
-    let reason = format!("it must be from 1 to {LARGEST_BUFFER_MULTIPLE}, not {multiple}");
+    let reason = format!("it must be from 1 to {MAX_BUFFER_MULTIPLE}, not {multiple}");
     Err(Error::argument("the buffer multiple", reason))
 }
 
-fn from_first_start(times: Times) -> Times {
+fn relative_to_first_start(times: Times) -> Times {
     let first = times.iter().flatten().map(|time| time.start).min().unwrap_or(0);
     times.into_iter().map(|time| time.map(|time| time.start - first..time.end - first)).collect()
 }

@@ -1,40 +1,41 @@
-//! Launches that live in callers' own CUDA graphs, and so run without the queue's knowledge.
+//! Launches that were recorded into callers' own CUDA graphs. The launch queue cannot see when they run.
 
 use std::sync::{Arc, Weak};
 
 use crate::backend::{Backend, Span, latch};
 use crate::base::{Error, Result};
 use crate::compile::Plan;
-use crate::runtime::variables::Copies;
+use crate::runtime::variables::RoundedCopies;
 
-pub(in crate::runtime) struct Guest {
+pub(in crate::runtime) struct ExternalLaunch {
     plan: Arc<Plan>,
+    /// Its own latch, apart from the engine's.
     latch: Span,
-    presence: Weak<()>,
+    graph_token: Weak<()>,
 }
 
-impl Guest {
-    /// A guest, and what its graph has to own.
+impl ExternalLaunch {
+    /// Also returns a token for the caller's graph to own. The launch is alive as long as the token is.
     pub fn new(plan: Arc<Plan>, latch: Span) -> (Self, Arc<()>) {
-        let presence = Arc::new(());
-        (Self { plan, latch, presence: Arc::downgrade(&presence) }, presence)
+        let graph_token = Arc::new(());
+        (Self { plan, latch, graph_token: Arc::downgrade(&graph_token) }, graph_token)
     }
 
-    /// Whether its graph can still be launched.
-    pub fn is_present(&self) -> bool {
-        self.presence.strong_count() > 0
+    /// Whether the caller's graph can still be launched.
+    pub fn is_alive(&self) -> bool {
+        self.graph_token.strong_count() > 0
     }
 
-    /// Notes that it may have updated parameters.
-    pub fn outdate(&self, copies: &mut Copies) {
+    /// Marks the rounded copies of the parameters that it updates as stale, since it may have run.
+    pub fn mark_copies_stale(&self, rounded_copies: &mut RoundedCopies) {
         let trace = &self.plan.trace;
-        trace.updates.iter().for_each(|&(number, _)| copies.outdate(&trace.variables[number].port.name));
+        trace.updates.iter().for_each(|&(number, _)| rounded_copies.mark_stale(&trace.variables[number].port.name));
     }
 
-    /// The check that has failed since the last call, if one has.
+    /// The error of a check that has failed since the last call, if one has. It clears the latch.
     ///
     /// # Safety
-    /// Its graph is not running.
+    /// The caller's graph is not running.
     pub unsafe fn take_failure(&self, backend: &dyn Backend) -> Result<Option<Error>> {
         let mut status = [0; latch::BYTES];
         // SAFETY: passed on from the caller.

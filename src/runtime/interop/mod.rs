@@ -10,12 +10,12 @@ mod external_launch;
 use std::ffi::c_void;
 use std::sync::Arc;
 
-pub(super) use self::external_launch::Guest;
+pub(super) use self::external_launch::ExternalLaunch;
 use crate::backend::cuda::ExternalStream;
 use crate::backend::{Bindings, CopyOp, Place, StreamId, latch};
 use crate::base::{Error, Result};
 use crate::graph::{CustomOp, Kernel, OnGpu, is_reserved};
-use crate::runtime::memory::Buffer;
+use crate::runtime::memory::{BufferAccess, TrackedBuffer};
 use crate::runtime::{DeviceTensor, Run, Step};
 
 impl CustomOp {
@@ -58,16 +58,16 @@ impl DeviceTensor {
         engine.ensure_alive()?;
         // SAFETY: passed on from the caller.
         let stream = unsafe { ExternalStream::new(engine.backend(), stream, "on_stream", false)? };
-        stream.wait_events(&buffer.before(true))?;
-        // Even if `work` panics, what it has queued must not be overtaken.
+        stream.wait_events(&buffer.dependencies(BufferAccess::Write))?;
+        // Even if `work` panics, later uses of the tensor must wait for what it has queued.
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(buffer.span.address() as u64)));
         // Another thread's replay may have written the tensor meanwhile.
-        let mark = Buffer::order(StreamId::Compute, &[], &[buffer], |events| {
+        let event = TrackedBuffer::enqueue_ordered(StreamId::Compute, &[], &[buffer], |events| {
             stream.wait_events(&events).and_then(|()| stream.record_event())
         });
-        let held = mark.map(|mark| engine.0.courier.hold(mark, buffer.span.clone()));
+        let kept_alive = event.map(|event| engine.0.transfers.keep_alive_until(event, buffer.span.clone()));
         let result = result.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        held.map(|()| result)
+        kept_alive.map(|()| result)
     }
 }
 
@@ -113,7 +113,7 @@ impl Step {
         if self.ring.has_collectives {
             return Err(Error::argument(WHAT, "the step has collectives, which would run with no timeout there"));
         }
-        if let Some((port, _)) = plan.trace.inputs.iter().zip(&self.sources).find(|(_, source)| source.is_none()) {
+        if let Some((port, _)) = plan.trace.inputs.iter().zip(&self.device_feeds).find(|(_, source)| source.is_none()) {
             return Err(Error::argument(
                 WHAT,
                 format!("input {:?} is not on the device; use `feed_device`", port.name),
@@ -129,22 +129,22 @@ impl Step {
         let scalars = self.scalars()?;
 
         let bindings = Bindings {
-            host: allocator.pinned.zeros(plan.frame.host_bytes)?,
-            frame: allocator.block(Place::Device, plan.frame.device_bytes)?,
-            // The queue must not find its latch set by a launch that it does not know.
-            latch: allocator.device_with(&[0; latch::BYTES])?,
+            host: allocator.pinned.alloc_zeroed(plan.frame.host_bytes)?,
+            frame: allocator.alloc_unpooled(Place::Device, plan.frame.device_bytes)?,
+            // A separate latch: the queue must not find the engine's latch set by a launch that it did not start.
+            latch: allocator.alloc_device_copy_of(&[0; latch::BYTES])?,
             ..self.ring.frames[0].bindings.clone()
         };
         // SAFETY: the slot is new.
         unsafe { bindings.host.store(plan.frame.upload.start, scalars) };
-        let feeds = self.sources.iter().flatten().zip(&plan.frame.inputs);
+        let feeds = self.device_feeds.iter().flatten().zip(&plan.frame.inputs);
         let feeds =
             feeds.map(|(from, &input)| CopyOp::Memcpy { from: from.clone(), to: bindings.io_span(input, from.len()) });
         let feeds = feeds.collect();
         let output_copies = self.ring.output_copies(&bindings, &self.targets);
-        let (guest, presence) = Guest::new(plan.clone(), bindings.latch.clone());
-        engine.queue()?.guests.push(guest);
-        // SAFETY: the program is this engine's, and the caller keeps all else off its memory.
-        unsafe { stream.capture_launch(self.ring.program.clone(), bindings, feeds, output_copies, presence) }
+        let (external, graph_token) = ExternalLaunch::new(plan.clone(), bindings.latch.clone());
+        engine.queue()?.external_launches.push(external);
+        // SAFETY: the program is this engine's, and the caller promises that nothing else uses its memory meanwhile.
+        unsafe { stream.capture_launch(self.ring.program.clone(), bindings, feeds, output_copies, graph_token) }
     }
 }

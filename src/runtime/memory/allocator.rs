@@ -1,4 +1,4 @@
-//! An engine's memory in both places, and what users learn of it.
+//! An engine's device and pinned memory, and the public statistics about them.
 
 use std::sync::Arc;
 
@@ -44,16 +44,16 @@ impl Allocator {
         Self { backend, device, pinned }
     }
 
-    /// Memory with any contents that is not pooled.
-    pub fn block(&self, place: Place, bytes: usize) -> Result<Span> {
+    /// Uninitialised memory that goes back to the system when it is dropped.
+    pub fn alloc_unpooled(&self, place: Place, bytes: usize) -> Result<Span> {
         let arena = if place == Place::Device { &self.device } else { &self.pinned };
-        Ok(Span::whole(arena.block(bytes)?).slice(0, bytes))
+        Ok(Span::whole(arena.alloc_unpooled(bytes)?).slice(0, bytes))
     }
 
-    /// A block of device memory that holds `bytes`.
-    pub fn device_with(&self, bytes: &[u8]) -> Result<Span> {
-        let span = self.block(Place::Device, bytes.len())?;
-        // SAFETY: the memory is new, so no launch knows it.
+    /// Unpooled device memory that is initialised with `bytes`.
+    pub fn alloc_device_copy_of(&self, bytes: &[u8]) -> Result<Span> {
+        let span = self.alloc_unpooled(Place::Device, bytes.len())?;
+        // SAFETY: the memory is new, so no launch uses it.
         unsafe { self.backend.write(&span, bytes) }.map(|()| span)
     }
 }
@@ -61,7 +61,7 @@ impl Allocator {
 impl Engine {
     /// The memory that the engine holds now.
     pub fn memory(&self) -> MemoryUse {
-        self.collect_memory();
+        self.free_finished_launches();
         let Allocator { device, pinned, .. } = &self.0.allocator;
         let [reserved_device, peak_reserved_device] = device.reserved.read();
         let [reserved_pinned, peak_reserved_pinned] = pinned.reserved.read();
@@ -81,7 +81,7 @@ impl Engine {
 
     /// Sets each peak of [`memory`](Self::memory) to the present figure.
     pub fn reset_peaks(&self) {
-        self.collect_memory();
+        self.free_finished_launches();
         for arena in [&self.0.allocator.device, &self.0.allocator.pinned] {
             arena.allocated.reset_peak();
             arena.reserved.reset_peak();
@@ -112,8 +112,8 @@ impl Engine {
         Ok(self.ensure_alive().and_then(|()| self.backend().capacity())?[1])
     }
 
-    /// A launch that has finished may be the last owner of a step or a tensor that was dropped.
-    fn collect_memory(&self) {
+    /// Retires the finished launches, which may be the last owners of a dropped step's or tensor's memory.
+    fn free_finished_launches(&self) {
         _ = self.queue().and_then(|mut queue| queue.retire_finished());
     }
 }

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::tracked_buffer::Buffer;
+use super::tracked_buffer::{BufferAccess, TrackedBuffer};
 use crate::backend::{CopyOp, StreamId};
 use crate::base::{DType, Element, Error, HostTensor, IntoShape, Result, Shape, Site, shape, zeroed_bytes};
 use crate::formats::tensor_proto;
-use crate::runtime::transfer::Shipment;
+use crate::runtime::transfer::TransferRequest;
 use crate::runtime::{Engine, Pinned, Transfer};
 
 /// What an upload waits for.
@@ -37,7 +37,7 @@ pub enum After {
 /// # Ok::<(), refrain::Error>(())
 /// ```
 pub struct DeviceTensor {
-    pub(in crate::runtime) buffer: Arc<Buffer>,
+    pub(in crate::runtime) buffer: Arc<TrackedBuffer>,
     dtype: DType,
     shape: Shape,
     engine: Engine,
@@ -47,23 +47,23 @@ impl Engine {
     /// A tensor of zeros on the device.
     #[track_caller]
     pub fn zeros(&self, dtype: DType, shape: impl IntoShape) -> Result<DeviceTensor> {
-        let tensor = self.unfilled(dtype, &shape.into_shape())?;
+        let tensor = self.uninitialized_tensor(dtype, &shape.into_shape())?;
         let to = &*tensor.buffer;
         let ops = vec![CopyOp::Zero(tensor.buffer.span.clone())];
-        self.ship(Shipment { track: StreamId::Uploads, after: &[], from: None, to, ops })?;
+        self.start_transfer(TransferRequest { stream_id: StreamId::Uploads, after: &[], from: None, to, ops })?;
         Ok(tensor)
     }
 
     /// A tensor on the device with these values.
     #[track_caller]
     pub fn upload(&self, values: &HostTensor) -> Result<DeviceTensor> {
-        let mut tensor = self.unfilled(values.dtype(), values.shape())?;
+        let mut tensor = self.uninitialized_tensor(values.dtype(), values.shape())?;
         tensor.upload_host(values, After::Uses)?;
         Ok(tensor)
     }
 
     #[track_caller]
-    fn unfilled(&self, dtype: DType, shape: &[usize]) -> Result<DeviceTensor> {
+    fn uninitialized_tensor(&self, dtype: DType, shape: &[usize]) -> Result<DeviceTensor> {
         self.ensure_alive()?;
         if !shape::is_legal(shape) {
             return Err(Error::SizeOverflow {
@@ -72,13 +72,14 @@ impl Engine {
                 at: Site::caller(),
             });
         }
-        let buffer = Buffer::new(self.0.allocator.device.slot(shape::count(shape) * dtype.size())?).into();
+        let buffer =
+            TrackedBuffer::new(self.0.allocator.device.alloc_pooled(shape::count(shape) * dtype.size())?).into();
         Ok(DeviceTensor { buffer, dtype, shape: shape.into(), engine: self.clone() })
     }
 
-    /// Fails unless `owner` is this engine. `what` is the call, and `which` its argument.
+    /// Fails unless `owner` is this engine. For the error, `what` names the call and `which` its argument.
     #[track_caller]
-    pub(in crate::runtime) fn expect_own(&self, what: &str, which: &str, owner: &Self) -> Result<()> {
+    pub(in crate::runtime) fn expect_same_engine(&self, what: &str, which: &str, owner: &Self) -> Result<()> {
         if Arc::ptr_eq(&self.0, &owner.0) {
             return self.ensure_alive();
         }
@@ -108,30 +109,35 @@ impl DeviceTensor {
     /// Copies from a pinned buffer of the same engine, on the upload stream.
     #[track_caller]
     pub fn upload<T: Element>(&mut self, from: &Pinned<T>, after: After) -> Result<Transfer> {
-        from.expect_of("upload", "the pinned buffer", &self.engine)?;
-        self.expect_like("upload", T::DTYPE, from.shape())?;
-        self.receive(from.buffer(), after)
+        from.expect_engine("upload", "the pinned buffer", &self.engine)?;
+        self.expect_compatible("upload", T::DTYPE, from.shape())?;
+        self.upload_from(from.buffer(), after)
     }
 
     /// Like [`upload`](Self::upload), by way of a pinned copy that is made during the call.
     #[track_caller]
     pub fn upload_host(&mut self, from: &HostTensor, after: After) -> Result<Transfer> {
         self.engine.ensure_alive()?;
-        self.expect_like("upload_host", from.dtype(), from.shape())?;
-        self.receive(&Buffer::new(self.engine.0.allocator.pinned.staged(from.bytes())?), after)
+        self.expect_compatible("upload_host", from.dtype(), from.shape())?;
+        self.upload_from(&TrackedBuffer::new(self.engine.0.allocator.pinned.alloc_copy_of(from.bytes())?), after)
     }
 
     /// Copies to a pinned buffer of the same engine, on the download stream, after every launch so far.
     #[track_caller]
     pub fn download<T: Element>(&self, to: &mut Pinned<T>) -> Result<Transfer> {
-        to.expect_of("download", "the pinned buffer", &self.engine)?;
-        self.expect_like("download", T::DTYPE, to.shape())?;
-        self.engine.ship(Shipment::whole(StreamId::Downloads, &[&self.engine], &self.buffer, to.buffer_to_write()?))
+        to.expect_engine("download", "the pinned buffer", &self.engine)?;
+        self.expect_compatible("download", T::DTYPE, to.shape())?;
+        self.engine.start_transfer(TransferRequest::whole(
+            StreamId::Downloads,
+            &[&self.engine],
+            &self.buffer,
+            to.buffer_to_write()?,
+        ))
     }
 
     /// Like [`download`](Self::download), to a new tensor in ordinary memory.
     pub fn to_host(&self) -> Result<Transfer<HostTensor>> {
-        self.staged(self.buffer.span.len(), |dtype, shape, content| {
+        self.download_and_convert(self.buffer.span.len(), |dtype, shape, content| {
             let mut bytes = zeroed_bytes(content.len())?;
             bytes.copy_from_slice(content);
             Ok(HostTensor::from_bytes(dtype, shape, bytes))
@@ -140,13 +146,13 @@ impl DeviceTensor {
 
     /// Like [`download`](Self::download), to the bytes that [`HostTensor::to_proto`] would give.
     pub fn to_proto(&self) -> Result<Transfer<Vec<u8>>> {
-        self.staged(self.buffer.span.len(), tensor_proto::encode)
+        self.download_and_convert(self.buffer.span.len(), tensor_proto::encode)
     }
 
     /// Like [`to_proto`](Self::to_proto), for a tensor that is dead, since the `when` block that would have written it
     /// was not taken. The message has only the type and the shape, and decodes as zeros.
     pub fn to_dead_proto(&self) -> Result<Transfer<Vec<u8>>> {
-        self.staged(0, tensor_proto::encode)
+        self.download_and_convert(0, tensor_proto::encode)
     }
 
     /// Copies to a tensor of any engine, after every launch so far of both. An empty tensor waits only for its own engine.
@@ -165,61 +171,74 @@ impl DeviceTensor {
                 format!("there is no stream {stream} among {}", Self::PEER_STREAMS),
             ));
         }
-        self.expect_like("copy_to", to.dtype, &to.shape)?;
-        let track = StreamId::Peer(stream);
+        self.expect_compatible("copy_to", to.dtype, &to.shape)?;
+        let stream_id = StreamId::Peer(stream);
         let is_empty = self.buffer.span.len() == 0;
         if Arc::ptr_eq(&sender.0, &receiver.0) {
-            sender.ship(Shipment::whole(StreamId::Compute, &[], &self.buffer, &to.buffer))
+            sender.start_transfer(TransferRequest::whole(StreamId::Compute, &[], &self.buffer, &to.buffer))
         } else if is_empty {
-            sender.ship(Shipment::whole(track, &[sender], &self.buffer, &Buffer::new(self.buffer.span.clone())))
-        } else if sender.device().reaches(receiver.device()) {
-            let transfer = sender.ship(Shipment::whole(track, &[sender, receiver], &self.buffer, &to.buffer))?;
+            sender.start_transfer(TransferRequest::whole(
+                stream_id,
+                &[sender],
+                &self.buffer,
+                &TrackedBuffer::new(self.buffer.span.clone()),
+            ))
+        } else if sender.device().can_copy_directly_to(receiver.device()) {
+            let transfer = sender.start_transfer(TransferRequest::whole(
+                stream_id,
+                &[sender, receiver],
+                &self.buffer,
+                &to.buffer,
+            ))?;
             // The receiver's `sync_all` waits for it too.
-            to.buffer.before(false).into_iter().for_each(|mark| receiver.0.courier.hold(mark, ()));
+            to.buffer
+                .dependencies(BufferAccess::Read)
+                .into_iter()
+                .for_each(|event| receiver.0.transfers.keep_alive_until(event, ()));
             Ok(transfer)
         } else {
-            // Only a GPU minds whose pinned memory it is.
+            // A GPU can use only its own engine's pinned memory. Other devices can use any.
             let host = if receiver.device().is_cuda() { receiver } else { sender };
-            let staging = Buffer::new(host.0.allocator.pinned.slot(self.buffer.span.len())?);
-            sender.ship(Shipment::whole(track, &[sender], &self.buffer, &staging))?;
-            to.receive(&staging, After::Launches)
+            let staging = TrackedBuffer::new(host.0.allocator.pinned.alloc_pooled(self.buffer.span.len())?);
+            sender.start_transfer(TransferRequest::whole(stream_id, &[sender], &self.buffer, &staging))?;
+            to.upload_from(&staging, After::Launches)
         }
     }
 
     /// A new tensor with the same values, which is copied in its place among the engine's launches.
     #[track_caller]
     pub fn deep_copy(&self) -> Result<Self> {
-        let mut copy = self.engine.unfilled(self.dtype, &self.shape)?;
+        let mut copy = self.engine.uninitialized_tensor(self.dtype, &self.shape)?;
         self.copy_to(&mut copy, 0)?;
         Ok(copy)
     }
 
-    fn receive(&mut self, from: &Buffer, after: After) -> Result<Transfer> {
+    fn upload_from(&mut self, from: &TrackedBuffer, after: After) -> Result<Transfer> {
         let engine = (after == After::Launches).then_some(&self.engine);
-        self.engine.ship(Shipment::whole(StreamId::Uploads, engine.as_slice(), from, &self.buffer))
+        self.engine.start_transfer(TransferRequest::whole(StreamId::Uploads, engine.as_slice(), from, &self.buffer))
     }
 
-    /// Downloads the first `len` bytes to pinned memory, and has another thread `convert` them.
-    fn staged<T: Send + 'static>(
+    /// Downloads the first `len` bytes to pinned memory, and then calls `convert` on them on a background thread.
+    fn download_and_convert<T: Send + 'static>(
         &self,
         len: usize,
         convert: fn(DType, &[usize], &[u8]) -> Result<T>,
     ) -> Result<Transfer<T>> {
         self.engine.ensure_alive()?;
-        let staging = self.engine.0.allocator.pinned.slot(len)?;
+        let staging = self.engine.0.allocator.pinned.alloc_pooled(len)?;
         let dtype = self.dtype;
         let shape = self.shape.clone();
         let ops = vec![CopyOp::Memcpy { from: self.buffer.span.slice(0, len), to: staging.clone() }];
         let from = Some(&*self.buffer);
-        let to = &Buffer::new(staging.clone());
-        let shipment = Shipment { track: StreamId::Downloads, after: &[&self.engine], from, to, ops };
-        // SAFETY: the copy has filled the staging bytes, which nothing else knows.
-        self.engine.ship_then(shipment, move || convert(dtype, &shape, unsafe { staging.bytes() }))
+        let to = &TrackedBuffer::new(staging.clone());
+        let request = TransferRequest { stream_id: StreamId::Downloads, after: &[&self.engine], from, to, ops };
+        // SAFETY: the copy has filled the staging buffer, which nothing else refers to.
+        self.engine.start_transfer_then(request, move || convert(dtype, &shape, unsafe { staging.bytes() }))
     }
 
-    /// Checks the other end of a copy.
+    /// Checks that the other end of a copy has this tensor's type and number of elements.
     #[track_caller]
-    fn expect_like(&self, what: &str, dtype: DType, found: &[usize]) -> Result<()> {
+    fn expect_compatible(&self, what: &str, dtype: DType, found: &[usize]) -> Result<()> {
         let what = what.to_owned();
         let advice = None;
         let at = Site::caller();

@@ -15,4 +15,4 @@ pub(super) use allocator::Allocator;
 pub use allocator::MemoryUse;
 pub use device_tensor::{After, DeviceTensor};
 pub use pinned::Pinned;
-pub(super) use tracked_buffer::Buffer;
+pub(super) use tracked_buffer::{BufferAccess, TrackedBuffer};

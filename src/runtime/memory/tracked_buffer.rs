@@ -1,74 +1,85 @@
-//! A tensor's memory, with the unfinished work that touches it. All later work waits for that, whatever its stream.
+//! A tensor's memory, with the events of the unfinished work on it. Later work waits for them, whatever its stream.
 
 use parking_lot::Mutex;
 
 use crate::backend::{EventRef, Span, StreamId};
 use crate::base::Result;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::runtime) enum BufferAccess {
+    Read,
+    Write,
+}
+
 #[derive(Default)]
-struct Uses {
+struct PendingUses {
     write: Option<EventRef>,
-    /// Since that write, the last read on each track. Only its own engine's tracks read a buffer.
+    /// The last read on each stream since that write. Only the streams of its own engine read a buffer.
     reads: Vec<(StreamId, EventRef)>,
 }
 
-impl Uses {
-    fn add_read(&mut self, track: StreamId, mark: EventRef) {
-        self.reads.retain(|&(own, _)| own != track);
-        self.reads.push((track, mark));
+impl PendingUses {
+    fn add_read(&mut self, stream_id: StreamId, event: EventRef) {
+        self.reads.retain(|&(reader, _)| reader != stream_id);
+        self.reads.push((stream_id, event));
     }
 
-    /// What a read, or a write, has to wait for.
-    fn before(&self, writes: bool) -> impl Iterator<Item = EventRef> {
-        self.write.iter().chain(self.reads.iter().filter(move |_| writes).map(|(_, mark)| mark)).cloned()
+    fn dependencies(&self, access: BufferAccess) -> impl Iterator<Item = EventRef> {
+        let reads = self.reads.iter().filter(move |_| access == BufferAccess::Write);
+        self.write.iter().chain(reads.map(|(_, event)| event)).cloned()
     }
 }
 
-pub(in crate::runtime) struct Buffer {
+pub(in crate::runtime) struct TrackedBuffer {
     pub span: Span,
-    uses: Mutex<Uses>,
+    uses: Mutex<PendingUses>,
 }
 
-impl Buffer {
+impl TrackedBuffer {
     pub fn new(span: Span) -> Self {
         Self { span, uses: Mutex::default() }
     }
 
-    /// What a read, or a write, has to wait for.
-    pub fn before(&self, writes: bool) -> Vec<EventRef> {
-        self.uses.lock().before(writes).collect()
+    /// The events that an access has to wait for: the last write, and for a write also the reads since then.
+    pub fn dependencies(&self, access: BufferAccess) -> Vec<EventRef> {
+        self.uses.lock().dependencies(access).collect()
     }
 
-    /// Waits until the host may read, or write. Nobody else may be queuing such work on the buffer.
-    pub fn wait(&self, writes: bool) -> Result<()> {
-        self.before(writes).iter().try_for_each(|mark| mark.wait())?;
+    /// Blocks until the host may access the buffer. No other thread may be queuing work that conflicts with that access.
+    pub fn wait(&self, access: BufferAccess) -> Result<()> {
+        self.dependencies(access).iter().try_for_each(|event| event.wait())?;
         let mut uses = self.uses.lock();
         uses.write = None;
-        uses.reads.retain(|_| !writes);
+        if access == BufferAccess::Write {
+            uses.reads.clear();
+        }
         Ok(())
     }
 
-    /// Calls `queue` with all that work on `track` has to wait for if it reads and writes these buffers. It returns the
-    /// mark of that work's end, which later work waits for in turn.
-    pub fn order(
-        track: StreamId,
+    /// Orders work on a stream against all other work on the buffers that it `reads` and `writes`.
+    ///
+    /// `enqueue` gets the events that the work has to wait for, queues the work, and returns an event behind it. Later
+    /// work on the buffers waits for that event in turn.
+    pub fn enqueue_ordered(
+        stream_id: StreamId,
         reads: &[&Self],
         writes: &[&Self],
-        queue: impl FnOnce(Vec<EventRef>) -> Result<EventRef>,
+        enqueue: impl FnOnce(Vec<EventRef>) -> Result<EventRef>,
     ) -> Result<EventRef> {
-        let mut all: Vec<_> =
-            writes.iter().map(|&own| (own, true)).chain(reads.iter().map(|&own| (own, false))).collect();
-        // Every thread locks in one order.
-        all.sort_by_key(|&(own, _)| std::ptr::from_ref(own));
-        all.dedup_by_key(|&mut (own, _)| std::ptr::from_ref(own));
-        let locked: Vec<_> = all.into_iter().map(|(own, writes)| (own.uses.lock(), writes)).collect();
-        let mark = queue(locked.iter().flat_map(|(uses, writes)| uses.before(*writes)).collect())?;
-        for (mut uses, writes) in locked {
-            match writes {
-                true => *uses = Uses { write: Some(mark.clone()), reads: Vec::new() },
-                false => uses.add_read(track, mark.clone()),
+        let writes = writes.iter().map(|&buffer| (buffer, BufferAccess::Write));
+        let reads = reads.iter().map(|&buffer| (buffer, BufferAccess::Read));
+        let mut accesses: Vec<_> = writes.chain(reads).collect();
+        // Locking in order of address avoids deadlocks. The sort is stable, so a buffer in both lists stays a write.
+        accesses.sort_by_key(|&(buffer, _)| std::ptr::from_ref(buffer));
+        accesses.dedup_by_key(|&mut (buffer, _)| std::ptr::from_ref(buffer));
+        let locked: Vec<_> = accesses.into_iter().map(|(buffer, access)| (buffer.uses.lock(), access)).collect();
+        let event = enqueue(locked.iter().flat_map(|(uses, access)| uses.dependencies(*access)).collect())?;
+        for (mut uses, access) in locked {
+            match access {
+                BufferAccess::Write => *uses = PendingUses { write: Some(event.clone()), reads: Vec::new() },
+                BufferAccess::Read => uses.add_read(stream_id, event.clone()),
             }
         }
-        Ok(mark)
+        Ok(event)
     }
 }

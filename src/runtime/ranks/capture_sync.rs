@@ -1,6 +1,7 @@
-//! What ranks settle when they capture a graph with collectives: that it is one graph, and that its variables are rank 0's.
+//! What ranks do together when they capture a graph with collectives: check that they all have the same graph, and
+//! broadcast rank 0's variables, as PyTorch's DDP does when it is constructed.
 //!
-//! Both are small steps themselves, so they have the timeout and the verdict of any other.
+//! Both jobs run as small steps, so they have the same timeout and commit vote as any other step.
 
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -10,91 +11,97 @@ use crate::compile::{self, Buffer, Plan};
 use crate::graph::{Graph, Init, Role, Trace, Variable};
 use crate::runtime::{Engine, Step};
 
-/// The most bytes of variables that one launch hands out, unless a single one has more. They pass through the workspace.
-const SHARED_AT_ONCE: usize = 256 << 20;
+/// A broadcast takes variables until it has reached this many bytes. They pass through the workspace, so this bounds
+/// its size.
+const MAX_BROADCAST_BYTES: usize = 256 << 20;
 
 /// What each word of a fingerprint covers.
 const ASPECTS: [&str; 3] = ["variables", "ops", "plans, as GPUs of two models can"];
 
-/// What an engine's ranks have settled so far.
+/// The number of steps that the ranks have captured together, and the variables that they have broadcast.
 #[derive(Default)]
-pub(in crate::runtime) struct Agreements {
-    steps: u64,
-    shared: HashSet<String>,
+pub(in crate::runtime) struct CaptureSync {
+    step_count: u64,
+    broadcast_names: HashSet<String>,
 }
 
-/// It leaves out first values and source lines, which may differ.
+/// A hash for each of [`ASPECTS`]. It leaves out initial values and source lines, which may differ between ranks.
 fn fingerprint(recorded: &Trace, plan: &Plan) -> [i64; ASPECTS.len()] {
     let mut hashers = ASPECTS.map(|_| DefaultHasher::new());
-    let [of_variables, of_ops, of_plan] = &mut hashers;
+    let [variables_hasher, ops_hasher, plan_hasher] = &mut hashers;
     let dag = &recorded.dag;
     for Variable { port, role, .. } in &recorded.variables {
-        (&port.name, port.dtype, &port.shape, role.name()).hash(of_variables);
+        (&port.name, port.dtype, &port.shape, role.name()).hash(variables_hasher);
     }
-    dag.ids().for_each(|id| (&dag[id].op, dag[id].dtype, &dag[id].shape, dag.operands(id)).hash(of_ops));
-    (recorded.roots().collect::<Vec<_>>(), &recorded.updates).hash(of_ops);
-    // Equal sizes would hide two collectives that have changed places.
+    dag.ids().for_each(|id| (&dag[id].op, dag[id].dtype, &dag[id].shape, dag.operands(id)).hash(ops_hasher));
+    (recorded.roots().collect::<Vec<_>>(), &recorded.updates).hash(ops_hasher);
+    // Hash the order of the collectives' results too, or swapping two collectives of equal size would go unnoticed.
     let launches = plan.launches.iter().filter(|launch| launch.work.exchange().is_some());
     let results = launches.clone().flat_map(|launch| launch.buffers.iter().skip(1).step_by(2));
     let nodes: Vec<_> =
         results.filter_map(|buffer| if let Buffer::Node(id) = buffer { Some(*id) } else { None }).collect();
     let mut order = Vec::from_iter(0..nodes.len());
-    order.sort_by_key(|&place| nodes[place]);
-    (launches.map(|launch| &launch.work).collect::<Vec<_>>(), order).hash(of_plan);
+    order.sort_by_key(|&index| nodes[index]);
+    (launches.map(|launch| &launch.work).collect::<Vec<_>>(), order).hash(plan_hasher);
     hashers.map(|hasher| hasher.finish() as i64)
 }
 
 impl Engine {
     /// Builds a plan with collectives, together with the other ranks.
     #[track_caller]
-    pub(in crate::runtime) fn build_together(
+    pub(in crate::runtime) fn build_with_ranks(
         &self,
         recorded: &Trace,
         mut plan: Plan,
         order: Option<&[usize]>,
     ) -> Result<Step> {
-        let mut agreements = self.0.agreements.lock();
+        let mut capture_sync = self.0.capture_sync.lock();
         self.sync()?;
-        self.expect_same(fingerprint(recorded, &plan))?;
-        agreements.steps += 1;
-        plan.set_number(agreements.steps);
+        self.expect_same_fingerprint(fingerprint(recorded, &plan))?;
+        capture_sync.step_count += 1;
+        plan.set_number(capture_sync.step_count);
         let step = self.build(plan, order)?;
 
         let is_new = |variable: &&Variable| {
-            matches!(variable.role, Role::Param | Role::State) && !agreements.shared.contains(&variable.port.name)
+            matches!(variable.role, Role::Param | Role::State)
+                && !capture_sync.broadcast_names.contains(&variable.port.name)
         };
-        let mut new: Vec<_> = recorded.variables.iter().filter(is_new).collect();
-        while !new.is_empty() {
-            let ends =
-                new.iter().scan(0, |bytes, variable| Some(std::mem::replace(bytes, *bytes + variable.port.bytes())));
-            let some: Vec<_> = new.drain(..ends.take_while(|&start| start < SHARED_AT_ONCE).count()).collect();
-            self.share(&some)?;
-            agreements.shared.extend(some.iter().map(|variable| variable.port.name.clone()));
+        let mut unsent: Vec<_> = recorded.variables.iter().filter(is_new).collect();
+        while !unsent.is_empty() {
+            let mut batch_len = 0;
+            let mut batch_bytes = 0;
+            while batch_len < unsent.len() && batch_bytes < MAX_BROADCAST_BYTES {
+                batch_bytes += unsent[batch_len].port.bytes();
+                batch_len += 1;
+            }
+            let batch: Vec<_> = unsent.drain(..batch_len).collect();
+            self.broadcast_variables(&batch)?;
+            capture_sync.broadcast_names.extend(batch.iter().map(|variable| variable.port.name.clone()));
         }
         Ok(step)
     }
 
-    /// A step of our own. It must not take the place of the workspace that users' steps share.
-    fn build_aside(&self, graph: &Graph) -> Result<Step> {
+    /// Builds an internal step. Its workspace must not replace the one that users' steps share.
+    fn build_internal(&self, graph: &Graph) -> Result<Step> {
         let workspace = self.0.builds.lock().workspace.clone();
         let step = self.build(compile::plan(&graph.trace()?, self.backend().target()), None);
         self.0.builds.lock().workspace = workspace;
         step
     }
 
-    fn expect_same(&self, own: [i64; ASPECTS.len()]) -> Result<()> {
+    fn expect_same_fingerprint(&self, ours: [i64; ASPECTS.len()]) -> Result<()> {
         let g = Graph::new();
-        g.output("all", g.input("own", DType::I64, [own.len()]).all_gather(self.ranks().count()));
-        let mut step = self.build_aside(&g)?;
-        step.feed("own", &own)?;
+        g.output("all", g.input("own", DType::I64, [ours.len()]).all_gather(self.ranks().count()));
+        let mut step = self.build_internal(&g)?;
+        step.feed("own", &ours)?;
         let all = step.replay()?.vec::<i64>("all")?;
-        let Some(place) = (0..all.len()).find(|&place| all[place] != all[place % own.len()]) else { return Ok(()) };
-        let rank = place / own.len();
-        let aspect = ASPECTS[place % own.len()];
+        let Some(index) = (0..all.len()).find(|&index| all[index] != all[index % ours.len()]) else { return Ok(()) };
+        let rank = index / ours.len();
+        let aspect = ASPECTS[index % ours.len()];
         Err(Error::RankMismatch { reason: format!("the graphs of rank 0 and rank {rank} have different {aspect}") })
     }
 
-    fn share(&self, variables: &[&Variable]) -> Result<()> {
+    fn broadcast_variables(&self, variables: &[&Variable]) -> Result<()> {
         let g = Graph::new();
         g.attempt("starting values", || {
             variables.iter().try_for_each(|Variable { port, role, .. }| {
@@ -102,6 +109,6 @@ impl Engine {
                     .map(|variable| variable.set(variable.get().broadcast_from(0)))
             })
         });
-        self.build_aside(&g)?.replay()?.wait()
+        self.build_internal(&g)?.replay()?.wait()
     }
 }

@@ -1,15 +1,16 @@
-//! A rank's place, from the variables that its launcher has set.
+//! Reads the rank, the world size and the rendezvous address from the environment variables that a launcher has set.
 
 use std::time::Duration;
 
-use super::{MAX_RANKS, Meeting, Ranks};
+use super::{MAX_RANKS, Ranks, Rendezvous};
 use crate::base::{Error, Result};
 
 pub(super) const ADDRESS: &str = "NCCL_COMM_ID";
 const TIMEOUT: &str = "REFRAIN_COLLECTIVE_TIMEOUT";
 
-/// The variables for the number of ranks, the rank, and the rank on its machine. A launcher that is started by a later one
-/// of these comes first. Slurm sets `SLURM_NTASKS` in a batch script too, but that of a step only under srun.
+/// For torchrun, Open MPI, MPICH and Slurm: the variables for the world size, the rank and the local rank. The first
+/// match wins, so a launcher comes before those that may have started it. Slurm sets `SLURM_NTASKS` in a batch script
+/// too, but `SLURM_STEP_NUM_TASKS` only under srun.
 const LAUNCHERS: [[&str; 3]; 4] = [
     ["WORLD_SIZE", "RANK", "LOCAL_RANK"],
     ["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"],
@@ -17,25 +18,22 @@ const LAUNCHERS: [[&str; 3]; 4] = [
     ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"],
 ];
 
-fn refusal(name: &str, value: &str, reason: impl Into<String>) -> Error {
+fn invalid_setting(name: &str, value: &str, reason: impl Into<String>) -> Error {
     Error::InvalidSetting { name: name.to_owned(), value: value.to_owned(), reason: reason.into() }
 }
 
-pub(super) fn has_started_several(variable: &dyn Fn(&str) -> Option<String>) -> bool {
-    LAUNCHERS
-        .iter()
-        .find_map(|[count, ..]| variable(count)?.trim().parse::<usize>().ok())
-        .is_some_and(|count| count > 1)
+pub(super) fn has_started_several(env_var: &dyn Fn(&str) -> Option<String>) -> bool {
+    LAUNCHERS.iter().find_map(|[count, ..]| env_var(count)?.trim().parse::<usize>().ok()).is_some_and(|count| count > 1)
 }
 
-pub(super) fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Ranks> {
-    let text = |name: &str| variable(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
-    let number = |name: &str, least: usize, most: usize| {
+pub(super) fn read(env_var: &dyn Fn(&str) -> Option<String>) -> Result<Ranks> {
+    let text = |name: &str| env_var(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
+    let number = |name: &str, min: usize, max: usize| {
         let value = text(name).unwrap_or_default();
-        let number = value.parse().ok().filter(|number| (least..=most).contains(number));
-        number.ok_or_else(|| refusal(name, &value, format!("expected a whole number from {least} to {most}")))
+        let number = value.parse().ok().filter(|number| (min..=max).contains(number));
+        number.ok_or_else(|| invalid_setting(name, &value, format!("expected a whole number from {min} to {max}")))
     };
-    let Some([count, rank, local]) = LAUNCHERS.into_iter().find(|[count, ..]| text(count).is_some()) else {
+    let Some([count, rank, local_rank]) = LAUNCHERS.into_iter().find(|[count, ..]| text(count).is_some()) else {
         return Ok(Ranks::alone());
     };
     let count = number(count, 1, MAX_RANKS)?;
@@ -44,8 +42,8 @@ pub(super) fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Ranks> {
     }
     let rank = number(rank, 0, count - 1)?;
     // Under srun, `PMI_SIZE` may be set without MPICH's own variable.
-    let local = [local, "SLURM_LOCALID"].into_iter().find(|name| text(name).is_some());
-    let local = local.map_or(Ok(rank), |name| number(name, 0, count - 1))?;
+    let local_rank = [local_rank, "SLURM_LOCALID"].into_iter().find(|name| text(name).is_some());
+    let local_rank = local_rank.map_or(Ok(rank), |name| number(name, 0, count - 1))?;
 
     let address = match (text(ADDRESS), text("MASTER_ADDR")) {
         (Some(address), _) => {
@@ -54,9 +52,13 @@ pub(super) fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Ranks> {
                 .filter(|(host, _)| !host.is_empty())
                 .and_then(|(_, port)| port.parse::<u16>().ok());
             match port.filter(|&port| port > 0) {
-                None => return Err(refusal(ADDRESS, &address, "expected HOST:PORT, with the host of rank 0")),
+                None => return Err(invalid_setting(ADDRESS, &address, "expected HOST:PORT, with the host of rank 0")),
                 Some(port) if text("MASTER_PORT") == Some(port.to_string()) => {
-                    return Err(refusal(ADDRESS, &address, "that port is the launcher's own, so choose another"));
+                    return Err(invalid_setting(
+                        ADDRESS,
+                        &address,
+                        "that port is the launcher's own, so choose another",
+                    ));
                 }
                 Some(_) => None,
             }
@@ -66,34 +68,38 @@ pub(super) fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Ranks> {
             Some(format!("{host}:{}", number("MASTER_PORT", 1, usize::from(u16::MAX) - 1)? + 1))
         }
         (None, None) => {
-            return Err(refusal(
+            return Err(invalid_setting(
                 ADDRESS,
                 "",
                 "the ranks need a place to meet; set it to rank 0's host and a free port",
             ));
         }
     };
-    let ranks = Ranks { local, ..Ranks::new(rank, count, Meeting::Address(address)) };
+    let ranks = Ranks { local_rank, ..Ranks::new(rank, count, Rendezvous::Address(address)) };
     let Some(seconds) = text(TIMEOUT) else { return Ok(ranks) };
     let timeout = seconds
         .parse()
         .ok()
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
         .filter(|time| !time.is_zero());
-    Ok(ranks.timeout(timeout.ok_or_else(|| refusal(TIMEOUT, &seconds, "expected a positive number of seconds"))?))
+    Ok(ranks
+        .timeout(timeout.ok_or_else(|| invalid_setting(TIMEOUT, &seconds, "expected a positive number of seconds"))?))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn under(variables: &str) -> Result<(usize, usize, usize, Option<String>)> {
+    fn read_from(variables: &str) -> Result<(usize, usize, usize, Option<String>)> {
         let find = |name: &str| {
-            variables.split(' ').find_map(|each| each.strip_prefix(name)?.strip_prefix('=')).map(str::to_owned)
+            variables
+                .split(' ')
+                .find_map(|assignment| assignment.strip_prefix(name)?.strip_prefix('='))
+                .map(str::to_owned)
         };
-        read(&find).map(|Ranks { rank, count, local, meeting, .. }| {
-            let Meeting::Address(address) = meeting else { panic!() };
-            (rank, count, local, address)
+        read(&find).map(|Ranks { rank, count, local_rank, rendezvous, .. }| {
+            let Rendezvous::Address(address) = rendezvous else { panic!() };
+            (rank, count, local_rank, address)
         })
     }
 
@@ -101,17 +107,17 @@ mod tests {
     fn each_launcher_gives_a_place() {
         let torchrun =
             "WORLD_SIZE=8 RANK=5 LOCAL_RANK=1 MASTER_ADDR=::1 MASTER_PORT=29500 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1";
-        assert_eq!(under(torchrun), Ok((5, 8, 1, Some("[::1]:29501".to_owned()))));
+        assert_eq!(read_from(torchrun), Ok((5, 8, 1, Some("[::1]:29501".to_owned()))));
         for variables in [
             "OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_LOCAL_RANK=1",
             "PMI_SIZE=4 PMI_RANK=3 MPI_LOCALRANKID=1",
             "PMI_SIZE=4 PMI_RANK=3 SLURM_LOCALID=1",
             "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1",
         ] {
-            assert_eq!(under(&format!("{variables} NCCL_COMM_ID=127.0.0.1:4000")), Ok((3, 4, 1, None)));
+            assert_eq!(read_from(&format!("{variables} NCCL_COMM_ID=127.0.0.1:4000")), Ok((3, 4, 1, None)));
         }
         for alone in ["", "SLURM_NTASKS=4 SLURM_PROCID=0", "WORLD_SIZE=1"] {
-            assert_eq!(under(alone), Ok((0, 1, 0, None)));
+            assert_eq!(read_from(alone), Ok((0, 1, 0, None)));
         }
     }
 
@@ -129,7 +135,7 @@ mod tests {
             ("WORLD_SIZE=2 RANK=1 NCCL_COMM_ID=127.0.0.1:4000 REFRAIN_COLLECTIVE_TIMEOUT=nan", TIMEOUT),
         ] {
             assert!(
-                matches!(under(variables), Err(Error::InvalidSetting { name, .. }) if name == culprit),
+                matches!(read_from(variables), Err(Error::InvalidSetting { name, .. }) if name == culprit),
                 "{variables}"
             );
         }

@@ -15,8 +15,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-pub(super) use self::capture_sync::Agreements;
-pub(super) use self::process_group::Group;
+pub(super) use self::capture_sync::CaptureSync;
+pub(super) use self::process_group::ProcessGroup;
 use super::{Device, Engine, config};
 use crate::backend::cpu::Mailbox;
 use crate::backend::{Transport, cuda};
@@ -39,30 +39,32 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub struct Ranks {
     rank: usize,
     count: usize,
-    /// Its number among the ranks of its machine.
-    local: usize,
+    /// The rank among those on the same machine.
+    local_rank: usize,
     timeout: Duration,
-    meeting: Meeting,
+    rendezvous: Rendezvous,
 }
 
+/// How the ranks find each other.
 #[derive(Clone)]
-enum Meeting {
-    /// Until an engine takes the mailbox.
+enum Rendezvous {
+    /// Threads of one process. The mailbox is here until an engine takes it.
     Threads(Arc<Mutex<Option<Mailbox>>>),
+    /// An `ncclUniqueId`.
     Id([u8; 128]),
-    /// Where `NCCL_COMM_ID` says. If that is unset, this address stands in.
+    /// The address in `NCCL_COMM_ID`, or this one if that is unset.
     Address(Option<String>),
 }
 
-fn variable(name: &str) -> Option<String> {
+fn env_var(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().into_owned())
 }
 
-/// Sets a variable, unless the user has.
-fn tell_nccl(name: &str, value: &str) {
-    if variable(name).is_none_or(|own| own.trim().is_empty()) {
-        // SAFETY: NCCL takes these settings in no other way. Rust's own readers of the environment take turns with this, and
-        // `with_ranks` tells of other readers.
+/// Sets one of NCCL's environment variables, unless the user has.
+fn set_env_if_unset(name: &str, value: &str) {
+    if env_var(name).is_none_or(|current| current.trim().is_empty()) {
+        // SAFETY: NCCL takes these settings in no other way. Rust's own readers of the environment share a lock with
+        // this call, and the documentation of `with_ranks` warns about other readers.
         unsafe { std::env::set_var(name, value) };
     }
 }
@@ -72,7 +74,7 @@ impl Ranks {
     ///
     /// The ranks meet at `NCCL_COMM_ID`, or else at `MASTER_ADDR` and the port after `MASTER_PORT`.
     pub fn from_env() -> Result<Self> {
-        launcher::read(&variable)
+        launcher::read(&env_var)
     }
 
     /// `count` ranks on the CPU, from 1 to 256, each for a thread of this process.
@@ -81,9 +83,9 @@ impl Ranks {
         if !(1..=MAX_THREADS).contains(&count) {
             return Err(Error::argument("Ranks::threads", format!("it takes 1 to {MAX_THREADS}, not {count}")));
         }
-        let each = Mailbox::for_ranks(count).zip(0..);
-        Ok(each
-            .map(|(mailbox, rank)| Self::new(rank, count, Meeting::Threads(Mutex::new(Some(mailbox)).into())))
+        let mailboxes = Mailbox::for_ranks(count).zip(0..);
+        Ok(mailboxes
+            .map(|(mailbox, rank)| Self::new(rank, count, Rendezvous::Threads(Mutex::new(Some(mailbox)).into())))
             .collect())
     }
 
@@ -101,7 +103,7 @@ impl Ranks {
                 format!("there is no rank {rank} among {count}, or over {MAX_RANKS}"),
             ));
         }
-        Ok(Self::new(rank, count, Meeting::Id(id)))
+        Ok(Self::new(rank, count, Rendezvous::Id(id)))
     }
 
     /// Sets how long this rank waits for the others before it gives [`Error::CollectiveTimeout`]. That has to be longer
@@ -125,8 +127,8 @@ impl Ranks {
     /// its selected GPUs in turn, unless `REFRAIN_DEVICE` gives a number.
     pub fn device(&self) -> Result<Device> {
         let settings = config::settings()?;
-        match self.meeting {
-            Meeting::Threads(_) => Ok(Device::cpu()),
+        match self.rendezvous {
+            Rendezvous::Threads(_) => Ok(Device::cpu()),
             _ if self.count == 1
                 || settings.device().is_some_and(|(_, name)| !name.trim().eq_ignore_ascii_case("cuda")) =>
             {
@@ -134,52 +136,52 @@ impl Ranks {
             }
             _ => {
                 let gpus = settings.selected("cuda", Device::cuda_count()?);
-                Device::cuda(gpus.get(self.local % gpus.len().max(1)).copied().unwrap_or(0))
+                Device::cuda(gpus.get(self.local_rank % gpus.len().max(1)).copied().unwrap_or(0))
             }
         }
     }
 
     /// Whether a launcher has started other ranks, which the engine has not been told of.
     pub(super) fn ignores_launcher(&self) -> bool {
-        self.count == 1 && matches!(self.meeting, Meeting::Address(_)) && launcher::has_started_several(&variable)
+        self.count == 1 && matches!(self.rendezvous, Rendezvous::Address(_)) && launcher::has_started_several(&env_var)
     }
 
-    pub(super) fn patience(&self) -> Duration {
+    pub(super) fn collective_timeout(&self) -> Duration {
         self.timeout
     }
 
     pub(super) fn alone() -> Self {
-        Self::new(0, 1, Meeting::Address(None))
+        Self::new(0, 1, Rendezvous::Address(None))
     }
 
-    fn new(rank: usize, count: usize, meeting: Meeting) -> Self {
-        Self { rank, count, local: rank, timeout: DEFAULT_TIMEOUT, meeting }
+    fn new(rank: usize, count: usize, rendezvous: Rendezvous) -> Self {
+        Self { rank, count, local_rank: rank, timeout: DEFAULT_TIMEOUT, rendezvous }
     }
 
-    /// Meets the others, if there are any.
+    /// Connects to the other ranks, if there are any.
     #[track_caller]
-    pub(super) fn link(&self, device: &Device) -> Result<Option<Transport>> {
+    pub(super) fn connect(&self, device: &Device) -> Result<Option<Transport>> {
         const WHAT: &str = "with_ranks";
-        let (id, ordinal) = match (&self.meeting, device.cuda_ordinal()) {
+        let (id, ordinal) = match (&self.rendezvous, device.cuda_ordinal()) {
             _ if self.count == 1 => return Ok(None),
-            (Meeting::Threads(mailbox), _) if device.target() == Target::Cpu => {
+            (Rendezvous::Threads(mailbox), _) if device.target() == Target::Cpu => {
                 let Some(mailbox) = mailbox.lock().take() else {
                     return Err(Error::argument(WHAT, format!("rank {} has an engine already", self.rank)));
                 };
                 return Ok(Some(Transport::Threads(mailbox.into())));
             }
-            (Meeting::Threads(_), _) => return Err(Error::argument(WHAT, "ranks that are threads run on the CPU")),
+            (Rendezvous::Threads(_), _) => return Err(Error::argument(WHAT, "ranks that are threads run on the CPU")),
             (_, None) => {
                 return Err(Error::argument(WHAT, format!("ranks that are processes need GPUs, not {device}")));
             }
-            (Meeting::Id(id), Some(ordinal)) => (Some(*id), ordinal),
-            (Meeting::Address(address), Some(ordinal)) => {
-                address.iter().for_each(|address| tell_nccl(launcher::ADDRESS, address));
+            (Rendezvous::Id(id), Some(ordinal)) => (Some(*id), ordinal),
+            (Rendezvous::Address(address), Some(ordinal)) => {
+                address.iter().for_each(|address| set_env_if_unset(launcher::ADDRESS, address));
                 (None, ordinal)
             }
         };
-        // A first collective would connect the ranks otherwise, in a call that no timeout could end.
-        tell_nccl("NCCL_RUNTIME_CONNECT", "0");
+        // Otherwise NCCL would connect the ranks lazily in the first collective, where no timeout could interrupt it.
+        set_env_if_unset("NCCL_RUNTIME_CONNECT", "0");
         let id = id.map_or_else(cuda::unique_id, Ok)?;
         let joined = cuda::Communicator::join(ordinal, id, [self.rank, self.count], self.timeout)?;
         Ok(Some(Transport::Nccl(joined.ok_or(Error::CollectiveTimeout { timeout: self.timeout })?.into())))

@@ -1,7 +1,9 @@
-//! An engine's communicator, and the thread that ends it when a launch fails or another rank does not answer.
+//! An engine's communicator, and the watchdog thread that aborts it when a launch fails or another rank does not
+//! answer.
 //!
-//! An aborted collective returns with any bytes. So the host first sets a byte that the launch reads after its last collective
-//! and before its commit. A launch that finds it clear has had all its answers, and one that finds it set commits nothing.
+//! An aborted collective returns garbage. So the host first sets an abort flag, which the launch reads after its last
+//! collective and before its commit. If the flag is clear, all of the launch's collectives have completed. If it is
+//! set, the launch commits nothing.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -16,103 +18,112 @@ use crate::backend::{EventRef, Span, Transport, latch};
 use crate::base::{Error, Result};
 use crate::compile::{Dissent, Plan, STATUS_BYTES};
 
-const TICK: Duration = Duration::from_millis(5);
-/// How long a failed launch's verdict gets to reach the other ranks. Without it they would wait for their timeout.
-const GRACE: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// How long an abort is delayed so that a failed launch's vote can reach the other ranks. Without the vote, they would
+/// wait for their timeout.
+const ABORT_GRACE: Duration = Duration::from_secs(1);
 
-/// A launch with collectives that has not been seen to end.
-struct Pending {
+/// A launch with collectives that has not been seen to finish.
+struct PendingLaunch {
     number: u64,
-    end: EventRef,
+    end_event: EventRef,
+    /// The launch's copy of the latch.
     status: Span,
 }
 
-struct Waits {
+struct WatchList {
     timeout: Duration,
-    launches: VecDeque<Pending>,
-    /// When the first of those became the first.
-    since: Instant,
+    launches: VecDeque<PendingLaunch>,
+    /// When the oldest pending launch became the oldest. The timeout counts from here.
+    waiting_since: Instant,
     is_closing: bool,
 }
 
-struct Watched {
-    link: Transport,
+struct GroupState {
+    transport: Transport,
     abort_flag: Span,
-    cause: OnceLock<Error>,
-    waits: Mutex<Waits>,
+    abort_cause: OnceLock<Error>,
+    watch_list: Mutex<WatchList>,
 }
 
-pub(in crate::runtime) struct Group {
-    watched: Arc<Watched>,
-    watcher: Option<JoinHandle<()>>,
+pub(in crate::runtime) struct ProcessGroup {
+    state: Arc<GroupState>,
+    watchdog: Option<JoinHandle<()>>,
     process: Process,
 }
 
-impl Watched {
-    fn abandon(&self, grace: Duration) {
+impl GroupState {
+    fn abort(&self, grace: Duration) {
         // SAFETY: the byte is pinned, and the host touches it only atomically.
         unsafe { AtomicU8::from_ptr(self.abort_flag.address() as *mut u8) }.store(1, Ordering::SeqCst);
-        self.link.abort(grace);
+        self.transport.abort(grace);
     }
 
-    fn end(&self, cause: Error, grace: Duration) {
-        _ = self.cause.set(cause);
-        self.abandon(grace);
+    fn abort_with(&self, cause: Error, grace: Duration) {
+        _ = self.abort_cause.set(cause);
+        self.abort(grace);
     }
 
-    /// Returns whether there is more to watch.
-    fn look(&self) -> bool {
-        let mut waits = self.waits.lock();
-        // The device being lost is no reason to wait on.
-        while let Some(launch) = waits.launches.pop_front_if(|launch| launch.end.is_complete().unwrap_or(true)) {
-            waits.since = Instant::now();
+    /// One round of the watchdog. It returns whether to go on.
+    fn poll(&self) -> bool {
+        let mut watch_list = self.watch_list.lock();
+        // On a lost device, a launch counts as finished.
+        while let Some(launch) =
+            watch_list.launches.pop_front_if(|launch| launch.end_event.is_complete().unwrap_or(true))
+        {
+            watch_list.waiting_since = Instant::now();
             // SAFETY: the launch has ended, and `retire` takes it from the list before its frame is used again.
             if latch::decode(unsafe { launch.status.bytes() }).is_some() {
-                // Launches behind it would wait for ranks that have stopped, and the host may be waiting for those. It
-                // gives the cause when it retires this one.
-                self.abandon(GRACE);
+                // Later launches would wait for ranks that have stopped, and the host may be waiting for those
+                // launches. The host records the cause when it retires the failed one.
+                self.abort(ABORT_GRACE);
             }
         }
-        if !waits.launches.is_empty() && waits.since.elapsed() > waits.timeout {
-            self.end(Error::CollectiveTimeout { timeout: waits.timeout }, Duration::ZERO);
+        if !watch_list.launches.is_empty() && watch_list.waiting_since.elapsed() > watch_list.timeout {
+            self.abort_with(Error::CollectiveTimeout { timeout: watch_list.timeout }, Duration::ZERO);
         }
-        !(waits.is_closing && waits.launches.is_empty())
+        !(watch_list.is_closing && watch_list.launches.is_empty())
     }
 }
 
-impl Group {
+impl ProcessGroup {
     /// `abort_flag` is one pinned byte of zero.
-    pub fn new(link: Transport, abort_flag: Span, timeout: Duration) -> Result<Self> {
-        let waits = Waits { timeout, launches: VecDeque::new(), since: Instant::now(), is_closing: false };
-        let watched = Arc::new(Watched { link, abort_flag, cause: OnceLock::new(), waits: waits.into() });
-        let own = watched.clone();
+    pub fn new(transport: Transport, abort_flag: Span, timeout: Duration) -> Result<Self> {
+        let watch_list =
+            WatchList { timeout, launches: VecDeque::new(), waiting_since: Instant::now(), is_closing: false };
+        let state =
+            Arc::new(GroupState { transport, abort_flag, abort_cause: OnceLock::new(), watch_list: watch_list.into() });
+        let shared_state = state.clone();
         let watch = move || {
-            while own.look() {
-                std::thread::park_timeout(TICK);
+            while shared_state.poll() {
+                std::thread::park_timeout(POLL_INTERVAL);
             }
         };
-        let watcher = std::thread::Builder::new().name("refrain-ranks".to_owned()).spawn(watch);
-        let watcher = watcher.map_err(Error::no_thread)?;
-        Ok(Self { watched, watcher: Some(watcher), process: Process::current() })
+        let watchdog = std::thread::Builder::new().name("refrain-ranks".to_owned()).spawn(watch);
+        let watchdog = watchdog.map_err(Error::no_thread)?;
+        Ok(Self { state, watchdog: Some(watchdog), process: Process::current() })
     }
 
-    pub fn link(&self) -> &Transport {
-        &self.watched.link
+    pub fn transport(&self) -> &Transport {
+        &self.state.transport
     }
 
     pub fn abort_flag(&self) -> &Span {
-        &self.watched.abort_flag
+        &self.state.abort_flag
     }
 
     pub fn set_timeout(&self, timeout: Duration) {
-        self.watched.waits.lock().timeout = timeout;
+        self.state.watch_list.lock().timeout = timeout;
     }
 
-    pub fn ensure_open(&self) -> Result<()> {
-        self.watched.cause.get().map_or(Ok(()), |cause| Err(Error::CommunicatorEnded { cause: cause.clone().into() }))
+    pub fn ensure_not_aborted(&self) -> Result<()> {
+        self.state
+            .abort_cause
+            .get()
+            .map_or(Ok(()), |cause| Err(Error::CommunicatorEnded { cause: cause.clone().into() }))
     }
 
-    /// Ends the communicator over a launch that has failed, and returns that launch's error.
+    /// Aborts the communicator because a launch has failed, and returns that launch's error.
     pub fn fail(&self, plan: &Plan, launch: u64, failed_check: &latch::FailedCheck) -> Error {
         let error = match (plan.trace.checks.get(failed_check.check), Dissent::ALL.get(failed_check.position)) {
             (Some(check), _) => check.error(launch, failed_check.position, failed_check.witness),
@@ -120,40 +131,40 @@ impl Group {
                 reason: format!("launch {launch} changed nothing, since another rank replayed another step"),
             },
             (None, Some(Dissent::Abandoned)) => {
-                self.watched.cause.get().cloned().unwrap_or(Error::RankFailed { launch })
+                self.state.abort_cause.get().cloned().unwrap_or(Error::RankFailed { launch })
             }
             (None, _) => Error::RankFailed { launch },
         };
-        self.watched.end(error.clone(), GRACE);
+        self.state.abort_with(error.clone(), ABORT_GRACE);
         error
     }
 
     /// Puts a launch that has just been queued under the timeout.
-    pub fn watch(&self, number: u64, end: EventRef, frame: &Span) {
-        let mut waits = self.watched.waits.lock();
-        if waits.launches.is_empty() {
-            waits.since = Instant::now();
+    pub fn watch(&self, number: u64, end_event: EventRef, frame: &Span) {
+        let mut watch_list = self.state.watch_list.lock();
+        if watch_list.launches.is_empty() {
+            watch_list.waiting_since = Instant::now();
         }
-        waits.launches.push_back(Pending { number, end, status: frame.slice(0, STATUS_BYTES) });
+        watch_list.launches.push_back(PendingLaunch { number, end_event, status: frame.slice(0, STATUS_BYTES) });
     }
 
     /// Notes that the host has seen a launch end.
     pub fn retire(&self, number: u64) {
-        let mut waits = self.watched.waits.lock();
-        if waits.launches.pop_front_if(|launch| launch.number <= number).is_some() {
-            waits.since = Instant::now();
+        let mut watch_list = self.state.watch_list.lock();
+        if watch_list.launches.pop_front_if(|launch| launch.number <= number).is_some() {
+            watch_list.waiting_since = Instant::now();
         }
     }
 }
 
-impl Drop for Group {
-    /// Waits for the launches, since nothing could end them afterwards.
+impl Drop for ProcessGroup {
+    /// Waits for the pending launches, since nothing could abort them once the watchdog is gone.
     fn drop(&mut self) {
-        match self.watcher.take() {
-            Some(watcher) if self.process.is_current() => {
-                self.watched.waits.lock().is_closing = true;
-                watcher.thread().unpark();
-                _ = watcher.join();
+        match self.watchdog.take() {
+            Some(watchdog) if self.process.is_current() => {
+                self.state.watch_list.lock().is_closing = true;
+                watchdog.thread().unpark();
+                _ = watchdog.join();
             }
             forked => std::mem::forget(forked),
         }

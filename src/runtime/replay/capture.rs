@@ -1,4 +1,4 @@
-//! Builds a step from a graph. A build runs nothing, and one that fails leaves no trace.
+//! Builds a step from a graph. A build runs nothing, and a failed one leaves the engine unchanged.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -8,9 +8,9 @@ use crate::backend::{Bindings, Memory, Place, Span, cuda, nvtx};
 use crate::base::{Error, HostTensor, Result, Site, Value, zeroed_bytes};
 use crate::compile::{self, Plan, Target};
 use crate::graph::{Graph, Init, Port, Role, SEED, Trace, Variable, is_reserved};
-use crate::runtime::checkpoint::Held;
-use crate::runtime::ranks::Group;
-use crate::runtime::variables::Stored;
+use crate::runtime::checkpoint::PendingTensors;
+use crate::runtime::ranks::ProcessGroup;
+use crate::runtime::variables::StoredVariable;
 use crate::runtime::{Engine, Step};
 
 /// How a step's launches reach a GPU. Both ways give the same bits, and the CPU has only the second.
@@ -26,8 +26,8 @@ pub enum Execution {
 
 /// What the builds of one engine share.
 #[derive(Default)]
-pub(in crate::runtime) struct Builds {
-    steps: u64,
+pub(in crate::runtime) struct BuildState {
+    step_count: u64,
     /// The largest workspace that a step still uses. Launches run one after another, so any number
     /// of steps can share it. A step that needs more gets a new one, and the old one lives on.
     pub workspace: Weak<Memory>,
@@ -48,6 +48,7 @@ impl Engine {
         self.capture_by(graph, execution, compile::plan)
     }
 
+    /// [`capture_with`](Self::capture_with), with a choice of planner.
     #[track_caller]
     pub(crate) fn capture_by(
         &self,
@@ -76,11 +77,12 @@ impl Engine {
         drop(planning);
         let order: Option<Vec<_>> = (execution == Execution::Stream).then(|| (0..plan.launches.len()).collect());
         match recorded.filter(|_| ranks.count() > 1) {
-            Some(recorded) => self.build_together(&recorded, plan, order.as_deref()),
+            Some(recorded) => self.build_with_ranks(&recorded, plan, order.as_deref()),
             None => self.build(plan, order.as_deref()),
         }
     }
 
+    /// Compiles a plan, allocates its memory and binds its frames. With an `order`, its launches run one by one.
     #[track_caller]
     pub(crate) fn build(&self, plan: Plan, order: Option<&[usize]>) -> Result<Step> {
         drop(self.queue()?);
@@ -88,54 +90,56 @@ impl Engine {
         let allocator = &self.0.allocator;
         let compiling = nvtx::stage!("compile");
         let group = self.0.group.as_deref().filter(|_| plan.exchanges().next().is_some());
-        group.into_iter().try_for_each(Group::ensure_open)?;
-        let program = self.backend().compile(plan.clone(), group.map(Group::link))?;
+        group.into_iter().try_for_each(ProcessGroup::ensure_not_aborted)?;
+        let program = self.backend().compile(plan.clone(), group.map(ProcessGroup::transport))?;
         drop(compiling);
 
         let _stage = nvtx::stage!("bind", workspace = plan.workspace_bytes);
         let mut builds = self.0.builds.lock();
-        let (known, held) = {
-            // Finished launches may be the last owners of memory that this build needs.
-            let mut queue = self.queue()?;
-            queue.retire_finished()?;
-            let known = plan.trace.variables.iter().map(|variable| queue.variables.matching(variable));
-            (known.collect::<Result<Vec<_>>>()?, queue.variables.held.clone())
-        };
-        let new: Vec<_> = plan
+        let mut queue = self.queue()?;
+        // Finished launches may be the last owners of memory that this build needs.
+        queue.retire_finished()?;
+        let existing = plan.trace.variables.iter().map(|variable| queue.variables.find_declared(variable));
+        let existing = existing.collect::<Result<Vec<_>>>()?;
+        let pending = queue.variables.pending.clone();
+        drop(queue);
+        let new_variables: Vec<_> = plan
             .trace
             .variables
             .iter()
-            .zip(&known)
-            .filter(|(_, known)| known.is_none())
+            .zip(&existing)
+            .filter(|(_, existing)| existing.is_none())
             .map(|(variable, _)| variable)
             .collect();
-        let shared =
-            builds.workspace.upgrade().filter(|known| Span::whole(known.clone()).len() >= plan.workspace_bytes);
-        let own = [
-            if shared.is_some() { 0 } else { plan.workspace_bytes },
+        let shared_workspace =
+            builds.workspace.upgrade().filter(|workspace| Span::whole(workspace.clone()).len() >= plan.workspace_bytes);
+        let step_bytes = [
+            if shared_workspace.is_some() { 0 } else { plan.workspace_bytes },
             plan.constant_bytes,
-            ring::depth(&plan) * plan.frame.device_bytes,
+            ring::frame_count(&plan) * plan.frame.device_bytes,
         ];
-        let on_device = new.iter().filter(|variable| place_of(variable) == Place::Device);
-        allocator
-            .device
-            .afford(on_device.map(|variable| variable.port.bytes()).chain(own).fold(0, usize::saturating_add))?;
+        let on_device = new_variables.iter().filter(|variable| place_of(variable) == Place::Device);
+        allocator.device.check_budget(
+            on_device.map(|variable| variable.port.bytes()).chain(step_bytes).fold(0, usize::saturating_add),
+        )?;
 
-        let workspace = shared.map_or_else(|| allocator.device.block(plan.workspace_bytes).map(Arc::new), Ok)?;
-        let constants = allocator.block(Place::Device, plan.constant_bytes)?;
+        let workspace =
+            shared_workspace.map_or_else(|| allocator.device.alloc_unpooled(plan.workspace_bytes).map(Arc::new), Ok)?;
+        let constants = allocator.alloc_unpooled(Place::Device, plan.constant_bytes)?;
         for (offset, values) in &plan.constants {
-            // SAFETY: the memory is new, so no launch knows it.
+            // SAFETY: the memory is new, so no launch uses it.
             unsafe { self.backend().write(&constants.slice(*offset, values.bytes().len()), values.bytes())? };
         }
-        let variables = self.variables_of(&plan.trace, known, &held)?;
-        let still_held = held.after(&new.iter().filter_map(|variable| wanted(variable)).collect::<Vec<_>>())?;
-        let frames = (0..ring::depth(&plan)).map(|_| {
+        let variables = self.allocate_variables(&plan.trace, existing, &pending)?;
+        let still_pending = pending
+            .remaining_after(&new_variables.iter().filter_map(|variable| load_target(variable)).collect::<Vec<_>>())?;
+        let frames = (0..ring::frame_count(&plan)).map(|_| {
             let bindings = Bindings {
                 workspace: Span::whole(workspace.clone()),
                 constants: constants.clone(),
                 variables: variables.iter().map(|stored| stored.memory.clone()).collect(),
-                host: allocator.pinned.zeros(plan.frame.host_bytes)?,
-                frame: allocator.block(Place::Device, plan.frame.device_bytes)?,
+                host: allocator.pinned.alloc_zeroed(plan.frame.host_bytes)?,
+                frame: allocator.alloc_unpooled(Place::Device, plan.frame.device_bytes)?,
                 latch: self.0.latch.clone(),
                 abort_flag: group.map(|group| group.abort_flag().clone()),
             };
@@ -146,65 +150,79 @@ impl Engine {
         let mut queue = self.queue()?;
         for (stored, variable) in variables.into_iter().zip(&plan.trace.variables) {
             match variable.original() {
-                Some(original) => queue.variables.copies.insert(stored, original),
+                Some(original) => queue.variables.rounded_copies.insert(stored, original),
                 None => queue.variables.insert(stored),
             }
         }
-        queue.variables.held = still_held;
-        *builds = Builds { steps: builds.steps + 1, workspace: Arc::downgrade(&workspace) };
-        queue.add_step(builds.steps);
+        queue.variables.pending = still_pending;
+        *builds = BuildState { step_count: builds.step_count + 1, workspace: Arc::downgrade(&workspace) };
+        queue.add_step(builds.step_count);
         let output_numbers = Arc::new(plan.trace.outputs.iter().map(|(port, _)| port.name.clone()).zip(0..).collect());
-        let label = format!("step {} on {}, captured at {}", builds.steps, self.device(), Site::caller());
-        let label = format!("{label}, with {}", ports(&plan.trace)).into();
+        let label = format!("step {} on {}, captured at {}", builds.step_count, self.device(), Site::caller());
+        let label = format!("{label}, with {}", describe_ports(&plan.trace)).into();
         Ok(Step::new(
             self.clone(),
-            Ring { step: builds.steps, plan, output_numbers, frames, program, has_collectives: group.is_some(), label },
+            Ring {
+                step: builds.step_count,
+                plan,
+                output_numbers,
+                frames,
+                program,
+                has_collectives: group.is_some(),
+                label,
+            },
         ))
     }
 
-    /// The memory of each variable of `trace`. New ones are not yet registered, and are initialised unless they are
-    /// rounded copies, which start stale.
-    fn variables_of(&self, trace: &Trace, known: Vec<Option<Stored>>, held: &Held) -> Result<Vec<Stored>> {
-        let mut variables: Vec<Stored> = Vec::new();
+    /// The memory of each variable of `trace`. Those not in `existing` are allocated and initialised, but not yet
+    /// registered. New rounded copies are left uninitialised, since they start stale.
+    fn allocate_variables(
+        &self,
+        trace: &Trace,
+        existing: Vec<Option<StoredVariable>>,
+        pending: &PendingTensors,
+    ) -> Result<Vec<StoredVariable>> {
+        let mut variables: Vec<StoredVariable> = Vec::new();
         let mut seed: Option<u64> = None;
         let numbers: HashMap<_, usize> = trace.variables.iter().map(|variable| &variable.port.name).zip(0..).collect();
-        for (variable, known) in trace.variables.iter().zip(known) {
-            if let Some(stored) = known {
+        for (variable, existing) in trace.variables.iter().zip(existing) {
+            if let Some(stored) = existing {
                 variables.push(stored);
                 continue;
             }
-            // The device is asked first: if it has no room, the host should not fill up in vain.
+            // Allocate before generating the values, so that a full device fails before the host fills its own memory.
             let port = variable.port.clone();
-            let memory = self.0.allocator.block(place_of(variable), variable.port.bytes())?;
+            let memory = self.0.allocator.alloc_unpooled(place_of(variable), variable.port.bytes())?;
             if variable.role == Role::Copy {
-                variables.push(Stored { port, role: variable.role, memory });
+                variables.push(StoredVariable { port, role: variable.role, memory });
                 continue;
             }
             let generated;
-            let first = if let Some(loaded) = wanted(variable).map_or(Ok(None), |wanted| held.value_of(wanted))? {
-                loaded
-            } else if let Init::CopyOf(name) = &variable.init {
-                let source = &variables[numbers[name]];
-                let bytes = self.fetch(&mut *self.queue()?, source)?;
-                let dtype = source.port.dtype;
-                generated = HostTensor::collect(
-                    port.dtype,
-                    bytes.chunks_exact(dtype.size()).map(|bytes| Value::read(dtype, bytes)),
-                );
-                generated.bytes().into()
-            } else if variable.init == Init::Zeros {
-                zeroed_bytes(port.bytes())?.into()
-            } else {
-                let seed = match seed {
-                    Some(seed) => seed,
-                    None => *seed.insert(self.fetch_integer(&mut *self.queue()?, SEED)? as u64),
+            let initial =
+                if let Some(loaded) = load_target(variable).map_or(Ok(None), |target| pending.value_of(target))? {
+                    loaded
+                } else if let Init::CopyOf(name) = &variable.init {
+                    let source = &variables[numbers[name]];
+                    let bytes = self.read_stored(&mut *self.queue()?, source)?;
+                    let dtype = source.port.dtype;
+                    generated = HostTensor::collect(
+                        port.dtype,
+                        bytes.chunks_exact(dtype.size()).map(|bytes| Value::read(dtype, bytes)),
+                    );
+                    generated.bytes().into()
+                } else if variable.init == Init::Zeros {
+                    zeroed_bytes(port.bytes())?.into()
+                } else {
+                    let seed = match seed {
+                        Some(seed) => seed,
+                        None => *seed.insert(self.read_integer(&mut *self.queue()?, SEED)? as u64),
+                    };
+                    generated = variable.init.generate(&port, seed).expect("only a copy has no values of its own");
+                    generated.bytes().into()
                 };
-                generated = variable.init.generate(&port, seed).expect("only a copy has no values of its own");
-                generated.bytes().into()
-            };
-            // SAFETY: the memory is new, so no launch knows it, and every source above fills the port.
-            unsafe { self.backend().write(&memory, &first)? };
-            variables.push(Stored { port, role: variable.role, memory });
+            // SAFETY: the memory is new, so no launch uses it, and every source above fills the port.
+            unsafe { self.backend().write(&memory, &initial)? };
+            variables.push(StoredVariable { port, role: variable.role, memory });
         }
         Ok(variables)
     }
@@ -214,16 +232,16 @@ fn place_of(variable: &Variable) -> Place {
     if variable.role == Role::Table { Place::Pinned } else { Place::Device }
 }
 
-/// The first few inputs and outputs, by which people know a graph.
-fn ports(trace: &Trace) -> String {
+/// The names of the first few inputs and outputs, so that a user can recognise the graph.
+fn describe_ports(trace: &Trace) -> String {
     let inputs: Vec<_> = trace.inputs.iter().map(Port::name).take(4).collect();
     let outputs: Vec<_> =
         trace.outputs.iter().map(|(port, _)| port.name()).filter(|name| !is_reserved(name)).take(4).collect();
     format!("inputs {inputs:?} and outputs {outputs:?}")
 }
 
-/// What a variable asks of a checkpoint, if it belongs in one.
-fn wanted(variable: &Variable) -> Option<(&Port, bool)> {
+/// The variable's port and whether it is a parameter, if it is one that checkpoints hold.
+fn load_target(variable: &Variable) -> Option<(&Port, bool)> {
     matches!(variable.role, Role::Param | Role::State | Role::Table)
         .then_some((&variable.port, variable.role == Role::Param))
 }

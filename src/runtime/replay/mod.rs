@@ -14,10 +14,10 @@ mod run;
 mod step;
 mod step_cache;
 
-pub(super) use capture::Builds;
+pub(super) use capture::BuildState;
 pub use capture::Execution;
-pub(super) use queue::{Queue, lose};
-pub(super) use ring::{Fed, Frame, Ring};
+pub(super) use queue::{LaunchQueue, mark_device_lost};
+pub(super) use ring::{Frame, Ring, SavedFeeds};
 pub use run::Run;
 pub use step::Step;
 pub use step_cache::StepCache;

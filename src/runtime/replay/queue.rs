@@ -1,82 +1,84 @@
-//! An engine's one queue: the launches in flight, and the failures that nobody has been told of.
+//! An engine's launch queue: the launches in flight, and the failures that no call has returned yet.
 //!
-//! A failed check sets the latch, and while it is set no launch commits. When the host retires the
-//! failed launch, it retires everything behind it as discarded, and queues nothing more. The error is
-//! kept until some call has returned it; only then is the latch cleared.
+//! A failed check sets the latch, and while it is set no launch commits. When the host retires the failed launch, it
+//! retires all later launches as discarded, and queues no more. The error is kept until some call has returned it, and
+//! only then is the latch cleared.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 
-use super::ring::{Frame, Ring, Targets};
+use super::ring::{Frame, OutputTargets, Ring};
 use crate::backend::{Backend, Span, StreamId, latch, signals};
 use crate::base::{Error, Result};
-use crate::runtime::debug::Suspect;
-use crate::runtime::interop::Guest;
-use crate::runtime::memory::Buffer;
-use crate::runtime::ranks::Group;
+use crate::runtime::debug::NonFiniteLaunch;
+use crate::runtime::interop::ExternalLaunch;
+use crate::runtime::memory::TrackedBuffer;
+use crate::runtime::ranks::ProcessGroup;
 use crate::runtime::variables::Variables;
 
 /// The bytes of each output of a launch, or why there are none. It is set when the launch is retired.
-pub(in crate::runtime) type Outcome = OnceLock<Result<Vec<Vec<u8>>>>;
+pub(in crate::runtime) type LaunchOutcome = OnceLock<Result<Vec<Vec<u8>>>>;
 
 /// The users' tensors that a launch keeps alive.
 #[derive(Default)]
-pub(in crate::runtime) struct Tensors {
-    pub _sources: Vec<Span>,
-    pub targets: Targets,
+pub(in crate::runtime) struct LaunchTensors {
+    pub _device_feeds: Vec<Span>,
+    pub targets: OutputTargets,
 }
 
 struct InFlight {
     number: u64,
-    /// Dropped before the tensors. If it is the last owner, that waits for the launch.
+    /// Declared before `tensors`, so that it is dropped first. Dropping the ring's last owner waits for the launch.
     ring: Arc<Ring>,
     frame: usize,
-    outcome: Arc<Outcome>,
-    tensors: Tensors,
+    outcome: Arc<LaunchOutcome>,
+    tensors: LaunchTensors,
 }
 
-/// After an error in a stream, nobody knows what took effect. It returns what every later call will.
-pub(in crate::runtime) fn lose(lost: &OnceLock<Error>, error: Error) -> Error {
+/// Marks the device as lost, since after an error in a stream it is unknown which work took effect. It returns the
+/// error that every later call will return.
+pub(in crate::runtime) fn mark_device_lost(lost: &OnceLock<Error>, error: Error) -> Error {
     lost.get_or_init(|| Error::DeviceLost { reason: error.into_reason() }).clone()
 }
 
-struct Failure {
+struct FailedLaunch {
     error: Error,
     launch: u64,
 }
 
-impl Failure {
-    /// The error of a launch that was lost to this failure.
-    fn loss_of(&self, launch: u64) -> Error {
+impl FailedLaunch {
+    /// The error of a launch that was discarded because of this failure.
+    fn discard_error(&self, launch: u64) -> Error {
         Error::Discarded { launch, failed: self.launch, cause: Box::new(self.error.clone()) }
     }
 }
 
-pub(in crate::runtime) struct Queue {
+pub(in crate::runtime) struct LaunchQueue {
     backend: Arc<dyn Backend>,
     latch: Span,
     in_flight: VecDeque<InFlight>,
     /// The number of the last launch. They count from 1.
     launched: u64,
-    failure: Option<Failure>,
-    /// For each live step, a loss that it has yet to report.
-    losses: HashMap<u64, Option<Error>>,
-    /// Shared with the engine, so that it can be read without the queue.
+    failure: Option<FailedLaunch>,
+    /// For each live step, the `Error::Discarded` of its first failed or discarded launch, until the step has reported
+    /// it.
+    unreported_discards: HashMap<u64, Option<Error>>,
+    /// Set once the device is lost. It is shared with the engine, which reads it without locking the queue.
     lost: Arc<OnceLock<Error>>,
     pub variables: Variables,
-    pub guests: Vec<Guest>,
-    /// The last launch that failed `require_finite`, until a variable changes.
-    pub suspect: Option<Arc<Suspect>>,
-    group: Option<Arc<Group>>,
+    pub external_launches: Vec<ExternalLaunch>,
+    /// The last launch that failed `require_finite`. It is kept for `diagnose` until a variable changes.
+    pub non_finite_launch: Option<Arc<NonFiniteLaunch>>,
+    group: Option<Arc<ProcessGroup>>,
 }
 
-impl Queue {
+impl LaunchQueue {
     pub fn new(
         backend: Arc<dyn Backend>,
         latch: Span,
         variables: Variables,
         lost: Arc<OnceLock<Error>>,
-        group: Option<Arc<Group>>,
+        group: Option<Arc<ProcessGroup>>,
     ) -> Self {
         Self {
             backend,
@@ -84,22 +86,22 @@ impl Queue {
             in_flight: VecDeque::new(),
             launched: 0,
             failure: None,
-            losses: HashMap::new(),
+            unreported_discards: HashMap::new(),
             lost,
-            suspect: None,
+            non_finite_launch: None,
             variables,
-            guests: Vec::new(),
+            external_launches: Vec::new(),
             group,
         }
     }
 
     pub fn add_step(&mut self, step: u64) {
-        self.losses.insert(step, None);
+        self.unreported_discards.insert(step, None);
     }
 
     pub fn remove_step(&mut self, step: u64) {
-        self.losses.remove(&step);
-        self.variables.copies.forget(step);
+        self.unreported_discards.remove(&step);
+        self.variables.rounded_copies.forget_step(step);
     }
 
     /// The number of the last launch.
@@ -107,8 +109,9 @@ impl Queue {
         self.launched
     }
 
-    pub fn or_lose<T>(&self, result: Result<T>) -> Result<T> {
-        result.map_err(|error| lose(&self.lost, error))
+    /// Passes `result` on, and marks the device as lost if it is an error.
+    pub fn or_device_lost<T>(&self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| mark_device_lost(&self.lost, error))
     }
 
     /// Queues a frame's launch, and returns its number.
@@ -120,36 +123,37 @@ impl Queue {
         ring: &Arc<Ring>,
         frame: usize,
         after_feeds: bool,
-        tensors: Tensors,
-        outcome: Arc<Outcome>,
+        tensors: LaunchTensors,
+        outcome: Arc<LaunchOutcome>,
     ) -> Result<u64> {
         signals::note_launch(&ring.label, self.launched + 1);
-        self.guests.iter().for_each(|guest| guest.outdate(&mut self.variables.copies));
-        let copies = &mut self.variables.copies;
+        let rounded_copies = &mut self.variables.rounded_copies;
+        self.external_launches.iter().for_each(|external| external.mark_copies_stale(rounded_copies));
         let Frame { executable, bindings } = &ring.frames[frame];
         let output_copies = ring.output_copies(bindings, &tensors.targets);
-        // SAFETY: `&mut self` keeps other launches out, the caller keeps off the frame, and
-        // variables are touched only when the queue is empty. The targets stay with the launch.
-        let mut launch =
-            || unsafe { copies.refresh(ring).and_then(|()| executable.launch(after_feeds, &output_copies)) };
+        // SAFETY: `&mut self` excludes other launches, the caller leaves the frame alone, and the host touches
+        // variables only when the queue is empty. `in_flight` keeps the output targets alive.
+        let mut launch = || unsafe {
+            rounded_copies.recast_stale(ring).and_then(|()| executable.launch(after_feeds, &output_copies))
+        };
         let queued = if output_copies.is_empty() {
             launch()
         } else {
             let targets: Vec<_> = tensors.targets.values().map(|target| &**target).collect();
-            let between = |events: Vec<_>| {
+            let launch_between_events = |events: Vec<_>| {
                 self.backend.wait_events(StreamId::Compute, &events)?;
                 launch().and_then(|()| self.backend.record_event(StreamId::Compute))
             };
-            Buffer::order(StreamId::Compute, &[], &targets, between).map(drop)
+            TrackedBuffer::enqueue_ordered(StreamId::Compute, &[], &targets, launch_between_events).map(drop)
         };
-        self.or_lose(queued)?;
-        self.variables.copies.note_updates(ring);
+        self.or_device_lost(queued)?;
+        self.variables.rounded_copies.note_updates(ring);
         self.launched += 1;
         if let Some(group) = self.group.clone().filter(|_| ring.has_collectives) {
-            let end = self.or_lose(self.backend.record_event(StreamId::Compute))?;
+            let end = self.or_device_lost(self.backend.record_event(StreamId::Compute))?;
             group.watch(self.launched, end, &bindings.host);
         }
-        self.suspect.take_if(|_| ring.plan.trace.commits());
+        self.non_finite_launch.take_if(|_| ring.plan.trace.commits());
         self.in_flight.push_back(InFlight { number: self.launched, ring: ring.clone(), frame, outcome, tensors });
         Ok(self.launched)
     }
@@ -164,7 +168,7 @@ impl Queue {
     pub fn retire_through(&mut self, number: u64) -> Result<()> {
         while let Some(next) = self.in_flight.front().filter(|next| next.number <= number || self.failure.is_some()) {
             let finished = next.ring.frames[next.frame].executable.wait();
-            self.or_lose(finished)?;
+            self.or_device_lost(finished)?;
             self.retire_first();
         }
         Ok(())
@@ -174,7 +178,7 @@ impl Queue {
     pub fn retire_finished(&mut self) -> Result<()> {
         while let Some(next) = self.in_flight.front().filter(|_| self.failure.is_none()) {
             let finished = next.ring.frames[next.frame].executable.is_finished();
-            if !self.or_lose(finished)? {
+            if !self.or_device_lost(finished)? {
                 break;
             }
             self.retire_first();
@@ -187,91 +191,89 @@ impl Queue {
         let Some(InFlight { number, ring, frame, outcome, tensors }) = self.in_flight.pop_front() else { return };
         self.group.iter().for_each(|group| group.retire(number));
         // SAFETY: the launch has finished, and its frame is not handed out while we hold the queue.
-        let result = match (&self.failure, unsafe { ring.status(frame) }) {
+        let result = match (&self.failure, unsafe { ring.failed_check(frame) }) {
             (Some(failure), _) => {
-                let loss = failure.loss_of(number);
-                self.note(ring.step, loss.clone());
-                Err(loss)
+                let discard = failure.discard_error(number);
+                self.note_discard(ring.step, discard.clone());
+                Err(discard)
             }
-            (None, Some(failed_check)) => {
+            (None, Some(failed_check @ latch::FailedCheck { check, position, witness })) => {
                 let error = match &self.group {
                     Some(group) => group.fail(&ring.plan, number, &failed_check),
-                    None => ring.plan.trace.checks[failed_check.check].error(
-                        number,
-                        failed_check.position,
-                        failed_check.witness,
-                    ),
+                    None => ring.plan.trace.checks[check].error(number, position, witness),
                 };
-                if matches!(error, Error::NotFinite { .. }) && failed_check.check < ring.plan.trace.checks.len() {
+                if matches!(error, Error::NotFinite { .. }) && check < ring.plan.trace.checks.len() {
                     // SAFETY: as above.
-                    let fed = unsafe { ring.fed(frame, &*self.backend) };
-                    self.suspect = fed.ok().map(|fed| {
-                        Arc::new(Suspect { launch: number, plan: ring.plan.clone(), check: failed_check.check, fed })
+                    let feeds = unsafe { ring.read_feeds(frame, &*self.backend) };
+                    self.non_finite_launch = feeds.ok().map(|feeds| {
+                        Arc::new(NonFiniteLaunch { launch: number, plan: ring.plan.clone(), check, feeds })
                     });
                 }
-                let failure = Failure { error: error.clone(), launch: number };
-                self.note(ring.step, failure.loss_of(number));
+                let failure = FailedLaunch { error: error.clone(), launch: number };
+                self.note_discard(ring.step, failure.discard_error(number));
                 self.failure = Some(failure);
                 Err(error)
             }
+            // The `Run` has been dropped, so nobody needs the outputs.
             (None, None) if Arc::strong_count(&outcome) == 1 => return,
             // SAFETY: as above.
-            (None, None) => unsafe { ring.results(frame, &tensors.targets, &*self.backend) },
+            (None, None) => unsafe { ring.read_outputs(frame, &tensors.targets, &*self.backend) },
         };
         _ = outcome.set(result);
     }
 
-    fn note(&mut self, step: u64, loss: Error) {
-        if let Some(known) = self.losses.get_mut(&step) {
-            known.get_or_insert(loss);
+    fn note_discard(&mut self, step: u64, discard: Error) {
+        if let Some(unreported) = self.unreported_discards.get_mut(&step) {
+            unreported.get_or_insert(discard);
         }
     }
 
-    /// Empties the queue, and returns a failure that has not been returned yet.
-    pub fn settle(&mut self) -> Result<()> {
+    /// Retires every launch, and returns a failure that no call has returned yet, including one of an external launch.
+    pub fn drain(&mut self) -> Result<()> {
         self.retire_through(u64::MAX)?;
-        self.report_failure()?;
-        for number in (0..self.guests.len()).rev() {
-            let guest = &self.guests[number];
-            let is_present = self.guests[number].is_present();
-            guest.outdate(&mut self.variables.copies);
-            // SAFETY: whoever recorded it has promised not to use the engine while it runs.
-            let failure = unsafe { guest.take_failure(&*self.backend) };
-            if !is_present {
-                self.guests.swap_remove(number);
+        self.take_failure_and_clear_latch()?;
+        for number in (0..self.external_launches.len()).rev() {
+            let external = &self.external_launches[number];
+            let is_alive = external.is_alive();
+            external.mark_copies_stale(&mut self.variables.rounded_copies);
+            // SAFETY: the caller of `record_into` has promised not to use the engine while their graph runs.
+            let failure = unsafe { external.take_failure(&*self.backend) };
+            if !is_alive {
+                self.external_launches.swap_remove(number);
             }
-            self.or_lose(failure)?.map_or(Ok(()), Err)?;
+            self.or_device_lost(failure)?.map_or(Ok(()), Err)?;
         }
         Ok(())
     }
 
-    /// What `step` has to report before it may launch again.
-    pub fn report_to(&mut self, step: u64) -> Result<()> {
-        let failure = self.report_failure();
-        let loss = self.losses.get_mut(&step).and_then(Option::take);
-        failure.and(loss.map_or(Ok(()), Err))
+    /// The error that `step` has to return before it may launch again: a pending failure, or else a discarded launch of
+    /// its own.
+    pub fn take_error_for_step(&mut self, step: u64) -> Result<()> {
+        let failure = self.take_failure_and_clear_latch();
+        let discard = self.unreported_discards.get_mut(&step).and_then(Option::take);
+        failure.and(discard.map_or(Ok(()), Err))
     }
 
-    /// Notes that the `Run` of a launch by `step` is returning `error`.
+    /// Notes that the `Run` of a launch by `step` is returning `error`, so that no later call reports it again.
     pub fn reported_by_run(&mut self, step: u64, launch: u64, error: &Error) {
         if self.failure.as_ref().is_some_and(|failure| failure.launch == launch) {
-            _ = self.report_failure();
+            _ = self.take_failure_and_clear_latch();
         }
         let cause = if let Error::Discarded { failed, .. } = error { *failed } else { launch };
-        if let Some(known) = self.losses.get_mut(&step) {
-            known.take_if(|loss| matches!(loss, Error::Discarded { failed, .. } if *failed == cause));
+        if let Some(unreported) = self.unreported_discards.get_mut(&step) {
+            unreported.take_if(|discard| matches!(discard, Error::Discarded { failed, .. } if *failed == cause));
         }
     }
 
-    fn report_failure(&mut self) -> Result<()> {
-        let Some(Failure { error, .. }) = self.failure.take() else { return Ok(()) };
+    fn take_failure_and_clear_latch(&mut self) -> Result<()> {
+        let Some(FailedLaunch { error, .. }) = self.failure.take() else { return Ok(()) };
         // SAFETY: retiring a failed launch empties the queue, and nothing was queued since.
         let cleared = unsafe { self.backend.write(&self.latch, &[0; latch::BYTES]) };
-        self.or_lose(cleared).and(Err(error))
+        self.or_device_lost(cleared).and(Err(error))
     }
 }
 
-impl Drop for Queue {
+impl Drop for LaunchQueue {
     fn drop(&mut self) {
         if let Some(failure) = &self.failure {
             tracing::error!(error = %failure.error, "an engine was dropped before it could return this error");

@@ -1,7 +1,7 @@
 //! A step's ring of frames.
 //!
-//! A stable address alone is not enough, since a copy node reads it when it runs and not when it is
-//! queued. So every launch in flight has a frame of its own, and each frame has its own executable.
+//! A memcpy node reads its source when it runs and not when it is queued, so the host cannot reuse one buffer while
+//! launches are in flight. Each launch in flight therefore has its own frame, and each frame has its own executable.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -11,88 +11,96 @@ use crate::backend::{Backend, Bindings, Executable, OutputCopy, Program};
 use crate::base::{Result, zeroed_bytes};
 use crate::compile::{Delivery, Plan};
 use crate::graph::{Port, taken_flag};
-use crate::runtime::memory::Buffer;
+use crate::runtime::memory::TrackedBuffer;
 
-/// The tensor that each of some outputs goes to, by the output's number.
-pub(in crate::runtime) type Targets = BTreeMap<usize, Arc<Buffer>>;
+/// The users' tensors that outputs are written to, by the output's number.
+pub(in crate::runtime) type OutputTargets = BTreeMap<usize, Arc<TrackedBuffer>>;
 
 pub(in crate::runtime) struct Frame {
-    /// Declared first, so that it is dropped first: that waits for its launch.
+    /// Declared first, so that it is dropped first. Dropping it waits for its launch, which uses `bindings`.
     pub executable: Box<dyn Executable>,
     pub bindings: Bindings,
 }
 
 /// All that a launch of a step needs. The step and its launches in flight own it together.
 pub(in crate::runtime) struct Ring {
-    /// Tells the steps of an engine apart.
+    /// The step's id within its engine.
     pub step: u64,
     pub plan: Arc<Plan>,
     pub output_numbers: Arc<HashMap<String, usize>>,
     pub frames: Vec<Frame>,
     pub program: Arc<dyn Program>,
     pub has_collectives: bool,
-    /// What a signal report calls the step.
+    /// The step's name in the report of a fatal signal.
     pub label: Arc<str>,
 }
 
-/// The frames that a plan gets: enough to hide the host's work, but only two if they are large.
-pub(super) fn depth(plan: &Plan) -> usize {
+/// The number of frames for a plan: enough to hide the host's work, but only two if they are large.
+pub(super) fn frame_count(plan: &Plan) -> usize {
     if plan.frame.host_bytes.max(plan.frame.device_bytes) <= 64 << 20 { 4 } else { 2 }
 }
 
 impl Ring {
-    /// What takes a launch's outputs to their tensors.
-    pub fn output_copies(&self, bindings: &Bindings, targets: &Targets) -> Vec<OutputCopy> {
+    /// The copies that write a launch's outputs to their `targets`.
+    pub fn output_copies(&self, bindings: &Bindings, targets: &OutputTargets) -> Vec<OutputCopy> {
         let outputs = &self.plan.trace.outputs;
         let layout = &self.plan.frame;
         let output = |number: usize| bindings.io_span(layout.outputs[number], outputs[number].0.bytes());
-        let each = targets.iter().map(|(&number, target)| {
+        let copies = targets.iter().map(|(&number, target)| {
             let flag = self.output_numbers.get(&taken_flag(&outputs[number].0.name));
             OutputCopy { from: output(number), to: target.span.clone(), taken: flag.copied().map(output) }
         });
-        each.collect()
+        copies.collect()
     }
 
     /// The check that failed in the frame's launch, if one did.
     ///
     /// # Safety
     /// The launch has finished, and the frame has not been handed out again.
-    pub unsafe fn status(&self, frame: usize) -> Option<FailedCheck> {
+    pub unsafe fn failed_check(&self, frame: usize) -> Option<FailedCheck> {
         // SAFETY: by the caller's promise, nothing writes the frame.
         latch::decode(unsafe { self.frames[frame].bindings.host.bytes() })
     }
 
-    /// The bytes of each output of the frame's launch, and none for those that went to `targets`.
+    /// The bytes of each output of the frame's launch. Outputs that went to `targets` are left empty.
     ///
     /// # Safety
-    /// As for [`status`](Self::status).
-    pub unsafe fn results(&self, frame: usize, targets: &Targets, backend: &dyn Backend) -> Result<Vec<Vec<u8>>> {
+    /// As for [`failed_check`](Self::failed_check).
+    pub unsafe fn read_outputs(
+        &self,
+        frame: usize,
+        targets: &OutputTargets,
+        backend: &dyn Backend,
+    ) -> Result<Vec<Vec<u8>>> {
         let outputs = self.plan.trace.outputs.iter().map(|(port, _)| port).zip(&self.plan.frame.outputs);
-        let each = outputs.enumerate().map(|(number, (port, &delivery))| match targets.contains_key(&number) {
+        let results = outputs.enumerate().map(|(number, (port, &delivery))| match targets.contains_key(&number) {
             true => Ok(Vec::new()),
             // SAFETY: passed on from the caller.
-            false => unsafe { self.frames[frame].copy(port, delivery, backend) },
+            false => unsafe { self.frames[frame].read_port(port, delivery, backend) },
         });
-        each.collect()
+        results.collect()
     }
 
-    /// What the frame's launch was given.
+    /// The scalars and inputs of the frame's launch.
     ///
     /// # Safety
-    /// As for [`status`](Self::status).
-    pub unsafe fn fed(&self, frame: usize, backend: &dyn Backend) -> Result<Fed> {
+    /// As for [`failed_check`](Self::failed_check).
+    pub unsafe fn read_feeds(&self, frame: usize, backend: &dyn Backend) -> Result<SavedFeeds> {
         let trace = &self.plan.trace;
         let layout = &self.plan.frame;
         // SAFETY: passed on from the caller.
-        let copy = |(port, delivery)| unsafe { self.frames[frame].copy(port, delivery, backend) };
+        let read = |(port, delivery)| unsafe { self.frames[frame].read_port(port, delivery, backend) };
         let scalars = trace.scalars.iter().zip(layout.scalars.iter().map(|&host| Delivery::InLaunch { host }));
         let inputs = trace.inputs.iter().zip(layout.inputs.iter().copied());
-        Ok(Fed { scalars: scalars.map(copy).collect::<Result<_>>()?, inputs: inputs.map(copy).collect::<Result<_>>()? })
+        Ok(SavedFeeds {
+            scalars: scalars.map(read).collect::<Result<_>>()?,
+            inputs: inputs.map(read).collect::<Result<_>>()?,
+        })
     }
 }
 
 /// The bytes of each scalar and input of one launch.
-pub(in crate::runtime) struct Fed {
+pub(in crate::runtime) struct SavedFeeds {
     pub scalars: Vec<Vec<u8>>,
     pub inputs: Vec<Vec<u8>>,
 }
@@ -100,7 +108,7 @@ pub(in crate::runtime) struct Fed {
 impl Frame {
     /// # Safety
     /// Nothing writes the frame.
-    unsafe fn copy(&self, port: &Port, delivery: Delivery, backend: &dyn Backend) -> Result<Vec<u8>> {
+    unsafe fn read_port(&self, port: &Port, delivery: Delivery, backend: &dyn Backend) -> Result<Vec<u8>> {
         let mut bytes = zeroed_bytes(port.bytes())?;
         // SAFETY: passed on from the caller.
         unsafe { backend.read(&self.bindings.io_span(delivery, port.bytes()), &mut bytes)? };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::queue::Outcome;
+use super::queue::LaunchOutcome;
 use super::ring::Ring;
 use crate::base::{Element, Error, HostTensor, Result, Site, memory, values_of};
 use crate::compile::Plan;
@@ -22,13 +22,19 @@ pub struct Run {
     output_numbers: Arc<HashMap<String, usize>>,
     step: u64,
     number: u64,
-    outcome: Arc<Outcome>,
-    /// The numbers of the outputs that went to tensors.
-    on_device: Vec<usize>,
+    outcome: Arc<LaunchOutcome>,
+    /// The numbers of the outputs that `output_to` sent to device tensors.
+    device_outputs: Vec<usize>,
 }
 
 impl Run {
-    pub(super) fn new(engine: Engine, ring: &Ring, number: u64, outcome: Arc<Outcome>, on_device: Vec<usize>) -> Self {
+    pub(super) fn new(
+        engine: Engine,
+        ring: &Ring,
+        number: u64,
+        outcome: Arc<LaunchOutcome>,
+        device_outputs: Vec<usize>,
+    ) -> Self {
         Self {
             engine,
             plan: ring.plan.clone(),
@@ -36,7 +42,7 @@ impl Run {
             step: ring.step,
             number,
             outcome,
-            on_device,
+            device_outputs,
         }
     }
 
@@ -101,7 +107,7 @@ impl Run {
         if self.is_dead(name)? {
             return Err(Error::DeadOutput { name: name.to_owned(), launch: self.number });
         }
-        if self.on_device.contains(&number) {
+        if self.device_outputs.contains(&number) {
             return Err(Error::argument(
                 format!("output {name:?}"),
                 "it went to the tensor that `output_to` was given",

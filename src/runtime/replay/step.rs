@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::queue::Tensors;
-use super::ring::{Fed, Frame, Ring, Targets};
+use super::queue::LaunchTensors;
+use super::ring::{Frame, OutputTargets, Ring, SavedFeeds};
 use crate::backend::{CopyOp, Span, StreamId, nvtx};
 use crate::base::{DType, Element, Error, HostTensor, Number, Result, Site, Value, bytes_of};
 use crate::compile::{Delivery, Plan};
 use crate::graph::{Port, Trace, is_reserved};
-use crate::runtime::memory::Buffer;
+use crate::runtime::memory::TrackedBuffer;
 use crate::runtime::{DeviceTensor, Engine, Pinned, Run, Stepper};
 
 /// A built graph, ready to be replayed. It keeps alive all that it needs.
@@ -21,20 +21,20 @@ pub struct Step {
     pub(in crate::runtime) engine: Engine,
     pub(in crate::runtime) ring: Arc<Ring>,
     /// For each frame, the number of its last launch.
-    launches: Vec<u64>,
+    last_launches: Vec<u64>,
     /// The frame of the next launch.
-    next: usize,
+    next_frame: usize,
     scalar_numbers: HashMap<String, usize>,
     input_numbers: HashMap<String, usize>,
-    /// The scalars, as they lie at the start of a frame's upload.
+    /// The scalars, laid out as at the start of a frame's upload.
     scalar_bytes: Vec<u8>,
     is_set: Vec<bool>,
     is_fed: Vec<bool>,
-    /// For each input, the device memory that it was fed from, which its copy needs.
-    pub(in crate::runtime) sources: Vec<Option<Span>>,
-    pub(in crate::runtime) targets: Targets,
-    /// Whether an upload into the next frame has been started.
-    uploading: bool,
+    /// For each input that `feed_device` supplied, the source memory, which must stay alive until it is copied.
+    pub(in crate::runtime) device_feeds: Vec<Option<Span>>,
+    pub(in crate::runtime) targets: OutputTargets,
+    /// Whether a copy into the next frame has been queued on the feed stream.
+    has_async_feeds: bool,
 }
 
 impl Step {
@@ -46,16 +46,16 @@ impl Step {
         let scalars_end = layout.scalars.iter().zip(&trace.scalars).map(|(offset, port)| offset + port.bytes()).max();
         Self {
             engine,
-            launches: vec![0; ring.frames.len()],
-            next: 0,
+            last_launches: vec![0; ring.frames.len()],
+            next_frame: 0,
             scalar_numbers: numbers(&trace.scalars),
             input_numbers: numbers(&trace.inputs),
             scalar_bytes: vec![0; scalars_end.map_or(0, |end| end - layout.upload.start)],
             is_set: vec![false; trace.scalars.len()],
             is_fed: vec![false; trace.inputs.len()],
-            sources: vec![None; trace.inputs.len()],
-            targets: Targets::new(),
-            uploading: false,
+            device_feeds: vec![None; trace.inputs.len()],
+            targets: OutputTargets::new(),
+            has_async_feeds: false,
             ring: Arc::new(ring),
         }
     }
@@ -70,7 +70,7 @@ impl Step {
         let plan = &self.ring.plan;
         let Number(value) = value.into();
         let Some(&number) = self.scalar_numbers.get(name) else {
-            return Err(unknown(
+            return Err(unknown_port(
                 "scalar",
                 name,
                 [&plan.trace.scalars, &plan.trace.inputs],
@@ -114,7 +114,9 @@ impl Step {
     pub fn feed_pinned<T: Element>(&mut self, name: &str, buffer: &Pinned<T>) -> Result<()> {
         let number = self.begin_feed(name, T::DTYPE, buffer.shape())?;
         match self.ring.plan.frame.inputs[number] {
-            Delivery::Copied { .. } if buffer.belongs_to(&self.engine) => self.upload(number, buffer.lend()?),
+            Delivery::Copied { .. } if buffer.belongs_to(&self.engine) => {
+                self.upload_input(number, buffer.span_for_feed()?)
+            }
             _ => self.stage(number, bytes_of(buffer.as_slice())),
         }
     }
@@ -124,12 +126,14 @@ impl Step {
     #[track_caller]
     pub fn feed_device(&mut self, name: &str, tensor: &DeviceTensor) -> Result<()> {
         let number = self.begin_feed(name, tensor.dtype(), tensor.shape())?;
-        self.engine.expect_own("feed_device", "the tensor", tensor.engine())?;
+        self.engine.expect_same_engine("feed_device", "the tensor", tensor.engine())?;
         let from = tensor.buffer.span.clone();
-        let to = self.input(number);
-        (self.sources[number], self.uploading) = (Some(from.clone()), true);
-        Buffer::order(StreamId::Feeds, &[&tensor.buffer], &[], |events| {
-            // SAFETY: as in `upload`. `sources` keeps the tensor's memory, and `order` keeps its writers away.
+        let to = self.input_span(number);
+        self.device_feeds[number] = Some(from.clone());
+        self.has_async_feeds = true;
+        TrackedBuffer::enqueue_ordered(StreamId::Feeds, &[&tensor.buffer], &[], |events| {
+            // SAFETY: as in `upload_input`. `device_feeds` keeps the tensor's memory alive, and `enqueue_ordered` makes
+            // its writers wait.
             unsafe { self.engine.backend().enqueue(StreamId::Feeds, &events, &[CopyOp::Memcpy { from, to }]) }
         })?;
         self.is_fed[number] = true;
@@ -141,11 +145,11 @@ impl Step {
     /// Like a variable, the tensor stays as it was if the launch fails, or if the output is [dead](Run::is_dead).
     #[track_caller]
     pub fn output_to(&mut self, name: &str, tensor: &mut DeviceTensor) -> Result<()> {
-        self.engine.expect_own("output_to", "the tensor", tensor.engine())?;
+        self.engine.expect_same_engine("output_to", "the tensor", tensor.engine())?;
         let outputs = &self.ring.plan.trace.outputs;
         let Some(&number) = self.ring.output_numbers.get(name).filter(|_| !is_reserved(name)) else {
-            let known = outputs.iter().map(|(port, _)| port.name.as_str()).filter(|name| !is_reserved(name));
-            return Err(Error::unknown("output", name, known, Site::caller()));
+            let names = outputs.iter().map(|(port, _)| port.name.as_str()).filter(|name| !is_reserved(name));
+            return Err(Error::unknown("output", name, names, Site::caller()));
         };
         outputs[number].0.expect("output", tensor.dtype(), tensor.shape(), &Site::caller())?;
         self.engine.backend().prepare_output_copies()?;
@@ -161,44 +165,47 @@ impl Step {
     #[track_caller]
     pub fn replay(&mut self) -> Result<Run> {
         let _range = nvtx::range!("replay");
-        let mut queue = self.engine.queue_after(self.launches[self.next])?;
+        let mut queue = self.engine.queue_after(self.last_launches[self.next_frame])?;
         queue.retire_finished()?;
-        queue.report_to(self.ring.step)?;
-        self.engine.0.group.iter().filter(|_| self.ring.has_collectives).try_for_each(|group| group.ensure_open())?;
-        if let Some(name) = missing(&self.is_fed, &self.ring.plan.trace.inputs) {
+        queue.take_error_for_step(self.ring.step)?;
+        if let Some(group) = self.engine.0.group.as_ref().filter(|_| self.ring.has_collectives) {
+            group.ensure_not_aborted()?;
+        }
+        if let Some(name) = first_missing(&self.is_fed, &self.ring.plan.trace.inputs) {
             return Err(Error::InputNotSet { name, at: Site::caller() });
         }
         // SAFETY: the frame's last launch is retired.
         unsafe { self.frame().bindings.host.store(self.ring.plan.frame.upload.start, self.scalars()?) };
         let outcome = Arc::default();
-        let on_device = self.targets.keys().copied().collect();
-        let sources = self.sources.iter_mut().filter_map(Option::take).collect();
-        let tensors = Tensors { _sources: sources, targets: std::mem::take(&mut self.targets) };
-        // SAFETY: `launches` keeps us off the frame until this launch is retired.
-        let number = unsafe { queue.launch(&self.ring, self.next, self.uploading, tensors, Arc::clone(&outcome))? };
-        self.launches[self.next] = number;
-        self.next = (self.next + 1) % self.launches.len();
+        let device_outputs = self.targets.keys().copied().collect();
+        let device_feeds = self.device_feeds.iter_mut().filter_map(Option::take).collect();
+        let tensors = LaunchTensors { _device_feeds: device_feeds, targets: std::mem::take(&mut self.targets) };
+        // SAFETY: every use of the frame first waits for its entry in `last_launches` to be retired.
+        let number =
+            unsafe { queue.launch(&self.ring, self.next_frame, self.has_async_feeds, tensors, Arc::clone(&outcome))? };
+        self.last_launches[self.next_frame] = number;
+        self.next_frame = (self.next_frame + 1) % self.last_launches.len();
         self.is_fed.fill(false);
-        self.uploading = false;
-        Ok(Run::new(self.engine.clone(), &self.ring, number, outcome, on_device))
+        self.has_async_feeds = false;
+        Ok(Run::new(self.engine.clone(), &self.ring, number, outcome, device_outputs))
     }
 
     /// The bytes of the scalars, if all are set.
     #[track_caller]
     pub(in crate::runtime) fn scalars(&self) -> Result<&[u8]> {
-        match missing(&self.is_set, &self.ring.plan.trace.scalars) {
+        match first_missing(&self.is_set, &self.ring.plan.trace.scalars) {
             Some(name) => Err(Error::ScalarNotSet { name, at: Site::caller() }),
             None => Ok(&self.scalar_bytes),
         }
     }
 
-    /// Gives the step what a launch of a graph with the same scalars and inputs was given.
-    pub(in crate::runtime) fn refill(&mut self, fed: &Fed) -> Result<()> {
+    /// Sets and feeds the saved values of an earlier launch, whose graph had the same scalars and inputs.
+    pub(in crate::runtime) fn restore_feeds(&mut self, feeds: &SavedFeeds) -> Result<()> {
         let plan = self.ring.plan.clone();
-        for (port, bytes) in plan.trace.scalars.iter().zip(&fed.scalars) {
+        for (port, bytes) in plan.trace.scalars.iter().zip(&feeds.scalars) {
             self.set(&port.name, Number(Value::read(port.dtype, bytes)))?;
         }
-        plan.trace.inputs.iter().zip(&fed.inputs).try_for_each(|(port, bytes)| self.feed_bytes(port, bytes))
+        plan.trace.inputs.iter().zip(&feeds.inputs).try_for_each(|(port, bytes)| self.feed_bytes(port, bytes))
     }
 
     /// Feeds the input that has this port's name, type and size.
@@ -214,7 +221,7 @@ impl Step {
 
     /// Lets the caller run the launches of the next replay one by one, on what has been fed and set.
     pub(crate) fn stepper(&mut self) -> Result<Stepper<'_>> {
-        let queue = self.engine.settled()?;
+        let queue = self.engine.drained_queue()?;
         self.engine.backend().wait_for_feeds()?;
         // SAFETY: the queue is empty, so every frame is the host's.
         unsafe { self.frame().bindings.host.store(self.ring.plan.frame.upload.start, &self.scalar_bytes) };
@@ -223,41 +230,43 @@ impl Step {
 
     /// Waits for the step's launches, and returns what its next `replay` would have had to report.
     pub(in crate::runtime) fn finish(&self) -> Result<()> {
-        self.engine.queue_after(self.launches.iter().copied().max().unwrap_or(0))?.report_to(self.ring.step)
+        let last_launch = self.last_launches.iter().copied().max().unwrap_or(0);
+        self.engine.queue_after(last_launch)?.take_error_for_step(self.ring.step)
     }
 
     fn frame(&self) -> &Frame {
-        &self.ring.frames[self.next]
+        &self.ring.frames[self.next_frame]
     }
 
     /// Where the next launch finds an input.
-    fn input(&self, number: usize) -> Span {
+    fn input_span(&self, number: usize) -> Span {
         self.frame().bindings.io_span(self.ring.plan.frame.inputs[number], self.ring.plan.trace.inputs[number].bytes())
     }
 
-    /// Checks a feed, and waits until the next frame is the host's.
+    /// Validates a feed, waits until the next frame's last launch is retired, and returns the input's number.
     #[track_caller]
     fn begin_feed(&mut self, name: &str, dtype: DType, shape: &[usize]) -> Result<usize> {
         let Trace { inputs, scalars, .. } = &self.ring.plan.trace;
         let Some(&number) = self.input_numbers.get(name) else {
-            return Err(unknown("input", name, [inputs, scalars], "it is a scalar, so `set` it"));
+            return Err(unknown_port("input", name, [inputs, scalars], "it is a scalar, so `set` it"));
         };
-        // An earlier feed may still be on its way out of the staging bytes that this one will write.
-        if std::mem::take(&mut self.is_fed[number]) && self.uploading {
+        // An earlier feed of this input may still be copying from the staging bytes that this one will overwrite.
+        if std::mem::take(&mut self.is_fed[number]) && self.has_async_feeds {
             self.engine.backend().wait_for_feeds()?;
         }
-        self.sources[number] = None;
+        self.device_feeds[number] = None;
         inputs[number].expect("input", dtype, shape, &Site::caller())?;
-        self.engine.queue_after(self.launches[self.next]).map(|_| number)
+        self.engine.queue_after(self.last_launches[self.next_frame]).map(|_| number)
     }
 
+    /// Copies an input into the frame's pinned memory. A small input is read from there, and a large one is uploaded.
     fn stage(&mut self, number: usize, bytes: &[u8]) -> Result<()> {
         let layout = &self.ring.plan.frame;
         let staging = self.frame().bindings.host.slice(layout.staging[number], bytes.len());
         // SAFETY: `begin_feed` has made the frame the host's, and no upload is reading these bytes.
         unsafe { staging.store(0, bytes) };
         match layout.inputs[number] {
-            Delivery::Copied { .. } => self.upload(number, &staging),
+            Delivery::Copied { .. } => self.upload_input(number, &staging),
             Delivery::InLaunch { .. } => {
                 self.is_fed[number] = true;
                 Ok(())
@@ -265,34 +274,35 @@ impl Step {
         }
     }
 
-    fn upload(&mut self, number: usize, from: &Span) -> Result<()> {
-        self.uploading = true;
+    fn upload_input(&mut self, number: usize, from: &Span) -> Result<()> {
+        self.has_async_feeds = true;
         // SAFETY: `begin_feed` has made the frame the host's. Its next launch waits for the upload,
         // and so do dropping the step, and writing or dropping a `Pinned`.
-        unsafe { self.engine.backend().upload_feed(from, &self.input(number))? };
+        unsafe { self.engine.backend().upload_feed(from, &self.input_span(number))? };
         self.is_fed[number] = true;
         Ok(())
     }
 }
 
-/// The name of the first port that is not given.
-fn missing(given: &[bool], ports: &[Port]) -> Option<String> {
+/// The name of the first port that has not been set or fed.
+fn first_missing(given: &[bool], ports: &[Port]) -> Option<String> {
     given.iter().position(|given| !given).map(|number| ports[number].name.clone())
 }
 
-/// The error for a name that is no `kind` of the step. Inputs and scalars are easily mixed up.
+/// The error for a name that is not in `ports`. Inputs and scalars are easily mixed up, so a name in `other_ports` gets
+/// `hint`.
 #[track_caller]
-fn unknown(kind: &'static str, name: &str, [own, other]: [&[Port]; 2], other_way: &str) -> Error {
-    if other.iter().any(|port| port.name == name) {
-        return Error::UnknownName { kind, name: name.to_owned(), hint: other_way.to_owned(), at: Site::caller() };
+fn unknown_port(kind: &'static str, name: &str, [ports, other_ports]: [&[Port]; 2], hint: &str) -> Error {
+    if other_ports.iter().any(|port| port.name == name) {
+        return Error::UnknownName { kind, name: name.to_owned(), hint: hint.to_owned(), at: Site::caller() };
     }
-    Error::unknown(kind, name, own.iter().map(|port| port.name.as_str()), Site::caller())
+    Error::unknown(kind, name, ports.iter().map(|port| port.name.as_str()), Site::caller())
 }
 
 impl Drop for Step {
     fn drop(&mut self) {
-        // Either fails only on a lost device, which touches no memory any more.
-        if self.uploading {
+        // These calls fail only on a lost device, which touches no memory any more.
+        if self.has_async_feeds {
             _ = self.engine.backend().wait_for_feeds();
         }
         _ = self.engine.queue().map(|mut queue| queue.remove_step(self.ring.step));

@@ -1,4 +1,4 @@
-//! One step for each of several shapes.
+//! `StepCache`: an LRU cache of steps, for inputs whose shapes vary.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -30,7 +30,7 @@ pub struct StepCache<K, F> {
     engine: Engine,
     capacity: usize,
     record: F,
-    /// The last is the one that was used last.
+    /// From the least to the most recently used.
     steps: Vec<(K, Step)>,
     scalars: BTreeMap<String, Number>,
 }
@@ -63,8 +63,8 @@ impl<K: PartialEq, F: FnMut(&Graph, &K)> StepCache<K, F> {
             let reason = "a capacity of 0 holds no step".to_owned();
             return Err(Error::argument("StepCache", reason));
         }
-        let entry = match self.steps.iter().position(|(known, _)| *known == key) {
-            Some(place) => self.steps.remove(place),
+        let entry = match self.steps.iter().position(|(cached_key, _)| *cached_key == key) {
+            Some(index) => self.steps.remove(index),
             None => {
                 let graph = Graph::new();
                 (self.record)(&graph, &key);
@@ -74,10 +74,10 @@ impl<K: PartialEq, F: FnMut(&Graph, &K)> StepCache<K, F> {
                     self.steps.remove(0);
                 }
                 let mut step = self.engine.capture(&graph)?;
-                let refused =
+                let rejected =
                     self.scalars.iter().find_map(|(name, &value)| Some((name.clone(), step.set(name, value).err()?)));
-                if let Some((name, error)) = refused {
-                    // It could not be checked when it was set. Kept, it would fail every later build.
+                if let Some((name, error)) = rejected {
+                    // No step could check this scalar when it was set. Drop it, or every later build would fail too.
                     self.scalars.remove(&name);
                     return Err(error);
                 }

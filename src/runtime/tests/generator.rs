@@ -13,58 +13,60 @@ use crate::base::DType;
 use crate::graph::{Graph, Init, Mode, Precision, Tensor, Var};
 use crate::nn::Attention;
 
-const MOST_ELEMENTS: usize = 80_000;
+const MAX_ELEMENTS: usize = 80_000;
 
 #[derive(Clone, Copy)]
-struct Item<'g> {
+struct GeneratedItem<'g> {
     tensor: Tensor<'g>,
     exact: bool,
 }
 
-struct Generator<'g> {
+struct GraphGenerator<'g> {
     g: &'g Graph,
     float: DType,
     random: Rng,
-    items: Vec<Item<'g>>,
+    items: Vec<GeneratedItem<'g>>,
     variables: Vec<Var<'g>>,
-    /// Floats that only smooth ops have to lie between, for a gradient to be taken.
-    sources: Vec<Tensor<'g>>,
-    names: usize,
+    /// The tensors that a gradient may be taken with respect to.
+    grad_sources: Vec<Tensor<'g>>,
+    name_count: usize,
     /// Whether each output is exact.
     outputs: HashMap<String, bool>,
 }
 
 /// Returns whether each output is exact.
 pub fn record(g: &Graph, float: DType, seeds: &[u64]) -> HashMap<String, bool> {
-    let mut generator = Generator {
+    let mut generator = GraphGenerator {
         g,
         float,
         random: Rng::with_seed(0),
         items: vec![],
         variables: vec![],
-        sources: vec![],
-        names: 0,
+        grad_sources: vec![],
+        name_count: 0,
         outputs: HashMap::new(),
     };
-    // Operands of products are small multiples of a quarter, which TF32 holds exactly.
+    // Operands of matmuls are small multiples of a quarter, which TF32 holds exactly.
     let precision = if seeds[0].is_multiple_of(4) { Precision::Strict } else { Precision::Tf32 };
     g.with_precision(precision, || generator.extend(seeds));
     generator.outputs
 }
 
-/// Both in one type. An inexact value keeps its own, since a cast would make a whole step of a rounding error.
-fn alike<'g>(x: Tensor<'g>, other: Item<'g>) -> [Tensor<'g>; 2] {
+/// Casts both to one type. An inexact value keeps its type, since a cast could turn a tiny rounding error into a whole
+/// unit of the new type.
+fn to_common_dtype<'g>(x: Tensor<'g>, other: GeneratedItem<'g>) -> [Tensor<'g>; 2] {
     let dtype = if other.exact { x.dtype() } else { other.tensor.dtype() };
     [x.cast(dtype), other.tensor.cast(dtype)]
 }
 
-impl<'g> Generator<'g> {
+impl<'g> GraphGenerator<'g> {
     fn extend(&mut self, mut seeds: &[u64]) {
-        while let Some((&seed, rest)) = seeds.split_first() {
-            (self.random, seeds) = (Rng::with_seed(seed), rest);
+        while let Some((&seed, later_seeds)) = seeds.split_first() {
+            self.random = Rng::with_seed(seed);
+            seeds = later_seeds;
             if !seeds.is_empty() && self.chance(10) {
                 let (inside, after) = seeds.split_at(self.random.usize(1..=seeds.len().min(12)));
-                self.block(inside);
+                self.when_block(inside);
                 seeds = after;
                 continue;
             }
@@ -75,7 +77,7 @@ impl<'g> Generator<'g> {
                 continue;
             }
             let item = self.next();
-            if item.tensor.numel() <= MOST_ELEMENTS && item.tensor.ndim() <= 5 {
+            if item.tensor.numel() <= MAX_ELEMENTS && item.tensor.ndim() <= 5 {
                 self.items.push(item);
             }
             if seeds.is_empty() || self.chance(4) {
@@ -87,7 +89,7 @@ impl<'g> Generator<'g> {
     }
 
     /// A `when` block, whose condition is an input, a variable that changes, or computed.
-    fn block(&mut self, seeds: &[u64]) {
+    fn when_block(&mut self, seeds: &[u64]) {
         let g = self.g;
         let name = self.name();
         let condition = match (self.random.usize(..4), self.pick(|item| item.exact)) {
@@ -97,7 +99,7 @@ impl<'g> Generator<'g> {
                 flag.set(!before);
                 before
             }
-            (1, Some(item)) => self.summable(item).sum_all().ge(0),
+            (1, Some(item)) => self.bounded(item).sum_all().ge(0),
             _ => g.scalar(name, DType::F32).gt(-1),
         };
         // Updates outside the block that read the same variables have to share kernels with its own.
@@ -107,7 +109,7 @@ impl<'g> Generator<'g> {
             }
         }
         let items = self.items.len();
-        let sources = self.sources.len();
+        let grad_sources = self.grad_sources.len();
         g.when(condition, || {
             self.extend(seeds);
             for _ in 0..self.random.usize(..4) {
@@ -115,8 +117,8 @@ impl<'g> Generator<'g> {
             }
         });
         self.items.truncate(items);
-        self.sources.truncate(sources);
-        self.items.extend(self.variables.last().map(|variable| Item { tensor: variable.get(), exact: true }));
+        self.grad_sources.truncate(grad_sources);
+        self.items.extend(self.variables.last().map(|variable| GeneratedItem { tensor: variable.get(), exact: true }));
     }
 
     fn chance(&mut self, one_in: usize) -> bool {
@@ -136,18 +138,18 @@ impl<'g> Generator<'g> {
     fn shape(&mut self) -> Vec<usize> {
         loop {
             let shape: Vec<_> = (0..[0, 1, 2, 2, 2, 3, 3, 4][self.random.usize(..8)]).map(|_| self.size()).collect();
-            if shape.iter().map(|&size| size.max(1)).product::<usize>() <= MOST_ELEMENTS {
+            if shape.iter().map(|&size| size.max(1)).product::<usize>() <= MAX_ELEMENTS {
                 return shape;
             }
         }
     }
 
     fn name(&mut self) -> String {
-        self.names += 1;
-        format!("leaf{}", self.names)
+        self.name_count += 1;
+        format!("leaf{}", self.name_count)
     }
 
-    fn leaf(&mut self, shape: &[usize]) -> Item<'g> {
+    fn leaf(&mut self, shape: &[usize]) -> GeneratedItem<'g> {
         let g = self.g;
         let name = self.name();
         let count = shape.iter().product::<usize>();
@@ -166,20 +168,20 @@ impl<'g> Generator<'g> {
             }
             _ => g.input(name, dtype, shape),
         };
-        Item { tensor, exact: true }
+        GeneratedItem { tensor, exact: true }
     }
 
-    /// Mostly a recent item, so that chains grow deep, and sometimes any, so that they share.
-    fn pick(&mut self, wanted: impl Fn(&Item<'g>) -> bool) -> Option<Item<'g>> {
+    /// Mostly a recent item, so that the graph grows deep, and sometimes any, so that values have several users.
+    fn pick(&mut self, wanted: impl Fn(&GeneratedItem<'g>) -> bool) -> Option<GeneratedItem<'g>> {
         let fitting: Vec<_> = self.items.iter().copied().filter(wanted).collect();
         let reach = if self.chance(3) { fitting.len() } else { fitting.len().min(2) };
         (reach > 0).then(|| fitting[fitting.len() - 1 - self.random.usize(..reach)])
     }
 
     /// An item of this shape, or of one that broadcasts to it.
-    fn partner(&mut self, shape: &[usize], broadcasts: bool) -> Item<'g> {
+    fn compatible_item(&mut self, shape: &[usize], broadcasts: bool) -> GeneratedItem<'g> {
         let count = shape.iter().product::<usize>();
-        let fits = |item: &Item<'_>| {
+        let fits = |item: &GeneratedItem<'_>| {
             broadcasts && crate::base::shape::broadcast(&item.tensor.shape(), shape).as_deref() == Some(shape)
         };
         match self.pick(|item| fits(item) || item.tensor.numel() == count) {
@@ -187,64 +189,63 @@ impl<'g> Generator<'g> {
                 if fits(&item) {
                     item
                 } else {
-                    Item { tensor: item.tensor.reshape(shape), ..item }
+                    GeneratedItem { tensor: item.tensor.reshape(shape), ..item }
                 }
             }
             _ => {
-                let own: Vec<_> =
+                let leaf_shape: Vec<_> =
                     shape.iter().map(|&size| if broadcasts && self.chance(3) { 1 } else { size }).collect();
-                self.leaf(&own)
+                self.leaf(&leaf_shape)
             }
         }
     }
 
     /// A bounded float. An exact one is a multiple of a quarter, so that its sums are exact too.
-    fn summable(&mut self, item: Item<'g>) -> Tensor<'g> {
+    fn bounded(&mut self, item: GeneratedItem<'g>) -> Tensor<'g> {
         let x = item.tensor.cast(self.float);
         if item.exact { (x.clamp(-2, 2) * 4).round() / 4 } else { x.tanh() }
     }
 
     /// Indices within `0..bound`, but for a rare one that fails the launch.
     fn indices(&mut self, shape: &[usize], bound: usize) -> Tensor<'g> {
-        let source = Some(self.partner(shape, false)).filter(|item| item.exact).unwrap_or_else(|| self.leaf(shape));
-        let whole = (source.tensor.cast(DType::F32) * 4).cast(DType::I64)
+        let source =
+            Some(self.compatible_item(shape, false)).filter(|item| item.exact).unwrap_or_else(|| self.leaf(shape));
+        let integers = (source.tensor.cast(DType::F32) * 4).cast(DType::I64)
             + self.g.arange(shape.iter().product()).reshape(shape) / 3;
-        whole.cast(DType::I64) % (bound as i64 + i64::from(bound == 0 || self.chance(40)))
+        integers.cast(DType::I64) % (bound as i64 + i64::from(bound == 0 || self.chance(40)))
     }
 
-    fn next(&mut self) -> Item<'g> {
+    fn next(&mut self) -> GeneratedItem<'g> {
         let Some(item) = self.pick(|_| true).filter(|_| !self.chance(12)) else {
             let shape = self.shape();
             return self.leaf(&shape);
         };
-        let item = match item.tensor.dtype() {
-            DType::Bool if self.chance(2) => Item { tensor: item.tensor.cast(self.float), ..item },
-            _ => item,
-        };
+        let casts_to_float = item.tensor.dtype() == DType::Bool && self.chance(2);
+        let item = if casts_to_float { GeneratedItem { tensor: item.tensor.cast(self.float), ..item } } else { item };
         match self.random.usize(..23) {
-            22 if self.float == DType::F32 && item.exact && self.chance(2) => self.convolved(),
-            20.. if item.tensor.ndim() > 0 && item.tensor.numel() > 0 => self.unrolled(item),
+            22 if self.float == DType::F32 && item.exact && self.chance(2) => self.tensor_core_conv(),
+            20.. if item.tensor.ndim() > 0 && item.tensor.numel() > 0 => self.recurrent_steps(item),
             0..=5 => self.elementwise(item),
             6 | 7 if self.float == DType::F64 => self.smooth(item),
             8 if item.exact => self.update(item),
-            _ if item.tensor.ndim() == 0 => Item { tensor: item.tensor.broadcast_to(self.shape()), ..item },
-            6..=12 => Item { tensor: self.view(item.tensor), ..item },
-            13..=16 => Item { tensor: self.reduction(item), ..item },
+            _ if item.tensor.ndim() == 0 => GeneratedItem { tensor: item.tensor.broadcast_to(self.shape()), ..item },
+            6..=12 => GeneratedItem { tensor: self.view(item.tensor), ..item },
+            13..=16 => GeneratedItem { tensor: self.reduction(item), ..item },
             _ => self.combination(item),
         }
     }
 
-    fn elementwise(&mut self, item: Item<'g>) -> Item<'g> {
+    fn elementwise(&mut self, item: GeneratedItem<'g>) -> GeneratedItem<'g> {
         let a = item.tensor;
-        let other = self.partner(&item.tensor.shape(), true);
+        let other = self.compatible_item(&item.tensor.shape(), true);
         let b = other.tensor;
         let exact = item.exact && other.exact;
         let x = a.cast(self.float);
         let y = b.cast(self.float);
         let tensor = match self.random.usize(..if exact { 16 } else { 4 }) {
             0 => x - y,
-            1 if !exact => self.summable(item) * self.summable(other),
-            2 if !exact => self.summable(item) / (self.summable(other).square() + 1),
+            1 if !exact => self.bounded(item) * self.bounded(other),
+            2 if !exact => self.bounded(item) / (self.bounded(other).square() + 1),
             3 if !exact => x * 0.5 + 1,
             1 => a * b,
             2 => x / (y.abs() + 1),
@@ -261,11 +262,11 @@ impl<'g> Generator<'g> {
             14 => (0..self.random.usize(..70)).fold(x, |sum, _| (sum * 0.5 - y).abs()),
             _ => -x,
         };
-        Item { tensor, exact }
+        GeneratedItem { tensor, exact }
     }
 
-    fn smooth(&mut self, item: Item<'g>) -> Item<'g> {
-        let x = self.summable(item);
+    fn smooth(&mut self, item: GeneratedItem<'g>) -> GeneratedItem<'g> {
+        let x = self.bounded(item);
         let axis = self.random.usize(..x.ndim().max(1));
         let tensor = match self.random.usize(..8) {
             0 if x.ndim() > 0 => x.softmax(axis),
@@ -275,123 +276,134 @@ impl<'g> Generator<'g> {
             4 => (x.exp() + 1).log().sigmoid(),
             _ => {
                 // With the source as a term of the loss, the loss always depends on it.
-                let source =
-                    if self.sources.is_empty() { x } else { self.sources[self.random.usize(..self.sources.len())] };
+                let source = if self.grad_sources.is_empty() {
+                    x
+                } else {
+                    self.grad_sources[self.random.usize(..self.grad_sources.len())]
+                };
                 let loss = x.square().sum_all() + source.square().sum_all();
-                return Item { tensor: loss.grad(source).tanh(), exact: false };
+                return GeneratedItem { tensor: loss.grad(source).tanh(), exact: false };
             }
         };
-        self.sources.push(x);
-        Item { tensor, exact: false }
+        self.grad_sources.push(x);
+        GeneratedItem { tensor, exact: false }
     }
 
     /// Sets a variable, often from other variables, and reads it back.
-    fn update(&mut self, item: Item<'g>) -> Item<'g> {
+    fn update(&mut self, item: GeneratedItem<'g>) -> GeneratedItem<'g> {
         if self.variables.is_empty() {
             return item;
         }
         let variable = self.variables[self.random.usize(..self.variables.len())];
-        let other = self.partner(&variable.shape(), true);
-        let own = if self.chance(3) {
+        let other = self.compatible_item(&variable.shape(), true);
+        let current = if self.chance(3) {
             variable.get().flip((0..variable.shape().len()).collect::<Vec<_>>())
         } else {
             variable.get()
         };
         let value = match self.random.usize(..4) {
-            _ if !other.exact => own + 1,
-            3 if own.ndim() > 0 => self.replaced(own, other.tensor.cast(own.dtype()).broadcast_to(variable.shape())),
+            _ if !other.exact => current + 1,
+            3 if current.ndim() > 0 => {
+                self.with_slice_replaced(current, other.tensor.cast(current.dtype()).broadcast_to(variable.shape()))
+            }
             0 => other.tensor.broadcast_to(variable.shape()),
-            _ => own + other.tensor,
+            _ => current + other.tensor,
         };
         variable.set(value.cast(variable.dtype()));
-        Item { tensor: variable.get(), exact: true }
+        GeneratedItem { tensor: variable.get(), exact: true }
     }
 
-    /// `x` with a stretch of `other`, which has its type and shape, at a start that is computed.
-    fn replaced(&mut self, x: Tensor<'g>, other: Tensor<'g>) -> Tensor<'g> {
+    /// `x` with a slice replaced from `other`, which has its type and shape. The slice's start is computed in the
+    /// graph.
+    fn with_slice_replaced(&mut self, x: Tensor<'g>, other: Tensor<'g>) -> Tensor<'g> {
         let axis = self.random.usize(..x.ndim());
         let len = self.random.usize(..=x.size(axis));
         x.slice_scatter(other.narrow(axis, 0, len), axis, self.indices(&[], x.size(axis) - len + 1))
     }
 
     /// A convolution, a pool or attention over the last two axes of `item`, which has elements.
-    fn coarse(&mut self, item: Item<'g>) -> Item<'g> {
-        let x = self.summable(item);
+    fn coarse(&mut self, item: GeneratedItem<'g>) -> GeneratedItem<'g> {
+        let x = self.bounded(item);
         let height = x.size(-2);
         let width = x.size(-1);
         let [stride, padding, dilation] = [1..4, 0..2, 1..3].map(|range| self.random.usize(range));
         let kernel = [height, width].map(|size| self.random.usize(1..=size.div_ceil(2).min(7)));
         match self.random.usize(..4) {
             0 if item.exact => {
-                Item { tensor: x.max_pool2d(kernel, stride, kernel.map(|size| size / 2 * padding)), ..item }
+                GeneratedItem { tensor: x.max_pool2d(kernel, stride, kernel.map(|size| size / 2 * padding)), ..item }
             }
             1 if self.float == DType::F64 && height <= 300 => {
                 let keys = self.random.usize(1..200);
-                let other = self.partner(&[keys, width], false);
-                let k = self.summable(other);
+                let other = self.compatible_item(&[keys, width], false);
+                let k = self.bounded(other);
                 let attention = Attention::new().dropout(0.25 * padding as f64);
                 let attention = if self.chance(2) { attention.causal() } else { attention };
-                self.sources.extend([x, k]);
-                Item { tensor: self.g.with_mode(Mode::Train, || attention.apply(x, k, k.flip(0))), exact: false }
+                self.grad_sources.extend([x, k]);
+                GeneratedItem {
+                    tensor: self.g.with_mode(Mode::Train, || attention.apply(x, k, k.flip(0))),
+                    exact: false,
+                }
             }
             kind => {
                 let channels = if x.ndim() > 2 && x.size(-3) <= 12 { x.size(-3) } else { 1 };
-                let other = self.partner(&[channels, channels, kernel[0], kernel[1]], false);
+                let other = self.compatible_item(&[channels, channels, kernel[0], kernel[1]], false);
                 let x = x.reshape((-1, channels, height, width));
-                let w = self.summable(other);
+                let w = self.bounded(other);
                 let tensor = match kind {
                     3 if x.numel() <= 4096 => x.conv_transpose2d(w, stride, 0, stride - 1, 1, dilation),
                     _ => x.conv2d(w, stride, padding, dilation, 1),
                 };
-                Item { tensor, exact: item.exact && other.exact }
+                GeneratedItem { tensor, exact: item.exact && other.exact }
             }
         }
     }
 
     /// A few steps of a recurrent cell on the rows of `item`, which has elements, with the sums that its gradient takes.
-    fn unrolled(&mut self, item: Item<'g>) -> Item<'g> {
-        let mut state = self.summable(item).reshape((-1, item.tensor.size(-1)));
+    fn recurrent_steps(&mut self, item: GeneratedItem<'g>) -> GeneratedItem<'g> {
+        let mut state = self.bounded(item).reshape((-1, item.tensor.size(-1)));
         if state.size(1) > 128 || state.size(0) > 512 {
             state =
                 state.narrow(0, 0, state.size(0).min(100)).narrow(1, 0, state.size(1).min(self.random.usize(1..128)));
         }
         let width = state.size(1);
         let gates = self.random.usize(1..4);
-        let weight = self.partner(&[gates * width, width], false);
+        let weight = self.compatible_item(&[gates * width, width], false);
         let exact = item.exact && weight.exact;
-        let weight = self.summable(weight);
+        let weight = self.bounded(weight);
         let weight = if self.chance(2) { weight.t() } else { weight.reshape((width, -1)) };
         let form = self.random.usize(..4);
         let mut terms = Vec::new();
         for _ in 0..self.random.usize(1..7) {
             let left = if self.chance(3) { (-state.t()).t() } else { state };
-            let mut all = self.summable(Item { tensor: left.matmul(weight) / 4 + weight.select(0, 0), exact });
+            let mut gate_values =
+                self.bounded(GeneratedItem { tensor: left.matmul(weight) / 4 + weight.select(0, 0), exact });
             if form > 0 {
-                all = self.summable(Item { tensor: all - all.sum_keepdim(1) / 4, exact });
+                gate_values =
+                    self.bounded(GeneratedItem { tensor: gate_values - gate_values.sum_keepdim(1) / 4, exact });
             }
             // In 16 bits, each term would be rounded, and their sum only once.
             let wide = |x: Tensor<'g>| x.cast(self.float.wide());
-            terms.push(if form == 1 { wide(all).sum(0) } else { wide(all).t().matmul(wide(state)) });
-            let parts = all.chunk(gates, 1);
-            state = self.summable(Item { tensor: parts[0].flip(form % 2) - parts[gates - 1] * state, exact });
+            terms.push(if form == 1 { wide(gate_values).sum(0) } else { wide(gate_values).t().matmul(wide(state)) });
+            let parts = gate_values.chunk(gates, 1);
+            state = self.bounded(GeneratedItem { tensor: parts[0].flip(form % 2) - parts[gates - 1] * state, exact });
         }
         let total = terms.into_iter().reduce(|a, b| a + b).filter(|_| self.chance(2));
-        Item { tensor: total.unwrap_or(state), exact }
+        GeneratedItem { tensor: total.unwrap_or(state), exact }
     }
 
     /// A convolution of enough channels for tensor cores, or one of its gradients.
-    fn convolved(&mut self) -> Item<'g> {
+    fn tensor_core_conv(&mut self) -> GeneratedItem<'g> {
         let [batch, channels, filters, height, width] =
             [1..4, 6..12, 33..38, 10..15, 10..15].map(|range| self.random.usize(range));
         let [x, w] = [[batch, channels, height, width], [filters, channels, 3, 2]].map(|shape| {
             let leaf = self.leaf(&shape);
-            self.summable(leaf)
+            self.bounded(leaf)
         });
         let y = x.conv2d(w, 1, (1, self.random.usize(1..3)), 1, 1);
-        let above = self.leaf(&y.shape());
-        let loss = (y * self.summable(above)).sum_all();
+        let upstream_grad = self.leaf(&y.shape());
+        let loss = (y * self.bounded(upstream_grad)).sum_all();
         let part = self.random.usize(..3);
-        Item { tensor: if part == 0 { y } else { loss.grad([x, w][part - 1]) }, exact: true }
+        GeneratedItem { tensor: if part == 0 { y } else { loss.grad([x, w][part - 1]) }, exact: true }
     }
 
     fn view(&mut self, x: Tensor<'g>) -> Tensor<'g> {
@@ -431,11 +443,11 @@ impl<'g> Generator<'g> {
         }
     }
 
-    fn reduction(&mut self, item: Item<'g>) -> Tensor<'g> {
+    fn reduction(&mut self, item: GeneratedItem<'g>) -> Tensor<'g> {
         let x = item.tensor;
         let axis = self.random.usize(..item.tensor.ndim());
-        let axes: Vec<_> = (0..x.ndim()).filter(|&each| each == axis || self.chance(4)).collect();
-        let term = if x.dtype().is_float() { self.summable(item) } else { x };
+        let axes: Vec<_> = (0..x.ndim()).filter(|&candidate| candidate == axis || self.chance(4)).collect();
+        let term = if x.dtype().is_float() { self.bounded(item) } else { x };
         let ordered = item.exact && x.numel() > 0;
         match self.random.usize(..11) {
             9 if ordered => x.argsort(axis),
@@ -451,51 +463,51 @@ impl<'g> Generator<'g> {
         }
     }
 
-    fn combination(&mut self, item: Item<'g>) -> Item<'g> {
+    fn combination(&mut self, item: GeneratedItem<'g>) -> GeneratedItem<'g> {
         let x = item.tensor;
         let axis = self.random.usize(..item.tensor.ndim());
         let shape = x.shape();
         let mut other_shape = x.shape();
         let widest = shape.iter().map(|&size| size.max(1)).product::<usize>();
-        let small = self.size().min(MOST_ELEMENTS / widest.max(1));
+        let small = self.size().min(MAX_ELEMENTS / widest.max(1));
         other_shape[axis] = small;
         match self.random.usize(..9) {
             7 => {
-                let other = self.partner(&shape, false);
-                let [x, y] = alike(x, other);
-                Item { tensor: self.replaced(x, y), exact: item.exact && other.exact }
+                let other = self.compatible_item(&shape, false);
+                let [x, y] = to_common_dtype(x, other);
+                GeneratedItem { tensor: self.with_slice_replaced(x, y), exact: item.exact && other.exact }
             }
             8 if x.ndim() > 1 && x.numel() > 0 => self.coarse(item),
             0 => {
-                let other = self.partner(&other_shape, false);
-                let [x, y] = alike(x, other);
+                let other = self.compatible_item(&other_shape, false);
+                let [x, y] = to_common_dtype(x, other);
                 let parts = [x, y, x];
-                Item {
+                GeneratedItem {
                     tensor: self.g.concat(&parts[..self.random.usize(2..4)], axis),
                     exact: item.exact && other.exact,
                 }
             }
-            1 => Item { tensor: x.index_select(axis, self.indices(&[small], shape[axis])), ..item },
-            2 => Item { tensor: x.gather(axis, self.indices(&other_shape, shape[axis])), ..item },
+            1 => GeneratedItem { tensor: x.index_select(axis, self.indices(&[small], shape[axis])), ..item },
+            2 => GeneratedItem { tensor: x.gather(axis, self.indices(&other_shape, shape[axis])), ..item },
             kind @ (3 | 4) => {
-                let other = self.partner(&other_shape, false);
-                let base = self.summable(item);
-                let values = self.summable(other);
+                let other = self.compatible_item(&other_shape, false);
+                let base = self.bounded(item);
+                let values = self.bounded(other);
                 let tensor = match kind {
                     3 => base.index_add(axis, self.indices(&[small], shape[axis]), values),
                     _ => base.scatter_add(axis, self.indices(&other_shape, shape[axis]), values),
                 };
-                Item { tensor, exact: item.exact && other.exact }
+                GeneratedItem { tensor, exact: item.exact && other.exact }
             }
             _ => {
                 let batch = if self.chance(2) { &shape[..shape.len().saturating_sub(2)] } else { &[] };
-                let other = self.partner(&[batch, &[small, shape[shape.len() - 1]]].concat(), false);
-                let mut left = self.summable(item);
-                let right = self.summable(other).t();
+                let other = self.compatible_item(&[batch, &[small, shape[shape.len() - 1]]].concat(), false);
+                let mut left = self.bounded(item);
+                let right = self.bounded(other).t();
                 if self.chance(3) {
                     left = left.pad(-1, 1, 2, 0).slice(-1, (1, -2));
                 }
-                Item { tensor: left.matmul(right), exact: item.exact && other.exact }
+                GeneratedItem { tensor: left.matmul(right), exact: item.exact && other.exact }
             }
         }
     }

@@ -1,6 +1,6 @@
-//! The halves of the replay hazards that only show from inside. `tests/api/hazards.rs` has the rest.
+//! The replay hazards that can only be tested from inside the crate. `tests/api/hazards.rs` has the rest.
 
-use super::{engine, shuffled};
+use super::{engine, random_topological_order};
 use crate::base::{DType, Error};
 use crate::compile::plan;
 use crate::graph::{Graph, Init};
@@ -34,8 +34,8 @@ fn h2_copy_nodes_read_the_arena_and_never_move() {
 
     assert_eq!(copy_sources(&step), sources);
     assert_eq!(engine.0.allocator.pinned.addresses(), chunks, "only idle chunks go");
-    for (frame, own) in sources.iter().enumerate() {
-        let [bytes] = &own[..] else { panic!("all scalars go up in one node, not {own:?}") };
+    for (frame, frame_sources) in sources.iter().enumerate() {
+        let [bytes] = &frame_sources[..] else { panic!("all scalars go up in one node, not {frame_sources:?}") };
         assert!(chunks.iter().any(|chunk| chunk.start <= bytes.start && bytes.end <= chunk.end));
         assert!(sources[..frame].iter().all(|other| other[0].end <= bytes.start || bytes.end <= other[0].start));
     }
@@ -57,7 +57,7 @@ fn h23_a_late_check_stops_every_commit_in_any_order() {
     for seed in 0..16 {
         let engine = engine();
         let plan = plan(&trace, engine.device().target());
-        let order = shuffled(&plan, seed);
+        let order = random_topological_order(&plan, seed);
         let mut step = engine.build(plan, Some(&order)).unwrap();
         let state = || {
             trace.variables.iter().map(|variable| engine.read::<f32>(&variable.port.name).unwrap()).collect::<Vec<_>>()
@@ -73,16 +73,16 @@ fn h23_a_late_check_stops_every_commit_in_any_order() {
 }
 
 #[test]
-fn h11_products_that_may_run_together_share_no_scratch_and_allocate_nothing() {
+fn h11_matmuls_that_may_run_together_share_no_scratch_and_allocate_nothing() {
     let g = Graph::new();
     let left = g.input("left", DType::F32, [64, 4096]);
     ["a", "b"].iter().for_each(|name| g.output(name, left.matmul(g.state(name, DType::F32, [4096, 64], Init::Zeros))));
     let gpu = plan(&g.trace().unwrap(), crate::Target::Sm(90));
-    let products: Vec<_> =
+    let matmuls: Vec<_> =
         gpu.launches.iter().filter(|launch| matches!(launch.work, crate::compile::Work::Matmul(_))).collect();
-    let [first, second] = [0, 1].map(|i| products[i].regions().nth(3).unwrap().bytes.clone());
+    let [first, second] = [0, 1].map(|i| matmuls[i].regions().nth(3).unwrap().bytes.clone());
     assert!(
-        products.iter().all(|product| product.after.is_empty())
+        matmuls.iter().all(|matmul| matmul.after.is_empty())
             && (first.end <= second.start || second.end <= first.start)
     );
     // Listing a CUDA graph's copies also fails on any node that allocates or frees.
@@ -92,35 +92,35 @@ fn h11_products_that_may_run_together_share_no_scratch_and_allocate_nothing() {
 #[test]
 fn a_convolution_that_cudnn_has_no_room_for_is_done_directly() {
     let g = Graph::new();
-    let whole = |name, shape| g.state(name, DType::F32, shape, Init::Normal { mean: 0.0, std: 2.0 }).get().round();
-    let x = whole("x", [8, 32, 14, 14]);
-    let w = whole("w", [64, 32, 3, 3]);
+    let integers = |name, shape| g.state(name, DType::F32, shape, Init::Normal { mean: 0.0, std: 2.0 }).get().round();
+    let x = integers("x", [8, 32, 14, 14]);
+    let w = integers("w", [64, 32, 3, 3]);
     let y = x.conv2d(w, 1, 1, 1, 1);
-    let loss = (y * whole("above", [8, 64, 14, 14])).sum_all();
+    let loss = (y * integers("above", [8, 64, 14, 14])).sum_all();
     g.output("all", g.concat(&[y, loss.grad(x), loss.grad(w)].map(|part| part.flatten(0)), 0));
-    let [roomy, cramped] = [usize::MAX, 1].map(|room| {
+    let [with_scratch, without_scratch] = [usize::MAX, 1].map(|max_scratch| {
         let engine = engine();
         let mut plan = plan(&g.trace().unwrap(), engine.device().target());
         for launch in plan.launches.iter_mut().filter(|launch| launch.work.is_library_call()) {
             if let crate::compile::Arg::Memory(scratch) = &mut launch.args[3] {
-                scratch.bytes.end = scratch.bytes.end.min(scratch.bytes.start.saturating_add(room));
+                scratch.bytes.end = scratch.bytes.end.min(scratch.bytes.start.saturating_add(max_scratch));
             }
         }
         engine.build(plan, None).unwrap().replay().unwrap().vec::<f32>("all").unwrap()
     });
-    assert!(roomy == cramped && roomy.iter().any(|&x| x != 0.0));
+    assert!(with_scratch == without_scratch && with_scratch.iter().any(|&x| x != 0.0));
 }
 
-/// Waiting for the whole device is what breaks a capture. It would break those of other tests too,
-/// so this one starts itself again and runs alone.
+/// Synchronising the whole device breaks a capture. It would break those of other tests too, so this test runs itself
+/// again in a child process.
 #[test]
 fn h9_a_build_that_foreign_code_breaks_can_be_retried() {
     use cudarc::driver::result::{ctx, device, primary_ctx};
 
     if std::env::var_os("REFRAIN_TEST_ROLE").is_none() {
-        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
         let output =
-            alone.arg("h9_a_build_that_foreign").arg("--nocapture").env("REFRAIN_TEST_ROLE", "").output().unwrap();
+            child.arg("h9_a_build_that_foreign").arg("--nocapture").env("REFRAIN_TEST_ROLE", "").output().unwrap();
 
         return assert!(output.status.success(), "{output:?}");
     }

@@ -13,7 +13,7 @@ fn engine() -> Engine {
 }
 
 /// A random order in which every launch follows those that it waits for.
-fn shuffled(plan: &Plan, seed: u64) -> Vec<usize> {
+fn random_topological_order(plan: &Plan, seed: u64) -> Vec<usize> {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut order = Vec::new();
     let mut done = vec![false; plan.launches.len()];
@@ -21,7 +21,7 @@ fn shuffled(plan: &Plan, seed: u64) -> Vec<usize> {
         let is_ready =
             |&number: &usize| !done[number] && plan.launches[number].after.iter().all(|&before| done[before]);
         let ready: Vec<_> = (0..done.len()).filter(is_ready).collect();
-        // Leaning towards the latest runs launches as early as their edges allow.
+        // Favouring the last ready launch makes launches run as early as their edges allow.
         let next = if random.bool() { ready[ready.len() - 1] } else { ready[random.usize(..ready.len())] };
         done[next] = true;
         order.push(next);

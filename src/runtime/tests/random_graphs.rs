@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use super::{engine, generator, shuffled};
+use super::{engine, generator, random_topological_order};
 use crate::base::{DType, Error, HostTensor, Result, Value, values_of};
 use crate::compile::{Plan, Target, Tiled, Work, plan};
 use crate::graph::{ConvPart, Graph, Trace, taken_flag};
@@ -35,9 +35,9 @@ macro_rules! with_type {
     };
 }
 
-type Fed = HashMap<String, Vec<Value>>;
+type FeedValues = HashMap<String, Vec<Value>>;
 
-fn feeds(trace: &Trace, replay: u64) -> Fed {
+fn feeds(trace: &Trace, replay: u64) -> FeedValues {
     let mut random = fastrand::Rng::with_seed(replay);
     let ports = trace.inputs.iter().chain(&trace.scalars);
     ports
@@ -72,10 +72,13 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
     let mut reference = Interpreter::new(SEED);
     let expected: Vec<_> = (0..REPLAYS).map(|replay| reference.launch(&trace, &feeds(&trace, replay))).collect();
 
-    // The CPU can run a GPU's plan too, with its own reuse of memory, unless it has 16-bit products.
-    let own = engine().device().target();
-    let other = if float == float.wide() && own == Target::Cpu { Target::Sm(90) } else { own };
-    for variant in [None, Some((own, 1)), Some((own, 4)), Some((other, 2)), Some((other, 3))] {
+    // The CPU can run a GPU's plan too, with its own reuse of memory, unless it has 16-bit matmuls.
+    let device_target = engine().device().target();
+    let other_target =
+        if float == float.wide() && device_target == Target::Cpu { Target::Sm(90) } else { device_target };
+    for variant in
+        [None, Some((device_target, 1)), Some((device_target, 4)), Some((other_target, 2)), Some((other_target, 3))]
+    {
         let engine = engine();
         engine.seed(SEED)?;
         let mut step = match variant {
@@ -83,7 +86,7 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
             Some((_, 1)) => engine.capture(&parsed)?,
             Some((target, seed)) => {
                 let plan = plan(&trace, target);
-                let order = shuffled(&plan, seed);
+                let order = random_topological_order(&plan, seed);
                 engine.build(plan, Some(&order))?
             }
         };
@@ -99,7 +102,8 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
             let wanted: HashMap<_, _> =
                 trace.outputs.iter().map(|(port, _)| &port.name).zip(expected.iter().flatten()).collect();
             for (port, _) in &trace.outputs {
-                let (Some(want), Some(&exact)) = (wanted.get(&port.name), exact.get(&port.name)) else { continue };
+                let Some(want) = wanted.get(&port.name) else { continue };
+                let Some(&exact) = exact.get(&port.name) else { continue };
                 if wanted.get(&taken_flag(&port.name)).is_some_and(|taken| !taken[0].is_true()) {
                     assert!(matches!(
                         with_type!(port.dtype, T => run.vec::<T>(&port.name).err()),
@@ -117,12 +121,12 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
         }
     }
 
-    // A correct back end gives the check no cause for alarm.
-    let mut made_up = Feeds::new(&g)?;
-    made_up.make_up()?;
-    for target in HashSet::from([own, other]) {
+    // On a correct back end, `Check` must find no mismatch.
+    let mut random_feeds = Feeds::new(&g)?;
+    random_feeds.make_up()?;
+    for target in HashSet::from([device_target, other_target]) {
         let engine = engine();
-        match Check::new().run_step(&engine, &mut engine.build(plan(&trace, target), None)?, &made_up) {
+        match Check::new().run_step(&engine, &mut engine.build(plan(&trace, target), None)?, &random_feeds) {
             Ok(verdict) => assert!(verdict.mismatch().is_none(), "{verdict}"),
             Err(error) => {
                 assert!(matches!(error, Error::IndexOutOfRange { .. } | Error::DivisionByZero { .. }), "{error}")
@@ -132,7 +136,7 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
     Ok(())
 }
 
-/// The graph by way of its text, which it must print again.
+/// Prints the graph and parses the text. The result must print as the same text.
 fn reparsed(g: &Graph) -> Result<Graph> {
     let text = Dump::new(Stage::Graph).render(g)?;
     let parsed = Graph::parse(&text)?;
@@ -157,24 +161,24 @@ fn seeds() -> impl Strategy<Value = Vec<u64>> {
     prop::collection::vec(any::<u64>().no_shrink(), 1..48)
 }
 
-/// The templates, and the ways of joining them, that a GPU's plan has.
+/// Labels for the kernel templates, and the kinds of fusion, that a GPU's plan uses.
 fn templates(plan: &Plan) -> impl Iterator<Item = String> {
     let mut found = Vec::new();
     for launch in &plan.launches {
-        found.extend(launch.overlaps.map(|_| "overlap".to_owned()));
+        found.extend(launch.overlaps.map(|_| "pdl".to_owned()));
         if let Work::Conv(conv) = &launch.work {
-            found.extend(conv.bands.map(|_| format!("{} in bands", conv.op.part.name())));
+            found.extend(conv.bands.map(|_| format!("{} as an implicit GEMM", conv.op.part.name())));
         }
         let Work::Chains(chains) = &launch.work else { continue };
         for chain in chains {
-            let first = if chain.product.is_some() { "product" } else { chain.stages[0].template() };
-            found.extend((chains.len() > 1).then(|| format!("{first} abreast")));
+            let first = if chain.product.is_some() { "matmul" } else { chain.stages[0].template() };
+            found.extend((chains.len() > 1).then(|| format!("{first}, fused horizontally")));
             found.extend(chain.stages.get(1).map(|second| format!("{first}, then {}", second.template())));
             let Some(Tiled { product, settled, .. }) = chain.product else { continue };
-            let turned = [product.left, product.right].map(|side| if side.column_major { 't' } else { 'n' });
-            found.extend([format!("{} bytes {}{}", product.dtype.size(), turned[0], turned[1])]);
+            let transposes = [product.left, product.right].map(|side| if side.column_major { 't' } else { 'n' });
+            found.extend([format!("{} bytes {}{}", product.dtype.size(), transposes[0], transposes[1])]);
             found.extend((product.batch > 1).then(|| "batch".to_owned()));
-            found.extend(settled.contains(&false).then(|| "awaited operand".to_owned()));
+            found.extend(settled.contains(&false).then(|| "operand that is not prefetchable".to_owned()));
         }
     }
     found.into_iter()
@@ -193,15 +197,17 @@ fn the_usual_graphs_reach_every_template() {
     usual().run(&seeds(), |seeds| note(DType::F32, seeds)).unwrap();
     usual().run(&(seeds(), any::<bool>()), |(seeds, _)| note(DType::BF16, seeds)).unwrap();
 
-    let layouts =
-        [2, 4].into_iter().flat_map(|size| ["nn", "nt", "tn", "tt"].map(|turned| format!("{size} bytes {turned}")));
-    let joins = ["product, then row", "row, then map", "map, then row", "overlap", "awaited operand", "batch"];
-    let abreast = ["product", "map", "row", "column"].map(|first| format!("{first} abreast"));
+    let layouts = [2, 4]
+        .into_iter()
+        .flat_map(|size| ["nn", "nt", "tn", "tt"].map(|transposes| format!("{size} bytes {transposes}")));
+    let joins =
+        ["matmul, then row", "row, then map", "map, then row", "pdl", "operand that is not prefetchable", "batch"];
+    let horizontal_fusions = ["matmul", "map", "row", "column"].map(|first| format!("{first}, fused horizontally"));
     let wanted = BTreeSet::from_iter(
         layouts
             .chain(joins.map(str::to_owned))
-            .chain(abreast)
-            .chain(ConvPart::ALL.map(|part| format!("{} in bands", part.name()))),
+            .chain(horizontal_fusions)
+            .chain(ConvPart::ALL.map(|part| format!("{} as an implicit GEMM", part.name()))),
     );
     assert_eq!(Vec::from_iter(wanted.difference(&found.borrow())), [""; 0]);
 }
@@ -220,7 +226,7 @@ proptest! {
     }
 
     #[test]
-    fn in_16_bits(seeds in seeds(), brain in any::<bool>()) {
-        check(if brain { DType::BF16 } else { DType::F16 }, &seeds)?;
+    fn in_16_bits(seeds in seeds(), is_bf16 in any::<bool>()) {
+        check(if is_bf16 { DType::BF16 } else { DType::F16 }, &seeds)?;
     }
 }

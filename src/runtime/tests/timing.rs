@@ -13,7 +13,7 @@ use crate::nn::{Layer, Linear};
 use crate::optim::{Optimizer, Sgd};
 use crate::runtime::{Execution, Step, Timings};
 
-/// Long enough for cuBLASLt to make several nodes of the first product.
+/// Long enough for cuBLASLt to make several nodes of the first matmul.
 const WIDTH: usize = 4096;
 
 fn training() -> Graph {
@@ -31,7 +31,7 @@ fn feed(step: &mut Step, number: usize) -> Result<()> {
     step.feed("x", &vec![0.001 * number as f32; 16 * WIDTH])
 }
 
-/// Three independent blocks of products, each of its own depth and size. Earlier ones start later.
+/// Three independent blocks of matmuls, each of its own depth and size. Earlier ones start later.
 fn blocks() -> Graph {
     let g = Graph::new();
     for block in 0..3 {
@@ -96,13 +96,13 @@ fn timed_replays_train_like_any_others() {
     assert_eq!(timed.read::<f32>("first.weight").unwrap(), plain.read::<f32>("first.weight").unwrap());
 }
 
-/// CUPTI reports the bodies of conditional nodes in one way if it was attached when the graph was
-/// built, and in another if not. So this starts itself again, to be the first in its process.
+/// CUPTI reports the bodies of conditional nodes in one way if it was attached when the graph was built, and in another
+/// if not. So this test runs itself again in a child process, where CUPTI is not attached yet.
 #[test]
 fn untaken_blocks_have_no_time_whenever_the_step_was_captured() {
     if std::env::var_os("REFRAIN_TEST_ROLE").is_none() {
-        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
-        let output = alone.arg("untaken_blocks_have_no_time").env("REFRAIN_TEST_ROLE", "").output().unwrap();
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = child.arg("untaken_blocks_have_no_time").env("REFRAIN_TEST_ROLE", "").output().unwrap();
         return assert!(output.status.success(), "{output:?}");
     }
     let check = |step: &mut Step| {
@@ -114,8 +114,8 @@ fn untaken_blocks_have_no_time_whenever_the_step_was_captured() {
         for (number, times) in timings.replays.iter().enumerate() {
             let mut guarded = 0;
             for (launch, time) in step.ring.plan.launches.iter().zip(times) {
-                if let (Work::Matmul(product), [_]) = (&launch.work, &launch.guard[..]) {
-                    assert_eq!(time.is_some(), number & (product.m / 32) != 0, "{product:?} in replay {number}");
+                if let (Work::Matmul(matmul), [_]) = (&launch.work, &launch.guard[..]) {
+                    assert_eq!(time.is_some(), number & (matmul.m / 32) != 0, "{matmul:?} in replay {number}");
                     guarded += 1;
                 }
             }

@@ -11,19 +11,21 @@ use crate::backend::SerialExecutor;
 use crate::backend::fork::Process;
 use crate::base::{Error, Result};
 
-type Callback<T> = Box<dyn FnOnce(Result<T>) + Send>;
+type DoneCallback<T> = Box<dyn FnOnce(Result<T>) + Send>;
 
-enum State<T> {
+enum TransferState<T> {
     Running(Option<Waker>),
-    Watched(Callback<T>),
+    HasCallback(DoneCallback<T>),
     /// Empty once the outcome has been taken.
     Done(Option<Result<T>>),
 }
 
+/// The state that a [`Transfer`] shares with the thread that completes it.
 pub(super) struct Promise<T> {
-    state: Mutex<State<T>>,
+    state: Mutex<TransferState<T>>,
     changed: Condvar,
-    /// Callbacks have a thread of their own, so that one which waits for another copy holds up no copy.
+    /// Callbacks run on their own thread, so that a callback which waits for another copy does not block that copy's
+    /// completion.
     callbacks: Arc<SerialExecutor>,
 }
 
@@ -38,40 +40,41 @@ pub struct Transfer<T = ()> {
 }
 
 impl<T: Send + 'static> Promise<T> {
-    pub fn keep(&self, outcome: Result<T>) {
+    pub fn fulfill(&self, outcome: Result<T>) {
         let mut state = self.state.lock();
-        match std::mem::replace(&mut *state, State::Done(None)) {
-            State::Watched(callback) => {
+        match std::mem::replace(&mut *state, TransferState::Done(None)) {
+            TransferState::HasCallback(callback) => {
                 drop(state);
                 self.callbacks.submit(move || callback(outcome));
             }
-            State::Running(waker) => {
-                *state = State::Done(Some(outcome));
+            TransferState::Running(waker) => {
+                *state = TransferState::Done(Some(outcome));
                 drop(state);
                 self.changed.notify_all();
                 waker.into_iter().for_each(Waker::wake);
             }
-            State::Done(_) => unreachable!("a copy ends once"),
+            TransferState::Done(_) => unreachable!("a copy ends once"),
         }
     }
 }
 
 impl<T: Send + 'static> Transfer<T> {
     pub(super) fn new(callbacks: Arc<SerialExecutor>) -> (Self, Arc<Promise<T>>) {
-        let promise = Arc::new(Promise { state: State::Running(None).into(), changed: Condvar::new(), callbacks });
+        let promise =
+            Arc::new(Promise { state: TransferState::Running(None).into(), changed: Condvar::new(), callbacks });
         (Self { promise: promise.clone(), process: Process::current() }, promise)
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        !self.process.is_current() || matches!(*self.promise.state.lock(), State::Done(_))
+        !self.process.is_current() || matches!(*self.promise.state.lock(), TransferState::Done(_))
     }
 
     /// Waits for the copy.
     pub fn wait(self) -> Result<T> {
         self.process.ensure_current()?;
         let mut state = self.promise.state.lock();
-        self.promise.changed.wait_while(&mut state, |state| !matches!(state, State::Done(_)));
+        self.promise.changed.wait_while(&mut state, |state| !matches!(state, TransferState::Done(_)));
         state.take()
     }
 
@@ -81,17 +84,17 @@ impl<T: Send + 'static> Transfer<T> {
             return callback(Err(error));
         }
         let mut state = self.promise.state.lock();
-        if matches!(*state, State::Done(_)) {
+        if matches!(*state, TransferState::Done(_)) {
             let outcome = state.take();
             drop(state);
             self.promise.callbacks.submit(move || callback(outcome));
         } else {
-            *state = State::Watched(Box::new(callback));
+            *state = TransferState::HasCallback(Box::new(callback));
         }
     }
 }
 
-impl<T> State<T> {
+impl<T> TransferState<T> {
     fn take(&mut self) -> Result<T> {
         let outcome = if let Self::Done(outcome) = self { outcome.take() } else { None };
         outcome.unwrap_or_else(|| Err(Error::argument("a transfer", "it has been awaited already")))
@@ -104,7 +107,7 @@ impl<T> Future for Transfer<T> {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         self.process.ensure_current()?;
         match &mut *self.promise.state.lock() {
-            State::Running(waker) => {
+            TransferState::Running(waker) => {
                 *waker = Some(context.waker().clone());
                 Poll::Pending
             }

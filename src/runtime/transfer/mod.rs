@@ -9,4 +9,4 @@ mod queue;
 mod rows;
 
 pub use handle::Transfer;
-pub(super) use queue::{Courier, Shipment};
+pub(super) use queue::{TransferQueue, TransferRequest};

@@ -1,32 +1,32 @@
-//! Copies of rows between a pinned table and the device. Every check comes before any byte moves.
+//! Copies of rows between a pinned table and the device. All arguments are checked before anything is copied.
 
-use super::queue::Shipment;
+use super::queue::TransferRequest;
 use crate::backend::{CopyOp, Span, StreamId};
 use crate::base::{Element, Error, Result, Site, bytes_of, shape};
 use crate::runtime::{DeviceTensor, Engine, Pinned, Transfer};
 
-/// The rows of one end of a copy.
-struct Rows<'a> {
+/// One end of a copy, seen as `count` rows. `name` is the argument's, for errors.
+struct RowView<'a> {
     name: &'static str,
     span: &'a Span,
     count: usize,
-    bytes: usize,
+    row_bytes: usize,
 }
 
-impl Rows<'_> {
+impl RowView<'_> {
     fn slice(&self, first: usize, count: usize) -> Span {
-        self.span.slice(first * self.bytes, count * self.bytes)
+        self.span.slice(first * self.row_bytes, count * self.row_bytes)
     }
 }
 
-/// The rows of a table and of a tensor, if they are alike. `names` are those of the two arguments.
+/// A table and a tensor as rows, if their types and row shapes match. `names` are those of the two arguments.
 #[track_caller]
-fn ends<'a, T: Element>(
+fn row_views<'a, T: Element>(
     what: &str,
     names: [&'static str; 2],
     table: &'a Pinned<T>,
     tensor: &'a DeviceTensor,
-) -> Result<[Rows<'a>; 2]> {
+) -> Result<[RowView<'a>; 2]> {
     let what = format!("{what}'s {}", names[1]);
     let advice = None;
     let at = Site::caller();
@@ -34,10 +34,10 @@ fn ends<'a, T: Element>(
         return Err(Error::DTypeMismatch { what, expected: T::DTYPE.to_string(), found: tensor.dtype(), advice, at });
     }
     let expected = match (table.shape().split_first(), tensor.shape().split_first()) {
-        (Some((&size, row)), Some((&count, own))) if own == row => {
-            let bytes = shape::count(row) * size_of::<T>();
-            let table = Rows { name: names[0], span: &table.buffer().span, count: size, bytes };
-            return Ok([table, Rows { name: names[1], span: &tensor.buffer.span, count, bytes }]);
+        (Some((&size, row)), Some((&count, tensor_row))) if tensor_row == row => {
+            let row_bytes = shape::count(row) * size_of::<T>();
+            let table = RowView { name: names[0], span: &table.buffer().span, count: size, row_bytes };
+            return Ok([table, RowView { name: names[1], span: &tensor.buffer.span, count, row_bytes }]);
         }
         (Some((_, row)), _) => format!("rows of shape {row:?}, as {} has", names[0]),
         (None, _) => format!("a first axis of rows, here and in {}", names[0]),
@@ -45,11 +45,11 @@ fn ends<'a, T: Element>(
     Err(Error::ShapeMismatch { what, expected, found: tensor.shape().to_vec(), advice, at })
 }
 
-/// Each range in the table with its place in the tensor, and the number of rows in all.
+/// For each range, its bytes in the table and in the tensor. It also returns the total number of rows.
 #[track_caller]
-fn ranges(
+fn range_spans(
     what: &str,
-    [table, tensor]: &[Rows<'_>; 2],
+    [table, tensor]: &[RowView<'_>; 2],
     offset: &[i64],
     count: &[i64],
 ) -> Result<(Vec<[Span; 2]>, usize)> {
@@ -59,7 +59,7 @@ fn ranges(
     let mut pairs = Vec::with_capacity(offset.len());
     let mut total = 0;
     for (number, (&offset, &count)) in offset.iter().zip(count).enumerate() {
-        let fault = match (usize::try_from(offset), usize::try_from(count)) {
+        let problem = match (usize::try_from(offset), usize::try_from(count)) {
             (Ok(offset), Ok(count)) if offset + count > table.count => {
                 format!("ends past the {} rows of {}", table.count, table.name)
             }
@@ -73,7 +73,7 @@ fn ranges(
             }
             _ => "is negative".to_owned(),
         };
-        return Err(Error::argument(what, format!("range {number}, of {count} rows from {offset}, {fault}")));
+        return Err(Error::argument(what, format!("range {number}, of {count} rows from {offset}, {problem}")));
     }
     Ok((pairs, total))
 }
@@ -94,10 +94,10 @@ impl Engine {
         count: &[i64],
     ) -> Result<Transfer> {
         const WHAT: &str = "async_read";
-        src.expect_of(WHAT, "`src`", self)?;
-        self.expect_own(WHAT, "`dst`", dst.engine())?;
-        let both @ [table, tensor] = &ends(WHAT, ["`src`", "`dst`"], src, dst)?;
-        let (pairs, total) = ranges(WHAT, both, offset, if offset.is_empty() { &[] } else { count })?;
+        src.expect_engine(WHAT, "`src`", self)?;
+        self.expect_same_engine(WHAT, "`dst`", dst.engine())?;
+        let views @ [table, tensor] = &row_views(WHAT, ["`src`", "`dst`"], src, dst)?;
+        let (pairs, total) = range_spans(WHAT, views, offset, if offset.is_empty() { &[] } else { count })?;
         if total + index.len() > tensor.count {
             let reason = format!(
                 "{total} rows of ranges and {} indices do not fit the {} rows of `dst`",
@@ -114,13 +114,19 @@ impl Engine {
             return Err(Error::argument(WHAT, reason));
         }
         let mut ops = Vec::with_capacity(1 + pairs.len());
-        // It goes first, since loading its kernel may fail.
+        // The gather goes first, so that nothing has been copied if its kernel fails to load.
         if !index.is_empty() {
-            let indices = self.0.allocator.pinned.staged(bytes_of(index))?;
+            let indices = self.0.allocator.pinned.alloc_copy_of(bytes_of(index))?;
             ops.push(CopyOp::Gather { table: table.span.clone(), indices, to: tensor.slice(total, index.len()) });
         }
         ops.extend(pairs.into_iter().map(|[from, to]| CopyOp::Memcpy { from, to }));
-        self.ship(Shipment { track: StreamId::Compute, after: &[], from: Some(src.buffer()), to: &dst.buffer, ops })
+        self.start_transfer(TransferRequest {
+            stream_id: StreamId::Compute,
+            after: &[],
+            from: Some(src.buffer()),
+            to: &dst.buffer,
+            ops,
+        })
     }
 
     /// Copies the first rows of `src` to `dst`: `count[i]` of them from `offset[i]` on, for each `i`. Where ranges overlap,
@@ -134,12 +140,12 @@ impl Engine {
         count: &[i64],
     ) -> Result<Transfer> {
         const WHAT: &str = "async_write";
-        self.expect_own(WHAT, "`src`", src.engine())?;
-        dst.expect_of(WHAT, "`dst`", self)?;
-        let (pairs, _) = ranges(WHAT, &ends(WHAT, ["`dst`", "`src`"], dst, src)?, offset, count)?;
+        self.expect_same_engine(WHAT, "`src`", src.engine())?;
+        dst.expect_engine(WHAT, "`dst`", self)?;
+        let (pairs, _) = range_spans(WHAT, &row_views(WHAT, ["`dst`", "`src`"], dst, src)?, offset, count)?;
         let ops = pairs.into_iter().map(|[to, from]| CopyOp::Memcpy { from, to }).collect();
-        self.ship(Shipment {
-            track: StreamId::Compute,
+        self.start_transfer(TransferRequest {
+            stream_id: StreamId::Compute,
             after: &[],
             from: Some(&src.buffer),
             to: dst.buffer_to_write()?,

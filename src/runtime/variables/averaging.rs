@@ -1,4 +1,4 @@
-//! What an [`Average`] does to an engine.
+//! The methods of [`Average`] that need an engine: swapping the averaged weights in and out, and the counters.
 
 use crate::base::{Error, Label, Result, Site};
 use crate::graph::{Mistake, Origin, Pass};
@@ -10,19 +10,19 @@ impl Average {
     /// values. It is an error if no step has been accumulated. Applying twice loses nothing.
     #[track_caller]
     pub fn apply(&self, engine: &Engine) -> Result<()> {
-        self.run(engine, true)
+        self.run_swap(engine, true)
     }
 
     /// Puts the trained values back, bit for bit. It does nothing unless the averages are applied.
     #[track_caller]
     pub fn restore(&self, engine: &Engine) -> Result<()> {
-        self.run(engine, false)
+        self.run_swap(engine, false)
     }
 
     #[track_caller]
-    fn run(&self, engine: &Engine, apply: bool) -> Result<()> {
-        // A capture would otherwise make up the variables that this engine lacks.
-        let queue = engine.settled()?;
+    fn run_swap(&self, engine: &Engine, apply: bool) -> Result<()> {
+        // Without this check, the capture below would create the variables that this engine lacks.
+        let queue = engine.drained_queue()?;
         queue.variables.expect_all(self.witnesses())?;
         drop(queue);
         engine.capture(&self.swap(apply))?.replay()?.wait()
@@ -32,10 +32,10 @@ impl Average {
     #[track_caller]
     pub fn counters(&self, engine: &Engine, parameter: &str) -> Result<Counters> {
         let names = self.names(parameter)?;
-        let mut queue = engine.settled()?;
+        let mut queue = engine.drained_queue()?;
         queue.variables.expect_all(&names)?;
         let [num_updates, num_accumulates, old_num_accumulates] =
-            names.map(|name| engine.fetch_integer(&mut queue, &name));
+            names.map(|name| engine.read_integer(&mut queue, &name));
         Ok(Counters {
             num_updates: num_updates?,
             num_accumulates: num_accumulates?,
@@ -52,9 +52,12 @@ impl Average {
             return Err(Error::argument("counters", reason));
         }
         let names = self.names(parameter)?;
-        let mut queue = engine.settled()?;
+        let mut queue = engine.drained_queue()?;
         queue.variables.expect_all(&names)?;
-        names.iter().zip(values).try_for_each(|(name, value)| engine.store(&mut queue, name, &value.to_ne_bytes()))
+        names
+            .iter()
+            .zip(values)
+            .try_for_each(|(name, value)| engine.write_named(&mut queue, name, &value.to_ne_bytes()))
     }
 
     #[track_caller]

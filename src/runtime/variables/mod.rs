@@ -9,49 +9,57 @@ mod rounded_copies;
 
 use std::collections::BTreeMap;
 
-pub(super) use self::rounded_copies::Copies;
+pub(super) use self::rounded_copies::RoundedCopies;
 use crate::backend::Span;
 use crate::base::{DType, Error, Result, Shape, Site};
 use crate::graph::{DRAWS, Port, Role, SEED, Variable};
-use crate::runtime::checkpoint::Held;
+use crate::runtime::checkpoint::PendingTensors;
 use crate::runtime::memory::Allocator;
 
 #[derive(Clone)]
-pub(super) struct Stored {
+pub(super) struct StoredVariable {
     pub port: Port,
     pub role: Role,
     pub memory: Span,
 }
 
 pub(super) struct Variables {
-    by_name: BTreeMap<String, Stored>,
-    /// Loaded values for variables that are yet to come.
-    pub held: Held,
-    pub copies: Copies,
+    by_name: BTreeMap<String, StoredVariable>,
+    /// Tensors from checkpoints whose variables do not exist yet.
+    pub pending: PendingTensors,
+    pub rounded_copies: RoundedCopies,
 }
 
 impl Variables {
-    /// Only the generator, with a seed of 0.
+    /// Starts with only the random generator's seed and counter, both 0.
     pub fn new(allocator: &Allocator) -> Result<Self> {
-        let mut variables = Self { by_name: BTreeMap::new(), held: Held::default(), copies: Copies::default() };
+        let mut variables = Self {
+            by_name: BTreeMap::new(),
+            pending: PendingTensors::default(),
+            rounded_copies: RoundedCopies::default(),
+        };
         for name in [SEED, DRAWS] {
             let port = Port { name: name.to_owned(), dtype: DType::I64, shape: Shape::new() };
-            variables.insert(Stored { port, role: Role::State, memory: allocator.device_with(&0_i64.to_ne_bytes())? });
+            variables.insert(StoredVariable {
+                port,
+                role: Role::State,
+                memory: allocator.alloc_device_copy_of(&0_i64.to_ne_bytes())?,
+            });
         }
         Ok(variables)
     }
 
-    pub fn insert(&mut self, stored: Stored) {
+    pub fn insert(&mut self, stored: StoredVariable) {
         self.by_name.insert(stored.port.name.clone(), stored);
     }
 
-    /// Those that belong in a checkpoint, in order of name.
-    pub fn saved(&self) -> impl Iterator<Item = &Stored> {
+    /// The variables that belong in a checkpoint, in order of name.
+    pub fn saved(&self) -> impl Iterator<Item = &StoredVariable> {
         self.by_name.values().filter(|stored| stored.role != Role::Data)
     }
 
     #[track_caller]
-    pub fn get(&self, name: &str) -> Result<&Stored> {
+    pub fn get(&self, name: &str) -> Result<&StoredVariable> {
         let at = Site::caller();
         self.by_name.get(name).ok_or_else(|| {
             let declared = self.by_name.keys().map(String::as_str).filter(|name| ![SEED, DRAWS].contains(name));
@@ -61,17 +69,18 @@ impl Variables {
 
     #[track_caller]
     pub fn expect_all(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
-        // A closure would hide the caller's line.
+        // A loop, since `#[track_caller]` does not pass through a closure.
         for name in names {
             self.get(name.as_ref())?;
         }
         Ok(())
     }
 
-    /// The variable that a graph's declaration refers to, unless it is new.
-    pub fn matching(&self, declared: &Variable) -> Result<Option<Stored>> {
+    /// The existing variable that a graph's declaration refers to, or `None` if it is new. It fails if the two
+    /// disagree.
+    pub fn find_declared(&self, declared: &Variable) -> Result<Option<StoredVariable>> {
         if declared.role == Role::Copy {
-            return Ok(self.copies.get(&declared.port.name).cloned());
+            return Ok(self.rounded_copies.get(&declared.port.name).cloned());
         }
         let Some(stored) = self.by_name.get(&declared.port.name) else { return Ok(None) };
         let what = format!("variable {:?}", declared.port.name);
