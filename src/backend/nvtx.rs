@@ -164,8 +164,8 @@ mod tests {
         char seen[64];
         static int push(const char* name) { strcat(strcat(seen, name), "("); return 0; }
         static int pop(void) { strcat(seen, ")"); return 0; }
-        struct Callbacks { size_t size; int (*table)(int, void****, unsigned*); };
-        int InitializeInjectionNvtx2(const struct Callbacks* (*export)(unsigned)) {
+        struct callbacks { size_t size; int (*table)(int, void****, unsigned*); };
+        int InitializeInjectionNvtx2(const struct callbacks* (*export)(unsigned)) {
             void*** slots;
             unsigned length;
             if (export(2) || export(1)->table(7, &slots, &length) || !export(1)->table(1, &slots, &length)) return 0;

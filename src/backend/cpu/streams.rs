@@ -63,7 +63,7 @@ impl CpuStreams {
     }
 
     /// # Safety
-    /// As for [`Backend::upload_feed`](crate::backend::Backend::upload).
+    /// As for [`Backend::upload_feed`](crate::backend::Backend::upload_feed).
     pub(super) unsafe fn upload_feed(&self, from: &Span, to: &Span) -> Result<()> {
         let team = self.compute.team.clone();
         let len = to.len();

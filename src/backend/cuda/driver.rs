@@ -48,7 +48,7 @@ struct RelaxedCaptureMode(Option<sys::CUstreamCaptureMode>);
 impl RelaxedCaptureMode {
     fn begin() -> Self {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: it swaps one integer with the thread's own.
+        // SAFETY: the call swaps one integer with the thread's current mode.
         let is_swapped = HAS_CONTEXT.load(Ordering::Relaxed)
             && unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) } == sys::CUresult::CUDA_SUCCESS;
         Self(is_swapped.then_some(mode))
