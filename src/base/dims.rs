@@ -1,23 +1,23 @@
-//! The forms in which callers may write shapes and axes.
+//! Conversions from the ways in which callers write shapes, axes and ranges.
 
 use std::ops::{Bound, RangeBounds, RangeFull};
 
-use self::sealed::Sealed;
+use self::sealed::SealedDims;
 
 mod sealed {
-    /// Keeps the traits of this module free to change.
-    pub trait Sealed {}
+    /// Stops other crates from implementing the traits of this module, so that they are free to change.
+    pub trait SealedDims {}
 
-    impl Sealed for () {}
-    impl Sealed for std::ops::RangeFull {}
-    impl<T> Sealed for Vec<T> {}
-    impl<T> Sealed for [T] {}
-    impl<T, const N: usize> Sealed for [T; N] {}
-    impl<T: Sealed + ?Sized> Sealed for &T {}
+    impl SealedDims for () {}
+    impl SealedDims for std::ops::RangeFull {}
+    impl<T> SealedDims for Vec<T> {}
+    impl<T> SealedDims for [T] {}
+    impl<T, const N: usize> SealedDims for [T; N] {}
+    impl<T: SealedDims + ?Sized> SealedDims for &T {}
 }
 
-/// A shape: an array, slice, vector or tuple of `usize`, or one `usize`. `[]` is a single number.
-pub trait IntoShape: Sealed {
+/// A shape: an array, slice, vector or tuple of `usize`, or one `usize`. `[]` is the shape of a single number.
+pub trait IntoShape: SealedDims {
     #[doc(hidden)]
     fn into_shape(self) -> Vec<usize>;
 }
@@ -64,14 +64,14 @@ impl IntoShape for &Vec<usize> {
     }
 }
 
-/// An axis, position or size that may be negative: a `usize`, `isize`, `i32` or `i64`.
-pub trait Dim: Sealed + Copy {
+/// An axis, index or size that may be negative: a `usize`, `isize`, `i32` or `i64`.
+pub trait Dim: SealedDims + Copy {
     #[doc(hidden)]
     fn to_i64(self) -> i64;
 }
 
 /// Several [`Dim`]s: an array, slice, vector or tuple of them, or one alone.
-pub trait Dims: Sealed {
+pub trait Dims: SealedDims {
     #[doc(hidden)]
     fn to_vec_i64(self) -> Vec<i64>;
 
@@ -87,7 +87,7 @@ macro_rules! dims {
             }
         }
 
-        impl Sealed for $rust {}
+        impl SealedDims for $rust {}
 
         impl Dims for $rust {
             const IS_LIST: bool = false;
@@ -131,7 +131,7 @@ impl Dims for () {
     }
 }
 
-// The empty array has one element type only, so that `reshape([])` needs no annotation.
+// The empty array implements `Dims` for `usize` only, so that `reshape([])` needs no type annotation.
 impl Dims for [usize; 0] {
     fn to_vec_i64(self) -> Vec<i64> {
         Vec::new()
@@ -153,7 +153,7 @@ arrays!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
 macro_rules! tuples {
     (@usize $name:ident) => { usize };
     ($(($($name:ident $field:tt),*))*) => {$(
-        impl<$($name),*> Sealed for ($($name,)*) {}
+        impl<$($name),*> SealedDims for ($($name,)*) {}
 
         impl<$($name: Dim),*> Dims for ($($name,)*) {
             fn to_vec_i64(self) -> Vec<i64> {
@@ -171,17 +171,17 @@ macro_rules! tuples {
 
 tuples!((A 0) (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4) (A 0, B 1, C 2, D 3, E 4, F 5));
 
-/// A stretch of an axis: any Rust range of [`Dim`]s, or a pair `(start, end)`.
+/// A range along an axis: any Rust range of [`Dim`]s, or a pair `(start, end)`.
 ///
 /// The pair is for bounds such as `(1, -1)`, which Clippy takes for an empty range.
-pub trait Bounds: Sealed {
+pub trait Bounds: SealedDims {
     #[doc(hidden)]
     fn to_bounds(self) -> (Bound<i64>, Bound<i64>);
 }
 
 macro_rules! ranges {
     ($($range:ident)*) => {$(
-        impl<D> Sealed for std::ops::$range<D> {}
+        impl<D> SealedDims for std::ops::$range<D> {}
 
         impl<D: Dim> Bounds for std::ops::$range<D> {
             fn to_bounds(self) -> (Bound<i64>, Bound<i64>) {

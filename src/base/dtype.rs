@@ -30,7 +30,7 @@ impl DType {
     pub(crate) const ALL: [Self; 8] =
         [Self::F32, Self::F64, Self::BF16, Self::F16, Self::I32, Self::I64, Self::U8, Self::Bool];
 
-    /// The bytes that one element takes.
+    /// The size of one element in bytes.
     pub const fn size(self) -> usize {
         match self {
             Self::F64 | Self::I64 => 8,
@@ -50,7 +50,7 @@ impl DType {
         matches!(self, Self::I32 | Self::I64 | Self::U8)
     }
 
-    /// The type in which arithmetic on this type is carried out before it is rounded or wrapped.
+    /// The wide type: arithmetic on this type is computed in it, and the result is then rounded or wrapped back.
     pub(crate) const fn wide(self) -> Self {
         match self {
             Self::F32 | Self::BF16 | Self::F16 => Self::F32,
@@ -76,21 +76,21 @@ impl fmt::Display for DType {
 }
 
 pub(crate) mod sealed {
-    pub trait Bytes: bytemuck::NoUninit + bytemuck::CheckedBitPattern {
-        /// Reads one element from exactly its size in bytes, at any alignment.
+    pub trait ElementBytes: bytemuck::NoUninit + bytemuck::CheckedBitPattern {
+        /// Reads one element from a slice of exactly its size, at any alignment.
         fn from_bytes(bytes: &[u8]) -> Self;
     }
 }
 
 /// A Rust type that tensors can hold. It is implemented for the eight types of [`DType`] only.
-pub trait Element: sealed::Bytes + Copy + Send + Sync + 'static {
+pub trait Element: sealed::ElementBytes + Copy + Send + Sync + 'static {
     /// The matching element type.
     const DTYPE: DType;
 }
 
 macro_rules! elements {
     ($($rust:ty => $dtype:ident),*) => {$(
-        impl sealed::Bytes for $rust {
+        impl sealed::ElementBytes for $rust {
             fn from_bytes(bytes: &[u8]) -> Self {
                 bytemuck::pod_read_unaligned(bytes)
             }
@@ -104,7 +104,7 @@ macro_rules! elements {
 
 elements!(f32 => F32, f64 => F64, bf16 => BF16, f16 => F16, i32 => I32, i64 => I64, u8 => U8);
 
-impl sealed::Bytes for bool {
+impl sealed::ElementBytes for bool {
     fn from_bytes(bytes: &[u8]) -> Self {
         bytes[0] != 0
     }

@@ -18,12 +18,12 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[allow(missing_docs, reason = "the message of each variant shows what its fields mean")]
 pub enum Error {
     /// A tensor or slice has the wrong shape or length.
-    #[error("{what}: expected {expected}, found shape {found:?}{} (at {at})", clause(advice))]
+    #[error("{what}: expected {expected}, found shape {found:?}{} (at {at})", advice_suffix(advice))]
     #[non_exhaustive]
     ShapeMismatch { what: String, expected: String, found: Vec<usize>, advice: Option<String>, at: Site },
 
     /// A tensor or slice has the wrong element type.
-    #[error("{what}: expected {expected}, found {found}{} (at {at})", clause(advice))]
+    #[error("{what}: expected {expected}, found {found}{} (at {at})", advice_suffix(advice))]
     #[non_exhaustive]
     DTypeMismatch { what: String, expected: String, found: DType, advice: Option<String>, at: Site },
 
@@ -32,7 +32,7 @@ pub enum Error {
     #[non_exhaustive]
     InvalidArgument { what: String, reason: String, at: Site },
 
-    /// A maximum or minimum was asked of no elements.
+    /// A maximum or minimum was taken over zero elements.
     #[error("{what}: there is no largest or smallest of zero elements (at {at})")]
     #[non_exhaustive]
     EmptyReduction { what: String, at: Site },
@@ -55,7 +55,7 @@ pub enum Error {
     #[non_exhaustive]
     EscapedTensor { what: String, made: Site, at: Site },
 
-    /// A gradient was asked for something that the tensor does not depend on.
+    /// A gradient was requested with respect to something that the tensor does not depend on.
     #[error("{what}: the tensor does not depend on {wrt}; `detach` and `set` cut the dependence (at {at})")]
     #[non_exhaustive]
     NoGradient { what: String, wrt: String, at: Site },
@@ -105,7 +105,7 @@ pub enum Error {
     #[non_exhaustive]
     RequirementFailed { node: String, message: String, launch: u64 },
 
-    /// An output was asked for whose `when` block was not taken.
+    /// An output was read whose `when` block was not taken.
     #[error("launch {launch} has no output {name:?}, since its `when` block was not taken")]
     #[non_exhaustive]
     DeadOutput { name: String, launch: u64 },
@@ -115,27 +115,27 @@ pub enum Error {
     #[non_exhaustive]
     Io { action: &'static str, path: PathBuf, kind: std::io::ErrorKind, reason: String },
 
-    /// A file is not a whole safetensors file. Nothing was changed.
+    /// A checkpoint is not a complete, valid safetensors file. Nothing was changed.
     #[error("{} is not a valid checkpoint: {reason}", path.display())]
     #[non_exhaustive]
     InvalidCheckpoint { path: PathBuf, reason: String },
 
-    /// A graph's or a tensor's file cannot be used.
+    /// A graph, model or tensor file cannot be used.
     #[error("cannot use {}: {reason}", path.display())]
     #[non_exhaustive]
     InvalidFile { path: PathBuf, reason: String },
 
-    /// An ONNX model needs what Refrain lacks. `missing` lists every such operator, attribute and type.
+    /// An ONNX model uses unsupported features. `missing` lists every such operator, attribute and type.
     #[error("{} needs what Refrain lacks:\n  {}", path.display(), missing.join("\n  "))]
     #[non_exhaustive]
     Unsupported { path: PathBuf, missing: Vec<String> },
 
-    /// Some bytes are no `TensorProto` that Refrain can take.
+    /// Bytes could not be decoded as a `TensorProto`, or a tensor is too large to encode as one.
     #[error("invalid TensorProto: {reason}")]
     #[non_exhaustive]
     InvalidProto { kind: ProtoFault, reason: String },
 
-    /// A setting for start-up has a bad value. `name` is its variable, flag or method.
+    /// A start-up setting has a bad value. `name` is its environment variable, flag or method.
     #[error("{name} cannot be {value:?}: {reason}")]
     #[non_exhaustive]
     InvalidSetting { name: String, value: String, reason: String },
@@ -145,25 +145,25 @@ pub enum Error {
     #[non_exhaustive]
     Syntax { path: PathBuf, line: usize, column: usize, reason: String, excerpt: String },
 
-    /// A checkpoint and the engine's variables do not fit each other. Nothing was changed.
-    /// There is `advice` if some [`LoadOptions`](crate::LoadOptions) would make them fit.
-    #[error("{} does not fit variable {name:?}: {reason}{}", path.display(), clause(advice))]
+    /// A checkpoint does not match the engine's variables. Nothing was changed. `advice` is set if some
+    /// [`LoadOptions`](crate::LoadOptions) would make the load succeed.
+    #[error("{} does not fit variable {name:?}: {reason}{}", path.display(), advice_suffix(advice))]
     #[non_exhaustive]
     CheckpointMismatch { path: PathBuf, name: String, reason: String, advice: Option<String> },
 
-    /// A launch changed nothing, since it was queued behind the `failed` one. A step also reports its
-    /// own failed launch this way, if another call has already returned the `cause`.
+    /// A launch changed nothing, since it was queued behind launch `failed`. A step also reports its own failed launch
+    /// this way, if another call has already returned the `cause`.
     #[error("launch {launch} was lost to an earlier failure: {cause}")]
     #[non_exhaustive]
     Discarded { launch: u64, failed: u64, cause: Box<Error> },
 
-    /// A launch or a build has waited too long for another rank, which has died or stalled. The launch changed nothing, and
-    /// the communicator has ended.
+    /// A launch or a `capture` timed out waiting for another rank, which has died or stalled. The launch changed
+    /// nothing, and the communicator has ended.
     #[error("no answer from another rank within {timeout:?}; restart all ranks from the last checkpoint")]
     #[non_exhaustive]
     CollectiveTimeout { timeout: std::time::Duration },
 
-    /// A launch changed nothing, since another rank's launch failed. That rank has the cause.
+    /// A launch changed nothing, since it failed on another rank. That rank's error gives the cause.
     #[error("launch {launch} changed nothing: it failed on another rank, whose error says why")]
     #[non_exhaustive]
     RankFailed { launch: u64 },
@@ -173,7 +173,8 @@ pub enum Error {
     #[non_exhaustive]
     RankMismatch { reason: String },
 
-    /// A step with collectives cannot be built or replayed any more. All else still works, `read` and `save` too.
+    /// Steps with collectives can no longer be captured or replayed. Everything else still works, including `read` and
+    /// `save`.
     #[error("the communicator has ended: {cause}")]
     #[non_exhaustive]
     CommunicatorEnded { cause: Box<Error> },
@@ -203,7 +204,7 @@ pub enum Error {
     #[non_exhaustive]
     VersionMismatch { library: String, found: String, needed: String },
 
-    /// Other CUDA code in the process broke a build. Trying again is safe.
+    /// Other CUDA code in the process invalidated a stream capture while a step was being built. Trying again is safe.
     #[error("other CUDA code in this process interrupted the build; call `capture` again")]
     CaptureInvalidated,
 
@@ -227,11 +228,11 @@ pub enum Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ProtoFault {
-    /// The bytes are not a whole protobuf message.
+    /// The bytes are not a complete protobuf message.
     Malformed,
-    /// The type is missing, or is none of TensorFlow's.
+    /// The element type is missing, or is not one that TensorFlow defines.
     InvalidDType,
-    /// The type is TensorFlow's, but not Refrain's.
+    /// TensorFlow defines the element type, but Refrain does not support it.
     UnsupportedDType,
     /// A size is negative, or there are too many axes or elements.
     InvalidShape,
@@ -244,17 +245,19 @@ pub enum ProtoFault {
 }
 
 impl Error {
-    /// The message of a mistake, for a reader who is shown its place in another way.
+    /// The message without its trailing `(at file:line)`, for callers that show the location in another way.
     pub(crate) fn without_place(&self) -> String {
         let message = self.to_string();
         message.rsplit_once(" (at ").map_or(&*message, |(cause, _)| cause).to_owned()
     }
 
-    /// A mistake of recording, for someone who wrote no Rust: it is about `subject`, and names no method as a cure.
+    /// Rewords a recording error for a user who wrote no Rust, such as one who imports a model. `subject` replaces the
+    /// name of the call, and advice that names Rust methods is dropped.
     pub(crate) fn restated(mut self, subject: String) -> Self {
         match &mut self {
             Self::ShapeMismatch { what, advice, .. } | Self::DTypeMismatch { what, advice, .. } => {
-                (*what, *advice) = (subject, None);
+                *what = subject;
+                *advice = None;
             }
             Self::InvalidArgument { what, .. }
             | Self::EmptyReduction { what, .. }
@@ -266,7 +269,7 @@ impl Error {
         self
     }
 
-    /// What to give as the reason of a [`DeviceLost`](Self::DeviceLost) that this error leads to.
+    /// The `reason` for a [`DeviceLost`](Self::DeviceLost) that this error causes, without nesting one in another.
     pub(crate) fn into_reason(self) -> String {
         if let Self::DeviceLost { reason } = self { reason } else { self.to_string() }
     }
@@ -285,20 +288,20 @@ impl Error {
         Self::Io { action, path: path.to_owned(), kind: error.kind(), reason: error.to_string() }
     }
 
-    /// An [`Error::UnknownName`] whose hint gives the name that was probably meant, or else some that exist.
+    /// An [`Error::UnknownName`] whose hint suggests the closest of `candidates`, or else lists some of them.
     pub(crate) fn unknown<'a>(
         kind: &'static str,
         name: &str,
-        known: impl IntoIterator<Item = &'a str>,
+        candidates: impl IntoIterator<Item = &'a str>,
         at: Site,
     ) -> Self {
-        const SHOWN: usize = 12;
-        let known: Vec<_> = known.into_iter().collect();
-        let hint = match (nearest(name, known.iter().copied()), known.len()) {
+        const MAX_SHOWN: usize = 12;
+        let candidates: Vec<_> = candidates.into_iter().collect();
+        let hint = match (nearest(name, candidates.iter().copied()), candidates.len()) {
             (Some(nearest), _) => format!("did you mean {nearest:?}?"),
             (None, 0) => "there are none".to_owned(),
-            (None, 1..=SHOWN) => format!("use one of {known:?}"),
-            (None, total) => format!("use one of {:?} and {} more", &known[..SHOWN], total - SHOWN),
+            (None, 1..=MAX_SHOWN) => format!("use one of {candidates:?}"),
+            (None, total) => format!("use one of {:?} and {} more", &candidates[..MAX_SHOWN], total - MAX_SHOWN),
         };
         Self::UnknownName { kind, name: name.to_owned(), hint, at }
     }
@@ -313,15 +316,15 @@ pub(crate) fn panic_text(payload: &(dyn std::any::Any + Send)) -> &str {
         .unwrap_or("")
 }
 
-fn clause(advice: &Option<String>) -> String {
+fn advice_suffix(advice: &Option<String>) -> String {
     advice.as_ref().map_or(String::new(), |advice| format!("; {advice}"))
 }
 
-/// The one of `known` that `name` is a slip of the pen for.
-pub(crate) fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    // The distance takes quadratic time.
-    const LONGEST: usize = 256;
-    let short = known.into_iter().filter(|other| other.len().max(name.len()) <= LONGEST);
+/// The candidate that `name` is most likely a typo of, by edit distance.
+pub(crate) fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    // Edit distance takes quadratic time.
+    const MAX_NAME_BYTES: usize = 256;
+    let short = candidates.into_iter().filter(|other| other.len().max(name.len()) <= MAX_NAME_BYTES);
     let distances = short.map(|other| (strsim::osa_distance(&name.to_lowercase(), &other.to_lowercase()), other));
     distances.filter(|&(distance, _)| 3 * distance <= name.len()).min().map(|(_, other)| other)
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::memory::{collected, zeroed_bytes};
 use super::{DType, Element, Error, IntoShape, Result, Shape, Site, Value, shape};
 
-/// An immutable tensor in host memory, whose type is known only when the program runs. Clones share the bytes.
+/// An immutable tensor in host memory, whose element type is known only at run time. Clones share the bytes.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct HostTensor {
     dtype: DType,
@@ -53,29 +53,32 @@ impl HostTensor {
         if !shape::is_legal(&shape) {
             return Err(Error::SizeOverflow { what, shape, at });
         }
-        let each = first.bytes.len();
+        let part_bytes = first.bytes.len();
         let mut bytes = zeroed_bytes(parts.len() * first.bytes.len())?;
-        parts.iter().enumerate().for_each(|(i, part)| bytes[i * each..][..each].copy_from_slice(&part.bytes));
+        parts
+            .iter()
+            .enumerate()
+            .for_each(|(i, part)| bytes[i * part_bytes..][..part_bytes].copy_from_slice(&part.bytes));
         Ok(Self::from_bytes(first.dtype, &shape, bytes))
     }
 
-    /// These places of the first axis, in this order, as for a batch of shuffled rows.
+    /// Gathers `rows` along the first axis, in that order, as for a shuffled batch.
     #[track_caller]
     pub fn take(&self, rows: &[usize]) -> Result<Self> {
-        let Some((&count, rest)) = self.shape.split_first() else {
+        let Some((&row_count, row_shape)) = self.shape.split_first() else {
             return Err(Error::argument("take", format!("{self:?} has no axis")));
         };
-        if let Some(row) = rows.iter().find(|&&row| row >= count) {
+        if let Some(row) = rows.iter().find(|&&row| row >= row_count) {
             return Err(Error::argument("take", format!("{self:?} has no row {row}")));
         }
-        let shape = [&[rows.len()], rest].concat();
+        let shape = [&[rows.len()], row_shape].concat();
         if !shape::is_legal(&shape) {
             return Err(Error::SizeOverflow { what: "take".to_owned(), shape, at: Site::caller() });
         }
-        let each = shape::count(rest) * self.dtype.size();
-        let mut bytes = zeroed_bytes(rows.len() * each)?;
-        for (place, row) in rows.iter().enumerate() {
-            bytes[place * each..][..each].copy_from_slice(&self.bytes[row * each..][..each]);
+        let row_bytes = shape::count(row_shape) * self.dtype.size();
+        let mut bytes = zeroed_bytes(rows.len() * row_bytes)?;
+        for (i, row) in rows.iter().enumerate() {
+            bytes[i * row_bytes..][..row_bytes].copy_from_slice(&self.bytes[row * row_bytes..][..row_bytes]);
         }
         Ok(Self::from_bytes(self.dtype, &shape, bytes))
     }
@@ -96,8 +99,8 @@ impl HostTensor {
         values_of(&self.convert(T::DTYPE)?.bytes)
     }
 
-    /// The same values as another type. A float type rounds them. It is an error if a finite value
-    /// overflows it, or if an integer type cannot hold a value exactly.
+    /// Converts to another element type, rounding if that is a float type. It is an error if a finite value overflows,
+    /// or if an integer type cannot hold a value exactly.
     #[track_caller]
     pub fn convert(&self, dtype: DType) -> Result<Self> {
         if dtype == self.dtype {
@@ -118,11 +121,12 @@ impl HostTensor {
         Ok(Self::from_bytes(dtype, &self.shape, bytes))
     }
 
+    /// A 1-D copy of `values`.
     pub(crate) fn flat<T: Element>(values: &[T]) -> Self {
         Self::from_bytes(T::DTYPE, &[values.len()], bytes_of(values).into())
     }
 
-    /// `bytes` fills the shape. Any byte but 0 is a true boolean.
+    /// `bytes` must fill the shape exactly. For booleans, any nonzero byte becomes 1.
     pub(crate) fn from_bytes(dtype: DType, shape: &[usize], mut bytes: Vec<u8>) -> Self {
         debug_assert_eq!(bytes.len(), shape::count(shape) * dtype.size());
         if dtype == DType::Bool {
@@ -131,13 +135,13 @@ impl HostTensor {
         Self { dtype, shape: shape.into(), bytes: bytes.into() }
     }
 
-    /// The same bytes in a shape of as many elements.
+    /// The same bytes under another shape with the same number of elements.
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Self {
         debug_assert_eq!(shape::count(shape), self.len());
         Self { shape: shape.into(), ..self.clone() }
     }
 
-    /// One axis of values, each cast to `dtype`.
+    /// A 1-D tensor of `values`, each cast to `dtype`.
     pub(crate) fn collect(dtype: DType, values: impl ExactSizeIterator<Item = Value>) -> Self {
         let count = values.len();
         let mut bytes = vec![0; values.len() * dtype.size()];
@@ -147,14 +151,14 @@ impl HostTensor {
         Self::from_bytes(dtype, &[count], bytes)
     }
 
-    /// `value(i)` for each `i` below `count`, on all cores if they are many.
+    /// A 1-D tensor of `value(i)` for each `i` below `count`. A large one is computed on all cores.
     pub(crate) fn tabulate(dtype: DType, count: usize, value: impl Fn(usize) -> Value + Sync) -> Self {
         const CHUNK: usize = 1 << 16;
         let mut bytes = vec![0; count * dtype.size()];
         let chunks = Mutex::new(bytes.chunks_mut(CHUNK * dtype.size()).enumerate());
         let work = || {
-            for (number, chunk) in std::iter::from_fn(|| chunks.lock().next()) {
-                let slots = (number * CHUNK..).zip(chunk.chunks_exact_mut(dtype.size()));
+            for (chunk_index, chunk) in std::iter::from_fn(|| chunks.lock().next()) {
+                let slots = (chunk_index * CHUNK..).zip(chunk.chunks_exact_mut(dtype.size()));
                 slots.for_each(|(i, slot)| value(i).write(dtype, slot));
             }
         };

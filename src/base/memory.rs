@@ -1,49 +1,54 @@
-//! The host's memory: how much is left, and large allocations that give an error where `vec!` would abort the process.
+//! Host memory: how much is available, and large allocations that return an error where `vec!` would abort the process.
 
 use super::{Error, Result};
 
 /// The number after `key` in a file of `/proc`.
-fn figure(file: &str, key: &str) -> Option<usize> {
+fn read_proc_number(file: &str, key: &str) -> Option<usize> {
     let report = std::fs::read_to_string(file).ok()?;
     report.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
 }
 
-/// The bytes that the system has, where it says so.
+/// The system's memory in bytes, if `/proc` reports it.
 pub(crate) fn total() -> Option<usize> {
-    Some(figure("/proc/meminfo", "MemTotal:")? << 10)
+    Some(read_proc_number("/proc/meminfo", "MemTotal:")? << 10)
 }
 
-/// The bytes that the system could still give this process, where it says so. `ulimit -v` counts.
+/// The bytes that this process could still allocate, within `ulimit -v`, if `/proc` reports it.
 pub(crate) fn available() -> Option<usize> {
-    let allowed = figure("/proc/self/limits", "Max address space")
-        .and_then(|limit| Some(limit.saturating_sub(figure("/proc/self/status", "VmSize:")? << 10)));
-    Some((figure("/proc/meminfo", "MemAvailable:")? << 10).min(allowed.unwrap_or(usize::MAX)))
+    let allowed = read_proc_number("/proc/self/limits", "Max address space")
+        .and_then(|limit| Some(limit.saturating_sub(read_proc_number("/proc/self/status", "VmSize:")? << 10)));
+    Some((read_proc_number("/proc/meminfo", "MemAvailable:")? << 10).min(allowed.unwrap_or(usize::MAX)))
 }
 
+/// The [`Error::OutOfMemory`] for a failed allocation of `needed` bytes.
 pub(crate) fn exhausted(needed: usize) -> Error {
     Error::OutOfMemory { needed, available: available().filter(|&available| available < needed).unwrap_or(0) }
 }
 
-/// Linux grants more than it has, and kills the process later. So large requests ask first.
+/// Fails if a large allocation of `needed` bytes would not fit. Linux overcommits memory and kills the process later,
+/// so a successful allocation proves nothing.
 pub(crate) fn expect(needed: usize) -> Result<()> {
-    const ASKED_ABOVE: usize = 64 << 20;
-    let is_short = needed > ASKED_ABOVE && available().is_some_and(|available| available < needed);
+    const MAX_UNCHECKED_BYTES: usize = 64 << 20;
+    let is_short = needed > MAX_UNCHECKED_BYTES && available().is_some_and(|available| available < needed);
     if is_short { Err(exhausted(needed)) } else { Ok(()) }
 }
 
+/// A fallible `vec![0; len]`.
 pub(crate) fn zeroed_bytes(len: usize) -> Result<Vec<u8>> {
     expect(len)?;
     bytemuck::try_zeroed_vec(len).map_err(|()| exhausted(len))
 }
 
-pub(crate) fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
-    let bytes = more.saturating_mul(size_of::<T>());
-    expect(bytes).and_then(|()| list.try_reserve_exact(more).map_err(|_| exhausted(bytes)))
+/// A fallible `Vec::reserve_exact`.
+pub(crate) fn reserve<T>(list: &mut Vec<T>, additional: usize) -> Result<()> {
+    let bytes = additional.saturating_mul(size_of::<T>());
+    expect(bytes).and_then(|()| list.try_reserve_exact(additional).map_err(|_| exhausted(bytes)))
 }
 
+/// A fallible `collect`.
 pub(crate) fn collected<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
-    let mut all = Vec::new();
-    reserve(&mut all, items.len())?;
-    all.extend(items);
-    Ok(all)
+    let mut list = Vec::new();
+    reserve(&mut list, items.len())?;
+    list.extend(items);
+    Ok(list)
 }

@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 use half::{bf16, f16};
 
 use super::DType;
-use super::dtype::sealed::Bytes;
+use super::dtype::sealed::ElementBytes;
 
 /// One element of any type: floats as `f64`, integers and booleans as `i64`.
 ///
@@ -41,17 +41,17 @@ impl Value {
         self.float() != 0.0
     }
 
-    /// What a cast op gives. Narrow floats round by way of `f32`; narrow integers wrap.
+    /// Converts as the cast op does. 16-bit floats round by way of `f32`, and narrow integers wrap.
     pub fn cast(self, dtype: DType) -> Self {
-        let single = || match self {
+        let as_f32 = || match self {
             Self::Float(x) => x as f32,
             Self::Int(x) => x as f32,
         };
         match dtype {
             DType::F64 => Self::Float(self.float()),
-            DType::F32 => Self::Float(single().into()),
-            DType::BF16 => Self::Float(bf16::from_f32(single()).into()),
-            DType::F16 => Self::Float(f16::from_f32(single()).into()),
+            DType::F32 => Self::Float(as_f32().into()),
+            DType::BF16 => Self::Float(bf16::from_f32(as_f32()).into()),
+            DType::F16 => Self::Float(f16::from_f32(as_f32()).into()),
             DType::I64 => Self::Int(self.int()),
             DType::I32 => Self::Int((self.int() as i32).into()),
             DType::U8 => Self::Int((self.int() as u8).into()),
@@ -59,7 +59,8 @@ impl Value {
         }
     }
 
-    /// Like `cast`, but `None` if a finite value overflows or an integer type would change it.
+    /// Like `cast`, but `None` if a finite value overflows a float type, or an integer type cannot hold the value
+    /// exactly.
     pub fn fit(self, dtype: DType) -> Option<Self> {
         let cast = self.cast(dtype);
         let fits = match self {
@@ -85,7 +86,7 @@ impl Value {
         }
     }
 
-    /// Casts to `dtype` and fills `bytes`, which has that type's size.
+    /// Casts to `dtype` and stores the result in `bytes`, which has that type's size.
     pub fn write(self, dtype: DType, bytes: &mut [u8]) {
         let value = self.cast(dtype);
         match dtype {

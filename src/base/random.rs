@@ -5,7 +5,8 @@ use sha2::{Digest, Sha256};
 use super::DType;
 use super::shape::POSITION_BITS;
 
-/// How many random ops one graph may hold: the bits that a position leaves free.
+/// The most random ops in one graph. Each has its own stream, whose number takes the bits of a 64-bit counter that an
+/// element's position leaves free.
 pub(crate) const MAX_STREAMS: u32 = 1 << (64 - POSITION_BITS);
 
 #[inline(always)]
@@ -24,46 +25,50 @@ fn philox(mut key: [u32; 2], mut counter: [u32; 4]) -> [u32; 4] {
     counter
 }
 
-/// Random bits for one element. `place` tells elements and ops apart, and `draw` launches.
+/// 64 random bits for one element. `position` identifies the op and the element, and `draw_count` the launch.
 #[inline(always)]
-pub(crate) fn bits(seed: u64, draw: u64, place: u64) -> u64 {
-    let counter = [place as u32, (place >> 32) as u32, draw as u32, (draw >> 32) as u32];
+pub(crate) fn bits(seed: u64, draw_count: u64, position: u64) -> u64 {
+    let counter = [position as u32, (position >> 32) as u32, draw_count as u32, (draw_count >> 32) as u32];
     let words = philox([seed as u32, (seed >> 32) as u32], counter);
     u64::from(words[0]) << 32 | u64::from(words[1])
 }
 
-/// Dropout in attention compares whole numbers below this, so its probability is a multiple of `1 / DIGITS`.
+/// Attention dropout draws a 13-bit integer, a "digit", for each score and compares it with a threshold. The dropout
+/// probability is therefore a multiple of `1 / DIGITS`.
 pub(crate) const DIGITS: i64 = 1 << 13;
 
-/// The random digit of the score of `query` and `key` in the `head`-th matrix of `[queries, keys]`.
+/// The dropout digit of the score at `[query, key]` in the `head`-th score matrix, whose shape is `sizes`.
 ///
-/// Four scores that are 8 apart share one call of the generator: on tensor cores one thread holds them, whether
-/// or not the matrix is transposed. `bits` gives the bits at a place of the op's stream.
+/// A 2 x 2 block of scores that are 8 rows and 8 columns apart shares one Philox call: on tensor cores one thread holds
+/// all four, whether or not the matrix is transposed. `bits` gives the bits at a position in the op's stream.
 #[inline(always)]
 pub(crate) fn score_digit(bits: impl Fn(u64) -> u64, head: usize, sizes: [usize; 2], [query, key]: [usize; 2]) -> i64 {
-    let [down, across] = sizes.map(|size| size.div_ceil(16) * 8);
-    let halved = |at: usize| at / 16 * 8 + at % 8;
+    let [block_rows, block_columns] = sizes.map(|size| size.div_ceil(16) * 8);
+    let block_index = |at: usize| at / 16 * 8 + at % 8;
     let digit = query / 8 % 2 * 2 + key / 8 % 2;
-    (bits(((head * down + halved(query)) * across + halved(key)) as u64) >> (51 - 13 * digit)) as i64 % DIGITS
+    (bits(((head * block_rows + block_index(query)) * block_columns + block_index(key)) as u64) >> (51 - 13 * digit))
+        as i64
+        % DIGITS
 }
 
-/// 64 bits that stand for a name. First values and checkpoints depend on them, so they never change.
+/// A 64-bit hash of a name. Initial values and checkpoints depend on it, so it must never change.
 pub(crate) fn name_bits(name: &str) -> u64 {
     Sha256::digest(name).iter().take(8).fold(0, |word, &byte| word << 8 | u64::from(byte))
 }
 
-/// The place of a random op's first element.
+/// The `position` to pass to [`bits`] for the first element of the random op with this stream.
 pub(crate) fn first_place(stream: u32) -> u64 {
     u64::from(stream) << POSITION_BITS
 }
 
-/// How many random bits a float holds exactly, so that a uniform value never rounds up to 1.
+/// The width of a float type's significand. A uniform value with that many random bits is exact, and so never rounds up
+/// to 1.
 pub(crate) fn precision(dtype: DType) -> u32 {
     match dtype {
         DType::F64 => 53,
         DType::F16 => 11,
         DType::BF16 => 8,
-        _ => 24,
+        DType::F32 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => 24,
     }
 }
 

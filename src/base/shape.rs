@@ -8,10 +8,12 @@ pub(crate) type Shape = SmallVec<[usize; 4]>;
 /// The most axes that a tensor may have.
 pub(crate) const MAX_RANK: usize = 16;
 
-/// A position in a tensor fits in this many bits. The latch and the generator rely on it.
+/// An element's row-major position fits in this many bits. The latch and the random generator pack other fields beside
+/// it.
 pub(crate) const POSITION_BITS: u32 = 40;
 
-/// Whether a shape is within the limits. Empty axes count as 1, so no partial product overflows.
+/// Whether a shape is within the limits. Empty axes count as 1, so that the element count of any subset of the axes
+/// fits too.
 pub(crate) fn is_legal(shape: &[usize]) -> bool {
     let product = shape.iter().try_fold(1_u64, |product, &size| product.checked_mul(size.max(1) as u64));
     shape.len() <= MAX_RANK && product.is_some_and(|product| product <= 1 << POSITION_BITS)
@@ -22,7 +24,7 @@ pub(crate) fn count(shape: &[usize]) -> usize {
     shape.iter().product()
 }
 
-/// The distance in elements between neighbours along each axis.
+/// The row-major stride of each axis, in elements.
 pub(crate) fn strides(shape: &[usize]) -> Shape {
     (0..shape.len()).map(|axis| count(&shape[axis + 1..])).collect()
 }
@@ -30,7 +32,7 @@ pub(crate) fn strides(shape: &[usize]) -> Shape {
 /// The shape that NumPy's broadcasting gives two shapes, if they are compatible.
 pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Shape> {
     let rank = a.len().max(b.len());
-    let size = |shape: &[usize], axis: usize| (axis + shape.len()).checked_sub(rank).map_or(1, |own| shape[own]);
+    let size = |shape: &[usize], axis: usize| (axis + shape.len()).checked_sub(rank).map_or(1, |index| shape[index]);
     (0..rank)
         .map(|axis| match (size(a, axis), size(b, axis)) {
             (1, other) | (other, 1) => Some(other),
@@ -39,7 +41,8 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Shape> {
         .collect()
 }
 
-/// A shape seen as three axes: those before a run of axes, the run itself, and those after it.
+/// A shape viewed as `[outer, len, inner]`, where `len` merges the adjacent axes that an op runs along. Each `(outer,
+/// inner)` pair is a point, with a lane of `len` elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Lanes {
     pub outer: usize,

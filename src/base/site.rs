@@ -1,4 +1,4 @@
-//! Places in users' source code.
+//! Locations in users' source code.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::panic::Location;
 use std::sync::Arc;
 
-/// Text that is cheap to clone: the compiler's own, or read from a file.
+/// A string that is cheap to clone: a literal, or text that was read from a file.
 #[derive(Clone, Debug)]
 pub(crate) enum Label {
     Static(&'static str),
@@ -30,20 +30,20 @@ impl PartialEq for Label {
     }
 }
 
-/// A place in the caller's source code, or in a `.rfn` file.
+/// A file and line in the caller's source code, or in a `.rfn` file.
 #[derive(Clone, Debug)]
-pub struct Site(Place);
+pub struct Site(SiteKind);
 
-/// Both are one pointer, which keeps `Error` small.
+/// Each variant is one pointer, which keeps `Error` small.
 #[derive(Clone, Debug)]
-enum Place {
+enum SiteKind {
     Rust(&'static Location<'static>),
-    Read(Arc<(Arc<str>, u32)>),
+    Loaded(Arc<(Arc<str>, u32)>),
 }
 
 impl Site {
     pub(crate) fn new(file: Arc<str>, line: u32) -> Self {
-        Self(Place::Read(Arc::new((file, line))))
+        Self(SiteKind::Loaded(Arc::new((file, line))))
     }
 
     #[track_caller]
@@ -51,37 +51,37 @@ impl Site {
         Location::caller().into()
     }
 
-    /// The caller, unless that is one of Refrain's own layers or optimizers. Rust reports those for a
-    /// call through `dyn`.
+    /// The caller's location, or `None` if it lies in `nn` or `optim`. That happens when a layer or an optimizer is
+    /// called through `dyn`, which loses `#[track_caller]`.
     #[track_caller]
     pub(crate) fn users_call() -> Option<&'static Location<'static>> {
         let caller = Location::caller();
         let root = &file!()[..file!().len() - "base/site.rs".len()];
-        let is_own =
+        let is_library_file =
             |path: &str| path.split(['/', '\\']).next().is_some_and(|module| ["nn", "optim"].contains(&module));
-        (!caller.file().strip_prefix(root).is_some_and(is_own)).then_some(caller)
+        (!caller.file().strip_prefix(root).is_some_and(is_library_file)).then_some(caller)
     }
 
     /// The source file, as the compiler named it.
     pub fn file(&self) -> &str {
         match &self.0 {
-            Place::Rust(location) => location.file(),
-            Place::Read(place) => &place.0,
+            SiteKind::Rust(location) => location.file(),
+            SiteKind::Loaded(file_and_line) => &file_and_line.0,
         }
     }
 
     /// The line, counted from 1.
     pub fn line(&self) -> u32 {
         match &self.0 {
-            Place::Rust(location) => location.line(),
-            Place::Read(place) => place.1,
+            SiteKind::Rust(location) => location.line(),
+            SiteKind::Loaded(file_and_line) => file_and_line.1,
         }
     }
 }
 
 impl From<&'static Location<'static>> for Site {
     fn from(location: &'static Location<'static>) -> Self {
-        Self(Place::Rust(location))
+        Self(SiteKind::Rust(location))
     }
 }
 
@@ -105,7 +105,7 @@ impl fmt::Display for Site {
     }
 }
 
-/// Prints text with its control characters escaped, so that a file cannot drive a terminal.
+/// Prints text with its control characters escaped, so that a file cannot inject escape sequences into a terminal.
 pub(crate) struct Printable<'a>(pub &'a str);
 
 impl fmt::Display for Printable<'_> {

@@ -2,18 +2,18 @@ use crate::graph::{Attending, Operand, Tensor, Term};
 
 /// Scaled dot-product attention: `softmax(q kᵀ / sqrt(d) + mask) v`.
 ///
-/// With heads of up to 128 elements it is one fused op, whose memory grows only with the length. It takes the parts
-/// of a packed projection where they lie, and its gradient has the same bits in every run. Wider heads, a scale that
-/// differs between keys, the gradient of a mask and second derivatives store the scores.
+/// With heads of up to 128 elements this is one fused op, whose memory is linear in the sequence length. It reads
+/// slices of a packed QKV projection in place, and its gradient is deterministic. Wider heads, a scale that differs
+/// between keys, the gradient of a mask and second derivatives all materialize the score matrix.
 ///
 /// ```
 /// # use refrain::{DType, Graph, nn::Attention};
 /// let g = Graph::new();
 /// let q = g.input("q", DType::F32, [8, 4, 64, 32]);
-/// // Two heads of keys and values, each for two of the four heads of queries.
+/// // Grouped-query attention: each of two key/value heads serves two of the four query heads.
 /// let [k, v] = ["k", "v"].map(|name| g.input(name, DType::F32, [8, 2, 64, 32]));
-/// let mixed = Attention::new().causal().apply(q, k, v);
-/// assert_eq!(mixed.shape(), [8, 4, 64, 32]);
+/// let attended = Attention::new().causal().apply(q, k, v);
+/// assert_eq!(attended.shape(), [8, 4, 64, 32]);
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
@@ -31,8 +31,8 @@ impl<'g> Attention<'g> {
         Self(Attending { causal: true, ..self.0 })
     }
 
-    /// Sets a mask that broadcasts to `[.., queries, keys]`, such as `[batch, 1, 1, keys]` for padding. A boolean one
-    /// is true where a query may look; a float one is added to the scores. A query that sees no key gives zeros.
+    /// Sets a mask that broadcasts to `[.., queries, keys]`, such as `[batch, 1, 1, keys]` for padding. A boolean mask
+    /// is true where a query may attend, and a float mask is added to the scores. A query that sees no key gives zeros.
     pub fn mask(self, mask: Tensor<'g>) -> Self {
         Self(Attending { mask: Some(mask), ..self.0 })
     }
@@ -42,15 +42,16 @@ impl<'g> Attention<'g> {
         Self(Attending { scale: Some(Term::of(scale)), ..self.0 })
     }
 
-    /// Drops weights as [`Tensor::dropout`] does. The fused op rounds `p`, a single number, to a multiple of 1/8192.
+    /// Applies [`Tensor::dropout`] to the attention weights. The fused op rounds `p`, a single number, to a multiple of
+    /// 1/8192.
     pub fn dropout(self, p: impl Operand<'g>) -> Self {
         Self(Attending { dropout: Some(Term::of(p)), ..self.0 })
     }
 
     /// Attends with `query` of shape `[.., heads, queries, d]` to `key` and `value`, of `[.., heads, keys, d]`.
     ///
-    /// The leading axes broadcast. Keys and values may have a divisor of the queries' number of heads, and then
-    /// neighbouring query heads share one. Values may have another `d`.
+    /// The leading axes broadcast. The number of key/value heads may be any divisor of the number of query heads, and
+    /// adjacent query heads then share one (grouped-query attention). Values may have another `d`.
     #[track_caller]
     pub fn apply(self, query: Tensor<'g>, key: Tensor<'g>, value: Tensor<'g>) -> Tensor<'g> {
         query.graph().call("attention", || self.0.apply([query, key, value]))

@@ -1,31 +1,39 @@
-//! Norms over `[batch, channels, ..]`, with a gain and a bias for each channel.
+//! Normalisation layers over `[batch, channels, ..]`, with a weight and a bias for each channel.
 
 use super::Layer;
-use super::parameters::Parameters;
+use super::parameters::LayerVariables;
 use crate::base::{DType, shape};
 use crate::graph::{Graph, Init, Mistake, Recorded, Tensor, Var};
 
+/// What `BatchNorm` and `GroupNorm` share: the settings, and the per-channel weight and bias.
 #[derive(Clone, Debug)]
-struct Affine {
-    parameters: Parameters,
+struct ChannelAffine {
+    parameters: LayerVariables,
     channels: usize,
     eps: f64,
-    /// The first values of the weight and of the bias, if there are any.
+    /// The initializers of the weight and the bias, or `None` if the layer has neither.
     inits: Option<[Init; 2]>,
 }
 
-impl Affine {
+impl ChannelAffine {
     #[track_caller]
     fn new(name: &str, channels: usize) -> Self {
-        Self { parameters: Parameters::new(name), channels, eps: 1e-5, inits: Some([Init::Constant(1.0), Init::Zeros]) }
+        Self {
+            parameters: LayerVariables::new(name),
+            channels,
+            eps: 1e-5,
+            inits: Some([Init::Constant(1.0), Init::Zeros]),
+        }
     }
 
+    /// Declares the weight if `which` is 0, and the bias if it is 1.
     #[track_caller]
     fn declare<'g>(&self, graph: &'g Graph, which: usize) -> Option<Var<'g>> {
         Some(self.parameters.declare(graph, ["weight", "bias"][which], &[self.channels], &self.inits.as_ref()?[which]))
     }
 
-    /// Runs `normalise` on the input as a wide `[batch, channels, elements]`, and applies the weight and the bias.
+    /// Runs `normalise` on the input, reshaped to `[batch, channels, elements]` and in its wide type, and then applies
+    /// the weight and the bias.
     fn apply<'g>(
         &self,
         input: Tensor<'g>,
@@ -38,9 +46,10 @@ impl Affine {
         }
         self.parameters.expect_dtype(input)?;
         input.widened(|x| {
-            let normal = normalise(x.reshape((dims[0], dims[1], shape::count(&dims[2..]))))?;
-            let [weight, bias] = [0, 1].map(|which| self.declare(x.graph(), which).map(|own| own.get().unsqueeze(1)));
-            Ok(weight.zip(bias).map_or(normal, |(weight, bias)| normal * weight + bias).reshape(&dims[..]))
+            let normalised = normalise(x.reshape((dims[0], dims[1], shape::count(&dims[2..]))))?;
+            let [weight, bias] =
+                [0, 1].map(|which| self.declare(x.graph(), which).map(|variable| variable.get().unsqueeze(1)));
+            Ok(weight.zip(bias).map_or(normalised, |(weight, bias)| normalised * weight + bias).reshape(&dims[..]))
         })
     }
 }
@@ -48,7 +57,7 @@ impl Affine {
 macro_rules! affine {
     ($($type:ident)*) => {$(
         impl $type {
-            /// Sets what is added to the variance.
+            /// Sets the epsilon that is added to the variance.
             pub fn eps(mut self, eps: f64) -> Self {
                 self.affine.eps = eps;
                 self
@@ -60,19 +69,19 @@ macro_rules! affine {
                 self
             }
 
-            /// Sets the type of the parameters, and so of the input.
+            /// Sets the element type of the parameters, which the input has to match.
             pub fn dtype(mut self, dtype: DType) -> Self {
                 self.affine.parameters.dtype = dtype;
                 self
             }
 
-            /// Gives the layer a weight and a bias, the first with this first value.
+            /// Adds a weight and a bias, if there are none, and sets the weight's initializer.
             pub fn init(mut self, weight: Init) -> Self {
                 self.affine.inits.get_or_insert([Init::Zeros, Init::Zeros])[0] = weight;
                 self
             }
 
-            /// Gives the layer a weight and a bias, the second with this first value.
+            /// Adds a weight and a bias, if there are none, and sets the bias's initializer.
             pub fn bias_init(mut self, bias: Init) -> Self {
                 self.affine.inits.get_or_insert([Init::Constant(1.0), Init::Zeros])[1] = bias;
                 self
@@ -99,12 +108,12 @@ affine!(BatchNorm GroupNorm);
 /// `<name>.weight` and `<name>.bias` start at 1 and 0.
 ///
 /// Under [`Mode::Train`](crate::Mode::Train) it uses the batch's statistics, and updates `<name>.running_mean`,
-/// `.running_var` and `.num_batches_tracked`. Under [`Mode::Eval`](crate::Mode::Eval) it uses those. Outside any
-/// [`with_mode`](Graph::with_mode) it is a mistake.
+/// `.running_var` and `.num_batches_tracked`. Under [`Mode::Eval`](crate::Mode::Eval) it uses the running statistics.
+/// Recording it outside any [`with_mode`](Graph::with_mode) is a mistake.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct BatchNorm {
-    affine: Affine,
+    affine: ChannelAffine,
     momentum: f64,
 }
 
@@ -112,31 +121,32 @@ impl BatchNorm {
     /// An `f32` layer, with an `eps` of 1e-5 and a momentum of 0.1.
     #[track_caller]
     pub fn new(name: impl AsRef<str>, channels: usize) -> Self {
-        Self { affine: Affine::new(name.as_ref(), channels), momentum: 0.1 }
+        Self { affine: ChannelAffine::new(name.as_ref(), channels), momentum: 0.1 }
     }
 
-    /// Sets the share that a batch has in the new running statistics.
+    /// Sets the momentum: the weight of the current batch in the updated running statistics.
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
     }
 }
 
-/// The mean and the variance of each channel of `[batch, channels, elements]`. Each sample's are taken first, so
-/// that one pass over the tensor gives both.
+/// The mean and the biased variance of each channel of `[batch, channels, elements]`. They are combined from per-sample
+/// statistics, so that one pass over the tensor gives both.
 pub(crate) fn moments(x: Tensor<'_>) -> [Tensor<'_>; 2] {
-    let means = x.mean_keepdim(2);
-    let spreads = (x - means).square().mean_keepdim(2);
-    let mean = means.mean_keepdim(0);
-    [mean, (spreads + (means - mean).square()).mean_keepdim(0)]
+    let sample_means = x.mean_keepdim(2);
+    let sample_variances = (x - sample_means).square().mean_keepdim(2);
+    let mean = sample_means.mean_keepdim(0);
+    [mean, (sample_variances + (sample_means - mean).square()).mean_keepdim(0)]
 }
 
+/// Normalises each channel of `[batch, channels, elements]` by the batch's own statistics.
 pub(crate) fn standardised(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
     let [mean, variance] = moments(x);
-    // In this form the gradient's two sums do not wait for each other, and take one pass.
-    ((x - mean) * (variance + eps).rsqrt()).with_grad([x], move |gradient, [x], normal| {
+    // In this custom gradient the two reductions are independent, so they take one pass.
+    ((x - mean) * (variance + eps).rsqrt()).with_grad([x], move |gradient, [x], normalised| {
         let scale = (moments(x)[1] + eps).rsqrt();
         let mean = |y| Tensor::mean_keepdim(y, [0, 2]);
-        [scale * (gradient - mean(gradient) - normal * mean(gradient * normal))]
+        [scale * (gradient - mean(gradient) - normalised * mean(gradient * normalised))]
     })
 }
 
@@ -144,12 +154,12 @@ impl Layer for BatchNorm {
     #[track_caller]
     fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
         let graph = input.graph();
-        let Affine { parameters, channels, eps, .. } = &self.affine;
+        let ChannelAffine { parameters, channels, eps, .. } = &self.affine;
         let normalise = |x: Tensor<'g>| {
             if !(0.0..=1.0).contains(&self.momentum) {
                 return Err(Mistake::argument(format!("the momentum {} is outside 0..=1", self.momentum)));
             }
-            // In 16 bits, a small step of a running statistic would be rounded away.
+            // Running statistics have the wide type, since in 16 bits a small update would be rounded away.
             let running = |part, init| parameters.state(graph, part, parameters.dtype.wide(), &[*channels], init);
             let mean = running("running_mean", Init::Zeros);
             let variance = running("running_var", Init::Constant(1.0));
@@ -162,10 +172,10 @@ impl Layer for BatchNorm {
                 return Err(Mistake::shape("more than one value for each channel", &input.dims()?)
                     .advise("train on a larger batch, or use `Mode::Eval`"));
             }
-            let [own_mean, own_variance] = moments(x).map(|moment| moment.flatten(0));
-            mean.set((1.0 - self.momentum) * mean + self.momentum * own_mean);
+            let [batch_mean, batch_variance] = moments(x).map(|moment| moment.flatten(0));
+            mean.set((1.0 - self.momentum) * mean + self.momentum * batch_mean);
             variance.set(
-                (1.0 - self.momentum) * variance + self.momentum * count as f64 / (count - 1) as f64 * own_variance,
+                (1.0 - self.momentum) * variance + self.momentum * count as f64 / (count - 1) as f64 * batch_variance,
             );
             batches.set(batches + 1);
             Ok(standardised(x, *eps))
@@ -179,7 +189,7 @@ impl Layer for BatchNorm {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GroupNorm {
-    affine: Affine,
+    affine: ChannelAffine,
     groups: usize,
 }
 
@@ -187,7 +197,7 @@ impl GroupNorm {
     /// An `f32` layer with an `eps` of 1e-5. `groups` has to divide `channels`.
     #[track_caller]
     pub fn new(name: impl AsRef<str>, groups: usize, channels: usize) -> Self {
-        Self { affine: Affine::new(name.as_ref(), channels), groups }
+        Self { affine: ChannelAffine::new(name.as_ref(), channels), groups }
     }
 }
 

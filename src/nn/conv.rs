@@ -1,42 +1,46 @@
 use super::Layer;
-use super::parameters::Parameters;
+use super::parameters::LayerVariables;
 use crate::base::{DType, Dims};
 use crate::graph::{Convolving, Graph, Init, Mistake, Recorded, Tensor, Var, per_axis};
 
 #[derive(Clone, Debug)]
-struct Settings {
-    parameters: Parameters,
+struct ConvSettings {
+    parameters: LayerVariables,
     inputs: usize,
     outputs: usize,
     kernel: Vec<i64>,
-    how: Convolving,
-    /// `None` stands for PyTorch's distribution, which depends on the groups.
+    options: Convolving,
+    /// `None` means PyTorch's default initializer, whose bounds depend on the groups.
     weight: Option<Init>,
+    /// `None` if there is no bias, and otherwise as for `weight`.
     bias: Option<Option<Init>>,
 }
 
-impl Settings {
-    /// The weight's shape.
-    fn shape(&self) -> Recorded<Vec<usize>> {
-        let groups = self.how.groups;
-        let rank = self.how.rank;
+impl ConvSettings {
+    /// `[outputs, inputs / groups, kernel..]`, with inputs and outputs swapped for a transposed convolution.
+    fn weight_shape(&self) -> Recorded<Vec<usize>> {
+        let groups = self.options.groups;
+        let rank = self.options.rank;
         if groups == 0 || !self.inputs.is_multiple_of(groups) || !self.outputs.is_multiple_of(groups) {
             return Err(Mistake::argument(format!(
                 "{groups} groups do not divide {} inputs and {} outputs",
                 self.inputs, self.outputs
             )));
         }
-        let (first, second) =
-            if self.how.output_padding.is_some() { (self.inputs, self.outputs) } else { (self.outputs, self.inputs) };
-        Ok([&[first, second / groups], &per_axis("kernel", &self.kernel, rank, 1)?[2 - rank..]].concat())
+        let (leading, trailing) = if self.options.output_padding.is_some() {
+            (self.inputs, self.outputs)
+        } else {
+            (self.outputs, self.inputs)
+        };
+        Ok([&[leading, trailing / groups], &per_axis("kernel", &self.kernel, rank, 1)?[2 - rank..]].concat())
     }
 
     #[track_caller]
     fn declare<'g>(&self, graph: &'g Graph, part: &str, init: &Option<Init>) -> Var<'g> {
-        let weight = self.parameters.attempt("param", graph, || self.shape()).unwrap_or_default();
-        let terms = weight.iter().skip(1).map(|&size| size as f64).product::<f64>();
-        let bound = if terms == 0.0 { 0.0 } else { terms.sqrt().recip() };
-        let shape = if part == "bias" { vec![self.outputs] } else { weight };
+        let weight_shape = self.parameters.attempt("param", graph, || self.weight_shape()).unwrap_or_default();
+        let fan_in = weight_shape.iter().skip(1).map(|&size| size as f64).product::<f64>();
+        let bound = if fan_in == 0.0 { 0.0 } else { fan_in.sqrt().recip() };
+        let shape = if part == "bias" { vec![self.outputs] } else { weight_shape };
         let init = init.clone();
         self.parameters.declare(graph, part, &shape, &init.unwrap_or(Init::Uniform { low: -bound, high: bound }))
     }
@@ -47,71 +51,73 @@ macro_rules! layers {
         $(#[$doc])*
         ///
         #[doc = concat!("It is [`Tensor::", stringify!($call), "`] with `<name>.weight`, plus `<name>.bias`. Both start uniform")]
-        /// within `±1 / sqrt(n)`, where `n` is the size of one slice of the weight. Each setting is one number, or one
-        /// for each axis.
+        /// within `±1 / sqrt(n)`, where `n` is the fan-in: the number of elements in `weight[0]`. Each setting is one
+        /// number, or one for each spatial axis.
         #[derive(Clone, Debug)]
         #[must_use]
-        pub struct $type(Settings);
+        pub struct $type(ConvSettings);
 
         impl $type {
             /// An `f32` layer with a bias, a stride of 1 and no padding.
             #[track_caller]
             pub fn new(name: impl AsRef<str>, inputs: usize, outputs: usize, kernel: impl Dims) -> Self {
-                let (parameters, how) = (Parameters::new(name.as_ref()), Convolving::new($rank, 1, 0, 1, 1)$(.$transposed(0))?);
-                Self(Settings { parameters, inputs, outputs, kernel: kernel.to_vec_i64(), how, weight: None, bias: Some(None) })
+                let parameters = LayerVariables::new(name.as_ref());
+                let options = Convolving::new($rank, 1, 0, 1, 1)$(.$transposed(0))?;
+                Self(ConvSettings { parameters, inputs, outputs, kernel: kernel.to_vec_i64(), options, weight: None, bias: Some(None) })
             }
 
-            /// Sets the distance between the places of the kernel.
+            /// Sets the stride: how far the kernel moves between outputs.
             pub fn stride(mut self, stride: impl Dims) -> Self {
-                self.0.how.stride = stride.to_vec_i64();
+                self.0.options.stride = stride.to_vec_i64();
                 self
             }
 
             /// Sets the padding at both ends of each axis.
             pub fn padding(mut self, padding: impl Dims) -> Self {
-                self.0.how.padding = padding.to_vec_i64();
+                self.0.options.padding = padding.to_vec_i64();
                 self
             }
 
-            /// Sets the distance between the taps of the kernel.
+            /// Sets the dilation: the spacing between the kernel's elements.
             pub fn dilation(mut self, dilation: impl Dims) -> Self {
-                self.0.how.dilation = dilation.to_vec_i64();
+                self.0.options.dilation = dilation.to_vec_i64();
                 self
             }
 
-            /// Splits the inputs and the outputs into groups, each of which sees only its own.
+            /// Splits the input and output channels into groups. Each group of outputs sees only its group of inputs.
             pub fn groups(mut self, groups: usize) -> Self {
-                self.0.how.groups = groups;
+                self.0.options.groups = groups;
                 self
             }
 
             $(
-                /// Lengthens the result at the end of each axis, by less than the stride or the dilation.
+                /// Extends the output at the end of each axis. The amount has to be less than the stride or the
+                /// dilation.
                 pub fn output_padding(mut self, output_padding: impl Dims) -> Self {
-                    self.0.how = self.0.how.$transposed(output_padding);
+                    self.0.options = self.0.options.$transposed(output_padding);
                     self
                 }
             )?
 
             /// Leaves the bias out.
             pub fn no_bias(self) -> Self {
-                Self(Settings { bias: None, ..self.0 })
+                Self(ConvSettings { bias: None, ..self.0 })
             }
 
-            /// Sets the type of the parameters, and so of the input.
+            /// Sets the element type of the parameters, which the input has to match.
             pub fn dtype(mut self, dtype: DType) -> Self {
                 self.0.parameters.dtype = dtype;
                 self
             }
 
-            /// Sets the weight's first value.
+            /// Sets the weight's initializer.
             pub fn init(self, weight: Init) -> Self {
-                Self(Settings { weight: Some(weight), ..self.0 })
+                Self(ConvSettings { weight: Some(weight), ..self.0 })
             }
 
-            /// Gives the layer a bias with this first value.
+            /// Adds a bias, if there is none, and sets its initializer.
             pub fn bias_init(self, bias: Init) -> Self {
-                Self(Settings { bias: Some(Some(bias)), ..self.0 })
+                Self(ConvSettings { bias: Some(Some(bias)), ..self.0 })
             }
 
             /// The weight, declared in `graph`.
@@ -133,9 +139,9 @@ macro_rules! layers {
                 let graph = input.graph();
                 self.0.parameters.record(stringify!($call), graph, || {
                     self.0.parameters.expect_dtype(input)?;
-                    let sums = self.0.how.apply(input, self.weight(graph).get())?;
-                    let aligned = |bias: Var<'g>| bias.get().cast(sums.dtype()).reshape(&[-1, 1, 1][..=$rank]);
-                    Ok(self.bias(graph).map_or(sums, |bias| sums + aligned(bias)))
+                    let convolved = self.0.options.apply(input, self.weight(graph).get())?;
+                    let per_channel = |bias: Var<'g>| bias.get().cast(convolved.dtype()).reshape(&[-1, 1, 1][..=$rank]);
+                    Ok(self.bias(graph).map_or(convolved, |bias| convolved + per_channel(bias)))
                 })
             }
         }

@@ -24,21 +24,21 @@ impl Default for CrossEntropy<'_> {
 }
 
 impl<'g> CrossEntropy<'g> {
-    /// The plain loss, which leaves out labels of -100.
+    /// The plain loss, which ignores labels of -100.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Leaves out this label, such as padding, in place of -100.
+    /// Ignores this label, such as padding, in place of -100.
     #[doc(alias = "ignore_index")]
     pub fn ignore(self, label: i64) -> Self {
         Self { ignored: label, ..self }
     }
 
-    /// Spreads this share of each target evenly over all classes.
+    /// Sets the label smoothing: the fraction of each target that is spread evenly over all classes.
     #[doc(alias = "label_smoothing")]
-    pub fn smoothing(self, share: impl Operand<'g>) -> Self {
-        Self { smoothing: Some(Term::of(share)), ..self }
+    pub fn smoothing(self, amount: impl Operand<'g>) -> Self {
+        Self { smoothing: Some(Term::of(amount)), ..self }
     }
 
     /// Gives each class a weight. The mean then divides by the sum of the labels' weights.
@@ -46,31 +46,31 @@ impl<'g> CrossEntropy<'g> {
         Self { weights: Some(weights), ..self }
     }
 
-    /// The mean loss of the labels that are not left out.
+    /// The mean loss over the labels that are not ignored.
     #[track_caller]
     pub fn mean(self, logits: Tensor<'g>, labels: Tensor<'g>) -> Tensor<'g> {
         logits.graph().call("cross_entropy", || {
-            let (losses, counts) = self.terms(logits, labels)?;
-            Ok(losses.sum_all() / counts.sum_all().cast(losses.dtype()))
+            let (losses, weights) = self.losses_and_weights(logits, labels)?;
+            Ok(losses.sum_all() / weights.sum_all().cast(losses.dtype()))
         })
     }
 
-    /// The loss of each label, which is 0 where it is left out.
+    /// The unreduced loss of each label, which is 0 for an ignored label.
     #[track_caller]
     pub fn each(self, logits: Tensor<'g>, labels: Tensor<'g>) -> Tensor<'g> {
-        logits.graph().call("cross_entropy", || Ok(self.terms(logits, labels)?.0.squeeze(-1)))
+        logits.graph().call("cross_entropy", || Ok(self.losses_and_weights(logits, labels)?.0.squeeze(-1)))
     }
 
-    fn terms(self, logits: Tensor<'g>, labels: Tensor<'g>) -> Recorded<(Tensor<'g>, Tensor<'g>)> {
+    fn losses_and_weights(self, logits: Tensor<'g>, labels: Tensor<'g>) -> Recorded<(Tensor<'g>, Tensor<'g>)> {
         match self.smoothing {
-            Some(Term::Literal(share)) if !(0.0..=1.0).contains(&share.float()) => {
-                return Err(Mistake::argument(format!("the smoothing {share} is outside 0..=1")));
+            Some(Term::Literal(amount)) if !(0.0..=1.0).contains(&amount.float()) => {
+                return Err(Mistake::argument(format!("the smoothing {amount} is outside 0..=1")));
             }
-            Some(Term::Tensor(share)) if share.numel() != 1 => {
-                return Err(Mistake::shape("a single number for the smoothing", &share.dims()?));
+            Some(Term::Tensor(amount)) if amount.numel() != 1 => {
+                return Err(Mistake::shape("a single number for the smoothing", &amount.dims()?));
             }
-            Some(Term::Tensor(share)) => {
-                logits.graph().require(share.ge(0) & share.le(1), "the smoothing is outside 0..=1")
+            Some(Term::Tensor(amount)) => {
+                logits.graph().require(amount.ge(0) & amount.le(1), "the smoothing is outside 0..=1")
             }
             _ => {}
         }

@@ -8,14 +8,14 @@ use crate::graph::Tensor;
 #[must_use]
 pub struct Dropout {
     p: f64,
-    made: &'static Location<'static>,
+    created_at: &'static Location<'static>,
 }
 
 impl Dropout {
     /// Zeroes each element with probability `p` while training.
     #[track_caller]
     pub fn new(p: f64) -> Self {
-        Self { p, made: Location::caller() }
+        Self { p, created_at: Location::caller() }
     }
 }
 
@@ -23,6 +23,8 @@ impl Layer for Dropout {
     #[track_caller]
     fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
         let graph = input.graph();
-        graph.attempt_for(self.made, "", "dropout", || Ok(input.dropout(self.p))).unwrap_or(Tensor::invalid(graph))
+        graph
+            .attempt_for(self.created_at, "", "dropout", || Ok(input.dropout(self.p)))
+            .unwrap_or(Tensor::invalid(graph))
     }
 }

@@ -1,14 +1,14 @@
 use super::Layer;
-use super::parameters::Parameters;
+use super::parameters::LayerVariables;
 use crate::base::DType;
 use crate::graph::{Graph, Init, Tensor, Var};
 
-/// Looks integers up in the table `<name>.weight`, of shape `[rows, width]`, which starts standard
-/// normal. An index outside the table fails the launch.
+/// Looks indices up in the table `<name>.weight`, of shape `[rows, width]`, which is initialized from a standard normal
+/// distribution. An index outside the table fails the launch.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Embedding {
-    parameters: Parameters,
+    parameters: LayerVariables,
     shape: [usize; 2],
     weight: Init,
 }
@@ -18,7 +18,7 @@ impl Embedding {
     #[track_caller]
     pub fn new(name: impl AsRef<str>, rows: usize, width: usize) -> Self {
         Self {
-            parameters: Parameters::new(name.as_ref()),
+            parameters: LayerVariables::new(name.as_ref()),
             shape: [rows, width],
             weight: Init::Normal { mean: 0.0, std: 1.0 },
         }
@@ -30,7 +30,7 @@ impl Embedding {
         self
     }
 
-    /// Sets the table's first value.
+    /// Sets the table's initializer.
     pub fn init(self, weight: Init) -> Self {
         Self { weight, ..self }
     }

@@ -1,5 +1,5 @@
 use super::Layer;
-use super::parameters::Parameters;
+use super::parameters::LayerVariables;
 use crate::base::DType;
 use crate::graph::{Graph, Init, Tensor, Var};
 
@@ -9,7 +9,7 @@ use crate::graph::{Graph, Init, Tensor, Var};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Linear {
-    parameters: Parameters,
+    parameters: LayerVariables,
     inputs: usize,
     outputs: usize,
     weight: Init,
@@ -22,7 +22,7 @@ impl Linear {
     pub fn new(name: impl AsRef<str>, inputs: usize, outputs: usize) -> Self {
         let bound = if inputs == 0 { 0.0 } else { 1.0 / (inputs as f64).sqrt() };
         let init = Init::Uniform { low: -bound, high: bound };
-        Self { parameters: Parameters::new(name.as_ref()), inputs, outputs, weight: init.clone(), bias: Some(init) }
+        Self { parameters: LayerVariables::new(name.as_ref()), inputs, outputs, weight: init.clone(), bias: Some(init) }
     }
 
     /// Leaves the bias out.
@@ -30,18 +30,18 @@ impl Linear {
         Self { bias: None, ..self }
     }
 
-    /// Sets the type of the parameters, and so of the input.
+    /// Sets the element type of the parameters, which the input has to match.
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.parameters.dtype = dtype;
         self
     }
 
-    /// Sets the weight's first value.
+    /// Sets the weight's initializer.
     pub fn init(self, weight: Init) -> Self {
         Self { weight, ..self }
     }
 
-    /// Gives the layer a bias with this first value.
+    /// Adds a bias, if there is none, and sets its initializer.
     pub fn bias_init(self, bias: Init) -> Self {
         Self { bias: Some(bias), ..self }
     }
@@ -65,8 +65,8 @@ impl Layer for Linear {
         let graph = input.graph();
         self.parameters.record("linear", graph, || {
             self.parameters.expect_input(input, self.inputs)?;
-            let product = input.matmul(self.weight(graph).get().t());
-            Ok(self.bias(graph).map_or(product, |bias| product + bias.get().cast(product.dtype())))
+            let projected = input.matmul(self.weight(graph).get().t());
+            Ok(self.bias(graph).map_or(projected, |bias| projected + bias.get().cast(projected.dtype())))
         })
     }
 }

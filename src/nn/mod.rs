@@ -1,8 +1,8 @@
 //! Layers, with PyTorch's parameter names, layouts and initial distributions.
 //!
-//! A layer is a plain description with no lifetime. [`Layer::forward`] declares its variables by
-//! name in its input's graph, so one model records into many graphs. Clones of a layer share their
-//! variables; two separately made layers that claim one name in a graph are a mistake.
+//! A layer is a plain description that borrows no graph. [`Layer::forward`] declares its variables by name in its
+//! input's graph, so one model can record into many graphs. Clones of a layer share their variables. Two separately
+//! constructed layers that use one name in a graph are a recording mistake.
 
 mod attention;
 mod channel_norm;

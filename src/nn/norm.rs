@@ -1,5 +1,5 @@
 use super::Layer;
-use super::parameters::Parameters;
+use super::parameters::LayerVariables;
 use crate::base::DType;
 use crate::graph::{Graph, Init, Tensor, Var};
 
@@ -7,7 +7,7 @@ use crate::graph::{Graph, Init, Tensor, Var};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LayerNorm {
-    parameters: Parameters,
+    parameters: LayerVariables,
     width: usize,
     eps: f64,
     weight: Init,
@@ -18,11 +18,11 @@ impl LayerNorm {
     /// An `f32` layer for a last axis of size `width`, with an `eps` of 1e-5.
     #[track_caller]
     pub fn new(name: impl AsRef<str>, width: usize) -> Self {
-        let parameters = Parameters::new(name.as_ref());
+        let parameters = LayerVariables::new(name.as_ref());
         Self { parameters, width, eps: 1e-5, weight: Init::Constant(1.0), bias: Some(Init::Zeros) }
     }
 
-    /// Sets what is added to the variance.
+    /// Sets the epsilon that is added to the variance.
     pub fn eps(self, eps: f64) -> Self {
         Self { eps, ..self }
     }
@@ -32,18 +32,18 @@ impl LayerNorm {
         Self { bias: None, ..self }
     }
 
-    /// Sets the type of the parameters, and so of the input.
+    /// Sets the element type of the parameters, which the input has to match.
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.parameters.dtype = dtype;
         self
     }
 
-    /// Sets the weight's first value.
+    /// Sets the weight's initializer.
     pub fn init(self, weight: Init) -> Self {
         Self { weight, ..self }
     }
 
-    /// Gives the layer a bias with this first value.
+    /// Adds a bias, if there is none, and sets its initializer.
     pub fn bias_init(self, bias: Init) -> Self {
         Self { bias: Some(bias), ..self }
     }
@@ -77,7 +77,7 @@ impl Layer for LayerNorm {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RmsNorm {
-    parameters: Parameters,
+    parameters: LayerVariables,
     width: usize,
     eps: Option<f64>,
     weight: Init,
@@ -88,21 +88,21 @@ impl RmsNorm {
     /// of the type that it computes in.
     #[track_caller]
     pub fn new(name: impl AsRef<str>, width: usize) -> Self {
-        Self { parameters: Parameters::new(name.as_ref()), width, eps: None, weight: Init::Constant(1.0) }
+        Self { parameters: LayerVariables::new(name.as_ref()), width, eps: None, weight: Init::Constant(1.0) }
     }
 
-    /// Sets what is added to the mean square.
+    /// Sets the epsilon that is added to the mean square.
     pub fn eps(self, eps: f64) -> Self {
         Self { eps: Some(eps), ..self }
     }
 
-    /// Sets the type of the weight, and so of the input.
+    /// Sets the element type of the weight, which the input has to match.
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.parameters.dtype = dtype;
         self
     }
 
-    /// Sets the weight's first value.
+    /// Sets the weight's initializer.
     pub fn init(self, weight: Init) -> Self {
         Self { weight, ..self }
     }
@@ -120,7 +120,12 @@ impl Layer for RmsNorm {
         let graph = input.graph();
         self.parameters.record("rms_norm", graph, || {
             self.parameters.expect_input(input, self.width)?;
-            let epsilon = if input.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
+            let epsilon = match input.dtype() {
+                DType::F64 => f64::EPSILON,
+                DType::F32 | DType::BF16 | DType::F16 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => {
+                    f32::EPSILON.into()
+                }
+            };
             Ok(input.rms_norm(self.eps.unwrap_or(epsilon)) * self.weight(graph))
         })
     }

@@ -5,15 +5,15 @@ use std::panic::Location;
 use crate::base::{DType, IntoShape};
 use crate::graph::{Graph, Init, Mistake, Owner, Recorded, Tensor, Var};
 
-/// A parameter for a layer of your own, as PyTorch's `nn.Parameter`. It has no lifetime.
+/// A parameter for a layer of your own, as PyTorch's `nn.Parameter`. It borrows no graph.
 ///
-/// Clones share the variable. Unlike with [`Graph::param`], two that were made separately and have one
-/// name are a mistake, so layers cannot share weights by accident.
+/// Clones share the variable. Unlike with [`Graph::param`], two separately constructed parameters with one name are a
+/// recording mistake, so layers cannot share weights by accident.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Parameter {
     name: String,
-    parameters: Parameters,
+    parameters: LayerVariables,
     shape: Vec<usize>,
     init: Init,
 }
@@ -21,10 +21,10 @@ pub struct Parameter {
 impl Parameter {
     /// An `f32` parameter.
     pub fn new(name: impl AsRef<str>, shape: impl IntoShape, init: Init) -> Self {
-        Self { name: name.as_ref().to_owned(), parameters: Parameters::new(""), shape: shape.into_shape(), init }
+        Self { name: name.as_ref().to_owned(), parameters: LayerVariables::new(""), shape: shape.into_shape(), init }
     }
 
-    /// Sets the type.
+    /// Sets the element type.
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.parameters.dtype = dtype;
         self
@@ -37,39 +37,42 @@ impl Parameter {
     }
 }
 
-/// A layer's name and type, and an identity that only its clones share.
+/// Declares a layer's variables. It holds the layer's name and element type, and an `Owner` that only the layer's
+/// clones share.
 #[derive(Clone, Debug)]
-pub(super) struct Parameters {
+pub(super) struct LayerVariables {
     name: String,
     pub dtype: DType,
     owner: Owner,
-    made: &'static Location<'static>,
+    /// Where the layer was constructed. Errors fall back on it if a call through `dyn` loses the caller's line.
+    created_at: &'static Location<'static>,
 }
 
-impl Parameters {
+impl LayerVariables {
     #[track_caller]
     pub fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), dtype: DType::F32, owner: Owner::unique(), made: Location::caller() }
+        Self { name: name.to_owned(), dtype: DType::F32, owner: Owner::unique(), created_at: Location::caller() }
     }
 
     /// Declares the parameter `<layer>.<part>`.
     #[track_caller]
     pub fn declare<'g>(&self, graph: &'g Graph, part: &str, shape: &[usize], init: &Init) -> Var<'g> {
-        self.claimed(graph.param(self.name_of(part), self.dtype, shape, init.clone()))
+        self.claim(graph.param(self.full_name(part), self.dtype, shape, init.clone()))
     }
 
     /// Declares the state `<layer>.<part>`.
     #[track_caller]
     pub fn state<'g>(&self, graph: &'g Graph, part: &str, dtype: DType, shape: &[usize], init: Init) -> Var<'g> {
-        self.claimed(graph.state(self.name_of(part), dtype, shape, init))
+        self.claim(graph.state(self.full_name(part), dtype, shape, init))
     }
 
-    fn name_of(&self, part: &str) -> String {
+    fn full_name(&self, part: &str) -> String {
         if self.name.is_empty() { part.to_owned() } else { format!("{}.{part}", self.name) }
     }
 
+    /// Marks `variable` as this layer's. It is a mistake if another layer already owns it.
     #[track_caller]
-    fn claimed<'g>(&self, variable: Var<'g>) -> Var<'g> {
+    fn claim<'g>(&self, variable: Var<'g>) -> Var<'g> {
         let reason = "belongs to another layer; rename one, or clone the layer to share its weights";
         variable.graph().attempt("param", || variable.claim(self.owner, reason));
         variable
@@ -89,7 +92,7 @@ impl Parameters {
     /// [`record`](Self::record) for any result, which is `None` after a mistake.
     #[track_caller]
     pub fn attempt<T>(&self, call: &'static str, graph: &Graph, body: impl FnOnce() -> Recorded<T>) -> Option<T> {
-        graph.attempt_for(self.made, &self.name, call, body)
+        graph.attempt_for(self.created_at, &self.name, call, body)
     }
 
     /// Checks that `input` has the layer's type, and `width` elements along its last axis.
@@ -107,8 +110,8 @@ impl Parameters {
 
     /// Checks that `input` has the layer's type. Under mixed precision, `f32` and the 16-bit floats count as one.
     pub fn expect_dtype(&self, input: Tensor<'_>) -> Recorded<()> {
-        let is_mixed = input.graph().precision().narrow().is_some();
-        if input.dtype() != self.dtype && !(is_mixed && input.dtype().wide() == self.dtype.wide()) {
+        let is_mixed_precision = input.graph().precision().narrow().is_some();
+        if input.dtype() != self.dtype && !(is_mixed_precision && input.dtype().wide() == self.dtype.wide()) {
             let mistake = Mistake::dtype(format!("{}, the layer's type", self.dtype), input.dtype());
             return Err(mistake.advise("convert the input with `cast`, or make the layer with that `dtype`"));
         }

@@ -5,55 +5,55 @@ use crate::base::Dims;
 use crate::graph::{Pooling, Tensor};
 
 macro_rules! layers {
-    ($($type:ident $call:ident $rank:literal $pool:ident { $($own:item)* })*) => {$(
+    ($($type:ident $call:ident $rank:literal $pool:ident { $($method:item)* })*) => {$(
         #[doc = concat!("[`Tensor::", stringify!($call), "`] as a layer. Each setting is one number, or one for each axis.")]
         #[derive(Clone, Debug)]
         #[must_use]
         pub struct $type {
-            how: Pooling,
-            made: &'static Location<'static>,
+            options: Pooling,
+            created_at: &'static Location<'static>,
         }
 
         impl $type {
-            /// Windows of this size that lie side by side, with no padding.
+            /// A pool with windows of size `kernel`, a stride equal to that size, and no padding.
             #[track_caller]
             pub fn new(kernel: impl Dims) -> Self {
                 let kernel = kernel.to_vec_i64();
-                Self { how: Pooling::new($rank, kernel.clone(), kernel, vec![0]), made: Location::caller() }
+                Self { options: Pooling::new($rank, kernel.clone(), kernel, vec![0]), created_at: Location::caller() }
             }
 
-            /// Sets the distance between windows.
+            /// Sets the stride between windows.
             pub fn stride(mut self, stride: impl Dims) -> Self {
-                self.how.stride = stride.to_vec_i64();
+                self.options.stride = stride.to_vec_i64();
                 self
             }
 
             /// Sets the padding at both ends of each axis, which is at most half of the kernel.
             pub fn padding(mut self, padding: impl Dims) -> Self {
-                self.how.padding = padding.to_vec_i64();
+                self.options.padding = padding.to_vec_i64();
                 self
             }
 
-            /// Sets the distance between the elements of a window.
+            /// Sets the dilation: the spacing between the elements of a window.
             pub fn dilation(mut self, dilation: impl Dims) -> Self {
-                self.how.dilation = dilation.to_vec_i64();
+                self.options.dilation = dilation.to_vec_i64();
                 self
             }
 
-            /// Keeps a last window that reaches past the padding, if it starts within the input.
+            /// Rounds the output size up. A last window may then reach past the padding, if it starts within the input.
             pub fn ceil_mode(mut self) -> Self {
-                self.how.ceil_mode = true;
+                self.options.ceil_mode = true;
                 self
             }
 
-            $($own)*
+            $($method)*
         }
 
         impl Layer for $type {
             #[track_caller]
             fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
                 let graph = input.graph();
-                graph.attempt_for(self.made, "", stringify!($call), || self.how.$pool(input)).unwrap_or(Tensor::invalid(graph))
+                graph.attempt_for(self.created_at, "", stringify!($call), || self.options.$pool(input)).unwrap_or(Tensor::invalid(graph))
             }
         }
     )*};
@@ -64,9 +64,9 @@ macro_rules! both_kinds {
         layers! {
             $max $max_call $rank max {}
             $mean $mean_call $rank mean {
-                /// Divides only by the elements that are no padding: PyTorch's `count_include_pad=False`.
+                /// Leaves the padding out of the divisor: PyTorch's `count_include_pad=False`.
                 pub fn ignore_padding(mut self) -> Self {
-                    self.how.counts_padding = false;
+                    self.options.counts_padding = false;
                     self
                 }
             }

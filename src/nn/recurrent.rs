@@ -1,16 +1,16 @@
 //! GRU and LSTM layers, which are unrolled over time.
 
 use super::Layer;
-use super::parameters::Parameters;
+use super::parameters::LayerVariables;
 use crate::base::DType;
 use crate::graph::{Graph, Init, Mistake, Recorded, Tensor, Var};
 
 /// The most cells that one call may record: layers times directions times time steps.
 const MAX_CELLS: usize = 1 << 16;
 
-/// Makes the next state from the gates' terms of the input and of the hidden state, and from the last
-/// state. A state has `N` parts, of which the first is the hidden one.
-type Cell<const N: usize> = for<'g> fn(Tensor<'g>, Tensor<'g>, [Tensor<'g>; N]) -> [Tensor<'g>; N];
+/// One time step: computes the next state from the gate pre-activations of the input and of the hidden state, and from
+/// the previous state. A state is `N` tensors, of which the first is the hidden state.
+type CellFn<const N: usize> = for<'g> fn(Tensor<'g>, Tensor<'g>, [Tensor<'g>; N]) -> [Tensor<'g>; N];
 
 fn gru<'g>(input: Tensor<'g>, hidden: Tensor<'g>, [state]: [Tensor<'g>; 1]) -> [Tensor<'g>; 1] {
     let input = input.chunk(3, -1);
@@ -20,15 +20,16 @@ fn gru<'g>(input: Tensor<'g>, hidden: Tensor<'g>, [state]: [Tensor<'g>; 1]) -> [
     [new + update * (state - new)]
 }
 
-fn lstm<'g>(input: Tensor<'g>, hidden: Tensor<'g>, [_, cell]: [Tensor<'g>; 2]) -> [Tensor<'g>; 2] {
-    let gates = (input + hidden).chunk(4, -1);
+fn lstm<'g>(input_gates: Tensor<'g>, hidden_gates: Tensor<'g>, [_, cell]: [Tensor<'g>; 2]) -> [Tensor<'g>; 2] {
+    let gates = (input_gates + hidden_gates).chunk(4, -1);
     let cell = gates[1].sigmoid() * cell + gates[0].sigmoid() * gates[2].tanh();
     [gates[3].sigmoid() * cell.tanh(), cell]
 }
 
+/// The settings and the unrolling that `Gru` and `Lstm` share.
 #[derive(Clone, Debug)]
-struct Stack {
-    parameters: Parameters,
+struct RnnStack {
+    parameters: LayerVariables,
     inputs: usize,
     width: usize,
     gates: usize,
@@ -39,7 +40,7 @@ struct Stack {
     init: Init,
 }
 
-impl Stack {
+impl RnnStack {
     /// The two weights and then the two biases of one of the `layers * directions` cells.
     #[track_caller]
     fn variables<'g>(&self, graph: &'g Graph, cell: usize) -> Vec<Var<'g>> {
@@ -60,8 +61,8 @@ impl Stack {
         variables
     }
 
-    /// The number of cells, if a sequence of `time` steps may be unrolled over them.
-    fn cells(&self, time: usize) -> Recorded<usize> {
+    /// `layers * directions`, after checking that unrolling them over `time` steps stays within the limit.
+    fn cell_count(&self, time: usize) -> Recorded<usize> {
         let cells = self.layers.saturating_mul(self.directions);
         if self.width == 0 || !(1..=MAX_CELLS).contains(&cells.saturating_mul(time)) {
             return Err(Mistake::argument(format!(
@@ -74,9 +75,9 @@ impl Stack {
 
     fn unroll<'g, const N: usize>(
         &self,
-        cell: Cell<N>,
+        cell: CellFn<N>,
         mut x: Tensor<'g>,
-        first: Option<[Tensor<'g>; N]>,
+        initial: Option<[Tensor<'g>; N]>,
         lengths: Option<Tensor<'g>>,
     ) -> Recorded<(Tensor<'g>, [Tensor<'g>; N])> {
         let graph = x.graph();
@@ -88,53 +89,53 @@ impl Stack {
         if !(0.0..=1.0).contains(&self.dropout) {
             return Err(Mistake::argument(format!("the dropout {} is outside 0..=1", self.dropout)));
         }
-        let shape = [self.cells(time)?, batch, self.width];
-        let first = first.unwrap_or([graph.zeros(x.dtype(), shape); N]);
-        for part in first {
+        let shape = [self.cell_count(time)?, batch, self.width];
+        let initial = initial.unwrap_or([graph.zeros(x.dtype(), shape); N]);
+        for part in initial {
             if *graph.own(part)?.dims()? != shape {
                 return Err(Mistake::shape(format!("a state of shape {shape:?}"), &part.dims()?));
             }
             self.parameters.expect_input(part, self.width)?;
         }
-        // Under mixed precision only the products are rounded, and not the state that they are added to.
-        let first = first.map(|part| part.cast(self.parameters.dtype));
-        let is_live = lengths.map(|lengths| live_steps(graph.own(lengths)?, batch, time)).transpose()?;
-        if let Some(is_live) = is_live {
+        // Under mixed precision only the matmuls run in 16 bits. The state keeps the parameters' type.
+        let initial = initial.map(|part| part.cast(self.parameters.dtype));
+        let is_valid = lengths.map(|lengths| length_mask(graph.own(lengths)?, batch, time)).transpose()?;
+        if let Some(is_valid) = is_valid {
             // Padding may hold anything, and a NaN in it would reach the gradients.
-            x = is_live.if_else(x, 0);
+            x = is_valid.if_else(x, 0);
         }
 
-        let mut last = Vec::new();
+        let mut final_states = Vec::new();
         for layer in 0..self.layers {
             x = if layer > 0 && self.dropout != 0.0 { x.dropout(self.dropout) } else { x };
             let mut outputs = Vec::new();
-            for number in layer * self.directions..(layer + 1) * self.directions {
-                let variables = self.variables(graph, number);
+            for cell_index in layer * self.directions..(layer + 1) * self.directions {
+                let variables = self.variables(graph, cell_index);
                 let affine = |x: Tensor<'g>, which: usize| {
-                    let product = x.matmul(variables[which].get().t()).cast(self.parameters.dtype);
-                    variables.get(2 + which).map_or(product, |&bias| product + bias)
+                    let projected = x.matmul(variables[which].get().t()).cast(self.parameters.dtype);
+                    variables.get(2 + which).map_or(projected, |&bias| projected + bias)
                 };
-                let drives = affine(x, 0);
-                let mut state = first.map(|part| part.select(0, number));
+                let input_gates = affine(x, 0);
+                let mut state = initial.map(|part| part.select(0, cell_index));
                 let mut hidden = vec![state[0]; time];
                 for step in 0..time {
-                    let step = if number % self.directions == 0 { step } else { time - 1 - step };
-                    let next = cell(drives.select(1, step), affine(state[0], 1), state);
-                    let is_live = is_live.map(|mask| mask.select(1, step));
-                    state = std::array::from_fn(|i| is_live.map_or(next[i], |mask| mask.if_else(next[i], state[i])));
-                    hidden[step] = is_live.map_or(state[0], |mask| mask.if_else(state[0], 0));
+                    let step = if cell_index % self.directions == 0 { step } else { time - 1 - step };
+                    let next = cell(input_gates.select(1, step), affine(state[0], 1), state);
+                    let is_valid = is_valid.map(|mask| mask.select(1, step));
+                    state = std::array::from_fn(|i| is_valid.map_or(next[i], |mask| mask.if_else(next[i], state[i])));
+                    hidden[step] = is_valid.map_or(state[0], |mask| mask.if_else(state[0], 0));
                 }
                 outputs.push(graph.stack(&hidden, 1));
-                last.push(state);
+                final_states.push(state);
             }
             x = graph.concat(&outputs, -1);
         }
-        Ok((x, std::array::from_fn(|i| graph.stack(&last.iter().map(|state| state[i]).collect::<Vec<_>>(), 0))))
+        Ok((x, std::array::from_fn(|i| graph.stack(&final_states.iter().map(|state| state[i]).collect::<Vec<_>>(), 0))))
     }
 }
 
 /// A mask of shape `[batch, time, 1]` that is true within each sequence's length.
-fn live_steps(lengths: Tensor<'_>, batch: usize, time: usize) -> Recorded<Tensor<'_>> {
+fn length_mask(lengths: Tensor<'_>, batch: usize, time: usize) -> Recorded<Tensor<'_>> {
     if *lengths.dims()? != [batch] {
         return Err(Mistake::shape(format!("one length for each of {batch} sequences"), &lengths.dims()?));
     }
@@ -155,15 +156,15 @@ macro_rules! recurrent {
         /// `bias_ih_l0`, `bias_hh_l0` and so on, which start uniform within `±1 / sqrt(width)`.
         #[derive(Clone, Debug)]
         #[must_use]
-        pub struct $type(Stack);
+        pub struct $type(RnnStack);
 
         impl $type {
             /// One `f32` layer that runs forwards.
             #[track_caller]
             pub fn new(name: impl AsRef<str>, inputs: usize, width: usize) -> Self {
                 let bound = 1.0 / (width.max(1) as f64).sqrt();
-                Self(Stack {
-                    parameters: Parameters::new(name.as_ref()),
+                Self(RnnStack {
+                    parameters: LayerVariables::new(name.as_ref()),
                     inputs,
                     width,
                     gates: $gates,
@@ -178,45 +179,45 @@ macro_rules! recurrent {
             /// Stacks this many layers.
             #[doc(alias = "num_layers")]
             pub fn layers(self, layers: usize) -> Self {
-                Self(Stack { layers, ..self.0 })
+                Self(RnnStack { layers, ..self.0 })
             }
 
             /// Also runs each layer backwards, with parameters whose names end in `_reverse`.
             pub fn bidirectional(self) -> Self {
-                Self(Stack { directions: 2, ..self.0 })
+                Self(RnnStack { directions: 2, ..self.0 })
             }
 
             /// Applies [`Tensor::dropout`] between the layers.
             pub fn dropout(self, p: f64) -> Self {
-                Self(Stack { dropout: p, ..self.0 })
+                Self(RnnStack { dropout: p, ..self.0 })
             }
 
             /// Leaves the biases out.
             pub fn no_bias(self) -> Self {
-                Self(Stack { has_bias: false, ..self.0 })
+                Self(RnnStack { has_bias: false, ..self.0 })
             }
 
-            /// Sets the type of the parameters, and so of the input.
+            /// Sets the element type of the parameters, which the input has to match.
             pub fn dtype(mut self, dtype: DType) -> Self {
                 self.0.parameters.dtype = dtype;
                 self
             }
 
-            /// Sets the first value of every parameter.
+            /// Sets the initializer of every parameter.
             pub fn init(self, init: Init) -> Self {
-                Self(Stack { init, ..self.0 })
+                Self(RnnStack { init, ..self.0 })
             }
 
             /// All parameters in PyTorch's order, declared in `graph`.
             #[track_caller]
             pub fn weights<'g>(&self, graph: &'g Graph) -> Vec<Var<'g>> {
-                let all = || Ok((0..self.0.cells(1)?).flat_map(|cell| self.0.variables(graph, cell)).collect());
+                let all = || Ok((0..self.0.cell_count(1)?).flat_map(|cell| self.0.variables(graph, cell)).collect());
                 self.0.parameters.attempt($call, graph, all).unwrap_or_default()
             }
         }
 
         impl Layer for $type {
-            /// The outputs, from a state of zeros.
+            /// The outputs, from an initial state of zeros.
             #[track_caller]
             fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
                 self.unroll(input, None, None).0
@@ -236,8 +237,8 @@ recurrent!(
 );
 
 impl Gru {
-    /// The outputs and the last state, from a first `state` of shape `[layers * directions, batch, width]`
-    /// or from zeros.
+    /// Returns the outputs and the final state. The initial `state` has shape `[layers * directions, batch, width]`,
+    /// and defaults to zeros.
     ///
     /// With `lengths`, one integer for each sequence, the steps beyond a length give zeros and leave the
     /// state alone, as with PyTorch's packed sequences.
@@ -256,7 +257,7 @@ impl Gru {
 }
 
 impl Lstm {
-    /// Like [`Gru::unroll`], with a state that is the pair of the hidden state and the cell.
+    /// Like [`Gru::unroll`], with the pair of the hidden state and the cell state as the state.
     #[track_caller]
     pub fn unroll<'g>(
         &self,

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use super::Layer;
 use crate::graph::Tensor;
 
-/// Layers and functions that are applied one after another. It renames nothing.
+/// Layers and functions that are applied one after another. Unlike PyTorch's, it adds no prefix to their parameters'
+/// names.
 ///
 /// ```
 /// # use refrain::{DType, Graph, nn::{Layer, Linear, Sequential}};
@@ -16,16 +17,16 @@ use crate::graph::Tensor;
 #[must_use]
 pub struct Sequential(Vec<Arc<dyn Layer + Send + Sync>>);
 
-struct Function<F>(F);
+struct FnLayer<F>(F);
 
-impl<F: for<'g> Fn(Tensor<'g>) -> Tensor<'g>> Layer for Function<F> {
+impl<F: for<'g> Fn(Tensor<'g>) -> Tensor<'g>> Layer for FnLayer<F> {
     fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
         self.0(input)
     }
 }
 
 impl Sequential {
-    /// No layers, so it returns its input.
+    /// An empty sequence, which returns its input.
     pub fn new() -> Self {
         Self::default()
     }
@@ -38,7 +39,7 @@ impl Sequential {
 
     /// Adds a function at the end, such as an activation.
     pub fn map(self, function: impl for<'g> Fn(Tensor<'g>) -> Tensor<'g> + Send + Sync + 'static) -> Self {
-        self.then(Function(function))
+        self.then(FnLayer(function))
     }
 }
 

@@ -1,11 +1,11 @@
 use std::panic::Location;
 
 use super::Optimizer;
-use super::hyper::{Update, hyper, is_off};
+use super::hyper::{ParamUpdate, hyperparameter, is_literal_zero};
 use crate::graph::{Grads, Operand, Term};
 
 #[derive(Clone, Debug)]
-struct Settings<'g> {
+struct AdamSettings<'g> {
     name: String,
     lr: Term<'g>,
     betas: [Term<'g>; 2],
@@ -13,41 +13,41 @@ struct Settings<'g> {
     weight_decay: Term<'g>,
     /// Whether weight decay shrinks the parameter itself, or adds to its gradient.
     decoupled: bool,
-    made: &'static Location<'static>,
+    created_at: &'static Location<'static>,
 }
 
-impl<'g> Settings<'g> {
+impl<'g> AdamSettings<'g> {
     #[track_caller]
     fn apply(&self, call: &'static str, grads: &Grads<'g>) {
         let graph = grads.graph();
-        graph.attempt_for(self.made, &self.name, call, || {
-            let lr = hyper(graph, "the learning rate", self.lr, 0.0..)?;
-            let beta1 = hyper(graph, "the first beta", self.betas[0], 0.0..1.0)?;
-            let beta2 = hyper(graph, "the second beta", self.betas[1], 0.0..1.0)?;
-            let eps = hyper(graph, "eps", self.eps, 0.0..)?;
-            let decay = hyper(graph, "weight decay", self.weight_decay, 0.0..)?;
+        graph.attempt_for(self.created_at, &self.name, call, || {
+            let lr = hyperparameter(graph, "the learning rate", self.lr, 0.0..)?;
+            let beta1 = hyperparameter(graph, "the first beta", self.betas[0], 0.0..1.0)?;
+            let beta2 = hyperparameter(graph, "the second beta", self.betas[1], 0.0..1.0)?;
+            let eps = hyperparameter(graph, "eps", self.eps, 0.0..)?;
+            let decay = hyperparameter(graph, "weight decay", self.weight_decay, 0.0..)?;
             let shrink = 1.0 - lr * decay;
-            let rest1 = 1.0 - beta1;
-            let rest2 = 1.0 - beta2;
-            let log1 = beta1.log();
-            let log2 = beta2.log();
-            Update::each(&self.name, grads, |update| {
+            let one_minus_beta1 = 1.0 - beta1;
+            let one_minus_beta2 = 1.0 - beta2;
+            let log_beta1 = beta1.log();
+            let log_beta2 = beta2.log();
+            ParamUpdate::apply_all(&self.name, grads, |update| {
                 let mut value = update.value;
                 let mut gradient = update.gradient;
                 match self.decoupled {
-                    _ if is_off(self.weight_decay) => {}
-                    true => value *= update.narrow(shrink),
-                    false => gradient += update.narrow(decay) * value,
+                    _ if is_literal_zero(self.weight_decay) => {}
+                    true => value *= update.cast(shrink),
+                    false => gradient += update.cast(decay) * value,
                 }
-                let mean = update.moment("exp_avg");
-                let square = update.moment("exp_avg_sq");
-                mean.set(update.narrow(beta1) * mean + update.narrow(rest1) * gradient);
-                square.set(update.narrow(beta2) * square + update.narrow(rest2) * gradient.square());
+                let exp_avg = update.moment("exp_avg");
+                let exp_avg_sq = update.moment("exp_avg_sq");
+                exp_avg.set(update.cast(beta1) * exp_avg + update.cast(one_minus_beta1) * gradient);
+                exp_avg_sq.set(update.cast(beta2) * exp_avg_sq + update.cast(one_minus_beta2) * gradient.square());
                 // `1 - beta^step`, in a form that stays accurate in `f32`.
-                let step = update.narrow(update.count_step());
-                let correction = |log_beta| -(step * update.narrow(log_beta)).expm1();
-                let spread = square.get().sqrt() * correction(log2).rsqrt() + update.narrow(eps);
-                value - update.narrow(lr) / correction(log1) * (mean / spread)
+                let step = update.cast(update.count_step());
+                let bias_correction = |log_beta| -(step * update.cast(log_beta)).expm1();
+                let denominator = exp_avg_sq.get().sqrt() * bias_correction(log_beta2).rsqrt() + update.cast(eps);
+                value - update.cast(lr) / bias_correction(log_beta1) * (exp_avg / denominator)
             })
         });
     }
@@ -60,42 +60,42 @@ macro_rules! adam {
         #[doc = concat!("Its state is `", $name, ".<parameter>.exp_avg`, `.exp_avg_sq` and `.step`.")]
         #[derive(Clone, Debug)]
         #[must_use = "an optimizer records nothing until `minimize` or `apply`"]
-        pub struct $type<'g>(Settings<'g>);
+        pub struct $type<'g>(AdamSettings<'g>);
 
         impl<'g> $type<'g> {
             #[doc = concat!("PyTorch's defaults: betas of 0.9 and 0.999, an `eps` of 1e-8, and a weight decay of ", $decay, ".")]
             #[track_caller]
             pub fn new(lr: impl Operand<'g>) -> Self {
-                Self(Settings {
+                Self(AdamSettings {
                     name: $name.to_owned(),
                     lr: Term::of(lr),
                     betas: [Term::of(0.9), Term::of(0.999)],
                     eps: Term::of(1e-8),
                     weight_decay: Term::of($decay),
                     decoupled: $decoupled,
-                    made: Location::caller(),
+                    created_at: Location::caller(),
                 })
             }
 
-            /// Sets how much is kept of the mean gradient, and of the mean squared gradient.
+            /// Sets the decay rates of the moving averages of the gradient and of its square.
             pub fn betas(self, first: impl Operand<'g>, second: impl Operand<'g>) -> Self {
-                Self(Settings { betas: [Term::of(first), Term::of(second)], ..self.0 })
+                Self(AdamSettings { betas: [Term::of(first), Term::of(second)], ..self.0 })
             }
 
-            /// Sets what is added to the root of the mean squared gradient.
+            /// Sets the epsilon that is added to the denominator, the root of the mean squared gradient.
             pub fn eps(self, eps: impl Operand<'g>) -> Self {
-                Self(Settings { eps: Term::of(eps), ..self.0 })
+                Self(AdamSettings { eps: Term::of(eps), ..self.0 })
             }
 
-            /// Sets the weight decay. [`Adam`] adds this multiple of a parameter to its gradient, and [`AdamW`] takes it,
-            /// times the learning rate, from the parameter itself.
+            /// Sets the weight decay. [`Adam`] adds `weight_decay * parameter` to the gradient, and [`AdamW`] subtracts
+            /// `lr * weight_decay * parameter` from the parameter itself.
             pub fn weight_decay(self, weight_decay: impl Operand<'g>) -> Self {
-                Self(Settings { weight_decay: Term::of(weight_decay), ..self.0 })
+                Self(AdamSettings { weight_decay: Term::of(weight_decay), ..self.0 })
             }
 
             #[doc = concat!("Replaces `", $name, "` in the names of the state, to keep two optimizers of one parameter apart.")]
             pub fn name(self, name: impl Into<String>) -> Self {
-                Self(Settings { name: name.into(), ..self.0 })
+                Self(AdamSettings { name: name.into(), ..self.0 })
             }
         }
 

@@ -2,18 +2,18 @@
 
 use std::borrow::Borrow;
 
-use super::hyper::{claim, hyper};
+use super::hyper::{claim_state, hyperparameter};
 use crate::base::DType;
 use crate::graph::{Graph, Init, Mistake, Operand, Port, Recorded, Role, Tensor, Term, Var};
 
-/// How many steps a running sum holds before it moves into the next one, which bounds its rounding error.
+/// Every this many steps, `sum_1` is flushed into `sum_2`, which bounds its rounding error.
 const FLUSH_EVERY: i64 = 16384;
 
 /// The mean of the weights over a sliding window: PaddlePaddle's `average_accumulates`, bit for bit.
 ///
-/// For each parameter it keeps `sum_1`, `sum_2`, `sum_3` and the three [`Counters`], as
-/// `average.<parameter>.<part>`. A window closes once it holds `rate` times all steps so far, but at
-/// least `min` and at most `max` of them. The average is over the last closed window and the open one.
+/// For each parameter it keeps `sum_1`, `sum_2`, `sum_3` and the three [`Counters`], as `average.<parameter>.<part>`. A
+/// window closes once its length reaches `rate` times the number of steps so far, clamped to `min..=max`. The average
+/// is over the last closed window and the open one.
 ///
 /// ```
 /// # use refrain::{DType, Device, Engine, Graph, Init, optim::{ModelAverage, Optimizer, Sgd}};
@@ -68,8 +68,8 @@ impl Counters {
 
 /// The averages of some variables. It borrows no graph, and swaps them in and out of an engine.
 ///
-/// While they are applied, the trained values wait in `<name>.<parameter>.backup`, and a launch that
-/// would accumulate fails: restoring would otherwise undo that training without a word.
+/// While the averages are applied, the trained values are kept in `<name>.<parameter>.backup`, and a launch that would
+/// accumulate fails. Restoring would otherwise silently undo that launch's training.
 #[derive(Clone, Debug)]
 pub struct Average {
     name: String,
@@ -77,13 +77,13 @@ pub struct Average {
     ports: Vec<(Port, Role)>,
 }
 
-/// One variable and the state of its average, in some graph.
-struct Parts<'a, 'g> {
+/// Declares the state variables of one variable's average, in that variable's graph.
+struct AverageState<'a, 'g> {
     name: &'a str,
     variable: Var<'g>,
 }
 
-impl<'g> Parts<'_, 'g> {
+impl<'g> AverageState<'_, 'g> {
     fn state(&self, part: &str, dtype: DType, shape: Vec<usize>) -> Var<'g> {
         self.variable.graph().state(format!("{}.{}.{part}", self.name, self.variable.name()), dtype, shape, Init::Zeros)
     }
@@ -114,12 +114,13 @@ impl<'g> Parts<'_, 'g> {
 }
 
 impl<'g> ModelAverage<'g> {
-    /// A window of `rate` times the steps so far, between Paddle's bounds of 10,000 and 10,000.
+    /// A window of `rate` times the steps so far. Its minimum and maximum length are both 10,000 by default, as in
+    /// Paddle.
     pub fn new(rate: impl Operand<'g>) -> Self {
         Self { name: "average".to_owned(), rate: Term::of(rate), window: [Term::of(10_000); 2] }
     }
 
-    /// Sets the least and the most steps of a window.
+    /// Sets the minimum and maximum length of a window, in steps.
     pub fn window(self, min: impl Operand<'g>, max: impl Operand<'g>) -> Self {
         Self { window: [Term::of(min), Term::of(max)], ..self }
     }
@@ -133,8 +134,8 @@ impl<'g> ModelAverage<'g> {
     #[track_caller]
     pub fn accumulate<V: Borrow<Var<'g>>>(&self, variables: impl IntoIterator<Item = V>) -> Average {
         Average::record(&self.name, "model_average", true, variables, |graph| {
-            let rate = hyper(graph, "the rate", self.rate, 0.0..)?.cast(DType::F32);
-            let [min, max] = self.window.map(|bound| hyper(graph, "a bound of the window", bound, 0.0..));
+            let rate = hyperparameter(graph, "the rate", self.rate, 0.0..)?.cast(DType::F32);
+            let [min, max] = self.window.map(|bound| hyperparameter(graph, "a bound of the window", bound, 0.0..));
             let min = min?.cast(DType::I64);
             let max = max?.cast(DType::I64);
             if let [Some(min), Some(max)] = self.window.map(Term::literal)
@@ -146,30 +147,30 @@ impl<'g> ModelAverage<'g> {
                 rate.ge(0) & min.ge(0) & min.le(max),
                 "a model average needs a rate of at least 0, and 0 <= min <= max",
             );
-            Ok(move |parts: &Parts<'_, 'g>| {
-                let [first, second, third] = parts.sums();
-                let [updates, open, closed] = parts.counters();
+            Ok(move |state: &AverageState<'_, 'g>| {
+                let [sum_1, sum_2, sum_3] = state.sums();
+                let [updates, open, closed] = state.counters();
                 updates.set(updates + 1);
                 open.set(open + 1);
-                first.set(first + parts.variable.get().cast(first.dtype()));
+                sum_1.set(sum_1 + state.variable.get().cast(sum_1.dtype()));
 
                 let flushes = (updates % FLUSH_EVERY).eq(0);
-                second.set(flushes.if_else(second + first, second));
-                first.set(flushes.if_else(0, first));
+                sum_2.set(flushes.if_else(sum_2 + sum_1, sum_2));
+                sum_1.set(flushes.if_else(0, sum_1));
 
-                // The product is rounded to `f32` for every type of parameter, as in Paddle.
-                let share = (updates.get().cast(DType::F32) * rate).cast(DType::I64);
-                let closes = open.get().ge(min) & open.get().ge(share.minimum(max));
-                third.set(closes.if_else(first + second, third));
+                // As in Paddle, `updates * rate` is rounded to `f32` whatever the parameter's type.
+                let target_window = (updates.get().cast(DType::F32) * rate).cast(DType::I64);
+                let closes = open.get().ge(min) & open.get().ge(target_window.minimum(max));
+                sum_3.set(closes.if_else(sum_1 + sum_2, sum_3));
                 closed.set(closes.if_else(open, closed));
-                [first, second, open].iter().for_each(|part| part.set(closes.if_else(0, *part)));
+                [sum_1, sum_2, open].iter().for_each(|part| part.set(closes.if_else(0, *part)));
             })
         })
     }
 }
 
 impl<'g> Ema<'g> {
-    /// Keeps `decay` of the average at each step.
+    /// Each step computes `decay * average + (1 - decay) * weights`.
     pub fn new(decay: impl Operand<'g>) -> Self {
         Self { name: "ema".to_owned(), decay: Term::of(decay) }
     }
@@ -183,13 +184,14 @@ impl<'g> Ema<'g> {
     #[track_caller]
     pub fn accumulate<V: Borrow<Var<'g>>>(&self, variables: impl IntoIterator<Item = V>) -> Average {
         Average::record(&self.name, "ema", false, variables, |graph| {
-            let share = 1.0 - hyper(graph, "the decay", self.decay, 0.0..=1.0)?;
-            Ok(move |parts: &Parts<'_, 'g>| {
-                let average = parts.sum("average");
-                let updates = parts.counter("num_updates");
-                let value = parts.variable.get().cast(average.dtype());
-                average
-                    .set(updates.get().eq(0).if_else(value, average + (value - average) * share.cast(average.dtype())));
+            let weight = 1.0 - hyperparameter(graph, "the decay", self.decay, 0.0..=1.0)?;
+            Ok(move |state: &AverageState<'_, 'g>| {
+                let average = state.sum("average");
+                let updates = state.counter("num_updates");
+                let value = state.variable.get().cast(average.dtype());
+                average.set(
+                    updates.get().eq(0).if_else(value, average + (value - average) * weight.cast(average.dtype())),
+                );
                 updates.set(updates + 1);
             })
         })
@@ -197,32 +199,34 @@ impl<'g> Ema<'g> {
 }
 
 impl Average {
-    /// Records the step that `rule` makes, for each of `variables`.
+    /// Records the update of the average of each of `variables`. `make_update` checks the hyperparameters once, and
+    /// returns the function that records one variable's update.
     #[track_caller]
-    fn record<'g, V: Borrow<Var<'g>>, Step: Fn(&Parts<'_, 'g>)>(
+    fn record<'g, V: Borrow<Var<'g>>, UpdateFn: Fn(&AverageState<'_, 'g>)>(
         name: &str,
         call: &'static str,
         is_windowed: bool,
         variables: impl IntoIterator<Item = V>,
-        rule: impl FnOnce(&'g Graph) -> Recorded<Step>,
+        make_update: impl FnOnce(&'g Graph) -> Recorded<UpdateFn>,
     ) -> Self {
         let variables: Vec<Var<'g>> = variables.into_iter().map(|variable| *variable.borrow()).collect();
         let mut average = Self { name: name.to_owned(), is_windowed, ports: Vec::new() };
         let Some(graph) = variables.first().map(|variable| variable.graph()) else { return average };
         graph.attempt_in_scope(name, call, || {
-            let step = rule(graph)?;
+            let update = make_update(graph)?;
             let mut seen = std::collections::HashSet::new();
             let mut applied = Vec::new();
             for variable in variables.into_iter().filter(|variable| seen.insert(variable.name())) {
-                let parts = Parts { name, variable };
+                let state = AverageState { name, variable };
                 let shape = graph.own(variable.get())?.expect_float()?.dims()?;
                 average.ports.push((Port { name: variable.name(), dtype: variable.dtype(), shape }, variable.role()?));
-                // Declared now, so that every checkpoint of the run holds the same variables.
-                _ = parts.backup();
-                applied.push(claim(parts.is_applied())?.get());
-                step(&parts);
+                // Declared here although unused, so that every checkpoint of the run holds the same variables.
+                _ = state.backup();
+                applied.push(claim_state(state.is_applied())?.get());
+                update(&state);
             }
-            // Also a launch that only gathers gradients for a later update would train on the averages.
+            // The check applies outside any `when` block too: a launch that only accumulates gradients for a later
+            // update would also train on the averages.
             graph.unconditionally(|| {
                 let any_applied = applied.into_iter().fold(graph.zeros(DType::Bool, []), |any, applied| any | applied);
                 graph.require(!any_applied, "the averaged weights are applied; restore them before training on");
@@ -232,48 +236,48 @@ impl Average {
         average
     }
 
-    fn parts<'g>(&self, graph: &'g Graph) -> impl Iterator<Item = Parts<'_, 'g>> {
+    fn states<'g>(&self, graph: &'g Graph) -> impl Iterator<Item = AverageState<'_, 'g>> {
         self.ports.iter().map(move |(Port { name, dtype, shape }, role)| {
             let variable = match role {
                 Role::Param => graph.param(name, *dtype, &shape[..], Init::Zeros),
                 Role::State => graph.state(name, *dtype, &shape[..], Init::Zeros),
                 Role::Data | Role::Table | Role::Copy => graph.data(name, *dtype, &shape[..], Init::Zeros),
             };
-            Parts { name: &self.name, variable }
+            AverageState { name: &self.name, variable }
         })
     }
 
     /// A variable's average, and whether any step has gone into it.
-    fn mean<'g>(&self, parts: &Parts<'_, 'g>) -> (Tensor<'g>, Tensor<'g>) {
+    fn mean<'g>(&self, state: &AverageState<'_, 'g>) -> (Tensor<'g>, Tensor<'g>) {
         let (mean, steps) = if self.is_windowed {
-            let [first, second, third] = parts.sums();
-            let [_, open, closed] = parts.counters();
-            ((first + second + third) / (open + closed).cast(first.dtype()), open + closed)
+            let [sum_1, sum_2, sum_3] = state.sums();
+            let [_, open, closed] = state.counters();
+            ((sum_1 + sum_2 + sum_3) / (open + closed).cast(sum_1.dtype()), open + closed)
         } else {
-            (parts.sum("average").get(), parts.counter("num_updates").get())
+            (state.sum("average").get(), state.counter("num_updates").get())
         };
-        (mean.cast(parts.variable.dtype()), steps.gt(0))
+        (mean.cast(state.variable.dtype()), steps.gt(0))
     }
 
-    /// The average of `variable`, in its graph, without changing it. It is the variable's own value
-    /// until a step has been accumulated.
+    /// The average of `variable` as a tensor in the same graph. The variable is not changed. Until a step has been
+    /// accumulated, the result is the variable's own value.
     #[track_caller]
     pub fn of<'g>(&self, variable: Var<'g>) -> Tensor<'g> {
         variable.graph().call("average", || {
             self.expect_averaged(&variable.name())?;
-            let (mean, exists) = self.mean(&Parts { name: &self.name, variable });
+            let (mean, exists) = self.mean(&AverageState { name: &self.name, variable });
             Ok(exists.if_else(mean, variable))
         })
     }
 
-    /// Records the writing of a parameter's [`Counters`], in the order of their fields. Given as
-    /// [scalars](Graph::scalar), they lie in the arena and go up in each launch's copy node.
+    /// Records an assignment of a parameter's [`Counters`], in the order of their fields. Values given as
+    /// [scalars](Graph::scalar) are uploaded from the arena by each launch's copy node.
     #[track_caller]
     pub fn record_counters<'g>(&self, variable: Var<'g>, counters: [impl Operand<'g>; 3]) {
         let graph = variable.graph();
         graph.attempt("record_counters", || {
             self.counter_names(&variable.name())?;
-            for (counter, value) in (Parts { name: &self.name, variable }).counters().into_iter().zip(counters) {
+            for (counter, value) in (AverageState { name: &self.name, variable }).counters().into_iter().zip(counters) {
                 counter.set(Term::of(value).to(graph, DType::I64)?);
                 graph.require(counter.get().ge(0), "a counter of a model average cannot be negative");
             }
@@ -291,12 +295,12 @@ impl Average {
                     "no variables are averaged; `params` finds only those declared before it",
                 ));
             }
-            for parts in self.parts(&graph) {
-                let variable = parts.variable;
-                let backup = parts.backup();
-                let is_applied = parts.is_applied();
+            for state in self.states(&graph) {
+                let variable = state.variable;
+                let backup = state.backup();
+                let is_applied = state.is_applied();
                 if apply {
-                    let (mean, exists) = self.mean(&parts);
+                    let (mean, exists) = self.mean(&state);
                     graph.require(exists, "no step has been accumulated, so there is no average to apply");
                     backup.set(is_applied.get().if_else(backup, variable));
                     variable.set(mean);
@@ -312,8 +316,8 @@ impl Average {
         graph
     }
 
-    /// For each variable, the name of some state that exists once the accumulating step is captured.
-    pub(crate) fn witnesses(&self) -> impl Iterator<Item = String> {
+    /// The name of each variable's `applied` flag, which exists in an engine once the accumulating step is captured.
+    pub(crate) fn applied_flag_names(&self) -> impl Iterator<Item = String> {
         self.ports.iter().map(|(port, _)| format!("{}.{}.applied", self.name, port.name))
     }
 

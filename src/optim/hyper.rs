@@ -5,9 +5,9 @@ use std::ops::RangeBounds;
 use crate::base::DType;
 use crate::graph::{Grads, Graph, Init, Mistake, Owner, Recorded, Tensor, Term, Var};
 
-/// A hyperparameter as a single `f64`, so that terms such as `1 - beta` lose nothing. A literal
-/// must lie in `range`.
-pub(super) fn hyper<'g>(
+/// A hyperparameter as a single `f64`, so that terms such as `1 - beta` lose no precision. A literal must lie in
+/// `range`.
+pub(super) fn hyperparameter<'g>(
     graph: &'g Graph,
     name: &str,
     term: Term<'g>,
@@ -23,27 +23,31 @@ pub(super) fn hyper<'g>(
     Ok(tensor.reshape([]))
 }
 
-/// State that only one call in a graph may advance.
-pub(super) fn claim(state: Var<'_>) -> Recorded<Var<'_>> {
+/// Takes sole ownership of `state`, so that a second call in the graph that would advance it is a mistake.
+pub(super) fn claim_state(state: Var<'_>) -> Recorded<Var<'_>> {
     state.claim(Owner::unique(), "is already in use in this graph; give each user its own name").map(|()| state)
 }
 
 /// Whether a hyperparameter is the literal 0, so that its term can be left out.
-pub(super) fn is_off(term: Term<'_>) -> bool {
+pub(super) fn is_literal_zero(term: Term<'_>) -> bool {
     term.literal() == Some(0.0)
 }
 
 /// One parameter and its gradient, both in the type that the update is computed in.
-pub(super) struct Update<'a, 'g> {
+pub(super) struct ParamUpdate<'a, 'g> {
     optimizer: &'a str,
     variable: Var<'g>,
     pub value: Tensor<'g>,
     pub gradient: Tensor<'g>,
 }
 
-impl<'g> Update<'_, 'g> {
-    /// Sets each variable in `grads` to what `rule` gives for it.
-    pub fn each(optimizer: &str, grads: &Grads<'g>, rule: impl Fn(Update<'_, 'g>) -> Tensor<'g>) -> Recorded<()> {
+impl<'g> ParamUpdate<'_, 'g> {
+    /// Sets each variable in `grads` to the new value that `rule` computes for it.
+    pub fn apply_all(
+        optimizer: &str,
+        grads: &Grads<'g>,
+        rule: impl Fn(ParamUpdate<'_, 'g>) -> Tensor<'g>,
+    ) -> Recorded<()> {
         for (variable, gradient) in grads.iter() {
             let dims = variable.get().dims()?;
             let found = grads.graph().own(gradient)?.dims()?;
@@ -52,23 +56,23 @@ impl<'g> Update<'_, 'g> {
             }
             let dtype = variable.dtype().wide();
             let update =
-                Update { optimizer, variable, value: variable.get().cast(dtype), gradient: gradient.cast(dtype) };
+                ParamUpdate { optimizer, variable, value: variable.get().cast(dtype), gradient: gradient.cast(dtype) };
             variable.set(rule(update).cast(variable.dtype()));
         }
         Ok(())
     }
 
-    /// A hyperparameter in the update's type.
-    pub fn narrow(&self, hyper: Tensor<'g>) -> Tensor<'g> {
-        hyper.cast(self.value.dtype())
+    /// Casts a hyperparameter to the update's type.
+    pub fn cast(&self, hyperparameter: Tensor<'g>) -> Tensor<'g> {
+        hyperparameter.cast(self.value.dtype())
     }
 
-    /// State with one element for each of the parameter's.
+    /// Declares optimizer state with the parameter's shape, in the update's type.
     pub fn moment(&self, part: &str) -> Var<'g> {
         self.state(part, self.value.dtype(), self.value.shape())
     }
 
-    /// Counts this update, and returns how many there have been.
+    /// Increments the parameter's step counter, and returns the new count.
     pub fn count_step(&self) -> Tensor<'g> {
         let step = self.state("step", DType::I64, Vec::new());
         step.set(step + 1);

@@ -1,4 +1,4 @@
-use super::hyper::{claim, hyper};
+use super::hyper::{claim_state, hyperparameter};
 use crate::base::DType;
 use crate::graph::{Grads, Init, Mistake, Operand, Tensor, Term};
 
@@ -24,7 +24,7 @@ pub struct LossScale<'g> {
     growth: Term<'g>,
     interval: Term<'g>,
     backoff: Term<'g>,
-    reduces: bool,
+    all_reduces: bool,
 }
 
 impl Default for LossScale<'_> {
@@ -35,7 +35,7 @@ impl Default for LossScale<'_> {
             growth: Term::of(2.0),
             interval: Term::of(2000),
             backoff: Term::of(0.5),
-            reduces: false,
+            all_reduces: false,
         }
     }
 }
@@ -46,7 +46,7 @@ impl<'g> LossScale<'g> {
         Self::default()
     }
 
-    /// Sets the first scale.
+    /// Sets the initial scale.
     pub fn initial(self, initial: f64) -> Self {
         Self { initial, ..self }
     }
@@ -61,9 +61,10 @@ impl<'g> LossScale<'g> {
         Self { backoff: Term::of(factor), ..self }
     }
 
-    /// Takes the gradients' [mean over all ranks](Grads::all_reduce) before it looks at them, so that all skip together.
+    /// Takes the gradients' [mean over all ranks](Grads::all_reduce) before checking them for overflow, so that all
+    /// ranks skip the same steps.
     pub fn all_reduce(self) -> Self {
-        Self { reduces: true, ..self }
+        Self { all_reduces: true, ..self }
     }
 
     /// Replaces `loss_scale` in the names of the state. Each scale of an engine needs its own.
@@ -72,29 +73,29 @@ impl<'g> LossScale<'g> {
     }
 
     /// Differentiates the scaled `loss`, and records `apply` on the unscaled gradients in a
-    /// [`when`](crate::Graph::when) block that is taken if all are finite. Returns whether it is skipped.
+    /// [`when`](crate::Graph::when) block that is taken if all are finite. Returns whether the block is skipped.
     #[track_caller]
     pub fn step(&self, loss: Tensor<'g>, apply: impl FnOnce(Grads<'g>)) -> Tensor<'g> {
         let graph = loss.graph();
         let unscaled = graph.attempt_in_scope(&self.name, "loss_scale", || {
-            let growth = hyper(graph, "the growth", self.growth, 1.0..)?;
-            let interval = hyper(graph, "the interval", self.interval, 1.0..)?;
-            let backoff = hyper(graph, "the backoff", self.backoff, f64::MIN_POSITIVE..=1.0)?;
+            let growth = hyperparameter(graph, "the growth", self.growth, 1.0..)?;
+            let interval = hyperparameter(graph, "the interval", self.interval, 1.0..)?;
+            let backoff = hyperparameter(graph, "the backoff", self.backoff, f64::MIN_POSITIVE..=1.0)?;
             if !(self.initial as f32).is_normal() || self.initial < 0.0 {
                 return Err(Mistake::argument(format!("the first scale is {}, not a positive f32", self.initial)));
             }
             let scale =
-                claim(graph.state(format!("{}.scale", self.name), DType::F32, [], Init::Constant(self.initial)))?;
+                claim_state(graph.state(format!("{}.scale", self.name), DType::F32, [], Init::Constant(self.initial)))?;
             let good_steps = graph.state(format!("{}.good_steps", self.name), DType::I64, [], Init::Zeros);
             let grads = (loss.expect_float()?.cast(loss.dtype().wide()) * scale).param_grads();
-            let grads = if self.reduces { grads.all_reduce() } else { grads };
+            let grads = if self.all_reduces { grads.all_reduce() } else { grads };
             let grads = grads.map(|_, gradient| gradient.cast(gradient.dtype().wide()) / scale);
 
             let is_finite = grads.all_finite();
             let streak = good_steps + 1;
             let grows = is_finite & streak.ge(interval);
             let next = (scale * is_finite.if_else(grows.if_else(growth, 1), backoff)).cast(DType::F32);
-            // A scale of 0 or infinity would never come back, and every later step would be skipped.
+            // The scale could never recover from 0 or infinity, and every later step would be skipped.
             scale.set((next.isfinite() & next.ge(f64::from(f32::MIN_POSITIVE))).if_else(next, scale));
             good_steps.set((is_finite & !grows).if_else(streak, 0));
             Ok((grads, is_finite))

@@ -1,5 +1,5 @@
-//! Optimizers with PyTorch's update rules, and what goes around them: accumulation, loss scaling,
-//! schedules and averages.
+//! Optimizers with PyTorch's update rules, and their companions: gradient accumulation, loss scaling, learning-rate
+//! schedules and weight averaging.
 //!
 //! An optimizer records ordinary ops, and the compiler packs all of its updates into one kernel.
 //! Every hyperparameter is a literal, which is fixed, or a [`scalar`](crate::Graph::scalar), which
@@ -28,7 +28,7 @@ pub trait Optimizer<'g> {
     /// Records the update of each variable in `grads`. Other variables and their state stay as they are.
     fn apply(&self, grads: Grads<'g>);
 
-    /// Applies the gradients of all parameters that `loss` reaches.
+    /// Differentiates `loss` with respect to every parameter that it depends on, and applies those gradients.
     #[track_caller]
     fn minimize(&self, loss: Tensor<'g>) {
         let graph = loss.graph();

@@ -1,11 +1,11 @@
 use std::f64::consts::PI;
 
-use super::hyper::claim;
+use super::hyper::claim_state;
 use crate::base::DType;
 use crate::graph::{Graph, Init, Mistake, Operand, Tensor, Term};
 
 #[derive(Clone, Copy, Debug)]
-enum Decay {
+enum DecayCurve {
     None,
     Linear { to: f64, steps: u64 },
     Cosine { to: f64, steps: u64 },
@@ -14,8 +14,8 @@ enum Decay {
 
 /// A learning rate as a function of the step: a linear warm-up to a peak, and then a decay.
 ///
-/// [`rate`](Self::rate) follows it on the device. Its counter is then part of a checkpoint, and
-/// inside a [`when`](Graph::when) block it counts only the steps that are taken.
+/// [`rate`](Self::rate) computes the schedule on the device. Its step counter is then part of a checkpoint, and inside
+/// a [`when`](Graph::when) block it counts only the steps that are taken.
 ///
 /// ```
 /// # use refrain::{DType, Graph, Init, optim::{AdamW, Optimizer, Schedule}};
@@ -31,46 +31,48 @@ enum Decay {
 pub struct Schedule {
     peak: f64,
     warm_up: u64,
-    decay: Decay,
+    decay: DecayCurve,
 }
 
 impl Schedule {
     /// The same rate at every step.
     pub fn constant(rate: f64) -> Self {
-        Self { peak: rate, warm_up: 0, decay: Decay::None }
+        Self { peak: rate, warm_up: 0, decay: DecayCurve::None }
     }
 
     /// A straight line from `peak` to `to` over `steps`, and `to` from then on.
     pub fn linear(peak: f64, to: f64, steps: u64) -> Self {
-        Self { decay: Decay::Linear { to, steps }, ..Self::constant(peak) }
+        Self { decay: DecayCurve::Linear { to, steps }, ..Self::constant(peak) }
     }
 
     /// Half a cosine from `peak` to `to` over `steps`, and `to` from then on.
     pub fn cosine(peak: f64, to: f64, steps: u64) -> Self {
-        Self { decay: Decay::Cosine { to, steps }, ..Self::constant(peak) }
+        Self { decay: DecayCurve::Cosine { to, steps }, ..Self::constant(peak) }
     }
 
     /// `peak`, times `factor` after every `every` steps. With `every` at 1 it is exponential.
     pub fn stepwise(peak: f64, factor: f64, every: u64) -> Self {
-        Self { decay: Decay::Stepwise { factor, every }, ..Self::constant(peak) }
+        Self { decay: DecayCurve::Stepwise { factor, every }, ..Self::constant(peak) }
     }
 
-    /// Puts `steps` before the decay, in which the rate rises evenly to the peak.
+    /// Adds `steps` of warm-up before the decay, in which the rate rises linearly to the peak.
     pub fn warm_up(self, steps: u64) -> Self {
         Self { warm_up: steps, ..self }
     }
 
     /// The rate of a step, counted from 0, for [`Step::set`](crate::Step::set).
     pub fn at(&self, step: u64) -> f64 {
-        let Some(since) = step.checked_sub(self.warm_up) else {
+        let Some(decay_step) = step.checked_sub(self.warm_up) else {
             return self.peak * ((step + 1) as f64 / self.warm_up as f64);
         };
-        let progress = |steps: u64| if since >= steps { 1.0 } else { since as f64 / steps as f64 };
+        let progress = |steps: u64| if decay_step >= steps { 1.0 } else { decay_step as f64 / steps as f64 };
         match self.decay {
-            Decay::None => self.peak,
-            Decay::Linear { to, steps } => self.peak + (to - self.peak) * progress(steps),
-            Decay::Cosine { to, steps } => self.peak + (to - self.peak) * (0.5 - 0.5 * (PI * progress(steps)).cos()),
-            Decay::Stepwise { factor, every } => self.peak * factor.powf((since / every.max(1)) as f64),
+            DecayCurve::None => self.peak,
+            DecayCurve::Linear { to, steps } => self.peak + (to - self.peak) * progress(steps),
+            DecayCurve::Cosine { to, steps } => {
+                self.peak + (to - self.peak) * (0.5 - 0.5 * (PI * progress(steps)).cos())
+            }
+            DecayCurve::Stepwise { factor, every } => self.peak * factor.powf((decay_step / every.max(1)) as f64),
         }
     }
 
@@ -79,7 +81,7 @@ impl Schedule {
     pub fn rate<'g>(&self, graph: &'g Graph, name: impl AsRef<str>) -> Tensor<'g> {
         let name = name.as_ref();
         let rate = graph.attempt_in_scope(name, "schedule", || {
-            let counter = claim(graph.state(format!("{name}.step"), DType::I64, [], Init::Zeros))?;
+            let counter = claim_state(graph.state(format!("{name}.step"), DType::I64, [], Init::Zeros))?;
             let rate = self.rate_at(graph, counter);
             counter.set(counter + 1);
             Ok(rate)
@@ -87,34 +89,36 @@ impl Schedule {
         rate.unwrap_or(Tensor::invalid(graph))
     }
 
-    /// The `f64` rate of the step that a tensor or variable gives.
+    /// The `f64` rate at `step`, which may be a tensor or a variable.
     #[track_caller]
     pub fn rate_at<'g>(&self, graph: &'g Graph, step: impl Operand<'g>) -> Tensor<'g> {
         let step = Term::of(step);
         graph.call("schedule", || {
-            let (other, period) = match self.decay {
-                Decay::None => (0.0, 1),
-                Decay::Linear { to, .. } | Decay::Cosine { to, .. } => (to, 1),
-                Decay::Stepwise { factor, every } => (factor, every),
+            let (end_or_factor, period) = match self.decay {
+                DecayCurve::None => (0.0, 1),
+                DecayCurve::Linear { to, .. } | DecayCurve::Cosine { to, .. } => (to, 1),
+                DecayCurve::Stepwise { factor, every } => (factor, every),
             };
-            if period == 0 || ![self.peak, other].iter().all(|value| (0.0..f64::INFINITY).contains(value)) {
+            if period == 0 || ![self.peak, end_or_factor].iter().all(|value| (0.0..f64::INFINITY).contains(value)) {
                 return Err(Mistake::argument(format!(
                     "{self:?} needs finite rates of at least 0, and a period of at least 1"
                 )));
             }
             let step = step.to(graph, DType::F64)?;
-            let since = step - self.warm_up as f64;
-            let progress = |steps: u64| since.ge(steps as f64).if_else(1, since / steps as f64);
+            let decay_step = step - self.warm_up as f64;
+            let progress = |steps: u64| decay_step.ge(steps as f64).if_else(1, decay_step / steps as f64);
             let peak = graph.full(DType::F64, [], self.peak);
             let decayed = match self.decay {
-                Decay::None => peak,
-                Decay::Linear { to, steps } => peak + (to - self.peak) * progress(steps),
-                Decay::Cosine { to, steps } => peak + (to - self.peak) * (0.5 - 0.5 * (PI * progress(steps)).cos()),
-                Decay::Stepwise { factor, every } => {
-                    peak * graph.full(DType::F64, [], factor).pow(since.floor_divide(every as f64))
+                DecayCurve::None => peak,
+                DecayCurve::Linear { to, steps } => peak + (to - self.peak) * progress(steps),
+                DecayCurve::Cosine { to, steps } => {
+                    peak + (to - self.peak) * (0.5 - 0.5 * (PI * progress(steps)).cos())
+                }
+                DecayCurve::Stepwise { factor, every } => {
+                    peak * graph.full(DType::F64, [], factor).pow(decay_step.floor_divide(every as f64))
                 }
             };
-            Ok(since.lt(0).if_else(peak * ((step + 1) / self.warm_up as f64), decayed))
+            Ok(decay_step.lt(0).if_else(peak * ((step + 1) / self.warm_up as f64), decayed))
         })
     }
 }

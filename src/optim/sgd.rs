@@ -1,7 +1,7 @@
 use std::panic::Location;
 
 use super::Optimizer;
-use super::hyper::{Update, hyper, is_off};
+use super::hyper::{ParamUpdate, hyperparameter, is_literal_zero};
 use crate::graph::{Grads, Mistake, Operand, Term};
 
 /// Stochastic gradient descent. With momentum, its state is `sgd.<parameter>.momentum_buffer`.
@@ -13,11 +13,11 @@ pub struct Sgd<'g> {
     momentum: Term<'g>,
     weight_decay: Term<'g>,
     nesterov: bool,
-    made: &'static Location<'static>,
+    created_at: &'static Location<'static>,
 }
 
 impl<'g> Sgd<'g> {
-    /// Plain descent at the learning rate `lr`.
+    /// Plain gradient descent with the learning rate `lr`.
     #[track_caller]
     pub fn new(lr: impl Operand<'g>) -> Self {
         let off = Term::of(0.0);
@@ -27,16 +27,16 @@ impl<'g> Sgd<'g> {
             momentum: off,
             weight_decay: off,
             nesterov: false,
-            made: Location::caller(),
+            created_at: Location::caller(),
         }
     }
 
-    /// Sets the share of the last direction that is kept.
+    /// Sets the momentum factor.
     pub fn momentum(self, momentum: impl Operand<'g>) -> Self {
         Self { momentum: Term::of(momentum), ..self }
     }
 
-    /// Takes Nesterov's form of the [`momentum`](Self::momentum), which has to be set too.
+    /// Uses Nesterov momentum. [`momentum`](Self::momentum) has to be set too.
     pub fn nesterov(self) -> Self {
         Self { nesterov: true, ..self }
     }
@@ -56,25 +56,25 @@ impl<'g> Optimizer<'g> for Sgd<'g> {
     #[track_caller]
     fn apply(&self, grads: Grads<'g>) {
         let graph = grads.graph();
-        graph.attempt_for(self.made, &self.name, "sgd", || {
-            let lr = hyper(graph, "the learning rate", self.lr, 0.0..)?;
-            let momentum = hyper(graph, "momentum", self.momentum, 0.0..)?;
-            let decay = hyper(graph, "weight decay", self.weight_decay, 0.0..)?;
-            if self.nesterov && is_off(self.momentum) {
+        graph.attempt_for(self.created_at, &self.name, "sgd", || {
+            let lr = hyperparameter(graph, "the learning rate", self.lr, 0.0..)?;
+            let momentum = hyperparameter(graph, "momentum", self.momentum, 0.0..)?;
+            let decay = hyperparameter(graph, "weight decay", self.weight_decay, 0.0..)?;
+            if self.nesterov && is_literal_zero(self.momentum) {
                 return Err(Mistake::argument("Nesterov's form needs a momentum"));
             }
-            Update::each(&self.name, &grads, |update| {
+            ParamUpdate::apply_all(&self.name, &grads, |update| {
                 let mut direction = update.gradient;
-                if !is_off(self.weight_decay) {
-                    direction += update.narrow(decay) * update.value;
+                if !is_literal_zero(self.weight_decay) {
+                    direction += update.cast(decay) * update.value;
                 }
-                if !is_off(self.momentum) {
+                if !is_literal_zero(self.momentum) {
                     let buffer = update.moment("momentum_buffer");
-                    let momentum = update.narrow(momentum);
+                    let momentum = update.cast(momentum);
                     buffer.set(momentum * buffer + direction);
                     direction = if self.nesterov { direction + momentum * buffer } else { buffer.get() };
                 }
-                update.value - update.narrow(lr) * direction
+                update.value - update.cast(lr) * direction
             })
         });
     }

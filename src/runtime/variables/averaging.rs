@@ -1,7 +1,7 @@
 //! The methods of [`Average`] that need an engine: swapping the averaged weights in and out, and the counters.
 
 use crate::base::{Error, Label, Result, Site};
-use crate::graph::{Mistake, Origin, Pass};
+use crate::graph::{Mistake, Origin, Phase};
 use crate::optim::{Average, Counters};
 use crate::runtime::Engine;
 
@@ -23,7 +23,7 @@ impl Average {
     fn run_swap(&self, engine: &Engine, apply: bool) -> Result<()> {
         // Without this check, the capture below would create the variables that this engine lacks.
         let queue = engine.drained_queue()?;
-        queue.variables.expect_all(self.witnesses())?;
+        queue.variables.expect_all(self.applied_flag_names())?;
         drop(queue);
         engine.capture(&self.swap(apply))?.replay()?.wait()
     }
@@ -63,7 +63,7 @@ impl Average {
     #[track_caller]
     fn names(&self, parameter: &str) -> Result<[String; 3]> {
         let origin =
-            Origin { call: Label::Static("counters"), scope: "".into(), site: Site::caller(), pass: Pass::default() };
+            Origin { call: Label::Static("counters"), scope: "".into(), site: Site::caller(), phase: Phase::Forward };
         self.counter_names(parameter)
             .map_err(|mistake: Mistake| mistake.into_error(&origin).expect("it has no operands"))
     }
