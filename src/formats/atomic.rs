@@ -1,4 +1,4 @@
-//! Replaces a file so that, whenever the process or the machine stops, it is the old one or the new one.
+//! Atomic file replacement: whenever the process or the machine stops, the file is either the old one or the new one.
 
 use std::ffi::OsString;
 use std::fs::{self, File, OpenOptions};
@@ -11,20 +11,20 @@ use crate::base::{Error, Result};
 
 /// Lets `fill` write `.<name>.partial` beside `path`, syncs that, and renames it to `path`.
 ///
-/// The name is fixed, so a killed process leaves one stray file at most, which the next save reuses.
-/// A lock on it makes concurrent writers take turns.
+/// The temporary name is fixed, so a killed process leaves at most one stray file, which the next save reuses. A lock
+/// on that file serializes concurrent writers.
 pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
     let failed = |error: io::Error| Error::io("write", path, &error);
-    // Through a symbolic link, it is the link's target that is replaced.
+    // If `path` is a symbolic link, its target is replaced.
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     let old = fs::metadata(&target).ok();
     let Some(name) = target.file_name().filter(|_| old.as_ref().is_none_or(fs::Metadata::is_file)) else {
         return Err(failed(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file")));
     };
     let partial = target.with_file_name([".".as_ref(), name, ".partial".as_ref()].into_iter().collect::<OsString>());
-    let mut file = claim(&partial).map_err(failed)?;
+    let mut file = open_locked(&partial).map_err(failed)?;
 
-    // A stray file that is read-only would stop every later save.
+    // Keep the old permissions, plus the owner's write bit: a read-only stray file would block every later save.
     let permissions = old.map(|old| old.permissions());
     #[cfg(unix)]
     let permissions = permissions.map(|old| fs::Permissions::from_mode(old.mode() | 0o200));
@@ -37,14 +37,14 @@ pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&mut File) -> Result<(
         _ = fs::remove_file(&partial);
         return Err(error);
     }
-    // The rename itself lasts only once the directory is synced.
+    // The rename is durable only once the directory is synced.
     let directory =
         target.parent().filter(|parent| !parent.as_os_str().is_empty()).map_or(PathBuf::from("."), Path::to_owned);
     if cfg!(unix) { File::open(directory).and_then(|directory| directory.sync_all()).map_err(failed) } else { Ok(()) }
 }
 
-/// Opens and locks the file at `path`.
-fn claim(path: &Path) -> io::Result<File> {
+/// Opens and locks the file at `path`, and tries again if the previous holder of the lock has renamed it.
+fn open_locked(path: &Path) -> io::Result<File> {
     loop {
         let mut options = OpenOptions::new();
         #[cfg(unix)]
@@ -57,12 +57,12 @@ fn claim(path: &Path) -> io::Result<File> {
     }
 }
 
-/// Whether the writer whose lock we waited for has left the file in place, and not renamed it.
+/// Whether `path` still names `file`. The writer whose lock we waited for may have renamed it.
 #[cfg(unix)]
 fn is_still_at(file: &File, path: &Path) -> io::Result<bool> {
     use std::os::unix::fs::MetadataExt;
-    let own = file.metadata()?;
-    Ok(fs::metadata(path).is_ok_and(|there| (there.dev(), there.ino()) == (own.dev(), own.ino())))
+    let opened = file.metadata()?;
+    Ok(fs::metadata(path).is_ok_and(|current| (current.dev(), current.ino()) == (opened.dev(), opened.ino())))
 }
 
 #[cfg(not(unix))]

@@ -1,4 +1,4 @@
-//! Files. Nothing here knows about a device.
+//! File formats: graphs, tensors and checkpoints. Nothing here knows about a device.
 
 mod atomic;
 mod npy;
@@ -17,7 +17,7 @@ pub(crate) use atomic::replace_file;
 
 use crate::base::{Error, Result, memory, zeroed_bytes};
 
-/// Opens a file that has an end. Opening a pipe would wait for a writer.
+/// Opens `path` if it is a regular file. Opening a pipe would block until it has a writer.
 pub(crate) fn open_regular(path: &Path) -> Result<File> {
     let failed = |error| Error::io("read", path, &error);
     if !path.metadata().map_err(failed)?.is_file() {
@@ -26,7 +26,7 @@ pub(crate) fn open_regular(path: &Path) -> Result<File> {
     File::open(path).map_err(failed)
 }
 
-/// The bytes of a file that has at most `limit`.
+/// Reads a whole file, unless it has more than `limit` bytes.
 pub(crate) fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>> {
     let file = open_regular(path)?;
     let mut bytes = Vec::new();
@@ -42,8 +42,9 @@ pub(crate) fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>> {
     file.take(limit as u64 + 1).read_to_end(&mut bytes).map(|_| bytes).map_err(failed)
 }
 
-/// Little-endian integers of `width` bytes as `i64`. The inner error says which does not fit.
-fn widen(bytes: &[u8], width: usize, is_signed: bool) -> Result<Result<Vec<u8>, String>> {
+/// Converts little-endian integers of `width` bytes to `i64`. The outer error is out of memory, and the inner one names
+/// an element that does not fit.
+fn widen_to_i64(bytes: &[u8], width: usize, is_signed: bool) -> Result<Result<Vec<u8>, String>> {
     let mut wide = zeroed_bytes(bytes.len() / width * 8)?;
     for (position, (narrow, slot)) in bytes.chunks_exact(width).zip(wide.chunks_exact_mut(8)).enumerate() {
         let has_top_bit = narrow[width - 1] >= 0x80;

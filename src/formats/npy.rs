@@ -1,6 +1,7 @@
 //! NumPy's `.npy` files: a header that is a Python dictionary, and then the elements.
 //!
-//! The header is read by a flat scan. A general parser of Python literals would recurse on a hostile one.
+//! The header is read by a flat scan, since a malicious one could overflow the stack of a recursive parser of Python
+//! literals.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,19 +10,20 @@ use std::path::Path;
 use crate::base::{DType, Error, HostTensor, Result, Shape, shape, zeroed_bytes};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
-/// NumPy itself refuses more than 10,000 by default.
+/// NumPy's own default limit is 10,000.
 const MAX_HEADER_BYTES: usize = 1 << 16;
 
-struct Header {
-    /// `f`, `i`, `u` or `b`.
+struct NpyHeader {
+    /// NumPy's kind code: `f`, `i`, `u` or `b`.
     kind: u8,
+    /// The size of an element in bytes.
     width: usize,
     is_big_endian: bool,
     is_fortran: bool,
     shape: Shape,
 }
 
-/// The tensor in a regular file that starts with [`MAGIC`]. Integers of other types than ours become `i64`.
+/// Reads a regular file that starts with [`MAGIC`]. Integer types that Refrain lacks become `i64`.
 pub(super) fn read(path: &Path) -> Result<HostTensor> {
     let failed = |error| Error::io("read", path, &error);
     let invalid = |reason: String| Error::InvalidFile { path: path.to_owned(), reason };
@@ -43,15 +45,15 @@ pub(super) fn read(path: &Path) -> Result<HostTensor> {
     if length > MAX_HEADER_BYTES {
         return Err(invalid(format!("its header has {length} bytes, beyond the limit of {MAX_HEADER_BYTES}")));
     }
-    let header = Header::parse(&String::from_utf8_lossy(&take(length, "its header")?)).map_err(invalid)?;
+    let header = NpyHeader::parse(&String::from_utf8_lossy(&take(length, "its header")?)).map_err(invalid)?;
     let bytes = take(shape::count(&header.shape) * header.width, &format!("the shape {:?}", header.shape))?;
     if left > 0 {
         return Err(invalid(format!("{left} bytes follow its array; save one array in each file")));
     }
-    header.arrange(bytes)?.map_err(invalid)
+    header.to_tensor(bytes)?.map_err(invalid)
 }
 
-impl Header {
+impl NpyHeader {
     fn parse(text: &str) -> Result<Self, String> {
         let text = text.replace('"', "'");
         let field = |key: &str| {
@@ -105,23 +107,24 @@ impl Header {
         Ok(Self { kind, width, is_big_endian: order == b'>', is_fortran, shape })
     }
 
-    /// Brings the elements into our order and one of our types. The inner error is the file's fault.
-    fn arrange(&self, mut bytes: Vec<u8>) -> Result<Result<HostTensor, String>> {
+    /// Converts the elements to little-endian, row-major order and a supported type. The outer error is out of memory,
+    /// and the inner one says what is wrong with the file.
+    fn to_tensor(&self, mut bytes: Vec<u8>) -> Result<Result<HostTensor, String>> {
         let Self { kind, width, ref shape, .. } = *self;
         if self.is_big_endian {
             bytes.chunks_exact_mut(width).for_each(<[u8]>::reverse);
         }
         if self.is_fortran && !bytes.is_empty() {
-            let mut moved = zeroed_bytes(bytes.len())?;
+            let mut row_major = zeroed_bytes(bytes.len())?;
             let strides = shape::strides(shape);
             for (position, element) in bytes.chunks_exact(width).enumerate() {
-                let (_, target) = shape
-                    .iter()
-                    .zip(&strides)
-                    .fold((position, 0), |(rest, target), (size, stride)| (rest / size, target + rest % size * stride));
-                moved[target * width..][..width].copy_from_slice(element);
+                let (_, target) =
+                    shape.iter().zip(&strides).fold((position, 0), |(remaining, target), (size, stride)| {
+                        (remaining / size, target + remaining % size * stride)
+                    });
+                row_major[target * width..][..width].copy_from_slice(element);
             }
-            bytes = moved;
+            bytes = row_major;
         }
         let dtype = match (kind, width) {
             (b'f', 2) => DType::F16,
@@ -132,7 +135,7 @@ impl Header {
             (b'i', 4) => DType::I32,
             (b'i', 8) => DType::I64,
             _ => {
-                return Ok(super::widen(&bytes, width, kind == b'i')?
+                return Ok(super::widen_to_i64(&bytes, width, kind == b'i')?
                     .map(|wide| HostTensor::from_bytes(DType::I64, shape, wide)));
             }
         };

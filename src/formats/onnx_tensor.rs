@@ -1,8 +1,9 @@
-//! ONNX's `TensorProto`. Unlike TensorFlow's it lists every element, so a message bounds the memory of its tensor.
+//! ONNX's `TensorProto`. Unlike TensorFlow's, it stores every element, so a tensor's memory is bounded by the size of
+//! its message.
 
 use prost::encoding::WireType;
 
-use super::wire::{Field, fields, refusal, values};
+use super::wire::{WireField, for_each_field, for_each_value, proto_error};
 use crate::base::{DType, HostTensor, ProtoFault, Result, shape, zeroed_bytes};
 
 const DIMS: u32 = 1;
@@ -12,8 +13,8 @@ const RAW_DATA: u32 = 9;
 const EXTERNAL_DATA: u32 = 13;
 const DATA_LOCATION: u32 = 14;
 
-/// A type's number, the field of its listed values, and how each of those is written.
-fn layout(dtype: DType) -> (i64, u32, WireType) {
+/// ONNX's number for `dtype`, the tag of the repeated field that lists its values, and that field's wire type.
+fn encoding_of(dtype: DType) -> (i64, u32, WireType) {
     match dtype {
         DType::F32 => (1, 4, WireType::ThirtyTwoBit),
         DType::U8 => (2, 5, WireType::Varint),
@@ -26,10 +27,10 @@ fn layout(dtype: DType) -> (i64, u32, WireType) {
     }
 }
 
-/// The type with this number of ONNX's, or else what to call it.
-pub(crate) fn dtype(code: i64) -> Result<DType, String> {
-    DType::ALL.into_iter().find(|&dtype| layout(dtype).0 == code).ok_or_else(|| {
-        let name = match code {
+/// The element type for ONNX's number `data_type`. The error names an unsupported type.
+pub(crate) fn dtype(data_type: i64) -> Result<DType, String> {
+    DType::ALL.into_iter().find(|&dtype| encoding_of(dtype).0 == data_type).ok_or_else(|| {
+        let name = match data_type {
             3 => "int8",
             4 => "uint16",
             5 => "int16",
@@ -42,17 +43,17 @@ pub(crate) fn dtype(code: i64) -> Result<DType, String> {
             21 => "uint4",
             22 => "int4",
             23 => "float4",
-            _ => return format!("the element type number {code}"),
+            _ => return format!("the element type number {data_type}"),
         };
         format!("the element type {name}")
     })
 }
 
 /// The key and the value of a `StringStringEntryProto`.
-pub(crate) fn entry(message: &[u8]) -> Result<[&[u8]; 2]> {
+pub(crate) fn string_entry(message: &[u8]) -> Result<[&[u8]; 2]> {
     let mut pair = [&[][..]; 2];
-    fields(message, |tag, field| {
-        if let (1 | 2, Field::Bytes(text)) = (tag, field) {
+    for_each_field(message, |tag, field| {
+        if let (1 | 2, WireField::Bytes(text)) = (tag, field) {
             pair[tag as usize - 1] = text;
         }
         Ok(())
@@ -60,43 +61,43 @@ pub(crate) fn entry(message: &[u8]) -> Result<[&[u8]; 2]> {
     Ok(pair)
 }
 
-/// Where the elements are, if they are in another file. Each is text, as the message has it.
+/// Where a tensor's elements lie in an external file. The fields are unparsed text from the message.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Elsewhere<'a> {
+pub(crate) struct ExternalData<'a> {
     pub location: &'a [u8],
     pub offset: Option<&'a [u8]>,
     pub length: Option<&'a [u8]>,
 }
 
-/// A message whose elements have not been decoded.
-pub(crate) struct Stored<'a> {
+/// A `TensorProto` whose header is parsed, and whose elements are not yet decoded.
+pub(crate) struct OnnxTensor<'a> {
     pub name: &'a [u8],
-    pub code: i64,
+    pub data_type: i64,
     pub shape: Vec<usize>,
-    pub elsewhere: Option<Elsewhere<'a>>,
+    pub external: Option<ExternalData<'a>>,
     raw: Option<&'a [u8]>,
     message: &'a [u8],
 }
 
-impl<'a> Stored<'a> {
+impl<'a> OnnxTensor<'a> {
     pub fn new(message: &'a [u8]) -> Result<Self> {
-        let mut stored = Self { name: &[], code: 0, shape: Vec::new(), elsewhere: None, raw: None, message };
+        let mut tensor = Self { name: &[], data_type: 0, shape: Vec::new(), external: None, raw: None, message };
         let mut sizes = Vec::new();
-        let mut elsewhere = Elsewhere::default();
-        let mut is_elsewhere = false;
-        fields(message, |tag, field| {
+        let mut external = ExternalData::default();
+        let mut is_external = false;
+        for_each_field(message, |tag, field| {
             match (tag, field) {
-                (DIMS, _) => values(field, WireType::Varint, |size| {
+                (DIMS, _) => for_each_value(field, WireType::Varint, |size| {
                     sizes.extend((sizes.len() <= shape::MAX_RANK).then_some(size as i64));
                 })?,
-                (DATA_TYPE, Field::Number(_, code)) => stored.code = code as i64,
-                (NAME, Field::Bytes(name)) => stored.name = name,
-                (RAW_DATA, Field::Bytes(raw)) => stored.raw = Some(raw),
-                (DATA_LOCATION, Field::Number(_, location)) => is_elsewhere = location == 1,
-                (EXTERNAL_DATA, Field::Bytes(pair)) => match entry(pair)? {
-                    [b"location", text] => elsewhere.location = text,
-                    [b"offset", text] => elsewhere.offset = Some(text),
-                    [b"length", text] => elsewhere.length = Some(text),
+                (DATA_TYPE, WireField::Number(_, data_type)) => tensor.data_type = data_type as i64,
+                (NAME, WireField::Bytes(name)) => tensor.name = name,
+                (RAW_DATA, WireField::Bytes(raw)) => tensor.raw = Some(raw),
+                (DATA_LOCATION, WireField::Number(_, location)) => is_external = location == 1,
+                (EXTERNAL_DATA, WireField::Bytes(pair)) => match string_entry(pair)? {
+                    [b"location", text] => external.location = text,
+                    [b"offset", text] => external.offset = Some(text),
+                    [b"length", text] => external.length = Some(text),
                     _ => {}
                 },
                 _ => {}
@@ -108,37 +109,39 @@ impl<'a> Stored<'a> {
             let bits = shape::POSITION_BITS;
             let axes = shape::MAX_RANK;
             let reason = format!("the shape {sizes:?} has a negative size, or passes 2^{bits} elements or {axes} axes");
-            refusal(ProtoFault::InvalidShape, reason)
+            proto_error(ProtoFault::InvalidShape, reason)
         })?;
-        Ok(Self { shape, elsewhere: is_elsewhere.then_some(elsewhere), ..stored })
+        Ok(Self { shape, external: is_external.then_some(external), ..tensor })
     }
 
-    /// The elements that the message itself holds.
+    /// Decodes the elements that are stored inline, in `raw_data` or in the repeated field for their type.
     pub fn decode(&self) -> Result<HostTensor> {
-        let dtype = dtype(self.code)
-            .map_err(|name| refusal(ProtoFault::UnsupportedDType, format!("{name} is not one of Refrain's")))?;
-        let (_, list, wire) = layout(dtype);
+        let dtype = dtype(self.data_type)
+            .map_err(|name| proto_error(ProtoFault::UnsupportedDType, format!("{name} is not one of Refrain's")))?;
+        let (_, values_tag, wire) = encoding_of(dtype);
         let shape = &self.shape;
         let width = dtype.size();
-        let listed = |visit: &mut dyn FnMut(u64)| {
-            fields(self.message, |tag, field| if tag == list { values(field, wire, &mut *visit) } else { Ok(()) })
+        let for_each_listed = |visit: &mut dyn FnMut(u64)| {
+            for_each_field(self.message, |tag, field| {
+                if tag == values_tag { for_each_value(field, wire, &mut *visit) } else { Ok(()) }
+            })
         };
         let len = shape::count(shape) * width;
-        let mut found = 0;
+        let mut found_bytes = 0;
         match self.raw {
-            Some(raw) => found = raw.len(),
-            None => listed(&mut |_| found += width)?,
+            Some(raw) => found_bytes = raw.len(),
+            None => for_each_listed(&mut |_| found_bytes += width)?,
         }
-        if found != len {
-            let reason = format!("{dtype}{shape:?} takes {len} bytes, and the message has {found}");
-            return Err(refusal(ProtoFault::ContentSize, reason));
+        if found_bytes != len {
+            let reason = format!("{dtype}{shape:?} takes {len} bytes, and the message has {found_bytes}");
+            return Err(proto_error(ProtoFault::ContentSize, reason));
         }
         let mut bytes = zeroed_bytes(len)?;
         if let Some(raw) = self.raw {
             bytes.copy_from_slice(raw);
         } else {
             let mut slots = bytes.chunks_exact_mut(width);
-            listed(&mut |value| {
+            for_each_listed(&mut |value| {
                 slots.next().into_iter().for_each(|slot| slot.copy_from_slice(&value.to_le_bytes()[..width]))
             })?;
         }

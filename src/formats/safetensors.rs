@@ -1,7 +1,7 @@
 //! Checkpoints as safetensors files: a length, a JSON header, and the tensors' bytes.
 //!
-//! Tensors are streamed one at a time, and a header is checked against the file's real size before
-//! anything that it claims is allocated.
+//! Tensors are streamed one at a time. The header is checked against the file's real size before any memory is
+//! allocated for the sizes that it claims.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -17,12 +17,12 @@ use crate::graph::Port;
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian, and are read as they are");
 
-/// The version of what the keys mean. Every later Refrain has to read every earlier version.
+/// The version of Refrain's checkpoint conventions. Every later Refrain has to read every earlier version.
 const VERSION: u32 = 1;
 const VERSION_KEY: &str = "refrain.version";
 /// Whether the file holds all variables of the engine that saved it.
 const COMPLETE_KEY: &str = "refrain.complete";
-/// The key of the header's own metadata, which no tensor can have.
+/// The header key that the format reserves for metadata. No tensor can have this name.
 pub(crate) const METADATA_KEY: &str = "__metadata__";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -38,14 +38,15 @@ const DTYPES: [(DType, Dtype); 8] = [
     (DType::Bool, Dtype::BOOL),
 ];
 
-/// The start of a file whose tensors follow in this order. Equal arguments give equal bytes.
+/// The length prefix and the JSON header of a file whose tensors follow in the order of `ports`. The bytes are
+/// deterministic.
 pub(crate) fn header<'a>(ports: impl Iterator<Item = &'a Port>, is_complete: bool) -> io::Result<Vec<u8>> {
     // Hugging Face's loaders ask for a `format`.
     let metadata = json!({ "format": "pt", COMPLETE_KEY: is_complete.to_string(), VERSION_KEY: VERSION.to_string() });
     let mut entries = BTreeMap::from([(METADATA_KEY, metadata)]);
     let mut end = 0;
     for port in ports {
-        let dtype = DTYPES.iter().find(|(own, _)| *own == port.dtype).map(|(_, theirs)| theirs);
+        let dtype = DTYPES.iter().find(|(ours, _)| *ours == port.dtype).map(|(_, theirs)| theirs);
         entries.insert(
             &port.name,
             json!({ "data_offsets": [end, end + port.bytes()], "dtype": dtype, "shape": port.shape[..] }),
@@ -60,15 +61,15 @@ pub(crate) fn header<'a>(ports: impl Iterator<Item = &'a Port>, is_complete: boo
     Ok([&(text.len() as u64).to_le_bytes()[..], &text].concat())
 }
 
-/// A tensor of a file.
+/// A tensor that was read from a file.
 pub(crate) struct Entry {
-    /// The name of a type that Refrain lacks is the error.
+    /// The error is the name of an unsupported type.
     pub dtype: Result<DType, String>,
     pub shape: Vec<usize>,
     pub bytes: Vec<u8>,
 }
 
-pub(crate) struct Reader {
+pub(crate) struct SafetensorsReader {
     path: PathBuf,
     file: File,
     data_start: u64,
@@ -77,7 +78,7 @@ pub(crate) struct Reader {
     pub is_complete: Option<bool>,
 }
 
-impl Reader {
+impl SafetensorsReader {
     pub fn open(path: &Path) -> Result<Self> {
         let failed = |error: io::Error| Error::io("read", path, &error);
         let invalid = |reason: String| Error::InvalidCheckpoint { path: path.to_owned(), reason };
@@ -117,15 +118,16 @@ impl Reader {
             )));
         }
 
-        let note = |key: &str| header.metadata().as_ref().and_then(|notes| notes.get(key));
-        if let Some(version) =
-            note(VERSION_KEY).filter(|version| !version.parse().is_ok_and(|number| (1..=VERSION).contains(&number)))
+        let metadata_value = |key: &str| header.metadata().as_ref().and_then(|notes| notes.get(key));
+        if let Some(version) = metadata_value(VERSION_KEY)
+            .filter(|version| !version.parse().is_ok_and(|number| (1..=VERSION).contains(&number)))
         {
             let library = format!("the checkpoint {}", path.display());
             let needed = format!("at most {VERSION}, or a newer Refrain,");
             return Err(Error::VersionMismatch { library, found: format!("{version:?}"), needed });
         }
-        let is_complete = note(VERSION_KEY).map(|_| note(COMPLETE_KEY).is_none_or(|complete| complete != "false"));
+        let is_complete = metadata_value(VERSION_KEY)
+            .map(|_| metadata_value(COMPLETE_KEY).is_none_or(|complete| complete != "false"));
         let tensors = header.tensors().into_iter().map(|(key, info)| (key, info.clone())).collect();
         Ok(Self { path: path.to_owned(), file, data_start: 8 + header_bytes, tensors, is_complete })
     }
@@ -139,7 +141,7 @@ impl Reader {
         if info.dtype == Dtype::BOOL {
             bytes.iter_mut().for_each(|byte| *byte = (*byte != 0).into());
         }
-        let dtype = DTYPES.iter().find(|(_, theirs)| *theirs == info.dtype).map(|&(own, _)| own);
+        let dtype = DTYPES.iter().find(|(_, theirs)| *theirs == info.dtype).map(|&(ours, _)| ours);
         Ok(Entry { dtype: dtype.ok_or_else(|| info.dtype.to_string()), shape: info.shape.clone(), bytes })
     }
 }

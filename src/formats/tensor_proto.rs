@@ -4,8 +4,8 @@ use std::path::Path;
 
 use prost::encoding::{WireType, encode_key, encode_varint};
 
-use super::onnx_tensor::Stored;
-use super::wire::{Field, MAX_BYTES, fields, refusal, values};
+use super::onnx_tensor::OnnxTensor;
+use super::wire::{MAX_BYTES, WireField, for_each_field, for_each_value, proto_error};
 use crate::base::{DType, Error, HostTensor, ProtoFault, Result, memory, shape, zeroed_bytes};
 use crate::graph::Port;
 
@@ -14,11 +14,11 @@ const SHAPE: u32 = 2;
 const CONTENT: u32 = 4;
 const DIMENSION: u32 = 2;
 const SIZE: u32 = 1;
-/// TensorFlow's types count from 1 to this.
+/// TensorFlow numbers its element types from 1 to this.
 const LAST_TYPE: i32 = 33;
 
-/// A type's number, the field of its listed values, and how each of those is written.
-fn layout(dtype: DType) -> (i32, u32, WireType) {
+/// TensorFlow's number for `dtype`, the tag of the repeated field that lists its values, and that field's wire type.
+fn encoding_of(dtype: DType) -> (i32, u32, WireType) {
     match dtype {
         DType::F32 => (1, 5, WireType::ThirtyTwoBit),
         DType::F64 => (2, 6, WireType::SixtyFourBit),
@@ -31,27 +31,31 @@ fn layout(dtype: DType) -> (i32, u32, WireType) {
     }
 }
 
-/// Appends the sizes of a shape, but no more than show that it has too many.
-fn sizes(shape: &[u8], all: &mut Vec<i64>) -> Result<()> {
-    fields(shape, |tag, field| {
-        let ((DIMENSION, Field::Bytes(dimension)), mut size) = ((tag, field), 0) else { return Ok(()) };
-        fields(dimension, |tag, field| {
-            if let (SIZE, Field::Number(WireType::Varint, own)) = (tag, field) {
-                size = own as i64;
+/// Appends the sizes of a `TensorShapeProto` to `dims`, up to `MAX_RANK + 1` of them, which is enough to reject it.
+fn append_dims(shape: &[u8], dims: &mut Vec<i64>) -> Result<()> {
+    for_each_field(shape, |tag, field| {
+        let WireField::Bytes(dimension) = field else { return Ok(()) };
+        if tag != DIMENSION {
+            return Ok(());
+        }
+        let mut size = 0;
+        for_each_field(dimension, |tag, field| {
+            if let (SIZE, WireField::Number(WireType::Varint, value)) = (tag, field) {
+                size = value as i64;
             }
             Ok(())
         })?;
-        all.extend((all.len() <= shape::MAX_RANK).then_some(size));
+        dims.extend((dims.len() <= shape::MAX_RANK).then_some(size));
         Ok(())
     })
 }
 
-fn put_length(tag: u32, len: usize, message: &mut Vec<u8>) {
+fn encode_length_prefix(tag: u32, len: usize, message: &mut Vec<u8>) {
     encode_key(tag, WireType::LengthDelimited, message);
     encode_varint(len as u64, message);
 }
 
-/// The message of a tensor. With no `content`, it decodes as zeros.
+/// Encodes a `TensorProto`. With empty `content`, it decodes as zeros.
 pub(crate) fn encode(dtype: DType, shape: &[usize], content: &[u8]) -> Result<Vec<u8>> {
     let mut message = Vec::new();
     let mut dimensions = Vec::new();
@@ -62,31 +66,32 @@ pub(crate) fn encode(dtype: DType, shape: &[usize], content: &[u8]) -> Result<Ve
         }
         prost::encoding::bytes::encode(DIMENSION, &dimension, &mut dimensions);
     }
-    prost::encoding::int32::encode(DTYPE, &layout(dtype).0, &mut message);
+    prost::encoding::int32::encode(DTYPE, &encoding_of(dtype).0, &mut message);
     prost::encoding::bytes::encode(SHAPE, &dimensions, &mut message);
     if !content.is_empty() {
-        put_length(CONTENT, content.len(), &mut message);
+        encode_length_prefix(CONTENT, content.len(), &mut message);
     }
     if message.len() + content.len() > MAX_BYTES {
-        return Err(refusal(ProtoFault::TooLarge, format!("{dtype}{shape:?} passes protobuf's limit of 2 GiB")));
+        return Err(proto_error(ProtoFault::TooLarge, format!("{dtype}{shape:?} passes protobuf's limit of 2 GiB")));
     }
     memory::reserve(&mut message, content.len())?;
     message.extend_from_slice(content);
     Ok(message)
 }
 
-/// Reads a file with TensorFlow's message, or with ONNX's of the same name. That has its type where this has a shape.
+/// Reads a file that holds TensorFlow's or ONNX's `TensorProto`. Field 2 tells them apart: it is a number (the type) in
+/// ONNX's, and a message (the shape) in TensorFlow's.
 pub(super) fn read(path: &Path) -> Result<HostTensor> {
     let message = super::read_file(path, MAX_BYTES)?;
     let mut is_onnx = false;
-    let decoded = fields(&message, |tag, field| {
-        is_onnx |= matches!((tag, field), (SHAPE, Field::Number(WireType::Varint, _)));
+    let decoded = for_each_field(&message, |tag, field| {
+        is_onnx |= matches!((tag, field), (SHAPE, WireField::Number(WireType::Varint, _)));
         Ok(())
     });
     decoded
-        .and_then(
-            |()| if is_onnx { Stored::new(&message)?.decode() } else { HostTensor::from_proto(&message, MAX_BYTES) },
-        )
+        .and_then(|()| {
+            if is_onnx { OnnxTensor::new(&message)?.decode() } else { HostTensor::from_proto(&message, MAX_BYTES) }
+        })
         .map_err(|error| Error::InvalidFile { path: path.to_owned(), reason: error.to_string() })
 }
 
@@ -99,7 +104,7 @@ impl Port {
 }
 
 impl HostTensor {
-    /// The bytes that TensorFlow's `serialize_tensor` gives for this tensor. A message holds less than 2 GiB.
+    /// Encodes the tensor, to the same bytes as TensorFlow's `serialize_tensor`. A message holds less than 2 GiB.
     pub fn to_proto(&self) -> Result<Vec<u8>> {
         encode(self.dtype(), self.shape(), self.bytes())
     }
@@ -108,47 +113,50 @@ impl HostTensor {
     /// a tensor of more than `limit` bytes is refused before it takes any memory.
     pub fn from_proto(message: &[u8], limit: usize) -> Result<Self> {
         let mut code = 0;
-        let mut listed = Vec::new();
+        let mut dims = Vec::new();
         let mut content = &[][..];
-        fields(message, |tag, field| {
+        for_each_field(message, |tag, field| {
             match (tag, field) {
-                (DTYPE, Field::Number(WireType::Varint, own)) => code = own as i32,
-                (SHAPE, Field::Bytes(shape)) => sizes(shape, &mut listed)?,
-                (CONTENT, Field::Bytes(own)) => content = own,
+                (DTYPE, WireField::Number(WireType::Varint, value)) => code = value as i32,
+                (SHAPE, WireField::Bytes(shape)) => append_dims(shape, &mut dims)?,
+                (CONTENT, WireField::Bytes(bytes)) => content = bytes,
                 _ => {}
             }
-            let list = DType::ALL.map(layout).into_iter().find(|&(_, own, _)| own == tag);
-            list.map_or(Ok(()), |(.., wire)| values(field, wire, drop))
+            // Every list of values has to be well formed, even one for another element type.
+            let encoding = DType::ALL.map(encoding_of).into_iter().find(|&(_, values_tag, _)| values_tag == tag);
+            encoding.map_or(Ok(()), |(.., wire)| for_each_value(field, wire, drop))
         })?;
-        let dtype = DType::ALL.into_iter().find(|&dtype| layout(dtype).0 == code).ok_or_else(|| match code {
+        let dtype = DType::ALL.into_iter().find(|&dtype| encoding_of(dtype).0 == code).ok_or_else(|| match code {
             1..=LAST_TYPE => {
-                refusal(ProtoFault::UnsupportedDType, format!("TensorFlow's type {code} is not one of Refrain's"))
+                proto_error(ProtoFault::UnsupportedDType, format!("TensorFlow's type {code} is not one of Refrain's"))
             }
-            _ => refusal(ProtoFault::InvalidDType, format!("{code} is no type of TensorFlow's")),
+            _ => proto_error(ProtoFault::InvalidDType, format!("{code} is no type of TensorFlow's")),
         })?;
-        let shape: Option<Vec<usize>> = listed.iter().map(|&size| size.try_into().ok()).collect();
+        let shape: Option<Vec<usize>> = dims.iter().map(|&size| size.try_into().ok()).collect();
         let Some(shape) = shape.filter(|shape| shape::is_legal(shape)) else {
             let bits = shape::POSITION_BITS;
             let axes = shape::MAX_RANK;
-            let reason =
-                format!("the shape {listed:?} has a negative size, or passes 2^{bits} elements or {axes} axes");
-            return Err(refusal(ProtoFault::InvalidShape, reason));
+            let reason = format!("the shape {dims:?} has a negative size, or passes 2^{bits} elements or {axes} axes");
+            return Err(proto_error(ProtoFault::InvalidShape, reason));
         };
         let width = dtype.size();
         let len = shape::count(&shape) * dtype.size();
         if len > 0 && ![0, len].contains(&content.len()) {
             let reason = format!("{dtype}{shape:?} takes {len} bytes, and the content has {}", content.len());
-            return Err(refusal(ProtoFault::ContentSize, reason));
+            return Err(proto_error(ProtoFault::ContentSize, reason));
         }
         if len > limit {
-            return Err(refusal(ProtoFault::TooLarge, format!("{dtype}{shape:?} passes the limit of {limit} bytes")));
+            return Err(proto_error(
+                ProtoFault::TooLarge,
+                format!("{dtype}{shape:?} passes the limit of {limit} bytes"),
+            ));
         }
         let mut bytes = zeroed_bytes(len)?;
         if content.len() == len {
             if dtype == DType::Bool
                 && let Some(position) = content.iter().position(|&byte| byte > 1)
             {
-                return Err(refusal(
+                return Err(proto_error(
                     ProtoFault::InvalidBool,
                     format!("the boolean at position {position} is neither 0 nor 1"),
                 ));
@@ -156,14 +164,18 @@ impl HostTensor {
             bytes.copy_from_slice(content);
             return Ok(Self::from_bytes(dtype, &shape, bytes));
         }
-        let (_, list, wire) = layout(dtype);
+        let (_, values_tag, wire) = encoding_of(dtype);
         let mut slots = bytes.chunks_exact_mut(width);
         let mut last = 0;
         let mut store = |value: u64| {
             last = if dtype == DType::Bool { (value != 0).into() } else { value };
             slots.next().into_iter().for_each(|slot| slot.copy_from_slice(&last.to_le_bytes()[..width]));
         };
-        fields(message, |tag, field| if tag == list { values(field, wire, &mut store) } else { Ok(()) })?;
+        for_each_field(
+            message,
+            |tag, field| if tag == values_tag { for_each_value(field, wire, &mut store) } else { Ok(()) },
+        )?;
+        // As in TensorFlow, the last listed value fills the remaining elements.
         if last != 0 {
             slots.for_each(|slot| slot.copy_from_slice(&last.to_le_bytes()[..width]));
         }

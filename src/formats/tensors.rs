@@ -10,11 +10,11 @@ use crate::base::{DType, Error, HostTensor, Result, shape};
 use crate::graph::Port;
 
 impl HostTensor {
-    /// Reads a `.npy` file, or the tensor `key` of a safetensors file, which may also be its only tensor.
-    /// The format is told from the contents. Integer types that Refrain lacks are read as `i64`.
+    /// Reads a `.npy` file, or the tensor `key` of a safetensors file. If that has only one tensor, any `key` will do.
+    /// The format is detected from the contents. Integer types that Refrain lacks are read as `i64`.
     ///
-    /// A `TensorProto` has no mark of its own, so a file is read as one if its name ends in `.pb`. It may be
-    /// TensorFlow's or ONNX's.
+    /// A `TensorProto` has no magic number, so a file is read as one if its name ends in `.pb`. It may be TensorFlow's
+    /// or ONNX's.
     pub fn load(path: impl AsRef<Path>, key: &str) -> Result<Self> {
         let path = path.as_ref();
         if is_proto(path) {
@@ -23,13 +23,13 @@ impl HostTensor {
         if is_npy(path)? {
             return npy::read(path);
         }
-        let reader = open(path)?;
+        let reader = open_safetensors(path)?;
         let only = reader.tensors.iter().next().filter(|_| reader.tensors.len() == 1);
         let (key, _) = reader.tensors.get_key_value(key).or(only).ok_or_else(|| {
             let keys: Vec<_> = reader.tensors.keys().take(8).collect();
             invalid(path, format!("it has no tensor {key:?}; its keys start with {keys:?}"))
         })?;
-        entry(path, &reader, key)
+        read_tensor(path, &reader, key)
     }
 
     /// Reads every tensor of a safetensors file.
@@ -43,12 +43,12 @@ impl HostTensor {
         if is_proto(path) || is_npy(path)? {
             return Err(invalid(path, "a .npy or .pb file does not name its tensor".to_owned()));
         }
-        let reader = open(path)?;
+        let reader = open_safetensors(path)?;
         reader
             .tensors
             .keys()
             .filter(|key| accept(key))
-            .map(|key| Ok((key.clone(), entry(path, &reader, key)?)))
+            .map(|key| Ok((key.clone(), read_tensor(path, &reader, key)?)))
             .collect()
     }
 
@@ -63,7 +63,7 @@ impl HostTensor {
                 safetensors::METADATA_KEY
             ))));
         }
-        // Wide types first, so that every tensor is aligned for readers that map the file.
+        // Larger element types come first, so that every tensor is aligned for readers that memory-map the file.
         tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
         let port = |(key, tensor): &(&String, &Self)| Port {
             name: (*key).clone(),
@@ -94,8 +94,8 @@ fn is_npy(path: &Path) -> Result<bool> {
     Ok(start == npy::MAGIC)
 }
 
-fn open(path: &Path) -> Result<safetensors::Reader> {
-    safetensors::Reader::open(path).map_err(|error| match error {
+fn open_safetensors(path: &Path) -> Result<safetensors::SafetensorsReader> {
+    safetensors::SafetensorsReader::open(path).map_err(|error| match error {
         Error::InvalidCheckpoint { reason, .. } => {
             invalid(path, format!("it is no .npy file, and as safetensors {reason}"))
         }
@@ -103,7 +103,7 @@ fn open(path: &Path) -> Result<safetensors::Reader> {
     })
 }
 
-fn entry(path: &Path, reader: &safetensors::Reader, key: &str) -> Result<HostTensor> {
+fn read_tensor(path: &Path, reader: &safetensors::SafetensorsReader, key: &str) -> Result<HostTensor> {
     let info = &reader.tensors[key];
     let refused = |reason| invalid(path, format!("in {key:?}, {reason}"));
     if !shape::is_legal(&info.shape) {
@@ -117,7 +117,8 @@ fn entry(path: &Path, reader: &safetensors::Reader, key: &str) -> Result<HostTen
     match dtype {
         Ok(dtype) => Ok(HostTensor::from_bytes(dtype, &shape, bytes)),
         Err(name) if name.starts_with(['I', 'U']) => {
-            let wide = super::widen(&bytes, info.dtype.bitsize() / 8, name.starts_with('I'))?.map_err(refused)?;
+            let wide =
+                super::widen_to_i64(&bytes, info.dtype.bitsize() / 8, name.starts_with('I'))?.map_err(refused)?;
             Ok(HostTensor::from_bytes(DType::I64, &shape, wide))
         }
         Err(name) => Err(refused(format!("the type {name} is not one of Refrain's"))),

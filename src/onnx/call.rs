@@ -1,27 +1,28 @@
-//! What an operator sees of its node: operands and attributes, each checked as it is asked for.
+//! An operator's view of its node: the inputs and the attributes, each checked when it is read.
 
 use std::cell::OnceCell;
 use std::rc::Rc;
 
-use super::file::{Attribute, Node};
+use super::file::{Attribute, OnnxNode};
 use crate::base::{DType, HostTensor, Value};
 use crate::graph::{Graph, Mistake, Mode, Recorded, Tensor, Var};
 
-/// What a name of the file stands for while the model is recorded.
+/// What an ONNX value stands for during the import: a known constant, a tensor of the graph, or a sequence.
 #[derive(Clone, Default)]
-pub(super) struct Held<'g> {
+pub(super) struct ImportedValue<'g> {
+    /// The elements, if they are known at import time.
     pub known: Option<HostTensor>,
-    /// Known values enter the graph only once an op computes with them.
+    /// A known value enters the graph only once an op computes with it.
     tensor: OnceCell<Tensor<'g>>,
-    /// The running statistic that it was read from, if training may update that.
+    /// The running statistic that this value was read from, if training may update it.
     pub statistic: Option<Var<'g>>,
-    /// Whether it is computed from an input of the model.
-    pub follows_inputs: bool,
-    /// The tensors of a sequence, which has nothing else.
-    parts: Option<Rc<[Self]>>,
+    /// Whether the value is computed from an input of the model.
+    pub depends_on_inputs: bool,
+    /// The elements, if the value is a sequence. It then has neither `known` nor `tensor`.
+    sequence: Option<Rc<[Self]>>,
 }
 
-impl<'g> Held<'g> {
+impl<'g> ImportedValue<'g> {
     pub fn known(values: HostTensor) -> Self {
         Self { known: Some(values), ..Self::default() }
     }
@@ -30,133 +31,136 @@ impl<'g> Held<'g> {
         Self { tensor: tensor.into(), ..Self::default() }
     }
 
-    pub fn sequence(parts: Vec<Self>) -> Self {
-        Self { parts: Some(parts.into()), ..Self::default() }
+    pub fn sequence(tensors: Vec<Self>) -> Self {
+        Self { sequence: Some(tensors.into()), ..Self::default() }
     }
 
-    /// Notes whether it is computed from an input of the model.
-    pub fn following(self, follows_inputs: bool) -> Self {
-        Self { follows_inputs, ..self }
+    pub fn with_depends_on_inputs(self, depends_on_inputs: bool) -> Self {
+        Self { depends_on_inputs, ..self }
     }
 
-    fn no_tensor(&self) -> Mistake {
-        self.parts.as_ref().map_or(Mistake::Earlier, |_| Mistake::argument("only SequenceAt takes a sequence"))
+    fn not_a_tensor(&self) -> Mistake {
+        self.sequence.as_ref().map_or(Mistake::Earlier, |_| Mistake::argument("only SequenceAt takes a sequence"))
     }
 
     pub fn tensor(&self, graph: &'g Graph) -> Recorded<Tensor<'g>> {
         if let Some(&tensor) = self.tensor.get() {
             return Ok(tensor);
         }
-        let tensor = graph.host_constant(self.known.as_ref().ok_or_else(|| self.no_tensor())?)?;
+        let tensor = graph.host_constant(self.known.as_ref().ok_or_else(|| self.not_a_tensor())?)?;
         Ok(*self.tensor.get_or_init(|| tensor))
     }
 
-    /// The type and the shape.
-    pub fn kind(&self) -> Recorded<(DType, Vec<usize>)> {
+    pub fn dtype_and_shape(&self) -> Recorded<(DType, Vec<usize>)> {
         let known = self.known.as_ref().map(|values| (values.dtype(), values.shape().to_vec()));
-        known.or(self.tensor.get().map(|tensor| (tensor.dtype(), tensor.shape()))).ok_or_else(|| self.no_tensor())
+        known.or(self.tensor.get().map(|tensor| (tensor.dtype(), tensor.shape()))).ok_or_else(|| self.not_a_tensor())
     }
 }
 
-pub(super) struct Call<'a, 'g> {
+/// A node with its resolved inputs, as an operator's `record` function gets it.
+pub(super) struct NodeContext<'a, 'g> {
     pub graph: &'g Graph,
-    pub node: &'a Node,
+    pub node: &'a OnnxNode,
     pub opset: i64,
     pub mode: Option<Mode>,
-    pub inputs: Vec<Option<&'a Held<'g>>>,
+    pub inputs: Vec<Option<&'a ImportedValue<'g>>>,
 }
 
-impl<'a, 'g> Call<'a, 'g> {
-    pub fn held(&self, place: usize) -> Option<&'a Held<'g>> {
-        self.inputs.get(place).copied().flatten()
+impl<'a, 'g> NodeContext<'a, 'g> {
+    pub fn value(&self, index: usize) -> Option<&'a ImportedValue<'g>> {
+        self.inputs.get(index).copied().flatten()
     }
 
-    fn required(&self, place: usize) -> Recorded<&'a Held<'g>> {
-        self.held(place).ok_or_else(|| Mistake::argument(format!("its input {} is missing", place + 1)))
+    fn required(&self, index: usize) -> Recorded<&'a ImportedValue<'g>> {
+        self.value(index).ok_or_else(|| Mistake::argument(format!("its input {} is missing", index + 1)))
     }
 
-    pub fn input(&self, place: usize) -> Recorded<Tensor<'g>> {
-        self.required(place)?.tensor(self.graph)
+    pub fn input(&self, index: usize) -> Recorded<Tensor<'g>> {
+        self.required(index)?.tensor(self.graph)
     }
 
-    pub fn optional(&self, place: usize) -> Recorded<Option<Tensor<'g>>> {
-        self.held(place).map(|held| held.tensor(self.graph)).transpose()
+    pub fn optional_input(&self, index: usize) -> Recorded<Option<Tensor<'g>>> {
+        self.value(index).map(|value| value.tensor(self.graph)).transpose()
     }
 
-    pub fn floats(&self, place: usize) -> Recorded<Tensor<'g>> {
-        self.input(place)?.expect_float()
+    pub fn float_input(&self, index: usize) -> Recorded<Tensor<'g>> {
+        self.input(index)?.expect_float()
     }
 
-    /// The type and the shape of an input, which stays out of the graph.
-    pub fn kind(&self, place: usize) -> Recorded<(DType, Vec<usize>)> {
-        self.required(place)?.kind()
+    /// The type and the shape of an input. A known input does not enter the graph for this.
+    pub fn dtype_and_shape(&self, index: usize) -> Recorded<(DType, Vec<usize>)> {
+        self.required(index)?.dtype_and_shape()
     }
 
-    /// An input that has to have the type of `model`. ONNX promotes no types.
-    pub fn like(&self, place: usize, model: Tensor<'g>) -> Recorded<Tensor<'g>> {
-        match self.input(place)? {
-            own if is_alike(self.graph, own.dtype(), model.dtype()) => Ok(own),
-            own => Err(Mistake::dtype(format!("{} for input {}", model.dtype(), place + 1), own.dtype())),
+    /// An input that must have the type of `other`, since ONNX has no type promotion.
+    pub fn input_like(&self, index: usize, other: Tensor<'g>) -> Recorded<Tensor<'g>> {
+        match self.input(index)? {
+            input if is_same_dtype(self.graph, input.dtype(), other.dtype()) => Ok(input),
+            input => Err(Mistake::dtype(format!("{} for input {}", other.dtype(), index + 1), input.dtype())),
         }
     }
 
-    pub fn optional_like(&self, place: usize, model: Tensor<'g>) -> Recorded<Option<Tensor<'g>>> {
-        self.held(place).map(|_| self.like(place, model)).transpose()
+    pub fn optional_input_like(&self, index: usize, other: Tensor<'g>) -> Recorded<Option<Tensor<'g>>> {
+        self.value(index).map(|_| self.input_like(index, other)).transpose()
     }
 
-    /// All inputs, which are at least one, and of one type.
-    pub fn all(&self) -> Recorded<Vec<Tensor<'g>>> {
+    /// All inputs of a variadic operator. There must be at least one, and all must have one type.
+    pub fn all_inputs(&self) -> Recorded<Vec<Tensor<'g>>> {
         let first = self.input(0)?;
-        (0..self.inputs.len()).map(|place| self.like(place, first)).collect()
+        (0..self.inputs.len()).map(|index| self.input_like(index, first)).collect()
     }
 
     /// The elements of an input that decides a shape.
-    pub fn known(&self, place: usize) -> Recorded<Vec<Value>> {
-        /// No list of sizes or axes is longer, since a node has no more outputs.
+    pub fn known_elements(&self, index: usize) -> Recorded<Vec<Value>> {
+        /// The longest useful list is that of a `Split`, with a size for each output, and no node has this many
+        /// outputs.
         const MAX_LEN: usize = 1 << 20;
-        match &self.required(place)?.known {
+        match &self.required(index)?.known {
             Some(known) if known.len() <= MAX_LEN => Ok(known.values().collect()),
             _ => Err(Mistake::argument(format!(
                 "its input {} decides a shape, so it has to follow from shapes and small constants alone",
-                place + 1
+                index + 1
             ))),
         }
     }
 
     /// The value of an input that is a single number, if that is known.
-    pub fn literal(&self, place: usize) -> Option<Value> {
-        self.held(place)?.known.as_ref().filter(|known| known.shape().is_empty())?.values().next()
+    pub fn literal(&self, index: usize) -> Option<Value> {
+        self.value(index)?.known.as_ref().filter(|known| known.shape().is_empty())?.values().next()
     }
 
-    /// An input of one element that has to be known.
-    pub fn single(&self, place: usize) -> Recorded<Value> {
-        match self.known(place)?[..] {
+    /// The value of an input that must be known and have one element.
+    pub fn known_scalar(&self, index: usize) -> Recorded<Value> {
+        match self.known_elements(index)?[..] {
             [value] => Ok(value),
-            _ => Err(Mistake::shape(format!("a single number for input {}", place + 1), &self.kind(place)?.1)),
+            _ => {
+                Err(Mistake::shape(format!("a single number for input {}", index + 1), &self.dtype_and_shape(index)?.1))
+            }
         }
     }
 
-    /// The tensor that the second input chooses from the first, a sequence.
-    pub fn chosen_part(&self) -> Recorded<&'a Held<'g>> {
-        let parts = self.required(0)?.parts.as_ref().ok_or_else(|| Mistake::argument("its input 1 is no sequence"))?;
-        let count = parts.len() as i64;
-        match self.integers(1)?[..] {
-            [place] if (-count..count).contains(&place) => Ok(&parts[place.rem_euclid(count) as usize]),
+    /// For `SequenceAt`: the element of input 0, a sequence, at the position that input 1 gives.
+    pub fn sequence_element(&self) -> Recorded<&'a ImportedValue<'g>> {
+        let sequence =
+            self.required(0)?.sequence.as_ref().ok_or_else(|| Mistake::argument("its input 1 is no sequence"))?;
+        let count = sequence.len() as i64;
+        match self.known_integers(1)?[..] {
+            [position] if (-count..count).contains(&position) => Ok(&sequence[position.rem_euclid(count) as usize]),
             _ => Err(Mistake::argument(format!("its input 2 is not one place among {count} tensors"))),
         }
     }
 
-    pub fn integers(&self, place: usize) -> Recorded<Vec<i64>> {
-        match self.kind(place)?.0 {
-            dtype if dtype.is_integer() => Ok(self.known(place)?.into_iter().map(Value::int).collect()),
-            dtype => Err(Mistake::dtype(format!("integers for input {}", place + 1), dtype)),
+    pub fn known_integers(&self, index: usize) -> Recorded<Vec<i64>> {
+        match self.dtype_and_shape(index)?.0 {
+            dtype if dtype.is_integer() => Ok(self.known_elements(index)?.into_iter().map(Value::int).collect()),
+            dtype => Err(Mistake::dtype(format!("integers for input {}", index + 1), dtype)),
         }
     }
 
-    /// Integers that older opsets give as an attribute, and newer ones as an input.
-    pub fn list(&self, name: &str, place: usize) -> Recorded<Option<Vec<i64>>> {
-        if self.held(place).is_some() {
-            self.integers(place).map(Some)
+    /// Integers that newer opsets give as input `index`, and older ones as the attribute `name`.
+    pub fn input_or_ints(&self, name: &str, index: usize) -> Recorded<Option<Vec<i64>>> {
+        if self.value(index).is_some() {
+            self.known_integers(index).map(Some)
         } else {
             Ok(self.ints(name)?.map(<[_]>::to_vec))
         }
@@ -173,7 +177,11 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     pub fn int(&self, name: &str) -> Recorded<Option<i64>> {
-        self.attribute(name, "an integer", |own| if let Attribute::Int(value) = own { Some(*value) } else { None })
+        self.attribute(
+            name,
+            "an integer",
+            |attribute| if let Attribute::Int(value) = attribute { Some(*value) } else { None },
+        )
     }
 
     pub fn flag(&self, name: &str, default: bool) -> Recorded<bool> {
@@ -181,31 +189,33 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     pub fn ints(&self, name: &str) -> Recorded<Option<&'a [i64]>> {
-        self.attribute(
-            name,
-            "a list of integers",
-            |own| if let Attribute::Ints(all) = own { Some(&all[..]) } else { None },
-        )
+        self.attribute(name, "a list of integers", |attribute| {
+            if let Attribute::Ints(list) = attribute { Some(&list[..]) } else { None }
+        })
     }
 
     pub fn float(&self, name: &str) -> Recorded<Option<f64>> {
-        self.attribute(
-            name,
-            "a float",
-            |own| if let Attribute::Float(value) = own { Some((*value).into()) } else { None },
-        )
+        self.attribute(name, "a float", |attribute| {
+            if let Attribute::Float(value) = attribute { Some((*value).into()) } else { None }
+        })
     }
 
-    /// A float attribute. Its default is an `f32` too.
-    pub fn number(&self, name: &str, default: f32) -> Recorded<f64> {
+    /// A float attribute, or `default`, which is an `f32` as ONNX's attributes are.
+    pub fn float_or(&self, name: &str, default: f32) -> Recorded<f64> {
         Ok(self.float(name)?.unwrap_or(default.into()))
     }
 
-    /// One of the words that the operator takes for this attribute, by default the first.
-    pub fn word(&self, name: &str) -> Recorded<&'a str> {
+    /// A string attribute, which is one of the operator's `choices`. The first of them is the default.
+    pub fn choice(&self, name: &str) -> Recorded<&'a str> {
         let given =
-            self.attribute(name, "text", |own| if let Attribute::Text(text) = own { Some(&**text) } else { None })?;
-        Ok(given.filter(|word| !word.is_empty()).unwrap_or_else(|| super::ops::words(self.node.operator.name, name)[0]))
+            self.attribute(
+                name,
+                "text",
+                |attribute| if let Attribute::Text(text) = attribute { Some(&**text) } else { None },
+            )?;
+        Ok(given
+            .filter(|word| !word.is_empty())
+            .unwrap_or_else(|| super::ops::choices(self.node.operator.name, name)[0]))
     }
 
     /// The axis of `x` that the attribute `axis` names.
@@ -215,11 +225,11 @@ impl<'a, 'g> Call<'a, 'g> {
 }
 
 /// Under mixed precision, `f32` and the 16-bit floats count as one type.
-pub(super) fn is_alike(graph: &Graph, own: DType, other: DType) -> bool {
-    own == other || (graph.precision().narrow().is_some() && own.is_float() && own.wide() == other.wide())
+pub(super) fn is_same_dtype(graph: &Graph, dtype: DType, other: DType) -> bool {
+    dtype == other || (graph.precision().narrow().is_some() && dtype.is_float() && dtype.wide() == other.wide())
 }
 
-/// The mistake of a node that lacks an attribute, or an input in its place.
-pub(super) fn absent(name: &str) -> Mistake {
+/// The mistake for a required attribute that is missing, as is the input that replaces it in newer opsets.
+pub(super) fn missing_attribute(name: &str) -> Mistake {
     Mistake::argument(format!("it gives no `{name}`"))
 }

@@ -1,4 +1,4 @@
-//! What is kept of an ONNX file.
+//! The parsed form of an ONNX file.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -8,78 +8,80 @@ use super::Input;
 use super::ops::Operator;
 use crate::base::{Error, HostTensor, Site};
 
-/// The number of a name that nodes pass a tensor by.
-pub(super) type ValueId = usize;
+/// A value, which is a tensor or a sequence that nodes pass by name, as an index into [`OnnxFile::names`].
+pub(super) type OnnxValueId = usize;
 
-pub(super) struct File {
+pub(super) struct OnnxFile {
     pub path: PathBuf,
-    /// Where in dumps the variables and inputs come from.
+    /// The source location that dumps show for the model's variables and inputs.
     pub site: Site,
-    /// The version of the standard operators.
+    /// The opset version of the standard domain.
     pub opset: i64,
     pub names: Vec<Arc<str>>,
-    /// Those that have no initializer.
-    pub inputs: Vec<(ValueId, Input)>,
+    /// The graph's inputs, except those that have an initializer.
+    pub inputs: Vec<(OnnxValueId, Input)>,
     pub initializers: Vec<Initializer>,
-    /// Once they are ordered, only those that an output depends on, each after the nodes that it uses.
-    pub nodes: Vec<Node>,
-    pub outputs: Vec<ValueId>,
+    /// After `order::sort_and_prune`, only the nodes that an output depends on, in topological order.
+    pub nodes: Vec<OnnxNode>,
+    pub outputs: Vec<OnnxValueId>,
     /// For each value, whether its elements decide a shape.
     pub decides_shapes: Vec<bool>,
-    /// The parameters that the nodes took before the export, as far as they say.
+    /// The PyTorch parameters that the nodes' metadata names as their arguments before the export.
     pub noted_parameters: HashSet<String>,
 }
 
 pub(super) struct Initializer {
-    pub value: ValueId,
+    pub value: OnnxValueId,
     pub tensor: HostTensor,
-    pub mark: Option<Mark>,
-    pub part: Part,
+    pub exporter_kind: Option<ExporterKind>,
+    pub role: InitializerRole,
 }
 
-/// What PyTorch's exporter says of an initializer.
+/// What an initializer was in PyTorch, according to the exporter's metadata.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Mark {
+pub(super) enum ExporterKind {
     Parameter,
-    /// One of the `state_dict`.
+    /// A persistent buffer, which is part of the `state_dict`.
     Buffer,
-    /// No part of the `state_dict`.
+    /// A constant or a non-persistent buffer, which is not part of the `state_dict`.
     Constant,
 }
 
-/// What an initializer becomes.
+/// What an initializer becomes in a graph.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Part {
-    /// No variable.
+pub(super) enum InitializerRole {
+    /// A constant, not a variable.
     Constant,
     Param,
-    /// State that training updates.
-    Statistic,
+    /// A batch norm's running statistic: state that training updates.
+    RunningStat,
+    /// State that never changes, but is saved in checkpoints.
     State,
+    /// A variable that is left out of checkpoints.
     Data,
 }
 
-pub(super) struct Node {
-    /// Its place in the file, from 1.
+pub(super) struct OnnxNode {
+    /// The node's position in the file, counted from 1.
     pub number: usize,
     pub name: String,
     pub operator: &'static Operator,
-    /// `None` stands for one that is left out.
-    pub inputs: Vec<Option<ValueId>>,
-    pub outputs: Vec<Option<ValueId>>,
+    /// `None` is an omitted optional input, and likewise in `outputs`.
+    pub inputs: Vec<Option<OnnxValueId>>,
+    pub outputs: Vec<Option<OnnxValueId>>,
     pub attributes: Vec<(&'static str, Attribute)>,
-    /// The path of the module that it came from.
+    /// The path of the PyTorch module that the node came from.
     pub scope: String,
     pub site: Site,
-    pub stop: Option<Stop>,
+    pub gradient_stop: Option<GradientStop>,
 }
 
 /// Where PyTorch passes no gradient through a node. ONNX itself has no way to say so.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Stop {
-    /// It was a `detach`.
+pub(super) enum GradientStop {
+    /// The node was a `detach`.
     All,
-    /// It was an embedding with this `padding_idx`.
+    /// The node was an embedding with this `padding_idx`.
     Row(i64),
 }
 
@@ -90,15 +92,15 @@ pub(super) enum Attribute {
     Ints(Vec<i64>),
     Floats(Vec<f32>),
     Tensor(HostTensor),
-    /// A kind that no operator here takes.
+    /// An attribute type that no supported operator takes.
     Other,
 }
 
-impl File {
+impl OnnxFile {
     pub fn new(path: &Path) -> Self {
         Self {
             path: path.to_owned(),
-            // The folder would make dumps differ between machines.
+            // Only the file's name, since its folder would make dumps differ between machines.
             site: Site::new(path.file_name().unwrap_or_default().to_string_lossy().into(), 0),
             opset: 0,
             names: Vec::new(),
@@ -116,17 +118,17 @@ impl File {
     }
 }
 
-impl Node {
+impl OnnxNode {
     pub fn attribute(&self, name: &str) -> Option<&Attribute> {
-        self.attributes.iter().find(|(own, _)| *own == name).map(|(_, attribute)| attribute)
+        self.attributes.iter().find(|(key, _)| *key == name).map(|(_, attribute)| attribute)
     }
 
-    /// Whether the output at this place has a name.
-    pub fn gives(&self, place: usize) -> bool {
-        self.outputs.get(place).is_some_and(Option::is_some)
+    /// Whether the node asks for the optional output at `index`.
+    pub fn has_output(&self, index: usize) -> bool {
+        self.outputs.get(index).is_some_and(Option::is_some)
     }
 
-    /// What an error calls it.
+    /// How error messages name the node.
     pub fn title(&self) -> String {
         match &*self.name {
             "" => format!("ONNX node {} ({})", self.number, self.operator.name),

@@ -1,59 +1,64 @@
-//! Computes the nodes whose operands are known, so that shape arithmetic leaves nothing in the graph.
+//! Constant folding: evaluates the nodes whose inputs are known, so that shape arithmetic leaves nothing in the graph.
 //!
-//! A node is recorded in a graph of its own, which the reference interpreter evaluates. Each operator is thus written once.
+//! A node is recorded in a scratch graph, which the reference interpreter evaluates. Each operator is thus written only
+//! once.
 
-use super::call::{Call, Held};
+use super::call::{ImportedValue, NodeContext};
 use super::file::Attribute;
-use super::ops::Slot;
+use super::ops::InputUse;
 use crate::base::{HostTensor, Value};
 use crate::graph::{CheckKind, Graph, Mistake, Op, Recorded, Tensor};
 use crate::reference;
 
-/// The most elements that are computed for one node, and for all: first where no shape needs them, and then where one does.
-const MAX_EACH: [usize; 2] = [1 << 12, 1 << 20];
-const MAX_TOTAL: [usize; 2] = [1 << 22, 1 << 24];
+/// The most elements that folding may compute for one node, and for all nodes together. Index 0 is for optional
+/// folding, and index 1 for values that decide a shape.
+const MAX_NODE_ELEMENTS: [usize; 2] = [1 << 12, 1 << 20];
+const MAX_TOTAL_ELEMENTS: [usize; 2] = [1 << 22, 1 << 24];
 
 #[derive(Default)]
-pub(super) struct Folder {
+pub(super) struct ConstantFolder {
+    /// The elements computed so far, indexed as the limits are.
     spent: [usize; 2],
 }
 
-impl Folder {
-    /// The outputs of the node, if they are known and few.
-    pub fn fold(&mut self, call: &Call<'_, '_>, is_needed: bool) -> Recorded<Option<Vec<HostTensor>>> {
+impl ConstantFolder {
+    /// The node's outputs, or `None` if an input is unknown or the work exceeds the budget.
+    pub fn fold(&mut self, call: &NodeContext<'_, '_>, decides_shapes: bool) -> Recorded<Option<Vec<HostTensor>>> {
         if let ("Constant", [(_, Attribute::Tensor(values))]) = (call.node.operator.name, &call.node.attributes[..]) {
             return Ok(Some(vec![values.clone()]));
         }
         if call.node.operator.name == "SequenceAt" {
-            return Ok(call.chosen_part()?.known.clone().map(|values| vec![values]));
+            return Ok(call.sequence_element()?.known.clone().map(|values| vec![values]));
         }
-        let spent = &mut self.spent[usize::from(is_needed)];
-        let urgency = usize::from(is_needed);
-        let room = MAX_EACH[urgency].min(MAX_TOTAL[urgency].saturating_sub(*spent));
+        let tier = usize::from(decides_shapes);
+        let spent = &mut self.spent[tier];
+        let budget = MAX_NODE_ELEMENTS[tier].min(MAX_TOTAL_ELEMENTS[tier].saturating_sub(*spent));
         let scratch = Graph::new();
-        let mut held = Vec::new();
-        for (place, input) in call.inputs.iter().enumerate() {
-            held.push(match input.map(|input| (&input.known, input.kind())) {
+        let mut operands = Vec::new();
+        for (index, input) in call.inputs.iter().enumerate() {
+            operands.push(match input.map(|input| (&input.known, input.dtype_and_shape())) {
                 None => None,
-                Some((_, Ok((dtype, shape)))) if call.node.operator.slot(place) == Some(Slot::Kind) => {
-                    Some(Held::computed(scratch.input(place.to_string(), dtype, shape)))
+                Some((_, Ok((dtype, shape)))) if call.node.operator.input_use(index) == Some(InputUse::TypeOnly) => {
+                    Some(ImportedValue::computed(scratch.input(index.to_string(), dtype, shape)))
                 }
-                Some((Some(known), _)) if known.len() <= room => Some(Held::known(known.clone())),
+                Some((Some(known), _)) if known.len() <= budget => Some(ImportedValue::known(known.clone())),
                 Some(_) => return Ok(None),
             });
         }
-        let inputs = held.iter().map(Option::as_ref).collect();
-        let own = Call { graph: &scratch, node: call.node, opset: call.opset, mode: call.mode, inputs };
-        // A mistake is made again in the real graph, which reports it.
-        let Some(outputs) = scratch.attempt("fold", || (call.node.operator.record)(&own)) else { return Ok(None) };
-        evaluate(&scratch, &outputs, room, spent)
+        let inputs = operands.iter().map(Option::as_ref).collect();
+        let scratch_call = NodeContext { graph: &scratch, node: call.node, opset: call.opset, mode: call.mode, inputs };
+        // If recording fails here, it fails again in the real graph, which reports the mistake.
+        let Some(outputs) = scratch.attempt("fold", || (call.node.operator.record)(&scratch_call)) else {
+            return Ok(None);
+        };
+        evaluate(&scratch, &outputs, budget, spent)
     }
 }
 
 fn evaluate(
     graph: &Graph,
     outputs: &[Tensor<'_>],
-    room: usize,
+    budget: usize,
     spent: &mut usize,
 ) -> Recorded<Option<Vec<HostTensor>>> {
     let Ok(trace) = graph.trace() else { return Ok(None) };
@@ -63,11 +68,11 @@ fn evaluate(
     let is_used = dag.ancestors(outputs.iter().copied().chain(checked), |_| true);
     let used = || dag.ids().filter(|id| is_used[id.index()]);
     let is_cheap = |op: &Op| !matches!(op, Op::Input(_) | Op::Read(_) | Op::Matmul(_) | Op::Conv(_) | Op::Attention(_));
-    // The interpreter also walks the lanes of an empty tensor.
+    // Empty axes count as 1, since the interpreter loops over the other axes of an empty tensor too.
     let work = used()
         .map(|id| dag[id].shape.iter().map(|&size| size.max(1)).product::<usize>())
         .fold(0, usize::saturating_add);
-    if work > room || !used().all(|id| is_cheap(&dag[id].op)) {
+    if work > budget || !used().all(|id| is_cheap(&dag[id].op)) {
         return Ok(None);
     }
     *spent += work;

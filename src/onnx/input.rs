@@ -1,4 +1,4 @@
-//! The inputs of a model, whose sizes may be open.
+//! The inputs of a model, whose sizes may be symbolic.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -18,9 +18,10 @@ pub struct Input {
 /// The size of one axis of an [`Input`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Size {
-    /// This number, and no other.
+    /// A size that the file fixes.
     Fixed(usize),
-    /// Any, but the same wherever the name stands. An axis that the file leaves blank is called `<input>:<axis>`.
+    /// A symbolic size, which is the same wherever its name appears. An axis that the file leaves blank is named
+    /// `<input>:<axis>`.
     Named(String),
 }
 
@@ -29,7 +30,7 @@ impl Size {
         if let Self::Named(name) = self { Some(name) } else { None }
     }
 
-    pub(super) fn given(&self, sizes: &BTreeMap<String, usize>) -> Self {
+    pub(super) fn resolved(&self, sizes: &BTreeMap<String, usize>) -> Self {
         self.name().and_then(|name| sizes.get(name)).map_or_else(|| self.clone(), |&size| Self::Fixed(size))
     }
 }
@@ -45,30 +46,31 @@ impl Input {
         self.dtype
     }
 
-    /// The size of each axis, unless the file leaves even their number open.
+    /// The size of each axis, or `None` if the file does not even give the number of axes.
     pub fn shape(&self) -> Option<&[Size]> {
         self.shape.as_deref()
     }
 
-    /// The shape, if no size is open.
+    /// The shape, if every size is fixed.
     pub fn fixed_shape(&self) -> Option<Vec<usize>> {
         self.shape()?.iter().map(|size| if let Size::Fixed(size) = size { Some(*size) } else { None }).collect()
     }
 
-    /// Whether its values decide a shape, as the sizes of a `Reshape` do. Shapes are fixed in a graph, so such an input
-    /// has to be [bound](super::Model::bind).
+    /// Whether the input's values decide a shape, as the sizes of a `Reshape` do. Shapes are static in a graph, so such
+    /// an input has to be [bound](super::Model::bind).
     pub fn decides_shapes(&self) -> bool {
         self.decides_shapes
     }
 
-    /// Checks a shape against this one, and adds the sizes that it gives to names.
-    pub(super) fn fit(&self, found: &[usize], sizes: &mut BTreeMap<String, usize>) -> Recorded<()> {
-        let Some(listed) = self.shape() else { return Ok(()) };
+    /// Checks the shape `found` against the declared one, and enters the values that it gives to symbolic sizes in
+    /// `sizes`.
+    pub(super) fn unify(&self, found: &[usize], sizes: &mut BTreeMap<String, usize>) -> Recorded<()> {
+        let Some(declared) = self.shape() else { return Ok(()) };
         let mistake = || Mistake::shape(self.to_string(), found);
-        if listed.len() != found.len() {
+        if declared.len() != found.len() {
             return Err(mistake());
         }
-        listed.iter().zip(found).try_for_each(|(size, &found)| match size {
+        declared.iter().zip(found).try_for_each(|(size, &found)| match size {
             Size::Fixed(size) if *size == found => Ok(()),
             Size::Fixed(_) => {
                 Err(mistake().advise("the file fixes that size; an export with `dynamic_shapes` leaves it open"))

@@ -22,9 +22,9 @@ mod import;
 mod input;
 mod ops;
 mod order;
-mod parts;
 mod provenance;
 mod read;
+mod roles;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -34,44 +34,45 @@ use std::sync::Arc;
 
 pub use input::{Input, Size};
 
-use self::file::{File, Initializer, Part, ValueId};
+use self::file::{Initializer, InitializerRole, OnnxFile, OnnxValueId};
 use crate::base::{Error, HostTensor, IntoShape, Result, Site};
 use crate::graph::{Graph, Mistake, Origin, Owner, Port, Tensor};
 use crate::nn::Layer;
 
-/// An ONNX model. Like any layer it has no lifetime, and declares its variables by name in each graph that it is
+/// An ONNX model. Like any layer it borrows no graph, and declares its variables by name in each graph that it is
 /// recorded in. Clones share the weights.
 ///
-/// Outside [`Graph::with_mode`] it computes just what the file says. Under [`Mode::Train`](crate::Mode::Train) its
-/// dropouts drop, and its batch norms use the batch and update their running statistics. Under
-/// [`Mode::Eval`](crate::Mode::Eval) neither does.
+/// Outside [`Graph::with_mode`] it computes exactly what the file says. Under [`Mode::Train`](crate::Mode::Train)
+/// dropout is active, and batch norms use the batch's statistics and update their running ones. Under
+/// [`Mode::Eval`](crate::Mode::Eval) dropout is off, and batch norms use their running statistics.
 #[derive(Clone)]
 #[must_use]
 pub struct Model {
-    file: Arc<File>,
+    file: Arc<OnnxFile>,
     owner: Owner,
-    made: &'static Location<'static>,
+    created_at: &'static Location<'static>,
     prefix: String,
     frozen: Vec<String>,
-    bound: BTreeMap<ValueId, HostTensor>,
+    bound: BTreeMap<OnnxValueId, HostTensor>,
     /// The shapes of inputs for which the file gives none.
-    shapes: BTreeMap<ValueId, Vec<usize>>,
+    shapes: BTreeMap<OnnxValueId, Vec<usize>>,
+    /// The values of symbolic sizes.
     sizes: BTreeMap<String, usize>,
 }
 
 impl Model {
     /// Reads a file of less than 2 GiB, and any external data inside its folder.
     ///
-    /// A model that needs what Refrain lacks gives one [`Error::Unsupported`], which lists it all.
+    /// A model that uses unsupported features gives one [`Error::Unsupported`], which lists all of them.
     #[track_caller]
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let mut file = read::read(path.as_ref())?;
-        order::order(&mut file)?;
-        parts::assign(&mut file);
+        order::sort_and_prune(&mut file)?;
+        roles::assign(&mut file);
         Ok(Self {
             file: file.into(),
             owner: Owner::unique(),
-            made: Location::caller(),
+            created_at: Location::caller(),
             prefix: String::new(),
             frozen: Vec::new(),
             bound: BTreeMap::new(),
@@ -80,14 +81,14 @@ impl Model {
         })
     }
 
-    /// The inputs that are not [bound](Self::bind), in the file's order, and with the sizes that have been set.
+    /// The inputs that are not [bound](Self::bind), in the file's order. Sizes that have been set are filled in.
     pub fn inputs(&self) -> Vec<Input> {
-        let sized = |(value, input): &(ValueId, Input)| {
+        let sized = |(value, input): &(OnnxValueId, Input)| {
             let given = self.shapes.get(value).map(|shape| shape.iter().copied().map(Size::Fixed).collect());
-            let listed = input.shape().map(|shape| shape.iter().map(|size| size.given(&self.sizes)).collect());
-            Input { shape: listed.or(given), ..input.clone() }
+            let declared = input.shape().map(|shape| shape.iter().map(|size| size.resolved(&self.sizes)).collect());
+            Input { shape: declared.or(given), ..input.clone() }
         };
-        self.open_inputs().map(sized).collect()
+        self.unbound_inputs().map(sized).collect()
     }
 
     /// The names of the outputs, in the file's order.
@@ -95,15 +96,15 @@ impl Model {
         self.file.outputs.iter().map(|&value| self.file.names[value].to_string()).collect()
     }
 
-    /// The variables that a checkpoint holds of the model: its parameters, frozen or not, and its state.
+    /// The model's variables that a checkpoint holds: its parameters, frozen or not, and its state.
     pub fn variables(&self) -> Vec<Port> {
-        self.saved().map(|initializer| self.port(initializer)).collect()
+        self.saved_initializers().map(|initializer| self.port(initializer)).collect()
     }
 
     /// Whether PyTorch's exporter has merged, transposed or renamed weights. The model still computes the same, but it
     /// trains differently, and its variables no longer match the `state_dict`.
     pub fn has_folded_weights(&self) -> bool {
-        parts::has_folded_weights(&self.file)
+        roles::has_folded_weights(&self.file)
     }
 
     /// Puts `prefix` in front of the name of each variable, as in `"teacher."`.
@@ -111,12 +112,12 @@ impl Model {
         Self { prefix: prefix.into(), ..self }
     }
 
-    /// Keeps training from changing the variables whose names in the file start with `prefix`. A batch norm among them
-    /// uses its running statistics in every mode. It is an error if there are none.
+    /// Freezes the variables whose names in the file start with `prefix`. A frozen batch norm uses its running
+    /// statistics in every mode. It is an error if no variable matches.
     #[track_caller]
     pub fn freeze(mut self, prefix: impl Into<String>) -> Result<Self> {
         let prefix = prefix.into();
-        let names = || self.saved().map(|own| &*self.file.names[own.value]);
+        let names = || self.saved_initializers().map(|initializer| &*self.file.names[initializer.value]);
         if !names().any(|name| name.starts_with(&prefix)) {
             return Err(Error::unknown("variable", &prefix, names(), Site::caller()));
         }
@@ -124,24 +125,24 @@ impl Model {
         Ok(self)
     }
 
-    /// Makes an input a constant, [converted](HostTensor::convert) to its type. One that
-    /// [decides shapes](Input::decides_shapes) has to be.
+    /// Binds an input to constant values, [converted](HostTensor::convert) to its type. An input that [decides
+    /// shapes](Input::decides_shapes) has to be bound.
     #[track_caller]
     pub fn bind(mut self, input: &str, values: &HostTensor) -> Result<Self> {
         self = self.shape(input, values.shape())?;
-        let (value, input) = self.open_input(input)?;
+        let (value, input) = self.unbound_input(input)?;
         let value = *value;
         let values = values.convert(input.dtype)?;
         self.bound.insert(value, values);
         Ok(self)
     }
 
-    /// Sets a size that the file only [names](Size::Named), such as `"batch"`. [`to_graph`](Self::to_graph) needs that,
-    /// while [`apply`](Self::apply) takes sizes from its tensors.
+    /// Sets a [symbolic size](Size::Named), such as `"batch"`. [`to_graph`](Self::to_graph) needs all of them set,
+    /// while [`apply`](Self::apply) takes them from its tensors.
     #[track_caller]
     pub fn size(mut self, name: &str, size: usize) -> Result<Self> {
-        let listed = self.file.inputs.iter().flat_map(|(_, input)| input.shape().unwrap_or_default());
-        let names: BTreeSet<_> = listed.filter_map(Size::name).collect();
+        let declared = self.file.inputs.iter().flat_map(|(_, input)| input.shape().unwrap_or_default());
+        let names: BTreeSet<_> = declared.filter_map(Size::name).collect();
         if !names.contains(name) {
             return Err(Error::unknown("size", name, names, Site::caller()));
         }
@@ -153,13 +154,14 @@ impl Model {
         }
     }
 
-    /// Sets the sizes that an input has in this shape. It is an error if they contradict the file, or earlier ones.
+    /// Sets the symbolic sizes of an input from its concrete shape. It is an error if the shape contradicts the file,
+    /// or a size that is already set.
     #[track_caller]
     pub fn shape(mut self, input: &str, shape: impl IntoShape) -> Result<Self> {
         let shape = shape.into_shape();
-        let (value, input) = self.open_input(input)?.clone();
+        let (value, input) = self.unbound_input(input)?.clone();
         let what = format!("input {:?}", input.name);
-        match input.fit(&shape, &mut self.sizes) {
+        match input.unify(&shape, &mut self.sizes) {
             Err(Mistake::Shape { expected, found, advice }) => {
                 Err(Error::ShapeMismatch { what, expected, found, advice, at: Site::caller() })
             }
@@ -170,7 +172,7 @@ impl Model {
         }
     }
 
-    /// Records the model on one tensor for each of [`inputs`](Self::inputs), and gives one for each of
+    /// Records the model. It takes one tensor for each of [`inputs`](Self::inputs), and returns one for each of
     /// [`outputs`](Self::outputs).
     #[track_caller]
     pub fn apply<'g>(&self, graph: &'g Graph, inputs: &[Tensor<'g>]) -> Vec<Tensor<'g>> {
@@ -196,22 +198,25 @@ impl Model {
         graph.check().map(|()| graph)
     }
 
-    fn open_inputs(&self) -> impl Iterator<Item = &(ValueId, Input)> {
+    fn unbound_inputs(&self) -> impl Iterator<Item = &(OnnxValueId, Input)> {
         self.file.inputs.iter().filter(|(value, _)| !self.bound.contains_key(value))
     }
 
     #[track_caller]
-    fn open_input(&self, name: &str) -> Result<&(ValueId, Input)> {
-        match self.open_inputs().find(|(_, input)| input.name == name) {
+    fn unbound_input(&self, name: &str) -> Result<&(OnnxValueId, Input)> {
+        match self.unbound_inputs().find(|(_, input)| input.name == name) {
             Some(found) => Ok(found),
             None => {
-                Err(Error::unknown("input", name, self.open_inputs().map(|(_, input)| input.name()), Site::caller()))
+                Err(Error::unknown("input", name, self.unbound_inputs().map(|(_, input)| input.name()), Site::caller()))
             }
         }
     }
 
-    fn saved(&self) -> impl Iterator<Item = &Initializer> {
-        self.file.initializers.iter().filter(|initializer| ![Part::Constant, Part::Data].contains(&initializer.part))
+    fn saved_initializers(&self) -> impl Iterator<Item = &Initializer> {
+        self.file
+            .initializers
+            .iter()
+            .filter(|initializer| ![InitializerRole::Constant, InitializerRole::Data].contains(&initializer.role))
     }
 
     fn port(&self, Initializer { value, tensor, .. }: &Initializer) -> Port {

@@ -1,90 +1,96 @@
-//! Puts the nodes in an order in which they can run, and drops those that no output needs.
+//! Sorts the nodes topologically, and drops those that no output needs.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, HashSet};
 
-use super::file::{File, Mark};
+use super::file::{ExporterKind, OnnxFile};
 use crate::base::Result;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Source {
-    Nowhere,
-    Outside,
+enum Producer {
+    Undefined,
+    InputOrInitializer,
     Node(usize),
 }
 
-fn sources(file: &File) -> Result<Vec<Source>> {
-    let mut sources = vec![Source::Nowhere; file.names.len()];
-    let given = file.inputs.iter().map(|&(value, _)| value).chain(file.initializers.iter().map(|own| own.value));
-    let made = file
+/// What defines each value. It is an error if a value is defined twice, or an output not at all.
+fn producers(file: &OnnxFile) -> Result<Vec<Producer>> {
+    let mut producers = vec![Producer::Undefined; file.names.len()];
+    let graph_inputs = file
+        .inputs
+        .iter()
+        .map(|&(value, _)| value)
+        .chain(file.initializers.iter().map(|initializer| initializer.value));
+    let node_outputs = file
         .nodes
         .iter()
         .enumerate()
-        .flat_map(|(place, node)| node.outputs.iter().flatten().map(move |&value| (value, Source::Node(place))));
-    for (value, source) in given.map(|value| (value, Source::Outside)).chain(made) {
-        if std::mem::replace(&mut sources[value], source) != Source::Nowhere {
+        .flat_map(|(index, node)| node.outputs.iter().flatten().map(move |&value| (value, Producer::Node(index))));
+    for (value, producer) in graph_inputs.map(|value| (value, Producer::InputOrInitializer)).chain(node_outputs) {
+        if std::mem::replace(&mut producers[value], producer) != Producer::Undefined {
             return Err(file.invalid(format!("the tensor {:?} is defined twice", file.names[value])));
         }
     }
-    match file.outputs.iter().find(|&&value| sources[value] == Source::Nowhere) {
+    match file.outputs.iter().find(|&&value| producers[value] == Producer::Undefined) {
         Some(&value) => Err(file.invalid(format!("nothing defines the output {:?}", file.names[value]))),
         None if file.outputs.is_empty() => Err(file.invalid("its graph has no outputs")),
-        None => Ok(sources),
+        None => Ok(producers),
     }
 }
 
-/// The file's own order is kept wherever it works.
-pub(super) fn order(file: &mut File) -> Result<()> {
-    let sources = sources(file)?;
+/// Kahn's algorithm, which keeps the file's order wherever that is valid.
+pub(super) fn sort_and_prune(file: &mut OnnxFile) -> Result<()> {
+    let producers = producers(file)?;
     let count = file.nodes.len();
-    let mut waits = vec![0_usize; count];
+    let mut pending_inputs = vec![0_usize; count];
     let mut users = vec![Vec::new(); count];
-    for (place, node) in file.nodes.iter().enumerate() {
+    for (index, node) in file.nodes.iter().enumerate() {
         for &value in node.inputs.iter().flatten() {
-            match sources[value] {
-                Source::Nowhere => {
+            match producers[value] {
+                Producer::Undefined => {
                     return Err(file.invalid(format!(
                         "nothing defines {:?}, which {} uses",
                         file.names[value],
                         node.title()
                     )));
                 }
-                Source::Outside => {}
-                Source::Node(maker) => {
-                    waits[place] += 1;
-                    users[maker].push(place);
+                Producer::InputOrInitializer => {}
+                Producer::Node(producer_index) => {
+                    pending_inputs[index] += 1;
+                    users[producer_index].push(index);
                 }
             }
         }
     }
-    let mut ready: BinaryHeap<_> = (0..count).filter(|&place| waits[place] == 0).map(Reverse).collect();
+    let mut ready: BinaryHeap<_> = (0..count).filter(|&index| pending_inputs[index] == 0).map(Reverse).collect();
     let mut order = Vec::new();
-    while let Some(Reverse(place)) = ready.pop() {
-        order.push(place);
-        for &user in &users[place] {
-            waits[user] -= 1;
-            ready.extend((waits[user] == 0).then_some(Reverse(user)));
+    while let Some(Reverse(index)) = ready.pop() {
+        order.push(index);
+        for &user in &users[index] {
+            pending_inputs[user] -= 1;
+            ready.extend((pending_inputs[user] == 0).then_some(Reverse(user)));
         }
     }
-    // A node that still waits does so for another such node, so going back from it comes round to one on a cycle.
-    let waited_for = |&place: &usize| {
-        file.nodes[place].inputs.iter().flatten().find_map(|&value| match sources[value] {
-            Source::Node(maker) if waits[maker] > 0 => Some(maker),
+    // Every unsorted node has an unsorted producer, so following those producers leads to a node on a cycle.
+    let pending_producer = |&index: &usize| {
+        file.nodes[index].inputs.iter().flatten().find_map(|&value| match producers[value] {
+            Producer::Node(producer_index) if pending_inputs[producer_index] > 0 => Some(producer_index),
             _ => None,
         })
     };
     let mut seen = HashSet::new();
-    if let Some(place) =
-        std::iter::successors(waits.iter().position(|&waits| waits > 0), waited_for).find(|&place| !seen.insert(place))
+    if let Some(index) =
+        std::iter::successors(pending_inputs.iter().position(|&pending_inputs| pending_inputs > 0), pending_producer)
+            .find(|&index| !seen.insert(index))
     {
-        return Err(file.invalid(format!("its graph has a cycle through {}", file.nodes[place].title())));
+        return Err(file.invalid(format!("its graph has a cycle through {}", file.nodes[index].title())));
     }
 
     skip_copies_of_buffers(file, &order);
     let mut is_used = vec![false; file.names.len()];
     file.outputs.retain(|&value| !std::mem::replace(&mut is_used[value], true));
     let mut nodes: Vec<_> = std::mem::take(&mut file.nodes).into_iter().map(Some).collect();
-    for node in order.into_iter().rev().filter_map(|place| nodes[place].take()) {
+    for node in order.into_iter().rev().filter_map(|index| nodes[index].take()) {
         if node.outputs.iter().flatten().any(|&value| is_used[value]) {
             node.inputs.iter().flatten().for_each(|&value| is_used[value] = true);
             file.nodes.push(node);
@@ -94,12 +100,14 @@ pub(super) fn order(file: &mut File) -> Result<()> {
     Ok(())
 }
 
-/// PyTorch hands a batch norm that is called again an `Identity` of its statistics, and it has to update those themselves.
-fn skip_copies_of_buffers(file: &mut File, order: &[usize]) {
-    let buffers = file.initializers.iter().filter(|own| own.mark == Some(Mark::Buffer));
-    let mut originals: HashMap<_, _> = buffers.map(|own| (own.value, own.value)).collect();
-    for &place in order {
-        let node = &mut file.nodes[place];
+/// Makes nodes read a buffer directly, and not through an `Identity`. PyTorch exports a second call of a batch norm
+/// with an `Identity` of its running statistics, but that call has to update the originals.
+fn skip_copies_of_buffers(file: &mut OnnxFile, order: &[usize]) {
+    let buffers =
+        file.initializers.iter().filter(|initializer| initializer.exporter_kind == Some(ExporterKind::Buffer));
+    let mut originals: HashMap<_, _> = buffers.map(|initializer| (initializer.value, initializer.value)).collect();
+    for &index in order {
+        let node = &mut file.nodes[index];
         node.inputs.iter_mut().flatten().for_each(|value| *value = *originals.get(value).unwrap_or(value));
         if let ("Identity", &[Some(from)], &[Some(to)]) = (node.operator.name, &node.inputs[..], &node.outputs[..])
             && originals.contains_key(&from)

@@ -1,57 +1,60 @@
-//! What exporters note of where a node or a tensor came from. A note that is not understood is passed over.
+//! Reads the `metadata_props` in which PyTorch's exporter says where a node or a tensor came from. An entry that is not
+//! understood is ignored.
 
-use super::file::{Mark, Stop};
+use super::file::{ExporterKind, GradientStop};
 use crate::base::Site;
 
 /// A longer scope or file name is dropped.
 const MAX_BYTES: usize = 512;
 
-/// Keys with their values.
-type Notes<'a> = [[&'a [u8]; 2]];
+/// Pairs of a key and a value.
+type MetadataProps<'a> = [[&'a [u8]; 2]];
 
-fn note<'a>(notes: &Notes<'a>, key: &str) -> Option<&'a str> {
-    notes.iter().find(|[own, _]| *own == key.as_bytes()).and_then(|[_, value]| str::from_utf8(value).ok())
+fn lookup<'a>(metadata: &MetadataProps<'a>, key: &str) -> Option<&'a str> {
+    metadata.iter().find(|[name, _]| *name == key.as_bytes()).and_then(|[_, value]| str::from_utf8(value).ok())
 }
 
-pub(super) fn mark(notes: &Notes<'_>) -> Option<Mark> {
-    let is_saved = note(notes, "pkg.torch.export.graph_signature.InputSpec.persistent") != Some("False");
-    match note(notes, "pkg.torch.export.graph_signature.InputSpec.kind")? {
-        "PARAMETER" => Some(Mark::Parameter),
-        "BUFFER" if is_saved => Some(Mark::Buffer),
-        "BUFFER" | "CONSTANT_TENSOR" => Some(Mark::Constant),
+pub(super) fn exporter_kind(metadata: &MetadataProps<'_>) -> Option<ExporterKind> {
+    let is_persistent = lookup(metadata, "pkg.torch.export.graph_signature.InputSpec.persistent") != Some("False");
+    match lookup(metadata, "pkg.torch.export.graph_signature.InputSpec.kind")? {
+        "PARAMETER" => Some(ExporterKind::Parameter),
+        "BUFFER" if is_persistent => Some(ExporterKind::Buffer),
+        "BUFFER" | "CONSTANT_TENSOR" => Some(ExporterKind::Constant),
         _ => None,
     }
 }
 
-/// The parameters that a node took in PyTorch, from a note such as `.. (args = (%x, %p_fc_weight), ..)`.
-pub(super) fn parameters<'a>(notes: &Notes<'a>) -> impl Iterator<Item = &'a str> + use<'a> {
-    let names = note(notes, "pkg.torch.onnx.fx_node").unwrap_or_default().split("%p_").skip(1);
+/// The parameters that a node took in PyTorch, from an entry such as `.. (args = (%x, %p_fc_weight), ..)`.
+pub(super) fn parameters<'a>(metadata: &MetadataProps<'a>) -> impl Iterator<Item = &'a str> + use<'a> {
+    let names = lookup(metadata, "pkg.torch.onnx.fx_node").unwrap_or_default().split("%p_").skip(1);
     names.filter_map(|rest| rest.split([',', ')', ']', ' ']).next())
 }
 
-/// From a note such as `..[target=torch.ops.aten.embedding.default](args = (%p_weight, %x, 0), ..)`.
-pub(super) fn stop(notes: &Notes<'_>) -> Option<Stop> {
-    let (_, call) = note(notes, "pkg.torch.onnx.fx_node")?.split_once("[target=torch.ops.aten.")?;
+/// Finds a `detach` or a `padding_idx`, in an entry such as `..[target=torch.ops.aten.embedding.default](args =
+/// (%p_weight, %x, 0), ..)`.
+pub(super) fn gradient_stop(metadata: &MetadataProps<'_>) -> Option<GradientStop> {
+    let (_, call) = lookup(metadata, "pkg.torch.onnx.fx_node")?.split_once("[target=torch.ops.aten.")?;
     match call.split_once(".default](args = (")? {
-        ("detach", _) => Some(Stop::All),
-        ("embedding", arguments) => arguments.split([',', ')']).nth(2)?.trim().parse().ok().map(Stop::Row),
+        ("detach", _) => Some(GradientStop::All),
+        ("embedding", arguments) => arguments.split([',', ')']).nth(2)?.trim().parse().ok().map(GradientStop::Row),
         _ => None,
     }
 }
 
-/// The path of a node's module, from a note such as `['', 'body', 'body.fc', 'linear']` or a name such as `/body/fc/Gemm`.
-pub(super) fn scope(name: &str, notes: &Notes<'_>) -> String {
-    let noted = note(notes, "pkg.torch.onnx.name_scopes").and_then(|list| list.rsplit("', '").nth(1));
-    let path = match noted {
+/// The path of a node's module, from an entry such as `['', 'body', 'body.fc', 'linear']`, or else from a node name
+/// such as `/body/fc/Gemm`.
+pub(super) fn scope(name: &str, metadata: &MetadataProps<'_>) -> String {
+    let from_metadata = lookup(metadata, "pkg.torch.onnx.name_scopes").and_then(|list| list.rsplit("', '").nth(1));
+    let path = match from_metadata {
         Some(module) => module.trim_start_matches("['"),
         None => name.rsplit_once('/').map_or("", |(path, _)| path.trim_start_matches('/')),
     };
     if path.len() > MAX_BYTES { String::new() } else { path.replace('.', "/") }
 }
 
-/// The innermost line of Python that is not PyTorch's own, with its file's name but no folder.
-pub(super) fn site(notes: &Notes<'_>) -> Option<Site> {
-    let mut frames = note(notes, "pkg.torch.onnx.stack_trace")?.lines().rev().filter_map(|line| {
+/// The innermost line of the Python stack trace that is outside PyTorch. The file name has no folder.
+pub(super) fn site(metadata: &MetadataProps<'_>) -> Option<Site> {
+    let mut frames = lookup(metadata, "pkg.torch.onnx.stack_trace")?.lines().rev().filter_map(|line| {
         let (path, rest) = line.trim_start().strip_prefix("File \"")?.split_once("\", line ")?;
         Some((path, rest.split(',').next()?.parse().ok()?))
     });

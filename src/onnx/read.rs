@@ -1,4 +1,4 @@
-//! Reads the messages of an ONNX file, within limits, and notes all that Refrain lacks for it.
+//! Parses the protobuf messages of an ONNX file, within limits, and collects every unsupported feature that it uses.
 //!
 //! Nothing here recurses: a graph inside an attribute is never opened, since no operator takes one.
 
@@ -9,32 +9,33 @@ use std::sync::Arc;
 
 use prost::encoding::WireType;
 
-use super::external::Folder;
-use super::file::{Attribute, File, Initializer, Mark, Node, Part, ValueId};
+use super::external::ExternalDataReader;
+use super::file::{Attribute, ExporterKind, Initializer, InitializerRole, OnnxFile, OnnxNode, OnnxValueId};
 use super::{Input, Size, ops, provenance};
 use crate::base::{Error, HostTensor, Printable, Result, Site, shape};
-use crate::formats::onnx_tensor::{self, Stored, entry};
+use crate::formats::onnx_tensor::{self, OnnxTensor, string_entry};
 use crate::formats::read_file;
-use crate::formats::wire::{self, Field, malformed};
+use crate::formats::wire::{self, WireField, malformed};
 
 const MAX_NODES: usize = 1 << 17;
 const MAX_VALUES: usize = 1 << 19;
 const MAX_NAME_BYTES: usize = 4096;
-/// For all but the elements of tensors. A field counts as [`FIELD_BYTES`], and text and lists as what they hold.
+/// The memory budget for everything but the elements of tensors. A field is charged [`FIELD_BYTES`], and text and lists
+/// are also charged for their contents.
 const MAX_STRUCTURE_BYTES: usize = 256 << 20;
 const FIELD_BYTES: usize = 48;
-/// How many missing things are listed.
+/// The most unsupported features that an error lists.
 const MAX_MISSING: usize = 1000;
 
-pub(super) fn read(path: &Path) -> Result<File> {
+pub(super) fn read(path: &Path) -> Result<OnnxFile> {
     let bytes = read_file(path, wire::MAX_BYTES)?;
-    let budget = Budget(Cell::new(0));
-    let mut reader = Reader {
-        file: File::new(path),
+    let budget = ParseBudget(Cell::new(0));
+    let mut reader = ModelReader {
+        file: OnnxFile::new(path),
         budget: &budget,
-        folder: Folder::of(path),
+        external_data: ExternalDataReader::new(path),
         ids: HashMap::new(),
-        marks: HashMap::new(),
+        exporter_kinds: HashMap::new(),
         missing: BTreeMap::new(),
     };
     reader.model(&bytes).map_err(|error| match error {
@@ -54,18 +55,19 @@ pub(super) fn read(path: &Path) -> Result<File> {
     Err(Error::Unsupported { path: path.to_owned(), missing: missing.collect() })
 }
 
-struct Budget(Cell<usize>);
+/// The bytes that have been charged against [`MAX_STRUCTURE_BYTES`]. Its methods read fields and charge for them.
+struct ParseBudget(Cell<usize>);
 
-struct Reader<'b> {
-    file: File,
-    budget: &'b Budget,
-    folder: Folder,
-    ids: HashMap<Arc<str>, ValueId>,
-    marks: HashMap<ValueId, Mark>,
+struct ModelReader<'b> {
+    file: OnnxFile,
+    budget: &'b ParseBudget,
+    external_data: ExternalDataReader,
+    ids: HashMap<Arc<str>, OnnxValueId>,
+    exporter_kinds: HashMap<OnnxValueId, ExporterKind>,
     missing: BTreeMap<String, usize>,
 }
 
-impl Budget {
+impl ParseBudget {
     fn spend(&self, bytes: usize) -> Result<()> {
         if self.0.replace(self.0.get() + bytes) + bytes > MAX_STRUCTURE_BYTES {
             return Err(malformed(format!("its structure passes the limit of {} MiB", MAX_STRUCTURE_BYTES >> 20)));
@@ -73,29 +75,38 @@ impl Budget {
         Ok(())
     }
 
-    fn fields<'a>(&self, message: &'a [u8], mut visit: impl FnMut(u32, Field<'a>) -> Result<()>) -> Result<()> {
-        wire::fields(message, |tag, field| self.spend(FIELD_BYTES).and_then(|()| visit(tag, field)))
+    fn for_each_field<'a>(
+        &self,
+        message: &'a [u8],
+        mut visit: impl FnMut(u32, WireField<'a>) -> Result<()>,
+    ) -> Result<()> {
+        wire::for_each_field(message, |tag, field| self.spend(FIELD_BYTES).and_then(|()| visit(tag, field)))
     }
 
-    /// Passes `visit` each field with this number that holds text or a message.
-    fn each<'a>(&self, message: &'a [u8], number: u32, mut visit: impl FnMut(&'a [u8]) -> Result<()>) -> Result<()> {
-        wire::fields(message, |tag, field| match field {
-            Field::Bytes(bytes) if tag == number => self.spend(FIELD_BYTES).and_then(|()| visit(bytes)),
+    /// Calls `visit` with each length-delimited field, such as text or a message, that has `wanted_tag`.
+    fn for_each_bytes<'a>(
+        &self,
+        message: &'a [u8],
+        wanted_tag: u32,
+        mut visit: impl FnMut(&'a [u8]) -> Result<()>,
+    ) -> Result<()> {
+        wire::for_each_field(message, |tag, field| match field {
+            WireField::Bytes(bytes) if tag == wanted_tag => self.spend(FIELD_BYTES).and_then(|()| visit(bytes)),
             _ => Ok(()),
         })
     }
 
-    /// The last of them, which is the one that counts.
-    fn last<'a>(&self, message: &'a [u8], number: u32) -> Result<Option<&'a [u8]>> {
+    /// The last length-delimited field with `tag`. In protobuf, the last occurrence of a singular field wins.
+    fn last_bytes<'a>(&self, message: &'a [u8], tag: u32) -> Result<Option<&'a [u8]>> {
         let mut last = None;
-        self.each(message, number, |bytes| Ok(_ = last.replace(bytes)))?;
+        self.for_each_bytes(message, tag, |bytes| Ok(_ = last.replace(bytes)))?;
         Ok(last)
     }
 
-    fn number(&self, message: &[u8], number: u32) -> Result<Option<i64>> {
+    fn last_int(&self, message: &[u8], wanted_tag: u32) -> Result<Option<i64>> {
         let mut last = None;
-        self.fields(message, |tag, field| {
-            if let (true, Field::Number(WireType::Varint, value)) = (tag == number, field) {
+        self.for_each_field(message, |tag, field| {
+            if let (true, WireField::Number(WireType::Varint, value)) = (tag == wanted_tag, field) {
                 last = Some(value as i64);
             }
             Ok(())
@@ -111,8 +122,8 @@ impl Budget {
         str::from_utf8(bytes).map_err(|_| malformed("a name is not UTF-8"))
     }
 
-    fn text<'a>(&self, message: &'a [u8], number: u32) -> Result<&'a str> {
-        self.name(self.last(message, number)?.unwrap_or_default())
+    fn text<'a>(&self, message: &'a [u8], tag: u32) -> Result<&'a str> {
+        self.name(self.last_bytes(message, tag)?.unwrap_or_default())
     }
 }
 
@@ -120,16 +131,16 @@ fn is_standard(domain: &str) -> bool {
     ["", "ai.onnx"].contains(&domain)
 }
 
-impl Reader<'_> {
-    /// Notes something that Refrain lacks. Reading goes on, so that one error can list it all.
-    fn lacks(&mut self, what: String) -> Result<()> {
+impl ModelReader<'_> {
+    /// Notes an unsupported feature. Reading goes on, so that one error can list all of them.
+    fn note_unsupported(&mut self, what: String) -> Result<()> {
         self.budget.spend(what.len())?;
         let is_listed = self.missing.len() < MAX_MISSING || self.missing.contains_key(&what);
         *self.missing.entry(if is_listed { what } else { "yet more".to_owned() }).or_default() += 1;
         Ok(())
     }
 
-    fn id(&mut self, name: &str) -> Result<ValueId> {
+    fn id(&mut self, name: &str) -> Result<OnnxValueId> {
         if let Some(&id) = self.ids.get(name) {
             return Ok(id);
         }
@@ -146,15 +157,15 @@ impl Reader<'_> {
     fn model(&mut self, message: &[u8]) -> Result<()> {
         let budget = self.budget;
         let mut opset = None;
-        let version = budget.number(message, 1)?;
-        let graph = budget.last(message, 7)?.ok_or_else(|| malformed("it has no graph"))?;
-        budget.each(message, 8, |import| {
+        let version = budget.last_int(message, 1)?;
+        let graph = budget.last_bytes(message, 7)?.ok_or_else(|| malformed("it has no graph"))?;
+        budget.for_each_bytes(message, 8, |import| {
             if is_standard(budget.text(import, 1)?) {
-                opset = budget.number(import, 2)?;
+                opset = budget.last_int(import, 2)?;
             }
             Ok(())
         })?;
-        // Files from before version 3 name no opset.
+        // Files from before IR version 3 name no opset.
         self.file.opset = opset.or(version.filter(|&version| version < 3).map(|_| 1)).unwrap_or(0);
         self.graph(graph)?;
         if self.file.opset < 1 && (self.missing.is_empty() || !self.file.nodes.is_empty()) {
@@ -168,88 +179,94 @@ impl Reader<'_> {
         let budget = self.budget;
         let mut count = 0;
         let mut initialized = HashSet::new();
-        budget.fields(message, |tag, field| match (tag, field) {
-            (1, Field::Bytes(_)) if count == MAX_NODES => {
+        budget.for_each_field(message, |tag, field| match (tag, field) {
+            (1, WireField::Bytes(_)) if count == MAX_NODES => {
                 Err(self.file.invalid(format!("it passes the limit of {MAX_NODES} nodes")))
             }
-            (1, Field::Bytes(node)) => {
+            (1, WireField::Bytes(node)) => {
                 count += 1;
                 self.node(count, node)
             }
-            (11 | 13, Field::Bytes(info)) => self.mark(info),
-            (12, Field::Bytes(info)) => self.id(budget.text(info, 1)?).map(|id| self.file.outputs.push(id)),
-            (15, Field::Bytes(_)) => self.lacks("sparse initializers".to_owned()),
+            (11 | 13, WireField::Bytes(info)) => self.read_exporter_kind(info),
+            (12, WireField::Bytes(info)) => self.id(budget.text(info, 1)?).map(|id| self.file.outputs.push(id)),
+            (15, WireField::Bytes(_)) => self.note_unsupported("sparse initializers".to_owned()),
             _ => Ok(()),
         })?;
-        budget.each(message, 5, |initializer| {
-            let stored = Stored::new(initializer)?;
-            let value = self.id(budget.name(stored.name)?)?;
+        budget.for_each_bytes(message, 5, |initializer| {
+            let proto = OnnxTensor::new(initializer)?;
+            let value = self.id(budget.name(proto.name)?)?;
             if !initialized.insert(value) {
                 return Err(self.file.invalid(format!("two initializers are named {:?}", self.file.names[value])));
             }
-            if let Some(tensor) = self.tensor(&stored)? {
-                let mark = self.marks.get(&value).copied();
-                self.file.initializers.push(Initializer { value, tensor, mark, part: Part::Constant });
+            if let Some(tensor) = self.tensor(&proto)? {
+                let exporter_kind = self.exporter_kinds.get(&value).copied();
+                self.file.initializers.push(Initializer {
+                    value,
+                    tensor,
+                    exporter_kind,
+                    role: InitializerRole::Constant,
+                });
             }
             Ok(())
         })?;
-        budget.each(message, 11, |info| match self.id(budget.text(info, 1)?)? {
+        budget.for_each_bytes(message, 11, |info| match self.id(budget.text(info, 1)?)? {
             value if initialized.contains(&value) => Ok(()),
             value => self.input(value, info),
         })
     }
 
-    /// Takes what PyTorch's exporter has noted in a `ValueInfoProto`.
-    fn mark(&mut self, info: &[u8]) -> Result<()> {
+    /// Reads the metadata that PyTorch's exporter has left in a `ValueInfoProto`.
+    fn read_exporter_kind(&mut self, info: &[u8]) -> Result<()> {
         let budget = self.budget;
-        let mut notes = Vec::new();
-        budget.each(info, 4, |pair| entry(pair).map(|pair| notes.push(pair)))?;
-        if let Some(mark) = provenance::mark(&notes) {
+        let mut metadata = Vec::new();
+        budget.for_each_bytes(info, 4, |pair| string_entry(pair).map(|pair| metadata.push(pair)))?;
+        if let Some(exporter_kind) = provenance::exporter_kind(&metadata) {
             let value = self.id(budget.text(info, 1)?)?;
-            self.marks.insert(value, mark);
+            self.exporter_kinds.insert(value, exporter_kind);
         }
         Ok(())
     }
 
     /// The `ValueInfoProto` of an input.
-    fn input(&mut self, value: ValueId, info: &[u8]) -> Result<()> {
+    fn input(&mut self, value: OnnxValueId, info: &[u8]) -> Result<()> {
         let budget = self.budget;
         let name = self.file.names[value].clone();
-        let Some(kind) = budget.last(budget.last(info, 2)?.unwrap_or_default(), 1)? else {
-            return self.lacks("an input that is no dense tensor".to_owned());
+        let Some(tensor_type) = budget.last_bytes(budget.last_bytes(info, 2)?.unwrap_or_default(), 1)? else {
+            return self.note_unsupported("an input that is no dense tensor".to_owned());
         };
-        let dtype = match onnx_tensor::dtype(budget.number(kind, 1)?.unwrap_or(0)) {
+        let dtype = match onnx_tensor::dtype(budget.last_int(tensor_type, 1)?.unwrap_or(0)) {
             Ok(dtype) => dtype,
-            Err(what) => return self.lacks(what),
+            Err(what) => return self.note_unsupported(what),
         };
-        let listed = budget.last(kind, 2)?;
+        let declared_shape = budget.last_bytes(tensor_type, 2)?;
         let mut sizes = Vec::new();
-        budget.each(listed.unwrap_or_default(), 1, |axis| {
+        budget.for_each_bytes(declared_shape.unwrap_or_default(), 1, |axis| {
             if sizes.len() == shape::MAX_RANK {
                 return Err(self.file.invalid(format!("input {name:?} passes the limit of {} axes", shape::MAX_RANK)));
             }
-            sizes.push(match (budget.number(axis, 1)?.map(usize::try_from), budget.text(axis, 2)?) {
+            sizes.push(match (budget.last_int(axis, 1)?.map(usize::try_from), budget.text(axis, 2)?) {
                 (Some(Ok(size)), _) => Size::Fixed(size),
                 (_, "" | "?") => Size::Named(budget.spend(name.len()).map(|()| format!("{name}:{}", sizes.len()))?),
                 (_, symbol) => Size::Named(symbol.to_owned()),
             });
             Ok(())
         })?;
-        let input = Input { name: name.to_string(), dtype, shape: listed.map(|_| sizes), decides_shapes: false };
+        let input =
+            Input { name: name.to_string(), dtype, shape: declared_shape.map(|_| sizes), decides_shapes: false };
         self.file.inputs.push((value, input));
         Ok(())
     }
 
-    /// The elements of a tensor, unless its type is missing.
-    fn tensor(&mut self, stored: &Stored<'_>) -> Result<Option<HostTensor>> {
-        let read = match (onnx_tensor::dtype(stored.code), stored.elsewhere) {
-            (Err(what), _) => return self.lacks(what).map(|()| None),
-            (Ok(dtype), Some(place)) => self.folder.read(place, dtype, &stored.shape),
-            (Ok(_), None) => stored.decode(),
+    /// The elements of a tensor, or `None` if its type is unsupported.
+    fn tensor(&mut self, proto: &OnnxTensor<'_>) -> Result<Option<HostTensor>> {
+        let read = match (onnx_tensor::dtype(proto.data_type), proto.external) {
+            (Err(what), _) => return self.note_unsupported(what).map(|()| None),
+            (Ok(dtype), Some(external)) => self.external_data.read(external, dtype, &proto.shape),
+            (Ok(_), None) => proto.decode(),
         };
         read.map(Some).map_err(|error| match error {
             Error::InvalidProto { reason, .. } => {
-                let name = String::from_utf8_lossy(&stored.name[..stored.name.len().min(MAX_NAME_BYTES)]);
+                let name = String::from_utf8_lossy(&proto.name[..proto.name.len().min(MAX_NAME_BYTES)]);
                 self.file.invalid(format!("in the tensor {name:?}, {reason}"))
             }
             other => other,
@@ -259,31 +276,32 @@ impl Reader<'_> {
     /// A `NodeProto`.
     fn node(&mut self, number: usize, message: &[u8]) -> Result<()> {
         let budget = self.budget;
-        let kind = budget.text(message, 4)?;
+        let op_type = budget.text(message, 4)?;
         let domain = budget.text(message, 7)?;
-        let Some(operator) = ops::find(kind).filter(|_| is_standard(domain)) else {
-            let owner = if is_standard(domain) { String::new() } else { format!(" of {}", Printable(domain)) };
-            return self.lacks(format!("the operator {}{owner}", Printable(kind)));
+        let Some(operator) = ops::find(op_type).filter(|_| is_standard(domain)) else {
+            let of_domain = if is_standard(domain) { String::new() } else { format!(" of {}", Printable(domain)) };
+            return self.note_unsupported(format!("the operator {}{of_domain}", Printable(op_type)));
         };
         let name = budget.text(message, 3)?;
-        let mut links = [Vec::new(), Vec::new()];
-        let mut notes = Vec::new();
-        for (tag, links) in (1..).zip(&mut links) {
-            budget.each(message, tag, |link| {
-                let link = Some(budget.name(link)?).filter(|link| !link.is_empty());
-                link.map(|link| self.id(link)).transpose().map(|link| links.push(link))
+        let mut values = [Vec::new(), Vec::new()];
+        let mut metadata = Vec::new();
+        for (tag, values) in (1..).zip(&mut values) {
+            budget.for_each_bytes(message, tag, |value| {
+                let value = Some(budget.name(value)?).filter(|value| !value.is_empty());
+                value.map(|value| self.id(value)).transpose().map(|value| values.push(value))
             })?;
         }
-        budget.each(message, 9, |pair| entry(pair).map(|pair| notes.push(pair)))?;
-        for parameter in provenance::parameters(&notes) {
+        budget.for_each_bytes(message, 9, |pair| string_entry(pair).map(|pair| metadata.push(pair)))?;
+        for parameter in provenance::parameters(&metadata) {
             budget.spend(FIELD_BYTES + parameter.len())?;
             self.file.noted_parameters.insert(parameter.to_owned());
         }
-        let [inputs, outputs] = links;
-        let scope = provenance::scope(name, &notes);
-        let site = provenance::site(&notes).unwrap_or_else(|| Site::new(self.file.site.file().into(), number as u32));
-        let stop = provenance::stop(&notes);
-        let mut node = Node {
+        let [inputs, outputs] = values;
+        let scope = provenance::scope(name, &metadata);
+        let site =
+            provenance::site(&metadata).unwrap_or_else(|| Site::new(self.file.site.file().into(), number as u32));
+        let gradient_stop = provenance::gradient_stop(&metadata);
+        let mut node = OnnxNode {
             number,
             name: name.to_owned(),
             operator,
@@ -292,12 +310,12 @@ impl Reader<'_> {
             attributes: Vec::new(),
             scope,
             site,
-            stop,
+            gradient_stop,
         };
-        budget.each(message, 5, |attribute| {
+        budget.for_each_bytes(message, 5, |attribute| {
             let key = budget.text(attribute, 1)?;
-            match operator.attributes.iter().find(|own| **own == key) {
-                None => self.lacks(format!("the attribute {} of {kind}", Printable(key)))?,
+            match operator.attributes.iter().find(|allowed| **allowed == key) {
+                None => self.note_unsupported(format!("the attribute {} of {op_type}", Printable(key)))?,
                 Some(_) if node.attribute(key).is_some() => {
                     return Err(self.file.invalid(format!("{} has the attribute {key} twice", node.title())));
                 }
@@ -305,7 +323,9 @@ impl Reader<'_> {
             }
             Ok(())
         })?;
-        ops::lacking(&node, self.file.opset).into_iter().try_for_each(|what| self.lacks(what))?;
+        ops::unsupported_features(&node, self.file.opset)
+            .into_iter()
+            .try_for_each(|what| self.note_unsupported(what))?;
         self.file.nodes.push(node);
         Ok(())
     }
@@ -313,37 +333,39 @@ impl Reader<'_> {
     /// The value of an `AttributeProto`.
     fn attribute(&mut self, message: &[u8]) -> Result<Attribute> {
         let budget = self.budget;
-        let mut held = None;
-        budget.fields(message, |tag, _| {
-            held = held.or((2..=8).contains(&tag).then(|| i64::from(tag) - 1));
+        let mut inferred_type = None;
+        budget.for_each_field(message, |tag, _| {
+            inferred_type = inferred_type.or((2..=8).contains(&tag).then(|| i64::from(tag) - 1));
             Ok(())
         })?;
-        // The field of a kind has the next number. The oldest files give no kind.
-        let kind = budget.number(message, 20)?.filter(|&kind| kind != 0).or(held);
-        let listed = |wire: WireType| {
-            let mut all = Vec::new();
-            let tag = kind.unwrap_or(0) as u32 + 1;
-            wire::fields(message, |own, field| match field {
-                _ if own != tag => Ok(()),
-                Field::Bytes(packed) => {
+        // The value of attribute type `n` is in field `n + 1`. The oldest files give no type, so it is inferred from
+        // the field.
+        let attribute_type =
+            budget.last_int(message, 20)?.filter(|&attribute_type| attribute_type != 0).or(inferred_type);
+        let read_values = |wire: WireType| {
+            let mut values = Vec::new();
+            let tag = attribute_type.unwrap_or(0) as u32 + 1;
+            wire::for_each_field(message, |field_tag, field| match field {
+                _ if field_tag != tag => Ok(()),
+                WireField::Bytes(packed) => {
                     budget.spend(16 * packed.len())?;
-                    wire::values(field, wire, |value| all.push(value))
+                    wire::for_each_value(field, wire, |value| values.push(value))
                 }
-                Field::Number(..) => wire::values(field, wire, |value| all.push(value)),
+                WireField::Number(..) => wire::for_each_value(field, wire, |value| values.push(value)),
             })?;
-            Ok::<_, Error>(all)
+            Ok::<_, Error>(values)
         };
         let float = |bits: u64| f32::from_bits(bits as u32);
-        Ok(match kind {
-            Some(1) => Attribute::Float(listed(WireType::ThirtyTwoBit)?.pop().map_or(0.0, float)),
-            Some(2) => Attribute::Int(listed(WireType::Varint)?.pop().unwrap_or(0) as i64),
+        Ok(match attribute_type {
+            Some(1) => Attribute::Float(read_values(WireType::ThirtyTwoBit)?.pop().map_or(0.0, float)),
+            Some(2) => Attribute::Int(read_values(WireType::Varint)?.pop().unwrap_or(0) as i64),
             Some(3) => Attribute::Text(budget.text(message, 4)?.to_owned()),
             Some(4) => {
-                let stored = Stored::new(budget.last(message, 5)?.unwrap_or_default())?;
-                self.tensor(&stored)?.map_or(Attribute::Other, Attribute::Tensor)
+                let proto = OnnxTensor::new(budget.last_bytes(message, 5)?.unwrap_or_default())?;
+                self.tensor(&proto)?.map_or(Attribute::Other, Attribute::Tensor)
             }
-            Some(6) => Attribute::Floats(listed(WireType::ThirtyTwoBit)?.into_iter().map(float).collect()),
-            Some(7) => Attribute::Ints(listed(WireType::Varint)?.into_iter().map(|value| value as i64).collect()),
+            Some(6) => Attribute::Floats(read_values(WireType::ThirtyTwoBit)?.into_iter().map(float).collect()),
+            Some(7) => Attribute::Ints(read_values(WireType::Varint)?.into_iter().map(|value| value as i64).collect()),
             _ => Attribute::Other,
         })
     }

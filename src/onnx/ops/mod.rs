@@ -1,6 +1,7 @@
-//! The operators, by topic. Each is composed from the ops of [`Tensor`], so it has their gradients and kernels.
+//! The operators, by topic. Each is composed from the ops of [`Tensor`], and so gets their gradients and kernels.
 //!
-//! An operator takes only the attributes that it lists. An opset that adds one is thus refused, and not misread.
+//! An operator accepts only the attributes that it lists. An attribute from a later opset is thus refused, and not
+//! silently ignored.
 
 mod attention;
 mod elementwise;
@@ -18,45 +19,45 @@ mod window;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use super::call::Call;
-use super::file::{Attribute, Node};
+use super::call::NodeContext;
+use super::file::{Attribute, OnnxNode};
 use crate::base::Printable;
 use crate::formats::onnx_tensor;
 use crate::graph::{Recorded, Tensor};
 
 /// How an operator uses an input.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Slot {
+pub(super) enum InputUse {
     Data,
-    /// Data, here and at every later place.
-    Many,
-    /// A value that takes no gradient.
-    Setting,
-    /// A running statistic.
-    Statistic,
-    /// Its elements decide a shape.
-    Known,
-    /// Only its type and shape count.
-    Kind,
+    /// `Data`, at this and every later index.
+    Variadic,
+    /// A value that takes no gradient, such as indices or a bound.
+    NoGradient,
+    /// A batch norm's running statistic.
+    RunningStat,
+    /// The elements decide a shape, so they must be known at import time.
+    DecidesShape,
+    /// Only the type and the shape are read.
+    TypeOnly,
 }
 
 type Outputs<'g> = Recorded<Vec<Tensor<'g>>>;
-type Record = for<'g> fn(&Call<'_, 'g>) -> Outputs<'g>;
+type RecordFn = for<'g> fn(&NodeContext<'_, 'g>) -> Outputs<'g>;
 
 pub(super) struct Operator {
     pub name: &'static str,
-    slots: &'static [Slot],
+    inputs: &'static [InputUse],
     pub attributes: &'static [&'static str],
-    pub record: Record,
+    pub record: RecordFn,
 }
 
 const fn op(
     name: &'static str,
-    slots: &'static [Slot],
+    inputs: &'static [InputUse],
     attributes: &'static [&'static str],
-    record: Record,
+    record: RecordFn,
 ) -> Operator {
-    Operator { name, slots, attributes, record }
+    Operator { name, inputs, attributes, record }
 }
 
 fn one(result: Tensor<'_>) -> Outputs<'_> {
@@ -64,9 +65,9 @@ fn one(result: Tensor<'_>) -> Outputs<'_> {
 }
 
 impl Operator {
-    /// `None` if it has no input at this place.
-    pub fn slot(&self, place: usize) -> Option<Slot> {
-        self.slots.get(place).or(self.slots.last().filter(|&&last| last == Slot::Many)).copied()
+    /// `None` if the operator has no input at `index`.
+    pub fn input_use(&self, index: usize) -> Option<InputUse> {
+        self.inputs.get(index).or(self.inputs.last().filter(|&&last| last == InputUse::Variadic)).copied()
     }
 }
 
@@ -90,8 +91,8 @@ pub(super) fn find(name: &str) -> Option<&'static Operator> {
     ALL.get(name).copied()
 }
 
-/// The words that an attribute may be, with its default first.
-pub(super) fn words(operator: &str, attribute: &str) -> &'static [&'static str] {
+/// The supported values of a string attribute, with its default first.
+pub(super) fn choices(operator: &str, attribute: &str) -> &'static [&'static str] {
     match (operator, attribute) {
         (_, "approximate") => &["none", "tanh"],
         (_, "auto_pad") => &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"],
@@ -102,26 +103,26 @@ pub(super) fn words(operator: &str, attribute: &str) -> &'static [&'static str] 
     }
 }
 
-/// What a node needs that its operator here lacks.
-pub(super) fn lacking(node: &Node, opset: i64) -> Vec<String> {
+/// The features of a node that its operator does not support here.
+pub(super) fn unsupported_features(node: &OnnxNode, opset: i64) -> Vec<String> {
     let name = node.operator.name;
-    let settings = node.attributes.iter().filter_map(|(key, attribute)| match (*key, attribute) {
-        (_, Attribute::Text(word)) if !word.is_empty() && !words(name, key).contains(&&**word) => {
+    let attributes = node.attributes.iter().filter_map(|(key, attribute)| match (*key, attribute) {
+        (_, Attribute::Text(word)) if !word.is_empty() && !choices(name, key).contains(&&**word) => {
             Some(format!("{key}={} of {name}", Printable(word)))
         }
         ("to" | "stash_type" | "softmax_precision", Attribute::Int(code)) => onnx_tensor::dtype(*code).err(),
         ("spatial", Attribute::Int(0)) => Some(format!("spatial=0 of {name}")),
-        // ONNX's releases disagree on what these two are.
-        ("qk_matmul_output_mode", Attribute::Int(mode)) if node.gives(3) && ![0, 3].contains(mode) => {
+        // ONNX's releases disagree on what modes 1 and 2 mean.
+        ("qk_matmul_output_mode", Attribute::Int(mode)) if node.has_output(3) && ![0, 3].contains(mode) => {
             Some(format!("the output qk_matmul_output of {name} with {key}={mode}"))
         }
         _ => None,
     });
     let since = match name {
-        "BatchNormalization" if (1..node.outputs.len()).any(|place| node.gives(place)) => 14,
+        "BatchNormalization" if (1..node.outputs.len()).any(|index| node.has_output(index)) => 14,
         "BatchNormalization" | "Dropout" => 7,
         _ => 0,
     };
     let form = if since == 14 { " with several outputs" } else { "" };
-    settings.chain((1..since).contains(&opset).then(|| format!("{name}{form} before opset {since}"))).collect()
+    attributes.chain((1..since).contains(&opset).then(|| format!("{name}{form} before opset {since}"))).collect()
 }

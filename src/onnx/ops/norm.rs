@@ -1,46 +1,48 @@
 //! Normalisations. Each computes in at least `f32`.
 
-use super::Slot::{Data, Statistic};
-use super::elementwise::named_type;
-use super::{Call, Operator, Outputs, one, op};
+use super::InputUse::{Data, RunningStat};
+use super::elementwise::dtype_attribute;
+use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::{DType, shape};
 use crate::graph::{Mistake, Mode, Recorded, Tensor};
 use crate::nn::{moments, standardised};
-use crate::onnx::call::absent;
+use crate::onnx::call::missing_attribute;
 
-const OVER_LAST_AXES: &[&str] = &["axis", "epsilon", "stash_type"];
+const LAYER_NORM_ATTRIBUTES: &[&str] = &["axis", "epsilon", "stash_type"];
 
 pub(super) const OPERATORS: &[Operator] = &[
     op(
         "BatchNormalization",
-        &[Data, Data, Data, Statistic, Statistic],
+        &[Data, Data, Data, RunningStat, RunningStat],
         &["epsilon", "momentum", "spatial", "training_mode"],
-        batch,
+        batch_norm,
     ),
-    op("InstanceNormalization", &[Data, Data, Data], &["epsilon"], |c| grouped(c, c.input(0)?.size(1) as i64)),
+    op("InstanceNormalization", &[Data, Data, Data], &["epsilon"], |c| group_norm(c, c.input(0)?.size(1) as i64)),
     op("GroupNormalization", &[Data, Data, Data], &["epsilon", "num_groups", "stash_type"], |c| {
-        grouped(c, c.int("num_groups")?.ok_or_else(|| absent("num_groups"))?)
+        group_norm(c, c.int("num_groups")?.ok_or_else(|| missing_attribute("num_groups"))?)
     }),
-    op("LayerNormalization", &[Data, Data, Data], OVER_LAST_AXES, layer),
-    op("RMSNormalization", &[Data, Data], OVER_LAST_AXES, |c| {
-        let x = c.floats(0)?;
-        let scale = c.floats(1)?;
-        let normal = wide(c, x)?.flatten(c.axis(x, -1)?).rms_norm(epsilon(c)?).reshape_to(&x.dims()?)?;
-        one((normal * scale.expand_to(&x.dims()?)?).cast(scale.dtype()))
+    op("LayerNormalization", &[Data, Data, Data], LAYER_NORM_ATTRIBUTES, layer_norm),
+    op("RMSNormalization", &[Data, Data], LAYER_NORM_ATTRIBUTES, |c| {
+        let x = c.float_input(0)?;
+        let scale = c.float_input(1)?;
+        let normalised =
+            to_compute_dtype(c, x)?.flatten(c.axis(x, -1)?).rms_norm(epsilon(c)?).reshape_to(&x.dims()?)?;
+        one((normalised * scale.expand_to(&x.dims()?)?).cast(scale.dtype()))
     }),
 ];
 
-fn epsilon(c: &Call<'_, '_>) -> Recorded<f64> {
-    c.number("epsilon", 1e-5)
+fn epsilon(c: &NodeContext<'_, '_>) -> Recorded<f64> {
+    c.float_or("epsilon", 1e-5)
 }
 
-fn wide<'g>(c: &Call<'_, 'g>, x: Tensor<'g>) -> Recorded<Tensor<'g>> {
-    Ok(x.cast(named_type(c, "stash_type")?.filter(|&dtype| dtype == DType::F64).unwrap_or(x.dtype().wide())))
+/// Casts `x` to its wide type, or to `f64` if `stash_type` asks for that.
+fn to_compute_dtype<'g>(c: &NodeContext<'_, 'g>, x: Tensor<'g>) -> Recorded<Tensor<'g>> {
+    Ok(x.cast(dtype_attribute(c, "stash_type")?.filter(|&dtype| dtype == DType::F64).unwrap_or(x.dtype().wide())))
 }
 
-/// The first input as a wide `[batch, channels, elements]`.
-fn by_channel<'g>(c: &Call<'_, 'g>) -> Recorded<Tensor<'g>> {
-    let x = wide(c, c.floats(0)?)?;
+/// The first input as `[batch, channels, elements]`, in the type that the norm computes in.
+fn by_channel<'g>(c: &NodeContext<'_, 'g>) -> Recorded<Tensor<'g>> {
+    let x = to_compute_dtype(c, c.float_input(0)?)?;
     match x.dims()?[..] {
         [] => Err(Mistake::shape("a batch", &[])),
         [batch] => x.reshape_to(&[batch, 1, 1]),
@@ -48,42 +50,47 @@ fn by_channel<'g>(c: &Call<'_, 'g>) -> Recorded<Tensor<'g>> {
     }
 }
 
-/// An input with one number for each position of axis 1 of `x`, in its type.
-fn along<'g>(c: &Call<'_, 'g>, place: usize, x: Tensor<'g>) -> Recorded<Tensor<'g>> {
-    match c.floats(place)? {
-        own if *own.dims()? == [x.size(1)] => Ok(own.cast(x.dtype()).unsqueeze(1)),
-        own => Err(Mistake::shape(format!("{} numbers for input {}", x.size(1), place + 1), &own.dims()?)),
+/// An input with one number for each position of axis 1 of `x`, cast to the type of `x` and shaped to broadcast with
+/// it.
+fn per_channel_input<'g>(c: &NodeContext<'_, 'g>, index: usize, x: Tensor<'g>) -> Recorded<Tensor<'g>> {
+    match c.float_input(index)? {
+        input if *input.dims()? == [x.size(1)] => Ok(input.cast(x.dtype()).unsqueeze(1)),
+        input => Err(Mistake::shape(format!("{} numbers for input {}", x.size(1), index + 1), &input.dims()?)),
     }
 }
 
 /// Applies the scale and the bias, and goes back to the first input's type and shape.
-fn affine<'g>(c: &Call<'_, 'g>, normal: Tensor<'g>) -> Recorded<Tensor<'g>> {
-    let (dtype, dims) = c.kind(0)?;
-    (normal * along(c, 1, normal)? + along(c, 2, normal)?).cast(dtype).reshape_to(&dims)
+fn affine<'g>(c: &NodeContext<'_, 'g>, normalised: Tensor<'g>) -> Recorded<Tensor<'g>> {
+    let (dtype, dims) = c.dtype_and_shape(0)?;
+    (normalised * per_channel_input(c, 1, normalised)? + per_channel_input(c, 2, normalised)?)
+        .cast(dtype)
+        .reshape_to(&dims)
 }
 
-fn batch<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+fn batch_norm<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let x = by_channel(c)?;
-    let kept = c.number("momentum", 0.9)?;
+    let momentum = c.float_or("momentum", 0.9)?;
     let is_training = c.flag("training_mode", false)?;
-    let running = [along(c, 3, x)?, along(c, 4, x)?];
-    let variables = [3, 4].map(|place| c.held(place)?.statistic);
+    let running = [per_channel_input(c, 3, x)?, per_channel_input(c, 4, x)?];
+    let variables = [3, 4].map(|index| c.value(index)?.statistic);
     let updated = variables[0].zip(variables[1]).filter(|_| c.mode == Some(Mode::Train));
     if updated.is_none() && !(is_training && c.mode.is_none()) {
-        // A norm that keeps no statistics is exported with nodes that take those of the batch.
-        let is_of_batch = |place: usize| c.held(3 + place).is_some_and(|held| held.follows_inputs);
+        // A norm without running statistics is exported with nodes that compute the batch's, and gradients have to flow
+        // through those.
+        let is_batch_statistic = |index: usize| c.value(3 + index).is_some_and(|value| value.depends_on_inputs);
         let [mean, variance] =
-            [0, 1].map(|place| if is_of_batch(place) { running[place] } else { running[place].detach() });
-        let normal = (x - mean) * (variance + epsilon(c)?).rsqrt();
-        return Ok(vec![affine(c, normal)?, c.input(3)?, c.input(4)?]);
+            [0, 1].map(|index| if is_batch_statistic(index) { running[index] } else { running[index].detach() });
+        let normalised = (x - mean) * (variance + epsilon(c)?).rsqrt();
+        return Ok(vec![affine(c, normalised)?, c.input(3)?, c.input(4)?]);
     }
     let [mean, variance] = moments(x).map(|moment| moment.flatten(0));
-    let blend = |old: Tensor<'g>, new: Tensor<'g>| (old.cast(x.dtype()) * kept + new * (1.0 - kept)).cast(old.dtype());
+    let blend =
+        |old: Tensor<'g>, new: Tensor<'g>| (old.cast(x.dtype()) * momentum + new * (1.0 - momentum)).cast(old.dtype());
     if let Some((running_mean, running_variance)) = updated {
-        // As in PyTorch, which the weights may go back to, the running variance is the unbiased one.
+        // The running variance is the unbiased one, as in PyTorch, where the weights may be loaded again.
         let count = (x.size(0) * x.size(2)) as f64;
         if count < 2.0 {
-            return Err(Mistake::shape("more than one value for each channel to train on", &c.kind(0)?.1));
+            return Err(Mistake::shape("more than one value for each channel to train on", &c.dtype_and_shape(0)?.1));
         }
         running_mean.set(blend(running_mean.get(), mean));
         running_variance.set(blend(running_variance.get(), variance * (count / (count - 1.0))));
@@ -96,7 +103,7 @@ fn batch<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     }
 }
 
-fn grouped<'g>(c: &Call<'_, 'g>, groups: i64) -> Outputs<'g> {
+fn group_norm<'g>(c: &NodeContext<'_, 'g>, groups: i64) -> Outputs<'g> {
     let x = by_channel(c)?;
     let groups = groups.max(0) as usize;
     let batch = x.size(0);
@@ -104,28 +111,29 @@ fn grouped<'g>(c: &Call<'_, 'g>, groups: i64) -> Outputs<'g> {
     if groups == 0 || !channels.is_multiple_of(groups) {
         return Err(Mistake::argument(format!("{groups} groups do not divide {channels} channels")));
     }
-    let normal = x.reshape_to(&[batch, groups, channels / groups * x.size(2)])?.layer_norm(epsilon(c)?);
-    // Before opset 21 the scale and the bias are for each group.
-    let is_by_group = c.opset < 21 && c.kind(1)?.1 == [groups];
-    one(affine(c, if is_by_group { normal } else { normal.reshape_to(&x.dims()?)? })?)
+    let normalised = x.reshape_to(&[batch, groups, channels / groups * x.size(2)])?.layer_norm(epsilon(c)?);
+    // Before opset 21, the scale and the bias have one element for each group.
+    let is_by_group = c.opset < 21 && c.dtype_and_shape(1)?.1 == [groups];
+    one(affine(c, if is_by_group { normalised } else { normalised.reshape_to(&x.dims()?)? })?)
 }
 
-fn layer<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let x = c.floats(0)?;
+fn layer_norm<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
+    let x = c.float_input(0)?;
     let eps = epsilon(c)?;
     let dims = x.dims()?;
     let axis = c.axis(x, -1)?;
-    let lanes = wide(c, x)?.flatten(axis);
-    let mut result = lanes.layer_norm(eps).reshape_to(&dims)? * c.like(1, x)?.expand_to(&dims)?;
-    if let Some(bias) = c.optional_like(2, x)? {
+    let lanes = to_compute_dtype(c, x)?.flatten(axis);
+    let mut result = lanes.layer_norm(eps).reshape_to(&dims)? * c.input_like(1, x)?.expand_to(&dims)?;
+    if let Some(bias) = c.optional_input_like(2, x)? {
         result += bias.expand_to(&dims)?;
     }
     let mut results = vec![result.cast(x.dtype())];
-    if c.node.gives(1) || c.node.gives(2) {
+    if c.node.has_output(1) || c.node.has_output(2) {
         let mean = lanes.mean_keepdim(-1);
-        let stashed = named_type(c, "stash_type")?.unwrap_or(DType::F32);
+        let stash_dtype = dtype_attribute(c, "stash_type")?.unwrap_or(DType::F32);
         for statistic in [mean, ((lanes - mean).square().mean_keepdim(-1) + eps).rsqrt()] {
-            results.push(statistic.cast(stashed).reshape_to(&[&dims[..axis], &vec![1; dims.len() - axis]].concat())?);
+            results
+                .push(statistic.cast(stash_dtype).reshape_to(&[&dims[..axis], &vec![1; dims.len() - axis]].concat())?);
         }
     }
     Ok(results)

@@ -1,44 +1,49 @@
 //! Reductions and running sums. Each keeps the type of its input.
 
-use super::Slot::{self, Data, Known};
-use super::elementwise::quotient;
-use super::shape::few;
-use super::{Call, Operator, Outputs, one, op};
+use super::InputUse::{self, Data, DecidesShape};
+use super::elementwise::truncated_div;
+use super::shape::within_max_rank;
+use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::{DType, Value, shape};
 use crate::graph::{Recorded, Tensor};
 
-const SLOTS: &[Slot] = &[Data, Known];
-const REDUCING: &[&str] = &["axes", "keepdims", "noop_with_empty_axes"];
-const SEARCHING: &[&str] = &["axis", "keepdims", "select_last_index"];
+const INPUTS: &[InputUse] = &[Data, DecidesShape];
+const REDUCE_ATTRIBUTES: &[&str] = &["axes", "keepdims", "noop_with_empty_axes"];
+const ARG_ATTRIBUTES: &[&str] = &["axis", "keepdims", "select_last_index"];
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("ReduceSum", SLOTS, REDUCING, |c| reduce(c, |x, axes| Ok(x.sum_keepdim(axes)))),
-    op("ReduceSumSquare", SLOTS, REDUCING, |c| reduce(c, |x, axes| Ok(wide(x).square().sum_keepdim(axes)))),
-    op("ReduceL1", SLOTS, REDUCING, |c| reduce(c, |x, axes| Ok(x.abs().sum_keepdim(axes)))),
-    op("ReduceL2", SLOTS, REDUCING, |c| {
+    op("ReduceSum", INPUTS, REDUCE_ATTRIBUTES, |c| reduce(c, |x, axes| Ok(x.sum_keepdim(axes)))),
+    op("ReduceSumSquare", INPUTS, REDUCE_ATTRIBUTES, |c| {
+        reduce(c, |x, axes| Ok(to_wide(x).square().sum_keepdim(axes)))
+    }),
+    op("ReduceL1", INPUTS, REDUCE_ATTRIBUTES, |c| reduce(c, |x, axes| Ok(x.abs().sum_keepdim(axes)))),
+    op("ReduceL2", INPUTS, REDUCE_ATTRIBUTES, |c| {
         reduce(c, |x, axes| {
-            // Zeros have a gradient of 0, as in PyTorch, and not the root's infinite one.
-            let squares = floating(x).square().sum_keepdim(axes);
+            // A zero norm gets a gradient of 0, as in PyTorch, and not the square root's infinite one.
+            let squares = to_float(x).square().sum_keepdim(axes);
             Ok(squares.eq(0).if_else(0, squares.eq(0).if_else(1, squares).sqrt()))
         })
     }),
-    op("ReduceLogSumExp", SLOTS, REDUCING, |c| reduce(c, |x, axes| Ok(floating(x).logsumexp_keepdim(axes)))),
-    op("ReduceMean", SLOTS, REDUCING, |c| {
+    op("ReduceLogSumExp", INPUTS, REDUCE_ATTRIBUTES, |c| reduce(c, |x, axes| Ok(to_float(x).logsumexp_keepdim(axes)))),
+    op("ReduceMean", INPUTS, REDUCE_ATTRIBUTES, |c| {
         reduce(c, |x, axes| match x.dtype().is_float() {
             true => Ok(x.mean_keepdim(axes)),
-            false => Ok(quotient(x.sum_keepdim(axes), x.graph().full(DType::I64, [], extent(x, axes).max(1) as i64))),
+            false => Ok(truncated_div(
+                x.sum_keepdim(axes),
+                x.graph().full(DType::I64, [], reduced_count(x, axes).max(1) as i64),
+            )),
         })
     }),
-    op("ReduceMax", SLOTS, REDUCING, |c| reduce(c, |x, axes| extreme(x, axes, false))),
-    op("ReduceMin", SLOTS, REDUCING, |c| reduce(c, |x, axes| extreme(x, axes, true))),
-    op("ReduceProd", SLOTS, REDUCING, |c| {
-        reduce(c, |x, axes| axes.iter().try_fold(wide(x), |x, &axis| product(x, axis)))
+    op("ReduceMax", INPUTS, REDUCE_ATTRIBUTES, |c| reduce(c, |x, axes| min_or_max(x, axes, false))),
+    op("ReduceMin", INPUTS, REDUCE_ATTRIBUTES, |c| reduce(c, |x, axes| min_or_max(x, axes, true))),
+    op("ReduceProd", INPUTS, REDUCE_ATTRIBUTES, |c| {
+        reduce(c, |x, axes| axes.iter().try_fold(to_wide(x), |x, &axis| reduce_prod(x, axis)))
     }),
-    op("ArgMax", &[Data], SEARCHING, |c| search(c, |x, axis| x.argmax_keepdim(axis))),
-    op("ArgMin", &[Data], SEARCHING, |c| search(c, |x, axis| x.argmin_keepdim(axis))),
-    op("CumSum", SLOTS, &["exclusive", "reverse"], |c| {
+    op("ArgMax", &[Data], ARG_ATTRIBUTES, |c| arg_extreme(c, |x, axis| x.argmax_keepdim(axis))),
+    op("ArgMin", &[Data], ARG_ATTRIBUTES, |c| arg_extreme(c, |x, axis| x.argmin_keepdim(axis))),
+    op("CumSum", INPUTS, &["exclusive", "reverse"], |c| {
         let x = c.input(0)?;
-        let axis = c.input(0)?.axis(c.single(1)?.int())?;
+        let axis = c.input(0)?.axis(c.known_scalar(1)?.int())?;
         let flipped = Vec::from_iter(c.flag("reverse", false)?.then_some(axis));
         let shift = usize::from(c.flag("exclusive", false)?).min(x.size(axis));
         let terms = x.flip(&flipped).narrow(axis, 0, x.size(axis) - shift).pad(axis, shift, 0, 0);
@@ -46,23 +51,23 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
 ];
 
-fn wide(x: Tensor<'_>) -> Tensor<'_> {
+fn to_wide(x: Tensor<'_>) -> Tensor<'_> {
     x.cast(if x.dtype().is_float() { x.dtype().wide() } else { DType::I64 })
 }
 
-fn floating(x: Tensor<'_>) -> Tensor<'_> {
+fn to_float(x: Tensor<'_>) -> Tensor<'_> {
     x.cast(if x.dtype().is_float() { x.dtype().wide() } else { DType::F64 })
 }
 
-fn extent(x: Tensor<'_>, axes: &[usize]) -> usize {
+fn reduced_count(x: Tensor<'_>, axes: &[usize]) -> usize {
     axes.iter().map(|&axis| x.size(axis)).product()
 }
 
-/// `body` keeps the axes that it reduces.
-fn reduce<'g>(c: &Call<'_, 'g>, body: fn(Tensor<'g>, &[usize]) -> Recorded<Tensor<'g>>) -> Outputs<'g> {
+/// Handles `axes`, `keepdims` and `noop_with_empty_axes` around `body`, which must keep the axes that it reduces.
+fn reduce<'g>(c: &NodeContext<'_, 'g>, body: fn(Tensor<'g>, &[usize]) -> Recorded<Tensor<'g>>) -> Outputs<'g> {
     let x = c.input(0)?;
-    let given = c.list("axes", 1)?.unwrap_or_default();
-    let named = few(&given)?.iter().map(|&axis| x.axis(axis)).collect::<Recorded<Vec<_>>>()?;
+    let given = c.input_or_ints("axes", 1)?.unwrap_or_default();
+    let named = within_max_rank(&given)?.iter().map(|&axis| x.axis(axis)).collect::<Recorded<Vec<_>>>()?;
     let takes_all = named.is_empty() && !c.flag("noop_with_empty_axes", false)?;
     let (axes, kept): (Vec<_>, Vec<_>) = (0..x.ndim()).partition(|axis| takes_all || named.contains(axis));
     let result = body(x, &axes)?.cast(x.dtype());
@@ -72,42 +77,45 @@ fn reduce<'g>(c: &Call<'_, 'g>, body: fn(Tensor<'g>, &[usize]) -> Recorded<Tenso
     one(result.reshape_to(&kept.into_iter().map(|axis| x.size(axis)).collect::<Vec<_>>())?)
 }
 
-/// The greatest value of a type, or its least.
-pub(super) fn limit(dtype: DType, is_greatest: bool) -> Value {
-    let (least, greatest) = match dtype {
+/// The maximum or the minimum value of a type, which is infinite for floats.
+pub(super) fn extreme_value(dtype: DType, is_max: bool) -> Value {
+    let (min, max) = match dtype {
         DType::Bool => (0, 1),
         DType::U8 => (0, u8::MAX.into()),
         DType::I32 => (i32::MIN.into(), i32::MAX.into()),
         DType::I64 => (i64::MIN, i64::MAX),
-        _ => return Value::Float(if is_greatest { f64::INFINITY } else { f64::NEG_INFINITY }),
+        DType::F32 | DType::F64 | DType::BF16 | DType::F16 => {
+            return Value::Float(if is_max { f64::INFINITY } else { f64::NEG_INFINITY });
+        }
     };
-    Value::Int(if is_greatest { greatest } else { least })
+    Value::Int(if is_max { max } else { min })
 }
 
-fn extreme<'g>(x: Tensor<'g>, axes: &[usize], is_least: bool) -> Recorded<Tensor<'g>> {
-    if extent(x, axes) > 0 {
-        return Ok(if is_least { x.amin_keepdim(axes) } else { x.amax_keepdim(axes) });
+fn min_or_max<'g>(x: Tensor<'g>, axes: &[usize], is_min: bool) -> Recorded<Tensor<'g>> {
+    if reduced_count(x, axes) > 0 {
+        return Ok(if is_min { x.amin_keepdim(axes) } else { x.amax_keepdim(axes) });
     }
     let shape: shape::Shape = (0..x.ndim()).map(|axis| if axes.contains(&axis) { 1 } else { x.size(axis) }).collect();
-    x.graph().literal(limit(x.dtype(), is_least), x.dtype(), &shape)
+    x.graph().literal(extreme_value(x.dtype(), is_min), x.dtype(), &shape)
 }
 
-/// Multiplies halves, which is exact for integers and has the right gradient at zeros.
-fn product(mut x: Tensor<'_>, axis: usize) -> Recorded<Tensor<'_>> {
+/// Multiplies the two halves of the axis until one element is left. Unlike a sum of logarithms, that is exact for
+/// integers and has the right gradient at zeros.
+fn reduce_prod(mut x: Tensor<'_>, axis: usize) -> Recorded<Tensor<'_>> {
     while x.dims()?[axis] != 1 {
         let half = x.size(axis).div_ceil(2).max(1);
-        let even = x.pad(axis, 0, 2 * half - x.size(axis), 1);
-        x = even.narrow(axis, 0, half) * even.narrow(axis, half, half);
+        let padded = x.pad(axis, 0, 2 * half - x.size(axis), 1);
+        x = padded.narrow(axis, 0, half) * padded.narrow(axis, half, half);
     }
     Ok(x)
 }
 
-fn search<'g>(c: &Call<'_, 'g>, first: fn(Tensor<'g>, usize) -> Tensor<'g>) -> Outputs<'g> {
+fn arg_extreme<'g>(c: &NodeContext<'_, 'g>, find_first: fn(Tensor<'g>, usize) -> Tensor<'g>) -> Outputs<'g> {
     let x = c.input(0)?;
     let axis = c.axis(c.input(0)?, 0)?;
     let found = match c.flag("select_last_index", false)? {
-        true => -first(x.flip(axis), axis) + (x.size(axis) as i64 - 1),
-        false => first(x, axis),
+        true => -find_first(x.flip(axis), axis) + (x.size(axis) as i64 - 1),
+        false => find_first(x, axis),
     };
     one(if c.flag("keepdims", true)? { found } else { found.squeeze(axis) })
 }

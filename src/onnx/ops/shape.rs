@@ -1,27 +1,27 @@
 //! Operators that rearrange, join, cut and pad.
 
-use super::Slot::{Data, Known, Many, Setting};
-use super::{Call, Operator, Outputs, one, op};
+use super::InputUse::{Data, DecidesShape, NoGradient, Variadic};
+use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::{DType, Value, shape};
 use crate::graph::{Mistake, Recorded, Tensor};
-use crate::onnx::call::absent;
-use crate::onnx::file::Stop;
+use crate::onnx::call::missing_attribute;
+use crate::onnx::file::GradientStop;
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("Identity", &[Data], &[], |c| {
-        one(if c.node.stop == Some(Stop::All) { c.input(0)?.detach() } else { c.input(0)? })
+        one(if c.node.gradient_stop == Some(GradientStop::All) { c.input(0)?.detach() } else { c.input(0)? })
     }),
-    op("Reshape", &[Data, Known], &["allowzero"], reshape),
+    op("Reshape", &[Data, DecidesShape], &["allowzero"], reshape),
     op("Flatten", &[Data], &["axis"], |c| {
         let x = c.input(0)?;
-        let dims = c.kind(0)?.1;
+        let dims = c.dtype_and_shape(0)?.1;
         let axis = if c.int("axis")?.unwrap_or(1) == dims.len() as i64 { dims.len() } else { c.axis(x, 1)? };
         one(x.reshape_to(&[shape::count(&dims[..axis]), shape::count(&dims[axis..])])?)
     }),
-    op("Squeeze", &[Data, Known], &["axes"], squeeze),
-    op("Unsqueeze", &[Data, Known], &["axes"], |c| {
+    op("Squeeze", &[Data, DecidesShape], &["axes"], squeeze),
+    op("Unsqueeze", &[Data, DecidesShape], &["axes"], |c| {
         let x = c.input(0)?;
-        let given = c.list("axes", 1)?.ok_or_else(|| absent("axes"))?;
+        let given = c.input_or_ints("axes", 1)?.ok_or_else(|| missing_attribute("axes"))?;
         let mut added = axes(&given, x.ndim() + given.len())?;
         added.sort_unstable();
         one(x.reshape_to(&added.into_iter().fold(x.shape(), |mut dims, axis| {
@@ -33,69 +33,70 @@ pub(super) const OPERATORS: &[Operator] = &[
         let x = c.input(0)?;
         one(x.permute(c.ints("perm")?.map_or_else(|| (0..x.ndim() as i64).rev().collect(), <[_]>::to_vec)))
     }),
-    op("Expand", &[Data, Known], &[], |c| {
+    op("Expand", &[Data, DecidesShape], &[], |c| {
         let x = c.input(0)?;
-        let wanted = sizes(&c.integers(1)?)?;
+        let wanted = sizes(&c.known_integers(1)?)?;
         one(x.expand_to(&shape::broadcast(&x.dims()?, &wanted).unwrap_or(wanted.into()))?)
     }),
-    op("Tile", &[Data, Known], &[], tile),
-    op("Concat", &[Many], &["axis"], |c| {
-        let all = c.all()?;
+    op("Tile", &[Data, DecidesShape], &[], tile),
+    op("Concat", &[Variadic], &["axis"], |c| {
+        let inputs = c.all_inputs()?;
         // Only mixed precision lets the types differ.
-        let dtype = all[0].dtype();
-        let dtype = if all.iter().all(|part| part.dtype() == dtype) { dtype } else { DType::F32 };
-        let parts: Vec<_> = all.iter().map(|part| part.cast(dtype)).collect();
-        one(c.graph.concat(&parts, c.axis(all[0], 1)?))
+        let dtype = inputs[0].dtype();
+        let dtype = if inputs.iter().all(|part| part.dtype() == dtype) { dtype } else { DType::F32 };
+        let parts: Vec<_> = inputs.iter().map(|part| part.cast(dtype)).collect();
+        one(c.graph.concat(&parts, c.axis(inputs[0], 1)?))
     }),
-    op("Split", &[Data, Known], &["axis", "split", "num_outputs"], split),
-    op("Slice", &[Data, Known, Known, Known, Known], &["starts", "ends", "axes"], slice),
-    op("Pad", &[Data, Known, Setting, Known], &["mode", "pads", "value"], pad),
-    op("Trilu", &[Data, Setting], &["upper"], |c| {
+    op("Split", &[Data, DecidesShape], &["axis", "split", "num_outputs"], split),
+    op("Slice", &[Data, DecidesShape, DecidesShape, DecidesShape, DecidesShape], &["starts", "ends", "axes"], slice),
+    op("Pad", &[Data, DecidesShape, NoGradient, DecidesShape], &["mode", "pads", "value"], pad),
+    op("Trilu", &[Data, NoGradient], &["upper"], |c| {
         let x = c.input(0)?;
-        let diagonal = c.optional(1)?.map_or(Ok(c.graph.zeros(DType::I64, [])), |k| k.as_indices()?.reshape_to(&[]))?;
+        let diagonal =
+            c.optional_input(1)?.map_or(Ok(c.graph.zeros(DType::I64, [])), |k| k.as_indices()?.reshape_to(&[]))?;
         let above = x.positions(x.axis(-1)?)? - x.positions(x.axis(-2)?)?;
         one(x.masked_fill(if c.flag("upper", true)? { above.lt(diagonal) } else { above.gt(diagonal) }, 0))
     }),
 ];
 
 pub(super) fn sizes(given: &[i64]) -> Recorded<Vec<usize>> {
-    let sizes = few(given)?.iter().map(|&size| usize::try_from(size).ok()).collect::<Option<_>>();
+    let sizes = within_max_rank(given)?.iter().map(|&size| usize::try_from(size).ok()).collect::<Option<_>>();
     sizes.ok_or_else(|| Mistake::argument(format!("{given:?} holds a negative size")))
 }
 
-/// A list with one number for each axis of some tensor.
-pub(super) fn few(given: &[i64]) -> Recorded<&[i64]> {
+/// Checks that a list with one number for each axis is not longer than `MAX_RANK`.
+pub(super) fn within_max_rank(given: &[i64]) -> Recorded<&[i64]> {
     if given.len() > shape::MAX_RANK {
         return Err(Mistake::argument(format!("{} axes pass the limit of {}", given.len(), shape::MAX_RANK)));
     }
     Ok(given)
 }
 
-/// The numbers of axes that may count from the end. None may repeat.
+/// Resolves axes that may count from the end. None may repeat.
 fn axes(given: &[i64], rank: usize) -> Recorded<Vec<usize>> {
     let rank = rank as i64;
-    let mut numbers = Vec::new();
-    for &axis in few(given)? {
-        if !(-rank..rank).contains(&axis) || numbers.contains(&(axis.rem_euclid(rank) as usize)) {
+    let mut resolved = Vec::new();
+    for &axis in within_max_rank(given)? {
+        if !(-rank..rank).contains(&axis) || resolved.contains(&(axis.rem_euclid(rank) as usize)) {
             return Err(Mistake::argument(format!("{given:?} are not different axes among {rank}")));
         }
-        numbers.push(axis.rem_euclid(rank) as usize);
+        resolved.push(axis.rem_euclid(rank) as usize);
     }
-    Ok(numbers)
+    Ok(resolved)
 }
 
-fn reshape<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+fn reshape<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let x = c.input(0)?;
-    let given = c.integers(1)?;
-    let copies = !c.flag("allowzero", false)?;
-    let size = |(axis, &size): (usize, &i64)| if size == 0 && copies { x.size(axis) as i64 } else { size };
-    one(x.reshape(few(&given)?.iter().enumerate().map(size).collect::<Vec<_>>()))
+    let given = c.known_integers(1)?;
+    let zero_copies_size = !c.flag("allowzero", false)?;
+    let size = |(axis, &size): (usize, &i64)| if size == 0 && zero_copies_size { x.size(axis) as i64 } else { size };
+    one(x.reshape(within_max_rank(&given)?.iter().enumerate().map(size).collect::<Vec<_>>()))
 }
 
-fn squeeze<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+fn squeeze<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let x = c.input(0)?;
-    let dims = c.kind(0)?.1;
-    let mut removed = match c.list("axes", 1)? {
+    let dims = c.dtype_and_shape(0)?.1;
+    let mut removed = match c.input_or_ints("axes", 1)? {
         Some(given) => axes(&given, dims.len())?,
         None => (0..dims.len()).filter(|&axis| dims[axis] == 1).collect(),
     };
@@ -103,9 +104,9 @@ fn squeeze<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     one(removed.into_iter().rev().fold(x, Tensor::squeeze))
 }
 
-fn tile<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+fn tile<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let mut x = c.input(0)?;
-    let repeats = sizes(&c.integers(1)?)?;
+    let repeats = sizes(&c.known_integers(1)?)?;
     if repeats.len() != x.ndim() {
         return Err(Mistake::shape(format!("one axis for each of the repeats {repeats:?}"), &x.dims()?));
     }
@@ -117,33 +118,34 @@ fn tile<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     one(x)
 }
 
-fn split<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+fn split<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let x = c.input(0)?;
     let count = c.node.outputs.len();
     let axis = c.axis(x, 0)?;
     let total = x.size(axis) as i64;
-    let each = x.size(axis).div_ceil(count) as i64;
-    let even = || (0..count as i64).map(|part| (total - part * each).clamp(0, each)).collect();
-    let lengths = c.list("split", 1)?.filter(|lengths| !lengths.is_empty()).unwrap_or_else(even);
+    let part_len = x.size(axis).div_ceil(count) as i64;
+    let even = || (0..count as i64).map(|part| (total - part * part_len).clamp(0, part_len)).collect();
+    let lengths = c.input_or_ints("split", 1)?.filter(|lengths| !lengths.is_empty()).unwrap_or_else(even);
     if lengths.len() != count || c.int("num_outputs")?.is_some_and(|stated| stated != count as i64) {
         return Err(Mistake::argument(format!("it has {count} outputs, and asks for another number of parts")));
     }
     Ok(x.split(lengths, axis))
 }
 
-fn slice<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+fn slice<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let mut x = c.input(0)?;
-    let starts = c.list("starts", 1)?.ok_or_else(|| absent("starts"))?;
-    let ends = c.list("ends", 2)?.ok_or_else(|| absent("ends"))?;
-    let along = axes(&c.list("axes", 3)?.unwrap_or_else(|| (0..starts.len() as i64).collect()), x.ndim())?;
-    let steps = c.list("steps", 4)?.unwrap_or_else(|| vec![1; starts.len()]);
-    if [&starts, &ends, &steps].iter().any(|list| list.len() != along.len()) || steps.contains(&0) {
+    let starts = c.input_or_ints("starts", 1)?.ok_or_else(|| missing_attribute("starts"))?;
+    let ends = c.input_or_ints("ends", 2)?.ok_or_else(|| missing_attribute("ends"))?;
+    let sliced_axes =
+        axes(&c.input_or_ints("axes", 3)?.unwrap_or_else(|| (0..starts.len() as i64).collect()), x.ndim())?;
+    let steps = c.input_or_ints("steps", 4)?.unwrap_or_else(|| vec![1; starts.len()]);
+    if [&starts, &ends, &steps].iter().any(|list| list.len() != sliced_axes.len()) || steps.contains(&0) {
         return Err(Mistake::argument("each axis needs one start, one end, and one step that is not 0"));
     }
-    for (place, axis) in along.into_iter().enumerate() {
+    for (index, axis) in sliced_axes.into_iter().enumerate() {
         let size = x.size(axis) as i64;
-        let step = steps[place];
-        let [start, end] = [starts[place], ends[place]].map(|at| if at < 0 { at + size } else { at });
+        let step = steps[index];
+        let [start, end] = [starts[index], ends[index]].map(|bound| if bound < 0 { bound + size } else { bound });
         let (start, span) = match step {
             _ if size == 0 => (0, 0),
             1.. => (start.clamp(0, size), end.clamp(0, size) - start.clamp(0, size)),
@@ -154,39 +156,42 @@ fn slice<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     one(x)
 }
 
-fn pad<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+fn pad<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let mut x = c.input(0)?;
-    let mode = c.word("mode")?;
-    let pads = c.list("pads", 1)?.ok_or_else(|| absent("pads"))?;
-    let along = axes(&c.list("axes", 3)?.unwrap_or_else(|| (0..x.ndim() as i64).collect()), x.ndim())?;
-    if pads.len() != 2 * along.len() || pads.iter().any(|pad| pad.unsigned_abs() > 1 << shape::POSITION_BITS) {
-        return Err(Mistake::argument(format!("the pads are not two sizes for each of {} axes", along.len())));
+    let mode = c.choice("mode")?;
+    let pads = c.input_or_ints("pads", 1)?.ok_or_else(|| missing_attribute("pads"))?;
+    let padded_axes = axes(&c.input_or_ints("axes", 3)?.unwrap_or_else(|| (0..x.ndim() as i64).collect()), x.ndim())?;
+    if pads.len() != 2 * padded_axes.len() || pads.iter().any(|pad| pad.unsigned_abs() > 1 << shape::POSITION_BITS) {
+        return Err(Mistake::argument(format!("the pads are not two sizes for each of {} axes", padded_axes.len())));
     }
-    let value = match c.optional_like(2, x)?.filter(|value| value.numel() > 0) {
+    let value = match c.optional_input_like(2, x)?.filter(|value| value.numel() > 0) {
         Some(value) => value.reshape_to(&[])?,
-        None => c.graph.literal(Value::Float(c.number("value", 0.0)?), x.dtype(), &[])?,
+        None => c.graph.literal(Value::Float(c.float_or("value", 0.0)?), x.dtype(), &[])?,
     };
-    for (place, &axis) in along.iter().enumerate() {
+    for (index, &axis) in padded_axes.iter().enumerate() {
         let size = x.size(axis) as i64;
-        let before = pads[place];
-        let after = pads[along.len() + place];
+        let before = pads[index];
+        let after = pads[padded_axes.len() + index];
         let total = size + before + after;
         let kept = size + before.min(0) + after.min(0);
         if total < 0 || (mode != "constant" && kept < 1 && total != kept) {
             return Err(Mistake::shape(format!("enough of axis {axis} for pads of {before} and {after}"), &x.dims()?));
         }
-        // A negative pad cuts, and does so first.
-        let cut = x.strided(axis, (-before).max(0) as usize, kept.max(0) as usize, 1)?;
-        let (before, places) = (before.clamp(0, total), || c.graph.arange(total as usize) - before.max(0));
+        // A negative pad crops, and cropping comes before padding.
+        let cropped = x.strided(axis, (-before).max(0) as usize, kept.max(0) as usize, 1)?;
+        let offset = before.max(0);
+        // Each output element's position relative to the start of `cropped`.
+        let positions = || c.graph.arange(total as usize) - offset;
+        let before = before.clamp(0, total);
         x = match mode {
-            _ if total == kept => cut,
-            "constant" => cut.pad(axis, before as usize, (total - before - kept.max(0)) as usize, value),
-            "edge" => cut.pick(axis, places().clamp(0, kept - 1))?,
-            "wrap" => cut.pick(axis, places() % kept)?,
+            _ if total == kept => cropped,
+            "constant" => cropped.pad(axis, before as usize, (total - before - kept.max(0)) as usize, value),
+            "edge" => cropped.pick(axis, positions().clamp(0, kept - 1))?,
+            "wrap" => cropped.pick(axis, positions() % kept)?,
             _ => {
                 let period = (2 * (kept - 1)).max(1);
-                let turned = places() % period;
-                cut.pick(axis, turned.lt(kept).if_else(turned, -turned + period))?
+                let phase = positions() % period;
+                cropped.pick(axis, phase.lt(kept).if_else(phase, -phase + period))?
             }
         };
     }

@@ -1,15 +1,15 @@
 //! Operators that make a tensor from attributes, sizes or a shape.
 
-use super::Slot::{Kind, Known};
+use super::InputUse::{DecidesShape, TypeOnly};
 use super::shape::sizes;
-use super::{Call, Operator, Outputs, one, op};
+use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::{DType, HostTensor, Value, shape};
 use crate::graph::Mistake;
 use crate::onnx::file::Attribute;
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("Constant", &[], &["value", "value_float", "value_floats", "value_int", "value_ints"], constant),
-    op("ConstantOfShape", &[Known], &["value"], |c| {
+    op("ConstantOfShape", &[DecidesShape], &["value"], |c| {
         let (value, dtype) = match c.node.attribute("value") {
             None => (Value::Float(0.0), DType::F32),
             Some(Attribute::Tensor(given)) if given.len() == 1 => {
@@ -17,23 +17,24 @@ pub(super) const OPERATORS: &[Operator] = &[
             }
             Some(_) => return Err(Mistake::argument("the attribute value is not a tensor of one element")),
         };
-        one(c.graph.literal(value, dtype, &sizes(&c.integers(0)?)?)?)
+        one(c.graph.literal(value, dtype, &sizes(&c.known_integers(0)?)?)?)
     }),
-    op("Range", &[Known, Known, Known], &["stash_type"], range),
-    op("Shape", &[Kind], &["start", "end"], |c| {
-        let all: Vec<_> = c.kind(0)?.1.into_iter().map(|size| size as i64).collect();
-        let rank = all.len() as i64;
-        let bound =
-            |name, default| Ok(c.int(name)?.map_or(default, |at| if at < 0 { at + rank } else { at }).clamp(0, rank));
-        let kept = all.get(bound("start", 0)? as usize..bound("end", rank)? as usize).unwrap_or_default();
+    op("Range", &[DecidesShape, DecidesShape, DecidesShape], &["stash_type"], range),
+    op("Shape", &[TypeOnly], &["start", "end"], |c| {
+        let dims: Vec<_> = c.dtype_and_shape(0)?.1.into_iter().map(|size| size as i64).collect();
+        let rank = dims.len() as i64;
+        let bound = |name, default| {
+            Ok(c.int(name)?.map_or(default, |axis| if axis < 0 { axis + rank } else { axis }).clamp(0, rank))
+        };
+        let kept = dims.get(bound("start", 0)? as usize..bound("end", rank)? as usize).unwrap_or_default();
         one(c.graph.constant(kept, [kept.len()]))
     }),
-    op("Size", &[Kind], &[], |c| {
-        one(c.graph.literal(Value::Int(shape::count(&c.kind(0)?.1) as i64), DType::I64, &[])?)
+    op("Size", &[TypeOnly], &[], |c| {
+        one(c.graph.literal(Value::Int(shape::count(&c.dtype_and_shape(0)?.1) as i64), DType::I64, &[])?)
     }),
 ];
 
-fn constant<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
+fn constant<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     one(c.graph.host_constant(&match &c.node.attributes[..] {
         [(_, Attribute::Tensor(values))] => values.clone(),
         [(_, Attribute::Float(value))] => HostTensor::flat(&[*value]).reshaped(&[]),
@@ -44,11 +45,11 @@ fn constant<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     })?)
 }
 
-fn range<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
-    let dtype = c.kind(0)?.0;
-    let start = c.single(0)?;
-    let end = c.single(1)?;
-    let step = c.single(2)?;
+fn range<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
+    let dtype = c.dtype_and_shape(0)?.0;
+    let start = c.known_scalar(0)?;
+    let end = c.known_scalar(1)?;
+    let step = c.known_scalar(2)?;
     let count = match (start, end, step) {
         (Value::Int(start), Value::Int(end), Value::Int(step)) if step != 0 => {
             let span = (i128::from(end) - i128::from(start)) * i128::from(step.signum());
@@ -60,10 +61,10 @@ fn range<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     if !count.is_finite() {
         return Err(Mistake::argument(format!("there is no range from {start} to {end} in steps of {step}")));
     }
-    let places = c.graph.arange(count as usize);
+    let positions = c.graph.arange(count as usize);
     one(match dtype.is_float() {
-        true => places.cast(DType::F64) * step.float() + start.float(),
-        false => places * step.int() + start.int(),
+        true => positions.cast(DType::F64) * step.float() + start.float(),
+        false => positions * step.int() + start.int(),
     }
     .cast(dtype))
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{LoadOptions, convert};
 use crate::base::{Error, Result, shape};
-use crate::formats::safetensors::{Entry, Reader};
+use crate::formats::safetensors::{Entry, SafetensorsReader};
 use crate::graph::{DRAWS, Port, Role, SEED};
 use crate::runtime::Engine;
 
@@ -158,7 +158,7 @@ impl Engine {
         // A capture on another thread must not create variables between our listing them and writing them.
         let _builds = self.0.builds.lock();
         let mut queue = self.drained_queue()?;
-        let reader = Reader::open(path.as_ref())?;
+        let reader = SafetensorsReader::open(path.as_ref())?;
         let selected =
             reader.tensors.iter().filter(|(key, _)| options.keys.are_renamed() || options.keys.key_of(key).is_some());
         let loaded = LoadedCheckpoint {
