@@ -5,7 +5,7 @@ use std::io::Write;
 use refrain::Device;
 use serde_json::json;
 
-use crate::Outcome;
+use crate::CommandResult;
 
 /// List the devices, and mark the one that programs get
 ///
@@ -13,14 +13,14 @@ use crate::Outcome;
 /// the *.so files in CUSTOM_DEVICE_ROOT. A line that starts with ! says why something cannot be used.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  REFRAIN_DEVICE=cpu refrain devices --json")]
-pub struct Devices {
+pub struct DevicesArgs {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
-impl Devices {
-    pub fn run(&self, out: &mut impl Write) -> Outcome {
+impl DevicesArgs {
+    pub fn run(&self, out: &mut impl Write) -> CommandResult {
         let all = Device::all();
         let problems: Vec<_> = all.iter().filter_map(|device| device.as_ref().err()).map(ToString::to_string).collect();
         let devices: Vec<_> = all.into_iter().flatten().collect();

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 
 use refrain::{Target, inspect};
 
-use crate::values::Values;
-use crate::{Failure, Outcome, source};
+use crate::values::ValueArgs;
+use crate::{CommandError, CommandResult, source};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Stage {
+enum DiffStage {
     /// The recorded ops
     Graph,
     /// The launches, and the figures of the plan
@@ -19,31 +19,31 @@ enum Stage {
 /// Show what changed between two graphs, by scope; names of values, their order and source lines do not count
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  refrain diff before.rfn after.rfn --stage plan")]
-pub struct Diff {
+pub struct DiffArgs {
     /// A .rfn or .onnx file
     old: PathBuf,
     /// Another
     new: PathBuf,
     /// What is compared
     #[arg(long, value_enum, default_value = "graph")]
-    stage: Stage,
+    stage: DiffStage,
     /// The device to plan for: cpu, or a GPU such as sm_90
-    #[arg(long, default_value = "sm_90", value_parser = crate::target)]
+    #[arg(long, default_value = "sm_90", value_parser = crate::parse_target)]
     target: Target,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
     #[command(flatten, next_help_heading = "Sizes of an .onnx file")]
-    values: Values,
+    values: ValueArgs,
 }
 
-impl Diff {
-    pub fn run(&self, out: &mut impl Write) -> Outcome {
-        let stage = if self.stage == Stage::Graph { inspect::Stage::Graph } else { inspect::Stage::Plan };
+impl DiffArgs {
+    pub fn run(&self, out: &mut impl Write) -> CommandResult {
+        let stage = if self.stage == DiffStage::Graph { inspect::Stage::Graph } else { inspect::Stage::Plan };
         let ([old, new], _) = source::graphs([&self.old, &self.new], &self.values)?;
         let difference = inspect::Diff::new(stage).target(self.target).between(&old, &new)?;
         let text = if self.json { difference.to_json() + "\n" } else { difference.to_string() };
         let printed = out.write_all(text.as_bytes());
-        if difference.is_empty() { Ok(printed?) } else { Err(Failure::Differs) }
+        if difference.is_empty() { Ok(printed?) } else { Err(CommandError::Differs) }
     }
 }

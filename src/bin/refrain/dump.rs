@@ -7,11 +7,11 @@ use refrain::inspect::{self, Format};
 use refrain::{Device, Engine, Target};
 
 use crate::output::{self, FormatName};
-use crate::values::Values;
-use crate::{Failure, Outcome, source};
+use crate::values::ValueArgs;
+use crate::{CommandError, CommandResult, source};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Stage {
+enum DumpStage {
     /// The recorded ops; as text, a .rfn file
     Graph,
     /// The launches: fused ops, why fusion stopped, edges, memory and the arena
@@ -27,12 +27,12 @@ enum Stage {
 #[command(
     after_help = "Examples:\n  refrain dump graphs/mlp.rfn --stage plan\n  refrain dump model.onnx --dim batch=32 --stage plan -o plan.html"
 )]
-pub struct Dump {
+pub struct DumpArgs {
     /// A .rfn or .onnx file
     graph: PathBuf,
     /// How far the graph is taken
     #[arg(long, value_enum, default_value = "graph")]
-    stage: Stage,
+    stage: DumpStage,
     /// [default: that of the extension of -o, or else text]
     #[arg(long, value_enum)]
     format: Option<FormatName>,
@@ -40,10 +40,10 @@ pub struct Dump {
     #[arg(long, conflicts_with = "format")]
     json: bool,
     /// The device to plan for: cpu, or a GPU such as sm_90
-    #[arg(long, default_value = "sm_90", value_parser = crate::target)]
+    #[arg(long, default_value = "sm_90", value_parser = crate::parse_target)]
     target: Target,
     /// The number of ranks to plan for. One has no collectives
-    #[arg(long, default_value_t = 1, value_parser = crate::count(1 << 20))]
+    #[arg(long, default_value_t = 1, value_parser = crate::count_parser(1 << 20))]
     ranks: usize,
     /// Leave out source lines, so that the dump survives edits elsewhere
     #[arg(long)]
@@ -55,32 +55,33 @@ pub struct Dump {
     #[arg(short, long)]
     out: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Sizes of an .onnx file")]
-    values: Values,
+    values: ValueArgs,
 }
 
-impl Dump {
-    pub fn run(&self, out: &mut impl Write) -> Outcome {
-        let usual = if self.stage == Stage::Driver { Format::Dot } else { Format::Text };
-        let format = if self.json { Format::Json } else { output::format(self.format, self.out.as_deref(), usual) };
-        // Only a graph's own text may take the place of its file.
-        if (self.stage, format) != (Stage::Graph, Format::Text) || self.brief || source::is_onnx(&self.graph) {
+impl DumpArgs {
+    pub fn run(&self, out: &mut impl Write) -> CommandResult {
+        let default_format = if self.stage == DumpStage::Driver { Format::Dot } else { Format::Text };
+        let format =
+            if self.json { Format::Json } else { output::format(self.format, self.out.as_deref(), default_format) };
+        // The output may overwrite the input file only if it is the complete `.rfn` text of that graph.
+        if (self.stage, format) != (DumpStage::Graph, Format::Text) || self.brief || source::is_onnx(&self.graph) {
             output::expect_writable(&[&self.out], &[&self.graph])?;
         }
         output::expect_writable(&[&self.out], &Vec::from_iter(self.values.files()))?;
         let graph = || source::graphs([&self.graph], &self.values).map(|([graph], _)| graph);
         let stage = match self.stage {
-            Stage::Graph => inspect::Stage::Graph,
-            Stage::Plan => inspect::Stage::Plan,
-            Stage::Kernels if self.target == Target::Cpu => {
-                return Err(Failure::Misuse(
+            DumpStage::Graph => inspect::Stage::Graph,
+            DumpStage::Plan => inspect::Stage::Plan,
+            DumpStage::Kernels if self.target == Target::Cpu => {
+                return Err(CommandError::Misuse(
                     "kernels are CUDA source, so they need a --target such as sm_90".to_owned(),
                 ));
             }
-            Stage::Kernels => inspect::Stage::Kernels,
-            Stage::Driver if format != Format::Dot => {
-                return Err(Failure::Misuse("the driver's graph has only the format dot".to_owned()));
+            DumpStage::Kernels => inspect::Stage::Kernels,
+            DumpStage::Driver if format != Format::Dot => {
+                return Err(CommandError::Misuse("the driver's graph has only the format dot".to_owned()));
             }
-            Stage::Driver => {
+            DumpStage::Driver => {
                 let graph = graph()?;
                 return output::write(
                     self.out.as_deref(),

@@ -35,51 +35,53 @@ const INTERRUPTED: u8 = 130;
     -trace-buffers and -plugin-root, as in --refrain-threads=4.\n\nExit codes: 0 success, 1 a failure or a difference, 2 misuse, 130 stopped"
 )]
 enum Command {
-    Devices(devices::Devices),
-    Run(run::Replay),
-    Train(train::Train),
-    Dump(dump::Dump),
-    Profile(profile::Profile),
-    Diff(diff::Diff),
-    Check(check::Check),
-    Completions(completions::Completions),
+    Devices(devices::DevicesArgs),
+    Run(run::RunArgs),
+    Train(train::TrainArgs),
+    Dump(dump::DumpArgs),
+    Profile(profile::ProfileArgs),
+    Diff(diff::DiffArgs),
+    Check(check::CheckArgs),
+    Completions(completions::CompletionsArgs),
 }
 
-enum Failure {
+/// Why a command ended early. It decides the exit code.
+enum CommandError {
     Failed(String),
     Misuse(String),
     /// The command has printed a difference.
     Differs,
-    /// Whoever reads the output has had enough.
-    Unread,
+    /// The reader of the output has closed it, as `head` does.
+    BrokenPipe,
     /// A signal has stopped the command, which has saved its work.
     Interrupted,
 }
 
-type Outcome<T = ()> = Result<T, Failure>;
+type CommandResult<T = ()> = Result<T, CommandError>;
 
-/// An error's message, without the line of a call in this program or advice on `LoadOptions`. Neither would help its user.
-fn message(error: &Error) -> String {
+/// An error's message without what would not help the command's user: a source line in this program, and advice on
+/// `LoadOptions`.
+fn user_message(error: &Error) -> String {
     let mut error = error.clone();
     if let Error::CheckpointMismatch { advice, .. } = &mut error {
         *advice = None;
     }
     let message = error.to_string();
-    let own = file!().trim_end_matches("main.rs");
-    let cause = message.rsplit_once(" (at ").filter(|(_, place)| place.starts_with(own));
+    let own_folder = file!().trim_end_matches("main.rs");
+    let cause = message.rsplit_once(" (at ").filter(|(_, location)| location.starts_with(own_folder));
     cause.map_or(&*message, |(cause, _)| cause).to_owned()
 }
 
-impl From<Error> for Failure {
+impl From<Error> for CommandError {
     fn from(error: Error) -> Self {
-        Self::Failed(message(&error))
+        Self::Failed(user_message(&error))
     }
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for CommandError {
     fn from(error: io::Error) -> Self {
         if error.kind() == io::ErrorKind::BrokenPipe {
-            Self::Unread
+            Self::BrokenPipe
         } else {
             Self::Failed(format!("cannot write the output: {error}"))
         }
@@ -94,19 +96,19 @@ fn describe(port: &Port) -> String {
     format!("{:?} ({}{:?})", port.name(), port.dtype(), port.shape())
 }
 
-/// The first few, and how many more there are.
-fn listed(mut all: impl Iterator<Item: Display>) -> String {
-    let first: Vec<_> = all.by_ref().take(8).map(|one| one.to_string()).collect();
+/// The first eight items, and how many more there are.
+fn short_list(mut items: impl Iterator<Item: Display>) -> String {
+    let first: Vec<_> = items.by_ref().take(8).map(|item| item.to_string()).collect();
     first.join(", ")
-        + &Some(all.count()).filter(|&more| more > 0).map_or(String::new(), |more| format!(" and {more} more"))
+        + &Some(items.count()).filter(|&more| more > 0).map_or(String::new(), |more| format!(" and {more} more"))
 }
 
-/// Parses a number from 1 to `most`.
-fn count(most: usize) -> RangedU64ValueParser<usize> {
-    (1..=most as u64).into()
+/// Parses a number from 1 to `max`.
+fn count_parser(max: usize) -> RangedU64ValueParser<usize> {
+    (1..=max as u64).into()
 }
 
-fn target(name: &str) -> Result<Target, &'static str> {
+fn parse_target(name: &str) -> Result<Target, &'static str> {
     match (name, name.strip_prefix("sm_").map(str::parse)) {
         ("cpu", _) => Ok(Target::Cpu),
         (_, Some(Ok(capability @ 70..1000))) => Ok(Target::Sm(capability)),
@@ -114,10 +116,10 @@ fn target(name: &str) -> Result<Target, &'static str> {
     }
 }
 
-fn run() -> Outcome {
+fn run() -> CommandResult {
     let out = &mut io::stdout().lock();
     let mut args = std::env::args_os().collect();
-    let misuse = |error| Failure::Misuse(message(&error));
+    let misuse = |error| CommandError::Misuse(user_message(&error));
     let config = Config::new().args(&mut args).map_err(misuse)?;
     let command = Command::parse_from(args);
     config.init().map_err(misuse)?;
@@ -136,11 +138,11 @@ fn run() -> Outcome {
 fn main() -> ExitCode {
     allocator::fit_address_limit();
     let (code, message) = match run() {
-        Ok(()) | Err(Failure::Unread) => return ExitCode::SUCCESS,
-        Err(Failure::Differs) => return ExitCode::FAILURE,
-        Err(Failure::Interrupted) => return INTERRUPTED.into(),
-        Err(Failure::Failed(message)) => (1, message),
-        Err(Failure::Misuse(message)) => (2, message),
+        Ok(()) | Err(CommandError::BrokenPipe) => return ExitCode::SUCCESS,
+        Err(CommandError::Differs) => return ExitCode::FAILURE,
+        Err(CommandError::Interrupted) => return INTERRUPTED.into(),
+        Err(CommandError::Failed(message)) => (1, message),
+        Err(CommandError::Misuse(message)) => (2, message),
     };
     _ = writeln!(io::stderr(), "error: {message}");
     code.into()

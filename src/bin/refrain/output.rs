@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use refrain::inspect::Format;
 
-use crate::{Failure, Outcome};
+use crate::{CommandError, CommandResult};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum FormatName {
@@ -17,18 +17,18 @@ pub enum FormatName {
 }
 
 pub fn has_extension(file: &Path, extension: &str) -> bool {
-    file.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+    file.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
 
-/// The format that is named, or else that of the file's extension.
-pub fn format(named: Option<FormatName>, file: Option<&Path>, otherwise: Format) -> Format {
+/// The format that `--format` names, or else that of the file's extension, or else `default`.
+pub fn format(named: Option<FormatName>, file: Option<&Path>, default: Format) -> Format {
     let extension = file.and_then(Path::extension).map(|extension| extension.to_string_lossy().to_lowercase());
     match (named, extension.as_deref()) {
         (Some(FormatName::Text), _) | (None, Some("txt")) => Format::Text,
         (Some(FormatName::Dot), _) | (None, Some("dot" | "gv")) => Format::Dot,
         (Some(FormatName::Json), _) | (None, Some("json")) => Format::Json,
         (Some(FormatName::Html), _) | (None, Some("html" | "htm")) => Format::Html,
-        (None, _) => otherwise,
+        (None, _) => default,
     }
 }
 
@@ -37,11 +37,12 @@ pub fn title(graph: &Path) -> String {
     graph.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Fails now if a file could not be written after a long run, or would replace another or one that is `read`.
-pub fn expect_writable(files: &[&Option<PathBuf>], read: &[&Path]) -> Outcome {
-    let mut taken: Vec<_> = read.iter().flat_map(|path| path.canonicalize()).collect();
+/// Checks the output `files` before a long run: each must be writable, and none may overwrite another or one of
+/// `inputs`.
+pub fn expect_writable(files: &[&Option<PathBuf>], inputs: &[&Path]) -> CommandResult {
+    let mut used_paths: Vec<_> = inputs.iter().flat_map(|path| path.canonicalize()).collect();
     for file in files.iter().copied().flatten() {
-        let failed = |reason: &dyn Display| Failure::Failed(format!("cannot write {}: {reason}", file.display()));
+        let failed = |reason: &dyn Display| CommandError::Failed(format!("cannot write {}: {reason}", file.display()));
         let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let target = match file.canonicalize() {
             Ok(target) if target.is_dir() => return Err(failed(&"it is a directory")),
@@ -55,16 +56,19 @@ pub fn expect_writable(files: &[&Option<PathBuf>], read: &[&Path]) -> Outcome {
                 folder.map_err(explain)?.join(file.file_name().unwrap_or_default())
             }
         };
-        if taken.contains(&target) {
-            return Err(Failure::Misuse(format!("{} is named twice, and one would replace the other", file.display())));
+        if used_paths.contains(&target) {
+            return Err(CommandError::Misuse(format!(
+                "{} is named twice, and one would replace the other",
+                file.display()
+            )));
         }
-        taken.push(target);
+        used_paths.push(target);
     }
     Ok(())
 }
 
-/// Writes to `file`, or else to `out`. A regular file is replaced whole or not at all.
-pub fn write(file: Option<&Path>, bytes: impl AsRef<[u8]>, out: &mut impl Write) -> Outcome {
+/// Writes to `file`, or else to `out`. An existing regular file is replaced atomically.
+pub fn write(file: Option<&Path>, bytes: impl AsRef<[u8]>, out: &mut impl Write) -> CommandResult {
     let bytes = bytes.as_ref();
     let Some(file) = file else { return Ok(out.write_all(bytes)?) };
     let replace = || -> std::io::Result<()> {
@@ -75,5 +79,5 @@ pub fn write(file: Option<&Path>, bytes: impl AsRef<[u8]>, out: &mut impl Write)
         new.as_file().set_permissions(old.permissions())?;
         Ok(new.persist(target).map(drop)?)
     };
-    replace().map_err(|error| Failure::Failed(format!("cannot write {}: {error}", file.display())))
+    replace().map_err(|error| CommandError::Failed(format!("cannot write {}: {error}", file.display())))
 }

@@ -6,20 +6,20 @@ use std::path::PathBuf;
 use refrain::Device;
 use refrain::inspect::{Format, Profiler};
 
-use crate::session::Session;
-use crate::{Outcome, output};
+use crate::session::SessionArgs;
+use crate::{CommandResult, output};
 
 /// Time each launch inside real replays; on a GPU this needs CUPTI
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  refrain profile graphs/gpt-tiny.rfn -o report.html --trace trace.json")]
-pub struct Profile {
+pub struct ProfileArgs {
     #[command(flatten)]
-    session: Session,
+    session: SessionArgs,
     /// The replays to measure, after 4 that warm up
-    #[arg(long, default_value_t = 20, value_parser = crate::count(10_000))]
+    #[arg(long, default_value_t = 20, value_parser = crate::count_parser(10_000))]
     steps: usize,
     /// Scale CUPTI's buffers, if it drops records
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = crate::count(256))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = crate::count_parser(256))]
     buffer_multiple: usize,
     /// Also write the viewer, with the times; or .json, .dot or .txt, by the extension
     #[arg(short, long, value_name = "FILE")]
@@ -32,8 +32,8 @@ pub struct Profile {
     json: bool,
 }
 
-impl Profile {
-    pub fn run(&self, out: &mut impl Write) -> Outcome {
+impl ProfileArgs {
+    pub fn run(&self, out: &mut impl Write) -> CommandResult {
         let (graph, feeds) = self.session.graph(true)?;
         output::expect_writable(&[&self.out, &self.trace], &self.session.files(true))?;
         let profiler = Profiler::new()

@@ -7,13 +7,13 @@ use std::path::PathBuf;
 use refrain::{DType, Error, HostTensor, Port, Run};
 use serde_json::{Map, Value, json};
 
-use crate::session::Session;
-use crate::{Failure, Outcome, describe, listed, output};
+use crate::session::SessionArgs;
+use crate::{CommandError, CommandResult, describe, output, short_list};
 
-/// Launches that may be ahead of the one that is printed.
-const IN_FLIGHT: usize = 3;
-/// The elements of an output that a line of text shows.
-const SHOWN: usize = 8;
+/// How many launches may be queued ahead of the one whose outputs are printed.
+const MAX_IN_FLIGHT: usize = 3;
+/// How many elements of an output a line of text shows.
+const MAX_SHOWN_ELEMENTS: usize = 8;
 
 /// Replay a graph, and print each step's outputs
 #[derive(clap::Args)]
@@ -21,9 +21,9 @@ const SHOWN: usize = 8;
     after_help = "Examples:\n  refrain run graphs/mlp.rfn --feed x=images.npy --feed y=labels.npy --set lr=0.001 --save mlp.safetensors\n  \
     refrain run model.onnx --feed x=images.npy --out logits.safetensors"
 )]
-pub struct Replay {
+pub struct RunArgs {
     #[command(flatten)]
-    session: Session,
+    session: SessionArgs,
     /// After the last batch comes the first again [default: the number of batches, or 1]
     #[arg(long)]
     steps: Option<usize>,
@@ -42,8 +42,8 @@ pub struct Replay {
     json: bool,
 }
 
-/// The first elements of a tensor. JSON has no NaN or infinity, so those are text.
-fn elements(tensor: &HostTensor, limit: usize) -> refrain::Result<Vec<Value>> {
+/// The first `limit` elements of a tensor. JSON has no NaN or infinity, so those become strings.
+fn json_elements(tensor: &HostTensor, limit: usize) -> refrain::Result<Vec<Value>> {
     let float = |shortest: String| {
         shortest
             .parse()
@@ -54,6 +54,7 @@ fn elements(tensor: &HostTensor, limit: usize) -> refrain::Result<Vec<Value>> {
     Ok(match tensor.dtype() {
         DType::Bool => tensor.to_vec::<bool>()?.into_iter().take(limit).map(Value::from).collect(),
         DType::F64 => tensor.to_vec::<f64>()?.iter().take(limit).map(|x| float(format!("{x:?}"))).collect(),
+        // `DType` is non-exhaustive outside the library, so the types cannot be listed here.
         dtype if dtype.is_float() => {
             tensor.to_vec::<f32>()?.iter().take(limit).map(|x| float(format!("{x:?}"))).collect()
         }
@@ -61,107 +62,123 @@ fn elements(tensor: &HostTensor, limit: usize) -> refrain::Result<Vec<Value>> {
     })
 }
 
-impl Replay {
-    pub fn run(&self, out: &mut impl Write) -> Outcome {
+impl RunArgs {
+    pub fn run(&self, out: &mut impl Write) -> CommandResult {
         let (graph, feeds) = self.session.graph(false)?;
         let ports = graph.outputs();
         let steps = self.steps.or(feeds.batches()).unwrap_or(1);
-        // A run may save over the checkpoint that it resumed from.
-        let protos = self.protos(&ports)?;
+        let proto_outputs = self.proto_outputs(&ports)?;
         let is_proto = self.out.as_deref().is_some_and(|file| output::has_extension(file, "pb"));
         if is_proto && ports.len() != 1 {
-            return Err(Failure::Misuse(format!(
+            return Err(CommandError::Misuse(format!(
                 "a .pb file holds one tensor, not {}; use --proto NAME=FILE",
                 ports.len()
             )));
         }
-        let files: Vec<_> = [&self.save, &self.out].into_iter().chain(protos.iter().map(|(_, file)| file)).collect();
+        let files: Vec<_> =
+            [&self.save, &self.out].into_iter().chain(proto_outputs.iter().map(|(_, file)| file)).collect();
+        // Only `--save` may overwrite the checkpoint that the run resumed from.
         output::expect_writable(&files, &self.session.files(false))?;
         output::expect_writable(&files[1..], &self.session.files(true))?;
         if self.out.as_deref().is_some_and(|file| output::has_extension(file, "npy")) {
-            return Err(Failure::Misuse("--out writes safetensors or a .pb file, and no .npy file".to_owned()));
+            return Err(CommandError::Misuse("--out writes safetensors or a .pb file, and no .npy file".to_owned()));
         }
         let engine = self.session.engine()?;
         let mut step = engine.capture(&graph)?;
         let mut runs = VecDeque::new();
-        let mut kept = vec![Vec::new(); ports.len()];
+        let mut history = vec![Vec::new(); ports.len()];
 
-        let mut done = 0;
-        let mut is_read = true;
+        let mut steps_done = 0;
+        let mut is_stdout_open = true;
         let mut last = Vec::new();
-        let mut report = |run: Run| -> Outcome {
+        let mut report = |run: Run| -> CommandResult {
             run.wait()?;
             let results = ports.iter().map(|port| match run.tensor(port.name()) {
                 Err(Error::DeadOutput { .. }) => Ok(None),
                 result => result.map(Some),
             });
             let results = results.collect::<refrain::Result<Vec<_>>>()?;
-            done += 1;
-            match if is_read { self.print(done, &ports, &results, out) } else { Ok(()) } {
+            steps_done += 1;
+            match if is_stdout_open { self.print(steps_done, &ports, &results, out) } else { Ok(()) } {
                 // `refrain run --save .. | head` still has to finish its run.
-                Err(Failure::Unread) if files.iter().any(|file| file.is_some()) => is_read = false,
+                Err(CommandError::BrokenPipe) if files.iter().any(|file| file.is_some()) => is_stdout_open = false,
                 printed => printed?,
             }
             last.clone_from(&results);
-            kept.iter_mut().zip(results).filter(|_| self.out.is_some()).for_each(|(all, result)| all.push(result));
+            history
+                .iter_mut()
+                .zip(results)
+                .filter(|_| self.out.is_some())
+                .for_each(|(results_so_far, result)| results_so_far.push(result));
             Ok(())
         };
-        let replayed = (0..steps).try_for_each(|number| {
-            runs.push_back(feeds.supply(&mut step, number).and_then(|()| step.replay())?);
-            if runs.len() > IN_FLIGHT { runs.pop_front().map_or(Ok(()), &mut report) } else { Ok(()) }
+        let replayed = (0..steps).try_for_each(|index| {
+            runs.push_back(feeds.supply(&mut step, index).and_then(|()| step.replay())?);
+            if runs.len() > MAX_IN_FLIGHT { runs.pop_front().map_or(Ok(()), &mut report) } else { Ok(()) }
         });
-        // Launches in flight have happened, up to the first that failed.
+        // Launches that are still in flight take effect too, up to the first that failed, so report them.
         let drained = runs.into_iter().try_for_each(&mut report);
-        let ended = replayed.and(drained);
+        let outcome = replayed.and(drained);
 
-        // The steps before a failure have happened, so they are saved too.
-        if ended.is_ok() || done > 0 {
+        // The steps before a failure took effect, so they are saved too.
+        if outcome.is_ok() || steps_done > 0 {
             self.save.iter().try_for_each(|file| engine.save(file))?;
             if let Some(file) = &self.out {
-                let tensors = stacked(&ports, kept, steps != 1 || feeds.batches().is_some())?;
+                let tensors = stack_outputs(&ports, history, steps != 1 || feeds.batches().is_some())?;
                 match is_proto {
                     true => output::write(Some(file), proto(&ports[0], tensors.get(ports[0].name()))?, out)?,
                     false => HostTensor::save_all(file, &tensors)?,
                 }
             }
-            for (number, file) in protos {
-                output::write(file.as_deref(), proto(&ports[number], last.get(number).and_then(Option::as_ref))?, out)?;
+            for (index, file) in proto_outputs {
+                output::write(file.as_deref(), proto(&ports[index], last.get(index).and_then(Option::as_ref))?, out)?;
             }
         }
-        ended
+        outcome
     }
 
-    /// The number and the file of each `--proto`. Names and paths may both hold a `=`, so the graph decides where one ends.
-    fn protos(&self, ports: &[Port]) -> Outcome<Vec<(usize, Option<PathBuf>)>> {
-        let each = self.proto.iter().map(|argument| {
+    /// The output index and the file of each `--proto`. Names and paths may both contain a `=`, so the graph's output
+    /// names decide where to split.
+    fn proto_outputs(&self, ports: &[Port]) -> CommandResult<Vec<(usize, Option<PathBuf>)>> {
+        let parsed = self.proto.iter().map(|argument| {
             let mut splits = argument.rmatch_indices('=').map(|(end, _)| (&argument[..end], &argument[end + 1..]));
             let found = splits
                 .find_map(|(name, file)| Some((ports.iter().position(|port| port.name() == name)?, Some(file.into()))));
             found.ok_or_else(|| {
-                Failure::Misuse(format!(
+                CommandError::Misuse(format!(
                     "{argument:?} is not NAME=FILE for one of {}",
-                    listed(ports.iter().map(describe))
+                    short_list(ports.iter().map(describe))
                 ))
             })
         });
-        each.collect()
+        parsed.collect()
     }
 
-    fn print(&self, step: usize, ports: &[Port], results: &[Option<HostTensor>], out: &mut impl Write) -> Outcome {
+    fn print(
+        &self,
+        step: usize,
+        ports: &[Port],
+        results: &[Option<HostTensor>],
+        out: &mut impl Write,
+    ) -> CommandResult {
         let mut line = format!("step {step}");
         let mut object = Map::new();
         for (port, result) in ports.iter().zip(results) {
-            let mut all = result
+            let mut elements = result
                 .as_ref()
-                .map(|tensor| elements(tensor, if self.json { usize::MAX } else { SHOWN }))
+                .map(|tensor| json_elements(tensor, if self.json { usize::MAX } else { MAX_SHOWN_ELEMENTS }))
                 .transpose()?;
-            let value = if port.shape().is_empty() { all.as_mut().and_then(Vec::pop) } else { all.map(Value::Array) };
+            let value =
+                if port.shape().is_empty() { elements.as_mut().and_then(Vec::pop) } else { elements.map(Value::Array) };
             let text = value
                 .as_ref()
                 .map_or("(not taken)".to_owned(), |value| value.to_string().replace('"', "").replace(',', ", "));
-            let is_cut = value.is_some() && port.shape().iter().product::<usize>() > SHOWN;
-            line +=
-                &format!("  {} {}", port.name().escape_debug(), if is_cut { text.replace(']', ", ..]") } else { text });
+            let is_truncated = value.is_some() && port.shape().iter().product::<usize>() > MAX_SHOWN_ELEMENTS;
+            line += &format!(
+                "  {} {}",
+                port.name().escape_debug(),
+                if is_truncated { text.replace(']', ", ..]") } else { text }
+            );
             object.insert(port.name().to_owned(), value.unwrap_or_default());
         }
         Ok(if self.json {
@@ -176,14 +193,15 @@ fn proto(port: &Port, tensor: Option<&HostTensor>) -> refrain::Result<Vec<u8>> {
     tensor.map_or_else(|| Ok(port.to_dead_proto()), HostTensor::to_proto)
 }
 
-/// An output of a `when` block holds only the steps that took it, and `<name>.steps` says which those are.
-fn stacked(
+/// The tensors for `--out`, stacked along a leading axis of steps if `has_steps`. An output of a `when` block holds
+/// only the steps that took the block, and `<name>.steps` lists those.
+fn stack_outputs(
     ports: &[Port],
-    kept: Vec<Vec<Option<HostTensor>>>,
+    history: Vec<Vec<Option<HostTensor>>>,
     has_steps: bool,
-) -> Outcome<BTreeMap<String, HostTensor>> {
+) -> CommandResult<BTreeMap<String, HostTensor>> {
     let mut tensors = BTreeMap::new();
-    for (port, results) in ports.iter().zip(kept) {
+    for (port, results) in ports.iter().zip(history) {
         let (steps, mut taken): (Vec<i64>, Vec<_>) =
             (1..).zip(&results).filter_map(|(step, result)| Some((step, result.clone()?))).unzip();
         if steps.len() < results.len() {
@@ -193,8 +211,8 @@ fn stacked(
             }
             tensors.insert(key, HostTensor::new(&steps, [steps.len()])?);
         }
-        let all = if has_steps && !taken.is_empty() { Some(HostTensor::stack(&taken)?) } else { taken.pop() };
-        tensors.extend(all.map(|all| (port.name().to_owned(), all)));
+        let tensor = if has_steps && !taken.is_empty() { Some(HostTensor::stack(&taken)?) } else { taken.pop() };
+        tensors.extend(tensor.map(|tensor| (port.name().to_owned(), tensor)));
     }
     Ok(tensors)
 }

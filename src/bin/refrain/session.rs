@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 use refrain::inspect::Feeds;
 use refrain::{Device, Engine, Graph};
 
-use crate::values::Values;
-use crate::{Failure, Outcome, describe, listed, note, source};
+use crate::values::ValueArgs;
+use crate::{CommandError, CommandResult, describe, note, short_list, source};
 
 #[derive(clap::Args)]
-pub struct Session {
+pub struct SessionArgs {
     /// A .rfn or .onnx file
     pub graph: PathBuf,
     #[command(flatten)]
-    values: Values,
+    values: ValueArgs,
     /// Start from this checkpoint
     #[arg(long, value_name = "FILE")]
     load: Option<PathBuf>,
@@ -22,16 +22,19 @@ pub struct Session {
     seed: u64,
 }
 
-impl Session {
-    /// The graph with its values. What the command line leaves out is made up if `makes_up`, or else is misuse.
-    pub fn graph(&self, makes_up: bool) -> Outcome<(Graph, Feeds)> {
+impl SessionArgs {
+    /// The graph and its feeds. A value that the command line leaves out is generated if `make_up_missing`, and is
+    /// otherwise a usage error.
+    pub fn graph(&self, make_up_missing: bool) -> CommandResult<(Graph, Feeds)> {
         let ([graph], given) = source::graphs([&self.graph], &self.values)?;
         let mut feeds = Feeds::new(&graph)?;
-        given.iter().try_for_each(|own| feeds.feed(&own.name, &own.tensor).map_err(|error| own.blame(error)))?;
+        for value in &given {
+            feeds.feed(&value.name, &value.tensor).map_err(|error| value.error_in_source(error))?;
+        }
         if feeds.missing().next().is_some() {
-            let missing = listed(feeds.missing().map(describe));
-            if !makes_up {
-                return Err(Failure::Misuse(format!(
+            let missing = short_list(feeds.missing().map(describe));
+            if !make_up_missing {
+                return Err(CommandError::Misuse(format!(
                     "the graph also needs {missing}; give them with --feed NAME=FILE or --set NAME=NUMBER"
                 )));
             }
@@ -41,13 +44,13 @@ impl Session {
         Ok((graph, feeds))
     }
 
-    /// The files that are read.
+    /// The input files, which no output may overwrite.
     pub fn files(&self, with_checkpoint: bool) -> Vec<&Path> {
         self.values.files().chain([&*self.graph]).chain(self.load.as_deref().filter(|_| with_checkpoint)).collect()
     }
 
     /// An engine on the device that REFRAIN_DEVICE names, or else the best one.
-    pub fn engine(&self) -> Outcome<Engine> {
+    pub fn engine(&self) -> CommandResult<Engine> {
         let engine = Engine::new(Device::best()?)?;
         engine.seed(self.seed)?;
         self.load.iter().try_for_each(|path| engine.load(path))?;

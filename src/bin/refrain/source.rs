@@ -6,13 +6,13 @@ use std::path::Path;
 use refrain::onnx::{Input, Model, Size};
 use refrain::{Graph, HostTensor};
 
-use crate::values::{Given, Values};
-use crate::{Failure, Outcome, describe, listed, message, output};
+use crate::values::{NamedTensor, ValueArgs};
+use crate::{CommandError, CommandResult, describe, output, short_list, user_message};
 
-/// The inputs of a model that are not bound, each with its values if they were given.
-pub type Open = Vec<(Input, Option<Given>)>;
+/// The inputs of a model that are not bound, each with its tensor if the command line gives one.
+pub type UnboundInputs = Vec<(Input, Option<NamedTensor>)>;
 
-enum Source {
+enum LoadedFile {
     Graph(Box<Graph>),
     Model(Model),
 }
@@ -21,46 +21,47 @@ pub fn is_onnx(path: &Path) -> bool {
     output::has_extension(path, "onnx")
 }
 
-/// The graph of each file, and the given values that the last one still takes.
-pub fn graphs<const N: usize>(paths: [&Path; N], values: &Values) -> Outcome<([Graph; N], Vec<Given>)> {
+/// The graph of each file, and the given tensors that remain to be fed to the last graph.
+pub fn graphs<const N: usize>(paths: [&Path; N], values: &ValueArgs) -> CommandResult<([Graph; N], Vec<NamedTensor>)> {
     let mut sources = Vec::new();
-    let mut takes = Vec::new();
+    let mut accepted = Vec::new();
     let mut sizes = BTreeSet::new();
     for path in paths {
         sources.push(if is_onnx(path) {
             let model = Model::load(path)?;
-            takes.extend(taken_by(&model));
+            accepted.extend(accepted_names(&model));
             sizes.extend(open_sizes(&model.inputs()));
-            Source::Model(model)
+            LoadedFile::Model(model)
         } else {
             let graph = Graph::load(path)?;
             let ports = [graph.inputs(), graph.scalars()].concat();
-            takes.extend(ports.iter().map(|port| (port.name().to_owned(), describe(port))));
-            Source::Graph(graph.into())
+            accepted.extend(ports.iter().map(|port| (port.name().to_owned(), describe(port))));
+            LoadedFile::Graph(graph.into())
         });
     }
-    expect_sizes(values, &sizes)?;
-    let given = values.read(&takes)?;
+    check_dim_names(values, &sizes)?;
+    let given = values.read(&accepted)?;
     let mut graphs = paths.map(|_| Graph::new());
-    let mut left = Vec::new();
+    let mut remaining = Vec::new();
     for (graph, source) in graphs.iter_mut().zip(sources) {
-        (*graph, left) = match source {
-            Source::Graph(graph) => (*graph, given.clone()),
-            Source::Model(model) => graph_of(model, values, &given)?,
+        (*graph, remaining) = match source {
+            LoadedFile::Graph(graph) => (*graph, given.clone()),
+            LoadedFile::Model(model) => graph_of(model, values, &given)?,
         };
     }
-    Ok((graphs, left))
+    Ok((graphs, remaining))
 }
 
-/// The model, with the sizes of `--dim` and the inputs that decide shapes, and the values of each other input.
-pub fn model(path: &Path, values: &Values) -> Outcome<(Model, Open)> {
+/// Loads a model, sets the sizes of `--dim`, and binds the inputs that decide shapes. Also returns the other inputs.
+pub fn model(path: &Path, values: &ValueArgs) -> CommandResult<(Model, UnboundInputs)> {
     let model = Model::load(path)?;
-    expect_sizes(values, &open_sizes(&model.inputs()))?;
-    let given = values.read(&taken_by(&model))?;
-    settle(model, values, &given)
+    check_dim_names(values, &open_sizes(&model.inputs()))?;
+    let given = values.read(&accepted_names(&model))?;
+    apply_dims_and_bind(model, values, &given)
 }
 
-fn taken_by(model: &Model) -> Vec<(String, String)> {
+/// The name and the description of each input.
+fn accepted_names(model: &Model) -> Vec<(String, String)> {
     model.inputs().iter().map(|input| (input.name().to_owned(), input.to_string())).collect()
 }
 
@@ -69,55 +70,65 @@ fn open_sizes(inputs: &[Input]) -> BTreeSet<String> {
     sizes.filter_map(|size| if let Size::Named(name) = size { Some(name.clone()) } else { None }).collect()
 }
 
-fn expect_sizes(values: &Values, sizes: &BTreeSet<String>) -> Outcome {
+fn check_dim_names(values: &ValueArgs, sizes: &BTreeSet<String>) -> CommandResult {
     let Some((name, _)) = values.dim.iter().find(|(name, _)| !sizes.contains(name)) else { return Ok(()) };
-    Err(Failure::Misuse(match sizes.len() {
+    Err(CommandError::Misuse(match sizes.len() {
         0 => format!("no size is open, so --dim cannot set {name:?}"),
-        _ => format!("no open size is named {name:?}, only {}", listed(sizes.iter().map(|size| format!("{size:?}")))),
+        _ => {
+            format!("no open size is named {name:?}, only {}", short_list(sizes.iter().map(|size| format!("{size:?}"))))
+        }
     }))
 }
 
-fn settle(mut model: Model, values: &Values, given: &[Given]) -> Outcome<(Model, Open)> {
+fn apply_dims_and_bind(
+    mut model: Model,
+    values: &ValueArgs,
+    given: &[NamedTensor],
+) -> CommandResult<(Model, UnboundInputs)> {
     let sizes = open_sizes(&model.inputs());
     let mut open = Vec::new();
     for (name, size) in values.dim.iter().filter(|(name, _)| sizes.contains(name)) {
-        model = model.size(name, *size).map_err(|error| Failure::Misuse(message(&error)))?;
+        model = model.size(name, *size).map_err(|error| CommandError::Misuse(user_message(&error)))?;
     }
-    let given: HashMap<_, _> = given.iter().map(|own| (own.name.as_str(), own)).collect();
+    let given: HashMap<_, _> = given.iter().map(|value| (value.name.as_str(), value)).collect();
     for input in model.inputs() {
-        let mut own = given.get(input.name()).copied().cloned();
-        // ONNX often holds one number in a list.
-        if let Some(own) = own.as_mut().filter(|own| own.file.is_none() && input.shape() == Some(&[Size::Fixed(1)])) {
-            own.tensor = HostTensor::stack(std::slice::from_ref(&own.tensor))?;
+        let mut value = given.get(input.name()).copied().cloned();
+        // ONNX models often take a single number as a tensor of shape `[1]`, which `--set` has to fit.
+        if let Some(value) =
+            value.as_mut().filter(|value| value.file.is_none() && input.shape() == Some(&[Size::Fixed(1)]))
+        {
+            value.tensor = HostTensor::stack(std::slice::from_ref(&value.tensor))?;
         }
-        match (own, input.decides_shapes()) {
-            (Some(own), true) => model = model.bind(input.name(), &own.tensor).map_err(|error| own.blame(error))?,
+        match (value, input.decides_shapes()) {
+            (Some(value), true) => {
+                model = model.bind(input.name(), &value.tensor).map_err(|error| value.error_in_source(error))?
+            }
             (None, true) => {
                 let advice = "give them with --feed NAME=FILE or --set NAME=NUMBER";
-                return Err(Failure::Misuse(format!("the values of {input} decide a shape; {advice}")));
+                return Err(CommandError::Misuse(format!("the values of {input} decide a shape; {advice}")));
             }
-            (own, false) => open.push((input, own)),
+            (value, false) => open.push((input, value)),
         }
     }
     Ok((model, open))
 }
 
-fn graph_of(model: Model, values: &Values, given: &[Given]) -> Outcome<(Graph, Vec<Given>)> {
-    let (mut model, open) = settle(model, values, given)?;
-    let mut left = Vec::new();
-    for (input, own) in open {
-        let Some(own) = own else { continue };
-        let has_steps = input.shape().is_some_and(|shape| shape.len() + 1 == own.tensor.shape().len());
-        let shape = &own.tensor.shape()[usize::from(has_steps)..];
-        model = model.shape(input.name(), shape).map_err(|error| own.blame(error))?;
-        left.push(own);
+fn graph_of(model: Model, values: &ValueArgs, given: &[NamedTensor]) -> CommandResult<(Graph, Vec<NamedTensor>)> {
+    let (mut model, open) = apply_dims_and_bind(model, values, given)?;
+    let mut remaining = Vec::new();
+    for (input, value) in open {
+        let Some(value) = value else { continue };
+        let has_steps = input.shape().is_some_and(|shape| shape.len() + 1 == value.tensor.shape().len());
+        let shape = &value.tensor.shape()[usize::from(has_steps)..];
+        model = model.shape(input.name(), shape).map_err(|error| value.error_in_source(error))?;
+        remaining.push(value);
     }
     let open: Vec<_> = model.inputs().into_iter().filter(|input| input.fixed_shape().is_none()).collect();
     if open.is_empty() {
-        return Ok((model.to_graph()?, left));
+        return Ok((model.to_graph()?, remaining));
     }
     let flags = open_sizes(&open).into_iter().map(|size| format!("--dim {}=SIZE", size.escape_debug()));
-    let flags = Some(listed(flags)).filter(|_| open.iter().all(|input| input.shape().is_some()));
+    let flags = Some(short_list(flags)).filter(|_| open.iter().all(|input| input.shape().is_some()));
     let advice = flags.map_or(String::new(), |flags| format!("{flags}, or ")) + "--feed NAME=FILE";
-    Err(Failure::Misuse(format!("sizes are open in {}; give them with {advice}", listed(open.iter()))))
+    Err(CommandError::Misuse(format!("sizes are open in {}; give them with {advice}", short_list(open.iter()))))
 }

@@ -3,153 +3,171 @@
 use refrain::onnx::{Input, Model, Size};
 use refrain::{DType, Graph, HostTensor, Step, Tensor};
 
-use crate::source::Open;
-use crate::values::Given;
-use crate::{Failure, Outcome, listed, note};
+use crate::source::UnboundInputs;
+use crate::values::NamedTensor;
+use crate::{CommandError, CommandResult, note, short_list};
 
 const LABELS: &str = "train.labels";
-const USUAL_BATCH: usize = 32;
-const USUAL_HELD_OUT: f64 = 0.1;
+const DEFAULT_BATCH: usize = 32;
+const DEFAULT_HELD_OUT: f64 = 0.1;
 
-pub struct Data {
+pub struct Dataset {
     /// For each input that is not bound, its name, its type in the model, and all its rows.
     inputs: Vec<(String, DType, HostTensor)>,
     pub labels: Option<HostTensor>,
     pub rows: usize,
-    /// The size of a batch, if the model allows only one.
+    /// The batch size, if the model fixes it.
     fixed_batch: Option<usize>,
 }
 
 /// Which rows are trained on and which are held out.
-pub struct Split {
+pub struct DataSplit {
     pub batch: usize,
     pub held_out: Vec<usize>,
     pub training: Vec<usize>,
     seed: u64,
 }
 
-impl Data {
-    /// Takes the inputs that have a row for each example, and binds the others.
-    pub fn new(mut model: Model, open: Open, labels: Option<Given>) -> Outcome<(Model, Self)> {
-        let missing = listed(open.iter().filter(|(_, own)| own.is_none()).map(|(input, _)| input));
+impl Dataset {
+    /// Keeps the inputs that have a row for each example, and binds the others in the model as constants.
+    pub fn new(mut model: Model, open: UnboundInputs, labels: Option<NamedTensor>) -> CommandResult<(Model, Self)> {
+        let missing = short_list(open.iter().filter(|(_, given)| given.is_none()).map(|(input, _)| input));
         if !missing.is_empty() {
-            return Err(Failure::Misuse(format!("the model also needs {missing}; give them with --feed NAME=FILE")));
+            return Err(CommandError::Misuse(format!(
+                "the model also needs {missing}; give them with --feed NAME=FILE"
+            )));
         }
-        let open: Vec<_> = open.into_iter().filter_map(|(input, own)| Some((input, own?))).collect();
-        let count = |own: &Given| own.tensor.shape().first().copied();
-        let is_whole = |input: &Input, own: &Given| {
-            count(own).is_none_or(|count| input.shape().and_then(<[Size]>::first) == Some(&Size::Fixed(count)))
+        let open: Vec<_> = open.into_iter().filter_map(|(input, given)| Some((input, given?))).collect();
+        let row_count = |given: &NamedTensor| given.tensor.shape().first().copied();
+        // Whether the tensor has no axis, or exactly the leading size that the model fixes.
+        let has_fixed_rows = |input: &Input, given: &NamedTensor| {
+            row_count(given)
+                .is_none_or(|row_count| input.shape().and_then(<[Size]>::first) == Some(&Size::Fixed(row_count)))
         };
         // If every input has just the size that the model fixes, the data is a single batch.
-        let is_one_batch = open.iter().all(|(input, own)| is_whole(input, own));
-        let with_rows =
-            open.iter().filter(|(input, own)| count(own) > Some(0) && (is_one_batch || !is_whole(input, own)));
-        let fit = |own: &&Given| (is_one_batch && count(own) == labels.as_ref().and_then(count), count(own));
-        let Some(longest) = with_rows.map(|(_, own)| own).max_by_key(fit) else {
-            return Err(Failure::Failed("no input has rows to train on".to_owned()));
+        let is_one_batch = open.iter().all(|(input, given)| has_fixed_rows(input, given));
+        let with_rows = open
+            .iter()
+            .filter(|(input, given)| row_count(given) > Some(0) && (is_one_batch || !has_fixed_rows(input, given)));
+        let priority = |given: &&NamedTensor| {
+            (is_one_batch && row_count(given) == labels.as_ref().and_then(row_count), row_count(given))
         };
-        let rows = count(longest).unwrap_or(0);
+        let Some(longest) = with_rows.map(|(_, given)| given).max_by_key(priority) else {
+            return Err(CommandError::Failed("no input has rows to train on".to_owned()));
+        };
+        let rows = row_count(longest).unwrap_or(0);
         let longest = longest.name.clone();
-        let unequal = |own: &Given| {
-            let file = own.file.as_deref().unwrap_or(&own.name);
-            let tensor = &own.tensor;
-            Failure::Failed(format!(
+        let row_mismatch = |given: &NamedTensor| {
+            let file = given.file.as_deref().unwrap_or(&given.name);
+            let tensor = &given.tensor;
+            CommandError::Failed(format!(
                 "{file} holds {tensor:?}, but {longest:?} has {rows} rows; each needs a row for each example"
             ))
         };
-        if let Some(labels) = labels.as_ref().filter(|labels| count(labels) != Some(rows)) {
-            return Err(unequal(labels));
+        if let Some(labels) = labels.as_ref().filter(|labels| row_count(labels) != Some(rows)) {
+            return Err(row_mismatch(labels));
         }
-        let mut data = Self { inputs: Vec::new(), labels: labels.map(|own| own.tensor), rows, fixed_batch: None };
-        for (input, own) in open {
+        let mut data = Self { inputs: Vec::new(), labels: labels.map(|given| given.tensor), rows, fixed_batch: None };
+        for (input, given) in open {
             let first = input.shape().and_then(<[Size]>::first);
-            if count(&own) != Some(rows) || (is_whole(&input, &own) && !is_one_batch) {
-                if !is_whole(&input, &own) {
-                    return Err(unequal(&own));
+            if row_count(&given) != Some(rows) || (has_fixed_rows(&input, &given) && !is_one_batch) {
+                if !has_fixed_rows(&input, &given) {
+                    return Err(row_mismatch(&given));
                 }
-                own.file.iter().for_each(|_| note(format!("{input} is the same for every batch")));
-                model = model.bind(input.name(), &own.tensor).map_err(|error| own.blame(error))?;
+                given.file.iter().for_each(|_| note(format!("{input} is the same for every batch")));
+                model = model.bind(input.name(), &given.tensor).map_err(|error| given.error_in_source(error))?;
                 continue;
             }
             if let Some(&Size::Fixed(batch)) = first {
                 data.fixed_batch = Some(batch);
             }
-            let shape = [&[data.fixed_batch.unwrap_or(1)], &own.tensor.shape()[1..]].concat();
-            if input.shape().is_some_and(|listed| listed.len() != shape.len()) {
-                let file = own.file.unwrap_or_default();
-                let tensor = own.tensor;
-                return Err(Failure::Failed(format!("{file} holds {tensor:?}, which are no rows of {input}")));
+            let shape = [&[data.fixed_batch.unwrap_or(1)], &given.tensor.shape()[1..]].concat();
+            if input.shape().is_some_and(|declared| declared.len() != shape.len()) {
+                let file = given.file.unwrap_or_default();
+                let tensor = given.tensor;
+                return Err(CommandError::Failed(format!("{file} holds {tensor:?}, which are no rows of {input}")));
             }
-            _ = model.clone().shape(input.name(), shape).map_err(|error| own.blame(error))?;
-            // Pixels stay bytes until they are on the device.
-            let is_narrower = input.dtype().is_float() && own.tensor.dtype().size() < input.dtype().size();
-            let kept = own.tensor.convert(if is_narrower { own.tensor.dtype() } else { input.dtype() });
-            data.inputs.push((input.name().to_owned(), input.dtype(), kept.map_err(|error| own.blame(error))?));
+            _ = model.clone().shape(input.name(), shape).map_err(|error| given.error_in_source(error))?;
+            // Narrower data, such as bytes of pixels, keeps its type, and is cast on the device.
+            let is_narrower = input.dtype().is_float() && given.tensor.dtype().size() < input.dtype().size();
+            let converted = given.tensor.convert(if is_narrower { given.tensor.dtype() } else { input.dtype() });
+            data.inputs.push((
+                input.name().to_owned(),
+                input.dtype(),
+                converted.map_err(|error| given.error_in_source(error))?,
+            ));
         }
         Ok((model, data))
     }
 
-    pub fn split(&self, batch: Option<usize>, held_out: Option<f64>, seed: u64) -> Outcome<Split> {
+    pub fn split(&self, batch: Option<usize>, held_out: Option<f64>, seed: u64) -> CommandResult<DataSplit> {
         if let Some((fixed, batch)) = self.fixed_batch.zip(batch).filter(|(fixed, batch)| fixed != batch) {
             let advice = "an export with `dynamic_shapes` leaves it open";
-            return Err(Failure::Misuse(format!("the model fixes the batch at {fixed}, and not {batch}; {advice}")));
+            return Err(CommandError::Misuse(format!(
+                "the model fixes the batch at {fixed}, and not {batch}; {advice}"
+            )));
         }
         let rows = self.rows;
         let batch = batch.or(self.fixed_batch);
-        let share = held_out.unwrap_or(USUAL_HELD_OUT);
+        let fraction = held_out.unwrap_or(DEFAULT_HELD_OUT);
         if batch == Some(0) {
-            return Err(Failure::Failed("the model fixes the batch at 0".to_owned()));
+            return Err(CommandError::Failed("the model fixes the batch at 0".to_owned()));
         }
-        // A model with a fixed batch can only be evaluated on whole ones.
+        // A model with a fixed batch size can be evaluated only on full batches.
         let unit = self.fixed_batch.unwrap_or(1);
-        let mut held = ((rows as f64 * share / unit as f64).round() as usize).max((share > 0.0).into()) * unit;
-        let least = batch.unwrap_or(1);
-        if held_out.is_none() && rows >= least && rows.saturating_sub(held) < least {
+        let mut held_rows =
+            ((rows as f64 * fraction / unit as f64).round() as usize).max((fraction > 0.0).into()) * unit;
+        let min_rows = batch.unwrap_or(1);
+        if held_out.is_none() && rows >= min_rows && rows.saturating_sub(held_rows) < min_rows {
             note(format!("{rows} rows are too few to hold any out"));
-            held = 0;
+            held_rows = 0;
         }
-        if rows.saturating_sub(held) < least {
-            let less =
-                if held > 0 && rows >= least { format!(", less {held} that are held out,") } else { String::new() };
-            return Err(Failure::Misuse(format!("{rows} rows{less} are too few for a batch of {least}")));
+        if rows.saturating_sub(held_rows) < min_rows {
+            let less = if held_rows > 0 && rows >= min_rows {
+                format!(", less {held_rows} that are held out,")
+            } else {
+                String::new()
+            };
+            return Err(CommandError::Misuse(format!("{rows} rows{less} are too few for a batch of {min_rows}")));
         }
         let mut held_out = shuffled((0..rows).collect(), seed, 0);
-        let training = held_out.split_off(held);
-        Ok(Split { batch: batch.unwrap_or(USUAL_BATCH.min(training.len())), held_out, training, seed })
+        let training = held_out.split_off(held_rows);
+        Ok(DataSplit { batch: batch.unwrap_or(DEFAULT_BATCH.min(training.len())), held_out, training, seed })
     }
 
-    /// The model's inputs and the labels, for a batch of `rows`.
+    /// Declares the model's inputs and the labels in `g`, for a batch of `rows`.
     pub fn record<'g>(&self, g: &'g Graph, rows: usize) -> (Vec<Tensor<'g>>, Option<Tensor<'g>>) {
-        let input = |name: &str, all: &HostTensor| g.input(name, all.dtype(), [&[rows], &all.shape()[1..]].concat());
-        let inputs = self.inputs.iter().map(|(name, dtype, all)| input(name, all).cast(*dtype)).collect();
-        (inputs, self.labels.as_ref().map(|all| input(LABELS, all)))
+        let input =
+            |name: &str, tensor: &HostTensor| g.input(name, tensor.dtype(), [&[rows], &tensor.shape()[1..]].concat());
+        let inputs = self.inputs.iter().map(|(name, dtype, tensor)| input(name, tensor).cast(*dtype)).collect();
+        (inputs, self.labels.as_ref().map(|tensor| input(LABELS, tensor)))
     }
 
-    /// Why a loss on these rows may not be finite.
-    pub fn suspicion(&self, rows: &[usize]) -> String {
-        let odd = |(name, _, all): &(String, DType, HostTensor), row: usize| {
-            let value = all.take(&[row]).ok()?.to_vec::<f64>().ok()?.into_iter().find(|value| !value.is_finite())?;
+    /// A hint at why the loss on these rows is not finite: a non-finite input if there is one, and otherwise advice.
+    pub fn non_finite_hint(&self, rows: &[usize]) -> String {
+        let non_finite_in_row = |(name, _, tensor): &(String, DType, HostTensor), row: usize| {
+            let value = tensor.take(&[row]).ok()?.to_vec::<f64>().ok()?.into_iter().find(|value| !value.is_finite())?;
             Some(format!("{name:?} holds {value} in row {row}"))
         };
-        let found = self.inputs.iter().find_map(|input| rows.iter().find_map(|&row| odd(input, row)));
+        let found = self.inputs.iter().find_map(|input| rows.iter().find_map(|&row| non_finite_in_row(input, row)));
         found.unwrap_or_else(|| "try a lower --lr, or --clip-norm".to_owned())
     }
 
     pub fn feed(&self, step: &mut Step, rows: &[usize]) -> refrain::Result<()> {
-        let inputs = self.inputs.iter().map(|(name, _, all)| (name.as_str(), all));
-        let mut all = inputs.chain(self.labels.iter().map(|all| (LABELS, all)));
-        all.try_for_each(|(name, all)| step.feed_host(name, &all.take(rows)?))
+        let inputs = self.inputs.iter().map(|(name, _, tensor)| (name.as_str(), tensor));
+        let mut feeds = inputs.chain(self.labels.iter().map(|tensor| (LABELS, tensor)));
+        feeds.try_for_each(|(name, tensor)| step.feed_host(name, &tensor.take(rows)?))
     }
 }
 
-impl Split {
-    /// Rows that fill no batch wait for another epoch.
+impl DataSplit {
+    /// The number of batches in an epoch. A last, partial batch is dropped.
     pub fn batches(&self) -> usize {
         self.training.len() / self.batch
     }
 
-    /// The training rows in the order of an epoch, counted from 0. A batch of all rows keeps the files' order, since the model
-    /// may relate them, as one of a graph's nodes does.
+    /// The training rows in the order of `epoch`, counted from 0. A single batch of all rows keeps the files' order,
+    /// since the model may relate rows by position, as a graph neural network does with its nodes.
     pub fn order(&self, epoch: usize) -> Vec<usize> {
         if self.held_out.is_empty() && self.training.len() == self.batch {
             return (0..self.batch).collect();
@@ -158,15 +176,16 @@ impl Split {
     }
 }
 
-/// Fisher and Yates's shuffle on SplitMix64. A checkpoint's held-out rows follow from it, so it must never change.
-fn shuffled(mut rows: Vec<usize>, seed: u64, round: u64) -> Vec<usize> {
+/// A Fisher-Yates shuffle driven by SplitMix64. It decides which rows a checkpoint has held out, so it must never
+/// change.
+fn shuffled(mut rows: Vec<usize>, seed: u64, stream: u64) -> Vec<usize> {
     let mix = |key: u64, count: u64| {
         let bits = key.wrapping_add((count + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15));
         let bits = (bits ^ bits >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
         let bits = (bits ^ bits >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
         bits ^ bits >> 31
     };
-    let key = mix(seed, round);
+    let key = mix(seed, stream);
     (1..rows.len()).for_each(|last| rows.swap(last, (mix(key, last as u64) % (last as u64 + 1)) as usize));
     rows
 }

@@ -1,6 +1,7 @@
-//! The training step, and passes of it over the data.
+//! Records the training step, and runs epochs of it.
 //!
-//! All that decides the rest of a run is a variable, so a resumed run has the bits of an unbroken one.
+//! Everything that determines the rest of a run is a variable, so a resumed run is bit-identical to an uninterrupted
+//! one.
 
 use std::collections::{HashSet, VecDeque};
 use std::path::Path;
@@ -10,128 +11,132 @@ use indicatif::{ProgressBar, ProgressStyle};
 use refrain::optim::Schedule;
 use refrain::{DType, Engine, Error, Graph, HostTensor, Init, Mode, Step, StepCache};
 
-use super::data::{Data, Split};
+use super::data::{DataSplit, Dataset};
 use super::objective::Objective;
-use super::update::{RATE, Update};
-use crate::{Failure, Outcome, message};
+use super::update::{LEARNING_RATE, OptimizerArgs};
+use crate::{CommandError, CommandResult, user_message};
 
-/// The steps so far.
+/// The variable that counts the steps so far.
 const STEPS: &str = "train.steps";
-/// The sum of the epoch's losses so far.
+/// The variable that sums the current epoch's losses.
 const LOSS_SUM: &str = "train.loss_sum";
-/// The rows, the held-out rows, the batch and the seed, which decide what each step is fed.
+/// The variable that holds the numbers of rows and held-out rows, the batch size and the seed. Together they determine
+/// what each step is fed.
 const ORDER: &str = "train.order";
-/// Launches that may be ahead of the one that the bar shows.
-const IN_FLIGHT: usize = 3;
+/// How many launches may be queued ahead of the one that the progress bar shows.
+const MAX_IN_FLIGHT: usize = 3;
 
-pub struct Task<'a> {
+pub struct Trainer<'a> {
     pub objective: &'a Objective,
-    pub data: &'a Data,
-    pub split: &'a Split,
+    pub data: &'a Dataset,
+    pub split: &'a DataSplit,
     pub seed: u64,
 }
 
-pub struct Recording {
+pub struct TrainingGraphs {
     pub step: Graph,
-    /// It fails unless the trained weights are finite. No loss shows that for the last update.
-    pub audit: Graph,
-    /// The number of those.
-    pub count: usize,
+    /// A graph that fails unless the trained weights are finite. No later loss would reveal a bad last update.
+    pub finite_check: Graph,
+    /// The number of elements in the trained weights.
+    pub param_count: usize,
 }
 
-/// The mean loss on the held-out rows, and a classifier's share of right answers.
+/// The mean loss on the held-out rows, and the accuracy if the model is a classifier.
 pub struct Evaluation {
     pub loss: f64,
     pub accuracy: Option<f64>,
 }
 
-pub fn steps_taken(engine: &Engine) -> Outcome<usize> {
-    usize::try_from(engine.read::<i64>(STEPS)?[0]).map_err(|_| Failure::Failed(format!("{STEPS:?} is negative")))
+pub fn steps_taken(engine: &Engine) -> CommandResult<usize> {
+    usize::try_from(engine.read::<i64>(STEPS)?[0]).map_err(|_| CommandError::Failed(format!("{STEPS:?} is negative")))
 }
 
-impl Task<'_> {
-    fn order(&self) -> [i64; 4] {
+impl Trainer<'_> {
+    fn order_settings(&self) -> [i64; 4] {
         [self.data.rows as i64, self.split.held_out.len() as i64, self.split.batch as i64, self.seed as i64]
     }
 
-    pub fn record(&self, update: &Update) -> Outcome<Recording> {
+    pub fn record(&self, optimizer_args: &OptimizerArgs) -> CommandResult<TrainingGraphs> {
         let g = Graph::new();
-        let audit = Graph::new();
+        let finite_check = Graph::new();
         let loss = self.objective.record(&g, self.data, self.split.batch, Mode::Train).loss;
         g.require_finite(loss);
         g.output("loss", loss);
         g.check()?;
-        let params = update.record(loss)?;
-        let count = params.iter().map(|param| param.get().numel()).sum();
+        let params = optimizer_args.record(loss)?;
+        let param_count = params.iter().map(|param| param.get().numel()).sum();
         for param in params {
-            audit.require_finite(audit.param(param.name(), param.dtype(), param.shape(), Init::Zeros).get());
+            finite_check
+                .require_finite(finite_check.param(param.name(), param.dtype(), param.shape(), Init::Zeros).get());
         }
         let steps = g.state(STEPS, DType::I64, [], Init::Zeros);
         let sum = g.state(LOSS_SUM, DType::F64, [], Init::Zeros);
         steps.set(steps + 1);
         sum.set(sum + loss.cast(DType::F64));
-        g.state(ORDER, DType::I64, [4], Init::values(&self.order()));
-        Ok(Recording { step: g, audit, count })
+        g.state(ORDER, DType::I64, [4], Init::values(&self.order_settings()));
+        Ok(TrainingGraphs { step: g, finite_check, param_count })
     }
 
-    /// Loads a checkpoint that has just the variables of `step`.
-    pub fn resume(&self, engine: &Engine, step: &Graph, checkpoint: &Path) -> Outcome {
-        let own: HashSet<_> = step.variables().iter().map(|port| port.name().to_owned()).collect();
-        let is_foreign = |key: &str| !own.contains(key) && !key.starts_with("refrain.");
+    /// Loads a checkpoint, which must come from the same run and hold exactly the variables of `step`.
+    pub fn resume(&self, engine: &Engine, step: &Graph, checkpoint: &Path) -> CommandResult {
+        let expected: HashSet<_> = step.variables().iter().map(|port| port.name().to_owned()).collect();
+        let is_foreign = |key: &str| !expected.contains(key) && !key.starts_with("refrain.");
         let stored = HostTensor::load_some(checkpoint, |key| key == ORDER || is_foreign(key))?;
         let file = checkpoint.display();
-        let misfit =
-            |cause: String| Failure::Misuse(format!("{cause}; resume with the same model, --optimizer and --freeze"));
+        let mismatch = |cause: String| {
+            CommandError::Misuse(format!("{cause}; resume with the same model, --optimizer and --freeze"))
+        };
         match stored.get(ORDER).map(HostTensor::to_vec::<i64>).transpose()?.as_deref() {
-            Some(order) if *order == self.order() => match stored.keys().find(|key| is_foreign(key)) {
-                Some(key) => Err(misfit(format!("{file} holds {key:?}, which this run lacks"))),
+            Some(order) if *order == self.order_settings() => match stored.keys().find(|key| is_foreign(key)) {
+                Some(key) => Err(mismatch(format!("{file} holds {key:?}, which this run lacks"))),
                 None => engine.load(checkpoint).map_err(|error| match error {
-                    Error::CheckpointMismatch { .. } => misfit(message(&error)),
+                    Error::CheckpointMismatch { .. } => mismatch(user_message(&error)),
                     other => other.into(),
                 }),
             },
-            Some(&[rows, held, batch, seed]) => Err(Failure::Misuse(format!(
+            Some(&[rows, held, batch, seed]) => Err(CommandError::Misuse(format!(
                 "{file} is from a run on {rows} rows with {held} held out, --batch {batch} and --seed {}; \
                 use those, or start another --checkpoint with --load {file}",
                 seed as u64
             ))),
-            _ => Err(Failure::Misuse(format!("{file} is no checkpoint of `refrain train`; --load takes weights"))),
+            _ => Err(CommandError::Misuse(format!("{file} is no checkpoint of `refrain train`; --load takes weights"))),
         }
     }
 
-    /// Takes the remaining steps of the current epoch. It gives their mean loss, or `None` if it was stopped.
+    /// Runs the remaining steps of the current epoch. Returns the epoch's mean loss, or `None` if a signal stopped it.
     pub fn epoch(
         &self,
         engine: &Engine,
         step: &mut Step,
         schedule: Schedule,
         stop: &AtomicBool,
-    ) -> Outcome<Option<f64>> {
-        let taken = steps_taken(engine)?;
+    ) -> CommandResult<Option<f64>> {
+        let steps_done = steps_taken(engine)?;
         let batches = self.split.batches();
         let mut runs = VecDeque::new();
-        let epoch = taken / batches;
-        let first = taken % batches;
+        let epoch = steps_done / batches;
+        let first = steps_done % batches;
         let style = ProgressStyle::with_template("epoch {prefix} {wide_bar} {pos}/{len} {msg} {eta} left");
         let bar = ProgressBar::new(batches as u64).with_style(style.unwrap_or(ProgressStyle::default_bar()));
         let bar = bar.with_prefix((epoch + 1).to_string()).with_position(first as u64);
         let order = self.split.order(epoch);
         let mut replay = || {
-            for (number, rows) in (taken as u64..).zip(order.chunks_exact(self.split.batch).skip(first)) {
+            for (step_number, rows) in (steps_done as u64..).zip(order.chunks_exact(self.split.batch).skip(first)) {
                 if stop.load(Ordering::Relaxed) {
                     return engine.sync().map(|()| false);
                 }
-                step.set(RATE, schedule.at(number))?;
+                step.set(LEARNING_RATE, schedule.at(step_number))?;
                 self.data.feed(step, rows)?;
                 runs.push_back(step.replay()?);
-                if let Some(run) = (runs.len() > IN_FLIGHT && !bar.is_hidden()).then(|| runs.pop_front()).flatten() {
+                if let Some(run) = (runs.len() > MAX_IN_FLIGHT && !bar.is_hidden()).then(|| runs.pop_front()).flatten()
+                {
                     bar.inc(1);
-                    // A new message is drawn at once.
+                    // Setting the message redraws the bar at once, so do that at most about 200 times an epoch.
                     if bar.position().is_multiple_of(batches.div_ceil(200) as u64) {
                         bar.set_message(format!("loss {:.4},", run.tensor("loss")?.to_vec::<f64>()?[0]));
                     }
                 }
-                runs.truncate(IN_FLIGHT);
+                runs.truncate(MAX_IN_FLIGHT);
             }
             engine.sync().map(|()| true)
         };
@@ -145,27 +150,36 @@ impl Task<'_> {
         Ok(Some(sum / batches as f64))
     }
 
-    fn explain(&self, engine: &Engine, error: Error) -> Failure {
-        let (Ok(taken), batches) = (steps_taken(engine), self.split.batches()) else { return error.into() };
+    fn explain(&self, engine: &Engine, error: Error) -> CommandError {
+        let Ok(steps_done) = steps_taken(engine) else { return error.into() };
+        let batches = self.split.batches();
         let cause = match error {
             Error::NotFinite { .. } => {
-                let order = self.split.order(taken / batches);
+                let order = self.split.order(steps_done / batches);
                 let batch = self.split.batch;
-                format!("the loss is not finite; {}", self.data.suspicion(&order[taken % batches * batch..][..batch]))
+                format!(
+                    "the loss is not finite; {}",
+                    self.data.non_finite_hint(&order[steps_done % batches * batch..][..batch])
+                )
             }
-            other => message(&other),
+            other => user_message(&other),
         };
-        Failure::Failed(format!("in batch {} of epoch {}, {cause}", taken % batches + 1, taken / batches + 1))
+        CommandError::Failed(format!(
+            "in batch {} of epoch {}, {cause}",
+            steps_done % batches + 1,
+            steps_done / batches + 1
+        ))
     }
 
-    /// What evaluates the model as it then is, unless no rows are held out.
-    pub fn evaluator(&self, engine: &Engine) -> impl FnMut() -> Outcome<Option<Evaluation>> {
+    /// A function that evaluates the current weights on the held-out rows. It returns `None` if there is nothing to
+    /// evaluate.
+    pub fn evaluator(&self, engine: &Engine) -> impl FnMut() -> CommandResult<Option<Evaluation>> {
         let mut steps = StepCache::new(engine, 2, |g, &rows| {
-            let score = self.objective.record(g, self.data, rows, Mode::Eval);
+            let metrics = self.objective.record(g, self.data, rows, Mode::Eval);
             let parts = [
-                score.count,
-                score.count.gt(0).if_else(score.loss.cast(DType::F64) * score.count.cast(DType::F64), 0),
-                score.right.unwrap_or(score.count),
+                metrics.count,
+                metrics.count.gt(0).if_else(metrics.loss.cast(DType::F64) * metrics.count.cast(DType::F64), 0),
+                metrics.correct.unwrap_or(metrics.count),
             ];
             g.output("sums", g.stack(&parts.map(|part| part.cast(DType::F64)), 0));
         });
@@ -180,12 +194,12 @@ impl Task<'_> {
             for run in &runs {
                 sums.iter_mut().zip(run.vec::<f64>("sums")?).for_each(|(sum, part)| *sum += part);
             }
-            let [count, loss, right] = sums;
+            let [count, loss, correct] = sums;
             if !loss.is_finite() {
-                let suspicion = self.data.suspicion(&self.split.held_out);
-                return Err(Failure::Failed(format!("the held-out loss is not finite; {suspicion}")));
+                let non_finite_hint = self.data.non_finite_hint(&self.split.held_out);
+                return Err(CommandError::Failed(format!("the held-out loss is not finite; {non_finite_hint}")));
             }
-            let accuracy = self.objective.is_classifier().then_some(right / count);
+            let accuracy = self.objective.is_classifier().then_some(correct / count);
             Ok((count > 0.0).then_some(Evaluation { loss: loss / count, accuracy }))
         }
     }

@@ -15,10 +15,10 @@ use refrain::{Device, Engine, Error, HostTensor, LoadOptions, SaveOptions};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use self::data::Data;
-use self::epochs::{Evaluation, Recording, Task, steps_taken};
-use crate::values::{Given, Values};
-use crate::{Failure, INTERRUPTED, Outcome, message, note, output, source};
+use self::data::Dataset;
+use self::epochs::{Evaluation, Trainer, TrainingGraphs, steps_taken};
+use crate::values::{NamedTensor, ValueArgs};
+use crate::{CommandError, CommandResult, INTERRUPTED, note, output, source, user_message};
 
 /// Add a loss and an optimizer to an ONNX model, and train it
 #[derive(clap::Args)]
@@ -27,11 +27,11 @@ use crate::{Failure, INTERRUPTED, Outcome, message, note, output, source};
     after_help = "Examples:\n  refrain train model.onnx --feed x=images.npy --labels labels.npy --save weights.safetensors\n  \
     refrain train model.onnx --feed x=x.npy --labels y.npy --loss l1 --freeze encoder. --checkpoint run.safetensors"
 )]
-pub struct Train {
+pub struct TrainArgs {
     /// An .onnx file
     model: PathBuf,
     #[command(flatten)]
-    values: Values,
+    values: ValueArgs,
     /// What the model should give, with a row for each example
     #[arg(long, value_name = "FILE")]
     labels: Option<PathBuf>,
@@ -39,10 +39,10 @@ pub struct Train {
     #[arg(long, default_value_t = 10)]
     epochs: u32,
     /// Rows in one step [default: what the model fixes, or else 32]
-    #[arg(long, value_parser = crate::count(u32::MAX as usize))]
+    #[arg(long, value_parser = crate::count_parser(u32::MAX as usize))]
     batch: Option<usize>,
     /// The share of the rows that is never trained on, and is evaluated after each epoch [default: 0.1]
-    #[arg(long, value_name = "SHARE", value_parser = share)]
+    #[arg(long, value_name = "SHARE", value_parser = parse_fraction)]
     held_out: Option<f64>,
     /// Leave the variables whose names start with this as they are
     #[arg(long, value_name = "PREFIX")]
@@ -69,28 +69,30 @@ pub struct Train {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    choice: objective::Choice,
+    loss_args: objective::LossArgs,
     #[command(flatten)]
-    update: update::Update,
+    optimizer_args: update::OptimizerArgs,
 }
 
-fn share(text: &str) -> Result<f64, &'static str> {
+fn parse_fraction(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|x| (0.0..1.0).contains(x)).ok_or("expected a number from 0 to below 1")
 }
 
-impl Train {
-    pub fn run(&self, out: &mut impl Write) -> Outcome {
+impl TrainArgs {
+    pub fn run(&self, out: &mut impl Write) -> CommandResult {
         if !source::is_onnx(&self.model) {
-            return Err(Failure::Misuse("train takes an .onnx file; `refrain run` replays a recorded step".to_owned()));
+            return Err(CommandError::Misuse(
+                "train takes an .onnx file; `refrain run` replays a recorded step".to_owned(),
+            ));
         }
-        // A run may save over the weights that it started from.
-        let read: Vec<_> = self.values.files().chain([&*self.model]).chain(self.labels.as_deref()).collect();
-        output::expect_writable(&[&self.save, &self.checkpoint, &self.graph], &read)?;
+        // `--save` and `--checkpoint` may overwrite the weights of `--load`, but `--graph` may not.
+        let input_files: Vec<_> = self.values.files().chain([&*self.model]).chain(self.labels.as_deref()).collect();
+        output::expect_writable(&[&self.save, &self.checkpoint, &self.graph], &input_files)?;
         output::expect_writable(&[&self.graph], &Vec::from_iter(self.load.as_deref()))?;
 
         let (mut model, open) = source::model(&self.model, &self.values)?;
         for prefix in &self.freeze {
-            model = model.freeze(prefix).map_err(|error| Failure::Misuse(message(&error)))?;
+            model = model.freeze(prefix).map_err(|error| CommandError::Misuse(user_message(&error)))?;
         }
         if model.has_folded_weights() {
             let effect = "so they train differently and do not load back into PyTorch; export with `optimize=False`";
@@ -98,56 +100,56 @@ impl Train {
         }
         let names: Arc<HashSet<_>> = Arc::new(model.variables().iter().map(|port| port.name().to_owned()).collect());
         let is_weight = move |name: &str| names.contains(name);
-        let (model, mut data) = Data::new(model, open, self.labels()?)?;
+        let (model, mut data) = Dataset::new(model, open, self.labels()?)?;
         let split = data.split(self.batch, self.held_out, self.seed)?;
-        let objective = self.choice.objective(model, &mut data, split.batch)?;
-        let task = Task { objective: &objective, data: &data, split: &split, seed: self.seed };
-        let Recording { step: graph, audit, count } = task.record(&self.update)?;
+        let objective = self.loss_args.objective(model, &mut data, split.batch)?;
+        let trainer = Trainer { objective: &objective, data: &data, split: &split, seed: self.seed };
+        let TrainingGraphs { step: graph, finite_check, param_count } = trainer.record(&self.optimizer_args)?;
         self.graph.iter().try_for_each(|file| graph.save(file))?;
 
         let engine = Engine::new(Device::best()?)?;
         engine.seed(self.seed)?;
         let mut step = engine.capture(&graph)?;
-        let mut audit = engine.capture(&audit)?;
+        let mut finite_check = engine.capture(&finite_check)?;
         match (self.checkpoint.as_ref().filter(|file| file.exists()), &self.load) {
-            (Some(checkpoint), _) => task.resume(&engine, &graph, checkpoint)?,
+            (Some(checkpoint), _) => trainer.resume(&engine, &graph, checkpoint)?,
             (None, Some(weights)) => self.start_from(weights, &engine, LoadOptions::new().only(is_weight.clone()))?,
             (None, None) => {}
         }
-        let taken = steps_taken(&engine)?;
+        let steps_done = steps_taken(&engine)?;
         let batches = split.batches();
-        let is_kept = self.save.is_some() || self.checkpoint.is_some();
+        let is_saved = self.save.is_some() || self.checkpoint.is_some();
         let rows = split.training.len();
-        let held = split.held_out.len();
+        let held_rows = split.held_out.len();
         let device = engine.device();
         note(format!(
-            "training {count} parameters on {device}: {rows} rows in batches of {}, and {held} held out",
+            "training {param_count} parameters on {device}: {rows} rows in batches of {}, and {held_rows} held out",
             split.batch
         ));
-        let total = batches as u64 * u64::from(self.epochs);
-        if taken as u64 >= total.max(1) {
-            note(format!("the checkpoint is at step {taken} already; more --epochs would go on from there"));
-        } else if taken > 0 {
-            let unread = if self.load.is_some() { ", so --load is not read" } else { "" };
-            note(format!("resuming after step {taken} of {total}{unread}"));
+        let total_steps = batches as u64 * u64::from(self.epochs);
+        if steps_done as u64 >= total_steps.max(1) {
+            note(format!("the checkpoint is at step {steps_done} already; more --epochs would go on from there"));
+        } else if steps_done > 0 {
+            let load_note = if self.load.is_some() { ", so --load is not read" } else { "" };
+            note(format!("resuming after step {steps_done} of {total_steps}{load_note}"));
         }
         let stop = Arc::new(AtomicBool::new(false));
-        for signal in [SIGINT, SIGTERM].into_iter().filter(|_| is_kept) {
-            // A second signal does not wait for the save.
+        for signal in [SIGINT, SIGTERM].into_iter().filter(|_| is_saved) {
+            // A second signal exits at once, without waiting for the save.
             signal_hook::flag::register_conditional_shutdown(signal, INTERRUPTED.into(), stop.clone())?;
             signal_hook::flag::register(signal, stop.clone())?;
         }
-        if !is_kept && total > 0 {
+        if !is_saved && total_steps > 0 {
             note("the weights will not be kept; --save FILE writes them");
         }
 
-        let mut evaluate = task.evaluator(&engine);
-        let mut ended = Ok(());
-        for epoch in taken / batches..self.epochs as usize {
-            let loss = task.epoch(&engine, &mut step, self.update.schedule(total), &stop)?;
-            audit.replay()?.wait().map_err(|error| match error {
+        let mut evaluate = trainer.evaluator(&engine);
+        let mut result = Ok(());
+        for epoch in steps_done / batches..self.epochs as usize {
+            let loss = trainer.epoch(&engine, &mut step, self.optimizer_args.schedule(total_steps), &stop)?;
+            finite_check.replay()?.wait().map_err(|error| match error {
                 Error::NotFinite { .. } => {
-                    Failure::Failed(format!("after epoch {}, a weight is not finite; try a lower --lr", epoch + 1))
+                    CommandError::Failed(format!("after epoch {}, a weight is not finite; try a lower --lr", epoch + 1))
                 }
                 other => other.into(),
             })?;
@@ -155,40 +157,41 @@ impl Train {
             self.checkpoint.iter().try_for_each(|file| engine.save(file))?;
             let Some(loss) = loss else {
                 self.checkpoint.iter().for_each(|_| note("stopped; the same command resumes from the checkpoint"));
-                ended = Err(Failure::Interrupted);
+                result = Err(CommandError::Interrupted);
                 break;
             };
             match self.print(epoch + 1, loss, held_out, out) {
                 // `refrain train --save .. | head` still has to finish its run.
-                Err(Failure::Unread) if is_kept => {}
+                Err(CommandError::BrokenPipe) if is_saved => {}
                 printed => printed?,
             }
         }
         self.save.iter().try_for_each(|file| engine.save_with(file, &SaveOptions::new().only(is_weight.clone())))?;
-        ended
+        result
     }
 
-    fn start_from(&self, weights: &Path, engine: &Engine, options: LoadOptions) -> Outcome {
+    fn start_from(&self, weights: &Path, engine: &Engine, options: LoadOptions) -> CommandResult {
         let options = if self.allow_missing { options.allow_missing() } else { options };
         engine.load_with(weights, &options.convert_floats()).map_err(|error| match &error {
-            // Floats are converted already, so an option could only help with a missing key.
+            // Floats are already converted, so any advice can only be about a missing key.
             Error::CheckpointMismatch { advice: Some(_), .. } => {
-                Failure::Failed(format!("{}; --allow-missing keeps the model's own values", message(&error)))
+                CommandError::Failed(format!("{}; --allow-missing keeps the model's own values", user_message(&error)))
             }
             _ => error.into(),
         })
     }
 
-    fn labels(&self) -> Outcome<Option<Given>> {
+    fn labels(&self) -> CommandResult<Option<NamedTensor>> {
         let Some(file) = &self.labels else { return Ok(None) };
         let name = "labels".to_owned();
         let tensor = HostTensor::load(file, "labels")?;
-        Ok(Some(Given { name, tensor, file: Some(file.display().to_string()) }))
+        Ok(Some(NamedTensor { name, tensor, file: Some(file.display().to_string()) }))
     }
 
-    fn print(&self, epoch: usize, loss: f64, held_out: Option<Evaluation>, out: &mut impl Write) -> Outcome {
+    fn print(&self, epoch: usize, loss: f64, held_out: Option<Evaluation>, out: &mut impl Write) -> CommandResult {
         if self.json {
-            let held_out = held_out.map(|own| json!({ "loss": own.loss, "accuracy": own.accuracy }));
+            let held_out =
+                held_out.map(|evaluation| json!({ "loss": evaluation.loss, "accuracy": evaluation.accuracy }));
             return Ok(writeln!(out, "{}", json!({ "epoch": epoch, "loss": loss, "held_out": held_out }))?);
         }
         let number =
@@ -196,7 +199,7 @@ impl Train {
         let mut line = format!("epoch {epoch}  loss {}", number(loss));
         if let Some(Evaluation { loss, accuracy }) = held_out {
             line += &format!("  held-out loss {}", number(loss));
-            line.extend(accuracy.map(|share| format!("  accuracy {:.2}%", 100.0 * share)));
+            line.extend(accuracy.map(|fraction| format!("  accuracy {:.2}%", 100.0 * fraction)));
         }
         Ok(writeln!(out, "{line}")?)
     }

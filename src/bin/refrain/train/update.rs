@@ -4,20 +4,20 @@ use clap::ValueEnum;
 use refrain::optim::{Adam, AdamW, Optimizer, Schedule, Sgd};
 use refrain::{DType, Error, Tensor, Var};
 
-use crate::{Failure, Outcome};
+use crate::{CommandError, CommandResult};
 
 /// The scalar that holds the learning rate.
-pub const RATE: &str = "train.lr";
+pub const LEARNING_RATE: &str = "train.lr";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Rule {
+enum OptimizerName {
     Adamw,
     Adam,
     Sgd,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Decay {
+enum ScheduleName {
     Constant,
     Linear,
     Cosine,
@@ -25,63 +25,65 @@ enum Decay {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Optimizer")]
-pub struct Update {
+pub struct OptimizerArgs {
     /// Each has PyTorch's rule and defaults
     #[arg(long, value_enum, default_value = "adamw")]
-    optimizer: Rule,
+    optimizer: OptimizerName,
     /// The learning rate, at its peak
-    #[arg(long, default_value_t = 1e-3, value_parser = amount)]
+    #[arg(long, default_value_t = 1e-3, value_parser = parse_non_negative)]
     lr: f64,
     /// How the rate falls to 0 by the last step
     #[arg(long, value_enum, default_value = "constant")]
-    schedule: Decay,
+    schedule: ScheduleName,
     /// The steps in which the rate first rises to its peak
     #[arg(long, value_name = "STEPS", default_value_t = 0)]
     warm_up: u64,
     /// [default: 0.01 for adamw, and else 0]
-    #[arg(long, value_parser = amount)]
+    #[arg(long, value_parser = parse_non_negative)]
     weight_decay: Option<f64>,
     /// For sgd [default: none]
-    #[arg(long, value_parser = super::share)]
+    #[arg(long, value_parser = super::parse_fraction)]
     momentum: Option<f64>,
     /// Scale the gradients down to this norm
-    #[arg(long, value_name = "NORM", value_parser = amount)]
+    #[arg(long, value_name = "NORM", value_parser = parse_non_negative)]
     clip_norm: Option<f64>,
 }
 
-fn amount(text: &str) -> Result<f64, &'static str> {
+fn parse_non_negative(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|x| (0.0..f64::INFINITY).contains(x)).ok_or("expected a finite number of 0 or more")
 }
 
-impl Update {
+impl OptimizerArgs {
     pub fn schedule(&self, steps: u64) -> Schedule {
-        let falling = steps.saturating_sub(self.warm_up);
+        let decay_steps = steps.saturating_sub(self.warm_up);
         let schedule = match self.schedule {
-            Decay::Constant => Schedule::constant(self.lr),
-            Decay::Linear => Schedule::linear(self.lr, 0.0, falling),
-            Decay::Cosine => Schedule::cosine(self.lr, 0.0, falling),
+            ScheduleName::Constant => Schedule::constant(self.lr),
+            ScheduleName::Linear => Schedule::linear(self.lr, 0.0, decay_steps),
+            ScheduleName::Cosine => Schedule::cosine(self.lr, 0.0, decay_steps),
         };
         schedule.warm_up(self.warm_up)
     }
 
-    /// Records one step down the gradient of `loss`, and gives the parameters that it changes.
-    pub fn record<'g>(&self, loss: Tensor<'g>) -> Outcome<Vec<Var<'g>>> {
-        if self.momentum.is_some() && self.optimizer != Rule::Sgd {
-            return Err(Failure::Misuse("--momentum needs --optimizer sgd".to_owned()));
+    /// Records one optimizer step for `loss`, and returns the parameters that it updates.
+    pub fn record<'g>(&self, loss: Tensor<'g>) -> CommandResult<Vec<Var<'g>>> {
+        if self.momentum.is_some() && self.optimizer != OptimizerName::Sgd {
+            return Err(CommandError::Misuse("--momentum needs --optimizer sgd".to_owned()));
         }
-        let rate = loss.graph().scalar(RATE, DType::F64);
+        let rate = loss.graph().scalar(LEARNING_RATE, DType::F64);
         let grads = loss.param_grads();
         if let Err(Error::NoGradient { .. }) = loss.graph().check() {
-            return Err(Failure::Misuse("the loss depends on no parameter, or only on those of --freeze".to_owned()));
+            return Err(CommandError::Misuse(
+                "the loss depends on no parameter, or only on those of --freeze".to_owned(),
+            ));
         }
         let params = grads.iter().map(|(param, _)| param).collect();
         let grads = self.clip_norm.map(|limit| grads.clip_norm(limit)).unwrap_or(grads);
-        let decay = self.weight_decay.unwrap_or(if self.optimizer == Rule::Adamw { 0.01 } else { 0.0 });
+        let decay = self.weight_decay.unwrap_or(if self.optimizer == OptimizerName::Adamw { 0.01 } else { 0.0 });
         match (self.optimizer, self.momentum) {
-            (Rule::Adamw, _) => AdamW::new(rate).weight_decay(decay).apply(grads),
-            (Rule::Adam, _) => Adam::new(rate).weight_decay(decay).apply(grads),
-            (Rule::Sgd, None) => Sgd::new(rate).weight_decay(decay).apply(grads),
-            (Rule::Sgd, Some(momentum)) => Sgd::new(rate).weight_decay(decay).momentum(momentum).apply(grads),
+            (OptimizerName::Adamw, _) => AdamW::new(rate).weight_decay(decay).apply(grads),
+            (OptimizerName::Adam, _) => Adam::new(rate).weight_decay(decay).apply(grads),
+            (OptimizerName::Sgd, None) => Sgd::new(rate).weight_decay(decay).apply(grads),
+            (OptimizerName::Sgd, Some(momentum)) => Sgd::new(rate).weight_decay(decay).momentum(momentum).apply(grads),
         }
         Ok(params)
     }
