@@ -1,4 +1,4 @@
-//! The values that a graph is given, when a program does not know the graph in advance.
+//! Values for a graph's inputs and scalars, for programs that do not know the graph in advance.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -10,13 +10,14 @@ use crate::runtime::Step;
 struct Feed {
     port: Port,
     is_scalar: bool,
-    /// Made-up integers stay below this.
+    /// The exclusive upper bound for generated integers, if they are used as indices.
     bound: Option<usize>,
-    /// In the port's type. It has the port's shape, or one more axis in front.
+    /// The values, in the port's type. They have the port's shape, or one more leading axis of batches.
     values: Option<HostTensor>,
 }
 
-/// Values for the inputs and scalars of one graph: the same at every step, or one batch a step.
+/// Values for the inputs and scalars of one graph. Each is either the same at every step, or has one batch for each
+/// step.
 ///
 /// ```
 /// # use refrain::{DType, Device, Engine, Graph, HostTensor, inspect::Feeds};
@@ -34,8 +35,8 @@ struct Feed {
 #[derive(Clone, Debug)]
 pub struct Feeds {
     feeds: Vec<Feed>,
-    places: HashMap<String, usize>,
-    /// The places of those that have batches.
+    index_by_name: HashMap<String, usize>,
+    /// The indices of the feeds that have a batch for each step.
     batched: BTreeSet<usize>,
 }
 
@@ -44,8 +45,8 @@ impl Feeds {
     pub fn new(graph: &Graph) -> Result<Self> {
         let trace = graph.trace()?;
         let bounds = index_bounds(&trace);
-        let inputs = trace.inputs.iter().enumerate().map(|(number, port)| (port, Op::Input(number)));
-        let ports = inputs.chain(trace.scalars.iter().enumerate().map(|(number, port)| (port, Op::Scalar(number))));
+        let inputs = trace.inputs.iter().enumerate().map(|(index, port)| (port, Op::Input(index)));
+        let ports = inputs.chain(trace.scalars.iter().enumerate().map(|(index, port)| (port, Op::Scalar(index))));
         let feed = |(port, op): (&Port, Op)| Feed {
             port: port.clone(),
             is_scalar: matches!(op, Op::Scalar(_)),
@@ -54,44 +55,46 @@ impl Feeds {
         };
         let feeds: Vec<_> = ports.map(feed).collect();
         Ok(Self {
-            places: feeds.iter().map(|feed| feed.port.name.clone()).zip(0..).collect(),
+            index_by_name: feeds.iter().map(|feed| feed.port.name.clone()).zip(0..).collect(),
             feeds,
             batched: BTreeSet::new(),
         })
     }
 
-    /// Gives an input or a scalar its values, [converted](HostTensor::convert) to its type. With one more
-    /// leading axis they are one batch a step. All that have batches must have equally many.
+    /// Gives an input or a scalar its values, [converted](HostTensor::convert) to its type. With one more leading axis
+    /// they are one batch for each step. All such feeds must have the same number of batches.
     #[track_caller]
     pub fn feed(&mut self, name: &str, values: &HostTensor) -> Result<()> {
         let what = format!("feeding {name:?}");
         let at = Site::caller();
-        let Some(&place) = self.places.get(name) else {
+        let Some(&index) = self.index_by_name.get(name) else {
             return Err(Error::unknown("input or scalar", name, self.feeds.iter().map(|feed| feed.port.name()), at));
         };
-        let Port { dtype, shape, .. } = &self.feeds[place].port;
-        let others = self
+        let Port { dtype, shape, .. } = &self.feeds[index].port;
+        let other_batches = self
             .batched
             .iter()
-            .filter(|&&other| other != place)
+            .filter(|&&other| other != index)
             .map(|&other| &self.feeds[other])
             .find_map(|feed| Some((&feed.port.name, feed.batches()?)));
-        let expected = match (values.shape().strip_suffix(&shape[..]), others) {
-            (Some(&[own]), Some((other, count))) if own != count => Some(format!("{count} batches, as {other:?} has")),
+        let expected = match (values.shape().strip_suffix(&shape[..]), other_batches) {
+            (Some(&[batches]), Some((other, count))) if batches != count => {
+                Some(format!("{count} batches, as {other:?} has"))
+            }
             (Some([] | [(1..)]), _) => None,
             _ => Some(format!("shape {shape:?}, or that after an axis of one or more steps")),
         };
         if let Some(expected) = expected {
             return Err(Error::ShapeMismatch { what, expected, found: values.shape().to_vec(), advice: None, at });
         }
-        self.feeds[place].values = Some(values.convert(*dtype).map_err(|error| match error {
+        self.feeds[index].values = Some(values.convert(*dtype).map_err(|error| match error {
             Error::InvalidArgument { reason, .. } => Error::InvalidArgument { what, reason, at },
             other => other,
         })?);
-        if self.feeds[place].batches().is_some() {
-            self.batched.insert(place)
+        if self.feeds[index].batches().is_some() {
+            self.batched.insert(index)
         } else {
-            self.batched.remove(&place)
+            self.batched.remove(&index)
         };
         Ok(())
     }
@@ -111,15 +114,15 @@ impl Feeds {
         self.feeds.iter().filter(|feed| feed.values.is_none()).map(|feed| &feed.port)
     }
 
-    /// Makes up what is [`missing`](Self::missing), always in the same way. Float inputs are uniform in
-    /// `[0, 1)`, and integer ones are valid indices where they are used as such, or else 0 and 1. A float
-    /// scalar is 0.001, and any other is 1 unless that is no valid index.
+    /// Generates deterministic values for everything that is [`missing`](Self::missing). Float inputs are uniform in
+    /// `[0, 1)`. Integer inputs are valid indices where they are used as indices, and otherwise 0 or 1. A float scalar
+    /// is 0.001. Any other scalar is 1, or 0 if 1 would be an invalid index.
     pub fn make_up(&mut self) -> Result<()> {
         for Feed { port, is_scalar, bound, values } in self.feeds.iter_mut().filter(|feed| feed.values.is_none()) {
             let mut bytes = zeroed_bytes(port.bytes())?;
-            let draw = random::name_bits(&port.name);
-            for (place, slot) in (0..).zip(bytes.chunks_exact_mut(port.dtype.size())) {
-                let bits = random::bits(0, draw, place);
+            let name_hash = random::name_bits(&port.name);
+            for (position, slot) in (0..).zip(bytes.chunks_exact_mut(port.dtype.size())) {
+                let bits = random::bits(0, name_hash, position);
                 let value = match (*is_scalar, port.dtype.is_float()) {
                     (true, true) => Value::Float(1e-3),
                     (true, false) => Value::Int(bound.is_none_or(|bound| bound > 1).into()),
@@ -133,18 +136,19 @@ impl Feeds {
         Ok(())
     }
 
-    /// How many batches there are, if anything has an axis of steps.
+    /// The number of batches, if any feed has one for each step.
     pub fn batches(&self) -> Option<usize> {
         self.feeds[*self.batched.first()?].batches()
     }
 
-    /// Feeds and sets the values of a step, counted from 0. After the last batch comes the first again.
+    /// Feeds and sets the values for step `step_index`, counted from 0. After the last batch it wraps around to the
+    /// first.
     #[track_caller]
-    pub fn supply(&self, step: &mut Step, number: usize) -> Result<()> {
+    pub fn supply(&self, step: &mut Step, step_index: usize) -> Result<()> {
         for feed in &self.feeds {
             let name = || feed.port.name.clone();
             let at = Site::caller();
-            match (feed.bytes(number), feed.is_scalar) {
+            match (feed.bytes(step_index), feed.is_scalar) {
                 (Some(bytes), true) => step.set(&feed.port.name, Number(Value::read(feed.port.dtype, bytes)))?,
                 (Some(bytes), false) => step.feed_bytes(&feed.port, bytes)?,
                 (None, true) => return Err(Error::ScalarNotSet { name: name(), at }),
@@ -154,9 +158,9 @@ impl Feeds {
         Ok(())
     }
 
-    /// What a step is given under this name.
-    pub(super) fn bytes(&self, name: &str, number: usize) -> Option<&[u8]> {
-        self.feeds[*self.places.get(name)?].bytes(number)
+    /// The bytes that step `step_index` is given for `name`.
+    pub(super) fn bytes(&self, name: &str, step_index: usize) -> Option<&[u8]> {
+        self.feeds[*self.index_by_name.get(name)?].bytes(step_index)
     }
 }
 
@@ -176,11 +180,11 @@ impl Feed {
     }
 }
 
-/// For inputs and scalars, the least bound of the index checks that they reach. After arithmetic it is not
-/// known which values are valid, and 0 is the likeliest.
+/// For each input and scalar that reaches an index check, the smallest bound of those checks. If arithmetic lies on the
+/// way, the valid values are unknown, so the bound is 1: zero is the likeliest to be valid.
 fn index_bounds(trace: &Trace) -> HashMap<Op, usize> {
     let dag = &trace.dag;
-    let mut given = HashMap::new();
+    let mut port_bounds = HashMap::new();
     let mut bounds = vec![usize::MAX; dag.len()];
     for check in &trace.checks {
         if let CheckKind::Index { bound } = check.kind {
@@ -188,13 +192,15 @@ fn index_bounds(trace: &Trace) -> HashMap<Op, usize> {
         }
     }
     for id in dag.ids().rev().filter(|&id| dag[id].dtype.is_integer()) {
-        let own = match (&dag[id].op, bounds[id.index()]) {
+        let operand_bound = match (&dag[id].op, bounds[id.index()]) {
             (_, usize::MAX) => continue,
-            (op @ (Op::Input(_) | Op::Scalar(_)), bound) => *given.entry(op.clone()).or_insert(bound),
+            (op @ (Op::Input(_) | Op::Scalar(_)), bound) => *port_bounds.entry(op.clone()).or_insert(bound),
             (Op::View(_) | Op::Cast | Op::Detach | Op::Select | Op::Gate | Op::Concat { .. }, bound) => bound,
             _ => 1,
         };
-        dag.operands(id).iter().for_each(|operand| bounds[operand.index()] = own.min(bounds[operand.index()]));
+        dag.operands(id)
+            .iter()
+            .for_each(|operand| bounds[operand.index()] = operand_bound.min(bounds[operand.index()]));
     }
-    given
+    port_bounds
 }

@@ -1,4 +1,4 @@
-//! The time of each launch inside real replays.
+//! Measures the time of each launch inside real replays.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -13,7 +13,7 @@ use crate::compile::{self, Plan};
 use crate::graph::Graph;
 use crate::runtime::{Device, Engine, Execution, Timings};
 
-/// Replays that are timed but not counted. The first that CUPTI traces is several times too slow.
+/// Replays that are timed but discarded. The first one that CUPTI traces is several times too slow.
 const WARM_UP: usize = 4;
 const MAX_STEPS: usize = 10_000;
 
@@ -38,11 +38,11 @@ pub struct Profiler {
     title: String,
 }
 
-/// A plan with measured times. It prints as a table for people.
+/// A plan with measured times. It displays as a table.
 #[derive(Clone, Debug)]
 pub struct Profile {
     report: Report,
-    /// The nanoseconds of each launch in the median replay.
+    /// The start and end of each launch in the median replay, in nanoseconds. `None` if the launch did not run.
     median: Vec<Option<Range<u64>>>,
     step_us: f64,
     dropped: u64,
@@ -83,7 +83,7 @@ impl Profiler {
         Timings::reserve(device, self.buffer_multiple)
     }
 
-    /// Captures and times `graph`. The engine's variables change as in any replays.
+    /// Captures and times `graph`. The replays are real, so they update the engine's variables.
     #[track_caller]
     pub fn run(&self, engine: &Engine, graph: &Graph, feeds: &Feeds) -> Result<Profile> {
         if !(1..=MAX_STEPS).contains(&self.steps) {
@@ -91,7 +91,7 @@ impl Profiler {
             return Err(Error::argument("profile", reason));
         }
         let mut step = engine.capture_by(graph, Execution::Graph, compile::explained)?;
-        // Whatever is missing is reported here, with the caller's line.
+        // Supplying once up front reports a missing feed with the caller's line.
         feeds.supply(&mut step, 0)?;
         let mut timings =
             step.timed(WARM_UP + self.steps, self.buffer_multiple, &mut |step, number| feeds.supply(step, number))?;
@@ -115,31 +115,31 @@ fn microseconds(nanoseconds: u64) -> f64 {
 
 impl Profile {
     fn new(plan: &Plan, Timings { mut replays, dropped }: Timings, device: String) -> Self {
-        // Replays that take different `when` blocks have no common median, so only the fullest count.
-        let ran = |replay: &[Option<Range<u64>>]| replay.iter().flatten().count();
+        // Replays that take different `when` blocks are not comparable, so only those with the most launches count.
+        let launches_run = |replay: &[Option<Range<u64>>]| replay.iter().flatten().count();
         let span = |replay: &[Option<Range<u64>>]| replay.iter().flatten().map(|time| time.end).max().unwrap_or(0);
-        let most = replays.iter().map(|replay| ran(replay)).max();
-        replays.retain(|replay| Some(ran(replay)) == most);
+        let max_launches = replays.iter().map(|replay| launches_run(replay)).max();
+        replays.retain(|replay| Some(launches_run(replay)) == max_launches);
         replays.sort_by_key(|replay| span(replay));
         let median = replays[replays.len() / 2].clone();
-        let durations = (0..median.len()).map(|number| {
-            let mut all: Vec<_> =
-                replays.iter().flat_map(|replay| &replay[number]).map(|time| time.end - time.start).collect();
-            all.sort_unstable();
-            median[number].as_ref().map_or(0, |_| all[all.len() / 2])
+        let durations = (0..median.len()).map(|launch| {
+            let mut times: Vec<_> =
+                replays.iter().flat_map(|replay| &replay[launch]).map(|time| time.end - time.start).collect();
+            times.sort_unstable();
+            median[launch].as_ref().map_or(0, |_| times[times.len() / 2])
         });
         let durations: Vec<_> = durations.collect();
-        let critical: HashSet<_> = plan.critical_path(|number| durations[number]).into_iter().collect();
+        let critical: HashSet<_> = plan.critical_path(|launch| durations[launch]).into_iter().collect();
 
         let mut report = Report::of_plan(plan, true);
         for (id, launch) in report.nodes.iter_mut().filter_map(|node| Some((node.id, node.launch.as_mut()?))) {
-            let each_second = |amount: u64| (1e9 * amount as f64 / durations[id].max(1) as f64).round();
+            let per_second = |amount: u64| (1e9 * amount as f64 / durations[id].max(1) as f64).round();
             launch.critical = critical.contains(&id) && median[id].is_some();
             launch.time = median[id].as_ref().map(|time| Time {
                 start_us: microseconds(time.start),
                 time_us: microseconds(durations[id]),
-                bytes_per_s: each_second(launch.bytes),
-                flops_per_s: each_second(launch.flops),
+                bytes_per_s: per_second(launch.bytes),
+                flops_per_s: per_second(launch.flops),
             });
         }
         let step_us = microseconds(span(&median));
@@ -147,7 +147,7 @@ impl Profile {
             device,
             replays: replays.len(),
             step_us,
-            critical_path_us: microseconds(critical.iter().map(|&number| durations[number]).sum()),
+            critical_path_us: microseconds(critical.iter().map(|&launch| durations[launch]).sum()),
             busy_us: microseconds(durations.iter().sum()),
             dropped_records: dropped,
         });
@@ -164,7 +164,7 @@ impl Profile {
         self.dropped
     }
 
-    /// A table as text, and otherwise the plan's dump with times.
+    /// A table for [`Format::Text`], and otherwise the plan's dump with times.
     pub fn render(&self, format: Format) -> String {
         format.render(&self.report, text::profile)
     }
@@ -179,13 +179,13 @@ impl Profile {
             .filter_map(|(node, time)| Some((node, node.launch.as_ref()?, time.as_ref()?)))
             .collect();
         timed.sort_by_key(|(node, _, time)| (time.start, node.id));
-        // Events on one track must not overlap, so each takes the first track that is free.
+        // Events in one row (a `tid`) must not overlap, so each takes the first row that is free.
         let mut ends = Vec::<u64>::new();
         let mut events = Vec::new();
         for (node, launch, time) in timed {
-            let track = ends.iter().position(|&end| end <= time.start).unwrap_or(ends.len());
-            ends.resize(ends.len().max(track + 1), 0);
-            ends[track] = time.end;
+            let row = ends.iter().position(|&end| end <= time.start).unwrap_or(ends.len());
+            ends.resize(ends.len().max(row + 1), 0);
+            ends[row] = time.end;
             events.push(json!({
                 "name": format!("#{} {}", node.id, node.title),
                 "cat": node.pass,
@@ -193,7 +193,7 @@ impl Profile {
                 "ts": microseconds(time.start),
                 "dur": microseconds(time.end - time.start),
                 "pid": 1,
-                "tid": track + 1,
+                "tid": row + 1,
                 "args": {
                     "scope": node.scope.join("/"),
                     "ops": text::calls(&node.calls),
@@ -204,9 +204,9 @@ impl Profile {
                 },
             }));
         }
-        let name = |kind: &str, track: usize, name: &str| json!({ "name": kind, "ph": "M", "pid": 1, "tid": track, "args": { "name": name } });
+        let name = |kind: &str, row: usize, name: &str| json!({ "name": kind, "ph": "M", "pid": 1, "tid": row, "args": { "name": name } });
         events.extend(self.report.profile.iter().map(|measured| name("process_name", 1, &measured.device)));
-        events.extend((1..=ends.len()).map(|track| name("thread_name", track, "launches")));
+        events.extend((1..=ends.len()).map(|row| name("thread_name", row, "launches")));
         json!({ "displayTimeUnit": "ns", "traceEvents": events }).to_string() + "\n"
     }
 }

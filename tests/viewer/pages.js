@@ -67,7 +67,7 @@ export function reportOf(page) {
 }
 
 /**
- * Gives a plan's page made-up times, since real ones need a GPU. A product takes 10 µs and any other launch 2 µs, each
+ * Gives a plan's page made-up times, since real ones need a GPU. A matmul takes 10 µs and any other launch 2 µs, each
  * starts 1 µs after what it waits for, and conditional launches do not run.
  * @param {string} page
  */
@@ -101,7 +101,7 @@ export function withTimes(page) {
 }
 
 /**
- * A graph of at least 10,000 nodes at both stages. Its products cannot be fused, and its second half reads the first
+ * A graph of at least 10,000 nodes at both stages. Its matmuls cannot be fused, and its second half reads the first
  * in reverse, as a backward pass does.
  * @param {"layers" | "flat" | "wide"} shape In 500 scopes, in one chain without a scope, or side by side in one.
  */

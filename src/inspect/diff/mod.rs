@@ -13,7 +13,7 @@ use crate::base::Result;
 use crate::compile::Target;
 use crate::graph::Graph;
 
-/// The settings of a comparison. The names and the order of values, and source lines, do not count.
+/// The settings of a comparison. It ignores the names and the order of values, and source lines.
 ///
 /// ```
 /// # use refrain::{DType, Graph, inspect::{Diff, Stage}};
@@ -33,48 +33,49 @@ pub struct Diff {
     target: Target,
 }
 
-/// What a [`Diff`] found, by scope. It prints as a report for people.
+/// The changes that a [`Diff`] found, grouped by scope. It displays as a readable report.
 #[derive(Clone, Debug)]
-pub struct Difference(Found);
+pub struct Difference(DiffReport);
 
 #[derive(Clone, Debug, Serialize)]
-struct Found {
-    /// The figures of the plan's summary that have moved.
-    figures: Vec<Figure>,
-    /// Whether two plans have the same launches, so that the changes are those of the ops.
+struct DiffReport {
+    /// The figures of the plan's summary that have changed.
+    figures: Vec<SummaryChange>,
+    /// Whether two plans have the same launches, so that `scopes` lists changes to the ops instead.
     only_ops: bool,
-    scopes: Vec<Scope>,
+    scopes: Vec<ScopeChanges>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-struct Figure {
+struct SummaryChange {
     name: &'static str,
     old: usize,
     new: usize,
 }
 
 #[derive(Clone, Debug, Serialize)]
-struct Scope {
+struct ScopeChanges {
     scope: String,
     changes: Vec<Change>,
 }
 
-/// A statement or a launch that was removed, added, or else changed.
+/// A statement or a launch that was removed (only `old`), added (only `new`) or changed (both).
 #[derive(Clone, Debug, Serialize)]
 struct Change {
-    old: Option<Side>,
-    new: Option<Side>,
+    old: Option<ChangeSide>,
+    new: Option<ChangeSide>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-struct Side {
+struct ChangeSide {
     text: String,
-    /// The call and the line that it comes from.
+    /// The call and the source line that the statement or launch comes from.
     origin: String,
 }
 
 impl Diff {
-    /// Compares the recorded ops, or for any later stage the launches of the plans for `sm_90`.
+    /// Compares the recorded ops at [`Stage::Graph`]. At any later stage it compares the launches of the plans, which
+    /// are for `sm_90` by default.
     pub fn new(stage: Stage) -> Self {
         Self { stage, target: Target::Sm(90) }
     }
@@ -96,16 +97,16 @@ impl Diff {
         if only_ops {
             changes = graph::changes(&traces);
         }
-        let mut scopes = Vec::<Scope>::new();
-        let mut places = HashMap::new();
+        let mut scopes = Vec::<ScopeChanges>::new();
+        let mut scope_indices = HashMap::new();
         for (scope, change) in changes {
-            let place = *places.entry(scope).or_insert_with_key(|scope| {
-                scopes.push(Scope { scope: scope.clone(), changes: Vec::new() });
+            let index = *scope_indices.entry(scope).or_insert_with_key(|scope| {
+                scopes.push(ScopeChanges { scope: scope.clone(), changes: Vec::new() });
                 scopes.len() - 1
             });
-            scopes[place].changes.push(change);
+            scopes[index].changes.push(change);
         }
-        Ok(Difference(Found { figures, only_ops: only_ops && !scopes.is_empty(), scopes }))
+        Ok(Difference(DiffReport { figures, only_ops: only_ops && !scopes.is_empty(), scopes }))
     }
 }
 
@@ -134,8 +135,8 @@ impl fmt::Display for Difference {
         if self.0.only_ops {
             writeln!(f, "the launches are the same, but the ops are not")?;
         }
-        self.0.figures.iter().try_for_each(|Figure { name, old, new }| writeln!(f, "{name}: {old} -> {new}"))?;
-        for Scope { scope, changes } in &self.0.scopes {
+        self.0.figures.iter().try_for_each(|SummaryChange { name, old, new }| writeln!(f, "{name}: {old} -> {new}"))?;
+        for ScopeChanges { scope, changes } in &self.0.scopes {
             let kinds = [("added", (false, true)), ("removed", (true, false)), ("changed", (true, true))];
             let counts = kinds.map(|(word, sides)| {
                 (changes.iter().filter(|change| (change.old.is_some(), change.new.is_some()) == sides).count(), word)
@@ -146,7 +147,7 @@ impl fmt::Display for Difference {
             writeln!(f, "{scope}: {}", counts.join(", "))?;
             let mut last = None;
             for Change { old, new } in changes {
-                if let Some(Side { origin, .. }) =
+                if let Some(ChangeSide { origin, .. }) =
                     new.as_ref().or(old.as_ref()).filter(|side| last.replace(&side.origin) != Some(&side.origin))
                 {
                     writeln!(f, "  @ {origin}")?;

@@ -3,7 +3,7 @@
 const [CHART_LEFT, CHART_RIGHT, CHART_TOP, CHART_BOTTOM] = [14, 14, 6, 20];
 
 /**
- * A round step that cuts a length into about as many parts as asked.
+ * A round tick spacing (1, 2 or 5 times a power of ten) that cuts `length` into about `parts` parts.
  * @param {number} length
  * @param {number} parts
  */
@@ -19,13 +19,13 @@ class Chart extends Surface {
    * @param {View} view
    * @param {StepNode[]} order The launches from left to right.
    * @param {number} extent The length of the axis.
-   * @param {number} finest The shortest part of it that may fill the chart.
+   * @param {number} minSpan The shortest part of it that may fill the chart.
    */
-  constructor(id, view, order, extent, finest) {
+  constructor(id, view, order, extent, minSpan) {
     super(id, view);
     this.order = order;
     this.extent = extent;
-    this.finest = Math.min(finest, extent);
+    this.minSpan = Math.min(minSpan, extent);
     this.start = 0;
     this.span = extent;
   }
@@ -59,7 +59,7 @@ class Chart extends Surface {
   /** @override @param {number} factor @param {number} x */
   zoom(factor, x) {
     const fixed = this.valueAt(x);
-    this.span = clamp(this.span / factor, this.finest, this.extent);
+    this.span = clamp(this.span / factor, this.minSpan, this.extent);
     this.pan(x - this.xOf(fixed));
   }
 
@@ -72,13 +72,13 @@ class Chart extends Surface {
    * Clears the chart and draws its axis.
    * @param {CanvasRenderingContext2D} context
    * @param {(value: number) => string} label
-   * @param {number} leastStep
+   * @param {number} minStep
    */
-  paintAxis(context, label, leastStep) {
+  paintAxis(context, label, minStep) {
     context.fillStyle = palette.get("panel");
     context.fillRect(0, 0, this.width, this.height);
     context.font = `11px ${FONT}`;
-    const step = Math.max(leastStep, roundStep(this.span, Math.max(1, this.plot.width / 70)));
+    const step = Math.max(minStep, roundStep(this.span, Math.max(1, this.plot.width / 70)));
     for (let tick = Math.ceil(this.start / step); tick * step < this.start + this.span; tick++) {
       const x = Math.round(this.xOf(tick * step));
       context.fillStyle = palette.get("line");
@@ -95,12 +95,12 @@ class Timeline extends Chart {
     const ran = view.step.nodes.filter((node) => node.time_us !== undefined);
     const bars = ran.map((node) => {
       const start = node.start_us ?? 0;
-      return { node, start, end: start + (node.time_us ?? 0), lane: 0 };
+      return { node, start, end: start + (node.time_us ?? 0), row: 0 };
     });
     bars.sort((a, b) => a.start - b.start);
     const extent =
       Math.max(
-        most(bars, ({ end }) => end),
+        maxOf(bars, ({ end }) => end),
         view.step.report.profile?.step_us ?? 0,
       ) || 1;
     super(
@@ -111,36 +111,36 @@ class Timeline extends Chart {
       2,
     );
 
-    // The critical path has the first lane to itself, so that its gaps show. The rest take the first lane that is free.
+    // The critical path has the first row to itself, so that its gaps show. The rest take the first free row.
     const ends = [Infinity];
     for (const bar of bars.filter(({ node }) => !node.critical)) {
       const free = ends.findIndex((end) => end <= bar.start);
-      bar.lane = free < 0 ? ends.length : free;
-      ends[bar.lane] = bar.end;
+      bar.row = free < 0 ? ends.length : free;
+      ends[bar.row] = bar.end;
     }
     this.bars = bars;
-    this.lanes = ends.length;
+    this.rows = ends.length;
   }
 
   /** @param {Timeline["bars"][number]} bar */
-  rectangleOf({ start, end, lane }) {
+  rectangleOf({ start, end, row }) {
     const first = Math.min(28, this.plot.height / 2);
-    const pitch = Math.min(22, (this.plot.height - first) / Math.max(1, this.lanes - 1));
-    const [x, y] = [this.xOf(start), CHART_TOP + (lane ? first + (lane - 1) * pitch : 0)];
-    return { x, y, width: Math.max(this.xOf(end) - x, 0.75), height: lane ? pitch * 0.88 : first - 8 };
+    const rowHeight = Math.min(22, (this.plot.height - first) / Math.max(1, this.rows - 1));
+    const [x, y] = [this.xOf(start), CHART_TOP + (row ? first + (row - 1) * rowHeight : 0)];
+    return { x, y, width: Math.max(this.xOf(end) - x, 0.75), height: row ? rowHeight * 0.88 : first - 8 };
   }
 
   /** @override @param {CanvasRenderingContext2D} context */
   paint(context) {
     const [{ view }, selected] = [this, new Set(this.view.selected?.nodes)];
     this.paintAxis(context, (us) => `${format.count(us)} µs`, 0);
-    /** @type {number[]} Where each lane was last drawn: of many plain slivers in one pixel, one is enough. */
+    /** @type {number[]} The last x drawn in each row. Of many unmarked slivers in one pixel, one is enough. */
     const drawn = [];
     for (const bar of this.bars) {
       const [{ x, y, width, height }, { node }] = [this.rectangleOf(bar), bar];
       const standsOut = selected.has(node) || ((view.matches !== null || view.isolating) && !isDimmed(view, node));
-      if (x > this.width || x + width < 0 || (width < 1 && x < drawn[bar.lane] + 0.5 && !standsOut)) continue;
-      drawn[bar.lane] = x;
+      if (x > this.width || x + width < 0 || (width < 1 && x < drawn[bar.row] + 0.5 && !standsOut)) continue;
+      drawn[bar.row] = x;
       context.globalAlpha = selected.has(node) ? 1 : isDimmed(view, node) ? 0.15 : selected.size ? 0.45 : 1;
       context.fillStyle = palette.get(view.step.passes[node.id]);
       context.fillRect(x, y, width > 3 ? width - 0.5 : width, height);
@@ -184,12 +184,12 @@ class Timeline extends Chart {
   }
 }
 
-/** Each buffer is a rectangle: the launches that it lives through by the addresses that it takes. */
+/** Each buffer is a rectangle: its lifetime in launches along x, and its address range along y. */
 class MemoryChart extends Chart {
   /** @param {View} view */
   constructor(view) {
     super("memory", view, view.step.nodes, view.step.nodes.length, 8);
-    this.bytes = most(view.step.report.memory, ({ offset, bytes }) => offset + bytes) || 1;
+    this.bytes = maxOf(view.step.report.memory, ({ offset, bytes }) => offset + bytes) || 1;
   }
 
   /** @param {number} bytes */
@@ -219,13 +219,13 @@ class MemoryChart extends Chart {
       context.fillRect(left, CHART_TOP, selected.size > 1 ? width : Math.max(width, 3), this.plot.height);
     }
 
-    // One level for each pixel, the highest, keeps the line cheap and its peaks true.
+    // Draw only the highest level in each pixel, which keeps the line cheap and preserves its peaks.
     [context.globalAlpha, context.strokeStyle, context.lineWidth] = [1, palette.get("ink"), 1.25];
     context.lineJoin = "round";
     context.beginPath();
     const stride = Math.ceil(this.span / this.plot.width);
     for (let id = Math.floor(this.start); id < this.start + this.span; id += stride) {
-      const y = this.yOf(most(step.live.slice(id, id + stride), (bytes) => bytes));
+      const y = this.yOf(maxOf(step.live.slice(id, id + stride), (bytes) => bytes));
       context.lineTo(this.xOf(id), y);
       context.lineTo(this.xOf(id + stride), y);
     }

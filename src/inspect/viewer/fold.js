@@ -3,20 +3,20 @@
 // A scope that the data leaves and enters again would make a cycle when folded. Each such visit gets a box of its own,
 // so the children of every box form a DAG, and every arrow in the picture points onwards.
 
-/** Scopes that differ only in a number form a series if there are this many. */
-const SERIES = 6;
-/** The ops of one call always fold, and its launches if there are this many and their scope does not already. */
-const LAUNCHES_OF_A_CALL = 6;
-/** A box with more children is cut into runs. */
-const CROWD = 120;
+/** Scopes that differ only in a number form a series if there are at least this many. */
+const MIN_SERIES = 6;
+/** The ops of one call always fold. Its launches fold if there are this many, unless they are most of their scope. */
+const MIN_FOLDED_LAUNCHES = 6;
+/** A box with more children than this is split into runs of consecutive children. */
+const MAX_CHILDREN = 120;
 /** The search for a cycle gives up after this many edges and assumes one, which keeps folding linear. */
-const CYCLE_SEARCH = 1000;
+const MAX_CYCLE_SEARCH = 1000;
 
 /** A node, or a group of them. */
 class Box {
   /** @type {Box | null} */
   parent = null;
-  /** @type {Box[]} Those with an edge to this one, among its siblings. Known once the parent is ranked. */
+  /** @type {Box[]} The siblings with an edge to this box. They are set when the parent is ranked. */
   sources = [];
   /** @type {Box[][]} The children, as `layout.js` ranks them. */
   rows = [];
@@ -40,7 +40,7 @@ class Box {
    * @param {"node" | "scope" | "series" | "call" | "run"} kind
    * @param {string} name For a node, the part of its scope that no box around it shows.
    * @param {StepNode[]} nodes
-   * @param {Box[]} children Each after all that it needs.
+   * @param {Box[]} children In topological order.
    */
   constructor(step, kind, name, nodes, children) {
     this.kind = kind;
@@ -50,7 +50,7 @@ class Box {
     for (const child of children) child.parent = this;
     this.pass = children.length ? mainPass(step, nodes) : (step.passes[nodes[0]?.id] ?? "input");
     this.critical = nodes.some((node) => node.critical);
-    this.chain = most(nodes, ({ id }) => step.chains[id]);
+    this.chain = maxOf(nodes, ({ id }) => step.chains[id]);
     this.time = nodes.some((node) => node.time_us !== undefined) ? sum(nodes, (node) => node.time_us) : undefined;
     this.conditional = nodes.every((node) => node.conditions?.length);
   }
@@ -80,25 +80,25 @@ class Box {
 }
 
 /**
- * The pass of most of the nodes that compute anything.
+ * The most common pass among the nodes, not counting inputs.
  * @param {Step} step
  * @param {StepNode[]} nodes
  */
 function mainPass(step, nodes) {
-  const byPass = [...grouped(nodes, ({ id }) => step.passes[id])].sort((a, b) => b[1].length - a[1].length);
+  const byPass = [...groupBy(nodes, ({ id }) => step.passes[id])].sort((a, b) => b[1].length - a[1].length);
   return /** @type {Pass} */ (byPass.find(([pass]) => pass !== "input")?.[0] ?? "input");
 }
 
 /** @param {string} name */
-function family(name) {
+function namePattern(name) {
   return name.replace(/\d+/g, "0");
 }
 
 /** @param {Step} step */
 function foldStep(step) {
   /**
-   * An op that brings in a parameter belongs with the layer that uses it. A commit waits for the whole step, and so
-   * stays apart from the rest of its scope.
+   * An op that reads a parameter belongs with the layer that uses it. A commit waits for the whole step, and so stays
+   * apart from the rest of its scope.
    * @param {StepNode} node
    */
   function passOf({ id, kind }) {
@@ -115,15 +115,15 @@ function foldStep(step) {
    */
   function childrenOf(nodes, depth, within) {
     const scoped = nodes.filter(({ scope }) => scope.length > depth);
-    const familyOf = (/** @type {StepNode} */ node) => `${passOf(node)} ${family(node.scope[depth])}`;
+    const patternOf = (/** @type {StepNode} */ node) => `${passOf(node)} ${namePattern(node.scope[depth])}`;
     /** @type {Set<StepNode>} The first scope of a series stays out of it, to show what the others hold. */
     const repeated = new Set();
-    for (const members of within === "series" ? [] : grouped(scoped, familyOf).values()) {
-      const [, ...others] = grouped(members, ({ scope }) => scope[depth]).values();
-      if (others.length + 1 >= SERIES) for (const node of others.flat()) repeated.add(node);
+    for (const members of within === "series" ? [] : groupBy(scoped, patternOf).values()) {
+      const [, ...others] = groupBy(members, ({ scope }) => scope[depth]).values();
+      if (others.length + 1 >= MIN_SERIES) for (const node of others.flat()) repeated.add(node);
     }
     const parts = partition(nodes, (node) => {
-      if (repeated.has(node)) return `series ${familyOf(node)}`;
+      if (repeated.has(node)) return `series ${patternOf(node)}`;
       if (node.scope.length > depth) return `scope ${passOf(node)} ${node.scope[depth]}`;
       return within === "call" ? null : `call ${passOf(node)} ${callOf(node)} ${node.calls[0]?.site}`;
     });
@@ -132,13 +132,13 @@ function foldStep(step) {
       const [first] = part;
       const isCall = first.scope.length === depth;
       const isMostOfScope = depth > 0 && 2 * part.length > nodes.length;
-      const staysApart = isCall && step.isPlan && (part.length < LAUNCHES_OF_A_CALL || isMostOfScope);
+      const staysApart = isCall && step.isPlan && (part.length < MIN_FOLDED_LAUNCHES || isMostOfScope);
       if (part.length === 1 || staysApart) return part.map(leaf);
       if (repeated.has(first)) return series(part, childrenOf(part, depth, "series"));
       if (isCall) return group("call", callOf(first), part, childrenOf(part, depth, "call"));
       const children = childrenOf(part, depth + 1, "scope");
       if (children.length > 1) return group("scope", first.scope[depth], part, children);
-      // A box that holds only another would cost a click and say nothing.
+      // A box with a single child would cost a click and add nothing, so the two are merged.
       const [only] = children;
       only.name = first.scope[depth] + (only.kind === "call" ? "" : `/${only.name}`);
       only.kind = "scope";
@@ -167,8 +167,8 @@ function foldStep(step) {
    * @returns {Box}
    */
   function group(kind, name, nodes, children) {
-    if (children.length > CROWD) {
-      const [runs, length] = [/** @type {Box[]} */ ([]), Math.min(CROWD, Math.ceil(Math.sqrt(children.length)))];
+    if (children.length > MAX_CHILDREN) {
+      const [runs, length] = [/** @type {Box[]} */ ([]), Math.min(MAX_CHILDREN, Math.ceil(Math.sqrt(children.length)))];
       for (let start = 0; start < children.length; start += length) {
         const run = children.slice(start, start + length);
         const members = run.flatMap((box) => box.nodes).sort((a, b) => a.id - b.id);
@@ -186,7 +186,7 @@ function foldStep(step) {
 }
 
 /**
- * Puts nodes of one key together wherever that makes no cycle. Each part comes after all that it needs.
+ * Groups nodes with the same key wherever that makes no cycle. The parts are returned in topological order.
  * @param {StepNode[]} nodes In order of id.
  * @param {(node: StepNode) => string | null} keyOf
  */
@@ -201,7 +201,7 @@ function partition(nodes, keyOf) {
 
   /** @type {(start: Part, goals: Set<Part>) => boolean} */
   const mayReach = (start, goals) => {
-    let budget = CYCLE_SEARCH;
+    let budget = MAX_CYCLE_SEARCH;
     const seen = new Set([start]);
     for (const part of seen) {
       for (const user of part.users) {

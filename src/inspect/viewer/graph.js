@@ -1,4 +1,4 @@
-// Draws the part of the layout that is in the window, in less detail as it gets smaller.
+// Draws the part of the layout that is in the window, with less detail as the view zooms out.
 
 /** Below these scales, boxes lose their second line, their text, and their outlines and edges. */
 const [TWO_LINES, ONE_LINE, OUTLINES] = [0.55, 0.3, 0.16];
@@ -19,7 +19,7 @@ class Graph extends Surface {
   wantsLongEdges = null;
   /** @type {Map<Box, {matches: number, lit: boolean}>} */
   marks = new Map();
-  /** The longest time of a box that is not open, which fills its bar. */
+  /** The longest time of any box that is not open. The time bars are scaled to it. */
   slowest = 0;
   longEdges = 0;
   /** @type {Box | null} */
@@ -46,7 +46,7 @@ class Graph extends Surface {
     const [x, y] = [anchor?.x ?? 0, anchor?.y ?? 0];
     const layout = (this.layout = new Layout(this.view.step, this.view.root, this));
     if (anchor) [this.x, this.y] = [this.x + (x - anchor.x) * this.scale, this.y + (y - anchor.y) * this.scale];
-    this.slowest = most(layout.boxes, (box) => (box.open ? 0 : box.time));
+    this.slowest = maxOf(layout.boxes, (box) => (box.open ? 0 : box.time));
     this.longEdges = sum(layout.links, ({ route }) => Number(route === "long"));
     this.updateMarks();
     return layout;
@@ -93,7 +93,7 @@ class Graph extends Surface {
   }
 
   /**
-   * Moves as little as it takes for a box to be legible and in the window.
+   * Pans and zooms as little as needed to make a box legible and bring it into the window.
    * @param {Box} box
    */
   reveal(box) {
@@ -227,7 +227,7 @@ class Graph extends Surface {
   }
 
   /**
-   * From afar, the outermost scopes are named as regions are on a map.
+   * When zoomed far out, labels the outermost scopes, as regions are labelled on a map.
    * @param {CanvasRenderingContext2D} context
    * @param {Box[]} frames
    */
@@ -257,7 +257,7 @@ class Graph extends Surface {
   }
 
   /**
-   * Returns the width that it takes.
+   * Draws a box's time, and returns the width that the text takes.
    * @param {CanvasRenderingContext2D} context @param {Box} box @param {number} right @param {number} y
    */
   paintTime(context, { time }, right, y) {
@@ -270,7 +270,7 @@ class Graph extends Surface {
   }
 
   /**
-   * From afar there may be thousands of boxes, and changing the colour costs more than filling one.
+   * When zoomed far out there may be thousands of boxes, and changing the colour costs more than filling one.
    * @param {CanvasRenderingContext2D} context
    * @param {Box[]} boxes
    */
@@ -279,9 +279,9 @@ class Graph extends Surface {
     for (const box of boxes) {
       if (box.open) continue;
       const mark = this.marks.get(box);
-      const own = mark?.matches ? "match" : box.pass;
+      const boxColour = mark?.matches ? "match" : box.pass;
       const strength = mark?.lit === false ? DIMMED : box.critical || mark?.matches ? 1 : 0.6;
-      if (own !== colour) context.fillStyle = palette.get((colour = own));
+      if (boxColour !== colour) context.fillStyle = palette.get((colour = boxColour));
       if (strength !== alpha) context.globalAlpha = alpha = strength;
       context.fillRect(box.x, box.y, box.width, box.height);
     }

@@ -1,7 +1,7 @@
 // Places the boxes and routes the edges.
 //
-// A step is mostly one long chain. So each open box ranks its children in rows, with the critical path down the left
-// in a straight line, and breaks the rows into columns as a newspaper does, to fill the window.
+// A step is mostly one long path. So each open box ranks its children in rows, with the critical path down the left in
+// a straight line, and wraps the rows into columns as a newspaper does, to fill the window.
 
 const NODE_WIDTH = 184;
 const NODE_HEIGHT = 38;
@@ -10,10 +10,10 @@ const SIDE_GAP = 14;
 const COLUMN_GAP = 40;
 const PADDING = 10;
 const HEADING = 26;
-/** A scope is broken into columns only if it is taller. */
-const TALL = 1000;
-/** The first view unfolds scopes for as long as it fits at this scale. */
-const LEGIBLE = 0.76;
+/** A scope is wrapped into columns only if it is taller than this. */
+const WRAP_HEIGHT = 1000;
+/** The initial view unfolds scopes for as long as the graph fits the window at this scale. */
+const LEGIBLE_SCALE = 0.76;
 /** The room around the graph when it is fitted to the window. */
 const MARGIN = 20;
 
@@ -28,7 +28,7 @@ const MARGIN = 20;
  */
 
 /**
- * The children of a box in rows, each below all that it needs.
+ * Ranks the children of a box in rows, each child below all its sources.
  * @param {Box} group
  */
 function rank({ children }) {
@@ -45,11 +45,11 @@ function rank({ children }) {
   for (const box of children)
     ranks.set(
       box,
-      most(box.sources, (source) => rankOf(source) + 1),
+      maxOf(box.sources, (source) => rankOf(source) + 1),
     );
-  const last = most(children, rankOf);
+  const last = maxOf(children, rankOf);
 
-  // What needs next to nothing, such as a parameter or a mask, moves down to its first use. Results go to the end.
+  // A box near the top, such as a parameter or a mask, moves down to its first use. Results move to the end.
   /** @type {Map<Box, number>} */
   const limits = new Map();
   for (const box of [...children].reverse()) {
@@ -63,13 +63,13 @@ function rank({ children }) {
   for (const box of children) levels[rankOf(box)].push(box);
   /** @type {Map<Box, number>} */
   const places = new Map();
-  const pull = (/** @type {Box} */ { sources }) => sum(sources, (box) => places.get(box)) / sources.length || 0;
+  const barycentre = (/** @type {Box} */ { sources }) => sum(sources, (box) => places.get(box)) / sources.length || 0;
   const weight = (/** @type {Box} */ box) => (box.critical ? Infinity : box.chain);
   return levels
     .filter((level) => level.length)
     .flatMap((level) => {
       const main = level.reduce((best, box) => (weight(box) > weight(best) ? box : best));
-      const ordered = [main, ...level.filter((box) => box !== main).sort((a, b) => pull(a) - pull(b))];
+      const ordered = [main, ...level.filter((box) => box !== main).sort((a, b) => barycentre(a) - barycentre(b))];
       const [rows, length] = [/** @type {Box[][]} */ ([]), Math.max(4, Math.ceil(Math.sqrt(level.length / 2)))];
       ordered.forEach((box, place) => {
         places.set(box, place % length);
@@ -100,7 +100,11 @@ function fillColumns(rows, limit, opening) {
     column.height += ROW_GAP + row.height;
     column.rows.push(row);
   }
-  return { columns, width: most(columns, ({ x, width }) => x + width), height: most(columns, ({ height }) => height) };
+  return {
+    columns,
+    width: maxOf(columns, ({ x, width }) => x + width),
+    height: maxOf(columns, ({ height }) => height),
+  };
 }
 
 /**
@@ -129,27 +133,28 @@ function measure(box, window) {
     // The critical path must not seem to pass through a box that is not on it.
     axis: box.critical && !boxes[0].critical ? -NODE_WIDTH / 2 - SIDE_GAP : boxes[0].axis,
     width: sum(boxes, ({ width }) => width + SIDE_GAP) - SIDE_GAP,
-    height: most(boxes, ({ height }) => height),
+    height: maxOf(boxes, ({ height }) => height),
   }));
 
   let best = fillColumns(rows, Infinity);
-  if (!box.parent || best.height > TALL) {
-    // Nothing is gained beyond full size. A break costs the reader a little, but helps where the backward pass begins.
+  if (!box.parent || best.height > WRAP_HEIGHT) {
+    // A scale beyond full size earns nothing. Each column break costs a little, except that one at the start of the
+    // backward pass helps.
     const isBackward = (/** @type {number} */ index) => rows[index]?.boxes[0].pass === "backward";
     const backward = box.parent ? undefined : rows.find(({ index }) => isBackward(index) && isBackward(index + 1));
-    const merit = (/** @type {typeof best} */ filled) => {
+    const score = (/** @type {typeof best} */ filled) => {
       const bonus = filled.columns.some((column) => column.rows[0] === backward) ? 1.08 : 1;
       return (Math.min(scaleToFit(filled, window), 1.1) * bonus) / (1 + 0.03 * Math.log(filled.columns.length));
     };
     for (let limit = best.height; limit > 3 * NODE_HEIGHT; limit *= 0.96) {
       for (const filled of [fillColumns(rows, limit), fillColumns(rows, limit, backward)]) {
-        if (merit(filled) >= merit(best)) best = filled;
+        if (score(filled) >= score(best)) best = filled;
       }
     }
   }
 
-  const turn = best.columns.length > 1 ? ROW_GAP : 0;
-  const [side, top, bottom] = box.parent ? [PADDING, HEADING + turn, PADDING + turn] : [0, turn, turn];
+  const wrapGap = best.columns.length > 1 ? ROW_GAP : 0;
+  const [side, top, bottom] = box.parent ? [PADDING, HEADING + wrapGap, PADDING + wrapGap] : [0, wrapGap, wrapGap];
   for (const column of best.columns) {
     let y = top;
     for (const row of column.rows) {
@@ -207,15 +212,15 @@ class Layout {
 }
 
 /**
- * Edges between consecutive rows are routed, and those that skip a few pass beside them. The rest, mostly from the
- * forward pass to the backward, would take more room than the nodes, and are plain curves.
+ * Edges between consecutive rows are routed, and those that skip a few rows pass beside them. Routing the rest, mostly
+ * from the forward pass to the backward, would take more room than the nodes, so they are plain curves.
  * @param {Box} from
  * @param {Box} to
  * @param {boolean} critical
  * @returns {Link}
  */
 function connect(from, to, critical) {
-  // Climb to the two siblings that hold the ends, noting whether anything lies in the way out or in.
+  // Climb to the two sibling boxes that hold the ends. `clear` stays true if no row lies in the edge's way.
   let [source, target, clear] = [from, to, true];
   while (source.parent && target.parent && source.parent !== target.parent) {
     if (source.depth >= target.depth) {
@@ -239,8 +244,8 @@ function connect(from, to, critical) {
   };
   if (consecutive && upper.column === lower.column) {
     // A branch leaves and joins off centre, so that it does not merge with the main line.
-    const lean = Math.abs(x1 - x0) > NODE_WIDTH / 2 ? (Math.sign(x1 - x0) * NODE_WIDTH) / 4 : 0;
-    return link("down", x0 + lean, y0, x0 + lean, target.y - ROW_GAP, x1 - lean, target.y, x1 - lean, y1);
+    const offset = Math.abs(x1 - x0) > NODE_WIDTH / 2 ? (Math.sign(x1 - x0) * NODE_WIDTH) / 4 : 0;
+    return link("down", x0 + offset, y0, x0 + offset, target.y - ROW_GAP, x1 - offset, target.y, x1 - offset, y1);
   }
   if (consecutive && lower.column.index === upper.column.index + 1) {
     const top = source.y - upper.top;
@@ -250,8 +255,8 @@ function connect(from, to, critical) {
   }
   if (y1 > y0 && y1 - y0 < 4 * (NODE_HEIGHT + ROW_GAP) && upper.column === lower.column) {
     const [left, right] = x0 <= x1 ? [from, to] : [to, from];
-    const [lane, lean] = [left.x + left.width + SIDE_GAP / 2, NODE_WIDTH * 0.38];
-    const [start, end] = [from, to].map((box) => box.x + box.axis + (box.x < lane ? lean : -lean));
+    const [lane, offset] = [left.x + left.width + SIDE_GAP / 2, NODE_WIDTH * 0.38];
+    const [start, end] = [from, to].map((box) => box.x + box.axis + (box.x < lane ? offset : -offset));
     const [below, above] = [y0 + ROW_GAP * 0.4, y1 - ROW_GAP * 0.65];
     if (right.x - left.x < 3 * NODE_WIDTH) {
       return link("beside", start, y0, start, below, lane, below, lane, above, end, above, end, y1);
@@ -262,7 +267,8 @@ function connect(from, to, critical) {
 }
 
 /**
- * Folds for the first view: all open if that is legible, and else as much as is, with one of each repeated scope.
+ * Sets the initial folds: all open if that is legible. Otherwise as many as stay legible, with one of each repeated
+ * scope.
  * @param {Step} step
  * @param {Box} root
  * @param {Size} window
@@ -274,19 +280,19 @@ function unfoldToFit(step, root, window) {
     return scaleToFit(root, window);
   };
   for (const box of groups) box.open = true;
-  if (root.nodes.length <= CROWD && scale() >= 0.9 * LEGIBLE) return;
+  if (root.nodes.length <= MAX_CHILDREN && scale() >= 0.9 * LEGIBLE_SCALE) return;
   for (const box of groups) box.open = false;
 
   const [queue, seen] = [[...root.children], new Set()];
   for (const box of queue) {
-    const key = `${box.ancestors().length} ${box.pass} ${family(box.name)}`;
+    const key = `${box.ancestors().length} ${box.pass} ${namePattern(box.name)}`;
     const isAlone = box.parent?.children.length === 1;
     // A few launches say what a scope does, but a layer's bare ops say less than its name.
-    const isTelling = box.kind === "scope" && (step.isPlan || box.children.some(({ isGroup }) => isGroup));
-    if (!box.isGroup || seen.has(key) || !(isAlone || isTelling)) continue;
+    const isInformative = box.kind === "scope" && (step.isPlan || box.children.some(({ isGroup }) => isGroup));
+    if (!box.isGroup || seen.has(key) || !(isAlone || isInformative)) continue;
     seen.add(key);
     box.open = true;
-    if (isAlone || scale() >= LEGIBLE) queue.push(...box.children);
+    if (isAlone || scale() >= LEGIBLE_SCALE) queue.push(...box.children);
     else box.open = false;
   }
 }

@@ -16,7 +16,7 @@ class Viewer {
     this.leaves = new Map(this.root.descendants().flatMap((box) => (box.isGroup ? [] : [[box.nodes[0].id, box]])));
     this.search = /** @type {HTMLInputElement} */ (byId("search"));
     // The captions and the legend take their room before the graph is fitted to what is left.
-    introduce(this.step);
+    fillHeader(this.step);
     this.timeline = report.profile ? new Timeline(this) : null;
     this.memory = report.memory.length ? new MemoryChart(this) : null;
     this.graph = new Graph(this);
@@ -27,7 +27,7 @@ class Viewer {
     this.followAddress();
   }
 
-  /** The canvas that has the keyboard. It is the graph until something else takes it. */
+  /** The canvas that has the keyboard focus. It is the graph until something else takes the focus. */
   get focused() {
     const { activeElement, body } = document;
     return activeElement === body ? this.graph : this.surfaces.find(({ canvas }) => canvas === activeElement);
@@ -38,7 +38,7 @@ class Viewer {
   }
 
   /**
-   * Selects a box, and unfolds and moves what it takes to show it.
+   * Selects a box, and unfolds, pans and zooms as needed to show it.
    * @param {Box | null} box
    */
   select(box) {
@@ -87,7 +87,7 @@ class Viewer {
   rearrange(anchor) {
     const { graph } = this;
     graph.arrange(anchor);
-    if (graph.fitted && scaleToFit(this.root, graph) >= 0.9 * LEGIBLE) graph.fit();
+    if (graph.fitted && scaleToFit(this.root, graph) >= 0.9 * LEGIBLE_SCALE) graph.fit();
     else graph.fitted = false;
   }
 
@@ -112,7 +112,7 @@ class Viewer {
   }
 
   /**
-   * Selects the neighbour of the selection in a list, going round at the ends.
+   * Selects the neighbour of the selection in a list, wrapping around at the ends.
    * @param {StepNode[]} nodes
    * @param {1 | -1} direction
    */
@@ -233,7 +233,7 @@ class Viewer {
       action();
     });
     for (const control of document.querySelectorAll("button[data-key]")) {
-      // A click leaves the keyboard where it was.
+      // A click does not move the keyboard focus.
       control.addEventListener("mousedown", (event) => event.preventDefault());
       control.addEventListener("click", () => this.command(control.getAttribute("data-key") ?? "", this.graph)?.());
     }
@@ -254,14 +254,14 @@ const PREFERS_DARK = matchMedia("(prefers-color-scheme: dark)");
 /** @param {boolean} dark */
 function setTheme(dark) {
   document.documentElement.dataset.theme = dark ? "dark" : "light";
-  palette.known.clear();
+  palette.cache.clear();
 }
 
 /**
  * Fills in the header, the legend and the captions, and hides what the report has nothing for.
  * @param {Step} step
  */
-function introduce({ report, nodes, passes, critical, live, peak }) {
+function fillHeader({ report, nodes, passes, critical, live, peak }) {
   const { title, summary, profile, memory } = report;
   document.title = escaped(dotted(title, "Refrain"));
   refill(byId("title"), [title || "Refrain"]);

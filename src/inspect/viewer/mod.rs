@@ -2,8 +2,8 @@
 
 use super::report::Report;
 
-/// The page up to its data. Nothing of the user's is written into markup: the script reads it from the JSON.
-const BEFORE: &str =
+/// The page up to its data. No user text is written into the markup: the script reads it all from the JSON.
+const PAGE_START: &str =
     concat!(include_str!("head.html"), "<style>\n", include_str!("style.css"), "</style>\n", include_str!("body.html"));
 
 /// The files share one scope, and each uses only those before it.
@@ -23,5 +23,7 @@ const SCRIPT: &str = concat!(
 pub(super) fn render(report: &Report) -> String {
     // Inside a script element, only `<` can end the data early.
     let data = super::json(report).replace('<', "\\u003c");
-    format!("{BEFORE}<script type=\"application/json\" id=\"report\">{data}</script>\n<script>\n{SCRIPT}</script>\n")
+    format!(
+        "{PAGE_START}<script type=\"application/json\" id=\"report\">{data}</script>\n<script>\n{SCRIPT}</script>\n"
+    )
 }

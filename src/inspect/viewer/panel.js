@@ -1,4 +1,4 @@
-// The side panel: an account of the whole step, of a scope or of a node, and the results of a search.
+// The side panel: a summary of the whole step, of a scope or of a node, and the results of a search.
 
 /** @type {Record<string, string | undefined>} */
 const KINDS = {
@@ -7,7 +7,7 @@ const KINDS = {
   row: "One kernel that reduces along rows, with the ops around that.",
   column: "One kernel that reduces down columns, with the ops around that.",
   pack: "Small independent maps that share one kernel.",
-  matmul: "A matrix product, M×K×N, by a library unless it is small.",
+  matmul: "A matmul, M×K×N, by a library unless it is small.",
   attention: "One pass of attention, which stores no scores.",
   conv: "A convolution or one of its gradients, of an input by a weight.",
   report: "Tells the host whether a check failed.",
@@ -16,9 +16,9 @@ const KINDS = {
 
 /** @param {string} label @param {() => void} action @param {string} [className] */
 function button(label, action, className = "") {
-  const made = element("button", className, label);
-  made.addEventListener("click", action);
-  return made;
+  const built = element("button", className, label);
+  built.addEventListener("click", action);
+  return built;
 }
 
 /**
@@ -27,19 +27,19 @@ function button(label, action, className = "") {
  * @param {{figure?: Child, note?: Child, share?: number, colour?: string, action?: () => void}} parts
  */
 function row(name, { figure, note, share, colour, action }) {
-  const made = element(action ? "button" : "div", "row", element("span", "", name), element("span", "", figure));
-  if (note) made.append(element("small", "", note));
+  const built = element(action ? "button" : "div", "row", element("span", "", name), element("span", "", figure));
+  if (note) built.append(element("small", "", note));
   if (share !== undefined) {
-    const { style } = made.appendChild(element("span", "share"));
+    const { style } = built.appendChild(element("span", "share"));
     style.width = `${100 * share}%`;
     if (colour) style.background = `var(--${colour})`;
   }
-  if (action) made.addEventListener("click", action);
-  return made;
+  if (action) built.addEventListener("click", action);
+  return built;
 }
 
 /**
- * A heading and a list, of which only the start is built until more is asked for. It is nothing if the list is empty.
+ * A heading and a list, whose rows beyond `shown` are built on demand. Returns null if the list is empty.
  * @template T
  * @param {string} heading
  * @param {T[] | undefined} items
@@ -48,7 +48,7 @@ function row(name, { figure, note, share, colour, action }) {
  */
 function section(heading, items, build, shown = 6) {
   if (!items?.length) return null;
-  const made = element("div", "", element("h3", "", heading));
+  const built = element("div", "", element("h3", "", heading));
   /** @type {(start: number, count: number) => HTMLElement} */
   const extend = (start, count) => {
     const end = items.length - start <= count + 1 ? items.length : start + count;
@@ -63,11 +63,11 @@ function section(heading, items, build, shown = 6) {
       },
       "more",
     );
-    made.append(...rows, ...(end < items.length ? [more] : []));
+    built.append(...rows, ...(end < items.length ? [more] : []));
     return rows[0];
   };
   extend(0, shown);
-  return made;
+  return built;
 }
 
 /** @param {([value: string, label: string] | false)[]} pairs */
@@ -81,9 +81,9 @@ function figures(...pairs) {
 
 /** @param {string} label @param {string} colour */
 function tag(label, colour) {
-  const made = element("span", "tag", label);
-  made.style.borderColor = `var(--${colour})`;
-  return made;
+  const built = element("span", "tag", label);
+  built.style.borderColor = `var(--${colour})`;
+  return built;
 }
 
 const TOKENS = new RegExp(
@@ -155,7 +155,7 @@ class Panel {
     results.scrollTop = 0;
   }
 
-  /** Points at the selected node among the results. */
+  /** Highlights the selected node among the results. */
   showCurrent() {
     const { selected } = this.view;
     for (const line of byId("results").querySelectorAll(".row")) {
@@ -168,9 +168,9 @@ class Panel {
   /** @param {StepNode} node @param {string} note */
   nodeRow(node, note = this.step.sizes(node)) {
     const figure = node.time_us !== undefined && format.time(node.time_us);
-    const made = row(this.step.fullName(node), { figure, note, action: () => this.view.selectNode(node.id) });
-    made.dataset.node = String(node.id);
-    return made;
+    const built = row(this.step.fullName(node), { figure, note, action: () => this.view.selectNode(node.id) });
+    built.dataset.node = String(node.id);
+    return built;
   }
 
   /** @param {Block} block */
@@ -180,7 +180,7 @@ class Panel {
   }
 
   /**
-   * Nodes summed by a key, dearest first. Choosing a line marks its nodes in the graph.
+   * Sums the nodes' costs by key, highest first. Choosing a line marks its nodes in the graph.
    * @param {string} by
    * @param {StepNode[]} nodes
    * @param {(node: StepNode) => string} keyOf
@@ -188,7 +188,7 @@ class Panel {
    */
   ranking(by, nodes, keyOf, noteOf) {
     const [{ cost, step }, total] = [this, sum(nodes, this.cost.of)];
-    const lines = [...grouped(nodes, keyOf)].map(([key, members]) => ({ key, members, value: sum(members, cost.of) }));
+    const lines = [...groupBy(nodes, keyOf)].map(([key, members]) => ({ key, members, value: sum(members, cost.of) }));
     lines.sort((a, b) => b.value - a.value);
     return section(
       `${cost.name} by ${by}`,
@@ -231,7 +231,7 @@ class Panel {
 
   /** @param {StepNode[]} nodes */
   byLine(nodes) {
-    /** A launch that fuses several lines counts for the one that gives it the most ops. */
+    /** A launch that fuses several source lines counts for the line that contributes the most ops. */
     const siteOf = (/** @type {StepNode} */ { calls }) =>
       [...calls].sort((a, b) => b.ops.length - a.ops.length)[0]?.site ?? "";
     return nodes.some(siteOf) && this.ranking("source line", nodes, (node) => siteOf(node) || "no line");
@@ -240,7 +240,7 @@ class Panel {
   /** @returns {Child[]} */
   overview() {
     const [{ step }, { summary, profile, nodes, arena, memory }] = [this, this.step.report];
-    const scopes = grouped(nodes, ({ scope }) => family(scope[0] ?? ""));
+    const scopes = groupBy(nodes, ({ scope }) => namePattern(scope[0] ?? ""));
     const scopeNames = new Map(
       [...scopes].map(([key, members]) => {
         const names = [...new Set(members.map(({ scope }) => scope[0] ?? "outside any scope"))];
@@ -248,7 +248,7 @@ class Panel {
       }),
     );
     const stops = nodes.flatMap((node) => (node.stops ?? []).map(({ reason }) => ({ node, reason })));
-    const reasons = [...grouped(stops, ({ reason }) => reason)].sort((a, b) => b[1].length - a[1].length);
+    const reasons = [...groupBy(stops, ({ reason }) => reason)].sort((a, b) => b[1].length - a[1].length);
     const sizes =
       summary &&
       Object.entries({
@@ -261,10 +261,10 @@ class Panel {
     return [
       element("h2", "", "The whole step"),
       ...(summary
-        ? this.verdict(summary, profile)
+        ? this.headline(summary, profile)
         : [element("p", "", `${counted(nodes.length, "op")}, before fusion.`)]),
       this.byWork(nodes),
-      this.ranking("scope", nodes, ({ scope }) => scopeNames.get(family(scope[0] ?? "")) ?? ""),
+      this.ranking("scope", nodes, ({ scope }) => scopeNames.get(namePattern(scope[0] ?? "")) ?? ""),
       this.ranking("pass", nodes, ({ id }) => PASS_NAMES[step.passes[id]]),
       this.byLine(nodes),
       section(
@@ -296,13 +296,13 @@ class Panel {
    * @param {Measured | undefined} profile
    * @returns {Child[]}
    */
-  verdict(summary, profile) {
+  headline(summary, profile) {
     const { nodes, critical } = this.step;
     const fusion = element(
       "p",
       "",
       `${counted(summary.ops, "op")} run as ${counted(summary.launches, "launch")}, with `,
-      `${counted(summary.kernels, "kernel")} and ${counted(summary.products, "matrix product")}. `,
+      `${counted(summary.kernels, "kernel")} and ${counted(summary.products, "matmul")}. `,
       critical.length > 1 && `${format.count(critical.length)} must follow one another: the critical path.`,
     );
     if (!profile) {
@@ -391,9 +391,9 @@ class Panel {
         heading,
         accesses,
         ({ what, place, bytes }) => {
-          const made = row(element("code", "", what), { figure: format.bytes(bytes) });
-          made.title = place ?? "";
-          return made;
+          const built = row(element("code", "", what), { figure: format.bytes(bytes) });
+          built.title = place ?? "";
+          return built;
         },
         4,
       );

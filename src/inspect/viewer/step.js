@@ -1,4 +1,4 @@
-// The report, as `report/mod.rs` defines it, and what follows from it.
+// The report's types, as `report/mod.rs` defines them, and the data derived from the report.
 
 /**
  * @typedef {"input" | "forward" | "recomputed" | "backward" | "effect"} Pass
@@ -52,17 +52,17 @@ function sum(items, measure) {
  * @param {T[]} items
  * @param {(item: T) => number | undefined} measure
  */
-function most(items, measure) {
+function maxOf(items, measure) {
   return items.reduce((best, item) => Math.max(best, measure(item) ?? 0), 0);
 }
 
 /**
- * The items that share each key, in order of first appearance.
+ * Groups items by key, in order of first appearance.
  * @template T
  * @param {T[]} items
  * @param {(item: T) => string} keyOf
  */
-function grouped(items, keyOf) {
+function groupBy(items, keyOf) {
   /** @type {Map<string, T[]>} */
   const groups = new Map();
   for (const item of items) {
@@ -85,16 +85,18 @@ class Step {
 
     /** @type {Edge[][]} The edges that leave each node, with `from` naming their other end. */
     this.users = nodes.map(() => []);
-    const [before, behind] = [nodes.map(() => 0), nodes.map(() => 0)];
+    const [upstream, downstream] = [nodes.map(() => 0), nodes.map(() => 0)];
     for (const { id, after } of nodes) {
       for (const { from, reason } of after) {
         this.users[from].push({ from: id, reason });
-        before[id] = Math.max(before[id], before[from] + 1);
+        upstream[id] = Math.max(upstream[id], upstream[from] + 1);
       }
     }
-    for (let id = nodes.length - 1; id >= 0; id--) behind[id] = most(this.users[id], ({ from }) => behind[from] + 1);
-    /** The length of the longest chain through each node. */
-    this.chains = nodes.map(({ id }) => before[id] + behind[id] + 1);
+    for (let id = nodes.length - 1; id >= 0; id--) {
+      downstream[id] = maxOf(this.users[id], ({ from }) => downstream[from] + 1);
+    }
+    /** The length of the longest dependency path through each node. */
+    this.chains = nodes.map(({ id }) => upstream[id] + downstream[id] + 1);
 
     const changes = new Float64Array(nodes.length + 1);
     for (const { first, last, bytes } of report.memory) {
@@ -102,11 +104,11 @@ class Step {
       changes[last + 1] -= bytes;
     }
     let live = 0;
-    /** The bytes of the workspace that hold a value during each launch. */
+    /** The live bytes of the workspace during each launch. */
     this.live = nodes.map(({ id }) => (live += changes[id]));
-    this.peak = this.live.indexOf(most(this.live, (bytes) => bytes));
+    this.peak = this.live.indexOf(maxOf(this.live, (bytes) => bytes));
 
-    /** @type {string[] | null} Made by the first search, so that opening does not pay for it. */
+    /** @type {string[] | null} Each node's searchable text. The first search builds it, to keep loading fast. */
     this.haystacks = null;
   }
 
@@ -125,7 +127,7 @@ class Step {
   }
 
   /**
-   * How it is computed: the kind and sizes of a launch, or the name and type of a value.
+   * The kind and sizes of a launch, or the type and name of an op's value.
    * @param {StepNode} node
    */
   sizes(node) {
@@ -135,7 +137,7 @@ class Step {
   }
 
   /**
-   * A name that stands alone, outside the graph.
+   * A name with the node's id and scope, for use outside the graph.
    * @param {StepNode} node
    */
   fullName(node) {
@@ -162,7 +164,8 @@ class Step {
     const plain = (text) => escaped(text).normalize().toLowerCase();
     const haystacks = (this.haystacks ??= this.nodes.map((node) => {
       const calls = node.calls.flatMap(({ label, site, ops }) => [label, site, ...ops]);
-      // A computed value is named after the call that made it, which would make its readers match that call too.
+      // A computed value is named after the call that made it, so its readers would match that call too. Only its type
+      // is indexed.
       const accesses = [node.reads, node.writes, node.conditions].flatMap((list) => list ?? []);
       const values = accesses.map(({ what }) => (what.includes('"') ? what : /\w+\[[\d, ]*\]/.exec(what)?.[0]));
       const names = [node.title, this.sizes(node), node.scope.join("/"), node.pass, this.kernel(node)?.name];
@@ -174,13 +177,13 @@ class Step {
 }
 
 /**
- * The pass to show for each node. An optimizer's arithmetic is recorded as a forward pass, where nobody would look for
- * it. It is told by its scope, which changes variables by the same calls and has no gradient.
+ * The pass to show for each node. An optimizer's arithmetic is recorded as a forward pass, but is shown as an update.
+ * It is recognised by its scope, which has no backward nodes and updates variables from the same calls.
  * @param {StepNode[]} nodes
  */
 function passesOf(nodes) {
   const passes = nodes.map(({ pass }) => pass);
-  for (const [scope, members] of grouped(nodes, (node) => node.scope.join("/"))) {
+  for (const [scope, members] of groupBy(nodes, (node) => node.scope.join("/"))) {
     if (!scope || members.some(({ pass }) => pass === "backward")) continue;
     const updates = members.filter(({ kind }) => kind === "set" || kind === "commit");
     const updating = new Set(updates.flatMap(({ calls }) => calls.map(({ call }) => call)));

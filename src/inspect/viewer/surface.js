@@ -1,7 +1,7 @@
-// What the graph and the charts share: a canvas that follows its size and the theme, and takes the pointer.
+// The base of the graph and the charts: a canvas that follows its size and the theme, and handles the pointer.
 
 /**
- * What is being looked at, and the ways to change it. `main.js` implements it.
+ * The state of the page, and the operations that change it. `main.js` implements it.
  * @typedef {object} View
  * @property {Step} step
  * @property {Box} root
@@ -14,14 +14,14 @@
  * @property {(label: string, nodes: StepNode[]) => void} mark Shows nodes as the results of a search.
  */
 
-/** The custom properties of `style.css`, which a canvas cannot name. */
+/** The colours in the custom properties of `style.css`, which a canvas cannot refer to by name. */
 const palette = {
   /** @type {Map<string, string>} */
-  known: new Map(),
+  cache: new Map(),
   /** @param {string} name */
   get(name) {
-    const colour = this.known.get(name) ?? getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
-    this.known.set(name, colour);
+    const colour = this.cache.get(name) ?? getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+    this.cache.set(name, colour);
     return colour;
   },
 };
@@ -65,7 +65,7 @@ class Surface {
     [this.width, this.height] = [this.canvas.clientWidth, this.canvas.clientHeight];
   }
 
-  /** Draws once in the next frame, however often it is asked. */
+  /** Draws once in the next animation frame, however often it is called. */
   redraw() {
     if (!this.stale) requestAnimationFrame(() => this.stale && this.draw());
     this.stale = true;

@@ -1,6 +1,6 @@
-// Names and figures as text, and the one way that text enters the document.
+// Formats names and numbers. All text enters the document through `refill`, which escapes it.
 
-/** Characters that draw nothing or reorder their neighbours. The two joiners are part of ordinary writing. */
+/** Characters that are invisible or reorder their neighbours. The two zero-width joiners are ordinary in text. */
 const INVISIBLE = /(?![\u200c\u200d])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
 const ESCAPES = new Map([
   ["\n", "\\n"],
@@ -23,9 +23,9 @@ function escaped(text) {
  * @param {Child[]} children
  */
 function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  return refill(made, children);
+  const built = document.createElement(tag);
+  if (className) built.className = className;
+  return refill(built, children);
 }
 
 /**
@@ -47,7 +47,7 @@ function byId(id) {
 }
 
 /**
- * Three digits, in the largest unit that leaves a whole part.
+ * Three significant digits, in the largest unit in which the value is at least 1.
  * @param {number} value
  * @param {number} base
  * @param {string[]} units
