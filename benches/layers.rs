@@ -1,4 +1,4 @@
-//! Times the gradients of single layers at sizes that strain them, and prints one JSON line a case.
+//! Times the gradients of single layers at demanding sizes, and prints one JSON line for each case.
 //!
 //! ```text
 //! cargo bench --bench layers
@@ -16,7 +16,7 @@ fn noise<'g>(g: &'g Graph, name: &str, dtype: DType, shape: &[usize]) -> Tensor<
     g.state(name, dtype, shape, Init::Normal { mean: 0.0, std: 1.0 }).get()
 }
 
-/// Stores the gradient that `x` gets when `y` has a random one.
+/// Stores the gradient of `x`, for a random upstream gradient of `y`.
 fn keep_gradient<'g>(y: Tensor<'g>, x: Tensor<'g>) {
     let g = x.graph();
     let gradient = (y * noise(g, "above", y.dtype(), &y.shape())).sum_all().grad(x);
@@ -38,8 +38,8 @@ fn embedding(g: &Graph, indices: usize, rows: usize) {
 }
 
 fn main() -> Result<()> {
-    type Record = fn(&Graph, usize, usize);
-    let cases: [(_, Record, _, _); 5] = [
+    type RecordFn = fn(&Graph, usize, usize);
+    let cases: [(_, RecordFn, _, _); 5] = [
         ("attention", attention, 8, 1024),
         ("attention", attention, 1, 8192),
         ("attention", attention, 1, 16_384),

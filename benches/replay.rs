@@ -1,4 +1,4 @@
-//! The runtime itself, without a model. It prints one JSON line a measurement.
+//! Times the runtime itself, and prints one JSON line for each measurement.
 //!
 //! ```text
 //! cargo bench --bench replay
@@ -19,16 +19,21 @@ use refrain::optim::{AdamW, Optimizer};
 use refrain::{DType, Device, Engine, Graph, Init, Precision, Step};
 use serde_json::{Value, json};
 
-type Outcome<T> = Result<T, Box<dyn Error>>;
+type BenchResult<T> = Result<T, Box<dyn Error>>;
 
-fn resident_kib() -> Outcome<i64> {
+fn resident_kib() -> BenchResult<i64> {
     let status = std::fs::read_to_string("/proc/self/status")?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).ok_or("the system does not report VmRSS")?;
     Ok(line.trim_end_matches("kB").trim().parse()?)
 }
 
-/// Microseconds a replay, with `scalar` set to each of `values` in turn.
-fn time(engine: &Engine, step: &mut Step, scalar: &str, values: impl ExactSizeIterator<Item = u32>) -> Outcome<f64> {
+/// Microseconds per replay, with `scalar` set to each of `values` in turn.
+fn time(
+    engine: &Engine,
+    step: &mut Step,
+    scalar: &str,
+    values: impl ExactSizeIterator<Item = u32>,
+) -> BenchResult<f64> {
     let count = values.len();
     let started = Instant::now();
     for value in values {
@@ -39,7 +44,7 @@ fn time(engine: &Engine, step: &mut Step, scalar: &str, values: impl ExactSizeIt
     Ok((1e7 * started.elapsed().as_secs_f64() / count as f64).round() / 10.0)
 }
 
-fn soak(engine: &Engine) -> Outcome<(Value, bool)> {
+fn soak(engine: &Engine) -> BenchResult<(Value, bool)> {
     const WARM_UP: u32 = 10_000;
     const REPLAYS: u32 = 1_000_000;
     let g = Graph::new();
@@ -50,10 +55,10 @@ fn soak(engine: &Engine) -> Outcome<(Value, bool)> {
     let mut step = engine.capture(&g)?;
 
     time(engine, &mut step, "number", 0..WARM_UP)?;
-    let held = engine.memory();
+    let memory_before = engine.memory();
     let resident = resident_kib()?;
     let replay_us = time(engine, &mut step, "number", WARM_UP..WARM_UP + REPLAYS)?;
-    let now = engine.memory();
+    let memory_after = engine.memory();
     let host_growth = resident_kib()? - resident;
     let replays = engine.read::<i64>("count")?[0] - i64::from(WARM_UP);
     let wrong = engine.read::<i64>("wrong")?[0];
@@ -63,14 +68,14 @@ fn soak(engine: &Engine) -> Outcome<(Value, bool)> {
         "wrong_values": wrong,
         "replay_us": replay_us,
         "host_growth_kib": host_growth,
-        "pinned_growth_bytes": now.pinned.abs_diff(held.pinned),
-        "device_growth_bytes": now.device.abs_diff(held.device),
+        "pinned_growth_bytes": memory_after.pinned.abs_diff(memory_before.pinned),
+        "device_growth_bytes": memory_after.device.abs_diff(memory_before.device),
     });
-    // The least leak, of one allocation a replay, would be 16 MB.
-    Ok((row, replays == i64::from(REPLAYS) && wrong == 0 && now == held && host_growth < 1024))
+    // The smallest possible leak, of one allocation per replay, would be 16 MB.
+    Ok((row, replays == i64::from(REPLAYS) && wrong == 0 && memory_after == memory_before && host_growth < 1024))
 }
 
-fn untaken_block(engine: &Engine) -> Outcome<Value> {
+fn untaken_block(engine: &Engine) -> BenchResult<Value> {
     let record = |has_block: bool| {
         let g = Graph::new();
         let taken = g.scalar("taken", DType::Bool);
@@ -89,9 +94,9 @@ fn untaken_block(engine: &Engine) -> Outcome<Value> {
     let median = |step: &mut Step, taken: u32, count: usize| {
         let mut rounds = (0..5)
             .map(|_| time(engine, step, "taken", std::iter::repeat_n(taken, count)))
-            .collect::<Outcome<Vec<_>>>()?;
+            .collect::<BenchResult<Vec<_>>>()?;
         rounds.sort_by(f64::total_cmp);
-        Outcome::Ok(rounds[2])
+        BenchResult::Ok(rounds[2])
     };
     Ok(json!({
         "measurement": "untaken-block",
@@ -101,7 +106,7 @@ fn untaken_block(engine: &Engine) -> Outcome<Value> {
     }))
 }
 
-fn recompute(is_on: bool) -> Outcome<Value> {
+fn recompute(is_on: bool) -> BenchResult<Value> {
     let mut model = gpt::Gpt::new(gpt::Sizes { vocab: 256, width: 128, layers: 12, heads: 4, context: 64 }, DType::F32);
     model.recompute = is_on;
     let engine = Engine::new(Device::best()?)?;
@@ -110,17 +115,18 @@ fn recompute(is_on: bool) -> Outcome<Value> {
     let logits = g.with_precision(Precision::Tf32, || model.forward(tokens.slice(1, ..-1)));
     AdamW::new(1e-4 * g.scalar("rate", DType::F32)).minimize(logits.cross_entropy(tokens.slice(1, 1..)));
     let mut step = engine.capture(&g)?;
-    let mut rounds =
-        (0..5).map(|_| time(&engine, &mut step, "rate", std::iter::repeat_n(1, 20))).collect::<Outcome<Vec<_>>>()?;
+    let mut rounds = (0..5)
+        .map(|_| time(&engine, &mut step, "rate", std::iter::repeat_n(1, 20)))
+        .collect::<BenchResult<Vec<_>>>()?;
     rounds.sort_by(f64::total_cmp);
     Ok(
         json!({ "measurement": "recompute", "on": is_on, "step_us": rounds[2], "peak_mib": engine.memory().peak_device >> 20 }),
     )
 }
 
-fn main() -> Outcome<()> {
+fn main() -> BenchResult<()> {
     let engine = Engine::new(Device::best()?)?;
-    let (row, is_sound) = soak(&engine)?;
+    let (row, passed) = soak(&engine)?;
     println!("{row}\n{}\n{}\n{}", untaken_block(&engine)?, recompute(false)?, recompute(true)?);
-    if is_sound { Ok(()) } else { Err("the soak saw a wrong value, or memory grew".into()) }
+    if passed { Ok(()) } else { Err("the soak saw a wrong value, or memory grew".into()) }
 }

@@ -1,4 +1,4 @@
-//! How the time to record, plan and dump a graph grows with its size. It needs no device, prints one JSON line a
+//! How the time to record, plan and dump a graph grows with its size. It needs no device, prints one JSON line for each
 //! kind of graph, and fails if ten times the ops take more than 15 times as long.
 //!
 //! ```text
@@ -21,8 +21,8 @@ use serde_json::json;
 use crate::models::gpt::{Gpt, Sizes};
 use crate::models::{mlp::Mlp, rnn::Rnn};
 
-/// Records a graph whose size is in proportion to a count of parts.
-type Record = fn(&Graph, usize);
+/// Records a graph whose size is proportional to the second argument, such as a number of layers.
+type RecordFn = fn(&Graph, usize);
 
 fn train(logits: Tensor<'_>) {
     let labels = logits.graph().input("y", DType::I64, &logits.shape()[..logits.ndim() - 1]);
@@ -35,7 +35,7 @@ fn gpt(g: &Graph, layers: usize, recompute: bool) {
     train(model.forward(g.input("x", DType::I64, [16, 64])));
 }
 
-const KINDS: [(&str, Record); 7] = [
+const KINDS: [(&str, RecordFn); 7] = [
     ("mlp", |g, layers| train(Mlp::new(&vec![64; layers + 1], DType::F32).forward(g.input("x", DType::F32, [32, 64])))),
     ("rnn", |g, time| train(Rnn::new(256, 64, DType::F32).forward(g.input("x", DType::I64, [16, time])))),
     ("gpt", |g, layers| gpt(g, layers, false)),
@@ -55,15 +55,15 @@ const KINDS: [(&str, Record); 7] = [
     }),
 ];
 
-fn ops(record: Record, parts: usize) -> refrain::Result<usize> {
+fn ops(record: RecordFn, parts: usize) -> refrain::Result<usize> {
     let g = Graph::new();
     record(&g, parts);
     Ok(Dump::new(Stage::Graph).render(&g)?.lines().filter(|line| line.starts_with("  %")).count())
 }
 
-/// The least of five times to record a graph, print and parse it, and dump its plan as text and as a page.
-fn seconds(record: Record, parts: usize) -> refrain::Result<f64> {
-    (0..5).try_fold(f64::INFINITY, |least, _| {
+/// The fastest of five runs that record a graph, print and parse it, and dump its plan as text and as HTML.
+fn seconds(record: RecordFn, parts: usize) -> refrain::Result<f64> {
+    (0..5).try_fold(f64::INFINITY, |fastest, _| {
         let started = Instant::now();
         let g = Graph::new();
         record(&g, parts);
@@ -71,14 +71,15 @@ fn seconds(record: Record, parts: usize) -> refrain::Result<f64> {
         for format in [Format::Text, Format::Html] {
             std::hint::black_box(Dump::new(Stage::Plan).format(format).render(&parsed)?);
         }
-        Ok(least.min(started.elapsed().as_secs_f64()))
+        Ok(fastest.min(started.elapsed().as_secs_f64()))
     })
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut is_linear = true;
     let asked: Vec<_> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
-    for (name, record) in KINDS.into_iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|own| own == name))
+    for (name, record) in
+        KINDS.into_iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|wanted| wanted == name))
     {
         let parts = 10_000_usize.div_ceil((ops(record, 20)? - ops(record, 10)?) / 10);
         let small = seconds(record, parts)?;

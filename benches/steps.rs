@@ -1,14 +1,14 @@
-//! Times whole training steps, and prints one JSON line a workload.
+//! Times whole training steps, and prints one JSON line for each workload.
 //!
 //! ```text
 //! cargo bench --bench steps -- [--profile | --buckets] [WORKLOAD]..
 //! ```
 //!
-//! The keys and the method are those of `peers/compare.py`: every timed step feeds a new batch from
-//! pinned memory and a new learning rate. `first_step_s` runs from before the device is opened, includes compiling whatever
-//! the kernel cache lacks, and is comparable only when a single workload is asked for. `host_us` is the time in the
-//! calls of one step, when they need not wait for the device. The last four keys are the plan's, and give a
-//! step's floor. `--profile` prints the time of each launch instead, and `--buckets` the collectives of a plan for
+//! The keys and the method are those of `peers/compare.py`: every timed step feeds a new batch from pinned memory and a
+//! new learning rate. `first_step_s` runs from before the device is opened, includes compiling whatever the kernel
+//! cache lacks, and is comparable only when a single workload is asked for. `host_us` is the host's time in the calls
+//! of one step, when they need not wait for the device. The last four keys come from the plan, and give a lower bound
+//! on a step's time. `--profile` prints the time of each launch instead, and `--buckets` the collectives of a plan for
 //! eight ranks on `sm_90`.
 
 #[path = "../examples/models/mod.rs"]
@@ -20,14 +20,14 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use refrain::inspect::{Dump, Feeds, Format, Profiler, Stage};
-use refrain::{DType, Device, Element, Engine, Pinned, Precision, Result, Target};
+use refrain::{Device, Element, Engine, Pinned, Precision, Result, Target};
 use serde_json::json;
 
 use crate::workloads::Workload;
 
 const POOLED_BATCHES: usize = 16;
 
-fn pool<T: Element>(engine: &Engine, shape: &[usize], mut draw: impl FnMut() -> T) -> Result<Vec<Pinned<T>>> {
+fn pinned_batches<T: Element>(engine: &Engine, shape: &[usize], mut draw: impl FnMut() -> T) -> Result<Vec<Pinned<T>>> {
     let batches = (0..POOLED_BATCHES).map(|_| {
         let mut batch = engine.pinned(shape)?;
         batch.as_mut_slice()?.fill_with(&mut draw);
@@ -40,9 +40,9 @@ fn measure<T: Element>(workload: &Workload, started: Instant, draw: impl FnMut()
     let engine = Engine::new(Device::best()?)?;
     let graph = workload.record();
     let mut step = engine.capture(&graph)?;
-    let inputs = pool(&engine, &workload.input.1, draw)?;
+    let inputs = pinned_batches(&engine, &workload.input.1, draw)?;
     let draw_label = || fastrand::i64(0..workload.classes as i64);
-    let labels = workload.labels.as_ref().map(|shape| pool(&engine, shape, draw_label)).transpose()?;
+    let labels = workload.labels.as_ref().map(|shape| pinned_batches(&engine, shape, draw_label)).transpose()?;
 
     let mut launch = |i: usize| {
         step.feed_pinned("x", &inputs[i % POOLED_BATCHES])?;
@@ -75,7 +75,7 @@ fn measure<T: Element>(workload: &Workload, started: Instant, draw: impl FnMut()
         "loss": rounded(loss.into(), 3),
     });
     if engine.device().target() != Target::Cpu {
-        // The device gets the time to finish each step, and the next one's calls retire it.
+        // Spin for one step's time after each launch, so that the next launch retires it without waiting.
         let paced = (0..count.min(500)).map(|i| {
             let begin = Instant::now();
             launch(i)?;
@@ -123,7 +123,7 @@ fn main() -> ExitCode {
     let (flags, asked): (Vec<_>, Vec<_>) =
         std::env::args().skip(1).partition(|arg| ["--bench", "--profile", "--buckets"].contains(&&**arg));
     let has = |wanted: &str| flags.iter().any(|flag| flag == wanted);
-    // The peers compute in `f32` on the CPU.
+    // On the CPU, the other frameworks compute in `f32`.
     if !has("--buckets") && Device::best().is_ok_and(|device| device.target() == Target::Cpu) {
         all.iter_mut().for_each(|workload| workload.precision = Precision::Strict);
     }
@@ -134,11 +134,14 @@ fn main() -> ExitCode {
     for workload in all.iter().filter(|workload| asked.is_empty() || asked.iter().any(|name| name == workload.name)) {
         fastrand::seed(0);
         let normal = || ((-2.0 * (1.0 - fastrand::f64()).ln()).sqrt() * (TAU * fastrand::f64()).cos()) as f32;
-        let row = match workload.input.0 {
-            _ if has("--profile") => profile(workload),
-            _ if has("--buckets") => buckets(workload),
-            DType::F32 => measure(workload, started, normal).map(|row| row.to_string()),
-            _ => measure(workload, started, || fastrand::i64(0..workload.classes as i64)).map(|row| row.to_string()),
+        let row = if has("--profile") {
+            profile(workload)
+        } else if has("--buckets") {
+            buckets(workload)
+        } else if workload.input.0.is_float() {
+            measure(workload, started, normal).map(|row| row.to_string())
+        } else {
+            measure(workload, started, || fastrand::i64(0..workload.classes as i64)).map(|row| row.to_string())
         };
         match row {
             Ok(row) => println!("{row}"),

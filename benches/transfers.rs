@@ -1,4 +1,5 @@
-//! Copies over the link, beside the driver's own; their overlap with a step; and rows of a pinned table.
+//! Times copies between host and device against cudarc's, their overlap with a step, and access to the rows of a pinned
+//! table.
 
 use std::error::Error;
 use std::time::Instant;
@@ -7,7 +8,7 @@ use cudarc::driver::CudaContext;
 use refrain::{After, DType, Device, Engine, Graph, Init, Precision, Transfer};
 use serde_json::json;
 
-type Outcome<T = ()> = Result<T, Box<dyn Error>>;
+type BenchResult<T = ()> = Result<T, Box<dyn Error>>;
 
 const COPY_BYTES: usize = 256 << 20;
 const TABLE_ROWS: usize = 1 << 21;
@@ -17,13 +18,13 @@ const READ_ROWS: usize = 1 << 16;
 const BATCHES: usize = 8;
 
 /// The median seconds of seven calls, after one to warm up.
-fn seconds(mut work: impl FnMut() -> Outcome) -> Outcome<f64> {
+fn seconds(mut work: impl FnMut() -> BenchResult) -> BenchResult<f64> {
     work()?;
     let timed = (0..7).map(|_| {
         let start = Instant::now();
         work().map(|()| start.elapsed().as_secs_f64())
     });
-    let mut times = timed.collect::<Outcome<Vec<_>>>()?;
+    let mut times = timed.collect::<BenchResult<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
     Ok(times[3])
 }
@@ -32,29 +33,34 @@ fn report(what: &str, bytes: usize, seconds: f64) {
     println!("{}", json!({ "measurement": what, "gb_per_s": (bytes as f64 / seconds / 1e8).round() / 10.0 }));
 }
 
-/// One copy that is waited for, and several in a row.
-fn link(engine: &Engine) -> Outcome {
+/// The bandwidth of a single copy, and of several that are queued back to back.
+fn copies(engine: &Engine) -> BenchResult {
     let mut host = engine.pinned::<u8>([COPY_BYTES])?;
     let mut tensor = engine.zeros(DType::U8, [COPY_BYTES])?;
     let stream = match engine.device().to_string().strip_prefix("cuda:") {
         Some(ordinal) => Some(CudaContext::new(ordinal.parse()?)?.new_stream()?),
         None => None,
     };
-    for (way, count) in [("upload", 1), ("download", 1), ("upload", BATCHES), ("download", BATCHES)] {
-        let what = format!("{count} x {way}");
-        let is_up = way == "upload";
+    for (direction, count) in [("upload", 1), ("download", 1), ("upload", BATCHES), ("download", BATCHES)] {
+        let what = format!("{count} x {direction}");
+        let is_upload = direction == "upload";
         let time = seconds(|| {
-            let each =
-                (0..count).map(|_| if is_up { tensor.upload(&host, After::Uses) } else { tensor.download(&mut host) });
-            Ok(each.collect::<Result<Vec<_>, _>>()?.into_iter().try_for_each(Transfer::wait)?)
+            let transfers = (0..count)
+                .map(|_| if is_upload { tensor.upload(&host, After::Uses) } else { tensor.download(&mut host) });
+            Ok(transfers.collect::<Result<Vec<_>, _>>()?.into_iter().try_for_each(Transfer::wait)?)
         })?;
         report(&what, count * COPY_BYTES, time);
         let Some(stream) = &stream else { continue };
-        let mut plain = stream.alloc_zeros::<u8>(COPY_BYTES)?;
+        let mut cudarc_buffer = stream.alloc_zeros::<u8>(COPY_BYTES)?;
         let host = host.as_mut_slice()?;
         let time = seconds(|| {
-            let copy =
-                |_| if is_up { stream.memcpy_htod(&*host, &mut plain) } else { stream.memcpy_dtoh(&plain, &mut *host) };
+            let copy = |_| {
+                if is_upload {
+                    stream.memcpy_htod(&*host, &mut cudarc_buffer)
+                } else {
+                    stream.memcpy_dtoh(&cudarc_buffer, &mut *host)
+                }
+            };
             Ok((0..count).try_for_each(copy).and_then(|()| stream.synchronize())?)
         })?;
         report(&format!("{what} by cudarc"), count * COPY_BYTES, time);
@@ -62,7 +68,7 @@ fn link(engine: &Engine) -> Outcome {
     Ok(())
 }
 
-fn overlap(engine: &Engine) -> Outcome {
+fn overlap(engine: &Engine) -> BenchResult {
     let side = if engine.device().to_string().starts_with("cuda") { 4096 } else { 256 };
     let g = Graph::new();
     let w = g.state("w", DType::F32, [side, side], Init::Normal { mean: 0.0, std: 0.01 }).get();
@@ -92,14 +98,14 @@ fn overlap(engine: &Engine) -> Outcome {
     Ok(())
 }
 
-fn rows(engine: &Engine) -> Outcome {
+fn rows(engine: &Engine) -> BenchResult {
     let mut random = fastrand::Rng::with_seed(0);
     let batches: Vec<Vec<_>> =
         (0..BATCHES).map(|_| (0..READ_ROWS).map(|_| random.i64(0..TABLE_ROWS as i64)).collect()).collect();
     let mut rows = engine.zeros(DType::F32, [READ_ROWS, WIDTH])?;
-    let measure = |what: &str, each: &mut dyn FnMut(&[i64]) -> refrain::Result<()>| -> Outcome {
+    let measure = |what: &str, run_batch: &mut dyn FnMut(&[i64]) -> refrain::Result<()>| -> BenchResult {
         let time =
-            seconds(|| Ok(batches.iter().try_for_each(|index| each(index)).and_then(|()| engine.sync_all())?))?;
+            seconds(|| Ok(batches.iter().try_for_each(|index| run_batch(index)).and_then(|()| engine.sync_all())?))?;
         report(what, BATCHES * READ_ROWS * WIDTH * size_of::<f32>(), time);
         Ok(())
     };
@@ -131,8 +137,8 @@ fn rows(engine: &Engine) -> Outcome {
     })
 }
 
-fn main() -> Outcome {
-    [link, overlap, rows]
+fn main() -> BenchResult {
+    [copies, overlap, rows]
         .into_iter()
-        .try_for_each(|measure: fn(&Engine) -> Outcome| measure(&Engine::new(Device::best()?)?))
+        .try_for_each(|measure: fn(&Engine) -> BenchResult| measure(&Engine::new(Device::best()?)?))
 }

@@ -13,7 +13,7 @@ pub struct Workload {
     pub precision: Precision,
     /// Features are `f32`, and tokens `i64`.
     pub input: (DType, Vec<usize>),
-    /// The shape of the labels. A model without any is trained to give its input back.
+    /// The shape of the labels. A model without any is trained to reconstruct its input.
     pub labels: Option<Vec<usize>>,
     pub classes: usize,
 }
@@ -59,7 +59,7 @@ fn recurrent(vocab: usize, width: usize) -> Sequential {
     embed.then(Gru::new("gru", width, width)).then(Linear::new("head", width, vocab))
 }
 
-/// Layers down to the last width and up again, with GELU between them.
+/// An encoder through `widths` and the mirrored decoder, with GELU between the layers.
 fn autoencoder(widths: &[usize]) -> Sequential {
     let widths: Vec<_> = widths.iter().chain(widths.iter().rev().skip(1)).copied().collect();
     widths.windows(2).enumerate().fold(Sequential::new(), |layers, (i, pair)| {

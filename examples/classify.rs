@@ -1,7 +1,7 @@
 //! Trains a classifier on Fashion-MNIST, with gradient accumulation and averaged weights.
 //!
-//! Ctrl-C saves a checkpoint, and the same command then resumes from it. Everything that decides the
-//! rest of the run is a variable of the engine, so the result has the bits of an unbroken run.
+//! Ctrl-C saves a checkpoint, and the same command then resumes from it. Everything that determines the
+//! rest of the run is a variable of the engine, so the result is bit-identical to an uninterrupted run's.
 //!
 //! ```text
 //! apt install dataset-fashion-mnist
@@ -66,7 +66,7 @@ pub struct Model {
 
 enum Net {
     Dense(Box<[Linear; 3]>),
-    /// With the side of an image.
+    /// The CNN, and the side length of an image.
     Convolutional(Box<Cnn>, usize),
 }
 
@@ -102,7 +102,7 @@ impl Model {
     }
 }
 
-/// The average is `None` only after a mistake, which `capture` reports.
+/// Returns the weight average, which is `None` only after a recording mistake. `capture` reports that.
 pub fn record_training(g: &Graph, model: &Model, options: &Options, rows: usize, updates: u64) -> Option<Average> {
     let (logits, labels) = model.record(g, rows, Mode::Train);
     let loss = logits.cross_entropy(labels);
@@ -112,7 +112,7 @@ pub fn record_training(g: &Graph, model: &Model, options: &Options, rows: usize,
     batches.set(batches + 1);
 
     let mut average = None;
-    // A short batch counts for its rows only.
+    // Each batch is weighted by its number of rows, so that a short last batch counts for less.
     _ = Accumulate::new(i64::from(options.accumulate)).weight(rows as i64).step(loss.param_grads(), |mean| {
         let schedule = Schedule::cosine(2e-3, 2e-4, updates - updates / 20).warm_up(updates / 20);
         AdamW::new(schedule.rate(g, "schedule")).apply(mean);
@@ -165,9 +165,9 @@ fn run(options: &Options) -> Result<ExitCode, Box<dyn Error>> {
         if let [epochs, batch, accumulate, seed] = engine.read::<i64>("settings")?[..]
             && [epochs, batch, accumulate, seed] != settings
         {
-            let theirs = format!("--epochs {epochs} --batch {batch} --accumulate {accumulate} --seed {seed}");
+            let saved_flags = format!("--epochs {epochs} --batch {batch} --accumulate {accumulate} --seed {seed}");
             return Err(format!(
-                "{} is from a run with {theirs}; use those, or another --checkpoint",
+                "{} is from a run with {saved_flags}; use those, or another --checkpoint",
                 options.checkpoint.display()
             )
             .into());

@@ -1,5 +1,5 @@
-//! The ways out to other CUDA code: a kernel of your own as a node, a cudarc user's stream work as another, a step that is
-//! ordered with your stream, and one inside your own graph. With no GPU, the two ops run by their CPU versions.
+//! Four ways to work with other CUDA code: your own kernel as a node, cudarc stream work as a node, a step ordered with
+//! your stream, and a step inside your own CUDA graph. With no GPU, the two ops run their CPU versions.
 
 use std::error::Error;
 
@@ -10,7 +10,7 @@ use refrain::{CustomOp, DType, Device, DeviceTensor, Engine, Graph, Init, Kernel
 
 const COUNT: usize = 1000;
 
-/// `x + sin(x)^2`, with its slope as a second output.
+/// `x + sin(x)^2`, with its derivative as a second output.
 fn snake() -> CustomOp {
     const SOURCE: &str = r#"
         extern "C" __global__ void snake(const float* x, float* y, float* slope, long long count) {
@@ -22,7 +22,7 @@ fn snake() -> CustomOp {
     let op = CustomOp::new("snake", |inputs, outputs| {
         let x = inputs[0].as_slice::<f32>()?;
         outputs[0].as_mut_slice()?.iter_mut().zip(x).for_each(|(y, x)| *y = x + x.sin().powi(2));
-        outputs[1].as_mut_slice()?.iter_mut().zip(x).for_each(|(slope, x)| *slope = 1.0 + (2.0 * x).sin());
+        outputs[1].as_mut_slice()?.iter_mut().zip(x).for_each(|(derivative, x)| *derivative = 1.0 + (2.0 * x).sin());
         Ok(())
     });
     let op = op.input(DType::F32, [COUNT]).output(DType::F32, [COUNT]).output(DType::F32, [COUNT]);

@@ -12,7 +12,7 @@ use refrain::{DType, Device, Engine, Graph, Tensor};
 
 const MODES: i64 = 8;
 const RADIUS: f64 = 2.0;
-const SPREAD: f64 = 0.05;
+const STD: f64 = 0.05;
 const NOISE: usize = 2;
 
 pub struct Gan {
@@ -45,20 +45,20 @@ impl Gan {
     }
 
     pub fn record_training(&self, g: &Graph, batch: usize) -> Average {
-        let real = self.centres(g.randint(0, MODES, [batch])) + SPREAD * g.normal(self.dtype, [batch, 2]);
+        let real = self.centres(g.randint(0, MODES, [batch])) + STD * g.normal(self.dtype, [batch, 2]);
         let fake = self.generate(g, batch);
-        // The discriminator sees both through noise that fades, so the generator finds the whole ring first.
+        // Instance noise: real and fake points get noise that fades out, so the generator first finds the whole ring.
         let blur = Schedule::linear(0.7, 0.0, 3000).rate(g, "blur");
-        let judge = |points, is_real: f64| {
+        let discriminator_loss = |points, is_real: f64| {
             self.discriminator
                 .forward(blur * g.normal(self.dtype, [batch, 2]) + points)
                 .binary_cross_entropy_with_logits(is_real)
         };
 
-        let d_loss = judge(real, 1.0) + judge(fake.detach(), 0.0);
+        let d_loss = discriminator_loss(real, 1.0) + discriminator_loss(fake.detach(), 0.0);
         Adam::new(2e-3).betas(0.5, 0.999).name("d_adam").apply(d_loss.grads(g.params("discriminator.")));
 
-        let g_loss = judge(fake, 1.0);
+        let g_loss = discriminator_loss(fake, 1.0);
         Adam::new(2e-3).betas(0.5, 0.999).name("g_adam").apply(g_loss.grads(g.params("generator.")));
 
         g.output("d_loss", d_loss);
@@ -80,10 +80,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
     }
 
-    // The share of the averaged generator's points that lie within three deviations of each centre.
+    // The share of the averaged generator's points that lie within three standard deviations of each centre.
     let g = Graph::new();
     let offsets = gan.generate(&g, 10_000).unsqueeze(1) - gan.centres(g.arange(MODES as usize));
-    g.output("shares", offsets.square().sum(-1).sqrt().lt(3.0 * SPREAD).cast(DType::F32).mean(0));
+    g.output("shares", offsets.square().sum(-1).sqrt().lt(3.0 * STD).cast(DType::F32).mean(0));
     average.apply(&engine)?;
     let shares = engine.capture(&g)?.replay()?.vec::<f32>("shares")?;
     println!("share of points at each mode: {shares:.3?}");

@@ -32,7 +32,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let logits = Linear::new("head", WIDTH, CLASSES).forward(rows);
     let loss = logits.cross_entropy(class);
 
-    // Adagrad with one sum a row. Its read sees the `add` before it, which has summed over equal ids.
+    // Row-wise Adagrad. The `read` sees the `add` before it, which has summed over duplicate ids.
     let gradient = loss.grad(rows);
     squares.add(id, gradient.square().mean_keepdim(1));
     table.add(id, -0.3 * gradient / (squares.read(id) + 1e-20).sqrt());

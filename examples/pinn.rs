@@ -12,7 +12,7 @@ use refrain::{DType, Device, Engine, Graph, Init, Tensor};
 
 const ALPHA: f64 = 0.1;
 const STEPS: u64 = 3000;
-/// The points are a grid with this many on each side.
+/// The collocation points form a `SIDE` by `SIDE` grid.
 const SIDE: usize = 41;
 
 pub struct Pinn {

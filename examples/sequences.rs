@@ -11,7 +11,7 @@ use refrain::nn::{CrossEntropy, Embedding, Layer, Lstm};
 use refrain::optim::{Adam, Optimizer};
 use refrain::{DType, Device, Engine, Graph, Init, Pinned, StepCache, Tensor};
 
-/// The first is padding, and the second starts and ends a sentence.
+/// The first character is padding, and the second starts and ends a sentence.
 const ALPHABET: &str = "_. abcdefghijklmnopqrstuvwxyz";
 const PADDING: i64 = 0;
 const BUCKET: usize = 16;
@@ -32,7 +32,7 @@ impl Model {
         }
     }
 
-    /// The logits and the labels of a batch. The output layer is the embedding's own table.
+    /// The logits and the labels of a batch. The output layer's weight is tied to the embedding.
     fn record<'g>(&self, g: &'g Graph, shape: &[usize]) -> (Tensor<'g>, Tensor<'g>) {
         let tokens = g.input("tokens", DType::I64, shape);
         let states = self.lstm.forward(self.embed.forward(tokens.slice(1, ..-1)));
@@ -50,7 +50,7 @@ impl Model {
 fn spell(number: usize) -> String {
     const SMALL: &str = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen \
         fifteen sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety";
-    let word = |place: usize| SMALL.split(' ').nth(place).unwrap_or_default().to_owned();
+    let word = |index: usize| SMALL.split(' ').nth(index).unwrap_or_default().to_owned();
     let (head, rest) = match number {
         0..20 => (word(number), 0),
         20..100 => (word(18 + number / 10), number % 10),
@@ -108,7 +108,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             let step = evaluate.get(batch.shape()[1])?;
             step.feed_pinned("tokens", &batch)?;
             let run = step.replay()?;
-            (nats, labels) = (nats + run.item::<f32>("nats")?, labels + run.item::<f32>("labels")?);
+            nats += run.item::<f32>("nats")?;
+            labels += run.item::<f32>("labels")?;
         }
         Ok(nats / labels)
     };

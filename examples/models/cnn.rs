@@ -1,4 +1,4 @@
-//! A convolutional classifier: blocks of a 3 x 3 convolution, BatchNorm, ReLU and a 2 x 2 maximum, then a linear head.
+//! A convolutional classifier: blocks of a 3 x 3 convolution, BatchNorm, ReLU and a 2 x 2 max pool, then a linear head.
 
 use refrain::nn::{BatchNorm, Conv2d, Layer, Linear};
 use refrain::{DType, Tensor};
@@ -9,7 +9,7 @@ pub struct Cnn {
 }
 
 impl Cnn {
-    /// A model for images of `side` by `side`. `channels` starts with those of an image.
+    /// A model for images of `side` by `side`. `channels[0]` is the number of input channels.
     pub fn new(channels: &[usize], side: usize, classes: usize, dtype: DType) -> Self {
         let blocks = channels.windows(2).enumerate().map(|(i, pair)| {
             let conv = Conv2d::new(format!("convs.{i}"), pair[0], pair[1], 3).padding(1).no_bias();

@@ -13,7 +13,7 @@ pub struct Sizes {
     pub context: usize,
 }
 
-/// Makes a projection of a block from its name, its inputs and its outputs.
+/// Builds one of a block's linear projections from its name and its input and output widths.
 type Projection<'a> = &'a dyn Fn(String, usize, usize) -> Box<dyn Layer>;
 
 struct Block {
@@ -46,8 +46,8 @@ impl Layer for Block {
     fn forward<'g>(&self, x: Tensor<'g>) -> Tensor<'g> {
         let parts = self.qkv.forward(self.norm1.forward(x)).chunk(3, -1);
         let [q, k, v] = [0, 1, 2].map(|i| parts[i].unflatten(-1, (self.heads, -1)).transpose(1, 2));
-        let mixed = Attention::new().causal().apply(q, k, v);
-        let x = x + self.proj.forward(mixed.transpose(1, 2).flatten(2));
+        let attended = Attention::new().causal().apply(q, k, v);
+        let x = x + self.proj.forward(attended.transpose(1, 2).flatten(2));
         x + self.down.forward(self.up.forward(self.norm2.forward(x)).gelu_tanh())
     }
 }
@@ -57,7 +57,7 @@ pub struct Gpt {
     positions: Embedding,
     blocks: Vec<Block>,
     norm: LayerNorm,
-    /// Whether the backward pass computes each block again, in place of keeping its activations.
+    /// Activation checkpointing: the backward pass recomputes each block in place of keeping its activations.
     pub recompute: bool,
 }
 

@@ -29,14 +29,14 @@ impl Projection {
     }
 
     fn forward<'g>(&self, x: Tensor<'g>) -> Tensor<'g> {
-        let product = x.matmul(self.weight.var(x.graph()));
-        product + self.bias.var(x.graph()).get().cast(product.dtype())
+        let projected = x.matmul(self.weight.var(x.graph()));
+        projected + self.bias.var(x.graph()).get().cast(projected.dtype())
     }
 }
 
 struct Block {
     norms: [LayerNorm; 2],
-    /// To queries, keys and values; from the attention; up; and down.
+    /// The packed QKV projection, the attention's output projection, and the MLP's up and down projections.
     projections: [Projection; 4],
 }
 
@@ -66,7 +66,7 @@ impl Gpt2 {
         }
     }
 
-    /// From tokens of `[batch, time]` to logits. `attend` is given a block's number, and its q, k and v.
+    /// From tokens of `[batch, time]` to logits. `attend` is given a block's index, and its q, k and v.
     fn logits<'g>(
         &self,
         tokens: Tensor<'g>,
@@ -74,39 +74,39 @@ impl Gpt2 {
         attend: impl Fn(usize, [Tensor<'g>; 3]) -> Tensor<'g>,
     ) -> Tensor<'g> {
         let mut x = self.tokens.forward(tokens) + self.positions.forward(positions);
-        for (i, Block { norms, projections: [packed, mixed, up, down] }) in self.blocks.iter().enumerate() {
+        for (i, Block { norms, projections: [qkv, attention_out, up, down] }) in self.blocks.iter().enumerate() {
             x = x.graph().scope(format!("block {i}"), || {
-                let parts = packed.forward(norms[0].forward(x)).chunk(3, -1);
+                let parts = qkv.forward(norms[0].forward(x)).chunk(3, -1);
                 let heads = [0, 1, 2].map(|part| parts[part].unflatten(-1, (self.config.n_head, -1)).transpose(1, 2));
-                let x = x + mixed.forward(attend(i, heads).transpose(1, 2).flatten(2));
+                let x = x + attention_out.forward(attend(i, heads).transpose(1, 2).flatten(2));
                 x + down.forward(up.forward(norms[1].forward(x)).gelu_tanh())
             });
         }
         self.norm.forward(x).matmul(self.tokens.weight(x.graph()).get().t())
     }
 
-    /// The logits of `[vocab]` after one more token, at a `position` below `room`. The keys and values of the tokens
-    /// before it are in the variables `cache.*`, of which a launch writes only this token's rows.
-    pub fn next<'g>(&self, token: Tensor<'g>, position: Tensor<'g>, room: usize) -> Tensor<'g> {
+    /// Decodes one token at a `position` below `capacity`, and returns logits of `[vocab]`. The KV cache is in the
+    /// variables `cache.*`, of which a launch writes only this token's rows.
+    pub fn next<'g>(&self, token: Tensor<'g>, position: Tensor<'g>, capacity: usize) -> Tensor<'g> {
         let g = token.graph();
         let attend = |block: usize, [q, k, v]: [Tensor<'g>; 3]| {
             let [keys, values] = [("keys", k), ("values", v)].map(|(name, new)| {
                 let cache = g.data(
                     format!("cache.{block}.{name}"),
                     new.dtype(),
-                    [1, new.size(1), room, new.size(3)],
+                    [1, new.size(1), capacity, new.size(3)],
                     Init::Zeros,
                 );
-                let earlier = cache.get();
-                cache.set(earlier.slice_scatter(new, 2, position));
-                earlier
+                let cached = cache.get();
+                cache.set(cached.slice_scatter(new, 2, position));
+                cached
             });
-            // The cache changes only when the launch commits, so the token's own row comes beside it. Reading the
-            // cache after the `set` would give the same, from a copy of all of it.
-            let earlier = q.matmul(keys.t()).masked_fill(g.arange(room).ge(position), f64::NEG_INFINITY);
-            let scores = g.concat(&[earlier, q.matmul(k.t())], -1).cast(DType::F32) / (q.size(-1) as f64).sqrt();
+            // The cache changes only when the launch commits, so this token's key and value are handled separately.
+            // Reading the cache after the `set` would give the same result, but would copy the whole cache.
+            let past_scores = q.matmul(keys.t()).masked_fill(g.arange(capacity).ge(position), f64::NEG_INFINITY);
+            let scores = g.concat(&[past_scores, q.matmul(k.t())], -1).cast(DType::F32) / (q.size(-1) as f64).sqrt();
             let weights = scores.softmax(-1).cast(v.dtype());
-            weights.slice(-1, ..room).matmul(values) + weights.slice(-1, room..) * v
+            weights.slice(-1, ..capacity).matmul(values) + weights.slice(-1, capacity..) * v
         };
         self.logits(token.reshape([1, 1]), position, attend).flatten(0)
     }

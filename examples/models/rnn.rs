@@ -32,9 +32,9 @@ impl Layer for Rnn {
         let mut state = zeros;
         let mut cell = zeros;
         let mut states = Vec::new();
-        for (time, drive) in self.input.forward(embedded).unbind(1).into_iter().enumerate() {
+        for (time, input_gates) in self.input.forward(embedded).unbind(1).into_iter().enumerate() {
             g.scope(format!("time.{time}"), || {
-                let gates = self.norm.forward(drive + self.hidden.forward(state)).chunk(4, 1);
+                let gates = self.norm.forward(input_gates + self.hidden.forward(state)).chunk(4, 1);
                 cell = gates[1].sigmoid() * cell + gates[0].sigmoid() * gates[2].tanh();
                 state = gates[3].sigmoid() * cell.tanh();
             });

@@ -3,7 +3,7 @@
  *   cc -shared -fPIC -pthread -I include examples/plugin/sample.c -o plugins/sample.so
  *   CUSTOM_DEVICE_ROOT=plugins refrain devices
  *
- * With -DOPAQUE its addresses are of no use to the host, as those of most hardware are. */
+ * With -DOPAQUE the host cannot dereference its addresses, as with most real hardware. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
