@@ -28,11 +28,16 @@ impl Access<'_> {
 
     #[inline(always)]
     fn runs(&self, registers: &Registers<'_>, path: &Path, visit: impl FnMut(Run)) {
-        let value = |id, element| {
+        path.walk.runs(self.tile, |counters, element| self.evaluate(registers, path, counters, element), visit);
+    }
+
+    /// The index at one element of the tile, at which the loop counters are `counters`.
+    #[inline(never)]
+    fn evaluate(&self, registers: &Registers<'_>, path: &Path, counters: [usize; 2], element: usize) -> i64 {
+        path.walk.index.evaluate(&counters, &|id| {
             let &(_, operand) = path.values.iter().find(|own| own.0 == id).expect("a path lists its values");
             registers.element(self.instruction.operands[operand], element)
-        };
-        path.walk.runs(self.tile, value, visit);
+        })
     }
 
     /// Visits the stretches of a register along which the path has its stride, each with its first address.

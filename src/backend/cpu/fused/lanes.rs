@@ -1,113 +1,150 @@
 //! Arithmetic on whole registers. Each op is matched outside its loop, so that the loop vectorises.
 
+use std::marker::PhantomData;
+
 use half::{bf16, f16};
 use pulp::Simd;
 
 use super::super::math::{Float, Number, fold};
 use super::registers::{Registers, typed};
 use super::routine::Instruction;
+use super::simd::{self, vectorized};
 use super::tiling::Tile;
 use crate::base::{DType, random};
 use crate::compile::{Expr, POINT, STEP};
 use crate::graph::{Binary, Compare, Reduce, Unary, scalar};
 
 /// Computes the first `len` elements of the result.
-#[inline(always)]
-pub(super) fn compute<S: Simd>(expr: &Expr, instruction: &Instruction, registers: &mut Registers<'_>, len: usize) {
+pub(super) fn compute(expr: &Expr, instruction: &Instruction, registers: &mut Registers<'_>, len: usize) {
     let &Instruction { dtypes: [dtype, first], result: to, .. } = instruction;
     let from = &instruction.operands[..];
     match *expr {
         Expr::Literal(value) => typed!(dtype, |T| registers.repeat(to, T::from_value(value))),
-        Expr::Convert(_) => {
-            typed!(dtype, |T| typed!(first, |A| registers.map::<A, T>(to, [from[0]], len, Number::convert)))
-        }
-        Expr::Narrow(narrow, _) => match narrow {
-            DType::BF16 => registers.map(to, [from[0]], len, |x| bf16::from_f32(x).to_f32()),
-            DType::F16 => registers.map(to, [from[0]], len, |x| f16::from_f32(x).to_f32()),
-            DType::I32 => registers.map(to, [from[0]], len, |x: i64| i64::from(x as i32)),
-            _ => registers.map(to, [from[0]], len, |x: i64| x & 0xff),
-        },
-        Expr::Unary(op, _) => match dtype {
-            DType::Bool => registers.map(to, [from[0]], len, |x: u8| x ^ 1),
-            DType::I64 => registers.zip_sparingly(to, [from[0]; 2], len, |x, _| scalar::unary_int(op, x)),
-            _ => typed!(F32 | F64: dtype, |T| unary::<S, T>(op, registers, to, from[0], len)),
-        },
-        Expr::Binary(op, ..) => {
-            let from = [from[0], from[1]];
-            match (dtype, op) {
-                (DType::Bool, Binary::And) => registers.zip(to, from, len, |a: u8, b: u8| a & b),
-                (DType::Bool, _) => registers.zip(to, from, len, |a: u8, b: u8| a | b),
-                (DType::I64, Binary::Add) => registers.zip(to, from, len, i64::wrapping_add),
-                (DType::I64, Binary::Sub) => registers.zip(to, from, len, i64::wrapping_sub),
-                (DType::I64, Binary::Mul) => registers.zip(to, from, len, i64::wrapping_mul),
-                (DType::I64, Binary::Max) => registers.zip(to, from, len, i64::max),
-                (DType::I64, Binary::Min) => registers.zip(to, from, len, i64::min),
-                (DType::I64, _) => registers.zip_sparingly(to, from, len, |a, b| scalar::binary_int(op, a, b)),
-                _ => typed!(F32 | F64: dtype, |T| binary::<T>(op, registers, to, from, len)),
-            }
-        }
-        Expr::Compare(op, ..) => typed!(F32 | F64 | I64: first, |T| {
-            let from = [from[0], from[1]];
-            match op {
-                Compare::Eq => registers.zip(to, from, len, |a: T, b: T| u8::from(a == b)),
-                Compare::Ne => registers.zip(to, from, len, |a: T, b: T| u8::from(a != b)),
-                Compare::Lt => registers.zip(to, from, len, |a: T, b: T| u8::from(a < b)),
-                Compare::Le => registers.zip(to, from, len, |a: T, b: T| u8::from(a <= b)),
-            }
+        Expr::Convert(_) => typed!(dtype, |T| {
+            vectorized!(typed!(first, |A| registers.map::<A, T>(to, [from[0]], len, Number::convert)))
         }),
-        Expr::Select(..) => typed!(dtype, |T| {
+        Expr::Narrow(narrow, _) => vectorized!(round_through(narrow, registers, to, from[0], len)),
+        Expr::Unary(op, _) => unary(op, dtype, registers, to, from[0], len),
+        Expr::Binary(op, ..) => binary(op, dtype, registers, to, [from[0], from[1]], len),
+        Expr::Compare(op, ..) => {
+            typed!(F32 | F64 | I64: first, |T| vectorized!(compare::<T>(op, registers, to, [from[0], from[1]], len)))
+        }
+        Expr::Select(..) => vectorized!(typed!(dtype, |T| {
             let select = |mask: u8, a: T, b: T| std::hint::select_unpredictable(mask != 0, a, b);
             registers.zip3(to, [from[0], from[1], from[2]], len, select)
-        }),
+        })),
         Expr::Uniform { precision, .. } => {
             let seed = registers.element(from[0], 0);
             let draw = registers.element(from[1], 0);
-            typed!(F32 | F64: dtype, |T| registers.map::<u64, T>(
+            let places = from[2];
+            typed!(F32 | F64: dtype, |T| vectorized!(registers.map::<u64, T>(
                 to,
-                [from[2]],
+                [places],
                 len,
                 #[inline(always)]
                 |place| random::fraction(random::bits(seed, draw, place), precision).convert(),
-            ))
+            )))
         }
         Expr::Number(_) | Expr::Load { .. } | Expr::Position(_) | Expr::Reduce(..) => unreachable!("it needs the tile"),
     }
 }
 
+/// Rounds or wraps each element to the type `narrow`, and widens it again.
 #[inline(always)]
-fn unary<S: Simd, T: Float>(op: Unary, registers: &mut Registers<'_>, to: usize, from: usize, len: usize) {
-    macro_rules! each {
-        (|$x:ident| $value:expr) => {
-            registers.map(
-                to,
-                [from],
-                len,
-                #[inline(always)]
-                |$x: T| $value,
-            )
-        };
+fn round_through(narrow: DType, registers: &mut Registers<'_>, to: usize, from: usize, len: usize) {
+    match narrow {
+        DType::BF16 => registers.map(to, [from], len, |x| bf16::from_f32(x).to_f32()),
+        DType::F16 => registers.map(to, [from], len, |x| f16::from_f32(x).to_f32()),
+        DType::I32 => registers.map(to, [from], len, |x: i64| i64::from(x as i32)),
+        DType::U8 => registers.map(to, [from], len, |x: i64| x & 0xff),
+        DType::F32 | DType::F64 | DType::I64 | DType::Bool => unreachable!("{narrow} is a wide type"),
     }
-    let zero = T::from_i64(0);
-    let one = T::ONE;
-    match op {
-        Unary::Neg => each!(|x| -x),
-        Unary::Abs => each!(|x| x.magnitude()),
-        Unary::Sign => each!(|x| if x > zero { one } else { zero } - if x < zero { one } else { zero }),
-        Unary::Sqrt => each!(|x| x.root()),
-        Unary::Rsqrt => each!(|x| one / x.root()),
-        Unary::Exp => each!(|x| x.exponential::<S>()),
-        Unary::Tanh => each!(|x| x.hyperbolic_tangent::<S>()),
-        Unary::Expm1 => each!(|x| x.exponential_less_one::<S>()),
-        Unary::Log => each!(|x| x.logarithm::<S>()),
-        Unary::Log1p => each!(|x| x.logarithm_of_one_more::<S>()),
-        Unary::Erf => each!(|x| x.error_function::<S>()),
-        Unary::Sigmoid => each!(|x| one / (one + (-x).exponential::<S>())),
-        _ => registers.zip_sparingly(to, [from; 2], len, |x: T, _| scalar::unary_float(op, x.convert()).convert()),
+}
+
+fn unary(op: Unary, dtype: DType, registers: &mut Registers<'_>, to: usize, from: usize, len: usize) {
+    match dtype {
+        DType::Bool => vectorized!(registers.map(to, [from], len, |x: u8| x ^ 1)),
+        DType::I64 => registers.zip_sparingly(to, [from; 2], len, |x, _| scalar::unary_int(op, x)),
+        DType::F32 => simd::dispatch(FloatUnary::<f32> { op, registers, to, from, len, element: PhantomData }),
+        DType::F64 => simd::dispatch(FloatUnary::<f64> { op, registers, to, from, len, element: PhantomData }),
+        DType::BF16 | DType::F16 | DType::I32 | DType::U8 => unreachable!("a register holds a wide type"),
+    }
+}
+
+/// Not a closure, since the transcendental functions need to know whether the instruction set has FMA.
+struct FloatUnary<'a, 'r, T> {
+    op: Unary,
+    registers: &'a mut Registers<'r>,
+    to: usize,
+    from: usize,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Float> pulp::WithSimd for FloatUnary<'_, '_, T> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        let Self { op, registers, to, from, len, .. } = self;
+        macro_rules! each {
+            (|$x:ident| $value:expr) => {
+                registers.map(
+                    to,
+                    [from],
+                    len,
+                    #[inline(always)]
+                    |$x: T| $value,
+                )
+            };
+        }
+        let zero = T::from_i64(0);
+        let one = T::ONE;
+        match op {
+            Unary::Neg => each!(|x| -x),
+            Unary::Abs => each!(|x| x.magnitude()),
+            Unary::Sign => each!(|x| if x > zero { one } else { zero } - if x < zero { one } else { zero }),
+            Unary::Sqrt => each!(|x| x.root()),
+            Unary::Rsqrt => each!(|x| one / x.root()),
+            Unary::Exp => each!(|x| x.exponential::<S>()),
+            Unary::Tanh => each!(|x| x.hyperbolic_tangent::<S>()),
+            Unary::Expm1 => each!(|x| x.exponential_less_one::<S>()),
+            Unary::Log => each!(|x| x.logarithm::<S>()),
+            Unary::Log1p => each!(|x| x.logarithm_of_one_more::<S>()),
+            Unary::Erf => each!(|x| x.error_function::<S>()),
+            Unary::Sigmoid => each!(|x| one / (one + (-x).exponential::<S>())),
+            _ => scalar_unary::<T>(op, registers, to, from, len),
+        }
+    }
+}
+
+#[inline(never)]
+fn scalar_unary<T: Float>(op: Unary, registers: &mut Registers<'_>, to: usize, from: usize, len: usize) {
+    registers.zip_sparingly(to, [from; 2], len, |x: T, _| scalar::unary_float(op, x.convert()).convert())
+}
+
+fn binary(op: Binary, dtype: DType, registers: &mut Registers<'_>, to: usize, from: [usize; 2], len: usize) {
+    match dtype {
+        DType::Bool => vectorized!(match op {
+            Binary::And => registers.zip(to, from, len, |a: u8, b: u8| a & b),
+            _ => registers.zip(to, from, len, |a: u8, b: u8| a | b),
+        }),
+        DType::I64 => vectorized!(match op {
+            Binary::Add => registers.zip(to, from, len, i64::wrapping_add),
+            Binary::Sub => registers.zip(to, from, len, i64::wrapping_sub),
+            Binary::Mul => registers.zip(to, from, len, i64::wrapping_mul),
+            Binary::Max => registers.zip(to, from, len, i64::max),
+            Binary::Min => registers.zip(to, from, len, i64::min),
+            _ => registers.zip_sparingly(to, from, len, |a, b| scalar::binary_int(op, a, b)),
+        }),
+        DType::F32 => vectorized!(float_binary::<f32>(op, registers, to, from, len)),
+        DType::F64 => vectorized!(float_binary::<f64>(op, registers, to, from, len)),
+        DType::BF16 | DType::F16 | DType::I32 | DType::U8 => unreachable!("a register holds a wide type"),
     }
 }
 
 #[inline(always)]
-fn binary<T: Float>(op: Binary, registers: &mut Registers<'_>, to: usize, from: [usize; 2], len: usize) {
+fn float_binary<T: Float>(op: Binary, registers: &mut Registers<'_>, to: usize, from: [usize; 2], len: usize) {
     match op {
         Binary::Add => registers.zip(to, from, len, T::add),
         Binary::Sub => registers.zip(to, from, len, T::sub),
@@ -120,8 +157,17 @@ fn binary<T: Float>(op: Binary, registers: &mut Registers<'_>, to: usize, from: 
     }
 }
 
-/// Reduces the steps of each of a tile's points. A column's total goes on from its earlier steps.
 #[inline(always)]
+fn compare<T: Number>(op: Compare, registers: &mut Registers<'_>, to: usize, from: [usize; 2], len: usize) {
+    match op {
+        Compare::Eq => registers.zip(to, from, len, |a: T, b: T| u8::from(a == b)),
+        Compare::Ne => registers.zip(to, from, len, |a: T, b: T| u8::from(a != b)),
+        Compare::Lt => registers.zip(to, from, len, |a: T, b: T| u8::from(a < b)),
+        Compare::Le => registers.zip(to, from, len, |a: T, b: T| u8::from(a <= b)),
+    }
+}
+
+/// Reduces the steps of each of a tile's points. A column's total goes on from its earlier steps.
 pub(super) fn reduce(
     kind: Reduce,
     instruction: &Instruction,
@@ -135,7 +181,7 @@ pub(super) fn reduce(
     typed!(F32 | F64 | I64: instruction.dtypes[0], |T| {
         registers.expand::<T>(from, points * steps);
         let identity = T::from_value(kind.identity(instruction.dtypes[0]));
-        registers.write(
+        vectorized!(registers.write(
             instruction.result,
             points,
             #[inline(always)]
@@ -151,7 +197,7 @@ pub(super) fn reduce(
                     Reduce::Min => absorb(totals, terms, steps, rows, Number::smaller),
                 }
             },
-        )
+        ))
     })
 }
 

@@ -4,6 +4,7 @@ mod access;
 mod lanes;
 mod registers;
 mod routine;
+mod simd;
 mod sweep;
 mod tile;
 mod tiling;

@@ -154,7 +154,7 @@ impl Registers<'_> {
     }
 
     /// Like [`zip`](Self::zip) for an op that takes so long that spare elements would count.
-    #[inline(always)]
+    #[inline(never)]
     pub fn zip_sparingly<T: Pod>(&mut self, to: usize, operands: [usize; 2], len: usize, op: impl Fn(T, T) -> T) {
         let [a, b] = operands.map(|operand| self.source::<T>(operand, len));
         let is_repeated = a.step == 0 && b.step == 0;

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::registers::{CHUNK, Registers, Source};
 use super::routine::{Action, Instruction};
+use super::simd;
 use crate::base::DType;
 use crate::compile::{Expr, Reach};
 use crate::graph::{Binary, Unary};
@@ -126,8 +127,7 @@ impl Sweep {
         self.0.len()
     }
 
-    #[inline(always)]
-    pub fn compute<S: Simd>(&self, simd: S, registers: &mut Registers<'_>, len: usize) {
+    pub fn compute(&self, registers: &mut Registers<'_>, len: usize) {
         let mut links = SmallVec::<[_; LONGEST]>::new();
         for &Link { first, op, other, result } in &self.0 {
             let first = first.map(|register| registers.source::<f32>(register, len));
@@ -135,25 +135,33 @@ impl Sweep {
             let result = result.map(|register| registers.target::<f32>(register, len, false).0.cast::<f32>());
             links.push(Link { first, op, other, result });
         }
-        let links = &links[..];
-        let len = len.next_multiple_of(CHUNK);
+        simd::dispatch(SweepLoop { links: &links, len: len.next_multiple_of(CHUNK) });
+    }
+}
+
+/// Every operand and result of the links has `len` elements, which is a whole number of chunks.
+struct SweepLoop<'a> {
+    links: &'a [Link<Source<f32>, *mut f32>],
+    len: usize,
+}
+
+impl pulp::WithSimd for SweepLoop<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { links, len } = self;
         let lanes = size_of::<S::f32s>() / size_of::<f32>();
-        // A function of its own has all the registers to itself.
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                let whole = len - len % (8 * lanes);
-                // SAFETY: `source` and `target` checked the length, and a chunk is a whole number of pairs of vectors.
-                unsafe {
-                    for at in (0..whole).step_by(8 * lanes) {
-                        run::<S, 8>(simd, links, at);
-                    }
-                    for at in (whole..len).step_by(2 * lanes) {
-                        run::<S, 2>(simd, links, at);
-                    }
-                }
-            },
-        );
+        let whole = len - len % (8 * lanes);
+        // SAFETY: see the type, and a chunk is a whole number of pairs of vectors.
+        unsafe {
+            for at in (0..whole).step_by(8 * lanes) {
+                run::<S, 8>(simd, links, at);
+            }
+            for at in (whole..len).step_by(2 * lanes) {
+                run::<S, 2>(simd, links, at);
+            }
+        }
     }
 }
 

@@ -21,7 +21,7 @@ pub(super) struct Pace {
 }
 
 pub(super) struct Walk {
-    index: Index,
+    pub index: Index,
     /// The counter that is innermost in a register.
     pub fast: usize,
     pub along: Pace,
@@ -56,9 +56,9 @@ impl Walk {
         Self { index, fast, along: pace, down, pattern }
     }
 
-    /// Visits the runs of a tile, which are each as long as they can be. `value` gives an element of a value.
+    /// Visits the runs of a tile, which are each as long as they can be. `evaluate` gives the index at an element.
     #[inline(always)]
-    pub fn runs(&self, tile: &Tile, value: impl Fn(ValueId, usize) -> i64, mut visit: impl FnMut(Run)) {
+    pub fn runs(&self, tile: &Tile, evaluate: impl Fn([usize; 2], usize) -> i64, mut visit: impl FnMut(Run)) {
         let rows = &tile[POINT + STEP - self.fast];
         let columns = &tile[self.fast];
         let period = self.pattern.as_ref().map_or(self.along.period, |pattern| pattern.len());
@@ -71,7 +71,7 @@ impl Walk {
                 let (phase, len) = until_jump(left..columns.end, period);
                 let start = (top - rows.start) * width + left - columns.start;
                 let at = if self.fast == POINT { [left, top] } else { [top, left] };
-                let first = self.index.evaluate(&at, &|id| value(id, start));
+                let first = evaluate(at, start);
                 let joins =
                     len == width && self.pattern.is_none() && self.down.stride == self.along.stride * len as i64;
                 let (count, each) = if joins { (1, height * len) } else { (height, len) };
