@@ -8,9 +8,9 @@
 //! ```
 
 #[allow(dead_code, reason = "it uses only the decoding of text")]
-#[path = "support/corpus.rs"]
+#[path = "../support/corpus.rs"]
 mod corpus;
-#[path = "models/gpt2.rs"]
+#[path = "../models/gpt2.rs"]
 pub mod model;
 
 use std::collections::BTreeMap;

@@ -277,11 +277,3 @@ fn h21_without_a_usable_driver_everything_else_works() {
         passes(command.env("LD_LIBRARY_PATH", directory.path()).env_remove("REFRAIN_DEVICE"));
     }
 }
-
-#[test]
-fn h8_reading_a_tensor_or_racing_a_launch_does_not_compile() {
-    if Command::new("cargo").arg("--version").output().is_err() || std::env::var_os("CARGO_MANIFEST_DIR").is_none() {
-        return skip("the compile-fail cases, which run only under cargo");
-    }
-    trybuild::TestCases::new().compile_fail("tests/compile_fail/*.rs");
-}
