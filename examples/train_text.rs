@@ -37,28 +37,28 @@ pub struct Options {
     /// A text file in UTF-8, or in UTF-16 with a byte-order mark [default: Refrain's own sources]
     file: Option<PathBuf>,
     /// Training steps [default: 3000 on a GPU, 600 on the CPU]
-    #[arg(long, value_parser = count())]
+    #[arg(long, value_parser = positive_count())]
     steps: Option<usize>,
     /// Sequences in a step, which the ranks share [default: 32 a rank on a GPU, 16 on the CPU]
-    #[arg(long, value_parser = count())]
+    #[arg(long, value_parser = positive_count())]
     batch: Option<usize>,
     /// Transformer blocks [default: 4 on a GPU, 2 on the CPU]
     #[arg(long, value_parser = RangedU64ValueParser::<usize>::from(1..=1000))]
     layers: Option<usize>,
     /// The model's width, a multiple of --heads
-    #[arg(long, default_value_t = 128, value_parser = count())]
+    #[arg(long, default_value_t = 128, value_parser = positive_count())]
     width: usize,
     /// Attention heads
-    #[arg(long, default_value_t = 4, value_parser = count())]
+    #[arg(long, default_value_t = 4, value_parser = positive_count())]
     heads: usize,
     /// The characters that the model sees at once
-    #[arg(long, default_value_t = 64, value_parser = count())]
+    #[arg(long, default_value_t = 64, value_parser = positive_count())]
     context: usize,
     /// The peak learning rate
     #[arg(long, default_value_t = 3e-3)]
     lr: f64,
     /// Steps between two lines of the log [default: a tenth of --steps]
-    #[arg(long, value_parser = count())]
+    #[arg(long, value_parser = positive_count())]
     log_every: Option<usize>,
     /// Compute each block again in the backward pass, which saves most of the memory
     #[arg(long)]
@@ -74,7 +74,7 @@ pub struct Options {
     seed: u64,
 }
 
-fn count() -> RangedU64ValueParser<usize> {
+fn positive_count() -> RangedU64ValueParser<usize> {
     (1..=u64::from(u32::MAX)).into()
 }
 
@@ -84,7 +84,7 @@ fn schedule(step: usize, steps: usize) -> f64 {
     warm_up * (0.55 + 0.45 * (PI * step as f64 / steps as f64).cos())
 }
 
-/// The loss of a batch of windows, in which each character is the label of the one before it.
+/// The loss of a batch of windows, in which the label of each character is the next one.
 fn record_loss<'g>(g: &'g Graph, model: &Gpt, batch: usize, context: usize) -> refrain::Tensor<'g> {
     let windows = g.input("windows", DType::I64, [batch, context + 1]);
     // Padding is a label that the loss ignores, but the embedding needs a row for it.
@@ -143,55 +143,55 @@ pub fn run(options: Options, start: impl FnOnce() -> refrain::Result<Engine>) ->
     let corpus = Corpus::load(options.file.as_deref(), context)?;
     let engine = start()?;
     let rank = engine.ranks().rank();
-    let count = engine.ranks().count();
+    let world_size = engine.ranks().count();
     engine.seed(seed)?;
-    let (steps, batch, layers) =
-        if engine.device().target() == Target::Cpu { (600, 16, 2) } else { (3000, 32 * count, 4) };
-    let steps = options.steps.unwrap_or(steps);
-    let batch = options.batch.unwrap_or(batch);
-    let layers = options.layers.unwrap_or(layers);
-    if !batch.is_multiple_of(count) {
-        return Err(format!("--batch {batch} is not a multiple of the {count} ranks").into());
+    let on_cpu = engine.device().target() == Target::Cpu;
+    let steps = options.steps.unwrap_or(if on_cpu { 600 } else { 3000 });
+    let batch = options.batch.unwrap_or(if on_cpu { 16 } else { 32 * world_size });
+    let layers = options.layers.unwrap_or(if on_cpu { 2 } else { 4 });
+    if !batch.is_multiple_of(world_size) {
+        return Err(format!("--batch {batch} is not a multiple of the {world_size} ranks").into());
     }
     let mut model = Gpt::new(Sizes { vocab: corpus.vocab(), width, layers, heads, context }, DType::F32);
     model.recompute = options.recompute;
 
     let g = Graph::new();
-    record_training(&g, &model, batch / count, context);
-    let done = g.state("steps", DType::I64, [], Init::Zeros);
-    done.set(done + 1);
-    // Only rank 0 touches the file, and the capture hands its values to the others.
+    record_training(&g, &model, batch / world_size, context);
+    let steps_done = g.state("steps", DType::I64, [], Init::Zeros);
+    steps_done.set(steps_done + 1);
+    // Only rank 0 touches the file, and the capture broadcasts its values to the other ranks.
     let checkpoint = options.checkpoint.filter(|_| rank == 0);
     checkpoint.iter().filter(|file| file.exists()).try_for_each(|file| engine.load(file))?;
     let mut train = engine.capture(&g)?;
-    let first = engine.read::<i64>("steps")?[0].try_into()?;
+    let first_step = engine.read::<i64>("steps")?[0].try_into()?;
     let parameters: usize = g.params("").iter().map(|param| param.get().numel()).sum();
 
     let bar = if rank == 0 {
-        let place = if count == 1 { engine.device().to_string() } else { format!("{count} ranks") };
-        writeln!(stdout(), "{corpus}\n{parameters} parameters, {steps} steps of {batch} x {context} on {place}")?;
+        let hardware = if world_size == 1 { engine.device().to_string() } else { format!("{world_size} ranks") };
+        writeln!(stdout(), "{corpus}\n{parameters} parameters, {steps} steps of {batch} x {context} on {hardware}")?;
         writeln!(stdout(), "built in {:.1} s", started.elapsed().as_secs_f64())?;
-        ProgressBar::new(steps as u64).with_position(first as u64)
+        ProgressBar::new(steps as u64).with_position(first_step as u64)
     } else {
         ProgressBar::hidden()
     };
     let bar = bar.with_style(ProgressStyle::with_template("{bar:40} {pos}/{len} steps, {eta} left{msg}")?);
     let log_every = options.log_every.unwrap_or(steps.div_ceil(10));
-    let mut recent = VecDeque::new();
-    for (step, windows) in corpus.training_batches(batch, context, seed).take(steps).enumerate().skip(first) {
+    let mut recent_runs = VecDeque::new();
+    for (step, windows) in corpus.training_batches(batch, context, seed).take(steps).enumerate().skip(first_step) {
         train.set("lr", lr * schedule(step, steps))?;
-        train.feed("windows", &windows[rank * windows.len() / count..][..windows.len() / count])?;
-        recent.push_back(train.replay()?);
+        let shard_len = windows.len() / world_size;
+        train.feed("windows", &windows[rank * shard_len..][..shard_len])?;
+        recent_runs.push_back(train.replay()?);
         // Reading a launch from a few steps ago does not make the device wait for the host.
-        if recent.len() > 4
-            && let Some(earlier) = recent.pop_front()
+        if recent_runs.len() > 4
+            && let Some(earlier) = recent_runs.pop_front()
         {
             bar.set_message(format!(", loss {:.3}", earlier.item::<f32>("loss")?));
         }
         bar.inc(1);
         if rank == 0
             && ((step + 1) % log_every == 0 || step + 1 == steps)
-            && let Some(latest) = recent.back()
+            && let Some(latest) = recent_runs.back()
         {
             let loss: f32 = latest.item("loss")?;
             bar.suspend(|| writeln!(stdout(), "step {:>5}  loss {loss:.4}", step + 1))?;
@@ -205,7 +205,7 @@ pub fn run(options: Options, start: impl FnOnce() -> refrain::Result<Engine>) ->
     }
 
     let g = Graph::new();
-    let batch = batch / count;
+    let batch = batch / world_size;
     g.output("loss", record_loss(&g, &model, batch, context));
     let mut evaluate = engine.capture(&g)?;
     writeln!(stdout(), "held-out loss {:.4} nats a character", held_out_loss(&mut evaluate, &corpus, batch, context)?)?;

@@ -7,7 +7,7 @@
 //! cargo run --release --example gpt2 -- gpt2 [--text FILE] [--save FOLDER] [--prompt TEXT]
 //! ```
 
-#[allow(dead_code, reason = "it uses only the decoding of text")]
+#[allow(dead_code, reason = "it uses only `decode_text`")]
 #[path = "../support/corpus.rs"]
 mod corpus;
 #[path = "../models/gpt2.rs"]
@@ -31,18 +31,18 @@ use tiktoken_rs::CoreBPE;
 
 use self::model::{Config, Gpt2};
 
-type Outcome<T = ()> = Result<T, Box<dyn Error>>;
+type Fallible<T = ()> = Result<T, Box<dyn Error>>;
 
-/// The token between documents, which is the last of the tokenizer.
+/// The token between documents, which is the last in the tokenizer's vocabulary.
 const END_OF_TEXT: i64 = 50256;
 /// How many of the likeliest tokens a sample is drawn from.
-const CANDIDATES: usize = 50;
-/// The held-out loss is that of this many batches of evenly spread windows.
-const TESTED_BATCHES: usize = 8;
+const TOP_K: usize = 50;
+/// The held-out loss is the mean over this many batches of evenly spread windows.
+const EVAL_BATCHES: usize = 8;
 const MAX_LAYERS: usize = 1000;
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Products {
+enum MatmulPrecision {
     F32,
     Tf32,
     Bf16,
@@ -58,20 +58,20 @@ struct Options {
     #[arg(long)]
     text: Option<PathBuf>,
     /// Training steps [default: 200 on a GPU, 10 on the CPU]
-    #[arg(long, value_parser = count(), requires = "text")]
+    #[arg(long, value_parser = positive_count(), requires = "text")]
     steps: Option<usize>,
     /// Sequences in a step [default: 8 on a GPU, 2 on the CPU]
-    #[arg(long, value_parser = count(), requires = "text")]
+    #[arg(long, value_parser = positive_count(), requires = "text")]
     batch: Option<usize>,
     /// Tokens in a sequence [default: all that the model takes on a GPU, 128 on the CPU]
-    #[arg(long, value_parser = count(), requires = "text")]
+    #[arg(long, value_parser = positive_count(), requires = "text")]
     context: Option<usize>,
     /// The peak learning rate
     #[arg(long, default_value_t = 3e-5)]
     lr: f64,
     /// [default: bf16 on a GPU, f32 on the CPU]
     #[arg(long)]
-    precision: Option<Products>,
+    precision: Option<MatmulPrecision>,
     /// A folder to write the model to, in the form in which it is read
     #[arg(long)]
     save: Option<PathBuf>,
@@ -92,7 +92,7 @@ struct Options {
     seed: u64,
 }
 
-fn count() -> RangedU64ValueParser<usize> {
+fn positive_count() -> RangedU64ValueParser<usize> {
     (1..=u64::from(u32::MAX)).into()
 }
 
@@ -105,18 +105,18 @@ struct Session {
     tokenizer: CoreBPE,
 }
 
-fn read(path: &Path) -> Outcome<Vec<u8>> {
+fn read(path: &Path) -> Fallible<Vec<u8>> {
     Ok(std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?)
 }
 
 impl Session {
-    fn open(options: Options) -> Outcome<Self> {
+    fn open(options: Options) -> Fallible<Self> {
         let path = options.folder.join("config.json");
         let weights = options.folder.join("model.safetensors");
-        let foreign = |reason: String| format!("{} is not that of a GPT-2: {reason}", path.display());
-        let settings: Value = serde_json::from_slice(&read(&path)?).map_err(|error| foreign(error.to_string()))?;
-        let config = Config::deserialize(&settings).map_err(|error| foreign(error.to_string()))?;
-        let fixed = [
+        let not_gpt2 = |reason: String| format!("{} is not that of a GPT-2: {reason}", path.display());
+        let settings: Value = serde_json::from_slice(&read(&path)?).map_err(|error| not_gpt2(error.to_string()))?;
+        let config = Config::deserialize(&settings).map_err(|error| not_gpt2(error.to_string()))?;
+        let required = [
             ("activation_function", json!("gelu_new")),
             ("layer_norm_epsilon", json!(1e-5)),
             ("scale_attn_weights", json!(true)),
@@ -124,9 +124,9 @@ impl Session {
             ("tie_word_embeddings", json!(true)),
         ];
         if let Some((key, value)) =
-            fixed.iter().find(|(key, value)| settings.get(key).is_some_and(|found| found != value))
+            required.iter().find(|(key, value)| settings.get(key).is_some_and(|found| found != value))
         {
-            return Err(foreign(format!("{key} is {}, not {value}", settings[key])).into());
+            return Err(not_gpt2(format!("{key} is {}, not {value}", settings[key])).into());
         }
         if config.n_layer > MAX_LAYERS || config.n_embd > 1 << 20 {
             return Err(format!("{} has more than {MAX_LAYERS} layers, or a width above 2^20", path.display()).into());
@@ -136,8 +136,8 @@ impl Session {
         // `transformers` saves with a prefix, which the published checkpoint lacks.
         let has_prefix = !HostTensor::load_some(&weights, |key| key == "transformer.ln_f.bias")?.is_empty();
         let key = move |name: &str| format!("{}{name}", if has_prefix { "transformer." } else { "" });
-        let beyond = key(&format!("h.{}.ln_1.bias", config.n_layer));
-        if !HostTensor::load_some(&weights, |key| key == beyond)?.is_empty() {
+        let extra_layer = key(&format!("h.{}.ln_1.bias", config.n_layer));
+        if !HostTensor::load_some(&weights, |key| key == extra_layer)?.is_empty() {
             return Err(format!(
                 "{} has more than the {} layers of its config.json",
                 weights.display(),
@@ -148,38 +148,37 @@ impl Session {
         engine.load_with(&weights, &LoadOptions::new().rename(key).convert_floats())?;
         let precision = match options.precision {
             None if engine.device().target() == Target::Cpu => Precision::Strict,
-            Some(Products::F32) => Precision::Strict,
-            Some(Products::Tf32) => Precision::Tf32,
-            Some(Products::Bf16) | None => Precision::Bf16,
-            Some(Products::F16) => Precision::F16,
+            Some(MatmulPrecision::F32) => Precision::Strict,
+            Some(MatmulPrecision::Tf32) => Precision::Tf32,
+            Some(MatmulPrecision::Bf16) | None => Precision::Bf16,
+            Some(MatmulPrecision::F16) => Precision::F16,
         };
         Ok(Self { options, engine, config, model: Gpt2::new(config), precision, tokenizer: tiktoken_rs::r50k_base()? })
     }
 
     fn encode(&self, text: &str) -> Vec<i64> {
         // The tokenizer's time grows with the square of a run of spaces or letters, so it gets bounded pieces.
-        let lines = text.split_inclusive('\n').flat_map(|mut line| {
+        let pieces = text.split_inclusive('\n').flat_map(|mut line| {
             std::iter::from_fn(move || {
-                let piece;
-                (piece, line) = line.split_at(line.floor_char_boundary(1 << 14));
+                let (piece, remainder) = line.split_at(line.floor_char_boundary(1 << 14));
+                line = remainder;
                 (!piece.is_empty()).then_some(piece)
             })
         });
-        lines.flat_map(|piece| self.tokenizer.encode_ordinary(piece)).map(i64::from).collect()
+        pieces.flat_map(|piece| self.tokenizer.encode_ordinary(piece)).map(i64::from).collect()
     }
 
-    fn fine_tune(&self, file: &Path) -> Outcome {
+    fn fine_tune(&self, file: &Path) -> Fallible {
         let Self { options, engine, model, .. } = self;
-        let longest = self.config.n_positions;
+        let max_context = self.config.n_positions;
         let text = corpus::decode_text(&read(file)?).map_err(|reason| format!("{}: {reason}", file.display()))?;
         let tokens = self.encode(&text);
-        let (steps, batch, context) =
-            if engine.device().target() == Target::Cpu { (10, 2, longest.min(128)) } else { (200, 8, longest) };
-        let steps = options.steps.unwrap_or(steps);
-        let batch = options.batch.unwrap_or(batch);
-        let context = options.context.unwrap_or(context);
-        if context > longest {
-            return Err(format!("--context {context} is more than the model's {longest} positions").into());
+        let on_cpu = engine.device().target() == Target::Cpu;
+        let steps = options.steps.unwrap_or(if on_cpu { 10 } else { 200 });
+        let batch = options.batch.unwrap_or(if on_cpu { 2 } else { 8 });
+        let context = options.context.unwrap_or(if on_cpu { max_context.min(128) } else { max_context });
+        if context > max_context {
+            return Err(format!("--context {context} is more than the model's {max_context} positions").into());
         }
         if tokens.len() <= context {
             return Err(
@@ -187,10 +186,10 @@ impl Session {
             );
         }
         // The last tenth is held out, if it fills a window.
-        let (training, held_out) =
-            tokens.split_at(tokens.len() - if tokens.len() / 10 > context { tokens.len() / 10 } else { 0 });
+        let held_out_len = if tokens.len() / 10 > context { tokens.len() / 10 } else { 0 };
+        let (training, held_out) = tokens.split_at(tokens.len() - held_out_len);
 
-        let [train, evaluate] = [true, false].map(|trains| {
+        let capture = |trains: bool| {
             let g = Graph::new();
             let windows = g.input("windows", DType::I64, [batch, context + 1]);
             let loss = g
@@ -210,26 +209,26 @@ impl Session {
                 _ => update(loss.param_grads()),
             }
             engine.capture(&g)
-        });
-        let mut train = train?;
-        let mut evaluate = evaluate?;
-        let mut test = || -> Outcome {
-            let Some(starts) = held_out.len().checked_sub(context) else { return Ok(()) };
+        };
+        let mut train = capture(true)?;
+        let mut evaluate = capture(false)?;
+        let mut print_held_out_loss = || -> Fallible {
+            let Some(start_count) = held_out.len().checked_sub(context) else { return Ok(()) };
             let mut sum = 0.0;
-            for number in 0..TESTED_BATCHES {
-                let spread =
-                    (number * batch..(number + 1) * batch).map(|window| window * starts / (TESTED_BATCHES * batch));
+            for index in 0..EVAL_BATCHES {
+                let starts =
+                    (index * batch..(index + 1) * batch).map(|window| window * start_count / (EVAL_BATCHES * batch));
                 evaluate.feed(
                     "windows",
-                    &spread.flat_map(|start| &held_out[start..][..=context]).copied().collect::<Vec<_>>(),
+                    &starts.flat_map(|start| &held_out[start..][..=context]).copied().collect::<Vec<_>>(),
                 )?;
                 sum += evaluate.replay()?.item::<f32>("loss")?;
             }
-            Ok(writeln!(stdout(), "held-out loss {:.4}", sum / TESTED_BATCHES as f32)?)
+            Ok(writeln!(stdout(), "held-out loss {:.4}", sum / EVAL_BATCHES as f32)?)
         };
 
         writeln!(stdout(), "{} tokens, {steps} steps of {batch} x {context} on {}", tokens.len(), engine.device())?;
-        test()?;
+        print_held_out_loss()?;
         let mut random = fastrand::Rng::with_seed(options.seed);
         let started = Instant::now();
         for step in 1..=steps {
@@ -242,67 +241,67 @@ impl Session {
         }
         engine.sync()?;
         writeln!(stdout(), "{:.1} ms a step", 1e3 * started.elapsed().as_secs_f64() / steps as f64)?;
-        test()
+        print_held_out_loss()
     }
 
-    fn save(&self, folder: &Path) -> Outcome {
-        // This gives the weights their variables, if nothing has been trained.
+    fn save(&self, folder: &Path) -> Fallible {
+        // If nothing has been trained, this capture is what turns the loaded weights into the engine's variables.
         let g = Graph::new();
         _ = self.model.forward(g.input("tokens", DType::I64, [1, 1]));
         self.engine.capture(&g)?;
         let names: Vec<_> = g.params("").iter().map(|param| param.name()).collect();
-        let only = SaveOptions::new().only(move |name| names.iter().any(|own| own == name));
+        let only = SaveOptions::new().only(move |name| names.iter().any(|param| param == name));
         self.engine.save_with(folder.join("model.safetensors"), &only)?;
         let config = read(&self.options.folder.join("config.json"))?;
         let path = folder.join("config.json");
-        if !std::fs::read(&path).is_ok_and(|there| there == config) {
+        if !std::fs::read(&path).is_ok_and(|existing| existing == config) {
             std::fs::write(&path, config).map_err(|error| format!("cannot write {}: {error}", path.display()))?;
         }
         Ok(writeln!(stdout(), "saved {}", folder.display())?)
     }
 
-    fn generate(&self, mut tokens: Vec<i64>) -> Outcome {
+    fn generate(&self, mut tokens: Vec<i64>) -> Fallible {
         let Self { options, engine, model, config, .. } = self;
-        let given = tokens.len();
-        let room = tokens.len().saturating_add(options.tokens).min(config.n_positions);
+        let prompt_len = tokens.len();
+        let max_len = tokens.len().saturating_add(options.tokens).min(config.n_positions);
         let g = Graph::new();
         let token = g.scalar("token", DType::I64);
         let position = g.scalar("position", DType::I64);
-        let logits = g.with_precision(self.precision, || model.next(token, position, room)).cast(DType::F32);
-        let (likeliest, candidates) =
-            logits.slice(0, ..config.vocab_size.min(END_OF_TEXT as usize + 1)).topk(CANDIDATES, 0);
+        let logits = g.with_precision(self.precision, || model.next(token, position, max_len)).cast(DType::F32);
+        let (top_logits, top_tokens) =
+            logits.slice(0, ..config.vocab_size.min(END_OF_TEXT as usize + 1)).topk(TOP_K, 0);
         let chosen = if options.temperature == 0.0 {
-            likeliest.argmax_keepdim(0)
+            top_logits.argmax_keepdim(0)
         } else {
-            (likeliest / options.temperature).softmax(0).multinomial(1)
+            (top_logits / options.temperature).softmax(0).multinomial(1)
         };
-        g.output("next", candidates.index_select(0, chosen));
+        g.output("next", top_tokens.index_select(0, chosen));
         if options.logits.is_some() {
             g.output("logits", logits);
         }
         let mut step = engine.capture(&g)?;
-        let mut cached = Vec::new();
+        let mut runs = Vec::new();
 
         let started = Instant::now();
-        while cached.len() < tokens.len() {
-            let position = cached.len();
+        while runs.len() < tokens.len() {
+            let position = runs.len();
             step.set("token", tokens[position])?;
             step.set("position", position as i64)?;
-            cached.push(step.replay()?);
-            // The launches of the prompt are not waited for.
-            if position + 1 == tokens.len() && tokens.len() < room {
-                tokens.extend(Some(cached[position].item::<i64>("next")?).filter(|&next| next != END_OF_TEXT));
+            runs.push(step.replay()?);
+            // The host waits for a launch only when it needs the next token, so the prompt's launches are just queued.
+            if position + 1 == tokens.len() && tokens.len() < max_len {
+                tokens.extend(Some(runs[position].item::<i64>("next")?).filter(|&next| next != END_OF_TEXT));
             }
         }
-        let each = started.elapsed().as_secs_f64() / tokens.len() as f64;
-        let ranks = tokens.iter().map(|&token| token as u32);
-        let bytes: Vec<u8> = self.tokenizer._decode_native_and_split(ranks.collect()).flatten().collect();
+        let seconds_per_token = started.elapsed().as_secs_f64() / tokens.len() as f64;
+        let ids = tokens.iter().map(|&token| token as u32);
+        let bytes: Vec<u8> = self.tokenizer._decode_native_and_split(ids.collect()).flatten().collect();
         writeln!(
             stdout(),
             "\n{}\n\n{} new tokens, {:.2} ms a token",
             String::from_utf8_lossy(&bytes),
-            tokens.len() - given,
-            1e3 * each
+            tokens.len() - prompt_len,
+            1e3 * seconds_per_token
         )?;
 
         let Some(file) = &options.logits else { return Ok(()) };
@@ -310,7 +309,7 @@ impl Session {
         let shape = [tokens.len(), config.vocab_size];
         let whole = g.with_precision(self.precision, || model.forward(g.constant(&tokens, [1, tokens.len()])));
         g.output("logits", whole.cast(DType::F32));
-        let cached = cached.iter().map(|run| run.vec::<f32>("logits")).collect::<refrain::Result<Vec<_>>>()?.concat();
+        let cached = runs.iter().map(|run| run.vec::<f32>("logits")).collect::<refrain::Result<Vec<_>>>()?.concat();
         let tensors = [
             ("tokens", HostTensor::new(&tokens, tokens.len())?),
             ("cached", HostTensor::new(&cached, shape)?),
@@ -320,14 +319,14 @@ impl Session {
     }
 }
 
-fn run(options: Options) -> Outcome {
+fn run(options: Options) -> Fallible {
     if !(options.lr > 0.0 && options.lr.is_finite()) {
         return Err(format!("--lr {} is not a positive number", options.lr).into());
     }
     if !(options.temperature >= 0.0 && options.temperature.is_finite()) {
         return Err(format!("--temperature {} is not a number of at least 0", options.temperature).into());
     }
-    // What can go wrong later is looked at before the training that it would waste.
+    // A bad --save folder or --prompt is reported before the training that it would waste.
     if let Some(folder) = &options.save {
         std::fs::create_dir_all(folder).map_err(|error| format!("cannot create {}: {error}", folder.display()))?;
     }

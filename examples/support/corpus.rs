@@ -14,7 +14,7 @@ const MAX_BYTES: u64 = 256 << 20;
 
 pub struct Corpus {
     name: String,
-    /// The distinct characters, in order. A token is a place in this list.
+    /// The distinct characters, in order. A token is an index into this list.
     alphabet: Vec<char>,
     tokens: Vec<i64>,
 }
@@ -23,15 +23,15 @@ impl Corpus {
     /// Reads `file`, or else this crate's sources. Line ends become `\n`.
     pub fn load(file: Option<&Path>, context: usize) -> Result<Self, String> {
         let name = file.map_or("Refrain's sources".to_owned(), |file| file.display().to_string());
-        let text = file.map_or_else(own_sources, read_text).map_err(|error| format!("{name}: {error}"))?;
+        let text = file.map_or_else(crate_sources, read_text).map_err(|error| format!("{name}: {error}"))?;
         Self::new(name, &text, context)
     }
 
     pub fn new(name: String, text: &str, context: usize) -> Result<Self, String> {
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let alphabet: Vec<char> = text.chars().collect::<BTreeSet<_>>().into_iter().collect();
-        let numbers: HashMap<char, i64> = alphabet.iter().copied().zip(0..).collect();
-        let tokens: Vec<_> = text.chars().map(|character| numbers[&character]).collect();
+        let token_ids: HashMap<char, i64> = alphabet.iter().copied().zip(0..).collect();
+        let tokens: Vec<_> = text.chars().map(|character| token_ids[&character]).collect();
         // Nine tenths must hold one window, and the last tenth one character to predict.
         let needed = (context + 1).saturating_mul(10).div_ceil(9).max(20);
         if tokens.len() < needed {
@@ -62,7 +62,7 @@ impl Corpus {
         tokens.iter().map(|&token| show(self.alphabet[token as usize])).collect()
     }
 
-    /// Endless batches of windows of `context + 1` tokens, from random places.
+    /// Endless batches of windows of `context + 1` tokens, at random offsets.
     pub fn training_batches(&self, batch: usize, context: usize, seed: u64) -> impl Iterator<Item = Vec<i64>> {
         let tokens = self.training();
         let mut random = fastrand::Rng::with_seed(seed);
@@ -76,9 +76,9 @@ impl Corpus {
         let tokens = &self.tokens[self.training().len()..];
         let labels = tokens.len() - 1;
         (0..labels).step_by(batch * context).map(move |first| {
-            let places = (0..batch).flat_map(|row| first + row * context..=first + (row + 1) * context);
+            let positions = (0..batch).flat_map(|row| first + row * context..=first + (row + 1) * context);
             (
-                places.map(|place| tokens.get(place).copied().unwrap_or(PADDING)).collect(),
+                positions.map(|position| tokens.get(position).copied().unwrap_or(PADDING)).collect(),
                 (labels - first).min(batch * context),
             )
         })
@@ -133,7 +133,7 @@ fn decode_utf16(bytes: &[u8], read_unit: fn([u8; 2]) -> u16) -> (String, bool) {
 }
 
 /// Every Rust file under `src`, in order of path.
-fn own_sources() -> io::Result<String> {
+fn crate_sources() -> io::Result<String> {
     let built_from = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     let mut pending = vec![if built_from.is_dir() { built_from } else { PathBuf::from("src") }];
     let mut files = BTreeSet::new();

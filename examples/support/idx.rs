@@ -13,12 +13,12 @@ pub struct Images {
 }
 
 impl Images {
-    /// Reads the `train` or `t10k` part of the data set in `directory`.
-    pub fn load(directory: &Path, part: &str) -> Result<Self, String> {
+    /// Reads the `train` or `t10k` split of the data set in `directory`.
+    pub fn load(directory: &Path, split: &str) -> Result<Self, String> {
         let read = |kind: &str, rank: u8| {
             // Unpacking on some systems turns the dash before `idx` into a dot.
             let names = [("-", ""), ("-", ".gz"), (".", ""), (".", ".gz")]
-                .map(|(mark, end)| format!("{part}-{kind}{mark}idx{rank}-ubyte{end}"));
+                .map(|(separator, extension)| format!("{split}-{kind}{separator}idx{rank}-ubyte{extension}"));
             let found = names.iter().map(|name| directory.join(name)).find(|path| path.is_file());
             let path = found.ok_or_else(|| format!("{} has no {}, plain or gzipped", directory.display(), names[0]))?;
             read_idx(&path, rank).map_err(|error| format!("{}: {error}", path.display()))
@@ -27,7 +27,7 @@ impl Images {
         let (_, labels) = read("labels", 1)?;
         if count != labels.len() {
             return Err(format!(
-                "{} has {count} images but {} labels in its {part} files",
+                "{} has {count} images but {} labels in its {split} files",
                 directory.display(),
                 labels.len()
             ));
