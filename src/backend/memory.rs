@@ -100,6 +100,7 @@ impl Bindings {
     pub(super) fn resolve(&self, launch: &Launch) -> Vec<u64> {
         let resolved = launch.args.iter().map(|arg| match arg {
             Arg::Number(number) => *number,
+            Arg::Absent => 0,
             Arg::Memory(region) => self.address(region),
         });
         resolved.collect()
@@ -129,7 +130,7 @@ impl Bindings {
             Space::Variable(number) => &self.variables[number],
             Space::Host => &self.host,
             Space::Frame => &self.frame,
-            Space::Abandoned => self.abort_flag.as_ref().expect("only a rank among others has collectives"),
+            Space::AbortFlag => self.abort_flag.as_ref().expect("only a rank among others has collectives"),
         };
         span.slice(region.bytes.start, region.bytes.len())
     }

@@ -32,7 +32,7 @@ pub(crate) use streams::{CopyOp, Event, EventRef, OutputCopy, StreamId};
 pub(crate) use timing::{Timer, Times};
 
 use crate::base::{DType, Result};
-use crate::compile::{Plan, Target};
+use crate::compile::{Machine, Plan};
 
 /// Where memory lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl Transport {
 
 /// A device with one compute stream for launches, and other streams for copies.
 pub(crate) trait Backend: Any + Send + Sync {
-    fn target(&self) -> Target;
+    fn machine(&self) -> Machine;
 
     /// The free and the total bytes of the device.
     fn capacity(&self) -> Result<[usize; 2]>;

@@ -73,3 +73,14 @@ impl Lanes {
         (point / self.inner * self.len + step) * self.inner + point % self.inner
     }
 }
+
+/// The sizes as dumps show them, without a last axis of 1.
+impl std::fmt::Display for Lanes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self { len: 1, .. } => write!(f, "{}", self.points()),
+            Self { outer, len, inner: 1 } => write!(f, "{outer} x {len}"),
+            Self { outer, len, inner } => write!(f, "{outer} x {len} x {inner}"),
+        }
+    }
+}

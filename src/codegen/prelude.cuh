@@ -5,20 +5,27 @@ typedef unsigned int u32;
 typedef unsigned short u16;
 typedef unsigned char u8;
 #define INLINE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
 
 // `key` is the complement of the least key of a failed check, or 0 if none has failed.
 struct Latch { u64 key; i64 witness; u32 lock; };
-template <int N> struct Args { Latch* latch; u64 at[N]; };
+// The one parameter of a kernel. `Args` is a struct of named arguments, or an array.
+template <class Args> struct Params { Latch* latch; Args args; };
+// A named argument that is the address of memory: one that the kernel only reads, and one that it may write.
+struct In { u64 address; template <class T> METHOD const T* as() const { return (const T*)address; } };
+struct Out { u64 address; template <class T> METHOD T* as() const { return (T*)address; } };
 // Neighbouring elements, which are loaded or stored at once.
-template <class T, int N> struct alignas(sizeof(T) * N) Run { T at[N]; };
+template <class T, int N> struct alignas(sizeof(T) * N) Vec { T at[N]; };
 
-// Waits for the launch that this one overlaps, if there is one, and only then lets the next one start.
-INLINE void follow() {
+// Programmatic dependent launch (PDL): waits for the kernel before, if that may still be running, and only then lets the
+// next one start.
+INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
+// Records a failed check, unless one with a lower key has failed.
 static __device__ __noinline__ void fail(Latch* latch, i64 key, i64 witness) {
   const u64 own = ~(u64)key;
   if (atomicMax(&latch->key, own) >= own) return;
@@ -32,7 +39,7 @@ static __device__ __noinline__ void fail(Latch* latch, i64 key, i64 witness) {
   atomicExch(&latch->lock, 0u);
 }
 
-INLINE void publish(const Latch* latch, u64* status) { status[0] = latch->key, status[1] = latch->witness; }
+INLINE void report(const Latch* latch, u64* status) { status[0] = latch->key, status[1] = latch->witness; }
 
 INLINE float from_bf16(u16 bits) { return __uint_as_float((u32)bits << 16); }
 INLINE float round_bf16(float x) {
@@ -82,8 +89,8 @@ INLINE i64 floor_div(i64 a, i64 b) {
 }
 
 // Philox 4x32-10, as in base/random.rs.
-INLINE u64 random_bits(i64 seed, i64 draw, i64 place) {
-  u32 k0 = seed, k1 = (u64)seed >> 32, c0 = place, c1 = (u64)place >> 32, c2 = draw, c3 = (u64)draw >> 32;
+INLINE u64 random_bits(i64 seed, i64 counter, i64 position) {
+  u32 k0 = seed, k1 = (u64)seed >> 32, c0 = position, c1 = (u64)position >> 32, c2 = counter, c3 = (u64)counter >> 32;
 #pragma unroll
   for (int round = 0; round < 10; ++round) {
     const u32 low = __umulhi(c0, 0xD2511F53u), high = __umulhi(c2, 0xCD9E8D57u), first = c0;
@@ -92,6 +99,6 @@ INLINE u64 random_bits(i64 seed, i64 draw, i64 place) {
   }
   return (u64)c0 << 32 | c1;
 }
-template <class T, int PRECISION> INLINE T uniform(i64 seed, i64 draw, i64 place) {
-  return (T)(random_bits(seed, draw, place) >> (64 - PRECISION)) * ((T)1 / (T)(1ull << PRECISION));
+template <class T, int PRECISION> INLINE T uniform(i64 seed, i64 counter, i64 position) {
+  return (T)(random_bits(seed, counter, position) >> (64 - PRECISION)) * ((T)1 / (T)(1ull << PRECISION));
 }

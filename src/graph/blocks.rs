@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::conditional::Open;
-use super::{Graph, Mistake, Origin, Pass, Recorded};
+use super::{Graph, Mistake, Origin, Phase, Recorded, Round};
 use crate::base::{DType, Site};
 
 /// Whether layers such as [`Dropout`](crate::nn::Dropout) train or evaluate.
@@ -51,7 +51,7 @@ impl Precision {
     }
 
     /// What a node keeps of the setting. Mixed precision shows in its operands' types.
-    pub(crate) fn of_products(self) -> Self {
+    pub(crate) fn of_matmuls(self) -> Self {
         if self == Self::Tf32 { self } else { Self::Strict }
     }
 }
@@ -61,7 +61,8 @@ pub(super) struct Context {
     pub scope: Arc<str>,
     pub mode: Option<Mode>,
     pub precision: Precision,
-    pub pass: Pass,
+    pub phase: Phase,
+    pub round: Round,
     /// The line that called the innermost pointer to a layer.
     pub through: Option<&'static Location<'static>>,
     /// The open `when` blocks, outermost first.
@@ -137,6 +138,11 @@ impl Graph {
 
     pub(crate) fn with_origin<R>(&self, origin: Origin, body: impl FnOnce() -> R) -> R {
         self.block(|_, current| *current = Some(origin), body)
+    }
+
+    /// Records `body` with this origin, in this round of recomputation.
+    pub(crate) fn with_provenance<R>(&self, origin: Origin, round: Round, body: impl FnOnce() -> R) -> R {
+        self.block(|context, _| context.round = round, || self.with_origin(origin, body))
     }
 
     pub(super) fn block<R>(

@@ -72,8 +72,7 @@ impl Graph {
 
     /// The one way out of a block, so it takes nodes and does not ask where they belong.
     fn gate(&self, condition: NodeId, taken: NodeId, otherwise: NodeId) -> Recorded<Tensor<'_>> {
-        let like = Tensor::new(self, taken);
-        self.push_ids(Op::Gate, like.dtype(), &like.dims()?, &[condition, taken, otherwise])
+        self.add_node(Op::Gate, None, &[condition, taken, otherwise])
     }
 
     /// `value` where all open blocks are taken, and zeros elsewhere.

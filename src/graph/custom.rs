@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{Graph, Mistake, Op, Port, Recorded, Tensor};
+use super::{CustomPart, Graph, Mistake, Port, Recorded, Tensor};
 use crate::base::{DType, Element, Error, IntoShape, Result, Site};
 
 /// The most inputs and outputs of one op together, and the most numbers of its kernel.
@@ -222,9 +222,7 @@ impl Graph {
         let is_built_in = self.state.borrow().origin.is_some();
         let outputs = self.attempt("custom", || {
             op.expect(self, inputs)?;
-            let parts = op.outputs.iter().enumerate();
-            let parts = parts
-                .map(|(part, port)| self.push(Op::Custom { op: op.clone(), part }, port.dtype, &port.shape, inputs));
+            let parts = (0..op.outputs.len()).map(|output| self.apply(CustomPart { op: op.clone(), output }, inputs));
             let mut outputs = parts.collect::<Recorded<Vec<_>>>()?;
             if let Some(rule) = op.rule.clone() {
                 let count = inputs.len();

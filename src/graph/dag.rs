@@ -8,12 +8,12 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::EdgeRef;
 use smallvec::SmallVec;
 
-use super::Op;
+use super::{Misfit, Op, TensorType};
 use crate::base::{DType, Label, Shape, Site, shape};
 
 pub(crate) type NodeId = NodeIndex<u32>;
 
-/// Where in the user's program a node comes from.
+/// Where in the user's program a node comes from. Dumps and errors show it, and it never changes a plan.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Origin {
     /// The method that the user called, such as `softmax`.
@@ -21,26 +21,38 @@ pub(crate) struct Origin {
     /// The enclosing scopes, joined by `/`.
     pub scope: Arc<str>,
     pub site: Site,
-    pub pass: Pass,
+    pub phase: Phase,
 }
 
-/// The part of a step that a node belongs to.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Pass {
-    /// Whether the node belongs to the gradient of its call.
-    pub backward: bool,
-    /// Each repetition of a `recompute` block has a number, from 1, which its gradient shares. The
-    /// compiler takes no node of one round for that of another, nor moves it into an earlier one.
-    pub round: u32,
+/// The part of a training step that a node was recorded for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Phase {
+    #[default]
+    Forward,
+    /// The forward pass of a `recompute` block, repeated for its gradient.
+    Recomputed,
+    Backward,
+}
+
+/// A round of recomputation (rematerialization): one repetition of a `recompute` block, together with its gradient.
+///
+/// The compiler never merges nodes of two rounds, and never moves work into an earlier round. Either would keep the
+/// block's activations alive, which recomputing is meant to avoid.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Round(pub u32);
+
+impl Round {
+    /// That of all work outside recomputed blocks.
+    pub const NONE: Self = Self(0);
 }
 
 impl Origin {
     /// The call and its scope, without the source line.
     pub fn label(&self) -> String {
-        let pass = match self.pass {
-            Pass { backward: true, .. } => "gradient of ",
-            Pass { round: 1.., .. } => "recomputed ",
-            Pass { .. } => "",
+        let pass = match self.phase {
+            Phase::Forward => "",
+            Phase::Recomputed => "recomputed ",
+            Phase::Backward => "gradient of ",
         };
         match &*self.scope {
             "" => format!("{pass}{}", &*self.call),
@@ -60,12 +72,40 @@ pub(crate) struct Node {
     pub op: Op,
     pub dtype: DType,
     pub shape: Shape,
+    pub round: Round,
     pub origin: Origin,
 }
 
 impl Node {
     pub fn count(&self) -> usize {
         shape::count(&self.shape)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.count() * self.dtype.size()
+    }
+
+    pub fn tensor_type(&self) -> TensorType {
+        TensorType::new(self.dtype, &self.shape)
+    }
+
+    /// Whether it has this type and shape.
+    pub fn is(&self, dtype: DType, shape: &[usize]) -> bool {
+        self.dtype == dtype && *self.shape == *shape
+    }
+
+    /// The size of each axis, if there are `N`.
+    pub fn dims<const N: usize>(&self) -> Result<[usize; N], Misfit> {
+        self.shape[..].try_into().map_err(|_| Misfit::Operands)
+    }
+
+    /// The same node outside any round, for a value such as a literal that all rounds share.
+    pub fn outside_rounds(mut self) -> Self {
+        self.round = Round::NONE;
+        if self.origin.phase == Phase::Recomputed {
+            self.origin.phase = Phase::Forward;
+        }
+        self
     }
 }
 
@@ -98,9 +138,13 @@ impl Dag {
         operands.into_iter().map(|(_, operand)| operand).collect()
     }
 
+    pub fn nodes(&self, ids: &[NodeId]) -> SmallVec<[&Node; 3]> {
+        ids.iter().map(|&id| &self[id]).collect()
+    }
+
     /// Whether any node belongs to the repetition of a `recompute` block.
     pub fn recomputes(&self) -> bool {
-        self.0.node_weights().any(|node| node.origin.pass.round > 0)
+        self.0.node_weights().any(|node| node.round != Round::NONE)
     }
 
     /// Whether it has no operands. Unlike listing them, this takes no longer for a wide concat.

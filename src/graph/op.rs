@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Attention, Collective, Conv, Custom, Epilogue, EpiloguePart, Precision};
+use super::{Coarse, Precision};
 use crate::base::{DType, HostTensor, Shape, Value};
 
 /// What a node computes. Its type and shape are stored beside it.
@@ -19,12 +19,14 @@ pub(crate) enum Op {
     Literal(Value),
     /// Each element's row-major position.
     Iota,
-    /// Fractions in `[0, 1)`. The operands are the generator's seed and its count of draws.
+    /// Fractions in `[0, 1)`. The operands are the generator's seed and counter.
     Uniform {
         stream: u32,
     },
     /// Its operand, with no gradient.
     Detach,
+    /// Its operand, which is stored in device memory and not recomputed by its users. Only the compiler makes it.
+    Materialize,
     /// Its first operand. The gradient flows to the others instead, by a rule of the user's.
     WithGrad,
     Cast,
@@ -45,41 +47,18 @@ pub(crate) enum Op {
         kind: Reduce,
         axes: Range<usize>,
     },
-    Cumsum {
-        axis: usize,
-    },
-    /// The positions that put each lane in order, or the first so many of them. Equal elements keep
-    /// their order, and NaN is the largest.
-    Argsort {
-        axis: usize,
-        descending: bool,
-    },
     /// Operands: data, and indices along `axis`. Indices have the result's shape, or one axis that
     /// all lanes share. They are clamped, so a failed launch stays within bounds.
     Gather {
         axis: usize,
     },
-    /// The transpose of `Gather`. Operands: values, and the indices at which they add to zeros. An
-    /// index out of range adds nothing.
-    ScatterAdd {
-        axis: usize,
-    },
-    /// A product over the last two axes. The other axes of both operands are equal.
-    Matmul(Precision),
-    /// Operands: a tensor, the values that replace a stretch of it along `axis`, and a single `i64` that says
-    /// where the stretch starts. That is clamped too.
+    /// Operands: a tensor, the values that replace a slice of it along `axis`, and a single `i64` that says
+    /// where the slice starts, which is clamped too.
     SliceScatter {
         axis: usize,
     },
-    Attention(Attention),
-    Conv(Conv),
-    Epilogue(Epilogue),
-    Collective(Collective),
-    /// The output with this number of a user's op.
-    Custom {
-        op: Custom,
-        part: usize,
-    },
+    /// An op that has kernels of its own.
+    Coarse(Coarse),
 }
 
 /// An op that only rearranges the elements of its operand.
@@ -188,6 +167,7 @@ impl Op {
             Self::Iota => "iota",
             Self::Uniform { .. } => "uniform",
             Self::Detach => "detach",
+            Self::Materialize => "materialize",
             Self::WithGrad => "with_grad",
             Self::Cast => "cast",
             Self::Unary(op) => op.name(),
@@ -201,43 +181,46 @@ impl Op {
             Self::View(View::Slice { .. }) => "slice",
             Self::Concat { .. } => "concat",
             Self::Reduce { kind, .. } => kind.name(),
-            Self::Cumsum { .. } => "cumsum",
-            Self::Argsort { .. } => "argsort",
             Self::Gather { .. } => "gather",
-            Self::ScatterAdd { .. } => "scatter_add",
             Self::SliceScatter { .. } => "slice_scatter",
-            Self::Collective(op) => op.name(),
-            Self::Custom { .. } => "custom",
-            Self::Attention(op) => op.part.name(),
-            Self::Conv(op) => op.part.name(),
-            Self::Matmul(_) | Self::Epilogue(Epilogue { part: EpiloguePart::Sum, .. }) => "matmul",
-            Self::Epilogue(Epilogue { part: EpiloguePart::Gelu, .. }) => "gelu_tanh",
-            Self::Epilogue(Epilogue { part: EpiloguePart::RowSums, .. }) => "sum",
+            Self::Coarse(op) => op.name(),
         }
+    }
+
+    pub fn coarse(&self) -> Option<&Coarse> {
+        if let Self::Coarse(op) = self { Some(op) } else { None }
+    }
+
+    /// Whether it is a plain matmul, with no epilogue.
+    pub fn is_matmul(&self) -> bool {
+        matches!(self, Self::Coarse(Coarse::Matmul(_)))
+    }
+
+    pub fn is_collective(&self) -> bool {
+        matches!(self, Self::Coarse(Coarse::Collective(_)))
     }
 
     /// The precision of an op that multiplies matrices.
     pub fn precision(&self) -> Option<Precision> {
-        match *self {
-            Self::Matmul(precision)
-            | Self::Attention(Attention { precision, .. })
-            | Self::Conv(Conv { precision, .. })
-            | Self::Epilogue(Epilogue { precision, .. }) => Some(precision),
-            _ => None,
-        }
+        self.coarse()?.precision()
     }
 
     /// The stream of random bits that it draws from.
     pub fn stream(&self) -> Option<u32> {
-        match *self {
-            Self::Uniform { stream } => Some(stream),
-            Self::Attention(op) => op.stream,
-            _ => None,
-        }
+        if let Self::Uniform { stream } = *self { Some(stream) } else { self.coarse()?.stream() }
     }
 
     /// Whether each element comes from the same position of every operand.
     pub fn is_elementwise(&self) -> bool {
-        matches!(self, Self::Detach | Self::Cast | Self::Unary(_) | Self::Binary(_) | Self::Compare(_) | Self::Select)
+        matches!(
+            self,
+            Self::Detach
+                | Self::Materialize
+                | Self::Cast
+                | Self::Unary(_)
+                | Self::Binary(_)
+                | Self::Compare(_)
+                | Self::Select
+        )
     }
 }

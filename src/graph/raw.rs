@@ -1,23 +1,17 @@
 //! Recording the closed set of ops directly, as a file gives them. Nothing here trusts its arguments.
 
-use super::record::legal_count;
-use super::{CheckKind, Graph, Mistake, Node, Op, Origin, Recorded, Tensor, taken_flag};
+use super::{CheckKind, Graph, Misfit, Mistake, Op, Origin, Recorded, Tensor, TensorType, taken_flag};
 use crate::base::{DType, HostTensor};
 
 impl Graph {
-    /// Adds a node, or returns `None` if its type and shape do not follow from these operands.
+    /// Adds a node, or says why the op's shape rule refuses it.
     pub(crate) fn try_push(
         &self,
         op: Op,
-        dtype: DType,
-        shape: &[usize],
+        declared: Option<&TensorType>,
         operands: &[Tensor<'_>],
-    ) -> Recorded<Option<Tensor<'_>>> {
-        legal_count(shape)?;
-        let node = Node { op, dtype, shape: shape.into(), origin: self.origin() };
-        let ids = operands.iter().map(|operand| operand.id()).collect::<Recorded<Vec<_>>>()?;
-        let is_admitted = self.state.borrow().trace.dag.admits(&node, &ids);
-        is_admitted.then(|| self.push_ids(node.op, dtype, shape, &ids)).transpose()
+    ) -> Recorded<Result<Tensor<'_>, Misfit>> {
+        self.try_add_node(op, declared, &operands.iter().map(|operand| operand.id()).collect::<Recorded<Vec<_>>>()?)
     }
 
     /// A literal if all elements are alike, or else a constant that shares their bytes.

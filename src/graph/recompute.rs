@@ -1,9 +1,9 @@
-//! Activation checkpointing: blocks that a backward pass records again, in place of keeping their values.
+//! Activation checkpointing, or rematerialization: blocks that a backward pass records again, in depth of keeping their values.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::{Graph, NodeId, Origin, Pass, Recorded, Tensor};
+use super::{Graph, NodeId, Origin, Phase, Recorded, Round, Tensor};
 
 #[derive(Default)]
 pub(super) struct Recomputed {
@@ -55,51 +55,51 @@ impl Graph {
 }
 
 /// One repetition of a block.
-struct Round {
-    number: u32,
+struct Repetition {
+    round: Round,
     start: usize,
     /// What stands for each of the block's nodes.
     copies: Vec<NodeId>,
 }
 
 /// The values that a backward pass uses, as it moves from the last node to the first.
-pub(super) struct Copies<'g> {
+pub(super) struct Recomputation<'g> {
     graph: &'g Graph,
     /// The blocks that it has yet to reach. The last ends last, and comes before those inside it.
     ahead: Vec<Range<usize>>,
     /// The blocks that it is in, outermost first.
-    open: Vec<Round>,
+    open: Vec<Repetition>,
 }
 
-impl<'g> Copies<'g> {
+impl<'g> Recomputation<'g> {
     pub fn new(graph: &'g Graph) -> Self {
         Self { graph, ahead: graph.state.borrow().recomputed.blocks.clone(), open: Vec::new() }
     }
 
     /// Repeats the blocks around `id` that are entered now, and returns the round of the innermost.
-    pub fn move_to(&mut self, id: NodeId) -> Recorded<Option<u32>> {
-        while self.open.pop_if(|round| round.start > id.index()).is_some() {}
+    pub fn move_to(&mut self, id: NodeId) -> Recorded<Option<Round>> {
+        while self.open.pop_if(|open| open.start > id.index()).is_some() {}
         while let Some(block) = self.ahead.pop_if(|block| block.end > id.index()) {
             if block.start <= id.index() {
                 self.repeat(block.start..id.index() + 1)?;
             }
         }
-        Ok(self.open.last().map(|round| round.number))
+        Ok(self.open.last().map(|open| open.round))
     }
 
     /// The value of a node at or before the current one.
     pub fn of(&self, id: NodeId) -> Tensor<'g> {
-        let round = self.open[..self.open.partition_point(|round| round.start <= id.index())].last();
-        Tensor::new(self.graph, round.map_or(id, |round| round.copies[id.index() - round.start]))
+        let innermost = self.open[..self.open.partition_point(|open| open.start <= id.index())].last();
+        Tensor::new(self.graph, innermost.map_or(id, |open| open.copies[id.index() - open.start]))
     }
 
     /// Copies all of `nodes`. The compiler drops those that no gradient needs.
     fn repeat(&mut self, nodes: Range<usize>) -> Recorded<()> {
         let graph = self.graph;
         graph.state.borrow_mut().recomputed.rounds += 1;
-        let number = graph.state.borrow().recomputed.rounds;
-        let place = self.open.len();
-        self.open.push(Round { number, start: nodes.start, copies: Vec::with_capacity(nodes.len()) });
+        let round = Round(graph.state.borrow().recomputed.rounds);
+        let depth = self.open.len();
+        self.open.push(Repetition { round, start: nodes.start, copies: Vec::with_capacity(nodes.len()) });
         for id in nodes.map(NodeId::new) {
             let (node, operands) = {
                 let dag = &graph.state.borrow().trace.dag;
@@ -108,14 +108,16 @@ impl<'g> Copies<'g> {
             let mut copy = id;
             if !operands.is_empty() {
                 let operands = operands.iter().map(|&operand| self.of(operand).id()).collect::<Recorded<Vec<_>>>()?;
-                let origin = Origin { pass: Pass { round: number, ..node.origin.pass }, ..node.origin };
-                copy =
-                    graph.with_origin(origin, || graph.push_ids(node.op, node.dtype, &node.shape, &operands))?.id()?;
+                let declared = node.tensor_type();
+                let origin = Origin { phase: node.origin.phase.max(Phase::Recomputed), ..node.origin };
+                copy = graph
+                    .with_provenance(origin, round, || graph.add_node(node.op, Some(&declared), &operands))?
+                    .id()?;
                 let state = &mut *graph.state.borrow_mut();
                 state.recomputed.copies.entry(id).or_default().push(copy);
                 state.custom_rules.extend(state.custom_rules.get(&id).cloned().map(|rule| (copy, rule)));
             }
-            self.open[place].copies.push(copy);
+            self.open[depth].copies.push(copy);
         }
         Ok(())
     }

@@ -13,8 +13,8 @@ use super::grad::CustomRule;
 use super::recompute::Recomputed;
 use super::variable::{Binding, is_reserved, refuse_reserved};
 use super::{
-    Check, CheckKind, Mistake, Node, NodeId, Op, Operand, Origin, Port, Recorded, Role, Tensor, Term, Trace, View,
-    taken_flag,
+    Check, CheckKind, Misfit, Mistake, Node, NodeId, Op, Operand, Origin, Port, Recorded, Role, Tensor, TensorType,
+    Term, Trace, View, taken_flag,
 };
 use crate::base::{DType, Element, Error, HostTensor, IntoShape, Label, Result, Shape, Site, Value, shape};
 
@@ -222,7 +222,7 @@ impl Graph {
             call: Label::Static(call),
             scope,
             site: Site::caller(),
-            pass: state.context.pass,
+            phase: state.context.phase,
         })
     }
 
@@ -254,19 +254,51 @@ impl Graph {
         self.state.borrow().origin.clone().expect("nodes are made inside `attempt`")
     }
 
-    /// Adds a node.
-    pub(super) fn push(&self, op: Op, dtype: DType, shape: &[usize], operands: &[Tensor<'_>]) -> Recorded<Tensor<'_>> {
-        let operands = operands.iter().map(|&operand| self.own(operand)?.id());
-        self.push_ids(op, dtype, shape, &operands.collect::<Recorded<SmallVec<[_; 3]>>>()?)
+    /// Adds a node whose type and shape follow from its operands.
+    pub(super) fn apply(&self, op: impl Into<Op>, operands: &[Tensor<'_>]) -> Recorded<Tensor<'_>> {
+        self.add_node(op.into(), None, &self.own_ids(operands)?)
     }
 
-    pub(super) fn push_ids(&self, op: Op, dtype: DType, shape: &[usize], operands: &[NodeId]) -> Recorded<Tensor<'_>> {
-        legal_count(shape)?;
-        let node = Node { op, dtype, shape: shape.into(), origin: self.origin() };
+    /// Adds a node whose operands leave its type or shape open, such as a cast or a reshape.
+    pub(super) fn push(
+        &self,
+        op: impl Into<Op>,
+        dtype: DType,
+        shape: &[usize],
+        operands: &[Tensor<'_>],
+    ) -> Recorded<Tensor<'_>> {
+        self.add_node(op.into(), Some(&TensorType::new(dtype, shape)), &self.own_ids(operands)?)
+    }
+
+    fn own_ids(&self, operands: &[Tensor<'_>]) -> Recorded<SmallVec<[NodeId; 3]>> {
+        operands.iter().map(|&operand| self.own(operand)?.id()).collect()
+    }
+
+    /// Adds a node, on operands from any `when` block. The methods of `Tensor` check their arguments first, since they
+    /// can give better advice than the shape rule.
+    pub(super) fn add_node(&self, op: Op, declared: Option<&TensorType>, operands: &[NodeId]) -> Recorded<Tensor<'_>> {
+        self.try_add_node(op.clone(), declared, operands)?
+            .map_err(|_| Mistake::argument(format!("`{}` {}", op.name(), op.signature())))
+    }
+
+    /// Adds a node, or says why the op's shape rule refuses it.
+    pub(super) fn try_add_node(
+        &self,
+        op: Op,
+        declared: Option<&TensorType>,
+        operands: &[NodeId],
+    ) -> Recorded<Result<Tensor<'_>, Misfit>> {
+        declared.map(|declared| legal_count(&declared.shape)).transpose()?;
+        let origin = self.origin();
         let state = &mut *self.state.borrow_mut();
-        debug_assert!(state.trace.dag.admits(&node, operands), "ill-formed node {node:?}");
+        let TensorType { dtype, shape } = match state.trace.dag.result_type(&op, operands, declared) {
+            Ok(result) => result,
+            Err(misfit) => return Ok(Err(misfit)),
+        };
+        legal_count(&shape)?;
         state.node_blocks.push(state.context.blocks.last().map_or(0, |block| block.number));
-        Ok(Tensor::new(self, state.trace.dag.push(node, operands)))
+        let node = Node { op, dtype, shape, round: state.context.round, origin };
+        Ok(Ok(Tensor::new(self, state.trace.dag.push(node, operands))))
     }
 
     pub(crate) fn literal(&self, value: Value, dtype: DType, shape: &[usize]) -> Recorded<Tensor<'_>> {

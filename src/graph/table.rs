@@ -218,7 +218,7 @@ impl<'g> Table<'g> {
         // Later reads need both, also after a `when` block has ended, and no gradient flows through them.
         let lasting = |tensor: Tensor<'g>, otherwise: i64| {
             let gated = graph.if_taken_else(tensor, otherwise)?;
-            graph.unconditionally(|| graph.push_ids(Op::Detach, tensor.dtype(), &tensor.dims()?, &[gated]))
+            graph.unconditionally(|| graph.add_node(Op::Detach, None, &[gated]))
         };
         if values.numel() == 0 { Ok(()) } else { self.add_write(lasting(rows, -1)?, lasting(values, 0)?) }
     }

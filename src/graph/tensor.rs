@@ -61,7 +61,7 @@ impl<'g> Tensor<'g> {
     /// The same value, through which no gradient flows.
     #[track_caller]
     pub fn detach(self) -> Self {
-        self.graph.call("detach", || self.derive(Op::Detach, &self.dims()?, &[self]))
+        self.graph.call("detach", || self.graph.apply(Op::Detach, &[self]))
     }
 
     pub(crate) fn id(self) -> Recorded<NodeId> {
@@ -74,11 +74,6 @@ impl<'g> Tensor<'g> {
 
     pub(crate) fn dims(self) -> Recorded<Shape> {
         self.inspect(|node| node.shape.clone())
-    }
-
-    /// A new node of this tensor's type.
-    pub(super) fn derive(self, op: Op, shape: &[usize], operands: &[Self]) -> Recorded<Self> {
-        self.graph.push(op, self.dtype(), shape, operands)
     }
 
     /// The number of an axis that may count from the end.

@@ -1,11 +1,12 @@
 //! Dumps of a graph at each stage, which need no device.
 
-use super::report::Report;
-use super::{dot, json, text, viewer};
+use super::report::{Report, RuleUse};
+use super::{dot, json, passes, text, viewer};
 use crate::base::{Error, Result};
-use crate::compile::{self, Target};
+use crate::compile::{self, Machine, Snapshot, Target};
 use crate::formats::rfn::{Detail, Listing};
-use crate::graph::Graph;
+use crate::graph::{Graph, Trace};
+use crate::runtime::Device;
 
 /// How far a graph is taken before it is shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,6 +19,11 @@ pub enum Stage {
     /// The CUDA source of each distinct kernel, which needs a GPU target. The other formats than text
     /// show the plan that the kernels belong to.
     Kernels,
+    /// The ops after the compiler has rewritten them for the target, and the rules that fired. As text, it has the
+    /// syntax of a `.rfn` file, with ops of the compiler's own that no file can hold.
+    Simplified,
+    /// What each pass of the compiler leaves behind. It has only the text format, which later releases may change.
+    Passes,
 }
 
 /// The language of a dump.
@@ -41,7 +47,7 @@ pub enum Format {
 pub struct Dump {
     stage: Stage,
     format: Format,
-    target: Target,
+    machine: Machine,
     ranks: usize,
     source_lines: bool,
     brief: bool,
@@ -54,7 +60,7 @@ impl Dump {
         Self {
             stage,
             format: Format::Text,
-            target: Target::Sm(90),
+            machine: Target::Sm(90).into(),
             ranks: 1,
             source_lines: true,
             brief: false,
@@ -67,9 +73,15 @@ impl Dump {
         Self { format, ..self }
     }
 
-    /// Sets the device that the plan is made for.
+    /// Sets the kind of device that the plan is made for.
     pub fn target(self, target: Target) -> Self {
-        Self { target, ..self }
+        Self { machine: target.into(), ..self }
+    }
+
+    /// Makes the very plan that an engine on `device` runs. That differs from its [`target`](Self::target)'s if the GPU
+    /// has other multiprocessors, clocks or memory than the one that stands for its compute capability.
+    pub fn device(self, device: &Device) -> Self {
+        Self { machine: device.machine(), ..self }
     }
 
     /// Sets the number of [ranks](crate::Ranks) that the plan is made for. The default is 1, which has no collectives.
@@ -97,20 +109,49 @@ impl Dump {
     #[track_caller]
     pub fn render(&self, graph: &Graph) -> Result<String> {
         let trace = graph.trace()?;
-        let report = match (self.stage, self.format) {
-            (Stage::Graph, Format::Text) => {
-                let detail = if self.brief { Detail::Brief } else { Detail::Whole };
-                return Ok(Listing::new(&trace, detail).text(self.source_lines));
+        let (report, as_text): (_, fn(&Report) -> String) = match self.stage {
+            Stage::Graph if self.format == Format::Text => return Ok(self.listing(&trace).text(self.source_lines)),
+            Stage::Graph => (Report::of_graph(&self.listing(&trace), self.source_lines), text::plan),
+            Stage::Simplified => return Ok(self.simplified(&trace.for_rank(0, self.ranks)?)),
+            Stage::Passes if self.format == Format::Text => {
+                return Ok(passes::render(&trace.for_rank(0, self.ranks)?, self.machine, self.source_lines));
             }
-            (Stage::Graph, _) => Report::of_graph(&Listing::new(&trace, Detail::Brief), self.source_lines),
-            (Stage::Kernels, _) if self.target == Target::Cpu => {
-                let reason = "kernels are CUDA source, so they need a GPU target such as sm_90".to_owned();
-                return Err(Error::argument("dump", reason));
+            Stage::Passes => return Err(Error::argument("dump", "the passes have only the text format")),
+            Stage::Plan => (self.plan(trace)?, text::plan),
+            Stage::Kernels if self.machine == Machine::Cpu => {
+                return Err(Error::argument(
+                    "dump",
+                    "kernels are CUDA source, so they need a GPU target such as sm_90",
+                ));
             }
-            _ => Report::of_plan(&compile::explained(&trace.for_rank(0, self.ranks)?, self.target), self.source_lines),
+            Stage::Kernels => (self.plan(trace)?, text::kernels),
         };
-        let as_text = if self.stage == Stage::Kernels { text::kernels } else { text::plan };
         Ok(self.format.render(&Report { title: self.title.clone(), ..report }, as_text))
+    }
+
+    fn listing(&self, trace: &Trace) -> Listing {
+        Listing::new(trace, if self.brief || self.format != Format::Text { Detail::Brief } else { Detail::Whole })
+    }
+
+    fn plan(&self, trace: Trace) -> Result<Report> {
+        Ok(Report::of_plan(&compile::explained(&trace.for_rank(0, self.ranks)?, self.machine), self.source_lines))
+    }
+
+    fn simplified(&self, trace: &Trace) -> String {
+        let mut rules = Vec::new();
+        let simplified = compile::simplified(trace, self.machine, &mut |pass, snapshot| {
+            if let Snapshot::Graph(_, firings) = snapshot {
+                rules.extend(RuleUse::count(pass, firings, self.source_lines));
+            }
+        });
+        let listing = self.listing(&simplified);
+        if self.format == Format::Text {
+            let [before, after] = [trace, &simplified].map(|trace| trace.dag.len());
+            let heading = format!("# simplified for {}: {before} ops became {after}\n", self.machine.target());
+            return heading + &text::rules(&rules) + &listing.statements_text(self.source_lines);
+        }
+        let report = Report { title: self.title.clone(), rules, ..Report::of_graph(&listing, self.source_lines) };
+        self.format.render(&report, text::plan)
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! | Type | Shows | Needs a device |
 //! |---|---|---|
-//! | [`Dump`] | The ops, the plan or the kernels, as text, DOT, JSON or a page | No |
+//! | [`Dump`] | The ops, each pass of the compiler, the plan or the kernels, as text, DOT, JSON or a page | No |
 //! | [`Diff`] | What changed between two graphs, or between their plans | No |
 //! | [`Profiler`] | The time of each launch inside real replays | Yes |
 //! | [`Check`] | The first launch that disagrees with a reference interpreter | Yes |
@@ -24,6 +24,7 @@ mod diff;
 mod dot;
 mod dump;
 mod feeds;
+mod passes;
 mod profile;
 mod report;
 mod text;

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::report::{Access, Call, Edge, Node, Report, Summary};
+use super::report::{Access, Call, Edge, KernelReport, Node, Report, RuleUse, Summary};
 
 /// How many regions, calls or edges of one launch are listed. A packed optimizer has hundreds.
 const LISTED: usize = 12;
@@ -11,7 +11,7 @@ pub(super) fn shortened(text: &str, characters: usize) -> String {
     text.char_indices().nth(characters).map_or(text.to_owned(), |(end, _)| format!("{}..", &text[..end]))
 }
 
-fn listed(items: impl ExactSizeIterator<Item = String>) -> Vec<String> {
+pub(super) fn listed(items: impl ExactSizeIterator<Item = String>) -> Vec<String> {
     let total = items.len();
     let shown = if items.len() > LISTED { LISTED - 1 } else { LISTED };
     items.take(shown).chain((total > LISTED).then(|| format!("and {} more", total - shown))).collect()
@@ -22,11 +22,20 @@ pub(super) fn calls(calls: &[Call]) -> Vec<String> {
     listed(calls.iter().map(|call| format!("{}: {}", call.place(), call.ops.join(" "))))
 }
 
+/// A table of the rules that fired, as comments of a `.rfn` file.
+pub(super) fn rules(rules: &[RuleUse]) -> String {
+    let rows = rules
+        .iter()
+        .map(|RuleUse { pass, rule, times, op, call }| format!("# {pass:<16}{rule:<27}{times:>6}  {op} of {call}\n"));
+    let heading = format!("# {:<16}{:<27}{:>6}  first on\n", "pass", "rule", "times");
+    if rules.is_empty() { "# no rule fired\n".to_owned() } else { heading + &rows.collect::<String>() }
+}
+
 pub(super) fn summary(summary: &Summary) -> String {
     let Summary { target, ops, launches, critical_path, kernels, distinct_kernels, products, .. } = summary;
     format!(
         "plan for {target}: {ops} ops in {launches} launches, {critical_path} on the critical path\n\
-         {kernels} kernels ({distinct_kernels} distinct) and {products} products\n\
+         {kernels} kernels ({distinct_kernels} distinct) and {products} matmuls\n\
          bytes: {} workspace ({} live at most), {} variables, {} constants\n\
          each frame: {} bytes in the arena, {} on the device\n",
         summary.workspace_bytes,
@@ -52,6 +61,7 @@ pub(super) fn plan(report: &Report) -> String {
         _ = writeln!(text, "\n#{} {}{}", node.id, node.title, if launch.critical { " (critical)" } else { "" });
         for (title, lines) in [
             ("ops", calls(&node.calls)),
+            ("kernel", Vec::from_iter(launch.kernel.map(|number| kernel_line(&report.kernels[number])))),
             ("if", accesses(&launch.conditions)),
             ("reads", accesses(&launch.reads)),
             ("writes", accesses(&launch.writes)),
@@ -76,6 +86,10 @@ pub(super) fn plan(report: &Report) -> String {
     text
 }
 
+fn kernel_line(kernel: &KernelReport) -> String {
+    format!("{}, written by {}", kernel.name, kernel.generator)
+}
+
 /// One CUDA file for reading. No text of the user's enters it.
 pub(super) fn kernels(report: &Report) -> String {
     let mut users = vec![Vec::new(); report.kernels.len()];
@@ -87,10 +101,11 @@ pub(super) fn kernels(report: &Report) -> String {
     }
     let kernels = report.kernels.iter().zip(users).map(|(kernel, users)| {
         format!(
-            "\n// ---- launches {}: {} blocks of {} threads\n{}",
+            "\n// ---- launches {}: {} blocks of {} threads, written by {}\n{}",
             users.join(", "),
             kernel.blocks,
             kernel.threads,
+            kernel.generator,
             kernel.source
         )
     });

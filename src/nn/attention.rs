@@ -1,4 +1,4 @@
-use crate::graph::{Attending, Operand, Tensor, Term};
+use crate::graph::{AttentionOptions, Operand, Tensor, Term};
 
 /// Scaled dot-product attention: `softmax(q kᵀ / sqrt(d) + mask) v`.
 ///
@@ -18,7 +18,7 @@ use crate::graph::{Attending, Operand, Tensor, Term};
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 #[doc(alias = "scaled_dot_product_attention")]
-pub struct Attention<'g>(Attending<'g>);
+pub struct Attention<'g>(AttentionOptions<'g>);
 
 impl<'g> Attention<'g> {
     /// Attention in which every query sees every key.
@@ -28,24 +28,24 @@ impl<'g> Attention<'g> {
 
     /// Lets query `i` see only the keys up to `i`.
     pub fn causal(self) -> Self {
-        Self(Attending { causal: true, ..self.0 })
+        Self(AttentionOptions { causal: true, ..self.0 })
     }
 
     /// Sets a mask that broadcasts to `[.., queries, keys]`, such as `[batch, 1, 1, keys]` for padding. A boolean mask
     /// is true where a query may attend, and a float mask is added to the scores. A query that sees no key gives zeros.
     pub fn mask(self, mask: Tensor<'g>) -> Self {
-        Self(Attending { mask: Some(mask), ..self.0 })
+        Self(AttentionOptions { mask: Some(mask), ..self.0 })
     }
 
     /// Multiplies the scores by `scale` in place of `1 / sqrt(d)`.
     pub fn scale(self, scale: impl Operand<'g>) -> Self {
-        Self(Attending { scale: Some(Term::of(scale)), ..self.0 })
+        Self(AttentionOptions { scale: Some(Term::of(scale)), ..self.0 })
     }
 
     /// Applies [`Tensor::dropout`] to the attention weights. The fused op rounds `p`, a single number, to a multiple of
     /// 1/8192.
     pub fn dropout(self, p: impl Operand<'g>) -> Self {
-        Self(Attending { dropout: Some(Term::of(p)), ..self.0 })
+        Self(AttentionOptions { dropout: Some(Term::of(p)), ..self.0 })
     }
 
     /// Attends with `query` of shape `[.., heads, queries, d]` to `key` and `value`, of `[.., heads, keys, d]`.

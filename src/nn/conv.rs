@@ -1,7 +1,7 @@
 use super::Layer;
 use super::parameters::LayerVariables;
 use crate::base::{DType, Dims};
-use crate::graph::{Convolving, Graph, Init, Mistake, Recorded, Tensor, Var, per_axis};
+use crate::graph::{ConvOptions, Graph, Init, Mistake, Recorded, Tensor, Var, per_axis};
 
 #[derive(Clone, Debug)]
 struct ConvSettings {
@@ -9,7 +9,7 @@ struct ConvSettings {
     inputs: usize,
     outputs: usize,
     kernel: Vec<i64>,
-    options: Convolving,
+    options: ConvOptions,
     /// `None` means PyTorch's default initializer, whose bounds depend on the groups.
     weight: Option<Init>,
     /// `None` if there is no bias, and otherwise as for `weight`.
@@ -62,7 +62,7 @@ macro_rules! layers {
             #[track_caller]
             pub fn new(name: impl AsRef<str>, inputs: usize, outputs: usize, kernel: impl Dims) -> Self {
                 let parameters = LayerVariables::new(name.as_ref());
-                let options = Convolving::new($rank, 1, 0, 1, 1)$(.$transposed(0))?;
+                let options = ConvOptions::new($rank, 1, 0, 1, 1)$(.$transposed(0))?;
                 Self(ConvSettings { parameters, inputs, outputs, kernel: kernel.to_vec_i64(), options, weight: None, bias: Some(None) })
             }
 

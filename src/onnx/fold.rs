@@ -67,7 +67,7 @@ fn evaluate(
     let checked = trace.checks.iter().flat_map(|check| [check.failed, check.witness]);
     let is_used = dag.ancestors(outputs.iter().copied().chain(checked), |_| true);
     let used = || dag.ids().filter(|id| is_used[id.index()]);
-    let is_cheap = |op: &Op| !matches!(op, Op::Input(_) | Op::Read(_) | Op::Matmul(_) | Op::Conv(_) | Op::Attention(_));
+    let is_cheap = |op: &Op| !matches!(op, Op::Input(_) | Op::Read(_)) && op.precision().is_none();
     // Empty axes count as 1, since the interpreter loops over the other axes of an empty tensor too.
     let work = used()
         .map(|id| dag[id].shape.iter().map(|&size| size.max(1)).product::<usize>())

@@ -54,7 +54,7 @@ pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>])
             .join("/");
         let call = Label::Static(node.operator.name);
         let site = node.site.clone();
-        let origin = Origin { call, scope: scope.into(), site, pass: model_origin.pass };
+        let origin = Origin { call, scope: scope.into(), site, phase: model_origin.phase };
         graph.attempt_about(origin, || node.title(), || importer.record_node(node))?;
     }
     let outputs = || file.outputs.iter().map(|&value| importer.values[value].tensor(graph)).collect();

@@ -6,14 +6,13 @@
 
 use std::f64::consts::PI;
 
-use super::{Argument, attention, evaluate, tabulate};
+use super::evaluate;
 use crate::base::{DType, Value};
-use crate::graph::{Binary, ConvPart, Epilogue, EpiloguePart, Node, Op, Reduce, Unary, scalar};
+use crate::graph::naive::{ErrorModel, Evaluated, Spacing, TF32_ERROR, tabulate};
+use crate::graph::{Binary, Node, Op, Reduce, Unary, scalar};
 
 /// CUDA's worst function is off by 4 units in the last place, and `sigmoid` is several ops.
 const FUNCTION_ULPS: f64 = 8.0;
-/// Each operand of a TF32 product may be cut to 11 significant bits.
-const TF32_ERROR: f64 = 2.0 / 1024.0;
 /// The steepest slope of a GELU, and the error of the hardware's `tanh`, which a GEMM's epilogue may use.
 const GELU_SLOPE: f64 = 1.13;
 const FAST_TANH_ERROR: f64 = 1.0 / 2048.0;
@@ -24,20 +23,9 @@ pub(crate) struct Bounded {
     bounds: Vec<f64>,
 }
 
-/// The distance between neighbouring values: relative, and near zero.
-fn spacing(dtype: DType) -> (f64, f64) {
-    match dtype {
-        DType::F64 => (f64::EPSILON, f64::MIN_POSITIVE),
-        DType::F32 => (f32::EPSILON.into(), f32::MIN_POSITIVE.into()),
-        DType::BF16 => (1.0 / 128.0, f32::MIN_POSITIVE.into()),
-        DType::F16 => (1.0 / 1024.0, 6e-8),
-        DType::I32 | DType::I64 | DType::U8 | DType::Bool => (0.0, 0.0),
-    }
-}
-
 fn ulp(dtype: DType, value: Value) -> f64 {
-    let (relative, least) = spacing(dtype);
-    if value.float().is_finite() { relative * value.float().abs() + least } else { 0.0 }
+    let Spacing { epsilon, tiny } = Spacing::of(dtype);
+    if value.float().is_finite() { epsilon * value.float().abs() + tiny } else { 0.0 }
 }
 
 /// How far apart two values are. NaN is at no distance from itself, and infinitely far from the rest.
@@ -72,7 +60,7 @@ impl Bounded {
         distance(self.values[position], found) <= self.bound(position)
     }
 
-    /// The result of `node`, which is no gate. `tf32` says whether a product may use TF32.
+    /// The result of `node`, which is no gate. `tf32` says whether a matmul may use TF32.
     pub fn evaluate(node: &Node, operands: &[(&Node, &Self)], tf32: bool) -> Self {
         let values = evaluate(node, &arguments(operands));
         let is_exact = |(_, x): &(&Node, &Self)| x.bounds.iter().all(|&bound| bound == 0.0);
@@ -86,7 +74,8 @@ impl Bounded {
             let result = evaluate(&Node { op, dtype: DType::F64, ..node.clone() }, &arguments.collect::<Vec<_>>());
             result.into_iter().map(|bound| unknown_if_nan(bound.float())).collect()
         };
-        let (epsilon, least) = spacing(node.dtype.wide());
+        let Spacing { epsilon, tiny } = Spacing::of(node.dtype.wide());
+        let stored = Spacing::of(node.dtype);
         // In some order, terms whose sizes add up to more than the type holds overflow on the way.
         let rounding = |share: f64, size: f64| {
             if Value::Float(size).cast(node.dtype.wide()).float().is_finite() { share * size } else { f64::INFINITY }
@@ -101,47 +90,35 @@ impl Bounded {
                 .collect()
         };
         let multiplied = |op: Op, depth: usize| -> Vec<f64> {
-            let share = depth as f64 * epsilon + spacing(node.dtype).0 + if tf32 { TF32_ERROR } else { 0.0 };
+            let share = depth as f64 * epsilon + stored.epsilon + if tf32 { TF32_ERROR } else { 0.0 };
             let sizes = over(op, operands.len(), &|x, i| x.values[i].float().abs());
-            sizes.into_iter().map(|size| rounding(share, size) + depth as f64 * least + spacing(node.dtype).1).collect()
+            sizes.into_iter().map(|size| rounding(share, size) + depth as f64 * tiny + stored.tiny).collect()
         };
+        let unbounded = || vec![f64::INFINITY; values.len()];
         let bounds = match &node.op {
-            Op::Gather { .. } | Op::ScatterAdd { .. } if !is_exact(&operands[1]) => vec![f64::INFINITY; values.len()],
-            Op::Argsort { .. } | Op::Custom { .. } if !all_exact => vec![f64::INFINITY; values.len()],
-            // Nothing is known of a user's arithmetic, so half of the largest value's digits have to agree.
-            Op::Custom { .. } => {
-                let sizes = values.iter().map(|value| value.float().abs()).filter(|size| size.is_finite());
-                vec![sizes.fold(0.0, f64::max) * spacing(node.dtype).0.sqrt(); values.len()]
-            }
+            Op::Gather { .. } if !is_exact(&operands[1]) => unbounded(),
+            Op::SliceScatter { .. } if !is_exact(&operands[2]) => unbounded(),
             Op::Reduce { kind: Reduce::Sum, .. } => summed(operands[0].1.values.len() / values.len().max(1)),
-            Op::Cumsum { axis } | Op::ScatterAdd { axis } => summed(operands[0].0.shape[*axis]),
-            Op::SliceScatter { .. } if !is_exact(&operands[2]) => vec![f64::INFINITY; values.len()],
-            op if op.precision().is_some() && !all_exact => vec![f64::INFINITY; values.len()],
-            Op::Matmul(_) => multiplied(node.op.clone(), operands[0].0.shape[node.shape.len() - 1]),
-            Op::Epilogue(op) if op.part == EpiloguePart::Gelu => {
-                let sum = Op::Epilogue(Epilogue { part: EpiloguePart::Sum, ..*op });
-                let sums = over(sum.clone(), operands.len(), &|x, i| x.values[i].float());
-                let bounds = multiplied(sum, operands[0].0.shape[1] + 2).into_iter().zip(sums);
-                bounds.map(|(bound, sum)| GELU_SLOPE * bound + FAST_TANH_ERROR * sum.abs()).collect()
-            }
-            Op::Epilogue(_) => multiplied(node.op.clone(), operands[0].0.shape[1] + 2),
-            Op::Conv(op) => {
-                let [_, weight, output] = op.part.arrange(node, [operands[0].0, operands[1].0]);
-                let terms = match op.part {
-                    ConvPart::Output => weight.count() / weight.shape[0].max(1),
-                    ConvPart::Input => weight.count() / weight.shape[1].max(1) / op.groups,
-                    ConvPart::Weight => output.count() / output.shape[1].max(1),
-                };
-                multiplied(node.op.clone(), terms)
-            }
-            Op::Attention(op) => {
-                let arguments = arguments(operands);
-                let (narrow, tiny) = spacing(operands[0].0.dtype);
-                let product = if tf32 { TF32_ERROR } else { 0.0 };
-                let errors = attention::Errors { epsilon, product, weight: narrow + product, least: least + tiny };
-                let bounds = attention::evaluate(op, node, &arguments, errors).into_iter().zip(&values);
-                bounds.map(|((_, bound), &value)| unknown_if_nan(bound) + ulp(node.dtype, value)).collect()
-            }
+            Op::Coarse(op) => match op.error_model(&arguments(operands), node, tf32) {
+                ErrorModel::Sum { terms } if operands[1..].iter().all(is_exact) => summed(terms),
+                ErrorModel::Sum { .. } => unbounded(),
+                _ if !all_exact => unbounded(),
+                ErrorModel::Exact => Vec::new(),
+                ErrorModel::Dot { depth } => multiplied(node.op.clone(), depth),
+                ErrorModel::GeluOfDot { sum, depth } => {
+                    let sums = over(sum.into(), operands.len(), &|x, i| x.values[i].float());
+                    let bounds = multiplied(sum.into(), depth).into_iter().zip(sums);
+                    bounds.map(|(bound, sum)| GELU_SLOPE * bound + FAST_TANH_ERROR * sum.abs()).collect()
+                }
+                ErrorModel::Bounds(bounds) => {
+                    let bounds = bounds.into_iter().zip(&values);
+                    bounds.map(|(bound, &value)| unknown_if_nan(bound) + ulp(node.dtype, value)).collect()
+                }
+                ErrorModel::Unknown => {
+                    let sizes = values.iter().map(|value| value.float().abs()).filter(|size| size.is_finite());
+                    vec![sizes.fold(0.0, f64::max) * stored.epsilon.sqrt(); values.len()]
+                }
+            },
             op if op.is_elementwise() && !(all_exact && function_ulps(op) == 0.0) => {
                 tabulate(values.len(), values.len(), |i| elementwise(node, operands, i, values[i]))
             }
@@ -155,7 +132,7 @@ impl Bounded {
     }
 }
 
-fn arguments<'a>(operands: &[(&'a Node, &'a Bounded)]) -> Vec<Argument<'a>> {
+fn arguments<'a>(operands: &[(&'a Node, &'a Bounded)]) -> Vec<Evaluated<'a>> {
     operands.iter().map(|(node, x)| (*node, &x.values[..])).collect()
 }
 

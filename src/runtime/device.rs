@@ -10,14 +10,14 @@ use crate::backend::cpu::Cpu;
 use crate::backend::cuda::{self, Cuda};
 use crate::backend::plugin::{Plugin, PluginDevice};
 use crate::base::{Error, Result};
-use crate::compile::Target;
+use crate::compile::{Machine, Target};
 
 /// A device that exists on this machine. It prints and parses as `cpu`, `cuda:0`, or a plug-in's name with a number.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Device {
     kind: String,
     ordinal: usize,
-    target: Target,
+    machine: Machine,
     description: String,
 }
 
@@ -73,16 +73,16 @@ impl Device {
     pub fn cpu() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let description = format!("{}, {cores} cores", std::env::consts::ARCH);
-        Self { kind: CPU.to_owned(), ordinal: 0, target: Target::Cpu, description }
+        Self { kind: CPU.to_owned(), ordinal: 0, machine: Machine::Cpu, description }
     }
 
     /// The GPU with this number.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         config::settings()?.expect_selected(CUDA, ordinal)?;
-        let gpu = cuda::describe(ordinal)?;
-        let target = Target::Sm(gpu.capability);
-        let description = format!("{}, {target}, {} MiB", gpu.name, gpu.bytes >> 20);
-        Ok(Self { kind: CUDA.to_owned(), ordinal, target, description })
+        let properties = cuda::describe(ordinal)?;
+        let machine = Machine::Gpu(properties.gpu);
+        let description = format!("{}, {}, {} MiB", properties.name, machine.target(), properties.bytes >> 20);
+        Ok(Self { kind: CUDA.to_owned(), ordinal, machine, description })
     }
 
     /// The number of GPUs that the driver lists, selected or not, or why there is no driver.
@@ -90,9 +90,13 @@ impl Device {
         cuda::device_count()
     }
 
-    /// What plans for this device are made for.
+    /// The kind of device that it is, as [`Dump::target`](crate::inspect::Dump::target) takes it.
     pub fn target(&self) -> Target {
-        self.target
+        self.machine.target()
+    }
+
+    pub(crate) fn machine(&self) -> Machine {
+        self.machine
     }
 
     /// The model and size of the device, for people to read.
@@ -108,7 +112,7 @@ impl Device {
             let reason = format!("the plug-in lists {devices} devices");
             return Err(Error::DeviceNotFound { name, reason });
         }
-        Ok(Self { kind: kind.to_owned(), ordinal, target: Target::Cpu, description: description.clone() })
+        Ok(Self { kind: kind.to_owned(), ordinal, machine: Machine::Cpu, description: description.clone() })
     }
 
     pub(super) fn is_cuda(&self) -> bool {

@@ -6,19 +6,19 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::fused::Argument;
+use super::fused::CpuArg;
 use crate::base::{DType, Value};
-use crate::compile::{Dissent, Exchange, VERDICT_WORDS};
+use crate::compile::{Bucket, CollectiveArgs};
 use crate::graph::{Binary, Collective, Reduction, scalar};
 
-struct Letter {
-    exchange: Exchange,
+struct Message {
+    bucket: Bucket,
     operands: Vec<Vec<u8>>,
 }
 
 struct Inbox {
     /// From each rank.
-    letters: Vec<VecDeque<Arc<Letter>>>,
+    messages: Vec<VecDeque<Arc<Message>>>,
     is_aborted: bool,
 }
 
@@ -30,7 +30,7 @@ pub(crate) struct Mailbox {
 
 impl Mailbox {
     pub fn for_ranks(count: usize) -> impl Iterator<Item = Self> {
-        let empty = |_| (Inbox { letters: vec![VecDeque::new(); count], is_aborted: false }.into(), Condvar::new());
+        let empty = |_| (Inbox { messages: vec![VecDeque::new(); count], is_aborted: false }.into(), Condvar::new());
         let inboxes: Arc<[_]> = (0..count).map(empty).collect();
         (0..count).map(move |rank| Self { rank, inboxes: inboxes.clone() })
     }
@@ -41,42 +41,44 @@ impl Mailbox {
         changed.notify_all();
     }
 
-    /// The letter of each rank. If one is for another collective, this waits for the abort, as NCCL would.
-    fn swap(&self, letter: Letter) -> Option<Vec<Arc<Letter>>> {
-        let letter = Arc::new(letter);
+    /// The message of each rank. If one is for another collective, this waits for the abort, as NCCL would.
+    fn exchange(&self, message: Message) -> Option<Vec<Arc<Message>>> {
+        let message = Arc::new(message);
         let (inbox, changed) = &self.inboxes[self.rank];
         if inbox.lock().is_aborted {
             return None;
         }
         for (other, changed) in self.inboxes.iter() {
-            other.lock().letters[self.rank].push_back(letter.clone());
+            other.lock().messages[self.rank].push_back(message.clone());
             changed.notify_all();
         }
         let is_there =
-            |letters: &VecDeque<Arc<Letter>>| letters.front().is_some_and(|own| own.exchange == letter.exchange);
+            |messages: &VecDeque<Arc<Message>>| messages.front().is_some_and(|front| front.bucket == message.bucket);
         let mut inbox = inbox.lock();
-        changed.wait_while(&mut inbox, |inbox| !inbox.is_aborted && !inbox.letters.iter().all(is_there));
-        if inbox.is_aborted { None } else { inbox.letters.iter_mut().map(VecDeque::pop_front).collect() }
+        changed.wait_while(&mut inbox, |inbox| !inbox.is_aborted && !inbox.messages.iter().all(is_there));
+        if inbox.is_aborted { None } else { inbox.messages.iter_mut().map(VecDeque::pop_front).collect() }
     }
 
     /// # Safety
-    /// `args` are those of a launch of `exchange` in a plan for this many ranks, and nothing else touches them.
-    pub(super) unsafe fn run(&self, exchange: &Exchange, args: &[Argument]) {
-        let pairs = args.as_chunks::<2>().0;
-        let copy = |[from, _]: &[Argument; 2]| {
+    /// `args` are those of a launch of `bucket` in a plan for this many ranks, and nothing else touches them.
+    pub(super) unsafe fn run(&self, bucket: &Bucket, args: &[CpuArg]) {
+        let tensors: Vec<_> = Bucket::args(args).collect();
+        let copy = |CollectiveArgs { operand: from, .. }: &CollectiveArgs<CpuArg>| {
             // SAFETY: each argument has the bytes that it says.
             unsafe { std::slice::from_raw_parts(from.value as *const u8, from.bytes) }.to_vec()
         };
-        let Some(letters) =
-            self.swap(Letter { exchange: exchange.clone(), operands: pairs.iter().map(copy).collect() })
+        let Some(messages) =
+            self.exchange(Message { bucket: bucket.clone(), operands: tensors.iter().map(copy).collect() })
         else {
             return;
         };
-        for (part, ([_, to], &(dtype, _))) in pairs.iter().zip(&exchange.parts).enumerate() {
+        for (tensor, (CollectiveArgs { result: to, .. }, &(dtype, _))) in
+            tensors.iter().zip(&bucket.tensors).enumerate()
+        {
             // SAFETY: as above, and the operands have been copied, so none is borrowed.
             let result = unsafe { std::slice::from_raw_parts_mut(to.value as *mut u8, to.bytes) };
-            let all: Vec<_> = letters.iter().map(|letter| &letter.operands[part][..]).collect();
-            match exchange.op {
+            let all: Vec<_> = messages.iter().map(|message| &message.operands[tensor][..]).collect();
+            match bucket.op {
                 Collective::AllGather => result.copy_from_slice(&all.concat()),
                 Collective::Broadcast { root } => result.copy_from_slice(all[root]),
                 Collective::AllReduce(how) => reduce(how, dtype, &all, 0, result),
@@ -98,13 +100,4 @@ fn reduce(how: Reduction, dtype: DType, all: &[&[u8]], start: usize, result: &mu
         let total = values.reduce(|a, b| scalar::binary(op, a, b)).expect("there is a rank");
         if how == Reduction::Mean { Value::Float(total.float() / all.len() as f64) } else { total }.write(dtype, slot);
     }
-}
-
-/// What the ranks' words say, once each is their maximum.
-pub(super) fn dissent(
-    [has_failed, greatest, negated_least]: [i64; VERDICT_WORDS],
-    is_abandoned: bool,
-) -> Option<Dissent> {
-    let holds = [is_abandoned, greatest != negated_least.wrapping_neg(), has_failed != 0];
-    Dissent::ALL.into_iter().zip(holds).find_map(|(dissent, holds)| holds.then_some(dissent))
 }

@@ -1,23 +1,19 @@
 //! The CPU back end. It runs the same plans as a GPU, and just as asynchronously: a worker thread takes launches from a
 //! queue, and spreads each kernel over a thread pool, the `Team`.
 
-mod attention;
 mod cache;
-mod chain;
-mod conv;
-mod custom;
 mod functions;
 mod fused;
 mod mailbox;
 mod math;
-mod patches;
-mod product;
+mod ops;
 mod program;
 mod scratch;
+mod sequence;
 mod streams;
+mod support;
 mod team;
 mod timer;
-mod whole;
 mod worker;
 
 use std::alloc::Layout;
@@ -30,7 +26,7 @@ pub(crate) use self::worker::set_threads;
 use super::streams::RawCopy;
 use super::{Backend, CopyOp, EventRef, Memory, Place, Program, Span, StreamId, Transport};
 use crate::base::{Error, Result, memory};
-use crate::compile::{Plan, Target};
+use crate::compile::{Machine, Plan};
 
 pub(crate) struct Cpu {
     pub(super) streams: CpuStreams,
@@ -43,8 +39,8 @@ impl Cpu {
 }
 
 impl Backend for Cpu {
-    fn target(&self) -> Target {
-        Target::Cpu
+    fn machine(&self) -> Machine {
+        Machine::Cpu
     }
 
     fn capacity(&self) -> Result<[usize; 2]> {

@@ -1,32 +1,23 @@
 //! Runs a plan's launches one by one.
 
 use std::collections::HashMap;
+use std::ptr::copy_nonoverlapping;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::fused::{Argument, Latch, Tasks};
-use super::mailbox::{self, Mailbox};
+use super::fused::{CpuArg, Latch, Tasks};
+use super::mailbox::Mailbox;
+use super::ops::{self, OpContext};
 use super::timer::{CpuTimer, Stopwatch};
 use super::worker::{Job, Worker};
-use super::{attention, chain, conv, custom, product, whole};
+use super::{sequence, support};
 use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
 use crate::backend::{Bindings, Executable, OutputCopy, Program, Span, Timer, Times};
 use crate::base::{DType, Error, Result};
-use crate::compile::{Arg, Plan, STATUS_BYTES, Work};
-
-/// Calls `$function` with the float type of `$dtype`, on the addresses of as many arguments as it takes.
-macro_rules! floating {
-    ($dtype:expr, $module:ident::$function:ident($($arg:expr),*), $address:expr) => {
-        match $dtype {
-            DType::F32 => $module::$function::<f32>($($arg,)* std::array::from_fn($address)),
-            DType::F64 => $module::$function::<f64>($($arg,)* std::array::from_fn($address)),
-            other => unreachable!("the compiler widens {other}"),
-        }
-    };
-}
+use crate::compile::{ArgList, Plan, ReportArgs, STATUS_BYTES, TakesArgs, UploadArgs, Work};
 
 pub(super) struct CpuProgram {
     plan: Arc<Plan>,
@@ -42,64 +33,57 @@ impl CpuProgram {
         let _stage = stage!("generate");
         let mut known = HashMap::new();
         let tasks = plan.launches.iter().map(|launch| match &launch.work {
-            Work::Kernels { members, .. } => Tasks::new(members, &mut known, worker.team.size()),
+            Work::Fused(kernels) => Tasks::new(&kernels.members, &mut known, worker.team.size()),
             _ => Tasks::default(),
         });
         Self { tasks: tasks.collect(), plan, worker, mailbox, log: Arc::new(Log::closed()) }
     }
 
     /// # Safety
-    /// `args` are the launch's own, and nothing else touches their bytes or the latch meanwhile.
-    unsafe fn run(&self, number: usize, args: &[Argument], latch: usize) -> Result<()> {
+    /// Nothing else touches the launch's memory or the latch meanwhile.
+    unsafe fn run(&self, launch: &BoundLaunch, latch: usize) -> Result<()> {
+        let BoundLaunch { number, args, addresses, .. } = launch;
         let team = &*self.worker.team;
-        let address = |arg: usize| args[arg].value as usize;
-        // SAFETY: the plan gives each kind of work the arguments that `Work` lists, with the sizes
-        // that it needs, and what a launch writes overlaps nothing else that it reads.
+        let key = latch as *mut u64;
+        // SAFETY: the plan gives each kind of work the arguments that it names, with the sizes that it needs, and what
+        // a launch writes overlaps nothing else that it reads.
         unsafe {
-            let report =
-                || std::ptr::copy_nonoverlapping(latch as *const u8, address(args.len() - 1) as *mut u8, STATUS_BYTES);
-            match &self.plan.launches[number].work {
+            let has_failed = *key != 0;
+            let report = |status: usize| copy_nonoverlapping(latch as *const u8, status as *mut u8, STATUS_BYTES);
+            let locked_latch = || -> Latch { Mutex::new(&mut *(latch as *mut [u64; 2])) };
+            match &self.plan.launches[*number].work {
                 Work::Upload => {
-                    std::ptr::copy_nonoverlapping(address(0) as *const u8, address(1) as *mut u8, args[0].bytes)
+                    let UploadArgs { from, to } = UploadArgs::from_list(args);
+                    copy_nonoverlapping(from.value as *const u8, to.value as *mut u8, from.bytes);
                 }
-                Work::Report => report(),
-                Work::Matmul(product) => floating!(product.dtype, product::matmul(team, product), address),
-                Work::Attention(attend) => floating!(attend.dtype, attention::attend(team, attend), address),
-                Work::Conv(conv) => floating!(conv.dtype, conv::conv(team, conv), address),
-                Work::SumParts { dtype, parts, count } => floating!(dtype, conv::sum_parts(*parts, *count), address),
-                // The scatter that follows needs none of it here.
-                Work::ScatterChunks(_) => {}
-                Work::Cumsum { dtype, lanes } => whole::cumsum(*dtype, *lanes, [0, 1].map(address)),
-                Work::Sort(pass) => whole::sort(team, *pass, [0, 1].map(address)),
-                Work::ScatterAdd(scatter) => whole::scatter_add(scatter, [0, 1, 2].map(address)),
-                // A user's code is spared the values that a check has refused.
-                Work::Custom(_) | Work::Put(_) if *(latch as *const u64) != 0 => {}
-                Work::Custom(op) => custom::run(op, address)?,
-                Work::Put(put) => whole::put(*put, [0, 1, 2].map(address)),
-                Work::Collective(exchange) => self.mailbox.as_ref().expect("it has a link").run(exchange, args),
-                Work::Declare => {
-                    let number = args[1].value as i64;
-                    *(address(0) as *mut _) = [i64::from(*(latch as *const u64) != 0), number, -number];
-                }
-                Work::Concur => {
-                    let is_abandoned = AtomicU8::from_ptr(address(1) as *mut u8).load(Ordering::SeqCst) != 0;
-                    if let Some(dissent) = mailbox::dissent(*(address(0) as *const _), is_abandoned) {
-                        let own = if dissent.overrules_checks() { 0 } else { *(latch as *const u64) };
-                        *(latch as *mut u64) = own.max(!dissent.key());
+                Work::Fused(kernels) => {
+                    kernels.status_arg().into_iter().for_each(|status| report(addresses[status]));
+                    if !(kernels.commits && has_failed) {
+                        self.tasks[*number].run(team, args, &locked_latch());
                     }
                 }
-                Work::Chains(chains) => chain::run(team, chains, args, &Mutex::new(&mut *(latch as *mut [u64; 2]))),
-                Work::Kernels { commits, reports, .. } => {
-                    reports.then(report);
-                    let latch: &Latch = &Mutex::new(&mut *(latch as *mut [u64; 2]));
-                    if !(*commits && latch.lock()[0] != 0) {
-                        self.tasks[number].run(team, args, latch);
-                    }
+                Work::Sequences(sequences) => sequence::run(team, sequences, args, &locked_latch()),
+                Work::Op(op) => {
+                    ops::run(op, args, addresses, OpContext { team, mailbox: self.mailbox.as_deref(), has_failed })?;
                 }
+                Work::WriteRows(_) if has_failed => {}
+                Work::WriteRows(writes) => support::write_rows(writes, writes.args(addresses)),
+                Work::CastVote => support::cast_vote(ArgList::from_list(addresses), has_failed),
+                Work::ApplyVote => *key = support::apply_vote(ArgList::from_list(addresses), *key),
+                Work::Report => report(ReportArgs::from_list(addresses).status),
             }
         }
         Ok(())
     }
+}
+
+/// A launch, with the addresses of one frame.
+struct BoundLaunch {
+    number: usize,
+    args: Vec<CpuArg>,
+    /// The values of `args` alone.
+    addresses: Vec<usize>,
+    guard: Vec<u64>,
 }
 
 impl Program for CpuProgram {
@@ -108,30 +92,30 @@ impl Program for CpuProgram {
         let order = order.map_or_else(|| (0..self.plan.launches.len()).collect(), <[usize]>::to_vec);
         let calls = order.into_iter().map(|number| {
             let launch = &self.plan.launches[number];
-            let args = bindings.resolve(launch).into_iter().zip(&launch.args).map(|(value, arg)| match arg {
-                Arg::Memory(region) => Argument { value, bytes: region.bytes.len() },
-                Arg::Number(_) => Argument { value, bytes: 0 },
-            });
-            (number, args.collect(), bindings.guard(launch))
+            let values = bindings.resolve(launch);
+            let args = values.iter().zip(&launch.args).map(|(&value, arg)| CpuArg { value, bytes: arg.bytes() });
+            let addresses = values.iter().map(|&value| value as usize).collect();
+            BoundLaunch { number, args: args.collect(), addresses, guard: bindings.guard(launch) }
         });
-        let calls: Vec<(usize, Vec<Argument>, Vec<u64>)> = calls.collect();
+        let calls: Vec<_> = calls.collect();
         let worker = self.worker.clone();
         let log = self.log.clone();
         #[cfg(test)]
-        let copy_sources = (calls.iter().filter(|(number, ..)| self.plan.launches[*number].work == Work::Upload))
-            .map(|(_, args, _)| args[0].value as usize..args[0].value as usize + args[0].bytes)
+        let copy_sources = (calls.iter().filter(|call| self.plan.launches[call.number].work == Work::Upload))
+            .map(|call| UploadArgs::from_list(&call.args).from)
+            .map(|from| from.value as usize..from.value as usize + from.bytes)
             .collect();
         let latch = bindings.latch.address();
         let job = Arc::new(move || {
             let mut stopwatch = self.log.is_open().then(|| Stopwatch::new(self.plan.launches.len()));
-            for (number, args, guard) in &calls {
+            for call in &calls {
                 // SAFETY: the executable owns the memory and waits for the job, the worker runs one launch at a time, and the
                 // caller of `launch` keeps the host away.
                 unsafe {
-                    if guard.iter().all(|&condition| *(condition as *const u8) != 0) {
-                        let run = || self.run(*number, args, latch);
+                    if call.guard.iter().all(|&condition| *(condition as *const u8) != 0) {
+                        let run = || self.run(call, latch);
                         match &mut stopwatch {
-                            Some(stopwatch) => stopwatch.time(*number, run)?,
+                            Some(stopwatch) => stopwatch.time(call.number, run)?,
                             None => run()?,
                         }
                     }
@@ -155,10 +139,10 @@ impl Program for CpuProgram {
 
     unsafe fn recast(&self, from: &Span, to: &Span, dtype: DType) -> Result<()> {
         let count = to.len() / dtype.size();
-        let addresses = [from, to].map(Span::address);
+        let [from, to] = [from, to].map(Span::address);
         // SAFETY: the worker runs one job at a time, and the launch that follows keeps the memory and the host in place.
         let recast = move || unsafe {
-            whole::recast(dtype, count, addresses);
+            support::recast(dtype, count, from, to);
             Ok(())
         };
         self.worker.submit(Arc::new(recast)).map(drop)

@@ -1,4 +1,4 @@
-//! Matrix products through cuBLASLt.
+//! Matmuls through cuBLASLt.
 //!
 //! The algorithm is the library's first choice for the shape, never the fastest of a timing, and
 //! may not sum with atomics, so equal runs give equal bits.
@@ -18,27 +18,27 @@ use super::driver::{CudaContext, enter};
 use super::handles::CudaStream;
 use super::libraries::{LibrarySpec, Version, functions};
 use crate::base::{DType, Error, Result};
-use crate::compile::{Launch, Matrix, Product, Results, gcd};
+use crate::compile::{Arg, Gemm, GemmArgs, GemmOutputs, Launch, MatrixLayout, TakesArgs, gcd};
 
-/// Any of the library's handles and descriptors.
-type Raw = *mut c_void;
-type Destroy = unsafe extern "C" fn(Raw) -> c_int;
-type SetAttribute = unsafe extern "C" fn(Raw, u32, *const c_void, usize) -> c_int;
+/// Any of the library's handles and descriptors, or a matrix's address.
+type LtHandle = *mut c_void;
+type LtDestroy = unsafe extern "C" fn(LtHandle) -> c_int;
+type SetAttribute = unsafe extern "C" fn(LtHandle, u32, *const c_void, usize) -> c_int;
 
 functions!(Functions {
     cublasLtGetVersion() -> usize;
-    cublasLtCreate(*mut Raw) -> c_int;
-    cublasLtMatmulDescCreate(*mut Raw, Compute, Data) -> c_int;
-    cublasLtMatmulDescSetAttribute(Raw, u32, *const c_void, usize) -> c_int;
-    cublasLtMatmulDescDestroy(Raw) -> c_int;
-    cublasLtMatrixLayoutCreate(*mut Raw, Data, u64, u64, i64) -> c_int;
-    cublasLtMatrixLayoutSetAttribute(Raw, u32, *const c_void, usize) -> c_int;
-    cublasLtMatrixLayoutDestroy(Raw) -> c_int;
-    cublasLtMatmulPreferenceCreate(*mut Raw) -> c_int;
-    cublasLtMatmulPreferenceSetAttribute(Raw, u32, *const c_void, usize) -> c_int;
-    cublasLtMatmulPreferenceDestroy(Raw) -> c_int;
-    cublasLtMatmulAlgoGetHeuristic(Raw, Raw, Raw, Raw, Raw, Raw, Raw, c_int, *mut sys::cublasLtMatmulHeuristicResult_t, *mut c_int) -> c_int;
-    cublasLtMatmul(Raw, Raw, *const c_void, Raw, Raw, Raw, Raw, *const c_void, Raw, Raw, Raw, Raw, *const sys::cublasLtMatmulAlgo_t, Raw, usize, Raw) -> c_int;
+    cublasLtCreate(*mut LtHandle) -> c_int;
+    cublasLtMatmulDescCreate(*mut LtHandle, Compute, Data) -> c_int;
+    cublasLtMatmulDescSetAttribute(LtHandle, u32, *const c_void, usize) -> c_int;
+    cublasLtMatmulDescDestroy(LtHandle) -> c_int;
+    cublasLtMatrixLayoutCreate(*mut LtHandle, Data, u64, u64, i64) -> c_int;
+    cublasLtMatrixLayoutSetAttribute(LtHandle, u32, *const c_void, usize) -> c_int;
+    cublasLtMatrixLayoutDestroy(LtHandle) -> c_int;
+    cublasLtMatmulPreferenceCreate(*mut LtHandle) -> c_int;
+    cublasLtMatmulPreferenceSetAttribute(LtHandle, u32, *const c_void, usize) -> c_int;
+    cublasLtMatmulPreferenceDestroy(LtHandle) -> c_int;
+    cublasLtMatmulAlgoGetHeuristic(LtHandle, LtHandle, LtHandle, LtHandle, LtHandle, LtHandle, LtHandle, c_int, *mut sys::cublasLtMatmulHeuristicResult_t, *mut c_int) -> c_int;
+    cublasLtMatmul(LtHandle, LtHandle, *const c_void, LtHandle, LtHandle, LtHandle, LtHandle, *const c_void, LtHandle, LtHandle, LtHandle, LtHandle, *const sys::cublasLtMatmulAlgo_t, LtHandle, usize, LtHandle) -> c_int;
 });
 
 fn check(status: c_int, call: &str) -> Result<()> {
@@ -50,16 +50,16 @@ fn check(status: c_int, call: &str) -> Result<()> {
 }
 
 /// The library, with a handle for one context. Like the context, it lives as long as the process.
-pub(super) struct Blas {
+pub(super) struct CublasLt {
     functions: Functions,
     handle: usize,
 }
 
-impl Blas {
+impl CublasLt {
     pub fn get(context: &'static CudaContext) -> Result<&'static Self> {
         const WANTED: LibrarySpec =
             LibrarySpec { stem: "libcublasLt", companion: None, pip: "nvidia-cublas", conda: "libcublas" };
-        static LOADED: Mutex<BTreeMap<usize, &Blas>> = Mutex::new(BTreeMap::new());
+        static LOADED: Mutex<BTreeMap<usize, &CublasLt>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock();
         if let Some(blas) = loaded.get(&(context.raw() as usize)) {
             return Ok(blas);
@@ -85,142 +85,146 @@ impl Blas {
 }
 
 /// A descriptor, which does not change once it is used.
-struct Descriptor {
+struct LtDescriptor {
     raw: usize,
     set: SetAttribute,
-    destroy: Destroy,
+    destroy: LtDestroy,
 }
 
-impl Descriptor {
-    fn new(create: impl FnOnce(*mut Raw) -> c_int, set: SetAttribute, destroy: Destroy) -> Result<Self> {
+impl LtDescriptor {
+    fn new(create: impl FnOnce(*mut LtHandle) -> c_int, set: SetAttribute, destroy: LtDestroy) -> Result<Self> {
         let mut raw = null_mut();
-        check(create(&mut raw), "describing a product")?;
+        check(create(&mut raw), "describing a matmul")?;
         Ok(Self { raw: raw as usize, set, destroy })
     }
 
     fn with<T>(self, attribute: u32, value: T) -> Result<Self> {
         // SAFETY: the library reads as many bytes as it is told, and refuses a wrong number of them.
         let status = unsafe { (self.set)(self.raw(), attribute, (&raw const value).cast(), size_of::<T>()) };
-        check(status, "describing a product").map(|()| self)
+        check(status, "describing a matmul").map(|()| self)
     }
 
-    fn raw(&self) -> Raw {
-        self.raw as Raw
+    fn raw(&self) -> LtHandle {
+        self.raw as LtHandle
     }
 }
 
-impl Drop for Descriptor {
+impl Drop for LtDescriptor {
     fn drop(&mut self) {
         // SAFETY: `new` paired the descriptor with this function, and the library is never unloaded.
         unsafe { (self.destroy)(self.raw()) };
     }
 }
 
-/// Everything that decides how a product is done.
+/// Everything that decides how a matmul is done.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Problem {
-    product: Product,
+pub(super) struct GemmProblem {
+    gemm: Gemm,
     /// What the address of each left, right and result matrix is a multiple of.
     alignments: [u32; 3],
     scratch: usize,
 }
 
-impl Problem {
-    pub fn new(product: Product, launch: &Launch) -> Self {
-        let regions: Vec<_> = launch.regions().collect();
-        let apart = [product.left.batch_stride, product.right.batch_stride, product.m * product.n];
+impl GemmProblem {
+    pub fn new(gemm: Gemm, launch: &Launch) -> Self {
+        let GemmArgs { left, right, result, scratch, .. } = gemm.args(&launch.args);
+        let start = |arg: &Arg| arg.region().expect("it is a matrix").bytes.start;
+        let starts = [left, right, result].each_ref().map(start);
+        let batch_strides = [gemm.left.batch_stride, gemm.right.batch_stride, gemm.m * gemm.n];
         let alignments = [0, 1, 2].map(|i| {
-            let between = if product.batch > 1 { apart[i] * product.dtype.size() } else { 0 };
-            gcd(gcd(256, regions[i].bytes.start as i64), between as i64) as u32
+            let between = if gemm.batch > 1 { batch_strides[i] * gemm.dtype.size() } else { 0 };
+            gcd(gcd(256, starts[i] as i64), between as i64) as u32
         });
-        Self { product, alignments, scratch: launch.bytes_of(3) }
+        Self { gemm, alignments, scratch: scratch.bytes() }
     }
 }
 
-pub(super) struct Gemm {
-    blas: &'static Blas,
-    problem: Problem,
-    /// Of the right operand, the left one, and the result.
-    layouts: [Descriptor; 3],
+pub(super) struct LtMatmul {
+    blas: &'static CublasLt,
+    problem: GemmProblem,
+    /// The layouts of the right operand, the left one, and the result.
+    layouts: [LtDescriptor; 3],
     algorithm: sys::cublasLtMatmulAlgo_t,
 }
 
 /// The type of the matrices, that of the arithmetic, and that of the scales.
-fn types(product: &Product) -> (Data, Compute, Data) {
-    match product.dtype {
+fn types(gemm: &Gemm) -> (Data, Compute, Data) {
+    match gemm.dtype {
         DType::F64 => (Data::CUDA_R_64F, Compute::CUBLAS_COMPUTE_64F, Data::CUDA_R_64F),
         DType::BF16 => (Data::CUDA_R_16BF, Compute::CUBLAS_COMPUTE_32F, Data::CUDA_R_32F),
         DType::F16 => (Data::CUDA_R_16F, Compute::CUBLAS_COMPUTE_32F, Data::CUDA_R_32F),
-        _ if product.tf32 => (Data::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F_FAST_TF32, Data::CUDA_R_32F),
-        _ => (Data::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F, Data::CUDA_R_32F),
+        DType::F32 if gemm.tf32 => (Data::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F_FAST_TF32, Data::CUDA_R_32F),
+        DType::F32 => (Data::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F, Data::CUDA_R_32F),
+        DType::I32 | DType::I64 | DType::U8 | DType::Bool => unreachable!("a matmul takes floats"),
     }
 }
 
 /// The operation, which holds the addresses of the bias and of the second result.
-fn operation(f: &Functions, product: &Product, [bias, second]: [u64; 2]) -> Result<Descriptor> {
+fn operation(f: &Functions, gemm: &Gemm, bias: u64, second: u64) -> Result<LtDescriptor> {
     use sys::cublasLtEpilogue_t::*;
-    let (_, compute, scale) = types(product);
-    let epilogue = match (product.results, product.bias) {
-        (Results::Sum, false) => CUBLASLT_EPILOGUE_DEFAULT,
-        (Results::Sum, true) => CUBLASLT_EPILOGUE_BIAS,
-        (Results::Gelu, false) => CUBLASLT_EPILOGUE_GELU,
-        (Results::Gelu, true) => CUBLASLT_EPILOGUE_GELU_BIAS,
-        (Results::GeluAndSum, false) => CUBLASLT_EPILOGUE_GELU_AUX,
-        (Results::GeluAndSum, true) => CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
-        (Results::SumAndRowSums, _) => CUBLASLT_EPILOGUE_BGRADB,
+    let (_, compute, scale) = types(gemm);
+    let epilogue = match (gemm.outputs, gemm.bias) {
+        (GemmOutputs::Sum, false) => CUBLASLT_EPILOGUE_DEFAULT,
+        (GemmOutputs::Sum, true) => CUBLASLT_EPILOGUE_BIAS,
+        (GemmOutputs::Gelu, false) => CUBLASLT_EPILOGUE_GELU,
+        (GemmOutputs::Gelu, true) => CUBLASLT_EPILOGUE_GELU_BIAS,
+        (GemmOutputs::GeluAndSum, false) => CUBLASLT_EPILOGUE_GELU_AUX,
+        (GemmOutputs::GeluAndSum, true) => CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
+        (GemmOutputs::SumAndRowSums, _) => CUBLASLT_EPILOGUE_BGRADB,
     };
     // SAFETY: it writes one handle.
     let create = |raw| unsafe { (f.cublasLtMatmulDescCreate)(raw, compute, scale) };
-    let operation = Descriptor::new(create, f.cublasLtMatmulDescSetAttribute, f.cublasLtMatmulDescDestroy)?
-        .with(CUBLASLT_MATMUL_DESC_TRANSA as u32, i32::from(product.right.column_major))?
-        .with(CUBLASLT_MATMUL_DESC_TRANSB as u32, i32::from(product.left.column_major))?
+    let operation = LtDescriptor::new(create, f.cublasLtMatmulDescSetAttribute, f.cublasLtMatmulDescDestroy)?
+        .with(CUBLASLT_MATMUL_DESC_TRANSA as u32, i32::from(gemm.right.column_major))?
+        .with(CUBLASLT_MATMUL_DESC_TRANSB as u32, i32::from(gemm.left.column_major))?
         .with(CUBLASLT_MATMUL_DESC_EPILOGUE as u32, epilogue as u32)?;
-    let vector = if product.results == Results::SumAndRowSums { Some(second) } else { product.bias.then_some(bias) };
-    let operation =
-        vector.into_iter().try_fold(operation, |own, at| own.with(CUBLASLT_MATMUL_DESC_BIAS_POINTER as u32, at))?;
-    if product.results != Results::GeluAndSum {
+    let vector = if gemm.outputs == GemmOutputs::SumAndRowSums { Some(second) } else { gemm.bias.then_some(bias) };
+    let operation = vector
+        .into_iter()
+        .try_fold(operation, |descriptor, at| descriptor.with(CUBLASLT_MATMUL_DESC_BIAS_POINTER as u32, at))?;
+    if gemm.outputs != GemmOutputs::GeluAndSum {
         return Ok(operation);
     }
     operation
         .with(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER as u32, second)?
-        .with(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD as u32, product.n as i64)
+        .with(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD as u32, gemm.n as i64)
 }
 
-impl Gemm {
+impl LtMatmul {
     /// cuBLASLt is column-major, so it is asked for the transposed result: right times left.
-    pub fn plan(blas: &'static Blas, problem: Problem) -> Result<Self> {
+    pub fn plan(blas: &'static CublasLt, problem: GemmProblem) -> Result<Self> {
         let f = &blas.functions;
-        let Product { dtype, batch, m, n, k, left, right, .. } = problem.product;
+        let Gemm { dtype, batch, m, n, k, left, right, .. } = problem.gemm;
         let unsupported = |why: &str| Error::Backend {
-            call: format!("cuBLASLt: {batch} {dtype} products of {m} x {k} x {n}"),
+            call: format!("cuBLASLt: {batch} {dtype} matmuls of {m} x {k} x {n}"),
             reason: why.to_owned(),
         };
         let batches = i32::try_from(batch).map_err(|_| unsupported("it takes fewer than 2^31 at once"))?;
-        let (data, ..) = types(&problem.product);
-        let layout = |matrix: Matrix, rows: usize, columns: usize| {
+        let (data, ..) = types(&problem.gemm);
+        let layout = |matrix: MatrixLayout, rows: usize, columns: usize| {
             let (fast, slow) = if matrix.column_major { (rows, columns) } else { (columns, rows) };
             // SAFETY: it writes one handle.
             let create = |raw| unsafe {
-                (f.cublasLtMatrixLayoutCreate)(raw, data, fast as u64, slow as u64, matrix.pitch as i64)
+                (f.cublasLtMatrixLayoutCreate)(raw, data, fast as u64, slow as u64, matrix.leading_dim as i64)
             };
-            Descriptor::new(create, f.cublasLtMatrixLayoutSetAttribute, f.cublasLtMatrixLayoutDestroy)?
+            LtDescriptor::new(create, f.cublasLtMatrixLayoutSetAttribute, f.cublasLtMatrixLayoutDestroy)?
                 .with(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT as u32, batches)?
                 .with(
                     CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET as u32,
                     if batch > 1 { matrix.batch_stride as i64 } else { 0 },
                 )
         };
-        let result = Matrix { column_major: false, pitch: n, batch_stride: m * n };
+        let result = MatrixLayout { column_major: false, leading_dim: n, batch_stride: m * n };
         let layouts = [layout(right, k, n)?, layout(left, m, k)?, layout(result, m, n)?];
 
-        // The choice looks only at the alignment of these addresses, and both are those of whole buffers.
-        let operation = operation(f, &problem.product, [256; 2])?;
+        // The heuristic looks only at the alignment of the bias and of the second result, which both start a buffer.
+        let operation = operation(f, &problem.gemm, 256, 256)?;
 
         let [of_left, of_right, of_result] = problem.alignments;
         // SAFETY: it writes one handle.
         let create = |raw| unsafe { (f.cublasLtMatmulPreferenceCreate)(raw) };
         let preference =
-            Descriptor::new(create, f.cublasLtMatmulPreferenceSetAttribute, f.cublasLtMatmulPreferenceDestroy)?
+            LtDescriptor::new(create, f.cublasLtMatmulPreferenceSetAttribute, f.cublasLtMatmulPreferenceDestroy)?
                 .with(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES as u32, problem.scratch as u64)?
                 .with(
                     CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK as u32,
@@ -231,7 +235,7 @@ impl Gemm {
                 .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES as u32, of_result)?
                 .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES as u32, of_result)?;
 
-        let [a, b, c] = layouts.each_ref().map(Descriptor::raw);
+        let [a, b, c] = layouts.each_ref().map(LtDescriptor::raw);
         let mut best = MaybeUninit::zeroed();
         let mut found = 0;
         // The library loads its kernels while it chooses among them, which calls the driver.
@@ -239,7 +243,7 @@ impl Gemm {
         // SAFETY: the descriptors are alive, and there is room for the one result that is asked for.
         let status = unsafe {
             (f.cublasLtMatmulAlgoGetHeuristic)(
-                blas.handle as Raw,
+                blas.handle as LtHandle,
                 operation.raw(),
                 a,
                 b,
@@ -258,23 +262,25 @@ impl Gemm {
         Ok(Self { blas, problem, layouts, algorithm: unsafe { best.assume_init() }.algo })
     }
 
-    /// Queues the product on `stream`.
+    /// Queues the matmul on `stream`.
     ///
     /// # Safety
     /// `args` are those of a launch with this problem, and stay allocated while it may run.
     pub unsafe fn launch(&self, args: &[u64], stream: &CudaStream) -> Result<()> {
-        let [left, right, result, scratch] = [0, 1, 2, 3].map(|i| args[i] as Raw);
-        let [a, b, c] = self.layouts.each_ref().map(Descriptor::raw);
-        let product = &self.problem.product;
-        let (addend, beta) = if product.addend { (args[5] as Raw, 1.0) } else { (result, 0.0) };
+        let args = self.problem.gemm.args(args);
+        let [left, right, result, scratch] =
+            [args.left, args.right, args.result, args.scratch].map(|at| at as LtHandle);
+        let [a, b, c] = self.layouts.each_ref().map(LtDescriptor::raw);
+        let gemm = &self.problem.gemm;
+        let (addend, beta) = if gemm.addend { (args.addend as LtHandle, 1.0) } else { (result, 0.0) };
         let double = [1.0, f64::from(beta)];
         let single = [1.0_f32, beta];
         let scale = |i: usize| {
-            if product.dtype == DType::F64 { (&raw const double[i]).cast() } else { (&raw const single[i]).cast() }
+            if gemm.dtype == DType::F64 { (&raw const double[i]).cast() } else { (&raw const single[i]).cast() }
         };
         let matmul = self.blas.functions.cublasLtMatmul;
-        let handle = self.blas.handle as Raw;
-        let operation = operation(&self.blas.functions, product, [args[4], args[6]])?;
+        let handle = self.blas.handle as LtHandle;
+        let operation = operation(&self.blas.functions, gemm, args.bias, args.second_result)?;
         let _entered = enter();
         // SAFETY: the scales are read during the call, and the caller vouches for the matrices.
         let status = unsafe {
@@ -297,6 +303,6 @@ impl Gemm {
                 stream.raw().cast(),
             )
         };
-        check(status, "launching a product")
+        check(status, "launching a matmul")
     }
 }

@@ -10,7 +10,7 @@ use super::nvrtc::Nvrtc;
 use crate::base::{Result, panic_text};
 use crate::graph::{Custom, Kernel, OnGpu};
 
-pub(super) struct CustomCall {
+pub(super) struct CudaCustomOp {
     op: Custom,
     function: Option<CudaFunction>,
 }
@@ -18,16 +18,16 @@ pub(super) struct CustomCall {
 /// The cubin of an op's kernel, if it has one.
 pub(super) fn compile(op: &Custom, major: u32, capability: u32) -> Result<Option<(&Kernel, Vec<u8>)>> {
     let Some(OnGpu::Kernel(kernel)) = &op.gpu else { return Ok(None) };
-    let cubin = Nvrtc::get(major)?.build_foreign(&kernel.source, capability);
+    let cubin = Nvrtc::get(major)?.build_custom(&kernel.source, capability);
     Ok(Some((kernel, cubin.map_err(|error| op.failure(error))?)))
 }
 
-impl CustomCall {
+impl CudaCustomOp {
     pub fn new(op: &Custom, context: &'static CudaContext) -> Result<Self> {
         if op.gpu.is_none() {
             return Err(op.failure("it has only a CPU version; give it a `kernel` or `stream_work`"));
         }
-        let function = compile(op, context.driver.major, context.capability)?.map(|(kernel, cubin)| {
+        let function = compile(op, context.driver.major, context.gpu.capability)?.map(|(kernel, cubin)| {
             let entry = CString::new(&*kernel.entry).map_err(|error| op.failure(error))?;
             // SAFETY: the cubin comes from NVRTC, or from a cache entry whose digest matched.
             unsafe { CudaFunction::named(context, &cubin, &entry, kernel.shared_bytes) }.map_err(|error| {

@@ -9,17 +9,17 @@ use std::ptr::null_mut;
 
 use parking_lot::Mutex;
 
-use super::blas::Blas;
+use super::blas::CublasLt;
 use super::driver::{CudaContext, enter};
 use super::handles::CudaStream;
 use super::libraries::{LibrarySpec, Version, functions};
 use crate::base::{DType, Error, Result};
-use crate::compile::Convolution;
+use crate::compile::{ArgList, ConvArgs, ConvKernel};
 use crate::graph::ConvPart;
 
 /// Any of the library's handles and descriptors, or a tensor's address.
-type Raw = *mut c_void;
-type Destroy = unsafe extern "C" fn(Raw) -> c_int;
+type DnnHandle = *mut c_void;
+type DnnDestroy = unsafe extern "C" fn(DnnHandle) -> c_int;
 
 const OLDEST: usize = 90_000;
 
@@ -27,55 +27,55 @@ functions!(Functions {
     cudnnGetVersion() -> usize;
     cudnnGetCudartVersion() -> usize;
     cudnnGetErrorString(c_int) -> *const c_char;
-    cudnnCreate(*mut Raw) -> c_int;
-    cudnnSetStream(Raw, Raw) -> c_int;
-    cudnnCreateTensorDescriptor(*mut Raw) -> c_int;
-    cudnnSetTensor4dDescriptor(Raw, c_int, c_int, c_int, c_int, c_int, c_int) -> c_int;
-    cudnnDestroyTensorDescriptor(Raw) -> c_int;
-    cudnnCreateFilterDescriptor(*mut Raw) -> c_int;
-    cudnnSetFilter4dDescriptor(Raw, c_int, c_int, c_int, c_int, c_int, c_int) -> c_int;
-    cudnnDestroyFilterDescriptor(Raw) -> c_int;
-    cudnnCreateConvolutionDescriptor(*mut Raw) -> c_int;
-    cudnnSetConvolution2dDescriptor(Raw, c_int, c_int, c_int, c_int, c_int, c_int, c_int, c_int) -> c_int;
-    cudnnSetConvolutionGroupCount(Raw, c_int) -> c_int;
-    cudnnSetConvolutionMathType(Raw, c_int) -> c_int;
-    cudnnDestroyConvolutionDescriptor(Raw) -> c_int;
-    cudnnGetConvolutionForwardWorkspaceSize(Raw, Raw, Raw, Raw, Raw, c_int, *mut usize) -> c_int;
-    cudnnGetConvolutionBackwardDataWorkspaceSize(Raw, Raw, Raw, Raw, Raw, c_int, *mut usize) -> c_int;
-    cudnnGetConvolutionBackwardFilterWorkspaceSize(Raw, Raw, Raw, Raw, Raw, c_int, *mut usize) -> c_int;
-    cudnnConvolutionForward(Raw, Raw, Raw, Raw, Raw, Raw, Raw, c_int, Raw, usize, Raw, Raw, Raw) -> c_int;
-    cudnnConvolutionBackwardData(Raw, Raw, Raw, Raw, Raw, Raw, Raw, c_int, Raw, usize, Raw, Raw, Raw) -> c_int;
-    cudnnConvolutionBackwardFilter(Raw, Raw, Raw, Raw, Raw, Raw, Raw, c_int, Raw, usize, Raw, Raw, Raw) -> c_int;
+    cudnnCreate(*mut DnnHandle) -> c_int;
+    cudnnSetStream(DnnHandle, DnnHandle) -> c_int;
+    cudnnCreateTensorDescriptor(*mut DnnHandle) -> c_int;
+    cudnnSetTensor4dDescriptor(DnnHandle, c_int, c_int, c_int, c_int, c_int, c_int) -> c_int;
+    cudnnDestroyTensorDescriptor(DnnHandle) -> c_int;
+    cudnnCreateFilterDescriptor(*mut DnnHandle) -> c_int;
+    cudnnSetFilter4dDescriptor(DnnHandle, c_int, c_int, c_int, c_int, c_int, c_int) -> c_int;
+    cudnnDestroyFilterDescriptor(DnnHandle) -> c_int;
+    cudnnCreateConvolutionDescriptor(*mut DnnHandle) -> c_int;
+    cudnnSetConvolution2dDescriptor(DnnHandle, c_int, c_int, c_int, c_int, c_int, c_int, c_int, c_int) -> c_int;
+    cudnnSetConvolutionGroupCount(DnnHandle, c_int) -> c_int;
+    cudnnSetConvolutionMathType(DnnHandle, c_int) -> c_int;
+    cudnnDestroyConvolutionDescriptor(DnnHandle) -> c_int;
+    cudnnGetConvolutionForwardWorkspaceSize(DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, *mut usize) -> c_int;
+    cudnnGetConvolutionBackwardDataWorkspaceSize(DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, *mut usize) -> c_int;
+    cudnnGetConvolutionBackwardFilterWorkspaceSize(DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, *mut usize) -> c_int;
+    cudnnConvolutionForward(DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, DnnHandle, usize, DnnHandle, DnnHandle, DnnHandle) -> c_int;
+    cudnnConvolutionBackwardData(DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, DnnHandle, usize, DnnHandle, DnnHandle, DnnHandle) -> c_int;
+    cudnnConvolutionBackwardFilter(DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, DnnHandle, usize, DnnHandle, DnnHandle, DnnHandle) -> c_int;
 });
 
 /// The library, with a handle for one context. Like the context, it lives as long as the process.
-pub(super) struct Dnn {
+pub(super) struct Cudnn {
     functions: Functions,
     /// It holds the stream of the next call, so one thread has it at a time. It is taken before [`enter`].
     handle: Mutex<usize>,
 }
 
-impl Dnn {
+impl Cudnn {
     pub fn get(context: &'static CudaContext) -> Result<&'static Self> {
         const WANTED: LibrarySpec =
             LibrarySpec { stem: "libcudnn", companion: None, pip: "nvidia-cudnn-cu", conda: "libcudnn" };
-        static LOADED: Mutex<BTreeMap<usize, &Dnn>> = Mutex::new(BTreeMap::new());
+        static LOADED: Mutex<BTreeMap<usize, &Cudnn>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock();
         if let Some(dnn) = loaded.get(&(context.raw() as usize)) {
             return Ok(dnn);
         }
         // It opens cuBLASLt by its bare name, which finds pip's only once that is loaded.
-        Blas::get(context)?;
+        CublasLt::get(context)?;
         let functions = WANTED.open(
             context.driver.major,
             |name| std::env::var_os(name),
             |library| {
                 let functions = Functions::load(library)?;
                 // SAFETY: they take nothing.
-                let (own, cuda) =
+                let (version, cuda) =
                     unsafe { ((functions.cudnnGetVersion)(), (functions.cudnnGetCudartVersion)() as u32) };
-                if own < OLDEST {
-                    return Err(format!("it is version {own}, and cuDNN 9 is needed"));
+                if version < OLDEST {
+                    return Err(format!("it is version {version}, and cuDNN 9 is needed"));
                 }
                 Ok((functions, Version { major: cuda / 1000, minor: cuda % 1000 / 10 }))
             },
@@ -101,18 +101,18 @@ impl Functions {
     }
 }
 
-struct Descriptor {
+struct DnnDescriptor {
     raw: usize,
-    destroy: Destroy,
+    destroy: DnnDestroy,
 }
 
-impl Descriptor {
+impl DnnDescriptor {
     /// # Safety
     /// `create` and `destroy` are a pair.
     unsafe fn new(
-        create: unsafe extern "C" fn(*mut Raw) -> c_int,
-        destroy: Destroy,
-        set: impl FnOnce(Raw) -> bool,
+        create: unsafe extern "C" fn(*mut DnnHandle) -> c_int,
+        destroy: DnnDestroy,
+        set: impl FnOnce(DnnHandle) -> bool,
     ) -> Option<Self> {
         let mut raw = null_mut();
         // SAFETY: it writes one handle.
@@ -120,38 +120,44 @@ impl Descriptor {
     }
 }
 
-impl Drop for Descriptor {
+impl Drop for DnnDescriptor {
     fn drop(&mut self) {
         // SAFETY: `new` paired the descriptor with this function, and the library is never unloaded.
-        unsafe { (self.destroy)(self.raw as Raw) };
+        unsafe { (self.destroy)(self.raw as DnnHandle) };
     }
 }
 
-pub(super) struct Convolver {
-    dnn: &'static Dnn,
+pub(super) struct DnnConv {
+    dnn: &'static Cudnn,
     part: ConvPart,
     is_double: bool,
     /// Of the two operands, the convolution and the result, as every call takes them.
-    descriptors: [Descriptor; 4],
+    descriptors: [DnnDescriptor; 4],
     algorithm: c_int,
     scratch: usize,
 }
 
-impl Convolver {
+impl DnnConv {
     /// `None` if cuDNN cannot do it within `scratch` bytes.
-    pub fn plan(dnn: &'static Dnn, conv: &Convolution, scratch: usize) -> Option<Self> {
+    pub fn plan(dnn: &'static Cudnn, conv: &ConvKernel, scratch: usize) -> Option<Self> {
         const FLOAT: c_int = 0;
         const DOUBLE: c_int = 1;
+        const HALF: c_int = 2;
+        const BFLOAT16: c_int = 9;
+        /// It allows TF32.
+        const DEFAULT_MATH: c_int = 0;
+        const TENSOR_OP_MATH: c_int = 1;
+        const FMA_MATH: c_int = 3;
         const NCHW: c_int = 0;
         const CORRELATION: c_int = 1;
         let f = &dnn.functions;
         let op = conv.op;
-        // The default math allows TF32. The other two are tensor cores and plain FMA.
         let (data, compute, math) = match conv.dtype {
-            DType::F64 => (DOUBLE, DOUBLE, 0),
-            DType::F16 => (2, FLOAT, 1),
-            DType::BF16 => (9, FLOAT, 1),
-            _ => (FLOAT, FLOAT, if conv.tf32 { 0 } else { 3 }),
+            DType::F64 => (DOUBLE, DOUBLE, DEFAULT_MATH),
+            DType::F16 => (HALF, FLOAT, TENSOR_OP_MATH),
+            DType::BF16 => (BFLOAT16, FLOAT, TENSOR_OP_MATH),
+            DType::F32 => (FLOAT, FLOAT, if conv.tf32 { DEFAULT_MATH } else { FMA_MATH }),
+            DType::I32 | DType::I64 | DType::U8 | DType::Bool => unreachable!("a convolution takes floats"),
         };
         let small = |sizes: [usize; 4]| {
             c_int::try_from(sizes.iter().product::<usize>()).ok().map(|_| sizes.map(|size| size as c_int))
@@ -160,43 +166,53 @@ impl Convolver {
         let weight = small(conv.weight)?;
         let output = small(conv.output)?;
         let [padding, stride, dilation] =
-            [op.padding, op.stride, op.dilation].map(|pair| pair.map(|each| each as c_int));
+            [op.padding, op.stride, op.dilation].map(|pair| pair.map(|value| value as c_int));
         // SAFETY: each descriptor is made, set and destroyed by the functions of its kind.
         let (x, w, y, convolution) = unsafe {
             let image = |[n, c, h, w]: [c_int; 4]| {
                 let set = |raw| (f.cudnnSetTensor4dDescriptor)(raw, NCHW, data, n, c, h, w) == 0;
-                Descriptor::new(f.cudnnCreateTensorDescriptor, f.cudnnDestroyTensorDescriptor, set)
+                DnnDescriptor::new(f.cudnnCreateTensorDescriptor, f.cudnnDestroyTensorDescriptor, set)
             };
             let filter =
                 |raw| (f.cudnnSetFilter4dDescriptor)(raw, data, NCHW, weight[0], weight[1], weight[2], weight[3]) == 0;
-            let [top, left] = padding;
-            let [down, across] = stride;
-            let [tall, wide] = dilation;
+            let [pad_h, pad_w] = padding;
+            let [stride_h, stride_w] = stride;
+            let [dilation_h, dilation_w] = dilation;
             let settings = |raw| {
-                (f.cudnnSetConvolution2dDescriptor)(raw, top, left, down, across, tall, wide, CORRELATION, compute) == 0
+                (f.cudnnSetConvolution2dDescriptor)(
+                    raw,
+                    pad_h,
+                    pad_w,
+                    stride_h,
+                    stride_w,
+                    dilation_h,
+                    dilation_w,
+                    CORRELATION,
+                    compute,
+                ) == 0
                     && (f.cudnnSetConvolutionGroupCount)(raw, op.groups as c_int) == 0
                     && (f.cudnnSetConvolutionMathType)(raw, math) == 0
             };
             (
                 image(input)?,
-                Descriptor::new(f.cudnnCreateFilterDescriptor, f.cudnnDestroyFilterDescriptor, filter)?,
+                DnnDescriptor::new(f.cudnnCreateFilterDescriptor, f.cudnnDestroyFilterDescriptor, filter)?,
                 image(output)?,
-                Descriptor::new(f.cudnnCreateConvolutionDescriptor, f.cudnnDestroyConvolutionDescriptor, settings)?,
+                DnnDescriptor::new(f.cudnnCreateConvolutionDescriptor, f.cudnnDestroyConvolutionDescriptor, settings)?,
             )
         };
         // In both gradients, algorithm 0 is the one with atomics.
-        let (descriptors, needs, algorithms): (_, _, &[c_int]) = match op.part {
+        let (descriptors, workspace_size, algorithms): (_, _, &[c_int]) = match op.part {
             ConvPart::Output => ([x, w, convolution, y], f.cudnnGetConvolutionForwardWorkspaceSize, &[1, 0]),
             ConvPart::Input => ([w, y, convolution, x], f.cudnnGetConvolutionBackwardDataWorkspaceSize, &[1]),
             ConvPart::Weight => ([x, y, convolution, w], f.cudnnGetConvolutionBackwardFilterWorkspaceSize, &[1]),
         };
         let handle = dnn.handle.lock();
         let _entered = enter();
-        let [a, b, c, d] = descriptors.each_ref().map(|each| each.raw as Raw);
+        let [a, b, c, d] = descriptors.each_ref().map(|value| value.raw as DnnHandle);
         let algorithm = algorithms.iter().copied().find(|&algorithm| {
             let mut bytes = 0;
             // SAFETY: the descriptors are alive, and it writes one integer.
-            let status = unsafe { needs(*handle as Raw, a, b, c, d, algorithm, &mut bytes) };
+            let status = unsafe { workspace_size(*handle as DnnHandle, a, b, c, d, algorithm, &mut bytes) };
             tracing::debug!(?conv, algorithm, status, bytes, scratch, "cuDNN");
 
             status == 0 && bytes <= scratch
@@ -210,11 +226,13 @@ impl Convolver {
     /// `args` are those of a launch with this convolution, and stay allocated while it may run.
     pub unsafe fn launch(&self, args: &[u64], stream: &CudaStream) -> Result<()> {
         let f = &self.dnn.functions;
-        let [first, second, result, scratch] = [0, 1, 2, 3].map(|i| args[i] as Raw);
-        let [a, b, c, d] = self.descriptors.each_ref().map(|each| each.raw as Raw);
+        let args = ConvArgs::from_list(args);
+        let [first, second, result, scratch] =
+            [args.first, args.second, args.result, args.scratch].map(|at| at as DnnHandle);
+        let [a, b, c, d] = self.descriptors.each_ref().map(|value| value.raw as DnnHandle);
         let mut double = [1.0_f64, 0.0];
         let mut single = [1.0_f32, 0.0];
-        let [one, zero]: [Raw; 2] =
+        let [one, zero]: [DnnHandle; 2] =
             [0, 1].map(|i| if self.is_double { (&raw mut double[i]).cast() } else { (&raw mut single[i]).cast() });
         let run = match self.part {
             ConvPart::Output => f.cudnnConvolutionForward,
@@ -223,7 +241,7 @@ impl Convolver {
         };
         let locked = self.dnn.handle.lock();
         let _entered = enter();
-        let handle = *locked as Raw;
+        let handle = *locked as DnnHandle;
         // SAFETY: the scales are read during the call, and the caller vouches for the tensors. The handle forgets the
         // stream, which may be destroyed before the next call.
         unsafe {

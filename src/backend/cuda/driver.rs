@@ -11,6 +11,7 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use super::libraries::Version;
 use crate::backend::fork::Process;
 use crate::base::{Error, Result};
+use crate::compile::GpuSpec;
 
 /// The first driver that can capture a library's call into an existing graph, and has conditional nodes.
 const MIN_DRIVER: Version = Version { major: 12, minor: 3 };
@@ -145,7 +146,7 @@ pub(crate) fn device_count() -> Result<usize> {
 pub(crate) struct DeviceProperties {
     device: sys::CUdevice,
     pub name: String,
-    pub capability: u32,
+    pub gpu: GpuSpec,
     pub bytes: usize,
 }
 
@@ -159,30 +160,52 @@ pub(crate) fn describe(ordinal: usize) -> Result<DeviceProperties> {
     }
     let mut device = 0;
     let mut name = [0_u8; 256];
-    let mut major = 0;
-    let mut minor = 0;
     let mut bytes = 0;
     // SAFETY: each call writes only what it is given, and the name's length is passed along.
     unsafe {
         call!(cuDeviceGet(&mut device, ordinal as i32))?;
         call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
-        call!(cuDeviceGetAttribute(&mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))?;
-        call!(cuDeviceGetAttribute(&mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))?;
         call!(cuDeviceTotalMem_v2(&mut bytes, device))?;
     }
-    let capability = (10 * major + minor) as u32;
+    let major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let capability = (10 * major + attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32;
     if capability < MIN_CAPABILITY {
         let reason = format!("it is sm_{capability}, and sm_{MIN_CAPABILITY} or later is needed");
         return Err(Error::DeviceNotFound { name: label, reason });
     }
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-    Ok(DeviceProperties { device, name, capability, bytes })
+    Ok(DeviceProperties { device, name, gpu: read_spec(device, capability)?, bytes })
+}
+
+fn attribute(device: sys::CUdevice, attribute: sys::CUdevice_attribute) -> Result<usize> {
+    let mut value = 0;
+    // SAFETY: it writes one integer.
+    unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device))? };
+    Ok(value.max(0) as usize)
+}
+
+/// The GPU as the planner sees it.
+fn read_spec(device: sys::CUdevice, capability: u32) -> Result<GpuSpec> {
+    use sys::CUdevice_attribute::*;
+    let tabled = GpuSpec::tabled(capability);
+    let read = |name| attribute(device, name);
+    // Clocks are in kHz, and memory transfers twice in each. Integrated and virtual GPUs may report either as 0.
+    let bus_bytes = read(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8;
+    let bandwidth = 2 * read(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)? * bus_bytes / 1_000_000;
+    let clock_mhz = read(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)? / 1000;
+    Ok(GpuSpec {
+        multiprocessors: read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        clock_mhz: if clock_mhz > 0 { clock_mhz } else { tabled.clock_mhz },
+        shared_bytes: read(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        bandwidth: if bandwidth > 0 { bandwidth } else { tabled.bandwidth },
+        ..tabled
+    })
 }
 
 /// A device's primary context. It lives as long as the process, since making one takes 0.1 s.
 pub(super) struct CudaContext {
     raw: usize,
-    pub capability: u32,
+    pub gpu: GpuSpec,
     pub driver: Version,
     process: Process,
     /// Held while a stream is captured, and by calls that may wait for the whole device, which
@@ -197,18 +220,13 @@ impl CudaContext {
         if let Some(context) = contexts.get(&ordinal) {
             return Ok(context);
         }
-        let DeviceProperties { device, capability, .. } = describe(ordinal)?;
+        let DeviceProperties { device, gpu, .. } = describe(ordinal)?;
         let mut raw = std::ptr::null_mut();
         // SAFETY: it writes one handle, which is never released.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, device))? };
         HAS_CONTEXT.store(true, Ordering::Relaxed);
-        let context = Self {
-            raw: raw as usize,
-            capability,
-            driver: start()?,
-            process: Process::current(),
-            exclusive: Mutex::new(()),
-        };
+        let context =
+            Self { raw: raw as usize, gpu, driver: start()?, process: Process::current(), exclusive: Mutex::new(()) };
         Ok(contexts.entry(ordinal).or_insert(Box::leak(Box::new(context))))
     }
 

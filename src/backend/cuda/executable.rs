@@ -14,6 +14,7 @@ use crate::backend::nvtx::stage;
 use crate::backend::{Bindings, Executable, OutputCopy, Timer};
 use crate::base::{Error, Result};
 use crate::codegen::Helper;
+use crate::compile::{ArgList, UploadArgs};
 
 /// An instantiated graph. The graph that it came from is not kept, since that takes a lot of host memory.
 pub(super) struct Instantiated {
@@ -56,7 +57,7 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
                       number: usize| {
         let first = body.unwrap_or(0);
         let launch = &launches[number];
-        let pdl_predecessor = launch.overlaps.filter(|&before| final_nodes[before].len() == 1);
+        let pdl_predecessor = launch.pdl_after.filter(|&before| final_nodes[before].len() == 1);
         let after = final_nodes_of(
             final_nodes,
             launch.after.iter().filter(|&&before| before >= first && Some(before) != pdl_predecessor),
@@ -65,11 +66,14 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
         // SAFETY: the code was made for this launch, and the executable owns it and the memory.
         let (last, count, blocks) = unsafe {
             match &program.code[number] {
-                Code::Copy(bytes) => (vec![graph.add_memcpy_to_device(args[0], args[1], *bytes, &after)?], 1, None),
+                Code::Copy(bytes) => {
+                    let UploadArgs { from, to } = UploadArgs::from_list(&args);
+                    (vec![graph.add_memcpy_to_device(from, to, *bytes, &after)?], 1, None)
+                }
                 Code::Kernel(function) => (vec![graph.add_kernel(function, &args, &after)?], 1, Some(function.blocks)),
                 // NCCL identifies a capture by its graph, and would mistake a second capture into the same graph for
                 // the first. So each collective is captured into a child graph.
-                Code::Library(library) if launch.work.exchange().is_some() => {
+                Code::Library(library) if launch.work.bucket().is_some() => {
                     let mut child = CudaGraph::new(program.streams.context)?;
                     child.add_captured(library, &args, &[], stream)?;
                     nodes.add_child(number, child.node_count()?);
@@ -98,7 +102,7 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
     let mut graph = CudaGraph::new(program.streams.context)?;
     let mut final_nodes = Vec::new();
     let mut nodes = NodeTable::default();
-    for (mut range, is_conditional) in conditional::stretches(&program.plan) {
+    for (mut range, is_conditional) in conditional::runs(&program.plan) {
         let first = range.start;
         if !is_conditional {
             range.try_for_each(|number| add_launch(&mut graph, &mut final_nodes, &mut nodes, None, number))?;
@@ -109,7 +113,7 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
             launches[range.clone()].iter().flat_map(|launch| &launch.after).filter(|&&before| before < first),
         );
         let conditions = bindings.guard(&launches[first]);
-        let decide = &program.helpers[&Helper::Decide { conditions: conditions.len() }];
+        let decide = &program.helpers[&Helper::SetConditional { conditions: conditions.len() }];
         let body = |graph: &mut CudaGraph| {
             range.try_for_each(|number| add_launch(graph, &mut final_nodes, &mut nodes, Some(first), number))
         };

@@ -166,7 +166,7 @@ impl CudaGraph {
     /// Adds a node that runs what `body` adds, but only if the booleans at `conditions` are all true.
     ///
     /// # Safety
-    /// `decide` is the `Helper::Decide` kernel for that many conditions. The kernel and the conditions are valid for
+    /// `decide` is the `Helper::SetConditional` kernel for that many conditions. The kernel and the conditions are valid for
     /// this graph's lifetime.
     pub unsafe fn add_conditional(
         &mut self,

@@ -8,7 +8,8 @@ use cudarc::driver::sys;
 
 use super::driver::{CudaContext, call, check, enter, is_cupti_attached};
 use crate::base::{Error, Result};
-use crate::codegen::Source;
+use crate::codegen::KernelSource;
+use crate::compile::ArgList;
 
 /// A handle that is destroyed when dropped. The driver lets any thread use one.
 pub(super) struct DriverHandle<T> {
@@ -135,7 +136,7 @@ pub(super) struct CudaFunction {
 impl CudaFunction {
     /// # Safety
     /// `cubin` is a complete cubin that NVRTC compiled from `source`.
-    pub unsafe fn load(context: &'static CudaContext, cubin: &[u8], source: &Source) -> Result<Self> {
+    pub unsafe fn load(context: &'static CudaContext, cubin: &[u8], source: &KernelSource) -> Result<Self> {
         let blocks = i32::try_from(source.blocks).map_err(|_| Error::Backend {
             call: format!("launching {}", source.name),
             reason: format!("it needs {} blocks, and a grid holds fewer than 2^31", source.blocks),
@@ -144,7 +145,7 @@ impl CudaFunction {
         let threads = source.threads as u32;
         // SAFETY: passed on from the caller.
         unsafe {
-            Self::named(context, cubin, &name, source.shared as u32).map(|function| Self {
+            Self::named(context, cubin, &name, source.shared_bytes as u32).map(|function| Self {
                 blocks,
                 threads,
                 ..function
@@ -186,4 +187,12 @@ impl CudaFunction {
     pub fn raw(&self) -> sys::CUfunction {
         self.raw as sys::CUfunction
     }
+}
+
+/// What stands for the latch's address in the parameters of a kernel that does not use the latch.
+pub(super) const NO_LATCH: u64 = 0;
+
+/// The parameters of a generated kernel: the latch's address, and then its own arguments.
+pub(super) fn kernel_params(latch: u64, args: impl ArgList<u64>) -> Vec<u64> {
+    [vec![latch], args.into_list()].concat()
 }

@@ -10,8 +10,9 @@ use cudarc::driver::sys;
 
 use super::driver::call;
 use super::graph::{CudaGraph, CudaNode};
-use super::handles::CudaFunction;
+use super::handles::{CudaFunction, NO_LATCH, kernel_params};
 use crate::base::Result;
+use crate::codegen::FillArgs;
 
 /// The fill kernel has one block, so larger memsets are left to the driver.
 const MAX_ELEMENTS: usize = 1 << 14;
@@ -43,7 +44,7 @@ pub(super) unsafe fn replace(
             let Some(args) = fill_arguments(node)? else { continue };
             let dependents =
                 neighbours(|list, data, count| call!(cuGraphNodeGetDependentNodes_v2(node, list, data, count)))?;
-            let kernel = graph.add_kernel(fill, &args, &dependencies)?;
+            let kernel = graph.add_kernel(fill, &kernel_params(NO_LATCH, args), &dependencies)?;
             dependents.into_iter().try_for_each(|dependent| graph.add_edge(kernel, dependent))?;
             call!(cuGraphDestroyNode(node))?;
             seen.insert(kernel);
@@ -73,7 +74,7 @@ fn neighbours(
 ///
 /// # Safety
 /// `node` is alive.
-unsafe fn fill_arguments(node: CudaNode) -> Result<Option<[u64; 5]>> {
+unsafe fn fill_arguments(node: CudaNode) -> Result<Option<FillArgs>> {
     let mut kind = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
     let mut params = sys::CUDA_MEMSET_NODE_PARAMS { dst: 0, pitch: 0, value: 0, elementSize: 0, width: 0, height: 0 };
     // SAFETY: each call writes only what it is given.
@@ -83,6 +84,11 @@ unsafe fn fill_arguments(node: CudaNode) -> Result<Option<[u64; 5]>> {
             call!(cuGraphMemsetNodeGetParams(node, &mut params))?;
         }
     }
-    let args = [0, params.dst, params.width as u64, params.elementSize.into(), params.value.into()];
+    let args = FillArgs {
+        to: params.dst,
+        count: params.width as u64,
+        element_bytes: params.elementSize.into(),
+        value: params.value.into(),
+    };
     Ok((params.height == 1 && params.width <= MAX_ELEMENTS).then_some(args))
 }

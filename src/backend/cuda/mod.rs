@@ -47,7 +47,7 @@ use self::streams::CudaStreams;
 use super::{Backend, CopyOp, EventRef, Memory, Place, Program, Span, StreamId, Transport};
 use crate::base::{Error, Result};
 use crate::codegen::Helper;
-use crate::compile::{Plan, Target};
+use crate::compile::{Machine, Plan};
 
 pub(crate) struct Cuda(Arc<CudaStreams>);
 
@@ -58,8 +58,8 @@ impl Cuda {
 }
 
 impl Backend for Cuda {
-    fn target(&self) -> Target {
-        Target::Sm(self.0.context.capability)
+    fn machine(&self) -> Machine {
+        Machine::Gpu(self.0.context.gpu)
     }
 
     fn capacity(&self) -> Result<[usize; 2]> {
@@ -153,7 +153,7 @@ impl Backend for Cuda {
     }
 
     fn prepare_output_copies(&self) -> Result<()> {
-        self.0.helper(Helper::HandOver).map(drop)
+        self.0.helper(Helper::CopyOutput).map(drop)
     }
 
     fn compile(&self, plan: Arc<Plan>, transport: Option<&Transport>) -> Result<Arc<dyn Program>> {

@@ -15,15 +15,15 @@ use super::driver::{self, CudaContext, enter};
 use super::handles::CudaStream;
 use super::libraries::{LibrarySpec, Version, functions};
 use crate::base::{DType, Error, Result};
-use crate::compile::Exchange;
-use crate::graph::{Collective, Reduction};
+use crate::compile::Bucket;
+use crate::graph::{CoarseOp, Collective, Reduction};
 
 /// 2.18.0.
 const OLDEST: c_int = 21_800;
 /// How long a rank that leaves waits for NCCL to send what is left.
-const FAREWELL: Duration = Duration::from_secs(5);
+const DESTROY_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Raw = *mut c_void;
+type NcclHandle = *mut c_void;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -32,17 +32,17 @@ struct Id([u8; 128]);
 functions!(Functions {
     ncclGetVersion(*mut c_int) -> c_int;
     ncclGetErrorString(c_int) -> *const c_char;
-    ncclGetLastError(Raw) -> *const c_char;
+    ncclGetLastError(NcclHandle) -> *const c_char;
     ncclGetUniqueId(*mut Id) -> c_int;
-    ncclCommInitRank(*mut Raw, c_int, Id, c_int) -> c_int;
-    ncclCommAbort(Raw) -> c_int;
-    ncclCommDestroy(Raw) -> c_int;
+    ncclCommInitRank(*mut NcclHandle, c_int, Id, c_int) -> c_int;
+    ncclCommAbort(NcclHandle) -> c_int;
+    ncclCommDestroy(NcclHandle) -> c_int;
     ncclGroupStart() -> c_int;
     ncclGroupEnd() -> c_int;
-    ncclAllReduce(Raw, Raw, usize, c_int, c_int, Raw, Raw) -> c_int;
-    ncclReduceScatter(Raw, Raw, usize, c_int, c_int, Raw, Raw) -> c_int;
-    ncclAllGather(Raw, Raw, usize, c_int, Raw, Raw) -> c_int;
-    ncclBroadcast(Raw, Raw, usize, c_int, c_int, Raw, Raw) -> c_int;
+    ncclAllReduce(NcclHandle, NcclHandle, usize, c_int, c_int, NcclHandle, NcclHandle) -> c_int;
+    ncclReduceScatter(NcclHandle, NcclHandle, usize, c_int, c_int, NcclHandle, NcclHandle) -> c_int;
+    ncclAllGather(NcclHandle, NcclHandle, usize, c_int, NcclHandle, NcclHandle) -> c_int;
+    ncclBroadcast(NcclHandle, NcclHandle, usize, c_int, c_int, NcclHandle, NcclHandle) -> c_int;
 });
 
 impl Functions {
@@ -96,7 +96,7 @@ pub(crate) fn unique_id() -> Result<[u8; 128]> {
 }
 
 /// Runs `work` on a new thread, which sends the outcome.
-fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<mpsc::Receiver<T>> {
+fn on_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<mpsc::Receiver<T>> {
     let (sender, outcome) = mpsc::channel();
     let thread = std::thread::Builder::new().name("refrain-nccl".to_owned()).spawn(move || _ = sender.send(work()));
     thread.map(|_| outcome).map_err(Error::no_thread)
@@ -116,7 +116,7 @@ impl Communicator {
     pub fn join(ordinal: usize, id: [u8; 128], [rank, count]: [usize; 2], timeout: Duration) -> Result<Option<Self>> {
         let functions = Functions::get()?;
         let context = CudaContext::get(ordinal)?;
-        let joined = aside(move || {
+        let joined = on_thread(move || {
             let mut raw = null_mut();
             context.bind()?;
             // SAFETY: it writes one handle.
@@ -135,38 +135,38 @@ impl Communicator {
         self.end(self.functions.ncclCommAbort, grace);
     }
 
-    fn end(&self, how: unsafe extern "C" fn(Raw) -> c_int, delay: Duration) {
+    fn end(&self, how: unsafe extern "C" fn(NcclHandle) -> c_int, delay: Duration) {
         let context = self.context;
         let raw = self.raw;
         let end = move || {
             std::thread::sleep(delay);
             // SAFETY: the handle is ended once, and `launch` no longer uses it.
-            _ = context.bind().map(|()| unsafe { how(raw as Raw) });
+            _ = context.bind().map(|()| unsafe { how(raw as NcclHandle) });
         };
-        self.ended.lock().get_or_insert_with(|| aside(end).ok());
+        self.ended.lock().get_or_insert_with(|| on_thread(end).ok());
     }
 
     /// # Safety
-    /// `args` are those of a launch of `exchange` in a plan for this many ranks, and stay allocated while it may run.
-    pub(super) unsafe fn launch(&self, exchange: &Exchange, args: &[u64], stream: &CudaStream) -> Result<()> {
+    /// `args` are those of a launch of `bucket` in a plan for this many ranks, and stay allocated while it may run.
+    pub(super) unsafe fn launch(&self, bucket: &Bucket, args: &[u64], stream: &CudaStream) -> Result<()> {
         let ended = self.ended.lock();
         let f = self.functions;
-        let comm = self.raw as Raw;
+        let comm = self.raw as NcclHandle;
         let stream = stream.raw().cast();
         let _entered = enter();
         if ended.is_some() {
             return Err(Error::Backend {
-                call: exchange.op.name().to_owned(),
+                call: bucket.op.name().to_owned(),
                 reason: "the communicator has ended".to_owned(),
             });
         }
         // SAFETY: the caller vouches for the addresses, and the group is ended on every path.
         unsafe {
             f.check((f.ncclGroupStart)(), "ncclGroupStart")?;
-            let queued = exchange.parts.iter().zip(args.as_chunks::<2>().0).try_for_each(|(&(dtype, count), pair)| {
-                let [from, to] = pair.map(|address| address as Raw);
+            let queued = bucket.tensors.iter().zip(Bucket::args(args)).try_for_each(|(&(dtype, count), args)| {
+                let [from, to] = [args.operand, args.result].map(|address| address as NcclHandle);
                 let dtype = type_code(dtype);
-                let status = match exchange.op {
+                let status = match bucket.op {
                     Collective::AllReduce(how) => (f.ncclAllReduce)(from, to, count, dtype, op_code(how), comm, stream),
                     Collective::ReduceScatter(how) => {
                         (f.ncclReduceScatter)(from, to, count, dtype, op_code(how), comm, stream)
@@ -176,7 +176,7 @@ impl Communicator {
                         (f.ncclBroadcast)(from, to, count, dtype, root as c_int, comm, stream)
                     }
                 };
-                f.check(status, exchange.op.name())
+                f.check(status, bucket.op.name())
             });
             queued.and(f.check((f.ncclGroupEnd)(), "ncclGroupEnd"))
         }
@@ -187,7 +187,7 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         if self.context.bind().is_ok() {
             self.end(self.functions.ncclCommDestroy, Duration::ZERO);
-            self.ended.get_mut().iter().flatten().for_each(|ended| _ = ended.recv_timeout(FAREWELL));
+            self.ended.get_mut().iter().flatten().for_each(|ended| _ = ended.recv_timeout(DESTROY_TIMEOUT));
         }
     }
 }

@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use super::cache::Cache;
 use super::libraries::{LibrarySpec, NEWEST_MAJOR, Version, functions};
 use crate::base::{Error, Result};
-use crate::codegen::{self, Helper, Source};
-use crate::compile::{Plan, Work};
+use crate::codegen::{self, Helper, KernelSource};
+use crate::compile::{CustomCall, OpWork, Plan};
 
 functions!(Functions {
     nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
@@ -65,10 +65,11 @@ impl Nvrtc {
     }
 
     /// A cubin for each source, in order.
-    pub fn build(&self, sources: &[Source], capability: u32) -> Result<Vec<Vec<u8>>> {
+    pub fn build(&self, sources: &[KernelSource], capability: u32) -> Result<Vec<Vec<u8>>> {
         // Without contraction, a value has the same bits in every kernel that recomputes it.
-        let options = |source: &Source| {
-            let architecture = format!("--gpu-architecture=sm_{capability}{}", if source.specific { "a" } else { "" });
+        let options = |source: &KernelSource| {
+            let architecture =
+                format!("--gpu-architecture=sm_{capability}{}", if source.is_arch_specific { "a" } else { "" });
             [architecture, "--std=c++17".to_owned(), "--fmad=false".to_owned()]
         };
         let cache = Cache::open();
@@ -109,7 +110,7 @@ impl Nvrtc {
     }
 
     /// The cubin of a user's source, with NVRTC's usual arithmetic.
-    pub fn build_foreign(&self, text: &str, capability: u32) -> Result<Vec<u8>> {
+    pub fn build_custom(&self, text: &str, capability: u32) -> Result<Vec<u8>> {
         let cache = Cache::open();
         let options = [format!("--gpu-architecture=sm_{capability}"), "--std=c++17".to_owned()];
         let key = Cache::key(&[&self.version.to_string(), &options.join(" "), text]);
@@ -154,10 +155,10 @@ impl Nvrtc {
 /// Compiles every kernel of a plan for `sm_<capability>`. It needs NVRTC, but no driver.
 pub(crate) fn cross_compile(plan: &Plan, capability: u32) -> Result<()> {
     let helpers =
-        super::program::helpers(plan).into_iter().chain([Helper::Gather, Helper::HandOver]).map(Helper::generate);
+        super::program::helpers(plan).into_iter().chain([Helper::GatherRows, Helper::CopyOutput]).map(Helper::generate);
     let sources: Vec<_> = codegen::generate_all(plan).into_iter().map(|(_, source)| source).chain(helpers).collect();
     for launch in &plan.launches {
-        if let Work::Custom(op) = &launch.work {
+        if let Some(OpWork::Custom(CustomCall(op))) = launch.work.op() {
             super::custom::compile(op, NEWEST_MAJOR, capability)?;
         }
     }

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use super::blas::{Blas, Gemm, Problem};
-use super::custom::CustomCall;
-use super::dnn::{Convolver, Dnn};
+use super::blas::{CublasLt, GemmProblem, LtMatmul};
+use super::custom::CudaCustomOp;
+use super::dnn::{Cudnn, DnnConv};
 use super::driver::call;
 use super::executable::{CudaExecutable, Instantiated};
-use super::handles::{CudaFunction, CudaStream};
+use super::handles::{CudaFunction, CudaStream, NO_LATCH, kernel_params};
 use super::nccl::Communicator;
 use super::nvrtc::Nvrtc;
 use super::streams::CudaStreams;
@@ -17,8 +17,8 @@ use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
 use crate::backend::{Bindings, Executable, Program, Span};
 use crate::base::{DType, Error, Result};
-use crate::codegen::{self, Helper, Source};
-use crate::compile::{Exchange, Plan, Work};
+use crate::codegen::{self, Helper, KernelSource, RecastArgs};
+use crate::compile::{ArgList, Bucket, CustomCall, OpWork, Plan, TakesArgs, UploadArgs, Work};
 use crate::graph::Role;
 
 #[derive(Clone)]
@@ -30,10 +30,10 @@ pub(super) enum Code {
 }
 
 pub(super) enum LibraryCall {
-    Gemm(Gemm),
-    Conv(Convolver),
-    Custom(CustomCall),
-    Collective(Arc<Communicator>, Exchange),
+    Gemm(LtMatmul),
+    Conv(DnnConv),
+    Custom(CudaCustomOp),
+    Collective(Arc<Communicator>, Bucket),
 }
 
 impl LibraryCall {
@@ -44,9 +44,9 @@ impl LibraryCall {
         unsafe {
             match self {
                 Self::Gemm(gemm) => gemm.launch(args, stream),
-                Self::Conv(convolver) => convolver.launch(args, stream),
+                Self::Conv(conv) => conv.launch(args, stream),
                 Self::Custom(custom) => custom.launch(args, stream),
-                Self::Collective(communicator, exchange) => communicator.launch(exchange, args, stream),
+                Self::Collective(communicator, bucket) => communicator.launch(bucket, args, stream),
             }
         }
     }
@@ -68,7 +68,7 @@ pub(super) fn helpers(plan: &Plan) -> Vec<Helper> {
     let recasts = copies.map(|copy| Helper::Recast(copy.port.dtype));
     let fill = plan.launches.iter().any(|launch| launch.work.is_library_call()).then_some(Helper::Fill);
     let mut all = Vec::new();
-    for helper in super::conditional::deciders(plan).chain(recasts).chain(fill) {
+    for helper in super::conditional::helpers(plan).chain(recasts).chain(fill) {
         all.extend((!all.contains(&helper)).then_some(helper));
     }
     all
@@ -107,7 +107,10 @@ impl CudaProgram {
         // SAFETY: the code was made for this launch.
         unsafe {
             match &self.code[number] {
-                Code::Copy(bytes) => call!(cuMemcpyHtoDAsync_v2(args[1], args[0] as *const _, *bytes, stream.raw())),
+                Code::Copy(bytes) => {
+                    let UploadArgs { from, to } = UploadArgs::from_list(args);
+                    call!(cuMemcpyHtoDAsync_v2(to, from as *const _, *bytes, stream.raw()))
+                }
                 Code::Library(library) => library.launch(args, stream),
                 Code::Kernel(kernel) => kernel.launch(args, stream),
             }
@@ -117,16 +120,17 @@ impl CudaProgram {
     /// # Safety
     /// The spans are a parameter and its copy in this plan. They and the program stay alive while it may run.
     pub unsafe fn recast_on(&self, from: &Span, to: &Span, dtype: DType, stream: &CudaStream) -> Result<()> {
-        let args = [0, from.address(), to.address(), to.len() / dtype.size()].map(|arg| arg as u64);
+        let count = (to.len() / dtype.size()) as u64;
+        let args = kernel_params(NO_LATCH, RecastArgs { from: from.address() as u64, to: to.address() as u64, count });
         self.streams.context.bind()?;
         // SAFETY: these are the kernel's arguments.
         unsafe { self.helpers[&Helper::Recast(dtype)].launch(&args, stream) }
     }
 }
 
-pub(super) fn load_kernels(sources: &[Source], streams: &CudaStreams) -> Result<Vec<Arc<CudaFunction>>> {
+pub(super) fn load_kernels(sources: &[KernelSource], streams: &CudaStreams) -> Result<Vec<Arc<CudaFunction>>> {
     let context = streams.context;
-    let cubins = Nvrtc::get(context.driver.major)?.build(sources, context.capability)?;
+    let cubins = Nvrtc::get(context.driver.major)?.build(sources, context.gpu.capability)?;
     // SAFETY: each cubin comes from NVRTC, or from a cache entry whose digest matched.
     sources
         .iter()
@@ -148,19 +152,19 @@ fn plan_calls(
     let mut customs = HashMap::new();
     let library = |call| Code::Library(Arc::new(call));
     let calls = plan.launches.iter().map(|launch| {
-        let code: &Code = match &launch.work {
-            Work::Matmul(product) => match gemms.entry(Problem::new(*product, launch)) {
+        let code: &Code = match launch.work.op() {
+            Some(OpWork::Gemm(gemm)) => match gemms.entry(GemmProblem::new(*gemm, launch)) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
-                    let gemm = Gemm::plan(Blas::get(context)?, *entry.key())?;
+                    let gemm = LtMatmul::plan(CublasLt::get(context)?, *entry.key())?;
                     entry.insert(library(LibraryCall::Gemm(gemm)))
                 }
             },
-            Work::Conv(conv) if launch.work.is_library_call() => match convolutions.entry(conv) {
+            Some(OpWork::Conv(conv)) if launch.work.is_library_call() => match convolutions.entry(conv) {
                 Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => {
-                    entry.insert(match Convolver::plan(Dnn::get(context)?, conv, launch.bytes_of(3)) {
-                        Some(convolver) => library(LibraryCall::Conv(convolver)),
+                Entry::Vacant(entry) => entry.insert(
+                    match DnnConv::plan(Cudnn::get(context)?, conv, conv.args(&launch.args).scratch.bytes()) {
+                        Some(conv) => library(LibraryCall::Conv(conv)),
                         None => {
                             tracing::warn!(
                                 ?conv,
@@ -168,15 +172,15 @@ fn plan_calls(
                             );
                             Code::Kernel(load_kernels(&[codegen::direct_conv(conv)], streams)?.remove(0))
                         }
-                    })
-                }
+                    },
+                ),
             },
-            Work::Collective(exchange) => {
-                &library(LibraryCall::Collective(communicator.expect("it has a link").clone(), exchange.clone()))
+            Some(OpWork::Collective(bucket)) => {
+                &library(LibraryCall::Collective(communicator.expect("it has a link").clone(), bucket.clone()))
             }
-            Work::Custom(op) => match customs.entry(op.id()) {
+            Some(OpWork::Custom(CustomCall(op))) => match customs.entry(op.id()) {
                 Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => entry.insert(library(LibraryCall::Custom(CustomCall::new(op, context)?))),
+                Entry::Vacant(entry) => entry.insert(library(LibraryCall::Custom(CudaCustomOp::new(op, context)?))),
             },
             _ => return Ok(None),
         };

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::driver::{CudaContext, call};
-use super::handles::{CudaEvent, CudaFunction, CudaStream};
+use super::handles::{CudaEvent, CudaFunction, CudaStream, NO_LATCH, kernel_params};
 use super::program::load_kernels;
 use crate::backend::{self, CopyOp, EventRef, OutputCopy, Span, StreamId};
 use crate::base::Result;
-use crate::codegen::Helper;
+use crate::codegen::{CopyOutputArgs, GatherRowsArgs, Helper};
 
 type EventPool = Arc<Mutex<Vec<CudaEvent>>>;
 
@@ -139,10 +139,16 @@ impl CudaStreams {
                 CopyOp::Memcpy { from, to } => call!(cuMemcpyAsync(address(to), address(from), to.len(), stream.raw())),
                 CopyOp::Zero(to) => call!(cuMemsetD8Async(address(to), 0, to.len(), stream.raw())),
                 CopyOp::Gather { table, indices, to } => {
-                    let count = indices.len() / size_of::<i64>();
-                    let args =
-                        [0, address(table), address(indices), address(to), count as u64, (to.len() / count) as u64];
-                    self.helper(Helper::Gather)?.launch(&args, stream)
+                    let count = (indices.len() / size_of::<i64>()) as u64;
+                    let row_bytes = to.len() as u64 / count;
+                    let args = GatherRowsArgs {
+                        table: address(table),
+                        indices: address(indices),
+                        result: address(to),
+                        count,
+                        row_bytes,
+                    };
+                    self.helper(Helper::GatherRows)?.launch(&kernel_params(NO_LATCH, args), stream)
                 }
             }
         }
@@ -154,10 +160,14 @@ impl CudaStreams {
     pub unsafe fn copy_outputs(&self, output_copies: &[OutputCopy], latch: &Span, stream: &CudaStream) -> Result<()> {
         output_copies.iter().filter(|output_copy| output_copy.to.len() > 0).try_for_each(
             |OutputCopy { from, to, taken }| {
-                let args =
-                    [latch.address(), from.address(), to.address(), to.len(), taken.as_ref().map_or(0, Span::address)];
+                let args = CopyOutputArgs {
+                    from: from.address() as u64,
+                    to: to.address() as u64,
+                    bytes: to.len() as u64,
+                    taken: taken.as_ref().map_or(0, Span::address) as u64,
+                };
                 // SAFETY: these are the kernel's arguments.
-                unsafe { self.helper(Helper::HandOver)?.launch(&args.map(|arg| arg as u64), stream) }
+                unsafe { self.helper(Helper::CopyOutput)?.launch(&kernel_params(latch.address() as u64, args), stream) }
             },
         )
     }

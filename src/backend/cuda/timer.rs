@@ -41,7 +41,7 @@ impl Timer for CudaTimer {
         let mut missing = 0;
         for (graph, records) in launched.iter().zip(group_by_replay(&ids, records)) {
             let (mut times, lost) = launch_times(&graph.nodes, program.plan.launches.len(), &records)?;
-            let pdl_predecessor = |launch: usize| program.plan.launches[launch].overlaps;
+            let pdl_predecessor = |launch: usize| program.plan.launches[launch].pdl_after;
             trim_late_ends(&mut times, |launch| &program.plan.launches[launch].after, pdl_predecessor);
             exclude_pdl_waits(&mut times, pdl_predecessor);
             replays.push(times);

@@ -16,7 +16,7 @@ use super::cpu::Cpu;
 use super::streams::RawCopy;
 use super::{Backend, CopyOp, EventRef, Memory, Place, Program, Span, StreamId, Transport};
 use crate::base::{Error, Result};
-use crate::compile::{Plan, Target};
+use crate::compile::{Machine, Plan};
 
 /// One of the plug-in's streams, and an event to wait for it. The handles are kept as integers, which are `Send`.
 struct PluginStream {
@@ -106,8 +106,8 @@ impl PluginDevice {
 }
 
 impl Backend for PluginDevice {
-    fn target(&self) -> Target {
-        Target::Cpu
+    fn machine(&self) -> Machine {
+        Machine::Cpu
     }
 
     fn capacity(&self) -> Result<[usize; 2]> {

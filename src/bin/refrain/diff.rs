@@ -12,6 +12,8 @@ use crate::{CommandError, CommandResult, source};
 enum DiffStage {
     /// The recorded ops
     Graph,
+    /// The ops after the compiler's rewrites
+    Simplified,
     /// The launches, and the figures of the plan
     Plan,
 }
@@ -39,7 +41,11 @@ pub struct DiffArgs {
 
 impl DiffArgs {
     pub fn run(&self, out: &mut impl Write) -> CommandResult {
-        let stage = if self.stage == DiffStage::Graph { inspect::Stage::Graph } else { inspect::Stage::Plan };
+        let stage = match self.stage {
+            DiffStage::Graph => inspect::Stage::Graph,
+            DiffStage::Simplified => inspect::Stage::Simplified,
+            DiffStage::Plan => inspect::Stage::Plan,
+        };
         let ([old, new], _) = source::graphs([&self.old, &self.new], &self.values)?;
         let difference = inspect::Diff::new(stage).target(self.target).between(&old, &new)?;
         let text = if self.json { difference.to_json() + "\n" } else { difference.to_string() };

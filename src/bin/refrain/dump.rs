@@ -14,6 +14,10 @@ use crate::{CommandError, CommandResult, source};
 enum DumpStage {
     /// The recorded ops; as text, a .rfn file
     Graph,
+    /// The ops after the compiler's rewrites, and the rules that fired
+    Simplified,
+    /// What each pass of the compiler leaves behind, as text
+    Passes,
     /// The launches: fused ops, why fusion stopped, edges, memory and the arena
     Plan,
     /// The generated CUDA source
@@ -42,6 +46,9 @@ pub struct DumpArgs {
     /// The device to plan for: cpu, or a GPU such as sm_90
     #[arg(long, default_value = "sm_90", value_parser = crate::parse_target)]
     target: Target,
+    /// Plan for the very device that `run` would use, in place of a --target
+    #[arg(long, conflicts_with = "target")]
+    this_device: bool,
     /// The number of ranks to plan for. One has no collectives
     #[arg(long, default_value_t = 1, value_parser = crate::count_parser(1 << 20))]
     ranks: usize,
@@ -69,10 +76,17 @@ impl DumpArgs {
         }
         output::expect_writable(&[&self.out], &Vec::from_iter(self.values.files()))?;
         let graph = || source::graphs([&self.graph], &self.values).map(|([graph], _)| graph);
+        let device = self.this_device.then(Device::best).transpose()?;
+        let target = device.as_ref().map_or(self.target, Device::target);
         let stage = match self.stage {
             DumpStage::Graph => inspect::Stage::Graph,
+            DumpStage::Simplified => inspect::Stage::Simplified,
+            DumpStage::Passes if format != Format::Text => {
+                return Err(CommandError::Misuse("the passes have only the format text".to_owned()));
+            }
+            DumpStage::Passes => inspect::Stage::Passes,
             DumpStage::Plan => inspect::Stage::Plan,
-            DumpStage::Kernels if self.target == Target::Cpu => {
+            DumpStage::Kernels if target == Target::Cpu => {
                 return Err(CommandError::Misuse(
                     "kernels are CUDA source, so they need a --target such as sm_90".to_owned(),
                 ));
@@ -90,7 +104,8 @@ impl DumpArgs {
                 );
             }
         };
-        let dump = inspect::Dump::new(stage).format(format).target(self.target).source_lines(!self.no_source_lines);
+        let dump = inspect::Dump::new(stage).format(format).target(target).source_lines(!self.no_source_lines);
+        let dump = if let Some(device) = &device { dump.device(device) } else { dump };
         let brief = self.brief || self.out.is_none() && std::io::stdout().is_terminal();
         let text = dump.ranks(self.ranks).brief(brief).title(output::title(&self.graph)).render(&graph()?)?;
         output::write(self.out.as_deref(), &text, out)

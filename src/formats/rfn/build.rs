@@ -4,10 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::syntax::{Arguments, Cursor, Fault, Parsed, Token};
-use super::vocabulary::{self, TensorType};
+use super::vocabulary::{self, element};
 use super::{MAX_BYTES, VERSION, number, too_large};
-use crate::base::{DType, Error, HostTensor, Label, Result, Site, Value, nearest};
-use crate::graph::{CheckKind, Graph, Init, Mistake, Op, Origin, Pass, Recorded, Role, Table, Tensor, Var};
+use crate::base::{DType, Error, HostTensor, Label, Result, Shape, Site, Value, nearest, shape};
+use crate::graph::{
+    CheckKind, Graph, Init, Misfit, Mistake, Op, Origin, Phase, Recorded, Role, Round, Table, Tensor, TensorType, Var,
+    View,
+};
 
 pub(super) const MAX_LINES: usize = 1 << 22;
 /// Of each part of an `@` line, which every op below it carries into reports.
@@ -57,7 +60,7 @@ struct Builder<'g, 't> {
     file: Arc<str>,
     part: Part,
     /// From the last `@` line.
-    header: Option<Origin>,
+    header: Option<(Origin, Round)>,
     values: HashMap<&'t str, Tensor<'g>>,
     /// By the names of their values.
     variables: HashMap<&'t str, Var<'g>>,
@@ -88,15 +91,18 @@ impl<'g, 't> Builder<'g, 't> {
             Part::Inside => {
                 let first = cursor.token("a statement, such as `%y = exp %x`")?;
                 let declared = (first.name().is_some() && cursor.eat(":")).then(|| cursor.tensor_type()).transpose()?;
+                let declared = declared.map(|(dtype, shape)| TensorType { dtype, shape });
                 let word = if first.name().is_some() {
                     cursor.expect("=").and_then(|()| cursor.token("an op"))?
                 } else {
                     first
                 };
-                let own =
-                    || Origin { call: Label::Shared(word.text.into()), scope: "".into(), site, pass: Pass::default() };
+                let (origin, round) = self.header.clone().unwrap_or_else(|| {
+                    let call = Label::Shared(word.text.into());
+                    (Origin { call, scope: "".into(), site, phase: Phase::Forward }, Round::NONE)
+                });
                 let graph = self.graph;
-                graph.with_origin(self.header.clone().unwrap_or_else(own), || match first.name() {
+                graph.with_provenance(origin, round, || match first.name() {
                     Some(_) => self.define(first, declared, word, cursor.arguments()?),
                     None => self.effect(word, &mut cursor),
                 })?;
@@ -166,7 +172,7 @@ impl<'g, 't> Builder<'g, 't> {
     fn source(
         &mut self,
         target: Token<'t>,
-        (dtype, shape): TensorType,
+        TensorType { dtype, shape }: TensorType,
         word: Token<'t>,
         arguments: &mut Arguments<'t>,
     ) -> Parsed<Tensor<'g>> {
@@ -202,7 +208,8 @@ impl<'g, 't> Builder<'g, 't> {
                 return self.blame(word, Ok(value));
             }
         };
-        self.blame(word, graph.try_push(op, dtype, &shape, &[]))?.ok_or_else(|| word.fault("`iota` is i64"))
+        self.blame(word, graph.try_push(op, Some(&TensorType { dtype, shape }), &[]))?
+            .map_err(|_| word.fault("`iota` is i64"))
     }
 
     fn computed(
@@ -219,36 +226,38 @@ impl<'g, 't> Builder<'g, 't> {
         });
         let named = named.collect::<Parsed<Vec<_>>>()?;
         let op = vocabulary::op(word, arguments, named.first().copied().flatten().map_or(0, Tensor::ndim))?;
-        let misfit = || {
-            let types: Vec<_> = named
-                .iter()
-                .take(8)
-                .map(|x| x.map_or("a number".to_owned(), |x| format!("{}{:?}", x.dtype(), x.shape())))
-                .collect();
-            let result = declared.as_ref().map_or(String::new(), |(dtype, shape)| format!(" to give {dtype}{shape:?}"));
-            word.fault(format!("`{}` {}, but has ({}){result}", word.text, vocabulary::rule(&op), types.join(", ")))
+        let fault = |misfit: Misfit| match misfit {
+            Misfit::Undeclared => vocabulary::untyped(word),
+            Misfit::Operands => operands_fault(word, &op, &named, declared.as_ref()),
         };
-        let (dtype, shape) = match &declared {
-            Some(declared) => declared.clone(),
-            None => vocabulary::infer(word, &op, &named)?.ok_or_else(misfit)?,
-        };
-        let operands = arguments.operands.iter().zip(&named).enumerate().map(|(position, (&token, &value))| {
-            let Some(dtype) = vocabulary::broadcast_type(&op, position, dtype, &named) else {
-                return value.filter(|_| op == Op::Gather { axis: 0 }).map_or_else(|| self.value(token), Ok);
-            };
-            let value = match value {
-                Some(value) => value,
-                None => self.blame(token, self.graph.literal(element(dtype, token)?, dtype, &[]))?,
-            };
-            // The op itself does the last step of an explicit broadcast.
-            let aligned = [vec![1; shape.len().saturating_sub(value.ndim())], value.shape()].concat();
-            value.expand_to(if word.text == "broadcast" { &aligned } else { &shape }).map_err(|_| misfit())
-        });
-        let mut operands = operands.collect::<Parsed<Vec<_>>>()?;
+        let mut operands = Vec::new();
+        if broadcasts(&op) {
+            let common = common_type(&op, &named, declared.as_ref()).map_err(fault)?;
+            for (position, (&token, &value)) in arguments.operands.iter().zip(&named).enumerate() {
+                let dtype = if op == Op::Select && position == 0 { DType::Bool } else { common.dtype };
+                if op == Op::Gate && position == 0 {
+                    operands.push(self.value(token)?);
+                    continue;
+                }
+                let value = match value {
+                    Some(value) => value,
+                    None => self.blame(token, self.graph.literal(element(dtype, token)?, dtype, &[]))?,
+                };
+                // The op itself does the last step of an explicit broadcast.
+                let aligned = [vec![1; common.shape.len().saturating_sub(value.ndim())], value.shape()].concat();
+                let shape = if op == Op::View(View::Broadcast) { &aligned } else { &common.shape[..] };
+                operands.push(value.expand_to(shape).map_err(|_| fault(Misfit::Operands))?);
+            }
+        } else {
+            for (&token, &value) in arguments.operands.iter().zip(&named) {
+                let table = value.filter(|_| op == Op::Gather { axis: 0 });
+                operands.push(table.map_or_else(|| self.value(token), Ok)?);
+            }
+        }
         if op.stream().is_some() {
             operands.extend(self.blame(word, self.graph.random_stream(op.stream()))?.1);
         }
-        self.blame(word, self.graph.try_push(op.clone(), dtype, &shape, &operands))?.ok_or_else(misfit)
+        self.blame(word, self.graph.try_push(op.clone(), declared.as_ref(), &operands))?.map_err(fault)
     }
 
     fn effect(&mut self, word: Token<'t>, cursor: &mut Cursor<'t>) -> Parsed<()> {
@@ -311,8 +320,42 @@ impl<'g, 't> Builder<'g, 't> {
     }
 }
 
+/// Whether a file may give the op numbers as operands, and tensors that still have to be broadcast.
+fn broadcasts(op: &Op) -> bool {
+    matches!(op, Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Gate | Op::View(View::Broadcast))
+}
+
+/// The type that numbers get among the operands of such an op, and the shape that all operands are broadcast to. An
+/// operand is `None` if it is a number.
+fn common_type(op: &Op, operands: &[Option<Tensor<'_>>], declared: Option<&TensorType>) -> Result<TensorType, Misfit> {
+    let has_condition = matches!(op, Op::Select | Op::Gate);
+    let named = operands.iter().skip(has_condition.into()).flatten().next().map(|operand| operand.dtype());
+    match declared {
+        // A comparison's own type says nothing of its operands.
+        Some(result) if matches!(op, Op::Compare(_)) => {
+            Ok(TensorType::new(named.ok_or(Misfit::Operands)?, &result.shape))
+        }
+        Some(result) => Ok(result.clone()),
+        None => {
+            let dtype = named.ok_or(Misfit::Undeclared)?;
+            let mut shapes = operands.iter().flatten().map(|operand| operand.shape());
+            let shape = shapes.try_fold(Shape::new(), |common, shape| shape::broadcast(&common, &shape));
+            Ok(TensorType { dtype, shape: shape.ok_or(Misfit::Operands)? })
+        }
+    }
+}
+
+fn operands_fault(word: Token<'_>, op: &Op, operands: &[Option<Tensor<'_>>], declared: Option<&TensorType>) -> Fault {
+    const LISTED: usize = 8;
+    let describe =
+        |x: &Option<Tensor<'_>>| x.map_or("a number".to_owned(), |x| format!("{}{:?}", x.dtype(), x.shape()));
+    let types: Vec<_> = operands.iter().take(LISTED).map(describe).collect();
+    let result = declared.map_or(String::new(), |result| format!(" to give {}{:?}", result.dtype, result.shape));
+    word.fault(format!("`{}` {}, but has ({}){result}", word.text, op.signature(), types.join(", ")))
+}
+
 /// `[gradient of | recomputed] call [in "scope"] [round 1] [at "file":12]`
-fn header(cursor: &mut Cursor<'_>, own: Site) -> Parsed<Origin> {
+fn header(cursor: &mut Cursor<'_>, own: Site) -> Parsed<(Origin, Round)> {
     let backward = cursor.eat("gradient");
     let is_recomputed = if backward { cursor.expect("of").map(|()| false)? } else { cursor.eat("recomputed") };
     let call = cursor.token("the name of a call")?;
@@ -321,26 +364,25 @@ fn header(cursor: &mut Cursor<'_>, own: Site) -> Parsed<Origin> {
     }
     let mut after = |word: &str, wanted: &str| cursor.eat(word).then(|| cursor.token(wanted)).transpose();
     let scope: Arc<str> = after("in", "a scope in quotes")?.map(Token::string).transpose()?.unwrap_or_default().into();
-    let round = after("round", "a number")?.map_or(Ok(is_recomputed.into()), Token::integer)?;
+    let round = Round(after("round", "a number")?.map_or(Ok(is_recomputed.into()), Token::integer)?);
+    let phase = match round {
+        _ if backward => Phase::Backward,
+        Round::NONE => Phase::Forward,
+        _ => Phase::Recomputed,
+    };
     let site = match after("at", "a file in quotes")?.map(Token::string).transpose()? {
         Some(file) => Site::new(file.into(), cursor.expect(":").and_then(|()| cursor.token("a line")?.integer())?),
         None => own,
     };
-    let origin = Origin { call: Label::Shared(call.text.into()), scope, site, pass: Pass { backward, round } };
+    let origin = Origin { call: Label::Shared(call.text.into()), scope, site, phase };
     if !has_short_header(&origin) {
         return Err(call.fault(format!("a call, a scope or a file name has at most {MAX_HEADER_BYTES} bytes")));
     }
-    Ok(origin)
+    Ok((origin, round))
 }
 
 pub(super) fn has_short_header(origin: &Origin) -> bool {
     [&origin.call, &*origin.scope, origin.site.file()].iter().all(|text| text.len() <= MAX_HEADER_BYTES)
-}
-
-fn element(dtype: DType, token: Token<'_>) -> Parsed<Value> {
-    let bytes = &mut [0; 8][..dtype.size()];
-    number::parse(dtype, token.text, bytes).map_err(|reason| token.fault(reason))?;
-    Ok(Value::read(dtype, bytes))
 }
 
 fn elements(dtype: DType, shape: &[usize], list: Token<'_>) -> Parsed<HostTensor> {

@@ -9,9 +9,9 @@ use std::fmt::Write;
 use sha2::{Digest, Sha256};
 
 use super::syntax::is_name;
-use super::{VERSION, number};
+use super::{VERSION, number, vocabulary};
 use crate::base::{DType, HostTensor, Value};
-use crate::graph::{CheckKind, Collective, DRAWS, Init, NodeId, Op, Origin, Precision, SEED, Trace, View, taken_flag};
+use crate::graph::{CheckKind, DRAWS, Init, NodeId, Op, Origin, Phase, Round, SEED, Trace, View, taken_flag};
 
 /// How much of a scope goes into the names of its values.
 const STEM_CHARACTERS: usize = 48;
@@ -41,6 +41,9 @@ pub(crate) struct Statement {
     /// What follows the word.
     pub rest: Vec<Argument>,
     pub origin: Origin,
+    pub round: Round,
+    /// The node that it defines.
+    node: Option<NodeId>,
     /// For `uniform`, its stream of random bits.
     pub stream: Option<u32>,
 }
@@ -108,32 +111,13 @@ impl Writer<'_> {
             Op::View(View::Permute(order)) => format!(" order={order:?}"),
             Op::View(View::Slice { axis, start, step: 1 }) => format!(" axis={axis} start={start}"),
             Op::View(View::Slice { axis, start, step }) => format!(" axis={axis} start={start} step={step}"),
-            Op::Argsort { axis, descending: true } => format!(" axis={axis} descending=true"),
-            Op::Concat { axis } | Op::Cumsum { axis } | Op::Argsort { axis, .. } => format!(" axis={axis}"),
-            Op::Gather { axis } | Op::ScatterAdd { axis } | Op::SliceScatter { axis } => format!(" axis={axis}"),
-            Op::Collective(Collective::Broadcast { root }) => format!(" root={root}"),
-            Op::Collective(op) => op.reduction().map_or(String::new(), |how| format!(" by={}", how.name())),
-            Op::Custom { op, part } => format!(" name={:?} output={part}", op.name),
+            Op::Concat { axis } | Op::Gather { axis } | Op::SliceScatter { axis } => format!(" axis={axis}"),
             Op::Reduce { axes, .. } => format!(" axes={:?}", Vec::from_iter(axes.clone())),
-            Op::Attention(op) => {
-                let scale = number::print_value(DType::F64, op.scale);
-                let causal = if op.causal { " causal=true" } else { "" };
-                format!(
-                    " scale={scale}{causal}{}",
-                    op.stream.map_or(String::new(), |stream| format!(" stream={stream}"))
-                )
-            }
-            Op::Conv(op) => {
-                let pairs = [("stride", op.stride, 1), ("padding", op.padding, 0), ("dilation", op.dilation, 1)];
-                let pairs = pairs.iter().filter(|(_, pair, default)| *pair != [*default; 2]);
-                let groups = (op.groups != 1).then(|| format!(" groups={}", op.groups));
-                pairs.map(|(key, pair, _)| format!(" {key}={pair:?}")).chain(groups).collect()
-            }
+            Op::Coarse(op) => vocabulary::print_settings(op),
             Op::Input(_) | Op::Scalar(_) | Op::Literal(_) | Op::Iota | Op::Uniform { .. } | Op::Detach => String::new(),
             Op::WithGrad | Op::Cast | Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select => String::new(),
-            Op::Gate | Op::View(View::Reshape | View::Broadcast) | Op::Matmul(_) | Op::Epilogue(_) => String::new(),
+            Op::Gate | Op::View(View::Reshape | View::Broadcast) | Op::Materialize => String::new(),
         }));
-        rest.extend((node.op.precision() == Some(Precision::Tf32)).then(|| text(" precision=tf32")));
         // A file holds the gradients that were taken, and no rules for more.
         (if node.op == Op::WithGrad { Op::Detach.name() } else { node.op.name() }, rest)
     }
@@ -182,14 +166,20 @@ impl Writer<'_> {
             .ids()
             .filter_map(|id| if let Op::Read(number) = dag[id].op { Some((number, id)) } else { None })
             .collect();
+        // A simplified graph may write a variable that it does not read, and has no `detach` above a next value.
+        let variable = |number: usize| match reads.get(&number) {
+            Some(&read) => Piece::Node(read),
+            None => text(format!("{:?}", trace.variables[number].port.name)),
+        };
         let updates = trace.updates.iter().filter(|&&(number, _)| trace.variables[number].port.name != DRAWS);
         let updates = updates.map(|&(number, id)| {
-            let rest = vec![text(" "), Piece::Node(reads[&number]), text(" = "), Piece::Node(dag.operand(id))];
-            ("set", Some(trace.variables[number].port.name.clone()), rest, &dag[dag.operand(id)].origin)
+            let next = if dag[id].op == Op::Detach { dag.operand(id) } else { id };
+            let rest = vec![text(" "), variable(number), text(" = "), Piece::Node(next)];
+            ("set", Some(trace.variables[number].port.name.clone()), rest, &dag[next].origin)
         });
         let writes = trace.writes.iter().map(|write| {
-            let [table, values, rows] = [reads[&write.variable], write.values, write.rows].map(Piece::Node);
-            let rest = vec![text(" "), table, text(" = "), values, text(" rows="), rows];
+            let [values, rows] = [write.values, write.rows].map(Piece::Node);
+            let rest = vec![text(" "), variable(write.variable), text(" = "), values, text(" rows="), rows];
             ("put", Some(trace.variables[write.variable].port.name.clone()), rest, &write.origin)
         });
         let mut outputs = Vec::new();
@@ -239,7 +229,7 @@ impl Names<'_> {
             return port.clone();
         }
         let label = origin.scope.rsplit('/').next().filter(|scope| !scope.is_empty()).unwrap_or(&origin.call);
-        let mut stem = if origin.pass.backward { "d_" } else { "" }.to_owned();
+        let mut stem = if origin.phase == Phase::Backward { "d_" } else { "" }.to_owned();
         stem.extend(
             label.chars().take(STEM_CHARACTERS).map(|character| if is_name(character) { character } else { '_' }),
         );
@@ -327,7 +317,16 @@ impl Listing {
             }
             let stream = if let Op::Uniform { stream } = node.op { Some(stream) } else { None };
             let defines = Some((name, format!("{}{:?}", node.dtype, node.shape)));
-            Statement { defines, word, port: port.cloned(), rest: placed(rest), origin: node.origin.clone(), stream }
+            Statement {
+                defines,
+                word,
+                port: port.cloned(),
+                rest: placed(rest),
+                origin: node.origin.clone(),
+                round: node.round,
+                node: Some(id),
+                stream,
+            }
         });
         let effects = effects.into_iter().map(|(word, port, rest, origin)| Statement {
             defines: None,
@@ -335,6 +334,8 @@ impl Listing {
             port,
             rest: placed(rest),
             origin: origin.clone(),
+            round: Round::NONE,
+            node: None,
             stream: None,
         });
         Self { statements: ops.chain(effects).collect() }
@@ -356,20 +357,32 @@ impl Listing {
         line
     }
 
+    /// The name of each node that has a statement.
+    pub fn names(&self) -> HashMap<NodeId, String> {
+        let named = |statement: &Statement| Some((statement.node?, statement.defines.as_ref()?.0.clone()));
+        self.statements.iter().filter_map(named).collect()
+    }
+
     /// The whole file.
     pub fn text(&self, source_lines: bool) -> String {
-        let mut text = format!("rfn {VERSION}\n# Numbers are constant. Inputs and scalars are given per launch.\n\n");
+        let statements = self.statements_text(source_lines);
+        format!("rfn {VERSION}\n# Numbers are constant. Inputs and scalars are given per launch.\n\n{statements}end\n")
+    }
+
+    /// The statements, under the `@` lines that say where they come from.
+    pub fn statements_text(&self, source_lines: bool) -> String {
+        let mut text = String::new();
         let mut last_origin = None;
         let mut last_header = String::new();
         let mut is_closing = false;
-        for (place, Statement { word, origin, .. }) in self.statements.iter().enumerate() {
+        for (place, Statement { word, origin, round, .. }) in self.statements.iter().enumerate() {
             let closes = ["set", "output"].contains(word);
             if closes && !std::mem::replace(&mut is_closing, true) {
                 text.push('\n');
-            } else if !closes && last_origin.replace(origin) != Some(origin) {
+            } else if !closes && last_origin.replace((origin, round)) != Some((origin, round)) {
                 let mut header = format!("@ {}", origin.label());
-                if origin.pass.round > 0 {
-                    _ = write!(header, " round {}", origin.pass.round);
+                if *round != Round::NONE {
+                    _ = write!(header, " round {}", round.0);
                 }
                 if source_lines {
                     _ = write!(header, " at {:?}:{}", origin.site.file(), origin.site.line());
@@ -381,6 +394,6 @@ impl Listing {
             }
             text.extend([if closes { "" } else { "  " }, &self.line(place), "\n"]);
         }
-        text + "end\n"
+        text
     }
 }

@@ -53,6 +53,11 @@ impl<'a> Token<'a> {
         Fault { span: self.start..self.start + self.text.len(), reason: reason.into() }
     }
 
+    /// The fault of an op's word that is not followed by a setting that it needs.
+    pub fn lacks(self, key: &str) -> Fault {
+        self.fault(format!("`{}` needs `{key}=..`", self.text))
+    }
+
     /// The name in `%name`.
     pub fn name(self) -> Option<&'a str> {
         self.text.strip_prefix('%')
@@ -229,7 +234,7 @@ impl<'a> Arguments<'a> {
 
     /// Takes out a setting that `word` cannot do without.
     pub fn need(&mut self, word: Token<'_>, key: &str) -> Parsed<Token<'a>> {
-        self.take(key).ok_or_else(|| word.fault(format!("`{}` needs `{key}=..`", word.text)))
+        self.take(key).ok_or_else(|| word.lacks(key))
     }
 
     /// Checks that every setting has been taken.

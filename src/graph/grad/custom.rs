@@ -57,8 +57,7 @@ impl<'g> Tensor<'g> {
         is_built_in: bool,
         rule: impl for<'r> Fn(Tensor<'r>, &[Tensor<'r>], Tensor<'r>) -> Vec<Tensor<'r>> + Send + Sync + 'static,
     ) -> Recorded<Self> {
-        let result =
-            self.derive(Op::WithGrad, &self.dims()?, &[&[self.expect_float()?.detach()], inputs, others].concat())?;
+        let result = self.graph().apply(Op::WithGrad, &[&[self.expect_float()?.detach()], inputs, others].concat())?;
         let state = &mut *self.graph().state.borrow_mut();
         let rule =
             CustomRule { function: Arc::new(rule), inputs: inputs.len(), context: state.context.clone(), is_built_in };
@@ -82,9 +81,10 @@ impl Graph {
         // With no origin set, each op of the rule has its own line, in dumps and in mistakes.
         let gradients = self.block(
             |context, origin| {
-                let pass = origin.as_ref().map_or(context.pass, |origin| origin.pass);
+                let phase = origin.as_ref().map_or(context.phase, |origin| origin.phase);
                 origin.take_if(|_| !is_built_in);
-                *context = Context { pass, blocks: std::mem::take(&mut context.blocks), ..given };
+                *context =
+                    Context { phase, round: context.round, blocks: std::mem::take(&mut context.blocks), ..given };
             },
             || function(gradient, inputs, value),
         );

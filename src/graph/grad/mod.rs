@@ -1,6 +1,5 @@
 //! Reverse-mode differentiation. Gradients are ordinary ops, so they can be differentiated again.
 
-mod attention;
 mod by_variable;
 mod custom;
 mod rules;
@@ -12,8 +11,8 @@ pub use by_variable::Grads;
 pub(super) use custom::CustomRule;
 
 use self::sum::Contributions;
-use super::recompute::Copies;
-use super::{Graph, Mistake, Node, NodeId, Op, Origin, Pass, Recorded, Tensor, Var};
+use super::recompute::Recomputation;
+use super::{Graph, Mistake, Node, NodeId, Op, Origin, Phase, Recorded, Tensor, Var};
 
 /// What a gradient can be taken for: a [`Tensor`], or a [`Var`], whose gradient sums over its reads.
 pub trait Wrt<'g>: sealed::IntoSource<'g> {}
@@ -132,20 +131,20 @@ impl<'g> Tensor<'g> {
     }
 
     /// Records the backward pass, and returns the gradient of each of `wanted` that it reaches.
-    fn backward(self, wanted: &HashSet<NodeId>) -> Recorded<HashMap<NodeId, Self>> {
+    pub(super) fn backward(self, wanted: &HashSet<NodeId>) -> Recorded<HashMap<NodeId, Self>> {
         let graph = self.graph();
         let leads_to_wanted = graph.downstream_of(wanted);
         let mut pending: BTreeMap<NodeId, Contributions<'g>> = BTreeMap::new();
         pending.entry(self.id()?).or_default().add(sum::Part::Whole(self.ones_like()));
         let mut found = HashMap::new();
-        let mut copies = Copies::new(graph);
+        let mut copies = Recomputation::new(graph);
         while let Some((id, contributions)) = pending.pop_last() {
             let (node, operands) = {
                 let dag = &graph.state.borrow().trace.dag;
                 (dag[id].clone(), dag.operands(id))
             };
-            let round = copies.move_to(id)?.unwrap_or(node.origin.pass.round);
-            graph.with_origin(Origin { pass: Pass { backward: true, round }, ..node.origin.clone() }, || {
+            let round = copies.move_to(id)?.unwrap_or(node.round);
+            graph.with_provenance(Origin { phase: Phase::Backward, ..node.origin.clone() }, round, || {
                 let result = copies.of(id);
                 let gradient = contributions.total(result)?;
                 if wanted.contains(&id) {

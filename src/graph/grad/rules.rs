@@ -1,10 +1,9 @@
-//! The gradient rule of each op, written in ordinary ops.
+//! The gradient rule of each op, written in ordinary ops. A coarse op's rule is in its own file.
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use super::attention;
 use super::sum::Part;
-use crate::graph::{Binary, Conv, ConvPart, Mistake, Op, Precision, Recorded, Reduce, Tensor, Unary, View};
+use crate::graph::{Backprop, Binary, Op, Recorded, Reduce, Tensor, Unary, View};
 
 /// One node of the forward pass, with the gradient of its result.
 pub(super) struct Rule<'a, 'g> {
@@ -32,7 +31,8 @@ impl<'a, 'g> Rule<'a, 'g> {
         let whole = match self.op {
             Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) | Op::Literal(_) | Op::Iota => None,
             // A gate is always followed by the `Detach` of a `set`, or ends in an output or a check.
-            Op::Uniform { .. } | Op::Detach | Op::Gate | Op::Compare(_) | Op::Argsort { .. } => None,
+            Op::Uniform { .. } | Op::Detach | Op::Gate | Op::Compare(_) => None,
+            Op::Materialize => Some(g),
             Op::WithGrad => self.custom[position],
             Op::Cast => Some(g.cast(x.dtype())),
             Op::Unary(op) => unary(*op, x, y, g),
@@ -52,31 +52,12 @@ impl<'a, 'g> Rule<'a, 'g> {
                 let chosen = x.eq(y).cast(x.dtype().wide());
                 Some((chosen * (g / chosen.sum_keepdim(axes.clone().collect::<Vec<_>>()))).cast(x.dtype()))
             }
-            Op::Cumsum { axis } => Some(g.flip(*axis).cumsum(*axis).flip(*axis)),
             Op::Gather { axis } => Some(g.spread(*axis, operands[1], x.size(*axis))?),
-            Op::ScatterAdd { axis } => Some(g.pick(*axis, operands[1])?),
-            Op::Matmul(precision) if position == 0 => Some(product(g, operands[1].t(), x, *precision)?),
-            Op::Matmul(precision) => Some(product(operands[0].t(), g, x, *precision)?),
             Op::SliceScatter { .. } if position == 0 => {
-                Some(g.derive(self.op.clone(), &x.dims()?, &[g, operands[1].zeros_like(), operands[2]])?)
+                Some(g.graph().apply(self.op.clone(), &[g, operands[1].zeros_like(), operands[2]])?)
             }
             Op::SliceScatter { axis } => Some(g.pick(*axis, operands[2] + g.graph().arange(x.size(*axis)))?),
-            Op::Attention(op) => attention::rule(*op, operands, position, y, g)?,
-            Op::Conv(op) => {
-                let part = op.part.arrange(None, [Some(0), Some(1)]).iter().position(|&own| own == Some(position));
-                let part = part.expect("it has two operands");
-                let mut others = op.part.arrange(g, [operands[0], operands[1]]).to_vec();
-                _ = others.remove(part);
-                Some(g.derive(Op::Conv(Conv { part: ConvPart::ALL[part], ..*op }), &x.dims()?, &others)?)
-            }
-            Op::Collective(op) => Some(g.through_collective(*op, x)?),
-            Op::Custom { op, part } => {
-                return Err(Mistake::argument(format!(
-                    "output {part} of {:?} has no gradient; give it one with `gradient` or `with_grad`, or `detach` it",
-                    op.name
-                )));
-            }
-            Op::Epilogue(_) => unreachable!("only the compiler makes it"),
+            Op::Coarse(op) => op.gradient(Backprop { operands, result: y, gradient: g }, position)?,
         };
         Ok(whole.map(Part::Whole))
     }
@@ -153,17 +134,4 @@ fn view<'g>(view: &View, x: Tensor<'g>, g: Tensor<'g>) -> Recorded<Part<'g>> {
             return Ok(Part::Slice { axis, start, gradient });
         }
     }))
-}
-
-/// The product of `a` and `b`, as the gradient of `operand`.
-///
-/// If `operand` is a transposed matrix, or a cast of one, the product is computed transposed. The two transposes then
-/// cancel, and a weight's gradient has the weight's own layout.
-fn product<'g>(a: Tensor<'g>, b: Tensor<'g>, operand: Tensor<'g>, precision: Precision) -> Recorded<Tensor<'g>> {
-    let transposed = {
-        let dag = &operand.graph().state.borrow().trace.dag;
-        let viewed = if dag[operand.id()?].op == Op::Cast { dag.operand(operand.id()?) } else { operand.id()? };
-        matches!(&dag[viewed].op, Op::View(View::Permute(order)) if order.last() != Some(&(order.len() - 1)))
-    };
-    if transposed { Ok(b.t().product(a.t(), precision)?.t()) } else { a.product(b, precision) }
 }

@@ -11,10 +11,8 @@ fn floating(dtype: DType) -> DType {
 
 impl Graph {
     /// Applies `op` in `dtype`, after broadcasting.
-    fn apply<'g>(&'g self, op: Op, dtype: DType, a: Term<'g>, b: Term<'g>) -> Recorded<Tensor<'g>> {
-        let [a, b] = broadcast_together([a.to(self, dtype)?, b.to(self, dtype)?])?;
-        let result = if matches!(op, Op::Compare(_)) { DType::Bool } else { dtype };
-        self.push(op, result, &a.dims()?, &[a, b])
+    fn apply_as<'g>(&'g self, op: Op, dtype: DType, a: Term<'g>, b: Term<'g>) -> Recorded<Tensor<'g>> {
+        self.apply(op, &broadcast_together([a.to(self, dtype)?, b.to(self, dtype)?])?)
     }
 
     /// A binary op under PyTorch's type rules.
@@ -39,7 +37,7 @@ impl Graph {
             let is_number =
                 |term| !matches!(term, Term::Tensor(tensor) if tensor.ndim() > 0 || tensor.dtype() == dtype);
             let wide = if dtype.is_float() && (is_number(a) || is_number(b)) { dtype.wide() } else { dtype };
-            Ok(self.apply(Op::Binary(op), wide, a, b)?.cast(dtype))
+            Ok(self.apply_as(Op::Binary(op), wide, a, b)?.cast(dtype))
         })
     }
 
@@ -58,7 +56,7 @@ impl Graph {
         self.call(call, || {
             // Integers compare as `i64`, so that a bound beyond their own type still means itself.
             let dtype = Some(a.common_dtype(b)).filter(|dtype| dtype.is_float()).unwrap_or(DType::I64);
-            self.apply(Op::Compare(op), dtype, a, b)
+            self.apply_as(Op::Compare(op), dtype, a, b)
         })
     }
 }
@@ -87,8 +85,7 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub(super) fn unary(self, op: Unary) -> Self {
         self.graph().call(op.name(), || {
-            let dims = self.dims()?;
-            let dtype = self.dtype();
+            let dtype = self.inspect(|node| node.dtype)?;
             let operand = match op {
                 _ if op.accepts(dtype) => self,
                 Unary::Not => return Err(Mistake::dtype("bool", dtype)),
@@ -96,7 +93,7 @@ impl<'g> Tensor<'g> {
                 Unary::Abs | Unary::Sign | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc => return Ok(self),
                 _ => self.cast(DType::F32),
             };
-            operand.derive(Op::Unary(op), &dims, &[operand])
+            self.graph().apply(Op::Unary(op), &[operand])
         })
     }
 
@@ -168,7 +165,7 @@ impl<'g> Tensor<'g> {
         let b = Term::of(other);
         graph.call("floor_divide", || match a.common_dtype(b) {
             dtype if dtype.is_integer() => {
-                graph.require_divisor(b, dtype).and_then(|()| graph.apply(Op::Binary(Binary::Div), dtype, a, b))
+                graph.require_divisor(b, dtype).and_then(|()| graph.apply_as(Op::Binary(Binary::Div), dtype, a, b))
             }
             _ => {
                 // The exact remainder keeps a quotient that only rounds up to an integer from counting.
@@ -183,7 +180,7 @@ impl<'g> Tensor<'g> {
 
     /// `%` on integers of one shape, for a caller that has a better message for a divisor of 0.
     pub(super) fn unchecked_remainder(self, divisor: Self) -> Recorded<Self> {
-        self.derive(Op::Binary(Binary::Rem), &self.dims()?, &[self, divisor])
+        self.graph().apply(Op::Binary(Binary::Rem), &[self, divisor])
     }
 
     /// Raises to a power. Integers stay integers under a non-negative integer literal.
@@ -355,7 +352,7 @@ impl<'g> Tensor<'g> {
             let dtype = then.common_dtype(otherwise);
             let operands =
                 broadcast_together([self.expect_mask()?, then.to(graph, dtype)?, otherwise.to(graph, dtype)?])?;
-            graph.push(Op::Select, dtype, &operands[0].dims()?, &operands)
+            graph.apply(Op::Select, &operands)
         })
     }
 

@@ -92,7 +92,7 @@ impl<'g> Tensor<'g> {
                 return Err(Mistake::shape("a single number for the start", &start.dims()?));
             }
             let start = start.reshape_to(&[])?.checked_index(dims[axis] - found[axis] + 1, None)?;
-            self.derive(Op::SliceScatter { axis }, &dims, &[self, values, start])
+            self.graph().apply(Op::SliceScatter { axis }, &[self, values, start])
         })
     }
 
@@ -125,16 +125,7 @@ impl<'g> Tensor<'g> {
 
     /// An [`Op::Gather`] by indices that are already checked.
     pub(crate) fn pick(self, axis: usize, indices: Self) -> Recorded<Self> {
-        let mut shape = self.dims()?;
-        shape[axis] = indices.dims()?[if indices.ndim() == 1 { 0 } else { axis }];
-        self.derive(Op::Gather { axis }, &shape, &[self, indices])
-    }
-
-    /// An [`Op::ScatterAdd`] into an axis of `size`, by indices that are already checked.
-    pub(in crate::graph) fn spread(self, axis: usize, indices: Self, size: usize) -> Recorded<Self> {
-        let mut shape = self.dims()?;
-        shape[axis] = size;
-        Ok(self.summing(|x| x.derive(Op::ScatterAdd { axis }, &shape, &[x, indices]))?.cast(self.dtype()))
+        self.graph().apply(Op::Gather { axis }, &[self, indices])
     }
 
     fn same_type(self, other: Self) -> Recorded<Self> {

@@ -12,7 +12,7 @@ impl Graph {
     pub fn concat<'g>(&'g self, parts: &[Tensor<'g>], axis: impl Dim) -> Tensor<'g> {
         self.call("concat", || {
             let first = self.own(*parts.first().ok_or(Mistake::argument("there is nothing to join"))?)?;
-            let mut shape = first.dims()?;
+            let shape = first.dims()?;
             let axis = first.axis(axis)?;
             for &part in &parts[1..] {
                 let dims = self.own(part)?.dims()?;
@@ -22,9 +22,8 @@ impl Graph {
                 if part.dtype() != first.dtype() {
                     return Err(Mistake::dtype(first.dtype(), part.dtype()));
                 }
-                shape[axis] = shape[axis].saturating_add(dims[axis]);
             }
-            if parts.len() == 1 { Ok(first) } else { first.derive(Op::Concat { axis }, &shape, parts) }
+            if parts.len() == 1 { Ok(first) } else { self.apply(Op::Concat { axis }, parts) }
         })
     }
 

@@ -3,9 +3,8 @@
 //! The gradient has a rule of its own, in which each element looks up the windows that hold it. It then fuses
 //! like any map, where the gradient of the lookups would scatter.
 
-use super::conv::per_axis;
 use crate::base::{DType, Dims, shape};
-use crate::graph::{Graph, Mistake, Recorded, Tensor};
+use crate::graph::{Graph, Mistake, Recorded, Tensor, per_axis};
 
 /// What a user may set, as it was given.
 #[derive(Clone, Debug)]

@@ -36,7 +36,7 @@ impl Graph {
     }
 
     /// The probability of a dropout as `f64`, or `None` if it drops nothing.
-    pub(super) fn dropout_probability<'g>(&'g self, p: Term<'g>) -> Recorded<Option<Tensor<'g>>> {
+    pub(in crate::graph) fn dropout_probability<'g>(&'g self, p: Term<'g>) -> Recorded<Option<Tensor<'g>>> {
         if let Some(p) = p.literal().filter(|p| !(0.0..=1.0).contains(p)) {
             return Err(Mistake::argument(format!("the probability {p} is outside 0..=1")));
         }

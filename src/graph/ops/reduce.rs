@@ -112,17 +112,8 @@ impl<'g> Tensor<'g> {
         self.graph().call("argmin", || Ok(self.flatten(0).argmin(0)))
     }
 
-    /// Running sums along `axis`. Integers and booleans give `i64`.
-    #[track_caller]
-    pub fn cumsum(self, axis: impl Dim) -> Self {
-        self.graph().call("cumsum", || {
-            let op = Op::Cumsum { axis: self.axis(axis)? };
-            self.summing(|x| x.derive(op, &x.dims()?, &[x]))
-        })
-    }
-
     /// Computes `body` in the type that sums of this tensor accumulate in.
-    pub(super) fn summing(self, body: impl FnOnce(Self) -> Recorded<Self>) -> Recorded<Self> {
+    pub(in crate::graph) fn summing(self, body: impl FnOnce(Self) -> Recorded<Self>) -> Recorded<Self> {
         if self.dtype().is_float() { self.widened(body) } else { body(self.cast(DType::I64)) }
     }
 
@@ -164,7 +155,7 @@ impl<'g> Tensor<'g> {
         let (Some(&first), Some(&last)) = (reduced.first(), reduced.last()) else { return Ok(self) };
         let shape: Shape = (0..dims.len()).map(|axis| if reduced.contains(&axis) { 1 } else { dims[axis] }).collect();
         if (first..last).all(|axis| shape[axis] == 1) {
-            return self.derive(Op::Reduce { kind, axes: first..last + 1 }, &shape, &[self]);
+            return self.graph().apply(Op::Reduce { kind, axes: first..last + 1 }, &[self]);
         }
         // A sum whose last axes make long rows takes those first, in a kernel that its neighbours can share.
         let rows = kept.iter().rfind(|&&axis| dims[axis] != 1).map_or(0, |axis| axis + 1);

@@ -9,7 +9,7 @@ use crate::graph::{Mistake, Op, Recorded, Tensor, View};
 
 impl Tensor<'_> {
     fn viewed(self, view: View, shape: &[usize]) -> Recorded<Self> {
-        self.derive(Op::View(view), shape, &[self])
+        self.graph().push(Op::View(view), self.dtype(), shape, &[self])
     }
 
     pub(crate) fn reshape_to(self, shape: &[usize]) -> Recorded<Self> {
@@ -110,8 +110,7 @@ impl Tensor<'_> {
             if order.len() != dims.len() {
                 return Err(Mistake::argument(format!("{order:?} does not list all {} axes", dims.len())));
             }
-            let shape: Shape = order.iter().map(|&axis| dims[axis]).collect();
-            if order.is_sorted() { Ok(self) } else { self.viewed(View::Permute(order), &shape) }
+            if order.is_sorted() { Ok(self) } else { self.graph().apply(Op::View(View::Permute(order)), &[self]) }
         })
     }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::base::shape::Lanes;
 use crate::base::{DType, Result, Value, values_of};
-use crate::compile::{Buffer, Launch, Plan, Region, Sink, Space, Unit, Work};
+use crate::compile::{Assignment, Buffer, Destination, Launch, Plan, Region, RowWrites, Space, TakesArgs, Work};
 use crate::graph::{NodeId, Op};
 use crate::inspect::Feeds;
 use crate::inspect::report::describe;
@@ -46,13 +46,14 @@ struct Reference<'a> {
 
 impl Reference<'_> {
     fn begin(&mut self, launch: &Launch) {
-        (self.computed, self.uses) = Default::default();
+        self.computed.clear();
+        self.uses.clear();
         // A concat is compared part by part, and may have far more parts than this launch writes.
         let dag = &self.plan.trace.dag;
         let evaluated = launch.nodes.iter().filter(|&&id| !matches!(dag[id].op, Op::Concat { .. }));
         let operands = evaluated.flat_map(|&id| dag.operands(id));
         operands
-            .chain(launch.results.iter().map(|(unit, _)| unit.node))
+            .chain(launch.results.iter().map(|(assignment, _)| assignment.node))
             .for_each(|id| *self.uses.entry(id).or_default() += 1);
     }
 
@@ -95,7 +96,7 @@ impl Reference<'_> {
                 pending.extend([id].into_iter().chain(operands));
                 continue;
             };
-            let tf32 = self.plan.target.uses_tf32(node);
+            let tf32 = self.plan.machine.uses_tf32(node.op.precision(), node.dtype);
             let value = match node.op {
                 Op::Gate if arguments[0].1.bound(0) > 0.0 => Rc::new(arguments[1].1.undecided()),
                 Op::Gate => self.computed[&operands[1]].clone(),
@@ -112,18 +113,21 @@ impl Reference<'_> {
     }
 }
 
-/// The region of the table that a [`Work::Put`] is about to write, and the bytes that it has to have afterwards.
-fn with_rows_put<'a>(launch: &'a Launch, stepper: &mut Stepper<'_>) -> Result<(&'a Region, Vec<u8>)> {
-    let regions: Vec<_> = launch.regions().collect();
-    let values = stepper.read(regions[0])?;
-    let rows = stepper.read(regions[1])?;
-    let mut table = stepper.read(regions[2])?;
-    let rows = values_of::<i64>(&rows)?;
-    for (row, values) in rows.iter().zip(values.chunks_exact(values.len() / rows.len())) {
-        let place = usize::try_from(*row).ok().and_then(|row| table.chunks_exact_mut(values.len()).nth(row));
-        place.into_iter().for_each(|place| place.copy_from_slice(values));
+/// The table that a launch is about to write rows into, and the bytes that it has to have afterwards.
+fn expected_table<'a>(
+    writes: &RowWrites,
+    launch: &'a Launch,
+    stepper: &mut Stepper<'_>,
+) -> Result<(&'a Region, Vec<u8>)> {
+    let args = writes.args(&Vec::from_iter(launch.regions()));
+    let values = stepper.read(args.values)?;
+    let indices = stepper.read(args.indices)?;
+    let mut table = stepper.read(args.table)?;
+    for (&index, row) in values_of::<i64>(&indices)?.iter().zip(values.chunks_exact(writes.row_bytes)) {
+        let place = usize::try_from(index).ok().and_then(|index| table.chunks_exact_mut(row.len()).nth(index));
+        place.into_iter().for_each(|place| place.copy_from_slice(row));
     }
-    Ok((regions[2], table))
+    Ok((args.table, table))
 }
 
 /// Compares every launch of step `number`. It stops early, with no effects, if a check rightly fails.
@@ -161,10 +165,13 @@ pub(super) fn launches(
 
     for (number, launch) in plan.launches.iter().enumerate() {
         let fault = |reason: String| Ok(Err(Fault { launch: number, reason }));
-        let table = launch.buffers.get(2).filter(|_| matches!(launch.work, Work::Put(_)));
-        let wanted_table = table.map(|_| with_rows_put(launch, stepper)).transpose()?;
+        let wanted_table = match &launch.work {
+            Work::WriteRows(writes) => Some(expected_table(writes, launch, stepper)?),
+            _ => None,
+        };
         stepper.launch(number)?;
-        if let Some((&table, (region, wanted))) = table.zip(wanted_table) {
+        if let Some((region, wanted)) = wanted_table {
+            let table = Buffer::Fixed(region.space);
             if stepper.read(region)? != wanted {
                 return fault(format!("it writes other bytes to {} than its rows name", describe(plan, table)));
             }
@@ -177,28 +184,30 @@ pub(super) fn launches(
         let mut written = Vec::<(Buffer, NodeId, Vec<u8>)>::new();
         let mut has_run = launch.results.is_empty();
 
-        for &(Unit { mut node, mut sink }, ref conditions) in &launch.results {
-            if let Sink::Stretch { variable, .. } = sink {
-                sink = Sink::Copy(Buffer::Fixed(Space::Variable(variable)));
+        for &(Assignment { mut node, mut to }, ref conditions) in &launch.results {
+            if let Destination::VariableSlice { variable, .. } = to {
+                to = Destination::Copy(Buffer::Fixed(Space::Variable(variable)));
             }
             // A variable also has a right value if its update is skipped.
-            if let Sink::Copy(Buffer::Fixed(Space::Variable(variable))) = sink {
+            if let Destination::Copy(Buffer::Fixed(Space::Variable(variable))) = to {
                 node = updates[&variable];
             } else if !reference.holds(conditions) {
                 continue;
             }
             has_run = true;
-            let (want, (buffer, whole, axis, start)) = match (reference.get(node), sink) {
-                (want, Sink::Check(_)) => {
+            let (want, (buffer, whole, axis, start)) = match (reference.get(node), to) {
+                (want, Destination::Check(_)) => {
                     let outcomes =
                         || want.values.iter().enumerate().map(|(i, failed)| (failed.is_true(), want.bound(i) == 0.0));
                     must_fail |= outcomes().any(|(failed, is_sure)| failed && is_sure);
                     may_fail |= outcomes().any(|(failed, is_sure)| failed || !is_sure);
                     continue;
                 }
-                (want, Sink::Own | Sink::Stretch { .. }) => (want, (Buffer::Node(node), node, None, 0)),
-                (want, Sink::Copy(buffer)) => (want, (buffer, node, None, 0)),
-                (want, Sink::Piece { concat, axis, start }) => {
+                (want, Destination::Realized | Destination::VariableSlice { .. }) => {
+                    (want, (Buffer::Node(node), node, None, 0))
+                }
+                (want, Destination::Copy(buffer)) => (want, (buffer, node, None, 0)),
+                (want, Destination::ConcatSlice { concat, axis, start }) => {
                     (want, (Buffer::Node(concat), concat, Some(axis), start))
                 }
             };
@@ -240,8 +249,8 @@ pub(super) fn launches(
                 ));
             }
             let undecided = (0..want.values.len()).filter(|&i| want.bound(i).is_infinite()).count();
-            (tally.elements, tally.undecided_elements) =
-                (tally.elements + want.values.len() - undecided, tally.undecided_elements + undecided);
+            tally.elements += want.values.len() - undecided;
+            tally.undecided_elements += undecided;
         }
         *if has_run { &mut tally.launches } else { &mut tally.skipped_launches } += 1;
         match !launch.checks.is_empty() && stepper.has_failed()? {

@@ -189,7 +189,7 @@ impl Mismatch {
         self.0.step
     }
 
-    /// The launch's number in the plan's dump, for the engine's target.
+    /// The launch's number in the plan's dump, for the engine's [device](super::Dump::device).
     pub fn launch(&self) -> usize {
         self.0.launch
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Check, Feeds, Verdict};
 use crate::base::{DType, Value};
-use crate::compile::{Expr, Plan, Target, Work, plan};
+use crate::compile::{Expr, Machine, OpWork, Plan, Target, Work, plan};
 use crate::graph::{Binary, Graph, Init, Unary};
 use crate::nn::{Layer, Linear};
 use crate::optim::{AdamW, Optimizer};
@@ -29,8 +29,8 @@ fn check(
     let engine = Engine::new(Device::best().unwrap()).unwrap();
     let (g, _) = step();
     // The CPU runs a GPU's plan too.
-    let target = Some(engine.device().target()).filter(|&own| own != Target::Cpu).unwrap_or(Target::Sm(90));
-    let mut plan = plan(&g.trace().unwrap(), target);
+    let machine = engine.device().machine().gpu().map_or(Target::Sm(90).into(), Machine::Gpu);
+    let mut plan = plan(&g.trace().unwrap(), machine);
     let mut feeds = Feeds::new(&g).unwrap();
     plant(&mut plan)?;
     feeds.make_up().unwrap();
@@ -41,8 +41,8 @@ fn check(
 /// Replaces the first float expression of a launch that `change` has a replacement for.
 fn miscompile(work: &mut Work, change: impl Fn(&Expr) -> Option<Expr>) -> Option<()> {
     let kernels = match work {
-        Work::Kernels { members, .. } => &mut members[..1],
-        Work::Chains(chains) => &mut chains[0].stages,
+        Work::Fused(kernels) => &mut kernels.members[..1],
+        Work::Sequences(sequences) => &mut sequences[0].stages,
         _ => return None,
     };
     let floats =
@@ -57,10 +57,10 @@ fn a_write_that_misses_a_row_is_named() {
         let g = Graph::new();
         let table = g.table("t", DType::F32, [4, 3], Init::Zeros);
         (1..=2).for_each(|value| table.write(g.arange(2) * value, g.full(DType::F32, [2, 3], value)));
-        let mut plan = plan(&g.trace().unwrap(), engine.device().target());
+        let mut plan = plan(&g.trace().unwrap(), engine.device().machine());
         let last = plan.launches.iter_mut().map(|launch| &mut launch.work).rfind(|work| work.commits());
-        if let (true, Some(Work::Put(put))) = (is_planted, last) {
-            put.count -= 1;
+        if let (true, Some(Work::WriteRows(writes))) = (is_planted, last) {
+            writes.count -= 1;
         }
         let verdict = Check::new().run_step(&engine, &mut engine.build(plan, None).unwrap(), &Feeds::new(&g).unwrap());
         assert_eq!(verdict.unwrap().mismatch().is_some(), is_planted);
@@ -81,8 +81,9 @@ fn a_wrong_kernel_is_named_with_its_ops_and_lines() {
 #[test]
 fn a_fault_is_laid_at_whichever_launch_has_it() {
     let plant = |work: &mut Work| match work {
-        Work::Matmul(product) => {
-            product.k -= 1;
+        Work::Op(op) => {
+            let OpWork::Gemm(gemm) = &mut **op else { return None };
+            gemm.k -= 1;
             Some(())
         }
         _ => miscompile(work, |expr| match *expr {
@@ -116,10 +117,10 @@ fn a_constant_that_is_off_in_its_fifth_digit_is_found() {
 
 #[test]
 fn a_replay_that_ignores_an_edge_is_found() {
-    let product_after_commit = |plan: &Plan| {
-        let late = plan.launches.iter().rposition(|launch| matches!(launch.work, Work::Matmul(_)))?;
+    let matmul_after_commit = |plan: &Plan| {
+        let late = plan.launches.iter().rposition(|launch| matches!(launch.work.op(), Some(OpWork::Gemm(_))))?;
         Some((0..plan.launches.len()).filter(|&number| number != late).chain([late]).collect())
     };
-    let verdict = check(|_| Some(()), product_after_commit).unwrap();
+    let verdict = check(|_| Some(()), matmul_after_commit).unwrap();
     assert!(verdict.to_string().contains("races"), "{verdict}");
 }

@@ -10,7 +10,7 @@ use similar::{Algorithm, DiffOp};
 
 use super::{Change, ChangeSide};
 use crate::formats::rfn::{Argument, Detail, Listing, Statement};
-use crate::graph::Trace;
+use crate::graph::{Phase, Round, Trace};
 use crate::inspect::text::shortened;
 
 /// Alignment takes quadratic time at worst, so longer sequences are aligned in chunks of this size.
@@ -48,7 +48,7 @@ fn stream_names(listing: &Listing) -> HashMap<u32, String> {
     let streams = listing
         .statements
         .iter()
-        .filter_map(|Statement { stream, origin, .. }| Some(((*stream)?, origin.pass.round, &origin.scope)));
+        .filter_map(|Statement { stream, origin, round, .. }| Some(((*stream)?, *round, &origin.scope)));
     let mut streams: Vec<_> = streams.collect();
     let mut counts = HashMap::new();
     streams.sort();
@@ -92,11 +92,13 @@ fn items<'a>(
     let mut ids = HashMap::new();
     let mut item_of_statement = Vec::new();
     let stream_names = stream_names(listing);
-    for (position, Statement { defines, word, port, rest, origin, stream }) in listing.statements.iter().enumerate() {
+    for (position, Statement { defines, word, port, rest, origin, round, stream, .. }) in
+        listing.statements.iter().enumerate()
+    {
         let group = match port {
             Some(port) if ["param", "state", "data"].contains(word) => AlignmentGroup::Port("variable", port),
             Some(port) => AlignmentGroup::Port(word, port),
-            None => AlignmentGroup::Scope(&origin.scope, origin.pass.backward, origin.pass.round > 0),
+            None => AlignmentGroup::Scope(&origin.scope, origin.phase == Phase::Backward, *round != Round::NONE),
         };
         let mut text = format!("{word} {}", defines.as_ref().map_or("", |(_, kind)| kind));
         let mut operands = Vec::new();

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::Stage;
 use crate::base::Result;
-use crate::compile::Target;
+use crate::compile::{self, Target};
 use crate::graph::Graph;
 
 /// The settings of a comparison. It ignores the names and the order of values, and source lines.
@@ -74,8 +74,8 @@ struct ChangeSide {
 }
 
 impl Diff {
-    /// Compares the recorded ops at [`Stage::Graph`]. At any later stage it compares the launches of the plans, which
-    /// are for `sm_90` by default.
+    /// Compares the ops at [`Stage::Graph`] and [`Stage::Simplified`]. At any other stage it compares the launches of the
+    /// plans, which are for `sm_90` by default.
     pub fn new(stage: Stage) -> Self {
         Self { stage, target: Target::Sm(90) }
     }
@@ -87,13 +87,18 @@ impl Diff {
 
     /// What has changed from `old` to `new`, or the first mistake in either recording.
     pub fn between(&self, old: &Graph, new: &Graph) -> Result<Difference> {
-        let traces = [old.trace()?, new.trace()?];
-        let (figures, mut changes) = match self.stage {
-            Stage::Graph => (Vec::new(), graph::changes(&traces)),
-            Stage::Plan | Stage::Kernels => plan::changes(&traces, self.target),
-        };
+        let mut traces = [old.trace()?, new.trace()?];
+        if self.stage == Stage::Simplified {
+            for trace in &mut traces {
+                *trace =
+                    compile::simplified(&std::mem::take(trace).for_rank(0, 1)?, self.target.into(), &mut |_, _| {});
+            }
+        }
+        let compares_plans = !matches!(self.stage, Stage::Graph | Stage::Simplified);
+        let (figures, mut changes) =
+            if compares_plans { plan::changes(&traces, self.target) } else { (Vec::new(), graph::changes(&traces)) };
         // Launches can be the same and yet be given other operands or constants.
-        let only_ops = self.stage != Stage::Graph && figures.is_empty() && changes.is_empty();
+        let only_ops = compares_plans && figures.is_empty() && changes.is_empty();
         if only_ops {
             changes = graph::changes(&traces);
         }

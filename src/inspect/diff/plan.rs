@@ -13,7 +13,7 @@ const MAX_SHOWN_CHARACTERS: usize = 200;
 /// The summary's figures that have changed, and each change with its scope.
 pub(super) fn changes(traces: &[Trace; 2], target: Target) -> (Vec<SummaryChange>, Vec<(String, Change)>) {
     // Collectives stay in these plans, so that a change to one shows.
-    let plans = traces.each_ref().map(|trace| compile::plan(trace, target));
+    let plans = traces.each_ref().map(|trace| compile::plan(trace, target.into()));
     let reports = plans.each_ref().map(|plan| Report::of_plan(plan, true));
     let [old, new] = reports.each_ref().map(|report| &report.nodes);
 

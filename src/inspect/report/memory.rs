@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{Access, Block, Slot};
 use crate::compile::{Buffer, Delivery, Launch, Plan, Region, STATUS_BYTES, Space, Work};
-use crate::graph::{NodeId, Op, Port};
+use crate::graph::{NodeId, Op, Phase, Port};
 
 const STATUS: &str = "the status of the checks";
 
@@ -29,7 +29,7 @@ fn node(plan: &Plan, id: NodeId) -> String {
         Op::Read(number) => variable(plan, number),
         _ => format!(
             "{}{} {}{:?}",
-            if node.origin.pass.backward { "gradient of " } else { "" },
+            if node.origin.phase == Phase::Backward { "gradient of " } else { "" },
             &*node.origin.call,
             node.dtype,
             node.shape
@@ -45,7 +45,7 @@ pub(in crate::inspect) fn describe(plan: &Plan, buffer: Buffer) -> String {
         Buffer::Scratch(_) => "scratch memory".to_owned(),
         Buffer::Output(number) => port("output", &plan.trace.outputs[number].0),
         Buffer::Fixed(Space::Variable(number)) => variable(plan, number),
-        Buffer::Fixed(Space::Abandoned) => "whether the communicator has ended".to_owned(),
+        Buffer::Fixed(Space::AbortFlag) => "whether the communicator has ended".to_owned(),
         Buffer::Fixed(_) => "the scalars".to_owned(),
     }
 }
@@ -62,7 +62,7 @@ pub(super) fn accesses(plan: &Plan, launch: &Launch) -> [Vec<Access>; 3] {
             Space::Constants => Some("constants"),
             Space::Host => Some("arena"),
             Space::Frame => Some("frame"),
-            Space::Abandoned => None,
+            Space::AbortFlag => None,
             Space::Variable(_) => (bytes.len() < plan.size_of(*space)).then_some("bytes"),
         };
         if seen.insert((list, buffer, bytes.clone())) {
@@ -106,7 +106,9 @@ pub(super) fn blocks(plan: &Plan) -> Vec<Block> {
             let block = &mut blocks[place];
             let start = block.offset.min(region.bytes.start);
             let end = region.bytes.end.max(block.offset + block.bytes);
-            (block.offset, block.bytes, block.last) = (start, end - start, number);
+            block.offset = start;
+            block.bytes = end - start;
+            block.last = number;
         }
     }
     blocks
@@ -129,7 +131,7 @@ pub(super) fn slots(plan: &Plan) -> Vec<Slot> {
     let trace = &plan.trace;
     let frame = &plan.frame;
     let slot = |what, offset, bytes, route| Slot { what, offset, bytes, launches: Vec::new(), route };
-    let status = (!trace.checks.is_empty() || plan.exchanges().next().is_some())
+    let status = (!trace.checks.is_empty() || plan.buckets().next().is_some())
         .then(|| slot(STATUS.to_owned(), 0, STATUS_BYTES, "written by"));
     let scalars = trace
         .scalars

@@ -1,15 +1,17 @@
 //! What is known about a graph or a plan. Every format is made from it, and JSON is its direct form.
 
-mod cost;
 mod graph;
 mod memory;
 mod plan;
 mod reasons;
+mod title;
 
 pub(super) use memory::describe;
 use serde::Serialize;
+pub(super) use title::launch_title;
 
-use crate::graph::Origin;
+use crate::compile::Firing;
+use crate::graph::{Origin, Phase};
 
 /// The version of the JSON. Keys are only ever added.
 const VERSION: u32 = 1;
@@ -26,11 +28,39 @@ pub(super) struct Report {
     pub profile: Option<Measured>,
     /// Statements or launches. Each comes after all that it needs, and its place is its id.
     pub nodes: Vec<Node>,
-    pub kernels: Vec<Kernel>,
+    pub kernels: Vec<KernelReport>,
     /// The source that every kernel starts with.
     pub prelude: &'static str,
     pub memory: Vec<Block>,
     pub arena: Vec<Slot>,
+    /// For a simplified graph, the rules that fired.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<RuleUse>,
+}
+
+/// How often a rule fired in a pass, and on what it did so first.
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct RuleUse {
+    pub pass: &'static str,
+    pub rule: &'static str,
+    pub times: usize,
+    pub op: &'static str,
+    /// The user's call that the op comes from, with its line.
+    pub call: String,
+}
+
+impl RuleUse {
+    /// One for each rule among `firings`, in order of first use.
+    pub fn count(pass: &'static str, firings: &[Firing], source_lines: bool) -> Vec<Self> {
+        let mut uses = Vec::<Self>::new();
+        for &Firing { rule, op, ref origin } in firings {
+            match uses.iter_mut().find(|counted| counted.rule == rule) {
+                Some(counted) => counted.times += 1,
+                None => uses.push(Self { pass, rule, times: 1, op, call: Call::new(origin, source_lines).place() }),
+            }
+        }
+        uses
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -42,6 +72,7 @@ pub(super) struct Summary {
     pub critical_path: usize,
     pub kernels: usize,
     pub distinct_kernels: usize,
+    /// The launches of matmuls and convolutions.
     pub products: usize,
     pub workspace_bytes: usize,
     /// The most bytes of the workspace that hold a value at one time, in the order of the launches.
@@ -81,11 +112,11 @@ pub(super) struct Node {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub given: Option<&'static str>,
     #[serde(flatten)]
-    pub launch: Option<Launch>,
+    pub launch: Option<LaunchReport>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub(super) struct Launch {
+pub(super) struct LaunchReport {
     /// Whether it is on the critical path: by time if there is a profile, and else by count.
     pub critical: bool,
     /// Booleans, unless all of which hold it is skipped.
@@ -139,11 +170,13 @@ pub(super) struct Access {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub(super) struct Kernel {
+pub(super) struct KernelReport {
     pub name: String,
     pub blocks: usize,
     pub threads: usize,
     pub source: String,
+    /// The file of Refrain that wrote it.
+    pub generator: &'static str,
 }
 
 /// A buffer in the workspace, with the first and the last launch that touch it.
@@ -185,9 +218,9 @@ fn scope(origin: &Origin) -> Vec<String> {
 }
 
 fn pass(origin: &Origin) -> &'static str {
-    match (origin.pass.backward, origin.pass.round) {
-        (true, _) => "backward",
-        (false, 0) => "forward",
-        (false, _) => "recomputed",
+    match origin.phase {
+        Phase::Forward => "forward",
+        Phase::Recomputed => "recomputed",
+        Phase::Backward => "backward",
     }
 }

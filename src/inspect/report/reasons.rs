@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::Edge;
 use super::memory::describe;
-use super::plan::extent;
 use crate::base::shape::Lanes;
-use crate::compile::{Buffer, Launch, Plan, Space, Stop, Work};
+use crate::compile::{Buffer, FusionStop, Launch, Plan, Space};
 
 /// The reason for each edge into a launch. If there are several, a true dependence is the one given.
 pub(super) fn edges(plan: &Plan, number: usize) -> Vec<Edge> {
@@ -31,7 +30,7 @@ pub(super) fn edges(plan: &Plan, number: usize) -> Vec<Edge> {
         match pairs.filter(|(old, _, new, _)| old.written || new.written).min_by_key(|(_, _, new, _)| new.written) {
             Some((_, _, new, wanted)) if !new.written => format!("reads {}", describe(plan, wanted)),
             _ if is_checked => "needs the outcome of its checks".to_owned(),
-            _ if launch.work.exchange().and(earlier.work.exchange()).is_some() => {
+            _ if launch.work.bucket().and(earlier.work.bucket()).is_some() => {
                 "all ranks run collectives in one order".to_owned()
             }
             Some((old, held, ..)) if matches!(old.space, Space::Variable(_)) => {
@@ -42,7 +41,7 @@ pub(super) fn edges(plan: &Plan, number: usize) -> Vec<Edge> {
             None => "needs the outcome of the checks that it waits for".to_owned(),
         }
     };
-    let early = |from| if launch.overlaps == Some(from) { ", and starts before that ends" } else { "" };
+    let early = |from| if launch.pdl_after == Some(from) { ", and starts early by PDL" } else { "" };
     launch.after.iter().map(|&from| Edge { from, reason: reason(&plan.launches[from]) + early(from) }).collect()
 }
 
@@ -55,43 +54,49 @@ pub(super) fn stops(plan: &Plan, number: usize, writers: &HashMap<Buffer, Vec<us
         let all = writers.get(buffer).filter(|_| !matches!(buffer, Buffer::Fixed(_))).map_or(&[][..], Vec::as_slice);
         // The last writer stands for all parts of a concat, which may be thousands.
         if let Some(&from) = all[..all.partition_point(|&from| from < number)].last() {
-            reasons.entry(from).or_insert_with(|| explain(known.get(buffer).copied(), &plan.launches[from], launch));
+            reasons.entry(from).or_insert_with(|| explain(known.get(buffer).copied(), plan, from, number));
         }
     }
     reasons.into_iter().map(|(from, reason)| Edge { from, reason }).collect()
 }
 
-fn explain(stop: Option<Stop>, writer: &Launch, reader: &Launch) -> String {
+/// Why launch `reader` is not fused with launch `writer`, from which it reads a value.
+fn explain(stop: Option<FusionStop>, plan: &Plan, writer: usize, reader: usize) -> String {
     let loops = |lanes: Lanes| match lanes {
-        Lanes { len: 1, .. } => format!("{} elements", extent(lanes)),
-        Lanes { inner: 1, .. } => format!("the rows of {}", extent(lanes)),
-        _ => format!("the columns of {}", extent(lanes)),
+        Lanes { len: 1, .. } => format!("{lanes} elements"),
+        Lanes { inner: 1, .. } => format!("the rows of {lanes}"),
+        _ => format!("the columns of {lanes}"),
     };
-    let whole = [&reader.work, &writer.work].into_iter().find_map(|work| match work {
-        Work::Matmul(_) => Some("a product is a library call, which takes and gives whole buffers"),
-        Work::Cumsum { .. } => Some("a running sum has a kernel of its own"),
-        Work::Sort(_) => Some("each pass of a sort has a kernel of its own"),
-        Work::Attention(_) => Some("attention has kernels of its own"),
-        Work::Conv(_) | Work::SumParts { .. } => Some("a convolution takes and gives whole buffers"),
-        Work::ScatterAdd(_) | Work::ScatterChunks(_) => Some("a scatter has a kernel of its own"),
-        Work::Collective(_) | Work::Declare | Work::Concur => Some("a collective takes and gives whole buffers"),
-        Work::Custom(_) => Some("a custom op takes and gives whole buffers"),
-        Work::Upload | Work::Kernels { .. } | Work::Chains(_) | Work::Put(_) | Work::Report => None,
-    });
+    let unfused_op = [reader, writer].into_iter().find_map(|number| plan.launches[number].work.op());
     match stop {
-        None if reader.reads_latch() => "variables change only at the end, after every check and every read of them",
-        None | Some(Stop::Whole) => whole.unwrap_or("it has a launch of its own"),
-        Some(Stop::Product) => "a product starts its kernel, and only maps of its result can join that",
-        Some(Stop::Concat) => "a concat lies between them, whose parts are all written before it is read",
-        Some(Stop::Guard) => "they run under different `when` conditions",
-        Some(Stop::Round) => "this belongs to a later recomputation, and must not be moved before it",
-        Some(Stop::Loops(theirs, own)) => {
-            return format!("that loops over {}, and this over {}", loops(theirs), loops(own));
+        None if plan.launches[reader].reads_latch() => {
+            "variables change only at the end, after every check and every read of them".to_owned()
         }
-        Some(Stop::Size) => "one kernel would have too many values, buffers or reductions",
-        Some(Stop::Elements) => "this reads other elements than the thread made, through a view or a lookup",
-        Some(Stop::Depth) => "this also needs later work, which joining would make that wait for",
-        Some(Stop::Order) => "they did not fit each other yet when their ops were placed",
+        None | Some(FusionStop::UnfusedOp) => {
+            unfused_op.map_or("it has a launch of its own", |op| op.why_unfused()).to_owned()
+        }
+        Some(FusionStop::Gemm) => {
+            "a generated matmul starts its kernel, and only maps of its result can join that".to_owned()
+        }
+        Some(FusionStop::Concat) => {
+            "a concat lies between them, whose slices are all written before it is read".to_owned()
+        }
+        Some(FusionStop::Guard) => "they run under different `when` conditions".to_owned(),
+        Some(FusionStop::Round) => {
+            format!("#{reader} belongs to a later recomputation, which must not run as early as #{writer}")
+        }
+        Some(FusionStop::Loops { writer: writer_lanes, reader: reader_lanes }) => {
+            format!("#{writer} loops over {}, and #{reader} over {}", loops(writer_lanes), loops(reader_lanes))
+        }
+        Some(FusionStop::Size) => "one kernel would have too many values, buffers or reductions".to_owned(),
+        Some(FusionStop::Elements) => {
+            format!(
+                "through a view or a lookup, a thread of #{reader} reads elements that other threads of #{writer} compute"
+            )
+        }
+        Some(FusionStop::Depth) => {
+            format!("#{reader} also needs later work, so fusing it into #{writer} would delay #{writer}")
+        }
+        Some(FusionStop::Order) => "they did not fit each other yet when their ops were placed".to_owned(),
     }
-    .to_owned()
 }

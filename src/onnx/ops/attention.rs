@@ -5,7 +5,7 @@ use super::InputUse::{Data, NoGradient};
 use super::elementwise::dtype_attribute;
 use super::{NodeContext, Operator, Outputs, op};
 use crate::base::DType;
-use crate::graph::{Attending, Mistake, Recorded, Tensor, Term, for_each_head, scores};
+use crate::graph::{AttentionOptions, Mistake, Recorded, Tensor, Term, repeat_kv_heads, scores};
 use crate::onnx::call::missing_attribute;
 
 const ATTRIBUTES: &[&str] = &[
@@ -57,10 +57,18 @@ fn attention<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let cap = c.float_or("softcap", 0.0)?;
     let is_f64 = dtype_attribute(c, "softmax_precision")? == Some(DType::F64);
     let (attended, qk_output) = if cap <= 0.0 && !is_f64 && !c.node.has_output(3) {
-        let dtype =
-            if graph.precision().narrow().is_some() || v.dtype() == q.dtype() { q.product_dtype() } else { DType::F32 };
+        let dtype = if graph.precision().narrow().is_some() || v.dtype() == q.dtype() {
+            q.autocast_dtype()
+        } else {
+            DType::F32
+        };
         let operands = [q, k, v].map(|operand| operand.cast(dtype));
-        (Attending { causal, mask, scale: Some(scale), dropout: None }.apply(operands)?.cast(q.product_dtype()), None)
+        (
+            AttentionOptions { causal, mask, scale: Some(scale), dropout: None }
+                .apply(operands)?
+                .cast(q.autocast_dtype()),
+            None,
+        )
     } else {
         let wide = if is_f64 { DType::F64 } else { q.dtype().wide() };
         let raw_scores = scores(q.cast(wide), k.cast(wide), scale, false, None)?;
@@ -71,7 +79,10 @@ fn attention<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
         }
         let weights = masked.softmax(-1);
         let qk_output = if c.int("qk_matmul_output_mode")? == Some(3) { weights } else { raw_scores };
-        (weights.matmul(for_each_head(v.cast(wide), heads)?).cast(q.product_dtype()), Some(qk_output.cast(q.dtype())))
+        (
+            weights.matmul(repeat_kv_heads(v.cast(wide), heads)?).cast(q.autocast_dtype()),
+            Some(qk_output.cast(q.dtype())),
+        )
     };
     let result = if c.dtype_and_shape(0)?.1.len() == 3 { attended.transpose(1, 2).flatten(2) } else { attended };
     Ok([result, k, v].into_iter().chain(qk_output).collect())

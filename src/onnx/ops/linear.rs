@@ -4,7 +4,7 @@ use super::InputUse::Data;
 use super::window::{AxisWindows, align_to_axis};
 use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::DType;
-use crate::graph::{Convolving, Mistake, Recorded, Tensor};
+use crate::graph::{ConvOptions, Mistake, Recorded, Tensor};
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("MatMul", &[Data, Data], &[], |c| one(c.input(0)?.matmul(c.input(1)?))),
@@ -68,6 +68,12 @@ fn convolve<'g>(mut x: Tensor<'g>, weight: Tensor<'g>, axes: &[AxisWindows], gro
             0,
         );
     }
-    Convolving::new(axes.len(), per_axis(|axis| axis.stride), symmetric_padding, per_axis(|axis| axis.dilation), groups)
-        .apply(x, weight)
+    ConvOptions::new(
+        axes.len(),
+        per_axis(|axis| axis.stride),
+        symmetric_padding,
+        per_axis(|axis| axis.dilation),
+        groups,
+    )
+    .apply(x, weight)
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crate::base::{DType, Error, Result, Shape, Site, Value};
 use crate::compile::{self, Plan};
-use crate::graph::{Compare, Dag, Node, NodeId, Op, Origin, Port, Reduce, Trace, Unary, View};
+use crate::graph::{Compare, Dag, Node, NodeId, Op, Origin, Phase, Port, Reduce, Trace, Unary, View};
 use crate::runtime::Engine;
 use crate::runtime::replay::SavedFeeds;
 
@@ -65,7 +65,7 @@ impl Diagnosis {
 
     /// Whether the op belongs to the call's gradient.
     pub fn is_backward(&self) -> bool {
-        self.origin.pass.backward
+        self.origin.phase == Phase::Backward
     }
 
     /// Whether it made a NaN, and not only infinities.
@@ -115,7 +115,7 @@ impl Engine {
 
         let mut findings = vec![0; dag.len()];
         if !probed.is_empty() {
-            let mut step = self.build(compile::plan(&with_probes(trace, &probed), self.backend().target()), None)?;
+            let mut step = self.build(compile::plan(&with_probes(trace, &probed), self.backend().machine()), None)?;
             step.restore_feeds(&failure.feeds)?;
             probed
                 .iter()
@@ -166,10 +166,10 @@ fn with_probes(trace: &Trace, probed: &[NodeId]) -> Trace {
     let probes: Vec<_> = probed
         .iter()
         .map(|&id| {
-            let Node { dtype, origin, .. } = dag[id].clone();
+            let Node { dtype, round, origin, .. } = dag[id].clone();
             let count = dag[id].count();
             let mut push = |op, dtype, len: usize, operands: &[NodeId]| {
-                dag.push(Node { op, dtype, shape: [len][..].into(), origin: origin.clone() }, operands)
+                dag.push(Node { op, dtype, shape: [len][..].into(), round, origin: origin.clone() }, operands)
             };
             let x = push(Op::View(View::Reshape), dtype, count, &[id]);
             let [finite, infinite, nan] =

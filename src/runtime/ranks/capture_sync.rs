@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use crate::base::{DType, Error, Result};
-use crate::compile::{self, Buffer, Plan};
+use crate::compile::{self, Bucket, Buffer, Plan};
 use crate::graph::{Graph, Init, Role, Trace, Variable};
 use crate::runtime::{Engine, Step};
 
@@ -36,10 +36,10 @@ fn fingerprint(recorded: &Trace, plan: &Plan) -> [i64; ASPECTS.len()] {
     dag.ids().for_each(|id| (&dag[id].op, dag[id].dtype, &dag[id].shape, dag.operands(id)).hash(ops_hasher));
     (recorded.roots().collect::<Vec<_>>(), &recorded.updates).hash(ops_hasher);
     // Hash the order of the collectives' results too, or swapping two collectives of equal size would go unnoticed.
-    let launches = plan.launches.iter().filter(|launch| launch.work.exchange().is_some());
-    let results = launches.clone().flat_map(|launch| launch.buffers.iter().skip(1).step_by(2));
+    let launches = plan.launches.iter().filter(|launch| launch.work.bucket().is_some());
+    let results = launches.clone().flat_map(|launch| Bucket::args(&launch.buffers).map(|args| args.result));
     let nodes: Vec<_> =
-        results.filter_map(|buffer| if let Buffer::Node(id) = buffer { Some(*id) } else { None }).collect();
+        results.filter_map(|buffer| if let Buffer::Node(id) = buffer { Some(id) } else { None }).collect();
     let mut order = Vec::from_iter(0..nodes.len());
     order.sort_by_key(|&index| nodes[index]);
     (launches.map(|launch| &launch.work).collect::<Vec<_>>(), order).hash(plan_hasher);
@@ -59,7 +59,7 @@ impl Engine {
         self.sync()?;
         self.expect_same_fingerprint(fingerprint(recorded, &plan))?;
         capture_sync.step_count += 1;
-        plan.set_number(capture_sync.step_count);
+        plan.set_step_number(capture_sync.step_count);
         let step = self.build(plan, order)?;
 
         let is_new = |variable: &&Variable| {
@@ -84,7 +84,7 @@ impl Engine {
     /// Builds an internal step. Its workspace must not replace the one that users' steps share.
     fn build_internal(&self, graph: &Graph) -> Result<Step> {
         let workspace = self.0.builds.lock().workspace.clone();
-        let step = self.build(compile::plan(&graph.trace()?, self.backend().target()), None);
+        let step = self.build(compile::plan(&graph.trace()?, self.backend().machine()), None);
         self.0.builds.lock().workspace = workspace;
         step
     }

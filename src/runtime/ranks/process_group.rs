@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use crate::backend::fork::Process;
 use crate::backend::{EventRef, Span, Transport, latch};
 use crate::base::{Error, Result};
-use crate::compile::{Dissent, Plan, STATUS_BYTES};
+use crate::compile::{AbortReason, Plan, STATUS_BYTES};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// How long an abort is delayed so that a failed launch's vote can reach the other ranks. Without the vote, they would
@@ -125,12 +125,12 @@ impl ProcessGroup {
 
     /// Aborts the communicator because a launch has failed, and returns that launch's error.
     pub fn fail(&self, plan: &Plan, launch: u64, failed_check: &latch::FailedCheck) -> Error {
-        let error = match (plan.trace.checks.get(failed_check.check), Dissent::ALL.get(failed_check.position)) {
+        let error = match (plan.trace.checks.get(failed_check.check), AbortReason::ALL.get(failed_check.position)) {
             (Some(check), _) => check.error(launch, failed_check.position, failed_check.witness),
-            (None, Some(Dissent::OutOfStep)) => Error::RankMismatch {
+            (None, Some(AbortReason::OutOfStep)) => Error::RankMismatch {
                 reason: format!("launch {launch} changed nothing, since another rank replayed another step"),
             },
-            (None, Some(Dissent::Abandoned)) => {
+            (None, Some(AbortReason::HostAborted)) => {
                 self.state.abort_cause.get().cloned().unwrap_or(Error::RankFailed { launch })
             }
             (None, _) => Error::RankFailed { launch },

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use super::ring::{self, Frame, Ring};
 use crate::backend::{Bindings, Memory, Place, Span, cuda, nvtx};
 use crate::base::{Error, HostTensor, Result, Site, Value, zeroed_bytes};
-use crate::compile::{self, Plan, Target};
+use crate::compile::{self, Machine, Plan, Target};
 use crate::graph::{Graph, Init, Port, Role, SEED, Trace, Variable, is_reserved};
 use crate::runtime::checkpoint::PendingTensors;
 use crate::runtime::ranks::ProcessGroup;
@@ -54,7 +54,7 @@ impl Engine {
         &self,
         graph: &Graph,
         execution: Execution,
-        plan: fn(&Trace, Target) -> Plan,
+        plan: fn(&Trace, Machine) -> Plan,
     ) -> Result<Step> {
         let trace = graph.trace()?;
         let ranks = self.ranks();
@@ -73,7 +73,7 @@ impl Engine {
         let trace = trace.for_rank(ranks.rank(), ranks.count())?;
         cross_compile(&trace)?;
         let planning = nvtx::range!("plan");
-        let plan = plan(&trace, self.backend().target());
+        let plan = plan(&trace, self.backend().machine());
         drop(planning);
         let order: Option<Vec<_>> = (execution == Execution::Stream).then(|| (0..plan.launches.len()).collect());
         match recorded.filter(|_| ranks.count() > 1) {
@@ -89,7 +89,7 @@ impl Engine {
         let plan = Arc::new(plan);
         let allocator = &self.0.allocator;
         let compiling = nvtx::stage!("compile");
-        let group = self.0.group.as_deref().filter(|_| plan.exchanges().next().is_some());
+        let group = self.0.group.as_deref().filter(|_| plan.buckets().next().is_some());
         group.into_iter().try_for_each(ProcessGroup::ensure_not_aborted)?;
         let program = self.backend().compile(plan.clone(), group.map(ProcessGroup::transport))?;
         drop(compiling);
@@ -256,7 +256,7 @@ fn cross_compile(trace: &Trace) -> Result<()> {
             let reason = format!("{name:?} is not a GPU target such as sm_90");
             return Err(Error::argument(VARIABLE, reason));
         };
-        cuda::cross_compile(&compile::plan(trace, Target::Sm(capability)), capability)?;
+        cuda::cross_compile(&compile::plan(trace, Target::Sm(capability).into()), capability)?;
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use super::{engine, random_topological_order};
 use crate::base::{DType, Error};
-use crate::compile::plan;
+use crate::compile::{Arg, ArgList, ConvArgs, GemmArgs, OpWork, Target, plan};
 use crate::graph::{Graph, Init};
 use crate::nn::{Layer, Linear};
 use crate::optim::{Optimizer, Sgd};
@@ -56,7 +56,7 @@ fn h23_a_late_check_stops_every_commit_in_any_order() {
     let trace = g.trace().unwrap();
     for seed in 0..16 {
         let engine = engine();
-        let plan = plan(&trace, engine.device().target());
+        let plan = plan(&trace, engine.device().machine());
         let order = random_topological_order(&plan, seed);
         let mut step = engine.build(plan, Some(&order)).unwrap();
         let state = || {
@@ -77,10 +77,10 @@ fn h11_matmuls_that_may_run_together_share_no_scratch_and_allocate_nothing() {
     let g = Graph::new();
     let left = g.input("left", DType::F32, [64, 4096]);
     ["a", "b"].iter().for_each(|name| g.output(name, left.matmul(g.state(name, DType::F32, [4096, 64], Init::Zeros))));
-    let gpu = plan(&g.trace().unwrap(), crate::Target::Sm(90));
+    let gpu = plan(&g.trace().unwrap(), Target::Sm(90).into());
     let matmuls: Vec<_> =
-        gpu.launches.iter().filter(|launch| matches!(launch.work, crate::compile::Work::Matmul(_))).collect();
-    let [first, second] = [0, 1].map(|i| matmuls[i].regions().nth(3).unwrap().bytes.clone());
+        gpu.launches.iter().filter(|launch| matches!(launch.work.op(), Some(OpWork::Gemm(_)))).collect();
+    let [first, second] = [0, 1].map(|i| GemmArgs::from_list(&matmuls[i].args).scratch.region().unwrap().bytes.clone());
     assert!(
         matmuls.iter().all(|matmul| matmul.after.is_empty())
             && (first.end <= second.start || second.end <= first.start)
@@ -100,11 +100,13 @@ fn a_convolution_that_cudnn_has_no_room_for_is_done_directly() {
     g.output("all", g.concat(&[y, loss.grad(x), loss.grad(w)].map(|part| part.flatten(0)), 0));
     let [with_scratch, without_scratch] = [usize::MAX, 1].map(|max_scratch| {
         let engine = engine();
-        let mut plan = plan(&g.trace().unwrap(), engine.device().target());
+        let mut plan = plan(&g.trace().unwrap(), engine.device().machine());
         for launch in plan.launches.iter_mut().filter(|launch| launch.work.is_library_call()) {
-            if let crate::compile::Arg::Memory(scratch) = &mut launch.args[3] {
+            let mut args = ConvArgs::from_list(&launch.args);
+            if let Arg::Memory(scratch) = &mut args.scratch {
                 scratch.bytes.end = scratch.bytes.end.min(scratch.bytes.start.saturating_add(max_scratch));
             }
+            launch.args = args.into_list();
         }
         engine.build(plan, None).unwrap().replay().unwrap().vec::<f32>("all").unwrap()
     });

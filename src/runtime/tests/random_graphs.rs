@@ -10,8 +10,8 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::{engine, generator, random_topological_order};
 use crate::base::{DType, Error, HostTensor, Result, Value, values_of};
-use crate::compile::{Plan, Target, Tiled, Work, plan};
-use crate::graph::{ConvPart, Graph, Trace, taken_flag};
+use crate::compile::{GeneratedGemm, GpuSpec, Machine, OpWork, Plan, Target, Work, plan};
+use crate::graph::{CoarseOp, Graph, Trace, taken_flag};
 use crate::inspect::{Check, Diff, Dump, Feeds, Stage};
 use crate::reference::Interpreter;
 
@@ -73,19 +73,27 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
     let expected: Vec<_> = (0..REPLAYS).map(|replay| reference.launch(&trace, &feeds(&trace, replay))).collect();
 
     // The CPU can run a GPU's plan too, with its own reuse of memory, unless it has 16-bit matmuls.
-    let device_target = engine().device().target();
-    let other_target =
-        if float == float.wide() && device_target == Target::Cpu { Target::Sm(90) } else { device_target };
-    for variant in
-        [None, Some((device_target, 1)), Some((device_target, 4)), Some((other_target, 2)), Some((other_target, 3))]
-    {
+    let own = engine().device().machine();
+    let other = if float == float.wide() && own == Machine::Cpu { Target::Sm(90).into() } else { own };
+    // A GPU with fewer multiprocessors and less memory gets other tiles, splits and fusions.
+    let smaller = other.gpu().map(|gpu| {
+        let t4 = GpuSpec::tabled(75);
+        Machine::Gpu(GpuSpec {
+            multiprocessors: t4.multiprocessors,
+            bandwidth: t4.bandwidth,
+            shared_bytes: gpu.shared_bytes.min(99 << 10),
+            ..gpu
+        })
+    });
+    let variants = [(own, 1), (own, 4), (other, 2), (other, 3)].into_iter().chain(smaller.map(|machine| (machine, 5)));
+    for variant in variants.map(Some).chain([None]) {
         let engine = engine();
         engine.seed(SEED)?;
         let mut step = match variant {
             None => engine.capture(&g)?,
             Some((_, 1)) => engine.capture(&parsed)?,
-            Some((target, seed)) => {
-                let plan = plan(&trace, target);
+            Some((machine, seed)) => {
+                let plan = plan(&trace, machine);
                 let order = random_topological_order(&plan, seed);
                 engine.build(plan, Some(&order))?
             }
@@ -124,9 +132,9 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
     // On a correct back end, `Check` must find no mismatch.
     let mut random_feeds = Feeds::new(&g)?;
     random_feeds.make_up()?;
-    for target in HashSet::from([device_target, other_target]) {
+    for machine in HashSet::from([own, other]) {
         let engine = engine();
-        match Check::new().run_step(&engine, &mut engine.build(plan(&trace, target), None)?, &random_feeds) {
+        match Check::new().run_step(&engine, &mut engine.build(plan(&trace, machine), None)?, &random_feeds) {
             Ok(verdict) => assert!(verdict.mismatch().is_none(), "{verdict}"),
             Err(error) => {
                 assert!(matches!(error, Error::IndexOutOfRange { .. } | Error::DivisionByZero { .. }), "{error}")
@@ -165,20 +173,20 @@ fn seeds() -> impl Strategy<Value = Vec<u64>> {
 fn templates(plan: &Plan) -> impl Iterator<Item = String> {
     let mut found = Vec::new();
     for launch in &plan.launches {
-        found.extend(launch.overlaps.map(|_| "pdl".to_owned()));
-        if let Work::Conv(conv) = &launch.work {
-            found.extend(conv.bands.map(|_| format!("{} as an implicit GEMM", conv.op.part.name())));
+        found.extend(launch.pdl_after.map(|_| "pdl".to_owned()));
+        if let Some(OpWork::Conv(conv)) = launch.work.op() {
+            found.extend(conv.tile.map(|_| format!("{} as an implicit GEMM", conv.op.name())));
         }
-        let Work::Chains(chains) = &launch.work else { continue };
-        for chain in chains {
-            let first = if chain.product.is_some() { "matmul" } else { chain.stages[0].template() };
-            found.extend((chains.len() > 1).then(|| format!("{first}, fused horizontally")));
-            found.extend(chain.stages.get(1).map(|second| format!("{first}, then {}", second.template())));
-            let Some(Tiled { product, settled, .. }) = chain.product else { continue };
-            let transposes = [product.left, product.right].map(|side| if side.column_major { 't' } else { 'n' });
-            found.extend([format!("{} bytes {}{}", product.dtype.size(), transposes[0], transposes[1])]);
-            found.extend((product.batch > 1).then(|| "batch".to_owned()));
-            found.extend(settled.contains(&false).then(|| "operand that is not prefetchable".to_owned()));
+        let Work::Sequences(sequences) = &launch.work else { continue };
+        for sequence in sequences {
+            let first = if sequence.gemm.is_some() { "matmul" } else { sequence.stages[0].template() };
+            found.extend((sequences.len() > 1).then(|| format!("{first}, fused horizontally")));
+            found.extend(sequence.stages.get(1).map(|second| format!("{first}, then {}", second.template())));
+            let Some(GeneratedGemm { gemm, prefetchable, .. }) = sequence.gemm else { continue };
+            let transposes = [gemm.left, gemm.right].map(|side| if side.column_major { 't' } else { 'n' });
+            found.extend([format!("{} bytes {}{}", gemm.dtype.size(), transposes[0], transposes[1])]);
+            found.extend((gemm.batch > 1).then(|| "batch".to_owned()));
+            found.extend(prefetchable.contains(&false).then(|| "operand that is not prefetchable".to_owned()));
         }
     }
     found.into_iter()
@@ -190,7 +198,7 @@ fn the_usual_graphs_reach_every_template() {
     let note = |float, seeds: Vec<u64>| {
         let g = Graph::new();
         generator::record(&g, float, &seeds);
-        found.borrow_mut().extend(templates(&plan(&g.trace()?, Target::Sm(90))));
+        found.borrow_mut().extend(templates(&plan(&g.trace()?, Target::Sm(90).into())));
         Ok(())
     };
     let usual = || TestRunner::new(Config { cases: CASES, rng_seed: FIRST_SEED, ..config() });
@@ -207,7 +215,7 @@ fn the_usual_graphs_reach_every_template() {
         layouts
             .chain(joins.map(str::to_owned))
             .chain(horizontal_fusions)
-            .chain(ConvPart::ALL.map(|part| format!("{} as an implicit GEMM", part.name()))),
+            .chain(["conv", "conv_transpose", "conv_weight"].map(|op| format!("{op} as an implicit GEMM"))),
     );
     assert_eq!(Vec::from_iter(wanted.difference(&found.borrow())), [""; 0]);
 }

@@ -7,7 +7,7 @@ use tracing::{Dispatch, Event, Metadata, Subscriber, span};
 
 use super::engine;
 use crate::base::{DType, Error, Result};
-use crate::compile::{Plan, Target, Work};
+use crate::compile::{OpWork, Plan, Target};
 use crate::graph::{Graph, Init};
 use crate::nn::{Layer, Linear};
 use crate::optim::{Optimizer, Sgd};
@@ -47,7 +47,7 @@ fn blocks() -> Graph {
 }
 
 fn is_cpu(step: &Step) -> bool {
-    step.ring.plan.target == Target::Cpu
+    step.ring.plan.machine.target() == Target::Cpu
 }
 
 fn assert_ordered(plan: &Plan, timings: &Timings) {
@@ -114,7 +114,7 @@ fn untaken_blocks_have_no_time_whenever_the_step_was_captured() {
         for (number, times) in timings.replays.iter().enumerate() {
             let mut guarded = 0;
             for (launch, time) in step.ring.plan.launches.iter().zip(times) {
-                if let (Work::Matmul(matmul), [_]) = (&launch.work, &launch.guard[..]) {
+                if let (Some(OpWork::Gemm(matmul)), [_]) = (launch.work.op(), &launch.guard[..]) {
                     assert_eq!(time.is_some(), number & (matmul.m / 32) != 0, "{matmul:?} in replay {number}");
                     guarded += 1;
                 }

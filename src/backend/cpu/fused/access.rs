@@ -1,155 +1,159 @@
-//! The instructions that follow an index: positions, loads and stores.
+//! The instructions that have an index: positions, loads and stores.
 //!
-//! Every position is checked against its argument, so a fault in the compiler ends here, not in wild memory.
+//! Every position is checked against its buffer's size, so a bug in the compiler panics here and corrupts no memory.
 
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use bytemuck::Pod;
 
-use super::Argument;
+use super::CpuArg;
+use super::bytecode::{Addressing, Instruction, StridedIndex};
 use super::registers::{CHUNK, Registers};
-use super::routine::{Instruction, Path, Route};
-use super::tiling::Tile;
-use super::walk::Run;
+use super::strides::IndexSegment;
+use super::tiling::TileRanges;
 use crate::compile::{POINT, STEP};
 
-/// An instruction at a tile.
-pub(super) struct Access<'a> {
+/// One such instruction, applied to one tile. In its methods, `M` is an element in memory and `R` one in a register.
+pub(super) struct TileAccess<'a> {
     pub instruction: &'a Instruction,
-    pub tile: &'a Tile,
+    pub tile: &'a TileRanges,
 }
 
-impl Access<'_> {
+impl TileAccess<'_> {
     #[inline(always)]
     fn len(&self) -> usize {
         self.tile[POINT].len() * self.tile[STEP].len()
     }
 
-    #[inline(always)]
-    fn runs(&self, registers: &Registers<'_>, path: &Path, visit: impl FnMut(Run)) {
-        path.walk.runs(self.tile, |counters, element| self.evaluate(registers, path, counters, element), visit);
-    }
-
-    /// The index at one element of the tile, at which the loop counters are `counters`.
+    /// The index at one element of the tile, where the loop counters have the values `counters`.
     #[inline(never)]
-    fn evaluate(&self, registers: &Registers<'_>, path: &Path, counters: [usize; 2], element: usize) -> i64 {
-        path.walk.index.evaluate(&counters, &|id| {
-            let &(_, operand) = path.values.iter().find(|own| own.0 == id).expect("a path lists its values");
+    fn evaluate(&self, registers: &Registers<'_>, index: &StridedIndex, counters: [usize; 2], element: usize) -> i64 {
+        index.walker.index.evaluate(&counters, &|id| {
+            let &(_, operand) = index.values.iter().find(|entry| entry.0 == id).expect("an index lists its values");
             registers.element(self.instruction.operands[operand], element)
         })
     }
 
-    /// Visits the stretches of a register along which the path has its stride, each with its first address.
     #[inline(always)]
-    fn stretches<M>(
+    fn for_each_segment(&self, registers: &Registers<'_>, index: &StridedIndex, visit: impl FnMut(IndexSegment)) {
+        let evaluate = |counters, element| self.evaluate(registers, index, counters, element);
+        index.walker.for_each_segment(self.tile, evaluate, visit);
+    }
+
+    /// Visits each range of the register's elements over which the index has a constant stride, with its first address.
+    #[inline(always)]
+    fn for_each_span<M>(
         &self,
         registers: &Registers<'_>,
-        path: &Path,
-        buffer: Argument,
+        index: &StridedIndex,
+        buffer: CpuArg,
         mut visit: impl FnMut(Range<usize>, *mut M),
     ) {
-        self.runs(
+        self.for_each_segment(
             registers,
-            path,
+            index,
             #[inline(always)]
-            |run| {
-                path.walk.stretches(
-                    run,
+            |segment| {
+                index.walker.for_each_span(
+                    segment,
                     #[inline(always)]
                     |elements, first| {
-                        checked::<M>(buffer, first + (elements.len() as i64 - 1) * path.walk.along.stride);
-                        visit(elements, checked(buffer, first));
+                        checked_address::<M>(buffer, first + (elements.len() as i64 - 1) * index.walker.inner.stride);
+                        visit(elements, checked_address(buffer, first));
                     },
                 )
             },
         );
     }
 
-    /// The register of a [`Route::Listed`], with each position in its own place.
+    /// The register that holds the positions of an [`Addressing::Indirect`], materialised.
     #[inline(always)]
-    fn list(&self, registers: &mut Registers<'_>) -> usize {
-        let list = *self.instruction.operands.last().expect("it has a list");
-        registers.expand::<i64>(list, self.len());
-        list
+    fn positions_register(&self, registers: &mut Registers<'_>) -> usize {
+        let register = *self.instruction.operands.last().expect("an indirect access has its positions");
+        registers.materialize::<i64>(register, self.len());
+        register
     }
 
+    /// Runs an [`Action::Position`](super::bytecode::Action::Position).
     #[inline(always)]
-    pub fn position(&self, registers: &mut Registers<'_>, path: &Path, factors: &[i64]) {
+    pub fn position(&self, registers: &mut Registers<'_>, index: &StridedIndex, lookup_factors: &[i64]) {
         let Instruction { result, operands, .. } = self.instruction;
-        let walk = &path.walk;
+        let walker = &index.walker;
         registers.write(
             *result,
             self.len(),
             #[inline(always)]
             |registers, positions: &mut [i64]| {
-                self.runs(
+                self.for_each_segment(
                     registers,
-                    path,
+                    index,
                     #[inline(always)]
-                    |Run { elements, first, phase }| match &walk.pattern {
+                    |IndexSegment { elements, first, phase }| match &walker.pattern {
                         Some(pattern) => {
                             let origin = first - pattern[phase];
-                            convert(&mut positions[elements], &pattern[phase..], |moved| origin + moved);
+                            map_slice(&mut positions[elements], &pattern[phase..], |offset| origin + offset);
                         }
                         None => {
                             for (i, slot) in positions[elements].iter_mut().enumerate() {
-                                *slot = first + i as i64 * walk.along.stride;
+                                *slot = first + i as i64 * walker.inner.stride;
                             }
                         }
                     },
                 )
             },
         );
-        for (&lookup, &factor) in operands[operands.len() - factors.len()..].iter().zip(factors) {
+        for (&lookup, &factor) in operands[operands.len() - lookup_factors.len()..].iter().zip(lookup_factors) {
             let add = |position: i64, value: i64| position.wrapping_add(value.wrapping_mul(factor));
             registers.zip(*result, [*result, lookup], self.len(), add);
         }
     }
 
-    /// With `borrows`, `widen` changes nothing.
+    /// With `may_borrow`, `widen` has to be the identity.
     ///
     /// # Safety
-    /// The positions may be read, and if it `borrows`, they stay as they are while the value is used.
+    /// The positions may be read. With `may_borrow`, nothing writes them while the value is in use.
     #[inline(always)]
     pub unsafe fn load<M: Pod, R: Pod>(
         &self,
         registers: &mut Registers<'_>,
-        (buffer, route): (Argument, &Route),
-        borrows: bool,
+        buffer: CpuArg,
+        addressing: &Addressing,
+        may_borrow: bool,
         widen: impl Fn(M) -> R,
     ) {
         let result = self.instruction.result;
         let len = self.len();
-        let path = match route {
-            Route::Runs(path) => path,
-            Route::Listed(offset) => {
-                let list = self.list(registers);
+        let index = match addressing {
+            Addressing::Strided(index) => index,
+            Addressing::Indirect { offset } => {
+                let positions = self.positions_register(registers);
                 // SAFETY: passed on from the caller.
                 return registers.write(result, len, |registers, to| unsafe {
-                    gather(to, buffer, registers.elements(list, len), *offset, widen)
+                    gather(to, buffer, registers.elements(positions, len), *offset, widen)
                 });
             }
         };
-        let stride = path.walk.along.stride;
-        let mut whole = None;
-        let stays = stride == 0 || (stride == 1 && borrows && len.is_multiple_of(CHUNK));
+        let stride = index.walker.inner.stride;
+        // If one span covers the tile, the register can be a splat or a borrow, and nothing is copied.
+        let can_skip_copy = stride == 0 || (stride == 1 && may_borrow && len.is_multiple_of(CHUNK));
+        let mut uncopied = None;
         registers.write(
             result,
             len,
             #[inline(always)]
             |registers, to| {
-                self.stretches::<M>(
+                self.for_each_span::<M>(
                     registers,
-                    path,
+                    index,
                     buffer,
                     #[inline(always)]
-                    // SAFETY: both ends of the stretch lie in the argument.
+                    // SAFETY: both ends of the span lie in the buffer.
                     |elements, start| unsafe {
                         match stride {
-                            _ if stays && elements.len() == len => whole = Some(start),
+                            _ if can_skip_copy && elements.len() == len => uncopied = Some(start),
                             0 => to[elements].fill(widen(start.read())),
-                            1 => convert(&mut to[elements.clone()], from_raw_parts(start, elements.len()), &widen),
+                            1 => map_slice(&mut to[elements.clone()], from_raw_parts(start, elements.len()), &widen),
                             _ => {
                                 for (i, slot) in to[elements].iter_mut().enumerate() {
                                     *slot = widen(start.offset(i as isize * stride as isize).read());
@@ -160,10 +164,10 @@ impl Access<'_> {
                 )
             },
         );
-        // SAFETY: the stretch lies in the argument, and the caller answers for a borrowed one.
+        // SAFETY: the span lies in the buffer, and the caller promises that borrowed memory does not change.
         unsafe {
-            match whole {
-                Some(start) if stride == 0 => registers.repeat(result, widen(start.read())),
+            match uncopied {
+                Some(start) if stride == 0 => registers.splat(result, widen(start.read())),
                 Some(start) => registers.borrow(result, start, len),
                 None => {}
             }
@@ -176,36 +180,36 @@ impl Access<'_> {
     pub unsafe fn store<M: Pod, R: Pod>(
         &self,
         registers: &mut Registers<'_>,
-        (buffer, route): (Argument, &Route),
+        buffer: CpuArg,
+        addressing: &Addressing,
         narrow: impl Fn(R) -> M,
     ) {
         let value = self.instruction.operands[0];
         let len = self.len();
-        registers.expand::<R>(value, len);
-        let path = match route {
-            Route::Runs(path) => path,
-            Route::Listed(offset) => {
-                let list = self.list(registers);
-                for (position, &value) in
-                    registers.elements::<i64>(list, len).iter().zip(registers.elements(value, len))
-                {
-                    // SAFETY: the position lies in the argument.
-                    unsafe { checked::<M>(buffer, position + offset).write(narrow(value)) };
+        registers.materialize::<R>(value, len);
+        let index = match addressing {
+            Addressing::Strided(index) => index,
+            Addressing::Indirect { offset } => {
+                let positions = self.positions_register(registers);
+                let positions = registers.elements::<i64>(positions, len);
+                for (position, &value) in positions.iter().zip(registers.elements(value, len)) {
+                    // SAFETY: the position lies in the buffer.
+                    unsafe { checked_address::<M>(buffer, position + offset).write(narrow(value)) };
                 }
                 return;
             }
         };
         let from = registers.elements::<R>(value, len);
-        let stride = path.walk.along.stride;
-        self.stretches::<M>(
+        let stride = index.walker.inner.stride;
+        self.for_each_span::<M>(
             registers,
-            path,
+            index,
             buffer,
             #[inline(always)]
-            // SAFETY: both ends of the stretch lie in the argument.
+            // SAFETY: both ends of the span lie in the buffer.
             |elements, start| unsafe {
                 if stride == 1 {
-                    convert(from_raw_parts_mut(start, elements.len()), &from[elements], &narrow);
+                    map_slice(from_raw_parts_mut(start, elements.len()), &from[elements], &narrow);
                 } else {
                     for (i, &value) in from[elements].iter().enumerate() {
                         start.offset(i as isize * stride as isize).write(narrow(value));
@@ -218,22 +222,22 @@ impl Access<'_> {
 
 /// # Safety
 /// The positions may be read.
-// It has no use for wider vectors, and on its own it keeps everything in registers.
+// Wider vectors would not help this loop, and in a function of its own it spills no machine registers.
 #[inline(never)]
-unsafe fn gather<M, R>(to: &mut [R], buffer: Argument, list: &[i64], offset: i64, widen: impl Fn(M) -> R) {
-    // SAFETY: the position lies in the argument.
-    convert(to, list, |position| widen(unsafe { checked::<M>(buffer, position + offset).read() }));
+unsafe fn gather<M, R>(to: &mut [R], buffer: CpuArg, positions: &[i64], offset: i64, widen: impl Fn(M) -> R) {
+    // SAFETY: the position lies in the buffer.
+    map_slice(to, positions, |position| widen(unsafe { checked_address::<M>(buffer, position + offset).read() }));
 }
 
 #[inline(always)]
-fn convert<A: Copy, R>(to: &mut [R], from: &[A], op: impl Fn(A) -> R) {
+fn map_slice<A: Copy, R>(to: &mut [R], from: &[A], op: impl Fn(A) -> R) {
     for (slot, &a) in to.iter_mut().zip(from) {
         *slot = op(a);
     }
 }
 
 #[inline(always)]
-fn checked<M>(buffer: Argument, position: i64) -> *mut M {
+fn checked_address<M>(buffer: CpuArg, position: i64) -> *mut M {
     assert!((position as u64) < (buffer.bytes / size_of::<M>()) as u64, "a kernel stays inside its arguments");
     (buffer.value as usize as *mut M).wrapping_add(position as usize)
 }

@@ -1,15 +1,15 @@
-//! Fused kernels, which an interpreter runs on tiles that fit the first cache.
+//! Fused kernels on the CPU. Each is translated to bytecode, which an interpreter runs on tiles that fit the L1 cache.
 
 mod access;
-mod lanes;
+mod arithmetic;
+mod bytecode;
+mod interpreter;
 mod registers;
-mod routine;
 mod simd;
-mod sweep;
-mod tile;
+mod strides;
+mod superinstruction;
 mod tiling;
 mod translate;
-mod walk;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -17,74 +17,78 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-pub(super) use self::routine::Routine;
+pub(super) use self::bytecode::Bytecode;
 use super::team::Team;
-use crate::compile::Kernel;
+use crate::compile::FusedKernel;
 
 /// The least work that is worth a task, in instructions times elements: a few microseconds.
-const TASK_WORK: usize = 1 << 16;
-/// More tasks than threads let those that are early take over from those that are late.
-const TASKS_A_THREAD: usize = 8;
+const MIN_TASK_WORK: usize = 1 << 16;
+/// With more tasks than threads, a thread that finishes early can steal work from a late one.
+const TASKS_PER_THREAD: usize = 8;
 
-/// An address with the bytes that may be touched there, or a number.
+/// An argument of a launch: an address with the size of its buffer, or a number.
 #[derive(Clone, Copy)]
-pub(super) struct Argument {
+pub(super) struct CpuArg {
     pub value: u64,
     pub bytes: usize,
 }
 
-/// The latch's key and witness.
+/// The latch: the inverted key of the first failed check, or 0, and that check's witness.
 pub(super) type Latch<'a> = Mutex<&'a mut [u64; 2]>;
 
-/// The kernels of one launch, cut into tasks.
+/// The kernels of one launch, cut into tasks for the threads.
 #[derive(Default)]
 pub(super) struct Tasks {
-    tasks: Vec<Task>,
-    is_shared: bool,
+    tasks: Vec<TileTask>,
+    is_parallel: bool,
 }
 
-/// Each tile writes positions of its own, so tasks never write the same bytes.
-struct Task {
-    routine: Arc<Routine>,
-    /// The place of the kernel's first argument among those of the launch.
-    first: usize,
+/// Some tiles of one kernel. No two tiles write the same positions, so no two tasks write the same bytes.
+struct TileTask {
+    bytecode: Arc<Bytecode>,
+    /// The index of the kernel's first argument among the launch's arguments.
+    first_arg: usize,
     tiles: Range<usize>,
 }
 
 impl Tasks {
-    /// `known` holds the routines so far, which equal kernels share.
-    pub fn new<'a>(members: &'a [Arc<Kernel>], known: &mut HashMap<&'a Kernel, Arc<Routine>>, threads: usize) -> Self {
-        let routine =
-            |kernel: &'a Arc<Kernel>| known.entry(kernel).or_insert_with(|| Routine::new(kernel).into()).clone();
-        let routines: Vec<_> = members.iter().map(routine).collect();
-        let total: usize = routines.iter().map(|routine| routine.work()).sum();
-        let each = TASK_WORK.max(total / (threads * TASKS_A_THREAD));
+    /// Equal kernels share their bytecode through `cache`.
+    pub fn new<'a>(
+        kernels: &'a [Arc<FusedKernel>],
+        cache: &mut HashMap<&'a FusedKernel, Arc<Bytecode>>,
+        threads: usize,
+    ) -> Self {
+        let translate =
+            |kernel: &'a Arc<FusedKernel>| cache.entry(kernel).or_insert_with(|| Bytecode::new(kernel).into()).clone();
+        let bytecodes: Vec<_> = kernels.iter().map(translate).collect();
+        let total_work: usize = bytecodes.iter().map(|bytecode| bytecode.work()).sum();
+        let task_work = MIN_TASK_WORK.max(total_work / (threads * TASKS_PER_THREAD));
         let mut tasks = Vec::new();
-        let mut first = 0;
-        for (routine, kernel) in routines.iter().zip(members) {
-            let tiles = routine.tiling.count();
-            let parts = routine.work().div_ceil(each);
-            let parts = if parts > threads { parts - parts % threads } else { parts }.clamp(1, tiles);
-            let tiles = |part| tiles * part / parts..tiles * (part + 1) / parts;
-            for part in 0..parts {
-                let seat = if parts < threads { tasks.len() % threads } else { part * threads / parts };
-                tasks.push((seat, Task { routine: routine.clone(), first, tiles: tiles(part) }));
+        let mut first_arg = 0;
+        for (bytecode, kernel) in bytecodes.iter().zip(kernels) {
+            let tile_count = bytecode.tiling.count();
+            let shards = bytecode.work().div_ceil(task_work);
+            let shards = if shards > threads { shards - shards % threads } else { shards }.clamp(1, tile_count);
+            for shard in 0..shards {
+                let thread = if shards < threads { tasks.len() % threads } else { shard * threads / shards };
+                let tiles = tile_count * shard / shards..tile_count * (shard + 1) / shards;
+                tasks.push((thread, TileTask { bytecode: bytecode.clone(), first_arg, tiles }));
             }
-            first += kernel.params.len();
+            first_arg += kernel.params.len();
         }
-        // A thread gets the same share of each large kernel as of a product, whose rows it may still have in its cache.
-        tasks.sort_by_key(|&(seat, _)| seat);
-        Self { tasks: tasks.into_iter().map(|(_, task)| task).collect(), is_shared: total > TASK_WORK }
+        // A thread gets the same rows of each large kernel as of a matmul, since they may still be in its cache.
+        tasks.sort_by_key(|&(thread, _)| thread);
+        Self { tasks: tasks.into_iter().map(|(_, task)| task).collect(), is_parallel: total_work > MIN_TASK_WORK }
     }
 
     /// # Safety
-    /// `args` are the launch's, and nothing else writes their bytes, or reads those that it writes, during the call.
-    pub unsafe fn run(&self, team: &Team, args: &[Argument], latch: &Latch<'_>) {
-        let run = |number: usize| {
-            let Task { routine, first, tiles } = &self.tasks[number];
+    /// `args` are the launch's. During the call, nothing else writes their bytes, or reads the bytes that it writes.
+    pub unsafe fn run(&self, team: &Team, args: &[CpuArg], latch: &Latch<'_>) {
+        let run = |index: usize| {
+            let TileTask { bytecode, first_arg, tiles } = &self.tasks[index];
             // SAFETY: passed on from the caller, and no other task has these tiles.
-            unsafe { tile::run(routine, tiles.clone(), &args[*first..], latch) }
+            unsafe { interpreter::run(bytecode, tiles.clone(), &args[*first_arg..], latch) }
         };
-        if self.is_shared { team.for_each(self.tasks.len(), run) } else { (0..self.tasks.len()).for_each(run) }
+        if self.is_parallel { team.for_each(self.tasks.len(), run) } else { (0..self.tasks.len()).for_each(run) }
     }
 }

@@ -1,8 +1,8 @@
-//! The values of a tile, and the loops over them.
+//! The interpreter's registers, which each hold one value of a tile, and the elementwise loops over them.
 //!
-//! A value lies in its register, or where it was in memory, or it is one chunk that stands for all. Each is a whole
-//! number of chunks, so a loop has no remainder. The spare elements follow from real ones, since stale bytes might be
-//! subnormal, and slow.
+//! A value is stored in its register, or borrowed from a buffer, or it is a *splat*: one chunk of equal elements that
+//! stands for every chunk. Each value is padded to a whole number of chunks, so a loop has no remainder. The padding is
+//! computed from real elements, since stale bytes might be subnormal floats, which are slow.
 
 use std::marker::PhantomData;
 
@@ -15,85 +15,85 @@ use crate::base::DType;
 
 /// The elements that a loop takes at once.
 pub(super) const CHUNK: usize = 32;
-/// The bytes in front of a register for a chunk that stands for all. They also spread registers over the cache's sets.
-const HEAD: usize = CHUNK * size_of::<u64>();
+/// The bytes in front of each register that hold a splat's chunk. They also spread the registers over the cache's sets.
+const SPLAT_BYTES: usize = CHUNK * size_of::<u64>();
 
-/// Where each register is among a thread's scratch memory.
+/// Where each register is in a thread's scratch memory.
 #[derive(Default)]
-pub(super) struct Layout {
-    /// The offset and size of each register, behind its head.
+pub(super) struct RegisterLayout {
+    /// The offset and size of each register, not counting its splat slot.
     registers: Vec<[usize; 2]>,
     bytes: usize,
 }
 
-impl Layout {
+impl RegisterLayout {
     /// Returns the number of a new register.
     pub fn add(&mut self, dtype: DType, len: usize) -> usize {
         let size = (len.next_multiple_of(CHUNK) * dtype.size()).next_multiple_of(LINE);
-        self.registers.push([self.bytes + HEAD, size]);
-        self.bytes += HEAD + size;
+        self.registers.push([self.bytes + SPLAT_BYTES, size]);
+        self.bytes += SPLAT_BYTES + size;
         self.registers.len() - 1
     }
 }
 
 /// Where a value is.
 #[derive(Clone, Copy)]
-struct Place {
+struct ValueLocation {
     start: *const u8,
-    /// 0 if it is a head.
+    /// 0 for a splat.
     bytes: usize,
 }
 
-/// What a task's registers are kept in.
-pub(super) struct Storage<'a> {
-    layout: &'a Layout,
+/// The memory of a task's registers.
+pub(super) struct RegisterFile<'a> {
+    layout: &'a RegisterLayout,
     memory: Scratch<u8>,
-    places: SmallVec<[Place; 64]>,
+    locations: SmallVec<[ValueLocation; 64]>,
 }
 
-impl<'a> Storage<'a> {
-    pub fn new(layout: &'a Layout) -> Self {
-        Self { layout, memory: Scratch::new(layout.bytes), places: SmallVec::new() }
+impl<'a> RegisterFile<'a> {
+    pub fn new(layout: &'a RegisterLayout) -> Self {
+        Self { layout, memory: Scratch::new(layout.bytes), locations: SmallVec::new() }
     }
 
     pub fn registers(&mut self) -> Registers<'_> {
         let start = self.memory.as_mut_ptr();
-        self.places = smallvec![Place { start, bytes: 0 }; self.layout.registers.len()];
-        Registers { layout: &self.layout.registers, start, places: &mut self.places }
+        self.locations = smallvec![ValueLocation { start, bytes: 0 }; self.layout.registers.len()];
+        Registers { layout: &self.layout.registers, start, locations: &mut self.locations }
     }
 }
 
 pub(super) struct Registers<'a> {
     layout: &'a [[usize; 2]],
     start: *mut u8,
-    places: &'a mut [Place],
+    locations: &'a mut [ValueLocation],
 }
 
-/// The chunks of an operand.
-pub(super) struct Source<T> {
+/// Reads the chunks of an operand.
+pub(super) struct ChunkReader<T> {
     start: *const u8,
-    step: usize,
+    /// The bytes from one chunk to the next, which is 0 for a splat.
+    stride: usize,
     element: PhantomData<T>,
 }
 
-impl<T: Pod> Source<T> {
+impl<T: Pod> ChunkReader<T> {
     #[inline(always)]
     pub fn start(&self) -> *const T {
         self.start.cast()
     }
 
-    /// Whether it is one chunk that stands for all.
     #[inline(always)]
-    pub fn is_repeated(&self) -> bool {
-        self.step == 0
+    pub fn is_splat(&self) -> bool {
+        self.stride == 0
     }
 
     /// # Safety
-    /// The chunk is within the length that this was made for.
+    /// The chunk is within the length that the reader was made for.
     #[inline(always)]
-    unsafe fn chunk(&self, number: usize) -> [T; CHUNK] {
-        // SAFETY: `Registers::source` checked that length.
-        unsafe { self.start.add(number * self.step).cast::<[T; CHUNK]>().read_unaligned() }
+    unsafe fn chunk(&self, index: usize) -> [T; CHUNK] {
+        // SAFETY: `Registers::reader` checked that length.
+        unsafe { self.start.add(index * self.stride).cast::<[T; CHUNK]>().read_unaligned() }
     }
 }
 
@@ -108,17 +108,17 @@ macro_rules! maps {
             len: usize,
             op: impl Fn($($type),*) -> R,
         ) {
-            $(let $operand = self.source::<$type>($operand, len);)*
-            let (start, chunks) = self.target::<R>(to, len, $($operand.step == 0)&&*);
-            for number in 0..chunks {
-                // SAFETY: `source` and `target` checked the length, and a chunk is read before it is written.
+            $(let $operand = self.reader::<$type>($operand, len);)*
+            let (start, chunks) = self.destination::<R>(to, len, $($operand.stride == 0)&&*);
+            for index in 0..chunks {
+                // SAFETY: `reader` and `destination` checked the length, and a chunk is read before it is written.
                 unsafe {
-                    $(let $operand = $operand.chunk(number);)*
+                    $(let $operand = $operand.chunk(index);)*
                     let mut results = [R::zeroed(); CHUNK];
                     for i in 0..CHUNK {
                         results[i] = op($($operand[i]),*);
                     }
-                    start.add(number).write(results);
+                    start.add(index).write(results);
                 }
             }
         }
@@ -127,23 +127,23 @@ macro_rules! maps {
 
 impl Registers<'_> {
     #[inline(always)]
-    pub fn source<T: Pod>(&self, register: usize, len: usize) -> Source<T> {
-        let Place { start, bytes } = self.places[register];
+    pub fn reader<T: Pod>(&self, register: usize, len: usize) -> ChunkReader<T> {
+        let ValueLocation { start, bytes } = self.locations[register];
         assert!(bytes == 0 || len.next_multiple_of(CHUNK) * size_of::<T>() <= bytes, "a value has its length");
-        Source { start, step: if bytes == 0 { 0 } else { size_of::<[T; CHUNK]>() }, element: PhantomData }
+        ChunkReader { start, stride: if bytes == 0 { 0 } else { size_of::<[T; CHUNK]>() }, element: PhantomData }
     }
 
-    /// Moves a value into its register or its head, and returns the chunks to write.
+    /// Points a register at its own memory or its splat slot, and returns the address and number of chunks to write.
     #[inline(always)]
-    pub fn target<T: Pod>(&mut self, register: usize, len: usize, is_repeated: bool) -> (*mut [T; CHUNK], usize) {
-        const { assert!(size_of::<[T; CHUNK]>() <= HEAD) };
+    pub fn destination<T: Pod>(&mut self, register: usize, len: usize, is_splat: bool) -> (*mut [T; CHUNK], usize) {
+        const { assert!(size_of::<[T; CHUNK]>() <= SPLAT_BYTES) };
         let [offset, size] = self.layout[register];
-        let chunks = len.div_ceil(CHUNK);
-        let (offset, bytes, chunks) =
-            if is_repeated { (offset - HEAD, 0, 1) } else { (offset, chunks * size_of::<[T; CHUNK]>(), chunks) };
+        let offset = if is_splat { offset - SPLAT_BYTES } else { offset };
+        let chunks = if is_splat { 1 } else { len.div_ceil(CHUNK) };
+        let bytes = if is_splat { 0 } else { chunks * size_of::<[T; CHUNK]>() };
         assert!(bytes <= size, "a value fits its register");
         let start = self.start.wrapping_add(offset);
-        self.places[register] = Place { start, bytes };
+        self.locations[register] = ValueLocation { start, bytes };
         (start.cast(), chunks)
     }
 
@@ -153,61 +153,61 @@ impl Registers<'_> {
         zip3(a: A, b: B, c: C);
     }
 
-    /// Like [`zip`](Self::zip) for an op that takes so long that spare elements would count.
+    /// Like [`zip`](Self::zip) for a slow scalar op. It does not compute the padding.
     #[inline(never)]
-    pub fn zip_sparingly<T: Pod>(&mut self, to: usize, operands: [usize; 2], len: usize, op: impl Fn(T, T) -> T) {
-        let [a, b] = operands.map(|operand| self.source::<T>(operand, len));
-        let is_repeated = a.step == 0 && b.step == 0;
-        let (start, chunks) = self.target::<T>(to, len, is_repeated);
-        let len = if is_repeated { 1 } else { len };
-        for number in 0..chunks {
+    pub fn zip_scalar<T: Pod>(&mut self, to: usize, operands: [usize; 2], len: usize, op: impl Fn(T, T) -> T) {
+        let [a, b] = operands.map(|operand| self.reader::<T>(operand, len));
+        let is_splat = a.stride == 0 && b.stride == 0;
+        let (start, chunks) = self.destination::<T>(to, len, is_splat);
+        let len = if is_splat { 1 } else { len };
+        for index in 0..chunks {
             // SAFETY: as in `zip`.
             unsafe {
-                let a = a.chunk(number);
-                let b = b.chunk(number);
+                let a = a.chunk(index);
+                let b = b.chunk(index);
                 let mut results = [op(a[0], b[0]); CHUNK];
-                for i in 1..CHUNK.min(len - number * CHUNK) {
+                for i in 1..CHUNK.min(len - index * CHUNK) {
                     results[i] = op(a[i], b[i]);
                 }
-                start.add(number).write(results);
+                start.add(index).write(results);
             }
         }
     }
 
-    /// Sets every element.
+    /// Sets every element to `value`.
     #[inline(always)]
-    pub fn repeat<T: Pod>(&mut self, to: usize, value: T) {
-        // SAFETY: a head holds one chunk.
-        unsafe { self.target(to, 0, true).0.write([value; CHUNK]) }
+    pub fn splat<T: Pod>(&mut self, to: usize, value: T) {
+        // SAFETY: a splat slot holds one chunk.
+        unsafe { self.destination(to, 0, true).0.write([value; CHUNK]) }
     }
 
-    /// Makes a value of whole chunks that are somewhere else.
+    /// Points a register at `len` elements of a buffer, which are a whole number of chunks.
     ///
     /// # Safety
-    /// They stay readable, and nothing writes them, for as long as the value is used.
+    /// The elements stay readable, and nothing writes them, for as long as the value is used.
     #[inline(always)]
     pub unsafe fn borrow<T: Pod>(&mut self, to: usize, start: *const T, len: usize) {
-        self.places[to] = Place { start: start.cast(), bytes: len * size_of::<T>() };
+        self.locations[to] = ValueLocation { start: start.cast(), bytes: len * size_of::<T>() };
     }
 
-    /// The value of all elements, if it is known that they have one.
+    /// The value of every element, if the register holds a splat.
     #[inline(always)]
-    pub fn repeated<T: Pod>(&self, register: usize) -> Option<T> {
-        (self.places[register].bytes == 0).then(|| self.element(register, 0))
+    pub fn splat_value<T: Pod>(&self, register: usize) -> Option<T> {
+        (self.locations[register].bytes == 0).then(|| self.element(register, 0))
     }
 
     #[inline(always)]
-    pub fn element<T: Pod>(&self, register: usize, number: usize) -> T {
-        let Source { start, step, .. } = self.source::<T>(register, number + 1);
-        // SAFETY: `source` checked the length.
-        unsafe { start.cast::<T>().add(if step == 0 { 0 } else { number }).read() }
+    pub fn element<T: Pod>(&self, register: usize, index: usize) -> T {
+        let ChunkReader { start, stride, .. } = self.reader::<T>(register, index + 1);
+        // SAFETY: `reader` checked the length.
+        unsafe { start.cast::<T>().add(if stride == 0 { 0 } else { index }).read() }
     }
 
-    /// Gives each of the first `len` elements of a value its own place, as [`elements`](Self::elements) needs.
+    /// Writes a splat out to at least `len` separate elements, as [`elements`](Self::elements) needs.
     #[inline(always)]
-    pub fn expand<T: Pod>(&mut self, register: usize, len: usize) {
-        if let Some(value) = self.repeated::<T>(register) {
-            // A value that outlives the tile has to serve a longer one as well.
+    pub fn materialize<T: Pod>(&mut self, register: usize, len: usize) {
+        if let Some(value) = self.splat_value::<T>(register) {
+            // A value that outlives the tile has to serve a longer tile as well.
             let len = len.max(self.layout[register][1] / size_of::<T>());
             self.write(register, len, |_, elements| elements.fill(value));
         }
@@ -215,30 +215,30 @@ impl Registers<'_> {
 
     #[inline(always)]
     pub fn elements<T: Pod>(&self, register: usize, len: usize) -> &[T] {
-        let Place { start, bytes } = self.places[register];
+        let ValueLocation { start, bytes } = self.locations[register];
         assert!(len * size_of::<T>() <= bytes, "a value has its length");
-        // SAFETY: the place holds these elements, and `write` hides the only register that changes under a borrow.
+        // SAFETY: the location holds these elements, and `write` hides the only register that changes while `self` is shared.
         unsafe { std::slice::from_raw_parts(start.cast(), len) }
     }
 
     /// Lets `fill` set `len` elements of `to`, from other registers or from what `to` held.
     #[inline(always)]
     pub fn write<T: Pod>(&mut self, to: usize, len: usize, fill: impl FnOnce(&Self, &mut [T])) {
-        let (start, chunks) = self.target::<T>(to, len, false);
-        let head = Place { start: self.places[to].start.wrapping_sub(HEAD), bytes: 0 };
-        let place = std::mem::replace(&mut self.places[to], head);
-        // SAFETY: `target` checked the length, and no place points into the register meanwhile.
-        let (elements, spare) =
+        let (start, chunks) = self.destination::<T>(to, len, false);
+        let splat_slot = ValueLocation { start: self.locations[to].start.wrapping_sub(SPLAT_BYTES), bytes: 0 };
+        let location = std::mem::replace(&mut self.locations[to], splat_slot);
+        // SAFETY: `destination` checked the length, and no location points into the register meanwhile.
+        let (elements, padding) =
             unsafe { std::slice::from_raw_parts_mut(start, chunks) }.as_flattened_mut().split_at_mut(len);
         fill(self, elements);
-        if !spare.is_empty() {
-            spare.fill(elements[0]);
+        if !padding.is_empty() {
+            padding.fill(elements[0]);
         }
-        self.places[to] = place;
+        self.locations[to] = location;
     }
 }
 
-/// Runs `$body` with `$type` as the type in which registers hold `$dtype`, among the listed ones or all.
+/// Runs `$body` with `$type` as the Rust type that registers use for `$dtype`, which is one of the listed wide types, or any.
 macro_rules! typed {
     ($($name:ident)|+: $dtype:expr, |$type:ident| $body:expr) => {
         match $dtype {
@@ -246,7 +246,9 @@ macro_rules! typed {
                 type $type = typed!(@$name);
                 $body
             })*
-            _ => unreachable!("a kernel is well typed"),
+            #[allow(unreachable_patterns, reason = "it repeats the listed types")]
+            DType::F32 | DType::F64 | DType::I64 | DType::Bool => unreachable!("a kernel is well typed"),
+            DType::BF16 | DType::F16 | DType::I32 | DType::U8 => unreachable!("a register holds a wide type"),
         }
     };
     ($dtype:expr, |$type:ident| $body:expr) => { typed!(F32 | F64 | I64 | Bool: $dtype, |$type| $body) };

@@ -11,10 +11,16 @@ pub(super) fn dispatch(op: impl pulp::WithSimd<Output = ()>) {
     pulp::Arch::new().dispatch(op)
 }
 
+/// The bound makes `body` a true `FnOnce`. Any other closure is called through a shim that is not inlined, and has no SIMD.
+#[inline(always)]
+pub(super) fn dispatch_closure(body: impl FnOnce()) {
+    dispatch(body)
+}
+
 /// [`dispatch`] for an expression whose plain loops LLVM vectorises.
 macro_rules! vectorized {
     ($body:expr) => {
-        super::simd::dispatch(
+        super::simd::dispatch_closure(
             #[inline(always)]
             move || $body,
         )

@@ -1,97 +1,110 @@
-//! Cuts a kernel's points and steps into tiles.
+//! Cuts a kernel's points, and the steps of their lanes, into tiles.
 
 use std::ops::Range;
 
 use super::registers::CHUNK;
 use crate::base::shape::Lanes;
-use crate::compile::{POINT, Reach, STEP, gcd};
+use crate::compile::{LoopLevel, POINT, STEP, gcd};
 
-/// The elements of a tile, unless one lane is longer. A few registers of them fit the first cache.
-const TILE: usize = 1024;
-/// A map with this few passes gains little from the first cache, and more from starting its loads and stores seldom.
-const FEW_PASSES: usize = 3;
-const LONG_TILE: usize = 4 * TILE;
-/// The fewest points in a tile that holds whole columns, whose rows should fill several cache lines.
-const COLUMNS: usize = 64;
+/// The elements of a tile, unless one lane is longer. A few registers of this size fit the L1 cache.
+const TILE_LEN: usize = 1024;
+/// An elementwise kernel with this few compute loops gains little from L1, and more from fewer, longer loads and stores.
+const FEW_LOOPS: usize = 3;
+const LONG_TILE_LEN: usize = 4 * TILE_LEN;
+/// The fewest points in a tile that holds whole columns, so that each of its rows fills several cache lines.
+const MIN_COLUMNS: usize = 64;
 /// A shorter tile spends more time between its instructions than in them.
-const SHORTEST: usize = 128;
-/// A column kernel gets narrower tiles until it has this many, so that threads can share it.
-const COLUMN_TILES: usize = 4;
+const MIN_TILE_LEN: usize = 128;
+/// A streaming kernel gets narrower tiles until it has this many, so that threads can share it.
+const MIN_STREAMING_TILES: usize = 4;
 
-/// A range of each counter.
-pub(super) type Tile = [Range<usize>; 2];
+/// A tile: its range of each loop counter, indexed by [`POINT`] and [`STEP`].
+pub(super) type TileRanges = [Range<usize>; 2];
 
-/// The counter that is innermost among the elements of `reach`.
-pub(super) fn innermost(lanes: Lanes, reach: Reach) -> usize {
-    if reach == Reach::Element && lanes.inner == 1 { STEP } else { POINT }
+/// The loop counter that varies fastest in a register of this level.
+pub(super) fn inner_counter(lanes: Lanes, level: LoopLevel) -> usize {
+    if level == LoopLevel::Element && lanes.inner == 1 { STEP } else { POINT }
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Tiling {
+pub(super) struct KernelTiling {
     pub lanes: Lanes,
-    /// No tile holds points on both sides of a multiple of this.
-    group: usize,
+    /// The points come in groups of this many, and no tile crosses from one group into the next.
+    group_len: usize,
     /// The most points and steps of a tile.
     pub points: usize,
     pub steps: usize,
 }
 
-impl Tiling {
-    /// `periods` are those at which accesses jump as the points go by. A tile that lies between two jumps reads its
-    /// operands where they are. A kernel that `streams` takes its lanes a few steps at a time. `passes` is the
-    /// number of loops that compute on a tile.
-    pub fn new(lanes: Lanes, periods: impl Iterator<Item = usize>, streams: bool, passes: usize) -> Self {
-        let all = lanes.points();
-        let (group, longest) = match lanes {
+impl KernelTiling {
+    /// Each of `periods` is the number of points between the jumps of a load's or a store's index. A tile that lies between
+    /// two jumps can read its operands in place. A streaming kernel takes its lanes a few steps at a time. `compute_loops`
+    /// is the number of arithmetic loops over a tile.
+    pub fn new(lanes: Lanes, periods: impl Iterator<Item = usize>, is_streaming: bool, compute_loops: usize) -> Self {
+        let all_points = lanes.points();
+        let group_len;
+        let max_points;
+        match lanes {
+            // An elementwise kernel.
             Lanes { len: 1, .. } => {
-                let period = periods.filter(|&period| period >= SHORTEST).fold(all as i64, |a, b| gcd(a, b as i64));
+                let long_periods = periods.filter(|&period| period >= MIN_TILE_LEN);
+                let period = long_periods.fold(all_points as i64, |a, b| gcd(a, b as i64)) as usize;
                 // Only whole chunks are read in place.
-                let shortest = if period % CHUNK as i64 == 0 { SHORTEST } else { TILE / 2 };
-                (
-                    if period >= shortest as i64 { period as usize } else { all },
-                    if passes <= FEW_PASSES { LONG_TILE } else { TILE },
-                )
+                let min_period = if period.is_multiple_of(CHUNK) { MIN_TILE_LEN } else { TILE_LEN / 2 };
+                group_len = if period >= min_period { period } else { all_points };
+                max_points = if compute_loops <= FEW_LOOPS { LONG_TILE_LEN } else { TILE_LEN };
             }
+            // A row kernel. If enough rows fit, a tile is a whole number of chunks.
             Lanes { len, inner: 1, .. } => {
-                let fitting = (TILE / len).max(1);
-                let whole = CHUNK / gcd(len as i64, CHUNK as i64) as usize;
-                let points = if fitting >= whole { fitting - fitting % whole } else { fitting };
-                return Self { lanes, group: all, points: points.min(all), steps: len };
+                let max_rows = (TILE_LEN / len).max(1);
+                let row_multiple = CHUNK / gcd(len as i64, CHUNK as i64) as usize;
+                let rows = if max_rows >= row_multiple { max_rows - max_rows % row_multiple } else { max_rows };
+                return Self { lanes, group_len: all_points, points: rows.min(all_points), steps: len };
             }
+            // A column kernel.
             Lanes { len, inner, .. } => {
-                let longest =
-                    if streams { (all / COLUMN_TILES).clamp(SHORTEST, TILE) } else { COLUMNS.max(TILE / len) };
-                (if inner * len >= SHORTEST && inner >= 8 { inner } else { all }, longest)
+                group_len = if inner * len >= MIN_TILE_LEN && inner >= 8 { inner } else { all_points };
+                max_points = if is_streaming {
+                    (all_points / MIN_STREAMING_TILES).clamp(MIN_TILE_LEN, TILE_LEN)
+                } else {
+                    MIN_COLUMNS.max(TILE_LEN / len)
+                };
             }
-        };
-        let points = group.div_ceil(group.div_ceil(longest)).next_multiple_of(CHUNK).min(group);
-        Self { lanes, group, points, steps: if streams { (TILE / points).clamp(1, lanes.len) } else { lanes.len } }
+        }
+        let tiles_per_group = group_len.div_ceil(max_points);
+        let points = group_len.div_ceil(tiles_per_group).next_multiple_of(CHUNK).min(group_len);
+        let steps = if is_streaming { (TILE_LEN / points).clamp(1, lanes.len) } else { lanes.len };
+        Self { lanes, group_len, points, steps }
     }
 
-    /// The number of ranges of points.
+    /// The number of tiles along the points.
     pub fn count(&self) -> usize {
-        self.lanes.points() / self.group * self.group.div_ceil(self.points)
+        self.lanes.points() / self.group_len * self.group_len.div_ceil(self.points)
     }
 
-    /// The ranges of points with these numbers.
-    pub fn ranges(self, numbers: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let in_group = self.group.div_ceil(self.points);
-        let mut group = numbers.start / in_group * self.group;
-        let mut at = numbers.start % in_group * self.points;
-        numbers.map(move |_| {
-            let end = self.group.min(at + self.points);
-            let points = group + at..group + end;
-            (group, at) = if end == self.group { (group + end, 0) } else { (group, end) };
+    /// The points of each tile whose index is in `tiles`.
+    pub fn point_ranges(self, tiles: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let tiles_per_group = self.group_len.div_ceil(self.points);
+        let mut group_start = tiles.start / tiles_per_group * self.group_len;
+        let mut offset = tiles.start % tiles_per_group * self.points;
+        tiles.map(move |_| {
+            let end = self.group_len.min(offset + self.points);
+            let points = group_start + offset..group_start + end;
+            offset = end;
+            if end == self.group_len {
+                group_start += self.group_len;
+                offset = 0;
+            }
             points
         })
     }
 
-    /// The most elements of a value.
-    pub fn capacity(&self, reach: Reach) -> usize {
-        match reach {
-            Reach::Uniform => 1,
-            Reach::Point => self.points,
-            Reach::Element => self.points * self.steps,
+    /// The most elements that a value of this level has in a tile.
+    pub fn capacity(&self, level: LoopLevel) -> usize {
+        match level {
+            LoopLevel::Uniform => 1,
+            LoopLevel::Point => self.points,
+            LoopLevel::Element => self.points * self.steps,
         }
     }
 }

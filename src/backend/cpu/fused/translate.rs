@@ -1,178 +1,191 @@
-//! Translates a kernel's values and effects into instructions, each at the earliest stage that can run it.
+//! Translates a kernel's values and effects into instructions, each in the earliest phase that can run it.
 
 use std::collections::{HashMap, HashSet};
 
 use smallvec::{SmallVec, smallvec};
 
-use super::routine::{Action, Buffer, Instruction, Path, Route, Stage};
-use super::tiling::innermost;
-use super::walk::{Walk, is_scattered, split_lookups};
+use super::bytecode::{Action, Addressing, BufferParam, Instruction, StridedIndex, TilePhase};
+use super::strides::{IndexWalker, needs_gather, split_lookups};
+use super::tiling::inner_counter;
 use crate::base::DType;
-use crate::compile::{Atom, Effect, Expr, Index, Kernel, POINT, Param, Reach, ValueId};
+use crate::compile::{Atom, Effect, Expr, FusedKernel, Index, LoopLevel, POINT, Param, ValueId};
 
-/// What an instruction gives.
+/// The result of one instruction, before register allocation.
 #[derive(Clone, Copy)]
-pub(super) struct Outcome {
+pub(super) struct VirtualRegister {
     pub dtype: DType,
-    pub reach: Reach,
-    pub stage: Stage,
+    pub level: LoopLevel,
+    pub phase: TilePhase,
 }
 
 pub(super) struct Translator<'a> {
-    kernel: &'a Kernel,
-    pub streams: bool,
-    /// The values that effects read. An earlier store may have overwritten them in memory by then.
-    read_late: HashSet<ValueId>,
-    pub results: Vec<Outcome>,
-    /// The result that holds a value, spread to some reach.
-    forms: HashMap<(ValueId, Reach), usize>,
-    /// The result that holds the positions of an index without an offset.
-    lists: HashMap<(Index, Reach), usize>,
-    pub stages: [Vec<Instruction>; 4],
+    kernel: &'a FusedKernel,
+    pub is_streaming: bool,
+    /// The values that effects read. These cannot borrow memory, which an earlier store may have overwritten by then.
+    effect_operands: HashSet<ValueId>,
+    pub virtual_registers: Vec<VirtualRegister>,
+    /// The virtual register that holds a value, broadcast to some level.
+    value_registers: HashMap<(ValueId, LoopLevel), usize>,
+    /// The virtual register that holds the positions of an index whose offset is 0.
+    position_registers: HashMap<(Index, LoopLevel), usize>,
+    pub phases: [Vec<Instruction>; 4],
 }
 
 impl<'a> Translator<'a> {
-    /// Translates all of a kernel. Instructions name results, which have no registers yet.
-    pub fn finished(kernel: &'a Kernel) -> Self {
-        let mut translator = Self::new(kernel);
-        (0..kernel.values.len()).for_each(|id| translator.value(id));
-        kernel.effects.iter().for_each(|effect| translator.effect(effect));
+    /// Translates a whole kernel into instructions on virtual registers.
+    pub fn translate(kernel: &'a FusedKernel) -> Self {
+        let mut translator = Self {
+            kernel,
+            is_streaming: can_stream(kernel),
+            effect_operands: kernel.effects.iter().flat_map(Effect::operands).collect(),
+            virtual_registers: Vec::new(),
+            value_registers: HashMap::new(),
+            position_registers: HashMap::new(),
+            phases: Default::default(),
+        };
+        (0..kernel.values.len()).for_each(|id| translator.emit_value(id));
+        kernel.effects.iter().for_each(|effect| translator.emit_effect(effect));
         translator
     }
 
-    fn new(kernel: &'a Kernel) -> Self {
-        let passes = kernel.passes();
-        let of_values = kernel.values.iter().zip(&passes).map(|(value, &pass)| match value.expr {
-            Expr::Reduce(..) => (Reach::Element, pass - 1),
-            _ => (value.reach, pass),
-        });
-        let mut all = of_values.chain(kernel.effects.iter().map(|effect| (effect.reach(), effect.pass(&passes))));
-        let is_column = kernel.lanes.len > 1 && kernel.lanes.inner > 1;
-        let streams = is_column && all.all(|(reach, pass)| reach != Reach::Element || pass == 0);
-        let read_late = kernel.effects.iter().flat_map(Effect::operands).collect();
-        let (results, forms, lists, stages) = Default::default();
-        Self { kernel, streams, read_late, results, forms, lists, stages }
-    }
-
-    fn value(&mut self, id: ValueId) {
+    fn emit_value(&mut self, id: ValueId) {
         let value = &self.kernel.values[id];
         let mut operands = SmallVec::new();
         let dtype = value.dtype;
-        let reach = value.reach;
+        let level = value.level;
         let result = match &value.expr {
-            Expr::Position(index) => self.position(index, reach),
+            Expr::Position(index) => self.emit_position(index, level),
             Expr::Load { param, index } => {
                 let buffer = self.buffer(*param);
-                let route = self.route(index, reach, &mut operands);
-                let action = Action::Load { buffer, route, borrows: !self.read_late.contains(&id) };
-                self.define(action, dtype, reach, operands, self.moves(index, reach))
+                let addressing = self.addressing(index, level, &mut operands);
+                let action = Action::Load { buffer, addressing, may_borrow: !self.effect_operands.contains(&id) };
+                self.emit(action, dtype, level, operands, self.depends_on_tile(index, level))
             }
             expr => {
-                let wanted = if matches!(expr, Expr::Reduce(..)) { Reach::Element } else { reach };
-                operands.extend(expr.operands().into_iter().map(|operand| self.form(operand, wanted)));
-                self.define(Action::Compute(expr.clone()), dtype, reach, operands, wanted != reach)
+                let operand_reach = if matches!(expr, Expr::Reduce(..)) { LoopLevel::Element } else { level };
+                operands.extend(expr.operands().into_iter().map(|operand| self.register(operand, operand_reach)));
+                self.emit(Action::Compute(expr.clone()), dtype, level, operands, operand_reach != level)
             }
         };
-        self.forms.insert((id, reach), result);
+        self.value_registers.insert((id, level), result);
     }
 
-    fn effect(&mut self, effect: &Effect) {
-        let reach = effect.reach();
+    fn emit_effect(&mut self, effect: &Effect) {
+        let level = effect.level();
         let mut operands = SmallVec::new();
         let action = match effect {
             Effect::Check { .. } => {
-                operands.extend(effect.operands().into_iter().map(|operand| self.form(operand, reach)));
+                operands.extend(effect.operands().into_iter().map(|operand| self.register(operand, level)));
                 Action::Check
             }
             Effect::Store { param, index, value, .. } => {
-                operands.push(self.form(*value, reach));
-                Action::Store { buffer: self.buffer(*param), route: self.route(index, reach, &mut operands) }
+                operands.push(self.register(*value, level));
+                Action::Store { buffer: self.buffer(*param), addressing: self.addressing(index, level, &mut operands) }
             }
         };
-        let stage = if self.streams && reach != Reach::Element { Stage::Closing } else { Stage::Body };
-        let dtypes = [self.results[operands[0]].dtype; 2];
-        self.stages[stage as usize].push(Instruction { action, reach, dtypes, result: 0, operands });
+        let phase =
+            if self.is_streaming && level != LoopLevel::Element { TilePhase::AfterLane } else { TilePhase::Body };
+        let dtype = self.virtual_registers[operands[0]].dtype;
+        let instruction = Instruction { action, level, dtype, operand_dtype: dtype, result: 0, operands };
+        self.phases[phase as usize].push(instruction);
     }
 
-    fn form(&mut self, id: ValueId, reach: Reach) -> usize {
-        if let Some(&result) = self.forms.get(&(id, reach)) {
-            return result;
+    /// The virtual register that holds a value at `level`. It emits a broadcast if there is none yet.
+    fn register(&mut self, id: ValueId, level: LoopLevel) -> usize {
+        if let Some(&register) = self.value_registers.get(&(id, level)) {
+            return register;
         }
         let value = &self.kernel.values[id];
-        let own = smallvec![self.forms[&(id, value.reach)]];
-        let result = self.define(Action::Spread(value.reach), value.dtype, reach, own, false);
-        self.forms.insert((id, reach), result);
-        result
+        let operands = smallvec![self.value_registers[&(id, value.level)]];
+        let register = self.emit(Action::Broadcast(value.level), value.dtype, level, operands, false);
+        self.value_registers.insert((id, level), register);
+        register
     }
 
-    /// Whether the counters in `index` differ between tiles.
-    fn moves(&self, index: &Index, reach: Reach) -> bool {
-        let mut moves = reach == Reach::Element && self.kernel.lanes.inner > 1;
-        index.visit(&mut |atom| moves |= matches!(atom, Atom::Axis { axis: POINT, .. }));
-        moves
+    /// Whether the loop counters in `index` differ between tiles.
+    fn depends_on_tile(&self, index: &Index, level: LoopLevel) -> bool {
+        let mut depends = level == LoopLevel::Element && self.kernel.lanes.inner > 1;
+        index.visit(&mut |atom| depends |= matches!(atom, Atom::Axis { axis: POINT, .. }));
+        depends
     }
 
-    /// Adds an instruction at the earliest stage that has its operands. One that `moves` depends on the tile.
-    fn define(
+    /// Adds an instruction to the earliest phase that has its operands, and returns its virtual register.
+    fn emit(
         &mut self,
         action: Action,
         dtype: DType,
-        reach: Reach,
+        level: LoopLevel,
         operands: SmallVec<[usize; 3]>,
-        moves: bool,
+        depends_on_tile: bool,
     ) -> usize {
-        let is_reduced = |&operand: &usize| self.results[operand].stage >= Stage::Body;
-        let stage = match &action {
-            _ if !moves && operands.iter().all(|&operand| self.results[operand].stage == Stage::Prologue) => {
-                Stage::Prologue
-            }
-            _ if !self.streams => Stage::Body,
-            Action::Compute(Expr::Reduce(..)) => Stage::Body,
-            Action::Spread(_) if reach == Reach::Element => Stage::Opening,
-            _ if reach == Reach::Element => Stage::Body,
-            _ if operands.iter().any(is_reduced) => Stage::Closing,
-            _ => Stage::Opening,
+        let operand_phases = operands.iter().map(|&operand| self.virtual_registers[operand].phase);
+        let latest_operand = operand_phases.max().unwrap_or(TilePhase::Prologue);
+        let phase = match &action {
+            _ if !depends_on_tile && latest_operand == TilePhase::Prologue => TilePhase::Prologue,
+            _ if !self.is_streaming => TilePhase::Body,
+            Action::Compute(Expr::Reduce(..)) => TilePhase::Body,
+            Action::Broadcast(_) if level == LoopLevel::Element => TilePhase::BeforeLane,
+            _ if level == LoopLevel::Element => TilePhase::Body,
+            // It needs the total of a reduction.
+            _ if latest_operand >= TilePhase::Body => TilePhase::AfterLane,
+            _ => TilePhase::BeforeLane,
         };
-        let result = self.results.len();
-        let first = operands.first().map_or(dtype, |&first| self.results[first].dtype);
-        self.results.push(Outcome { dtype, reach, stage });
-        self.stages[stage as usize].push(Instruction { action, reach, dtypes: [dtype, first], result, operands });
+        let result = self.virtual_registers.len();
+        let operand_dtype = operands.first().map_or(dtype, |&first| self.virtual_registers[first].dtype);
+        self.virtual_registers.push(VirtualRegister { dtype, level, phase });
+        self.phases[phase as usize].push(Instruction { action, level, dtype, operand_dtype, result, operands });
         result
     }
 
-    fn buffer(&self, param: usize) -> Buffer {
+    fn buffer(&self, param: usize) -> BufferParam {
         let Param::Buffer { dtype, .. } = self.kernel.params[param] else { unreachable!("only buffers are indexed") };
-        Buffer { param, dtype }
+        BufferParam { param, dtype }
     }
 
-    /// Adds the values that `index` reads to `operands`.
-    fn path(&mut self, index: Index, reach: Reach, operands: &mut SmallVec<[usize; 3]>) -> Path {
-        let values = index.values().into_iter().map(|id| {
-            operands.push(self.form(id, reach));
-            (id, operands.len() - 1)
-        });
-        let values = values.collect();
-        Path { values, walk: Walk::new(self.kernel, index, innermost(self.kernel.lanes, reach)) }
-    }
-
-    fn position(&mut self, index: &Index, reach: Reach) -> usize {
-        let (rest, lookups) = split_lookups(self.kernel, index, innermost(self.kernel.lanes, reach));
-        let mut operands = SmallVec::new();
-        let path = self.path(rest, reach, &mut operands);
-        operands.extend(lookups.iter().map(|&(id, _)| self.form(id, reach)));
-        let factors = lookups.into_iter().map(|(_, factor)| factor).collect();
-        self.define(Action::Position(path, factors), DType::I64, reach, operands, self.moves(index, reach))
-    }
-
-    fn route(&mut self, index: &Index, reach: Reach, operands: &mut SmallVec<[usize; 3]>) -> Route {
-        if !is_scattered(self.kernel, index, innermost(self.kernel.lanes, reach)) {
-            return Route::Runs(self.path(index.clone(), reach, operands));
+    /// Also adds the values that `index` reads to `operands`.
+    fn strided_index(&mut self, index: Index, level: LoopLevel, operands: &mut SmallVec<[usize; 3]>) -> StridedIndex {
+        let mut values = SmallVec::new();
+        for id in index.values() {
+            values.push((id, operands.len()));
+            operands.push(self.register(id, level));
         }
-        // Neighbouring slices, such as the taps of a window, share one list.
-        let key = (index.clone().shifted(-index.offset()), reach);
-        let list = self.lists.get(&key).copied().unwrap_or_else(|| self.position(&key.0, reach));
-        self.lists.insert(key, list);
-        operands.push(list);
-        Route::Listed(index.offset())
+        StridedIndex { values, walker: IndexWalker::new(self.kernel, index, inner_counter(self.kernel.lanes, level)) }
     }
+
+    fn emit_position(&mut self, index: &Index, level: LoopLevel) -> usize {
+        let (strided, lookups) = split_lookups(self.kernel, index, inner_counter(self.kernel.lanes, level));
+        let mut operands = SmallVec::new();
+        let strided = self.strided_index(strided, level, &mut operands);
+        operands.extend(lookups.iter().map(|&(id, _)| self.register(id, level)));
+        let lookup_factors = lookups.into_iter().map(|(_, factor)| factor).collect();
+        let action = Action::Position { index: strided, lookup_factors };
+        self.emit(action, DType::I64, level, operands, self.depends_on_tile(index, level))
+    }
+
+    /// Also adds the registers that the access reads to `operands`.
+    fn addressing(&mut self, index: &Index, level: LoopLevel, operands: &mut SmallVec<[usize; 3]>) -> Addressing {
+        if !needs_gather(self.kernel, index, inner_counter(self.kernel.lanes, level)) {
+            return Addressing::Strided(self.strided_index(index.clone(), level, operands));
+        }
+        // Indices that differ only in their offset, such as the elements of a pooling window, share their positions.
+        let key = (index.clone().shifted(-index.offset()), level);
+        let cached = self.position_registers.get(&key).copied();
+        let positions = cached.unwrap_or_else(|| self.emit_position(&key.0, level));
+        self.position_registers.insert(key, positions);
+        operands.push(positions);
+        Addressing::Indirect { offset: index.offset() }
+    }
+}
+
+/// Whether this is a column kernel that does all of its per-element work in the first pass over a lane.
+fn can_stream(kernel: &FusedKernel) -> bool {
+    let passes = kernel.passes();
+    let values = kernel.values.iter().zip(&passes).map(|(value, &pass)| match value.expr {
+        // A reduction takes in its elements one pass before its total is known.
+        Expr::Reduce(..) => (LoopLevel::Element, pass - 1),
+        _ => (value.level, pass),
+    });
+    let effects = kernel.effects.iter().map(|effect| (effect.level(), effect.pass(&passes)));
+    let is_column = kernel.lanes.len > 1 && kernel.lanes.inner > 1;
+    is_column && values.chain(effects).all(|(level, pass)| level != LoopLevel::Element || pass == 0)
 }

@@ -1,0 +1,229 @@
+//! Arithmetic on whole registers. Each op is matched outside its loop, so that the loop vectorises.
+
+use std::marker::PhantomData;
+
+use half::{bf16, f16};
+use pulp::Simd;
+
+use super::super::math::{Float, Numeric, reduce_row};
+use super::bytecode::Instruction;
+use super::registers::{Registers, typed};
+use super::simd::{self, vectorized};
+use super::tiling::TileRanges;
+use crate::base::{DType, random};
+use crate::compile::{Expr, POINT, STEP};
+use crate::graph::{Binary, Compare, Reduce, Unary, scalar};
+
+/// Computes the first `len` elements of the result.
+pub(super) fn compute(expr: &Expr, instruction: &Instruction, registers: &mut Registers<'_>, len: usize) {
+    let &Instruction { dtype, operand_dtype, result: to, .. } = instruction;
+    let from = &instruction.operands[..];
+    match *expr {
+        Expr::Literal(value) => typed!(dtype, |T| registers.splat(to, T::from_value(value))),
+        Expr::Convert(_) => typed!(dtype, |T| {
+            vectorized!(typed!(operand_dtype, |A| registers.map::<A, T>(to, [from[0]], len, Numeric::convert)))
+        }),
+        Expr::Narrow(narrow, _) => vectorized!(round_through(narrow, registers, to, from[0], len)),
+        Expr::Unary(op, _) => unary(op, dtype, registers, to, from[0], len),
+        Expr::Binary(op, ..) => binary(op, dtype, registers, to, [from[0], from[1]], len),
+        Expr::Compare(op, ..) => {
+            typed!(F32 | F64 | I64: operand_dtype, |T| vectorized!(compare::<T>(op, registers, to, [from[0], from[1]], len)))
+        }
+        Expr::Select(..) => vectorized!(typed!(dtype, |T| {
+            let select = |mask: u8, a: T, b: T| std::hint::select_unpredictable(mask != 0, a, b);
+            registers.zip3(to, [from[0], from[1], from[2]], len, select)
+        })),
+        Expr::Uniform { precision, .. } => {
+            let seed = registers.element(from[0], 0);
+            let draw = registers.element(from[1], 0);
+            let counters = from[2];
+            typed!(F32 | F64: dtype, |T| vectorized!(registers.map::<u64, T>(
+                to,
+                [counters],
+                len,
+                #[inline(always)]
+                |counter| random::fraction(random::bits(seed, draw, counter), precision).convert(),
+            )))
+        }
+        Expr::Number(_) | Expr::Load { .. } | Expr::Position(_) | Expr::Reduce(..) => {
+            unreachable!("the interpreter runs these itself")
+        }
+    }
+}
+
+/// Rounds or wraps each element to the type `narrow`, and widens it again.
+#[inline(always)]
+fn round_through(narrow: DType, registers: &mut Registers<'_>, to: usize, from: usize, len: usize) {
+    match narrow {
+        DType::BF16 => registers.map(to, [from], len, |x| bf16::from_f32(x).to_f32()),
+        DType::F16 => registers.map(to, [from], len, |x| f16::from_f32(x).to_f32()),
+        DType::I32 => registers.map(to, [from], len, |x: i64| i64::from(x as i32)),
+        DType::U8 => registers.map(to, [from], len, |x: i64| x & 0xff),
+        DType::F32 | DType::F64 | DType::I64 | DType::Bool => unreachable!("{narrow} is a wide type"),
+    }
+}
+
+fn unary(op: Unary, dtype: DType, registers: &mut Registers<'_>, to: usize, from: usize, len: usize) {
+    match dtype {
+        DType::Bool => vectorized!(registers.map(to, [from], len, |x: u8| x ^ 1)),
+        DType::I64 => registers.zip_scalar(to, [from; 2], len, |x, _| scalar::unary_int(op, x)),
+        DType::F32 => simd::dispatch(FloatUnary::<f32> { op, registers, to, from, len, element: PhantomData }),
+        DType::F64 => simd::dispatch(FloatUnary::<f64> { op, registers, to, from, len, element: PhantomData }),
+        DType::BF16 | DType::F16 | DType::I32 | DType::U8 => unreachable!("a register holds a wide type"),
+    }
+}
+
+/// Not a closure, since the transcendental functions need to know whether the instruction set has FMA.
+struct FloatUnary<'a, 'r, T> {
+    op: Unary,
+    registers: &'a mut Registers<'r>,
+    to: usize,
+    from: usize,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Float> pulp::WithSimd for FloatUnary<'_, '_, T> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        let Self { op, registers, to, from, len, .. } = self;
+        macro_rules! map {
+            (|$x:ident| $value:expr) => {
+                registers.map(
+                    to,
+                    [from],
+                    len,
+                    #[inline(always)]
+                    |$x: T| $value,
+                )
+            };
+        }
+        let zero = T::from_i64(0);
+        let one = T::ONE;
+        match op {
+            Unary::Neg => map!(|x| -x),
+            Unary::Abs => map!(|x| x.abs()),
+            Unary::Sign => map!(|x| if x > zero { one } else { zero } - if x < zero { one } else { zero }),
+            Unary::Sqrt => map!(|x| x.sqrt()),
+            Unary::Rsqrt => map!(|x| one / x.sqrt()),
+            Unary::Exp => map!(|x| x.exp::<S>()),
+            Unary::Tanh => map!(|x| x.tanh::<S>()),
+            Unary::Expm1 => map!(|x| x.expm1::<S>()),
+            Unary::Log => map!(|x| x.log::<S>()),
+            Unary::Log1p => map!(|x| x.log1p::<S>()),
+            Unary::Erf => map!(|x| x.erf::<S>()),
+            Unary::Sigmoid => map!(|x| one / (one + (-x).exp::<S>())),
+            _ => scalar_unary::<T>(op, registers, to, from, len),
+        }
+    }
+}
+
+#[inline(never)]
+fn scalar_unary<T: Float>(op: Unary, registers: &mut Registers<'_>, to: usize, from: usize, len: usize) {
+    registers.zip_scalar(to, [from; 2], len, |x: T, _| scalar::unary_float(op, x.convert()).convert())
+}
+
+fn binary(op: Binary, dtype: DType, registers: &mut Registers<'_>, to: usize, from: [usize; 2], len: usize) {
+    match dtype {
+        DType::Bool => vectorized!(match op {
+            Binary::And => registers.zip(to, from, len, |a: u8, b: u8| a & b),
+            _ => registers.zip(to, from, len, |a: u8, b: u8| a | b),
+        }),
+        DType::I64 => vectorized!(match op {
+            Binary::Add => registers.zip(to, from, len, i64::wrapping_add),
+            Binary::Sub => registers.zip(to, from, len, i64::wrapping_sub),
+            Binary::Mul => registers.zip(to, from, len, i64::wrapping_mul),
+            Binary::Max => registers.zip(to, from, len, i64::max),
+            Binary::Min => registers.zip(to, from, len, i64::min),
+            _ => registers.zip_scalar(to, from, len, |a, b| scalar::binary_int(op, a, b)),
+        }),
+        DType::F32 => vectorized!(float_binary::<f32>(op, registers, to, from, len)),
+        DType::F64 => vectorized!(float_binary::<f64>(op, registers, to, from, len)),
+        DType::BF16 | DType::F16 | DType::I32 | DType::U8 => unreachable!("a register holds a wide type"),
+    }
+}
+
+#[inline(always)]
+fn float_binary<T: Float>(op: Binary, registers: &mut Registers<'_>, to: usize, from: [usize; 2], len: usize) {
+    match op {
+        Binary::Add => registers.zip(to, from, len, T::add),
+        Binary::Sub => registers.zip(to, from, len, T::sub),
+        Binary::Mul => registers.zip(to, from, len, T::mul),
+        Binary::Div => registers.zip(to, from, len, T::div),
+        Binary::Max => registers.zip(to, from, len, T::maximum),
+        Binary::Min => registers.zip(to, from, len, T::minimum),
+        _ => {
+            registers.zip_scalar(to, from, len, |a: T, b| scalar::binary_float(op, a.convert(), b.convert()).convert())
+        }
+    }
+}
+
+#[inline(always)]
+fn compare<T: Numeric>(op: Compare, registers: &mut Registers<'_>, to: usize, from: [usize; 2], len: usize) {
+    match op {
+        Compare::Eq => registers.zip(to, from, len, |a: T, b: T| u8::from(a == b)),
+        Compare::Ne => registers.zip(to, from, len, |a: T, b: T| u8::from(a != b)),
+        Compare::Lt => registers.zip(to, from, len, |a: T, b: T| u8::from(a < b)),
+        Compare::Le => registers.zip(to, from, len, |a: T, b: T| u8::from(a <= b)),
+    }
+}
+
+/// Reduces the lane of each point in a tile. In a column kernel, a total carries over from the lane's earlier tiles.
+pub(super) fn reduce(
+    kind: Reduce,
+    instruction: &Instruction,
+    registers: &mut Registers<'_>,
+    tile: &TileRanges,
+    is_column: bool,
+) {
+    let points = tile[POINT].len();
+    let steps = tile[STEP].len();
+    let from = instruction.operands[0];
+    typed!(F32 | F64 | I64: instruction.dtype, |T| {
+        registers.materialize::<T>(from, points * steps);
+        let identity = T::from_value(kind.identity(instruction.dtype));
+        vectorized!(registers.write(
+            instruction.result,
+            points,
+            #[inline(always)]
+            |registers, totals: &mut [T]| {
+                let terms = registers.elements(from, points * steps);
+                if is_column && tile[STEP].start == 0 {
+                    totals.fill(identity);
+                }
+                let row_identity = (!is_column).then_some(identity);
+                match kind {
+                    Reduce::Sum => accumulate(totals, terms, steps, row_identity, Numeric::plus),
+                    Reduce::Max => accumulate(totals, terms, steps, row_identity, Numeric::maximum),
+                    Reduce::Min => accumulate(totals, terms, steps, row_identity, Numeric::minimum),
+                }
+            },
+        ))
+    })
+}
+
+/// Given the identity of `op`, it sets each total to the reduction of a row of `terms`. Without one, it folds a column of
+/// `terms` into each total.
+#[inline(always)]
+fn accumulate<T: Numeric>(
+    totals: &mut [T],
+    terms: &[T],
+    steps: usize,
+    row_identity: Option<T>,
+    op: impl Fn(T, T) -> T,
+) {
+    let points = totals.len();
+    if let Some(identity) = row_identity {
+        for (point, total) in totals.iter_mut().enumerate() {
+            *total = reduce_row(&terms[point * steps..][..steps], identity, &op);
+        }
+        return;
+    }
+    for step in 0..steps {
+        for (total, &term) in totals.iter_mut().zip(&terms[step * points..][..points]) {
+            *total = op(*total, term);
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Runs a kernel's bytecode, tile by tile.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use super::access::TileAccess;
+use super::bytecode::{Action, Bytecode, Instruction, TilePhase};
+use super::registers::{RegisterFile, Registers, typed};
+use super::simd::vectorized;
+use super::tiling::TileRanges;
+use super::{CpuArg, Latch, arithmetic};
+use crate::base::DType;
+use crate::compile::{Expr, LoopLevel, POINT, STEP};
+
+/// Runs the tiles with the indices `tiles`.
+///
+/// # Safety
+/// `args` start with the kernel's arguments. Nothing else writes what these tiles read, or touches what they write.
+pub(super) unsafe fn run(bytecode: &Bytecode, tiles: Range<usize>, args: &[CpuArg], latch: &Latch<'_>) {
+    // SAFETY: a guard's argument is one byte that the kernel may read.
+    if bytecode.guard.iter().any(|&param| unsafe { *(args[param].value as *const u8) } == 0) {
+        return;
+    }
+    let tiling = bytecode.tiling;
+    let mut register_file = RegisterFile::new(&bytecode.layout);
+    let mut interpreter = TileInterpreter { bytecode, args, latch, registers: register_file.registers() };
+    interpreter.run(TilePhase::Prologue, [0..tiling.points, 0..tiling.steps]);
+    for points in tiling.point_ranges(tiles) {
+        interpreter.run(TilePhase::BeforeLane, [points.clone(), 0..tiling.steps]);
+        let mut first_step = 0;
+        while first_step < tiling.lanes.len {
+            let steps = first_step..tiling.lanes.len.min(first_step + tiling.steps);
+            interpreter.run(TilePhase::Body, [points.clone(), steps]);
+            first_step += tiling.steps;
+        }
+        interpreter.run(TilePhase::AfterLane, [points, 0..tiling.steps]);
+    }
+}
+
+/// Only [`run`] makes one, and the methods rely on that function's safety contract.
+struct TileInterpreter<'a, 'l> {
+    bytecode: &'a Bytecode,
+    args: &'a [CpuArg],
+    latch: &'a Latch<'l>,
+    registers: Registers<'a>,
+}
+
+impl TileInterpreter<'_, '_> {
+    fn run(&mut self, phase: TilePhase, tile: TileRanges) {
+        let instructions = &self.bytecode.phases[phase as usize];
+        if instructions.is_empty() {
+            return;
+        }
+        // Both are indexed by `LoopLevel`: the part of the tile that a value covers, and its number of elements.
+        let tiles = [[0..1, 0..1], [tile[POINT].clone(), 0..1], tile];
+        let lens = tiles.each_ref().map(|[points, steps]| points.len() * steps.len());
+        for instruction in instructions {
+            self.execute(instruction, &tiles, &lens);
+        }
+    }
+
+    #[inline(always)]
+    fn execute(&mut self, instruction: &Instruction, tiles: &[TileRanges; 3], lens: &[usize; 3]) {
+        let &Instruction { ref action, level, dtype, result, ref operands, .. } = instruction;
+        let registers = &mut self.registers;
+        let access = TileAccess { instruction, tile: &tiles[level as usize] };
+        let tile = &tiles[LoopLevel::Element as usize];
+        let len = lens[level as usize];
+        let is_column = self.bytecode.tiling.lanes.inner > 1;
+        match action {
+            Action::Compute(Expr::Number(param)) => registers.splat(result, self.args[*param].value as i64),
+            Action::Compute(Expr::Reduce(kind, _)) => {
+                arithmetic::reduce(*kind, instruction, registers, tile, is_column)
+            }
+            Action::Compute(expr) => arithmetic::compute(expr, instruction, registers, len),
+            Action::Superinstruction(superinstruction) => superinstruction.compute(registers, len),
+            Action::Broadcast(from_reach) => typed!(dtype, |T| {
+                let from = operands[0];
+                if lens[*from_reach as usize] == 1 || registers.splat_value::<T>(from).is_some() {
+                    registers.splat(result, registers.element::<T>(from, 0))
+                } else {
+                    vectorized!(broadcast_points::<T>(registers, result, from, tile, is_column))
+                }
+            }),
+            Action::Position { index, lookup_factors } => {
+                vectorized!(access.position(registers, index, lookup_factors))
+            }
+            Action::Load { buffer, addressing, may_borrow } => {
+                let arg = &self.args[buffer.param];
+                macro_rules! load {
+                    ($may_borrow:expr, $widen:expr) => {
+                        vectorized!(access.load(registers, *arg, addressing, $may_borrow, $widen))
+                    };
+                }
+                // SAFETY: see the type. Only the kernel's own stores change borrowed memory, and they come later.
+                unsafe {
+                    match buffer.dtype {
+                        DType::BF16 => load!(false, bf16::to_f32),
+                        DType::F16 => load!(false, f16::to_f32),
+                        DType::I32 => load!(false, |x: i32| i64::from(x)),
+                        DType::U8 => load!(false, |x: u8| i64::from(x)),
+                        DType::Bool => load!(false, |x: u8| u8::from(x != 0)),
+                        DType::F32 => load!(*may_borrow, |x: u32| x),
+                        DType::F64 | DType::I64 => load!(*may_borrow, |x: u64| x),
+                    }
+                }
+            }
+            Action::Store { buffer, addressing } => {
+                let arg = &self.args[buffer.param];
+                macro_rules! store {
+                    ($narrow:expr) => {
+                        vectorized!(access.store(registers, *arg, addressing, $narrow))
+                    };
+                }
+                // SAFETY: see the type.
+                unsafe {
+                    match buffer.dtype {
+                        DType::BF16 => store!(bf16::from_f32),
+                        DType::F16 => store!(f16::from_f32),
+                        DType::I32 => store!(|x: i64| x as i32),
+                        DType::U8 => store!(|x: i64| x as u8),
+                        DType::Bool => store!(|x: u8| x),
+                        DType::F32 => store!(|x: u32| x),
+                        DType::F64 | DType::I64 => store!(|x: u64| x),
+                    }
+                }
+            }
+            Action::Check => {
+                let latch = self.latch;
+                vectorized!(check(registers, [operands[0], operands[1], operands[2]], len, latch))
+            }
+        }
+    }
+}
+
+/// Repeats each point's value along the point's lane.
+#[inline(always)]
+fn broadcast_points<T: bytemuck::Pod>(
+    registers: &mut Registers<'_>,
+    to: usize,
+    from: usize,
+    tile: &TileRanges,
+    is_column: bool,
+) {
+    let points = tile[POINT].len();
+    let steps = tile[STEP].len();
+    registers.write(
+        to,
+        points * steps,
+        #[inline(always)]
+        |registers, to: &mut [T]| {
+            let values = registers.elements(from, points);
+            for row in 0..if is_column { steps } else { points } {
+                match is_column {
+                    true => to[row * points..][..points].copy_from_slice(values),
+                    false => to[row * steps..][..steps].fill(values[row]),
+                }
+            }
+        },
+    );
+}
+
+/// Offers each failed element to the latch, which keeps the least key.
+#[inline(always)]
+fn check(registers: &mut Registers<'_>, [failed, keys, witnesses]: [usize; 3], len: usize, latch: &Latch<'_>) {
+    registers.materialize::<u8>(failed, len);
+    let failed = registers.elements::<u8>(failed, len);
+    if failed.iter().fold(0, |any, &failed| any | failed) == 0 {
+        return;
+    }
+    let mut latch = latch.lock();
+    for element in (0..len).filter(|&element| failed[element] != 0) {
+        let inverted_key = !registers.element::<u64>(keys, element);
+        if inverted_key > latch[0] {
+            **latch = [inverted_key, registers.element(witnesses, element)];
+        }
+    }
+}

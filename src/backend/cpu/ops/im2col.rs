@@ -1,0 +1,94 @@
+//! im2col and its transpose, col2im. The im2col matrix has a row for each input channel and filter element, and a column
+//! for each output pixel.
+
+use std::ops::Range;
+
+use crate::backend::cpu::math::Float;
+use crate::compile::ConvKernel;
+
+/// The copies that im2col makes for a block of output pixels. They are the same for every channel and sample.
+pub(super) struct Im2colBlock {
+    pub out_pixels: Range<usize>,
+    /// The input pixels of one channel.
+    channel_pixels: usize,
+    /// The matrix's elements for one channel.
+    channel_len: usize,
+    /// The convolution's stride along the width.
+    stride: usize,
+    /// Ranges of a channel's matrix elements, each with the input pixel of its first element. The other pixels follow at
+    /// the stride.
+    spans: Vec<(Range<usize>, usize)>,
+    /// A channel's matrix elements that are zero padding. A span continues over them if its later pixels stay on the
+    /// stride. So if the output is as wide as the input, each filter element has a single span.
+    padding: Vec<usize>,
+}
+
+impl Im2colBlock {
+    pub fn new(conv: &ConvKernel, out_pixels: Range<usize>) -> Self {
+        let op = conv.op;
+        let [.., height, width] = conv.input;
+        let [.., filter_height, filter_width] = conv.weight;
+        let out_width = conv.output[3];
+        let stride = op.stride[1];
+        let channel_len = filter_height * filter_width * out_pixels.len();
+        let mut spans = Vec::<(Range<usize>, usize)>::new();
+        let mut padding = Vec::new();
+        let mut done = 0;
+        for filter_element in 0..filter_height * filter_width {
+            let dy = filter_element / filter_width * op.dilation[0];
+            let dx = filter_element % filter_width * op.dilation[1];
+            // In the output columns `left..right`, this filter element reads the image and not its padding.
+            let [left, right] =
+                [0, width].map(|edge| (edge + op.padding[1]).saturating_sub(dx).div_ceil(stride).min(out_width));
+            for out_row in out_pixels.start / out_width..out_pixels.end.div_ceil(out_width) {
+                let in_row = (out_row * op.stride[0] + dy).checked_sub(op.padding[0]);
+                let first = (out_row * out_width + left).max(out_pixels.start);
+                let end = (out_row * out_width + right).min(out_pixels.end);
+                let Some(in_row) = in_row.filter(|&in_row| in_row < height && first < end) else { continue };
+                let start = filter_element * out_pixels.len() + first - out_pixels.start;
+                let in_pixel = in_row * width + (first - out_row * out_width) * stride + dx - op.padding[1];
+                padding.extend(done..start);
+                done = start + end - first;
+                match spans.last_mut() {
+                    Some((span, span_pixel)) if *span_pixel + (start - span.start) * stride == in_pixel => {
+                        span.end = done
+                    }
+                    _ => spans.push((start..done, in_pixel)),
+                }
+            }
+        }
+        padding.extend(done..channel_len);
+        Self { out_pixels, channel_pixels: height * width, channel_len, stride, spans, padding }
+    }
+
+    pub fn im2col<T: Float>(&self, image: &[T], columns: &mut [T]) {
+        for (channel, rows) in columns.chunks_exact_mut(self.channel_len).enumerate() {
+            for (span, first_pixel) in &self.spans {
+                let to = &mut rows[span.clone()];
+                let from = &image[channel * self.channel_pixels + first_pixel..];
+                match self.stride {
+                    1 => to.copy_from_slice(&from[..to.len()]),
+                    stride => to.iter_mut().enumerate().for_each(|(i, to)| *to = from[i * stride]),
+                }
+            }
+            self.padding.iter().for_each(|&element| rows[element] = T::from_i64(0));
+        }
+    }
+
+    /// Adds each element of `columns` to its pixel of `image`. It zeroes the padding in `columns` first.
+    pub fn col2im<T: Float>(&self, columns: &mut [T], image: &mut [T]) {
+        for (channel, rows) in columns.chunks_exact_mut(self.channel_len).enumerate() {
+            self.padding.iter().for_each(|&element| rows[element] = T::from_i64(0));
+            for (span, first_pixel) in &self.spans {
+                let terms = &rows[span.clone()];
+                let sums = &mut image[channel * self.channel_pixels + first_pixel..];
+                match self.stride {
+                    1 => sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = *sum + term),
+                    stride => {
+                        terms.iter().enumerate().for_each(|(i, &term)| sums[i * stride] = sums[i * stride] + term)
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The CPU's kernels for coarse ops.
+//!
+//! They share one contract: the arguments are those of a launch of the kernel, so the memory has the sizes that the
+//! kernel's description implies and no result overlaps an operand. Nothing else touches that memory during the call.
+
+mod attention;
+mod conv;
+mod cumsum;
+mod custom;
+pub(super) mod gemm;
+mod im2col;
+mod scatter;
+mod sort;
+
+use super::fused::CpuArg;
+use super::mailbox::Mailbox;
+use super::team::Team;
+use crate::base::{DType, Result};
+use crate::compile::{OpWork, TakesArgs};
+
+/// Calls `$function::<T>`, with `T` as the Rust type of `$dtype`. The compiler widens all types that are not listed.
+macro_rules! typed {
+    (floats $dtype:expr, $module:ident::$function:ident $args:tt) => {
+        match $dtype {
+            DType::F32 => $module::$function::<f32> $args,
+            DType::F64 => $module::$function::<f64> $args,
+            DType::BF16 | DType::F16 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => unreachable!("it is widened"),
+        }
+    };
+    (numbers $dtype:expr, $module:ident::$function:ident $args:tt) => {
+        match $dtype {
+            DType::F32 => $module::$function::<f32> $args,
+            DType::F64 => $module::$function::<f64> $args,
+            DType::I64 => $module::$function::<i64> $args,
+            DType::BF16 | DType::F16 | DType::I32 | DType::U8 | DType::Bool => unreachable!("it is widened"),
+        }
+    };
+}
+
+/// What a kernel may use besides its arguments.
+pub(super) struct OpContext<'a> {
+    pub team: &'a Team,
+    /// Only a rank among others has one.
+    pub mailbox: Option<&'a Mailbox>,
+    /// Whether the latch is set.
+    pub has_failed: bool,
+}
+
+/// Runs one launch. `addresses` are the values of `args`.
+///
+/// # Safety
+/// See the module.
+pub(super) unsafe fn run(op: &OpWork, args: &[CpuArg], addresses: &[usize], context: OpContext<'_>) -> Result<()> {
+    let team = context.team;
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match op {
+            OpWork::Attention(kernel) => {
+                typed!(floats kernel.dtype, attention::run(team, kernel, kernel.args(addresses)))
+            }
+            OpWork::Collective(bucket) => context.mailbox.expect("a plan with collectives has ranks").run(bucket, args),
+            OpWork::Conv(kernel) => typed!(floats kernel.dtype, conv::run(team, kernel, kernel.args(addresses))),
+            OpWork::Cumsum(kernel) => typed!(numbers kernel.dtype, cumsum::run(kernel, kernel.args(addresses))),
+            // A user's code is spared the values that a check has refused.
+            OpWork::Custom(_) if context.has_failed => {}
+            OpWork::Custom(call) => custom::run(call, addresses)?,
+            OpWork::Gemm(gemm) => typed!(floats gemm.dtype, gemm::run(team, gemm, gemm.args(addresses))),
+            OpWork::Scatter(kernel) => typed!(numbers kernel.dtype, scatter::run(kernel, kernel.args(addresses))),
+            // Only a GPU's plan has it, and the scatter that follows needs none of it here.
+            OpWork::ScatterChunks(_) => {}
+            OpWork::Sort(pass) => typed!(numbers pass.dtype, sort::run(team, pass, pass.args(addresses))),
+            OpWork::SumSplits(kernel) => typed!(floats kernel.dtype, conv::sum_splits(kernel, kernel.args(addresses))),
+        }
+    }
+    Ok(())
+}

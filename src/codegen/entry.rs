@@ -1,0 +1,104 @@
+//! The entry point of a kernel, and the struct of its arguments.
+//!
+//! Every kernel has one parameter, `params`, which holds the latch's address and then the launch's own arguments.
+
+use std::panic::Location;
+
+use super::writer::{CodeWriter, emit};
+use crate::compile::{ArgKind, Signature};
+
+/// What every kernel starts with.
+pub(crate) const PRELUDE: &str = include_str!("prelude.cuh");
+
+/// A kernel's source, and how to launch it.
+#[derive(Clone, Debug)]
+pub(crate) struct KernelSource {
+    /// The name of the entry point.
+    pub name: String,
+    /// Everything after the prelude.
+    pub code: String,
+    /// The file of this crate that wrote it, from `src/` on.
+    pub generator: &'static str,
+    pub blocks: usize,
+    pub threads: usize,
+    /// The bytes of dynamic shared memory.
+    pub shared_bytes: usize,
+    /// Whether it uses instructions that only this very architecture has, as `sm_90a` does.
+    pub is_arch_specific: bool,
+}
+
+impl KernelSource {
+    /// The text that NVRTC compiles.
+    pub fn translation_unit(&self) -> String {
+        format!("{PRELUDE}\n{}", self.code)
+    }
+}
+
+/// Declares in CUDA the struct that [`kernel_args!`](crate::compile::kernel_args) has declared in Rust.
+pub(super) fn declare_args(code: &mut CodeWriter, signature: Signature) {
+    let fields = signature.fields.iter().map(|(name, kind)| match kind {
+        ArgKind::In | ArgKind::OptionalIn => format!("In {name};"),
+        ArgKind::Out | ArgKind::OptionalOut | ArgKind::OptionalInOrOut => format!("Out {name};"),
+        ArgKind::Number => format!("u64 {name};"),
+    });
+    emit!(code, "struct {} {{ {} }};", signature.name, Vec::from_iter(fields).join(" "));
+}
+
+/// A kernel that is being written. What its entry point needs goes into `code` first.
+pub(super) struct EntryPoint {
+    pub code: CodeWriter,
+    /// The C++ type of `params.args`.
+    args_type: String,
+    /// The blocks that have to fit on a multiprocessor at once, which limits their registers.
+    pub min_resident_blocks: Option<usize>,
+    pub shared_bytes: usize,
+}
+
+impl EntryPoint {
+    /// A kernel whose arguments have names.
+    pub fn named(signature: Signature) -> Self {
+        let mut code = CodeWriter::default();
+        declare_args(&mut code, signature);
+        Self { code, args_type: signature.name.to_owned(), min_resident_blocks: None, shared_bytes: 0 }
+    }
+
+    /// A kernel whose arguments are an array, as the parameters of fused kernels are.
+    pub fn listed(count: usize) -> Self {
+        let args_type = format!("u64[{count}]");
+        Self { code: CodeWriter::default(), args_type, min_resident_blocks: None, shared_bytes: 0 }
+    }
+
+    /// Adds the text of a `.cuh` file.
+    pub fn include(mut self, templates: &str) -> Self {
+        emit!(self.code, "{templates}");
+        self
+    }
+
+    /// Writes the entry point, which waits for its PDL predecessor and then runs `body`.
+    #[track_caller]
+    pub fn finish(self, name: &str, grid: [usize; 2], body: impl FnOnce(&mut CodeWriter)) -> KernelSource {
+        self.finish_without_wait(name, grid, |code| {
+            emit!(code, "pdl_wait();");
+            body(code);
+        })
+    }
+
+    /// [`finish`](Self::finish) for a `body` that calls `pdl_wait` itself, after its first loads.
+    #[track_caller]
+    pub fn finish_without_wait(
+        self,
+        name: &str,
+        [blocks, threads]: [usize; 2],
+        body: impl FnOnce(&mut CodeWriter),
+    ) -> KernelSource {
+        let Self { mut code, args_type, min_resident_blocks, shared_bytes } = self;
+        let resident = min_resident_blocks.map_or(String::new(), |blocks| format!(", {blocks}"));
+        emit!(code, "extern \"C\" __global__ void __launch_bounds__({threads}{resident})");
+        code.block(format_args!("{name}(const __grid_constant__ Params<{args_type}> params)"), body);
+        // A dependency's files have absolute paths.
+        let file = Location::caller().file();
+        let generator = &file[file.rfind("src").unwrap_or(0)..];
+        let code = code.into_string();
+        KernelSource { name: name.to_owned(), code, generator, blocks, threads, shared_bytes, is_arch_specific: false }
+    }
+}

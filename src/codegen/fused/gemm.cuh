@@ -1,0 +1,132 @@
+// A small GEMM on tensor cores. A block owns a tile of the result. Its warps load their operands straight from global
+// memory, and may split k among them. Their partial sums meet in shared memory, in a fixed order.
+namespace gemm {
+// Loads BYTES, or gives zeros. A branch or a select around a plain load would keep it from overlapping with others.
+template <int BYTES> INLINE void load_if(u32* to, const void* from, u32 inside) {
+#define LOAD_IF(text, ...) asm volatile("{ .reg .pred p; setp.ne.u32 p, " text "; }" : __VA_ARGS__ : "r"(inside), "l"(from) : "memory")
+#pragma unroll
+  for (int word = 0; word < (BYTES + 3) / 4; ++word) to[word] = 0;
+  if constexpr (BYTES == 2) LOAD_IF("%1, 0; @p ld.global.u16 %0, [%2]", "+r"(to[0]));
+  if constexpr (BYTES == 4) LOAD_IF("%1, 0; @p ld.global.b32 %0, [%2]", "+r"(to[0]));
+  if constexpr (BYTES == 8) LOAD_IF("%2, 0; @p ld.global.v2.b32 {%0,%1}, [%3]", "+r"(to[0]), "+r"(to[1]));
+  if constexpr (BYTES == 16) LOAD_IF("%4, 0; @p ld.global.v4.b32 {%0,%1,%2,%3}, [%5]", "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]));
+#undef LOAD_IF
+}
+
+// A thread's share of one slice of k of an operand. The operand has LINES rows or columns, each of DEPTH elements. `mma`
+// does not care which lines and which k a thread holds, so a thread takes neighbours of both: R lines, and 16 bytes of
+// each. It loads VECTOR elements at once. The RAGGED flags say whether a tile may reach past the lines, or past k.
+template <class T, u32 LINES, u32 DEPTH, u64 LEADING_DIM, bool K_CONTIGUOUS, int R, int VECTOR, bool RAGGED_LINES, bool RAGGED_K> struct Slice {
+  static constexpr int SIZE = sizeof(T), FAST = K_CONTIGUOUS ? 16 / SIZE : R, SLOW = K_CONTIGUOUS ? R : 16 / SIZE;
+  u32 words[SLOW][FAST * SIZE / 4];
+
+  METHOD void load(const T* from, u32 first_line, u32 first_k) {
+    from += K_CONTIGUOUS ? first_line * LEADING_DIM + first_k : first_k * LEADING_DIM + first_line;
+#pragma unroll
+    for (int slow = 0; slow < SLOW; ++slow) {
+#pragma unroll
+      for (int fast = 0; fast < FAST; fast += VECTOR) {
+        const u32 line = first_line + (K_CONTIGUOUS ? slow : fast), k = first_k + (K_CONTIGUOUS ? fast : slow);
+        const bool inside = (!RAGGED_LINES || line < LINES) && (!RAGGED_K || k < DEPTH);
+        u32 *to = &words[slow][fast * SIZE / 4], high;
+        const bool is_high = VECTOR * SIZE == 2 && fast % 2 == 1;
+        load_if<VECTOR * SIZE>(is_high ? &high : to, from + (slow * LEADING_DIM + fast), inside);
+        if (is_high) *to |= high << 16;
+      }
+    }
+  }
+
+  // One of the four registers that `mma` takes of a line.
+  METHOD u32 word(int line, int j) const {
+    if constexpr (SIZE == 4) return to_tf32(__uint_as_float(K_CONTIGUOUS ? words[line][j] : words[j][line]));
+    else if constexpr (K_CONTIGUOUS) return words[line][j];
+    else return __byte_perm(words[2 * j][line / 2], words[2 * j + 1][line / 2], line % 2 ? 0x7632 : 0x5410);
+  }
+};
+
+extern __shared__ Vec<float, 4> shared_memory[];
+
+// `P` holds the sizes. A block has WM x WN x WK warps, each with 8 RM rows and 8 RN columns.
+// The columns are the 16 rows of `mma`, so that a tile can be as flat as a small batch needs.
+template <class P> struct Tile {
+  static constexpr u32 ROWS = 8 * P::RM * P::WM, COLUMNS = 8 * P::RN * P::WN;
+  static constexpr u32 DOWN = (P::M + ROWS - 1) / ROWS, ACROSS = (P::N + COLUMNS - 1) / COLUMNS;
+  struct alignas(16) PartialSums { float at[P::WK][ROWS][COLUMNS + 4]; };
+
+  INLINE PartialSums& partial_sums() { return *(PartialSums*)shared_memory; }
+  INLINE u32 block() { return blockIdx.x - P::FIRST_BLOCK; }
+  INLINE u32 batch() { return P::BATCH == 1 ? 0 : block() / (DOWN * ACROSS); }
+  INLINE u32 top() { return block() / ACROSS % DOWN * ROWS; }
+  INLINE u32 left() { return block() % ACROSS * COLUMNS; }
+
+  // These three take the row-major number of an element of the tile.
+  INLINE bool holds(u32 e) {
+    return e < ROWS * COLUMNS && (P::M % ROWS == 0 || top() + e / COLUMNS < P::M) &&
+           (P::N % COLUMNS == 0 || left() + e % COLUMNS < P::N);
+  }
+  INLINE u32 position(u32 e) { return (batch() * P::M + top() + e / COLUMNS) * P::N + left() + e % COLUMNS; }
+  template <int VECTOR> INLINE Vec<float, VECTOR> sums(u32 e) {
+    constexpr int PART = VECTOR < 4 ? VECTOR : 4;
+    const u32 row = e / COLUMNS, stored_row = row / (8 * P::RM) * (8 * P::RM) + row % P::RM * 8 + row / P::RM % 8;
+    Vec<float, VECTOR> all;
+#pragma unroll
+    for (int each = 0; each < P::WK * VECTOR; each += PART) {
+      const auto part = *(const Vec<float, PART>*)&partial_sums().at[each / VECTOR][stored_row][e % COLUMNS + each % VECTOR];
+#pragma unroll
+      for (int j = 0; j < PART; ++j) all.at[each % VECTOR + j] = each < VECTOR ? part.at[j] : all.at[each % VECTOR + j] + part.at[j];
+    }
+    return all;
+  }
+
+  // Loads the operands that are prefetchable, waits for the PDL predecessor, and leaves the sums in shared memory.
+  INLINE void multiply(const GeneratedGemmArgs& args) {
+    typedef typename P::T T;
+    constexpr u32 RM = P::RM, RN = P::RN, IN_FLIGHT = P::IN_FLIGHT, SLICE = 64 / sizeof(T), ROUND = SLICE * P::WK * IN_FLIGHT;
+    // With few accumulators, each `mma` would wait for the one before, so there are two sets.
+    constexpr int SETS = RM * RN <= 4 ? 2 : 1;
+    const u32 warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    const u32 split = warp % P::WK, down = warp / P::WK / P::WN * (8 * RM), across = warp / P::WK % P::WN * (8 * RN);
+    typename P::Left a[IN_FLIGHT];
+    typename P::Right b[IN_FLIGHT];
+    const auto load = [&](u32 round, bool of_left, bool of_right) {
+#pragma unroll
+      for (u32 slice = 0; slice < IN_FLIGHT; ++slice) {
+        const u32 k = round * ROUND + (split * IN_FLIGHT + slice) * SLICE + member * (SLICE / 4);
+        if (of_left) a[slice].load(args.left.as<T>() + batch() * P::LEFT_BATCH_STRIDE, top() + down + RM * group, k);
+        if (of_right) b[slice].load(args.right.as<T>() + batch() * P::RIGHT_BATCH_STRIDE, left() + across + RN * group, k);
+      }
+    };
+    load(0, P::LEFT_PREFETCHABLE, P::RIGHT_PREFETCHABLE);
+    pdl_wait();
+    load(0, !P::LEFT_PREFETCHABLE, !P::RIGHT_PREFETCHABLE);
+    float sums[SETS][RM][RN / 2][4] = {};
+#pragma unroll 1
+    for (u32 round = 1;; ++round) {
+      // The compiler would put loads off to save registers, and each would then pay its latency.
+      __syncwarp();
+#pragma unroll
+      for (int each = 0; each < IN_FLIGHT * RM * RN; ++each) {
+        const int slice = each / (RM * RN), j = each / (RM * RN / 2) % 2 * 2, row = each / (RN / 2) % RM, pair = each % (RN / 2);
+        const u32 wide[] = {b[slice].word(2 * pair, j), b[slice].word(2 * pair + 1, j), b[slice].word(2 * pair, j + 1),
+                            b[slice].word(2 * pair + 1, j + 1)};
+        P::mma(sums[j / 2 % SETS][row][pair], wide, a[slice].word(row, j), a[slice].word(row, j + 1));
+      }
+      if (round * ROUND >= P::K) break;
+      load(round, true, true);
+    }
+    // A thread's rows are stored 8 apart, which puts the stores of a warp on different banks.
+#pragma unroll
+    for (int each = 0; each < 2 * RM; ++each) {
+      const int row = each / 2, half = each % 2;
+      Vec<float, RN> values;
+#pragma unroll
+      for (int column = 0; column < RN; ++column) {
+        values.at[column] = sums[0][row][column / 2][column % 2 * 2 + half];
+        if (SETS > 1) values.at[column] += sums[SETS - 1][row][column / 2][column % 2 * 2 + half];
+      }
+      *(Vec<float, RN>*)&partial_sums().at[split][down + 8 * row + 2 * member + half][across + RN * group] = values;
+    }
+    __syncthreads();
+  }
+};
+}  // namespace gemm

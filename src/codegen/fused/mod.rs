@@ -1,0 +1,88 @@
+//! Fused kernels. This file writes the entry point of one, or of several maps that are packed into one launch.
+//!
+//! | File | Writes or decides |
+//! |---|---|
+//! | `body.rs` | The function that holds one kernel |
+//! | `loops.rs`, `reduction.rs` | Its loops: the map, and the row and column reductions |
+//! | `expr.rs` | Its scalar expressions |
+//! | `tiling.rs`, `vectorize.rs`, `prefetch.rs` | Its threads, its vector accesses and its early loads |
+//! | `sequence.rs`, `gemm.rs` | Launches from row fusion and horizontal fusion, and generated GEMMs |
+
+mod body;
+mod expr;
+mod gemm;
+mod loops;
+mod prefetch;
+mod reduction;
+mod sequence;
+mod tiling;
+mod vectorize;
+
+use std::collections::HashMap;
+
+use self::body::{KernelBody, operations};
+pub(super) use self::sequence::generate_sequences;
+use self::tiling::{BlockShare, MAX_THREADS};
+use super::entry::{EntryPoint, KernelSource};
+use super::writer::emit;
+use crate::compile::{FusedKernel, FusedKernels, GpuSpec};
+
+pub(super) fn generate(kernels: &FusedKernels, gpu: GpuSpec) -> KernelSource {
+    let FusedKernels { members, commits, reports } = kernels;
+    let arg_count: usize = members.iter().map(|kernel| kernel.params.len()).sum();
+    let mut entry = EntryPoint::listed(arg_count + usize::from(*reports));
+    // Equal members share a body.
+    let mut bodies: Vec<KernelBody<'_>> = Vec::new();
+    let mut body_numbers: HashMap<&FusedKernel, usize> = HashMap::new();
+    let mut table = Vec::new();
+    let mut blocks = 0;
+    for (kernel, first_arg) in kernels.members_with_args() {
+        let body = *body_numbers.entry(kernel).or_insert_with(|| {
+            let share = BlockShare::Free { max_threads: MAX_THREADS };
+            bodies.push(KernelBody::define(&mut entry.code, bodies.len(), kernel, share, gpu));
+            bodies.len() - 1
+        });
+        table.push(format!("{{{blocks}, {first_arg}, {body}}}"));
+        blocks += bodies[body].tiling.blocks;
+    }
+    if members.len() > 1 {
+        emit!(entry.code, "struct Member {{ u32 first_block, first_arg, body; }};");
+        emit!(entry.code, "__constant__ Member members[] = {{{}}};\n", table.join(", "));
+    }
+
+    let name = match (commits, &members[..]) {
+        (true, _) => "commit".to_owned(),
+        (false, [kernel]) => kernel_name(kernel.template(), operations(kernel)),
+        (false, _) => "pack".to_owned(),
+    };
+    entry.finish_without_wait(&name, [blocks, bodies[0].tiling.threads()], |code| {
+        emit!(code, "const auto before = [] {{ pdl_wait(); }};");
+        // The PDL predecessor of a commit makes no check, so the latch may be read before the wait.
+        emit!(code, "const bool has_failed = {};", if *commits { "params.latch->key != 0" } else { "false" });
+        if let Some(status) = kernels.status_arg() {
+            emit!(code, "if (blockIdx.x == 0 && threadIdx.x == 0) report(params.latch, (u64*)params.args[{status}]);");
+        }
+        if members.len() == 1 {
+            emit!(code, "if (has_failed) return pdl_wait();");
+            return emit!(code, "{};", bodies[0].call("blockIdx.x", "params.latch", "params.args", "before"));
+        }
+        emit!(code, "u32 low = 0, high = {};", members.len());
+        code.block(format_args!("while (high - low > 1)"), |code| {
+            emit!(code, "const u32 middle = (low + high) / 2;");
+            emit!(code, "if (members[middle].first_block <= blockIdx.x) low = middle; else high = middle;");
+        });
+        emit!(code, "const u32 block = blockIdx.x - members[low].first_block;");
+        emit!(code, "const u64* args = params.args + members[low].first_arg;");
+        emit!(code, "if (has_failed) return pdl_wait();");
+        code.block(format_args!("switch (members[low].body)"), |code| {
+            for (number, body) in bodies.iter().enumerate() {
+                emit!(code, "case {number}: {}; return;", body.call("block", "params.latch", "args", "before"));
+            }
+        });
+    })
+}
+
+/// A name for profilers, such as `row_amax_sub_exp_sum`.
+fn kernel_name(kind: &str, operations: impl IntoIterator<Item = &'static str>) -> String {
+    operations.into_iter().take(4).fold(kind.to_owned(), |name, operation| name + "_" + operation)
+}

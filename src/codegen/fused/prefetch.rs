@@ -1,0 +1,50 @@
+//! The loads that a small kernel starts before it computes anything.
+//!
+//! Such a kernel is bound by the latency of memory, and each load behind a barrier or a store would pay that again. Loads
+//! of prefetchable parameters even go before the PDL wait.
+
+use super::tiling::{BlockShare, MAX_KEPT_ELEMENTS, ThreadTiling};
+use super::vectorize::{AccessPattern, Vectorizer};
+use crate::compile::{Expr, FusedKernel, GpuSpec, Index, LoopLevel, ValueId};
+
+pub(super) struct Prefetch<'a> {
+    pub id: ValueId,
+    pub param: usize,
+    pub index: &'a Index,
+    pub is_before_wait: bool,
+    /// How it moves within a vector. It is `None` if a thread loads it once, and not in each iteration.
+    pub pattern: Option<AccessPattern>,
+}
+
+/// All loads whose addresses are known from the start, or none if the kernel is better left to load as it goes.
+pub(super) fn choose<'a>(kernel: &'a FusedKernel, tiling: ThreadTiling, gpu: GpuSpec) -> Vec<Prefetch<'a>> {
+    let lanes = kernel.lanes;
+    let vectorizer = Vectorizer::new(kernel, tiling.vector);
+    let per_thread = if lanes.len == 1 { LoopLevel::Uniform } else { LoopLevel::Point };
+    let loads = kernel.values.iter().enumerate().filter_map(|(id, value)| match &value.expr {
+        &Expr::Load { param, ref index } if index.values().is_empty() && kernel.accumulator != Some(param) => {
+            let pattern =
+                if tiling.vector == 1 { AccessPattern::Broadcast } else { vectorizer.of_access(param, index) };
+            let pattern = (value.level > per_thread).then_some(pattern);
+            Some(Prefetch { id, param, index, is_before_wait: kernel.prefetchable.contains(&param), pattern })
+        }
+        _ => None,
+    });
+    let loads: Vec<_> = loads.collect();
+    let registers = loads.iter().map(|load| {
+        let elements = match load.pattern {
+            None => 1,
+            Some(AccessPattern::Broadcast) => tiling.iterations,
+            Some(AccessPattern::Contiguous | AccessPattern::Strided) => tiling.iterations * tiling.vector,
+        };
+        elements * kernel.values[load.id].dtype.size().div_ceil(4)
+    });
+    let spare_registers = if matches!(tiling.share, BlockShare::GemmTile { .. }) { 40 } else { 64 };
+    // In a larger kernel, other blocks hide a block's latency, and registers are better spent on having more of them.
+    let pays = lanes.elements() <= 4 * gpu.latency_bound_elements()
+        && (lanes.inner == 1 || tiling.vector == 1)
+        && kernel.guard.is_empty()
+        && tiling.iterations * tiling.vector <= MAX_KEPT_ELEMENTS
+        && registers.sum::<usize>() <= spare_registers.min(GpuSpec::REGISTERS / 2 / tiling.threads());
+    if pays { loads } else { Vec::new() }
+}

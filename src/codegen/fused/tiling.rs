@@ -1,0 +1,107 @@
+//! How a fused kernel's loops are spread over blocks and threads.
+
+use super::vectorize::{Vectorizer, vector_counter};
+use crate::compile::{FusedKernel, GpuSpec, STEP};
+
+pub(super) const WARP: usize = 32;
+pub(super) const MAX_THREADS: usize = 1024;
+const MAP_THREADS: usize = 256;
+/// The fewest threads of a reduction's block.
+const MIN_THREADS: usize = 128;
+/// A thread keeps values in registers between two passes over a lane if it has at most this many elements of the lane.
+/// With more, it computes them again.
+pub(super) const MAX_KEPT_ELEMENTS: usize = 16;
+
+/// What one block takes of a kernel.
+#[derive(Clone, Copy)]
+pub(super) enum BlockShare {
+    /// Whatever suits the kernel.
+    Free { max_threads: usize },
+    /// Some of all `rows`, for a stage of row fusion.
+    Rows { block_rows: usize, rows: usize, threads: usize },
+    /// The block's tile of a GEMM's result, which has `n` columns.
+    GemmTile { tile: [usize; 2], n: usize, threads: usize },
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct ThreadTiling {
+    pub share: BlockShare,
+    /// The points, or vectors of points, that a block works on at once.
+    pub slots: usize,
+    /// The threads that share one slot's lanes: in a row kernel, the threads per row.
+    pub lane_threads: usize,
+    /// How many vectors each thread takes, one after another.
+    pub iterations: usize,
+    /// The vector width: the neighbouring elements that a thread takes at once.
+    pub vector: usize,
+    pub blocks: usize,
+}
+
+impl ThreadTiling {
+    pub fn new(kernel: &FusedKernel, share: BlockShare, gpu: GpuSpec) -> Self {
+        let lanes = kernel.lanes;
+        // Of all `rows`, a block takes `block_rows` by `columns`. A vector must not cross the end of a whole row.
+        let (rows, row_len, [block_rows, columns], threads) = match share {
+            BlockShare::Free { max_threads } => return Self::free(kernel, max_threads, gpu),
+            BlockShare::Rows { block_rows, rows, threads } => {
+                let row_len = lanes.elements() / rows;
+                (rows, row_len, [block_rows, row_len], threads)
+            }
+            BlockShare::GemmTile { tile, n, threads } => (tile[0], n, tile, threads),
+        };
+        let vector = Vectorizer::choose_width(kernel, row_len, block_rows * columns / threads);
+        let slots = if lanes.len == 1 { threads } else { block_rows };
+        let iterations = (block_rows * columns / vector).div_ceil(threads);
+        Self { share, slots, lane_threads: threads / slots, iterations, vector, blocks: rows.div_ceil(block_rows) }
+    }
+
+    /// A kernel that is bound by latency spreads over as many threads as it can. A larger one takes vectors.
+    fn free(kernel: &FusedKernel, max_threads: usize, gpu: GpuSpec) -> Self {
+        let share = BlockShare::Free { max_threads };
+        let lanes = kernel.lanes;
+        let len = lanes.len;
+        let is_row = vector_counter(lanes) == STEP;
+        let is_large = lanes.elements() > gpu.latency_bound_elements();
+        let max_vector = match is_large {
+            true => 8,
+            false if is_row && len >= 4 * WARP => 4,
+            false => 1,
+        };
+        let vector = Vectorizer::choose_width(kernel, if is_row { len } else { lanes.points() }, max_vector);
+        let all_slots = if is_row { lanes.points() } else { lanes.points() / vector };
+
+        if len == 1 {
+            let iterations = match vector {
+                _ if lanes.elements() <= 4 * gpu.latency_bound_elements() => 1,
+                1 => 4,
+                _ => 2,
+            };
+            let blocks = all_slots.div_ceil(MAP_THREADS * iterations);
+            return Self { share, slots: MAP_THREADS, lane_threads: 1, iterations, vector, blocks };
+        }
+        let without_vectors = len.div_ceil(if is_large { 4 } else { 2 }).next_power_of_two();
+        let (min_slots, lane_threads) = if is_row {
+            // Vectors give a thread enough loads in flight, so it takes more elements, and shares its row with fewer.
+            let vectors = (len / vector).next_power_of_two();
+            let wanted = match vector {
+                1 => without_vectors,
+                _ if is_large => len.div_ceil(MAX_KEPT_ELEMENTS).next_power_of_two(),
+                _ => vectors,
+            };
+            (1, wanted.clamp(vectors.min(WARP), max_threads))
+        } else if vector == 1 {
+            let columns = all_slots.next_power_of_two().min(WARP);
+            let fills_gpu = all_slots >= 256 * gpu.blocks_to_fill();
+            (columns, without_vectors.min(if fills_gpu { 8 } else { max_threads.min(512) / columns }))
+        } else {
+            (64 / vector, without_vectors.min(16))
+        };
+        let slots = min_slots.max(MIN_THREADS / lane_threads);
+        let iterations = (if is_row { len / vector } else { len }).div_ceil(lane_threads);
+        Self { share, slots, lane_threads, iterations, vector, blocks: all_slots.div_ceil(slots) }
+    }
+
+    pub fn threads(self) -> usize {
+        self.slots * self.lane_threads
+    }
+}

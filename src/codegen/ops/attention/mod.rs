@@ -1,0 +1,164 @@
+//! Fused attention, which never stores its scores.
+//!
+//! A kernel is a list of constants followed by the `.cuh` files of this folder. `passes.cuh` holds the algorithm, in
+//! terms of tile matmuls that one of `fma.cuh`, `mma.cuh` and `wgmma.cuh` supplies.
+
+mod tiling;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use self::tiling::{AttentionTiling, Instructions};
+use crate::base::{DType, Value};
+use crate::codegen::cpp::{Cpp, CppType};
+use crate::codegen::entry::{EntryPoint, KernelSource};
+use crate::codegen::mma;
+use crate::codegen::writer::{CodeWriter, emit};
+use crate::compile::{AttentionKernel, AttentionPass, GpuSpec, HeadsLayout, TakesArgs};
+
+pub(super) fn generate(kernel: &AttentionKernel, gpu: GpuSpec) -> KernelSource {
+    let tiling = &AttentionTiling::choose(kernel, gpu);
+    let mut entry = EntryPoint::named(kernel.signature());
+    entry.min_resident_blocks = Some(tiling.resident_blocks);
+    entry.shared_bytes = tiling.shared_bytes(kernel);
+    let code = &mut entry.code;
+    emit!(code, "namespace fused_attention {{");
+    describe_problem(code, kernel, tiling.instructions);
+    describe_tiling(code, kernel, tiling);
+    emit!(code, "{}", include_str!("tiles.cuh"));
+    describe_tensors(code, kernel);
+    define_matmuls(code, kernel, tiling);
+    emit!(code, "{}", include_str!("scores.cuh"));
+    emit!(code, "{}", include_str!("passes.cuh"));
+    emit!(code, "}}  // namespace fused_attention");
+
+    let [first, second] = kernel.results.map(|result| result.is_some());
+    // If the accumulators of both of a key's gradients would spill, the kernel computes one after the other.
+    let is_too_wide = kernel.dtype == DType::F64 && kernel.key_size + kernel.value_size > 128;
+    let (name, calls) = match kernel.pass {
+        AttentionPass::Forward => ("attention", vec![format!("forward<{first}, {}>", kernel.statistics)]),
+        AttentionPass::Queries => ("attention_dq", vec![format!("queries<{first}>")]),
+        AttentionPass::Keys if first && second && is_too_wide => {
+            ("attention_dkv", vec!["keys<true, false>".to_owned(), "keys<false, true>".to_owned()])
+        }
+        AttentionPass::Keys => ("attention_dkv", vec![format!("keys<{first}, {second}>")]),
+    };
+    let source = entry.finish(name, [tiling.blocks(kernel), 32 * tiling.warps], |code| {
+        for (index, call) in calls.iter().enumerate() {
+            if index > 0 {
+                emit!(code, "__syncthreads();");
+            }
+            emit!(code, "fused_attention::{call}(params.args);");
+        }
+    });
+    KernelSource { is_arch_specific: tiling.instructions == Instructions::Wgmma, ..source }
+}
+
+fn describe_problem(code: &mut CodeWriter, kernel: &AttentionKernel, instructions: Instructions) {
+    let &AttentionKernel { dtype, batch, heads, kv_heads, queries, keys, causal, mask, dropout, .. } = kernel;
+    let scale = kernel.scale.float();
+    let additive = mask.is_some_and(|mask| mask.additive);
+    let accurate = instructions == Instructions::Fma;
+    let folded = !accurate && !additive && (1e-30..1e30).contains(&scale);
+    let index = if queries.saturating_mul(heads / kv_heads).max(keys) < 1 << 30 { "int" } else { "i64" };
+    let [per_batch, per_head, per_query, per_key] = mask.map_or([0; 4], |mask| mask.strides);
+    emit!(code, "typedef {} T;", CppType::from(dtype));
+    emit!(code, "typedef {} W;", CppType::from(dtype.wide()));
+    emit!(code, "typedef {} Mask;", if additive { "W" } else { "u8" });
+    emit!(code, "typedef {index} Index;");
+    emit!(code, "constexpr u32 BATCH = {batch}, HEADS = {heads}, KV_HEADS = {kv_heads};");
+    emit!(code, "constexpr Index QUERIES = {queries}, KEYS = {keys};");
+    // A scale beyond the range of W has no literal that is a constant.
+    let largest = if dtype == DType::F64 { f64::MAX } else { f32::MAX.into() };
+    emit!(code, "constexpr W SCALE = {};", Cpp::literal(Value::Float(scale.clamp(-largest, largest)), dtype.wide()));
+    emit!(code, "constexpr bool BF16 = {}, ACCURATE = {accurate}, FOLDED = {folded};", dtype == DType::BF16);
+    emit!(code, "constexpr bool CAUSAL = {causal}, DROPOUT = {dropout};");
+    emit!(code, "constexpr bool MASKED = {}, ADDITIVE = {additive};", mask.is_some());
+    emit!(code, "constexpr u64 MASK_STRIDES[] = {{{per_batch}, {per_head}, {per_query}, {per_key}}};");
+}
+
+fn describe_tiling(code: &mut CodeWriter, kernel: &AttentionKernel, tiling: &AttentionTiling) {
+    let AttentionTiling { instructions, warps, step, prefetch, held, .. } = *tiling;
+    emit!(code, "typedef {} Stored;", CppType::from(tiling.stored(kernel)));
+    emit!(code, "constexpr u32 WARPS = {warps}, STEP = {step}, INTERLEAVED = {};", tiling.interleaved_heads);
+    emit!(
+        code,
+        "constexpr u32 ROW_MULTIPLE = {}, SHARED_BYTES = {};",
+        tiling.row_multiple(kernel),
+        tiling.shared_bytes(kernel)
+    );
+    emit!(
+        code,
+        "constexpr bool PREFETCH = {prefetch}, HELD = {held}, WGMMA = {};",
+        instructions == Instructions::Wgmma
+    );
+}
+
+/// Names every tensor of every pass. One that this pass lacks is never touched.
+fn describe_tensors(code: &mut CodeWriter, kernel: &AttentionKernel) {
+    let &AttentionKernel { batch, heads, kv_heads, queries, keys, key_size, value_size, results, .. } = kernel;
+    let by_query = [batch, queries, heads];
+    let by_key = [batch, keys, kv_heads];
+    let tensors = [
+        ("Q", "q", Some(kernel.q), by_query, key_size),
+        ("K", "k", Some(kernel.k), by_key, key_size),
+        ("V", "v", Some(kernel.v), by_key, value_size),
+        ("DOut", "output_gradient", kernel.output_gradient, by_query, value_size),
+        ("Out", "result", results[0], by_query, value_size),
+        ("DQuery", "result", results[0], by_query, key_size),
+        ("DKey", "result", results[0], by_key, key_size),
+        ("DValue", "second_result", results[1], by_key, value_size),
+    ];
+    let is_whole = |elements: usize| (elements * kernel.dtype.size()).is_multiple_of(16);
+    for (name, field, rows, lengths, size) in tensors {
+        let HeadsLayout { strides, aligned } = rows.unwrap_or(HeadsLayout { strides: [0; 3], aligned: false });
+        let chunked = aligned && is_whole(size) && (0..3).all(|axis| lengths[axis] == 1 || is_whole(strides[axis]));
+        let length = lengths[1];
+        let [per_batch, per_row, per_head] = strides;
+        let layout = format!("{length}, {size}, {per_batch}, {per_row}, {per_head}, {chunked}");
+        emit!(code, "typedef Tensor<&AttentionArgs::{field}, {layout}> {name};");
+    }
+}
+
+fn define_matmuls(code: &mut CodeWriter, kernel: &AttentionKernel, tiling: &AttentionTiling) {
+    let element = &kernel.dtype.to_string();
+    match tiling.instructions {
+        Instructions::Fma => emit!(code, "{}", include_str!("fma.cuh")),
+        Instructions::Mma => {
+            emit!(code, "#define MMA \"{}\"", mma::instruction(kernel.dtype));
+            emit!(code, "{}", include_str!("fragments.cuh"));
+            emit!(code, "{}", include_str!("mma.cuh"));
+        }
+        Instructions::Wgmma => {
+            emit!(code, "{}", include_str!("fragments.cuh"));
+            for width in BTreeSet::from(tiling.widths(kernel)) {
+                define_wgmma(code, element, width, true);
+            }
+            define_wgmma(code, element, tiling.step, false);
+            emit!(code, "{}", include_str!("wgmma.cuh"));
+        }
+    }
+}
+
+/// Defines `wgmma` for sums of `width` columns. With `is_weighted_sum` it multiplies a fragment by a tile, and otherwise a tile
+/// by the transpose of another. Inline assembly names each register, so a template cannot do this.
+fn define_wgmma(code: &mut CodeWriter, element: &str, width: usize, is_weighted_sum: bool) {
+    let list = |range: Range<usize>, item: fn(usize) -> String| range.map(item).collect::<Vec<_>>().join(", ");
+    let places = |range| list(range, |place| format!("%{place}"));
+    let sums = width / 2;
+    let right = sums;
+    let add = sums + 1;
+    let left = sums + 2;
+    let (left_type, left_places, left_inputs, layouts) = if is_weighted_sum {
+        ("Fragment", format!("{{{}}}", places(left..left + 4)), list(0..4, |i| format!(r#""r"(left.at[{i}])"#)), "1")
+    } else {
+        ("u64", format!("%{left}"), r#""l"(left)"#.to_owned(), "0, 0")
+    };
+    code.block(format_args!("INLINE void wgmma(Strip<{width}>& sums, {left_type} left, u64 right, u32 add)"), |code| {
+        emit!(code, r#"asm volatile("{{ .reg .pred add; setp.ne.u32 add, %{add}, 0; ""#);
+        emit!(code, r#"  "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} ""#);
+        emit!(code, r#"  "{{{}}}, {left_places}, %{right}, add, 1, 1, {layouts}; }}""#, places(0..sums));
+        emit!(code, "  : {}", list(0..sums, |e| format!(r#""+f"(sums.at[{e}])"#)));
+        emit!(code, r#"  : "l"(right), "r"(add), {left_inputs} : "memory");"#);
+    });
+}

@@ -1,0 +1,286 @@
+// The three passes of attention, in the manner of FlashAttention. In each, a block owns ROWS rows of one head, 16 for each warp, and streams the rows
+// of the other side past them, STEP at a time. No two blocks write the same element, so every sum has a fixed order.
+//
+// They are written in terms of two matmuls, which may run in the background:
+// - `dots(sums, own, warp, tile)` sets `sums` to the dot products of the warp's own rows with the rows of the tile;
+// - `add_weighted(sums, weights, tile)` adds to `sums` the rows of the tile, weighted.
+// `wait_matmuls<PENDING>(sums)` waits for all but the latest PENDING matmuls, after which `sums` can be read.
+
+// The rows that a block owns. The blocks that a causal mask leaves the most work come first. Heads go one by one, so
+// that each stays in the L2 cache, but the last INTERLEAVED heads take turns, so that no long block starts near the end.
+template <bool BY_KEY> struct BlockRows {
+  u32 batch, head;
+  Index first;
+
+  METHOD BlockRows() {
+    constexpr u32 TILES = ((BY_KEY ? KEYS : QUERIES) + ROWS - 1) / ROWS, OWNERS = BY_KEY ? KV_HEADS : HEADS;
+    constexpr u32 EARLY = BATCH * OWNERS - INTERLEAVED;
+    const int late = blockIdx.x - EARLY * TILES;
+    const u32 owner = late < 0 ? blockIdx.x / TILES : EARLY + late % INTERLEAVED;
+    const u32 rank = late < 0 ? blockIdx.x % TILES : late / INTERLEAVED;
+    batch = owner / OWNERS, head = owner % OWNERS, first = (Index)(BY_KEY ? rank : TILES - 1 - rank) * ROWS;
+  }
+
+  // Writes the strips of all warps to these rows of a result, by way of a tile at byte START, so that whole cache lines
+  // leave together. Every warp must be done with that memory.
+  template <class Target, u32 START = 0>
+  METHOD void write(const AttentionArgs& args, u32 warp, const Strip<Target::WIDTH>& strip, const W (&factors)[2]) const {
+    static_assert(START + Tile<Target, ROWS>::BYTES <= SHARED_BYTES);
+    const Tile<Target, ROWS> tile = {START};
+    tile.put(warp, strip, factors);
+    __syncthreads();
+    tile.store(args, batch, head, first);
+  }
+};
+
+// Room from byte START on for the two tiles of a step, which `fetch(step, first, second)` starts to fill. With
+// PREFETCH there is room for two steps, and each is fetched during the one before.
+template <class First, class Second, u32 START> struct TileStream {
+  static constexpr u32 SPLIT = Tile<First, STEP>::BYTES, STAGE = SPLIT + Tile<Second, STEP>::BYTES;
+  static constexpr u32 STAGES = PREFETCH ? 2 : 1, END = START + STAGES * STAGE;
+  static_assert(END <= SHARED_BYTES);
+  Index steps;
+
+  INLINE Tile<First, STEP> first(Index step) { return {START + (u32)step % STAGES * STAGE}; }
+  INLINE Tile<Second, STEP> second(Index step) { return {first(step).start + SPLIT}; }
+
+  template <class Fetch> METHOD void request(Index step, Fetch fetch) const {
+    if (step < steps) fetch(step, first(step), second(step));
+  }
+
+  // The block's own rows, which it has begun to fetch, go to registers if they are held.
+  template <class Fetch, class... Owns> METHOD void begin(Fetch fetch, u32 warp, Owns&... owns) const {
+    if (PREFETCH) request(0, fetch);
+    if constexpr (HELD) {
+      await_copies();
+      (owns.hold(warp), ...);
+    }
+  }
+
+  // Waits for the tiles of `step`, and for whatever `land` adds to shared memory once they have been requested.
+  template <class Fetch, class Land> METHOD void advance(Index step, Fetch fetch, Land land) const {
+    if (!PREFETCH) {
+      __syncthreads();
+      request(step, fetch);
+    }
+    land();
+    await_copies();
+    if (PREFETCH && !WGMMA) request(step + 1, fetch);
+  }
+
+  // Follows the first matmuls of a step. If they run in the background, a request made now costs no time.
+  template <class Fetch> METHOD void meanwhile(Index step, Fetch fetch) const {
+    if (PREFETCH && WGMMA) request(step + 1, fetch);
+  }
+};
+
+// The steps over the keys that the queries from `first` on can see.
+INLINE Index key_steps(Index first) {
+  return ((CAUSAL ? min(KEYS, min(QUERIES, first + (Index)ROWS)) : KEYS) + STEP - 1) / STEP;
+}
+
+INLINE W quad_max(W x) {
+  x = fmax(x, __shfl_xor_sync(~0u, x, 1));
+  return fmax(x, __shfl_xor_sync(~0u, x, 2));
+}
+
+INLINE W quad_sum(W x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}
+
+// The online softmax of a thread's two rows. Weights are taken relative to `base`, which catches up with the largest
+// score only once it is SLACK behind, so most steps need not rescale the sums.
+struct Softmax {
+  static constexpr W SLACK = ACCURATE ? 0 : 4;
+  // `max_score` and `total` cover the thread's own columns; `base` is the same across its quad.
+  W max_score[2] = {minus_infinity(), minus_infinity()}, base[2] = {minus_infinity(), minus_infinity()}, total[2] = {};
+
+  INLINE W finite(W max_score) { return max_score == minus_infinity() ? 0 : max_score; }
+
+  // Moves the base to the largest score, and gives the factor by which that shrinks the weights so far.
+  METHOD W rescale(u32 half) {
+    const W top = quad_max(max_score[half]), shrink = exp_of_levels(level_of(base[half]) - level_of(finite(top)));
+    base[half] = top, total[half] *= shrink;
+    return shrink;
+  }
+
+  // Turns scores into weights. `fmax` skips a NaN, which still reaches the total.
+  template <u32 N> METHOD void to_weights(Strip<STEP>& scores, Strip<N>& sums) {
+    W tops[4];
+    EACH(e, STEP / 2) tops[e % 4] = e < 4 ? scores.at[e] : fmax(tops[e % 4], scores.at[e]);
+    EACH(half, 2) max_score[half] = fmax(max_score[half], fmax(tops[2 * half], tops[2 * half + 1]) * (FOLDED ? SCALE : 1));
+    if (__any_sync(~0u, max_score[0] > base[0] + SLACK || max_score[1] > base[1] + SLACK)) {
+      const W shrink[2] = {rescale(0), rescale(1)};
+      EACH(e, N / 2) sums.at[e] *= shrink[half_of(e)];
+    }
+    W parts[4];
+    EACH(e, STEP / 2) {
+      scores.at[e] = exp_of_score(scores.at[e], level_of(finite(base[half_of(e)])));
+      parts[e % 4] = e < 4 ? scores.at[e] : parts[e % 4] + scores.at[e];
+    }
+    EACH(half, 2) total[half] += parts[2 * half] + parts[2 * half + 1];
+  }
+};
+
+template <bool OUT, bool STATISTICS> INLINE void forward(const AttentionArgs& args) {
+  const BlockRows<false> share;
+  const u32 warp = warp_index();
+  const Index first_row = share.first + warp * 16;
+  OwnRows<Q> q = {{0}};
+  const TileStream<K, V, Tile<Q, ROWS>::BYTES> stream = {key_steps(share.first)};
+  const auto fetch = [&](Index step, Tile<K, STEP> k, Tile<V, STEP> v) {
+    k.fetch(args, share.batch, share.head / GROUP, step * STEP);
+    v.fetch(args, share.batch, share.head / GROUP, step * STEP);
+  };
+  q.tile.fetch(args, share.batch, share.head, share.first);
+  stream.begin(fetch, warp, q);
+  const Dropout dropout(args);
+  Softmax softmax;
+  Strip<V::WIDTH> out = {};
+#pragma unroll 1
+  for (Index step = 0; step < stream.steps; ++step) {
+    stream.advance(step, fetch, [] {});
+    const ScoreTile<false> score_tile = {share.batch, share.head, first_row, step * (Index)STEP};
+    if (score_tile.is_idle()) continue;
+    Strip<STEP> weights;
+    dots(weights, q, warp, stream.first(step));
+    stream.meanwhile(step, fetch);
+    const u64 kept = dropout.kept(score_tile);
+    wait_matmuls<0>(weights);
+    score_tile.score(args, weights);
+    softmax.to_weights(weights, out);
+    EACH(e, STEP / 2) if (!(kept >> e & 1)) weights.at[e] = 0;
+    add_weighted(out, weights, stream.second(step));
+    wait_matmuls<0>(out);
+  }
+  W factors[2];
+  EACH(half, 2) {
+    const W shrink = softmax.rescale(half), total = quad_sum(softmax.total[half]), inv = total == 0 ? 0 : 1 / total;
+    factors[half] = shrink * inv * dropout.keep_scale;
+    const Index query = first_row + lane_row() + 8 * half;
+    if (STATISTICS && lane_column() == 0 && query < QUERIES) {
+      W* statistics = args.statistics.as<W>() + 2 * (((u64)share.batch * HEADS + share.head) * QUERIES + query);
+      statistics[0] = Softmax::finite(softmax.base[half]), statistics[1] = inv;
+    }
+  }
+  __syncthreads();
+  if constexpr (OUT) share.write<Out>(args, warp, out, factors);
+}
+
+template <bool DQ> INLINE void queries(const AttentionArgs& args) {
+  const BlockRows<false> share;
+  const u32 warp = warp_index();
+  const Index first_row = share.first + warp * 16;
+  OwnRows<Q> q = {{0}};
+  OwnRows<DOut> d_out = {{Tile<Q, ROWS>::BYTES}};
+  const TileStream<K, V, Tile<Q, ROWS>::BYTES + Tile<DOut, ROWS>::BYTES> stream = {key_steps(share.first)};
+  const auto fetch = [&](Index step, Tile<K, STEP> k, Tile<V, STEP> v) {
+    k.fetch(args, share.batch, share.head / GROUP, step * STEP);
+    v.fetch(args, share.batch, share.head / GROUP, step * STEP);
+  };
+  q.tile.fetch(args, share.batch, share.head, share.first);
+  d_out.tile.fetch(args, share.batch, share.head, share.first);
+  Query rows[2];
+  EACH(half, 2) rows[half] = Query::load<true>(args, share.batch, share.head, first_row + lane_row() + 8 * half);
+  stream.begin(fetch, warp, q, d_out);
+  EACH(half, 2) rows[half] = rows[half].prepared();
+  const Dropout dropout(args);
+  Strip<K::WIDTH> dq = {};
+#pragma unroll 1
+  for (Index step = 0; step < stream.steps; ++step) {
+    stream.advance(step, fetch, [] {});
+    const ScoreTile<false> score_tile = {share.batch, share.head, first_row, step * (Index)STEP};
+    if (score_tile.is_idle()) continue;
+    Strip<STEP> weights, d_scores;
+    dots(weights, q, warp, stream.first(step));
+    dots(d_scores, d_out, warp, stream.second(step));
+    stream.meanwhile(step, fetch);
+    const u64 kept = dropout.kept(score_tile);
+    wait_matmuls<1>(weights);
+    score_tile.score(args, weights);
+    EACH(e, STEP / 2) weights.at[e] = rows[half_of(e)].weight(weights.at[e]);
+    wait_matmuls<0>(d_scores);
+    EACH(e, STEP / 2) d_scores.at[e] = rows[half_of(e)].d_score(weights.at[e], d_scores.at[e], kept >> e & 1, dropout.keep_scale);
+    add_weighted(dq, d_scores, stream.first(step));
+    wait_matmuls<0>(dq);
+  }
+  __syncthreads();
+  if constexpr (DQ) share.write<DQuery>(args, warp, dq, {SCALE, SCALE});
+}
+
+// The queries of one step, in shared memory.
+struct Queries {
+  Vec<W, 2> level[STEP / 2], inv[STEP / 2], delta[STEP / 2];
+
+  METHOD void set(u32 column, Query query) {
+    const u32 pair = column / 2, next = column % 2;
+    level[pair].at[next] = query.level, delta[pair].at[next] = query.delta;
+    if (!FOLDED) inv[pair].at[next] = query.inv;
+  }
+
+  METHOD Query of(u32 e) const {
+    const u32 pair = column_of(e) / 2 + lane_column() / 2;
+    const Vec<W, 2> levels = level[pair], invs = FOLDED ? Vec<W, 2>{} : inv[pair], deltas = delta[pair];
+    return {levels.at[e % 2], invs.at[e % 2], deltas.at[e % 2]};
+  }
+};
+
+template <bool DK, bool DV> INLINE void keys(const AttentionArgs& args) {
+  const BlockRows<true> share;
+  const u32 warp = warp_index();
+  const Index first_row = share.first + warp * 16;
+  OwnRows<K> k = {{0}};
+  OwnRows<V> v = {{Tile<K, ROWS>::BYTES}};
+  // The steps take turns among the heads of the group. They run from the last query back to the first that sees one of
+  // these keys, so that blocks which start together also read the same rows together.
+  const Index tiles = (QUERIES + STEP - 1) / STEP, skipped = CAUSAL ? min(share.first / (Index)STEP, tiles) : 0;
+  const auto head_of = [&](Index step) -> u32 { return share.head * GROUP + step % GROUP; };
+  const auto query_of = [&](Index step) -> Index { return (tiles - 1 - step / (Index)GROUP) * (Index)STEP; };
+  const TileStream<Q, DOut, Tile<K, ROWS>::BYTES + Tile<V, ROWS>::BYTES> stream = {(tiles - skipped) * (Index)GROUP};
+  // The first STEP threads each bring in one query, by way of `next_query`.
+  static_assert(STEP <= THREADS && stream.END + 2 * sizeof(Queries) <= SHARED_BYTES);
+  Query next_query = {};
+  const auto fetch = [&](Index step, Tile<Q, STEP> q, Tile<DOut, STEP> d_out) {
+    q.fetch(args, share.batch, head_of(step), query_of(step));
+    d_out.fetch(args, share.batch, head_of(step), query_of(step));
+    if (threadIdx.x < STEP) next_query = Query::load<DK>(args, share.batch, head_of(step), query_of(step) + threadIdx.x);
+  };
+  k.tile.fetch(args, share.batch, share.head, share.first);
+  v.tile.fetch(args, share.batch, share.head, share.first);
+  stream.begin(fetch, warp, k, v);
+  const Dropout dropout(args);
+  Strip<K::WIDTH> dk = {};
+  Strip<V::WIDTH> dv = {};
+#pragma unroll 1
+  for (Index step = 0; step < stream.steps; ++step) {
+    Queries& queries = ((Queries*)(memory + stream.END))[step & 1];
+    stream.advance(step, fetch, [&] { if (threadIdx.x < STEP) queries.set(threadIdx.x, next_query.prepared()); });
+    const ScoreTile<true> score_tile = {share.batch, head_of(step), first_row, query_of(step)};
+    if (score_tile.is_idle()) continue;
+    Strip<STEP> weights, d_scores;
+    dots(weights, k, warp, stream.first(step));
+    if constexpr (DK) dots(d_scores, v, warp, stream.second(step));
+    stream.meanwhile(step, fetch);
+    const u64 kept = dropout.kept(score_tile);
+    wait_matmuls<DK>(weights);
+    score_tile.score(args, weights);
+    EACH(e, STEP / 2) weights.at[e] = queries.of(e).weight(weights.at[e]);
+    if constexpr (DK) {
+      wait_matmuls<0>(d_scores);
+      EACH(e, STEP / 2) d_scores.at[e] = queries.of(e).d_score(weights.at[e], d_scores.at[e], kept >> e & 1, dropout.keep_scale);
+      add_weighted(dk, d_scores, stream.first(step));
+    }
+    if constexpr (DV) {
+      EACH(e, STEP / 2) if (!(kept >> e & 1)) weights.at[e] = 0;
+      add_weighted(dv, weights, stream.second(step));
+      wait_matmuls<0>(dv);
+    }
+    if constexpr (DK) wait_matmuls<0>(dk);
+  }
+  // Keys that no query sees take no step, so their own rows may still be on their way.
+  if (CAUSAL && KEYS > QUERIES) await_copies();
+  else __syncthreads();
+  if constexpr (DK) share.write<DKey>(args, warp, dk, {SCALE, SCALE});
+  if constexpr (DV) share.write<DValue, Tile<K, ROWS>::BYTES>(args, warp, dv, {dropout.keep_scale, dropout.keep_scale});
+}

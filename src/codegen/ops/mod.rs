@@ -1,0 +1,69 @@
+//! The kernels of coarse ops. Each is a template in a `.cuh` file, which is instantiated with the op's sizes.
+//!
+//! An op whose instantiation takes only a few lines has it here.
+
+mod attention;
+mod conv;
+mod scatter;
+
+pub(crate) use self::conv::direct_conv;
+use super::cpp::CppType;
+use super::entry::{EntryPoint, KernelSource};
+use super::writer::emit;
+use crate::base::DType;
+use crate::compile::{CumsumKernel, GpuSpec, OpWork, Signature, SortPass, TakesArgs};
+
+/// The threads of a block, as in `lanes.cuh`.
+const THREADS: usize = 256;
+
+/// The kernel for `op`, unless a library does it.
+pub(super) fn generate(op: &OpWork, gpu: GpuSpec) -> Option<KernelSource> {
+    match op {
+        OpWork::Attention(kernel) => Some(attention::generate(kernel, gpu)),
+        OpWork::Conv(kernel) => conv::generate(kernel),
+        OpWork::Cumsum(kernel) => Some(cumsum(kernel, gpu)),
+        OpWork::Scatter(kernel) => Some(scatter::scatter_add(kernel)),
+        OpWork::ScatterChunks(kernel) => Some(scatter::chunks(kernel)),
+        OpWork::Sort(kernel) => Some(sort(kernel)),
+        OpWork::SumSplits(kernel) => Some(conv::sum_splits(kernel)),
+        OpWork::Collective(_) | OpWork::Custom(_) | OpWork::Gemm(_) => None,
+    }
+}
+
+/// A `.cuh` file of function templates over lanes, whose parameters are an element type and then numbers.
+struct LaneTemplates {
+    text: &'static str,
+    args: Signature,
+}
+
+impl LaneTemplates {
+    /// A kernel of `blocks` blocks that runs `function`.
+    #[track_caller]
+    fn instantiate(self, function: &str, dtype: DType, numbers: &[usize], blocks: usize) -> KernelSource {
+        let mut entry = EntryPoint::named(self.args).include(include_str!("lanes.cuh"));
+        emit!(entry.code, "namespace op {{\n{}}}  // namespace op", self.text);
+        let numbers: String = numbers.iter().map(|number| format!(", {number}")).collect();
+        entry.finish(function, [blocks, THREADS], |code| {
+            emit!(code, "op::{function}<{}{numbers}>(params.args);", CppType::from(dtype));
+        })
+    }
+}
+
+fn cumsum(kernel: &CumsumKernel, gpu: GpuSpec) -> KernelSource {
+    let CumsumKernel { dtype, lanes } = *kernel;
+    let templates = LaneTemplates { text: include_str!("cumsum.cuh"), args: kernel.signature() };
+    let sizes = [lanes.outer, lanes.len, lanes.inner];
+    // A block for each lane pays once a lane is long, and lanes are contiguous or few.
+    if lanes.len > 64 && (lanes.inner == 1 || lanes.points() < 8 * gpu.blocks_to_fill()) {
+        templates.instantiate("cumsum_by_block", dtype, &sizes, lanes.points())
+    } else {
+        templates.instantiate("cumsum_by_thread", dtype, &sizes, lanes.points().div_ceil(THREADS))
+    }
+}
+
+fn sort(pass: &SortPass) -> KernelSource {
+    let SortPass { dtype, lanes, descending, from, to, kept } = *pass;
+    let templates = LaneTemplates { text: include_str!("sort.cuh"), args: pass.signature() };
+    let sizes = [lanes.outer, lanes.len, lanes.inner, from, to, kept, descending.into()];
+    templates.instantiate("sort_pass", dtype, &sizes, pass.runs_of(from).elements().div_ceil(THREADS))
+}

@@ -1,0 +1,43 @@
+//! The kernels of a scatter-add, from `scatter.cuh`.
+
+use super::{LaneTemplates, THREADS};
+use crate::codegen::entry::KernelSource;
+use crate::compile::{ScatterChunks, ScatterKernel, TakesArgs, VECTOR_BYTES, gcd};
+
+/// The columns of a block that searches the indices, as in `scatter.cuh`.
+const SEARCH_COLUMNS: usize = 128;
+
+pub(super) fn scatter_add(kernel: &ScatterKernel) -> KernelSource {
+    let ScatterKernel { dtype, lanes, size, shared_indices, chunk } = *kernel;
+    let templates = LaneTemplates { text: include_str!("scatter.cuh"), args: kernel.signature() };
+    let sizes = [lanes.outer, lanes.len, lanes.inner, size];
+    match chunk {
+        Some(chunk) => {
+            let threads = lanes.points() / vector(kernel) * size;
+            templates.instantiate("scatter_add_sorted", dtype, &sorted_sizes(kernel, chunk), threads.div_ceil(THREADS))
+        }
+        None if shared_indices => {
+            let blocks = lanes.outer * size * lanes.inner.div_ceil(SEARCH_COLUMNS);
+            templates.instantiate("scatter_add_rows", dtype, &sizes, blocks)
+        }
+        None => templates.instantiate("scatter_add_lanes", dtype, &sizes, lanes.points().div_ceil(THREADS)),
+    }
+}
+
+pub(super) fn chunks(chunks @ ScatterChunks(kernel): &ScatterChunks) -> KernelSource {
+    let ScatterKernel { dtype, lanes, size, chunk, .. } = *kernel;
+    let chunk = chunk.expect("only a sorted scatter has chunks");
+    let templates = LaneTemplates { text: include_str!("scatter.cuh"), args: chunks.signature() };
+    let threads = (lanes.points() / vector(kernel) * (lanes.len / chunk)).max(size + 1);
+    templates.instantiate("scatter_chunks", dtype, &sorted_sizes(kernel, chunk), threads.div_ceil(THREADS))
+}
+
+/// The columns that a thread of a sorted scatter takes.
+fn vector(kernel: &ScatterKernel) -> usize {
+    gcd(kernel.lanes.inner as i64, (VECTOR_BYTES / kernel.dtype.size()) as i64) as usize
+}
+
+fn sorted_sizes(kernel: &ScatterKernel, chunk: usize) -> [usize; 6] {
+    let lanes = kernel.lanes;
+    [lanes.outer, lanes.len, lanes.inner / vector(kernel), kernel.size, chunk, vector(kernel)]
+}

@@ -1,0 +1,31 @@
+// Moves whole rows of bytes. A warp takes neighbouring words, so that a row crosses PCIe in few requests.
+namespace rows {
+INLINE u64 first() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
+INLINE u64 stride() { return (u64)gridDim.x * blockDim.x; }
+
+// Row `i` of `packed` becomes row `indices[i]` of a table with `size` rows, or the reverse. Other indices are skipped.
+template <class Word, bool TO_TABLE> INLINE void move_words(Word* table, const i64* indices, Word* packed, u64 count, u64 width, u64 size) {
+  for (u64 i = first(); i < count * width; i += stride()) {
+    const u64 row = indices[i / width];
+    if (row >= size) continue;
+    if (TO_TABLE) table[row * width + i % width] = packed[i];
+    else packed[i] = table[row * width + i % width];
+  }
+}
+
+// Both ends start a whole number of rows behind a multiple of 16.
+template <bool TO_TABLE> INLINE void move(u64 table, In indices, u64 packed, u64 count, u64 bytes, u64 size) {
+#define IN(Word) move_words<Word, TO_TABLE>((Word*)table, indices.as<i64>(), (Word*)packed, count, bytes / sizeof(Word), size)
+  if (bytes % 16 == 0) IN(uint4);
+  else if (bytes % 4 == 0) IN(u32);
+  else IN(u8);
+#undef IN
+}
+
+// Both ends are multiples of 16. `taken` may be null, or in host memory, where only one thread of a block looks.
+INLINE void copy_output(const Latch* latch, const u8* from, u8* to, u64 bytes, const u8* taken) {
+  if (__syncthreads_or(threadIdx.x == 0 && first() < bytes && (latch->key != 0 || (taken && *taken == 0)))) return;
+  for (u64 i = first(); i < bytes / 16; i += stride()) ((uint4*)to)[i] = ((const uint4*)from)[i];
+  if (first() < bytes % 16) to[bytes - 1 - first()] = from[bytes - 1 - first()];
+}
+}  // namespace rows

@@ -1,0 +1,18 @@
+//! The cost model: what the planner knows of the device, and how long it expects work to take there.
+//!
+//! | File | Answers |
+//! |---|---|
+//! | `device.rs` | What the GPU has: multiprocessors, shared memory, bandwidth and rates |
+//! | `work.rs` | How many bytes and floating-point operations a launch needs |
+//! | `time.rs` | How long it takes, and how much work fills the GPU |
+//!
+//! Nothing here is measured at run time. Equal programs therefore get equal plans, and equal bits, on GPUs of one model.
+
+mod device;
+mod target;
+mod time;
+mod work;
+
+pub(crate) use device::{GpuSpec, Machine};
+pub use target::Target;
+pub(super) use time::iterations;

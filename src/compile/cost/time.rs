@@ -1,0 +1,115 @@
+//! How long work takes on a GPU, in nanoseconds, and how much of it fills one.
+//!
+//! The constants are fitted to an H100. For another GPU, latencies scale with the clock, and throughputs with the
+//! multiprocessors, the rates and the bandwidth. That scaling is a model: only the H100 has been measured.
+
+use super::device::H100;
+use crate::base::DType;
+use crate::base::shape::Lanes;
+use crate::compile::{Buffer, Gemm, GemmTiling, GeneratedGemm, GpuSpec, KernelSequence, Launch, MERGED_THREADS};
+
+/// Starting a kernel and waiting for its end, in a CUDA graph.
+const LAUNCH_NS: usize = 700;
+/// One trip of a fused kernel's threads to memory and back.
+const STAGE_NS: usize = 400;
+/// Each further element of a lane that a thread takes, with the loads in flight together.
+const ITERATION_NS: usize = 30;
+/// The share of the peak bandwidth that a large copy reaches, in percent.
+const BANDWIDTH_REACHED: usize = 90;
+
+impl GpuSpec {
+    /// About the fewest blocks that leave no multiprocessor idle.
+    pub fn blocks_to_fill(self) -> usize {
+        (128 * self.multiprocessors / H100.multiprocessors).max(1)
+    }
+
+    /// The blocks of [`MERGED_THREADS`] that are on the GPU at once, whatever registers they use.
+    pub fn resident_blocks(self) -> usize {
+        300 * self.multiprocessors / H100.multiprocessors
+    }
+
+    /// Up to this many elements, a fused kernel is bound by the latency of memory and not by its bandwidth.
+    pub fn latency_bound_elements(self) -> usize {
+        1024 * self.blocks_to_fill()
+    }
+
+    /// What takes `ns` on an H100, and a fixed number of clocks everywhere.
+    pub fn at_clock(self, ns: usize) -> usize {
+        ns * H100.clock_mhz / self.clock_mhz
+    }
+
+    /// The multiply-adds of a GEMM in one clock of one multiprocessor.
+    fn gemm_rate(self, dtype: DType, tf32: bool) -> usize {
+        match dtype {
+            DType::F64 => self.rates.f64,
+            DType::F32 if tf32 => self.rates.tf32,
+            DType::BF16 | DType::F16 => self.rates.half,
+            DType::F32 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => self.rates.f32,
+        }
+    }
+
+    /// A launch of a generated GEMM. A small GEMM is bound by the path from the L2 cache to each multiprocessor, and
+    /// not by arithmetic.
+    pub fn generated_gemm_ns(self, gemm: &Gemm, tiling: GemmTiling) -> usize {
+        let [rows, columns] = tiling.block_tile();
+        let [warps_m, warps_n, warps_k] = tiling.warps;
+        let blocks = tiling.blocks(gemm);
+        let line_bytes = (gemm.k * gemm.dtype.size()).next_multiple_of(GemmTiling::SLICE_BYTES);
+        let rounds = line_bytes.div_ceil(GemmTiling::SLICE_BYTES * warps_k * tiling.slices_in_flight);
+        let slices = rounds * tiling.slices_in_flight;
+
+        // The right operand is mostly a weight, which PDL lets the kernel load while it waits.
+        let first_loads = rows * line_bytes / 540;
+        let all_loads = (warps_n * rows + warps_m * columns) * line_bytes / 200;
+        let reduction = warps_k * rows * columns / 32;
+        let mma = warps_k * slices * rows * columns / 64 * H100.gemm_rate(gemm.dtype, true)
+            / self.gemm_rate(gemm.dtype, true);
+        let each_wave = 125 + first_loads + all_loads + reduction + mma;
+
+        let issue = 170 * rounds + 12 * (tiling.warp_tile[0] + tiling.warp_tile[1]) * slices;
+        let l2_traffic = blocks * (rows + columns) * line_bytes / 20000 * H100.multiprocessors / self.multiprocessors;
+        // With half of the multiprocessors free, the next kernel gets through its own start undisturbed.
+        let crowding = 6 * blocks.min(self.multiprocessors).saturating_sub(self.multiprocessors / 2) + blocks / 4;
+        self.at_clock(500 + issue + blocks.div_ceil(self.multiprocessors) * each_wave + l2_traffic + crowding)
+    }
+
+    /// The least that cuBLASLt takes for a GEMM on tensor cores, however small, together with a launch for the epilogue
+    /// that a generated kernel would have fused. `None` for a GEMM that does not run on tensor cores.
+    pub fn library_gemm_ns(self, gemm: &Gemm) -> Option<usize> {
+        match gemm.dtype {
+            DType::F32 if gemm.tf32 => Some(self.at_clock(7500 + gemm.k.min(2048))),
+            DType::BF16 | DType::F16 => Some(self.at_clock(3900)),
+            DType::F32 | DType::F64 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => None,
+        }
+    }
+
+    /// A sequence that is bound by latency.
+    pub fn sequence_ns(self, sequence: &KernelSequence) -> usize {
+        let start = match sequence.gemm {
+            Some(GeneratedGemm { gemm, tiling, .. }) => self.generated_gemm_ns(&gemm, tiling),
+            None => self.at_clock(LAUNCH_NS),
+        };
+        let stages = sequence.stages_after_epilogue().iter();
+        start + self.at_clock(stages.map(|stage| STAGE_NS + ITERATION_NS * iterations(stage.lanes)).sum())
+    }
+
+    /// Any launch, roughly: well enough to tell a long path through a plan from a short one.
+    pub fn launch_ns(self, launch: &Launch) -> usize {
+        let _ = BANDWIDTH_REACHED;
+        let bytes = launch.regions().zip(&launch.buffers).filter(|(_, buffer)| !matches!(buffer, Buffer::Scratch(_)));
+        let moved = bytes.fold(0, |sum: usize, (region, _)| sum.saturating_add(region.bytes.len() / 3000));
+        let launches = if launch.work.is_library_call() {
+            3
+        } else if launch.work.has_matmul() {
+            2
+        } else {
+            1
+        };
+        launches * (1500 + moved.min(u32::MAX as usize))
+    }
+}
+
+/// About how many elements of a lane one thread of a small kernel takes.
+pub(in crate::compile) fn iterations(lanes: Lanes) -> usize {
+    lanes.len.div_ceil(if lanes.inner > 1 { 8 } else { MERGED_THREADS })
+}

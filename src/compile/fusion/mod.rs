@@ -1,0 +1,24 @@
+//! Fusion: which ops share a kernel, and the scalar expressions of that kernel.
+//!
+//! | File | Decides |
+//! |---|---|
+//! | `realize.rs` | Which nodes are computed once. Every other node is inlined into each of its users |
+//! | `commit.rs` | Which updates of variables share a kernel |
+//! | `fuse.rs`, `groups.rs` | Which realized nodes share a kernel |
+//! | `guards.rs` | Which work an untaken `when` block lets a launch skip |
+//! | `builder.rs` | The expressions of one kernel |
+
+mod builder;
+mod commit;
+mod fuse;
+mod groups;
+mod guards;
+mod realize;
+
+pub(super) use self::builder::KernelContext;
+pub(crate) use self::commit::Commits;
+pub(super) use self::commit::group_updates;
+pub(super) use self::fuse::fuse;
+pub(crate) use self::groups::FusionGroups;
+pub(super) use self::groups::{FusionGroup, GroupId, GroupKind};
+pub(super) use self::realize::realize;

@@ -1,0 +1,183 @@
+//! The `realize` pass: chooses the nodes that are computed once.
+//!
+//! Every other node is inlined into each of its users, and so computed again by each. A realized node is stored in memory
+//! only if `fuse` leaves one of its users in another kernel.
+
+use smallvec::SmallVec;
+
+use crate::compile::ops::OpLowering;
+use crate::graph::{Binary, Dag, NodeId, Op, Round, Trace, Unary, View};
+
+/// The most work, in simple ops, that is repeated for each element of a broadcast.
+const MAX_BROADCAST_WORK: usize = 4;
+/// The most work that is repeated for each of several users.
+const MAX_SHARED_WORK: usize = 32;
+/// Bounds on one inlined expression. They keep kernels small, and recursion over them shallow.
+const LIMITS: ExprSize = ExprSize { work: 96, loads: 24, depth: 96, reshapes: 3 };
+
+/// The size of a node's expression, down to realized nodes. A shared operand counts once for each path.
+#[derive(Clone, Copy, Default)]
+struct ExprSize {
+    work: usize,
+    loads: usize,
+    depth: usize,
+    /// Reshapes of rearranged values along one path. Each can multiply the size of an index expression.
+    reshapes: usize,
+}
+
+impl ExprSize {
+    fn fits(self, max: Self) -> bool {
+        self.work <= max.work && self.loads <= max.loads && self.depth <= max.depth && self.reshapes <= max.reshapes
+    }
+}
+
+/// What inlining a node would take.
+#[derive(Clone, Default)]
+struct Inlining {
+    size: ExprSize,
+    /// Whether a view or a gather has moved its elements since the last reshape.
+    rearranged: bool,
+    /// Up to two of the realized nodes that it reads at full size, and not through a broadcast.
+    full_reads: SmallVec<[NodeId; 2]>,
+}
+
+/// How a node is used, looking through views.
+#[derive(Clone, Copy, Default)]
+struct Demand {
+    /// How often an element is used, on average. Slices that lie side by side count as one use.
+    uses: f64,
+    broadcast: bool,
+    /// Whether anything needs it but the kernel that updates the variables.
+    before_commit: bool,
+}
+
+/// For each node, whether it is realized.
+pub(in crate::compile) fn realize(trace: &Trace, ops: &OpLowering) -> Vec<bool> {
+    let dag = &trace.dag;
+    let mut realized = required(trace, ops);
+    let demands = demands(trace, &realized);
+    let mut inlinings: Vec<Inlining> = Vec::with_capacity(dag.len());
+    for id in dag.ids() {
+        let mut inlining = Inlining::default();
+        if is_fusible(&dag[id].op) {
+            let mut operands = dag.operands(id);
+            operands.sort_by_key(|x| inlinings[x.index()].size.work + inlinings[x.index()].size.depth);
+            inlining = combine(dag, id, &operands, &inlinings, &realized);
+            for &largest in operands.iter().rev() {
+                if !inlining.size.fits(LIMITS) {
+                    realized[largest.index()] = true;
+                    inlining = combine(dag, id, &operands, &inlinings, &realized);
+                }
+            }
+        }
+        let Demand { uses, broadcast, before_commit } = demands[id.index()];
+        // Recomputing from one tensor moves no more bytes than storing the result would.
+        let is_costly = inlining.size.work > MAX_SHARED_WORK || (inlining.full_reads.len() > 1 && dag[id].count() > 1);
+        let pays =
+            (broadcast && inlining.size.work > MAX_BROADCAST_WORK) || (uses > 1.01 && before_commit && is_costly);
+        realized[id.index()] |= pays && !matches!(dag[id].op, Op::View(_));
+        inlinings.push(inlining);
+    }
+    // The views between an op's result and the concat that it is written into take place in that op's kernel.
+    ops.written_into_concats().for_each(|(node, result)| realized[node.index()] = node == result);
+    realized
+}
+
+/// Whether a fused kernel can compute the op from expressions for its operands.
+pub(super) fn is_fusible(op: &Op) -> bool {
+    !matches!(op, Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) | Op::Concat { .. } | Op::Coarse(_))
+}
+
+/// The nodes that leave no choice.
+fn required(trace: &Trace, ops: &OpLowering) -> Vec<bool> {
+    let dag = &trace.dag;
+    let mut realized = vec![false; dag.len()];
+    for id in dag.ids() {
+        let node = &dag[id];
+        let operands = dag.operands(id);
+        realized[id.index()] = match node.op {
+            Op::Reduce { .. } | Op::Materialize => true,
+            // A gradient that is summed over several recomputed blocks must not keep each block's term alive.
+            Op::Binary(Binary::Add) if node.round != Round::NONE => {
+                operands.iter().any(|&term| ![Round::NONE, node.round].contains(&dag[term].round))
+            }
+            // A table's rows cross PCIe once, and before any is written.
+            Op::Gather { .. } => trace.is_table(operands[0]),
+            ref op => !is_fusible(op),
+        };
+        let loaded = match node.op {
+            Op::Gate => &operands[..1],
+            Op::SliceScatter { .. } => &operands[1..],
+            _ => &[],
+        };
+        loaded.iter().for_each(|operand| realized[operand.index()] = true);
+    }
+    ops.all().flat_map(|op| op.reads()).for_each(|operand| realized[operand.index()] = true);
+    realized
+}
+
+fn demands(trace: &Trace, realized: &[bool]) -> Vec<Demand> {
+    let dag = &trace.dag;
+    let mut demands = vec![Demand::default(); dag.len()];
+    trace.roots().for_each(|id| demands[id.index()].uses += 1.0);
+    trace.observed().for_each(|id| demands[id.index()].before_commit = true);
+    for id in dag.ids().rev() {
+        let user = demands[id.index()];
+        let mut operands = dag.operands(id);
+        operands.dedup();
+        for operand in operands {
+            let demand = &mut demands[operand.index()];
+            demand.before_commit |= user.before_commit || realized[id.index()];
+            if matches!(dag[id].op, Op::View(_)) && !realized[id.index()] {
+                demand.uses += user.uses * (dag[id].count() as f64 / dag[operand].count() as f64).min(1.0);
+                demand.broadcast |= user.broadcast || dag[id].op == Op::View(View::Broadcast);
+            } else {
+                demand.uses += 1.0;
+            }
+        }
+    }
+    demands
+}
+
+/// What inlining `id` takes, given that of its operands.
+fn combine(dag: &Dag, id: NodeId, operands: &[NodeId], inlinings: &[Inlining], realized: &[bool]) -> Inlining {
+    let mut sum = Inlining::default();
+    for (position, &operand) in operands.iter().enumerate() {
+        if operands[..position].contains(&operand) {
+            continue;
+        }
+        let one_load = ExprSize { loads: 1, ..ExprSize::default() };
+        let load = Inlining { size: one_load, rearranged: false, full_reads: [operand][..].into() };
+        let part = if realized[operand.index()] { &load } else { &inlinings[operand.index()] };
+        sum.size.work += part.size.work;
+        sum.size.loads += part.size.loads;
+        sum.size.depth = sum.size.depth.max(part.size.depth + 1);
+        sum.size.reshapes = sum.size.reshapes.max(part.size.reshapes);
+        sum.rearranged |= part.rearranged;
+        for read in &part.full_reads {
+            if sum.full_reads.len() < 2 && !sum.full_reads.contains(read) {
+                sum.full_reads.push(*read);
+            }
+        }
+    }
+    match dag[id].op {
+        Op::View(View::Reshape) => sum.size.reshapes += usize::from(std::mem::take(&mut sum.rearranged)),
+        Op::View(View::Broadcast) => sum = Inlining { rearranged: true, full_reads: SmallVec::new(), ..sum },
+        Op::View(_) | Op::Gather { .. } => sum.rearranged = true,
+        _ => {}
+    }
+    sum.size.work += work(&dag[id].op);
+    sum
+}
+
+/// The work of one element, in simple ops.
+fn work(op: &Op) -> usize {
+    match op {
+        Op::Literal(_) | Op::Iota | Op::View(_) => 0,
+        Op::Uniform { .. } => 40,
+        Op::Unary(Unary::Not | Unary::Neg | Unary::Abs) => 1,
+        Op::Unary(_) | Op::Binary(Binary::Rem | Binary::Pow | Binary::Atan2) | Op::Gather { .. } => 5,
+        Op::Binary(Binary::Div) | Op::SliceScatter { .. } => 3,
+        _ => 1,
+    }
+}

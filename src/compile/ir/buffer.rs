@@ -1,0 +1,60 @@
+//! Memory as a plan names it: first as buffers, and once those are placed, as bytes of a few large spaces.
+
+use std::ops::Range;
+
+use crate::graph::{NodeId, Op, Trace};
+
+/// Memory that has no address yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Buffer {
+    /// The value of a realized node.
+    Node(NodeId),
+    /// A copy of a node's value, made before any variable changes.
+    Snapshot(NodeId),
+    /// The scratch memory of the launches that compute this node.
+    Scratch(NodeId),
+    Output(usize),
+    /// A space that is laid out already.
+    Fixed(Space),
+}
+
+impl Buffer {
+    /// Where the value of a realized node lies.
+    pub fn of(trace: &Trace, id: NodeId) -> Self {
+        match trace.dag[id].op {
+            Op::Read(variable) => Self::Fixed(Space::Variable(variable)),
+            _ => Self::Node(id),
+        }
+    }
+}
+
+/// A block of memory that a plan is given when it is bound to a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Space {
+    /// The memory for temporary buffers, which all steps of an engine share.
+    Workspace,
+    Constants,
+    /// The variable with this number in the trace.
+    Variable(usize),
+    /// The frame's slot in the pinned arena.
+    Host,
+    /// The frame's device memory.
+    Frame,
+    /// One pinned byte, which the host sets before it aborts the engine's collectives.
+    AbortFlag,
+}
+
+/// Some bytes of a space. Until memory is placed, the space is a [`Buffer`] instead.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Region<S = Space> {
+    pub space: S,
+    pub bytes: Range<usize>,
+    /// A written region may be read as well.
+    pub written: bool,
+}
+
+impl Region {
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.space == other.space && self.bytes.start < other.bytes.end && other.bytes.start < self.bytes.end
+    }
+}

@@ -1,0 +1,26 @@
+//! The data that the passes after the rewrites hand on, and that the back ends run. It is plain data, with no address.
+
+mod args;
+mod buffer;
+mod frame;
+mod index;
+mod kernel;
+mod launch;
+mod plan;
+mod vote;
+mod work;
+
+pub(crate) use args::{Arg, ArgKind, ArgKinds, ArgList, Signature, TakesArgs, kernel_args};
+pub(crate) use buffer::{Buffer, Region, Space};
+pub(super) use frame::{ALIGNMENT, append, is_read_from_host};
+pub(crate) use frame::{Delivery, FrameLayout, STATUS_BYTES};
+pub(crate) use index::{Atom, Index, gcd};
+pub(crate) use kernel::{Effect, Expr, FusedKernel, KernelValue, LoopLevel, POINT, Param, STEP, VECTOR_BYTES, ValueId};
+pub(super) use kernel::{map_lanes, own_position};
+pub(crate) use launch::{Assignment, Destination, FusionStop, Guard, Launch};
+pub(crate) use plan::Plan;
+pub(crate) use vote::{AbortReason, ApplyVoteArgs, CastVoteArgs, VOTE_WORDS};
+pub(crate) use work::{
+    FusedKernels, GeneratedGemm, GeneratedGemmArgs, KernelSequence, MERGED_THREADS, ReportArgs, RowWrites,
+    RowWritesArgs, UploadArgs, Work,
+};

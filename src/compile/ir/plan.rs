@@ -1,0 +1,63 @@
+//! The plan: a DAG of launches, and the memory that they run in.
+
+use std::collections::HashMap;
+
+use super::{Arg, ArgList, Buffer, CastVoteArgs, FrameLayout, Launch, Space, Work};
+use crate::base::HostTensor;
+use crate::compile::{Bucket, Machine};
+use crate::graph::Trace;
+
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub machine: Machine,
+    /// The rewritten recording, whose nodes the launches name.
+    pub trace: Trace,
+    /// In an order in which they can run one by one.
+    pub launches: Vec<Launch>,
+    pub frame: FrameLayout,
+    pub workspace_bytes: usize,
+    /// Each constant, with its offset in [`Space::Constants`].
+    pub constants: Vec<(usize, HostTensor)>,
+    pub constant_bytes: usize,
+    /// Where each buffer starts.
+    pub places: HashMap<Buffer, (Space, usize)>,
+}
+
+impl Plan {
+    /// The bytes that a space must have.
+    pub fn size_of(&self, space: Space) -> usize {
+        match space {
+            Space::Workspace => self.workspace_bytes,
+            Space::Constants => self.constant_bytes,
+            Space::Variable(number) => self.trace.variables[number].port.bytes(),
+            Space::Host => self.frame.host_bytes,
+            Space::Frame => self.frame.device_bytes,
+            Space::AbortFlag => 1,
+        }
+    }
+
+    /// Each launch of collectives, in the order in which they run.
+    pub fn buckets(&self) -> impl Iterator<Item = &Bucket> {
+        self.launches.iter().filter_map(|launch| launch.work.bucket())
+    }
+
+    /// Sets the number by which ranks notice that they replay different steps.
+    pub fn set_step_number(&mut self, number: u64) {
+        for launch in self.launches.iter_mut().filter(|launch| launch.work == Work::CastVote) {
+            launch.args = CastVoteArgs { step: Arg::Number(number), ..ArgList::from_list(&launch.args) }.into_list();
+        }
+    }
+
+    /// The launches on the path whose weights add up to the most, in order.
+    pub fn critical_path(&self, weight: impl Fn(usize) -> u64) -> Vec<usize> {
+        let mut totals: Vec<u64> = Vec::with_capacity(self.launches.len());
+        for (number, launch) in self.launches.iter().enumerate() {
+            totals.push(weight(number) + launch.after.iter().map(|&before| totals[before]).max().unwrap_or(0));
+        }
+        let last = (0..totals.len()).max_by_key(|&number| totals[number]);
+        let before = |&number: &usize| self.launches[number].after.iter().copied().max_by_key(|&before| totals[before]);
+        let mut path: Vec<_> = std::iter::successors(last, before).collect();
+        path.reverse();
+        path
+    }
+}

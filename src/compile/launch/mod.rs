@@ -1,0 +1,14 @@
+//! The list of launches: its order, the merging of small launches, and the launches that frame a step.
+
+mod assemble;
+mod buckets;
+mod horizontal_fusion;
+mod merge;
+mod row_fusion;
+mod schedule;
+
+pub(super) use self::assemble::assemble;
+pub(super) use self::buckets::bucket_all_reduces;
+pub(super) use self::horizontal_fusion::fuse_horizontally;
+pub(super) use self::row_fusion::fuse_rows;
+pub(super) use self::schedule::schedule;

@@ -1,0 +1,143 @@
+//! The `place` pass: gives every buffer its space and its offset.
+//!
+//! Inputs, scalars and outputs lie in the frame, and variables and constants have spaces of their own. Every other buffer
+//! is a temporary, which has bytes of the workspace from the first launch that touches it to the last.
+
+use std::collections::HashMap;
+
+use super::workspace::Workspace;
+use super::{Aliases, ReusePolicy};
+use crate::base::HostTensor;
+use crate::compile::deps::{Dependencies, WINDOW};
+use crate::compile::ir::{ALIGNMENT, append};
+use crate::compile::{Arg, Buffer, Delivery, FrameLayout, Launch, Machine, Plan, Region, Space};
+use crate::graph::{Op, Trace};
+
+/// Where each buffer starts.
+type Places = HashMap<Buffer, (Space, usize)>;
+
+#[derive(Default)]
+struct Temporary {
+    bytes: usize,
+    /// The launches that touch it, in order.
+    users: Vec<usize>,
+}
+
+#[derive(Default)]
+struct Constants {
+    tensors: Vec<(usize, HostTensor)>,
+    bytes: usize,
+}
+
+pub(in crate::compile) fn place(
+    trace: Trace,
+    frame: FrameLayout,
+    launches: Vec<Launch<Buffer>>,
+    aliases: &Aliases,
+    reuse: ReusePolicy,
+    machine: Machine,
+) -> Plan {
+    let mut constants = Constants::default();
+    let mut places = Places::new();
+    let mut temporaries: HashMap<Buffer, Temporary> = HashMap::new();
+    for (number, launch) in launches.iter().enumerate() {
+        for region in launch.regions() {
+            let buffer = aliases.owner(region.space);
+            if places.contains_key(&buffer) {
+                continue;
+            }
+            if let Some(place) = fixed_place(&trace, &frame, buffer, &mut constants) {
+                places.insert(buffer, place);
+                continue;
+            }
+            let temporary = temporaries.entry(buffer).or_default();
+            assert!(region.written || !temporary.users.is_empty(), "a buffer is written before it is read");
+            temporary.bytes = temporary.bytes.max(region.bytes.end.next_multiple_of(ALIGNMENT));
+            temporary.users.push(number);
+        }
+    }
+    let workspace_bytes = place_temporaries(&launches, temporaries, aliases, reuse, &mut places);
+    for (alias, owner) in aliases.pairs() {
+        places.insert(alias, places[&owner]);
+    }
+    let launches = launches.into_iter().map(|launch| with_addresses(launch, &places)).collect();
+    let Constants { tensors: constants, bytes: constant_bytes } = constants;
+    Plan { machine, trace, launches, frame, workspace_bytes, constants, constant_bytes, places }
+}
+
+/// The place of any buffer but a temporary.
+fn fixed_place(
+    trace: &Trace,
+    frame: &FrameLayout,
+    buffer: Buffer,
+    constants: &mut Constants,
+) -> Option<(Space, usize)> {
+    let delivered = |delivery| match delivery {
+        Delivery::InLaunch { host } => (Space::Host, host),
+        Delivery::Copied { device } => (Space::Frame, device),
+    };
+    match buffer {
+        Buffer::Fixed(space) => Some((space, 0)),
+        Buffer::Output(output) => Some(delivered(frame.outputs[output])),
+        Buffer::Snapshot(_) | Buffer::Scratch(_) => None,
+        Buffer::Node(node) => match &trace.dag[node].op {
+            Op::Scalar(scalar) => Some((Space::Frame, frame.scalars[*scalar] - frame.upload.start)),
+            Op::Input(input) => Some(delivered(frame.inputs[*input])),
+            Op::Constant(values) => {
+                let offset = append(&mut constants.bytes, values.bytes().len(), ALIGNMENT);
+                constants.tensors.push((offset, values.clone()));
+                Some((Space::Constants, offset))
+            }
+            _ => None,
+        },
+    }
+}
+
+/// Goes through the launches in order, takes and frees bytes, and returns the size of the workspace.
+fn place_temporaries(
+    launches: &[Launch<Buffer>],
+    mut temporaries: HashMap<Buffer, Temporary>,
+    aliases: &Aliases,
+    reuse: ReusePolicy,
+    places: &mut Places,
+) -> usize {
+    let ancestry = Dependencies::of(launches).ancestry;
+    let mut workspace = Workspace::default();
+    for (number, launch) in launches.iter().enumerate() {
+        let buffers = || launch.regions().map(|region| aliases.owner(region.space));
+        for buffer in buffers() {
+            places.entry(buffer).or_insert_with(|| {
+                let bytes = temporaries[&buffer].bytes;
+                let takes_any = reuse.takes_any_bytes(bytes, workspace.size);
+                let is_finished = |user| takes_any || user + WINDOW < number || ancestry.precedes(user, number);
+                (Space::Workspace, workspace.take(bytes, is_finished))
+            });
+        }
+        for buffer in buffers() {
+            if temporaries.get(&buffer).is_some_and(|temporary| temporary.users.last() == Some(&number))
+                && let Some(Temporary { bytes, users }) = temporaries.remove(&buffer)
+            {
+                let (_, start) = places[&buffer];
+                workspace.give_back(start..start + bytes, users);
+            }
+        }
+        workspace.forget_users_before(if reuse.saves_memory { usize::MAX } else { number.saturating_sub(WINDOW) });
+    }
+    workspace.size
+}
+
+fn with_addresses(launch: Launch<Buffer>, places: &Places) -> Launch {
+    let placed = |Region { space: buffer, bytes, written }| {
+        let (space, start) = places[&buffer];
+        Region { space, bytes: start + bytes.start..start + bytes.end, written }
+    };
+    let buffers = launch.regions().map(|region| region.space).collect();
+    let Launch { work, args, guard, checks, nodes, results, op_cost, stops, .. } = launch;
+    let args = args.into_iter().map(|arg| match arg {
+        Arg::Memory(region) => Arg::Memory(placed(region)),
+        Arg::Number(number) => Arg::Number(number),
+        Arg::Absent => Arg::Absent,
+    });
+    let guard = guard.into_iter().map(placed).collect();
+    Launch { guard, checks, nodes, results, op_cost, buffers, stops, ..Launch::new(work, args.collect()) }
+}

@@ -1,0 +1,242 @@
+//! Attention: one launch for the forward pass, one for the queries' gradient, and one for the keys' and values'.
+//!
+//! Each reads its operands through their views. Gradients of a packed QKV projection are written straight into their
+//! concat.
+
+use std::collections::{HashMap, HashSet};
+
+use super::strides::{self, Strided};
+use super::{OpKernel, OpNode, flags, precision_name};
+use crate::base::{DType, Value, random, shape};
+use crate::compile::{Arg, Assignment, Buffer, Destination, Launch, VECTOR_BYTES, kernel_args};
+use crate::graph::{AttentionOp, AttentionPart, Coarse, NodeId, Op, Trace};
+
+/// The most nodes from a result to its slice of a concat.
+const MAX_PATH: usize = 5;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct AttentionKernel {
+    pub pass: AttentionPass,
+    pub dtype: DType,
+    pub tf32: bool,
+    pub batch: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub key_size: usize,
+    pub value_size: usize,
+    pub scale: Value,
+    pub causal: bool,
+    pub mask: Option<MaskLayout>,
+    pub dropout: bool,
+    pub q: HeadsLayout,
+    pub k: HeadsLayout,
+    pub v: HeadsLayout,
+    /// Only a backward pass has it.
+    pub output_gradient: Option<HeadsLayout>,
+    /// Whether it has the softmax statistics. The forward pass writes them only if a gradient needs them.
+    pub statistics: bool,
+    /// A result that is `None` is not written.
+    pub results: [Option<HeadsLayout>; 2],
+}
+
+kernel_args! {
+    struct AttentionArgs for AttentionKernel {
+        q: In,
+        k: In,
+        v: In,
+        mask: OptionalIn,
+        /// For dropout: the generator's seed and counter, and the threshold.
+        seed: OptionalIn,
+        counter: OptionalIn,
+        threshold: OptionalIn,
+        /// Where dropout's stream starts in the generator's sequence.
+        stream_start: Number,
+        /// The forward pass writes these, and the others read them.
+        statistics: OptionalInOrOut,
+        output_gradient: OptionalIn,
+        delta: OptionalIn,
+        /// The output, the queries' gradient or the keys' gradient.
+        result: OptionalOut,
+        /// The values' gradient.
+        second_result: OptionalOut,
+    }
+}
+
+/// Each backward pass owns its results, so neither needs an atomic. The price is that both compute the scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum AttentionPass {
+    Forward,
+    /// Gives the gradient of the queries.
+    Queries,
+    /// Gives the gradients of the keys and of the values.
+    Keys,
+}
+
+/// How `[batch, positions, heads, size]` lies in memory. The last axis is contiguous.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct HeadsLayout {
+    pub strides: [usize; 3],
+    /// Whether the first element's address is a multiple of 16.
+    pub aligned: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct MaskLayout {
+    /// Whether it holds floats of the wide type, and not booleans.
+    pub additive: bool,
+    /// Of `[batch, heads, queries, keys]`.
+    pub strides: [usize; 4],
+}
+
+/// A tensor of heads as a kernel takes it.
+type Heads = (HeadsLayout, Arg<Buffer>);
+
+pub(super) fn lower(op: &AttentionOp, node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
+    let dag = node.dag;
+    let operands = op.operands(&node.operands).expect("the node was admitted");
+    let dtype = dag[operands.q].dtype;
+    let heads_of = |Strided { node: id, elements, layout }, written| -> Heads {
+        let aligned = (elements.start * dtype.size()).is_multiple_of(VECTOR_BYTES);
+        (HeadsLayout { strides: layout, aligned }, node.elements(id, &elements, written))
+    };
+    let operand = |id| heads_of(strides::heads(dag, id), false);
+    let part = |wanted| node.parts.iter().copied().find(|&id| attention_part(&dag[id].op) == Some(wanted));
+    let result = |wanted| part(wanted).map(|id| heads_of(destination(node, id), true));
+
+    let (pass, [result, second_result]) = match op.part {
+        AttentionPart::Output | AttentionPart::Statistics => {
+            (AttentionPass::Forward, [result(AttentionPart::Output), None])
+        }
+        AttentionPart::QueryGradient => (AttentionPass::Queries, [result(op.part), None]),
+        AttentionPart::KeyGradient | AttentionPart::ValueGradient => {
+            (AttentionPass::Keys, [AttentionPart::KeyGradient, AttentionPart::ValueGradient].map(result))
+        }
+    };
+    let [q, k, v] = [operands.q, operands.k, operands.v].map(operand);
+    let output_gradient = operands.backward.map(|backward| operand(backward.output_gradient));
+    let statistics = match operands.backward {
+        Some(backward) => Some(node.read(backward.statistics)),
+        None => part(AttentionPart::Statistics).map(|id| node.written(id)),
+    };
+    let mask = operands.mask.map(|mask| strides::four_axes(dag, mask));
+
+    let [batch, queries, heads, key_size] = dag[operands.q].dims().expect("the node was admitted");
+    let [_, keys, kv_heads, value_size] = dag[operands.v].dims().expect("the node was admitted");
+    let layout = |heads: &Option<Heads>| heads.as_ref().map(|(layout, _)| *layout);
+    let kernel = AttentionKernel {
+        pass,
+        dtype,
+        tf32: node.uses_tf32(),
+        batch,
+        heads,
+        kv_heads,
+        queries,
+        keys,
+        key_size,
+        value_size,
+        scale: op.scale,
+        causal: op.causal,
+        mask: mask.as_ref().map(|mask| MaskLayout { additive: dag[mask.node].dtype.is_float(), strides: mask.layout }),
+        dropout: op.stream.is_some(),
+        q: q.0,
+        k: k.0,
+        v: v.0,
+        output_gradient: layout(&output_gradient),
+        statistics: statistics.is_some(),
+        results: [layout(&result), layout(&second_result)],
+    };
+    let arg = |heads: Option<Heads>| heads.map(|(_, arg)| arg).into();
+    let args = AttentionArgs {
+        q: q.1,
+        k: k.1,
+        v: v.1,
+        mask: mask.map(|mask| node.elements(mask.node, &mask.elements, false)).into(),
+        seed: operands.dropout.map(|dropout| node.read(dropout.seed)).into(),
+        counter: operands.dropout.map(|dropout| node.read(dropout.counter)).into(),
+        threshold: operands.dropout.map(|dropout| node.read(dropout.threshold)).into(),
+        stream_start: Arg::Number(op.stream.map_or(0, random::first_place)),
+        statistics: statistics.into(),
+        output_gradient: arg(output_gradient),
+        delta: operands.backward.map(|backward| node.read(backward.delta)).into(),
+        result: arg(result),
+        second_result: arg(second_result),
+    };
+    vec![node.launch(kernel, args)]
+}
+
+fn attention_part(op: &Op) -> Option<AttentionPart> {
+    if let Op::Coarse(Coarse::Attention(op)) = op { Some(op.part) } else { None }
+}
+
+/// Where a result is written: into a concat, or else into its own buffer.
+fn destination(node: &OpNode<'_>, result: NodeId) -> Strided<[usize; 3]> {
+    node.concat_writes.get(&result).map(|write| write.slice.clone()).unwrap_or_else(|| {
+        let strides = shape::strides(&node.dag[result].shape);
+        Strided { node: result, elements: 0..node.dag[result].count(), layout: [strides[0], strides[1], strides[2]] }
+    })
+}
+
+/// A result whose only use is, through views, as an operand of a concat.
+pub(super) struct ConcatWrite {
+    /// The result, and those views.
+    pub path: Vec<NodeId>,
+    to: Destination,
+    slice: Strided<[usize; 3]>,
+}
+
+impl ConcatWrite {
+    pub fn assignment(&self) -> Assignment {
+        Assignment { node: self.path[self.path.len() - 1], to: self.to }
+    }
+}
+
+/// The results of attention that its kernels can write straight into a concat.
+pub(super) fn concat_writes(trace: &Trace) -> HashMap<NodeId, ConcatWrite> {
+    let dag = &trace.dag;
+    let roots: HashSet<_> = trace.roots().collect();
+    let mut writes = HashMap::new();
+    for concat in dag.ids() {
+        let Op::Concat { axis } = dag[concat].op else { continue };
+        let mut start = 0;
+        for operand in dag.operands(concat) {
+            let mut path: Vec<_> = dag.through_views(operand).take(MAX_PATH).collect();
+            path.reverse();
+            if attention_part(&dag[path[0]].op).is_some_and(|part| part != AttentionPart::Statistics)
+                && path.iter().all(|id| dag.only_user(*id).is_some() && !roots.contains(id))
+                && let Some(slice) = strides::heads_in_concat(dag, &path, concat, axis, start)
+            {
+                writes
+                    .insert(path[0], ConcatWrite { path, to: Destination::ConcatSlice { concat, axis, start }, slice });
+            }
+            start += dag[operand].shape[axis];
+        }
+    }
+    writes
+}
+
+impl OpKernel for AttentionKernel {
+    fn kind(&self) -> &'static str {
+        "attention"
+    }
+
+    fn details(&self) -> String {
+        let Self { dtype, tf32, batch, heads, queries, keys, key_size, .. } = *self;
+        let pass = match self.pass {
+            AttentionPass::Forward => "",
+            AttentionPass::Queries => "dq ",
+            AttentionPass::Keys => "dk dv ",
+        };
+        let options = flags([(self.causal, "causal"), (self.mask.is_some(), "mask"), (self.dropout, "dropout")]);
+        format!("{pass}{} {} of {queries} x {key_size} x {keys}{options}", precision_name(dtype, tf32), batch * heads)
+    }
+
+    fn why_unfused(&self) -> &'static str {
+        "attention has kernels of its own"
+    }
+
+    fn matmul_type(&self) -> Option<(DType, bool)> {
+        Some((self.dtype, self.tf32))
+    }
+}

@@ -1,0 +1,189 @@
+//! Matmuls. On a GPU a large one goes to cuBLASLt, and a small one gets a generated kernel that fuses with its users.
+
+use super::lowering::{LoweredOp, within};
+use super::strides::matrix;
+use super::{GemmTiling, OpKernel, OpNode, flags, precision_name};
+use crate::base::{DType, shape};
+use crate::compile::ir::ALIGNMENT;
+use crate::compile::{
+    ArgList, Buffer, GeneratedGemm, GeneratedGemmArgs, KernelSequence, Launch, Machine, VECTOR_BYTES, Work, kernel_args,
+};
+use crate::graph::{Coarse, Cost, Dag, Epilogue, EpiloguePart, NodeId, Op};
+
+/// `batch` matmuls of an `m` by `k` and a `k` by `n` matrix, into a row-major result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Gemm {
+    pub dtype: DType,
+    pub tf32: bool,
+    pub batch: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub left: MatrixLayout,
+    pub right: MatrixLayout,
+    /// Whether the address of each operand is a multiple of 16.
+    pub aligned: [bool; 2],
+    pub bias: bool,
+    pub addend: bool,
+    pub outputs: GemmOutputs,
+}
+
+kernel_args! {
+    struct GemmArgs for Gemm {
+        left: In,
+        right: In,
+        /// The first of the [`GemmOutputs`].
+        result: Out,
+        /// cuBLASLt's workspace.
+        scratch: OptionalOut,
+        bias: OptionalIn,
+        addend: OptionalIn,
+        second_result: OptionalOut,
+    }
+}
+
+/// The [parts](EpiloguePart) that a GEMM stores, in order. Only 16-bit ones on a GPU have any but the sum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum GemmOutputs {
+    Sum,
+    Gelu,
+    GeluAndSum,
+    SumAndRowSums,
+}
+
+/// How an operand of a GEMM lies in memory, in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct MatrixLayout {
+    pub column_major: bool,
+    /// The distance between rows, or between columns if it is column-major.
+    pub leading_dim: usize,
+    pub batch_stride: usize,
+}
+
+impl Gemm {
+    /// The GEMM that gives the sum of a matmul, with or without an epilogue.
+    pub(in crate::compile) fn of(dag: &Dag, id: NodeId, machine: Machine) -> Self {
+        let dtype = dag[id].dtype;
+        let operands = dag.operands(id);
+        let [batch @ .., m, k] = &dag[operands[0]].shape[..] else { unreachable!("the node was admitted") };
+        let [left, right] = [operands[0], operands[1]].map(|operand| matrix(dag, operand));
+        let epilogue = epilogue(&dag[id].op);
+        Self {
+            dtype,
+            tf32: machine.uses_tf32(dag[id].op.precision(), dtype),
+            batch: shape::count(batch),
+            m: *m,
+            n: dag[operands[1]].shape[batch.len() + 1],
+            k: *k,
+            left: left.layout,
+            right: right.layout,
+            aligned: [left, right].map(|operand| (operand.elements.start * dtype.size()).is_multiple_of(VECTOR_BYTES)),
+            bias: epilogue.is_some_and(|op| op.bias),
+            addend: epilogue.is_some_and(|op| op.addend),
+            outputs: GemmOutputs::Sum,
+        }
+    }
+
+    /// The bytes of cuBLASLt's workspace. A deep GEMM with a small result needs room for the partial sums of split-K.
+    /// Any other needs next to nothing.
+    fn scratch_bytes(&self) -> usize {
+        const MIN_BYTES: usize = 4 << 10;
+        const SMALL_RESULT_BYTES: usize = 4 << 20;
+        const MAX_BYTES: usize = 32 << 20;
+        let result = self.batch * self.m * self.n * self.dtype.wide().size();
+        let splits = if result <= SMALL_RESULT_BYTES { (self.k / 128).min(16).min(MAX_BYTES / result) } else { 1 };
+        (MIN_BYTES + if splits > 1 { splits * result } else { 0 }).next_multiple_of(ALIGNMENT)
+    }
+}
+
+fn epilogue(op: &Op) -> Option<Epilogue> {
+    if let Op::Coarse(Coarse::Epilogue(op)) = *op { Some(op) } else { None }
+}
+
+/// Which part of an epilogue a matmul's node is.
+fn part_of(op: &Op) -> EpiloguePart {
+    epilogue(op).map_or(EpiloguePart::Sum, |op| op.part)
+}
+
+pub(super) fn lower(node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
+    let part = |wanted| node.parts.iter().find(|&&id| part_of(&node.dag[id].op) == wanted).map(|&id| node.written(id));
+    let (outputs, result, second_result) =
+        match [EpiloguePart::Sum, EpiloguePart::Gelu, EpiloguePart::RowSums].map(part) {
+            [sum, None, Some(row_sums)] => (GemmOutputs::SumAndRowSums, sum, Some(row_sums)),
+            [Some(sum), Some(gelu), _] => (GemmOutputs::GeluAndSum, Some(gelu), Some(sum)),
+            [None, Some(gelu), _] => (GemmOutputs::Gelu, Some(gelu), None),
+            [sum, None, None] => (GemmOutputs::Sum, sum, None),
+        };
+    let gemm = Gemm { outputs, ..Gemm::of(node.dag, node.id, node.machine) };
+    let scratch_bytes = gemm.scratch_bytes();
+    // A diagnosis may need only the row sums, which cuBLASLt does not give without the matmul.
+    let unused_result = || node.scratch(scratch_bytes..scratch_bytes + gemm.m * gemm.n * gemm.dtype.size(), true);
+    let operand = |position: usize| {
+        let strided = matrix(node.dag, node.operands[position]);
+        node.elements(strided.node, &strided.elements, false)
+    };
+    let args = GemmArgs {
+        left: operand(0),
+        right: operand(1),
+        result: result.unwrap_or_else(unused_result),
+        scratch: node.machine.gpu().map(|_| node.scratch(0..scratch_bytes, true)).into(),
+        bias: gemm.bias.then(|| node.read(node.operands[2])).into(),
+        addend: gemm.addend.then(|| node.read(node.operands[node.operands.len() - 1])).into(),
+        second_result: second_result.into(),
+    };
+    vec![node.launch(gemm, args)]
+}
+
+/// The generated kernel for a node, if it is a matmul that is better off with one.
+pub(super) fn generated(node: &OpNode<'_>) -> Option<GeneratedGemm> {
+    let op = &node.result().op;
+    let gives_only_sum = node.parts.len() == 1 && part_of(op) == EpiloguePart::Sum;
+    if !gives_only_sum || !(op.is_matmul() || epilogue(op).is_some()) {
+        return None;
+    }
+    let gemm = Gemm { bias: false, addend: false, ..Gemm::of(node.dag, node.id, node.machine) };
+    Some(GeneratedGemm { gemm, tiling: GemmTiling::choose(&gemm, node.machine)?, prefetchable: [false; 2] })
+}
+
+impl LoweredOp {
+    /// Puts this generated GEMM in front of the launch of the fused kernel that is its epilogue.
+    pub fn with_epilogue(&self, dag: &Dag, mut launch: Launch<Buffer>) -> Launch<Buffer> {
+        let Work::Fused(epilogue) = launch.work else { unreachable!("an epilogue is a fused kernel") };
+        launch.work =
+            Work::Sequences(vec![KernelSequence { gemm: self.generated, stages: epilogue.members, rows: None }]);
+        let GemmArgs { left, right, .. } = GemmArgs::from_list(&self.launches[0].args);
+        let args = GeneratedGemmArgs { left, right }.into_list();
+        // The epilogue's own cost has its bias, its addend and its stores.
+        let reading = Cost::of_moving(&dag.nodes(&dag.operands(self.parts[0])[..2]), &[]);
+        launch.op_cost = within(reading, &args).with_flops(self.launches[0].op_cost.flops);
+        launch.args.splice(..0, args);
+        launch
+    }
+}
+
+impl OpKernel for Gemm {
+    fn kind(&self) -> &'static str {
+        "matmul"
+    }
+
+    fn details(&self) -> String {
+        let Self { dtype, tf32, batch, m, n, k, bias, addend, outputs, .. } = *self;
+        let batch = if batch > 1 { format!("{batch} of ") } else { String::new() };
+        let gelu = matches!(outputs, GemmOutputs::Gelu | GemmOutputs::GeluAndSum);
+        let row_sums = outputs == GemmOutputs::SumAndRowSums;
+        let epilogue = flags([(bias, "bias"), (addend, "addend"), (gelu, "gelu"), (row_sums, "row sums")]);
+        format!("{} {batch}{m} x {k} x {n}{epilogue}", precision_name(dtype, tf32))
+    }
+
+    fn why_unfused(&self) -> &'static str {
+        "a matmul is a library call, which takes and gives whole buffers"
+    }
+
+    fn is_library_call(&self) -> bool {
+        true
+    }
+
+    fn matmul_type(&self) -> Option<(DType, bool)> {
+        Some((self.dtype, self.tf32))
+    }
+}

@@ -1,0 +1,148 @@
+//! The driver: every pass of the compiler, in order.
+//!
+//! `refrain dump --stage passes` prints what each pass leaves behind, and `tests/passes/` has a folder for each.
+
+use super::fusion::{self, Commits, FusionGroups, KernelContext};
+use super::memory::{self, Aliases};
+use super::ops::OpLowering;
+use super::rewrite::{self, Firing, RuleLog};
+use super::{Buffer, FrameLayout, Launch, Machine, Plan, deps, launch, verify};
+use crate::graph::Trace;
+
+/// What a pass leaves behind.
+pub(crate) enum Snapshot<'a> {
+    /// The graph, and the rules that fired in this pass.
+    Graph(&'a Trace, &'a [Firing]),
+    /// For each node of the last graph, whether it is realized.
+    Realized(&'a [bool]),
+    Commits(&'a Commits),
+    Groups(&'a FusionGroups<'a>),
+    /// Launches whose buffers have no address yet.
+    Launches(Vec<&'a Launch<Buffer>>),
+    Aliases(&'a Aliases),
+    /// The plan, once it has its addresses, and then its edges.
+    Placed(&'a Plan),
+    Ordered(&'a Plan),
+}
+
+/// Is called after each pass, with the pass's name.
+type Observer<'o> = &'o mut dyn FnMut(&'static str, Snapshot<'_>);
+
+/// Plans `recorded` for `machine`.
+pub(crate) fn plan(recorded: &Trace, machine: Machine) -> Plan {
+    Pipeline { machine, observer: None }.run(recorded)
+}
+
+/// The same plan, with the reason for each place where fusion stopped.
+pub(crate) fn explained(recorded: &Trace, machine: Machine) -> Plan {
+    observed(recorded, machine, &mut |_, _| {})
+}
+
+/// [`explained`], which shows `observer` what each pass leaves behind.
+pub(crate) fn observed(recorded: &Trace, machine: Machine, observer: Observer<'_>) -> Plan {
+    Pipeline { machine, observer: Some(observer) }.run(recorded)
+}
+
+/// Only the passes that rewrite the graph.
+pub(crate) fn simplified(recorded: &Trace, machine: Machine, observer: Observer<'_>) -> Trace {
+    Pipeline { machine, observer: Some(observer) }.rewrite(recorded)
+}
+
+struct Pipeline<'o> {
+    machine: Machine,
+    observer: Option<Observer<'o>>,
+}
+
+impl Pipeline<'_> {
+    fn run(mut self, recorded: &Trace) -> Plan {
+        let _span = tracing::info_span!("plan", target = %self.machine.target(), nodes = recorded.dag.len()).entered();
+        let trace = tracing::debug_span!("simplify").in_scope(|| self.rewrite(recorded));
+        let frame = FrameLayout::new(&trace);
+        let launches = tracing::debug_span!("fuse").in_scope(|| self.make_launches(&trace, &frame));
+        let mut plan = tracing::debug_span!("place").in_scope(|| self.place(trace, frame, launches));
+        tracing::debug_span!("order").in_scope(|| self.order(&mut plan));
+        debug_assert_eq!(verify::verify(&plan), Ok(()));
+        plan
+    }
+
+    /// From a graph to a simpler one, in the forms that the machine runs best.
+    fn rewrite(&mut self, recorded: &Trace) -> Trace {
+        let passes: [(&str, rewrite::RewritePass); 6] = [
+            ("table-writes", rewrite::table_writes),
+            ("simplify", rewrite::simplify),
+            ("join-sums", rewrite::join_sums),
+            ("epilogues", rewrite::epilogues),
+            ("lower", rewrite::lower),
+            ("rounded-copies", rewrite::rounded_copies),
+        ];
+        let mut rewritten = None;
+        for (name, pass) in passes {
+            let mut log = RuleLog::new(self.observer.is_some());
+            rewritten = pass(rewritten.as_ref().unwrap_or(recorded), self.machine, &mut log).or(rewritten);
+            self.finished(name, || Snapshot::Graph(rewritten.as_ref().unwrap_or(recorded), log.firings()));
+        }
+        rewritten.expect("`simplify` always gives a graph")
+    }
+
+    /// From a graph to launches, in an order in which they can run one by one.
+    fn make_launches(&mut self, trace: &Trace, frame: &FrameLayout) -> Vec<Launch<Buffer>> {
+        let ops = OpLowering::new(trace, self.machine);
+
+        let realized = fusion::realize(trace, &ops);
+        self.finished("realize", || Snapshot::Realized(&realized));
+        let context = KernelContext::new(trace, &realized);
+
+        let commits = fusion::group_updates(context);
+        self.finished("commit", || Snapshot::Commits(&commits));
+
+        let groups = fusion::fuse(context, &ops, &commits);
+        self.finished("fuse", || Snapshot::Groups(&groups));
+
+        let mut schedule = launch::schedule(context, &ops, &commits, &groups, self.observer.is_some());
+        self.finished("schedule", || Snapshot::Launches(schedule.launches()));
+
+        schedule.body = launch::bucket_all_reduces(schedule.body);
+        self.finished("buckets", || Snapshot::Launches(schedule.launches()));
+
+        if let Machine::Gpu(gpu) = self.machine {
+            schedule.body = launch::fuse_rows(&trace.dag, schedule.body, gpu);
+            self.finished("row-fusion", || Snapshot::Launches(schedule.launches()));
+
+            schedule.body = launch::fuse_horizontally(&trace.dag, schedule.body, gpu);
+            self.finished("horizontal-fusion", || Snapshot::Launches(schedule.launches()));
+        }
+
+        let launches = launch::assemble(context, &commits, frame, schedule, self.machine);
+        self.finished("assemble", || Snapshot::Launches(launches.iter().collect()));
+        launches
+    }
+
+    /// Gives each buffer its bytes.
+    fn place(&mut self, trace: Trace, frame: FrameLayout, mut launches: Vec<Launch<Buffer>>) -> Plan {
+        let reuse = memory::ReusePolicy::new(&trace.dag, self.machine);
+
+        let aliases = memory::write_in_place(&trace.dag, &mut launches, reuse);
+        self.finished("in-place", || Snapshot::Aliases(&aliases));
+
+        let plan = memory::place(trace, frame, launches, &aliases, reuse, self.machine);
+        self.finished("place", || Snapshot::Placed(&plan));
+        plan
+    }
+
+    /// Decides which launch waits for which.
+    fn order(&mut self, plan: &mut Plan) {
+        deps::add_edges(&mut plan.launches);
+        self.finished("edges", || Snapshot::Ordered(plan));
+
+        if let Machine::Gpu(gpu) = self.machine {
+            deps::add_pdl(&mut plan.launches, gpu);
+            self.finished("pdl", || Snapshot::Ordered(plan));
+        }
+    }
+
+    fn finished<'a>(&mut self, pass: &'static str, snapshot: impl FnOnce() -> Snapshot<'a>) {
+        if let Some(observer) = &mut self.observer {
+            observer(pass, snapshot());
+        }
+    }
+}

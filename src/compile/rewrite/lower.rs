@@ -1,0 +1,165 @@
+//! The `lower` pass: replaces ops with forms that the machine runs faster, or that it needs.
+//!
+//! Splitting a sum changes its order, in a way that depends only on the shapes and the machine.
+
+use super::RuleLog;
+use super::rewriter::{RewriteRule, Rewriter};
+use crate::base::shape::{self, Lanes};
+use crate::base::{DType, Value};
+use crate::compile::ir::is_read_from_host;
+use crate::compile::{GpuSpec, Machine};
+use crate::graph::{Coarse, Compare, Node, NodeId, Op, Reduce, ScatterAdd, Trace, View};
+
+/// A column reduction of up to this many rows is written out as elementwise ops, which fuse into their users.
+const MAX_UNROLLED_ROWS: usize = 8;
+/// A scatter of up to this many values a lane becomes comparisons, which fuse.
+const MAX_COMPARED_INDICES: usize = 4;
+
+const RULES: &[RewriteRule] = &[
+    ("materialize-input", materialize_input),
+    ("split-k", split_k),
+    ("split-reduction", split_reduction),
+    ("unroll-reduction", unroll_reduction),
+    ("widen-on-cpu", widen_on_cpu),
+    ("scatter-as-compare", scatter_as_compare),
+];
+
+pub(in crate::compile) fn lower(trace: &Trace, machine: Machine, log: &mut RuleLog) -> Option<Trace> {
+    Some(Rewriter::new(trace, machine, log).with_rules(RULES).rebuild(trace, |_, _| None))
+}
+
+/// A small input stays in pinned host memory. One copy to the device keeps each kernel from reading it over PCIe.
+fn materialize_input(rewriter: &mut Rewriter<'_>, node: &Node, _: &[NodeId]) -> Option<NodeId> {
+    if !matches!(node.op, Op::Input(_)) || rewriter.machine == Machine::Cpu || !is_read_from_host(node.bytes()) {
+        return None;
+    }
+    // `add` would apply this rule again.
+    let input = rewriter.dag.push(node.clone(), &[]);
+    Some(rewriter.apply(node, Op::Materialize, &[input]))
+}
+
+/// The split-K factor of an `m` by `k` by `n` matmul. A deep matmul with a small result would leave most of a GPU
+/// idle. Only `f32` is split, since 16-bit partial sums would each be rounded.
+pub(super) fn split_k_factor(gpu: GpuSpec, dtype: DType, [m, n, k]: [usize; 3]) -> Option<usize> {
+    let max_partial_sums = 16 * gpu.latency_bound_elements();
+    let fits = |&splits: &usize| k.is_multiple_of(4 * splits) && m.saturating_mul(n) <= max_partial_sums / splits;
+    let pays = dtype == DType::F32 && (2048..=16384).contains(&k);
+    (2..=MAX_UNROLLED_ROWS).rev().find(fits).filter(|_| pays)
+}
+
+/// Split-K: a deep matmul becomes a batch of shallow ones, and a sum that fuses into its users.
+fn split_k(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+    let (Op::Coarse(Coarse::Matmul(op)), &[left, right], &[m, n]) = (&node.op, operands, &node.shape[..]) else {
+        return None;
+    };
+    let k = rewriter.dag[left].shape[1];
+    let splits = split_k_factor(rewriter.machine.gpu()?, node.dtype, [m, n, k])?;
+    let left = rewriter.reshape(node, &[m, splits, k / splits], left);
+    let left = rewriter.permute(node, &[1, 0, 2], left);
+    let right = rewriter.reshape(node, &[splits, k / splits, n], right);
+    let partial_sums = rewriter.apply(node, *op, &[left, right]);
+    let sum = rewriter.apply(node, Op::Reduce { kind: Reduce::Sum, axes: 0..1 }, &[partial_sums]);
+    Some(rewriter.reshape(node, &node.shape, sum))
+}
+
+/// The longest chunk in which a lane is reduced first, if it is too long to do at once.
+fn max_chunk(lanes: Lanes, machine: Machine) -> Option<usize> {
+    let len = lanes.len;
+    match (machine, lanes.inner) {
+        // A tile holds whole lanes, and should stay in the cache.
+        (Machine::Cpu, 1) => (len > 1 << 16).then_some(1 << 13),
+        (Machine::Cpu, _) => (len > 64).then_some(32),
+        // One block reduces a row, so a few long rows would leave most of the GPU idle.
+        (Machine::Gpu(gpu), 1) => (len > 1 << 13 && lanes.points() < 2 * gpu.blocks_to_fill()).then_some(1 << 12),
+        (Machine::Gpu(gpu), _) => (len > 256 && lanes.points() < 256 * gpu.blocks_to_fill())
+            .then(|| len.div_ceil(MAX_UNROLLED_ROWS).clamp(64, 256)),
+    }
+}
+
+/// A long reduction becomes one over chunks, and one over the chunks' results.
+fn split_reduction(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+    let (kind, lanes) = as_reduction(rewriter, node, operands)?;
+    let Lanes { outer, len, inner } = lanes;
+    let longest = max_chunk(lanes, rewriter.machine)?;
+    let chunk = (longest / 2..=longest).rev().find(|&chunk| len.is_multiple_of(chunk)).unwrap_or(longest);
+    let chunks = len / chunk;
+    let reduce = Op::Reduce { kind, axes: 1..2 };
+
+    let flat = rewriter.reshape(node, &[outer, len, inner], operands[0]);
+    let whole_chunks = rows(rewriter, node, flat, 0, chunks * chunk);
+    let whole_chunks = rewriter.reshape(node, &[outer * chunks, chunk, inner], whole_chunks);
+    let partial = rewriter.apply(node, reduce.clone(), &[whole_chunks]);
+    let mut remaining = vec![rewriter.reshape(node, &[outer, chunks, inner], partial)];
+    if len % chunk > 0 {
+        remaining.push(rows(rewriter, node, flat, chunks * chunk, len % chunk));
+    }
+    let results = remaining.into_iter().map(|x| rewriter.apply(node, reduce.clone(), &[x])).collect();
+    combine(rewriter, node, kind, results)
+}
+
+/// A reduction over a few rows becomes elementwise ops on those rows.
+fn unroll_reduction(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+    let (kind, Lanes { outer, len, inner }) = as_reduction(rewriter, node, operands)?;
+    if inner == 1 || len > MAX_UNROLLED_ROWS {
+        return None;
+    }
+    let flat = rewriter.reshape(node, &[outer, len, inner], operands[0]);
+    let terms = (0..len).map(|row| rows(rewriter, node, flat, row, 1)).collect();
+    combine(rewriter, node, kind, terms)
+}
+
+fn as_reduction(rewriter: &Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<(Reduce, Lanes)> {
+    let (Op::Reduce { kind, axes }, &[x]) = (&node.op, operands) else { return None };
+    Some((*kind, Lanes::across(&rewriter.dag[x].shape, axes.clone())))
+}
+
+/// A slice of the middle one of three axes.
+fn rows(rewriter: &mut Rewriter<'_>, at: &Node, x: NodeId, start: usize, count: usize) -> NodeId {
+    let shape = [rewriter.dag[x].shape[0], count, rewriter.dag[x].shape[2]];
+    rewriter.view(at, View::Slice { axis: 1, start, step: 1 }, &shape, x)
+}
+
+/// The result of the reduction `node`, from partial results.
+fn combine(rewriter: &mut Rewriter<'_>, node: &Node, kind: Reduce, partial: Vec<NodeId>) -> Option<NodeId> {
+    let total = partial.into_iter().reduce(|a, b| rewriter.apply(node, Op::Binary(kind.combine()), &[a, b]))?;
+    Some(rewriter.reshape(node, &node.shape, total))
+}
+
+/// The CPU has no 16-bit matmul, attention or convolution, so it computes them in `f32`.
+fn widen_on_cpu(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+    let first = rewriter.dag[*operands.first()?].dtype;
+    if rewriter.machine != Machine::Cpu || node.op.precision().is_none() || first == first.wide() {
+        return None;
+    }
+    let wide: Vec<_> = operands.iter().map(|&x| rewriter.cast(node, rewriter.dag[x].dtype.wide(), x)).collect();
+    let result = rewriter.declare(node, node.op.clone(), node.dtype.wide(), &node.shape, &wide);
+    Some(rewriter.cast(node, node.dtype, result))
+}
+
+/// A scatter of very few values becomes a sum of `select(index == position, value, 0)`.
+fn scatter_as_compare(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+    let (&Op::Coarse(Coarse::ScatterAdd(ScatterAdd { axis })), &[values, indices]) = (&node.op, operands) else {
+        return None;
+    };
+    let Lanes { outer, len, inner } = Lanes::along(&rewriter.dag[values].shape, axis);
+    let size = node.shape[axis];
+    let pairs = [outer, len, size, inner];
+    if len > MAX_COMPARED_INDICES || !shape::is_legal(&pairs) {
+        return None;
+    }
+    let positions = rewriter.declare(node, Op::Iota, DType::I64, &[size], &[]);
+    let value_shape = [outer, len, 1, inner];
+    let index_shape = if rewriter.dag[indices].shape.len() == 1 { [1, len, 1, 1] } else { value_shape };
+    let mut for_each_pair = |x: NodeId, shape: [usize; 4]| {
+        let aligned = rewriter.reshape(node, &shape, x);
+        rewriter.view(node, View::Broadcast, &pairs, aligned)
+    };
+    let values = for_each_pair(values, value_shape);
+    let indices = for_each_pair(indices, index_shape);
+    let positions = for_each_pair(positions, [1, 1, size, 1]);
+    let hits = rewriter.apply(node, Op::Compare(Compare::Eq), &[indices, positions]);
+    let zero = rewriter.declare(node, Op::Literal(Value::zero(node.dtype)), node.dtype, &pairs, &[]);
+    let terms = rewriter.apply(node, Op::Select, &[hits, values, zero]);
+    let sums = rewriter.apply(node, Op::Reduce { kind: Reduce::Sum, axes: 1..2 }, &[terms]);
+    Some(rewriter.reshape(node, &node.shape, sums))
+}

@@ -1,0 +1,50 @@
+//! The passes from a graph to a graph. Each rewrite is a named rule, which `refrain dump --stage simplified` lists.
+//!
+//! No rule changes a result's bits, apart from the order of a sum and the roundings that an epilogue saves.
+
+mod epilogue;
+mod join_sums;
+mod lower;
+mod rewriter;
+mod rounded_copies;
+mod simplify;
+mod table_writes;
+
+pub(super) use self::epilogue::epilogues;
+pub(super) use self::join_sums::join_sums;
+pub(super) use self::lower::lower;
+pub(super) use self::rounded_copies::rounded_copies;
+pub(super) use self::simplify::simplify;
+pub(super) use self::table_writes::table_writes;
+use super::Machine;
+use crate::graph::{Node, Origin, Trace};
+
+/// Gives the rewritten graph, or `None` if it has nothing to do.
+pub(super) type RewritePass = fn(&Trace, Machine, &mut RuleLog) -> Option<Trace>;
+
+/// One use of a rule.
+pub(crate) struct Firing {
+    pub rule: &'static str,
+    /// The op that it replaced, and where that came from.
+    pub op: &'static str,
+    pub origin: Origin,
+}
+
+/// The rules that have fired in a pass. They are kept only for a dump.
+pub(super) struct RuleLog(Option<Vec<Firing>>);
+
+impl RuleLog {
+    pub fn new(is_kept: bool) -> Self {
+        Self(is_kept.then(Vec::new))
+    }
+
+    pub fn firings(&self) -> &[Firing] {
+        self.0.as_deref().unwrap_or_default()
+    }
+
+    fn fired(&mut self, rule: &'static str, node: &Node) {
+        if let Some(firings) = &mut self.0 {
+            firings.push(Firing { rule, op: node.op.name(), origin: node.origin.clone() });
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Rebuilds a DAG node by node, and applies rules to each node as it is added.
+//!
+//! Whatever a rule makes goes through the rules too, and equal nodes are made only once. Only nodes that an output, a
+//! check or an update needs are added at all.
+
+use std::collections::{HashMap, HashSet};
+
+use smallvec::SmallVec;
+
+use super::{RuleLog, simplify};
+use crate::base::{DType, Shape, Value};
+use crate::compile::Machine;
+use crate::graph::{Dag, Node, NodeId, Op, Round, TensorType, Trace, View};
+
+/// A rule's name, and a function that gives the node to use in place of `node` on these operands, if the rule applies.
+pub(super) type RewriteRule = (&'static str, fn(&mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId>);
+
+/// What makes two nodes the same, for common subexpression elimination.
+type NodeKey = (Op, DType, Shape, SmallVec<[NodeId; 3]>, Round);
+
+pub(super) struct Rewriter<'a> {
+    pub old: &'a Dag,
+    /// The DAG that is being built. All operands that a rule sees are its nodes.
+    pub dag: Dag,
+    pub machine: Machine,
+    pub log: &'a mut RuleLog,
+    /// Rules that are tried after those of `simplify`.
+    more_rules: &'static [RewriteRule],
+    /// What stands for each node of the old DAG, as far as it has been rebuilt.
+    new_ids: Vec<NodeId>,
+    existing: HashMap<NodeKey, NodeId>,
+}
+
+impl<'a> Rewriter<'a> {
+    pub fn new(trace: &'a Trace, machine: Machine, log: &'a mut RuleLog) -> Self {
+        let new_ids = vec![NodeId::end(); trace.dag.len()];
+        Self { old: &trace.dag, dag: Dag::default(), machine, log, more_rules: &[], new_ids, existing: HashMap::new() }
+    }
+
+    pub fn with_rules(self, more_rules: &'static [RewriteRule]) -> Self {
+        Self { more_rules, ..self }
+    }
+
+    /// Rebuilds `trace`. For a pattern of many nodes, `replace` may give what stands for a node of the old DAG.
+    pub fn rebuild(mut self, trace: &Trace, mut replace: impl FnMut(&mut Self, NodeId) -> Option<NodeId>) -> Trace {
+        let is_live = trace.dag.ancestors(trace.roots(), |_| true);
+        for id in trace.dag.ids() {
+            let node = &trace.dag[id];
+            if !is_live[id.index()] {
+                self.log.fired("dead-code", node);
+                continue;
+            }
+            self.new_ids[id.index()] = replace(&mut self, id).unwrap_or_else(|| {
+                let operands: SmallVec<[_; 3]> = trace.dag.operands(id).iter().map(|&old| self.new_id(old)).collect();
+                self.add(node.clone(), &operands)
+            });
+        }
+        let mut trace = trace.with_dag(self.dag, |id| self.new_ids[id.index()]);
+        drop_idle_effects(&mut trace, self.log);
+        without_dead_nodes(&trace)
+    }
+
+    /// What stands for a node of the old DAG that has been rebuilt.
+    pub fn new_id(&self, old: NodeId) -> NodeId {
+        self.new_ids[old.index()]
+    }
+
+    /// A node that equals `node` on these operands.
+    pub fn add(&mut self, node: Node, operands: &[NodeId]) -> NodeId {
+        debug_assert!(self.dag.admits(&node, operands), "ill-formed node {node:?}");
+        let node = if operands.is_empty() { node.outside_rounds() } else { node };
+        let key = (node.op.clone(), node.dtype, node.shape.clone(), operands.into(), node.round);
+        if let Some(&id) = self.existing.get(&key) {
+            if !operands.is_empty() {
+                self.log.fired("common-subexpression", &node);
+            }
+            return id;
+        }
+        let rewritten = simplify::RULES.iter().chain(self.more_rules).find_map(|&(name, rule)| {
+            let id = rule(self, &node, operands)?;
+            self.log.fired(name, &node);
+            Some(id)
+        });
+        let id = rewritten.unwrap_or_else(|| self.dag.push(node, operands));
+        self.existing.insert(key, id);
+        id
+    }
+
+    /// Adds an op whose type follows from its operands. It gets the origin and the round of `at`.
+    pub fn apply(&mut self, at: &Node, op: impl Into<Op>, operands: &[NodeId]) -> NodeId {
+        let op = op.into();
+        let TensorType { dtype, shape } = self.dag.result_type(&op, operands, None).expect("a rule's operands fit");
+        self.declare(at, op, dtype, &shape, operands)
+    }
+
+    /// The same for an op whose operands leave its type or shape open.
+    pub fn declare(&mut self, at: &Node, op: Op, dtype: DType, shape: &[usize], operands: &[NodeId]) -> NodeId {
+        self.add(Node { op, dtype, shape: shape.into(), round: at.round, origin: at.origin.clone() }, operands)
+    }
+
+    /// Another op with the type and shape of `node`.
+    pub fn like(&mut self, node: &Node, op: Op, operands: &[NodeId]) -> NodeId {
+        self.declare(node, op, node.dtype, &node.shape, operands)
+    }
+
+    pub fn view(&mut self, at: &Node, view: View, shape: &[usize], operand: NodeId) -> NodeId {
+        self.declare(at, Op::View(view), self.dag[operand].dtype, shape, &[operand])
+    }
+
+    pub fn reshape(&mut self, at: &Node, shape: &[usize], operand: NodeId) -> NodeId {
+        self.view(at, View::Reshape, shape, operand)
+    }
+
+    pub fn permute(&mut self, at: &Node, order: &[usize], operand: NodeId) -> NodeId {
+        self.apply(at, Op::View(View::Permute(order.into())), &[operand])
+    }
+
+    pub fn cast(&mut self, at: &Node, dtype: DType, operand: NodeId) -> NodeId {
+        self.declare(at, Op::Cast, dtype, &self.dag[operand].shape.clone(), &[operand])
+    }
+}
+
+/// Drops updates that change nothing, and checks that cannot fail or that repeat an earlier one.
+fn drop_idle_effects(trace: &mut Trace, log: &mut RuleLog) {
+    let Trace { dag, updates, checks, .. } = trace;
+    let is_idle = |&mut (variable, id): &mut (usize, NodeId)| dag[id].op == Op::Read(variable) || dag[id].count() == 0;
+    updates.extract_if(.., is_idle).for_each(|(_, id)| log.fired("idle-update", &dag[id]));
+    let mut checked = HashSet::new();
+    checks
+        .extract_if(.., |check| dag[check.failed].op == Op::Literal(Value::Int(0)) || !checked.insert(check.failed))
+        .for_each(|check| log.fired("idle-check", &dag[check.failed]));
+}
+
+pub(super) fn without_dead_nodes(trace: &Trace) -> Trace {
+    let is_live = trace.dag.ancestors(trace.roots(), |_| true);
+    let mut dag = Dag::default();
+    let mut new_ids = vec![NodeId::end(); trace.dag.len()];
+    for id in trace.dag.ids().filter(|id| is_live[id.index()]) {
+        let operands: SmallVec<[_; 3]> = trace.dag.operands(id).iter().map(|old| new_ids[old.index()]).collect();
+        new_ids[id.index()] = dag.push(trace.dag[id].clone(), &operands);
+    }
+    trace.with_dag(dag, |id| new_ids[id.index()])
+}

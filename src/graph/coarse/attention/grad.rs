@@ -1,0 +1,104 @@
+//! The gradients of attention.
+//!
+//! Those for the queries, keys and values are fused ops too. The gradient for a mask, and all higher derivatives, come
+//! from attention written in ordinary ops, and so store the scores.
+
+use super::{
+    AttentionOp, AttentionOperands, AttentionPart, BackwardOperands, DropoutOperands, repeat_kv_heads, scores,
+};
+use crate::base::DType;
+use crate::base::random::DIGITS;
+use crate::graph::{Backprop, Op, Recorded, Tensor, Term, View};
+
+/// The gradient of the operand at `position`.
+pub(super) fn rule<'g>(op: AttentionOp, node: Backprop<'_, 'g>, position: usize) -> Recorded<Option<Tensor<'g>>> {
+    let Backprop { operands, result, gradient } = node;
+    let graph = result.graph();
+    let wide = result.dtype().wide();
+    let named = |operands: &[Tensor<'g>]| op.operands(operands).expect("the node was admitted");
+    if op.part != AttentionPart::Output {
+        // Differentiating by a copy of the operand keeps its other uses out of this gradient.
+        let original = operands[position];
+        let mut operands = operands.to_vec();
+        operands[position] = graph.push(Op::View(View::Reshape), original.dtype(), &original.dims()?, &[original])?;
+        let composed = graph.with_precision(op.precision, || composed(op, named(&operands)))?;
+        let copy = operands[position].id()?;
+        return Ok((composed * gradient.cast(wide)).sum_all().backward(&[copy].into())?.remove(&copy));
+    }
+    let record = |part, operands: AttentionOperands<_>| graph.apply(AttentionOp { part, ..op }, &operands.list());
+    let delta = (gradient.cast(wide) * result.cast(wide)).transpose(1, 2).sum(-1);
+    // The forward launch gives the statistics, so they are recorded as a part of the forward pass.
+    let forward = result.inspect(Clone::clone)?;
+    let statistics =
+        graph.with_provenance(forward.origin, forward.round, || record(AttentionPart::Statistics, named(operands)))?;
+    let backward = Some(BackwardOperands { output_gradient: gradient, statistics, delta });
+    let operands = AttentionOperands { backward, ..named(operands) };
+    match [AttentionPart::QueryGradient, AttentionPart::KeyGradient, AttentionPart::ValueGradient].get(position) {
+        Some(&part) => record(part, operands).map(Some),
+        None => Ok(Some(graph.with_precision(op.precision, || weights_and_score_gradient(op, operands))?.1)),
+    }
+}
+
+fn heads_first(x: Tensor<'_>) -> Tensor<'_> {
+    x.cast(x.dtype().wide()).transpose(1, 2)
+}
+
+fn scores_of<'g>(op: AttentionOp, operands: AttentionOperands<Tensor<'g>>) -> Recorded<Tensor<'g>> {
+    scores(heads_first(operands.q), heads_first(operands.k), Term::Literal(op.scale), op.causal, operands.mask)
+}
+
+/// Any part but the output, in ordinary ops and a wide type.
+fn composed<'g>(op: AttentionOp, operands: AttentionOperands<Tensor<'g>>) -> Recorded<Tensor<'g>> {
+    let AttentionOperands { q, k, backward, .. } = operands;
+    let Some(backward) = backward else {
+        let scores = scores_of(op, operands)?;
+        let peak = scores.peak(&[3])?;
+        let (_, total) = scores.exponential_sum(3)?;
+        let statistics = [peak, total.reciprocal()].map(|part| peak.eq(f64::NEG_INFINITY).if_else(0, part));
+        return Ok(scores.graph().concat(&statistics, 3));
+    };
+    let (weights, score_gradient) = weights_and_score_gradient(op, operands)?;
+    let heads = q.size(2);
+    let kv_heads = k.size(2);
+    let sum_groups = |x: Tensor<'g>| x.unflatten(1, (kv_heads, heads / kv_heads)).sum(2);
+    let scale = op.scale.float();
+    let result = match op.part {
+        AttentionPart::QueryGradient => score_gradient.matmul(repeat_kv_heads(heads_first(k), heads)?) * scale,
+        AttentionPart::KeyGradient => sum_groups(score_gradient.t().matmul(heads_first(q))) * scale,
+        _ => sum_groups(weights.t().matmul(heads_first(backward.output_gradient))),
+    };
+    Ok(result.transpose(1, 2))
+}
+
+/// The attention weights after dropout, and the gradient of the scores.
+fn weights_and_score_gradient<'g>(
+    op: AttentionOp,
+    operands: AttentionOperands<Tensor<'g>>,
+) -> Recorded<(Tensor<'g>, Tensor<'g>)> {
+    let AttentionOperands { q, v, backward, dropout, .. } = operands;
+    let BackwardOperands { output_gradient, statistics, delta } = backward.expect("a gradient has these operands");
+    let weights = (scores_of(op, operands)? - statistics.narrow(3, 0, 1)).exp() * statistics.narrow(3, 1, 1);
+    let weight_gradient = heads_first(output_gradient).matmul(repeat_kv_heads(heads_first(v), q.size(2))?.t());
+    let factors = op.stream.zip(dropout).map(|(stream, dropout)| dropout_factors(stream, dropout, weights));
+    let factors = factors.transpose()?;
+    let dropped = |x: Tensor<'g>| factors.map_or(x, |factors| x * factors);
+    Ok((dropped(weights), weights * (dropped(weight_gradient) - delta.unsqueeze(3))))
+}
+
+/// What dropout multiplies each of `weights` by. The digits of [`score_digit`](crate::base::random::score_digit)
+/// are the first four of a uniform `f64`.
+fn dropout_factors<'g>(stream: u32, dropout: DropoutOperands<Tensor<'g>>, weights: Tensor<'g>) -> Recorded<Tensor<'g>> {
+    let DropoutOperands { threshold, seed, counter } = dropout;
+    let graph = weights.graph();
+    let dims = weights.dims()?;
+    let query_blocks = dims[2].div_ceil(16);
+    let key_blocks = dims[3].div_ceil(16);
+    let draws = [dims[0], dims[1], query_blocks, 1, 8, key_blocks, 1, 8];
+    let fractions = graph.push(Op::Uniform { stream }, DType::F64, &draws, &[seed, counter])?;
+    let shifts = graph.constant(&[1, 2, 3, 4].map(|digit| (DIGITS as f64).powi(digit)), [2, 1, 1, 2, 1]);
+    let digits = (fractions * shifts).floor() % DIGITS;
+    let digits = digits.reshape_to(&[dims[0], dims[1], 16 * query_blocks, 16 * key_blocks])?;
+    let digits = digits.narrow(2, 0, dims[2]).narrow(3, 0, dims[3]);
+    let scale = DIGITS as f64 / (-threshold + DIGITS).cast(weights.dtype());
+    Ok(digits.ge(threshold).if_else(scale, 0))
+}

@@ -1,0 +1,92 @@
+//! What the reference implementations of the ops share. They are naive on purpose: kernels are tested against them.
+
+use rayon::prelude::*;
+
+use super::{Epilogue, Node};
+use crate::base::shape::Lanes;
+use crate::base::{DType, Value};
+
+/// Each operand of a TF32 matmul may be cut to 11 significant bits.
+pub(crate) const TF32_ERROR: f64 = 2.0 / 1024.0;
+/// More than the compiler ever folds, so planning starts no thread.
+const PARALLEL_WORK: usize = 1 << 15;
+
+/// An operand's node, and its elements in row-major order.
+pub(crate) type Evaluated<'a> = (&'a Node, &'a [Value]);
+
+/// How rounding affects the result of a coarse op. `reference::Bounded` turns it into a bound for each element.
+pub(crate) enum ErrorModel {
+    /// Exact operands have one right result.
+    Exact,
+    /// Each element is a sum of up to so many elements of the first operand, in any order.
+    Sum { terms: usize },
+    /// Each element is a dot product of this length, in any order.
+    Dot { depth: usize },
+    /// Each element is a fast GELU of what `sum` gives, which is a dot product.
+    GeluOfDot { sum: Epilogue, depth: usize },
+    /// The op has worked out a bound for each element, before the last rounding.
+    Bounds(Vec<f64>),
+    /// Nothing is known, so half of the largest element's digits have to agree.
+    Unknown,
+}
+
+/// The distance between neighbouring values of a type.
+#[derive(Clone, Copy)]
+pub(crate) struct Spacing {
+    /// Relative to their size.
+    pub epsilon: f64,
+    /// Near zero, where a device may flush subnormals.
+    pub tiny: f64,
+}
+
+impl Spacing {
+    pub fn of(dtype: DType) -> Self {
+        match dtype {
+            DType::F64 => Self { epsilon: f64::EPSILON, tiny: f64::MIN_POSITIVE },
+            DType::F32 => Self { epsilon: f32::EPSILON.into(), tiny: f32::MIN_POSITIVE.into() },
+            DType::BF16 => Self { epsilon: 1.0 / 128.0, tiny: f32::MIN_POSITIVE.into() },
+            DType::F16 => Self { epsilon: 1.0 / 1024.0, tiny: 6e-8 },
+            DType::I32 | DType::I64 | DType::U8 | DType::Bool => Self { epsilon: 0.0, tiny: 0.0 },
+        }
+    }
+}
+
+/// `count` results, on all cores if that is much `work`.
+pub(crate) fn tabulate<T: Send>(count: usize, work: usize, result: impl Fn(usize) -> T + Send + Sync) -> Vec<T> {
+    if work < PARALLEL_WORK {
+        (0..count).map(result).collect()
+    } else {
+        (0..count).into_par_iter().map(result).collect()
+    }
+}
+
+pub(crate) fn floats(numbers: impl IntoIterator<Item = f64>) -> Vec<Value> {
+    numbers.into_iter().map(Value::Float).collect()
+}
+
+/// Each point of `lanes`, with each step of its lane.
+pub(crate) fn elements(lanes: Lanes) -> impl Iterator<Item = (usize, usize)> {
+    (0..lanes.points()).flat_map(move |point| (0..lanes.len).map(move |step| (point, step)))
+}
+
+/// Where one index of a gather or a scatter leads. Both positions are row-major.
+pub(crate) struct Lookup {
+    /// In the tensor that has one element for each index.
+    pub dense: usize,
+    /// In the tensor that the index points into, after clamping.
+    pub indexed: usize,
+    pub is_in_range: bool,
+}
+
+/// The lookup of each element of `dense` along `axis` of `indexed`.
+pub(crate) fn lookups(dense: &Node, indexed: &Node, (node, indices): Evaluated<'_>, axis: usize) -> Vec<Lookup> {
+    let dense = Lanes::along(&dense.shape, axis);
+    let indexed = Lanes::along(&indexed.shape, axis);
+    let lookups = elements(dense).filter(|_| indexed.len > 0).map(|(point, step)| {
+        let position = dense.position(point, step);
+        let index = indices[if node.shape.len() == 1 { step } else { position }].int();
+        let clamped = index.clamp(0, indexed.len as i64 - 1);
+        Lookup { dense: position, indexed: indexed.position(point, clamped as usize), is_in_range: clamped == index }
+    });
+    lookups.collect()
+}

@@ -1,0 +1,44 @@
+//! The kind and the title of a launch.
+
+use crate::compile::{FusedKernels, KernelSequence, Launch, OpKernel, Work};
+
+/// The kind of a launch, and a title that starts with it, such as `row 64 x 10`.
+pub(in crate::inspect) fn launch_title<S>(launch: &Launch<S>) -> (&'static str, String) {
+    let (kind, details) = match &launch.work {
+        Work::Upload => ("upload", format!("{} bytes", launch.args.iter().map(|arg| arg.bytes()).max().unwrap_or(0))),
+        Work::Fused(kernels) => fused(kernels),
+        Work::Sequences(sequences) => {
+            let (kind, first) = sequence(&sequences[0]);
+            let others = sequences[1..].iter().map(sequence).map(|(kind, details)| format!("; {kind} {details}"));
+            (kind, first + &others.collect::<String>())
+        }
+        Work::Op(op) => (op.kind(), op.details()),
+        Work::WriteRows(writes) => {
+            ("commit", format!("{} rows of {} bytes into a table", writes.count, writes.row_bytes))
+        }
+        Work::CastVote => ("report", "the latch to the other ranks".to_owned()),
+        Work::ApplyVote => ("report", "the other ranks to the latch".to_owned()),
+        Work::Report => ("report", "the latch".to_owned()),
+    };
+    (kind, format!("{kind} {details}{}", if launch.checks.is_empty() { "" } else { ", with checks" }))
+}
+
+fn fused(FusedKernels { members, commits, .. }: &FusedKernels) -> (&'static str, String) {
+    match (&members[..], commits) {
+        ([kernel], false) => (kernel.template(), kernel.lanes.to_string()),
+        ([kernel], true) => ("commit", format!("map {}", kernel.lanes)),
+        _ => {
+            let elements: usize = members.iter().map(|kernel| kernel.lanes.points()).sum();
+            (if *commits { "commit" } else { "pack" }, format!("{} maps of {elements} elements", members.len()))
+        }
+    }
+}
+
+fn sequence(sequence: &KernelSequence) -> (&'static str, String) {
+    let (kind, first) = match (&sequence.gemm, &sequence.stages[0]) {
+        (Some(generated), _) => (generated.gemm.kind(), generated.gemm.details() + ", generated"),
+        (None, first) => (first.template(), first.lanes.to_string()),
+    };
+    let later = sequence.stages[1..].iter().map(|stage| format!(", then {} {}", stage.template(), stage.lanes));
+    (kind, first + &later.collect::<String>())
+}
