@@ -4,7 +4,7 @@
 //! upload of the scalars | single numbers | body | the ranks' vote | writes to tables | report and commit
 //! ```
 
-use super::schedule::Schedule;
+use super::schedule::LaunchSchedule;
 use crate::base::DType;
 use crate::compile::fusion::{Commits, KernelContext};
 use crate::compile::{
@@ -20,7 +20,7 @@ pub(in crate::compile) fn assemble(
     context: KernelContext<'_>,
     commits: &Commits,
     frame: &FrameLayout,
-    Schedule { numbers, body }: Schedule,
+    LaunchSchedule { numbers, body }: LaunchSchedule,
     machine: Machine,
 ) -> Vec<Launch<Buffer>> {
     let trace = context.trace;

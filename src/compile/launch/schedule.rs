@@ -7,7 +7,7 @@ use crate::compile::ops::OpLowering;
 use crate::compile::{Buffer, Destination, Launch, Region};
 use crate::graph::{Dag, NodeId};
 
-pub(in crate::compile) struct Schedule {
+pub(in crate::compile) struct LaunchSchedule {
     /// Kernels that compute single numbers from what the step starts with, such as Adam's bias corrections. They go
     /// first, in one launch.
     pub numbers: Vec<Launch<Buffer>>,
@@ -15,7 +15,7 @@ pub(in crate::compile) struct Schedule {
     pub body: Vec<Launch<Buffer>>,
 }
 
-impl Schedule {
+impl LaunchSchedule {
     pub fn launches(&self) -> Vec<&Launch<Buffer>> {
         self.numbers.iter().chain(&self.body).collect()
     }
@@ -28,7 +28,7 @@ pub(in crate::compile) fn schedule(
     commits: &Commits,
     groups: &FusionGroups<'_>,
     explains: bool,
-) -> Schedule {
+) -> LaunchSchedule {
     let trace = context.trace;
     // A realized node that only its own kernel reads stays in registers.
     let mut stored: HashSet<NodeId> = commits.reads.iter().copied().collect();
@@ -36,7 +36,7 @@ pub(in crate::compile) fn schedule(
         stored.extend(group.reads.iter().filter(|&&node| groups.producer(node) != Some(id)));
     }
 
-    let mut schedule = Schedule { numbers: Vec::new(), body: Vec::new() };
+    let mut schedule = LaunchSchedule { numbers: Vec::new(), body: Vec::new() };
     for id in order(groups, &trace.dag) {
         let group @ FusionGroup { kind, level, guard, gemm, .. } = &groups.groups[id];
         let lowered = |node| ops.get(node).expect("a group starts at an op's first part");

@@ -13,7 +13,7 @@ use crate::compile::Machine;
 use crate::graph::{Dag, Init, Node, NodeId, Op, Port, Role, Trace, Variable};
 
 /// A new variable, and the node that reads it.
-struct RoundedCopy {
+struct NewCopy {
     parameter: usize,
     variable: usize,
     read: NodeId,
@@ -41,7 +41,7 @@ pub(in crate::compile) fn rounded_copies(trace: &Trace, _: Machine, log: &mut Ru
             let variable = variables.len();
             variables.push(copy_of(&trace.variables[parameter], node.dtype));
             let read = dag.push(Node { op: Op::Read(variable), ..node }.outside_rounds(), &[]);
-            copies.push(RoundedCopy { parameter, variable, read });
+            copies.push(NewCopy { parameter, variable, read });
             read
         }));
     }
@@ -87,7 +87,7 @@ fn copy_of(Variable { port, site, .. }: &Variable, dtype: DType) -> Variable {
 }
 
 /// The next value of a copy, given that of its parameter. The gates that may keep the parameter keep the copy too.
-fn rounded_update(dag: &mut Dag, copy: &RoundedCopy, mut next: NodeId) -> NodeId {
+fn rounded_update(dag: &mut Dag, copy: &NewCopy, mut next: NodeId) -> NodeId {
     let mut conditions = Vec::new();
     while let (Op::Gate, &[condition, taken, otherwise]) = (&dag[next].op, &dag.operands(next)[..])
         && dag[otherwise].op == Op::Read(copy.parameter)
