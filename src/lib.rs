@@ -3,7 +3,8 @@
 //! ```
 //! use refrain::{DType, Device, Engine, Graph, nn::{Layer, Linear}, optim::{AdamW, Optimizer}};
 //!
-//! let (hidden, head) = (Linear::new("hidden", 2, 16), Linear::new("head", 16, 2));
+//! let hidden = Linear::new("hidden", 2, 16);
+//! let head = Linear::new("head", 16, 2);
 //!
 //! let g = Graph::new();
 //! let x = g.input("x", DType::F32, [4, 2]);

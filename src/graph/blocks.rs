@@ -1,11 +1,11 @@
-//! Blocks of a recording: settings that hold for the length of a closure.
+//! Settings that apply while a closure records: scope, mode and precision.
 
 use std::panic::Location;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::conditional::Open;
+use super::conditional::OpenWhen;
 use super::{Graph, Mistake, Origin, Phase, Recorded, Round};
 use crate::base::{DType, Site};
 
@@ -19,8 +19,8 @@ pub enum Mode {
     Eval,
 }
 
-/// How exactly products are computed: `matmul`, convolutions and attention. A gradient has the precision of
-/// its product.
+/// The precision of matmuls, convolutions and attention. The backward pass of such an op has the precision of its
+/// forward pass.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
@@ -30,9 +30,9 @@ pub enum Precision {
     /// On a GPU, `f32` operands may be rounded to 11 significant bits, for the tensor cores. Sums
     /// stay in `f32`. The CPU computes as under `Strict`.
     Tf32,
-    /// Mixed precision. A product rounds its operands to `bf16`, sums in `f32`, and gives `bf16`, as under
-    /// PyTorch's `autocast`; `f64` stays as it is. Parameters, their gradients and an optimizer's state keep
-    /// their types, and layers take inputs of `f32` and of 16 bits alike.
+    /// Mixed precision. A matmul, convolution or attention rounds its operands to `bf16`, accumulates in `f32`, and
+    /// gives `bf16`, as under PyTorch's `autocast`; `f64` stays as it is. Parameters, their gradients and an
+    /// optimizer's state keep their types, and layers accept both `f32` and 16-bit inputs.
     ///
     /// The engine keeps a rounded copy of each `f32` weight, which the optimizer's kernel writes too.
     Bf16,
@@ -50,26 +50,26 @@ impl Precision {
         }
     }
 
-    /// What a node keeps of the setting. Mixed precision shows in its operands' types.
+    /// The precision to store in a node. Mixed precision is not stored, since the operands' types already show it.
     pub(crate) fn of_matmuls(self) -> Self {
         if self == Self::Tf32 { self } else { Self::Strict }
     }
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Context {
+pub(super) struct BlockContext {
     pub scope: Arc<str>,
     pub mode: Option<Mode>,
     pub precision: Precision,
     pub phase: Phase,
     pub round: Round,
-    /// The line that called the innermost pointer to a layer.
-    pub through: Option<&'static Location<'static>>,
+    /// The user's line that made the innermost call to a layer through `dyn`.
+    pub dyn_caller: Option<&'static Location<'static>>,
     /// The open `when` blocks, outermost first.
-    pub blocks: SmallVec<[Open; 2]>,
+    pub blocks: SmallVec<[OpenWhen; 2]>,
 }
 
-impl Context {
+impl BlockContext {
     /// The path of a scope called `name` inside the current one.
     pub fn scope_with(&self, name: &str) -> Arc<str> {
         match (&*self.scope, name) {
@@ -80,14 +80,14 @@ impl Context {
     }
 }
 
-/// Puts a graph's settings back when a block ends, also by a panic.
-struct Restore<'g> {
+/// Restores a graph's settings when a block ends, even if it panics.
+struct RestoreOnDrop<'g> {
     graph: &'g Graph,
-    context: Context,
+    context: BlockContext,
     origin: Option<Origin>,
 }
 
-impl Drop for Restore<'_> {
+impl Drop for RestoreOnDrop<'_> {
     fn drop(&mut self) {
         let mut state = self.graph.state.borrow_mut();
         state.context = std::mem::take(&mut self.context);
@@ -108,7 +108,7 @@ impl Graph {
         self.block(|context, _| context.mode = Some(mode), body)
     }
 
-    /// Records the products of `body` with this precision.
+    /// Records the matmuls, convolutions and attention of `body` with this precision.
     #[doc(alias = "autocast")]
     pub fn with_precision<R>(&self, precision: Precision, body: impl FnOnce() -> R) -> R {
         self.block(|context, _| context.precision = precision, body)
@@ -124,16 +124,16 @@ impl Graph {
         self.state.borrow().context.precision
     }
 
-    /// Whether the mode is `Train`. No mode is a mistake.
+    /// Whether the mode is `Train`. It is a mistake if no mode is set.
     pub(crate) fn is_training(&self) -> Recorded<bool> {
         Ok(self.mode().ok_or(Mistake::ModeNotSet)? == Mode::Train)
     }
 
-    /// Keeps the caller's line for a layer that `body` calls through `dyn`, which loses it.
+    /// Remembers the caller's line for a layer that `body` calls through `dyn`, where `#[track_caller]` loses it.
     #[track_caller]
-    pub(crate) fn through_pointer<R>(&self, body: impl FnOnce() -> R) -> R {
+    pub(crate) fn with_dyn_caller<R>(&self, body: impl FnOnce() -> R) -> R {
         let caller = Site::users_call();
-        self.block(|context, _| context.through = caller, body)
+        self.block(|context, _| context.dyn_caller = caller, body)
     }
 
     pub(crate) fn with_origin<R>(&self, origin: Origin, body: impl FnOnce() -> R) -> R {
@@ -145,14 +145,15 @@ impl Graph {
         self.block(|context, _| context.round = round, || self.with_origin(origin, body))
     }
 
+    /// Runs `body` with the settings that `change` makes, and restores the earlier ones afterwards.
     pub(super) fn block<R>(
         &self,
-        change: impl FnOnce(&mut Context, &mut Option<Origin>),
+        change: impl FnOnce(&mut BlockContext, &mut Option<Origin>),
         body: impl FnOnce() -> R,
     ) -> R {
         let _restore = {
             let state = &mut *self.state.borrow_mut();
-            let restore = Restore { graph: self, context: state.context.clone(), origin: state.origin.clone() };
+            let restore = RestoreOnDrop { graph: self, context: state.context.clone(), origin: state.origin.clone() };
             change(&mut state.context, &mut state.origin);
             restore
         };

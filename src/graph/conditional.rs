@@ -1,4 +1,4 @@
-//! `when` blocks. Their ops are as pure as any; only their effects pass through gates.
+//! `when` blocks. Their ops are pure like any others; only their effects are conditional, through [`Op::Gate`].
 
 use super::{Graph, Mistake, NodeId, Op, Operand, Recorded, Tensor, Term};
 use crate::base::Value;
@@ -6,9 +6,9 @@ use crate::base::Value;
 /// How deep `when` blocks may nest.
 const MAX_DEPTH: usize = 32;
 
-/// A block that is being recorded.
+/// A `when` block that is being recorded.
 #[derive(Clone, Copy)]
-pub(super) struct Open {
+pub(super) struct OpenWhen {
     /// Blocks count from 1. Nodes outside all blocks have 0.
     pub number: u32,
     condition: NodeId,
@@ -41,13 +41,12 @@ impl Graph {
             condition.id()
         });
         let Some(condition) = condition else { return body() };
-        let (number, earlier_sets) = {
-            let mut state = self.state.borrow_mut();
-            state.block_count += 1;
-            (state.block_count, state.overwritten.len())
-        };
-        let result = self.block(|context, _| context.blocks.push(Open { number, condition }), body);
+        self.state.borrow_mut().block_count += 1;
+        let number = self.state.borrow().block_count;
+        let earlier_sets = self.state.borrow().overwritten.len();
+        let result = self.block(|context, _| context.blocks.push(OpenWhen { number, condition }), body);
 
+        // Each variable that the block set keeps its earlier value if the block is not taken.
         let mut overwritten = self.state.borrow_mut().overwritten.split_off(earlier_sets);
         overwritten.sort_unstable();
         overwritten.dedup_by_key(|&mut (variable, _)| variable);
@@ -61,21 +60,22 @@ impl Graph {
         result
     }
 
-    /// A boolean of one element, without its axes.
+    /// Checks that `term` is a boolean with one element, and reshapes it to `[]`.
     pub(super) fn single_mask<'g>(&'g self, term: Term<'g>) -> Recorded<Tensor<'g>> {
-        let mask = term.natural(self)?.expect_mask()?;
+        let mask = term.to_tensor(self)?.expect_mask()?;
         if mask.numel() != 1 {
             return Err(Mistake::shape("a single boolean, such as an `any_all` or `all_all`", &mask.dims()?));
         }
         mask.reshape_to(&[])
     }
 
-    /// The one way out of a block, so it takes nodes and does not ask where they belong.
+    /// Records an [`Op::Gate`]. It is the only way for a value to leave a block, so it skips the check for escaped
+    /// tensors.
     fn gate(&self, condition: NodeId, taken: NodeId, otherwise: NodeId) -> Recorded<Tensor<'_>> {
         self.add_node(Op::Gate, None, &[condition, taken, otherwise])
     }
 
-    /// `value` where all open blocks are taken, and zeros elsewhere.
+    /// `value` if all open blocks are taken, and zeros otherwise.
     pub(super) fn if_taken(&self, value: Tensor<'_>) -> Recorded<NodeId> {
         self.if_taken_else(value, 0)
     }

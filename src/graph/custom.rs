@@ -1,4 +1,4 @@
-//! Ops whose code is the user's. The calls that give one code for a GPU are in `runtime`.
+//! Custom ops, whose code the user supplies. The methods that add GPU code are in `runtime`.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -9,12 +9,12 @@ use std::sync::Arc;
 use super::{CustomPart, Graph, Mistake, Port, Recorded, Tensor};
 use crate::base::{DType, Element, Error, IntoShape, Result, Site};
 
-/// The most inputs and outputs of one op together, and the most numbers of its kernel.
+/// The limit on the inputs plus outputs of one op, and also on the integer arguments of its kernel.
 const MAX_ARGUMENTS: usize = 256;
 
-type OnCpu = dyn Fn(&[CustomInput<'_>], &mut [CustomOutput<'_>]) -> Result<()> + Send + Sync;
+type CpuFn = dyn Fn(&[CustomInput<'_>], &mut [CustomOutput<'_>]) -> Result<()> + Send + Sync;
 type StreamWork = dyn Fn(*mut c_void, &[u64]) -> Result<(), Box<dyn std::error::Error>> + Send + Sync;
-type Rule = dyn for<'g> Fn(Tensor<'g>, &[Tensor<'g>], &[Tensor<'g>]) -> Vec<Tensor<'g>> + Send + Sync;
+type CustomBackwardFn = dyn for<'g> Fn(Tensor<'g>, &[Tensor<'g>], &[Tensor<'g>]) -> Vec<Tensor<'g>> + Send + Sync;
 
 /// An op with code of your own, for inputs and outputs of fixed types and shapes. [`Graph::custom`] records it.
 ///
@@ -24,11 +24,13 @@ type Rule = dyn for<'g> Fn(Tensor<'g>, &[Tensor<'g>], &[Tensor<'g>]) -> Vec<Tens
 /// ```
 /// # use refrain::{CustomOp, DType, Device, Engine, Graph};
 /// let cube = CustomOp::new("cube", |inputs, outputs| {
-///     let (x, y) = (inputs[0].as_slice::<f32>()?, outputs[0].as_mut_slice::<f32>()?);
+///     let x = inputs[0].as_slice::<f32>()?;
+///     let y = outputs[0].as_mut_slice::<f32>()?;
 ///     y.iter_mut().zip(x).for_each(|(y, x)| *y = x.powi(3));
 ///     Ok(())
 /// });
-/// let cube = cube.input(DType::F32, [2]).output(DType::F32, [2]).gradient(|grad, x, _| vec![3.0 * grad * x[0].square()]);
+/// let cube = cube.input(DType::F32, [2]).output(DType::F32, [2]);
+/// let cube = cube.gradient(|grad, x, _| vec![3.0 * grad * x[0].square()]);
 ///
 /// let g = Graph::new();
 /// let x = g.constant(&[1.0_f32, 2.0], [2]);
@@ -40,18 +42,18 @@ type Rule = dyn for<'g> Fn(Tensor<'g>, &[Tensor<'g>], &[Tensor<'g>]) -> Vec<Tens
 #[must_use = "an op records nothing until `Graph::custom`"]
 pub struct CustomOp(Custom);
 
-/// Two are equal if they are clones.
+/// A shared op definition. It compares by identity, so only clones are equal.
 #[derive(Clone)]
-pub(crate) struct Custom(Arc<Definition>);
+pub(crate) struct Custom(Arc<CustomDefinition>);
 
 #[derive(Clone)]
-pub(crate) struct Definition {
+pub(crate) struct CustomDefinition {
     pub name: String,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
-    cpu: Arc<OnCpu>,
+    cpu: Arc<CpuFn>,
     pub gpu: Option<OnGpu>,
-    rule: Option<Arc<Rule>>,
+    rule: Option<Arc<CustomBackwardFn>>,
 }
 
 #[derive(Clone)]
@@ -60,7 +62,7 @@ pub(crate) enum OnGpu {
     StreamWork(Arc<StreamWork>),
 }
 
-/// CUDA C++ with the shape of its launch, for [`CustomOp::kernel`].
+/// CUDA C++ source with its launch configuration, for [`CustomOp::kernel`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Kernel {
@@ -73,8 +75,8 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// `entry` names an `extern "C" __global__` function of `source`. That takes a pointer for each input of the op, and
-    /// then for each output. NVRTC compiles it as C++17, with no headers.
+    /// `entry` names an `extern "C" __global__` function of `source`. That takes a pointer for each input of the op,
+    /// and then for each output. NVRTC compiles it as C++17, with no headers.
     pub fn new(source: impl Into<String>, entry: impl Into<String>, grid: [u32; 3], block: [u32; 3]) -> Self {
         Self { source: source.into(), entry: entry.into(), grid, block, shared_bytes: 0, numbers: Vec::new() }
     }
@@ -122,17 +124,24 @@ impl CustomOutput<'_> {
 
 impl CustomOp {
     /// An op that `cpu` computes on the CPU and on plug-ins. If that fails or panics, the engine is lost, as a GPU's is
-    /// when a kernel faults. It may be given values that a check of the same launch is about to refuse. It must not call
-    /// its engine.
+    /// when a kernel faults. It may be given values that a check of the same launch is about to refuse. It must not
+    /// call its engine.
     pub fn new(
         name: impl Into<String>,
         cpu: impl Fn(&[CustomInput<'_>], &mut [CustomOutput<'_>]) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        let (inputs, outputs, gpu, rule) = Default::default();
-        Self(Custom(Arc::new(Definition { name: name.into(), inputs, outputs, cpu: Arc::new(cpu), gpu, rule })))
+        Self(Custom(Arc::new(CustomDefinition {
+            name: name.into(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            cpu: Arc::new(cpu),
+            gpu: None,
+            rule: None,
+        })))
     }
 
-    /// Adds an input, which is not empty. The op loses any code for a GPU, which was vouched for with other arguments.
+    /// Adds an input, which must not be empty. This removes any GPU code, whose safety was promised for other
+    /// arguments.
     pub fn input(self, dtype: DType, shape: impl IntoShape) -> Self {
         self.with_port(|op| &mut op.inputs, dtype, shape)
     }
@@ -142,8 +151,8 @@ impl CustomOp {
         self.with_port(|op| &mut op.outputs, dtype, shape)
     }
 
-    /// Gives the first output a gradient. `rule` is given that output's gradient, the inputs and the outputs, and returns a
-    /// gradient for each input, as for [`Tensor::with_grad`]. It may record other custom ops.
+    /// Gives the first output a gradient. `rule` is given that output's gradient, the inputs and the outputs, and
+    /// returns a gradient for each input, as for [`Tensor::with_grad`]. It may record other custom ops.
     pub fn gradient(
         self,
         rule: impl for<'g> Fn(Tensor<'g>, &[Tensor<'g>], &[Tensor<'g>]) -> Vec<Tensor<'g>> + Send + Sync + 'static,
@@ -151,7 +160,12 @@ impl CustomOp {
         self.with(|op| op.rule = Some(Arc::new(rule)))
     }
 
-    fn with_port(self, ports: fn(&mut Definition) -> &mut Vec<Port>, dtype: DType, shape: impl IntoShape) -> Self {
+    fn with_port(
+        self,
+        ports: fn(&mut CustomDefinition) -> &mut Vec<Port>,
+        dtype: DType,
+        shape: impl IntoShape,
+    ) -> Self {
         self.with(|op| {
             let name = ports(op).len().to_string();
             ports(op).push(Port { name, dtype, shape: shape.into_shape().into() });
@@ -159,14 +173,14 @@ impl CustomOp {
         })
     }
 
-    pub(crate) fn with(mut self, change: impl FnOnce(&mut Definition)) -> Self {
+    pub(crate) fn with(mut self, change: impl FnOnce(&mut CustomDefinition)) -> Self {
         change(Arc::make_mut(&mut self.0.0));
         self
     }
 }
 
 impl Custom {
-    /// A number that only its clones share while it lives.
+    /// An identity that only its clones share, for as long as it lives.
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.0) as usize
     }
@@ -188,29 +202,33 @@ impl Custom {
         Error::Backend { call: format!("the custom op {:?}", self.name), reason: reason.to_string() }
     }
 
-    fn expect(&self, graph: &Graph, inputs: &[Tensor<'_>]) -> Recorded<()> {
-        let refused = |reason: &str| Err(Mistake::argument(format!("{:?} {reason}", self.name)));
+    fn validate(&self, graph: &Graph, inputs: &[Tensor<'_>]) -> Recorded<()> {
+        let invalid = |reason: &str| Err(Mistake::argument(format!("{:?} {reason}", self.name)));
         let kernel = if let Some(OnGpu::Kernel(kernel)) = &self.gpu { Some(kernel) } else { None };
         let numbers = kernel.map_or(0, |kernel| kernel.numbers.len());
         if self.outputs.is_empty() || (self.inputs.len() + self.outputs.len()).max(numbers) > MAX_ARGUMENTS {
-            return refused(&format!("needs an output, and at most {MAX_ARGUMENTS} tensors and as many numbers"));
+            return invalid(&format!("needs an output, and at most {MAX_ARGUMENTS} tensors and as many numbers"));
         }
         if self.inputs.iter().chain(&self.outputs).any(|port| port.shape.contains(&0)) {
-            return refused("has an empty input or output");
+            return invalid("has an empty input or output");
         }
         if kernel.is_some_and(|kernel| kernel.source.contains('\0')) {
-            return refused("has a NUL in its source");
+            return invalid("has a NUL in its source");
         }
         if inputs.len() != self.inputs.len() {
-            return refused(&format!("takes {} inputs, and is given {}", self.inputs.len(), inputs.len()));
+            return invalid(&format!("takes {} inputs, and is given {}", self.inputs.len(), inputs.len()));
         }
         self.inputs.iter().zip(inputs).try_for_each(|(Port { name, dtype, shape }, &input)| {
             let place = format!("for input {name} of {:?}", self.name);
-            match (graph.own(input)?.dtype(), input.dims()?) {
-                (found, _) if found != *dtype => Err(Mistake::dtype(format!("{dtype} {place}"), found)),
-                (_, found) if found != *shape => Err(Mistake::shape(format!("shape {shape:?} {place}"), &found)),
-                _ => Ok(()),
+            let found_dtype = graph.own(input)?.dtype();
+            let found_shape = input.dims()?;
+            if found_dtype != *dtype {
+                return Err(Mistake::dtype(format!("{dtype} {place}"), found_dtype));
             }
+            if found_shape != *shape {
+                return Err(Mistake::shape(format!("shape {shape:?} {place}"), &found_shape));
+            }
+            Ok(())
         })
     }
 }
@@ -221,7 +239,7 @@ impl Graph {
     pub fn custom<'g>(&'g self, CustomOp(op): &CustomOp, inputs: &[Tensor<'g>]) -> Vec<Tensor<'g>> {
         let is_built_in = self.state.borrow().origin.is_some();
         let outputs = self.attempt("custom", || {
-            op.expect(self, inputs)?;
+            op.validate(self, inputs)?;
             let parts = (0..op.outputs.len()).map(|output| self.apply(CustomPart { op: op.clone(), output }, inputs));
             let mut outputs = parts.collect::<Recorded<Vec<_>>>()?;
             if let Some(rule) = op.rule.clone() {
@@ -239,9 +257,9 @@ impl Graph {
 }
 
 impl Deref for Custom {
-    type Target = Definition;
+    type Target = CustomDefinition;
 
-    fn deref(&self) -> &Definition {
+    fn deref(&self) -> &CustomDefinition {
         &self.0
     }
 }

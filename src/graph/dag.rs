@@ -42,7 +42,7 @@ pub(crate) enum Phase {
 pub(crate) struct Round(pub u32);
 
 impl Round {
-    /// That of all work outside recomputed blocks.
+    /// The round of all work outside recomputed blocks.
     pub const NONE: Self = Self(0);
 }
 
@@ -142,12 +142,12 @@ impl Dag {
         ids.iter().map(|&id| &self[id]).collect()
     }
 
-    /// Whether any node belongs to the repetition of a `recompute` block.
+    /// Whether any node belongs to the recomputation of a `recompute` block.
     pub fn recomputes(&self) -> bool {
         self.0.node_weights().any(|node| node.round != Round::NONE)
     }
 
-    /// Whether it has no operands. Unlike listing them, this takes no longer for a wide concat.
+    /// Whether `id` has no operands. This takes constant time, even for a wide concat.
     pub fn is_leaf(&self, id: NodeId) -> bool {
         self.0.edges_directed(id, Direction::Incoming).next().is_none()
     }
@@ -157,7 +157,7 @@ impl Dag {
         self.operands(id)[0]
     }
 
-    /// `id`, then what each view is of, down to the first node that is no view.
+    /// `id`, then the operand of each view in turn, up to and including the first node that is not a view.
     pub fn through_views(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
         std::iter::successors(Some(id), |&id| matches!(self[id].op, Op::View(_)).then(|| self.operand(id)))
     }
@@ -173,12 +173,13 @@ impl Dag {
         users.next().filter(|_| users.next().is_none())
     }
 
-    /// For each node, whether a root is reached from it through nodes that `passes` accepts.
-    pub fn ancestors(&self, roots: impl IntoIterator<Item = NodeId>, passes: impl Fn(&Node) -> bool) -> Vec<bool> {
+    /// For each node, whether it is a root or one of their ancestors. The search goes on to the operands only of nodes
+    /// that `traverse` accepts.
+    pub fn ancestors(&self, roots: impl IntoIterator<Item = NodeId>, traverse: impl Fn(&Node) -> bool) -> Vec<bool> {
         let mut reached = vec![false; self.len()];
         let mut pending: Vec<_> = roots.into_iter().collect();
         while let Some(id) = pending.pop() {
-            if !std::mem::replace(&mut reached[id.index()], true) && passes(&self[id]) {
+            if !std::mem::replace(&mut reached[id.index()], true) && traverse(&self[id]) {
                 pending.extend(self.0.neighbors_directed(id, Direction::Incoming));
             }
         }

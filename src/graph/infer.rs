@@ -25,7 +25,7 @@ impl TensorType {
     }
 }
 
-/// Why a shape rule gives no type.
+/// Why shape inference failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Misfit {
     /// The operands do not fit the op, or give another type than the declared one.
@@ -36,7 +36,7 @@ pub(crate) enum Misfit {
 
 pub(crate) type Inferred = Result<TensorType, Misfit>;
 
-/// The type that the caller wants the result to have, if it names one.
+/// The result type that the caller declared, if any.
 #[derive(Clone, Copy)]
 pub(crate) struct Declared<'a>(Option<&'a TensorType>);
 
@@ -64,9 +64,9 @@ pub(crate) fn is_wide_number(dtype: DType) -> bool {
     dtype == dtype.wide() && dtype != DType::Bool
 }
 
-/// Whether `indices` has an index for each element of `picked`, or one list along `axis` that all lanes share.
-pub(crate) fn indexes(indices: &Node, picked: &[usize], axis: usize) -> bool {
-    indices.is(DType::I64, picked) || picked.get(axis).is_some_and(|&size| indices.is(DType::I64, &[size]))
+/// Whether `indices` has an index for each element of `gathered`, or one list along `axis` that all lanes share.
+pub(crate) fn indices_fit(indices: &Node, gathered: &[usize], axis: usize) -> bool {
+    indices.is(DType::I64, gathered) || gathered.get(axis).is_some_and(|&size| indices.is(DType::I64, &[size]))
 }
 
 impl Op {
@@ -125,7 +125,7 @@ impl Op {
                 require(slice_fits(x.shape[axis], start, step, len)).map(|()| result)
             }
             (&Self::Concat { axis }, [first, ..]) => {
-                let sizes = operands.iter().map(|part| size_beside(part, first, axis));
+                let sizes = operands.iter().map(|part| size_along(part, first, axis));
                 let total = sizes.into_iter().try_fold(0_usize, |total, size| Ok(total.saturating_add(size?)))?;
                 first.tensor_type().resized(axis, total)
             }
@@ -140,17 +140,17 @@ impl Op {
             (&Self::Gather { axis }, [data, indices]) => {
                 let count = indices.shape.get(if indices.shape.len() == 1 { 0 } else { axis });
                 let result = data.tensor_type().resized(axis, *count.ok_or(Misfit::Operands)?)?;
-                require(indexes(indices, &result.shape, axis)).map(|()| result)
+                require(indices_fit(indices, &result.shape, axis)).map(|()| result)
             }
             (&Self::SliceScatter { axis }, [base, values, start]) => {
-                like(base, size_beside(values, base, axis)? <= base.shape[axis] && start.is(DType::I64, &[]))
+                like(base, size_along(values, base, axis)? <= base.shape[axis] && start.is(DType::I64, &[]))
             }
             (Self::Coarse(op), _) => op.result_type(operands, declared),
             _ => Err(Misfit::Operands),
         }
     }
 
-    /// What the op asks of its operands, as a file lists them. The text follows its name in an error.
+    /// Describes the operands that the op takes in a `.rfn` file. In an error, the text follows the name of the op.
     pub fn signature(&self) -> &'static str {
         match self {
             Self::Input(_) | Self::Scalar(_) | Self::Read(_) | Self::Constant(_) | Self::Literal(_) => "takes nothing",
@@ -182,8 +182,8 @@ impl Op {
     }
 }
 
-/// The size of `node` on `axis`, if that is all in which it differs from `other`.
-fn size_beside(node: &Node, other: &Node, axis: usize) -> Result<usize, Misfit> {
+/// The size of `node` on `axis`. Its type and its other sizes must equal those of `other`.
+fn size_along(node: &Node, other: &Node, axis: usize) -> Result<usize, Misfit> {
     let size = *node.shape.get(axis).ok_or(Misfit::Operands)?;
     require(node.tensor_type() == other.tensor_type().resized(axis, size)?).map(|()| size)
 }

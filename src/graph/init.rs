@@ -1,11 +1,11 @@
-//! The first values of variables.
+//! The initial values of variables.
 
 use std::f64::consts::TAU;
 
 use super::{Mistake, Port, Recorded};
 use crate::base::{Element, HostTensor, Value, random};
 
-/// A variable's first value. A random one depends only on the engine's seed and the variable's name.
+/// A variable's initial value. A random one depends only on the engine's seed and the variable's name.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Init {
@@ -69,11 +69,11 @@ impl Init {
         }
     }
 
-    /// The first value of `port`, or `None` for a copy, which the caller has to look up.
+    /// The initial value of `port`, or `None` for a copy, which the caller has to look up.
     pub(crate) fn generate(&self, port: &Port, seed: u64) -> Option<HostTensor> {
-        // The top bit keeps these draws apart from those of launches, which count up from 0.
-        let draw = random::name_bits(&port.name) | 1 << 63;
-        let unit = |place: usize| random::fraction(random::bits(seed, draw, place as u64), 53);
+        // The top bit keeps this counter apart from those of launches, which count up from 0.
+        let counter = random::name_bits(&port.name) | 1 << 63;
+        let unit = |index: usize| random::fraction(random::bits(seed, counter, index as u64), 53);
         let each = |value: &(dyn Fn(usize) -> f64 + Sync)| {
             HostTensor::tabulate(port.dtype, port.count(), |i| Value::Float(value(i)))
         };
@@ -82,6 +82,7 @@ impl Init {
             Self::Constant(value) => each(&|_| value),
             Self::Uniform { low, high } => each(&|i| low + (high - low) * unit(i)),
             Self::Normal { mean, std } => {
+                // The Box-Muller transform.
                 each(&|i| mean + std * (-2.0 * (-unit(2 * i)).ln_1p()).sqrt() * (TAU * unit(2 * i + 1)).cos())
             }
             Self::Values(ref values) if values.dtype() == port.dtype => values.reshaped(&[values.len()]),

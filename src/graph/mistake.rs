@@ -3,7 +3,7 @@
 use super::Origin;
 use crate::base::{DType, Error, Site};
 
-/// The result of a step of recording.
+/// The result of recording something.
 pub(crate) type Recorded<T> = Result<T, Mistake>;
 
 #[derive(Debug)]
@@ -23,8 +23,9 @@ pub(crate) enum Mistake {
     Argument(String),
     EmptyReduction,
     SizeOverflow(Vec<usize>),
+    /// An operand belongs to another graph.
     Foreign,
-    /// With the line that made the operand.
+    /// An operand is used after its `when` block has ended. It holds the line that made the operand.
     Escaped(Site),
     NoGradient(String),
     Name {

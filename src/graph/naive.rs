@@ -8,7 +8,7 @@ use crate::base::{DType, Value};
 
 /// Each operand of a TF32 matmul may be cut to 11 significant bits.
 pub(crate) const TF32_ERROR: f64 = 2.0 / 1024.0;
-/// More than the compiler ever folds, so planning starts no thread.
+/// The least work that runs in parallel. The compiler never folds a constant this large, so planning starts no thread.
 const PARALLEL_WORK: usize = 1 << 15;
 
 /// An operand's node, and its elements in row-major order.
@@ -18,11 +18,11 @@ pub(crate) type Evaluated<'a> = (&'a Node, &'a [Value]);
 pub(crate) enum ErrorModel {
     /// Exact operands have one right result.
     Exact,
-    /// Each element is a sum of up to so many elements of the first operand, in any order.
+    /// Each element is a sum of up to `terms` elements of the first operand, in any order.
     Sum { terms: usize },
     /// Each element is a dot product of this length, in any order.
     Dot { depth: usize },
-    /// Each element is a fast GELU of what `sum` gives, which is a dot product.
+    /// Each element is an approximate GELU of the result of `sum`, which is a dot product of length `depth`.
     GeluOfDot { sum: Epilogue, depth: usize },
     /// The op has worked out a bound for each element, before the last rounding.
     Bounds(Vec<f64>),
@@ -51,7 +51,7 @@ impl Spacing {
     }
 }
 
-/// `count` results, on all cores if that is much `work`.
+/// Computes `count` results, in parallel if `work` is large enough.
 pub(crate) fn tabulate<T: Send>(count: usize, work: usize, result: impl Fn(usize) -> T + Send + Sync) -> Vec<T> {
     if work < PARALLEL_WORK {
         (0..count).map(result).collect()
@@ -64,12 +64,12 @@ pub(crate) fn floats(numbers: impl IntoIterator<Item = f64>) -> Vec<Value> {
     numbers.into_iter().map(Value::Float).collect()
 }
 
-/// Each point of `lanes`, with each step of its lane.
+/// Every element of `lanes`, as its point and its index within the lane.
 pub(crate) fn elements(lanes: Lanes) -> impl Iterator<Item = (usize, usize)> {
     (0..lanes.points()).flat_map(move |point| (0..lanes.len).map(move |step| (point, step)))
 }
 
-/// Where one index of a gather or a scatter leads. Both positions are row-major.
+/// The two elements that one index of a gather or a scatter connects, as row-major positions.
 pub(crate) struct Lookup {
     /// In the tensor that has one element for each index.
     pub dense: usize,
@@ -78,7 +78,7 @@ pub(crate) struct Lookup {
     pub is_in_range: bool,
 }
 
-/// The lookup of each element of `dense` along `axis` of `indexed`.
+/// Resolves the index of each element of `dense`, along `axis` of `indexed`.
 pub(crate) fn lookups(dense: &Node, indexed: &Node, (node, indices): Evaluated<'_>, axis: usize) -> Vec<Lookup> {
     let dense = Lanes::along(&dense.shape, axis);
     let indexed = Lanes::along(&indexed.shape, axis);

@@ -19,7 +19,7 @@ pub(crate) enum Op {
     Literal(Value),
     /// Each element's row-major position.
     Iota,
-    /// Fractions in `[0, 1)`. The operands are the generator's seed and counter.
+    /// Uniform random numbers in `[0, 1)`. The operands are the generator's seed and counter.
     Uniform {
         stream: u32,
     },
@@ -27,7 +27,7 @@ pub(crate) enum Op {
     Detach,
     /// Its operand, which is stored in device memory and not recomputed by its users. Only the compiler makes it.
     Materialize,
-    /// Its first operand. The gradient flows to the others instead, by a rule of the user's.
+    /// Its first operand. The gradient flows to the other operands instead, by a custom backward rule.
     WithGrad,
     Cast,
     Unary(Unary),
@@ -105,7 +105,7 @@ named!(
 
 named!(
     /// `Div` on integers rounds down, and `Rem` has the divisor's sign; both give 0 for a divisor
-    /// of 0. `Max` and `Min` pass NaN on.
+    /// of 0. `Max` and `Min` propagate NaN.
     Binary {
         Add "add", Sub "sub", Mul "mul", Div "div", Rem "rem", Pow "pow", Atan2 "atan2", Max "maximum",
         Min "minimum", And "and", Or "or"
@@ -146,7 +146,7 @@ impl Reduce {
         }
     }
 
-    /// The value that changes no result, in a wide type.
+    /// The identity element of the reduction, in a wide type.
     pub fn identity(self, dtype: DType) -> Value {
         match self {
             Self::Sum => Value::zero(dtype),
@@ -205,7 +205,7 @@ impl Op {
         self.coarse()?.precision()
     }
 
-    /// The stream of random bits that it draws from.
+    /// The random stream that the op draws from, if it is a random op.
     pub fn stream(&self) -> Option<u32> {
         if let Self::Uniform { stream } = *self { Some(stream) } else { self.coarse()?.stream() }
     }

@@ -1,4 +1,4 @@
-//! Operands of mixed kinds, and the type and shape that they agree on.
+//! Operands that may be tensors or literals, with type promotion and broadcasting.
 
 use super::{Graph, Mistake, Recorded, Tensor, Var};
 use crate::base::{DType, Shape, Value, shape};
@@ -71,29 +71,38 @@ impl<'g> Term<'g> {
     }
 
     /// As a tensor of its own type: `f32` or `i64` for a literal.
-    pub fn natural(self, graph: &'g Graph) -> Recorded<Tensor<'g>> {
-        self.to(graph, self.claim().1)
+    pub fn to_tensor(self, graph: &'g Graph) -> Recorded<Tensor<'g>> {
+        self.to(graph, self.dtype())
     }
 
-    /// How strongly the operand decides a common type, and the type that it asks for.
-    fn claim(self) -> ((u8, u8), DType) {
-        let (firmness, dtype) = match self {
-            Self::Literal(Value::Float(_)) => (0, DType::F32),
-            Self::Literal(Value::Int(_)) => (0, DType::I64),
-            Self::Tensor(tensor) => (if tensor.ndim() == 0 { 1 } else { 2 }, tensor.dtype()),
+    fn dtype(self) -> DType {
+        match self {
+            Self::Literal(Value::Float(_)) => DType::F32,
+            Self::Literal(Value::Int(_)) => DType::I64,
+            Self::Tensor(tensor) => tensor.dtype(),
+        }
+    }
+
+    /// The operand's priority in type promotion: first by the class of its type, then by what kind of operand it is.
+    fn priority(self) -> (u8, u8) {
+        let class = 2 * u8::from(self.dtype().is_float()) + u8::from(self.dtype().is_integer());
+        let kind = match self {
+            Self::Literal(_) => 0,
+            Self::Tensor(tensor) if tensor.ndim() == 0 => 1,
+            Self::Tensor(_) => 2,
         };
-        ((2 * u8::from(dtype.is_float()) + u8::from(dtype.is_integer()), firmness), dtype)
+        (class, kind)
     }
 
     /// PyTorch's promotion: floats beat integers, which beat booleans. Within such a class, tensors
     /// with axes beat single numbers, which beat literals. After that the wider type wins.
     pub fn common_dtype(self, other: Self) -> DType {
-        let (own_claim, own) = self.claim();
-        let (other_claim, other) = other.claim();
-        match own_claim.cmp(&other_claim).then(own.size().cmp(&other.size())) {
-            std::cmp::Ordering::Greater => own,
-            std::cmp::Ordering::Less => other,
-            std::cmp::Ordering::Equal if own == other => own,
+        let left = self.dtype();
+        let right = other.dtype();
+        match self.priority().cmp(&other.priority()).then(left.size().cmp(&right.size())) {
+            std::cmp::Ordering::Greater => left,
+            std::cmp::Ordering::Less => right,
+            std::cmp::Ordering::Equal if left == right => left,
             std::cmp::Ordering::Equal => DType::F32,
         }
     }

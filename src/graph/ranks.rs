@@ -1,4 +1,4 @@
-//! Specialises a recording, which does not know its ranks, for one of them.
+//! Specialises a recording, which is the same for all ranks, for one rank.
 
 use super::{Binary, Coarse, Dag, Node, NodeId, Op, Trace, View};
 use crate::base::{Result, Value};
@@ -11,8 +11,8 @@ impl Trace {
         self.dag.ids().any(|id| self.dag[id].op.is_collective())
     }
 
-    /// The recording as one of `ranks` runs it. Each rank but the first draws from a seed of its own, and a rank that
-    /// is alone has no collectives.
+    /// The recording as `rank` runs it, out of `ranks`. Each rank but the first offsets the random seed. With a single
+    /// rank, collectives become reshapes.
     pub fn for_rank(self, rank: usize, ranks: usize) -> Result<Self> {
         if rank == 0 && !self.has_collectives() {
             return Ok(self);

@@ -14,7 +14,7 @@ impl Graph {
         self.try_add_node(op, declared, &operands.iter().map(|operand| operand.id()).collect::<Recorded<Vec<_>>>()?)
     }
 
-    /// A literal if all elements are alike, or else a constant that shares their bytes.
+    /// A literal if all elements are equal, or else a constant that shares their bytes.
     pub(crate) fn host_constant(&self, values: &HostTensor) -> Recorded<Tensor<'_>> {
         let dtype = values.dtype();
         let shape = values.shape();
@@ -24,7 +24,8 @@ impl Graph {
         }
     }
 
-    /// Records `body` in a graph that has no mistake yet. If it makes one, that is about `subject`, and there is no result.
+    /// Records `body` in a graph that has no mistake yet. If `body` makes one, the error names `subject`, and the
+    /// result is `None`.
     pub(crate) fn attempt_about<T>(
         &self,
         origin: Origin,
@@ -42,7 +43,7 @@ impl Graph {
         self.state.borrow().trace.dag.len()
     }
 
-    /// What a mistake in the current call says.
+    /// The message of a mistake in the current call, without its source line.
     pub(crate) fn describe(&self, mistake: Mistake) -> String {
         mistake.into_error(&self.origin()).map(|error| error.without_place()).unwrap_or_default()
     }
@@ -58,7 +59,7 @@ impl Graph {
         self.fail_where(kind, failed, witness)
     }
 
-    /// Says that the output `name` exists only in launches where `taken` holds.
+    /// Marks the output `name` as present only in launches where `taken` is true.
     pub(crate) fn try_flag(&self, name: &str, taken: Tensor<'_>) -> Recorded<()> {
         match taken.expect_mask()?.dims()?[..] {
             [] => self.add_output(taken_flag(name), taken),

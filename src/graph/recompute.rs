@@ -1,12 +1,14 @@
-//! Activation checkpointing, or rematerialization: blocks that a backward pass records again, in depth of keeping their values.
+//! Recomputation (activation checkpointing): blocks whose forward pass the backward pass records again, instead of
+//! keeping their activations.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use super::{Graph, NodeId, Origin, Phase, Recorded, Round, Tensor};
 
+/// A graph's `recompute` blocks, and what backward passes have recomputed of them.
 #[derive(Default)]
-pub(super) struct Recomputed {
+pub(super) struct RecomputeLog {
     /// The nodes of each finished block, in the order in which the blocks ended.
     blocks: Vec<Range<usize>>,
     rounds: u32,
@@ -14,7 +16,7 @@ pub(super) struct Recomputed {
     copies: HashMap<NodeId, Vec<NodeId>>,
 }
 
-impl Recomputed {
+impl RecomputeLog {
     /// `nodes` and all their copies. A gradient that was recorded from a copy depends on the node through it.
     pub fn with_copies(&self, mut nodes: Vec<NodeId>) -> Vec<NodeId> {
         let mut next = 0;
@@ -36,7 +38,8 @@ impl Graph {
     ///
     /// ```
     /// # use refrain::{DType, Graph, nn::{Layer, Linear}, optim::{Optimizer, Sgd}};
-    /// # let (g, layers) = (Graph::new(), ["a", "b"].map(|name| Linear::new(name, 8, 8)));
+    /// # let g = Graph::new();
+    /// # let layers = ["a", "b"].map(|name| Linear::new(name, 8, 8));
     /// let mut x = g.input("x", DType::F32, [4, 8]);
     /// for layer in &layers {
     ///     x = g.recompute(|| x + layer.forward(x.layer_norm(1e-5)).gelu());
@@ -54,60 +57,59 @@ impl Graph {
     }
 }
 
-/// One repetition of a block.
-struct Repetition {
+/// One recomputation of a block.
+struct RecomputedBlock {
     round: Round,
     start: usize,
-    /// What stands for each of the block's nodes.
+    /// The recomputed copy of each of the block's nodes. A leaf is its own copy.
     copies: Vec<NodeId>,
 }
 
-/// The values that a backward pass uses, as it moves from the last node to the first.
+/// Supplies forward values to a backward pass, recomputing blocks as the pass moves from the last node to the first.
 pub(super) struct Recomputation<'g> {
     graph: &'g Graph,
-    /// The blocks that it has yet to reach. The last ends last, and comes before those inside it.
-    ahead: Vec<Range<usize>>,
-    /// The blocks that it is in, outermost first.
-    open: Vec<Repetition>,
+    /// The blocks that the pass has yet to reach, with the next one last. A block is reached before those nested in it.
+    pending: Vec<Range<usize>>,
+    /// The blocks that the pass is inside, outermost first.
+    open: Vec<RecomputedBlock>,
 }
 
 impl<'g> Recomputation<'g> {
     pub fn new(graph: &'g Graph) -> Self {
-        Self { graph, ahead: graph.state.borrow().recomputed.blocks.clone(), open: Vec::new() }
+        Self { graph, pending: graph.state.borrow().recomputed.blocks.clone(), open: Vec::new() }
     }
 
-    /// Repeats the blocks around `id` that are entered now, and returns the round of the innermost.
+    /// Recomputes the blocks that the pass enters on reaching `id`, and returns the round of the innermost open one.
     pub fn move_to(&mut self, id: NodeId) -> Recorded<Option<Round>> {
         while self.open.pop_if(|open| open.start > id.index()).is_some() {}
-        while let Some(block) = self.ahead.pop_if(|block| block.end > id.index()) {
+        while let Some(block) = self.pending.pop_if(|block| block.end > id.index()) {
             if block.start <= id.index() {
-                self.repeat(block.start..id.index() + 1)?;
+                self.recompute_nodes(block.start..id.index() + 1)?;
             }
         }
         Ok(self.open.last().map(|open| open.round))
     }
 
-    /// The value of a node at or before the current one.
-    pub fn of(&self, id: NodeId) -> Tensor<'g> {
+    /// The value of a node at or before the current one: its recomputed copy, if it is in an open block.
+    pub fn value_of(&self, id: NodeId) -> Tensor<'g> {
         let innermost = self.open[..self.open.partition_point(|open| open.start <= id.index())].last();
         Tensor::new(self.graph, innermost.map_or(id, |open| open.copies[id.index() - open.start]))
     }
 
     /// Copies all of `nodes`. The compiler drops those that no gradient needs.
-    fn repeat(&mut self, nodes: Range<usize>) -> Recorded<()> {
+    fn recompute_nodes(&mut self, nodes: Range<usize>) -> Recorded<()> {
         let graph = self.graph;
         graph.state.borrow_mut().recomputed.rounds += 1;
         let round = Round(graph.state.borrow().recomputed.rounds);
         let depth = self.open.len();
-        self.open.push(Repetition { round, start: nodes.start, copies: Vec::with_capacity(nodes.len()) });
+        self.open.push(RecomputedBlock { round, start: nodes.start, copies: Vec::with_capacity(nodes.len()) });
         for id in nodes.map(NodeId::new) {
-            let (node, operands) = {
-                let dag = &graph.state.borrow().trace.dag;
-                (dag[id].clone(), dag.operands(id))
-            };
+            let node = graph.state.borrow().trace.dag[id].clone();
+            let operands = graph.state.borrow().trace.dag.operands(id);
             let mut copy = id;
             if !operands.is_empty() {
-                let operands = operands.iter().map(|&operand| self.of(operand).id()).collect::<Recorded<Vec<_>>>()?;
+                let operands =
+                    operands.iter().map(|&operand| self.value_of(operand).id()).collect::<Recorded<Vec<_>>>()?;
                 let declared = node.tensor_type();
                 let origin = Origin { phase: node.origin.phase.max(Phase::Recomputed), ..node.origin };
                 copy = graph

@@ -8,17 +8,17 @@ use std::panic::Location;
 
 use smallvec::SmallVec;
 
-use super::blocks::Context;
+use super::blocks::BlockContext;
 use super::grad::CustomRule;
-use super::recompute::Recomputed;
+use super::recompute::RecomputeLog;
 use super::variable::{Binding, is_reserved, refuse_reserved};
 use super::{
-    Check, CheckKind, Misfit, Mistake, Node, NodeId, Op, Operand, Origin, Port, Recorded, Role, Tensor, TensorType,
-    Term, Trace, View, taken_flag,
+    CheckKind, Misfit, Mistake, Node, NodeId, Op, Operand, Origin, Port, Recorded, RecordedCheck, Role, Tensor,
+    TensorType, Term, Trace, View, taken_flag,
 };
 use crate::base::{DType, Element, Error, HostTensor, IntoShape, Label, Result, Shape, Site, Value, shape};
 
-/// The most checks that one graph may hold: the latch has one more number, which stands for the other ranks.
+/// The most checks that one graph may hold. The latch reserves one more number for a failure on another rank.
 pub(crate) const MAX_CHECKS: usize = (1 << (64 - shape::POSITION_BITS)) - 1;
 
 /// A recording of one step. It needs no device; [`Engine::capture`](crate::Engine::capture) builds it.
@@ -27,28 +27,28 @@ pub(crate) const MAX_CHECKS: usize = (1 << (64 - shape::POSITION_BITS)) - 1;
 /// result do nothing, and [`check`](Self::check) or `capture` reports it.
 #[derive(Default)]
 pub struct Graph {
-    pub(super) state: RefCell<State>,
+    pub(super) state: RefCell<GraphState>,
 }
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct GraphState {
     pub trace: Trace,
-    /// What each variable of the trace stands for at this point of the recording.
+    /// The current value of each variable of the trace, at this point of the recording.
     pub bindings: Vec<Binding>,
     pub variable_numbers: HashMap<String, usize>,
     /// The node of each input and scalar, which share one set of names.
     fed: HashMap<String, NodeId>,
     output_names: HashSet<String>,
-    pub context: Context,
+    pub context: BlockContext,
     /// The user's call that is being recorded. Calls that it makes in turn keep this origin.
     pub origin: Option<Origin>,
     /// For each node, the `when` block that it was recorded in.
     node_blocks: Vec<u32>,
     pub block_count: u32,
-    /// For each `set` in an open block, the variable and the node that it stood for until then.
+    /// For each `set` in an open `when` block, the variable and its previous value.
     pub overwritten: Vec<(usize, NodeId)>,
     pub random_streams: u32,
-    pub recomputed: Recomputed,
+    pub recomputed: RecomputeLog,
     /// The rule of each [`Op::WithGrad`].
     pub custom_rules: HashMap<NodeId, CustomRule>,
     pub error: Option<Error>,
@@ -96,7 +96,7 @@ impl Graph {
         let value = Term::of(value);
         self.attempt("output", || {
             refuse_reserved(name)?;
-            self.add_output(name.to_owned(), value.natural(self)?)?;
+            self.add_output(name.to_owned(), value.to_tensor(self)?)?;
             if self.state.borrow().context.blocks.is_empty() {
                 return Ok(());
             }
@@ -129,7 +129,7 @@ impl Graph {
     #[track_caller]
     pub fn require_finite<'g>(&'g self, value: impl Operand<'g>) {
         let value = Term::of(value);
-        self.attempt("require_finite", || self.fail_where(CheckKind::Finite, !value.natural(self)?.isfinite(), None));
+        self.attempt("require_finite", || self.fail_where(CheckKind::Finite, !value.to_tensor(self)?.isfinite(), None));
     }
 
     /// The inputs, in order of declaration.
@@ -160,7 +160,7 @@ impl Graph {
         self.state.borrow().error.clone().map_or(Ok(()), Err)
     }
 
-    /// Has ranks capture the graph together, as if it had a collective.
+    /// Makes all ranks capture the graph together, as if it had a collective.
     pub(crate) fn share(&self) {
         self.state.borrow_mut().trace.is_shared = true;
     }
@@ -191,8 +191,8 @@ impl Graph {
         self.attempt_from(self.origin_in_scope(name, call), body)
     }
 
-    /// [`attempt_in_scope`](Self::attempt_in_scope) for a layer or an optimizer that was `made` at some line,
-    /// which stands in for the caller's if that is lost.
+    /// [`attempt_in_scope`](Self::attempt_in_scope) for a layer or an optimizer. `made` is the line that constructed
+    /// it, which is used if the caller's line is unknown.
     #[track_caller]
     pub(crate) fn attempt_for<T>(
         &self,
@@ -203,14 +203,14 @@ impl Graph {
     ) -> Option<T> {
         let mut origin = self.origin_in_scope(name, call);
         if self.state.borrow().origin.is_none() {
-            origin.site = Site::users_call().or(self.state.borrow().context.through).unwrap_or(made).into();
+            origin.site = Site::users_call().or(self.state.borrow().context.dyn_caller).unwrap_or(made).into();
         }
         self.attempt_from(origin, body)
     }
 
     pub(super) fn attempt_from<T>(&self, origin: Origin, body: impl FnOnce() -> Recorded<T>) -> Option<T> {
         let result = self.with_origin(origin.clone(), body);
-        result.map_err(|mistake| self.keep(mistake.into_error(&origin))).ok()
+        result.map_err(|mistake| self.keep_first_error(mistake.into_error(&origin))).ok()
     }
 
     /// The origin that a call made now would have.
@@ -229,15 +229,13 @@ impl Graph {
     /// [`attempt`](Self::attempt) for a call that gives a tensor.
     #[track_caller]
     pub(crate) fn call<'g>(&'g self, call: &'static str, body: impl FnOnce() -> Recorded<Tensor<'g>>) -> Tensor<'g> {
-        let (earlier, is_users) = {
-            let state = self.state.borrow();
-            (state.trace.dag.len(), state.origin.is_none())
-        };
+        let first_new_node = self.node_count();
+        let is_user_call = self.state.borrow().origin.is_none();
         let result = self.attempt(call, || {
             let result = body()?;
-            // A call that had nothing to do still gives a tensor of its own. Otherwise a gradient for it
-            // would take in the other users of its operand, but only for some shapes.
-            if is_users && result.id()?.index() < earlier {
+            // A call that is a no-op still gives a new node. Otherwise the gradient with respect to its result would
+            // include the other users of its operand, but only for some shapes.
+            if is_user_call && result.id()?.index() < first_new_node {
                 return self.push(Op::View(View::Reshape), result.dtype(), &result.dims()?, &[result]);
             }
             Ok(result)
@@ -245,7 +243,7 @@ impl Graph {
         result.unwrap_or(Tensor::invalid(self))
     }
 
-    fn keep(&self, error: Option<Error>) {
+    fn keep_first_error(&self, error: Option<Error>) {
         let mut state = self.state.borrow_mut();
         state.error = state.error.take().or(error);
     }
@@ -305,7 +303,7 @@ impl Graph {
         self.push(Op::Literal(value.cast(dtype)), dtype, shape, &[])
     }
 
-    /// `tensor`, if it belongs to this graph and to no block that has ended, and no mistake made it.
+    /// Checks that `tensor` is valid, belongs to this graph, and does not come from a `when` block that has ended.
     pub(crate) fn own<'t>(&self, tensor: Tensor<'t>) -> Recorded<Tensor<'t>> {
         if !std::ptr::eq(self, tensor.graph()) {
             return Err(Mistake::Foreign);
@@ -319,14 +317,19 @@ impl Graph {
         }
     }
 
-    /// Fails the launch wherever `failed` is true.
+    /// Adds a check that fails the launch if any element of `failed` is true. The error reports that element of
+    /// `witness`.
     pub(super) fn fail_where(&self, kind: CheckKind, failed: Tensor<'_>, witness: Option<Tensor<'_>>) -> Recorded<()> {
         let witness = match witness {
             Some(witness) => witness,
             None => self.literal(Value::Int(0), DType::I64, &failed.dims()?)?,
         };
-        let check =
-            Check { kind, failed: self.if_taken(failed)?, witness: self.if_taken(witness)?, origin: self.origin() };
+        let check = RecordedCheck {
+            kind,
+            failed: self.if_taken(failed)?,
+            witness: self.if_taken(witness)?,
+            origin: self.origin(),
+        };
         let checks = &mut self.state.borrow_mut().trace.checks;
         if checks.len() == MAX_CHECKS {
             return Err(Mistake::argument(format!("a graph holds at most {MAX_CHECKS} checks")));

@@ -9,11 +9,11 @@ pub(crate) enum Setting {
     Integer(usize),
     Pair([usize; 2]),
     Float(Value),
-    /// Text of the user's, which is written in quotes.
+    /// A string from the user, which is written in quotes.
     Text(String),
 }
 
-/// The settings of one statement. Each method takes its setting out, and any that is left over is an error.
+/// The settings of one statement. Each method consumes its setting, and any that is left over is an error.
 pub(crate) trait SettingReader {
     type Error;
 

@@ -1,15 +1,15 @@
 //! Tables: variables that stay in pinned host memory, and whose rows kernels read and write in place.
 //!
-//! A read is a gather, and a write waits for the commit. A read that is recorded after a write therefore looks its rows up
-//! among the written ones first.
+//! A read is a gather, and a write is deferred to the commit. A read that is recorded after a write therefore searches
+//! the pending writes first.
 
 use super::{CheckKind, Graph, Init, Mistake, Op, Recorded, Role, RowWrite, Tensor, Var};
 use crate::base::{DType, IntoShape};
 
 /// A handle to a table of a [`Graph`]. Its rows are the slices along its first axis.
 ///
-/// Reads and writes take effect in the order of recording, with fresh indices and ranges at each launch. If one of those
-/// is out of range, the launch fails and writes no row.
+/// Reads and writes take effect in the order of recording, with fresh indices and ranges at each launch. If one of
+/// those is out of range, the launch fails and writes no row.
 ///
 /// ```
 /// # use refrain::{DType, Graph, Init};
@@ -26,7 +26,7 @@ pub struct Table<'g>(pub(crate) Var<'g>);
 
 impl Graph {
     /// Declares a variable that stays in pinned host memory, so it may be larger than the device. Only the rows that a
-    /// launch names cross the link. It is shared, read, written and saved like any [`state`](Self::state).
+    /// launch names are transferred. It is shared, read, written and saved like any [`state`](Self::state).
     #[track_caller]
     pub fn table(&self, name: impl AsRef<str>, dtype: DType, shape: impl IntoShape, init: Init) -> Table<'_> {
         Table(self.user_variable(Role::Table, name.as_ref(), dtype, &shape.into_shape(), init))
@@ -52,29 +52,32 @@ impl<'g> Table<'g> {
     /// The rows that `index` names, with its axes in front. Take a gradient for the result, not for the table.
     #[track_caller]
     pub fn read(self, index: Tensor<'g>) -> Tensor<'g> {
-        self.0.graph().call("read", || self.rows(self.checked(index)?)?.reshape_to(&self.shape_of(index)?))
+        self.0.graph().call("read", || self.read_rows(self.checked_rows(index)?)?.reshape_to(&self.read_shape(index)?))
     }
 
     /// Replaces the rows that `index` names by `values`, which have the shape that [`read`](Self::read) gives. Of equal
     /// indices the last wins.
     #[track_caller]
     pub fn write(self, index: Tensor<'g>, values: Tensor<'g>) {
-        self.0.graph().attempt("write", || self.put(self.checked(index)?, self.as_rows(index, values)?));
+        self.0.graph().attempt("write", || self.put(self.checked_rows(index)?, self.as_rows(index, values)?));
     }
 
     /// Adds `values` to the rows that `index` names. Equal indices all add, in a fixed order.
     #[track_caller]
     pub fn add(self, index: Tensor<'g>, values: Tensor<'g>) {
         self.0.graph().attempt("add", || {
-            let rows = self.checked(index)?;
+            let rows = self.checked_rows(index)?;
             let values = self.as_rows(index, values)?;
             let count = rows.numel();
             let order = rows.argsort(0);
-            // Equal rows get one number, under which their values are summed.
-            let sorted = rows.pick(0, order)?;
-            let groups = sorted.ne(shifted(sorted, -1)).cast(DType::I64).cumsum(0) - 1;
-            let groups = groups.spread(0, order, count)?;
-            self.put(rows, self.rows(rows)? + values.spread(0, groups, count)?.pick(0, groups)?)
+            // Equal indices get the same group number, and the values of each group are summed.
+            let sorted = rows.gather_unchecked(0, order)?;
+            let groups = sorted.ne(shift_right(sorted, -1)).cast(DType::I64).cumsum(0) - 1;
+            let groups = groups.scatter_add_zeros(0, order, count)?;
+            self.put(
+                rows,
+                self.read_rows(rows)? + values.scatter_add_zeros(0, groups, count)?.gather_unchecked(0, groups)?,
+            )
         });
     }
 
@@ -86,7 +89,7 @@ impl<'g> Table<'g> {
         let graph = self.0.graph();
         graph.call("async_read", || {
             let size = self.expect_rows("`dst`", dst)?;
-            let index = self.list("`index`", index)?;
+            let index = self.index_list("`index`", index)?;
             let Some(spare) = size.checked_sub(index.numel()) else {
                 return Err(Mistake::shape(
                     format!("`dst` to have a row for each of {} indices", index.numel()),
@@ -94,13 +97,19 @@ impl<'g> Table<'g> {
                 ));
             };
             if graph.own(offset)?.numel() == 0 {
-                return Ok(graph.concat(&[self.rows(self.checked(index)?)?, dst.slice(0, index.numel()..)], 0));
+                return Ok(
+                    graph.concat(&[self.read_rows(self.checked_rows(index)?)?, dst.slice(0, index.numel()..)], 0)
+                );
             }
             let (ranged, total) =
-                self.ranges(offset, count, size, spare, "`dst` has too few rows for the ranges and indices")?;
+                self.expand_ranges(offset, count, size, spare, "`dst` has too few rows for the ranges and indices")?;
             let after = graph.arange(size) - total;
-            let listed = if index.numel() > 0 { self.checked(index)?.pick(0, after)? } else { after.zeros_like() };
-            let read = self.rows(after.lt(0).if_else(ranged, listed))?;
+            let listed = if index.numel() > 0 {
+                self.checked_rows(index)?.gather_unchecked(0, after)?
+            } else {
+                after.zeros_like()
+            };
+            let read = self.read_rows(after.lt(0).if_else(ranged, listed))?;
             Ok(per_row(after.lt(index.numel() as i64), dst)?.if_else(read, dst))
         })
     }
@@ -111,7 +120,8 @@ impl<'g> Table<'g> {
     pub fn async_write(self, src: Tensor<'g>, offset: Tensor<'g>, count: Tensor<'g>) {
         self.0.graph().attempt("async_write", || {
             let size = self.expect_rows("`src`", src)?;
-            let (ranged, total) = self.ranges(offset, count, size, size, "`src` has too few rows for the ranges")?;
+            let (ranged, total) =
+                self.expand_ranges(offset, count, size, size, "`src` has too few rows for the ranges")?;
             self.put(self.0.graph().arange(size).lt(total).if_else(ranged, -1), src)
         });
     }
@@ -120,17 +130,17 @@ impl<'g> Table<'g> {
         Ok(self.0.get().dims()?[0])
     }
 
-    fn checked(self, index: Tensor<'g>) -> Recorded<Tensor<'g>> {
+    fn checked_rows(self, index: Tensor<'g>) -> Recorded<Tensor<'g>> {
         self.0.graph().own(index)?.checked_index(self.size()?, None)?.reshape_to(&[index.numel()])
     }
 
-    fn shape_of(self, index: Tensor<'g>) -> Recorded<Vec<usize>> {
+    fn read_shape(self, index: Tensor<'g>) -> Recorded<Vec<usize>> {
         Ok([&index.dims()?, &self.0.get().dims()?[1..]].concat())
     }
 
     /// `values`, which hold a row for each of `index`, with one axis of rows.
     fn as_rows(self, index: Tensor<'g>, values: Tensor<'g>) -> Recorded<Tensor<'g>> {
-        let shape = self.shape_of(index)?;
+        let shape = self.read_shape(index)?;
         let found = self.0.graph().own(values)?.dims()?;
         if *found != *shape {
             return Err(Mistake::shape(format!("values of shape {shape:?}"), &found));
@@ -152,26 +162,26 @@ impl<'g> Table<'g> {
         Ok(found[0])
     }
 
-    fn list(self, what: &str, list: Tensor<'g>) -> Recorded<Tensor<'g>> {
+    fn index_list(self, what: &str, list: Tensor<'g>) -> Recorded<Tensor<'g>> {
         match self.0.graph().own(list)?.dims()?[..] {
             [_] => list.as_indices(),
             ref found => Err(Mistake::shape(format!("{what} to have one axis"), found)),
         }
     }
 
-    /// The table's row for each of `size` places when the ranges lie one after another, and how many places those fill.
-    /// The launch fails with `too_many` if that is more than `most`.
-    fn ranges(
+    /// Concatenates the ranges into a list of `size` row numbers, and returns it with the number of entries that the
+    /// ranges fill. The launch fails with the message `too_many` if that is more than `max_rows`.
+    fn expand_ranges(
         self,
         offset: Tensor<'g>,
         count: Tensor<'g>,
         size: usize,
-        most: usize,
+        max_rows: usize,
         too_many: &str,
     ) -> Recorded<(Tensor<'g>, Tensor<'g>)> {
         let graph = self.0.graph();
-        let offset = self.list("`offset`", offset)?;
-        let count = self.list("`count`", count)?;
+        let offset = self.index_list("`offset`", offset)?;
+        let count = self.index_list("`count`", count)?;
         if count.numel() != offset.numel() {
             return Err(Mistake::shape(format!("a `count` for each of {} offsets", offset.numel()), &count.dims()?));
         }
@@ -184,43 +194,44 @@ impl<'g> Table<'g> {
             count.gt(graph.full(DType::I64, [], rows as i64) - offset),
             &format!("a range ends past the table's {rows} rows"),
         )?;
-        fail(ends.gt(most as i64), too_many)?;
-        // A row is its place plus a shift, which changes only where a range starts.
+        fail(ends.gt(max_rows as i64), too_many)?;
+        // A row number is its position in the list plus a shift, which changes only where a range starts.
         let starts = ends - count;
         let shifts = offset - (ends - count);
-        let changes = (shifts - shifted(shifts, 0)).spread(0, starts, size)?;
+        let changes = (shifts - shift_right(shifts, 0)).scatter_add_zeros(0, starts, size)?;
         Ok((changes.cumsum(0) + graph.arange(size), count.sum_all()))
     }
 
     /// The rows with these numbers, as the writes so far have left them.
-    fn rows(self, rows: Tensor<'g>) -> Recorded<Tensor<'g>> {
+    fn read_rows(self, rows: Tensor<'g>) -> Recorded<Tensor<'g>> {
         let graph = self.0.graph();
         let number = self.0.number()?;
         let mut writes = graph.state.borrow().trace.writes.clone();
         writes.retain(|write| write.variable == number);
-        writes.into_iter().try_fold(self.0.get().pick(0, rows)?, |old, write| {
+        writes.into_iter().try_fold(self.0.get().gather_unchecked(0, rows)?, |old, write| {
             let [written, values] = [write.rows, write.values].map(|id| Tensor::new(graph, id));
             let order = written.argsort(0);
-            let sorted = written.pick(0, order)?;
+            let sorted = written.gather_unchecked(0, order)?;
             let last = written.numel() as i64 - 1;
-            // A binary search for the last place whose row is no greater.
-            let mut place = rows.zeros_like();
+            // A binary search for the last position whose written row is at most the wanted row.
+            let mut position = rows.zeros_like();
             for bit in (0..i64::BITS - last.leading_zeros()).rev() {
-                let further = (place + (1_i64 << bit)).minimum(last);
-                place = sorted.pick(0, further)?.le(rows).if_else(further, place);
+                let candidate = (position + (1_i64 << bit)).minimum(last);
+                position = sorted.gather_unchecked(0, candidate)?.le(rows).if_else(candidate, position);
             }
-            Ok(per_row(sorted.pick(0, place)?.eq(rows), old)?.if_else(values.pick(0, order.pick(0, place)?)?, old))
+            Ok(per_row(sorted.gather_unchecked(0, position)?.eq(rows), old)?
+                .if_else(values.gather_unchecked(0, order.gather_unchecked(0, position)?)?, old))
         })
     }
 
     fn put(self, rows: Tensor<'g>, values: Tensor<'g>) -> Recorded<()> {
         let graph = self.0.graph();
         // Later reads need both, also after a `when` block has ended, and no gradient flows through them.
-        let lasting = |tensor: Tensor<'g>, otherwise: i64| {
+        let gated_detach = |tensor: Tensor<'g>, otherwise: i64| {
             let gated = graph.if_taken_else(tensor, otherwise)?;
             graph.unconditionally(|| graph.add_node(Op::Detach, None, &[gated]))
         };
-        if values.numel() == 0 { Ok(()) } else { self.add_write(lasting(rows, -1)?, lasting(values, 0)?) }
+        if values.numel() == 0 { Ok(()) } else { self.add_write(gated_detach(rows, -1)?, gated_detach(values, 0)?) }
     }
 
     /// Adds a [`RowWrite`], whose operands fit the table and each other.
@@ -233,8 +244,8 @@ impl<'g> Table<'g> {
     }
 }
 
-/// For each element of a list, the one before it.
-fn shifted(list: Tensor<'_>, first: i64) -> Tensor<'_> {
+/// Shifts a list right by one element, and puts `first` in front.
+fn shift_right(list: Tensor<'_>, first: i64) -> Tensor<'_> {
     list.pad(0, 1, 0, first).slice(0, ..list.numel())
 }
 

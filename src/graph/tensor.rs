@@ -76,17 +76,15 @@ impl<'g> Tensor<'g> {
         self.inspect(|node| node.shape.clone())
     }
 
-    /// The number of an axis that may count from the end.
+    /// Resolves an axis that may count from the end.
     pub(crate) fn axis(self, axis: impl Dim) -> Recorded<usize> {
         axis_among(axis, self.dims()?.len())
     }
 
     /// This tensor, if its type is a float.
     pub(crate) fn expect_float(self) -> Recorded<Self> {
-        match self.inspect(|node| node.dtype)? {
-            dtype if dtype.is_float() => Ok(self),
-            dtype => Err(Mistake::dtype("a float type", dtype)),
-        }
+        let dtype = self.inspect(|node| node.dtype)?;
+        if dtype.is_float() { Ok(self) } else { Err(Mistake::dtype("a float type", dtype)) }
     }
 
     /// Computes `body` in `f32` if this is a 16-bit float, and rounds only the result.

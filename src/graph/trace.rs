@@ -1,4 +1,4 @@
-//! A finished recording: the DAG, and everything by which it meets the outside.
+//! A finished recording: the DAG, with its inputs, outputs, variables, updates and checks.
 
 use super::{Dag, Init, NodeId, Op, Origin};
 use crate::base::{DType, Error, Shape, Site, shape};
@@ -87,11 +87,11 @@ impl Port {
 pub(crate) enum Role {
     Param,
     State,
-    /// No part of a checkpoint.
+    /// Not saved in checkpoints.
     Data,
     /// In pinned memory. Only gathers read it, and only a [`RowWrite`] changes it.
     Table,
-    /// The parameter that its `init` copies, rounded to 16 bits. Only the compiler declares it.
+    /// A rounded copy: the parameter that its `init` names, in 16 bits. Only the compiler declares it.
     Copy,
 }
 
@@ -136,7 +136,7 @@ pub(crate) enum CheckKind {
 
 /// A condition that fails the whole launch. Of several failures, the first recorded is reported.
 #[derive(Clone, Debug)]
-pub(crate) struct Check {
+pub(crate) struct RecordedCheck {
     pub kind: CheckKind,
     /// A mask that is true where the check fails.
     pub failed: NodeId,
@@ -145,7 +145,7 @@ pub(crate) struct Check {
     pub origin: Origin,
 }
 
-impl Check {
+impl RecordedCheck {
     pub fn error(&self, launch: u64, position: usize, witness: i64) -> Error {
         let node = self.origin.to_string();
         match self.kind.clone() {
@@ -157,7 +157,8 @@ impl Check {
     }
 }
 
-/// Replaces rows of a table when the launch commits. Of equal rows the last wins, and one out of range is passed over.
+/// Replaces rows of a table when the launch commits. The last of duplicate rows wins, and a row out of range is
+/// skipped.
 #[derive(Clone, Debug)]
 pub(crate) struct RowWrite {
     pub variable: usize,
@@ -178,7 +179,7 @@ pub(crate) struct Trace {
     pub updates: Vec<(usize, NodeId)>,
     /// In the order in which they take place.
     pub writes: Vec<RowWrite>,
-    pub checks: Vec<Check>,
+    pub checks: Vec<RecordedCheck>,
     /// Whether ranks capture it together even without a collective, so that its variables start as rank 0's.
     pub is_shared: bool,
 }
@@ -203,14 +204,14 @@ impl Trace {
             .chain(self.writes.iter().flat_map(|write| [write.rows, write.values]))
     }
 
-    /// The nodes that have an effect: those, and the updates.
+    /// The nodes that have an effect: the [`observed`](Self::observed) ones, and the updates.
     pub fn roots(&self) -> impl Iterator<Item = NodeId> {
         self.observed().chain(self.updates.iter().map(|&(_, id)| id))
     }
 
-    /// The same recording over another DAG, in which `renumber` finds each root.
+    /// The same recording over another DAG. `renumber` maps each root to its node there.
     pub fn with_dag(&self, dag: Dag, renumber: impl Fn(NodeId) -> NodeId) -> Self {
-        let checks = self.checks.iter().map(|check| Check {
+        let checks = self.checks.iter().map(|check| RecordedCheck {
             failed: renumber(check.failed),
             witness: renumber(check.witness),
             ..check.clone()

@@ -33,10 +33,10 @@ impl Owner {
     }
 }
 
-/// What a variable stands for at some point of a recording.
+/// A variable's state at some point of a recording.
 #[derive(Default)]
 pub(super) struct Binding {
-    /// The nodes that `get` has stood for. The last is the current one.
+    /// Every value that the variable has had in this recording. The last is the current one.
     pub reads: Vec<NodeId>,
     /// The value of the last `set`.
     pub next: Option<NodeId>,
@@ -74,13 +74,14 @@ impl Graph {
         self.user_variable(Role::State, name.as_ref(), dtype, &shape.into_shape(), init)
     }
 
-    /// Declares a variable that is no part of any checkpoint, such as a data set or a cache. `save`
-    /// and `load` pass it over. Fill it with given values in `init`, or with
+    /// Declares a variable that is not part of any checkpoint, such as a data set or a cache. `save`
+    /// and `load` skip it. Fill it with given values in `init`, or with
     /// [`Engine::write`](crate::Engine::write).
     ///
     /// ```
     /// # use refrain::{DType, Graph, Init};
-    /// # let (g, pixels) = (Graph::new(), vec![0_u8; 1000 * 784]);
+    /// # let g = Graph::new();
+    /// # let pixels = vec![0_u8; 1000 * 784];
     /// let images = g.data("images", DType::U8, [1000, 784], Init::values(&pixels));
     /// let batch = images.get().index_select(0, g.randint(0, 1000, [128]));
     /// # g.check().unwrap();
@@ -163,7 +164,7 @@ impl Graph {
         declared.unwrap_or(Var { graph: self, number: None })
     }
 
-    /// Makes a variable stand for `value`, where it stood for `before`.
+    /// Gives a variable the new `value`. `before` is its current one.
     pub(super) fn bind(&self, variable: usize, before: NodeId, value: Tensor<'_>) -> Recorded<()> {
         let next = value.detach().id()?;
         let state = &mut *self.state.borrow_mut();
@@ -271,7 +272,7 @@ impl<'g> Var<'g> {
     }
 
     /// Notes that a gradient is taken for the variable, which must not be frozen.
-    pub(super) fn differentiate(self) -> Recorded<()> {
+    pub(super) fn mark_differentiated(self) -> Recorded<()> {
         let name = self.name();
         let binding = &mut self.graph.state.borrow_mut().bindings[self.number()?];
         if binding.is_frozen {

@@ -46,7 +46,7 @@ macro_rules! pointers {
         impl<L: Layer + ?Sized> Layer for $pointer {
             #[track_caller]
             fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
-                input.graph().through_pointer(|| (**self).forward(input))
+                input.graph().with_dyn_caller(|| (**self).forward(input))
             }
         }
     )*};

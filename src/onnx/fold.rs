@@ -80,7 +80,7 @@ fn evaluate(
     for id in used() {
         let operands: Vec<_> =
             dag.operands(id).iter().map(|&operand| (&dag[operand], &values[operand.index()][..])).collect();
-        values[id.index()] = reference::evaluate_alone(&dag[id], &operands);
+        values[id.index()] = reference::evaluate_serially(&dag[id], &operands);
     }
     for check in &trace.checks {
         if let Some(position) = values[check.failed.index()].iter().position(|failed| failed.is_true()) {

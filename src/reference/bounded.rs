@@ -46,7 +46,7 @@ impl Bounded {
         Self { values, bounds: Vec::new() }
     }
 
-    /// The same values, of which nothing is known.
+    /// The same values with infinite bounds, so that any result is allowed.
     pub fn undecided(&self) -> Self {
         Self { values: self.values.clone(), bounds: vec![f64::INFINITY; self.values.len()] }
     }
@@ -60,13 +60,14 @@ impl Bounded {
         distance(self.values[position], found) <= self.bound(position)
     }
 
-    /// The result of `node`, which is no gate. `tf32` says whether a matmul may use TF32.
+    /// Evaluates `node`, which must not be a gate. `tf32` says whether a matmul may use TF32.
     pub fn evaluate(node: &Node, operands: &[(&Node, &Self)], tf32: bool) -> Self {
         let values = evaluate(node, &arguments(operands));
         let is_exact = |(_, x): &(&Node, &Self)| x.bounds.iter().all(|&bound| bound == 0.0);
         let all_exact = operands.iter().all(is_exact);
-        // `op` in `f64`, over a number for each element of the first `count` operands.
-        let over = |op: Op, count: usize, each: &dyn Fn(&Self, usize) -> f64| -> Vec<f64> {
+        // Evaluates `op` in `f64`, with each element of the first `count` operands replaced by what `each` gives for
+        // it.
+        let apply_f64 = |op: Op, count: usize, each: &dyn Fn(&Self, usize) -> f64| -> Vec<f64> {
             let numbers = |x: &Self| (0..x.values.len()).map(|i| Value::Float(each(x, i))).collect();
             let numbers: Vec<Vec<_>> = operands[..count].iter().map(|(_, x)| numbers(x)).collect();
             let arguments =
@@ -76,38 +77,45 @@ impl Bounded {
         };
         let Spacing { epsilon, tiny } = Spacing::of(node.dtype.wide());
         let stored = Spacing::of(node.dtype);
-        // In some order, terms whose sizes add up to more than the type holds overflow on the way.
-        let rounding = |share: f64, size: f64| {
-            if Value::Float(size).cast(node.dtype.wide()).float().is_finite() { share * size } else { f64::INFINITY }
+        // If the magnitudes of the terms add up to more than the type holds, some order of summation overflows.
+        let rounding = |relative_error: f64, magnitude: f64| {
+            if Value::Float(magnitude).cast(node.dtype.wide()).float().is_finite() {
+                relative_error * magnitude
+            } else {
+                f64::INFINITY
+            }
         };
-        let summed = |terms: usize| {
-            let sizes = over(node.op.clone(), 1, &|x, i| x.values[i].float().abs());
-            let given = over(node.op.clone(), 1, &Self::bound);
-            sizes
+        let sum_bounds = |terms: usize| {
+            let magnitudes = apply_f64(node.op.clone(), 1, &|x, i| x.values[i].float().abs());
+            let inherited = apply_f64(node.op.clone(), 1, &Self::bound);
+            magnitudes
                 .into_iter()
-                .zip(given)
-                .map(|(size, given)| given + rounding(terms as f64 * epsilon / 2.0, size))
+                .zip(inherited)
+                .map(|(magnitude, inherited)| inherited + rounding(terms as f64 * epsilon / 2.0, magnitude))
                 .collect()
         };
-        let multiplied = |op: Op, depth: usize| -> Vec<f64> {
-            let share = depth as f64 * epsilon + stored.epsilon + if tf32 { TF32_ERROR } else { 0.0 };
-            let sizes = over(op, operands.len(), &|x, i| x.values[i].float().abs());
-            sizes.into_iter().map(|size| rounding(share, size) + depth as f64 * tiny + stored.tiny).collect()
+        let dot_bounds = |op: Op, depth: usize| -> Vec<f64> {
+            let relative_error = depth as f64 * epsilon + stored.epsilon + if tf32 { TF32_ERROR } else { 0.0 };
+            let magnitudes = apply_f64(op, operands.len(), &|x, i| x.values[i].float().abs());
+            magnitudes
+                .into_iter()
+                .map(|magnitude| rounding(relative_error, magnitude) + depth as f64 * tiny + stored.tiny)
+                .collect()
         };
         let unbounded = || vec![f64::INFINITY; values.len()];
         let bounds = match &node.op {
             Op::Gather { .. } if !is_exact(&operands[1]) => unbounded(),
             Op::SliceScatter { .. } if !is_exact(&operands[2]) => unbounded(),
-            Op::Reduce { kind: Reduce::Sum, .. } => summed(operands[0].1.values.len() / values.len().max(1)),
+            Op::Reduce { kind: Reduce::Sum, .. } => sum_bounds(operands[0].1.values.len() / values.len().max(1)),
             Op::Coarse(op) => match op.error_model(&arguments(operands), node, tf32) {
-                ErrorModel::Sum { terms } if operands[1..].iter().all(is_exact) => summed(terms),
+                ErrorModel::Sum { terms } if operands[1..].iter().all(is_exact) => sum_bounds(terms),
                 ErrorModel::Sum { .. } => unbounded(),
                 _ if !all_exact => unbounded(),
                 ErrorModel::Exact => Vec::new(),
-                ErrorModel::Dot { depth } => multiplied(node.op.clone(), depth),
+                ErrorModel::Dot { depth } => dot_bounds(node.op.clone(), depth),
                 ErrorModel::GeluOfDot { sum, depth } => {
-                    let sums = over(sum.into(), operands.len(), &|x, i| x.values[i].float());
-                    let bounds = multiplied(sum.into(), depth).into_iter().zip(sums);
+                    let sums = apply_f64(sum.into(), operands.len(), &|x, i| x.values[i].float());
+                    let bounds = dot_bounds(sum.into(), depth).into_iter().zip(sums);
                     bounds.map(|(bound, sum)| GELU_SLOPE * bound + FAST_TANH_ERROR * sum.abs()).collect()
                 }
                 ErrorModel::Bounds(bounds) => {
@@ -115,18 +123,19 @@ impl Bounded {
                     bounds.map(|(bound, &value)| unknown_if_nan(bound) + ulp(node.dtype, value)).collect()
                 }
                 ErrorModel::Unknown => {
-                    let sizes = values.iter().map(|value| value.float().abs()).filter(|size| size.is_finite());
-                    vec![sizes.fold(0.0, f64::max) * stored.epsilon.sqrt(); values.len()]
+                    let magnitudes =
+                        values.iter().map(|value| value.float().abs()).filter(|magnitude| magnitude.is_finite());
+                    vec![magnitudes.fold(0.0, f64::max) * stored.epsilon.sqrt(); values.len()]
                 }
             },
             op if op.is_elementwise() && !(all_exact && function_ulps(op) == 0.0) => {
-                tabulate(values.len(), values.len(), |i| elementwise(node, operands, i, values[i]))
+                tabulate(values.len(), values.len(), |i| elementwise_bound(node, operands, i, values[i]))
             }
             _ if all_exact => Vec::new(),
-            Op::Reduce { axes, .. } => over(Op::Reduce { kind: Reduce::Max, axes: axes.clone() }, 1, &Self::bound),
-            Op::Gather { .. } => over(node.op.clone(), 1, &Self::bound),
-            Op::SliceScatter { .. } => over(node.op.clone(), 2, &Self::bound),
-            _ => over(node.op.clone(), operands.len(), &Self::bound),
+            Op::Reduce { axes, .. } => apply_f64(Op::Reduce { kind: Reduce::Max, axes: axes.clone() }, 1, &Self::bound),
+            Op::Gather { .. } => apply_f64(node.op.clone(), 1, &Self::bound),
+            Op::SliceScatter { .. } => apply_f64(node.op.clone(), 2, &Self::bound),
+            _ => apply_f64(node.op.clone(), operands.len(), &Self::bound),
         };
         Self { values, bounds }
     }
@@ -146,39 +155,39 @@ fn function_ulps(op: &Op) -> f64 {
 }
 
 /// Whether a whole number lies within `bound` of `x`.
-fn wraps(x: f64, bound: f64) -> bool {
+fn is_near_integer(x: f64, bound: f64) -> bool {
     (x - x.round()).abs() <= bound + 4.0 * f64::EPSILON * x.abs()
 }
 
-/// The bound of one element, from what the op gives at the ends of its operands' ranges.
-fn elementwise(node: &Node, operands: &[(&Node, &Bounded)], position: usize, value: Value) -> f64 {
+/// The error bound of one element, by interval arithmetic: the op is evaluated at the ends of its operands' ranges.
+fn elementwise_bound(node: &Node, operands: &[(&Node, &Bounded)], position: usize, value: Value) -> f64 {
     let at = |operand: usize| {
         operands.get(operand).map_or((Value::Int(0), 0.0), |(_, x)| (x.values[position], x.bound(position)))
     };
     let (a, a_bound) = at(0);
     let (b, b_bound) = at(1);
-    let own = function_ulps(&node.op);
+    let ulps = function_ulps(&node.op);
     let ends = |x: Value, bound: f64| [x.float() - bound, x.float() + bound].map(Value::Float);
-    let spread = match node.op {
+    let deviation = match node.op {
         Op::Select if a_bound == 0.0 => return at(if a.is_true() { 1 } else { 2 }).1,
         Op::Select => distance(b, at(2).0) + b_bound + at(2).1,
-        _ if a_bound + b_bound == 0.0 && own == 0.0 => return 0.0,
+        _ if a_bound + b_bound == 0.0 && ulps == 0.0 => return 0.0,
         _ if a_bound + b_bound == 0.0 => 0.0,
         _ if (a_bound + b_bound).is_infinite() => f64::INFINITY,
         Op::Compare(_) if std::ptr::eq(operands[0].1, operands[1].1) => 0.0,
         Op::Compare(_) => f64::from(distance(a, b) <= a_bound + b_bound),
-        // Between the ends, these may turn or have a pole.
+        // These are not monotonic, or may have a pole between the ends.
         Op::Unary(Unary::Sin | Unary::Cos) => a_bound,
         Op::Binary(Binary::Div | Binary::Rem) if b_bound >= b.float().abs() => f64::INFINITY,
         Op::Binary(Binary::Rem)
-            if wraps(
+            if is_near_integer(
                 a.float() / b.float(),
                 (a_bound + (a.float() / b.float()).abs() * b_bound) / (b.float().abs() - b_bound),
             ) =>
         {
             f64::INFINITY
         }
-        Op::Unary(Unary::Tan) if wraps(a.float() / PI + 0.5, a_bound / PI) => f64::INFINITY,
+        Op::Unary(Unary::Tan) if is_near_integer(a.float() / PI + 0.5, a_bound / PI) => f64::INFINITY,
         Op::Binary(Binary::Pow) if a_bound >= a.float().abs() => f64::INFINITY,
         _ => {
             let corners = ends(a, a_bound).into_iter().flat_map(|a| ends(b, b_bound).map(|b| (a, b)));
@@ -187,14 +196,16 @@ fn elementwise(node: &Node, operands: &[(&Node, &Bounded)], position: usize, val
                 Op::Binary(op) => scalar::binary(op, a, b),
                 _ => a,
             });
-            let spread = results.map(|result| distance(result.cast(node.dtype), value)).fold(0.0, f64::max);
+            let deviation = results.map(|result| distance(result.cast(node.dtype), value)).fold(0.0, f64::max);
             // The ends of a range around zero are both true.
-            if node.dtype == DType::Bool && a_bound >= a.float().abs() { 1.0 } else { spread }
+            if node.dtype == DType::Bool && a_bound >= a.float().abs() { 1.0 } else { deviation }
         }
     };
-    match node.dtype {
-        dtype if dtype.is_float() => spread + own * ulp(dtype.wide(), value) + ulp(dtype, value),
-        _ if spread == 0.0 => 0.0,
-        _ => f64::INFINITY,
+    if node.dtype.is_float() {
+        deviation + ulps * ulp(node.dtype.wide(), value) + ulp(node.dtype, value)
+    } else if deviation == 0.0 {
+        0.0
+    } else {
+        f64::INFINITY
     }
 }

@@ -1,4 +1,4 @@
-//! Whole launches, op by op.
+//! Interprets a whole step, op by op.
 
 use std::collections::HashMap;
 
@@ -51,13 +51,13 @@ impl Interpreter {
         let seed = self.variables[SEED][0].int() as u64;
         for variable in &trace.variables {
             let port = &variable.port;
-            let first = match (&variable.init, variable.init.generate(port, seed)) {
+            let initial = match (&variable.init, variable.init.generate(port, seed)) {
                 (Init::CopyOf(source), _) => {
                     self.variables[source].iter().map(|value| value.cast(port.dtype)).collect()
                 }
                 (_, values) => values.expect("only a copy has no values of its own").values().collect(),
             };
-            self.variables.entry(port.name.clone()).or_insert(first);
+            self.variables.entry(port.name.clone()).or_insert(initial);
         }
     }
 }

@@ -18,15 +18,16 @@ pub(crate) use launch::Interpreter;
 
 /// The elements of `node`, which must not be an input, a scalar or a variable.
 pub(crate) fn evaluate(node: &Node, operands: &[Evaluated<'_>]) -> Vec<Value> {
-    evaluate_as(node.count(), node, operands)
+    evaluate_with_work(node.count(), node, operands)
 }
 
-/// The same on this thread, for any op but a matmul or an attention.
-pub(crate) fn evaluate_alone(node: &Node, operands: &[Evaluated<'_>]) -> Vec<Value> {
-    evaluate_as(0, node, operands)
+/// [`evaluate`] on the calling thread only, for any op but a matmul or an attention.
+pub(crate) fn evaluate_serially(node: &Node, operands: &[Evaluated<'_>]) -> Vec<Value> {
+    evaluate_with_work(0, node, operands)
 }
 
-fn evaluate_as(work: usize, node: &Node, operands: &[Evaluated<'_>]) -> Vec<Value> {
+/// `work` decides whether the elements are computed in parallel.
+fn evaluate_with_work(work: usize, node: &Node, operands: &[Evaluated<'_>]) -> Vec<Value> {
     let each = |element: &(dyn Fn(usize) -> Value + Sync)| tabulate(node.count(), work, element);
     let at = |operand: usize, position: usize| operands[operand].1[position];
     let zero = Value::zero(node.dtype);
@@ -48,7 +49,7 @@ fn evaluate_as(work: usize, node: &Node, operands: &[Evaluated<'_>]) -> Vec<Valu
         Op::Gate => operands[if at(0, 0).is_true() { 1 } else { 2 }].1.to_vec(),
         Op::View(View::Reshape) => operands[0].1.to_vec(),
         Op::View(view) => {
-            let positions = viewed(view, &node.shape, &operands[0].0.shape);
+            let positions = view_positions(view, &node.shape, &operands[0].0.shape);
             each(&|i| at(0, positions[i]))
         }
         Op::Concat { axis } => {
@@ -66,11 +67,11 @@ fn evaluate_as(work: usize, node: &Node, operands: &[Evaluated<'_>]) -> Vec<Valu
             })
         }
         Op::Gather { axis } => {
-            let mut picked = each(&|_| zero);
+            let mut gathered = each(&|_| zero);
             for lookup in lookups(node, operands[0].0, operands[1], *axis) {
-                picked[lookup.dense] = at(0, lookup.indexed);
+                gathered[lookup.dense] = at(0, lookup.indexed);
             }
-            picked
+            gathered
         }
         Op::SliceScatter { axis } => {
             let all = Lanes::along(&node.shape, *axis);
@@ -87,8 +88,8 @@ fn evaluate_as(work: usize, node: &Node, operands: &[Evaluated<'_>]) -> Vec<Valu
     each(&|i| exact[i].cast(node.dtype))
 }
 
-/// For each element of a view that is no reshape, its position in the operand.
-fn viewed(view: &View, result: &[usize], operand: &[usize]) -> Vec<usize> {
+/// For each element of a view other than a reshape, its position in the operand.
+fn view_positions(view: &View, result: &[usize], operand: &[usize]) -> Vec<usize> {
     if result.contains(&0) {
         return Vec::new();
     }

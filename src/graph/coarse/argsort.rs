@@ -28,7 +28,7 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn sort(self, axis: impl Dim) -> (Self, Self) {
         let positions = self.graph().call("sort", || Ok(self.argsort(axis)));
-        (self.graph().call("sort", || self.pick(self.axis(axis)?, positions)), positions)
+        (self.graph().call("sort", || self.gather_unchecked(self.axis(axis)?, positions)), positions)
     }
 
     /// The `k` largest elements along `axis` in descending order, and their `i64` positions. Of equal
@@ -41,7 +41,7 @@ impl Tensor<'_> {
             (axis, _) if k == 1 => Ok(self.argmax_keepdim(axis)),
             (axis, _) => self.first_positions(axis, k, true),
         });
-        (self.graph().call("topk", || self.pick(self.axis(axis)?, positions)), positions)
+        (self.graph().call("topk", || self.gather_unchecked(self.axis(axis)?, positions)), positions)
     }
 
     fn first_positions(self, axis: usize, count: usize, descending: bool) -> Recorded<Self> {

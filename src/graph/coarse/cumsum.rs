@@ -19,7 +19,7 @@ impl Tensor<'_> {
     pub fn cumsum(self, axis: impl Dim) -> Self {
         self.graph().call("cumsum", || {
             let op = Cumsum { axis: self.axis(axis)? };
-            self.summing(|x| x.graph().apply(op, &[x]))
+            self.in_accumulator_type(|x| x.graph().apply(op, &[x]))
         })
     }
 }

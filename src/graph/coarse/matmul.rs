@@ -20,7 +20,7 @@ impl<'g> Tensor<'g> {
     pub fn matmul(self, other: impl Operand<'g>) -> Self {
         let graph = self.graph();
         graph.call("matmul", || {
-            let other = Term::of(other).natural(graph)?.autocast();
+            let other = Term::of(other).to_tensor(graph)?.autocast();
             if self.autocast_dtype() != self.dtype() {
                 return Ok(self.autocast().matmul(other));
             }

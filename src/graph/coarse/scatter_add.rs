@@ -2,7 +2,7 @@
 
 use super::{Backprop, CoarseOp, Cost};
 use crate::base::Value;
-use crate::graph::infer::{Declared, Inferred, exactly, indexes, is_wide_number, require};
+use crate::graph::infer::{Declared, Inferred, exactly, indices_fit, is_wide_number, require};
 use crate::graph::naive::{ErrorModel, Evaluated, lookups};
 use crate::graph::{Binary, Node, Recorded, Setting, SettingReader, Tensor, scalar};
 
@@ -17,10 +17,11 @@ pub(crate) struct ScatterAdd {
 
 impl Tensor<'_> {
     /// A [`ScatterAdd`] into an axis of `size`, by indices that are already checked.
-    pub(in crate::graph) fn spread(self, axis: usize, indices: Self, size: usize) -> Recorded<Self> {
+    pub(in crate::graph) fn scatter_add_zeros(self, axis: usize, indices: Self, size: usize) -> Recorded<Self> {
         let mut shape = self.dims()?;
         shape[axis] = size;
-        let sums = self.summing(|x| x.graph().push(ScatterAdd { axis }, x.dtype(), &shape, &[x, indices]))?;
+        let sums =
+            self.in_accumulator_type(|x| x.graph().push(ScatterAdd { axis }, x.dtype(), &shape, &[x, indices]))?;
         Ok(sums.cast(self.dtype()))
     }
 }
@@ -37,7 +38,7 @@ impl CoarseOp for ScatterAdd {
     fn result_type(&self, operands: &[&Node], declared: Declared<'_>) -> Inferred {
         let size = declared.size(self.axis)?;
         let [values, indices] = exactly(operands)?;
-        require(is_wide_number(values.dtype) && indexes(indices, &values.shape, self.axis))?;
+        require(is_wide_number(values.dtype) && indices_fit(indices, &values.shape, self.axis))?;
         values.tensor_type().resized(self.axis, size)
     }
 
@@ -58,7 +59,7 @@ impl CoarseOp for ScatterAdd {
     }
 
     fn gradient<'g>(&self, node: Backprop<'_, 'g>, _: usize) -> Recorded<Option<Tensor<'g>>> {
-        node.gradient.pick(self.axis, node.operands[1]).map(Some)
+        node.gradient.gather_unchecked(self.axis, node.operands[1]).map(Some)
     }
 
     fn evaluate(&self, operands: &[Evaluated<'_>], result: &Node) -> Vec<Value> {

@@ -77,7 +77,7 @@ impl<'g> Grads<'g> {
     /// The mean of each gradient over all [ranks](crate::Ranks): the one line that makes a step data-parallel. With one
     /// rank it costs nothing.
     ///
-    /// The gradients are reduced in buckets and in place, each as soon as the backward pass has filled it.
+    /// The gradients are all-reduced in place, in buckets, each as soon as the backward pass has filled it.
     ///
     /// ```
     /// # use refrain::{DType, Graph, Init, optim::{AdamW, Optimizer}};

@@ -1,20 +1,20 @@
-//! Gradient rules that users write.
+//! Custom backward rules (VJPs).
 
 use std::sync::Arc;
 
-use crate::graph::blocks::Context;
+use crate::graph::blocks::BlockContext;
 use crate::graph::{Graph, Mistake, NodeId, Op, Recorded, Tensor};
 
-type Function = dyn for<'g> Fn(Tensor<'g>, &[Tensor<'g>], Tensor<'g>) -> Vec<Tensor<'g>> + Send + Sync;
+type BackwardFn = dyn for<'g> Fn(Tensor<'g>, &[Tensor<'g>], Tensor<'g>) -> Vec<Tensor<'g>> + Send + Sync;
 
 #[derive(Clone)]
 pub(in crate::graph) struct CustomRule {
-    function: Arc<Function>,
-    /// How many of the operands that it is given get a gradient.
+    function: Arc<BackwardFn>,
+    /// How many of the tensors passed to `function` get a gradient. They come first.
     inputs: usize,
-    /// The settings under which it was given.
-    context: Context,
-    /// Whether one of our own calls gave it. Its ops then belong to that call, as any gradient's do.
+    /// The scope, mode and precision in effect when the rule was attached.
+    context: BlockContext,
+    /// Whether a built-in call attached the rule. Its ops are then attributed to that call, like those of any gradient.
     is_built_in: bool,
 }
 
@@ -49,7 +49,8 @@ impl<'g> Tensor<'g> {
         })
     }
 
-    /// `rule` is given `others` after the inputs, and returns no gradient for them.
+    /// [`with_grad`](Self::with_grad) for any number of inputs. `rule` is also given `others`, after the inputs, and
+    /// returns no gradient for them.
     pub(in crate::graph) fn with_rule(
         self,
         inputs: &[Self],
@@ -84,7 +85,7 @@ impl Graph {
                 let phase = origin.as_ref().map_or(context.phase, |origin| origin.phase);
                 origin.take_if(|_| !is_built_in);
                 *context =
-                    Context { phase, round: context.round, blocks: std::mem::take(&mut context.blocks), ..given };
+                    BlockContext { phase, round: context.round, blocks: std::mem::take(&mut context.blocks), ..given };
             },
             || function(gradient, inputs, value),
         );

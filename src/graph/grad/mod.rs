@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 pub use by_variable::Grads;
 pub(super) use custom::CustomRule;
 
-use self::sum::Contributions;
+use self::sum::{Contribution, GradAccumulator};
 use super::recompute::Recomputation;
 use super::{Graph, Mistake, Node, NodeId, Op, Origin, Phase, Recorded, Tensor, Var};
 
@@ -39,14 +39,15 @@ mod sealed {
     }
 }
 
-/// Something to differentiate by.
-struct Source<'g> {
+/// A tensor or a variable that a gradient is taken with respect to.
+struct GradTarget<'g> {
     value: Tensor<'g>,
     variable: Option<Var<'g>>,
+    /// The nodes whose gradients add up to the target's: every read of a variable, and their recomputed copies.
     nodes: Vec<NodeId>,
 }
 
-impl<'g> Source<'g> {
+impl<'g> GradTarget<'g> {
     fn new(graph: &Graph, wrt: impl Wrt<'g>) -> Recorded<Self> {
         let (value, variable) = wrt.source();
         let id = graph.own(value)?.expect_float()?.id()?;
@@ -64,13 +65,13 @@ fn carries_gradient(node: &Node) -> bool {
 }
 
 impl<'g> Tensor<'g> {
-    /// The gradient of this single number for `wrt`.
+    /// The gradient of this single number with respect to `wrt`.
     ///
     /// It is a mistake if this tensor does not depend on `wrt`. A dependence only through
     /// comparisons or integers gives zeros.
     #[track_caller]
     pub fn grad(self, wrt: impl Wrt<'g>) -> Self {
-        self.graph().call("grad", || Ok(self.differentiate(&[Source::new(self.graph(), wrt)?])?[0]))
+        self.graph().call("grad", || Ok(self.differentiate(&[GradTarget::new(self.graph(), wrt)?])?[0]))
     }
 
     /// The gradients of this single number for several variables, from one backward pass.
@@ -80,14 +81,14 @@ impl<'g> Tensor<'g> {
         let listed: Vec<Var<'g>> = variables.into_iter().map(|variable| *variable.borrow()).collect();
         let pairs = graph.attempt("grads", || {
             let mut seen = HashSet::new();
-            let mut sources =
-                listed.iter().map(|&variable| Source::new(graph, variable)).collect::<Recorded<Vec<_>>>()?;
-            sources.retain(|source| seen.insert(source.nodes[0]));
-            if sources.is_empty() {
+            let mut targets =
+                listed.iter().map(|&variable| GradTarget::new(graph, variable)).collect::<Recorded<Vec<_>>>()?;
+            targets.retain(|target| seen.insert(target.nodes[0]));
+            if targets.is_empty() {
                 return Err(Mistake::no_variables());
             }
-            let gradients = self.differentiate(&sources)?;
-            Ok(sources.iter().filter_map(|source| source.variable).zip(gradients).collect())
+            let gradients = self.differentiate(&targets)?;
+            Ok(targets.iter().filter_map(|target| target.variable).zip(gradients).collect())
         });
         Grads::new(graph, pairs.unwrap_or_default())
     }
@@ -100,7 +101,7 @@ impl<'g> Tensor<'g> {
         let grads = graph.attempt("param_grads", || {
             let reached = graph.state.borrow().trace.dag.ancestors([self.id()?], carries_gradient);
             let mut params = graph.params("");
-            params.retain(|&param| Source::new(graph, param).is_ok_and(|source| source.is_among(&reached)));
+            params.retain(|&param| GradTarget::new(graph, param).is_ok_and(|target| target.is_among(&reached)));
             if params.is_empty() {
                 Err(Mistake::NoGradient("any parameter that is not frozen".to_owned()))
             } else {
@@ -110,57 +111,55 @@ impl<'g> Tensor<'g> {
         grads.unwrap_or(Grads::new(graph, Vec::new()))
     }
 
-    fn differentiate(self, sources: &[Source<'g>]) -> Recorded<Vec<Self>> {
+    fn differentiate(self, targets: &[GradTarget<'g>]) -> Recorded<Vec<Self>> {
         if self.graph().own(self)?.expect_float()?.numel() != 1 {
             return Err(Mistake::shape("a single number", &self.dims()?)
                 .advise("reduce it first, with `mean_all` or `sum_all`"));
         }
-        sources.iter().filter_map(|source| source.variable).try_for_each(Var::differentiate)?;
+        targets.iter().filter_map(|target| target.variable).try_for_each(Var::mark_differentiated)?;
         let depends_on = self.graph().state.borrow().trace.dag.ancestors([self.id()?], |node| node.op != Op::Detach);
-        if let Some(source) = sources.iter().find(|source| !source.is_among(&depends_on)) {
+        if let Some(target) = targets.iter().find(|target| !target.is_among(&depends_on)) {
             let name =
-                source.variable.map_or(format!("{:?}", source.value), |variable| format!("{:?}", variable.name()));
+                target.variable.map_or(format!("{:?}", target.value), |variable| format!("{:?}", variable.name()));
             return Err(Mistake::NoGradient(name));
         }
-        let found = self.backward(&sources.iter().flat_map(|source| source.nodes.iter().copied()).collect())?;
-        let total = |source: &Source<'g>| {
-            let parts = source.nodes.iter().filter_map(|id| found.get(id).copied());
-            parts.reduce(|a, b| a + b).unwrap_or_else(|| source.value.zeros_like())
+        let found = self.backward(&targets.iter().flat_map(|target| target.nodes.iter().copied()).collect())?;
+        let total = |target: &GradTarget<'g>| {
+            let parts = target.nodes.iter().filter_map(|id| found.get(id).copied());
+            parts.reduce(|a, b| a + b).unwrap_or_else(|| target.value.zeros_like())
         };
-        Ok(sources.iter().map(total).collect())
+        Ok(targets.iter().map(total).collect())
     }
 
     /// Records the backward pass, and returns the gradient of each of `wanted` that it reaches.
     pub(super) fn backward(self, wanted: &HashSet<NodeId>) -> Recorded<HashMap<NodeId, Self>> {
         let graph = self.graph();
         let leads_to_wanted = graph.downstream_of(wanted);
-        let mut pending: BTreeMap<NodeId, Contributions<'g>> = BTreeMap::new();
-        pending.entry(self.id()?).or_default().add(sum::Part::Whole(self.ones_like()));
+        let mut pending: BTreeMap<NodeId, GradAccumulator<'g>> = BTreeMap::new();
+        pending.entry(self.id()?).or_default().add(Contribution::Dense(self.ones_like()));
         let mut found = HashMap::new();
-        let mut copies = Recomputation::new(graph);
+        let mut recomputation = Recomputation::new(graph);
         while let Some((id, contributions)) = pending.pop_last() {
-            let (node, operands) = {
-                let dag = &graph.state.borrow().trace.dag;
-                (dag[id].clone(), dag.operands(id))
-            };
-            let round = copies.move_to(id)?.unwrap_or(node.round);
+            let node = graph.state.borrow().trace.dag[id].clone();
+            let operands = graph.state.borrow().trace.dag.operands(id);
+            let round = recomputation.move_to(id)?.unwrap_or(node.round);
             graph.with_provenance(Origin { phase: Phase::Backward, ..node.origin.clone() }, round, || {
-                let result = copies.of(id);
+                let result = recomputation.value_of(id);
                 let gradient = contributions.total(result)?;
                 if wanted.contains(&id) {
                     found.insert(id, gradient);
                 }
-                let tensors: Vec<_> = operands.iter().map(|&operand| copies.of(operand)).collect();
-                let mut rule = rules::Rule::new(&node.op, result, gradient, &tensors);
+                let tensors: Vec<_> = operands.iter().map(|&operand| recomputation.value_of(operand)).collect();
+                let mut vjp = rules::Vjp::new(&node.op, result, gradient, &tensors);
                 if node.op == Op::WithGrad && operands.iter().any(|operand| leads_to_wanted[operand.index()]) {
                     let is_wanted = |input: usize| leads_to_wanted[operands[1 + input].index()];
-                    rule.custom = graph.apply_custom_rule(id, gradient, &tensors[1..], result, is_wanted)?;
+                    vjp.custom = graph.apply_custom_rule(id, gradient, &tensors[1..], result, is_wanted)?;
                 }
                 for (position, &operand) in operands.iter().enumerate() {
                     if leads_to_wanted[operand.index()]
-                        && let Some(part) = rule.for_operand(position)?
+                        && let Some(contribution) = vjp.for_operand(position)?
                     {
-                        pending.entry(operand).or_default().add(part);
+                        pending.entry(operand).or_default().add(contribution);
                     }
                 }
                 Ok(())
@@ -171,11 +170,11 @@ impl<'g> Tensor<'g> {
 }
 
 impl Graph {
-    /// For each node, whether a gradient can flow from it to one of `sources`.
-    fn downstream_of(&self, sources: &HashSet<NodeId>) -> Vec<bool> {
+    /// For each node, whether a gradient can flow from it to one of `targets`.
+    fn downstream_of(&self, targets: &HashSet<NodeId>) -> Vec<bool> {
         let dag = &self.state.borrow().trace.dag;
         let mut reached = vec![false; dag.len()];
-        let mut pending: Vec<_> = sources.iter().copied().collect();
+        let mut pending: Vec<_> = targets.iter().copied().collect();
         while let Some(id) = pending.pop() {
             if !std::mem::replace(&mut reached[id.index()], true) {
                 pending.extend(dag.users(id).filter(|&user| carries_gradient(&dag[user])));

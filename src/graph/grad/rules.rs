@@ -1,34 +1,34 @@
-//! The gradient rule of each op, written in ordinary ops. A coarse op's rule is in its own file.
+//! The backward rule (VJP) of each op, written in ordinary ops. A coarse op's rule is in its own file.
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use super::sum::Part;
+use super::sum::Contribution;
 use crate::graph::{Backprop, Binary, Op, Recorded, Reduce, Tensor, Unary, View};
 
-/// One node of the forward pass, with the gradient of its result.
-pub(super) struct Rule<'a, 'g> {
+/// The vector-Jacobian product of one forward node with the gradient of its result.
+pub(super) struct Vjp<'a, 'g> {
     op: &'a Op,
     result: Tensor<'g>,
     gradient: Tensor<'g>,
     operands: &'a [Tensor<'g>],
     /// For a concat, where each operand starts. Filled on first use.
     starts: Vec<usize>,
-    /// What a rule of the user's has given each operand.
+    /// For an [`Op::WithGrad`], the gradient that its custom rule gave each operand.
     pub custom: Vec<Option<Tensor<'g>>>,
 }
 
-impl<'a, 'g> Rule<'a, 'g> {
+impl<'a, 'g> Vjp<'a, 'g> {
     pub fn new(op: &'a Op, result: Tensor<'g>, gradient: Tensor<'g>, operands: &'a [Tensor<'g>]) -> Self {
         Self { op, result, gradient, operands, starts: Vec::new(), custom: Vec::new() }
     }
 
-    /// The share that flows to the float operand at `position`, or `None` if it is zero.
-    pub fn for_operand(&mut self, position: usize) -> Recorded<Option<Part<'g>>> {
+    /// The gradient that flows to the float operand at `position`, or `None` if it is zero.
+    pub fn for_operand(&mut self, position: usize) -> Recorded<Option<Contribution<'g>>> {
         let g = self.gradient;
         let y = self.result;
         let operands = self.operands;
         let x = operands[position];
-        let whole = match self.op {
+        let dense = match self.op {
             Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) | Op::Literal(_) | Op::Iota => None,
             // A gate is always followed by the `Detach` of a `set`, or ends in an output or a check.
             Op::Uniform { .. } | Op::Detach | Op::Gate | Op::Compare(_) => None,
@@ -49,17 +49,19 @@ impl<'a, 'g> Rule<'a, 'g> {
             }
             Op::Reduce { kind: Reduce::Sum, .. } => Some(g.expand_to(&x.dims()?)?),
             Op::Reduce { kind: Reduce::Max | Reduce::Min, axes } => {
-                let chosen = x.eq(y).cast(x.dtype().wide());
-                Some((chosen * (g / chosen.sum_keepdim(axes.clone().collect::<Vec<_>>()))).cast(x.dtype()))
+                let is_extreme = x.eq(y).cast(x.dtype().wide());
+                Some((is_extreme * (g / is_extreme.sum_keepdim(axes.clone().collect::<Vec<_>>()))).cast(x.dtype()))
             }
-            Op::Gather { axis } => Some(g.spread(*axis, operands[1], x.size(*axis))?),
+            Op::Gather { axis } => Some(g.scatter_add_zeros(*axis, operands[1], x.size(*axis))?),
             Op::SliceScatter { .. } if position == 0 => {
                 Some(g.graph().apply(self.op.clone(), &[g, operands[1].zeros_like(), operands[2]])?)
             }
-            Op::SliceScatter { axis } => Some(g.pick(*axis, operands[2] + g.graph().arange(x.size(*axis)))?),
+            Op::SliceScatter { axis } => {
+                Some(g.gather_unchecked(*axis, operands[2] + g.graph().arange(x.size(*axis)))?)
+            }
             Op::Coarse(op) => op.gradient(Backprop { operands, result: y, gradient: g }, position)?,
         };
-        Ok(whole.map(Part::Whole))
+        Ok(dense.map(Contribution::Dense))
     }
 }
 
@@ -89,7 +91,8 @@ fn unary<'g>(op: Unary, x: Tensor<'g>, y: Tensor<'g>, g: Tensor<'g>) -> Option<T
 }
 
 fn binary<'g>(op: Binary, left: bool, [a, b]: [Tensor<'g>; 2], y: Tensor<'g>, g: Tensor<'g>) -> Option<Tensor<'g>> {
-    let (own, other) = if left { (a, b) } else { (b, a) };
+    let own = if left { a } else { b };
+    let other = if left { b } else { a };
     Some(match op {
         Binary::And | Binary::Or => return None,
         Binary::Add => g,
@@ -99,7 +102,7 @@ fn binary<'g>(op: Binary, left: bool, [a, b]: [Tensor<'g>; 2], y: Tensor<'g>, g:
         Binary::Mul => g * other,
         Binary::Div if left => g / b,
         Binary::Div => -g * (y / b),
-        // The guards give the limits where the formulas would give 0 times infinity.
+        // The masks give the limits where the formulas would give 0 times infinity.
         Binary::Pow if left => g * (b * (a.eq(0) & b.eq(0)).if_else(1, a).pow(b - 1)),
         Binary::Pow => g * (y * (a.eq(0) & b.ge(0)).if_else(1, a).log()),
         Binary::Atan2 => g * if left { b } else { -a } / (a.square() + b.square()),
@@ -108,10 +111,10 @@ fn binary<'g>(op: Binary, left: bool, [a, b]: [Tensor<'g>; 2], y: Tensor<'g>, g:
     })
 }
 
-fn view<'g>(view: &View, x: Tensor<'g>, g: Tensor<'g>) -> Recorded<Part<'g>> {
+fn view<'g>(view: &View, x: Tensor<'g>, g: Tensor<'g>) -> Recorded<Contribution<'g>> {
     let dims = x.dims()?;
     let viewed = g.dims()?;
-    Ok(Part::Whole(match *view {
+    Ok(Contribution::Dense(match *view {
         View::Reshape => g.reshape_to(&dims)?,
         View::Permute(ref order) => {
             let mut inverse: Vec<_> = (0..order.len()).collect();
@@ -124,14 +127,15 @@ fn view<'g>(view: &View, x: Tensor<'g>, g: Tensor<'g>) -> Recorded<Part<'g>> {
         View::Slice { axis, start, step } => {
             let len = viewed[axis];
             let stride = step.unsigned_abs() as usize;
-            let (start, mut gradient) = if step < 0 { (start - (len - 1) * stride, g.flip(axis)) } else { (start, g) };
+            let start = if step < 0 { start - (len - 1) * stride } else { start };
+            let mut gradient = if step < 0 { g.flip(axis) } else { g };
             if stride > 1 {
                 let mut shape = viewed;
                 shape[axis] *= stride;
                 let spaced = gradient.unsqueeze(axis + 1).pad(axis + 1, 0, stride - 1, 0).reshape_to(&shape)?;
                 gradient = spaced.strided(axis, 0, (len - 1) * stride + 1, 1)?;
             }
-            return Ok(Part::Slice { axis, start, gradient });
+            return Ok(Contribution::Slice { axis, start, gradient });
         }
     }))
 }

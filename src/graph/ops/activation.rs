@@ -76,7 +76,7 @@ impl<'g> Tensor<'g> {
     pub fn softmax(self, axis: impl Dim) -> Self {
         self.graph().call("softmax", || {
             self.widened(|x| {
-                let (shifted, total) = x.exponential_sum(x.axis(axis)?)?;
+                let (shifted, total) = x.softmax_terms(x.axis(axis)?)?;
                 Ok(shifted.exp() * total.reciprocal())
             })
         })
@@ -87,18 +87,18 @@ impl<'g> Tensor<'g> {
     pub fn log_softmax(self, axis: impl Dim) -> Self {
         self.graph().call("log_softmax", || {
             self.widened(|x| {
-                let (shifted, total) = x.exponential_sum(x.axis(axis)?)?;
+                let (shifted, total) = x.softmax_terms(x.axis(axis)?)?;
                 Ok(shifted - total.log())
             })
         })
     }
 
-    /// This tensor less its maximum along `axis`, and the sum of the exponentials of that. The sum
-    /// of a wholly masked lane is taken as 1.
-    pub(in crate::graph) fn exponential_sum(self, axis: usize) -> Recorded<(Self, Self)> {
-        let peak = self.peak(&[axis])?;
-        let masked = peak.eq(f64::NEG_INFINITY);
-        let shifted = self - masked.if_else(0, peak);
+    /// The terms of a stable softmax: `x - max(x)` along `axis`, and the sum of its exponentials. The sum of a fully
+    /// masked lane is taken as 1.
+    pub(in crate::graph) fn softmax_terms(self, axis: usize) -> Recorded<(Self, Self)> {
+        let max = self.detached_max(&[axis])?;
+        let masked = max.eq(f64::NEG_INFINITY);
+        let shifted = self - masked.if_else(0, max);
         Ok((shifted, masked.if_else(1, shifted.exp().sum_keepdim(axis))))
     }
 

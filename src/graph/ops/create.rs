@@ -32,11 +32,11 @@ impl Graph {
     /// The identity matrix.
     #[track_caller]
     pub fn eye(&self, dtype: DType, size: usize) -> Tensor<'_> {
-        self.call("eye", || Ok(self.diagonals(size, size).eq(0).cast(dtype)))
+        self.call("eye", || Ok(self.diagonal_offsets(size, size).eq(0).cast(dtype)))
     }
 
     /// For each element of a matrix, how far above the main diagonal it is.
-    fn diagonals(&self, rows: usize, columns: usize) -> Tensor<'_> {
+    fn diagonal_offsets(&self, rows: usize, columns: usize) -> Tensor<'_> {
         self.arange(columns) - self.arange(rows).unsqueeze(1)
     }
 }
@@ -58,18 +58,18 @@ impl Tensor<'_> {
     /// `graph.ones(DType::Bool, [n, n]).tril(0)` is a causal mask.
     #[track_caller]
     pub fn tril(self, diagonal: i64) -> Self {
-        self.graph().call("tril", || Ok(self.masked_fill(self.own_diagonals()?.gt(diagonal), 0)))
+        self.graph().call("tril", || Ok(self.masked_fill(self.own_diagonal_offsets()?.gt(diagonal), 0)))
     }
 
     /// Zeroes each matrix below its `diagonal`.
     #[track_caller]
     pub fn triu(self, diagonal: i64) -> Self {
-        self.graph().call("triu", || Ok(self.masked_fill(self.own_diagonals()?.lt(diagonal), 0)))
+        self.graph().call("triu", || Ok(self.masked_fill(self.own_diagonal_offsets()?.lt(diagonal), 0)))
     }
 
-    fn own_diagonals(self) -> Recorded<Self> {
+    fn own_diagonal_offsets(self) -> Recorded<Self> {
         match self.dims()?[..] {
-            [.., rows, columns] => Ok(self.graph().diagonals(rows, columns)),
+            [.., rows, columns] => Ok(self.graph().diagonal_offsets(rows, columns)),
             ref found => Err(Mistake::shape("at least two axes", found)),
         }
     }

@@ -4,9 +4,29 @@ use crate::base::{DType, Value};
 use crate::graph::operand::broadcast_together;
 use crate::graph::{Binary, CheckKind, Compare, Graph, Mistake, Op, Operand, Recorded, Tensor, Term, Unary};
 
-/// The type in which an op that needs floats takes `dtype`.
-fn floating(dtype: DType) -> DType {
+/// The type that an op on floats promotes `dtype` to.
+fn float_or_f32(dtype: DType) -> DType {
     if dtype.is_float() { dtype } else { DType::F32 }
+}
+
+/// The logical op that an arithmetic op means on booleans, if there is one.
+fn on_booleans(op: Binary) -> Binary {
+    match op {
+        Binary::Mul | Binary::Min => Binary::And,
+        Binary::Add | Binary::Max => Binary::Or,
+        _ => op,
+    }
+}
+
+/// The result type of `op` on operands that are promoted to `common`.
+fn binary_dtype(op: Binary, common: DType) -> Recorded<DType> {
+    match op {
+        Binary::Div | Binary::Atan2 => Ok(float_or_f32(common)),
+        _ if op.accepts(common) => Ok(common),
+        Binary::Pow => Err(Mistake::dtype("a float, or an integer base under a literal of at least 0", common)),
+        Binary::And | Binary::Or => Err(Mistake::dtype("bool", common)),
+        _ => Err(Mistake::dtype("a number type", common)),
+    }
 }
 
 impl Graph {
@@ -19,17 +39,9 @@ impl Graph {
     #[track_caller]
     pub(super) fn binary<'g>(&'g self, op: Binary, a: Term<'g>, b: Term<'g>) -> Tensor<'g> {
         self.call(op.name(), || {
-            let (op, dtype) = match (op, a.common_dtype(b)) {
-                (Binary::Pow, dtype) if !dtype.is_float() => {
-                    return Err(Mistake::dtype("a float, or an integer base under a literal of at least 0", dtype));
-                }
-                (Binary::Div | Binary::Atan2, dtype) => (op, floating(dtype)),
-                (Binary::Mul | Binary::Min, DType::Bool) => (Binary::And, DType::Bool),
-                (Binary::Add | Binary::Max, DType::Bool) => (Binary::Or, DType::Bool),
-                (Binary::And | Binary::Or, dtype) if dtype != DType::Bool => return Err(Mistake::dtype("bool", dtype)),
-                (_, dtype) if !op.accepts(dtype) => return Err(Mistake::dtype("a number type", dtype)),
-                other => other,
-            };
+            let common = a.common_dtype(b);
+            let op = if common == DType::Bool { on_booleans(op) } else { op };
+            let dtype = binary_dtype(op, common)?;
             if op == Binary::Rem && dtype.is_integer() {
                 self.require_divisor(b, dtype)?;
             }
@@ -54,7 +66,7 @@ impl Graph {
         let a = Term::of(a);
         let b = Term::of(b);
         self.call(call, || {
-            // Integers compare as `i64`, so that a bound beyond their own type still means itself.
+            // Integers compare as `i64`, so that a literal outside the range of their own type keeps its value.
             let dtype = Some(a.common_dtype(b)).filter(|dtype| dtype.is_float()).unwrap_or(DType::I64);
             self.apply_as(Op::Compare(op), dtype, a, b)
         })
@@ -164,14 +176,15 @@ impl<'g> Tensor<'g> {
         let a = Term::of(self);
         let b = Term::of(other);
         graph.call("floor_divide", || match a.common_dtype(b) {
-            dtype if dtype.is_integer() => {
+            dtype @ (DType::I32 | DType::I64 | DType::U8) => {
                 graph.require_divisor(b, dtype).and_then(|()| graph.apply_as(Op::Binary(Binary::Div), dtype, a, b))
             }
-            _ => {
-                // The exact remainder keeps a quotient that only rounds up to an integer from counting.
+            DType::F16 | DType::BF16 | DType::F32 | DType::F64 | DType::Bool => {
+                // `floor(a / b)` is one too large if the quotient rounds up to an integer, so subtract the exact
+                // remainder first.
                 let exact = ((self - self % b) / b).round();
                 let quotient = self / b;
-                // It is NaN for a divisor of zero or infinity, where the limits are plain.
+                // `exact` is NaN for a divisor of zero or infinity, so those use the limit of the quotient.
                 let limit = (quotient.eq(0) & self.ne(0) & quotient.reciprocal().lt(0)).if_else(-1, quotient);
                 Ok(exact.isnan().if_else(limit, exact).floor())
             }
@@ -189,11 +202,9 @@ impl<'g> Tensor<'g> {
         let exponent = Term::of(exponent);
         self.graph().call("pow", || {
             Ok(match (exponent, exponent.literal()) {
-                (Term::Literal(Value::Int(power @ 0..)), _) if self.dtype().is_integer() => {
-                    self.repeated_product(power)
-                }
+                (Term::Literal(Value::Int(power @ 0..)), _) if self.dtype().is_integer() => self.pow_by_squaring(power),
                 (_, Some(power @ (1.0 | 2.0 | 3.0))) => {
-                    self.cast(floating(self.dtype())).repeated_product(power as i64)
+                    self.cast(float_or_f32(self.dtype())).pow_by_squaring(power as i64)
                 }
                 (_, Some(0.5)) => self.sqrt(),
                 (_, Some(-0.5)) => self.rsqrt(),
@@ -203,12 +214,12 @@ impl<'g> Tensor<'g> {
         })
     }
 
-    fn repeated_product(self, power: i64) -> Self {
+    fn pow_by_squaring(self, power: i64) -> Self {
         match power {
             0 => self.ones_like(),
             1 => self,
-            _ if power % 2 == 0 => self.repeated_product(power / 2).square(),
-            _ => self.repeated_product(power - 1) * self,
+            _ if power % 2 == 0 => self.pow_by_squaring(power / 2).square(),
+            _ => self.pow_by_squaring(power - 1) * self,
         }
     }
 
@@ -245,17 +256,17 @@ impl<'g> Tensor<'g> {
     /// Raises each element to at least `low`.
     #[track_caller]
     pub fn clamp_min(self, low: impl Operand<'g>) -> Self {
-        self.graph().call("clamp_min", || Ok(self.bounded(self.lt(low), Term::of(low))))
+        self.graph().call("clamp_min", || Ok(self.clamped(self.lt(low), Term::of(low))))
     }
 
     /// Lowers each element to at most `high`.
     #[track_caller]
     pub fn clamp_max(self, high: impl Operand<'g>) -> Self {
-        self.graph().call("clamp_max", || Ok(self.bounded(self.gt(high), Term::of(high))))
+        self.graph().call("clamp_max", || Ok(self.clamped(self.gt(high), Term::of(high))))
     }
 
     /// `bound` where `beyond` holds, and also where the bound is NaN.
-    fn bounded(self, beyond: Self, bound: Term<'g>) -> Self {
+    fn clamped(self, beyond: Self, bound: Term<'g>) -> Self {
         match bound {
             Term::Tensor(tensor) => (beyond | tensor.isnan()).if_else(bound, self),
             Term::Literal(value) if value.float().is_nan() => self + bound,
@@ -383,9 +394,7 @@ impl<'g> Tensor<'g> {
     }
 
     pub(crate) fn expect_mask(self) -> Recorded<Self> {
-        match self.inspect(|node| node.dtype)? {
-            DType::Bool => Ok(self),
-            other => Err(Mistake::dtype("bool", other)),
-        }
+        let dtype = self.inspect(|node| node.dtype)?;
+        if dtype == DType::Bool { Ok(self) } else { Err(Mistake::dtype("bool", dtype)) }
     }
 }

@@ -1,4 +1,4 @@
-//! Ops that take their positions from a tensor. An index out of range fails the launch.
+//! Gathers and scatters, whose indices are a tensor. An index out of range fails the launch.
 
 use crate::base::{DType, Dim};
 use crate::graph::{CheckKind, Mistake, Op, Operand, Recorded, Tensor, Term};
@@ -13,7 +13,7 @@ impl<'g> Tensor<'g> {
             let axis = self.axis(axis)?;
             let checked = self.graph().own(indices)?.checked_index(dims[axis], None)?;
             let shape = [&dims[..axis], &indices.dims()?, &dims[axis + 1..]].concat();
-            self.pick(axis, checked.flatten(0))?.reshape_to(&shape)
+            self.gather_unchecked(axis, checked.flatten(0))?.reshape_to(&shape)
         })
     }
 
@@ -25,7 +25,7 @@ impl<'g> Tensor<'g> {
             let axis = self.axis(axis)?;
             let indices = self.graph().own(indices)?;
             let data = self.cropped_to(indices, Some(axis))?;
-            data.pick(axis, indices.checked_index(self.dims()?[axis], None)?)
+            data.gather_unchecked(axis, indices.checked_index(self.dims()?[axis], None)?)
         })
     }
 
@@ -39,7 +39,7 @@ impl<'g> Tensor<'g> {
             let indices = self.graph().own(indices)?;
             let reached = self.cropped_to(indices, Some(axis))?.dims()?;
             let values = self.same_type(values)?.cropped_to(indices, None)?;
-            let mut sums = values.spread(axis, indices.checked_index(dims[axis], None)?, dims[axis])?;
+            let mut sums = values.scatter_add_zeros(axis, indices.checked_index(dims[axis], None)?, dims[axis])?;
             for (axis, (size, reached)) in dims.iter().zip(reached).enumerate() {
                 sums = sums.pad(axis, 0, size - reached, 0);
             }
@@ -61,19 +61,20 @@ impl<'g> Tensor<'g> {
             if self.same_type(values)?.dims()? != dims {
                 return Err(Mistake::shape(format!("values of shape {dims:?}"), &values.dims()?));
             }
-            Ok(self + values.spread(axis, indices.checked_index(size, None)?.flatten(0), size)?)
+            Ok(self + values.scatter_add_zeros(axis, indices.checked_index(size, None)?.flatten(0), size)?)
         })
     }
 
-    /// This tensor with `values` in place of the stretch of `axis` that begins at `start`, a single integer.
+    /// This tensor with `values` in place of the slice of `axis` that begins at `start`, a single integer.
     ///
-    /// A variable that is `set` to this of itself has only that stretch written, as a cache needs.
+    /// A variable that is `set` to this of itself has only that slice written, as a cache needs.
     ///
     /// ```
     /// # use refrain::{DType, Graph, Init};
     /// # let g = Graph::new();
     /// let cache = g.data("cache", DType::F32, [1024, 64], Init::Zeros);
-    /// let (row, position) = (g.input("row", DType::F32, [1, 64]), g.scalar("position", DType::I64));
+    /// let row = g.input("row", DType::F32, [1, 64]);
+    /// let position = g.scalar("position", DType::I64);
     /// cache.set(cache.get().slice_scatter(row, 0, position));
     /// # g.check().unwrap();
     /// ```
@@ -87,7 +88,7 @@ impl<'g> Tensor<'g> {
             if found.len() != dims.len() || !(0..dims.len()).all(fits) {
                 return Err(Mistake::shape(format!("values of shape {dims:?}, or shorter on axis {axis}"), &found));
             }
-            let start = Term::of(start).natural(self.graph())?;
+            let start = Term::of(start).to_tensor(self.graph())?;
             if start.numel() != 1 {
                 return Err(Mistake::shape("a single number for the start", &start.dims()?));
             }
@@ -123,8 +124,8 @@ impl<'g> Tensor<'g> {
         Ok(self.cast(DType::I64))
     }
 
-    /// An [`Op::Gather`] by indices that are already checked.
-    pub(crate) fn pick(self, axis: usize, indices: Self) -> Recorded<Self> {
+    /// An [`Op::Gather`] with no bounds check. Indices out of range are clamped.
+    pub(crate) fn gather_unchecked(self, axis: usize, indices: Self) -> Recorded<Self> {
         self.graph().apply(Op::Gather { axis }, &[self, indices])
     }
 
@@ -133,11 +134,11 @@ impl<'g> Tensor<'g> {
         if found == self.dtype() { Ok(other) } else { Err(Mistake::dtype(self.dtype(), found)) }
     }
 
-    /// The corner of this tensor that has the shape of `indices`, on every axis but `whole`.
-    fn cropped_to(self, indices: Self, whole: Option<usize>) -> Recorded<Self> {
+    /// Slices this tensor, from index 0, to the shape of `indices` on every axis but `except`.
+    fn cropped_to(self, indices: Self, except: Option<usize>) -> Recorded<Self> {
         let dims = self.dims()?;
         let wanted = indices.dims()?;
-        let mut axes = (0..dims.len()).filter(|&axis| Some(axis) != whole);
+        let mut axes = (0..dims.len()).filter(|&axis| Some(axis) != except);
         if wanted.len() != dims.len() || axes.clone().any(|axis| wanted[axis] > dims[axis]) {
             return Err(Mistake::shape(format!("indices that have the rank of {dims:?} and fit within it"), &wanted));
         }

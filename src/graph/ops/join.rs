@@ -67,7 +67,7 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn split<S: Dims>(self, sizes: S, axis: impl Dim) -> Vec<Self> {
         let sizes = sizes.to_vec_i64();
-        self.parts("split", sizes.len(), axis, |total| match sizes[..] {
+        self.split_by("split", sizes.len(), axis, |total| match sizes[..] {
             [size] if size > 0 && !S::IS_LIST => {
                 let size = size as usize;
                 part_count(total.div_ceil(size).max(1))
@@ -86,7 +86,7 @@ impl<'g> Tensor<'g> {
     /// not divide; where PyTorch would return fewer parts, it is a mistake.
     #[track_caller]
     pub fn chunk(self, count: usize, axis: impl Dim) -> Vec<Self> {
-        self.parts("chunk", count, axis, |total| {
+        self.split_by("chunk", count, axis, |total| {
             let size = total.div_ceil(part_count(count)?.max(1));
             if count == 0 || (total > 0 && size * (count - 1) >= total) {
                 return Err(Mistake::argument(format!("an axis of size {total} does not make {count} chunks")));
@@ -104,10 +104,10 @@ impl<'g> Tensor<'g> {
         parts.unwrap_or_else(|| vec![Self::invalid(self.graph())])
     }
 
-    /// Neighbouring slices of the sizes that `sizes` picks for the axis. A mistake gives `expected`
-    /// invalid tensors, so that the caller's indexing goes on working.
+    /// Consecutive slices, whose sizes `sizes` computes from the size of the axis. A mistake gives `expected` invalid
+    /// tensors, so that the caller can still index the result.
     #[track_caller]
-    fn parts(
+    fn split_by(
         self,
         call: &'static str,
         expected: usize,

@@ -26,7 +26,7 @@ impl<'g> Tensor<'g> {
         })
     }
 
-    /// The loss of each label, and what it counts for in the mean. Both keep the classes' axis, with size 1.
+    /// The loss of each label, and its weight in the mean. Both keep the class axis, with size 1.
     pub(crate) fn cross_entropies(
         self,
         labels: Self,
@@ -44,7 +44,7 @@ impl<'g> Tensor<'g> {
             return Err(mistake.advise("put the classes on the last axis, and give one integer for each row"));
         }
         let labels = labels.checked_index(dims[axis], Some(ignored))?.unsqueeze(-1);
-        let (shifted, total) = logits.exponential_sum(axis)?;
+        let (shifted, total) = logits.softmax_terms(axis)?;
         // A masked sum, unlike a gather, stays in the kernel that computes the softmax.
         let at_label = |values: Self| Ok(labels.eq(logits.positions(axis)?).if_else(values, 0).sum_keepdim(axis));
         let mut losses = total.log() - at_label(shifted)?;
@@ -59,11 +59,11 @@ impl<'g> Tensor<'g> {
             losses *= counts;
         }
         if let Some(smoothing) = smoothing {
-            let surprises = total.log() - shifted;
-            let surprises = weights.map_or(surprises, |weights| surprises * weights.cast(logits.dtype()));
-            // A class that is masked out has an infinite surprise, which a smoothing of 0 must not let in.
-            let share = smoothing.to(graph, logits.dtype())?.reshape_to(&[])?;
-            losses = (1.0 - share) * losses + share * share.eq(0).if_else(0, surprises.mean_keepdim(axis));
+            let neg_log_probs = total.log() - shifted;
+            let neg_log_probs = weights.map_or(neg_log_probs, |weights| neg_log_probs * weights.cast(logits.dtype()));
+            // A masked class has a log-probability of negative infinity, which must not give NaN for a smoothing of 0.
+            let epsilon = smoothing.to(graph, logits.dtype())?.reshape_to(&[])?;
+            losses = (1.0 - epsilon) * losses + epsilon * epsilon.eq(0).if_else(0, neg_log_probs.mean_keepdim(axis));
         }
         Ok((counted.if_else(losses, 0), counts))
     }
@@ -85,14 +85,14 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn binary_cross_entropy(self, target: impl Operand<'g>) -> Self {
         // Replacing a zero before the logarithm keeps the gradient finite too.
-        let bounded = |zero: Self, log: Self| zero.if_else(-100, log).clamp_min(-100);
+        let clamped_log = |zero: Self, log: Self| zero.if_else(-100, log).clamp_min(-100);
         self.graph().call("binary_cross_entropy", || {
             self.mean_loss(target, |p, target| {
-                let never = p.eq(0);
-                let always = p.eq(1);
-                let log_yes = bounded(never, never.if_else(1, p).log());
-                let log_no = bounded(always, (-always.if_else(0, p)).log1p());
-                (target - 1) * log_no - target * log_yes
+                let is_zero = p.eq(0);
+                let is_one = p.eq(1);
+                let log_p = clamped_log(is_zero, is_zero.if_else(1, p).log());
+                let log_1_minus_p = clamped_log(is_one, (-is_one.if_else(0, p)).log1p());
+                (target - 1) * log_1_minus_p - target * log_p
             })
         })
     }

@@ -1,6 +1,6 @@
 //! The methods of `Tensor`, by topic. Each checks its arguments and composes the closed set of ops.
 //!
-//! The methods for matmuls, attention, convolutions, sorts and collectives stand with their ops, in `coarse/`.
+//! The methods for matmuls, attention, convolutions, sorts and collectives are with their ops, in `coarse/`.
 
 mod activation;
 mod create;

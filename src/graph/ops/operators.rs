@@ -65,8 +65,10 @@ macro_rules! exclusive_or {
 
             #[track_caller]
             fn bitxor(self, other: R) -> Tensor<'g> {
-                let (graph, own, other) = (self.graph(), Term::of(self), Term::of(other));
-                let mask = |term: Term<'g>| term.natural(graph)?.expect_mask();
+                let graph = self.graph();
+                let own = Term::of(self);
+                let other = Term::of(other);
+                let mask = |term: Term<'g>| term.to_tensor(graph)?.expect_mask();
                 graph.call("xor", || Ok(mask(own)?.ne(mask(other)?)))
             }
         }

@@ -23,7 +23,7 @@ impl Graph {
         self.push(Op::Uniform { stream }, dtype, shape, &generator)
     }
 
-    /// The given stream, or else one that no op has used, with the generator's seed and count of draws.
+    /// The given stream, or else one that no op has used, with the generator's seed and counter.
     pub(crate) fn random_stream(&self, stream: Option<u32>) -> Recorded<(u32, [Tensor<'_>; 2])> {
         let used = self.state.borrow().random_streams;
         let stream = stream.unwrap_or(used);
@@ -51,13 +51,14 @@ impl Graph {
         let shape = shape.into_shape();
         self.call("normal", || {
             let source = if dtype.is_float() { dtype.wide() } else { dtype };
+            // The Box-Muller transform.
             let radius = self.uniform(source, &shape);
             let angle = self.uniform(source, &shape);
             Ok(((-2.0 * (-radius).log1p()).sqrt() * (TAU * angle).cos()).cast(dtype))
         })
     }
 
-    /// The seed, and the count of draws as the launch starts. The generator is ordinary state, so it
+    /// The generator's seed, and its counter at the start of the launch. The generator is ordinary state, so it
     /// advances only if the launch commits.
     fn generator(&self, first_use: bool) -> Recorded<[Tensor<'_>; 2]> {
         let declare = |name: &str| {

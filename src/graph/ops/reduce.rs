@@ -1,4 +1,4 @@
-//! Reductions and running sums.
+//! Reductions.
 
 use crate::base::{DType, Dim, Dims, Shape, shape};
 use crate::graph::{Mistake, Op, Recorded, Reduce, Tensor};
@@ -14,36 +14,37 @@ macro_rules! reductions {
         /// It is taken over `axes`, which are removed.
         #[track_caller]
         pub fn $plain(self, axes: impl Dims) -> Self {
-            self.graph().call(stringify!($plain), || self.removing(&self.distinct_axes(axes)?, $body))
+            self.graph().call(stringify!($plain), || self.reduce_and_squeeze(&self.distinct_axes(axes)?, $body))
         }
 
         #[doc = concat!("[`", stringify!($plain), "`](Self::", stringify!($plain), "), keeping each axis with size 1.")]
         #[track_caller]
         pub fn $keepdim(self, axes: impl Dims) -> Self {
-            let body: Body<'g> = $body;
+            let body: KeepdimFn<'g> = $body;
             self.graph().call(stringify!($plain), || body(self, &self.distinct_axes(axes)?))
         }
 
         #[doc = concat!("[`", stringify!($plain), "`](Self::", stringify!($plain), ") over every axis.")]
         #[track_caller]
         pub fn $all(self) -> Self {
-            self.graph().call(stringify!($plain), || self.removing(&(0..self.ndim()).collect::<Shape>(), $body))
+            let axes: Shape = (0..self.ndim()).collect();
+            self.graph().call(stringify!($plain), || self.reduce_and_squeeze(&axes, $body))
         }
     )*};
 }
 
-type Body<'g> = fn(Tensor<'g>, &[usize]) -> Recorded<Tensor<'g>>;
+type KeepdimFn<'g> = fn(Tensor<'g>, &[usize]) -> Recorded<Tensor<'g>>;
 
 impl<'g> Tensor<'g> {
     reductions! {
         /// The sum. Integers and booleans give `i64`.
-        sum sum_keepdim sum_all = Self::total;
+        sum sum_keepdim sum_all = Self::reduce_sum;
         /// The mean of floats.
-        mean mean_keepdim mean_all = |x, axes| x.widened(|x| Ok(x.total(axes)? / x.extent(axes)? as f64));
+        mean mean_keepdim mean_all = |x, axes| x.widened(|x| Ok(x.reduce_sum(axes)? / x.reduced_count(axes)? as f64));
         /// The maximum, or NaN if any element is. Equal maxima share the gradient.
-        amax amax_keepdim amax_all = |x, axes| x.extreme(Reduce::Max, axes);
+        amax amax_keepdim amax_all = |x, axes| x.min_or_max(Reduce::Max, axes);
         /// The minimum, or NaN if any element is. Equal minima share the gradient.
-        amin amin_keepdim amin_all = |x, axes| x.extreme(Reduce::Min, axes);
+        amin amin_keepdim amin_all = |x, axes| x.min_or_max(Reduce::Min, axes);
         /// The sample variance, which divides by one less than the count, as in PyTorch.
         var var_keepdim var_all = |x, axes| x.widened(|x| x.variance(axes));
         /// The square root of [`var`](Self::var).
@@ -54,14 +55,14 @@ impl<'g> Tensor<'g> {
         });
         /// `log(sum(exp(x)))` of floats, without overflow.
         logsumexp logsumexp_keepdim logsumexp_all = |x, axes| x.widened(|x| {
-            let peak = x.peak(axes)?;
-            let shift = peak.isinf().if_else(0, peak);
-            Ok((x - shift).exp().total(axes)?.log() + shift)
+            let max = x.detached_max(axes)?;
+            let shift = max.isinf().if_else(0, max);
+            Ok((x - shift).exp().reduce_sum(axes)?.log() + shift)
         });
         /// Whether any element is non-zero.
-        any any_keepdim any_all = |x, axes| Ok(x.cast(DType::Bool).total(axes)?.gt(0));
+        any any_keepdim any_all = |x, axes| Ok(x.cast(DType::Bool).reduce_sum(axes)?.gt(0));
         /// Whether every element is non-zero.
-        all all_keepdim all_all = |x, axes| Ok(x.logical_not().total(axes)?.eq(0));
+        all all_keepdim all_all = |x, axes| Ok(x.logical_not().reduce_sum(axes)?.eq(0));
     }
 
     /// The maximum of all elements: PyTorch's `max()`.
@@ -85,7 +86,7 @@ impl<'g> Tensor<'g> {
     /// [`argmax`](Self::argmax), keeping the axis with size 1.
     #[track_caller]
     pub fn argmax_keepdim(self, axis: impl Dim) -> Self {
-        self.graph().call("argmax", || self.first_extreme(Reduce::Max, self.axis(axis)?))
+        self.graph().call("argmax", || self.arg_min_or_max(Reduce::Max, self.axis(axis)?))
     }
 
     /// The row-major position of the first maximum of all elements.
@@ -103,7 +104,7 @@ impl<'g> Tensor<'g> {
     /// [`argmin`](Self::argmin), keeping the axis with size 1.
     #[track_caller]
     pub fn argmin_keepdim(self, axis: impl Dim) -> Self {
-        self.graph().call("argmin", || self.first_extreme(Reduce::Min, self.axis(axis)?))
+        self.graph().call("argmin", || self.arg_min_or_max(Reduce::Min, self.axis(axis)?))
     }
 
     /// The row-major position of the first minimum of all elements.
@@ -113,37 +114,40 @@ impl<'g> Tensor<'g> {
     }
 
     /// Computes `body` in the type that sums of this tensor accumulate in.
-    pub(in crate::graph) fn summing(self, body: impl FnOnce(Self) -> Recorded<Self>) -> Recorded<Self> {
+    pub(in crate::graph) fn in_accumulator_type(self, body: impl FnOnce(Self) -> Recorded<Self>) -> Recorded<Self> {
         if self.dtype().is_float() { self.widened(body) } else { body(self.cast(DType::I64)) }
     }
 
-    fn total(self, axes: &[usize]) -> Recorded<Self> {
-        self.summing(|x| x.reduce(Reduce::Sum, axes))
+    fn reduce_sum(self, axes: &[usize]) -> Recorded<Self> {
+        self.in_accumulator_type(|x| x.reduce(Reduce::Sum, axes))
     }
 
-    fn extent(self, axes: &[usize]) -> Recorded<usize> {
+    fn reduced_count(self, axes: &[usize]) -> Recorded<usize> {
         self.inspect(|node| axes.iter().map(|&axis| node.shape[axis]).product())
     }
 
-    /// The maximum over `axes`, as a constant: a shift by it cancels out of every gradient.
-    pub(in crate::graph) fn peak(self, axes: &[usize]) -> Recorded<Self> {
-        Ok(if self.extent(axes)? == 0 { self.sum_keepdim(axes) } else { self.amax_keepdim(axes) }.detach())
+    /// The maximum over `axes`, with no gradient: subtracting it for stability cancels out of every gradient.
+    pub(in crate::graph) fn detached_max(self, axes: &[usize]) -> Recorded<Self> {
+        Ok(if self.reduced_count(axes)? == 0 { self.sum_keepdim(axes) } else { self.amax_keepdim(axes) }.detach())
     }
 
     fn variance(self, axes: &[usize]) -> Recorded<Self> {
-        Ok((self - self.mean_keepdim(axes)).square().total(axes)? / self.extent(axes)?.saturating_sub(1) as f64)
+        Ok((self - self.mean_keepdim(axes)).square().reduce_sum(axes)?
+            / self.reduced_count(axes)?.saturating_sub(1) as f64)
     }
 
-    fn extreme(self, kind: Reduce, axes: &[usize]) -> Recorded<Self> {
-        match self.dtype() {
-            _ if self.extent(axes)? == 0 => Err(Mistake::EmptyReduction),
-            DType::Bool => Ok(self.cast(DType::U8).reduce(kind, axes)?.cast(DType::Bool)),
-            _ => self.reduce(kind, axes),
+    fn min_or_max(self, kind: Reduce, axes: &[usize]) -> Recorded<Self> {
+        if self.reduced_count(axes)? == 0 {
+            Err(Mistake::EmptyReduction)
+        } else if self.dtype() == DType::Bool {
+            Ok(self.cast(DType::U8).reduce(kind, axes)?.cast(DType::Bool))
+        } else {
+            self.reduce(kind, axes)
         }
     }
 
-    fn first_extreme(self, kind: Reduce, axis: usize) -> Recorded<Self> {
-        let found = self.eq(self.extreme(kind, &[axis])?) | self.isnan();
+    fn arg_min_or_max(self, kind: Reduce, axis: usize) -> Recorded<Self> {
+        let found = self.eq(self.min_or_max(kind, &[axis])?) | self.isnan();
         found.if_else(self.positions(axis)?, i64::MAX).reduce(Reduce::Min, &[axis])
     }
 
@@ -157,7 +161,7 @@ impl<'g> Tensor<'g> {
         if (first..last).all(|axis| shape[axis] == 1) {
             return self.graph().apply(Op::Reduce { kind, axes: first..last + 1 }, &[self]);
         }
-        // A sum whose last axes make long rows takes those first, in a kernel that its neighbours can share.
+        // If the last axes form long rows, sum those first, as a row reduction that can fuse with its neighbours.
         let rows = kept.iter().rfind(|&&axis| dims[axis] != 1).map_or(0, |axis| axis + 1);
         if kind == Reduce::Sum && shape::count(&dims[rows..]) >= LONG_ROW {
             return self.reduce(kind, &Vec::from_iter(rows..dims.len()))?.reduce(kind, axes);
@@ -167,7 +171,7 @@ impl<'g> Tensor<'g> {
         self.permute([before, &reduced, after].concat()).reduce(kind, &moved)?.reshape_to(&shape)
     }
 
-    fn removing(self, axes: &[usize], body: Body<'g>) -> Recorded<Self> {
+    fn reduce_and_squeeze(self, axes: &[usize], body: KeepdimFn<'g>) -> Recorded<Self> {
         let dims = self.dims()?;
         let kept: Shape = (0..dims.len()).filter(|axis| !axes.contains(axis)).map(|axis| dims[axis]).collect();
         body(self, axes)?.reshape_to(&kept)

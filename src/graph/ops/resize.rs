@@ -40,13 +40,13 @@ impl Tensor<'_> {
         let mut shape = self.dims()?;
         let old = std::mem::replace(&mut shape[axis], size);
         if size.is_multiple_of(old) {
-            // As views, whose gradient is a plain sum.
+            // A whole multiple is a broadcast, whose gradient is a plain sum.
             let outer = shape[..axis].iter().product::<usize>() * old;
             let inner = shape[axis + 1..].iter().product();
             return self.reshape_to(&[outer, 1, inner])?.expand_to(&[outer, size / old, inner])?.reshape_to(&shape);
         }
         // PyTorch rounds the scale and the product to `f32`, which decides some positions.
         let sources = self.graph().arange(size).cast(DType::F32) * f64::from(old as f32 / size as f32);
-        self.pick(axis, sources.cast(DType::I64).clamp_max(old as i64 - 1))
+        self.gather_unchecked(axis, sources.cast(DType::I64).clamp_max(old as i64 - 1))
     }
 }

@@ -50,9 +50,9 @@ impl Tensor<'_> {
     pub fn multinomial(self, count: usize) -> Self {
         self.graph().call("multinomial", || {
             let weights = self.checked_weights(count)?;
-            // Each position rings after an exponential time whose rate is its weight.
-            let waits = -(-self.graph().uniform(DType::F64, self.shape())).log1p();
-            Ok(weights.gt(0).if_else(weights.log() - waits.log(), f64::NEG_INFINITY).topk(count, -1).1)
+            // The Gumbel top-k trick: `-log(e)` is Gumbel noise if `e` is exponentially distributed.
+            let exponential = -(-self.graph().uniform(DType::F64, self.shape())).log1p();
+            Ok(weights.gt(0).if_else(weights.log() - exponential.log(), f64::NEG_INFINITY).topk(count, -1).1)
         })
     }
 
@@ -66,16 +66,16 @@ impl Tensor<'_> {
             let axis = self.axis(-1)?;
             let mut shape = self.dims()?;
             let size = std::mem::replace(&mut shape[axis], count) as i64;
-            // Sums of whole numbers are exact in any order, so a weight of 0 is never drawn.
+            // The CDF is in integers, whose sums are exact in any order, so a weight of 0 is never drawn.
             let scaled = weights / weights.amax_keepdim(axis);
-            let ends = (scaled / scaled.sum_keepdim(axis) * (1_i64 << 52)).ceil().cast(DType::I64).cumsum(axis);
-            let total = ends.slice(axis, -1..);
+            let cdf = (scaled / scaled.sum_keepdim(axis) * (1_i64 << 52)).ceil().cast(DType::I64).cumsum(axis);
+            let total = cdf.slice(axis, -1..);
             let drawn =
                 (graph.uniform(DType::F64, &shape[..]) * total.cast(DType::F64)).cast(DType::I64).minimum(total - 1);
-            // A binary search for the number of ends at or below the draw. A lookup past the last end finds that one.
+            // A binary search for the number of CDF entries at or below the draw. A gather past the end is clamped.
             (0..size.ilog2() + 1).rev().try_fold(graph.zeros(DType::I64, &shape[..]), |found, bit| {
-                let further = found + (1_i64 << bit);
-                Ok(ends.pick(axis, further - 1)?.le(drawn).if_else(further, found))
+                let candidate = found + (1_i64 << bit);
+                Ok(cdf.gather_unchecked(axis, candidate - 1)?.le(drawn).if_else(candidate, found))
             })
         })
     }

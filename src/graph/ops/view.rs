@@ -1,4 +1,4 @@
-//! Ops that rearrange elements. They move no data unless a matrix product needs them to.
+//! Ops that rearrange elements. They move no data unless a matmul needs them to.
 
 use std::ops::Bound;
 

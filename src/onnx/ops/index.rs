@@ -57,7 +57,7 @@ fn gather_nd<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     }
     let (indexed, slice_dims) = dims.split_at(batch_dims + depth);
     let table = x.reshape_to(&[shape::count(indexed), shape::count(slice_dims)])?;
-    one(table.pick(0, rows.flatten(0))?.reshape_to(&[outer, slice_dims].concat())?)
+    one(table.gather_unchecked(0, rows.flatten(0))?.reshape_to(&[outer, slice_dims].concat())?)
 }
 
 fn scatter<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
@@ -88,8 +88,8 @@ fn scatter<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     // the last of them.
     let count = indices.size(axis);
     let order = indices.checked_index(x.size(axis), None)?.argsort(axis);
-    let targets = indices.pick(axis, order)?;
-    let mut values = updates.pick(axis, order)?;
+    let targets = indices.gather_unchecked(axis, order)?;
+    let mut values = updates.gather_unchecked(axis, order)?;
     let scans = c.choice("reduction")? != "none";
     for distance in
         std::iter::successors(Some(1), |distance| Some(2 * distance)).take_while(|&distance| scans && distance < count)
@@ -104,5 +104,5 @@ fn scatter<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     for other in (0..x.ndim()).filter(|&other| other != axis) {
         values = values.pad(other, 0, sources.dims()?[other] - values.size(other), 0);
     }
-    one(sources.gt(0).if_else(combine(x, values.pick(axis, (sources - 1).clamp_min(0))?), x))
+    one(sources.gt(0).if_else(combine(x, values.gather_unchecked(axis, (sources - 1).clamp_min(0))?), x))
 }

@@ -30,12 +30,14 @@ fn nll_loss<'g>(c: &NodeContext<'_, 'g>, log_probs: Tensor<'g>) -> Recorded<Tens
     }
     let labels = labels.checked_index(dims[1], ignored)?;
     let weights = match c.optional_input(2)? {
-        Some(weights) => weights.cast(log_probs.dtype()).reshape_to(&dims[1..2])?.pick(0, labels.flatten(0))?,
+        Some(weights) => {
+            weights.cast(log_probs.dtype()).reshape_to(&dims[1..2])?.gather_unchecked(0, labels.flatten(0))?
+        }
         None => c.graph.ones(log_probs.dtype(), [labels.numel()]),
     };
     let zero_ignored = |x: Tensor<'g>| ignored.map_or(x, |ignored| labels.eq(ignored).if_else(0, x));
     let weights = weights.reshape_to(&labels.dims()?)?;
-    let losses = zero_ignored(-log_probs.pick(1, labels.unsqueeze(1))?.squeeze(1) * weights);
+    let losses = zero_ignored(-log_probs.gather_unchecked(1, labels.unsqueeze(1))?.squeeze(1) * weights);
     Ok(match c.choice("reduction")? {
         "none" => losses,
         "sum" => losses.sum_all(),

@@ -81,9 +81,9 @@ fn max<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
         let positions = inside.if_else(positions, inside.if_else(positions, windows.size).amin_keepdim(1));
         let window_elements = windows.take(x, axis, positions)?;
         let argmax = window_elements.argmax_keepdim(axis + 1);
-        indices = windows.take(indices, axis, positions)?.pick(axis + 1, argmax)?.squeeze(axis + 1);
+        indices = windows.take(indices, axis, positions)?.gather_unchecked(axis + 1, argmax)?.squeeze(axis + 1);
         x = align_to_axis(inside.any(1), x, axis)
-            .if_else(window_elements.pick(axis + 1, argmax)?.squeeze(axis + 1), lowest);
+            .if_else(window_elements.gather_unchecked(axis + 1, argmax)?.squeeze(axis + 1), lowest);
     }
     Ok(vec![x, indices])
 }

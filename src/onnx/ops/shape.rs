@@ -186,12 +186,12 @@ fn pad<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
         x = match mode {
             _ if total == kept => cropped,
             "constant" => cropped.pad(axis, before as usize, (total - before - kept.max(0)) as usize, value),
-            "edge" => cropped.pick(axis, positions().clamp(0, kept - 1))?,
-            "wrap" => cropped.pick(axis, positions() % kept)?,
+            "edge" => cropped.gather_unchecked(axis, positions().clamp(0, kept - 1))?,
+            "wrap" => cropped.gather_unchecked(axis, positions() % kept)?,
             _ => {
                 let period = (2 * (kept - 1)).max(1);
                 let phase = positions() % period;
-                cropped.pick(axis, phase.lt(kept).if_else(phase, -phase + period))?
+                cropped.gather_unchecked(axis, phase.lt(kept).if_else(phase, -phase + period))?
             }
         };
     }

@@ -86,7 +86,8 @@ impl AxisWindows {
 
     /// Replaces `axis` of `x` by `[count, kernel_size]`, gathering the elements at `positions`.
     pub fn take<'g>(self, x: Tensor<'g>, axis: usize, positions: Tensor<'g>) -> Recorded<Tensor<'g>> {
-        Ok(x.pick(axis, positions.clamp(0, self.size - 1).flatten(0))?.unflatten(axis, (self.count, self.kernel_size)))
+        Ok(x.gather_unchecked(axis, positions.clamp(0, self.size - 1).flatten(0))?
+            .unflatten(axis, (self.count, self.kernel_size)))
     }
 
     /// im2col along one axis: [`take`](Self::take) at the windows' own positions, with zeros for the padding.

@@ -52,8 +52,8 @@ fn composed<'g>(op: AttentionOp, operands: AttentionOperands<Tensor<'g>>) -> Rec
     let AttentionOperands { q, k, backward, .. } = operands;
     let Some(backward) = backward else {
         let scores = scores_of(op, operands)?;
-        let peak = scores.peak(&[3])?;
-        let (_, total) = scores.exponential_sum(3)?;
+        let peak = scores.detached_max(&[3])?;
+        let (_, total) = scores.softmax_terms(3)?;
         let statistics = [peak, total.reciprocal()].map(|part| peak.eq(f64::NEG_INFINITY).if_else(0, part));
         return Ok(scores.graph().concat(&statistics, 3));
     };

@@ -131,7 +131,7 @@ macro_rules! convolutions {
         #[track_caller]
         pub fn $plain(self, weight: impl Operand<'g>, stride: impl Dims, padding: impl Dims, dilation: impl Dims, groups: usize) -> Self {
             let (graph, settings) = (self.graph(), ConvOptions::new($rank, stride, padding, dilation, groups));
-            graph.call(stringify!($plain), || settings.apply(self, Term::of(weight).natural(graph)?))
+            graph.call(stringify!($plain), || settings.apply(self, Term::of(weight).to_tensor(graph)?))
         }
 
         #[doc = concat!("The transpose of [`", stringify!($plain), "`](Self::", stringify!($plain), "), with a `weight` of `[inputs, outputs / groups, ", $axes, "]`.")]
@@ -148,7 +148,7 @@ macro_rules! convolutions {
             dilation: impl Dims,
         ) -> Self {
             let (graph, settings) = (self.graph(), ConvOptions::new($rank, stride, padding, dilation, groups).transposed(output_padding));
-            graph.call(stringify!($transposed), || settings.apply(self, Term::of(weight).natural(graph)?))
+            graph.call(stringify!($transposed), || settings.apply(self, Term::of(weight).to_tensor(graph)?))
         }
     )*};
 }
