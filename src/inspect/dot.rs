@@ -1,4 +1,4 @@
-//! Writes Graphviz's DOT. Every label is a quoted string, in which a user's text stays text.
+//! Writes Graphviz's DOT. Every label is quoted and escaped, so a user's text cannot become markup.
 
 use std::fmt::Write;
 
@@ -8,7 +8,7 @@ use super::text;
 /// Graphviz refuses a string of more than 16 KiB, and a node that is too wide to draw.
 const LINE_CHARACTERS: usize = 160;
 
-/// Lines that are set flush left.
+/// A quoted label of left-aligned lines.
 fn quoted(lines: &[String]) -> String {
     // `&` would start an HTML entity.
     let escape = |line: &String| {
@@ -27,12 +27,11 @@ pub(super) fn render(report: &Report) -> String {
             "effect" => "#f1e4f5",
             _ => "#e4edfa",
         };
-        let (mut lines, is_critical) = match &node.launch {
-            Some(launch) => {
-                ([vec![format!("#{} {}", node.id, node.title)], text::calls(&node.calls)].concat(), launch.critical)
-            }
+        let is_critical = node.launch.as_ref().is_some_and(|launch| launch.critical);
+        let mut lines: Vec<_> = match node.launch {
+            Some(_) => [vec![format!("#{} {}", node.id, node.title)], text::calls(&node.calls)].concat(),
             None => {
-                ([node.title.clone()].into_iter().chain(node.calls.iter().map(|call| call.place())).collect(), false)
+                [node.title.clone()].into_iter().chain(node.calls.iter().map(|call| call.label_with_site())).collect()
             }
         };
         lines.extend(node.given.map(|given| format!("({given})")));

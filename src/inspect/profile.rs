@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde_json::json;
 
-use super::report::{Measured, Report, Time};
+use super::report::{LaunchTime, ProfileSummary, Report};
 use super::{Feeds, Format, text};
 use crate::base::{Error, Result};
 use crate::compile::{self, Plan};
@@ -135,7 +135,7 @@ impl Profile {
         for (id, launch) in report.nodes.iter_mut().filter_map(|node| Some((node.id, node.launch.as_mut()?))) {
             let per_second = |amount: u64| (1e9 * amount as f64 / durations[id].max(1) as f64).round();
             launch.critical = critical.contains(&id) && median[id].is_some();
-            launch.time = median[id].as_ref().map(|time| Time {
+            launch.time = median[id].as_ref().map(|time| LaunchTime {
                 start_us: microseconds(time.start),
                 time_us: microseconds(durations[id]),
                 bytes_per_s: per_second(launch.bytes),
@@ -143,7 +143,7 @@ impl Profile {
             });
         }
         let step_us = microseconds(span(&median));
-        report.profile = Some(Measured {
+        report.profile = Some(ProfileSummary {
             device,
             replays: replays.len(),
             step_us,

@@ -2,9 +2,9 @@
 
 use std::fmt::Write;
 
-use super::report::{Access, Call, Edge, KernelReport, Node, Report, RuleUse, Summary};
+use super::report::{KernelReport, Report, ReportAccess, ReportEdge, ReportNode, RuleUse, Summary, UserCall};
 
-/// How many regions, calls or edges of one launch are listed. A packed optimizer has hundreds.
+/// How many regions, calls or edges of one launch are listed. A horizontally fused optimizer has hundreds.
 const LISTED: usize = 12;
 
 pub(super) fn shortened(text: &str, characters: usize) -> String {
@@ -18,8 +18,8 @@ pub(super) fn listed(items: impl ExactSizeIterator<Item = String>) -> Vec<String
 }
 
 /// Each call with its ops, one a line.
-pub(super) fn calls(calls: &[Call]) -> Vec<String> {
-    listed(calls.iter().map(|call| format!("{}: {}", call.place(), call.ops.join(" "))))
+pub(super) fn calls(calls: &[UserCall]) -> Vec<String> {
+    listed(calls.iter().map(|call| format!("{}: {}", call.label_with_site(), call.ops.join(" "))))
 }
 
 /// A table of the rules that fired, as comments of a `.rfn` file.
@@ -50,12 +50,12 @@ pub(super) fn summary(summary: &Summary) -> String {
 pub(super) fn plan(report: &Report) -> String {
     let mut text = report.summary.as_ref().map(summary).unwrap_or_default();
     for (node, launch) in report.nodes.iter().filter_map(|node| Some((node, node.launch.as_ref()?))) {
-        let accesses = |all: &[Access]| {
-            listed(all.iter().map(|Access { what, place, .. }| {
+        let accesses = |all: &[ReportAccess]| {
+            listed(all.iter().map(|ReportAccess { what, place, .. }| {
                 place.as_ref().map_or(what.clone(), |place| format!("{what} in {place}"))
             }))
         };
-        let edges = |all: &[Edge], lead: &str| {
+        let edges = |all: &[ReportEdge], lead: &str| {
             Vec::from_iter(all.iter().map(|edge| format!("{lead}#{}: {}", edge.from, edge.reason)))
         };
         _ = writeln!(text, "\n#{} {}{}", node.id, node.title, if launch.critical { " (critical)" } else { "" });
@@ -79,9 +79,9 @@ pub(super) fn plan(report: &Report) -> String {
         _ = writeln!(text, "  {:>12} {:>12}  {live:<15} {}", block.offset, block.bytes, block.what);
     }
     _ = writeln!(text, "\narena, for each launch in flight\n  {:>12} {:>12}  holds", "offset", "bytes");
-    for slot in &report.arena {
-        let launches: String = slot.launches.iter().map(|number| format!(" #{number}")).collect();
-        _ = writeln!(text, "  {:>12} {:>12}  {}, {}{launches}", slot.offset, slot.bytes, slot.what, slot.route);
+    for entry in &report.arena {
+        let launches: String = entry.launches.iter().map(|number| format!(" #{number}")).collect();
+        _ = writeln!(text, "  {:>12} {:>12}  {}, {}{launches}", entry.offset, entry.bytes, entry.what, entry.route);
     }
     text
 }
@@ -90,7 +90,7 @@ fn kernel_line(kernel: &KernelReport) -> String {
     format!("{}, written by {}", kernel.name, kernel.generator)
 }
 
-/// One CUDA file for reading. No text of the user's enters it.
+/// All kernels as one CUDA file, for reading. It contains no text from the user.
 pub(super) fn kernels(report: &Report) -> String {
     let mut users = vec![Vec::new(); report.kernels.len()];
     for node in &report.nodes {
@@ -116,7 +116,8 @@ pub(super) fn kernels(report: &Report) -> String {
 pub(super) fn profile(report: &Report) -> String {
     let Some(measured) = &report.profile else { return String::new() };
     let mut text = format!(
-        "{:.1} us a step on {}, the median of {} replays\n{:.1} us in launches, {:.1} us of it on the critical path (*)\n",
+        "{:.1} us a step on {}, the median of {} replays\n\
+         {:.1} us in launches, {:.1} us of it on the critical path (*)\n",
         measured.step_us, measured.device, measured.replays, measured.busy_us, measured.critical_path_us
     );
     let mut timed: Vec<_> = report
@@ -125,16 +126,17 @@ pub(super) fn profile(report: &Report) -> String {
         .filter_map(|node| Some((node, node.launch.as_ref()?, node.launch.as_ref()?.time?)))
         .collect();
     timed.sort_by(|a, b| b.2.time_us.total_cmp(&a.2.time_us));
-    let mut parts = std::collections::BTreeMap::<_, (f64, usize)>::new();
+    let mut by_scope = std::collections::BTreeMap::<_, (f64, usize)>::new();
     for (node, _, time) in &timed {
-        let part = parts.entry((node.scope.first(), node.pass)).or_default();
-        *part = (part.0 + time.time_us, part.1 + 1);
+        let total = by_scope.entry((node.scope.first(), node.pass)).or_default();
+        total.0 += time.time_us;
+        total.1 += 1;
     }
-    let mut parts = Vec::from_iter(parts);
-    parts.sort_by(|a, b| b.1.0.total_cmp(&a.1.0));
+    let mut by_scope = Vec::from_iter(by_scope);
+    by_scope.sort_by(|a, b| b.1.0.total_cmp(&a.1.0));
     let share = |time: f64| 100.0 * time / measured.busy_us.max(f64::MIN_POSITIVE);
     _ = writeln!(text, "\n{:>10} {:>6} {:>9}  scope", "us", "%", "launches");
-    for line in listed(parts.iter().map(|((scope, pass), (time, count))| {
+    for line in listed(by_scope.iter().map(|((scope, pass), (time, count))| {
         format!(
             "{time:>10.1} {:>6.1} {count:>9}  {}, {pass}",
             share(*time),
@@ -144,9 +146,9 @@ pub(super) fn profile(report: &Report) -> String {
         _ = writeln!(text, "{line}");
     }
     _ = writeln!(text, "\n{:>10} {:>6} {:>9} {:>9}  launch", "us", "%", "GB/s", "GFLOP/s");
-    for (Node { id, title, calls, .. }, launch, time) in &timed {
+    for (ReportNode { id, title, calls, .. }, launch, time) in &timed {
         let mark = if launch.critical { '*' } else { ' ' };
-        let call = calls.last().map_or(String::new(), |call| format!(": {}", call.place()));
+        let call = calls.last().map_or(String::new(), |call| format!(": {}", call.label_with_site()));
         let bytes = time.bytes_per_s / 1e9;
         let flops = time.flops_per_s / 1e9;
         _ = writeln!(

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::syntax::{Arguments, Cursor, Fault, Parsed, Token};
+use super::syntax::{LineCursor, Parsed, StatementArgs, SyntaxError, Token};
 use super::vocabulary::{self, element};
 use super::{MAX_BYTES, VERSION, number, too_large};
 use crate::base::{DType, Error, HostTensor, Label, Result, Shape, Site, Value, nearest, shape};
@@ -13,7 +13,7 @@ use crate::graph::{
 };
 
 pub(super) const MAX_LINES: usize = 1 << 22;
-/// Of each part of an `@` line, which every op below it carries into reports.
+/// The limit on each part of an `@` line, which is copied into the report of every op below it.
 pub(super) const MAX_HEADER_BYTES: usize = 1 << 10;
 
 pub(super) fn graph(file: &str, text: &str) -> Result<Graph> {
@@ -23,109 +23,112 @@ pub(super) fn graph(file: &str, text: &str) -> Result<Graph> {
         return Err(Error::InvalidFile { path: file.into(), reason: too_large() });
     }
     let graph = Graph::new();
-    let mut builder = Builder {
+    let mut reader = GraphReader {
         graph: &graph,
         file: file.into(),
-        part: Part::Before,
+        section: FileSection::BeforeVersion,
         header: None,
         values: HashMap::new(),
         variables: HashMap::new(),
         tables: HashMap::new(),
         claimed: HashSet::new(),
     };
-    let mut last = (1, "");
+    let mut last_number = 1;
+    let mut last_line = "";
     for (number, line) in (1..).zip(lines()) {
-        let mut cursor = Cursor::new(line);
+        let mut cursor = LineCursor::new(line);
         if !cursor.is_at_end() {
-            builder.line(number as u32, cursor).map_err(|fault| fault.into_error(file, number, line))?;
-            last = (number, line);
+            reader.line(number as u32, cursor).map_err(|error| error.into_error(file, number, line))?;
+            last_number = number;
+            last_line = line;
         }
     }
-    let reason = match builder.part {
-        Part::After => return Ok(graph),
-        Part::Before => format!("the text is empty; a graph starts with `rfn {VERSION}`"),
-        Part::Inside => "the last line is not `end`, so the file may be cut short".to_owned(),
+    let reason = match reader.section {
+        FileSection::AfterEnd => return Ok(graph),
+        FileSection::BeforeVersion => format!("the text is empty; a graph starts with `rfn {VERSION}`"),
+        FileSection::Body => "the last line is not `end`, so the file may be cut short".to_owned(),
     };
-    Err(Fault { span: last.1.len()..last.1.len(), reason }.into_error(file, last.0, last.1))
+    Err(SyntaxError { span: last_line.len()..last_line.len(), reason }.into_error(file, last_number, last_line))
 }
 
-enum Part {
-    Before,
-    Inside,
-    After,
+enum FileSection {
+    BeforeVersion,
+    Body,
+    AfterEnd,
 }
 
-struct Builder<'g, 't> {
+struct GraphReader<'g, 't> {
     graph: &'g Graph,
     file: Arc<str>,
-    part: Part,
-    /// From the last `@` line.
+    section: FileSection,
+    /// The origin and the round that the last `@` line gave.
     header: Option<(Origin, Round)>,
     values: HashMap<&'t str, Tensor<'g>>,
-    /// By the names of their values.
+    /// Keyed by `%name`, like `values` and `tables`.
     variables: HashMap<&'t str, Var<'g>>,
     tables: HashMap<&'t str, Table<'g>>,
     /// The names that have been declared or set, each with the kind of statement that did so.
     claimed: HashSet<(&'static str, String)>,
 }
 
-impl<'g, 't> Builder<'g, 't> {
-    fn line(&mut self, number: u32, mut cursor: Cursor<'t>) -> Parsed<()> {
+impl<'g, 't> GraphReader<'g, 't> {
+    fn line(&mut self, number: u32, mut cursor: LineCursor<'t>) -> Parsed<()> {
         let site = Site::new(self.file.clone(), number);
-        match self.part {
-            Part::Before => {
+        match self.section {
+            FileSection::BeforeVersion => {
                 if !cursor.eat("rfn") {
-                    return Err(cursor.fault(format!("a graph starts with `rfn {VERSION}`")));
+                    return Err(cursor.error(format!("a graph starts with `rfn {VERSION}`")));
                 }
                 let version = cursor.token("the format's version")?;
                 if !(1..=VERSION).contains(&version.integer()?) {
-                    return Err(version.fault(format!(
+                    return Err(version.error(format!(
                         "this Refrain reads versions 1 to {VERSION}; a later one needs a newer Refrain"
                     )));
                 }
-                self.part = Part::Inside;
+                self.section = FileSection::Body;
             }
-            Part::After => return Err(cursor.fault("only comments may follow `end`")),
-            Part::Inside if cursor.eat("end") => self.part = Part::After,
-            Part::Inside if cursor.eat("@") => self.header = Some(header(&mut cursor, site)?),
-            Part::Inside => {
+            FileSection::AfterEnd => return Err(cursor.error("only comments may follow `end`")),
+            FileSection::Body if cursor.eat("end") => self.section = FileSection::AfterEnd,
+            FileSection::Body if cursor.eat("@") => self.header = Some(header(&mut cursor, site)?),
+            FileSection::Body => {
                 let first = cursor.token("a statement, such as `%y = exp %x`")?;
                 let declared = (first.name().is_some() && cursor.eat(":")).then(|| cursor.tensor_type()).transpose()?;
                 let declared = declared.map(|(dtype, shape)| TensorType { dtype, shape });
-                let word = if first.name().is_some() {
+                let keyword = if first.name().is_some() {
                     cursor.expect("=").and_then(|()| cursor.token("an op"))?
                 } else {
                     first
                 };
                 let (origin, round) = self.header.clone().unwrap_or_else(|| {
-                    let call = Label::Shared(word.text.into());
+                    let call = Label::Shared(keyword.text.into());
                     (Origin { call, scope: "".into(), site, phase: Phase::Forward }, Round::NONE)
                 });
                 let graph = self.graph;
                 graph.with_provenance(origin, round, || match first.name() {
-                    Some(_) => self.define(first, declared, word, cursor.arguments()?),
-                    None => self.effect(word, &mut cursor),
+                    Some(_) => self.define(first, declared, keyword, cursor.arguments()?),
+                    None => self.effect(keyword, &mut cursor),
                 })?;
             }
         }
         cursor.finish()
     }
 
-    /// Lays a mistake in the recording at `token`.
-    fn blame<T>(&self, token: Token<'_>, result: Recorded<T>) -> Parsed<T> {
-        let kept = self.graph.check().err();
-        match (result, kept) {
-            (_, Some(error)) => Err(token.fault(error.without_place())),
+    /// Turns a mistake in `result`, or one that the graph has kept, into an error at `token`.
+    fn report_at<T>(&self, token: Token<'_>, result: Recorded<T>) -> Parsed<T> {
+        let earlier = self.graph.check().err();
+        match (result, earlier) {
+            (_, Some(error)) => Err(token.error(error.without_place())),
             (Ok(value), None) => Ok(value),
-            (Err(mistake), None) => Err(token.fault(self.graph.describe(mistake))),
+            (Err(mistake), None) => Err(token.error(self.graph.describe(mistake))),
         }
     }
 
+    /// Fails if `name` has been used by this `kind` of statement before.
     fn claim(&mut self, token: Token<'_>, kind: &'static str, name: &str) -> Parsed<()> {
         if self.claimed.insert((kind, name.to_owned())) {
             Ok(())
         } else {
-            Err(token.fault(format!("this name is {kind} twice")))
+            Err(token.error(format!("this name is {kind} twice")))
         }
     }
 
@@ -135,104 +138,106 @@ impl<'g, 't> Builder<'g, 't> {
 
     fn value(&self, token: Token<'_>) -> Parsed<Tensor<'g>> {
         if self.table(token).is_some() {
-            return Err(token.fault("only a `gather` on axis 0 reads a table, and only a `put` writes it"));
+            return Err(token.error("only a `gather` on axis 0 reads a table, and only a `put` writes it"));
         }
-        let name = token.name().ok_or_else(|| token.fault("expected a value, such as `%x`"))?;
+        let name = token.name().ok_or_else(|| token.error("expected a value, such as `%x`"))?;
         self.values.get(name).copied().ok_or_else(|| {
             let hint = nearest(name, self.values.keys().copied())
                 .map_or(String::new(), |name| format!("; did you mean `%{name}`?"));
-            token.fault(format!("no line above defines this{hint}"))
+            token.error(format!("no line above defines this{hint}"))
         })
     }
 
+    /// Records `%name = op ..`.
     fn define(
         &mut self,
         target: Token<'t>,
         declared: Option<TensorType>,
-        word: Token<'t>,
-        mut arguments: Arguments<'t>,
+        keyword: Token<'t>,
+        mut arguments: StatementArgs<'t>,
     ) -> Parsed<()> {
         let name = &target.text[1..];
         if self.values.contains_key(name) {
-            return Err(target.fault("this value is defined twice"));
+            return Err(target.error("this value is defined twice"));
         }
-        let value = if vocabulary::SOURCES.contains(&word.text) {
+        let value = if vocabulary::LEAVES.contains(&keyword.text) {
             if let Some(operand) = arguments.operands.first() {
-                return Err(operand.fault(format!("`{}` takes only settings, as `key=value`", word.text)));
+                return Err(operand.error(format!("`{}` takes only settings, as `key=value`", keyword.text)));
             }
-            self.source(target, declared.ok_or_else(|| vocabulary::untyped(word))?, word, &mut arguments)?
+            self.leaf(target, declared.ok_or_else(|| vocabulary::missing_type(keyword))?, keyword, &mut arguments)?
         } else {
-            self.computed(declared, word, &mut arguments)?
+            self.computed(declared, keyword, &mut arguments)?
         };
         self.values.insert(name, value);
-        arguments.finish(word)
+        arguments.finish(keyword)
     }
 
-    /// A value that has no operands.
-    fn source(
+    /// Records a value that has no operands.
+    fn leaf(
         &mut self,
         target: Token<'t>,
         TensorType { dtype, shape }: TensorType,
-        word: Token<'t>,
-        arguments: &mut Arguments<'t>,
+        keyword: Token<'t>,
+        arguments: &mut StatementArgs<'t>,
     ) -> Parsed<Tensor<'g>> {
         let graph = self.graph;
-        let op = match word.text {
+        let op = match keyword.text {
             "iota" => Op::Iota,
-            "fill" => Op::Literal(element(dtype, arguments.need(word, "value")?)?),
-            "constant" => Op::Constant(elements(dtype, &shape, arguments.need(word, "values")?)?),
+            "fill" => Op::Literal(element(dtype, arguments.require(keyword, "value")?)?),
+            "constant" => Op::Constant(elements(dtype, &shape, arguments.require(keyword, "values")?)?),
             "uniform" => {
                 let stream = arguments.take("stream").map(Token::integer).transpose()?;
-                return self.blame(word, graph.uniform_from(stream, dtype, &shape));
+                return self.report_at(keyword, graph.uniform_from(stream, dtype, &shape));
             }
             _ => {
                 let name = arguments.take("name").map_or(Ok(target.text[1..].to_owned()), Token::string)?;
                 let role = [Role::Param, Role::State, Role::Data, Role::Table]
                     .into_iter()
-                    .find(|role| role.name() == word.text);
+                    .find(|role| role.name() == keyword.text);
                 self.claim(target, if role.is_some() { "declared" } else { "given" }, &name)?;
                 let value = match role {
                     Some(role) => {
                         let variable =
-                            graph.user_variable(role, &name, dtype, &shape, init(dtype, &shape, word, arguments)?);
+                            graph.user_variable(role, &name, dtype, &shape, init(dtype, &shape, keyword, arguments)?);
                         match role {
                             Role::Table => _ = self.tables.insert(&target.text[1..], Table(variable)),
                             _ => _ = self.variables.insert(&target.text[1..], variable),
                         }
                         variable.get()
                     }
-                    None if word.text == "input" => graph.input(name, dtype, &shape[..]),
+                    None if keyword.text == "input" => graph.input(name, dtype, &shape[..]),
                     None if shape.is_empty() => graph.scalar(name, dtype),
-                    None => return Err(word.fault("a scalar has the shape `[]`; a tensor is an `input`")),
+                    None => return Err(keyword.error("a scalar has the shape `[]`; a tensor is an `input`")),
                 };
-                return self.blame(word, Ok(value));
+                return self.report_at(keyword, Ok(value));
             }
         };
-        self.blame(word, graph.try_push(op, Some(&TensorType { dtype, shape }), &[]))?
-            .map_err(|_| word.fault("`iota` is i64"))
+        self.report_at(keyword, graph.try_push(op, Some(&TensorType { dtype, shape }), &[]))?
+            .map_err(|_| keyword.error("`iota` is i64"))
     }
 
+    /// Records an op on operands, which it broadcasts first if the op allows that.
     fn computed(
         &self,
         declared: Option<TensorType>,
-        word: Token<'t>,
-        arguments: &mut Arguments<'t>,
+        keyword: Token<'t>,
+        arguments: &mut StatementArgs<'t>,
     ) -> Parsed<Tensor<'g>> {
         let first = arguments.operands.first().copied();
-        let table = first.and_then(|token| self.table(token)).filter(|_| word.text == "gather");
+        let table = first.and_then(|token| self.table(token)).filter(|_| keyword.text == "gather");
         let named = arguments.operands.iter().enumerate().map(|(position, &token)| match table {
             Some(table) if position == 0 => Ok(Some(table.0.get())),
             _ => token.name().map(|_| self.value(token)).transpose(),
         });
         let named = named.collect::<Parsed<Vec<_>>>()?;
-        let op = vocabulary::op(word, arguments, named.first().copied().flatten().map_or(0, Tensor::ndim))?;
-        let fault = |misfit: Misfit| match misfit {
-            Misfit::Undeclared => vocabulary::untyped(word),
-            Misfit::Operands => operands_fault(word, &op, &named, declared.as_ref()),
+        let op = vocabulary::op(keyword, arguments, named.first().copied().flatten().map_or(0, Tensor::ndim))?;
+        let error = |misfit: Misfit| match misfit {
+            Misfit::Undeclared => vocabulary::missing_type(keyword),
+            Misfit::Operands => operands_error(keyword, &op, &named, declared.as_ref()),
         };
         let mut operands = Vec::new();
         if broadcasts(&op) {
-            let common = common_type(&op, &named, declared.as_ref()).map_err(fault)?;
+            let common = common_type(&op, &named, declared.as_ref()).map_err(error)?;
             for (position, (&token, &value)) in arguments.operands.iter().zip(&named).enumerate() {
                 let dtype = if op == Op::Select && position == 0 { DType::Bool } else { common.dtype };
                 if op == Op::Gate && position == 0 {
@@ -241,12 +246,12 @@ impl<'g, 't> Builder<'g, 't> {
                 }
                 let value = match value {
                     Some(value) => value,
-                    None => self.blame(token, self.graph.literal(element(dtype, token)?, dtype, &[]))?,
+                    None => self.report_at(token, self.graph.literal(element(dtype, token)?, dtype, &[]))?,
                 };
                 // The op itself does the last step of an explicit broadcast.
                 let aligned = [vec![1; common.shape.len().saturating_sub(value.ndim())], value.shape()].concat();
                 let shape = if op == Op::View(View::Broadcast) { &aligned } else { &common.shape[..] };
-                operands.push(value.expand_to(shape).map_err(|_| fault(Misfit::Operands))?);
+                operands.push(value.expand_to(shape).map_err(|_| error(Misfit::Operands))?);
             }
         } else {
             for (&token, &value) in arguments.operands.iter().zip(&named) {
@@ -255,44 +260,50 @@ impl<'g, 't> Builder<'g, 't> {
             }
         }
         if op.stream().is_some() {
-            operands.extend(self.blame(word, self.graph.random_stream(op.stream()))?.1);
+            operands.extend(self.report_at(keyword, self.graph.random_stream(op.stream()))?.1);
         }
-        self.blame(word, self.graph.try_push(op.clone(), declared.as_ref(), &operands))?.map_err(fault)
+        self.report_at(keyword, self.graph.try_push(op.clone(), declared.as_ref(), &operands))?.map_err(error)
     }
 
-    fn effect(&mut self, word: Token<'t>, cursor: &mut Cursor<'t>) -> Parsed<()> {
+    /// Records a `set`, `put`, `output` or `fail_if`.
+    fn effect(&mut self, keyword: Token<'t>, cursor: &mut LineCursor<'t>) -> Parsed<()> {
         let graph = self.graph;
-        let subject = match word.text {
+        let subject = match keyword.text {
             "set" | "put" | "output" => {
                 Some(cursor.token("a name").and_then(|name| cursor.expect("=").map(|()| name))?)
             }
             "fail_if" => None,
-            _ => return Err(word.fault("a line starts with `%name`, `set`, `put`, `output`, `fail_if`, `@` or `end`")),
+            _ => {
+                return Err(
+                    keyword.error("a line starts with `%name`, `set`, `put`, `output`, `fail_if`, `@` or `end`")
+                );
+            }
         };
         let mut arguments = cursor.arguments()?;
         let [operand] = arguments.operands[..] else {
-            return Err(word.fault(format!("`{}` takes one value", word.text)));
+            return Err(keyword.error(format!("`{}` takes one value", keyword.text)));
         };
         let value = self.value(operand)?;
         let recorded = match subject {
-            Some(name) if word.text == "set" => {
+            Some(name) if keyword.text == "set" => {
                 let variable = name.name().and_then(|name| self.variables.get(name)).copied();
                 let variable =
-                    variable.ok_or_else(|| name.fault("expected a `param`, `state` or `data` from a line above"))?;
+                    variable.ok_or_else(|| name.error("expected a `param`, `state` or `data` from a line above"))?;
                 self.claim(name, "set", name.text)?;
                 if value.shape() != variable.shape() {
-                    return self.blame(operand, Err(Mistake::shape(format!("{:?}", variable.shape()), &value.shape())));
+                    return self
+                        .report_at(operand, Err(Mistake::shape(format!("{:?}", variable.shape()), &value.shape())));
                 }
                 variable.set(value);
                 Ok(())
             }
-            Some(name) if word.text == "put" => {
-                let table = self.table(name).ok_or_else(|| name.fault("expected a `table` from a line above"))?;
-                let count = self.blame(operand, table.expect_rows("the values", value))?;
-                let token = arguments.need(word, "rows")?;
+            Some(name) if keyword.text == "put" => {
+                let table = self.table(name).ok_or_else(|| name.error("expected a `table` from a line above"))?;
+                let count = self.report_at(operand, table.expect_rows("the values", value))?;
+                let token = arguments.require(keyword, "rows")?;
                 let rows = self.value(token)?;
                 if rows.dtype() != DType::I64 || rows.shape() != [count] {
-                    return Err(token.fault(format!("expected i64[{count}], with a number for each row of the values")));
+                    return Err(token.error(format!("expected i64[{count}], with a number for each row of the values")));
                 }
                 table.add_write(rows, value)
             }
@@ -305,18 +316,18 @@ impl<'g, 't> Builder<'g, 't> {
             None => {
                 let index = arguments.take("index").map(|index| self.value(index)).transpose()?;
                 let kind = match (index, arguments.take("because")) {
-                    (Some(_), None) => CheckKind::Index { bound: arguments.need(word, "bound")?.integer()? },
+                    (Some(_), None) => CheckKind::Index { bound: arguments.require(keyword, "bound")?.integer()? },
                     (None, Some(cause)) if cause.text == "not_finite" => CheckKind::Finite,
                     (None, Some(cause)) if cause.text == "zero_divisor" => CheckKind::Divisor,
                     (_, Some(cause)) => {
-                        return Err(cause.fault("expected `not_finite` or `zero_divisor`, and no `index`"));
+                        return Err(cause.error("expected `not_finite` or `zero_divisor`, and no `index`"));
                     }
-                    (None, None) => CheckKind::Required { message: arguments.need(word, "message")?.string()? },
+                    (None, None) => CheckKind::Required { message: arguments.require(keyword, "message")?.string()? },
                 };
                 graph.try_check(kind, value, index)
             }
         };
-        self.blame(operand, recorded).and_then(|()| arguments.finish(word))
+        self.report_at(operand, recorded).and_then(|()| arguments.finish(keyword))
     }
 }
 
@@ -325,8 +336,8 @@ fn broadcasts(op: &Op) -> bool {
     matches!(op, Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Gate | Op::View(View::Broadcast))
 }
 
-/// The type that numbers get among the operands of such an op, and the shape that all operands are broadcast to. An
-/// operand is `None` if it is a number.
+/// For an op that [`broadcasts`], the type of its literal operands and the shape that all operands are broadcast to. An
+/// operand is `None` if it is a literal.
 fn common_type(op: &Op, operands: &[Option<Tensor<'_>>], declared: Option<&TensorType>) -> Result<TensorType, Misfit> {
     let has_condition = matches!(op, Op::Select | Op::Gate);
     let named = operands.iter().skip(has_condition.into()).flatten().next().map(|operand| operand.dtype());
@@ -345,24 +356,29 @@ fn common_type(op: &Op, operands: &[Option<Tensor<'_>>], declared: Option<&Tenso
     }
 }
 
-fn operands_fault(word: Token<'_>, op: &Op, operands: &[Option<Tensor<'_>>], declared: Option<&TensorType>) -> Fault {
+fn operands_error(
+    keyword: Token<'_>,
+    op: &Op,
+    operands: &[Option<Tensor<'_>>],
+    declared: Option<&TensorType>,
+) -> SyntaxError {
     const LISTED: usize = 8;
     let describe =
         |x: &Option<Tensor<'_>>| x.map_or("a number".to_owned(), |x| format!("{}{:?}", x.dtype(), x.shape()));
     let types: Vec<_> = operands.iter().take(LISTED).map(describe).collect();
     let result = declared.map_or(String::new(), |result| format!(" to give {}{:?}", result.dtype, result.shape));
-    word.fault(format!("`{}` {}, but has ({}){result}", word.text, op.signature(), types.join(", ")))
+    keyword.error(format!("`{}` {}, but has ({}){result}", keyword.text, op.signature(), types.join(", ")))
 }
 
 /// `[gradient of | recomputed] call [in "scope"] [round 1] [at "file":12]`
-fn header(cursor: &mut Cursor<'_>, own: Site) -> Parsed<(Origin, Round)> {
+fn header(cursor: &mut LineCursor<'_>, default_site: Site) -> Parsed<(Origin, Round)> {
     let backward = cursor.eat("gradient");
     let is_recomputed = if backward { cursor.expect("of").map(|()| false)? } else { cursor.eat("recomputed") };
     let call = cursor.token("the name of a call")?;
-    if !call.text.chars().all(super::syntax::is_name) || ["gradient", "recomputed"].contains(&call.text) {
-        return Err(call.fault("expected the name of a call, as in `@ linear in \"scope\"`"));
+    if !call.text.chars().all(super::syntax::is_name_char) || ["gradient", "recomputed"].contains(&call.text) {
+        return Err(call.error("expected the name of a call, as in `@ linear in \"scope\"`"));
     }
-    let mut after = |word: &str, wanted: &str| cursor.eat(word).then(|| cursor.token(wanted)).transpose();
+    let mut after = |keyword: &str, wanted: &str| cursor.eat(keyword).then(|| cursor.token(wanted)).transpose();
     let scope: Arc<str> = after("in", "a scope in quotes")?.map(Token::string).transpose()?.unwrap_or_default().into();
     let round = Round(after("round", "a number")?.map_or(Ok(is_recomputed.into()), Token::integer)?);
     let phase = match round {
@@ -372,11 +388,11 @@ fn header(cursor: &mut Cursor<'_>, own: Site) -> Parsed<(Origin, Round)> {
     };
     let site = match after("at", "a file in quotes")?.map(Token::string).transpose()? {
         Some(file) => Site::new(file.into(), cursor.expect(":").and_then(|()| cursor.token("a line")?.integer())?),
-        None => own,
+        None => default_site,
     };
     let origin = Origin { call: Label::Shared(call.text.into()), scope, site, phase };
     if !has_short_header(&origin) {
-        return Err(call.fault(format!("a call, a scope or a file name has at most {MAX_HEADER_BYTES} bytes")));
+        return Err(call.error(format!("a call, a scope or a file name has at most {MAX_HEADER_BYTES} bytes")));
     }
     Ok((origin, round))
 }
@@ -390,30 +406,30 @@ fn elements(dtype: DType, shape: &[usize], list: Token<'_>) -> Parsed<HostTensor
     list.each(|item| {
         let start = bytes.len();
         bytes.resize(start + dtype.size(), 0);
-        number::parse(dtype, item.text, &mut bytes[start..]).map_err(|reason| item.fault(reason))
+        number::parse(dtype, item.text, &mut bytes[start..]).map_err(|reason| item.error(reason))
     })?;
     let count = bytes.len() / dtype.size();
     if shape.iter().try_fold(1_usize, |count, &size| count.checked_mul(size)) != Some(count) {
-        return Err(list.fault(format!("{count} values do not fill the shape {shape:?}")));
+        return Err(list.error(format!("{count} values do not fill the shape {shape:?}")));
     }
     Ok(HostTensor::from_bytes(dtype, &[count], bytes))
 }
 
-fn init(dtype: DType, shape: &[usize], word: Token<'_>, arguments: &mut Arguments<'_>) -> Parsed<Init> {
+fn init(dtype: DType, shape: &[usize], keyword: Token<'_>, arguments: &mut StatementArgs<'_>) -> Parsed<Init> {
     let float = |token| element(DType::F64, token).map(Value::float);
     Ok(if let Some(value) = arguments.take("value") {
         match element(dtype, value)? {
             Value::Int(x) if Value::Float(x as f64).fit(dtype) != Some(Value::Int(x)) => {
-                return Err(value.fault("`value=` holds 53 significant bits; give this one with `values=[..]`"));
+                return Err(value.error("`value=` holds 53 significant bits; give this one with `values=[..]`"));
             }
             exact => Init::Constant(exact.float()),
         }
     } else if let Some(values) = arguments.take("values") {
         Init::Values(elements(dtype, shape, values)?)
     } else if let Some(low) = arguments.take("low") {
-        Init::Uniform { low: float(low)?, high: float(arguments.need(word, "high")?)? }
+        Init::Uniform { low: float(low)?, high: float(arguments.require(keyword, "high")?)? }
     } else if let Some(mean) = arguments.take("mean") {
-        Init::Normal { mean: float(mean)?, std: float(arguments.need(word, "std")?)? }
+        Init::Normal { mean: float(mean)?, std: float(arguments.require(keyword, "std")?)? }
     } else if let Some(std) = arguments.take("std") {
         Init::Normal { mean: 0.0, std: float(std)? }
     } else {

@@ -1,33 +1,34 @@
 //! A graph as the statements of a `.rfn` file, which dumps and diffs are made from too.
 //!
-//! What a reader puts back gets no statement: literals and broadcasts of operands, the `detach` of a
-//! `set`, and the generator's variables.
+//! Whatever the reader recreates gets no statement: literal operands, implicit broadcasts, the `detach` of a `set`, and
+//! the random generator's variables.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 
 use sha2::{Digest, Sha256};
 
-use super::syntax::is_name;
+use super::syntax::is_name_char;
 use super::{VERSION, number, vocabulary};
 use crate::base::{DType, HostTensor, Value};
-use crate::graph::{CheckKind, DRAWS, Init, NodeId, Op, Origin, Phase, Round, SEED, Trace, View, taken_flag};
+use crate::graph::{CheckKind, DRAWS, Dag, Init, NodeId, Op, Origin, Phase, Round, SEED, Trace, View, taken_flag};
 
 /// How much of a scope goes into the names of its values.
 const STEM_CHARACTERS: usize = 48;
-/// The longest list that a brief listing has whole.
+/// The longest list of values that a brief listing prints in full.
 const BRIEF_ELEMENTS: usize = 1024;
 
-/// Whether a long list of values stands whole, or as its start and a hash, which no reader takes.
+/// Whether a long list of values is printed in full, or as its start and a hash, which cannot be parsed again.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Detail {
     Whole,
     Brief,
 }
 
+/// A piece of a statement's text.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Argument {
-    /// The value of the statement at this place.
+pub(crate) enum Fragment {
+    /// The name of the value that the statement with this index defines.
     Value(usize),
     Text(String),
 }
@@ -35,11 +36,12 @@ pub(crate) enum Argument {
 pub(crate) struct Statement {
     /// The name of the value that it defines, with its type and shape.
     pub defines: Option<(String, String)>,
+    /// The keyword, such as `mul` or `output`.
     pub word: &'static str,
     /// The name of the input, scalar, variable or output that it is about.
     pub port: Option<String>,
-    /// What follows the word.
-    pub rest: Vec<Argument>,
+    /// The operands and settings that follow the keyword.
+    pub rest: Vec<Fragment>,
     pub origin: Origin,
     pub round: Round,
     /// The node that it defines.
@@ -52,37 +54,46 @@ pub(crate) struct Listing {
     pub statements: Vec<Statement>,
 }
 
-/// Part of a statement, before statements have places.
-enum Piece {
+/// A [`Fragment`] that refers to a node, before the statements are numbered.
+enum NodeFragment {
     Node(NodeId),
     Text(String),
 }
 
-fn text(text: impl Into<String>) -> Piece {
-    Piece::Text(text.into())
+/// A statement that defines no value, before the statements are numbered.
+struct EffectStatement<'a> {
+    word: &'static str,
+    port: Option<String>,
+    rest: Vec<NodeFragment>,
+    origin: &'a Origin,
 }
 
-struct Writer<'a> {
+fn text(text: impl Into<String>) -> NodeFragment {
+    NodeFragment::Text(text.into())
+}
+
+struct StatementWriter<'a> {
     trace: &'a Trace,
     detail: Detail,
     /// For each node, the node that it is a broadcast of, or else itself.
-    sources: Vec<NodeId>,
+    broadcast_sources: Vec<NodeId>,
 }
 
-impl Writer<'_> {
+impl StatementWriter<'_> {
     /// An operand that the reader will broadcast.
-    fn broadcast(&self, id: NodeId, may_be_literal: bool) -> Piece {
-        let source = self.sources[id.index()];
+    fn broadcast(&self, id: NodeId, may_be_literal: bool) -> NodeFragment {
+        let source = self.broadcast_sources[id.index()];
         match self.trace.dag[source].op {
             Op::Literal(value) if may_be_literal => text(number::print_value(self.trace.dag[source].dtype, value)),
-            _ => Piece::Node(source),
+            _ => NodeFragment::Node(source),
         }
     }
 
-    fn op(&self, id: NodeId, is_next_stream: bool) -> (&'static str, Vec<Piece>) {
+    /// The keyword and the rest of the statement that defines `id`.
+    fn op(&self, id: NodeId, has_default_stream: bool) -> (&'static str, Vec<NodeFragment>) {
         let dag = &self.trace.dag;
         let node = &self.trace.dag[id];
-        if let Op::Literal(value) = dag[self.sources[id.index()]].op {
+        if let Op::Literal(value) = dag[self.broadcast_sources[id.index()]].op {
             return ("fill", vec![text(format!(" value={}", number::print_value(node.dtype, value)))]);
         }
         let all = dag.operands(id);
@@ -92,13 +103,13 @@ impl Writer<'_> {
             }
             // The result's type does not say what a comparison's operands are, so one of them has to.
             Op::Compare(_) => match [self.broadcast(all[0], true), self.broadcast(all[1], true)] {
-                [Piece::Text(_), right @ Piece::Text(_)] => vec![self.broadcast(all[0], false), right],
+                [NodeFragment::Text(_), right @ NodeFragment::Text(_)] => vec![self.broadcast(all[0], false), right],
                 both => both.into(),
             },
-            Op::Gate => vec![Piece::Node(all[0]), self.broadcast(all[1], true), self.broadcast(all[2], true)],
-            _ if node.op.stream().is_some() => all[..all.len() - 2].iter().copied().map(Piece::Node).collect(),
-            Op::WithGrad => vec![Piece::Node(all[0])],
-            _ => all.into_iter().map(Piece::Node).collect(),
+            Op::Gate => vec![NodeFragment::Node(all[0]), self.broadcast(all[1], true), self.broadcast(all[2], true)],
+            _ if node.op.stream().is_some() => all[..all.len() - 2].iter().copied().map(NodeFragment::Node).collect(),
+            Op::WithGrad => vec![NodeFragment::Node(all[0])],
+            _ => all.into_iter().map(NodeFragment::Node).collect(),
         };
         let mut rest = Vec::new();
         for (position, operand) in operands.into_iter().enumerate() {
@@ -107,7 +118,7 @@ impl Writer<'_> {
         rest.push(text(match &node.op {
             Op::Read(variable) => return self.variable(*variable),
             Op::Constant(values) => list(node.dtype, values, self.detail),
-            Op::Uniform { stream } if !is_next_stream => format!(" stream={stream}"),
+            Op::Uniform { stream } if !has_default_stream => format!(" stream={stream}"),
             Op::View(View::Permute(order)) => format!(" order={order:?}"),
             Op::View(View::Slice { axis, start, step: 1 }) => format!(" axis={axis} start={start}"),
             Op::View(View::Slice { axis, start, step }) => format!(" axis={axis} start={start} step={step}"),
@@ -118,11 +129,42 @@ impl Writer<'_> {
             Op::WithGrad | Op::Cast | Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select => String::new(),
             Op::Gate | Op::View(View::Reshape | View::Broadcast) | Op::Materialize => String::new(),
         }));
-        // A file holds the gradients that were taken, and no rules for more.
+        // A file holds the gradients that were already taken, but no custom backward rules.
         (if node.op == Op::WithGrad { Op::Detach.name() } else { node.op.name() }, rest)
     }
 
-    fn variable(&self, number: usize) -> (&'static str, Vec<Piece>) {
+    /// The nodes that get a statement, last first, each with its keyword and the rest of its text.
+    ///
+    /// Those are the nodes that a statement refers to, the unused ones, the ports and the random ops.
+    fn listed_ops(&self, effects: &[EffectStatement<'_>]) -> Vec<(NodeId, &'static str, Vec<NodeFragment>)> {
+        let dag = &self.trace.dag;
+        let is_generator = generator_nodes(self.trace);
+        let has_default_stream = default_streams(dag);
+        let mut is_root = vec![false; dag.len()];
+        self.trace.roots().for_each(|id| is_root[id.index()] = true);
+
+        let mut is_referenced = vec![false; dag.len()];
+        let mark_referenced = |is_referenced: &mut [bool], rest: &[NodeFragment]| {
+            for fragment in rest {
+                if let NodeFragment::Node(id) = fragment {
+                    is_referenced[id.index()] = true;
+                }
+            }
+        };
+        effects.iter().for_each(|effect| mark_referenced(&mut is_referenced, &effect.rest));
+        let mut ops = Vec::new();
+        for id in dag.ids().rev().filter(|id| !is_generator[id.index()]) {
+            let is_unused = !is_root[id.index()] && dag.users(id).next().is_none();
+            if is_referenced[id.index()] || is_unused || self.port(id).is_some() || dag[id].op.stream().is_some() {
+                let (word, rest) = self.op(id, has_default_stream[id.index()]);
+                mark_referenced(&mut is_referenced, &rest);
+                ops.push((id, word, rest));
+            }
+        }
+        ops
+    }
+
+    fn variable(&self, number: usize) -> (&'static str, Vec<NodeFragment>) {
         let variable = &self.trace.variables[number];
         let float = |x: f64| number::print_value(DType::F64, Value::Float(x));
         let init = match &variable.init {
@@ -147,20 +189,21 @@ impl Writer<'_> {
         }
     }
 
-    /// The word, the port, the rest and the origin of each check, update, write and output.
-    fn effects(&self) -> Vec<(&'static str, Option<String>, Vec<Piece>, &Origin)> {
+    /// The statements of the checks, updates, table writes and outputs.
+    fn effects(&self) -> Vec<EffectStatement<'_>> {
         let trace = self.trace;
         let dag = &self.trace.dag;
         let checks = trace.checks.iter().map(|check| {
             let reason = match &check.kind {
                 CheckKind::Index { bound } => {
-                    vec![text(" index="), Piece::Node(check.witness), text(format!(" bound={bound}"))]
+                    vec![text(" index="), NodeFragment::Node(check.witness), text(format!(" bound={bound}"))]
                 }
                 CheckKind::Finite => vec![text(" because=not_finite")],
                 CheckKind::Divisor => vec![text(" because=zero_divisor")],
                 CheckKind::Required { message } => vec![text(format!(" message={message:?}"))],
             };
-            ("fail_if", None, [text(" "), Piece::Node(check.failed)].into_iter().chain(reason).collect(), &check.origin)
+            let rest = [text(" "), NodeFragment::Node(check.failed)].into_iter().chain(reason).collect();
+            EffectStatement { word: "fail_if", port: None, rest, origin: &check.origin }
         });
         let reads: HashMap<_, _> = dag
             .ids()
@@ -168,41 +211,101 @@ impl Writer<'_> {
             .collect();
         // A simplified graph may write a variable that it does not read, and has no `detach` above a next value.
         let variable = |number: usize| match reads.get(&number) {
-            Some(&read) => Piece::Node(read),
+            Some(&read) => NodeFragment::Node(read),
             None => text(format!("{:?}", trace.variables[number].port.name)),
         };
         let updates = trace.updates.iter().filter(|&&(number, _)| trace.variables[number].port.name != DRAWS);
         let updates = updates.map(|&(number, id)| {
             let next = if dag[id].op == Op::Detach { dag.operand(id) } else { id };
-            let rest = vec![text(" "), variable(number), text(" = "), Piece::Node(next)];
-            ("set", Some(trace.variables[number].port.name.clone()), rest, &dag[next].origin)
+            let rest = vec![text(" "), variable(number), text(" = "), NodeFragment::Node(next)];
+            EffectStatement {
+                word: "set",
+                port: Some(trace.variables[number].port.name.clone()),
+                rest,
+                origin: &dag[next].origin,
+            }
         });
         let writes = trace.writes.iter().map(|write| {
-            let [values, rows] = [write.values, write.rows].map(Piece::Node);
+            let [values, rows] = [write.values, write.rows].map(NodeFragment::Node);
             let rest = vec![text(" "), variable(write.variable), text(" = "), values, text(" rows="), rows];
-            ("put", Some(trace.variables[write.variable].port.name.clone()), rest, &write.origin)
+            EffectStatement {
+                word: "put",
+                port: Some(trace.variables[write.variable].port.name.clone()),
+                rest,
+                origin: &write.origin,
+            }
         });
         let mut outputs = Vec::new();
         let mut all = trace.outputs.iter().peekable();
         while let Some((port, id)) = all.next() {
-            let mut rest = vec![text(format!(" {:?} = ", port.name)), Piece::Node(*id)];
+            let mut rest = vec![text(format!(" {:?} = ", port.name)), NodeFragment::Node(*id)];
             if let Some((_, flag)) = all.next_if(|(next, _)| next.name == taken_flag(&port.name)) {
-                rest.extend([text(" if="), Piece::Node(*flag)]);
+                rest.extend([text(" if="), NodeFragment::Node(*flag)]);
             }
-            outputs.push(("output", Some(port.name.clone()), rest, &dag[*id].origin));
+            outputs.push(EffectStatement {
+                word: "output",
+                port: Some(port.name.clone()),
+                rest,
+                origin: &dag[*id].origin,
+            });
         }
         checks.chain(updates).chain(writes).chain(outputs).collect()
     }
 }
 
+/// For each node, the node that it is a broadcast of, or else itself. Adding leading axes of size 1 counts as one.
+fn broadcast_sources(dag: &Dag) -> Vec<NodeId> {
+    let mut sources = Vec::<NodeId>::new();
+    for id in dag.ids() {
+        let node = &dag[id];
+        let is_broadcast = match node.op {
+            Op::View(View::Broadcast) => true,
+            Op::View(View::Reshape) => {
+                let from = &dag[dag.operand(id)].shape;
+                node.shape.ends_with(from) && node.shape.iter().rev().skip(from.len()).all(|&size| size == 1)
+            }
+            _ => false,
+        };
+        sources.push(if is_broadcast { sources[dag.operand(id).index()] } else { id });
+    }
+    sources
+}
+
+/// For each node, whether it reads or advances the state of the random generator, and is not itself a random op.
+fn generator_nodes(trace: &Trace) -> Vec<bool> {
+    let dag = &trace.dag;
+    let mut is_generator = Vec::<bool>::new();
+    for id in dag.ids() {
+        is_generator.push(match dag[id].op {
+            Op::Read(number) => [SEED, DRAWS].contains(&&*trace.variables[number].port.name),
+            _ if dag[id].op.stream().is_some() => false,
+            _ => dag.operands(id).iter().any(|operand| is_generator[operand.index()]),
+        });
+    }
+    is_generator
+}
+
+/// For each node, whether it is a `uniform` on the next unused random stream, which the reader picks by default.
+fn default_streams(dag: &Dag) -> Vec<bool> {
+    let mut next_stream = 0;
+    let mut is_default = Vec::new();
+    for id in dag.ids() {
+        is_default.push(dag[id].op == Op::Uniform { stream: next_stream });
+        if let Some(stream) = dag[id].op.stream() {
+            next_stream = next_stream.max(stream + 1);
+        }
+    }
+    is_default
+}
+
 fn list(dtype: DType, values: &HostTensor, detail: Detail) -> String {
     // The hash has to be that of the values which the text would have.
     let values = if values.dtype() == dtype { values.clone() } else { HostTensor::collect(dtype, values.values()) };
-    let is_cut = detail == Detail::Brief && values.len() > BRIEF_ELEMENTS;
+    let is_truncated = detail == Detail::Brief && values.len() > BRIEF_ELEMENTS;
     let mut list = " values=[".to_owned();
-    for (place, bytes) in values.bytes().chunks_exact(dtype.size()).enumerate() {
-        list += if place == 0 { "" } else { ", " };
-        if is_cut && place == 4 {
+    for (index, bytes) in values.bytes().chunks_exact(dtype.size()).enumerate() {
+        list += if index == 0 { "" } else { ", " };
+        if is_truncated && index == 4 {
             let digest = Sha256::digest(values.bytes());
             let digest = digest[..8].iter().fold(0_u64, |all, &byte| all << 8 | u64::from(byte));
             _ = write!(list, ".. {} in all, sha256 {digest:016x}", values.len());
@@ -213,25 +316,25 @@ fn list(dtype: DType, values: &HostTensor, detail: Detail) -> String {
     list + "]"
 }
 
-/// Names values after their scope or call, and counts within that. An edit thus renames few others.
+/// Names values after their scope or call, with a counter for each such stem, so that an edit renames few other values.
 #[derive(Default)]
-struct Names<'a> {
+struct NameGenerator<'a> {
     ports: HashSet<&'a str>,
     taken: HashSet<String>,
     counts: HashMap<String, usize>,
 }
 
-impl Names<'_> {
+impl NameGenerator<'_> {
     fn next(&mut self, port: Option<&String>, origin: &Origin) -> String {
         if let Some(port) =
-            port.filter(|port| !port.is_empty() && port.chars().all(is_name) && self.taken.insert((*port).clone()))
+            port.filter(|port| !port.is_empty() && port.chars().all(is_name_char) && self.taken.insert((*port).clone()))
         {
             return port.clone();
         }
         let label = origin.scope.rsplit('/').next().filter(|scope| !scope.is_empty()).unwrap_or(&origin.call);
         let mut stem = if origin.phase == Phase::Backward { "d_" } else { "" }.to_owned();
         stem.extend(
-            label.chars().take(STEM_CHARACTERS).map(|character| if is_name(character) { character } else { '_' }),
+            label.chars().take(STEM_CHARACTERS).map(|character| if is_name_char(character) { character } else { '_' }),
         );
         let count = self.counts.entry(stem.clone()).or_default();
         loop {
@@ -247,64 +350,18 @@ impl Names<'_> {
 impl Listing {
     pub fn new(trace: &Trace, detail: Detail) -> Self {
         let dag = &trace.dag;
-        let mut writer = Writer { trace, detail, sources: Vec::new() };
-        let mut is_generator = Vec::new();
-        let mut is_next_stream = Vec::new();
-        let mut streams = 0;
-        for id in dag.ids() {
-            let node = &dag[id];
-            let operands = dag.operands(id);
-            let is_broadcast = match node.op {
-                Op::View(View::Broadcast) => true,
-                Op::View(View::Reshape) => {
-                    node.shape.ends_with(&dag[operands[0]].shape)
-                        && node.shape.iter().rev().skip(dag[operands[0]].shape.len()).all(|&size| size == 1)
-                }
-                _ => false,
-            };
-            writer.sources.push(if is_broadcast { writer.sources[operands[0].index()] } else { id });
-            is_generator.push(match node.op {
-                Op::Read(number) => [SEED, DRAWS].contains(&&*trace.variables[number].port.name),
-                _ if node.op.stream().is_some() => false,
-                _ => operands.iter().any(|operand| is_generator[operand.index()]),
-            });
-            is_next_stream.push(node.op == Op::Uniform { stream: streams });
-            if let Some(stream) = node.op.stream() {
-                streams = streams.max(stream + 1);
-            }
-        }
-
-        // A node is listed if a statement names it, or if it has no use at all.
+        let writer = StatementWriter { trace, detail, broadcast_sources: broadcast_sources(&trace.dag) };
         let effects = writer.effects();
-        let mut is_named = vec![false; dag.len()];
-        let mut is_root = vec![false; dag.len()];
-        let name_all = |is_named: &mut [bool], rest: &[Piece]| {
-            rest.iter().for_each(|piece| {
-                if let Piece::Node(id) = piece {
-                    is_named[id.index()] = true
-                }
-            });
-        };
-        effects.iter().for_each(|(_, _, rest, _)| name_all(&mut is_named, rest));
-        trace.roots().for_each(|id| is_root[id.index()] = true);
-        let mut ops = Vec::new();
-        for id in dag.ids().rev().filter(|id| !is_generator[id.index()]) {
-            let is_unused = !is_root[id.index()] && dag.users(id).next().is_none();
-            if is_named[id.index()] || is_unused || writer.port(id).is_some() || dag[id].op.stream().is_some() {
-                let (word, rest) = writer.op(id, is_next_stream[id.index()]);
-                name_all(&mut is_named, &rest);
-                ops.push((id, word, rest));
-            }
-        }
+        let ops = writer.listed_ops(&effects);
 
         let ports = dag.ids().filter_map(|id| writer.port(id)).map(String::as_str).collect();
-        let mut names = Names { ports, ..Names::default() };
-        let mut places = vec![0; dag.len()];
-        ops.iter().rev().enumerate().for_each(|(place, (id, ..))| places[id.index()] = place);
-        let placed = |rest: Vec<Piece>| {
-            let each = rest.into_iter().map(|piece| match piece {
-                Piece::Node(id) => Argument::Value(places[id.index()]),
-                Piece::Text(text) => Argument::Text(text),
+        let mut names = NameGenerator { ports, ..NameGenerator::default() };
+        let mut statement_indices = vec![0; dag.len()];
+        ops.iter().rev().enumerate().for_each(|(index, (id, ..))| statement_indices[id.index()] = index);
+        let resolve = |rest: Vec<NodeFragment>| {
+            let each = rest.into_iter().map(|fragment| match fragment {
+                NodeFragment::Node(id) => Fragment::Value(statement_indices[id.index()]),
+                NodeFragment::Text(text) => Fragment::Text(text),
             });
             each.collect()
         };
@@ -321,18 +378,18 @@ impl Listing {
                 defines,
                 word,
                 port: port.cloned(),
-                rest: placed(rest),
+                rest: resolve(rest),
                 origin: node.origin.clone(),
                 round: node.round,
                 node: Some(id),
                 stream,
             }
         });
-        let effects = effects.into_iter().map(|(word, port, rest, origin)| Statement {
+        let effects = effects.into_iter().map(|EffectStatement { word, port, rest, origin }| Statement {
             defines: None,
             word,
             port,
-            rest: placed(rest),
+            rest: resolve(rest),
             origin: origin.clone(),
             round: Round::NONE,
             node: None,
@@ -342,16 +399,16 @@ impl Listing {
     }
 
     /// One statement, such as `%y: f32[8] = mul %x, 0.5`.
-    pub fn line(&self, place: usize) -> String {
-        let statement = &self.statements[place];
+    pub fn line(&self, index: usize) -> String {
+        let statement = &self.statements[index];
         let mut line = statement.defines.as_ref().map_or(String::new(), |(name, kind)| format!("%{name}: {kind} = "));
         line += statement.word;
-        for argument in &statement.rest {
-            match argument {
-                Argument::Value(place) => {
-                    line.extend(["%", self.statements[*place].defines.as_ref().map_or("", |(name, _)| name)])
+        for fragment in &statement.rest {
+            match fragment {
+                Fragment::Value(index) => {
+                    line.extend(["%", self.statements[*index].defines.as_ref().map_or("", |(name, _)| name)])
                 }
-                Argument::Text(text) => line += text,
+                Fragment::Text(text) => line += text,
             }
         }
         line
@@ -375,7 +432,7 @@ impl Listing {
         let mut last_origin = None;
         let mut last_header = String::new();
         let mut is_closing = false;
-        for (place, Statement { word, origin, round, .. }) in self.statements.iter().enumerate() {
+        for (index, Statement { word, origin, round, .. }) in self.statements.iter().enumerate() {
             let closes = ["set", "output"].contains(word);
             if closes && !std::mem::replace(&mut is_closing, true) {
                 text.push('\n');
@@ -392,7 +449,7 @@ impl Listing {
                     last_header = header;
                 }
             }
-            text.extend([if closes { "" } else { "  " }, &self.line(place), "\n"]);
+            text.extend([if closes { "" } else { "  " }, &self.line(index), "\n"]);
         }
         text
     }

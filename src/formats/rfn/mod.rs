@@ -11,7 +11,7 @@ mod vocabulary;
 use std::io::Write;
 use std::path::Path;
 
-pub(crate) use listing::{Argument, Detail, Listing, Statement};
+pub(crate) use listing::{Detail, Fragment, Listing, Statement};
 
 use super::{read_file, replace_file};
 use crate::base::{Error, Result};
@@ -38,12 +38,13 @@ impl Graph {
 
     /// Reads a `.rfn` file of at most 256 MiB, in UTF-8, or in UTF-16 with a byte-order mark.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let (path, name) = (path.as_ref(), path.as_ref().to_string_lossy());
+        let path = path.as_ref();
+        let name = path.to_string_lossy();
         build::graph(&name, &decode(&name, read_file(path, MAX_BYTES)?)?)
     }
 
     /// Writes the graph as a `.rfn` file, with source lines. The file is replaced atomically. It holds
-    /// the first values of the variables; an engine's current ones go into a checkpoint.
+    /// the initial values of the variables; an engine's current ones go into a checkpoint.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let listing = Listing::new(&self.trace()?, Detail::Whole);

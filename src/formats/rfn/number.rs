@@ -10,7 +10,8 @@ fn plain_nan(dtype: DType) -> u64 {
         DType::F64 => 0x7ff8 << 48,
         DType::F32 => 0x7fc0_0000,
         DType::BF16 => 0x7fc0,
-        _ => 0x7e00,
+        DType::F16 => 0x7e00,
+        DType::I32 | DType::I64 | DType::U8 | DType::Bool => unreachable!("only floats have a NaN"),
     }
 }
 
@@ -33,15 +34,15 @@ pub(super) fn print_value(dtype: DType, value: Value) -> String {
     print(dtype, bytes)
 }
 
-/// Fills `bytes` with one element, or says why `text` is none.
+/// Parses one element into `bytes`, or says why `text` is invalid.
 pub(super) fn parse(dtype: DType, text: &str, bytes: &mut [u8]) -> Result<(), String> {
-    let misfit = || format!("this does not fit {dtype}");
+    let out_of_range = || format!("this does not fit {dtype}");
     let value = match text {
         "true" | "false" if dtype == DType::Bool => Value::Int((text == "true").into()),
         _ if dtype == DType::Bool => return Err("expected `true` or `false`".to_owned()),
         _ if !dtype.is_float() => {
             Value::Int(text.parse().map_err(|error: std::num::ParseIntError| match error.kind() {
-                IntErrorKind::PosOverflow | IntErrorKind::NegOverflow => misfit(),
+                IntErrorKind::PosOverflow | IntErrorKind::NegOverflow => out_of_range(),
                 _ => format!("expected a whole number, since the type is {dtype}"),
             })?)
         }
@@ -58,13 +59,13 @@ pub(super) fn parse(dtype: DType, text: &str, bytes: &mut [u8]) -> Result<(), St
             let parsed = if dtype == DType::F64 { text.parse() } else { text.parse::<f32>().map(f64::from) };
             match parsed.map_err(|_| "expected a number".to_owned())? {
                 x if x.is_infinite() && text.contains(|character: char| character.is_ascii_digit()) => {
-                    return Err(misfit());
+                    return Err(out_of_range());
                 }
                 x => Value::Float(x),
             }
         }
     };
-    value.fit(dtype).map(|value| value.write(dtype, bytes)).ok_or_else(misfit)
+    value.fit(dtype).map(|value| value.write(dtype, bytes)).ok_or_else(out_of_range)
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Takes one line of a `.rfn` file apart. Nothing nests, so nothing here recurses.
+//! Tokenizes and parses one line of a `.rfn` file. The grammar has no nesting, so nothing here recurses.
 
 use std::ops::Range;
 
@@ -7,18 +7,18 @@ use unicode_width::UnicodeWidthStr;
 use crate::base::shape::MAX_RANK;
 use crate::base::{DType, Error, Shape};
 
-/// How many characters on either side of a fault are shown.
+/// How many characters on either side of an error are shown.
 const SHOWN: usize = 60;
 
-/// What is wrong with some bytes of a line.
-pub(super) struct Fault {
+/// An error at a byte range of one line.
+pub(super) struct SyntaxError {
     pub span: Range<usize>,
     pub reason: String,
 }
 
-pub(super) type Parsed<T> = Result<T, Fault>;
+pub(super) type Parsed<T> = Result<T, SyntaxError>;
 
-impl Fault {
+impl SyntaxError {
     pub fn into_error(self, file: &str, number: usize, line: &str) -> Error {
         let plain = |character: char| match character {
             '\t' => ' ',
@@ -36,12 +36,12 @@ impl Fault {
     }
 }
 
-/// Whether a character may stand in the name of a value.
-pub(super) fn is_name(character: char) -> bool {
+/// Whether a character may appear in the name of a value.
+pub(super) fn is_name_char(character: char) -> bool {
     character.is_ascii_alphanumeric() || "_.".contains(character)
 }
 
-/// A stretch of a line.
+/// A token, with its byte offset in the line.
 #[derive(Clone, Copy)]
 pub(super) struct Token<'a> {
     pub text: &'a str,
@@ -49,13 +49,13 @@ pub(super) struct Token<'a> {
 }
 
 impl<'a> Token<'a> {
-    pub fn fault(self, reason: impl Into<String>) -> Fault {
-        Fault { span: self.start..self.start + self.text.len(), reason: reason.into() }
+    pub fn error(self, reason: impl Into<String>) -> SyntaxError {
+        SyntaxError { span: self.start..self.start + self.text.len(), reason: reason.into() }
     }
 
-    /// The fault of an op's word that is not followed by a setting that it needs.
-    pub fn lacks(self, key: &str) -> Fault {
-        self.fault(format!("`{}` needs `{key}=..`", self.text))
+    /// The error for an op's keyword that lacks a required setting.
+    pub fn missing_setting(self, key: &str) -> SyntaxError {
+        self.error(format!("`{}` needs `{key}=..`", self.text))
     }
 
     /// The name in `%name`.
@@ -64,13 +64,13 @@ impl<'a> Token<'a> {
     }
 
     pub fn integer<T: std::str::FromStr>(self) -> Parsed<T> {
-        self.text.parse().map_err(|_| self.fault("expected a whole number, within its range"))
+        self.text.parse().map_err(|_| self.error("expected a whole number, within its range"))
     }
 
     /// The text between quotes, with Rust's escapes.
     pub fn string(self) -> Parsed<String> {
         let inside = self.text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-        let mut rest = inside.ok_or_else(|| self.fault("expected text in straight double quotes"))?;
+        let mut rest = inside.ok_or_else(|| self.error("expected text in straight double quotes"))?;
         let mut string = String::new();
         while let Some((plain, escaped)) = rest.split_once('\\') {
             let simple = escaped.chars().next().and_then(|letter| "nrt0\\\"'".find(letter));
@@ -80,7 +80,7 @@ impl<'a> Token<'a> {
             };
             let found = simple.map(|place| (b"\n\r\t\0\\\"'"[place].into(), &escaped[1..])).or_else(coded);
             let (character, after) =
-                found.ok_or_else(|| self.fault(r#"the escapes are \n, \r, \t, \0, \\, \" and \u{..}"#))?;
+                found.ok_or_else(|| self.error(r#"the escapes are \n, \r, \t, \0, \\, \" and \u{..}"#))?;
             string.extend(plain.chars().chain([character]));
             rest = after;
         }
@@ -89,12 +89,14 @@ impl<'a> Token<'a> {
 
     /// Calls `visit` on each item of `[a, b, ..]`.
     pub fn each(self, mut visit: impl FnMut(Self) -> Parsed<()>) -> Parsed<()> {
-        let mut cursor = Cursor { rest: self.text, offset: self.start };
+        let mut cursor = LineCursor { rest: self.text, offset: self.start };
         cursor.expect("[")?;
         while !cursor.eat("]") {
             visit(cursor.token("a number")?)?;
             if !cursor.eat(",") {
-                return cursor.expect("]").map_err(|fault| Fault { reason: "expected `,` or `]`".to_owned(), ..fault });
+                return cursor
+                    .expect("]")
+                    .map_err(|error| SyntaxError { reason: "expected `,` or `]`".to_owned(), ..error });
             }
         }
         Ok(())
@@ -104,65 +106,66 @@ impl<'a> Token<'a> {
     pub fn integers<T: std::str::FromStr>(self) -> Parsed<Vec<T>> {
         let mut integers = Vec::new();
         self.each(|item| match integers.len() {
-            MAX_RANK => Err(item.fault(format!("a tensor has at most {MAX_RANK} axes"))),
+            MAX_RANK => Err(item.error(format!("a tensor has at most {MAX_RANK} axes"))),
             _ => item.integer().map(|integer| integers.push(integer)),
         })?;
         Ok(integers)
     }
 }
 
-pub(super) struct Cursor<'a> {
+pub(super) struct LineCursor<'a> {
     rest: &'a str,
     offset: usize,
 }
 
-impl<'a> Cursor<'a> {
+impl<'a> LineCursor<'a> {
     pub fn new(line: &'a str) -> Self {
         Self { rest: line, offset: 0 }
     }
 
     fn advance(&mut self, bytes: usize) -> Token<'a> {
         let (text, rest) = self.rest.split_at(bytes);
-        (self.rest, self.offset) = (rest, self.offset + bytes);
+        self.rest = rest;
+        self.offset += bytes;
         Token { text, start: self.offset - bytes }
     }
 
-    /// Whether only space and a comment are left. It moves to whatever comes next.
+    /// Skips whitespace, and says whether nothing but a comment is left.
     pub fn is_at_end(&mut self) -> bool {
         self.advance(self.rest.len() - self.rest.trim_start().len());
         self.rest.is_empty() || self.rest.starts_with('#')
     }
 
-    /// A fault at the next character.
-    pub fn fault(&mut self, reason: impl Into<String>) -> Fault {
+    /// An error at the next character.
+    pub fn error(&mut self, reason: impl Into<String>) -> SyntaxError {
         self.is_at_end();
-        Fault {
+        SyntaxError {
             span: self.offset..self.offset + self.rest.chars().next().map_or(0, char::len_utf8),
             reason: reason.into(),
         }
     }
 
-    /// Takes a mark or a whole word, if it comes next.
+    /// Consumes a punctuation mark or a whole word, if it comes next.
     pub fn eat(&mut self, text: &str) -> bool {
-        let ends = |after: &str| !(text.ends_with(is_name) && after.starts_with(is_name));
+        let ends = |after: &str| !(text.ends_with(is_name_char) && after.starts_with(is_name_char));
         let is_next = !self.is_at_end() && self.rest.strip_prefix(text).is_some_and(ends);
         self.advance(if is_next { text.len() } else { 0 });
         is_next
     }
 
     pub fn expect(&mut self, text: &str) -> Parsed<()> {
-        if self.eat(text) { Ok(()) } else { Err(self.fault(format!("expected `{text}`"))) }
+        if self.eat(text) { Ok(()) } else { Err(self.error(format!("expected `{text}`"))) }
     }
 
     pub fn finish(&mut self) -> Parsed<()> {
-        if self.is_at_end() { Ok(()) } else { Err(self.fault("expected the end of the line")) }
+        if self.is_at_end() { Ok(()) } else { Err(self.error("expected the end of the line")) }
     }
 
     /// A word, a number, a `%name`, a string or a list.
     pub fn token(&mut self, wanted: &str) -> Parsed<Token<'a>> {
         self.is_at_end();
-        let run = |text: &str, more: &str| {
-            text.find(|character| !is_name(character) && !more.contains(character)).unwrap_or(text.len())
+        let name_len = |text: &str, more: &str| {
+            text.find(|character| !is_name_char(character) && !more.contains(character)).unwrap_or(text.len())
         };
         let len = match self.rest.as_bytes().first() {
             Some(b'"') => {
@@ -172,31 +175,31 @@ impl<'a> Cursor<'a> {
                     is_escaped = byte == b'\\' && !was_escaped;
                     byte == b'"' && !was_escaped
                 });
-                2 + closing.ok_or_else(|| self.fault("this text has no closing quote on its line"))?
+                2 + closing.ok_or_else(|| self.error("this text has no closing quote on its line"))?
             }
             Some(b'[') => match self.rest[1..].find(['[', ']']) {
                 Some(end) if self.rest[1 + end..].starts_with(']') => 2 + end,
-                Some(_) => return Err(self.fault("lists do not nest; give all elements in one, in row-major order")),
-                None => return Err(self.fault("this list has no `]` on its line")),
+                Some(_) => return Err(self.error("lists do not nest; give all elements in one, in row-major order")),
+                None => return Err(self.error("this list has no `]` on its line")),
             },
-            Some(b'%') => Some(1 + run(&self.rest[1..], ""))
+            Some(b'%') => Some(1 + name_len(&self.rest[1..], ""))
                 .filter(|&len| len > 1)
-                .ok_or_else(|| self.fault("a name is ASCII letters, digits, `_` and `.`"))?,
-            _ => run(self.rest, "+-"),
+                .ok_or_else(|| self.error("a name is ASCII letters, digits, `_` and `.`"))?,
+            _ => name_len(self.rest, "+-"),
         };
-        if len == 0 { Err(self.fault(format!("expected {wanted}"))) } else { Ok(self.advance(len)) }
+        if len == 0 { Err(self.error(format!("expected {wanted}"))) } else { Ok(self.advance(len)) }
     }
 
     /// `f32[2, 3]`
     pub fn tensor_type(&mut self) -> Parsed<(DType, Shape)> {
         let word = self.token("a type, such as `f32[2, 3]`")?;
         let dtype = DType::ALL.into_iter().find(|dtype| dtype.to_string() == word.text);
-        let dtype = dtype.ok_or_else(|| word.fault("the types are f32, f64, bf16, f16, i32, i64, u8 and bool"))?;
+        let dtype = dtype.ok_or_else(|| word.error("the types are f32, f64, bf16, f16, i32, i64, u8 and bool"))?;
         Ok((dtype, self.token("a shape, such as `[2, 3]` or `[]`")?.integers()?.into()))
     }
 
     /// `a, b, key=value key=value`, to the end of the line.
-    pub fn arguments(&mut self) -> Parsed<Arguments<'a>> {
+    pub fn arguments(&mut self) -> Parsed<StatementArgs<'a>> {
         // No statement has more, so a search among them is quick.
         const MAX_SETTINGS: usize = 8;
         let mut operands = Vec::new();
@@ -206,41 +209,41 @@ impl<'a> Cursor<'a> {
             let token = self.token("an operand, or `key=value`")?;
             if self.eat("=") {
                 if settings.len() == MAX_SETTINGS || settings.iter().any(|(key, _)| key.text == token.text) {
-                    return Err(token.fault("this setting is one too many"));
+                    return Err(token.error("this setting is one too many"));
                 }
                 settings.push((token, self.token("a value")?));
             } else if !settings.is_empty() || !is_separated {
-                return Err(token.fault("expected `key=value`, or a comma before an operand"));
+                return Err(token.error("expected `key=value`, or a comma before an operand"));
             } else {
                 operands.push(token);
             }
             is_separated = self.eat(",");
         }
-        Ok(Arguments { operands, settings })
+        Ok(StatementArgs { operands, settings })
     }
 }
 
-pub(super) struct Arguments<'a> {
+pub(super) struct StatementArgs<'a> {
     pub operands: Vec<Token<'a>>,
     settings: Vec<(Token<'a>, Token<'a>)>,
 }
 
-impl<'a> Arguments<'a> {
-    /// Takes a setting out.
+impl<'a> StatementArgs<'a> {
+    /// Removes a setting, and returns its value.
     pub fn take(&mut self, key: &str) -> Option<Token<'a>> {
-        let place = self.settings.iter().position(|(own, _)| own.text == key)?;
-        Some(self.settings.remove(place).1)
+        let index = self.settings.iter().position(|(own, _)| own.text == key)?;
+        Some(self.settings.remove(index).1)
     }
 
-    /// Takes out a setting that `word` cannot do without.
-    pub fn need(&mut self, word: Token<'_>, key: &str) -> Parsed<Token<'a>> {
-        self.take(key).ok_or_else(|| word.lacks(key))
+    /// Removes a setting that the op `keyword` requires.
+    pub fn require(&mut self, keyword: Token<'_>, key: &str) -> Parsed<Token<'a>> {
+        self.take(key).ok_or_else(|| keyword.missing_setting(key))
     }
 
     /// Checks that every setting has been taken.
-    pub fn finish(self, word: Token<'_>) -> Parsed<()> {
+    pub fn finish(self, keyword: Token<'_>) -> Parsed<()> {
         self.settings
             .first()
-            .map_or(Ok(()), |(key, _)| Err(key.fault(format!("this `{}` has no such setting", word.text))))
+            .map_or(Ok(()), |(key, _)| Err(key.error(format!("this `{}` has no such setting", keyword.text))))
     }
 }

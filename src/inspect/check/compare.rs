@@ -6,45 +6,50 @@ use std::rc::Rc;
 use serde::Serialize;
 
 use crate::base::shape::Lanes;
-use crate::base::{DType, Result, Value, values_of};
+use crate::base::{DType, Error, Result, Value, values_of};
 use crate::compile::{Assignment, Buffer, Destination, Launch, Plan, Region, RowWrites, Space, TakesArgs, Work};
-use crate::graph::{NodeId, Op};
+use crate::graph::{Dag, NodeId, Op};
 use crate::inspect::Feeds;
 use crate::inspect::report::describe;
 use crate::reference::Bounded;
 use crate::runtime::Stepper;
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub(super) struct Tally {
+pub(super) struct CheckCounts {
     pub launches: usize,
     pub skipped_launches: usize,
     pub elements: usize,
     pub undecided_elements: usize,
 }
 
-pub(super) struct Fault {
+pub(super) struct WrongLaunch {
     pub launch: usize,
     pub reason: String,
 }
 
-/// Each output and variable that was written, with its launch and its bytes.
-type Effects = Vec<(usize, Buffer, Vec<u8>)>;
+/// An output or a variable, with the launch that wrote it and the bytes that it then had.
+pub(super) struct WrittenBuffer {
+    pub launch: usize,
+    pub buffer: Buffer,
+    pub bytes: Vec<u8>,
+}
 
 fn values(dtype: DType, bytes: &[u8]) -> Vec<Value> {
     bytes.chunks_exact(dtype.size()).map(|bytes| Value::read(dtype, bytes)).collect()
 }
 
-struct Reference<'a> {
+/// Computes the expected results of one launch, from the values that the device really has.
+struct LaunchReference<'a> {
     plan: &'a Plan,
     /// The bytes that the device has for the values that later launches will read.
     stored: HashMap<NodeId, Vec<u8>>,
-    /// What has been worked out for the current launch.
+    /// The values computed so far for the current launch.
     computed: HashMap<NodeId, Rc<Bounded>>,
     /// How many of that launch's ops and results still need each node.
     uses: HashMap<NodeId, usize>,
 }
 
-impl Reference<'_> {
+impl LaunchReference<'_> {
     fn begin(&mut self, launch: &Launch) {
         self.computed.clear();
         self.uses.clear();
@@ -57,7 +62,8 @@ impl Reference<'_> {
             .for_each(|id| *self.uses.entry(id).or_default() += 1);
     }
 
-    /// Notes one use of a node, and forgets its values after the last. A long chain of ops would not fit otherwise.
+    /// Counts one use of a node, and frees its values after the last. A long chain of ops would not fit in memory
+    /// otherwise.
     fn release(&mut self, id: NodeId) {
         if let Some(uses @ 1..) = self.uses.get_mut(&id) {
             *uses -= 1;
@@ -91,7 +97,8 @@ impl Reference<'_> {
             let Some(arguments) =
                 operands.iter().map(|x| Some((&dag[*x], &**self.computed.get(x)?))).collect::<Option<Vec<_>>>()
             else {
-                // What is quick to get comes last, so that it is not held all the way down a chain.
+                // Stored values and leaves are evaluated last, so that they are not kept alive all the way down a
+                // chain.
                 operands.sort_by_key(|x| !(self.stored.contains_key(x) || dag.is_leaf(*x)));
                 pending.extend([id].into_iter().chain(operands));
                 continue;
@@ -124,150 +131,288 @@ fn expected_table<'a>(
     let indices = stepper.read(args.indices)?;
     let mut table = stepper.read(args.table)?;
     for (&index, row) in values_of::<i64>(&indices)?.iter().zip(values.chunks_exact(writes.row_bytes)) {
-        let place = usize::try_from(index).ok().and_then(|index| table.chunks_exact_mut(row.len()).nth(index));
-        place.into_iter().for_each(|place| place.copy_from_slice(row));
+        let target = usize::try_from(index).ok().and_then(|index| table.chunks_exact_mut(row.len()).nth(index));
+        target.into_iter().for_each(|target| target.copy_from_slice(row));
     }
     Ok((args.table, table))
 }
 
-/// Compares every launch of step `number`. It stops early, with no effects, if a check rightly fails.
+/// Compares every launch of step number `step`, and returns the outputs and variables that they wrote. It stops early,
+/// and returns none, if a check rightly fails.
 pub(super) fn launches(
     plan: &Plan,
     stepper: &mut Stepper<'_>,
     feeds: &Feeds,
-    number: usize,
-    tally: &mut Tally,
-) -> Result<Result<Effects, Fault>> {
+    step: usize,
+    counts: &mut CheckCounts,
+) -> Result<Result<Vec<WrittenBuffer>, WrongLaunch>> {
+    let stored = leaf_values(plan, stepper, feeds, step);
+    let mut comparison = StepComparison {
+        plan,
+        stepper,
+        counts,
+        reference: LaunchReference { plan, stored, computed: HashMap::new(), uses: HashMap::new() },
+        updates: plan.trace.updates.iter().copied().collect(),
+        last_uses: last_uses(plan),
+        effects: Vec::new(),
+    };
+    for launch in 0..plan.launches.len() {
+        match comparison.compare_launch(launch) {
+            Ok(()) => {}
+            Err(EarlyExit::CheckFailed) => return Ok(Ok(Vec::new())),
+            Err(EarlyExit::Mismatch(reason)) => return Ok(Err(WrongLaunch { launch, reason })),
+            Err(EarlyExit::Error(error)) => return Err(error),
+        }
+    }
+    comparison.stepper.spoil_workspace()?;
+    Ok(Ok(comparison.effects))
+}
+
+/// The bytes of each input, scalar and variable at the start of the step.
+fn leaf_values(plan: &Plan, stepper: &Stepper<'_>, feeds: &Feeds, step: usize) -> HashMap<NodeId, Vec<u8>> {
     let trace = &plan.trace;
-    let dag = &plan.trace.dag;
-    let given = dag.ids().filter_map(|id| {
-        let bytes = match dag[id].op {
-            Op::Input(input) => feeds.bytes(&trace.inputs[input].name, number)?,
-            Op::Scalar(scalar) => feeds.bytes(&trace.scalars[scalar].name, number)?,
-            Op::Read(variable) => stepper.first_value(variable),
+    let leaves = trace.dag.ids().filter_map(|id| {
+        let bytes = match trace.dag[id].op {
+            Op::Input(input) => feeds.bytes(&trace.inputs[input].name, step)?,
+            Op::Scalar(scalar) => feeds.bytes(&trace.scalars[scalar].name, step)?,
+            Op::Read(variable) => stepper.initial_value(variable),
             _ => return None,
         };
         Some((id, bytes.to_vec()))
     });
-    let mut reference = Reference { plan, stored: given.collect(), computed: HashMap::new(), uses: HashMap::new() };
-    let updates: HashMap<_, _> = trace.updates.iter().copied().collect();
-    let computed_node = |buffer: &Buffer| match *buffer {
-        Buffer::Node(id) | Buffer::Snapshot(id) if !dag.is_leaf(id) => Some(id),
+    leaves.collect()
+}
+
+/// The nodes, other than leaves, whose buffers a launch reads or writes.
+fn intermediates(plan: &Plan, launch: &Launch) -> impl Iterator<Item = NodeId> {
+    launch.buffers.iter().filter_map(|buffer| match *buffer {
+        Buffer::Node(id) | Buffer::Snapshot(id) if !plan.trace.dag.is_leaf(id) => Some(id),
         _ => None,
-    };
-    let uses = plan
-        .launches
-        .iter()
-        .enumerate()
-        .flat_map(|(number, launch)| launch.buffers.iter().filter_map(computed_node).map(move |id| (id, number)));
-    let last_uses: HashMap<_, _> = uses.collect();
-    let mut effects: Effects = Vec::new();
+    })
+}
 
-    for (number, launch) in plan.launches.iter().enumerate() {
-        let fault = |reason: String| Ok(Err(Fault { launch: number, reason }));
-        let wanted_table = match &launch.work {
-            Work::WriteRows(writes) => Some(expected_table(writes, launch, stepper)?),
-            _ => None,
-        };
-        stepper.launch(number)?;
-        if let Some((region, wanted)) = wanted_table {
-            let table = Buffer::Fixed(region.space);
-            if stepper.read(region)? != wanted {
-                return fault(format!("it writes other bytes to {} than its rows name", describe(plan, table)));
-            }
-            effects.retain(|&(_, earlier, _)| earlier != table);
-            effects.push((number, table, wanted));
-        }
-        reference.begin(launch);
-        let mut must_fail = false;
-        let mut may_fail = false;
-        let mut written = Vec::<(Buffer, NodeId, Vec<u8>)>::new();
-        let mut has_run = launch.results.is_empty();
+/// The last launch that touches each intermediate value.
+fn last_uses(plan: &Plan) -> HashMap<NodeId, usize> {
+    let launches = plan.launches.iter().enumerate();
+    launches.flat_map(|(number, launch)| intermediates(plan, launch).map(move |id| (id, number))).collect()
+}
 
-        for &(Assignment { mut node, mut to }, ref conditions) in &launch.results {
-            if let Destination::VariableSlice { variable, .. } = to {
-                to = Destination::Copy(Buffer::Fixed(Space::Variable(variable)));
-            }
-            // A variable also has a right value if its update is skipped.
-            if let Destination::Copy(Buffer::Fixed(Space::Variable(variable))) = to {
-                node = updates[&variable];
-            } else if !reference.holds(conditions) {
-                continue;
-            }
-            has_run = true;
-            let (want, (buffer, whole, axis, start)) = match (reference.get(node), to) {
-                (want, Destination::Check(_)) => {
-                    let outcomes =
-                        || want.values.iter().enumerate().map(|(i, failed)| (failed.is_true(), want.bound(i) == 0.0));
-                    must_fail |= outcomes().any(|(failed, is_sure)| failed && is_sure);
-                    may_fail |= outcomes().any(|(failed, is_sure)| failed || !is_sure);
-                    continue;
-                }
-                (want, Destination::Realized | Destination::VariableSlice { .. }) => {
-                    (want, (Buffer::Node(node), node, None, 0))
-                }
-                (want, Destination::Copy(buffer)) => (want, (buffer, node, None, 0)),
-                (want, Destination::ConcatSlice { concat, axis, start }) => {
-                    (want, (Buffer::Node(concat), concat, Some(axis), start))
-                }
-            };
-            reference.release(node);
-            let lanes = |id: NodeId| {
-                axis.map_or(Lanes { outer: 1, len: dag[id].count(), inner: 1 }, |axis| {
-                    Lanes::along(&dag[id].shape, axis)
-                })
-            };
-            let part = lanes(node);
-            let all = lanes(whole);
-            let dtype = dag[whole].dtype;
-            // The parts of a concat share one reading. It is whole after the last launch that writes it.
-            if !written.iter().any(|&(known, ..)| known == buffer) {
-                let (space, offset) = plan.places[&buffer];
-                let bytes = offset..offset + dag[whole].count() * dtype.size();
-                written.push((buffer, whole, stepper.read(&Region { space, bytes, written: false })?));
-                // A later stage of this launch may read it.
-                reference
-                    .stored
-                    .extend(written.last().filter(|_| axis.is_some()).map(|(.., bytes)| (whole, bytes.clone())));
-            }
-            let bytes = written.iter().rfind(|&&(known, ..)| known == buffer).map_or(&[][..], |(.., bytes)| bytes);
-            let found = |i: usize| {
-                let position =
-                    (i / (part.len * part.inner) * all.len + start) * all.inner + i % (part.len * part.inner);
-                Value::read(dtype, &bytes[position * dtype.size()..][..dtype.size()])
-            };
-            let mut wrong = (0..want.values.len()).filter(|&i| !want.allows(i, found(i)));
-            if let Some(first) = wrong.next() {
-                let count = 1 + wrong.count();
-                let total = want.values.len();
-                let what = describe(plan, buffer);
-                let found = found(first);
-                let bound = want.bound(first);
-                let want = want.values[first];
-                return fault(format!(
-                    "{count} of {total} elements differ in {what}; element {first} is {found}, not {want} within {bound:.1e}"
-                ));
-            }
-            let undecided = (0..want.values.len()).filter(|&i| want.bound(i).is_infinite()).count();
-            tally.elements += want.values.len() - undecided;
-            tally.undecided_elements += undecided;
-        }
-        *if has_run { &mut tally.launches } else { &mut tally.skipped_launches } += 1;
-        match !launch.checks.is_empty() && stepper.has_failed()? {
-            true if may_fail => return Ok(Ok(Vec::new())),
-            true => return fault("it fails a check that holds".to_owned()),
-            false if must_fail => return fault("it passes a check that does not hold".to_owned()),
-            false => {}
-        }
-        for (buffer, node, bytes) in written {
-            match buffer {
-                Buffer::Node(_) | Buffer::Snapshot(_) => _ = reference.stored.insert(node, bytes),
-                _ => effects.push((number, buffer, bytes)),
-            }
-        }
-        for id in launch.buffers.iter().filter_map(computed_node).filter(|id| last_uses[id] == number) {
-            reference.stored.remove(&id);
+/// Why the comparison of a step ends before its last launch.
+enum EarlyExit {
+    /// A check failed on the device, as the reference allows.
+    CheckFailed,
+    /// The launch is wrong, for this reason.
+    Mismatch(String),
+    Error(Error),
+}
+
+impl From<Error> for EarlyExit {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+/// What the reference expects of a launch's checks.
+#[derive(Default)]
+struct ExpectedChecks {
+    must_fail: bool,
+    /// Also true if rounding could decide a check either way.
+    may_fail: bool,
+}
+
+impl ExpectedChecks {
+    fn add(&mut self, mask: &Bounded) {
+        for (position, failed) in mask.values.iter().enumerate() {
+            let is_certain = mask.bound(position) == 0.0;
+            self.must_fail |= failed.is_true() && is_certain;
+            self.may_fail |= failed.is_true() || !is_certain;
         }
     }
-    stepper.spoil_workspace().map(|()| Ok(effects))
+}
+
+/// Where a launch stores one result.
+struct ResultLocation {
+    buffer: Buffer,
+    /// The node whose value fills the buffer: the result itself, or the concat that it is a slice of.
+    owner: NodeId,
+    /// For a slice of a concat, its axis and its start.
+    slice: Option<(usize, usize)>,
+}
+
+impl ResultLocation {
+    fn whole(buffer: Buffer, node: NodeId) -> Self {
+        Self { buffer, owner: node, slice: None }
+    }
+
+    /// Maps the position of an element of `node` to its position in the buffer.
+    fn positions(&self, dag: &Dag, node: NodeId) -> impl Fn(usize) -> usize + use<> {
+        let lanes = |id: NodeId| match self.slice {
+            Some((axis, _)) => Lanes::along(&dag[id].shape, axis),
+            None => Lanes { outer: 1, len: dag[id].count(), inner: 1 },
+        };
+        let part = lanes(node);
+        let all = lanes(self.owner);
+        let start = self.slice.map_or(0, |(_, start)| start);
+        move |i| (i / (part.len * part.inner) * all.len + start) * all.inner + i % (part.len * part.inner)
+    }
+}
+
+/// A buffer as it was read from the device after a launch.
+struct Readback {
+    buffer: Buffer,
+    owner: NodeId,
+    bytes: Vec<u8>,
+}
+
+struct StepComparison<'a, 's> {
+    plan: &'a Plan,
+    stepper: &'a mut Stepper<'s>,
+    counts: &'a mut CheckCounts,
+    reference: LaunchReference<'a>,
+    /// The next value of each variable that changes.
+    updates: HashMap<usize, NodeId>,
+    last_uses: HashMap<NodeId, usize>,
+    /// The outputs and variables written so far.
+    effects: Vec<WrittenBuffer>,
+}
+
+impl StepComparison<'_, '_> {
+    fn compare_launch(&mut self, number: usize) -> Result<(), EarlyExit> {
+        let launch = &self.plan.launches[number];
+        self.run_launch(number)?;
+        self.reference.begin(launch);
+        let mut checks = ExpectedChecks::default();
+        let mut readbacks = Vec::new();
+        let mut has_run = launch.results.is_empty();
+        for (assignment, guard) in &launch.results {
+            let Some(Assignment { node, to }) = self.expected_assignment(*assignment, guard) else { continue };
+            has_run = true;
+            let expected = self.reference.get(node);
+            let location = match to {
+                Destination::Check(_) => {
+                    checks.add(&expected);
+                    continue;
+                }
+                Destination::Realized | Destination::VariableSlice { .. } => {
+                    ResultLocation::whole(Buffer::Node(node), node)
+                }
+                Destination::Copy(buffer) => ResultLocation::whole(buffer, node),
+                Destination::ConcatSlice { concat, axis, start } => {
+                    ResultLocation { buffer: Buffer::Node(concat), owner: concat, slice: Some((axis, start)) }
+                }
+            };
+            self.reference.release(node);
+            let bytes = self.read_back(&location, &mut readbacks)?;
+            self.compare_elements(node, &expected, &location, bytes)?;
+        }
+        if has_run {
+            self.counts.launches += 1;
+        } else {
+            self.counts.skipped_launches += 1;
+        }
+        self.compare_checks(launch, &checks)?;
+        self.keep_results(number, readbacks);
+        Ok(())
+    }
+
+    /// Runs a launch on the device. If it writes rows of a table, the table is compared too.
+    fn run_launch(&mut self, number: usize) -> Result<(), EarlyExit> {
+        let launch = &self.plan.launches[number];
+        let Work::WriteRows(writes) = &launch.work else { return Ok(self.stepper.launch(number)?) };
+        let (region, expected) = expected_table(writes, launch, self.stepper)?;
+        self.stepper.launch(number)?;
+        let table = Buffer::Fixed(region.space);
+        if self.stepper.read(region)? != expected {
+            let what = describe(self.plan, table);
+            return Err(EarlyExit::Mismatch(format!("it writes other bytes to {what} than its rows name")));
+        }
+        self.effects.retain(|earlier| earlier.buffer != table);
+        self.effects.push(WrittenBuffer { launch: number, buffer: table, bytes: expected });
+        Ok(())
+    }
+
+    /// What to compare for one result, or `None` if its guard skips it.
+    fn expected_assignment(&mut self, assignment: Assignment, guard: &[NodeId]) -> Option<Assignment> {
+        match assignment.to {
+            // A variable is compared in full, and has a right value even if its update is skipped.
+            Destination::VariableSlice { variable, .. }
+            | Destination::Copy(Buffer::Fixed(Space::Variable(variable))) => {
+                let to = Destination::Copy(Buffer::Fixed(Space::Variable(variable)));
+                Some(Assignment { node: self.updates[&variable], to })
+            }
+            _ => self.reference.holds(guard).then_some(assignment),
+        }
+    }
+
+    /// Reads a result's buffer from the device, once per launch: the slices of a concat share one read. A concat is
+    /// complete only after the last launch that writes it.
+    fn read_back<'r>(&mut self, location: &ResultLocation, readbacks: &'r mut Vec<Readback>) -> Result<&'r [u8]> {
+        let &ResultLocation { buffer, owner, slice } = location;
+        if let Some(index) = readbacks.iter().position(|readback| readback.buffer == buffer) {
+            return Ok(&readbacks[index].bytes);
+        }
+        let (space, offset) = self.plan.places[&buffer];
+        let region = Region { space, bytes: offset..offset + self.plan.trace.dag[owner].bytes(), written: false };
+        let bytes = self.stepper.read(&region)?;
+        if slice.is_some() {
+            // A later stage of this launch may read the concat.
+            self.reference.stored.insert(owner, bytes.clone());
+        }
+        readbacks.push(Readback { buffer, owner, bytes });
+        Ok(&readbacks[readbacks.len() - 1].bytes)
+    }
+
+    /// Compares the elements of `node` within `bytes`, which are those of its whole buffer.
+    fn compare_elements(
+        &mut self,
+        node: NodeId,
+        expected: &Bounded,
+        location: &ResultLocation,
+        bytes: &[u8],
+    ) -> Result<(), EarlyExit> {
+        let dag = &self.plan.trace.dag;
+        let dtype = dag[location.owner].dtype;
+        let position = location.positions(dag, node);
+        let found = |i: usize| Value::read(dtype, &bytes[position(i) * dtype.size()..][..dtype.size()]);
+        let total = expected.values.len();
+        let mut wrong = (0..total).filter(|&i| !expected.allows(i, found(i)));
+        if let Some(first) = wrong.next() {
+            let count = 1 + wrong.count();
+            let what = describe(self.plan, location.buffer);
+            let found = found(first);
+            let bound = expected.bound(first);
+            let expected = expected.values[first];
+            return Err(EarlyExit::Mismatch(format!(
+                "{count} of {total} elements differ in {what}; \
+                 element {first} is {found}, not {expected} within {bound:.1e}"
+            )));
+        }
+        let undecided = (0..total).filter(|&i| expected.bound(i).is_infinite()).count();
+        self.counts.elements += total - undecided;
+        self.counts.undecided_elements += undecided;
+        Ok(())
+    }
+
+    fn compare_checks(&mut self, launch: &Launch, expected: &ExpectedChecks) -> Result<(), EarlyExit> {
+        let has_failed = !launch.checks.is_empty() && self.stepper.has_failed()?;
+        match has_failed {
+            true if expected.may_fail => Err(EarlyExit::CheckFailed),
+            true => Err(EarlyExit::Mismatch("it fails a check that holds".to_owned())),
+            false if expected.must_fail => Err(EarlyExit::Mismatch("it passes a check that does not hold".to_owned())),
+            false => Ok(()),
+        }
+    }
+
+    /// Keeps what a launch wrote, for later launches and for the whole replay, and frees the values that are now dead.
+    fn keep_results(&mut self, number: usize, readbacks: Vec<Readback>) {
+        for Readback { buffer, owner, bytes } in readbacks {
+            match buffer {
+                Buffer::Node(_) | Buffer::Snapshot(_) => _ = self.reference.stored.insert(owner, bytes),
+                _ => self.effects.push(WrittenBuffer { launch: number, buffer, bytes }),
+            }
+        }
+        for id in intermediates(self.plan, &self.plan.launches[number]).filter(|id| self.last_uses[id] == number) {
+            self.reference.stored.remove(&id);
+        }
+    }
 }

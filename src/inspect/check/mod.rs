@@ -6,9 +6,9 @@ use std::fmt;
 
 use serde::Serialize;
 
-use self::compare::{Fault, Tally};
+use self::compare::{CheckCounts, WrittenBuffer, WrongLaunch};
 use super::Feeds;
-use super::report::{Call, Report};
+use super::report::{Report, UserCall};
 use crate::base::{Error, Result, Site, Value, memory};
 use crate::compile::{Buffer, Plan, Space};
 use crate::graph::Graph;
@@ -45,22 +45,22 @@ pub struct Check {
 pub struct Verdict {
     device: String,
     steps: usize,
-    tally: Tally,
+    counts: CheckCounts,
     mismatch: Option<Mismatch>,
 }
 
 /// The first launch that gave a wrong value. It prints with its kernel, ops and source lines.
 #[derive(Clone, Debug)]
-pub struct Mismatch(Culprit);
+pub struct Mismatch(MismatchDetails);
 
 #[derive(Clone, Debug, Serialize)]
-struct Culprit {
+struct MismatchDetails {
     step: usize,
     launch: usize,
     title: String,
     kernel: Option<String>,
     reason: String,
-    calls: Vec<Call>,
+    calls: Vec<UserCall>,
 }
 
 impl Default for Check {
@@ -69,7 +69,7 @@ impl Default for Check {
     }
 }
 
-/// About what a check needs of the host's memory: the reference's values and bounds for one op, and copies of what is stored.
+/// Estimates the host memory of a check: the reference's values and bounds for one op, and copies of the variables.
 fn host_bytes(plan: &Plan) -> usize {
     let dag = &plan.trace.dag;
     let each = size_of::<Value>() + size_of::<f64>();
@@ -118,48 +118,48 @@ impl Check {
     pub(crate) fn run_step(&self, engine: &Engine, step: &mut Step, feeds: &Feeds) -> Result<Verdict> {
         let plan = step.plan();
         let mut verdict =
-            Verdict { device: engine.device().to_string(), steps: 0, tally: Tally::default(), mismatch: None };
+            Verdict { device: engine.device().to_string(), steps: 0, counts: CheckCounts::default(), mismatch: None };
         while verdict.steps < self.steps && verdict.mismatch.is_none() {
             feeds.supply(step, verdict.steps)?;
-            let compared = compare::launches(&plan, &mut step.stepper()?, feeds, verdict.steps, &mut verdict.tally)?;
-            let fault = match compared {
-                Ok(effects) => {
-                    let run = step.replay()?;
-                    let outputs = run.results()?;
-                    let mut fault = None;
-                    for (launch, buffer, one_by_one) in effects {
-                        let whole = match buffer {
-                            Buffer::Fixed(Space::Variable(number)) => {
-                                engine.read_bytes(&plan.trace.variables[number].port.name)?
-                            }
-                            Buffer::Output(number) => outputs[number].clone(),
-                            _ => continue,
-                        };
-                        if whole != one_by_one && fault.is_none() {
-                            let what = super::report::describe(&plan, buffer);
-                            let reason = format!(
-                                "{what} is right when launches run one by one, but differs in a whole replay, so this launch or one before it races"
-                            );
-                            fault = Some(Fault { launch, reason });
-                        }
-                    }
-                    fault
-                }
-                Err(fault) => Some(fault),
+            let compared = compare::launches(&plan, &mut step.stepper()?, feeds, verdict.steps, &mut verdict.counts)?;
+            let wrong = match compared {
+                Ok(effects) => compare_replay(engine, step, &plan, effects)?,
+                Err(wrong) => Some(wrong),
             };
             verdict.steps += 1;
-            verdict.mismatch = fault.map(|Fault { launch, reason }| {
-                let mut report = Report::of_plan(&plan, true);
-                let node = report.nodes.swap_remove(launch);
-                let kernel = node
-                    .launch
-                    .and_then(|details| details.kernel)
-                    .map(|kernel| report.kernels.swap_remove(kernel).name);
-                Mismatch(Culprit { step: verdict.steps, launch, title: node.title, kernel, reason, calls: node.calls })
-            });
+            verdict.mismatch = wrong.map(|wrong| Mismatch::new(&plan, verdict.steps, wrong));
         }
         Ok(verdict)
     }
+}
+
+/// Replays the step as a whole, and finds the first of `effects` whose bytes differ from the launch-by-launch run.
+#[track_caller]
+fn compare_replay(
+    engine: &Engine,
+    step: &mut Step,
+    plan: &Plan,
+    effects: Vec<WrittenBuffer>,
+) -> Result<Option<WrongLaunch>> {
+    let run = step.replay()?;
+    let outputs = run.results()?;
+    let mut wrong = None;
+    for WrittenBuffer { launch, buffer, bytes } in effects {
+        let replayed = match buffer {
+            Buffer::Fixed(Space::Variable(number)) => engine.read_bytes(&plan.trace.variables[number].port.name)?,
+            Buffer::Output(number) => outputs[number].clone(),
+            _ => continue,
+        };
+        if replayed != bytes && wrong.is_none() {
+            let what = super::report::describe(plan, buffer);
+            let reason = format!(
+                "{what} is right when launches run one by one, but differs in a whole replay, \
+                 so this launch or one before it races"
+            );
+            wrong = Some(WrongLaunch { launch, reason });
+        }
+    }
+    Ok(wrong)
 }
 
 impl Verdict {
@@ -171,19 +171,27 @@ impl Verdict {
     /// The verdict as one line of JSON.
     pub fn to_json(&self) -> String {
         #[derive(Serialize)]
-        struct Json<'a> {
+        struct VerdictJson<'a> {
             device: &'a str,
             steps: usize,
             #[serde(flatten)]
-            tally: Tally,
-            mismatch: Option<&'a Culprit>,
+            counts: CheckCounts,
+            mismatch: Option<&'a MismatchDetails>,
         }
-        let mismatch = self.mismatch.as_ref().map(|Mismatch(culprit)| culprit);
-        super::json(&Json { device: &self.device, steps: self.steps, tally: self.tally, mismatch })
+        let mismatch = self.mismatch.as_ref().map(|Mismatch(details)| details);
+        super::json(&VerdictJson { device: &self.device, steps: self.steps, counts: self.counts, mismatch })
     }
 }
 
 impl Mismatch {
+    fn new(plan: &Plan, step: usize, WrongLaunch { launch, reason }: WrongLaunch) -> Self {
+        let mut report = Report::of_plan(plan, true);
+        let node = report.nodes.swap_remove(launch);
+        let kernel =
+            node.launch.and_then(|details| details.kernel).map(|kernel| report.kernels.swap_remove(kernel).name);
+        Self(MismatchDetails { step, launch, title: node.title, kernel, reason, calls: node.calls })
+    }
+
     /// The step, counted from 1.
     pub fn step(&self) -> usize {
         self.0.step
@@ -197,7 +205,7 @@ impl Mismatch {
 
 impl fmt::Display for Mismatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Culprit { step, launch, title, kernel, reason, calls } = &self.0;
+        let MismatchDetails { step, launch, title, kernel, reason, calls } = &self.0;
         let kernel = kernel.as_ref().map_or(String::new(), |kernel| format!(" (kernel {kernel})"));
         write!(f, "launch #{launch} {title}{kernel} is wrong in step {step}\n  {reason}")?;
         super::text::calls(calls).iter().try_for_each(|call| write!(f, "\n  | {call}"))
@@ -207,7 +215,7 @@ impl fmt::Display for Mismatch {
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { device, steps, .. } = self;
-        let Tally { launches, skipped_launches, elements, undecided_elements } = self.tally;
+        let CheckCounts { launches, skipped_launches, elements, undecided_elements } = self.counts;
         if let Some(mismatch) = &self.mismatch {
             return write!(f, "on {device}, {mismatch}");
         }

@@ -1,4 +1,4 @@
-//! Plants faults in plans, which only a test inside the crate can do.
+//! Injects bugs into plans, which only a test inside the crate can do.
 
 use std::sync::Arc;
 
@@ -21,9 +21,9 @@ fn step() -> (Graph, u32) {
     (g, line)
 }
 
-/// Checks the step after `plant` has changed its plan, unless that returns `None`.
+/// Checks the step after `inject` has changed its plan, unless that returns `None`.
 fn check(
-    plant: impl FnOnce(&mut Plan) -> Option<()>,
+    inject: impl FnOnce(&mut Plan) -> Option<()>,
     order: impl FnOnce(&Plan) -> Option<Vec<usize>>,
 ) -> Option<Verdict> {
     let engine = Engine::new(Device::best().unwrap()).unwrap();
@@ -32,7 +32,7 @@ fn check(
     let machine = engine.device().machine().gpu().map_or(Target::Sm(90).into(), Machine::Gpu);
     let mut plan = plan(&g.trace().unwrap(), machine);
     let mut feeds = Feeds::new(&g).unwrap();
-    plant(&mut plan)?;
+    inject(&mut plan)?;
     feeds.make_up().unwrap();
     let order = order(&plan);
     Some(Check::new().run_step(&engine, &mut engine.build(plan, order.as_deref()).unwrap(), &feeds).unwrap())
@@ -52,18 +52,18 @@ fn miscompile(work: &mut Work, change: impl Fn(&Expr) -> Option<Expr>) -> Option
 
 #[test]
 fn a_write_that_misses_a_row_is_named() {
-    for is_planted in [false, true] {
+    for has_bug in [false, true] {
         let engine = Engine::new(Device::best().unwrap()).unwrap();
         let g = Graph::new();
         let table = g.table("t", DType::F32, [4, 3], Init::Zeros);
         (1..=2).for_each(|value| table.write(g.arange(2) * value, g.full(DType::F32, [2, 3], value)));
         let mut plan = plan(&g.trace().unwrap(), engine.device().machine());
         let last = plan.launches.iter_mut().map(|launch| &mut launch.work).rfind(|work| work.commits());
-        if let (true, Some(Work::WriteRows(writes))) = (is_planted, last) {
+        if let (true, Some(Work::WriteRows(writes))) = (has_bug, last) {
             writes.count -= 1;
         }
         let verdict = Check::new().run_step(&engine, &mut engine.build(plan, None).unwrap(), &Feeds::new(&g).unwrap());
-        assert_eq!(verdict.unwrap().mismatch().is_some(), is_planted);
+        assert_eq!(verdict.unwrap().mismatch().is_some(), has_bug);
     }
 }
 
@@ -79,8 +79,8 @@ fn a_wrong_kernel_is_named_with_its_ops_and_lines() {
 }
 
 #[test]
-fn a_fault_is_laid_at_whichever_launch_has_it() {
-    let plant = |work: &mut Work| match work {
+fn the_mismatch_names_whichever_launch_has_the_bug() {
+    let inject = |work: &mut Work| match work {
         Work::Op(op) => {
             let OpWork::Gemm(gemm) = &mut **op else { return None };
             gemm.k -= 1;
@@ -93,7 +93,7 @@ fn a_fault_is_laid_at_whichever_launch_has_it() {
         }),
     };
     let verdicts = (0..32)
-        .filter_map(|number| Some((number, check(|plan| plant(&mut plan.launches.get_mut(number)?.work), |_| None)?)));
+        .filter_map(|number| Some((number, check(|plan| inject(&mut plan.launches.get_mut(number)?.work), |_| None)?)));
     let named = verdicts.inspect(|(number, verdict)| {
         assert_eq!(verdict.mismatch().map(|found| found.launch()), Some(*number), "{verdict}")
     });

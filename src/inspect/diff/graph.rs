@@ -9,7 +9,7 @@ use std::collections::{HashMap, HashSet};
 use similar::{Algorithm, DiffOp};
 
 use super::{Change, ChangeSide};
-use crate::formats::rfn::{Argument, Detail, Listing, Statement};
+use crate::formats::rfn::{Detail, Fragment, Listing, Statement};
 use crate::graph::{Phase, Round, Trace};
 use crate::inspect::text::shortened;
 
@@ -104,12 +104,12 @@ fn items<'a>(
         let mut operands = Vec::new();
         for argument in rest {
             match argument {
-                Argument::Value(operand) => {
+                Fragment::Value(operand) => {
                     operands.push(item_of_statement[*operand]);
                     text.push('%');
                 }
-                Argument::Text(literal) if stream.is_none() && !literal.starts_with(" name=") => text += literal,
-                Argument::Text(_) => {}
+                Fragment::Text(literal) if stream.is_none() && !literal.starts_with(" name=") => text += literal,
+                Fragment::Text(_) => {}
             }
         }
         text.extend(stream.map(|stream| stream_names[&stream].as_str()));

@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use super::{Change, ChangeSide, SummaryChange};
 use crate::compile::{self, Target};
 use crate::graph::Trace;
-use crate::inspect::report::{Node, Report, Summary};
+use crate::inspect::report::{Report, ReportNode, Summary};
 use crate::inspect::text::shortened;
 
 const MAX_SHOWN_CHARACTERS: usize = 200;
@@ -22,7 +22,7 @@ pub(super) fn changes(traces: &[Trace; 2], target: Target) -> (Vec<SummaryChange
     let mut partners = vec![None; new.len()];
     let mut is_taken = vec![false; old.len()];
     for by_code in [true, false] {
-        let key = |side: usize, node: &Node| {
+        let key = |side: usize, node: &ReportNode| {
             let mut calls: Vec<_> = node.calls.iter().map(|call| call.label.clone()).collect();
             calls.sort();
             calls.dedup();
@@ -37,7 +37,7 @@ pub(super) fn changes(traces: &[Trace; 2], target: Target) -> (Vec<SummaryChange
             partner.iter().for_each(|&(other, _)| is_taken[other] = true);
         }
     }
-    let side = |node: &Node| ChangeSide {
+    let side = |node: &ReportNode| ChangeSide {
         text: shortened(
             &format!(
                 "#{} {}: {}",
@@ -47,7 +47,7 @@ pub(super) fn changes(traces: &[Trace; 2], target: Target) -> (Vec<SummaryChange
             ),
             MAX_SHOWN_CHARACTERS,
         ),
-        origin: node.calls.last().map_or("the runtime".to_owned(), |call| call.place()),
+        origin: node.calls.last().map_or("the runtime".to_owned(), |call| call.label_with_site()),
     };
     let removed = old
         .iter()

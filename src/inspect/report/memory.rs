@@ -1,9 +1,9 @@
-//! Where a plan's values lie: each launch's regions, the workspace over time, and the arena.
+//! Where a plan's values are stored: each launch's regions, the workspace over time, and the arena.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use super::{Access, Block, Slot};
+use super::{ArenaEntry, ReportAccess, WorkspaceBlock};
 use crate::compile::{Buffer, Delivery, Launch, Plan, Region, STATUS_BYTES, Space, Work};
 use crate::graph::{NodeId, Op, Phase, Port};
 
@@ -51,12 +51,12 @@ pub(in crate::inspect) fn describe(plan: &Plan, buffer: Buffer) -> String {
 }
 
 /// The conditions, reads and writes of a launch, each once.
-pub(super) fn accesses(plan: &Plan, launch: &Launch) -> [Vec<Access>; 3] {
-    let mut lists = <[Vec<Access>; 3]>::default();
+pub(super) fn accesses(plan: &Plan, launch: &Launch) -> [Vec<ReportAccess>; 3] {
+    let mut lists = <[Vec<ReportAccess>; 3]>::default();
     let mut seen = HashSet::new();
     let first_condition = launch.buffers.len() - launch.guard.len();
-    for (place, (Region { space, bytes, written }, &buffer)) in launch.regions().zip(&launch.buffers).enumerate() {
-        let list = if place >= first_condition { 0 } else { 1 + usize::from(*written) };
+    for (index, (Region { space, bytes, written }, &buffer)) in launch.regions().zip(&launch.buffers).enumerate() {
+        let list = if index >= first_condition { 0 } else { 1 + usize::from(*written) };
         let name = match space {
             Space::Workspace => Some("workspace"),
             Space::Constants => Some("constants"),
@@ -67,7 +67,11 @@ pub(super) fn accesses(plan: &Plan, launch: &Launch) -> [Vec<Access>; 3] {
         };
         if seen.insert((list, buffer, bytes.clone())) {
             let what = if launch.work == Work::Report { STATUS.to_owned() } else { describe(plan, buffer) };
-            lists[list].push(Access { what, place: name.map(|name| format!("{name}[{bytes:?}]")), bytes: bytes.len() });
+            lists[list].push(ReportAccess {
+                what,
+                place: name.map(|name| format!("{name}[{bytes:?}]")),
+                bytes: bytes.len(),
+            });
         }
     }
     lists
@@ -86,15 +90,15 @@ pub(super) fn writers(plan: &Plan) -> HashMap<Buffer, Vec<usize>> {
 }
 
 /// The buffers of the workspace, in order of first use.
-pub(super) fn blocks(plan: &Plan) -> Vec<Block> {
+pub(super) fn blocks(plan: &Plan) -> Vec<WorkspaceBlock> {
     let mut blocks = Vec::new();
-    let mut places = HashMap::new();
+    let mut indices = HashMap::new();
     for (number, launch) in plan.launches.iter().enumerate() {
         for (region, &buffer) in
             launch.regions().zip(&launch.buffers).filter(|(region, _)| region.space == Space::Workspace)
         {
-            let place = *places.entry(buffer).or_insert_with(|| {
-                blocks.push(Block {
+            let index = *indices.entry(buffer).or_insert_with(|| {
+                blocks.push(WorkspaceBlock {
                     what: describe(plan, buffer),
                     offset: region.bytes.start,
                     bytes: 0,
@@ -103,7 +107,7 @@ pub(super) fn blocks(plan: &Plan) -> Vec<Block> {
                 });
                 blocks.len() - 1
             });
-            let block = &mut blocks[place];
+            let block = &mut blocks[index];
             let start = block.offset.min(region.bytes.start);
             let end = region.bytes.end.max(block.offset + block.bytes);
             block.offset = start;
@@ -114,12 +118,13 @@ pub(super) fn blocks(plan: &Plan) -> Vec<Block> {
     blocks
 }
 
-pub(super) fn peak(blocks: &[Block], launches: usize) -> usize {
+/// The most bytes of the workspace that are live at once.
+pub(super) fn peak_live_bytes(blocks: &[WorkspaceBlock], launches: usize) -> usize {
     let mut changes = vec![0_i128; launches + 1];
     let ends: HashSet<_> =
         blocks.iter().filter(|block| block.first < block.last).map(|block| (block.offset, block.last)).collect();
     for block in blocks {
-        // A result that is written over an operand adds nothing while that lives.
+        // A result that overwrites its operand in place adds no bytes while the operand is live.
         changes[block.first + usize::from(ends.contains(&(block.offset, block.first)))] += block.bytes as i128;
         changes[block.last + 1] -= block.bytes as i128;
     }
@@ -127,39 +132,40 @@ pub(super) fn peak(blocks: &[Block], launches: usize) -> usize {
 }
 
 /// The parts of a frame's slot in the arena, in order of address.
-pub(super) fn slots(plan: &Plan) -> Vec<Slot> {
+pub(super) fn arena_entries(plan: &Plan) -> Vec<ArenaEntry> {
     let trace = &plan.trace;
     let frame = &plan.frame;
-    let slot = |what, offset, bytes, route| Slot { what, offset, bytes, launches: Vec::new(), route };
+    let entry = |what, offset, bytes, route| ArenaEntry { what, offset, bytes, launches: Vec::new(), route };
     let status = (!trace.checks.is_empty() || plan.buckets().next().is_some())
-        .then(|| slot(STATUS.to_owned(), 0, STATUS_BYTES, "written by"));
-    let scalars = trace
-        .scalars
-        .iter()
-        .zip(&frame.scalars)
-        .map(|(own, &offset)| slot(port("scalar", own), offset, own.bytes(), "read by the memcpy node"));
-    let inputs = trace.inputs.iter().zip(&frame.inputs).zip(&frame.staging).map(|((own, delivery), &offset)| {
+        .then(|| entry(STATUS.to_owned(), 0, STATUS_BYTES, "written by"));
+    let scalars = trace.scalars.iter().zip(&frame.scalars).map(|(declared, &offset)| {
+        entry(port("scalar", declared), offset, declared.bytes(), "read by the memcpy node")
+    });
+    let inputs = trace.inputs.iter().zip(&frame.inputs).zip(&frame.staging).map(|((declared, delivery), &offset)| {
         let route = if matches!(delivery, Delivery::InLaunch { .. }) {
             "read by"
         } else {
             "read by the copy stream, before the launch"
         };
-        slot(port("input", own), offset, own.bytes(), route)
+        entry(port("input", declared), offset, declared.bytes(), route)
     });
-    let outputs = trace.outputs.iter().zip(&frame.outputs).filter_map(|((own, _), delivery)| match *delivery {
-        Delivery::InLaunch { host } => Some(slot(port("output", own), host, own.bytes(), "written by")),
+    let outputs = trace.outputs.iter().zip(&frame.outputs).filter_map(|((declared, _), delivery)| match *delivery {
+        Delivery::InLaunch { host } => Some(entry(port("output", declared), host, declared.bytes(), "written by")),
         Delivery::Copied { .. } => None,
     });
-    let mut slots: Vec<_> =
-        status.into_iter().chain(scalars).chain(inputs).chain(outputs).filter(|slot| slot.bytes > 0).collect();
-    slots.sort_by_key(|slot| slot.offset);
+    let mut entries: Vec<_> =
+        status.into_iter().chain(scalars).chain(inputs).chain(outputs).filter(|entry| entry.bytes > 0).collect();
+    entries.sort_by_key(|entry| entry.offset);
     for (number, launch) in plan.launches.iter().enumerate() {
         for Range { start, end } in
             launch.regions().filter(|region| region.space == Space::Host).map(|region| &region.bytes)
         {
-            let first = slots.partition_point(|slot| slot.offset + slot.bytes <= *start);
-            slots[first..].iter_mut().take_while(|slot| slot.offset < *end).for_each(|slot| slot.launches.push(number));
+            let first = entries.partition_point(|entry| entry.offset + entry.bytes <= *start);
+            entries[first..]
+                .iter_mut()
+                .take_while(|entry| entry.offset < *end)
+                .for_each(|entry| entry.launches.push(number));
         }
     }
-    slots
+    entries
 }

@@ -1,4 +1,4 @@
-//! What is known about a graph or a plan. Every format is made from it, and JSON is its direct form.
+//! The data model of a dump of a graph or a plan. Every format is rendered from it, and the JSON is its serialization.
 
 mod graph;
 mod memory;
@@ -25,20 +25,20 @@ pub(super) struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub summary: Option<Summary>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub profile: Option<Measured>,
-    /// Statements or launches. Each comes after all that it needs, and its place is its id.
-    pub nodes: Vec<Node>,
+    pub profile: Option<ProfileSummary>,
+    /// Statements or launches, in topological order. The index of each is its id.
+    pub nodes: Vec<ReportNode>,
     pub kernels: Vec<KernelReport>,
     /// The source that every kernel starts with.
     pub prelude: &'static str,
-    pub memory: Vec<Block>,
-    pub arena: Vec<Slot>,
+    pub memory: Vec<WorkspaceBlock>,
+    pub arena: Vec<ArenaEntry>,
     /// For a simplified graph, the rules that fired.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<RuleUse>,
 }
 
-/// How often a rule fired in a pass, and on what it did so first.
+/// How often a rewrite rule fired in a pass, and the op that it first fired on.
 #[derive(Clone, Debug, Serialize)]
 pub(super) struct RuleUse {
     pub pass: &'static str,
@@ -56,7 +56,13 @@ impl RuleUse {
         for &Firing { rule, op, ref origin } in firings {
             match uses.iter_mut().find(|counted| counted.rule == rule) {
                 Some(counted) => counted.times += 1,
-                None => uses.push(Self { pass, rule, times: 1, op, call: Call::new(origin, source_lines).place() }),
+                None => uses.push(Self {
+                    pass,
+                    rule,
+                    times: 1,
+                    op,
+                    call: UserCall::new(origin, source_lines).label_with_site(),
+                }),
             }
         }
         uses
@@ -68,7 +74,7 @@ pub(super) struct Summary {
     pub target: String,
     pub ops: usize,
     pub launches: usize,
-    /// The most launches that follow one another.
+    /// The length of the longest chain of dependent launches.
     pub critical_path: usize,
     pub kernels: usize,
     pub distinct_kernels: usize,
@@ -84,21 +90,22 @@ pub(super) struct Summary {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub(super) struct Measured {
+pub(super) struct ProfileSummary {
     pub device: String,
     pub replays: usize,
     /// From the first start to the last end, in the median replay.
     pub step_us: f64,
-    /// The sum of the launches on the critical path, and of all.
+    /// The total time of the launches on the critical path.
     pub critical_path_us: f64,
+    /// The total time of all launches.
     pub busy_us: f64,
     pub dropped_records: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
-pub(super) struct Node {
+pub(super) struct ReportNode {
     pub id: usize,
-    /// The word of a statement, or `upload`, `map`, `row`, `column`, `pack`, `matmul`, `cumsum`, `sort`,
+    /// The keyword of a statement, or `upload`, `map`, `row`, `column`, `pack`, `matmul`, `cumsum`, `sort`,
     /// `scatter_add`, `report` or `commit`.
     pub kind: &'static str,
     pub title: String,
@@ -106,8 +113,8 @@ pub(super) struct Node {
     pub scope: Vec<String>,
     /// `input`, `forward`, `recomputed`, `backward` or `effect`.
     pub pass: &'static str,
-    pub calls: Vec<Call>,
-    pub after: Vec<Edge>,
+    pub calls: Vec<UserCall>,
+    pub after: Vec<ReportEdge>,
     /// For a statement, `per launch` or `constant`, if it brings in a value of that kind.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub given: Option<&'static str>,
@@ -119,22 +126,22 @@ pub(super) struct Node {
 pub(super) struct LaunchReport {
     /// Whether it is on the critical path: by time if there is a profile, and else by count.
     pub critical: bool,
-    /// Booleans, unless all of which hold it is skipped.
-    pub conditions: Vec<Access>,
-    pub reads: Vec<Access>,
-    pub writes: Vec<Access>,
+    /// The booleans of its guard. The launch is skipped unless all are true.
+    pub conditions: Vec<ReportAccess>,
+    pub reads: Vec<ReportAccess>,
+    pub writes: Vec<ReportAccess>,
     /// The launches whose results it reads, each with why the two are not fused.
-    pub stops: Vec<Edge>,
-    /// Its place among the kernels.
+    pub stops: Vec<ReportEdge>,
+    /// Its index in [`Report::kernels`].
     pub kernel: Option<usize>,
     pub bytes: u64,
     pub flops: u64,
     #[serde(flatten)]
-    pub time: Option<Time>,
+    pub time: Option<LaunchTime>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
-pub(super) struct Time {
+pub(super) struct LaunchTime {
     /// In the median replay.
     pub start_us: f64,
     /// The median over the replays.
@@ -145,7 +152,7 @@ pub(super) struct Time {
 
 /// One call by the user, with the ops that come from it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
-pub(super) struct Call {
+pub(super) struct UserCall {
     /// Such as `gradient of linear in "head"`.
     pub label: String,
     pub call: String,
@@ -155,13 +162,13 @@ pub(super) struct Call {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub(super) struct Edge {
+pub(super) struct ReportEdge {
     pub from: usize,
     pub reason: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
-pub(super) struct Access {
+pub(super) struct ReportAccess {
     /// Such as `matmul f32[128, 256]` or `param "w" f32[10]`.
     pub what: String,
     /// Such as `workspace[0..512]`. A variable has memory of its own.
@@ -175,13 +182,13 @@ pub(super) struct KernelReport {
     pub blocks: usize,
     pub threads: usize,
     pub source: String,
-    /// The file of Refrain that wrote it.
+    /// The source file of Refrain that generated it.
     pub generator: &'static str,
 }
 
 /// A buffer in the workspace, with the first and the last launch that touch it.
 #[derive(Clone, Debug, Serialize)]
-pub(super) struct Block {
+pub(super) struct WorkspaceBlock {
     pub what: String,
     pub offset: usize,
     pub bytes: usize,
@@ -191,30 +198,31 @@ pub(super) struct Block {
 
 /// A part of each frame's pinned memory.
 #[derive(Clone, Debug, Serialize)]
-pub(super) struct Slot {
+pub(super) struct ArenaEntry {
     pub what: String,
     pub offset: usize,
     pub bytes: usize,
     /// The launches that read or write it.
     pub launches: Vec<usize>,
+    /// How it is transferred, as the words that precede the list of launches.
     pub route: &'static str,
 }
 
-impl Call {
+impl UserCall {
     pub fn new(origin: &Origin, source_lines: bool) -> Self {
         let site = source_lines.then(|| origin.site.to_string());
         Self { label: origin.label(), call: origin.call.to_string(), site, ops: Vec::new() }
     }
 
-    /// The label and the line.
-    pub fn place(&self) -> String {
+    /// The label, followed by the source line if there is one.
+    pub fn label_with_site(&self) -> String {
         self.site.as_ref().map_or(self.label.clone(), |site| format!("{} at {site}", self.label))
     }
 }
 
 fn scope(origin: &Origin) -> Vec<String> {
-    const DEEPEST: usize = 16;
-    origin.scope.splitn(DEEPEST, '/').filter(|part| !part.is_empty()).map(str::to_owned).collect()
+    const MAX_DEPTH: usize = 16;
+    origin.scope.splitn(MAX_DEPTH, '/').filter(|part| !part.is_empty()).map(str::to_owned).collect()
 }
 
 fn pass(origin: &Origin) -> &'static str {

@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{
-    Call, KernelReport, LaunchReport, Node, Report, Summary, VERSION, launch_title, memory, pass, reasons, scope,
+    KernelReport, LaunchReport, Report, ReportNode, Summary, UserCall, VERSION, launch_title, memory, pass, reasons,
+    scope,
 };
 use crate::codegen;
 use crate::compile::{Destination, Launch, Machine, Plan, Work};
@@ -23,7 +24,7 @@ impl Report {
             let Cost { bytes, flops } = launch.cost();
             let stops = reasons::stops(plan, id, &writers);
             let kernel = numbers.get(&launch.work).copied();
-            Node {
+            ReportNode {
                 id,
                 kind,
                 title,
@@ -58,7 +59,7 @@ impl Report {
             distinct_kernels: generated.collect::<HashSet<_>>().len(),
             products: works.filter(|work| work.has_matmul()).count(),
             workspace_bytes: plan.workspace_bytes,
-            peak_live_bytes: memory::peak(&blocks, plan.launches.len()),
+            peak_live_bytes: memory::peak_live_bytes(&blocks, plan.launches.len()),
             variable_bytes: plan
                 .trace
                 .variables
@@ -83,7 +84,7 @@ impl Report {
             kernels: kernels.collect(),
             prelude: if plan.machine == Machine::Cpu { "" } else { codegen::PRELUDE },
             memory: blocks,
-            arena: memory::slots(plan),
+            arena: memory::arena_entries(plan),
             ..Self::default()
         }
     }
@@ -110,22 +111,22 @@ fn ops<'a>(plan: &'a Plan, launch: &Launch) -> Vec<(&'a Origin, &'static str)> {
     ops
 }
 
-fn calls(ops: &[(&Origin, &'static str)], source_lines: bool) -> Vec<Call> {
-    let mut calls = Vec::<Call>::new();
-    let mut places = HashMap::new();
+fn calls(ops: &[(&Origin, &'static str)], source_lines: bool) -> Vec<UserCall> {
+    let mut calls = Vec::<UserCall>::new();
+    let mut indices = HashMap::new();
     for &(origin, op) in ops {
-        let place = *places.entry(Call::new(origin, source_lines)).or_insert_with_key(|call| {
+        let index = *indices.entry(UserCall::new(origin, source_lines)).or_insert_with_key(|call| {
             calls.push(call.clone());
             calls.len() - 1
         });
-        let ops = &mut calls[place].ops;
+        let ops = &mut calls[index].ops;
         ops.extend((!ops.contains(&op)).then_some(op));
     }
     calls
 }
 
-/// The origin that stands for a launch: that of its first matmul, or else one from the scope that has the most ops. In a
-/// kernel of the backward pass, forward ops are only recomputed for it, so they do not count.
+/// The origin that represents a launch: that of its first matmul, or else one from the scope with the most ops. Forward
+/// ops in a backward kernel are only recomputed for it, so they do not count.
 fn main_origin<'a>(launch: &Launch, ops: &[(&'a Origin, &str)]) -> Option<&'a Origin> {
     if let Some(&(origin, _)) = ops.iter().find(|(_, name)| *name == "matmul") {
         return Some(origin);

@@ -1,52 +1,60 @@
-//! Why a launch waits for another, and why two launches are not one.
+//! Why a launch waits for another, and why two launches are not fused.
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::Edge;
+use super::ReportEdge;
 use super::memory::describe;
 use crate::base::shape::Lanes;
 use crate::compile::{Buffer, FusionStop, Launch, Plan, Space};
 
-/// The reason for each edge into a launch. If there are several, a true dependence is the one given.
-pub(super) fn edges(plan: &Plan, number: usize) -> Vec<Edge> {
+/// The reason for each edge into a launch. If there are several, a read-after-write dependence is the one given.
+pub(super) fn edges(plan: &Plan, number: usize) -> Vec<ReportEdge> {
     let launch = &plan.launches[number];
-    let mut own: Vec<_> = launch.regions().zip(launch.buffers.iter().copied()).collect();
-    own.sort_by_key(|(region, _)| (region.space, region.bytes.start));
-    // How far the regions up to each one reach, so that a search among thousands can stop.
-    let ends = own.iter().scan(None, |far, (region, _)| {
-        *far = (*far).max(Some((region.space, region.bytes.end)));
-        *far
+    let mut regions: Vec<_> = launch.regions().zip(launch.buffers.iter().copied()).collect();
+    regions.sort_by_key(|(region, _)| (region.space, region.bytes.start));
+    // The running maximum of the regions' ends, so that a binary search finds the first that can overlap another.
+    let ends = regions.iter().scan(None, |max_end, (region, _)| {
+        *max_end = (*max_end).max(Some((region.space, region.bytes.end)));
+        *max_end
     });
     let ends = &ends.collect::<Vec<_>>();
-    let own = &own;
+    let regions = &regions;
     let reason = |earlier: &Launch| {
-        let pairs = earlier.regions().zip(&earlier.buffers).flat_map(|(old, &held)| {
-            let near = own[ends.partition_point(|&end| end <= (old.space, old.bytes.start))..].iter();
-            let near = near.take_while(move |(new, _)| (new.space, new.bytes.start) < (old.space, old.bytes.end));
-            near.filter(move |(new, _)| old.bytes.start < new.bytes.end)
-                .map(move |&(new, wanted)| (old, held, new, wanted))
+        let overlaps = earlier.regions().zip(&earlier.buffers).flat_map(|(old, &old_buffer)| {
+            let candidates = regions[ends.partition_point(|&end| end <= (old.space, old.bytes.start))..].iter();
+            let candidates =
+                candidates.take_while(move |(new, _)| (new.space, new.bytes.start) < (old.space, old.bytes.end));
+            candidates
+                .filter(move |(new, _)| old.bytes.start < new.bytes.end)
+                .map(move |&(new, new_buffer)| (old, old_buffer, new, new_buffer))
         });
         let is_checked = launch.reads_latch() && earlier.may_set_latch();
-        match pairs.filter(|(old, _, new, _)| old.written || new.written).min_by_key(|(_, _, new, _)| new.written) {
-            Some((_, _, new, wanted)) if !new.written => format!("reads {}", describe(plan, wanted)),
+        match overlaps.filter(|(old, _, new, _)| old.written || new.written).min_by_key(|(_, _, new, _)| new.written) {
+            Some((_, _, new, new_buffer)) if !new.written => format!("reads {}", describe(plan, new_buffer)),
             _ if is_checked => "needs the outcome of its checks".to_owned(),
             _ if launch.work.bucket().and(earlier.work.bucket()).is_some() => {
                 "all ranks run collectives in one order".to_owned()
             }
-            Some((old, held, ..)) if matches!(old.space, Space::Variable(_)) => {
-                format!("updates {}, which that reads first", describe(plan, held))
+            Some((old, old_buffer, ..)) if matches!(old.space, Space::Variable(_)) => {
+                format!("updates {}, which that reads first", describe(plan, old_buffer))
             }
-            Some((_, held, _, wanted)) if held == wanted => format!("writes another part of {}", describe(plan, held)),
-            Some((_, held, ..)) => format!("reuses the bytes of {}", describe(plan, held)),
+            Some((_, old_buffer, _, new_buffer)) if old_buffer == new_buffer => {
+                format!("writes another part of {}", describe(plan, old_buffer))
+            }
+            Some((_, old_buffer, ..)) => format!("reuses the bytes of {}", describe(plan, old_buffer)),
             None => "needs the outcome of the checks that it waits for".to_owned(),
         }
     };
-    let early = |from| if launch.pdl_after == Some(from) { ", and starts early by PDL" } else { "" };
-    launch.after.iter().map(|&from| Edge { from, reason: reason(&plan.launches[from]) + early(from) }).collect()
+    let pdl_note = |from| if launch.pdl_after == Some(from) { ", and starts early by PDL" } else { "" };
+    launch
+        .after
+        .iter()
+        .map(|&from| ReportEdge { from, reason: reason(&plan.launches[from]) + pdl_note(from) })
+        .collect()
 }
 
 /// Each launch whose results this one reads, with the reason why they are not fused.
-pub(super) fn stops(plan: &Plan, number: usize, writers: &HashMap<Buffer, Vec<usize>>) -> Vec<Edge> {
+pub(super) fn stops(plan: &Plan, number: usize, writers: &HashMap<Buffer, Vec<usize>>) -> Vec<ReportEdge> {
     let launch = &plan.launches[number];
     let mut reasons = BTreeMap::new();
     let known: HashMap<_, _> = launch.stops.iter().map(|&(node, stop)| (Buffer::Node(node), stop)).collect();
@@ -57,7 +65,7 @@ pub(super) fn stops(plan: &Plan, number: usize, writers: &HashMap<Buffer, Vec<us
             reasons.entry(from).or_insert_with(|| explain(known.get(buffer).copied(), plan, from, number));
         }
     }
-    reasons.into_iter().map(|(from, reason)| Edge { from, reason }).collect()
+    reasons.into_iter().map(|(from, reason)| ReportEdge { from, reason }).collect()
 }
 
 /// Why launch `reader` is not fused with launch `writer`, from which it reads a value.
@@ -91,7 +99,8 @@ fn explain(stop: Option<FusionStop>, plan: &Plan, writer: usize, reader: usize) 
         Some(FusionStop::Size) => "one kernel would have too many values, buffers or reductions".to_owned(),
         Some(FusionStop::Elements) => {
             format!(
-                "through a view or a lookup, a thread of #{reader} reads elements that other threads of #{writer} compute"
+                "through a view or a lookup, a thread of #{reader} reads elements \
+                 that other threads of #{writer} compute"
             )
         }
         Some(FusionStop::Depth) => {

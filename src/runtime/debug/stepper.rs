@@ -35,7 +35,7 @@ impl<'a> Stepper<'a> {
         Ok(stepper)
     }
 
-    pub fn first_value(&self, variable: usize) -> &[u8] {
+    pub fn initial_value(&self, variable: usize) -> &[u8] {
         &self.initial_values[variable]
     }
 
