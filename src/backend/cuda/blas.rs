@@ -1,7 +1,7 @@
 //! Matmuls through cuBLASLt.
 //!
-//! The algorithm is the library's first choice for the shape, never the fastest of a timing, and
-//! may not sum with atomics, so equal runs give equal bits.
+//! The algorithm is the heuristic's first choice for the shape, never the result of autotuning. It may not reduce with
+//! atomics, so results are bitwise reproducible.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -37,8 +37,14 @@ functions!(Functions {
     cublasLtMatmulPreferenceCreate(*mut LtHandle) -> c_int;
     cublasLtMatmulPreferenceSetAttribute(LtHandle, u32, *const c_void, usize) -> c_int;
     cublasLtMatmulPreferenceDestroy(LtHandle) -> c_int;
-    cublasLtMatmulAlgoGetHeuristic(LtHandle, LtHandle, LtHandle, LtHandle, LtHandle, LtHandle, LtHandle, c_int, *mut sys::cublasLtMatmulHeuristicResult_t, *mut c_int) -> c_int;
-    cublasLtMatmul(LtHandle, LtHandle, *const c_void, LtHandle, LtHandle, LtHandle, LtHandle, *const c_void, LtHandle, LtHandle, LtHandle, LtHandle, *const sys::cublasLtMatmulAlgo_t, LtHandle, usize, LtHandle) -> c_int;
+    cublasLtMatmulAlgoGetHeuristic(
+        LtHandle, LtHandle, LtHandle, LtHandle, LtHandle, LtHandle, LtHandle, c_int,
+        *mut sys::cublasLtMatmulHeuristicResult_t, *mut c_int
+    ) -> c_int;
+    cublasLtMatmul(
+        LtHandle, LtHandle, *const c_void, LtHandle, LtHandle, LtHandle, LtHandle, *const c_void, LtHandle, LtHandle,
+        LtHandle, LtHandle, *const sys::cublasLtMatmulAlgo_t, LtHandle, usize, LtHandle
+    ) -> c_int;
 });
 
 fn check(status: c_int, call: &str) -> Result<()> {
@@ -57,14 +63,14 @@ pub(super) struct CublasLt {
 
 impl CublasLt {
     pub fn get(context: &'static CudaContext) -> Result<&'static Self> {
-        const WANTED: LibrarySpec =
+        const LIBRARY: LibrarySpec =
             LibrarySpec { stem: "libcublasLt", companion: None, pip: "nvidia-cublas", conda: "libcublas" };
         static LOADED: Mutex<BTreeMap<usize, &CublasLt>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock();
         if let Some(blas) = loaded.get(&(context.raw() as usize)) {
             return Ok(blas);
         }
-        let functions = WANTED.open(
+        let functions = LIBRARY.open(
             context.driver.major,
             |name| std::env::var_os(name),
             |library| {
@@ -116,11 +122,11 @@ impl Drop for LtDescriptor {
     }
 }
 
-/// Everything that decides how a matmul is done.
+/// Everything that decides the algorithm of a matmul.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct GemmProblem {
     gemm: Gemm,
-    /// What the address of each left, right and result matrix is a multiple of.
+    /// The alignment in bytes of the left, right and result matrices.
     alignments: [u32; 3],
     scratch: usize,
 }
@@ -132,8 +138,8 @@ impl GemmProblem {
         let starts = [left, right, result].each_ref().map(start);
         let batch_strides = [gemm.left.batch_stride, gemm.right.batch_stride, gemm.m * gemm.n];
         let alignments = [0, 1, 2].map(|i| {
-            let between = if gemm.batch > 1 { batch_strides[i] * gemm.dtype.size() } else { 0 };
-            gcd(gcd(256, starts[i] as i64), between as i64) as u32
+            let stride_bytes = if gemm.batch > 1 { batch_strides[i] * gemm.dtype.size() } else { 0 };
+            gcd(gcd(256, starts[i] as i64), stride_bytes as i64) as u32
         });
         Self { gemm, alignments, scratch: scratch.bytes() }
     }
@@ -147,7 +153,7 @@ pub(super) struct LtMatmul {
     algorithm: sys::cublasLtMatmulAlgo_t,
 }
 
-/// The type of the matrices, that of the arithmetic, and that of the scales.
+/// The data type, the compute type, and the type of `alpha` and `beta`.
 fn types(gemm: &Gemm) -> (Data, Compute, Data) {
     match gemm.dtype {
         DType::F64 => (Data::CUDA_R_64F, Compute::CUBLAS_COMPUTE_64F, Data::CUDA_R_64F),
@@ -159,8 +165,8 @@ fn types(gemm: &Gemm) -> (Data, Compute, Data) {
     }
 }
 
-/// The operation, which holds the addresses of the bias and of the second result.
-fn operation(f: &Functions, gemm: &Gemm, bias: u64, second: u64) -> Result<LtDescriptor> {
+/// The matmul descriptor. It holds the addresses of the bias and of the epilogue's second result, `aux`.
+fn matmul_descriptor(f: &Functions, gemm: &Gemm, bias: u64, aux: u64) -> Result<LtDescriptor> {
     use sys::cublasLtEpilogue_t::*;
     let (_, compute, scale) = types(gemm);
     let epilogue = match (gemm.outputs, gemm.bias) {
@@ -174,19 +180,19 @@ fn operation(f: &Functions, gemm: &Gemm, bias: u64, second: u64) -> Result<LtDes
     };
     // SAFETY: it writes one handle.
     let create = |raw| unsafe { (f.cublasLtMatmulDescCreate)(raw, compute, scale) };
-    let operation = LtDescriptor::new(create, f.cublasLtMatmulDescSetAttribute, f.cublasLtMatmulDescDestroy)?
+    let descriptor = LtDescriptor::new(create, f.cublasLtMatmulDescSetAttribute, f.cublasLtMatmulDescDestroy)?
         .with(CUBLASLT_MATMUL_DESC_TRANSA as u32, i32::from(gemm.right.column_major))?
         .with(CUBLASLT_MATMUL_DESC_TRANSB as u32, i32::from(gemm.left.column_major))?
         .with(CUBLASLT_MATMUL_DESC_EPILOGUE as u32, epilogue as u32)?;
-    let vector = if gemm.outputs == GemmOutputs::SumAndRowSums { Some(second) } else { gemm.bias.then_some(bias) };
-    let operation = vector
-        .into_iter()
-        .try_fold(operation, |descriptor, at| descriptor.with(CUBLASLT_MATMUL_DESC_BIAS_POINTER as u32, at))?;
+    let vector = if gemm.outputs == GemmOutputs::SumAndRowSums { Some(aux) } else { gemm.bias.then_some(bias) };
+    let descriptor = vector.into_iter().try_fold(descriptor, |descriptor, address| {
+        descriptor.with(CUBLASLT_MATMUL_DESC_BIAS_POINTER as u32, address)
+    })?;
     if gemm.outputs != GemmOutputs::GeluAndSum {
-        return Ok(operation);
+        return Ok(descriptor);
     }
-    operation
-        .with(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER as u32, second)?
+    descriptor
+        .with(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER as u32, aux)?
         .with(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD as u32, gemm.n as i64)
 }
 
@@ -202,10 +208,11 @@ impl LtMatmul {
         let batches = i32::try_from(batch).map_err(|_| unsupported("it takes fewer than 2^31 at once"))?;
         let (data, ..) = types(&problem.gemm);
         let layout = |matrix: MatrixLayout, rows: usize, columns: usize| {
-            let (fast, slow) = if matrix.column_major { (rows, columns) } else { (columns, rows) };
+            let inner = if matrix.column_major { rows } else { columns };
+            let outer = if matrix.column_major { columns } else { rows };
             // SAFETY: it writes one handle.
             let create = |raw| unsafe {
-                (f.cublasLtMatrixLayoutCreate)(raw, data, fast as u64, slow as u64, matrix.leading_dim as i64)
+                (f.cublasLtMatrixLayoutCreate)(raw, data, inner as u64, outer as u64, matrix.leading_dim as i64)
             };
             LtDescriptor::new(create, f.cublasLtMatrixLayoutSetAttribute, f.cublasLtMatrixLayoutDestroy)?
                 .with(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT as u32, batches)?
@@ -218,9 +225,9 @@ impl LtMatmul {
         let layouts = [layout(right, k, n)?, layout(left, m, k)?, layout(result, m, n)?];
 
         // The heuristic looks only at the alignment of the bias and of the second result, which both start a buffer.
-        let operation = operation(f, &problem.gemm, 256, 256)?;
+        let descriptor = matmul_descriptor(f, &problem.gemm, 256, 256)?;
 
-        let [of_left, of_right, of_result] = problem.alignments;
+        let [left_alignment, right_alignment, result_alignment] = problem.alignments;
         // SAFETY: it writes one handle.
         let create = |raw| unsafe { (f.cublasLtMatmulPreferenceCreate)(raw) };
         let preference =
@@ -230,10 +237,10 @@ impl LtMatmul {
                     CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK as u32,
                     sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32,
                 )?
-                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES as u32, of_right)?
-                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES as u32, of_left)?
-                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES as u32, of_result)?
-                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES as u32, of_result)?;
+                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES as u32, right_alignment)?
+                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES as u32, left_alignment)?
+                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES as u32, result_alignment)?
+                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES as u32, result_alignment)?;
 
         let [a, b, c] = layouts.each_ref().map(LtDescriptor::raw);
         let mut best = MaybeUninit::zeroed();
@@ -244,7 +251,7 @@ impl LtMatmul {
         let status = unsafe {
             (f.cublasLtMatmulAlgoGetHeuristic)(
                 blas.handle as LtHandle,
-                operation.raw(),
+                descriptor.raw(),
                 a,
                 b,
                 c,
@@ -269,10 +276,12 @@ impl LtMatmul {
     pub unsafe fn launch(&self, args: &[u64], stream: &CudaStream) -> Result<()> {
         let args = self.problem.gemm.args(args);
         let [left, right, result, scratch] =
-            [args.left, args.right, args.result, args.scratch].map(|at| at as LtHandle);
+            [args.left, args.right, args.result, args.scratch].map(|address| address as LtHandle);
         let [a, b, c] = self.layouts.each_ref().map(LtDescriptor::raw);
         let gemm = &self.problem.gemm;
-        let (addend, beta) = if gemm.addend { (args.addend as LtHandle, 1.0) } else { (result, 0.0) };
+        let addend = if gemm.addend { args.addend as LtHandle } else { result };
+        let beta = if gemm.addend { 1.0 } else { 0.0 };
+        // `alpha` and `beta`, in both types that they may need.
         let double = [1.0, f64::from(beta)];
         let single = [1.0_f32, beta];
         let scale = |i: usize| {
@@ -280,13 +289,13 @@ impl LtMatmul {
         };
         let matmul = self.blas.functions.cublasLtMatmul;
         let handle = self.blas.handle as LtHandle;
-        let operation = operation(&self.blas.functions, gemm, args.bias, args.second_result)?;
+        let descriptor = matmul_descriptor(&self.blas.functions, gemm, args.bias, args.second_result)?;
         let _entered = enter();
-        // SAFETY: the scales are read during the call, and the caller vouches for the matrices.
+        // SAFETY: `alpha` and `beta` are read during the call, and the caller vouches for the matrices.
         let status = unsafe {
             matmul(
                 handle,
-                operation.raw(),
+                descriptor.raw(),
                 scale(0),
                 right,
                 a,

@@ -1,4 +1,4 @@
-//! A user's op on a GPU: their kernel, or whatever they queue on a stream.
+//! A custom op on a GPU: the user's kernel, or work that their closure queues on a stream.
 
 use std::ffi::CString;
 use std::panic::{AssertUnwindSafe, catch_unwind};

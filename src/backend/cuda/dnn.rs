@@ -1,7 +1,7 @@
 //! Convolutions through cuDNN.
 //!
-//! Only its implicit GEMMs are used, in a fixed order of preference. They sum without atomics, so equal runs give
-//! equal bits, and without Winograd's or Fourier's transforms, so strict precision means what it does elsewhere.
+//! Only its implicit-GEMM algorithms are used, in a fixed order of preference. They use no atomics, so results are
+//! bitwise reproducible, and no Winograd or FFT transforms, so strict precision means what it does elsewhere.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -21,7 +21,7 @@ use crate::graph::ConvPart;
 type DnnHandle = *mut c_void;
 type DnnDestroy = unsafe extern "C" fn(DnnHandle) -> c_int;
 
-const OLDEST: usize = 90_000;
+const MIN_VERSION: usize = 90_000;
 
 functions!(Functions {
     cudnnGetVersion() -> usize;
@@ -40,41 +40,58 @@ functions!(Functions {
     cudnnSetConvolutionGroupCount(DnnHandle, c_int) -> c_int;
     cudnnSetConvolutionMathType(DnnHandle, c_int) -> c_int;
     cudnnDestroyConvolutionDescriptor(DnnHandle) -> c_int;
-    cudnnGetConvolutionForwardWorkspaceSize(DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, *mut usize) -> c_int;
-    cudnnGetConvolutionBackwardDataWorkspaceSize(DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, *mut usize) -> c_int;
-    cudnnGetConvolutionBackwardFilterWorkspaceSize(DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, *mut usize) -> c_int;
-    cudnnConvolutionForward(DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, DnnHandle, usize, DnnHandle, DnnHandle, DnnHandle) -> c_int;
-    cudnnConvolutionBackwardData(DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, DnnHandle, usize, DnnHandle, DnnHandle, DnnHandle) -> c_int;
-    cudnnConvolutionBackwardFilter(DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, DnnHandle, usize, DnnHandle, DnnHandle, DnnHandle) -> c_int;
+    cudnnGetConvolutionForwardWorkspaceSize(
+        DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, *mut usize
+    ) -> c_int;
+    cudnnGetConvolutionBackwardDataWorkspaceSize(
+        DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, *mut usize
+    ) -> c_int;
+    cudnnGetConvolutionBackwardFilterWorkspaceSize(
+        DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, *mut usize
+    ) -> c_int;
+    cudnnConvolutionForward(
+        DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, DnnHandle, usize, DnnHandle,
+        DnnHandle, DnnHandle
+    ) -> c_int;
+    cudnnConvolutionBackwardData(
+        DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, DnnHandle, usize, DnnHandle,
+        DnnHandle, DnnHandle
+    ) -> c_int;
+    cudnnConvolutionBackwardFilter(
+        DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, DnnHandle, c_int, DnnHandle, usize, DnnHandle,
+        DnnHandle, DnnHandle
+    ) -> c_int;
 });
 
 /// The library, with a handle for one context. Like the context, it lives as long as the process.
 pub(super) struct Cudnn {
     functions: Functions,
-    /// It holds the stream of the next call, so one thread has it at a time. It is taken before [`enter`].
+    /// The handle stores the stream of the next call, so only one thread may use it at a time. Lock it before
+    /// [`enter`].
     handle: Mutex<usize>,
 }
 
 impl Cudnn {
     pub fn get(context: &'static CudaContext) -> Result<&'static Self> {
-        const WANTED: LibrarySpec =
+        const LIBRARY: LibrarySpec =
             LibrarySpec { stem: "libcudnn", companion: None, pip: "nvidia-cudnn-cu", conda: "libcudnn" };
         static LOADED: Mutex<BTreeMap<usize, &Cudnn>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock();
         if let Some(dnn) = loaded.get(&(context.raw() as usize)) {
             return Ok(dnn);
         }
-        // It opens cuBLASLt by its bare name, which finds pip's only once that is loaded.
+        // cuDNN opens cuBLASLt by its bare name, which finds pip's copy only if that is loaded already.
         CublasLt::get(context)?;
-        let functions = WANTED.open(
+        let functions = LIBRARY.open(
             context.driver.major,
             |name| std::env::var_os(name),
             |library| {
                 let functions = Functions::load(library)?;
-                // SAFETY: they take nothing.
-                let (version, cuda) =
-                    unsafe { ((functions.cudnnGetVersion)(), (functions.cudnnGetCudartVersion)() as u32) };
-                if version < OLDEST {
+                // SAFETY: it takes nothing.
+                let version = unsafe { (functions.cudnnGetVersion)() };
+                // SAFETY: it takes nothing.
+                let cuda = unsafe { (functions.cudnnGetCudartVersion)() } as u32;
+                if version < MIN_VERSION {
                     return Err(format!("it is version {version}, and cuDNN 9 is needed"));
                 }
                 Ok((functions, Version { major: cuda / 1000, minor: cuda % 1000 / 10 }))
@@ -131,7 +148,7 @@ pub(super) struct DnnConv {
     dnn: &'static Cudnn,
     part: ConvPart,
     is_double: bool,
-    /// Of the two operands, the convolution and the result, as every call takes them.
+    /// The descriptors of the two operands, the convolution and the result, in the order that every call takes them.
     descriptors: [DnnDescriptor; 4],
     algorithm: c_int,
     scratch: usize,
@@ -159,26 +176,33 @@ impl DnnConv {
             DType::F32 => (FLOAT, FLOAT, if conv.tf32 { DEFAULT_MATH } else { FMA_MATH }),
             DType::I32 | DType::I64 | DType::U8 | DType::Bool => unreachable!("a convolution takes floats"),
         };
-        let small = |sizes: [usize; 4]| {
+        let as_c_ints = |sizes: [usize; 4]| {
             c_int::try_from(sizes.iter().product::<usize>()).ok().map(|_| sizes.map(|size| size as c_int))
         };
-        let input = small(conv.input)?;
-        let weight = small(conv.weight)?;
-        let output = small(conv.output)?;
+        let input = as_c_ints(conv.input)?;
+        let weight = as_c_ints(conv.weight)?;
+        let output = as_c_ints(conv.output)?;
         let [padding, stride, dilation] =
             [op.padding, op.stride, op.dilation].map(|pair| pair.map(|value| value as c_int));
-        // SAFETY: each descriptor is made, set and destroyed by the functions of its kind.
-        let (x, w, y, convolution) = unsafe {
-            let image = |[n, c, h, w]: [c_int; 4]| {
-                let set = |raw| (f.cudnnSetTensor4dDescriptor)(raw, NCHW, data, n, c, h, w) == 0;
-                DnnDescriptor::new(f.cudnnCreateTensorDescriptor, f.cudnnDestroyTensorDescriptor, set)
-            };
-            let filter =
-                |raw| (f.cudnnSetFilter4dDescriptor)(raw, data, NCHW, weight[0], weight[1], weight[2], weight[3]) == 0;
+        // SAFETY: the descriptor is made, set and destroyed by the functions for tensors.
+        let tensor = |[n, c, h, w]: [c_int; 4]| unsafe {
+            let set = |raw| (f.cudnnSetTensor4dDescriptor)(raw, NCHW, data, n, c, h, w) == 0;
+            DnnDescriptor::new(f.cudnnCreateTensorDescriptor, f.cudnnDestroyTensorDescriptor, set)
+        };
+        let x = tensor(input)?;
+        // SAFETY: the descriptor is made, set and destroyed by the functions for filters.
+        let w = unsafe {
+            let [k, c, r, s] = weight;
+            let set = |raw| (f.cudnnSetFilter4dDescriptor)(raw, data, NCHW, k, c, r, s) == 0;
+            DnnDescriptor::new(f.cudnnCreateFilterDescriptor, f.cudnnDestroyFilterDescriptor, set)?
+        };
+        let y = tensor(output)?;
+        // SAFETY: the descriptor is made, set and destroyed by the functions for convolutions.
+        let convolution = unsafe {
             let [pad_h, pad_w] = padding;
             let [stride_h, stride_w] = stride;
             let [dilation_h, dilation_w] = dilation;
-            let settings = |raw| {
+            let set = |raw| {
                 (f.cudnnSetConvolution2dDescriptor)(
                     raw,
                     pad_h,
@@ -193,14 +217,9 @@ impl DnnConv {
                     && (f.cudnnSetConvolutionGroupCount)(raw, op.groups as c_int) == 0
                     && (f.cudnnSetConvolutionMathType)(raw, math) == 0
             };
-            (
-                image(input)?,
-                DnnDescriptor::new(f.cudnnCreateFilterDescriptor, f.cudnnDestroyFilterDescriptor, filter)?,
-                image(output)?,
-                DnnDescriptor::new(f.cudnnCreateConvolutionDescriptor, f.cudnnDestroyConvolutionDescriptor, settings)?,
-            )
+            DnnDescriptor::new(f.cudnnCreateConvolutionDescriptor, f.cudnnDestroyConvolutionDescriptor, set)?
         };
-        // In both gradients, algorithm 0 is the one with atomics.
+        // Forward, 1 is `IMPLICIT_PRECOMP_GEMM` and 0 is `IMPLICIT_GEMM`. In both gradients, algorithm 0 uses atomics.
         let (descriptors, workspace_size, algorithms): (_, _, &[c_int]) = match op.part {
             ConvPart::Output => ([x, w, convolution, y], f.cudnnGetConvolutionForwardWorkspaceSize, &[1, 0]),
             ConvPart::Input => ([w, y, convolution, x], f.cudnnGetConvolutionBackwardDataWorkspaceSize, &[1]),
@@ -228,11 +247,11 @@ impl DnnConv {
         let f = &self.dnn.functions;
         let args = ConvArgs::from_list(args);
         let [first, second, result, scratch] =
-            [args.first, args.second, args.result, args.scratch].map(|at| at as DnnHandle);
+            [args.first, args.second, args.result, args.scratch].map(|address| address as DnnHandle);
         let [a, b, c, d] = self.descriptors.each_ref().map(|value| value.raw as DnnHandle);
         let mut double = [1.0_f64, 0.0];
         let mut single = [1.0_f32, 0.0];
-        let [one, zero]: [DnnHandle; 2] =
+        let [alpha, beta]: [DnnHandle; 2] =
             [0, 1].map(|i| if self.is_double { (&raw mut double[i]).cast() } else { (&raw mut single[i]).cast() });
         let run = match self.part {
             ConvPart::Output => f.cudnnConvolutionForward,
@@ -242,12 +261,12 @@ impl DnnConv {
         let locked = self.dnn.handle.lock();
         let _entered = enter();
         let handle = *locked as DnnHandle;
-        // SAFETY: the scales are read during the call, and the caller vouches for the tensors. The handle forgets the
-        // stream, which may be destroyed before the next call.
+        // SAFETY: `alpha` and `beta` are read during the call, and the caller vouches for the tensors. The handle
+        // forgets the stream, which may be destroyed before the next call.
         unsafe {
             f.check((f.cudnnSetStream)(handle, stream.raw().cast()), "choosing a stream")?;
             let status =
-                run(handle, one, a, first, b, second, c, self.algorithm, scratch, self.scratch, zero, d, result);
+                run(handle, alpha, a, first, b, second, c, self.algorithm, scratch, self.scratch, beta, d, result);
             (f.cudnnSetStream)(handle, null_mut());
             f.check(status, "launching a convolution")
         }

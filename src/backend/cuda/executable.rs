@@ -7,7 +7,7 @@ use super::driver::call;
 use super::graph::{CudaGraph, CudaNode, GraphExec};
 use super::handles::{CudaEvent, CudaStream};
 use super::nodes::NodeTable;
-use super::program::{Code, CudaProgram};
+use super::program::{CudaProgram, LaunchCode};
 use super::timer::CudaTimer;
 use super::{conditional, memsets};
 use crate::backend::nvtx::stage;
@@ -41,7 +41,7 @@ pub(super) struct CudaExecutable {
 
 /// The arguments of a launch. A generated kernel takes the latch's address first.
 pub(super) fn arguments(program: &CudaProgram, bindings: &Bindings, number: usize) -> Vec<u64> {
-    let latch = matches!(program.code[number], Code::Kernel(_)).then_some(bindings.latch.address() as u64);
+    let latch = matches!(program.code[number], LaunchCode::Kernel(_)).then_some(bindings.latch.address() as u64);
     latch.into_iter().chain(bindings.resolve(&program.plan.launches[number])).collect()
 }
 
@@ -66,20 +66,22 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
         // SAFETY: the code was made for this launch, and the executable owns it and the memory.
         let (last, count, blocks) = unsafe {
             match &program.code[number] {
-                Code::Copy(bytes) => {
+                LaunchCode::Copy(bytes) => {
                     let UploadArgs { from, to } = UploadArgs::from_list(&args);
                     (vec![graph.add_memcpy_to_device(from, to, *bytes, &after)?], 1, None)
                 }
-                Code::Kernel(function) => (vec![graph.add_kernel(function, &args, &after)?], 1, Some(function.blocks)),
+                LaunchCode::Kernel(function) => {
+                    (vec![graph.add_kernel(function, &args, &after)?], 1, Some(function.blocks))
+                }
                 // NCCL identifies a capture by its graph, and would mistake a second capture into the same graph for
                 // the first. So each collective is captured into a child graph.
-                Code::Library(library) if launch.work.bucket().is_some() => {
+                LaunchCode::Library(library) if launch.work.bucket().is_some() => {
                     let mut child = CudaGraph::new(program.streams.context)?;
                     child.add_captured(library, &args, &[], stream)?;
                     nodes.add_child(number, child.node_count()?);
                     (vec![graph.add_child(&child, &after)?], 1, None)
                 }
-                Code::Library(library) => {
+                LaunchCode::Library(library) => {
                     let count_before = graph.node_count()?;
                     let mut last = graph.add_captured(library, &args, &after, stream)?;
                     // Memsets in a conditional body stay. The device launches a body, so they cost the host nothing,

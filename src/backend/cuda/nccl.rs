@@ -1,8 +1,8 @@
 //! Collectives among processes, by NCCL.
 //!
-//! Joining, aborting and leaving can each wait for another process for good, and the last two also until every graph that holds
-//! a collective is destroyed. So they run on threads of their own, and never hold [`enter`]. No other call waits, since the ranks are
-//! connected when they join.
+//! Initialising, aborting and destroying a communicator can each block forever on another process. The last two also
+//! block until every CUDA graph that holds a collective is destroyed. So they run on their own threads, and never hold
+//! [`enter`]. No other call blocks, since the ranks connect when they join.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
@@ -19,7 +19,7 @@ use crate::compile::Bucket;
 use crate::graph::{CoarseOp, Collective, Reduction};
 
 /// 2.18.0.
-const OLDEST: c_int = 21_800;
+const MIN_VERSION: c_int = 21_800;
 /// How long a rank that leaves waits for NCCL to send what is left.
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -27,14 +27,14 @@ type NcclHandle = *mut c_void;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Id([u8; 128]);
+struct NcclUniqueId([u8; 128]);
 
 functions!(Functions {
     ncclGetVersion(*mut c_int) -> c_int;
     ncclGetErrorString(c_int) -> *const c_char;
     ncclGetLastError(NcclHandle) -> *const c_char;
-    ncclGetUniqueId(*mut Id) -> c_int;
-    ncclCommInitRank(*mut NcclHandle, c_int, Id, c_int) -> c_int;
+    ncclGetUniqueId(*mut NcclUniqueId) -> c_int;
+    ncclCommInitRank(*mut NcclHandle, c_int, NcclUniqueId, c_int) -> c_int;
     ncclCommAbort(NcclHandle) -> c_int;
     ncclCommDestroy(NcclHandle) -> c_int;
     ncclGroupStart() -> c_int;
@@ -47,14 +47,14 @@ functions!(Functions {
 
 impl Functions {
     fn get() -> Result<&'static Self> {
-        const WANTED: LibrarySpec =
+        const LIBRARY: LibrarySpec =
             LibrarySpec { stem: "libnccl", companion: None, pip: "nvidia-nccl-cu", conda: "nccl" };
         static LOADED: OnceLock<Functions> = OnceLock::new();
         if let Some(functions) = LOADED.get() {
             return Ok(functions);
         }
         let driver: Version = driver::start()?;
-        let functions = WANTED.open(
+        let functions = LIBRARY.open(
             driver.major,
             |name| std::env::var_os(name),
             |library| {
@@ -64,10 +64,10 @@ impl Functions {
                 unsafe { (functions.ncclGetVersion)(&mut version) };
                 // NCCL does not say which CUDA it was built for. Joining fails if the driver is too old for that.
                 let cuda = driver.min(Version { major: super::libraries::NEWEST_MAJOR, minor: 0 });
-                if version >= OLDEST {
+                if version >= MIN_VERSION {
                     Ok((functions, cuda))
                 } else {
-                    Err(format!("its version {version} is before {OLDEST}"))
+                    Err(format!("its version {version} is before {MIN_VERSION}"))
                 }
             },
         )?;
@@ -87,10 +87,10 @@ impl Functions {
     }
 }
 
-/// A new id for ranks to meet under. With `NCCL_COMM_ID` set, every process gets the same.
+/// A new id for the rendezvous of the ranks. With `NCCL_COMM_ID` set, every process gets the same.
 pub(crate) fn unique_id() -> Result<[u8; 128]> {
     let functions = Functions::get()?;
-    let mut id = Id([0; _]);
+    let mut id = NcclUniqueId([0; _]);
     // SAFETY: it writes one id.
     functions.check(unsafe { (functions.ncclGetUniqueId)(&mut id) }, "ncclGetUniqueId").map(|()| id.0)
 }
@@ -102,17 +102,18 @@ fn on_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Re
     thread.map(|_| outcome).map_err(Error::no_thread)
 }
 
-/// Each program with a collective is an owner, so it outlives all graphs that hold one.
+/// An NCCL communicator. Every program with a collective shares its ownership, so it outlives their CUDA graphs.
 pub(crate) struct Communicator {
     functions: &'static Functions,
     context: &'static CudaContext,
     raw: usize,
-    /// Set once the end has begun. It is held during every other call, none of which may overlap that.
-    ended: Mutex<Option<Option<mpsc::Receiver<()>>>>,
+    /// Set once the shutdown has begun, with a receiver that signals its end if its thread could start. The lock is
+    /// held during every other call, none of which may overlap the shutdown.
+    shutdown: Mutex<Option<Option<mpsc::Receiver<()>>>>,
 }
 
 impl Communicator {
-    /// It gives `None` if the others have not all come in time.
+    /// Joins the other ranks. It gives `None` if they have not all joined within `timeout`.
     pub fn join(ordinal: usize, id: [u8; 128], [rank, count]: [usize; 2], timeout: Duration) -> Result<Option<Self>> {
         let functions = Functions::get()?;
         let context = CudaContext::get(ordinal)?;
@@ -120,41 +121,42 @@ impl Communicator {
             let mut raw = null_mut();
             context.bind()?;
             // SAFETY: it writes one handle.
-            let status = unsafe { (functions.ncclCommInitRank)(&mut raw, count as c_int, Id(id), rank as c_int) };
+            let status =
+                unsafe { (functions.ncclCommInitRank)(&mut raw, count as c_int, NcclUniqueId(id), rank as c_int) };
             functions.check(status, "ncclCommInitRank")?;
-            Ok(Self { functions, context, raw: raw as usize, ended: None.into() })
+            Ok(Self { functions, context, raw: raw as usize, shutdown: None.into() })
         })?;
         joined.recv_timeout(timeout).ok().transpose()
     }
 
-    /// NCCL first tells its kernels to give up, and frees nothing while a graph needs it.
+    /// Aborts the communicator. NCCL first tells its kernels to give up, and frees nothing while a graph needs it.
     ///
-    /// Over a network, a kernel ends once it has handed its last bytes to a thread of NCCL's. An abort stops that thread at once,
-    /// and no call says when it is idle. So it gets `grace`.
+    /// Over a network, a kernel ends once it has handed its last bytes to NCCL's proxy thread. An abort stops that
+    /// thread at once, and no call says when it is idle. So the abort is delayed by `grace`.
     pub fn abort(&self, grace: Duration) {
-        self.end(self.functions.ncclCommAbort, grace);
+        self.shut_down(self.functions.ncclCommAbort, grace);
     }
 
-    fn end(&self, how: unsafe extern "C" fn(NcclHandle) -> c_int, delay: Duration) {
+    fn shut_down(&self, finalize: unsafe extern "C" fn(NcclHandle) -> c_int, delay: Duration) {
         let context = self.context;
         let raw = self.raw;
-        let end = move || {
+        let shut_down = move || {
             std::thread::sleep(delay);
             // SAFETY: the handle is ended once, and `launch` no longer uses it.
-            _ = context.bind().map(|()| unsafe { how(raw as NcclHandle) });
+            _ = context.bind().map(|()| unsafe { finalize(raw as NcclHandle) });
         };
-        self.ended.lock().get_or_insert_with(|| on_thread(end).ok());
+        self.shutdown.lock().get_or_insert_with(|| on_thread(shut_down).ok());
     }
 
     /// # Safety
     /// `args` are those of a launch of `bucket` in a plan for this many ranks, and stay allocated while it may run.
     pub(super) unsafe fn launch(&self, bucket: &Bucket, args: &[u64], stream: &CudaStream) -> Result<()> {
-        let ended = self.ended.lock();
+        let shutdown = self.shutdown.lock();
         let f = self.functions;
         let comm = self.raw as NcclHandle;
         let stream = stream.raw().cast();
         let _entered = enter();
-        if ended.is_some() {
+        if shutdown.is_some() {
             return Err(Error::Backend {
                 call: bucket.op.name().to_owned(),
                 reason: "the communicator has ended".to_owned(),
@@ -167,9 +169,11 @@ impl Communicator {
                 let [from, to] = [args.operand, args.result].map(|address| address as NcclHandle);
                 let dtype = type_code(dtype);
                 let status = match bucket.op {
-                    Collective::AllReduce(how) => (f.ncclAllReduce)(from, to, count, dtype, op_code(how), comm, stream),
-                    Collective::ReduceScatter(how) => {
-                        (f.ncclReduceScatter)(from, to, count, dtype, op_code(how), comm, stream)
+                    Collective::AllReduce(reduction) => {
+                        (f.ncclAllReduce)(from, to, count, dtype, op_code(reduction), comm, stream)
+                    }
+                    Collective::ReduceScatter(reduction) => {
+                        (f.ncclReduceScatter)(from, to, count, dtype, op_code(reduction), comm, stream)
                     }
                     Collective::AllGather => (f.ncclAllGather)(from, to, count, dtype, comm, stream),
                     Collective::Broadcast { root } => {
@@ -186,8 +190,8 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         if self.context.bind().is_ok() {
-            self.end(self.functions.ncclCommDestroy, Duration::ZERO);
-            self.ended.get_mut().iter().flatten().for_each(|ended| _ = ended.recv_timeout(DESTROY_TIMEOUT));
+            self.shut_down(self.functions.ncclCommDestroy, Duration::ZERO);
+            self.shutdown.get_mut().iter().flatten().for_each(|shutdown| _ = shutdown.recv_timeout(DESTROY_TIMEOUT));
         }
     }
 }
@@ -204,8 +208,8 @@ fn type_code(dtype: DType) -> c_int {
     }
 }
 
-fn op_code(how: Reduction) -> c_int {
-    match how {
+fn op_code(reduction: Reduction) -> c_int {
+    match reduction {
         Reduction::Sum => 0,
         Reduction::Max => 2,
         Reduction::Min => 3,

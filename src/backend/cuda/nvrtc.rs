@@ -19,7 +19,9 @@ use crate::compile::{CustomCall, OpWork, Plan};
 
 functions!(Functions {
     nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
-    nvrtcCreateProgram(*mut nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char) -> c_int;
+    nvrtcCreateProgram(
+        *mut nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char
+    ) -> c_int;
     nvrtcCompileProgram(nvrtcProgram, c_int, *const *const c_char) -> c_int;
     nvrtcGetProgramLogSize(nvrtcProgram, *mut usize) -> c_int;
     nvrtcGetProgramLog(nvrtcProgram, *mut c_char) -> c_int;
@@ -36,7 +38,7 @@ pub(super) struct Nvrtc {
 impl Nvrtc {
     /// The process's NVRTC, for a driver of this major version.
     pub fn get(major: u32) -> Result<Arc<Self>> {
-        const WANTED: LibrarySpec = LibrarySpec {
+        const LIBRARY: LibrarySpec = LibrarySpec {
             stem: "libnvrtc",
             companion: Some("libnvrtc-builtins"),
             pip: "nvidia-cuda-nvrtc",
@@ -47,7 +49,7 @@ impl Nvrtc {
         if let Some(nvrtc) = loaded.iter().find(|nvrtc| nvrtc.version.major <= major) {
             return Ok(nvrtc.clone());
         }
-        let nvrtc = WANTED.open(
+        let nvrtc = LIBRARY.open(
             major,
             |name| std::env::var_os(name),
             |library| {
@@ -66,7 +68,7 @@ impl Nvrtc {
 
     /// A cubin for each source, in order.
     pub fn build(&self, sources: &[KernelSource], capability: u32) -> Result<Vec<Vec<u8>>> {
-        // Without contraction, a value has the same bits in every kernel that recomputes it.
+        // Without FMA contraction, a value has the same bits in every kernel that recomputes it.
         let options = |source: &KernelSource| {
             let architecture =
                 format!("--gpu-architecture=sm_{capability}{}", if source.is_arch_specific { "a" } else { "" });
@@ -109,7 +111,7 @@ impl Nvrtc {
         Ok(cubins)
     }
 
-    /// The cubin of a user's source, with NVRTC's usual arithmetic.
+    /// The cubin of a user's source, with NVRTC's default floating-point options.
     pub fn build_custom(&self, text: &str, capability: u32) -> Result<Vec<u8>> {
         let cache = Cache::open();
         let options = [format!("--gpu-architecture=sm_{capability}"), "--std=c++17".to_owned()];
@@ -118,9 +120,9 @@ impl Nvrtc {
     }
 
     fn compile(&self, text: &str, options: &[String]) -> Result<Vec<u8>> {
-        let plain = |text: &str| CString::new(text).expect("recording refuses a source with a NUL");
-        let text = plain(text);
-        let options: Vec<_> = options.iter().map(|option| plain(option)).collect();
+        let c_string = |text: &str| CString::new(text).expect("recording refuses a source with a NUL");
+        let text = c_string(text);
+        let options: Vec<_> = options.iter().map(|option| c_string(option)).collect();
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let functions = &self.functions;
         let mut program = null_mut();
@@ -134,12 +136,11 @@ impl Nvrtc {
                 return Err(failure(format!("status {status}")));
             }
             let status = (functions.nvrtcCompileProgram)(program, pointers.len() as c_int, pointers.as_ptr());
-            let (size_of, get) = match status {
-                0 => (functions.nvrtcGetCUBINSize, functions.nvrtcGetCUBIN),
-                _ => (functions.nvrtcGetProgramLogSize, functions.nvrtcGetProgramLog),
-            };
+            // Fetch the cubin, or the log if compiling failed.
+            let get_size = if status == 0 { functions.nvrtcGetCUBINSize } else { functions.nvrtcGetProgramLogSize };
+            let get = if status == 0 { functions.nvrtcGetCUBIN } else { functions.nvrtcGetProgramLog };
             let mut size = 0;
-            size_of(program, &mut size);
+            get_size(program, &mut size);
             let mut bytes = vec![0_u8; size];
             let fetched = size > 0 && get(program, bytes.as_mut_ptr().cast()) == 0;
             (functions.nvrtcDestroyProgram)(&mut program);

@@ -22,7 +22,7 @@ use crate::compile::{ArgList, Bucket, CustomCall, OpWork, Plan, TakesArgs, Uploa
 use crate::graph::Role;
 
 #[derive(Clone)]
-pub(super) enum Code {
+pub(super) enum LaunchCode {
     /// A copy from the host of this many bytes.
     Copy(usize),
     Kernel(Arc<CudaFunction>),
@@ -55,14 +55,14 @@ impl LibraryCall {
 pub(super) struct CudaProgram {
     pub plan: Arc<Plan>,
     /// For each launch.
-    pub code: Vec<Code>,
+    pub code: Vec<LaunchCode>,
     pub helpers: HashMap<Helper, Arc<CudaFunction>>,
     pub streams: Arc<CudaStreams>,
     /// The graph that each timed replay launched.
     pub log: Log<Arc<Instantiated>>,
 }
 
-/// The kernels that a plan needs beside those of its launches, each once.
+/// The helper kernels that a plan needs besides those of its launches, without duplicates.
 pub(super) fn helpers(plan: &Plan) -> Vec<Helper> {
     let copies = plan.trace.variables.iter().filter(|variable| variable.role == Role::Copy);
     let recasts = copies.map(|copy| Helper::Recast(copy.port.dtype));
@@ -95,8 +95,8 @@ impl CudaProgram {
         let helpers = helpers.into_iter().zip(functions.split_off(works.len())).collect();
         let functions: HashMap<_, _> = works.into_iter().zip(functions).collect();
         let code = plan.launches.iter().zip(calls).map(|(launch, call)| match &launch.work {
-            Work::Upload => Code::Copy(plan.frame.upload.len()),
-            work => call.unwrap_or_else(|| Code::Kernel(functions[work].clone())),
+            Work::Upload => LaunchCode::Copy(plan.frame.upload.len()),
+            work => call.unwrap_or_else(|| LaunchCode::Kernel(functions[work].clone())),
         });
         Ok(Self { code: code.collect(), helpers, plan, streams, log: Log::closed() })
     }
@@ -107,12 +107,12 @@ impl CudaProgram {
         // SAFETY: the code was made for this launch.
         unsafe {
             match &self.code[number] {
-                Code::Copy(bytes) => {
+                LaunchCode::Copy(bytes) => {
                     let UploadArgs { from, to } = UploadArgs::from_list(args);
                     call!(cuMemcpyHtoDAsync_v2(to, from as *const _, *bytes, stream.raw()))
                 }
-                Code::Library(library) => library.launch(args, stream),
-                Code::Kernel(kernel) => kernel.launch(args, stream),
+                LaunchCode::Library(library) => library.launch(args, stream),
+                LaunchCode::Kernel(kernel) => kernel.launch(args, stream),
             }
         }
     }
@@ -139,20 +139,20 @@ pub(super) fn load_kernels(sources: &[KernelSource], streams: &CudaStreams) -> R
         .collect()
 }
 
-/// The code of each launch that is a library's.
+/// Plans the launches that call a library or a custom op. The others get `None`.
 fn plan_calls(
     plan: &Plan,
     streams: &CudaStreams,
     communicator: Option<&Arc<Communicator>>,
-) -> Result<Vec<Option<Code>>> {
+) -> Result<Vec<Option<LaunchCode>>> {
     let context = streams.context;
     context.bind()?;
     let mut gemms = HashMap::new();
     let mut convolutions = HashMap::new();
     let mut customs = HashMap::new();
-    let library = |call| Code::Library(Arc::new(call));
+    let library = |call| LaunchCode::Library(Arc::new(call));
     let calls = plan.launches.iter().map(|launch| {
-        let code: &Code = match launch.work.op() {
+        let code: &LaunchCode = match launch.work.op() {
             Some(OpWork::Gemm(gemm)) => match gemms.entry(GemmProblem::new(*gemm, launch)) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
@@ -170,7 +170,7 @@ fn plan_calls(
                                 ?conv,
                                 "cuDNN has no repeatable algorithm for this, so a slower kernel does it"
                             );
-                            Code::Kernel(load_kernels(&[codegen::direct_conv(conv)], streams)?.remove(0))
+                            LaunchCode::Kernel(load_kernels(&[codegen::direct_conv(conv)], streams)?.remove(0))
                         }
                     },
                 ),
