@@ -6,7 +6,10 @@
 use super::device::H100;
 use crate::base::DType;
 use crate::base::shape::Lanes;
-use crate::compile::{Buffer, Gemm, GemmTiling, GeneratedGemm, GpuSpec, KernelSequence, Launch, MERGED_THREADS};
+use crate::compile::{
+    Gemm, GemmTiling, GeneratedGemm, GpuSpec, KernelSequence, Launch, MERGED_THREADS, OpKernel, Work,
+};
+use crate::graph::Cost;
 
 /// Starting a kernel and waiting for its end, in a CUDA graph.
 const LAUNCH_NS: usize = 700;
@@ -14,6 +17,10 @@ const LAUNCH_NS: usize = 700;
 const STAGE_NS: usize = 400;
 /// Each further element of a lane that a thread takes, with the loads in flight together.
 const ITERATION_NS: usize = 30;
+/// The trips that the kernel of a coarse op makes one after another, however small it is.
+const OP_STAGES: usize = 4;
+/// The smallest call of cuBLASLt or cuDNN.
+const LIBRARY_NS: usize = 4500;
 /// The share of the peak bandwidth that a large copy reaches, in percent.
 const BANDWIDTH_REACHED: usize = 90;
 
@@ -93,19 +100,31 @@ impl GpuSpec {
         start + self.at_clock(stages.map(|stage| STAGE_NS + ITERATION_NS * iterations(stage.lanes)).sum())
     }
 
-    /// Any launch, roughly: well enough to tell a long path through a plan from a short one.
+    /// The time in which the GPU's memory can move the bytes of `cost`, or its arithmetic can do the operations, whichever
+    /// is longer. `matmul_type` is as in [`OpKernel::matmul_type`](crate::compile::OpKernel::matmul_type).
+    fn roofline_ns(self, cost: Cost, matmul_type: Option<(DType, bool)>) -> usize {
+        let rate = matmul_type.map_or(self.rates.f32, |(dtype, tf32)| self.gemm_rate(dtype, tf32));
+        let memory = cost.bytes * 100 / (BANDWIDTH_REACHED * self.bandwidth) as u128;
+        let arithmetic = cost.flops * 1000 / (2 * rate * self.multiprocessors * self.clock_mhz) as u128;
+        // The bound keeps sums along a path from overflowing.
+        memory.max(arithmetic).min(u32::MAX.into()) as usize
+    }
+
+    /// Any launch, as its latency and then its roofline. That is enough to tell a long path through a plan from a short one.
     pub fn launch_ns(self, launch: &Launch) -> usize {
-        let _ = BANDWIDTH_REACHED;
-        let bytes = launch.regions().zip(&launch.buffers).filter(|(_, buffer)| !matches!(buffer, Buffer::Scratch(_)));
-        let moved = bytes.fold(0, |sum: usize, (region, _)| sum.saturating_add(region.bytes.len() / 3000));
-        let launches = if launch.work.is_library_call() {
-            3
-        } else if launch.work.has_matmul() {
-            2
-        } else {
-            1
+        let mut matmul_type = None;
+        let latency = match &launch.work {
+            Work::Sequences(sequences) => {
+                matmul_type = sequences.iter().find_map(|sequence| sequence.gemm?.gemm.matmul_type());
+                sequences.iter().map(|sequence| self.sequence_ns(sequence)).max().unwrap_or(0)
+            }
+            Work::Op(op) => {
+                matmul_type = op.matmul_type();
+                self.at_clock(if op.is_library_call() { LIBRARY_NS } else { LAUNCH_NS + OP_STAGES * STAGE_NS })
+            }
+            _ => self.at_clock(LAUNCH_NS + STAGE_NS),
         };
-        launches * (1500 + moved.min(u32::MAX as usize))
+        latency + self.roofline_ns(launch.cost(), matmul_type)
     }
 }
 

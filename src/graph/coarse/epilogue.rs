@@ -50,7 +50,11 @@ impl CoarseOp for Epilogue {
     }
 
     fn cost(&self, operands: &[&Node], results: &[&Node]) -> Cost {
-        Cost::of_moving(operands, results).with_flops(matmul::flops(operands[0], operands[1]))
+        // Only matrices count. A bias and the row sums are small beside them.
+        let matrices = [&operands[..2], &operands[2 + usize::from(self.bias)..]].concat();
+        let is_matrix = |part: &&Node| part.op != Self { part: EpiloguePart::RowSums, ..*self }.into();
+        let results: Vec<_> = results.iter().copied().filter(is_matrix).collect();
+        Cost::of_moving(&matrices, &results).with_flops(matmul::flops(operands[0], operands[1]))
     }
 
     fn words() -> Vec<&'static str> {
