@@ -87,7 +87,7 @@ fn measure<T: Element>(workload: &Workload, started: Instant, draw: impl FnMut()
         paced.sort_by(f64::total_cmp);
         row["host_us"] = rounded(paced[paced.len() / 2], 1).into();
         row["peak_mib"] = (engine.memory().peak_device >> 20).into();
-        let plan = Dump::new(Stage::Plan).target(engine.device().target()).format(Format::Json).render(&graph)?;
+        let plan = Dump::new(Stage::Plan).device(engine.device()).format(Format::Json).render(&graph)?;
         let plan: serde_json::Value = serde_json::from_str(&plan).expect("a dump is JSON");
         for key in ["launches", "critical_path"] {
             row[key] = plan["summary"][key].clone();

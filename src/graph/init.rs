@@ -50,7 +50,7 @@ impl Init {
             Self::Zeros | Self::CopyOf(_) => Ok(()),
             Self::Constant(value) => fits(Value::Float(value)),
             Self::Uniform { .. } | Self::Normal { .. } if !port.dtype.is_float() => {
-                Err(Mistake::dtype("a float type for a random first value", port.dtype))
+                Err(Mistake::dtype("a float type for a random initial value", port.dtype))
             }
             Self::Uniform { low, high } if low <= high && (high - low).is_finite() => {
                 [low, high].map(Value::Float).into_iter().try_for_each(fits)

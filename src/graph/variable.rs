@@ -156,7 +156,7 @@ impl Graph {
             }
             if role == Role::Data && !matches!(init, Init::Zeros | Init::Constant(_) | Init::Values(_)) {
                 return Err(Mistake::argument(
-                    "a resumed run could not repeat this first value; use `state`, which is saved",
+                    "a resumed run could not repeat this initial value; use `state`, which is saved",
                 ));
             }
             self.variable(Port { name: name.to_owned(), dtype, shape: shape.into() }, init, role)

@@ -24,9 +24,10 @@ pub(super) fn calls(calls: &[UserCall]) -> Vec<String> {
 
 /// A table of the rules that fired, as comments of a `.rfn` file.
 pub(super) fn rules(rules: &[RuleUse]) -> String {
-    let rows = rules
-        .iter()
-        .map(|RuleUse { pass, rule, times, op, call }| format!("# {pass:<16}{rule:<27}{times:>6}  {op} of {call}\n"));
+    let rows = rules.iter().map(|RuleUse { pass, rule, times, op, call }| {
+        let place = if call.split(' ').next() == Some(op) { call.clone() } else { format!("{op} of {call}") };
+        format!("# {pass:<16}{rule:<27}{times:>6}  {place}\n")
+    });
     let heading = format!("# {:<16}{:<27}{:>6}  first on\n", "pass", "rule", "times");
     if rules.is_empty() { "# no rule fired\n".to_owned() } else { heading + &rows.collect::<String>() }
 }

@@ -112,7 +112,7 @@ impl Engine {
         &self.0.device
     }
 
-    /// Restarts the generator. The seed also decides the first values of variables that later
+    /// Restarts the generator. The seed also decides the initial values of variables that later
     /// captures bring in.
     pub fn seed(&self, seed: u64) -> Result<()> {
         let mut queue = self.drained_queue()?;

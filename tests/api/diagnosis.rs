@@ -13,9 +13,9 @@ fn the_first_op_is_named_whether_forward_or_backward() {
     let w = g.param("w", DType::F32, [8], Init::Zeros);
     let x = g.input("x", DType::F32, [600, 8]) + w;
     let root = g.scope("features", || x.sqrt());
-    let root_line = line!();
+    let root_line = line!() - 1;
     let grown = g.scope("gate", || (root * g.scalar("gain", DType::F32)).exp());
-    let exp_line = line!();
+    let exp_line = line!() - 1;
     // Neither the mask's infinities nor those that are never chosen are at fault.
     let harmless = root.gt(9).if_else(root.detach() / 0.0, 0);
     let mixed = Attention::new().causal().apply(root, root, grown + harmless);

@@ -16,7 +16,7 @@ pub const HOSTILE: &str = "fc\"1<{é}>\\\n*/ &lt; </script>\0\u{1b}";
 pub fn hostile_graph() -> (Graph, u32) {
     let g = Graph::new();
     let y = Linear::new(HOSTILE, 3, 2).forward(g.input(HOSTILE, DType::F32, [4, 3]));
-    let line = line!();
+    let line = line!() - 1;
     Sgd::new(g.scalar("lr", DType::F32)).minimize((y * 0.5).sum_all());
     g.output(HOSTILE, y);
     (g, line)
@@ -63,18 +63,18 @@ fn a_plan_says_why_fusion_stopped() {
     }
     let long = |x: Tensor<'_>| x.graph().state("s", DType::F32, [], Init::Zeros).set(x.sum_all());
     for (reasons, expected) in [
-        (stops(|x| x.exp().matmul(x)), "a product is a library call"),
+        (stops(|x| x.exp().matmul(x)), "a matmul is a library call"),
         (
             stops(|x| x.graph().with_precision(refrain::Precision::Tf32, || x.exp().matmul(x.narrow(1, 0, 8)))),
-            "a product starts its kernel",
+            "a generated matmul starts its kernel",
         ),
         (stops(|x| x.exp().cumsum(0)), "a running sum"),
         (stops(|x| x.graph().concat(&[x.exp(), x], 0).sin()), "a concat lies between them"),
         (
             stops(|x| x.softmax(1).sum(0)),
-            "that loops over the rows of 600 x 600, and this over the columns of 8 x 75 x 600",
+            "#0 loops over the rows of 600 x 600, and #1 over the columns of 8 x 75 x 600",
         ),
-        (stops(|x| x - x.sum_keepdim(1).flip(0)), "reads other elements"),
+        (stops(|x| x - x.sum_keepdim(1).flip(0)), "reads elements that other threads"),
         (stops(|x| (0..9).fold(x, |x, _| x - x.mean_keepdim(1))), "too many values, buffers or reductions"),
         (stops(|x| (x - x.sum_keepdim(1)).matmul(x) * x.sum_keepdim(1)), "also needs later work"),
         (

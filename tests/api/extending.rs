@@ -17,9 +17,9 @@ fn frozen_parameters_cost_no_gradient_work_and_no_state() {
         AdamW::new(0.1).minimize(loss);
         g
     };
-    let products = |frozen| figure(&Dump::new(Stage::Plan).render(&record(frozen)).unwrap(), "products");
+    let matmuls = |frozen| figure(&Dump::new(Stage::Plan).render(&record(frozen)).unwrap(), "matmuls");
     assert_eq!(
-        [products(&[]), products(&["high."]), products(&["low.", "high."]), products(&["low.", "middle."])],
+        [matmuls(&[]), matmuls(&["high."]), matmuls(&["low.", "high."]), matmuls(&["low.", "middle."])],
         [8, 7, 5, 4]
     );
 

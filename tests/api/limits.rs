@@ -180,7 +180,7 @@ fn h17_empty_sizes_work() {
 
     let g = Graph::new();
     let _ = g.param("w", DType::F32, [1 << 40, 1 << 40], Init::Zeros);
-    let line = line!();
+    let line = line!() - 1;
     assert!(matches!(g.check(), Err(Error::SizeOverflow { at, .. }) if at.line() == line));
 }
 

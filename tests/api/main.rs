@@ -51,7 +51,7 @@ mod runtime;
 mod sampling;
 mod saved_graphs;
 mod sequential;
-mod small_products;
+mod small_matmuls;
 mod start_up;
 mod support;
 mod tables;

@@ -167,7 +167,7 @@ fn the_first_mistake_is_kept_with_its_line_and_later_ops_do_nothing() {
     let g = Graph::new();
     let x = g.input("x", DType::F32, [2, 3]);
     let broken = g.scope("outer", || g.scope("inner", || x.matmul(x)));
-    let line = line!();
+    let line = line!() - 1;
     let later: [Tensor; 8] = [
         broken.softmax(3).t().reshape((7, -1)).argmax(0).one_hot(3),
         Linear::new("fc", 3, 3).forward(broken).cross_entropy(broken),

@@ -60,7 +60,7 @@ fn twelve_recomputed_blocks_give_the_same_gradients() {
 
 #[test]
 fn common_subexpressions_do_not_undo_it() {
-    let products = |recompute| {
+    let matmuls = |recompute| {
         let g = Graph::new();
         let layers = ["a", "b"].map(|name| Linear::new(name, 8, 8));
         let x = g.input("x", DType::F32, [4, 8]);
@@ -70,9 +70,9 @@ fn common_subexpressions_do_not_undo_it() {
         AdamW::new(1e-3).minimize(loss);
         let plan = Dump::new(Stage::Plan).render(&g).unwrap();
         assert_eq!(plan.contains("recomputed linear in \"a\""), recompute);
-        figure(&plan, "products")
+        figure(&plan, "matmuls")
     };
-    assert_eq!([products(false), products(true)], [5, 7]);
+    assert_eq!([matmuls(false), matmuls(true)], [5, 7]);
 }
 
 #[test]

@@ -143,7 +143,10 @@ fn a_kernel_that_starts_early_still_waits_for_its_other_branches() {
     g.output("sum", quick + slow);
     let plan = Dump::new(Stage::Plan).target(Target::Sm(90)).render(&g).unwrap();
     let last = plan.split("\n\n").find(|launch| launch.contains("writes  output \"sum\"")).unwrap();
-    assert!(last.contains("reads cumsum f32[1, 2], and starts before") && last.contains("reads scatter_add"), "{last}");
+    assert!(
+        last.contains("reads cumsum f32[1, 2], and starts early by PDL") && last.contains("reads scatter_add"),
+        "{last}"
+    );
 
     let mut step = engine().capture(&g).unwrap();
     let mut launch = |value: u8| {

@@ -112,7 +112,17 @@ fn an_early_start_is_found_where_none_is_possible() {
         verdict.unwrap_err()
     };
     assert!(start_early(&|_, to| to.work.is_library_call()).contains("may not wait"));
-    assert!(start_early(&|from, to| from.may_set_latch() && to.reads_latch()).contains("reads the latch while"));
+
+    let g = Graph::new();
+    let w = g.param("w", DType::F32, [16, 16], Init::Zeros);
+    g.require_finite(w.get());
+    w.set(w * 0.5);
+    let mut checked = super::super::plan(&g.trace().unwrap(), Target::Sm(90).into());
+    let commit = checked.launches.len() - 1;
+    let check = checked.launches.iter().position(Launch::may_set_latch);
+    assert_eq!(checked.launches[commit].pdl_after, None);
+    let verdict = with_change(&mut checked, commit, |launch| launch.pdl_after = check);
+    assert!(verdict.unwrap_err().contains("reads the latch while"));
 
     let mut plan = step(Precision::Strict, Target::Sm(80));
     let last = plan.launches.len() - 1;

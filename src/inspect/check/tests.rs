@@ -14,7 +14,7 @@ use crate::runtime::{Device, Engine};
 fn step() -> (Graph, u32) {
     let g = Graph::new();
     let hidden = Linear::new("hidden", 24, 32).forward(g.input("x", DType::F32, [16, 24])).tanh();
-    let line = line!();
+    let line = line!() - 1;
     let loss = Linear::new("head", 32, 5).forward(hidden).cross_entropy(g.input("y", DType::I64, [16]));
     AdamW::new(g.scalar("lr", DType::F32)).minimize(loss);
     g.output("loss", loss);

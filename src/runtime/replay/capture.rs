@@ -34,7 +34,7 @@ pub(in crate::runtime) struct BuildState {
 }
 
 impl Engine {
-    /// Compiles `graph` into a step, and gives its new variables their first values.
+    /// Compiles `graph` into a step, and gives its new variables their initial values.
     ///
     /// It fails with the first mistake in the recording. The step does not borrow the graph.
     #[track_caller]

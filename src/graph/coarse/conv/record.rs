@@ -147,7 +147,8 @@ macro_rules! convolutions {
             groups: usize,
             dilation: impl Dims,
         ) -> Self {
-            let (graph, settings) = (self.graph(), ConvOptions::new($rank, stride, padding, dilation, groups).transposed(output_padding));
+            let graph = self.graph();
+            let settings = ConvOptions::new($rank, stride, padding, dilation, groups).transposed(output_padding);
             graph.call(stringify!($transposed), || settings.apply(self, Term::of(weight).to_tensor(graph)?))
         }
     )*};
