@@ -2,8 +2,6 @@
 //!
 //! Every kernel has one parameter, `params`, which holds the latch's address and then the launch's own arguments.
 
-use std::panic::Location;
-
 use super::writer::{CodeWriter, emit};
 use crate::compile::{ArgKind, Signature};
 
@@ -17,8 +15,8 @@ pub(crate) struct KernelSource {
     pub name: String,
     /// Everything after the prelude.
     pub code: String,
-    /// The file of this crate that wrote it, from `src/` on.
-    pub generator: &'static str,
+    /// The files of this crate that wrote it, from `src/` on: those of its loops, and then that of its entry point.
+    pub generators: Vec<&'static str>,
     pub blocks: usize,
     pub threads: usize,
     /// The bytes of dynamic shared memory.
@@ -95,10 +93,8 @@ impl EntryPoint {
         let resident = min_resident_blocks.map_or(String::new(), |blocks| format!(", {blocks}"));
         emit!(code, "extern \"C\" __global__ void __launch_bounds__({threads}{resident})");
         code.block(format_args!("{name}(const __grid_constant__ Params<{args_type}> params)"), body);
-        // A dependency's files have absolute paths.
-        let file = Location::caller().file();
-        let generator = &file[file.rfind("src").unwrap_or(0)..];
-        let code = code.into_string();
-        KernelSource { name: name.to_owned(), code, generator, blocks, threads, shared_bytes, is_arch_specific: false }
+        code.note_generator();
+        let (code, generators) = code.finish();
+        KernelSource { name: name.to_owned(), code, generators, blocks, threads, shared_bytes, is_arch_specific: false }
     }
 }

@@ -1,11 +1,13 @@
 //! Indented source text.
 
 use std::fmt::{Arguments, Write};
+use std::panic::Location;
 
 #[derive(Default)]
 pub(super) struct CodeWriter {
     text: String,
     depth: usize,
+    generators: Vec<&'static str>,
 }
 
 /// Writes one formatted line.
@@ -37,7 +39,19 @@ impl CodeWriter {
         self.block(format_args!("if ({})", conditions.join(" && ")), body);
     }
 
-    pub fn into_string(self) -> String {
-        self.text
+    /// Notes the caller's file as one that wrote this text, for dumps to name.
+    #[track_caller]
+    pub fn note_generator(&mut self) {
+        // A dependency's files have absolute paths.
+        let file = Location::caller().file();
+        let file = &file[file.rfind("src").unwrap_or(0)..];
+        if !self.generators.contains(&file) {
+            self.generators.push(file);
+        }
+    }
+
+    /// The text, and the files that wrote it.
+    pub fn finish(self) -> (String, Vec<&'static str>) {
+        (self.text, self.generators)
     }
 }

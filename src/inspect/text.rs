@@ -88,7 +88,7 @@ pub(super) fn plan(report: &Report) -> String {
 }
 
 fn kernel_line(kernel: &KernelReport) -> String {
-    format!("{}, written by {}", kernel.name, kernel.generator)
+    format!("{}, written by {}", kernel.name, kernel.generators.join(", "))
 }
 
 /// All kernels as one CUDA file, for reading. It contains no text from the user.
@@ -106,7 +106,7 @@ pub(super) fn kernels(report: &Report) -> String {
             users.join(", "),
             kernel.blocks,
             kernel.threads,
-            kernel.generator,
+            kernel.generators.join(", "),
             kernel.source
         )
     });

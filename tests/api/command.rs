@@ -137,6 +137,8 @@ fn wrong_arguments_and_files_are_named() {
         ("dump @x.npy", 1, "binary"),
         ("dump @absent.rfn", 1, "absent.rfn"),
         ("dump @g.rfn --target sm_9", 2, "sm_70"),
+        ("dump @g.rfn --stage passes --json", 2, "only the format text"),
+        ("dump @g.rfn --target cpu --this-device", 2, "cannot be used with"),
         ("dump @g.rfn --stage kernels --target cpu", 2, "sm_90"),
         ("dump @g.rfn --stage plan -o @g.rfn", 2, "named twice"),
         ("profile @g.rfn --buffer-multiple 0", 2, "1..=256"),
@@ -154,9 +156,10 @@ fn h22_dumps_need_no_device_and_repeat_in_another_process() {
     let scratch = Scratch::new();
     crate::dumps::hostile_graph().0.save(scratch.path("hostile.rfn")).unwrap();
     for file in ["graphs/classify.rfn", &scratch.path("hostile.rfn")] {
-        for (stage, format) in ["graph", "plan", "kernels"]
+        for (stage, format) in ["graph", "simplified", "plan", "kernels"]
             .into_iter()
             .flat_map(|stage| ["text", "dot", "json", "html"].map(|format| (stage, format)))
+            .chain([("passes", "text")])
         {
             let dump =
                 || refrain(Some("cuda:99"), &["dump", file, "--stage", stage, "--format", format, "--target", "sm_90"]);

@@ -14,6 +14,7 @@ pub(super) fn include(code: &mut CodeWriter) {
 
 /// Defines `Tile`, a block's share of the GEMM, for the blocks from `first_block` on.
 pub(super) fn define(code: &mut CodeWriter, generated: &GeneratedGemm, first_block: usize) {
+    code.note_generator();
     let GeneratedGemm { gemm, tiling, prefetchable } = *generated;
     let Gemm { dtype, batch, m, n, k, left, right, aligned, .. } = gemm;
     let GemmTiling { warp_tile: [rm, rn], warps: [wm, wn, wk], slices_in_flight } = tiling;

@@ -43,8 +43,9 @@ impl<'a> LoopWriter<'a> {
 
     /// The map template: each thread computes the whole kernel for a few points.
     pub fn map(mut self, code: &mut CodeWriter, prefetched: &[Prefetch<'_>]) {
+        code.note_generator();
         let kernel = self.kernel;
-        let ThreadTiling { slots, vector, .. } = self.tiling;
+        let ThreadTiling { groups, vector, .. } = self.tiling;
         self.prefetch(code, prefetched);
         let accumulator = kernel.values.iter().position(|value| match value.expr {
             Expr::Load { param, .. } => kernel.accumulator == Some(param),
@@ -60,7 +61,7 @@ impl<'a> LoopWriter<'a> {
         self.write(code, Statements { values: &uniform, ..Statements::default() });
         self.iterate(code, |code| {
             if accumulator.is_some() {
-                emit!(code, "const auto sums = Tile::sums<{vector}>((i * {slots} + threadIdx.x) * {vector});");
+                emit!(code, "const auto sums = Tile::sums<{vector}>((i * {groups} + threadIdx.x) * {vector});");
             }
             let effects = &Vec::from_iter(&kernel.effects);
             self.write(code, Statements { is_vector: vector > 1, values: &varying, effects, ..Statements::default() });
@@ -106,12 +107,12 @@ impl<'a> LoopWriter<'a> {
     /// Writes `body` for each of a thread's iterations that lies within the kernel, with its counter defined.
     pub fn iterate(&self, code: &mut CodeWriter, body: impl FnOnce(&mut CodeWriter)) {
         let lanes = self.kernel.lanes;
-        let ThreadTiling { share, slots, lane_threads, iterations, vector, .. } = self.tiling;
+        let ThreadTiling { share, groups, lane_threads, iterations, vector, .. } = self.tiling;
         // The test that `number` is below `end`, unless a loop in steps of `stride` ends there anyway.
         let bound = |number: &str, end: usize, stride: usize| {
             (!end.is_multiple_of(stride)).then(|| format!("{number} < {end}"))
         };
-        let in_block = format!("i * {slots} + threadIdx.x");
+        let in_block = format!("i * {groups} + threadIdx.x");
         let (counter, number, conditions) = match share {
             _ if lanes.len > 1 => {
                 let step = format!("i * {lane_threads} + lane_thread");
@@ -126,10 +127,10 @@ impl<'a> LoopWriter<'a> {
                 let total = lanes.points() / vector;
                 let per_block = match share {
                     BlockShare::Rows { block_rows, rows, .. } => total / rows * block_rows,
-                    _ => iterations * slots,
+                    _ => iterations * groups,
                 };
                 let point = format!("idx(block) * {per_block} + {in_block}");
-                (POINT, point.clone(), vec![bound(&in_block, per_block, slots), bound(&point, total, per_block)])
+                (POINT, point.clone(), vec![bound(&in_block, per_block, groups), bound(&point, total, per_block)])
             }
         };
         emit!(code, "#pragma unroll {}", if iterations * vector <= MAX_KEPT_ELEMENTS { iterations } else { 4 });

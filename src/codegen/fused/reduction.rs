@@ -65,6 +65,7 @@ fn passes(kernel: &FusedKernel, keeps: bool) -> (Vec<LanePass<'_>>, BTreeSet<Val
 
 impl LoopWriter<'_> {
     pub fn reduction(mut self, code: &mut CodeWriter, prefetched: &[Prefetch<'_>]) {
+        code.note_generator();
         let kernel = self.kernel;
         let ThreadTiling { iterations, vector, .. } = self.tiling;
         let of_points = self.has_vector_of_points();
@@ -103,16 +104,16 @@ impl LoopWriter<'_> {
     /// Gives each thread its point and its place among that lane's threads. Returns whether some threads have no point.
     fn define_point(&self, code: &mut CodeWriter) -> bool {
         let lanes = self.kernel.lanes;
-        let ThreadTiling { slots, lane_threads, vector, .. } = self.tiling;
+        let ThreadTiling { groups, lane_threads, vector, .. } = self.tiling;
         // Neighbouring threads take neighbouring addresses: along a row, or across the columns.
         if lanes.inner == 1 {
-            emit!(code, "const u32 slot = threadIdx.x / {lane_threads}, lane_thread = threadIdx.x % {lane_threads};");
+            emit!(code, "const u32 group = threadIdx.x / {lane_threads}, lane_thread = threadIdx.x % {lane_threads};");
         } else {
-            emit!(code, "const u32 slot = threadIdx.x % {slots}, lane_thread = threadIdx.x / {slots};");
+            emit!(code, "const u32 group = threadIdx.x % {groups}, lane_thread = threadIdx.x / {groups};");
         }
         let total = lanes.points() / if self.has_vector_of_points() { vector } else { 1 };
-        let point = format!("idx(block) * {slots} + slot");
-        if total.is_multiple_of(slots) {
+        let point = format!("idx(block) * {groups} + group");
+        if total.is_multiple_of(groups) {
             self.define_counter(code, POINT, &point);
             return false;
         }
@@ -153,10 +154,10 @@ impl LoopWriter<'_> {
         if reductions.is_empty() {
             return;
         }
-        let ThreadTiling { slots, lane_threads, vector, .. } = self.tiling;
+        let ThreadTiling { groups, lane_threads, vector, .. } = self.tiling;
         let of_points = self.has_vector_of_points();
         let totals: Vec<_> = reductions.iter().map(|&id| (id, self.printer.name(id))).collect();
-        let stride = if self.kernel.lanes.inner == 1 { 1 } else { slots };
+        let stride = if self.kernel.lanes.inner == 1 { 1 } else { groups };
         let in_warp = (WARP / stride).clamp(1, lane_threads);
         if in_warp > 1 {
             emit!(code, "#pragma unroll");
@@ -175,7 +176,7 @@ impl LoopWriter<'_> {
             return;
         }
         let (width, column) =
-            if of_points { (vector * slots, format!("j * {slots} + slot")) } else { (slots, "slot".to_owned()) };
+            if of_points { (vector * groups, format!("j * {groups} + group")) } else { (groups, "group".to_owned()) };
         totals.iter().for_each(|(id, total)| emit!(code, "__shared__ {} partial{id}[{warps}][{width}];", total.ty()));
         self.for_vector(code, of_points, |code| {
             for (id, total) in &totals {

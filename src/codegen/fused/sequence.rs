@@ -59,7 +59,7 @@ fn define(
         None => {
             let longest = sequence.stages.iter().max_by_key(|stage| stage.lanes.len).expect("a sequence has stages");
             let tiling = ThreadTiling::new(longest, free, gpu);
-            (tiling.slots, [tiling.blocks, tiling.threads()])
+            (tiling.groups, [tiling.blocks, tiling.threads()])
         }
     };
     let bodies = sequence.stages.iter().enumerate().map(|(number, stage)| {

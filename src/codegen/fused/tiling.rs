@@ -26,9 +26,9 @@ pub(super) enum BlockShare {
 #[derive(Clone, Copy)]
 pub(super) struct ThreadTiling {
     pub share: BlockShare,
-    /// The points, or vectors of points, that a block works on at once.
-    pub slots: usize,
-    /// The threads that share one slot's lanes: in a row kernel, the threads per row.
+    /// The groups of threads in a block. Each works on one point, or on one vector of points.
+    pub groups: usize,
+    /// The threads of a group, which share its lanes: in a row kernel, the threads per row.
     pub lane_threads: usize,
     /// How many vectors each thread takes, one after another.
     pub iterations: usize,
@@ -50,9 +50,9 @@ impl ThreadTiling {
             BlockShare::GemmTile { tile, n, threads } => (tile[0], n, tile, threads),
         };
         let vector = Vectorizer::choose_width(kernel, row_len, block_rows * columns / threads);
-        let slots = if lanes.len == 1 { threads } else { block_rows };
+        let groups = if lanes.len == 1 { threads } else { block_rows };
         let iterations = (block_rows * columns / vector).div_ceil(threads);
-        Self { share, slots, lane_threads: threads / slots, iterations, vector, blocks: rows.div_ceil(block_rows) }
+        Self { share, groups, lane_threads: threads / groups, iterations, vector, blocks: rows.div_ceil(block_rows) }
     }
 
     /// A kernel that is bound by latency spreads over as many threads as it can. A larger one takes vectors.
@@ -68,7 +68,7 @@ impl ThreadTiling {
             false => 1,
         };
         let vector = Vectorizer::choose_width(kernel, if is_row { len } else { lanes.points() }, max_vector);
-        let all_slots = if is_row { lanes.points() } else { lanes.points() / vector };
+        let all_groups = if is_row { lanes.points() } else { lanes.points() / vector };
 
         if len == 1 {
             let iterations = match vector {
@@ -76,11 +76,11 @@ impl ThreadTiling {
                 1 => 4,
                 _ => 2,
             };
-            let blocks = all_slots.div_ceil(MAP_THREADS * iterations);
-            return Self { share, slots: MAP_THREADS, lane_threads: 1, iterations, vector, blocks };
+            let blocks = all_groups.div_ceil(MAP_THREADS * iterations);
+            return Self { share, groups: MAP_THREADS, lane_threads: 1, iterations, vector, blocks };
         }
         let without_vectors = len.div_ceil(if is_large { 4 } else { 2 }).next_power_of_two();
-        let (min_slots, lane_threads) = if is_row {
+        let (min_groups, lane_threads) = if is_row {
             // Vectors give a thread enough loads in flight, so it takes more elements, and shares its row with fewer.
             let vectors = (len / vector).next_power_of_two();
             let wanted = match vector {
@@ -90,18 +90,18 @@ impl ThreadTiling {
             };
             (1, wanted.clamp(vectors.min(WARP), max_threads))
         } else if vector == 1 {
-            let columns = all_slots.next_power_of_two().min(WARP);
-            let fills_gpu = all_slots >= 256 * gpu.blocks_to_fill();
+            let columns = all_groups.next_power_of_two().min(WARP);
+            let fills_gpu = all_groups >= 256 * gpu.blocks_to_fill();
             (columns, without_vectors.min(if fills_gpu { 8 } else { max_threads.min(512) / columns }))
         } else {
             (64 / vector, without_vectors.min(16))
         };
-        let slots = min_slots.max(MIN_THREADS / lane_threads);
+        let groups = min_groups.max(MIN_THREADS / lane_threads);
         let iterations = (if is_row { len / vector } else { len }).div_ceil(lane_threads);
-        Self { share, slots, lane_threads, iterations, vector, blocks: all_slots.div_ceil(slots) }
+        Self { share, groups, lane_threads, iterations, vector, blocks: all_groups.div_ceil(groups) }
     }
 
     pub fn threads(self) -> usize {
-        self.slots * self.lane_threads
+        self.groups * self.lane_threads
     }
 }

@@ -183,7 +183,7 @@ pub(super) struct KernelReport {
     pub threads: usize,
     pub source: String,
     /// The source file of Refrain that generated it.
-    pub generator: &'static str,
+    pub generators: Vec<&'static str>,
 }
 
 /// A buffer in the workspace, with the first and the last launch that touch it.

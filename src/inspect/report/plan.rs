@@ -74,7 +74,7 @@ impl Report {
             blocks: source.blocks,
             threads: source.threads,
             source: source.code,
-            generator: source.generator,
+            generators: source.generators,
         });
         Self {
             version: VERSION,
