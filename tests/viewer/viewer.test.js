@@ -63,7 +63,8 @@ function boxes(page) {
     return graph.layout.boxes.map((box) => {
       const { x, y, width, height } = graph.onScreen(box);
       const inWindow = x >= 0 && y >= 0 && x + width <= graph.width && y + height <= graph.height;
-      const [{ name, pass, open, time }, id] = [box, box.isGroup ? null : box.nodes[0].id];
+      const { name, pass, open, time } = box;
+      const id = box.isGroup ? null : box.nodes[0].id;
       return { name, pass, open, time, id, size: box.nodes.length, x: x + left, y: y + top, width, inWindow };
     });
   });
@@ -82,7 +83,8 @@ async function find(page, which) {
  */
 function labels(page) {
   return page.evaluate(() => {
-    const [{ context }, texts] = [viewer.graph, /** @type {string[]} */ ([])];
+    const { context } = viewer.graph;
+    const texts = /** @type {string[]} */ ([]);
     context.fillText = (text) => void texts.push(text);
     viewer.graph.draw();
     Reflect.deleteProperty(context, "fillText");
@@ -103,17 +105,16 @@ async function pixels(page, id) {
  */
 async function assertSoundLayout(page) {
   const faults = await page.evaluate(() => {
-    const [{ boxes, links, shownAs }, { nodes }, faults] = [
-      viewer.graph.layout,
-      viewer.step,
-      /** @type {string[]} */ ([]),
-    ];
+    const { boxes, links, shownAs } = viewer.graph.layout;
+    const { nodes } = viewer.step;
+    const faults = /** @type {string[]} */ ([]);
     const shown = boxes.flatMap((box) => (box.open ? [] : box.nodes));
     if (shown.length !== nodes.length || new Set(shown).size !== nodes.length)
       faults.push("nodes are lost or repeated");
     for (const box of boxes) {
       const parent = /** @type {Box} */ (box.parent);
-      const [right, bottom] = [box.x + box.width, box.y + box.height];
+      const right = box.x + box.width;
+      const bottom = box.y + box.height;
       const inside =
         box.x >= parent.x &&
         box.y >= parent.y &&
@@ -385,10 +386,10 @@ test("a profile puts times on launches and scopes, and adds a timeline", () => {
     assert.equal((await find(page, "block 2")).time, time);
     assert.ok((await labels(page)).includes(`${time} µs`));
 
-    const product = block.find(({ kind }) => kind === "matmul");
-    const x = await page.evaluate((start) => viewer.timeline?.xOf(start + 5) ?? 0, product?.start_us ?? 0);
+    const matmul = block.find(({ kind }) => kind === "matmul");
+    const x = await page.evaluate((start) => viewer.timeline?.xOf(start + 5) ?? 0, matmul?.start_us ?? 0);
     await page.click("#timeline", { position: { x, y: 14 } });
-    assert.equal(await selection(page), product?.id);
+    assert.equal(await selection(page), matmul?.id);
     assert.match(await details(page), /10 µs[^]*B\/s[^]*FLOP\/s/);
   });
 });

@@ -1,6 +1,9 @@
 // The charts below the graph: measured launches against time, and the workspace against the order of launches.
 
-const [CHART_LEFT, CHART_RIGHT, CHART_TOP, CHART_BOTTOM] = [14, 14, 6, 20];
+const CHART_LEFT = 14;
+const CHART_RIGHT = 14;
+const CHART_TOP = 6;
+const CHART_BOTTOM = 20;
 
 /**
  * A round tick spacing (1, 2 or 5 times a power of ten) that cuts `length` into about `parts` parts.
@@ -31,7 +34,8 @@ class Chart extends Surface {
   }
 
   get plot() {
-    const [width, height] = [this.width - CHART_LEFT - CHART_RIGHT, this.height - CHART_TOP - CHART_BOTTOM];
+    const width = this.width - CHART_LEFT - CHART_RIGHT;
+    const height = this.height - CHART_TOP - CHART_BOTTOM;
     return { width: Math.max(width, 1), height: Math.max(height, 1) };
   }
 
@@ -126,18 +130,21 @@ class Timeline extends Chart {
   rectangleOf({ start, end, row }) {
     const first = Math.min(28, this.plot.height / 2);
     const rowHeight = Math.min(22, (this.plot.height - first) / Math.max(1, this.rows - 1));
-    const [x, y] = [this.xOf(start), CHART_TOP + (row ? first + (row - 1) * rowHeight : 0)];
+    const x = this.xOf(start);
+    const y = CHART_TOP + (row ? first + (row - 1) * rowHeight : 0);
     return { x, y, width: Math.max(this.xOf(end) - x, 0.75), height: row ? rowHeight * 0.88 : first - 8 };
   }
 
   /** @override @param {CanvasRenderingContext2D} context */
   paint(context) {
-    const [{ view }, selected] = [this, new Set(this.view.selected?.nodes)];
+    const { view } = this;
+    const selected = new Set(view.selected?.nodes);
     this.paintAxis(context, (us) => `${format.count(us)} µs`, 0);
     /** @type {number[]} The last x drawn in each row. Of many unmarked slivers in one pixel, one is enough. */
     const drawn = [];
     for (const bar of this.bars) {
-      const [{ x, y, width, height }, { node }] = [this.rectangleOf(bar), bar];
+      const { x, y, width, height } = this.rectangleOf(bar);
+      const { node } = bar;
       const standsOut = selected.has(node) || ((view.matches !== null || view.isolating) && !isDimmed(view, node));
       if (x > this.width || x + width < 0 || (width < 1 && x < drawn[bar.row] + 0.5 && !standsOut)) continue;
       drawn[bar.row] = x;
@@ -149,7 +156,8 @@ class Timeline extends Chart {
         context.fillRect(x, y + height + 1, width, 3);
       }
       if (selected.size === 1 && selected.has(node)) {
-        [context.strokeStyle, context.lineWidth] = [palette.get("ink"), 1.5];
+        context.strokeStyle = palette.get("ink");
+        context.lineWidth = 1.5;
         context.strokeRect(x - 1, y - 1, width + 2, height + 2);
       }
       if (width > 36 && height > 12) {
@@ -177,7 +185,8 @@ class Timeline extends Chart {
 
   /** @override @param {number} x @param {number} y */
   describe(x, y) {
-    const [bar, { step }] = [this.barAt(x, y), this.view];
+    const bar = this.barAt(x, y);
+    const { step } = this.view;
     if (!bar) return null;
     const when = `${format.time(bar.end - bar.start)}, from ${format.time(bar.start)}`;
     return [step.fullName(bar.node), step.sizes(bar.node), when];
@@ -199,11 +208,15 @@ class MemoryChart extends Chart {
 
   /** @override @param {CanvasRenderingContext2D} context */
   paint(context) {
-    const [{ view }, { step }, selected] = [this, this.view, new Set(this.view.selected?.nodes)];
+    const { view } = this;
+    const { step } = view;
+    const selected = new Set(view.selected?.nodes);
     this.paintAxis(context, (id) => `#${id}`, 1);
     for (const { first, last, offset, bytes } of step.report.memory) {
       // Whole pixels, because thousands of blended slivers would add up to a wrong colour.
-      const [x, y, writer] = [Math.round(this.xOf(first)), Math.round(this.yOf(offset + bytes)), step.nodes[first]];
+      const x = Math.round(this.xOf(first));
+      const y = Math.round(this.yOf(offset + bytes));
+      const writer = step.nodes[first];
       const width = Math.round(this.xOf(last + 1)) - x;
       const height = Math.max(Math.round(this.yOf(offset)) - y, Number(selected.has(writer)));
       if (!width || !height || x > this.width || x + width < 0) continue;
@@ -212,7 +225,8 @@ class MemoryChart extends Chart {
       context.fillRect(x, y, width > 6 ? width - 1 : width, height > 3 ? height - 1 : height);
     }
 
-    [context.globalAlpha, context.fillStyle] = [0.2, palette.get("selected")];
+    context.globalAlpha = 0.2;
+    context.fillStyle = palette.get("selected");
     for (const { id } of selected) {
       const [left, right] = [id, id + 1].map((edge) => Math.round(this.xOf(edge)));
       const width = right - left;
@@ -220,7 +234,9 @@ class MemoryChart extends Chart {
     }
 
     // Draw only the highest level in each pixel, which keeps the line cheap and preserves its peaks.
-    [context.globalAlpha, context.strokeStyle, context.lineWidth] = [1, palette.get("ink"), 1.25];
+    context.globalAlpha = 1;
+    context.strokeStyle = palette.get("ink");
+    context.lineWidth = 1.25;
     context.lineJoin = "round";
     context.beginPath();
     const stride = Math.ceil(this.span / this.plot.width);
@@ -248,7 +264,8 @@ class MemoryChart extends Chart {
 
   /** @override @param {number} x @param {number} y */
   describe(x, y) {
-    const [id, { step }] = [this.launchAt(x), this.view];
+    const id = this.launchAt(x);
+    const { step } = this.view;
     const block = step.liveAt(id).find(({ offset, bytes }) => y <= this.yOf(offset) && y >= this.yOf(offset + bytes));
     const held = block ? [`${block.what}: ${format.bytes(block.bytes)}, #${block.first} to #${block.last}`] : [];
     return [step.fullName(step.nodes[id]), `${format.bytes(step.live[id])} live`, ...held];

@@ -168,7 +168,8 @@ function foldStep(step) {
    */
   function group(kind, name, nodes, children) {
     if (children.length > MAX_CHILDREN) {
-      const [runs, length] = [/** @type {Box[]} */ ([]), Math.min(MAX_CHILDREN, Math.ceil(Math.sqrt(children.length)))];
+      const runs = /** @type {Box[]} */ ([]);
+      const length = Math.min(MAX_CHILDREN, Math.ceil(Math.sqrt(children.length)));
       for (let start = 0; start < children.length; start += length) {
         const run = children.slice(start, start + length);
         const members = run.flatMap((box) => box.nodes).sort((a, b) => a.id - b.id);

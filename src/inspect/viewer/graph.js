@@ -1,7 +1,11 @@
 // Draws the part of the layout that is in the window, with less detail as the view zooms out.
 
-/** Below these scales, boxes lose their second line, their text, and their outlines and edges. */
-const [TWO_LINES, ONE_LINE, OUTLINES] = [0.55, 0.3, 0.16];
+/** Below this scale, boxes lose their second line. */
+const TWO_LINES = 0.55;
+/** Below this scale, boxes lose their text. */
+const ONE_LINE = 0.3;
+/** Below this scale, boxes lose their outlines and edges. */
+const OUTLINES = 0.16;
 /** With more long edges than this, they start hidden. */
 const FEW_LONG_EDGES = 24;
 /** The most edges of the selection that are drawn. More would hide the graph and slow every frame. */
@@ -43,9 +47,13 @@ class Graph extends Surface {
    * @returns {Layout}
    */
   arrange(anchor) {
-    const [x, y] = [anchor?.x ?? 0, anchor?.y ?? 0];
+    const x = anchor?.x ?? 0;
+    const y = anchor?.y ?? 0;
     const layout = (this.layout = new Layout(this.view.step, this.view.root, this));
-    if (anchor) [this.x, this.y] = [this.x + (x - anchor.x) * this.scale, this.y + (y - anchor.y) * this.scale];
+    if (anchor) {
+      this.x += (x - anchor.x) * this.scale;
+      this.y += (y - anchor.y) * this.scale;
+    }
     this.slowest = maxOf(layout.boxes, (box) => (box.open ? 0 : box.time));
     this.longEdges = sum(layout.links, ({ route }) => Number(route === "long"));
     this.updateMarks();
@@ -66,7 +74,8 @@ class Graph extends Surface {
   fit() {
     const { root } = this.view;
     this.scale = Math.min(scaleToFit(root, this), 1.25);
-    [this.x, this.y] = [(this.width - root.width * this.scale) / 2, (this.height - root.height * this.scale) / 2];
+    this.x = (this.width - root.width * this.scale) / 2;
+    this.y = (this.height - root.height * this.scale) / 2;
     this.fitted = true;
     this.redraw();
   }
@@ -80,7 +89,9 @@ class Graph extends Surface {
 
   /** @override @param {number} x @param {number} y */
   pan(x, y) {
-    [this.x, this.y, this.fitted] = [this.x + x, this.y + y, false];
+    this.x += x;
+    this.y += y;
+    this.fitted = false;
     this.redraw();
   }
 
@@ -110,7 +121,8 @@ class Graph extends Surface {
       return (isFar ? (room - length) / 2 : clamp(start, margin, room - margin - length)) - start;
     };
     const { x, y, width, height } = this.onScreen(box);
-    const [right, down] = [shift(x, width, this.width), shift(y, height, this.height)];
+    const right = shift(x, width, this.width);
+    const down = shift(y, height, this.height);
     if (right || down) this.pan(right, down);
   }
 
@@ -126,7 +138,8 @@ class Graph extends Surface {
    * @param {number} screenY
    */
   boxAt(screenX, screenY) {
-    const [x, y] = [(screenX - this.x) / this.scale, (screenY - this.y) / this.scale];
+    const x = (screenX - this.x) / this.scale;
+    const y = (screenY - this.y) / this.scale;
     const holds = (/** @type {Box} */ box) =>
       x >= box.x && x <= box.x + box.width && y >= box.y && y <= box.y + (box.open ? HEADING : box.height);
     const box = this.layout.boxes.find(holds) ?? null;
@@ -169,14 +182,18 @@ class Graph extends Surface {
     context.fillStyle = palette.get("page");
     context.fillRect(0, 0, this.width, this.height);
     if (!view.step.nodes.length) {
-      [context.font, context.fillStyle, context.textAlign] = [`14px ${FONT}`, palette.get("muted"), "center"];
+      context.font = `14px ${FONT}`;
+      context.fillStyle = palette.get("muted");
+      context.textAlign = "center";
       context.fillText("Nothing runs in this step.", this.width / 2, this.height / 2);
       return;
     }
     context.translate(this.x, this.y);
     context.scale(scale, scale);
-    const [left, top] = [-this.x / scale - PADDING, -this.y / scale - PADDING];
-    const [right, bottom] = [(this.width - this.x) / scale + PADDING, (this.height - this.y) / scale + PADDING];
+    const left = -this.x / scale - PADDING;
+    const top = -this.y / scale - PADDING;
+    const right = (this.width - this.x) / scale + PADDING;
+    const bottom = (this.height - this.y) / scale + PADDING;
     const inWindow = (/** @type {Rectangle} */ { x, y, width, height }) =>
       x < right && y < bottom && x + width > left && y + height > top;
     const boxes = this.layout.boxes.filter(inWindow);
@@ -192,11 +209,9 @@ class Graph extends Surface {
     if (view.selected) {
       const { x, y, width, height } = view.selected;
       const gap = Math.max(3, 2 / scale);
-      [context.globalAlpha, context.strokeStyle, context.lineWidth] = [
-        1,
-        palette.get("selected"),
-        2 / Math.min(scale, 1),
-      ];
+      context.globalAlpha = 1;
+      context.strokeStyle = palette.get("selected");
+      context.lineWidth = 2 / Math.min(scale, 1);
       context.beginPath();
       context.roundRect(x - gap, y - gap, width + 2 * gap, height + 2 * gap, 8);
       context.stroke();
@@ -209,7 +224,8 @@ class Graph extends Surface {
     context.fillStyle = context.strokeStyle = palette.get(pass);
     context.globalAlpha = 0.06;
     context.fillRect(x + 1, y + 1, width - 2, height - 2);
-    [context.globalAlpha, context.lineWidth] = [0.45, Math.min(1 / this.scale, 8)];
+    context.globalAlpha = 0.45;
+    context.lineWidth = Math.min(1 / this.scale, 8);
     context.beginPath();
     context.roundRect(x, y, width, height, 6);
     context.stroke();
@@ -217,10 +233,12 @@ class Graph extends Surface {
 
   /** @param {CanvasRenderingContext2D} context @param {Box} box */
   paintHeading(context, box) {
-    const [y, right] = [box.y + HEADING / 2 + 1, box.x + box.width - PADDING];
+    const y = box.y + HEADING / 2 + 1;
+    const right = box.x + box.width - PADDING;
     context.globalAlpha = this.marks.get(box)?.lit === false ? DIMMED : 1;
     const taken = this.paintTime(context, box, right, y);
-    [context.font, context.fillStyle] = [`600 12px ${FONT}`, palette.get(box.pass)];
+    context.font = `600 12px ${FONT}`;
+    context.fillStyle = palette.get(box.pass);
     paintTriangle(context, box.x + 13, y, true);
     context.fillStyle = palette.get("ink");
     drawText(context, this.gradientMark(box) + box.name, box.x + 22, y, right - taken - box.x - 22);
@@ -233,7 +251,8 @@ class Graph extends Surface {
    */
   paintRegions(context, frames) {
     context.scale(1 / this.scale, 1 / this.scale);
-    [context.globalAlpha, context.font] = [1, `600 11px ${FONT}`];
+    context.globalAlpha = 1;
+    context.font = `600 11px ${FONT}`;
     /** @type {Set<Box | null>} */
     const named = new Set();
     for (const box of frames) {
@@ -262,7 +281,8 @@ class Graph extends Surface {
    */
   paintTime(context, { time }, right, y) {
     if (!this.view.step.report.profile) return 0;
-    [context.font, context.textAlign] = [`11px ${FONT}`, "right"];
+    context.font = `11px ${FONT}`;
+    context.textAlign = "right";
     context.fillStyle = palette.get(time === undefined ? "muted" : "ink");
     const width = drawText(context, time === undefined ? "not run" : format.time(time), right, y, 80);
     context.textAlign = "left";
@@ -275,7 +295,8 @@ class Graph extends Surface {
    * @param {Box[]} boxes
    */
   paintSpecks(context, boxes) {
-    let [colour, alpha] = ["", NaN];
+    let colour = "";
+    let alpha = NaN;
     for (const box of boxes) {
       if (box.open) continue;
       const mark = this.marks.get(box);
@@ -289,14 +310,21 @@ class Graph extends Surface {
 
   /** @param {CanvasRenderingContext2D} context @param {Box} box */
   paintBox(context, box) {
-    const [{ x, y, width, height, pass }, { scale }, mark] = [box, this, this.marks.get(box)];
+    const { x, y, width, height, pass } = box;
+    const { scale } = this;
+    const mark = this.marks.get(box);
     const alpha = (context.globalAlpha = mark?.lit === false ? DIMMED : 1);
 
     // A folded box is a stack of cards, and a series a deeper one.
-    [context.fillStyle, context.strokeStyle, context.lineWidth] = [palette.get(`${pass}-fill`), palette.get(pass), 1];
+    context.fillStyle = palette.get(`${pass}-fill`);
+    context.strokeStyle = palette.get(pass);
+    context.lineWidth = 1;
     if (box.conditional) context.setLineDash([4, 3]);
     for (let card = box.repeats > 1 ? 2 : Number(box.isGroup); card >= 0; card--) {
-      if (!card && mark?.matches) [context.strokeStyle, context.lineWidth] = [palette.get("match"), 3];
+      if (!card && mark?.matches) {
+        context.strokeStyle = palette.get("match");
+        context.lineWidth = 3;
+      }
       if (scale < ONE_LINE) {
         context.fillRect(x + 3 * card, y + 3 * card, width, height);
         context.strokeRect(x + 3 * card, y + 3 * card, width, height);
@@ -309,7 +337,8 @@ class Graph extends Surface {
     }
     if (box.conditional) context.setLineDash([]);
     if (box.time) {
-      [context.fillStyle, context.globalAlpha] = [palette.get(pass), 0.24 * alpha];
+      context.fillStyle = palette.get(pass);
+      context.globalAlpha = 0.24 * alpha;
       context.fillRect(x + 1, y + 1, ((width - 2) * box.time) / this.slowest, height - 2);
       context.globalAlpha = alpha;
     }
@@ -322,8 +351,11 @@ class Graph extends Surface {
 
   /** @param {CanvasRenderingContext2D} context @param {Box} box @param {number} matches */
   paintLabel(context, box, matches) {
-    const [{ step }, { y, isGroup }, [node]] = [this.view, box, box.nodes];
-    const [left, right] = [box.x + (isGroup ? 22 : 9), box.x + box.width - 6];
+    const { step } = this.view;
+    const { y, isGroup } = box;
+    const [node] = box.nodes;
+    const left = box.x + (isGroup ? 22 : 9);
+    const right = box.x + box.width - 6;
     const [name, aside] = isGroup ? [box.name, ""] : box.name ? [box.name, step.name(node)] : [step.name(node), ""];
     context.fillStyle = palette.get("ink");
     if (this.scale < TWO_LINES) {
@@ -332,9 +364,11 @@ class Graph extends Surface {
       return;
     }
     const room = right - left - this.paintTime(context, box, right, y + 13);
-    [context.font, context.fillStyle] = [`600 12.5px ${FONT}`, palette.get("ink")];
+    context.font = `600 12.5px ${FONT}`;
+    context.fillStyle = palette.get("ink");
     const used = drawText(context, this.gradientMark(box) + name, left, y + 13, room) + 5;
-    [context.font, context.fillStyle] = [`11.5px ${FONT}`, palette.get("muted")];
+    context.font = `11.5px ${FONT}`;
+    context.fillStyle = palette.get("muted");
     if (room - used > 30 && aside !== name) drawText(context, aside, left + used, y + 13, room - used);
     const found = matches > 0 && `${format.count(matches)} of ${counted(box.nodes.length, step.noun)}`;
     drawText(context, isGroup ? found || this.contents(box) : step.sizes(node), left, y + 28, right - left);
@@ -350,7 +384,8 @@ class Graph extends Surface {
     /** @type {(colour: string, alpha: number, width: number, chosen: (link: Link) => boolean) => void} */
     const layer = (colour, alpha, width, chosen) => {
       context.strokeStyle = context.fillStyle = palette.get(colour);
-      [context.globalAlpha, context.lineWidth] = [alpha, Math.max(width, 0.7 / this.scale)];
+      context.globalAlpha = alpha;
+      context.lineWidth = Math.max(width, 0.7 / this.scale);
       for (const link of links) if (chosen(link)) paintLink(context, link, this.scale >= ONE_LINE);
     };
     if (this.scale >= OUTLINES) {

@@ -70,7 +70,8 @@ function rank({ children }) {
     .flatMap((level) => {
       const main = level.reduce((best, box) => (weight(box) > weight(best) ? box : best));
       const ordered = [main, ...level.filter((box) => box !== main).sort((a, b) => barycentre(a) - barycentre(b))];
-      const [rows, length] = [/** @type {Box[][]} */ ([]), Math.max(4, Math.ceil(Math.sqrt(level.length / 2)))];
+      const rows = /** @type {Box[][]} */ ([]);
+      const length = Math.max(4, Math.ceil(Math.sqrt(level.length / 2)));
       ordered.forEach((box, place) => {
         places.set(box, place % length);
         (rows[Math.floor(place / length)] ??= []).push(box);
@@ -122,7 +123,9 @@ function scaleToFit(content, window) {
  * @param {Size} window
  */
 function measure(box, window) {
-  [box.width, box.height, box.axis] = [NODE_WIDTH, NODE_HEIGHT, NODE_WIDTH / 2];
+  box.width = NODE_WIDTH;
+  box.height = NODE_HEIGHT;
+  box.axis = NODE_WIDTH / 2;
   if (!box.open || !box.children.length) return;
   for (const child of box.children) measure(child, window);
   if (!box.rows.length) box.rows = rank(box);
@@ -158,16 +161,21 @@ function measure(box, window) {
   for (const column of best.columns) {
     let y = top;
     for (const row of column.rows) {
-      [row.column, row.top] = [column, y - top];
+      row.column = column;
+      row.top = y - top;
       let x = side + column.x + column.axis - row.axis;
       for (const child of row.boxes) {
-        [child.x, child.y, child.row] = [x, y, row];
+        child.x = x;
+        child.y = y;
+        child.row = row;
         x += child.width + SIDE_GAP;
       }
       y += row.height + ROW_GAP;
     }
   }
-  [box.width, box.height, box.axis] = [best.width + 2 * side, best.height + top + bottom, side + best.columns[0].axis];
+  box.width = best.width + 2 * side;
+  box.height = best.height + top + bottom;
+  box.axis = side + best.columns[0].axis;
 }
 
 /** The boxes and edges that the folds leave visible. */
@@ -203,7 +211,9 @@ class Layout {
   /** @param {Box} group */
   place(group) {
     for (const box of group.rows.flat()) {
-      [box.x, box.y, box.depth] = [box.x + group.x, box.y + group.y, group.depth + 1];
+      box.x += group.x;
+      box.y += group.y;
+      box.depth = group.depth + 1;
       this.boxes.push(box);
       if (box.open) this.place(box);
       else for (const { id } of box.nodes) this.shownAs[id] = box;
@@ -221,7 +231,9 @@ class Layout {
  */
 function connect(from, to, critical) {
   // Climb to the two sibling boxes that hold the ends. `clear` stays true if no row lies in the edge's way.
-  let [source, target, clear] = [from, to, true];
+  let source = from;
+  let target = to;
+  let clear = true;
   while (source.parent && target.parent && source.parent !== target.parent) {
     if (source.depth >= target.depth) {
       clear &&= source.row === source.row?.column?.rows.at(-1);
@@ -232,14 +244,18 @@ function connect(from, to, critical) {
     }
   }
   const [upper, lower] = /** @type {Required<Row>[]} */ ([source.row, target.row]);
-  const [x0, y0, x1, y1] = [from.x + from.axis, from.y + from.height, to.x + to.axis, to.y];
+  const x0 = from.x + from.axis;
+  const y0 = from.y + from.height;
+  const x1 = to.x + to.axis;
+  const y1 = to.y;
   // Rows leave room for the critical path, so it may skip any number of them.
   const consecutive = critical || (clear && lower.index === upper.index + 1);
 
   /** @type {(route: Link["route"], ...points: number[]) => Link} */
   const link = (route, ...points) => {
     const [xs, ys] = [0, 1].map((axis) => points.filter((_, place) => place % 2 === axis));
-    const [x, y] = [Math.min(...xs), Math.min(...ys)];
+    const x = Math.min(...xs);
+    const y = Math.min(...ys);
     return { from, to, critical, route, points, x, y, width: Math.max(...xs) - x, height: Math.max(...ys) - y };
   };
   if (consecutive && upper.column === lower.column) {
@@ -250,19 +266,23 @@ function connect(from, to, critical) {
   if (consecutive && lower.column.index === upper.column.index + 1) {
     const top = source.y - upper.top;
     const gutter = lower.boxes[0].x + lower.axis - lower.column.axis - COLUMN_GAP / 2;
-    const [below, above] = [top + upper.column.height + ROW_GAP * 0.7, top - ROW_GAP * 0.9];
+    const below = top + upper.column.height + ROW_GAP * 0.7;
+    const above = top - ROW_GAP * 0.9;
     return link("wrap", x0, y0, x0, below, gutter, below, gutter, above, x1, above, x1, y1);
   }
   if (y1 > y0 && y1 - y0 < 4 * (NODE_HEIGHT + ROW_GAP) && upper.column === lower.column) {
     const [left, right] = x0 <= x1 ? [from, to] : [to, from];
-    const [lane, offset] = [left.x + left.width + SIDE_GAP / 2, NODE_WIDTH * 0.38];
-    const [start, end] = [from, to].map((box) => box.x + box.axis + (box.x < lane ? offset : -offset));
-    const [below, above] = [y0 + ROW_GAP * 0.4, y1 - ROW_GAP * 0.65];
+    const gutter = left.x + left.width + SIDE_GAP / 2;
+    const offset = NODE_WIDTH * 0.38;
+    const [start, end] = [from, to].map((box) => box.x + box.axis + (box.x < gutter ? offset : -offset));
+    const below = y0 + ROW_GAP * 0.4;
+    const above = y1 - ROW_GAP * 0.65;
     if (right.x - left.x < 3 * NODE_WIDTH) {
-      return link("beside", start, y0, start, below, lane, below, lane, above, end, above, end, y1);
+      return link("beside", start, y0, start, below, gutter, below, gutter, above, end, above, end, y1);
     }
   }
-  const [start, end] = [x0 + NODE_WIDTH / 8, x1 - NODE_WIDTH / 8];
+  const start = x0 + NODE_WIDTH / 8;
+  const end = x1 - NODE_WIDTH / 8;
   return link("long", start, y0, start, y0 + 60, end, y1 - 60, end, y1);
 }
 
@@ -283,7 +303,8 @@ function unfoldToFit(step, root, window) {
   if (root.nodes.length <= MAX_CHILDREN && scale() >= 0.9 * LEGIBLE_SCALE) return;
   for (const box of groups) box.open = false;
 
-  const [queue, seen] = [[...root.children], new Set()];
+  const queue = [...root.children];
+  const seen = new Set();
   for (const box of queue) {
     const key = `${box.ancestors().length} ${box.pass} ${namePattern(box.name)}`;
     const isAlone = box.parent?.children.length === 1;

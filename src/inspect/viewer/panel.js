@@ -125,7 +125,8 @@ class Panel {
   }
 
   showDetails() {
-    const [{ selected }, details] = [this.view, byId("details")];
+    const { selected } = this.view;
+    const details = byId("details");
     const hadFocus = details.contains(document.activeElement);
     const widen = button("Widen", () => document.body.classList.toggle("wide"));
     const bar = element(
@@ -187,7 +188,8 @@ class Panel {
    * @param {(members: StepNode[]) => string} [noteOf]
    */
   ranking(by, nodes, keyOf, noteOf) {
-    const [{ cost, step }, total] = [this, sum(nodes, this.cost.of)];
+    const { cost, step } = this;
+    const total = sum(nodes, cost.of);
     const lines = [...groupBy(nodes, keyOf)].map(([key, members]) => ({ key, members, value: sum(members, cost.of) }));
     lines.sort((a, b) => b.value - a.value);
     return section(
@@ -239,7 +241,8 @@ class Panel {
 
   /** @returns {Child[]} */
   overview() {
-    const [{ step }, { summary, profile, nodes, arena, memory }] = [this, this.step.report];
+    const { step } = this;
+    const { summary, profile, nodes, arena, memory } = step.report;
     const scopes = groupBy(nodes, ({ scope }) => namePattern(scope[0] ?? ""));
     const scopeNames = new Map(
       [...scopes].map(([key, members]) => {
@@ -346,7 +349,8 @@ class Panel {
 
   /** @param {Box} box @returns {Child[]} */
   group(box) {
-    const [{ nodes, time }, { step }] = [box, this];
+    const { nodes, time } = box;
+    const { step } = this;
     const critical = nodes.filter((node) => node.critical);
     return [
       element("h2", "", box.name),
@@ -376,7 +380,8 @@ class Panel {
 
   /** @param {Box} box @returns {Child[]} */
   node(box) {
-    const [[node], { step }] = [box.nodes, this];
+    const [node] = box.nodes;
+    const { step } = this;
     /** @type {(heading: string, edges: Edge[] | undefined) => Child} */
     const edges = (heading, edges) =>
       section(
@@ -437,7 +442,8 @@ class Panel {
 
   /** @param {StepNode} node */
   source(node) {
-    const [kernel, { nodes, prelude, summary }] = [this.step.kernel(node), this.step.report];
+    const kernel = this.step.kernel(node);
+    const { nodes, prelude, summary } = this.step.report;
     if (!kernel)
       return summary?.target === "cpu" && element("p", "muted", "A plan for the CPU has no generated source.");
     const sharing = nodes.filter((other) => other.kernel === node.kernel);

@@ -85,7 +85,8 @@ class Step {
 
     /** @type {Edge[][]} The edges that leave each node, with `from` naming their other end. */
     this.users = nodes.map(() => []);
-    const [upstream, downstream] = [nodes.map(() => 0), nodes.map(() => 0)];
+    const upstream = nodes.map(() => 0);
+    const downstream = nodes.map(() => 0);
     for (const { id, after } of nodes) {
       for (const { from, reason } of after) {
         this.users[from].push({ from: id, reason });
@@ -141,7 +142,8 @@ class Step {
    * @param {StepNode} node
    */
   fullName(node) {
-    const [scope, name] = [node.scope.join("/"), (node.pass === "backward" ? "∇ " : "") + this.name(node)];
+    const scope = node.scope.join("/");
+    const name = (node.pass === "backward" ? "∇ " : "") + this.name(node);
     return `#${node.id} ${dotted(scope !== name && scope, name)}`;
   }
 

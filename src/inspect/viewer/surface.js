@@ -62,7 +62,8 @@ class Surface {
   }
 
   readSize() {
-    [this.width, this.height] = [this.canvas.clientWidth, this.canvas.clientHeight];
+    this.width = this.canvas.clientWidth;
+    this.height = this.canvas.clientHeight;
   }
 
   /** Draws once in the next animation frame, however often it is called. */
@@ -74,7 +75,10 @@ class Surface {
   draw() {
     const { canvas, context } = this;
     const [width, height] = [this.width, this.height].map((length) => Math.round(length * devicePixelRatio));
-    if (canvas.width !== width || canvas.height !== height) [canvas.width, canvas.height] = [width, height];
+    if (canvas.width !== width || canvas.height !== height) {
+      canvas.width = width;
+      canvas.height = height;
+    }
     this.stale = false;
     context.save();
     context.scale(devicePixelRatio, devicePixelRatio);
@@ -95,7 +99,9 @@ class Surface {
       canvas.setPointerCapture(event.pointerId);
     });
     canvas.addEventListener("pointermove", (event) => {
-      const [x, y, last] = [event.offsetX, event.offsetY, pressed.get(event.pointerId)];
+      const x = event.offsetX;
+      const y = event.offsetY;
+      const last = pressed.get(event.pointerId);
       const lines = last ? null : this.describe(x, y);
       showTip(lines, event);
       canvas.style.cursor = last ? "grabbing" : lines ? "pointer" : "grab";
@@ -176,7 +182,8 @@ function drawText(context, text, x, y, room) {
     const characters = [...escaped(text)];
     const cut = (/** @type {number} */ count) =>
       characters.slice(0, count).join("") + (count < characters.length ? "…" : "");
-    let [fits, over] = [0, characters.length + 1];
+    let fits = 0;
+    let over = characters.length + 1;
     for (let count = characters.length; over - fits > 1; count = (fits + over) >> 1) {
       if (context.measureText(cut(count)).width <= room) fits = count;
       else over = count;
