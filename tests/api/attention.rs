@@ -77,7 +77,7 @@ fn it_equals_its_composition() {
 fn every_precision_agrees_with_the_reference() {
     let precisions = [Precision::Bf16, Precision::F16, Precision::Tf32, Precision::Strict];
     for (turn, precision) in precisions.into_iter().enumerate() {
-        // The first meets all cases, and the others half of them. A third have dropout.
+        // The first precision runs all cases, and the others half of them. A third of the runs have dropout.
         for (number, (sizes, causal, mask)) in
             CASES.into_iter().enumerate().filter(|(number, _)| turn == 0 || number % 2 == turn % 2)
         {

@@ -7,7 +7,7 @@ use crate::examples::gpt2::{Config, Gpt2};
 use crate::support::{assert_close, engine, given, launches, run_once, workspace};
 
 #[test]
-fn it_replaces_a_stretch_and_splits_the_gradient() {
+fn it_replaces_a_slice_and_splits_the_gradient() {
     let g = Graph::new();
     let x = given(&g, DType::F64, &[1., 2., 3., 4., 5., 6., 7., 8.], &[2, 4]);
     let new = given(&g, DType::F64, &[9., 10., 11., 12.], &[2, 2]);
@@ -19,7 +19,7 @@ fn it_replaces_a_stretch_and_splits_the_gradient() {
 }
 
 #[test]
-fn a_variable_has_only_its_stretch_written() {
+fn a_variable_has_only_its_slice_written() {
     let g = Graph::new();
     let engine = engine();
     let log = g.data("log", DType::I64, [2, 3], Init::Zeros);

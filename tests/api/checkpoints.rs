@@ -286,7 +286,8 @@ fn concurrent_saves_take_turns_and_a_link_is_followed() {
 #[test]
 fn version_1_loads_whole_and_trains_on() {
     const SAMPLE: &str = "tests/samples/checkpoint-v1.safetensors";
-    let [resumed, unbroken] = [engine(), engine()];
+    let resumed = engine();
+    let unbroken = engine();
     training_step(&resumed).unwrap();
     resumed.load(SAMPLE).unwrap();
     let sample = std::fs::read(SAMPLE).unwrap();

@@ -43,7 +43,7 @@ fn every_precision_agrees_with_the_reference() {
 }
 
 #[test]
-fn small_tf32_convolutions_agree_in_every_band_and_chunk() {
+fn small_tf32_convolutions_agree_in_every_implicit_gemm_tiling() {
     let g = Graph::new();
     let cases = [
         ([3, 50, 13, 13], [35, 50, 3, 3], [1, 1, 1, 1]),

@@ -18,7 +18,7 @@ fn indices<'g>(like: Tensor<'g>, values: &[i64], shape: &[usize]) -> Tensor<'g> 
     given(like.graph(), DType::I64, &values.iter().map(|&value| value as f64).collect::<Vec<_>>(), shape)
 }
 
-/// A single number that depends on each element of `x` in a different, curved way.
+/// A scalar that depends on each element of `x` in a different, nonlinear way.
 fn probe(x: Tensor<'_>) -> Tensor<'_> {
     let weights = x.graph().arange(x.numel()).cast(DType::F64).reshape(x.shape());
     (x + weights).sin().sum_all()
@@ -125,7 +125,7 @@ fn indexing() {
 }
 
 #[test]
-fn products_and_losses() {
+fn matmuls_and_losses() {
     check(cases! { |x, y|
         x.matmul(y.t()); x.t().matmul(y); x.matmul(y.select(0, 0)); x.select(1, 0).matmul(y);
         x.reshape([2, 3, 2]).matmul(y.reshape([2, 2, 3])); x.reshape([2, 1, 2, 3]).matmul(y.reshape([2, 3, 2]));
@@ -136,9 +136,9 @@ fn products_and_losses() {
     });
 }
 
-/// Differences say nothing at kinks, through rounding, or through `detach`. These follow PyTorch.
+/// Finite differences do not apply at kinks, through rounding, or through `detach`. These cases follow PyTorch.
 #[test]
-fn where_differences_cannot_tell() {
+fn where_finite_differences_do_not_apply() {
     let g = Graph::new();
     let x = given(&g, DType::F64, &[0.0, 1.0, 1.0], &[3]);
     let masked = g.constant(&[false, true, true, true], [2, 2]);

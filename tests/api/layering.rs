@@ -1,4 +1,4 @@
-//! A module imports only from the layers below it, and `unsafe` stays in the two that own memory.
+//! A module imports only from the layers below it, and `unsafe` stays in the two layers that own memory.
 
 use std::path::{Path, PathBuf};
 

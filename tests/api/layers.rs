@@ -7,7 +7,7 @@ use refrain::{DType, Graph, Init, Mode, Tensor};
 use crate::support::{assert_close, engine, given, run_once};
 
 #[test]
-fn layers_have_pytorchs_names_layouts_and_first_values() {
+fn layers_have_pytorchs_names_layouts_and_initial_values() {
     let g = Graph::new();
     let engine = engine();
     let hidden = Linear::new("fc", 100, 50).forward(Embedding::new("table", 60, 100).forward(g.arange(3)));

@@ -7,7 +7,7 @@ use refrain::{DType, Device, Engine, Error, Graph, Init, Step};
 
 use crate::support::{assert_close, engine, given, run_once, skip};
 
-/// `1 + 2`, by way of a product so that a library's call is captured too.
+/// `1 + 2`, computed by a matmul so that a library call is captured too.
 fn one_plus_two(engine: &Engine) -> f32 {
     let g = Graph::new();
     let terms = g.input("terms", DType::F32, [2]);
@@ -105,7 +105,7 @@ fn h13_a_thousand_graphs_give_all_their_memory_back() {
     let engine = engine();
     let start = engine.memory();
     for len in 1..=1000 {
-        // The product's shape changes and no kernel's does, so this does not compile 1,000 kernels.
+        // The matmul's shape changes and no kernel's does, so this does not compile 1,000 kernels.
         let g = Graph::new();
         let x = g.input("x", DType::F32, [len * 8]);
         g.output("y", x.matmul(x));

@@ -6,7 +6,6 @@ mod attention;
 mod caches;
 mod checkpoints;
 mod command;
-mod company;
 mod conditionals;
 mod conventions;
 mod convolutions;
@@ -31,6 +30,7 @@ mod mistakes;
 mod mixed_precision;
 #[path = "../../examples/models/mod.rs"]
 mod models;
+mod multi_rank;
 mod newcomers;
 mod onnx_command;
 mod onnx_files;

@@ -11,7 +11,9 @@ macro_rules! mistakes {
     (|$g:ident, $x:ident, $i:ident| $($variant:ident $text:literal: $body:expr;)*) => {$(
         let $g = Graph::new();
         #[allow(unused_variables)]
-        let ($x, $i) = ($g.input("x", DType::F32, [2, 3]), $g.input("i", DType::I64, [2]));
+        let $x = $g.input("x", DType::F32, [2, 3]);
+        #[allow(unused_variables)]
+        let $i = $g.input("i", DType::I64, [2]);
         _ = $body;
         let error = $g.check().expect_err(stringify!($body));
         let message = error.to_string();

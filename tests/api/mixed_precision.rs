@@ -21,7 +21,7 @@ fn reader(engine: &Engine, precision: Precision, update: impl FnOnce(&Graph)) ->
     engine.capture(&g).unwrap()
 }
 
-fn product(step: &mut Step) -> f32 {
+fn replay_output(step: &mut Step) -> f32 {
     step.replay().unwrap().item("y").unwrap()
 }
 
@@ -54,17 +54,17 @@ fn h24_derived_copies_never_go_stale() {
             &mut || engine.load(folder.path().join("five")).unwrap(),
             &mut || average.apply(&engine).unwrap(),
             &mut || _ = set.replay().unwrap(),
-            &mut || assert_eq!(product(&mut other_type), 6.0),
-            &mut || assert_eq!(product(&mut same_type), 6.0),
+            &mut || assert_eq!(replay_output(&mut other_type), 6.0),
+            &mut || assert_eq!(replay_output(&mut same_type), 6.0),
         ];
         for (number, route) in routes.into_iter().enumerate() {
             engine.write("w", &[2.0_f32]).unwrap();
-            assert_eq!(product(&mut step), 6.0);
+            assert_eq!(replay_output(&mut step), 6.0);
             route();
-            assert_eq!([product(&mut step), product(&mut step)], [15.0; 2], "route {number}");
+            assert_eq!([replay_output(&mut step), replay_output(&mut step)], [15.0; 2], "route {number}");
             if number == 2 {
                 average.restore(&engine).unwrap();
-                assert_eq!(product(&mut step), 6.0);
+                assert_eq!(replay_output(&mut step), 6.0);
             }
         }
     }
@@ -99,7 +99,7 @@ fn copies_follow_launches_in_flight_skipped_updates_and_failures() {
     let failed = writer.replay().unwrap();
     let lost = step.replay().and_then(|run| run.wait());
     assert!(lost.is_err() && failed.wait().is_err());
-    assert_eq!(product(&mut step), 3.0 * (w + 2.0));
+    assert_eq!(replay_output(&mut step), 3.0 * (w + 2.0));
 }
 
 fn perceptron(g: &Graph, rows: usize, precision: Precision) {
@@ -123,14 +123,14 @@ fn the_optimizer_writes_the_copies_and_gemms_take_their_epilogues() {
             "matmul _ 32 x 48 x 64, row sums",
             "matmul _ 64 x 48 x 32, row sums",
         ];
-        let mut products: Vec<_> = titles.iter().filter(|title| title.starts_with("matmul")).collect();
-        products.sort_by_key(|title| wanted.iter().position(|own| own == title));
-        assert_eq!(products, wanted);
+        let mut matmuls: Vec<_> = titles.iter().filter(|title| title.starts_with("matmul")).collect();
+        matmuls.sort_by_key(|title| wanted.iter().position(|own| own == title));
+        assert_eq!(matmuls, wanted);
         // A weight has 2,048 elements, and only the commit touches one.
         assert!(titles.iter().all(|title| !title.contains("2048")), "{titles:?}");
         assert_agrees(dtype, &g);
 
-        // Products of this size are the library's.
+        // Matmuls of this size go to cuBLASLt.
         let g = Graph::new();
         let x = noise(&g, "x", DType::F32, &[8, 16384]);
         let up = Linear::new("up", 16384, 24);
@@ -163,7 +163,7 @@ fn epilogues_agree_with_the_reference_at_odd_sizes() {
             Linear::new("alone", 8, 16).no_bias().forward(noise(&g, "y", DType::F32, &[8, 8]))
         });
         g.output("gelu", inference.gelu_tanh());
-        // The two deep products are split instead.
+        // The two matmuls with a large k use split-K instead.
         if precision == Precision::Strict {
             assert_eq!(launches(&g).iter().filter(|title| title.ends_with("bias, addend")).count(), 3);
         }
@@ -172,10 +172,10 @@ fn epilogues_agree_with_the_reference_at_odd_sizes() {
 }
 
 #[test]
-fn small_products_agree_with_the_reference_in_every_layout() {
+fn small_matmuls_agree_with_the_reference_in_every_layout() {
     let g = Graph::new();
     for (m, k, n) in [(1, 5, 1), (24, 100, 20), (18, 1030, 7), (300, 36, 290), (284, 130, 301)] {
-        // Rows of a wider matrix, which start at a multiple of 16 bytes or beside one.
+        // Rows of a wider matrix, which start on a 16-byte boundary or just off one.
         let operand = |name: &str, [rows, columns]: [usize; 2], start: usize| {
             noise(&g, &format!("{name} {m}"), DType::F32, &[rows, columns + 4]).narrow(1, start, columns)
         };
@@ -187,7 +187,7 @@ fn small_products_agree_with_the_reference_in_every_layout() {
         }
     }
     assert_eq!(launches(&g).concat().matches("generated").count(), 20);
-    assert_agrees("small products", &g);
+    assert_agrees("small matmuls", &g);
 }
 
 #[test]

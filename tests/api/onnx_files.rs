@@ -69,7 +69,7 @@ fn nested(depth: usize) -> Message {
 #[test]
 fn huge_and_deep_files_are_refused_within_a_gibibyte() {
     if role().is_none() {
-        // So many threads would take all the addresses, if an import started them.
+        // So many threads would exhaust the address space, if an import started them.
         let mut capped = child("onnx_files::huge_and_deep_files_are_refused_within_a_gibibyte", "capped");
         return passes(capped.env("RAYON_NUM_THREADS", "32"));
     }

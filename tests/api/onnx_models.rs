@@ -248,7 +248,7 @@ fn a_batch_norm_takes_gradients_through_statistics_of_the_batch() {
         .integers("rows", &[1], &[0])
         .nodes("a = Add x w")
         .node(node("mean = ReduceMean a rows").int("keepdims", 0));
-    // A shift of the batch leaves with its mean.
+    // Subtracting the mean cancels a shift of the whole batch.
     let found = gradient(file.nodes("y = BatchNormalization a one one mean one"));
     assert!(found.iter().all(|grad| grad.abs() < 1e-5), "{found:?}");
 }

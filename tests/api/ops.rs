@@ -203,7 +203,7 @@ fn views_and_indexing() {
 }
 
 #[test]
-fn products() {
+fn matmuls() {
     let g = Graph::new();
     let a = floats(&g, &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], &[2, 3]);
     let v = floats(&g, &[1.0, 0.0, -1.0], &[3]);

@@ -51,7 +51,7 @@ fn dead_common_and_constant_work_is_dropped() {
 }
 
 #[test]
-fn products_read_transposes_and_slices_in_place() {
+fn matmuls_read_transposes_and_slices_in_place() {
     let g = graph_of(|x| x.slice(1, 32..64).t().matmul(x.slice(1, ..8)));
     assert_eq!(launches(&g), ["matmul f32 32 x 200 x 8", "map 256"]);
 }

@@ -1,4 +1,4 @@
-//! What only shows across processes. Each test starts itself again, and tells that child its role.
+//! Tests that need a second process. Each runs itself again as a child, and tells the child its role.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -33,7 +33,7 @@ fn h4_a_run_resumed_in_a_new_process_has_the_bits_of_an_unbroken_one() {
 }
 
 /// Two large variables that are equal after every launch.
-fn twins(engine: &Engine) -> refrain::Step {
+fn equal_variables(engine: &Engine) -> refrain::Step {
     let g = Graph::new();
     ["a", "b"]
         .map(|name| g.state(name, DType::I64, [200_000], Init::Zeros))
@@ -45,7 +45,7 @@ fn twins(engine: &Engine) -> refrain::Step {
 #[test]
 fn a_process_that_is_killed_while_it_saves_leaves_a_whole_checkpoint() {
     let engine = engine();
-    let mut step = twins(&engine);
+    let mut step = equal_variables(&engine);
     if let Some(path) = role() {
         engine.load(&path).unwrap();
         loop {
@@ -77,7 +77,8 @@ fn a_process_that_is_killed_while_it_saves_leaves_a_whole_checkpoint() {
         assert!(a == b && a[0] > last && a.iter().all(|&count| count == a[0]));
         let files = directory.path().read_dir().unwrap().count();
         assert!(files <= 2, "stray files do not pile up");
-        (last, interrupted) = (a[0], interrupted + files - 1);
+        last = a[0];
+        interrupted += files - 1;
     }
     assert!(interrupted > 0, "some kills came in the middle of a save");
 }
@@ -85,7 +86,7 @@ fn a_process_that_is_killed_while_it_saves_leaves_a_whole_checkpoint() {
 #[test]
 fn a_disk_that_takes_no_more_is_named_and_the_old_checkpoint_stays() {
     let engine = engine();
-    let mut step = twins(&engine);
+    let mut step = equal_variables(&engine);
     if let Some(path) = role() {
         // SAFETY: both calls only change settings of this process, which runs this test alone.
         unsafe {

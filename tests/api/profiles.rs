@@ -21,21 +21,20 @@ fn a_profile_times_every_launch_and_its_trace_has_no_overlap_on_a_track() {
     let report: Value = serde_json::from_str(&profile.render(Format::Json)).unwrap();
     let nodes = report["nodes"].as_array().unwrap();
     let number = |value: &Value, key: &str| value[key].as_f64().unwrap();
-    let product = nodes.iter().find(|node| node["kind"] == "matmul").unwrap();
+    let matmul = nodes.iter().find(|node| node["kind"] == "matmul").unwrap();
     let flops = 2.0 * 128.0 * 784.0 * 256.0;
     let bytes = 4.0 * (128.0 * 784.0 + 784.0 * 256.0 + 128.0 * 256.0);
-    if product["title"].as_str().unwrap().contains("generated") {
+    if matmul["title"].as_str().unwrap().contains("generated") {
         // It also adds the bias and stores the activation, beside the count of the labels.
         let fused = 128.0 * 256.0;
         let stored = 4.0 * (256.0 + 128.0 * 256.0);
-        assert!((0.0..=256.0).contains(&(number(product, "flops") - flops - fused)), "{product}");
-        assert!((0.0..=4096.0).contains(&(number(product, "bytes") - bytes - stored)), "{product}");
+        assert!((0.0..=256.0).contains(&(number(matmul, "flops") - flops - fused)), "{matmul}");
+        assert!((0.0..=4096.0).contains(&(number(matmul, "bytes") - bytes - stored)), "{matmul}");
     } else {
-        assert_eq!([number(product, "flops"), number(product, "bytes")], [flops, bytes]);
+        assert_eq!([number(matmul, "flops"), number(matmul, "bytes")], [flops, bytes]);
     }
     assert!(
-        (number(product, "flops_per_s") * number(product, "time_us") / 1e6 / number(product, "flops") - 1.0).abs()
-            < 1e-6
+        (number(matmul, "flops_per_s") * number(matmul, "time_us") / 1e6 / number(matmul, "flops") - 1.0).abs() < 1e-6
     );
 
     let critical: Vec<_> = nodes.iter().filter(|node| node["critical"] == true).collect();
@@ -61,7 +60,7 @@ fn a_profile_times_every_launch_and_its_trace_has_no_overlap_on_a_track() {
 }
 
 #[test]
-fn a_profile_times_large_products_whose_memsets_became_kernels() {
+fn a_profile_times_large_matmuls_whose_memsets_became_kernels() {
     let g = Graph::new();
     let engine = engine();
     let rows = if engine.device().target() == Target::Cpu { 4 } else { 16384 };
@@ -94,7 +93,8 @@ fn an_empty_graph_a_missing_feed_and_a_failed_launch_are_no_panic() {
         matches!(Profiler::new().run(&engine(), &g, &none), Err(Error::ScalarNotSet { at, .. }) if at.file() == file!())
     );
     assert!(matches!(Profiler::new().steps(0).run(&engine(), &g, &none), Err(Error::InvalidArgument { .. })));
-    let [profiled, checked] = [engine(), engine()];
+    let profiled = engine();
+    let checked = engine();
     assert!(Profiler::new().run(&profiled, &g, &made_up(&g)).unwrap_err().to_string().contains("enough"));
     assert!(matches!(Check::new().run(&checked, &g, &made_up(&g)), Err(Error::RequirementFailed { launch: 2, .. })));
     assert_eq!([profiled, checked].map(|engine| engine.read::<i64>("count").unwrap()), [[1]; 2]);

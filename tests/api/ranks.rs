@@ -11,8 +11,8 @@ use refrain::{
 };
 use serde_json::Value;
 
-use crate::company::{die, keep_to_one_core, together};
 use crate::examples::train_text;
+use crate::multi_rank::{die, keep_to_one_core, run_ranks};
 use crate::support::{child, engine, late, passes, refused, role};
 
 /// An engine that is the only rank on purpose, whatever a launcher says.
@@ -44,7 +44,7 @@ fn total(engine: &Engine) -> f32 {
 
 #[test]
 fn each_collective_gives_its_result_with_many_launches_in_flight() {
-    together(3, |join| {
+    run_ranks(3, |join| {
         let engine = join();
         let g = Graph::new();
         let rank = rank_of(&engine) as f64;
@@ -89,7 +89,7 @@ fn each_collective_gives_its_result_with_many_launches_in_flight() {
 
 #[test]
 fn gradients_are_those_of_the_sum_of_all_ranks_losses() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let g = Graph::new();
         let x = g.input("x", DType::F32, [2]);
@@ -155,11 +155,11 @@ fn buckets_are_reduced_in_place_beside_the_rest_of_backward() {
         };
         let buckets = having("title", "all_reduce by mean");
         let verdict = having("title", "all_reduce by max")[0];
-        let last_product = *having("kind", "matmul").last().unwrap();
+        let last_matmul = *having("kind", "matmul").last().unwrap();
         assert!((3..=9).contains(&buckets.len()), "{buckets:?}");
-        assert!(buckets[0] < last_product && ancestors(&plan, *buckets.last().unwrap()).contains(&buckets[0]));
+        assert!(buckets[0] < last_matmul && ancestors(&plan, *buckets.last().unwrap()).contains(&buckets[0]));
         if target != Target::Cpu {
-            assert!(!ancestors(&plan, last_product).contains(&buckets[0]), "backward does not wait for it either");
+            assert!(!ancestors(&plan, last_matmul).contains(&buckets[0]), "backward does not wait for it either");
         }
         for &bucket in &buckets {
             let places =
@@ -196,7 +196,7 @@ fn two_ranks_on_half_batches_match_one_with_and_without_accumulation() {
         all.output("all", all.concat(&each.collect::<Vec<_>>(), 0).all_gather(engine.ranks().count()));
         engine.capture(&all).unwrap().replay().unwrap().tensor("all").unwrap().to_vec::<f64>().unwrap()
     };
-    together(2, |join| {
+    run_ranks(2, |join| {
         for accumulates in [false, true] {
             let both = trained(&join(), accumulates);
             let alone = trained(&lone_engine(), accumulates);
@@ -208,10 +208,10 @@ fn two_ranks_on_half_batches_match_one_with_and_without_accumulation() {
 
 #[test]
 fn a_profile_times_the_collectives_too() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let g = Graph::new();
-        // The nodes of conditionals are numbered along with those of collectives.
+        // Conditional nodes and collective nodes share one numbering.
         let taken = g.scalar("taken", DType::Bool);
         let busy = g.state("busy", DType::F32, [1024; 2], Init::Zeros);
         let work = || g.when(taken, || busy.set((0..8).fold(busy.get(), |x, _| x.matmul(x).relu())));
@@ -245,7 +245,7 @@ fn one_rank_pays_nothing() {
 
 #[test]
 fn weights_start_as_rank_0s_and_random_numbers_differ() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let alone = lone_engine();
         let g = Graph::new();
@@ -260,7 +260,7 @@ fn weights_start_as_rank_0s_and_random_numbers_differ() {
         assert!(run.vec::<f32>("apart").unwrap().iter().all(|&gap| gap > 0.0));
         assert_eq!(run.vec::<f32>("noise") == single.vec("noise"), rank_of(&engine) == 0);
 
-        // Later captures leave what has become a rank's own.
+        // Later captures do not overwrite a rank's own values with rank 0's.
         engine.write("own", &[rank_of(&engine) as i64]).and_then(|()| engine.capture(&g)).unwrap();
         assert_eq!(engine.read::<i64>("own").unwrap(), [rank_of(&engine) as i64]);
     });
@@ -268,7 +268,7 @@ fn weights_start_as_rank_0s_and_random_numbers_differ() {
 
 #[test]
 fn a_graph_that_only_accumulates_starts_from_rank_0s_frozen_weights() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let g = Graph::new();
         let apply = Graph::new();
@@ -284,7 +284,7 @@ fn a_graph_that_only_accumulates_starts_from_rank_0s_frozen_weights() {
 
 #[test]
 fn different_graphs_are_an_error_at_build_on_every_rank() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let rank = rank_of(&engine);
         for (size, factor, name, aspect) in
@@ -306,7 +306,7 @@ fn different_graphs_are_an_error_at_build_on_every_rank() {
 
 #[test]
 fn ranks_that_replay_different_steps_commit_neither() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let mut steps = [summing(&engine), summing(&engine)];
         let outcome = add(&mut steps[rank_of(&engine)], 1.0).unwrap().wait();
@@ -318,7 +318,7 @@ fn ranks_that_replay_different_steps_commit_neither() {
 /// On one core, NCCL's thread is apt to send the last bytes only after the rank has seen its launch fail.
 #[test]
 fn the_first_rank_to_see_a_failure_does_not_cut_the_others_off() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         keep_to_one_core();
         for culprit in [0, 1, 0, 1] {
             let engine = join();
@@ -386,7 +386,7 @@ fn an_engine_that_ignores_its_launcher_does_not_train_alone() {
 
 #[test]
 fn a_collective_runs_even_if_only_an_untaken_block_needs_it() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let g = Graph::new();
         let go = g.scalar("go", DType::Bool);
@@ -401,7 +401,7 @@ fn a_collective_runs_even_if_only_an_untaken_block_needs_it() {
 
 #[test]
 fn an_overflow_on_one_rank_is_skipped_by_all() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let g = Graph::new();
         let loss = g.param("w", DType::F32, [], Init::Constant(1.0)) * g.scalar("x", DType::F32);
@@ -415,7 +415,7 @@ fn an_overflow_on_one_rank_is_skipped_by_all() {
 
 #[test]
 fn a_failure_on_one_rank_commits_on_none_and_ends_the_communicator() {
-    together(3, |join| {
+    run_ranks(3, |join| {
         let engine = join();
         let mut step = summing(&engine);
         let rank = rank_of(&engine);
@@ -447,7 +447,7 @@ fn a_failure_on_one_rank_commits_on_none_and_ends_the_communicator() {
 
 #[test]
 fn a_launch_that_is_discarded_on_one_rank_commits_on_none() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let g = Graph::new();
         g.require_finite(late(g.scalar("x", DType::F32)));
@@ -463,7 +463,7 @@ fn a_launch_that_is_discarded_on_one_rank_commits_on_none() {
 
 #[test]
 fn h20_a_step_outlives_its_engine_and_ends_cleanly() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let g = Graph::new();
         g.output("sum", g.scalar("x", DType::F32).all_reduce(Reduction::Sum));
@@ -488,7 +488,7 @@ fn expect_timeout(engine: &Engine, step: &mut Step, before: f32) {
 
 #[test]
 fn h20_a_rank_that_never_launches_gives_the_other_a_timeout() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let mut step = summing(&engine);
         match rank_of(&engine) {
@@ -509,7 +509,7 @@ fn counting(engine: &Engine) -> Step {
 
 #[test]
 fn a_check_is_not_blamed_for_what_a_broken_collective_leaves() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let stalled = join();
         let astray = join();
         let mut step = counting(&stalled);
@@ -525,7 +525,7 @@ fn a_check_is_not_blamed_for_what_a_broken_collective_leaves() {
 
 #[test]
 fn h20_a_rank_that_dies_in_mid_run_gives_the_other_a_timeout() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let mut step = summing(&engine);
         (0..20).for_each(|_| drop(add(&mut step, 1.0).unwrap()));
@@ -541,7 +541,7 @@ fn h20_a_rank_that_dies_in_mid_run_gives_the_other_a_timeout() {
 
 #[test]
 fn a_missing_rank_holds_up_neither_a_build_nor_a_drop() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let building = join();
         let dropping = join();
         let g = Graph::new();
@@ -586,7 +586,7 @@ fn train_text_resumes_with_another_number_of_ranks() {
 
 #[test]
 fn the_sample_of_version_1_with_collectives_runs() {
-    together(2, |join| {
+    run_ranks(2, |join| {
         let engine = join();
         let mut step = engine.capture(&Graph::load("tests/samples/graph-v1-collectives.rfn").unwrap()).unwrap();
         step.feed("x", &[[1_f32, 8.0], [3.0, 4.0]][rank_of(&engine)]).unwrap();

@@ -1,4 +1,4 @@
-//! Activation checkpointing saves memory, and changes no result.
+//! Recomputation (activation checkpointing) saves memory, and changes no result.
 
 use refrain::inspect::{Dump, Stage};
 use refrain::nn::{Layer, Linear};

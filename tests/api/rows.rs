@@ -44,7 +44,8 @@ fn tables_without_rows_or_without_columns_work() {
 /// The types allow no other place for an argument, and no list with several axes: see `tests/compile_fail`.
 #[test]
 fn every_check_comes_before_any_byte_moves() {
-    let (engine, other) = (engine(), engine());
+    let engine = engine();
+    let other = crate::support::engine();
     let mut table = pinned(&engine, &numbered(6, 2), &[6, 2]);
     let mut rows = on_device(&engine, &[-1.0_f32; 8], &[4, 2]);
 

@@ -62,7 +62,7 @@ fn graphs_share_variables_by_name() {
 }
 
 #[test]
-fn a_first_value_depends_only_on_the_seed_and_the_name() {
+fn an_initial_value_depends_only_on_the_seed_and_the_name() {
     let first = |seed, names: &[&str]| {
         let g = Graph::new();
         let engine = engine();
@@ -103,7 +103,7 @@ fn a_stream_gives_the_bits_of_a_graph() {
     }
 }
 
-fn product_of_ones(engine: &Engine, side: usize) -> Step {
+fn matmul_of_ones(engine: &Engine, side: usize) -> Step {
     let g = Graph::new();
     let ones = g.ones(DType::F32, [side, side]) * g.input("x", DType::F32, []);
     g.output("y", ones.matmul(ones).amax_all());
@@ -114,9 +114,9 @@ fn product_of_ones(engine: &Engine, side: usize) -> Step {
 fn steps_share_a_workspace_and_give_their_memory_back() {
     let engine = engine();
     let start = engine.memory();
-    let mut steps = vec![product_of_ones(&engine, 64), product_of_ones(&engine, 512)];
+    let mut steps = vec![matmul_of_ones(&engine, 64), matmul_of_ones(&engine, 512)];
     let with_two = engine.memory().device;
-    steps.push(product_of_ones(&engine, 500));
+    steps.push(matmul_of_ones(&engine, 500));
     assert!(engine.memory().device - with_two < 500 * 500, "the third step fits the second one's workspace");
 
     let built = engine.memory();
@@ -141,7 +141,7 @@ fn a_build_that_runs_out_of_memory_leaves_no_trace() {
     assert!(matches!(engine.capture(&g), Err(Error::OutOfMemory { needed, .. }) if needed == 8 << 40));
     assert!(matches!(engine.read::<f32>("small"), Err(Error::UnknownName { .. })));
     assert_eq!(engine.memory().device, before);
-    let mut step = product_of_ones(&engine, 3);
+    let mut step = matmul_of_ones(&engine, 3);
     assert_eq!(step.feed("x", &[1.0_f32]).and_then(|()| step.replay()).unwrap().item::<f32>("y").unwrap(), 3.0);
 }
 

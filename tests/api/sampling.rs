@@ -23,7 +23,7 @@ fn sorts_are_stable_at_any_length_and_along_any_axis() {
         let run = step.replay().unwrap();
         let [up, top] = ["up", "top"].map(|name| run.vec::<i64>(name).unwrap());
         for (block, column) in (0..outer * inner).map(|lane| (lane / inner, lane % inner)) {
-            // Adding 0 joins the two zeros, and the total order puts NaN last.
+            // Adding 0 turns -0 into +0, and the total order puts NaN last.
             let key = |step: &i64| values[(block * len + *step as usize) * inner + column] + 0.0;
             let lane =
                 |all: &[i64], len| (0..len).map(|step| all[(block * len + step) * inner + column]).collect::<Vec<_>>();

@@ -56,7 +56,7 @@ fn they_are_current() {
         let summary_path = format!("graphs/{name}.plan.txt");
         let summary = |g| without_lines(Stage::Plan, g).split("\n\n").next().unwrap().to_owned() + "\n";
         if std::env::var_os("REFRAIN_UPDATE_GRAPHS").is_some() {
-            // The examples and the benchmarks are modules here, which rustc names by the way from this folder.
+            // The examples and the benchmarks are modules here, so rustc gives their paths relative to this folder.
             let text =
                 Dump::new(Stage::Graph).render(g).unwrap().replace("tests/api/../../", "").replace("examples/../", "");
             std::fs::write(&path, text).and_then(|()| std::fs::write(&summary_path, summary(g))).unwrap();

@@ -1,7 +1,7 @@
 //! Threads do random things to one engine, and what they saw must fit one sequential history.
 //!
 //! Every step mixes a number into the shared variable `hash`, in a way that depends on the order.
-//! Launch numbers give that order, and each launch puts out the hash that it met.
+//! Launch numbers give that order, and each launch outputs the hash that it read.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, RwLock};

@@ -1,4 +1,4 @@
-//! Products that a GPU generates, with the work that they take in. Small whole numbers make every sum exact.
+//! Generated GEMMs on a GPU, and the work that is fused into them. Small integers make every sum exact.
 
 use refrain::inspect::{Dump, Stage};
 use refrain::nn::{Gru, Layer, LayerNorm, Linear};
@@ -11,7 +11,7 @@ fn count(titles: &[String], word: &str) -> usize {
     titles.iter().map(|title| title.matches(word).count()).sum()
 }
 
-/// A matrix of -1, 0 and 1, and its values. It lies `skipped` elements into longer rows or columns.
+/// A matrix of -1, 0 and 1, and its values. It is a slice of longer rows or columns, from element `skipped` on.
 fn matrix(
     g: &Graph,
     dtype: DType,
@@ -41,8 +41,8 @@ fn every_layout_and_ragged_edge_gives_the_exact_sum() {
         {
             let (left, a) = matrix(&g, dtype, [m, k], turns & 1 == 1, skipped);
             let (right, b) = matrix(&g, dtype, [k, n], turns & 2 == 2, skipped);
-            let product = g.with_precision(Precision::Tf32, || left.matmul(right));
-            g.output(wanted.len().to_string(), (product.cast(DType::F32) + 2).relu());
+            let matmul = g.with_precision(Precision::Tf32, || left.matmul(right));
+            g.output(wanted.len().to_string(), (matmul.cast(DType::F32) + 2).relu());
             let sum = |i: usize| (0..k).map(|j| a[i / n * k + j] * b[j * n + i % n]).sum::<f32>();
             wanted.push((0..m * n).map(|i| (sum(i) + 2.0).max(0.0)).collect::<Vec<_>>());
         }
@@ -56,7 +56,7 @@ fn every_layout_and_ragged_edge_gives_the_exact_sum() {
 }
 
 #[test]
-fn a_deep_product_is_split_and_a_nan_reaches_only_its_row() {
+fn a_large_k_uses_split_k_and_a_nan_reaches_only_its_row() {
     let g = Graph::new();
     let (weight, values) = matrix(&g, DType::F32, [2400, 5], true, 0);
     let x = g.input("x", DType::F32, [3, 2400]);
@@ -89,13 +89,13 @@ fn a_layer_takes_one_launch_forward_and_one_backward() {
 }
 
 #[test]
-fn a_norm_follows_its_product_in_the_same_launch() {
+fn a_norm_follows_its_matmul_in_the_same_launch() {
     let titles = trained(|x| LayerNorm::new("norm", 48).forward(Linear::new("fc", 20, 48).forward(x)), &[200, 20]);
     assert_eq!(count(&titles, "200 x 20 x 48, generated, then row 200 x 48"), 1, "{titles:#?}");
 }
 
 #[test]
-fn the_gradients_of_all_time_steps_are_one_product() {
+fn the_gradients_of_all_time_steps_are_one_matmul() {
     let titles = trained(|x| Gru::new("gru", 12, 20).forward(x), &[7, 9, 12]);
     assert_eq!((count(&titles, "60 x 63 x 20"), count(&titles, "60 x 7 x 20")), (1, 0), "{titles:#?}");
 }
@@ -117,7 +117,7 @@ fn terms_are_not_joined_where_that_could_overflow_or_take_memory() {
 }
 
 #[test]
-fn a_chain_leaves_neither_a_large_map_to_one_block_nor_a_recomputation_to_the_forward_pass() {
+fn row_fusion_leaves_neither_a_large_map_to_one_block_nor_a_recomputation_to_the_forward_pass() {
     let g = Graph::new();
     let gate = g.input("gate", DType::F32, [64, 2]).sum_keepdim(1);
     g.output("y", (g.input("x", DType::F32, [64, 4096]) * gate).tanh());
@@ -133,7 +133,7 @@ fn a_chain_leaves_neither_a_large_map_to_one_block_nor_a_recomputation_to_the_fo
 }
 
 #[test]
-fn a_kernel_that_starts_early_still_waits_for_its_other_branches() {
+fn a_kernel_launched_with_pdl_still_waits_for_its_other_branches() {
     const LEN: usize = 50_000;
     let g = Graph::new();
     // One thread adds these up, which takes far longer than the many launches beside it.

@@ -1,4 +1,4 @@
-//! Settings are fixed once a process, so these tests start processes of their own.
+//! Settings are fixed once per process, so these tests start processes of their own.
 
 #![cfg(feature = "cli")]
 

@@ -49,8 +49,8 @@ pub fn noise<'g>(g: &'g Graph, name: &str, dtype: DType, shape: &[usize]) -> Ten
     g.state(name, dtype, shape, Init::Normal { mean: 0.0, std: 1.0 }).get()
 }
 
-/// Compares each launch of a step with the reference, which has to decide nearly all elements. The graph goes by way
-/// of its text.
+/// Compares each launch of a step with the reference, which has to give a verdict on nearly all elements. The graph is
+/// first written as `.rfn` text and parsed again.
 #[track_caller]
 pub fn assert_agrees(what: &str, g: &Graph) {
     let g = Graph::parse(&Dump::new(Stage::Graph).render(g).unwrap()).unwrap();
@@ -82,7 +82,7 @@ pub fn figure(plan: &str, word: &str) -> usize {
 /// Work that keeps the device busy while the host runs ahead. It gives 0.
 pub fn slow_zero(g: &Graph) -> Tensor<'_> {
     let ballast = g.state("ballast", DType::F32, [192, 192], Init::Zeros).get();
-    (0..4).fold(ballast, |product, _| product.matmul(ballast)).sum_all()
+    (0..4).fold(ballast, |power, _| power.matmul(ballast)).sum_all()
 }
 
 /// A command that runs one test again in a process of its own, where [`role`] gives `role`.
@@ -109,7 +109,7 @@ pub fn passes(command: &mut std::process::Command) {
 /// How long [`late`] takes at least.
 pub const DELAY: std::time::Duration = std::time::Duration::from_millis(40);
 
-/// The same `f32` values, after a [`DELAY`]. Whatever fails to wait for them comes too early.
+/// The same `f32` values, after a [`DELAY`]. A reader that does not wait for them sees stale data.
 pub fn late(x: Tensor<'_>) -> Tensor<'_> {
     const SOURCE: &str = r#"
         extern "C" __global__ void late(const float* x, float* y, long long count, long long nanoseconds) {

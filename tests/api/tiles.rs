@@ -1,4 +1,4 @@
-//! Sizes on both sides of the edges at which the CPU cuts its work: chunks, tiles, runs, patterns and bands.
+//! Sizes on both sides of each boundary at which the CPU back end splits its work, such as chunks and tiles.
 
 use refrain::nn::{Attention, AvgPool2d, Layer, MaxPool2d};
 use refrain::{DType, Graph, Init, Tensor};

@@ -1,4 +1,5 @@
-//! Copies among the places. A lower bound on a time stands for a wait: no launch with `late` in it ends sooner.
+//! Copies between host, pinned and device memory. A launch with `late` in it takes at least `DELAY`, so a lower bound
+//! on the elapsed time shows that a copy waited for it.
 
 use std::sync::{Mutex, mpsc};
 use std::time::Instant;
@@ -40,7 +41,8 @@ fn every_type_and_size_goes_round_all_routes() {
 
 #[test]
 fn ends_that_do_not_fit_are_refused_and_nothing_moves() {
-    let (engine, other) = (engine(), engine());
+    let engine = engine();
+    let other = crate::support::engine();
     let mut tensor = on_device(&engine, &[1.0_f32; 6], &[2, 3]);
     let mut integers = engine.pinned::<i32>([6]).unwrap();
     let mut short = engine.pinned::<f32>([5]).unwrap();
@@ -95,7 +97,8 @@ fn each_copy_waits_for_the_launches_that_its_rule_names() {
 
 #[test]
 fn a_plain_upload_and_an_empty_copy_pass_a_launch_that_is_held() {
-    let (engine, other) = (engine(), engine());
+    let engine = engine();
+    let other = crate::support::engine();
     if engine.device().target() != Target::Cpu {
         return skip(
             "holding a launch, which would hold up other tests on a GPU; `benches/transfers` shows the overlap",
@@ -121,7 +124,8 @@ fn a_plain_upload_and_an_empty_copy_pass_a_launch_that_is_held() {
 
 #[test]
 fn every_reader_of_a_tensor_waits_for_its_slow_writer() {
-    let (engine, other) = (engine(), engine());
+    let engine = engine();
+    let other = crate::support::engine();
     for len in SIZES {
         let g = Graph::new();
         g.output("y", g.input("x", DType::F32, [len]) * 1);
@@ -149,7 +153,9 @@ fn every_reader_of_a_tensor_waits_for_its_slow_writer() {
 
 #[test]
 fn the_stream_of_the_launches_waits_for_a_slow_writer_on_another() {
-    let (engine, other, len) = (engine(), engine(), SIZES[1]);
+    let engine = engine();
+    let other = crate::support::engine();
+    let len = SIZES[1];
     let g = Graph::new();
     g.output("y", g.input("x", DType::F32, [len]) * 1);
     let mut step = engine.capture(&g).unwrap();
@@ -179,7 +185,9 @@ fn the_stream_of_the_launches_waits_for_a_slow_writer_on_another() {
 
 #[test]
 fn a_download_waits_for_a_feed_of_its_buffer() {
-    let (engine, other, len) = (engine(), engine(), SIZES[1]);
+    let engine = engine();
+    let other = crate::support::engine();
+    let len = SIZES[1];
     let g = Graph::new();
     g.output("y", g.input("held", DType::F32, [1]) + g.input("x", DType::F32, [len]));
     let mut step = engine.capture(&g).unwrap();
@@ -228,7 +236,8 @@ fn every_writer_waits_for_the_slow_uses_before_it() {
 
 #[test]
 fn a_copy_keeps_both_ends_alive() {
-    let (engine, other) = (engine(), engine());
+    let engine = engine();
+    let other = crate::support::engine();
     let mut tensor = zeros(&engine, 1000);
     let mut kept = zeros(&other, 1000);
     keep_busy(&engine);
@@ -236,7 +245,7 @@ fn a_copy_keeps_both_ends_alive() {
     std::mem::forget(tensor.download(&mut engine.pinned::<f32>([1000]).unwrap()).unwrap());
     tensor.copy_to(&mut kept, 0).unwrap();
     drop(tensor);
-    // These would take the bytes of any end that was freed.
+    // These would reuse the memory of a source or destination that was freed too early.
     let crowd: Vec<_> = (0..4).map(|_| (pinned(&engine, &[2.0_f32; 1000], &[1000]), zeros(&engine, 1000))).collect();
     engine.sync_all().unwrap();
     assert!(crowd.iter().all(|(buffer, tensor)| buffer.as_slice() == [2.0; 1000] && floats(tensor) == [0.0; 1000]));
@@ -280,10 +289,11 @@ fn a_transfer_is_a_future() {
 
 #[test]
 fn sync_waits_for_compute_and_sync_all_for_every_stream() {
-    let (engine, other) = (engine(), engine());
+    let engine = engine();
+    let other = crate::support::engine();
     let mut tensor = zeros(&engine, 4);
     let mut peer = zeros(&other, 4);
-    // Only another engine holds this tensor up, so no launch of this one stands for the copy.
+    // Only another engine holds this tensor up, so waiting for this engine's launches does not cover the copy.
     fill_late(&mut peer, 1.0);
     peer.copy_to(&mut tensor, 0).unwrap();
     let copy = tensor.copy_to(&mut zeros(&engine, 4), 0).unwrap();
@@ -345,7 +355,9 @@ fn a_failed_discarded_or_dead_output_leaves_its_tensor_as_it_was() {
 
 #[test]
 fn a_step_refuses_tensors_that_do_not_fit() {
-    let (engine, other, g) = (engine(), engine(), Graph::new());
+    let engine = engine();
+    let other = crate::support::engine();
+    let g = Graph::new();
     g.output("y", g.input("x", DType::F32, [2, 2]) + g.state("w", DType::F32, [], Init::Zeros));
     let mut step = engine.capture(&g).unwrap();
     let misfits = [

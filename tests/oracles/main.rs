@@ -3,11 +3,11 @@
 //! The cases are read from `REFRAIN_ORACLES`, by default `../shared/oracles`. A kind whose folder is
 //! absent is skipped. Each kind's module describes its files.
 
-#[path = "../api/company.rs"]
-mod company;
 mod model_average;
 #[path = "../../examples/models/mod.rs"]
 mod models;
+#[path = "../api/multi_rank.rs"]
+mod multi_rank;
 mod onnx;
 mod tensor_proto;
 mod training;

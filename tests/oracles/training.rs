@@ -1,8 +1,8 @@
 //! Short training runs of PyTorch in `f64`, with the models of `benches/peers/torch_steps.py`.
 //!
 //! `NAME.json` gives the model, its sizes, the optimizer, `clip_norm` and `accumulate`.
-//! `NAME.safetensors` holds the first weights (`init/*`), each step's `x`, `y`, `lr` and `loss`, the
-//! first step's gradients (`grad/*`), and the last weights (`final/*`).
+//! `NAME.safetensors` holds the initial weights (`init/*`), each step's `x`, `y`, `lr` and `loss`, the
+//! first step's gradients (`grad/*`), and the final weights (`final/*`).
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -14,9 +14,9 @@ use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
 use crate::Real;
-use crate::company::{Join, together};
 use crate::models::gpt::{Gpt, Sizes};
 use crate::models::{cnn::Cnn, mlp::Mlp, rnn::Rnn};
+use crate::multi_rank::{Join, run_ranks};
 
 fn numbers(file: &SafeTensors, key: &str) -> Vec<f64> {
     let tensor = file.tensor(key).unwrap_or_else(|error| panic!("{key}: {error}"));
@@ -217,7 +217,7 @@ fn two_ranks_on_half_batches_match_one_and_hold_equal_bits() {
     if cases.is_empty() {
         return;
     }
-    together(2, |join| {
+    run_ranks(2, |join| {
         let both = |case: &&PathBuf| {
             run_on::<f64>(join, case, Precision::Strict, 1e-9) & run_on::<f32>(join, case, Precision::Strict, 5e-5)
         };

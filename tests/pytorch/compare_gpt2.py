@@ -20,13 +20,15 @@ from safetensors.torch import load_file
 from transformers import GPT2Config, GPT2LMHeadModel
 
 SENTENCE = "It is the east, and Juliet is the sun. Arise, fair sun, and kill the envious moon, who is already sick."
-STEPS, RATE = 4, 1e-5
+STEPS = 4
+RATE = 1e-5
 # For the logits, relative in the 2-norm, and for the losses.
 TOLERANCES = {"f32": 1e-4, "tf32": 5e-3, "bf16": 5e-2, "f16": 5e-2}
 
 
 def check(what: str, got: torch.Tensor, want: torch.Tensor, tolerance: float) -> None:
-    error, worst = ((got - want).norm() / want.norm()).item(), (got - want).abs().max() / want.abs().max()
+    error = ((got - want).norm() / want.norm()).item()
+    worst = (got - want).abs().max() / want.abs().max()
     print(f"{what}: relative error {error:.1e}, at most {worst:.1e} of the largest")
     if not error <= tolerance:
         raise SystemExit(f"{what} are off by more than {tolerance}")
@@ -43,14 +45,16 @@ def compare(program: str, folder: Path, precision: str, scratch: Path) -> None:
         for way in ("whole", "cached"):
             check(f"{way} logits {when}", found[way], want, TOLERANCES[precision])
 
-    model, (output, found) = GPT2LMHeadModel.from_pretrained(folder).eval(), run("--tokens", 40, "--temperature", 0)
+    model = GPT2LMHeadModel.from_pretrained(folder).eval()
+    (output, found) = run("--tokens", 40, "--temperature", 0)
     check_logits("as loaded", model, found)
 
     sentence = found["tokens"][None, : len(found["tokens"]) - int(re.findall(r"(\d+) new tokens", output)[0])]
     (scratch / "text").write_text(SENTENCE)
     sizes = ["--steps", STEPS, "--batch", 1, "--context", sentence.numel() - 1, "--lr", RATE, "--tokens", 0]
     output, found = run("--text", scratch / "text", "--save", scratch / "tuned", *sizes)
-    adamw, losses = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95)), []
+    adamw = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
+    losses = []
     for step in range(STEPS):
         adamw.param_groups[0]["lr"] = RATE * (0.55 + 0.45 * math.cos(math.pi * step / STEPS))
         adamw.zero_grad()

@@ -30,8 +30,10 @@ TOLERANCE = 1e-4
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
         shortcut = [nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)]
         self.downsample = nn.Sequential(*shortcut[: 2 * (stride > 1)])
 
@@ -49,9 +51,11 @@ def resnet18() -> nn.Module:
 class Transformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.tokens, self.places = nn.Embedding(50, 32), nn.Embedding(16, 32)
+        self.tokens = nn.Embedding(50, 32)
+        self.places = nn.Embedding(16, 32)
         layers = [nn.TransformerEncoderLayer(32, 4, 64, 0.0, "gelu", batch_first=True) for _ in range(2)]
-        self.layers, self.head = nn.ModuleList(layers), nn.Linear(32, 50)
+        self.layers = nn.ModuleList(layers)
+        self.head = nn.Linear(32, 50)
 
     def forward(self, x: Tensor) -> Tensor:
         mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
@@ -70,7 +74,8 @@ def check(what: str, got: Tensor, want: Tensor) -> None:
 
 class Comparison:
     def __init__(self, program: str, folder: Path) -> None:
-        self.program, self.folder = Path(program).resolve(), folder
+        self.program = Path(program).resolve()
+        self.folder = folder
 
     def refrain(self, *args: object) -> str:
         command = [str(part) for part in (self.program, *args)]
@@ -108,7 +113,8 @@ class Comparison:
 
         # With all rows in one batch, their order does not matter.
         losses = self.train(name, "--epochs", 2, "--batch", len(x), "--held-out", 0, "--optimizer", "sgd", "--lr", 1e-3)
-        twin, want = copy.deepcopy(model).train(), []
+        twin = copy.deepcopy(model).train()
+        want = []
         sgd = torch.optim.SGD(twin.parameters(), lr=1e-3)
         for _ in losses:
             sgd.zero_grad()
@@ -142,7 +148,8 @@ class Comparison:
         (self.folder / "minilm.onnx").write_bytes(
             Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes()
         )
-        tokens, mask = torch.randint(1000, 30000, (3, 24)), (torch.arange(24) < torch.tensor([[24], [17], [5]])).long()
+        tokens = torch.randint(1000, 30000, (3, 24))
+        mask = (torch.arange(24) < torch.tensor([[24], [17], [5]])).long()
         self.outputs(
             "outputs", "minilm.onnx", {"input_ids": tokens, "attention_mask": mask, "token_type_ids": tokens % 2}
         )

@@ -1,6 +1,6 @@
 """Records what PyTorch computes in float64 for the examples and for some layers.
 
-tests/api/pytorch.rs compares Refrain with the files that this writes beside itself. Each holds the first weights
+tests/api/pytorch.rs compares Refrain with the files that this writes beside itself. Each holds the initial weights
 (`init/*`), what is fed (`feed/*`), the results (`want/*`) and the last values of the variables (`final/*`).
 
     pip install torch safetensors numpy packaging && python tests/pytorch/generate.py
@@ -23,7 +23,8 @@ sys.path.append(str(HERE.parents[1] / "benches" / "peers"))
 
 from torch_steps import Block  # noqa: E402
 
-STEPS, BATCH = 4, 6
+STEPS = 4
+BATCH = 6
 WORD = 0xFFFFFFFF
 
 
@@ -34,14 +35,21 @@ class Draws:
     """
 
     def __init__(self, launch):
-        self.launch, self.stream = launch, -1
+        self.launch = launch
+        self.stream = -1
 
     def philox(self, place):
-        (k0, k1), (a, b, c, d) = (0, 0), (place & WORD, place >> 32, self.launch, 0)
+        (k0, k1) = (0, 0)
+        (a, b, c, d) = (place & WORD, place >> 32, self.launch, 0)
         for _ in range(10):
-            low, high = a * 0xD2511F53, c * 0xCD9E8D57
-            a, b, c, d = high >> 32 ^ b ^ k0, high & WORD, low >> 32 ^ d ^ k1, low & WORD
-            k0, k1 = k0 + 0x9E3779B9 & WORD, k1 + 0xBB67AE85 & WORD
+            low = a * 0xD2511F53
+            high = c * 0xCD9E8D57
+            a = high >> 32 ^ b ^ k0
+            b = high & WORD
+            c = low >> 32 ^ d ^ k1
+            d = low & WORD
+            k0 = k0 + 0x9E3779B9 & WORD
+            k1 = k1 + 0xBB67AE85 & WORD
         return a << 32 | b
 
     def uniform(self, *shape, bits=53):
@@ -50,7 +58,8 @@ class Draws:
         return torch.tensor([(word >> 64 - bits) / 2**bits for word in words]).reshape(shape)
 
     def normal(self, *shape):
-        radius, angle = self.uniform(*shape), self.uniform(*shape)
+        radius = self.uniform(*shape)
+        angle = self.uniform(*shape)
         return (-2 * (-radius).log1p()).sqrt() * (math.tau * angle).cos()
 
     def randint(self, high, count):
@@ -63,7 +72,9 @@ class Draws:
 
 class Record:
     def __init__(self, name, params):
-        self.name, self.params, self.lists = name, dict(params), defaultdict(list)
+        self.name = name
+        self.params = dict(params)
+        self.lists = defaultdict(list)
         self.tensors = {f"init/{key}": value.detach().clone() for key, value in self.params.items()}
 
     def add(self, kind, **values):
@@ -118,7 +129,8 @@ def gan():
 
 def pinn():
     net = mlp(1, nn.Tanh())
-    record, adam = Record("pinn", net.named_parameters("net")), torch.optim.Adam(net.parameters(), 1e-2)
+    record = Record("pinn", net.named_parameters("net"))
+    adam = torch.optim.Adam(net.parameters(), 1e-2)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, 3000, 1e-4)
     points = torch.cartesian_prod(*[torch.arange(41) / 40] * 2)
 
@@ -142,8 +154,10 @@ class Lora(nn.Module):
 
     def __init__(self, base, bias):
         super().__init__()
-        self.weight, self.bias = base.weight, base.bias
-        self.down, self.up = nn.Linear(base.in_features, 2, bias=False), nn.Linear(2, base.out_features, bias)
+        self.weight = base.weight
+        self.bias = base.bias
+        self.down = nn.Linear(base.in_features, 2, bias=False)
+        self.up = nn.Linear(2, base.out_features, bias)
 
     def forward(self, x):
         return F.linear(x, self.weight, self.bias) + 2 * self.up(self.down(Lora.draws.dropout(x, 0.05)))
@@ -165,7 +179,8 @@ def lora():
     ]
     adamw = torch.optim.AdamW(groups, 1e-2)
     for step in range(STEPS):
-        Lora.draws, rows = Draws(step), torch.randint(10, (BATCH, 12))
+        Lora.draws = Draws(step)
+        rows = torch.randint(10, (BATCH, 12))
         states = model.blocks(model.tokens(rows[:, :-1]) + model.positions.weight[:11])
         logits = model.norm(states) @ model.tokens.weight.T
         loss = F.cross_entropy(logits[:, 5:].flatten(0, 1), rows[:, 6:].flatten())
@@ -177,10 +192,12 @@ def lora():
 def sequences():
     model = nn.ModuleDict({"embed": nn.Embedding(29, 6), "lstm": nn.LSTM(6, 6, batch_first=True)})
     nn.init.normal_(model.embed.weight, std=3)
-    record, adam = Record("sequences", model.named_parameters()), torch.optim.Adam(model.parameters())
+    record = Record("sequences", model.named_parameters())
+    adam = torch.optim.Adam(model.parameters())
     for step, bucket in enumerate((4, 8, 4, 8)):
         sentences = [torch.randint(1, 29, (bucket - i % 3,)) for i in range(BATCH)]
-        tokens, adam.param_groups[0]["lr"] = rnn.pad_sequence(sentences, batch_first=True), 0.02 / (1 + step)
+        tokens = rnn.pad_sequence(sentences, batch_first=True)
+        adam.param_groups[0]["lr"] = 0.02 / (1 + step)
         logits = model.lstm(model.embed(tokens[:, :-1]))[0] @ model.embed.weight.T
         loss = F.cross_entropy(logits.transpose(1, 2), tokens[:, 1:], ignore_index=0, label_smoothing=0.05)
         descend(adam, loss, clip=1.0)
@@ -194,9 +211,13 @@ def recurrent():
     options = {"num_layers": 2, "batch_first": True, "bidirectional": True}
     model = nn.ModuleDict({"gru": nn.GRU(2, 3, **options), "lstm": nn.LSTM(2, 3, bias=False, **options)})
     record = Record("recurrent", model.named_parameters())
-    x, h, c, lengths = torch.randn(3, 4, 2), torch.randn(4, 3, 3), torch.randn(4, 3, 3), torch.tensor([2, 4, 1])
+    x = torch.randn(3, 4, 2)
+    h = torch.randn(4, 3, 3)
+    c = torch.randn(4, 3, 3)
+    lengths = torch.tensor([2, 4, 1])
     packed = rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
-    (gru, gru_h), (lstm, (lstm_h, lstm_c)) = model.gru(packed, h), model.lstm(packed, (h, c))
+    (gru, gru_h) = model.gru(packed, h)
+    (lstm, (lstm_h, lstm_c)) = model.lstm(packed, (h, c))
     gru, lstm = (rnn.pad_packed_sequence(each, batch_first=True)[0] for each in (gru, lstm))
     results = {"gru": gru, "gru_h": gru_h, "lstm": lstm, "lstm_h": lstm_h, "lstm_c": lstm_c}
     descend(torch.optim.SGD(model.parameters(), 1.0), sum(result.sin().sum() for result in results.values()))
@@ -208,7 +229,9 @@ def recurrent():
 
 def functions():
     """Each result, and the gradient of the sum of its sines."""
-    record, x, weights = Record("functions", {}), torch.randn(1, 2, 6, 14).requires_grad_(), torch.rand(14)
+    record = Record("functions", {})
+    x = torch.randn(1, 2, 6, 14).requires_grad_()
+    weights = torch.rand(14)
     labels = torch.tensor([3, 0, 13, 3, 7, 1, 0, 2, 9, 9, 3, 5]).reshape(1, 2, 6)
     options = {"weight": weights, "ignore_index": 3, "label_smoothing": 0.2}
     results = {
@@ -249,7 +272,8 @@ def spatial():
         if key.startswith(("batch", "frozen", "group")) and value.is_floating_point():
             value.uniform_(0.5, 2)
     # Whole numbers tie within windows.
-    record, x = Record("spatial", layers.state_dict().items()), torch.randn(2, 4, 7, 6).mul(2).round().requires_grad_()
+    record = Record("spatial", layers.state_dict().items())
+    x = torch.randn(2, 4, 7, 6).mul(2).round().requires_grad_()
     results = {key: layer(x[:, :, 0] if key.endswith(("1d", "frozen")) else x) for key, layer in layers.items()}
     record.add("feed", x=x)
     for key, result in results.items():
@@ -263,13 +287,16 @@ def spatial():
 def attention():
     """Rotary queries and keys in grouped heads, under a learned bias, with first and second derivatives."""
     shapes = {"bias": (4, 5, 7), "k": (2, 2, 7, 6), "q": (2, 4, 5, 6), "v": (2, 2, 7, 3)}
-    record, given = Record("attention", {}), {key: torch.randn(shape).requires_grad_() for key, shape in shapes.items()}
+    record = Record("attention", {})
+    given = {key: torch.randn(shape).requires_grad_() for key, shape in shapes.items()}
 
     def turns(x):
         return torch.polar(torch.ones(1), torch.arange(x.size(2))[:, None] * 100 ** (torch.arange(3) / -3))
 
-    q, k = torch.complex(*given["q"].chunk(2, -1)), torch.view_as_complex(given["k"].unflatten(-1, (3, 2)))
-    q, k = q * turns(q), torch.view_as_real(k * turns(k)).flatten(-2)
+    q = torch.complex(*given["q"].chunk(2, -1))
+    k = torch.view_as_complex(given["k"].unflatten(-1, (3, 2)))
+    q = q * turns(q)
+    k = torch.view_as_real(k * turns(k)).flatten(-2)
     mask = given["bias"].masked_fill(torch.ones(5, 7).triu(1).bool(), -math.inf)
     mixed = F.scaled_dot_product_attention(torch.cat([q.real, q.imag], -1), k, given["v"], mask, enable_gqa=True)
     gradients = torch.autograd.grad(mixed.sin().sum(), list(given.values()), create_graph=True)

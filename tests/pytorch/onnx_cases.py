@@ -22,8 +22,10 @@ from onnx import TensorProto, helper, numpy_helper
 # The inputs, of which `None` is left out, the attributes, and the number of outputs.
 Case = tuple[list[Any], dict[str, Any], int]
 MAKERS: dict[str, Callable[[], Case]] = {}
-FLOATS, NUMBERS = [np.float32, np.float32, np.float64], [np.float32, np.float64, np.int32, np.int64]
-pick, between = random.choice, random.randint
+FLOATS = [np.float32, np.float32, np.float64]
+NUMBERS = [np.float32, np.float64, np.int32, np.int64]
+pick = random.choice
+between = random.randint
 
 
 def maker(names: str) -> Callable[[Callable[[], Case]], None]:
@@ -157,7 +159,8 @@ def extreme_place() -> Case:
 @maker("ReduceL1 ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare")
 def reduction() -> Case:
     shape = sizes(0, 3)
-    x, listed = values(shape, pick(FLOATS), -5, 5), axes(len(shape))
+    x = values(shape, pick(FLOATS), -5, 5)
+    listed = axes(len(shape))
     if flag():
         return [x], {"axes": listed or None, "keepdims": maybe(0)}, 1
     return [x, maybe(ints(listed))], {"keepdims": maybe(0), "noop_with_empty_axes": maybe(1)}, 1
@@ -215,7 +218,8 @@ def tile() -> Case:
 
 @maker("Concat")
 def concat() -> Case:
-    shape, dtype = sizes(1), pick([*NUMBERS, bool])
+    shape = sizes(1)
+    dtype = pick([*NUMBERS, bool])
     own = axis(len(shape))
     parts = [
         [between(0, 3) if place == own % len(shape) else size for place, size in enumerate(shape)]
@@ -226,7 +230,8 @@ def concat() -> Case:
 
 @maker("Split")
 def split() -> Case:
-    shape, parts = sizes(1), [between(0, 3) for _ in range(between(1, 3))]
+    shape = sizes(1)
+    parts = [between(0, 3) for _ in range(between(1, 3))]
     own = axis(len(shape))
     shape[own] = sum(parts)
     given = maybe(ints(parts))
@@ -257,8 +262,10 @@ def slicing() -> Case:
 
 @maker("Pad")
 def pad() -> Case:
-    shape, mode = sizes(1, 3), pick(["constant", "reflect", "edge", "wrap"])
-    x, listed = values(shape, pick(NUMBERS)), maybe(axes(len(shape), 1))
+    shape = sizes(1, 3)
+    mode = pick(["constant", "reflect", "edge", "wrap"])
+    x = values(shape, pick(NUMBERS))
+    listed = maybe(axes(len(shape), 1))
     padded = [shape[own] for own in listed or range(len(shape))] * 2
     pads = [between(-(size // 3) * (mode == "constant"), size - 1) for size in padded]
     return [x, ints(pads), maybe(values([], x.dtype)), listed and ints(listed)], {"mode": mode}, 1
@@ -312,7 +319,8 @@ def gather() -> Case:
 @maker("GatherElements")
 def gather_elements() -> Case:
     shape = sizes(1, 3)
-    own, taken = axis(len(shape)), [between(1, size) for size in shape]
+    own = axis(len(shape))
+    taken = [between(1, size) for size in shape]
     taken[own] = between(1, 7)
     return (
         [values(shape, pick(NUMBERS)), values(taken, pick(NUMBERS[2:]), -shape[own], shape[own] - 1)],
@@ -330,20 +338,26 @@ def scatter_elements() -> Case:
 
 @maker("GatherND")
 def gather_tuples() -> Case:
-    shared, indexed, outer = sizes(0, 2), sizes(1, 2), sizes(0, 2)
+    shared = sizes(0, 2)
+    indexed = sizes(1, 2)
+    outer = sizes(0, 2)
     indices = np.stack([values(shared + outer, np.int64, -size, size - 1) for size in indexed], -1)
     return [values(shared + indexed + sizes(0, 1)), indices], {"batch_dims": len(shared)}, 1
 
 
 @maker("MatMul")
 def matmul() -> Case:
-    batch, (m, k, n), dtype = sizes(0, 2), sizes(3, 3), pick(NUMBERS)
+    batch = sizes(0, 2)
+    (m, k, n) = sizes(3, 3)
+    dtype = pick(NUMBERS)
     return [values(pick([[k]] + [narrowed(batch) + own] * 3), dtype) for own in ([m, k], [k, n])], {}, 1
 
 
 @maker("Gemm")
 def gemm() -> Case:
-    (m, k, n), first, second = sizes(3, 3), flag(), flag()
+    (m, k, n) = sizes(3, 3)
+    first = flag()
+    second = flag()
     inputs = [
         values([k, m] if first else [m, k]),
         values([n, k] if second else [k, n]),
@@ -359,11 +373,11 @@ def windows() -> tuple[list[int], dict[str, Any]]:
         # onnxruntime crops where a stride passes the kernel, and ONNX does not.
         attributes |= {
             "auto_pad": pick(["VALID", "SAME_UPPER", "SAME_LOWER"]),
-            "strides": [between(1, taps) for taps in kernel],
+            "strides": [between(1, extent) for extent in kernel],
         }
     else:
         attributes |= {
-            "pads": maybe([between(0, taps - 1) for taps in kernel * 2]),
+            "pads": maybe([between(0, extent - 1) for extent in kernel * 2]),
             "dilations": maybe([between(1, 2) for _ in kernel]),
         }
     return [between(5, 9) for _ in kernel], attributes
@@ -371,11 +385,10 @@ def windows() -> tuple[list[int], dict[str, Any]]:
 
 @maker("Conv")
 def convolution() -> Case:
-    (plane, attributes), (groups, inputs, outputs) = windows(), [between(1, 3) for _ in range(3)]
-    x, weights = (
-        values([between(1, 2), groups * inputs, *plane]),
-        values([groups * outputs, inputs, *attributes["kernel_shape"]]),
-    )
+    (plane, attributes) = windows()
+    (groups, inputs, outputs) = [between(1, 3) for _ in range(3)]
+    x = values([between(1, 2), groups * inputs, *plane])
+    weights = values([groups * outputs, inputs, *attributes["kernel_shape"]])
     return [x, weights, maybe(values([groups * outputs]))], attributes | {"group": groups}, 1
 
 
@@ -399,7 +412,8 @@ def offsets(shape: list[int]) -> np.ndarray:
 
 @maker("BatchNormalization")
 def batch_norm() -> Case:
-    shape, training = sizes(2), flag()
+    shape = sizes(2)
+    training = flag()
     each = shape[1:2]
     inputs = [values(shape), values(each), offsets(each), offsets(each) / 8, values(each, np.float32, 4, 12)]
     return (
@@ -436,7 +450,9 @@ def rms_norm() -> Case:
 
 @maker("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
 def loss() -> Case:
-    batch, classes, rest = between(1, 4), between(2, 5), sizes(0, 2)
+    batch = between(1, 4)
+    classes = between(2, 5)
+    rest = sizes(0, 2)
     inputs = [
         values([batch, classes, *rest]),
         values([batch, *rest], np.int64, 0, classes - 1),
@@ -451,7 +467,9 @@ def loss() -> Case:
 
 @maker("Attention")
 def attention() -> Case:
-    (batch, heads, groups), (queries, keys, key_width, value_width), past = sizes(3, 3), sizes(4, 4), pick([0, 0, 2])
+    (batch, heads, groups) = sizes(3, 3)
+    (queries, keys, key_width, value_width) = sizes(4, 4)
+    past = pick([0, 0, 2])
     shapes = [[heads * groups, queries, key_width], [heads, keys, key_width], [heads, keys, value_width]]
     inputs = [values([batch, *shape], np.float32, 1, 8) for shape in shapes]
     attributes = {"scale": maybe(0.25), "softcap": maybe(2.0), "is_causal": maybe(1) if queries == keys else None}
@@ -468,10 +486,8 @@ def files(operator: str) -> dict[str, bytes] | None:
     """The files of one case. Each input is fed or is an initializer, so that folding is tried too."""
     inputs, attributes, count = MAKERS[operator]()
     given = {f"x{place}": np.asarray(x) for place, x in enumerate(inputs) if x is not None}
-    names, results = (
-        [f"x{place}" * (x is not None) for place, x in enumerate(inputs)],
-        [f"y{place}" for place in range(count)],
-    )
+    names = [f"x{place}" * (x is not None) for place, x in enumerate(inputs)]
+    results = [f"y{place}" for place in range(count)]
     while names and not names[-1]:
         names.pop()
     fed = {name: x for name, x in given.items() if random.random() < 0.75}
@@ -489,7 +505,8 @@ def files(operator: str) -> dict[str, bytes] | None:
     model = helper.make_model(graph, ir_version=10, opset_imports=[opset]).SerializeToString()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
     try:
         outputs = onnxruntime.InferenceSession(model, options, enable_fallback=0).run(None, fed)
     except Exception:

@@ -89,7 +89,8 @@ fn every_launch_has_a_time_after_those_that_it_waits_for() {
 
 #[test]
 fn timed_replays_train_like_any_others() {
-    let [timed, plain] = [engine(), engine()];
+    let timed = engine();
+    let plain = engine();
     time_training(&mut timed.capture(&training()).unwrap(), 5);
     let mut step = plain.capture(&training()).unwrap();
     (0..5).try_for_each(|number| feed(&mut step, number).and_then(|()| step.replay().map(drop))).unwrap();

@@ -24,7 +24,7 @@ pub fn die(engine: &Engine) {
     }
 }
 
-/// If this rank is a process, the threads that it starts from now on have to take turns with this one.
+/// If this rank is a process, the threads that it starts from now on share one core with this one.
 #[allow(dead_code, reason = "the oracles have no use for it")]
 pub fn keep_to_one_core() {
     if Ranks::from_env().unwrap().count() > 1 {
@@ -38,7 +38,7 @@ pub fn keep_to_one_core() {
 }
 
 /// Runs `body` on each of `count` ranks. Under a launcher, this process is one of them.
-pub fn together(count: usize, body: impl Fn(Join) + Sync) {
+pub fn run_ranks(count: usize, body: impl Fn(Join) + Sync) {
     if Ranks::from_env().unwrap().count() > 1 {
         return body(&|| join(Ranks::from_env().unwrap()));
     }
