@@ -5,7 +5,8 @@ use crate::graph::{IGNORED, Mistake, Operand, Recorded, Tensor, Term};
 /// ```
 /// # use refrain::{DType, Graph, nn::CrossEntropy};
 /// # let g = Graph::new();
-/// let (logits, labels) = (g.input("logits", DType::F32, [8, 16, 100]), g.input("labels", DType::I64, [8, 16]));
+/// let logits = g.input("logits", DType::F32, [8, 16, 100]);
+/// let labels = g.input("labels", DType::I64, [8, 16]);
 /// let loss = CrossEntropy::new().ignore(0).smoothing(0.1).mean(logits, labels);
 /// # g.check().unwrap();
 /// ```

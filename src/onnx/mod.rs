@@ -6,7 +6,8 @@
 //! let model = Model::load("resnet.onnx")?.freeze("conv1.")?;
 //!
 //! let g = Graph::new();
-//! let (x, y) = (g.input("x", DType::F32, [32, 3, 224, 224]), g.input("y", DType::I64, [32]));
+//! let x = g.input("x", DType::F32, [32, 3, 224, 224]);
+//! let y = g.input("y", DType::I64, [32]);
 //! let loss = g.with_mode(Mode::Train, || model.forward(x)).cross_entropy(y);
 //! AdamW::new(1e-3).minimize(loss);
 //! # Ok::<(), refrain::Error>(())

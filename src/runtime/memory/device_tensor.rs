@@ -30,7 +30,8 @@ pub enum After {
 /// ```
 /// # use refrain::{After, DType, Device, Engine};
 /// let engine = Engine::new(Device::best()?)?;
-/// let (mut batch, mut on_device) = (engine.pinned::<f32>([3])?, engine.zeros(DType::F32, [3])?);
+/// let mut batch = engine.pinned::<f32>([3])?;
+/// let mut on_device = engine.zeros(DType::F32, [3])?;
 /// batch.as_mut_slice()?.copy_from_slice(&[1.0, 2.0, 3.0]);
 /// on_device.upload(&batch, After::Uses)?;
 /// assert_eq!(on_device.to_host()?.wait()?.to_vec::<f32>()?, [1.0, 2.0, 3.0]);

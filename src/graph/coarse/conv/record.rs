@@ -130,7 +130,8 @@ macro_rules! convolutions {
         /// The batch axis may be missing. Each setting is one number, or one for each axis. Padding is with zeros.
         #[track_caller]
         pub fn $plain(self, weight: impl Operand<'g>, stride: impl Dims, padding: impl Dims, dilation: impl Dims, groups: usize) -> Self {
-            let (graph, settings) = (self.graph(), ConvOptions::new($rank, stride, padding, dilation, groups));
+            let graph = self.graph();
+            let settings = ConvOptions::new($rank, stride, padding, dilation, groups);
             graph.call(stringify!($plain), || settings.apply(self, Term::of(weight).to_tensor(graph)?))
         }
 
