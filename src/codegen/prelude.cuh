@@ -29,7 +29,7 @@ INLINE void pdl_wait() {
 static __device__ __noinline__ void fail(Latch* latch, i64 key, i64 witness) {
   const u64 own = ~(u64)key;
   if (atomicMax(&latch->key, own) >= own) return;
-  // The witness has to end up beside its own key, and no atomic is wide enough for both.
+  // The witness (the offending value) must match the key. No atomic is wide enough for both, so this takes a lock.
   while (atomicCAS(&latch->lock, 0u, 1u) != 0u) {
     if (*(volatile u64*)&latch->key != own) return;
   }

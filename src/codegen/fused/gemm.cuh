@@ -1,5 +1,5 @@
 // A small GEMM on tensor cores. A block owns a tile of the result. Its warps load their operands straight from global
-// memory, and may split k among them. Their partial sums meet in shared memory, in a fixed order.
+// memory, and may split k among them (split-K). Their partial sums are added in shared memory, in a fixed order.
 namespace gemm {
 // Loads BYTES, or gives zeros. A branch or a select around a plain load would keep it from overlapping with others.
 template <int BYTES> INLINE void load_if(u32* to, const void* from, u32 inside) {
@@ -14,8 +14,8 @@ template <int BYTES> INLINE void load_if(u32* to, const void* from, u32 inside) 
 }
 
 // A thread's share of one slice of k of an operand. The operand has LINES rows or columns, each of DEPTH elements. `mma`
-// does not care which lines and which k a thread holds, so a thread takes neighbours of both: R lines, and 16 bytes of
-// each. It loads VECTOR elements at once. The RAGGED flags say whether a tile may reach past the lines, or past k.
+// does not care which lines and which k a thread holds, so a thread takes adjacent ones of both: R lines, and 16 bytes
+// of each. It loads VECTOR elements at once. The RAGGED flags say whether a tile may reach past the lines, or past k.
 template <class T, u32 LINES, u32 DEPTH, u64 LEADING_DIM, bool K_CONTIGUOUS, int R, int VECTOR, bool RAGGED_LINES, bool RAGGED_K> struct Slice {
   static constexpr int SIZE = sizeof(T), FAST = K_CONTIGUOUS ? 16 / SIZE : R, SLOW = K_CONTIGUOUS ? R : 16 / SIZE;
   u32 words[SLOW][FAST * SIZE / 4];
@@ -36,7 +36,7 @@ template <class T, u32 LINES, u32 DEPTH, u64 LEADING_DIM, bool K_CONTIGUOUS, int
     }
   }
 
-  // One of the four registers that `mma` takes of a line.
+  // One of the four registers that `mma` takes for a line.
   METHOD u32 word(int line, int j) const {
     if constexpr (SIZE == 4) return to_tf32(__uint_as_float(K_CONTIGUOUS ? words[line][j] : words[j][line]));
     else if constexpr (K_CONTIGUOUS) return words[line][j];
@@ -59,7 +59,7 @@ template <class P> struct Tile {
   INLINE u32 top() { return block() / ACROSS % DOWN * ROWS; }
   INLINE u32 left() { return block() % ACROSS * COLUMNS; }
 
-  // These three take the row-major number of an element of the tile.
+  // These three take the row-major index of an element of the tile.
   INLINE bool holds(u32 e) {
     return e < ROWS * COLUMNS && (P::M % ROWS == 0 || top() + e / COLUMNS < P::M) &&
            (P::N % COLUMNS == 0 || left() + e % COLUMNS < P::N);
@@ -102,7 +102,7 @@ template <class P> struct Tile {
     float sums[SETS][RM][RN / 2][4] = {};
 #pragma unroll 1
     for (u32 round = 1;; ++round) {
-      // The compiler would put loads off to save registers, and each would then pay its latency.
+      // The compiler would delay loads to save registers, and each would then pay its latency.
       __syncwarp();
 #pragma unroll
       for (int each = 0; each < IN_FLIGHT * RM * RN; ++each) {

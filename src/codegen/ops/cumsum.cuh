@@ -1,6 +1,6 @@
-// Running sums along each lane.
+// Cumulative sums (scans) along each lane.
 
-// A thread takes a lane.
+// One thread scans each lane.
 template <class T, u64 OUTER, u64 LEN, u64 INNER> INLINE void cumsum_by_thread(const CumsumArgs& args) {
   const u64 lane = (u64)blockIdx.x * THREADS + threadIdx.x;
   if (lane >= OUTER * INNER) return;
@@ -10,7 +10,7 @@ template <class T, u64 OUTER, u64 LEN, u64 INNER> INLINE void cumsum_by_thread(c
   for (u64 step = 0; step < LEN; ++step) to[step * INNER] = sum = add(sum, from[step * INNER]);
 }
 
-// A block takes a lane, THREADS elements at a time: a scan within each warp, and then over the warps' totals.
+// One block scans each lane, THREADS elements at a time: a scan within each warp, and then over the warps' totals.
 template <class T, u64 OUTER, u64 LEN, u64 INNER> INLINE void cumsum_by_block(const CumsumArgs& args) {
   const T* from = args.input.as<T>() + lane_start<LEN, INNER>(blockIdx.x);
   T* __restrict__ to = args.output.as<T>() + lane_start<LEN, INNER>(blockIdx.x);

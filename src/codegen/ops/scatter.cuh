@@ -57,8 +57,9 @@ INLINE void add_rows(Vec<T, VECTOR>& sum, const Vec<T, VECTOR>* column, u64 firs
   }
 }
 
-// The first step of a scatter whose indices have been put in `order`. A row has WIDTH vectors of VECTOR values. It
-// finds where each row starts in that order, and adds up each CHUNK of the order that belongs to a single row.
+// The first step of a scatter whose indices are sorted: `order` is their argsort. A row has WIDTH vectors of VECTOR
+// values. It finds where each row starts in that order, and adds up each CHUNK of the order that belongs to a single
+// row.
 template <class T, u64 OUTER, u64 LEN, u64 WIDTH, u64 SIZE, u64 CHUNK, int VECTOR, class Args>
 INLINE void scatter_chunks(const Args& args) {
   const u64 id = (u64)blockIdx.x * THREADS + threadIdx.x;

@@ -13,7 +13,7 @@ template <class Word, bool TO_TABLE> INLINE void move_words(Word* table, const i
   }
 }
 
-// Both ends start a whole number of rows behind a multiple of 16.
+// Both addresses are a whole number of rows past a 16-byte boundary.
 template <bool TO_TABLE> INLINE void move(u64 table, In indices, u64 packed, u64 count, u64 bytes, u64 size) {
 #define IN(Word) move_words<Word, TO_TABLE>((Word*)table, indices.as<i64>(), (Word*)packed, count, bytes / sizeof(Word), size)
   if (bytes % 16 == 0) IN(uint4);
@@ -22,7 +22,8 @@ template <bool TO_TABLE> INLINE void move(u64 table, In indices, u64 packed, u64
 #undef IN
 }
 
-// Both ends are multiples of 16. `taken` may be null, or in host memory, where only one thread of a block looks.
+// Both addresses are 16-byte aligned. `taken` may be null. It may be in host memory, so only one thread per block reads
+// it.
 INLINE void copy_output(const Latch* latch, const u8* from, u8* to, u64 bytes, const u8* taken) {
   if (__syncthreads_or(threadIdx.x == 0 && first() < bytes && (latch->key != 0 || (taken && *taken == 0)))) return;
   for (u64 i = first(); i < bytes / 16; i += stride()) ((uint4*)to)[i] = ((const uint4*)from)[i];

@@ -34,7 +34,7 @@ pub(in crate::compile) struct KernelBuilder<'a> {
     /// Every element of a realized node that the kernel takes from memory.
     pub loads: Vec<(NodeId, Index)>,
     pub snapshots_read: Vec<NodeId>,
-    /// The values so far, by what they are an element of, and by their expression.
+    /// Caches of the values so far: by node and index, and by expression.
     elements: HashMap<(NodeId, Index), ValueId>,
     exprs: HashMap<(Expr, DType), ValueId>,
 }
@@ -72,7 +72,7 @@ impl<'a> KernelContext<'a> {
         builder
     }
 
-    /// A kernel of one assignment, to see what that reads.
+    /// A kernel of one assignment, built to find out what that assignment reads.
     pub fn probe(self, assignment: Assignment, lanes: Lanes, guard: &[NodeId]) -> KernelBuilder<'a> {
         let mut builder = self.builder(lanes, guard);
         builder.add(assignment, true);
@@ -242,7 +242,7 @@ impl KernelBuilder<'_> {
         })
     }
 
-    /// `value` within `0..=max`.
+    /// `value` clamped to `0..=max`.
     fn clamped(&mut self, value: ValueId, max: i64) -> ValueId {
         [(Binary::Max, 0), (Binary::Min, max)].into_iter().fold(value, |value, (op, bound)| {
             let bound = self.push(Expr::Literal(Value::Int(bound)), DType::I64);
@@ -263,7 +263,7 @@ impl KernelBuilder<'_> {
         if dtype == dtype.wide() { value } else { self.push(Expr::Narrow(dtype, value), dtype.wide()) }
     }
 
-    /// `number + position`. The number is an argument, so that it does not make the kernel unique.
+    /// `number + position`. The number is an argument, so that kernels which differ only in it share their code.
     fn offset_position(&mut self, number: u64, position: Index) -> ValueId {
         let param = self.args.len();
         self.args.push(Arg::Number(number));

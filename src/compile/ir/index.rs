@@ -1,7 +1,7 @@
 //! Positions in a buffer, as expressions of a kernel's loop counters.
 //!
 //! Views become arithmetic on positions. Expressions are kept in a normal form, so that a view and
-//! other_of inverse cancel, and so that fusion can tell by `==` that two ops touch the same element.
+//! its inverse cancel, and so that fusion can tell by `==` that two ops touch the same element.
 
 use std::sync::Arc;
 
@@ -59,7 +59,7 @@ impl Index {
         self.offset
     }
 
-    /// It is exact unless two atoms depend on each other.
+    /// The bound is exact unless two atoms depend on each other.
     pub fn lower_bound(&self) -> i64 {
         self.offset + self.terms.iter().map(|(atom, factor)| (factor * (atom.size() - 1)).min(0)).sum::<i64>()
     }

@@ -16,7 +16,7 @@ pub(crate) const POINT: usize = 0;
 /// The loop counter within a lane.
 pub(crate) const STEP: usize = 1;
 
-/// The widest access of a thread.
+/// The widest vector load or store of a thread.
 pub(crate) const VECTOR_BYTES: usize = 16;
 
 /// The index of a value in [`FusedKernel::values`].
@@ -65,7 +65,7 @@ impl Param {
 /// The innermost loop whose counter a value depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum LoopLevel {
-    /// Neither: it is the same throughout the kernel.
+    /// No loop: it is the same throughout the kernel.
     Uniform,
     Point,
     /// The loop over the steps of a lane.
@@ -99,18 +99,18 @@ pub(crate) enum Expr {
     Binary(Binary, ValueId, ValueId),
     Compare(Compare, ValueId, ValueId),
     Select(ValueId, ValueId, ValueId),
-    /// A random fraction with `precision` bits, from this position in the generator's sequence.
+    /// A uniform random number in `[0, 1)` with `precision` bits, from this position in the generator's sequence.
     Uniform {
         seed: ValueId,
         counter: ValueId,
         position: ValueId,
         precision: u32,
     },
-    /// Over all steps of the point's lane, in an order that is fixed for each back end.
+    /// A reduction over all steps of the point's lane, in an order that is fixed for each back end.
     Reduce(Reduce, ValueId),
 }
 
-/// Something that happens at each point, or with a `level` of `Element` at each step.
+/// A store or a check that happens at each point, or with a `level` of `Element` at each step.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Effect {
     Store {
@@ -119,7 +119,7 @@ pub(crate) enum Effect {
         value: ValueId,
         level: LoopLevel,
     },
-    /// Where `failed` holds, offers `key` and `witness` to the latch, which keeps the least key.
+    /// Where `failed` holds, reports `key` and `witness` (the offending value) to the latch, which keeps the least key.
     Check {
         failed: ValueId,
         key: ValueId,

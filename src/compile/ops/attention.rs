@@ -11,7 +11,7 @@ use crate::base::{DType, Value, random, shape};
 use crate::compile::{Arg, Assignment, Buffer, Destination, Launch, VECTOR_BYTES, kernel_args};
 use crate::graph::{AttentionOp, AttentionPart, Coarse, NodeId, Op, Trace};
 
-/// The most nodes from a result to its slice of a concat.
+/// The longest path of nodes that is followed from a result to its slice of a concat.
 const MAX_PATH: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -68,13 +68,13 @@ kernel_args! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum AttentionPass {
     Forward,
-    /// Gives the gradient of the queries.
+    /// Computes the gradient of the queries.
     Queries,
-    /// Gives the gradients of the keys and of the values.
+    /// Computes the gradients of the keys and of the values.
     Keys,
 }
 
-/// How `[batch, positions, heads, size]` lies in memory. The last axis is contiguous.
+/// The memory layout of `[batch, positions, heads, size]`. The last axis is contiguous.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct HeadsLayout {
     pub strides: [usize; 3],

@@ -9,7 +9,7 @@ use crate::graph::{CoarseOp, Collective};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Bucket {
     pub op: Collective,
-    /// The type of each, and its elements without any axis of ranks.
+    /// The type of each, and its number of elements, not counting an axis of ranks.
     pub tensors: Vec<(DType, usize)>,
 }
 

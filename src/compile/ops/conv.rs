@@ -96,7 +96,7 @@ impl ConvKernel {
         if self.op.part == ConvPart::Input { [self.output, self.input] } else { [self.input, self.output] }
     }
 
-    /// The weights of one filter, which is the depth of the forward convolution as a GEMM.
+    /// The weights of one filter, which is the `k` of the forward convolution as a GEMM.
     pub fn depth(&self) -> usize {
         shape::count(&self.weight[1..])
     }

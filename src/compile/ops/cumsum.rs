@@ -1,4 +1,4 @@
-//! Running sums: one launch.
+//! Cumulative sums: one launch.
 
 use super::{OpKernel, OpNode};
 use crate::base::DType;

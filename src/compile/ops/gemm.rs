@@ -51,7 +51,7 @@ pub(crate) enum GemmOutputs {
     SumAndRowSums,
 }
 
-/// How an operand of a GEMM lies in memory, in elements.
+/// The memory layout of a GEMM operand, in elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct MatrixLayout {
     pub column_major: bool,
@@ -84,8 +84,8 @@ impl Gemm {
         }
     }
 
-    /// The bytes of cuBLASLt's workspace. A deep GEMM with a small result needs room for the partial sums of split-K.
-    /// Any other needs next to nothing.
+    /// The bytes of cuBLASLt's workspace. A GEMM with a large `k` and a small result needs room for the partial sums of
+    /// split-K. Any other needs next to nothing.
     fn scratch_bytes(&self) -> usize {
         const MIN_BYTES: usize = 4 << 10;
         const SMALL_RESULT_BYTES: usize = 4 << 20;
@@ -134,7 +134,7 @@ pub(super) fn lower(node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
     vec![node.launch(gemm, args)]
 }
 
-/// The generated kernel for a node, if it is a matmul that is better off with one.
+/// The generated kernel for a node, if it is a matmul that is faster with one.
 pub(super) fn generated(node: &OpNode<'_>) -> Option<GeneratedGemm> {
     let op = &node.result().op;
     let gives_only_sum = node.parts.len() == 1 && part_of(op) == EpiloguePart::Sum;

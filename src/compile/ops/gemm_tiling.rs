@@ -6,10 +6,10 @@ use super::Gemm;
 use crate::base::DType;
 use crate::compile::{GpuSpec, Machine};
 
-/// What the accumulators of a block may take of shared memory.
+/// The most shared memory that a block's accumulators may take.
 const MAX_SHARED_BYTES: usize = 40 << 10;
 const MAX_THREADS: usize = 512;
-/// A GEMM with more multiply-adds is always cuBLASLt's.
+/// A GEMM with more multiply-adds always goes to cuBLASLt.
 const MAX_TERMS: usize = 1 << 30;
 /// The warp tiles that the template has.
 const WARP_TILES: [[usize; 2]; 5] = [[1, 2], [2, 2], [1, 4], [2, 4], [4, 4]];
@@ -41,7 +41,8 @@ impl GemmTiling {
         fastest(candidates(gemm), gemm, gpu, library_ns)
     }
 
-    /// A tiling whose blocks each own whole rows, as row fusion needs, if it loses less to this one than that gains.
+    /// A tiling whose blocks each own whole rows, as row fusion needs, if its slowdown against this one is less than
+    /// row fusion saves.
     pub(in crate::compile) fn with_whole_rows(self, gemm: &Gemm, gpu: GpuSpec) -> Option<Self> {
         let whole_rows = candidates(gemm).filter(|tiling| {
             let [rows, columns] = tiling.block_tile();

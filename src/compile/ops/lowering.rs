@@ -12,9 +12,9 @@ use crate::compile::{Arg, ArgList, Assignment, Buffer, GeneratedGemm, Launch, Ma
 use crate::graph::{Cost, Dag, Node, NodeId, Trace};
 
 pub(in crate::compile) struct OpLowering {
-    /// By the first of the parts that share their launches.
+    /// Keyed by the first of the parts that share their launches.
     lowered: HashMap<NodeId, LoweredOp>,
-    /// By the result that is written straight into a concat.
+    /// Keyed by the result that is written straight into a concat.
     concat_writes: HashMap<NodeId, ConcatWrite>,
 }
 
@@ -24,7 +24,8 @@ pub(in crate::compile) struct LoweredOp {
     pub launches: Vec<Launch<Buffer>>,
     /// What the last launch stores.
     pub results: Vec<Assignment>,
-    /// Set for a matmul that is better generated. It then starts a fused kernel, and `launches` only say what it reads.
+    /// Set for a matmul that is faster as a generated GEMM. It then starts a fused kernel, and `launches` only say what
+    /// it reads.
     pub generated: Option<GeneratedGemm>,
 }
 

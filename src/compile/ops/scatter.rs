@@ -10,7 +10,7 @@ use crate::compile::ir::{ALIGNMENT, append};
 use crate::compile::{Arg, Buffer, Launch, Machine, kernel_args};
 use crate::graph::ScatterAdd;
 
-/// The most indices that a GPU searches, and the most pairs of an index and a row.
+/// A GPU searches the indices only up to these limits: on their number, and on that times the number of rows.
 const MAX_SEARCHED_INDICES: usize = 2048;
 const MAX_SEARCHED_PAIRS: usize = 1 << 21;
 

@@ -34,7 +34,7 @@ kernel_args! {
 }
 
 impl SortPass {
-    /// The layout of the positions when they lie in runs of this length.
+    /// The layout of the positions when they are in runs of this length.
     pub fn runs_of(self, run: usize) -> Lanes {
         Lanes { len: self.lanes.len.div_ceil(run) * self.kept.min(run), ..self.lanes }
     }

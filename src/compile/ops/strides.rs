@@ -1,4 +1,4 @@
-//! Finds how an operand layout in the buffer beneath its views, so that a kernel can take it in place.
+//! Finds how an operand is laid out in the buffer beneath its views, so that a kernel can take it in place.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use crate::base::{Shape, shape};
 use crate::compile::{Atom, Index};
 use crate::graph::{Dag, NodeId, Op, View};
 
-/// The longest run of views that is looked through. Each reshape can multiply the size of an index.
+/// The longest chain of views that is looked through. Each reshape can multiply the size of an index.
 const MAX_VIEWS: usize = 8;
 
 /// Some elements of the buffer of `node`, and how they are laid out.

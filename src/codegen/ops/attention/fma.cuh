@@ -1,4 +1,4 @@
-// The tile matmuls of `passes.cuh` in plain arithmetic. Tiles hold W.
+// The tile matmuls of `passes.cuh` in plain FMAs. Tiles hold the wide type W.
 
 template <class Source> struct OwnRows { Tile<Source, ROWS> tile; };
 
@@ -21,7 +21,7 @@ INLINE void dots(Strip<STEP>& sums, const OwnRows<Left>& own, u32 warp, Tile<Rig
 }
 
 template <class Right> INLINE void add_weighted(Strip<Right::WIDTH>& sums, const Strip<STEP>& weights, Tile<Right, STEP> tile) {
-  // Each thread of a quad takes a turn to share its weights.
+  // Each thread of a quad in turn broadcasts its weights to the others.
 #pragma unroll 1
   for (u32 turn = 0; turn < 4; ++turn) {
     EACH(n, STEP / 8) EACH(next, 2) {

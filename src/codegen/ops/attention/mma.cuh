@@ -1,9 +1,9 @@
 // The tile matmuls of `passes.cuh` on the tensor cores of one warp, for bf16, f16 and tf32.
 
-// The terms of a sum that one instruction takes.
+// The k extent of one instruction.
 constexpr u32 DEPTH = 2 * CHUNK;
 
-// Adds the product of a fragment and 8 columns to four sums.
+// Multiplies a fragment by 8 columns, and adds the result to four accumulators.
 INLINE void mma(float* sums, const Fragment& left, u32 right0, u32 right1) {
   asm(MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])

@@ -1,13 +1,14 @@
-// The three passes of attention, in the manner of FlashAttention. In each, a block owns ROWS rows of one head, 16 for each warp, and streams the rows
-// of the other side past them, STEP at a time. No two blocks write the same element, so every sum has a fixed order.
+// The three passes of attention, in the manner of FlashAttention. In each, a block owns ROWS queries or keys of one
+// head, 16 for each warp, and loops over the keys or queries, STEP at a time. No two blocks write the same element, so
+// every sum has a fixed order.
 //
-// They are written in terms of two matmuls, which may run in the background:
+// They are written in terms of two matmuls, which may be asynchronous:
 // - `dots(sums, own, warp, tile)` sets `sums` to the dot products of the warp's own rows with the rows of the tile;
 // - `add_weighted(sums, weights, tile)` adds to `sums` the rows of the tile, weighted.
 // `wait_matmuls<PENDING>(sums)` waits for all but the latest PENDING matmuls, after which `sums` can be read.
 
-// The rows that a block owns. The blocks that a causal mask leaves the most work come first. Heads go one by one, so
-// that each stays in the L2 cache, but the last INTERLEAVED heads take turns, so that no long block starts near the end.
+// The rows that a block owns. The blocks with the most work under a causal mask come first. Heads go one by one, so
+// that each stays in the L2 cache, but the last INTERLEAVED heads alternate, so that no long block starts near the end.
 template <bool BY_KEY> struct BlockRows {
   u32 batch, head;
   Index first;
@@ -21,8 +22,8 @@ template <bool BY_KEY> struct BlockRows {
     batch = owner / OWNERS, head = owner % OWNERS, first = (Index)(BY_KEY ? rank : TILES - 1 - rank) * ROWS;
   }
 
-  // Writes the strips of all warps to these rows of a result, by way of a tile at byte START, so that whole cache lines
-  // leave together. Every warp must be done with that memory.
+  // Writes the strips of all warps to these rows of a result, through a tile at byte START, so that the stores are
+  // coalesced. Every warp must be done with that memory.
   template <class Target, u32 START = 0>
   METHOD void write(const AttentionArgs& args, u32 warp, const Strip<Target::WIDTH>& strip, const W (&factors)[2]) const {
     static_assert(START + Tile<Target, ROWS>::BYTES <= SHARED_BYTES);
@@ -33,8 +34,8 @@ template <bool BY_KEY> struct BlockRows {
   }
 };
 
-// Room from byte START on for the two tiles of a step, which `fetch(step, first, second)` starts to fill. With
-// PREFETCH there is room for two steps, and each is fetched during the one before.
+// Shared memory from byte START on for the two tiles of a step, which `fetch(step, first, second)` starts to fill. With
+// PREFETCH it is double-buffered: each step is fetched during the one before.
 template <class First, class Second, u32 START> struct TileStream {
   static constexpr u32 SPLIT = Tile<First, STEP>::BYTES, STAGE = SPLIT + Tile<Second, STEP>::BYTES;
   static constexpr u32 STAGES = PREFETCH ? 2 : 1, END = START + STAGES * STAGE;
@@ -48,7 +49,7 @@ template <class First, class Second, u32 START> struct TileStream {
     if (step < steps) fetch(step, first(step), second(step));
   }
 
-  // The block's own rows, which it has begun to fetch, go to registers if they are held.
+  // Starts the first prefetch. With HELD, it also waits for the block's own rows and moves them to registers.
   template <class Fetch, class... Owns> METHOD void begin(Fetch fetch, u32 warp, Owns&... owns) const {
     if (PREFETCH) request(0, fetch);
     if constexpr (HELD) {
@@ -68,13 +69,13 @@ template <class First, class Second, u32 START> struct TileStream {
     if (PREFETCH && !WGMMA) request(step + 1, fetch);
   }
 
-  // Follows the first matmuls of a step. If they run in the background, a request made now costs no time.
+  // Called after the first matmuls of a step. If they are asynchronous, issuing the next fetch now overlaps with them.
   template <class Fetch> METHOD void meanwhile(Index step, Fetch fetch) const {
     if (PREFETCH && WGMMA) request(step + 1, fetch);
   }
 };
 
-// The steps over the keys that the queries from `first` on can see.
+// The number of steps over the keys that the queries from `first` on can see.
 INLINE Index key_steps(Index first) {
   return ((CAUSAL ? min(KEYS, min(QUERIES, first + (Index)ROWS)) : KEYS) + STEP - 1) / STEP;
 }
@@ -232,13 +233,13 @@ template <bool DK, bool DV> INLINE void keys(const AttentionArgs& args) {
   const Index first_row = share.first + warp * 16;
   OwnRows<K> k = {{0}};
   OwnRows<V> v = {{Tile<K, ROWS>::BYTES}};
-  // The steps take turns among the heads of the group. They run from the last query back to the first that sees one of
-  // these keys, so that blocks which start together also read the same rows together.
+  // The steps cycle through the query heads of the group. They run from the last query back to the first that sees one
+  // of these keys, so that blocks which start together also read the same rows together.
   const Index tiles = (QUERIES + STEP - 1) / STEP, skipped = CAUSAL ? min(share.first / (Index)STEP, tiles) : 0;
   const auto head_of = [&](Index step) -> u32 { return share.head * GROUP + step % GROUP; };
   const auto query_of = [&](Index step) -> Index { return (tiles - 1 - step / (Index)GROUP) * (Index)STEP; };
   const TileStream<Q, DOut, Tile<K, ROWS>::BYTES + Tile<V, ROWS>::BYTES> stream = {(tiles - skipped) * (Index)GROUP};
-  // The first STEP threads each bring in one query, by way of `next_query`.
+  // The first STEP threads each load one query, through `next_query`.
   static_assert(STEP <= THREADS && stream.END + 2 * sizeof(Queries) <= SHARED_BYTES);
   Query next_query = {};
   const auto fetch = [&](Index step, Tile<Q, STEP> q, Tile<DOut, STEP> d_out) {
@@ -278,7 +279,7 @@ template <bool DK, bool DV> INLINE void keys(const AttentionArgs& args) {
     }
     if constexpr (DK) wait_matmuls<0>(dk);
   }
-  // Keys that no query sees take no step, so their own rows may still be on their way.
+  // Keys that no query sees take no step, so their own rows may still be loading.
   if (CAUSAL && KEYS > QUERIES) await_copies();
   else __syncthreads();
   if constexpr (DK) share.write<DKey>(args, warp, dk, {SCALE, SCALE});

@@ -1,7 +1,7 @@
 // From a strip of dot products to weights: the scale, the masks, the exponential and dropout.
 //
 // With FOLDED, scores stay unscaled, and one multiply-add both scales a score and subtracts its row's maximum. That needs
-// a positive scale, and no additive mask, whose huge values would leave nothing of the difference.
+// a positive scale, and no additive mask, whose huge values would make that subtraction lose all precision.
 
 constexpr W LOG2_E = 1.4426950408889634;
 
@@ -23,7 +23,7 @@ template <bool BY_KEY> struct ScoreTile {
   u32 batch, head;
   Index first_row, first_column;
 
-  // Whether the warp has nothing to add here, and may leave it out. With WGMMA, all warps multiply together.
+  // Whether the warp has nothing to add here, and may skip this step. With WGMMA, all warps multiply together.
   METHOD bool is_idle() const {
     if (WGMMA) return false;
     if (HEIGHT % ROWS != 0 && first_row >= HEIGHT) return true;
@@ -74,8 +74,8 @@ struct Dropout {
     keep_scale = threshold < 8192 ? (W)8192 / (W)(8192 - threshold) : 0;
   }
 
-  // Bit `e` says whether element `e` of the strip is kept. One draw serves two queries by two keys, each 8 apart,
-  // which the same thread holds whether the rows are queries or keys.
+  // Bit `e` says whether element `e` of the strip is kept. One Philox call serves two queries by two keys, each 8
+  // apart, which the same thread holds whether the rows are queries or keys.
   template <bool BY_KEY> METHOD u64 kept(const ScoreTile<BY_KEY>& score_tile) const {
     if (!DROPOUT) return ~0ull;
     constexpr u64 QUERY_PLACES = (QUERIES + 15) / 16 * 8, KEY_PLACES = (KEYS + 15) / 16 * 8;
@@ -100,7 +100,7 @@ struct Dropout {
   }
 };
 
-// What the backward passes know of a query. A query beyond the tensor has no weight.
+// A query's softmax statistics and delta, for the backward passes. A query beyond the tensor has no weight.
 struct Query {
   W level, inv, delta;
 

@@ -18,7 +18,7 @@ INLINE u32 narrow_pair(float low, float high) {
   return pair;
 }
 
-// The shuffle tells the compiler that the whole warp agrees.
+// The shuffle tells the compiler that the value is uniform across the warp.
 INLINE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 INLINE u32 lane_index() { return threadIdx.x % 32; }
 
@@ -62,8 +62,8 @@ INLINE void await_copies() {
   __syncthreads();
 }
 
-// HEIGHT rows of a tensor in shared memory, with zeros beyond its length and size. To spread a column over the banks,
-// each row is padded by a chunk. For WGMMA the tile is instead cut into panels of PITCH bytes a row, within which the
+// HEIGHT rows of a tensor in shared memory, with zeros beyond its length and size. To avoid bank conflicts,
+// each row is padded by a chunk. For WGMMA the tile is instead cut into panels of PITCH bytes per row, within which the
 // chunks are swizzled. Copies into several narrow panels are slow, so the last panel may be partly unused.
 template <class Source, u32 HEIGHT> struct Tile {
   static constexpr u32 WIDTH = Source::WIDTH, ROW_BYTES = WIDTH * sizeof(Stored);
@@ -82,7 +82,7 @@ template <class Source, u32 HEIGHT> struct Tile {
     return *(const Vec<Stored, N>*)(memory + offset(row, column));
   }
 
-  // Shares out the places of the tile among the block, and calls `visit(offset, element, inside)` for each. A place is
+  // Divides the tile among the block's threads, and calls `visit(offset, element, inside)` for each piece. A piece is
   // a chunk where the tensor allows, and otherwise one element. `first`, a multiple of HEIGHT, is the top row.
   template <class Visit> METHOD void walk(const AttentionArgs& args, u32 batch, u32 head, Index first, Visit visit) const {
     T* rows = Source::rows(args, batch, head);
@@ -120,7 +120,7 @@ template <class Source, u32 HEIGHT> struct Tile {
     });
   }
 
-  // Sets a warp's 16 rows to its strip, each half times its factor.
+  // Sets a warp's 16 rows to its strip, with each of a thread's two rows times its factor.
   METHOD void put(u32 warp, const Strip<WIDTH>& strip, const W (&factors)[2]) const {
     EACH(pair, WIDTH / 4) {
       const u32 e = 2 * pair, half = half_of(e);

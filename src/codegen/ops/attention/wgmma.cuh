@@ -1,10 +1,10 @@
 // The tile matmuls of `passes.cuh` on the tensor cores of sm_90, for bf16 and f16. Four warps issue each together,
-// and it runs in the background until they wait for it. `mod.rs` writes `wgmma` for each width in use.
+// and it runs asynchronously until they wait for it. `mod.rs` writes `wgmma` for each width in use.
 
 static_assert(WARPS == 4 && PREFETCH && !HELD);
 
 // A block's own rows stay in shared memory. They cannot be held in registers, because ptxas 13.0 overwrites a left
-// operand that has to last from one round of a loop to the next.
+// operand that has to last from one iteration of a loop to the next.
 template <class Source> struct OwnRows { Tile<Source, ROWS> tile; };
 
 // Keeps the compiler from moving work on these registers past the volatile instructions on either side.

@@ -5,11 +5,11 @@
 namespace direct {
 constexpr u32 THREADS = 256;
 
-// The position along one axis that a filter element reads. It wraps around to a huge one before the image.
+// The position along one axis that a filter element reads. One before the image wraps around to a huge unsigned value.
 template <class P> INLINE typename P::Index row(typename P::Index y, u32 element) { return y * P::SY + element * P::DY - P::PY; }
 template <class P> INLINE typename P::Index column(typename P::Index x, u32 element) { return x * P::SX + element * P::DX - P::PX; }
 
-// A thread gives one pixel of the output for BLOCK filters of a group.
+// A thread computes one pixel of the output for BLOCK filters of a group.
 template <class P> INLINE void output(const ConvArgs& args) {
   typedef typename P::Index I;
   constexpr I PIXELS = P::OH * P::OW, DEPTH = P::C * P::KH * P::KW, BLOCKS = P::F / P::BLOCK;
@@ -30,7 +30,7 @@ template <class P> INLINE void output(const ConvArgs& args) {
   for (u32 f = 0; f < P::BLOCK; ++f) args.result.as<typename P::T>()[(block * P::BLOCK + f) * PIXELS + pixel_number] = P::store(sums[f]);
 }
 
-// A thread gives one element of the input's gradient.
+// A thread computes one element of the input's gradient.
 template <class P> INLINE void input(const ConvArgs& args) {
   typedef typename P::Index I;
   constexpr I WINDOW = P::KH * P::KW;
@@ -55,7 +55,8 @@ template <class P> INLINE void input(const ConvArgs& args) {
   args.result.as<typename P::T>()[id] = P::store(sum);
 }
 
-// A block gives the gradient of BLOCK neighbouring elements of one filter and channel, over one of SPLITS shares of the batch.
+// A block computes the gradient of BLOCK neighbouring elements of one filter and channel, over one of SPLITS parts of
+// the batch (split-K).
 template <class P> INLINE void weight(const ConvArgs& args) {
   typedef typename P::Index I;
   constexpr I PIXELS = P::OH * P::OW, WINDOW = P::KH * P::KW, BLOCKS = WINDOW / P::BLOCK, PAIRS = P::G * P::F * P::C;

@@ -1,5 +1,6 @@
 // Small TF32 convolutions as implicit GEMMs on tensor cores, in NCHW. There is no im2col matrix: a block keeps in shared
-// memory the input pixels that its tile of output rows needs, with their padding, so no filter element tests a bound.
+// memory the input pixels that its tile of output rows needs, with their padding, so the inner loop needs no bounds
+// checks.
 // `P` holds the sizes, as in `direct.cuh`. A tile has ROWS rows of the output, and takes CHANNELS of the input at a time.
 namespace implicit_gemm {
 constexpr u32 THREADS = 256, WARPS = THREADS / 32, FILTERS = 32;
@@ -7,8 +8,9 @@ extern __shared__ u32 shared_memory[];
 
 constexpr u32 OUTSIDE = ~0u;
 
-// Copies LINES lines of LEN elements, rounded. Element i of a line comes from `source(i)`, and goes to `target(i)`. It is
-// zero if that source is OUTSIDE, or if its line is not among the first `lines`. A warp takes 32 elements of 8 lines at a time.
+// Copies LINES lines of LEN elements, rounded to TF32. Element i of a line comes from `source(i)`, and goes to
+// `target(i)`. It is zero if that source is OUTSIDE, or if its line is not among the first `lines`. A warp takes 32
+// elements of 8 lines at a time.
 template <u32 LINES, u32 LEN, u32 TO_PITCH, u32 FROM_PITCH, class Source, class Target>
 INLINE void fill(u32* to, const float* from, u32 lines, Source source, Target target) {
   constexpr u32 ACROSS = (LEN + 31) / 32, PIECES = LINES / 8 * ACROSS, ITERATIONS = (PIECES + WARPS - 1) / WARPS;
@@ -40,7 +42,7 @@ template <class P> struct InputTile {
   INLINE u32 offset_of_pixel(u32 pixel) { return pixel / P::OW * (P::SY * WIDTH) + pixel % P::OW * P::SX; }
   INLINE u32 offset_of_element(u32 element) { return element / P::KW * (P::DY * WIDTH) + element % P::KW * P::DX; }
 
-  // Loads CHANNELS channels from `first` on. A position before the image wraps around to a huge one.
+  // Loads CHANNELS channels from `first` on. A position before the image wraps around to a huge unsigned value.
   INLINE void load(const float* image, u32 row_tile, u32 first) {
     const auto source = [&](u32 i) {
       const u32 y = row_tile * (P::ROWS * P::SY) + i / WIDTH - P::PY, x = i % WIDTH - P::PX;
@@ -64,7 +66,7 @@ template <class P, int TILES, class Left, class Right> INLINE void multiply(floa
   }
 }
 
-// Calls `put(row, column, sum)` for a lane's sums. The warps take turns at tiles of 8 columns.
+// Calls `put(row, column, sum)` for a lane's sums. Tiles of 8 columns go to the warps round-robin.
 template <int TILES, class Put> INLINE void store(const float (&sums)[TILES][2][4], Put put) {
 #pragma unroll
   for (int each = 0; each < 8 * TILES; ++each) {
@@ -73,7 +75,7 @@ template <int TILES, class Put> INLINE void store(const float (&sums)[TILES][2][
   }
 }
 
-// A block gives FILTERS channels of a tile of rows. The input's gradient is this too, with FLIPPED filters.
+// A block computes FILTERS channels of a tile of rows. The data gradient uses this too, with FLIPPED filters.
 template <class P> INLINE void output(const ConvArgs& args) {
   typedef InputTile<P> X;
   constexpr u32 WINDOW = X::WINDOW, DEPTH = P::CHANNELS * WINDOW, PITCH = (DEPTH + 27) / 32 * 32 + 4;
@@ -117,7 +119,8 @@ template <class P> INLINE void output(const ConvArgs& args) {
   });
 }
 
-// A block gives the gradient of FILTERS filters for CHANNELS channels, over one of SPLITS shares of the batch.
+// A block computes the gradient of FILTERS filters for CHANNELS channels, over one of SPLITS parts of the batch
+// (split-K).
 template <class P> INLINE void weight(const ConvArgs& args) {
   typedef InputTile<P> X;
   constexpr u32 WINDOW = X::WINDOW, DEPTH = P::CHANNELS * WINDOW, CHANNEL_TILES = (P::C + P::CHANNELS - 1) / P::CHANNELS;
@@ -144,7 +147,8 @@ template <class P> INLINE void weight(const ConvArgs& args) {
     __syncthreads();
 #pragma unroll 2
     for (u32 next = 0; next < tile_pixels; next += 8) {
-      // Past the last pixel, a pixel that is not finite must not meet the zero that stands for the gradient.
+      // Past the last pixel the gradient is zero. The input must be zero too, since 0 times a NaN or an infinity is
+      // NaN.
       const u32 pixel[] = {next + member, next + member + 4};
       multiply<P>(sums, [&](u32 row, int half) { return gradients[row * PITCH + pixel[half]]; },
                   [&](int tile, int half) { return pixel[half] < tile_pixels ? shared_memory[offsets[tile] + X::offset_of_pixel(pixel[half])] : 0; });

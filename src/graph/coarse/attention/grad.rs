@@ -17,7 +17,7 @@ pub(super) fn rule<'g>(op: AttentionOp, node: Backprop<'_, 'g>, position: usize)
     let wide = result.dtype().wide();
     let named = |operands: &[Tensor<'g>]| op.operands(operands).expect("the node was admitted");
     if op.part != AttentionPart::Output {
-        // Differentiating by a copy of the operand keeps its other uses out of this gradient.
+        // Differentiating with respect to a copy of the operand keeps its other uses out of this gradient.
         let original = operands[position];
         let mut operands = operands.to_vec();
         operands[position] = graph.push(Op::View(View::Reshape), original.dtype(), &original.dims()?, &[original])?;
@@ -85,8 +85,8 @@ fn weights_and_score_gradient<'g>(
     Ok((dropped(weights), weights * (dropped(weight_gradient) - delta.unsqueeze(3))))
 }
 
-/// What dropout multiplies each of `weights` by. The digits of [`score_digit`](crate::base::random::score_digit)
-/// are the first four of a uniform `f64`.
+/// What dropout multiplies each of `weights` by. The four 13-bit digits that
+/// [`score_digit`](crate::base::random::score_digit) takes from one draw are the 52 leading bits of a uniform `f64`.
 fn dropout_factors<'g>(stream: u32, dropout: DropoutOperands<Tensor<'g>>, weights: Tensor<'g>) -> Recorded<Tensor<'g>> {
     let DropoutOperands { threshold, seed, counter } = dropout;
     let graph = weights.graph();

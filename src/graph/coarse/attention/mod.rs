@@ -11,10 +11,10 @@ use crate::graph::infer::{Declared, Inferred, Misfit, require};
 use crate::graph::naive::{ErrorModel, Evaluated, floats};
 use crate::graph::{Node, Precision, Recorded, Setting, SettingReader, Tensor, TensorType};
 
-/// The most elements of one head of a query, a key or a value.
+/// The largest head size of a query, a key or a value.
 const MAX_HEAD_SIZE: usize = 128;
 
-/// Attention over tensors of `[batch, positions, heads, size]`. Query heads share key heads in groups.
+/// Attention over tensors of `[batch, positions, heads, size]`. Query heads may share key heads (grouped-query).
 ///
 /// A score is `scale * q · k`, plus the mask if that is a float. It is negative infinity where the mask is
 /// false, or where a causal query looks at a later key.
@@ -33,7 +33,7 @@ pub(crate) struct AttentionOp {
 pub(crate) enum AttentionPart {
     Output,
     /// The softmax statistics, `[batch, heads, queries, 2]`: a row's largest score `m`, and `1 / sum(exp(score - m))`.
-    /// Both are 0 if the query sees no key. A single logsumexp would lose the sum beside a mask of -1e9.
+    /// Both are 0 if the query sees no key. A single logsumexp would round the sum away under a mask of -1e9.
     Statistics,
     QueryGradient,
     KeyGradient,
@@ -80,10 +80,10 @@ pub(crate) struct BackwardOperands<T> {
     pub delta: T,
 }
 
-/// Three single `i64`s.
+/// Three `i64` scalars.
 #[derive(Clone, Copy)]
 pub(crate) struct DropoutOperands<T> {
-    /// A score is kept if its random digit is at least this.
+    /// The dropout threshold: a score is kept if its 13 random bits are at least this.
     pub threshold: T,
     /// The generator's seed and counter.
     pub seed: T,
@@ -228,7 +228,7 @@ impl CoarseOp for AttentionOp {
         ErrorModel::Bounds(reference::error_bounds(self, operands, result, tf32))
     }
 
-    /// Its work grows with the square of its size.
+    /// It is never constant-folded, since its work is quadratic in the sequence length.
     fn is_foldable(&self) -> bool {
         false
     }

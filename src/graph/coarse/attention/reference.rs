@@ -9,11 +9,11 @@ use crate::graph::naive::{Evaluated, Spacing, TF32_ERROR, tabulate};
 /// How inexact a correct back end may be. All but `underflow` are relative.
 #[derive(Clone, Copy, Default)]
 struct Errors {
-    /// Of an operation in the wide type.
+    /// The error of an operation in the wide type.
     epsilon: f64,
-    /// Of a term of a matmul of two operands.
+    /// The error of a term of a matmul of two operands.
     matmul: f64,
-    /// Of a term of a matmul with the attention weights, which are rounded first.
+    /// The error of a term of a matmul with the attention weights, which are rounded first.
     weight: f64,
     /// What a weight may lose by underflow.
     underflow: f64,
@@ -104,7 +104,7 @@ impl ReferenceAttention<'_> {
         (sum, size * (self.errors.matmul + terms * self.errors.epsilon))
     }
 
-    /// The number of a query among `[batch, heads, queries]`.
+    /// The flat index of a query in `[batch, heads, queries]`.
     fn number(&self, [batch, query, head]: [usize; 3]) -> usize {
         (batch * self.operands.q.0.shape[2] + head) * self.operands.q.0.shape[1] + query
     }
@@ -162,7 +162,7 @@ impl ReferenceAttention<'_> {
         }
     }
 
-    /// For each key, what a row of an operand is multiplied by on its way into the result.
+    /// For each key, the weight of an operand's row in the result.
     fn factors(&self, query_row: [usize; 3], kv_head: usize) -> Vec<Inexact> {
         let scores = self.scores(query_row, kv_head);
         let number = self.number(query_row);
