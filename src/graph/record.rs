@@ -21,6 +21,9 @@ use crate::base::{DType, Element, Error, HostTensor, IntoShape, Label, Result, S
 /// The most checks that one graph may hold. The latch reserves one more number for a failure on another rank.
 pub(crate) const MAX_CHECKS: usize = (1 << (64 - shape::POSITION_BITS)) - 1;
 
+/// What a recording call does. Hundreds of ops pass one, and the box lets them share one compiled copy of the code around it.
+type BoxedBody<'a, T> = Box<dyn FnOnce() -> Recorded<T> + 'a>;
+
 /// A recording of one step. It needs no device; [`Engine::capture`](crate::Engine::capture) builds it.
 ///
 /// Recording calls return no `Result`. The first mistake is kept with the caller's line, ops on its
@@ -209,8 +212,15 @@ impl Graph {
     }
 
     pub(super) fn attempt_from<T>(&self, origin: Origin, body: impl FnOnce() -> Recorded<T>) -> Option<T> {
-        let result = self.with_origin(origin.clone(), body);
-        result.map_err(|mistake| self.keep_first_error(mistake.into_error(&origin))).ok()
+        let mut value = None;
+        self.attempt_boxed(origin, Box::new(|| body().map(|result| value = Some(result))));
+        value
+    }
+
+    fn attempt_boxed(&self, origin: Origin, body: BoxedBody<'_, ()>) {
+        if let Err(mistake) = self.with_origin(origin.clone(), body) {
+            self.keep_first_error(mistake.into_error(&origin));
+        }
     }
 
     /// The origin that a call made now would have.
@@ -229,6 +239,11 @@ impl Graph {
     /// [`attempt`](Self::attempt) for a call that gives a tensor.
     #[track_caller]
     pub(crate) fn call<'g>(&'g self, call: &'static str, body: impl FnOnce() -> Recorded<Tensor<'g>>) -> Tensor<'g> {
+        self.call_boxed(call, Box::new(body))
+    }
+
+    #[track_caller]
+    fn call_boxed<'g>(&'g self, call: &'static str, body: BoxedBody<'_, Tensor<'g>>) -> Tensor<'g> {
         let first_new_node = self.node_count();
         let is_user_call = self.state.borrow().origin.is_none();
         let result = self.attempt(call, || {
