@@ -62,6 +62,7 @@ pub(super) fn plan(report: &Report) -> String {
         _ = writeln!(text, "\n#{} {}{}", node.id, node.title, if launch.critical { " (critical)" } else { "" });
         for (title, lines) in [
             ("ops", calls(&node.calls)),
+            ("passes", Vec::from_iter((!launch.fused_by.is_empty()).then(|| launch.fused_by.join(", ")))),
             ("kernel", Vec::from_iter(launch.kernel.map(|number| kernel_line(&report.kernels[number])))),
             ("if", accesses(&launch.conditions)),
             ("reads", accesses(&launch.reads)),

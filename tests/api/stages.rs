@@ -64,6 +64,14 @@ fn a_kernel_names_the_files_that_wrote_it() {
 }
 
 #[test]
+fn a_launch_names_the_passes_that_fused_it() {
+    let plan = Dump::new(Stage::Plan).render(&Graph::load("graphs/mlp.rfn").unwrap()).unwrap();
+    let launch = |title: &str| plan.split("\n\n").find(|launch| launch.contains(title)).unwrap();
+    assert!(launch(", then row 128 x 10").contains("  passes  fuse, row-fusion\n"), "{plan}");
+    assert!(launch("; row 1 x 128").contains("horizontal-fusion\n"), "{plan}");
+}
+
+#[test]
 fn a_gpu_with_fewer_multiprocessors_gets_fewer_blocks() {
     let g = Graph::new();
     let w = g.param("w", DType::F32, [256, 256], Init::Zeros);

@@ -3,7 +3,7 @@
 //! Each pass has a folder. A case there is a small `.rfn` file, and beside it a `.txt` file with what the pass made of
 //! it. A line `# target: cpu` or `# ranks: 2` changes the defaults, which are `sm_90` and one rank.
 //!
-//! `REFRAIN_UPDATE_GRAPHS=1 cargo test --test passes` rewrites the snapshots. Read their diff before you commit it.
+//! `REFRAIN_UPDATE_GRAPHS=1 cargo passes` rewrites the snapshots. Read their diff before you commit it.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -132,6 +132,8 @@ pub(super) struct LaunchReport {
     pub writes: Vec<ReportAccess>,
     /// The launches whose results it reads, each with why the two are not fused.
     pub stops: Vec<ReportEdge>,
+    /// The passes that have joined work into it.
+    pub fused_by: Vec<&'static str>,
     /// Its index in [`Report::kernels`].
     pub kernel: Option<usize>,
     pub bytes: u64,

@@ -39,6 +39,7 @@ impl Report {
                     reads,
                     writes,
                     stops,
+                    fused_by: super::title::fusing_passes(&launch.work),
                     kernel,
                     bytes: bytes.try_into().unwrap_or(u64::MAX),
                     flops: flops.try_into().unwrap_or(u64::MAX),

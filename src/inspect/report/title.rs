@@ -1,4 +1,4 @@
-//! The kind and the title of a launch.
+//! The kind and the title of a launch, and the passes that put it together.
 
 use crate::compile::{FusedKernels, KernelSequence, Launch, OpKernel, Work};
 
@@ -21,6 +21,22 @@ pub(in crate::inspect) fn launch_title<S>(launch: &Launch<S>) -> (&'static str, 
         Work::Report => ("report", "the latch".to_owned()),
     };
     (kind, format!("{kind} {details}{}", if launch.checks.is_empty() { "" } else { ", with checks" }))
+}
+
+/// The passes that have joined work into a launch.
+pub(super) fn fusing_passes(work: &Work) -> Vec<&'static str> {
+    let passes: &[_] = match work {
+        Work::Fused(FusedKernels { members, commits, .. }) => {
+            &[("fuse", !commits), ("commit", *commits), ("assemble", members.len() > 1)]
+        }
+        Work::Sequences(sequences) => &[
+            ("fuse", true),
+            ("row-fusion", sequences.iter().any(|sequence| sequence.stages.len() > 1)),
+            ("horizontal-fusion", sequences.len() > 1),
+        ],
+        _ => &[("buckets", work.bucket().is_some_and(|bucket| bucket.tensors.len() > 1))],
+    };
+    passes.iter().filter_map(|&(name, has_joined)| has_joined.then_some(name)).collect()
 }
 
 fn fused(FusedKernels { members, commits, .. }: &FusedKernels) -> (&'static str, String) {
