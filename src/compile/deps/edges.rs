@@ -3,6 +3,9 @@
 //! A launch waits for the last writer of what it reads or writes, and for the readers of what it
 //! writes. Whatever reads the latch waits for every check, and a collective for the one before it. Edges that others
 //! imply are dropped.
+//!
+//! Hundreds of overlapping slices of one buffer, as an unrolled loop takes, would make that quadratic. Such bytes are
+//! tracked more coarsely, which only ever adds edges.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::Hash;
@@ -16,6 +19,8 @@ pub(in crate::compile) const WINDOW: usize = 2048;
 const WORDS: usize = WINDOW / 64;
 /// Beyond this many launches with checks, only the first commit gets an edge from each.
 const MAX_CHECKERS: usize = 16;
+/// The most ranges that a read visits one by one, and the most readers of a range that is still split.
+const MAX_TRACKED: usize = 256;
 
 /// For each launch, which of the [`WINDOW`] launches before it are its ancestors.
 /// Bit `d` stands for the launch `d + 1` places earlier.
@@ -56,23 +61,50 @@ struct AccessHistory(BTreeMap<usize, LastAccess>);
 
 impl AccessHistory {
     fn touch(&mut self, bytes: Range<usize>, launch: usize, written: bool, waits: &mut BTreeSet<usize>) {
-        for cut in [bytes.start, bytes.end] {
-            if !self.0.contains_key(&cut) {
-                let covering = self.0.range(..cut).next_back().map(|(_, access)| access.clone());
-                self.0.insert(cut, covering.unwrap_or_default());
-            }
+        if bytes.is_empty() {
+            return;
         }
+        let bytes = self.cut(bytes.start).start..self.cut(bytes.end).end;
         if written {
             for (_, access) in self.0.extract_if(bytes.clone(), |_, _| true) {
                 waits.extend(access.writer.into_iter().chain(access.readers));
             }
             self.0.insert(bytes.start, LastAccess { writer: Some(launch), readers: Vec::new() });
+        } else if self.0.range(bytes.clone()).nth(MAX_TRACKED).is_some() {
+            self.read_as_one(bytes, launch, waits);
         } else {
             for (_, access) in self.0.range_mut(bytes) {
                 waits.extend(access.writer);
                 access.readers.push(launch);
             }
         }
+    }
+
+    /// Starts an entry at `offset`, unless that would copy a long list of readers. It gives the nearest boundaries on
+    /// either side, which are both `offset` after a cut.
+    fn cut(&mut self, offset: usize) -> Range<usize> {
+        match self.0.range(..=offset).next_back() {
+            Some((&start, _)) if start == offset => {}
+            Some((&start, access)) if access.readers.len() > MAX_TRACKED => {
+                let (&end, _) = self.0.range(offset..).next().expect("bytes that were read have an end");
+                return start..end;
+            }
+            covering => _ = self.0.insert(offset, covering.map(|(_, access)| access.clone()).unwrap_or_default()),
+        }
+        offset..offset
+    }
+
+    /// Reads many entries, and joins them. If they have several writers, `launch` waits for all, and so can stand for them.
+    fn read_as_one(&mut self, bytes: Range<usize>, launch: usize, waits: &mut BTreeSet<usize>) {
+        let mut writers = BTreeSet::new();
+        let mut readers = BTreeSet::from([launch]);
+        for (_, access) in self.0.extract_if(bytes.clone(), |_, _| true) {
+            writers.extend(access.writer);
+            readers.extend(access.readers);
+        }
+        let writer = if writers.len() > 1 { Some(launch) } else { writers.first().copied() };
+        waits.extend(writers);
+        self.0.insert(bytes.start, LastAccess { writer, readers: readers.into_iter().collect() });
     }
 }
 
