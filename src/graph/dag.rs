@@ -1,5 +1,6 @@
 //! The DAG of ops: append-only, so node numbers are a topological order.
 
+use std::collections::BinaryHeap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -171,6 +172,21 @@ impl Dag {
     pub fn only_user(&self, id: NodeId) -> Option<NodeId> {
         let mut users = self.users(id);
         users.next().filter(|_| users.next().is_none())
+    }
+
+    /// `root` and those of its ancestors that come no earlier than `first`, in order. The search goes on to the operands only
+    /// of nodes that `traverse` accepts. Its time does not depend on the rest of the graph.
+    pub fn ancestors_from(&self, first: NodeId, root: NodeId, traverse: impl Fn(&Node) -> bool) -> Vec<NodeId> {
+        let mut found = Vec::new();
+        let mut pending = BinaryHeap::from([root]);
+        while let Some(id) = pending.pop().filter(|&id| id >= first) {
+            if found.last() != Some(&id) {
+                found.push(id);
+                pending.extend(self.0.neighbors_directed(id, Direction::Incoming).filter(|_| traverse(&self[id])));
+            }
+        }
+        found.reverse();
+        found
     }
 
     /// For each node, whether it is a root or one of their ancestors. The search goes on to the operands only of nodes

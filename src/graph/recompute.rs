@@ -12,19 +12,15 @@ pub(super) struct RecomputeLog {
     /// The nodes of each finished block, in the order in which the blocks ended.
     blocks: Vec<Range<usize>>,
     rounds: u32,
-    /// The copies that have been made of each node.
-    copies: HashMap<NodeId, Vec<NodeId>>,
+    /// The node that each copy was made of.
+    originals: HashMap<NodeId, NodeId>,
 }
 
 impl RecomputeLog {
-    /// `nodes` and all their copies. A gradient that was recorded from a copy depends on the node through it.
-    pub fn with_copies(&self, mut nodes: Vec<NodeId>) -> Vec<NodeId> {
-        let mut next = 0;
-        while let Some(&id) = nodes.get(next) {
-            nodes.extend(self.copies.get(&id).into_iter().flatten());
-            next += 1;
-        }
-        nodes
+    /// `id`, the node that it is a copy of, and so on. A gradient that was recorded from a copy depends on the original
+    /// through it.
+    pub fn with_originals(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        std::iter::successors(Some(id), |id| self.originals.get(id).copied())
     }
 }
 
@@ -116,7 +112,7 @@ impl<'g> Recomputation<'g> {
                     .with_provenance(origin, round, || graph.add_node(node.op, Some(&declared), &operands))?
                     .id()?;
                 let state = &mut *graph.state.borrow_mut();
-                state.recomputed.copies.entry(id).or_default().push(copy);
+                state.recomputed.originals.insert(copy, id);
                 state.custom_rules.extend(state.custom_rules.get(&id).cloned().map(|rule| (copy, rule)));
             }
             self.open[depth].copies.push(copy);

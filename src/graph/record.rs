@@ -39,6 +39,8 @@ pub(super) struct GraphState {
     /// The current value of each variable of the trace, at this point of the recording.
     pub bindings: Vec<Binding>,
     pub variable_numbers: HashMap<String, usize>,
+    /// For each read of a variable after a `set`, the variable's first read.
+    pub first_reads: HashMap<NodeId, NodeId>,
     /// The node of each input and scalar, which share one set of names.
     fed: HashMap<String, NodeId>,
     output_names: HashSet<String>,

@@ -170,6 +170,8 @@ impl Graph {
         let state = &mut *self.state.borrow_mut();
         state.overwritten.extend((!state.context.blocks.is_empty()).then_some((variable, before)));
         state.bindings[variable].reads.push(next);
+        let first_read = state.bindings[variable].reads[0];
+        state.first_reads.insert(next, first_read);
         state.bindings[variable].next = Some(next);
         Ok(())
     }
@@ -286,8 +288,9 @@ impl<'g> Var<'g> {
         self.number.ok_or(Mistake::Earlier)
     }
 
-    pub(super) fn reads(self) -> Recorded<Vec<NodeId>> {
-        Ok(self.graph.state.borrow().bindings[self.number()?].reads.clone())
+    /// The node of the value that the variable has when a launch starts.
+    pub(super) fn first_read(self) -> Recorded<NodeId> {
+        Ok(self.graph.state.borrow().bindings[self.number()?].reads[0])
     }
 
     /// Marks the variable as belonging to `owner`. If it has another, the mistake gives `reason`.

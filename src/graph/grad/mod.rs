@@ -43,20 +43,15 @@ mod sealed {
 struct GradTarget<'g> {
     value: Tensor<'g>,
     variable: Option<Var<'g>>,
-    /// The nodes whose gradients add up to the target's: every read of a variable, and their recomputed copies.
-    nodes: Vec<NodeId>,
+    /// The tensor's node, or the variable's first read.
+    first: NodeId,
 }
 
 impl<'g> GradTarget<'g> {
     fn new(graph: &Graph, wrt: impl Wrt<'g>) -> Recorded<Self> {
         let (value, variable) = wrt.source();
         let id = graph.own(value)?.expect_float()?.id()?;
-        let nodes = variable.map_or(Ok(vec![id]), Var::reads)?;
-        Ok(Self { value, variable, nodes: graph.state.borrow().recomputed.with_copies(nodes) })
-    }
-
-    fn is_among(&self, nodes: &[bool]) -> bool {
-        self.nodes.iter().any(|id| nodes[id.index()])
+        Ok(Self { value, variable, first: variable.map_or(Ok(id), Var::first_read)? })
     }
 }
 
@@ -83,7 +78,7 @@ impl<'g> Tensor<'g> {
             let mut seen = HashSet::new();
             let mut targets =
                 listed.iter().map(|&variable| GradTarget::new(graph, variable)).collect::<Recorded<Vec<_>>>()?;
-            targets.retain(|target| seen.insert(target.nodes[0]));
+            targets.retain(|target| seen.insert(target.first));
             if targets.is_empty() {
                 return Err(Mistake::no_variables());
             }
@@ -99,9 +94,11 @@ impl<'g> Tensor<'g> {
     pub fn param_grads(self) -> Grads<'g> {
         let graph = self.graph();
         let grads = graph.attempt("param_grads", || {
-            let reached = graph.state.borrow().trace.dag.ancestors([self.id()?], carries_gradient);
-            let mut params = graph.params("");
-            params.retain(|&param| GradTarget::new(graph, param).is_ok_and(|target| target.is_among(&reached)));
+            let mut targets: Vec<_> =
+                graph.params("").into_iter().flat_map(|param| GradTarget::new(graph, param)).collect();
+            let mut reached = self.target_nodes(&targets, carries_gradient)?.into_iter();
+            targets.retain(|_| reached.next().is_some_and(|nodes| !nodes.is_empty()));
+            let params: Vec<_> = targets.iter().filter_map(|target| target.variable).collect();
             if params.is_empty() {
                 Err(Mistake::NoGradient("any parameter that is not frozen".to_owned()))
             } else {
@@ -117,24 +114,43 @@ impl<'g> Tensor<'g> {
                 .advise("reduce it first, with `mean_all` or `sum_all`"));
         }
         targets.iter().filter_map(|target| target.variable).try_for_each(Var::mark_differentiated)?;
-        let depends_on = self.graph().state.borrow().trace.dag.ancestors([self.id()?], |node| node.op != Op::Detach);
-        if let Some(target) = targets.iter().find(|target| !target.is_among(&depends_on)) {
+        let nodes = self.target_nodes(targets, |node| node.op != Op::Detach)?;
+        if let Some((target, _)) = targets.iter().zip(&nodes).find(|(_, nodes)| nodes.is_empty()) {
             let name =
                 target.variable.map_or(format!("{:?}", target.value), |variable| format!("{:?}", variable.name()));
             return Err(Mistake::NoGradient(name));
         }
-        let found = self.backward(&targets.iter().flat_map(|target| target.nodes.iter().copied()).collect())?;
-        let total = |target: &GradTarget<'g>| {
-            let parts = target.nodes.iter().filter_map(|id| found.get(id).copied());
+        let found = self.backward(&nodes.iter().flatten().copied().collect())?;
+        let total = |(target, nodes): (&GradTarget<'g>, &Vec<NodeId>)| {
+            let parts = nodes.iter().filter_map(|id| found.get(id).copied());
             parts.reduce(|a, b| a + b).unwrap_or_else(|| target.value.zeros_like())
         };
-        Ok(targets.iter().map(total).collect())
+        Ok(targets.iter().zip(&nodes).map(total).collect())
+    }
+
+    /// For each target, the ancestors of this tensor whose gradients add up to the target's: the tensor or any read of the
+    /// variable, and their recomputed copies. `traverse` says which nodes lead on to their operands.
+    fn target_nodes(self, targets: &[GradTarget<'g>], traverse: fn(&Node) -> bool) -> Recorded<Vec<Vec<NodeId>>> {
+        let state = self.graph().state.borrow();
+        let positions: HashMap<_, _> = targets.iter().enumerate().map(|(i, target)| (target.first, i)).collect();
+        let mut nodes = vec![Vec::new(); targets.len()];
+        let Some(&first) = positions.keys().min() else { return Ok(nodes) };
+        for id in state.trace.dag.ancestors_from(first, self.id()?, traverse) {
+            let position = state.recomputed.with_originals(id).find_map(|original| {
+                let of_variable =
+                    || positions.get(state.first_reads.get(&original)?).filter(|&&i| targets[i].variable.is_some());
+                positions.get(&original).or_else(of_variable)
+            });
+            position.into_iter().for_each(|&position| nodes[position].push(id));
+        }
+        Ok(nodes)
     }
 
     /// Records the backward pass, and returns the gradient of each of `wanted` that it reaches.
     pub(super) fn backward(self, wanted: &HashSet<NodeId>) -> Recorded<HashMap<NodeId, Self>> {
         let graph = self.graph();
-        let leads_to_wanted = graph.downstream_of(wanted);
+        let between = graph.nodes_between(wanted, self.id()?);
+        let leads_to_wanted = |id: NodeId| between.binary_search(&id).is_ok();
         let mut pending: BTreeMap<NodeId, GradAccumulator<'g>> = BTreeMap::new();
         pending.entry(self.id()?).or_default().add(Contribution::Dense(self.ones_like()));
         let mut found = HashMap::new();
@@ -151,12 +167,18 @@ impl<'g> Tensor<'g> {
                 }
                 let tensors: Vec<_> = operands.iter().map(|&operand| recomputation.value_of(operand)).collect();
                 let mut vjp = rules::Vjp::new(&node.op, result, gradient, &tensors);
-                if node.op == Op::WithGrad && operands.iter().any(|operand| leads_to_wanted[operand.index()]) {
-                    let is_wanted = |input: usize| leads_to_wanted[operands[1 + input].index()];
+                if node.op == Op::WithGrad && operands.iter().any(|&operand| leads_to_wanted(operand)) {
+                    let is_wanted = |input: usize| leads_to_wanted(operands[1 + input]);
                     vjp.custom = graph.apply_custom_rule(id, gradient, &tensors[1..], result, is_wanted)?;
                 }
-                for (position, &operand) in operands.iter().enumerate() {
-                    if leads_to_wanted[operand.index()]
+                let mut positions = Vec::from_iter(0..operands.len());
+                // A slice of the gradient is read before it is cleared, so that the clearing can be done in place.
+                if matches!(node.op, Op::SliceScatter { .. }) {
+                    positions.reverse();
+                }
+                for position in positions {
+                    let operand = operands[position];
+                    if leads_to_wanted(operand)
                         && let Some(contribution) = vjp.for_operand(position)?
                     {
                         pending.entry(operand).or_default().add(contribution);
@@ -170,16 +192,16 @@ impl<'g> Tensor<'g> {
 }
 
 impl Graph {
-    /// For each node, whether a gradient can flow from it to one of `targets`.
-    fn downstream_of(&self, targets: &HashSet<NodeId>) -> Vec<bool> {
+    /// The nodes through which a gradient can flow from `root` to one of `targets`, in order.
+    fn nodes_between(&self, targets: &HashSet<NodeId>, root: NodeId) -> Vec<NodeId> {
         let dag = &self.state.borrow().trace.dag;
-        let mut reached = vec![false; dag.len()];
-        let mut pending: Vec<_> = targets.iter().copied().collect();
-        while let Some(id) = pending.pop() {
-            if !std::mem::replace(&mut reached[id.index()], true) {
-                pending.extend(dag.users(id).filter(|&user| carries_gradient(&dag[user])));
+        let mut between = Vec::new();
+        for id in dag.ancestors_from(targets.iter().copied().min().unwrap_or(root), root, carries_gradient) {
+            let leads_on = || dag.operands(id).iter().any(|operand| between.binary_search(operand).is_ok());
+            if targets.contains(&id) || (carries_gradient(&dag[id]) && leads_on()) {
+                between.push(id);
             }
         }
-        reached
+        between
     }
 }

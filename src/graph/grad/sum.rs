@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::graph::{Recorded, Tensor};
+use crate::graph::{Op, Recorded, Tensor};
 
 /// One user's contribution to a tensor's gradient.
 pub(super) enum Contribution<'g> {
@@ -39,6 +39,13 @@ impl<'g> GradAccumulator<'g> {
     /// pieces costs one pass over it in the backward pass, not `n`.
     pub fn total(mut self, tensor: Tensor<'g>) -> Recorded<Tensor<'g>> {
         let graph = tensor.graph();
+        // The gradient of a chain of scatters stays such a chain, which the compiler can run in place.
+        let is_scatter = matches!(graph.state.borrow().trace.dag[tensor.id()?].op, Op::SliceScatter { .. });
+        if let Some(dense) = self.dense.filter(|_| is_scatter) {
+            return Ok(self.slices.into_iter().fold(dense, |sum, ((axis, start, len), gradient)| {
+                sum.slice_scatter(sum.narrow(axis, start, len) + gradient, axis, start as i64)
+            }));
+        }
         while let Some(&(axis, ..)) = self.slices.keys().next() {
             let mut shape = tensor.dims()?;
             let size = shape[axis];

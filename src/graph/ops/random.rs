@@ -73,7 +73,7 @@ impl Graph {
         if first_use {
             self.unconditionally(|| draws.set(draws + 1));
         }
-        Ok([seed.get(), Tensor::new(self, draws.reads()?[0])])
+        Ok([seed.get(), Tensor::new(self, draws.first_read()?)])
     }
 }
 
