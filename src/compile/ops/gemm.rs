@@ -14,6 +14,8 @@ use crate::graph::{Coarse, Cost, Dag, Epilogue, EpiloguePart, NodeId, Op};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Gemm {
     pub dtype: DType,
+    /// That of the right operand in memory. On the CPU it may have 16 bits where `dtype` is `f32`.
+    pub right_dtype: DType,
     pub tf32: bool,
     pub batch: usize,
     pub m: usize,
@@ -70,6 +72,7 @@ impl Gemm {
         let epilogue = epilogue(&dag[id].op);
         Self {
             dtype,
+            right_dtype: dtype,
             tf32: machine.uses_tf32(dag[id].op.precision(), dtype),
             batch: shape::count(batch),
             m: *m,
@@ -114,17 +117,18 @@ pub(super) fn lower(node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
             [None, Some(gelu), _] => (GemmOutputs::Gelu, Some(gelu), None),
             [sum, None, None] => (GemmOutputs::Sum, sum, None),
         };
-    let gemm = Gemm { outputs, ..Gemm::of(node.dag, node.id, node.machine) };
+    let mut gemm = Gemm { outputs, ..Gemm::of(node.dag, node.id, node.machine) };
+    let [left, mut right] = [0, 1].map(|position| matrix(node.dag, node.operands[position]));
+    if let Some(narrow) = narrow_source(node, &gemm, right.node) {
+        right.node = narrow;
+        gemm.right_dtype = node.dag[narrow].dtype;
+    }
     let scratch_bytes = gemm.scratch_bytes();
     // A diagnosis may need only the row sums, which cuBLASLt does not give without the matmul.
     let unused_result = || node.scratch(scratch_bytes..scratch_bytes + gemm.m * gemm.n * gemm.dtype.size(), true);
-    let operand = |position: usize| {
-        let strided = matrix(node.dag, node.operands[position]);
-        node.elements(strided.node, &strided.elements, false)
-    };
     let args = GemmArgs {
-        left: operand(0),
-        right: operand(1),
+        left: node.elements(left.node, &left.elements, false),
+        right: node.elements(right.node, &right.elements, false),
         result: result.unwrap_or_else(unused_result),
         scratch: node.machine.gpu().map(|_| node.scratch(0..scratch_bytes, true)).into(),
         bias: gemm.bias.then(|| node.read(node.operands[2])).into(),
@@ -132,6 +136,18 @@ pub(super) fn lower(node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
         second_result: second_result.into(),
     };
     vec![node.launch(gemm, args)]
+}
+
+/// If `right` is widened from 16 bits, and the CPU's GEMM does better to widen it itself, the 16-bit node.
+fn narrow_source(node: &OpNode<'_>, gemm: &Gemm, right: NodeId) -> Option<NodeId> {
+    /// With more rows, the GEMM is bound by arithmetic and splits its work by rows.
+    const MAX_ROWS: usize = 64;
+    /// Sixteen widened columns of this depth fill a thread's scratch memory.
+    const MAX_DEPTH: usize = 1 << 14;
+    let is_thin = gemm.batch == 1 && gemm.m <= MAX_ROWS && gemm.k <= MAX_DEPTH && gemm.dtype == DType::F32;
+    let source =
+        (node.machine == Machine::Cpu && is_thin && node.dag[right].op == Op::Cast).then(|| node.dag.operand(right))?;
+    [DType::BF16, DType::F16].contains(&node.dag[source].dtype).then_some(source)
 }
 
 /// The generated kernel for a node, if it is a matmul that is faster with one.

@@ -131,9 +131,17 @@ fn widen_on_cpu(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -
     if rewriter.machine != Machine::Cpu || node.op.precision().is_none() || first == first.wide() {
         return None;
     }
-    let wide: Vec<_> = operands.iter().map(|&x| rewriter.cast(node, rewriter.dag[x].dtype.wide(), x)).collect();
+    let wide: Vec<_> = operands.iter().map(|&x| widened(rewriter, node, x)).collect();
     let result = rewriter.declare(node, node.op.clone(), node.dtype.wide(), &node.shape, &wide);
     Some(rewriter.cast(node, node.dtype, result))
+}
+
+/// `x` in its wide type. The cast goes beneath transposes, so that it is contiguous and a GEMM can take them as strides.
+fn widened(rewriter: &mut Rewriter<'_>, at: &Node, x: NodeId) -> NodeId {
+    let Node { op, dtype, shape, .. } = rewriter.dag[x].clone();
+    let Op::View(view @ View::Permute(_)) = op else { return rewriter.cast(at, dtype.wide(), x) };
+    let source = rewriter.cast(at, dtype.wide(), rewriter.dag.operand(x));
+    rewriter.view(at, view, &shape, source)
 }
 
 /// A scatter of very few values becomes a sum of `select(index == position, value, 0)`.

@@ -7,6 +7,7 @@
 //! however the rows and columns are split between threads.
 
 mod microkernel;
+mod narrow;
 mod pack;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ pub(super) use self::microkernel::SimdFloat;
 use self::microkernel::{Microkernel, STRIP_ROWS};
 use crate::backend::cpu::scratch::Scratch;
 use crate::backend::cpu::team::Team;
+use crate::base::DType;
 use crate::compile::{Gemm, GemmArgs, GemmOutputs, MatrixLayout};
 
 /// The longest block along `k`.
@@ -295,22 +297,16 @@ fn blocks(len: usize, block_len: usize) -> impl Iterator<Item = Range<usize>> {
 /// # Safety
 /// As in [`ops`](crate::backend::cpu::ops).
 pub(in crate::backend::cpu) unsafe fn run<T: SimdFloat>(team: &Team, matmul: &Gemm, args: GemmArgs<usize>) {
-    let Gemm { batch, m, n, k, left, right, outputs, .. } = *matmul;
+    let Gemm { batch, m, n, k, outputs, .. } = *matmul;
     assert_eq!(outputs, GemmOutputs::Sum, "the compiler widens 16-bit matmuls");
-    let bias = matmul.bias.then(|| MatrixPtr::from_address(args.bias, 0, 0));
-    let addend = matmul.addend.then(|| MatrixPtr::from_address(args.addend, 0, n));
-    let gemm = |i: usize| {
-        let operand = |address, layout: MatrixLayout| {
-            let matrix = MatrixPtr::from_address(address, i * layout.batch_stride, layout.leading_dim);
-            if layout.column_major { matrix.t() } else { matrix }
-        };
-        let matrices = [
-            MatrixPtr::<T>::from_address(args.result, i * m * n, n),
-            operand(args.left, left),
-            operand(args.right, right),
-        ];
-        CpuGemm { addends: [bias, addend], ..CpuGemm::new(matrices, [m, n, k]) }
-    };
+    match matmul.right_dtype {
+        // SAFETY: passed on from the caller.
+        DType::BF16 => return unsafe { narrow::run::<half::bf16>(team, matmul, args) },
+        // SAFETY: the same.
+        DType::F16 => return unsafe { narrow::run::<half::f16>(team, matmul, args) },
+        DType::F32 | DType::F64 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => {}
+    }
+    let gemm = |i: usize| one_of_batch::<T>(matmul, args, i);
     // SAFETY: the caller's memory holds `batch` matrices with these strides, and each `i` has its own result. A matmul
     // with addends has a batch of 1.
     unsafe {
@@ -322,4 +318,18 @@ pub(in crate::backend::cpu) unsafe fn run<T: SimdFloat>(team: &Team, matmul: &Ge
             (task * per_task..batch.min((task + 1) * per_task)).for_each(|i| gemm(i).run())
         });
     }
+}
+
+/// The GEMM for matrix `i` of a launch's batch.
+fn one_of_batch<T: SimdFloat>(matmul: &Gemm, args: GemmArgs<usize>, i: usize) -> CpuGemm<T> {
+    let Gemm { m, n, k, left, right, .. } = *matmul;
+    let bias = matmul.bias.then(|| MatrixPtr::from_address(args.bias, 0, 0));
+    let addend = matmul.addend.then(|| MatrixPtr::from_address(args.addend, 0, n));
+    let operand = |address, layout: MatrixLayout| {
+        let matrix = MatrixPtr::from_address(address, i * layout.batch_stride, layout.leading_dim);
+        if layout.column_major { matrix.t() } else { matrix }
+    };
+    let result = MatrixPtr::from_address(args.result, i * m * n, n);
+    let matrices = [result, operand(args.left, left), operand(args.right, right)];
+    CpuGemm { addends: [bias, addend], ..CpuGemm::new(matrices, [m, n, k]) }
 }
