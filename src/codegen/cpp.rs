@@ -150,6 +150,16 @@ impl Cpp {
         Self { text: format!("({ty}){}", self.binding(Precedence::Prefix)), ty, precedence: Precedence::Prefix }
     }
 
+    /// The value of a wide type whose bits this integer holds.
+    pub fn bits_as(&self, dtype: DType) -> Self {
+        match dtype {
+            DType::F32 => Self::call("__uint_as_float", &[&self.cast(CppType::U32)], dtype),
+            DType::F64 => Self::call("__longlong_as_double", &[self], dtype),
+            DType::I64 | DType::Bool => self.cast(dtype),
+            DType::BF16 | DType::F16 | DType::I32 | DType::U8 => unreachable!("registers hold wide types"),
+        }
+    }
+
     /// `-self` or `!self`.
     pub fn prefixed(&self, operator: char) -> Self {
         Self {

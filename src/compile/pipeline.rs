@@ -67,13 +67,14 @@ impl Pipeline<'_> {
 
     /// From a graph to a simpler one, in the forms that the machine runs best.
     fn rewrite(&mut self, recorded: &Trace) -> Trace {
-        let passes: [(&str, rewrite::RewritePass); 6] = [
+        let passes: [(&str, rewrite::RewritePass); 7] = [
             ("table-writes", rewrite::table_writes),
             ("simplify", rewrite::simplify),
             ("join-sums", rewrite::join_sums),
             ("epilogues", rewrite::epilogues),
             ("lower", rewrite::lower),
             ("rounded-copies", rewrite::rounded_copies),
+            ("slice-chains", rewrite::slice_chains),
         ];
         let mut rewritten = None;
         for (name, pass) in passes {
@@ -112,8 +113,11 @@ impl Pipeline<'_> {
             self.finished("horizontal-fusion", || Snapshot::Launches(schedule.launches()));
         }
 
-        let launches = launch::assemble(context, &commits, frame, schedule, self.machine);
+        let mut launches = launch::assemble(context, &commits, frame, schedule, self.machine);
         self.finished("assemble", || Snapshot::Launches(launches.iter().collect()));
+
+        launch::share_across_literals(&mut launches);
+        self.finished("literals", || Snapshot::Launches(launches.iter().collect()));
         launches
     }
 

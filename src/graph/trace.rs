@@ -2,6 +2,7 @@
 
 use super::{Dag, Init, NodeId, Op, Origin};
 use crate::base::{DType, Error, Shape, Site, shape};
+use std::collections::HashMap;
 
 /// The variable that holds the generator's seed.
 pub(crate) const SEED: &str = "refrain.seed";
@@ -182,6 +183,9 @@ pub(crate) struct Trace {
     pub checks: Vec<RecordedCheck>,
     /// Whether ranks capture it together even without a collective, so that its variables start as rank 0's.
     pub is_shared: bool,
+    /// For each [`Op::SliceScatter`] that writes in place, the node whose buffer it shares. Only the compiler's last
+    /// rewrite fills this.
+    pub buffer_owners: HashMap<NodeId, NodeId>,
 }
 
 impl Trace {
@@ -224,6 +228,7 @@ impl Trace {
         Self {
             dag,
             is_shared: self.is_shared,
+            buffer_owners: HashMap::new(),
             writes: writes.collect(),
             inputs: self.inputs.clone(),
             scalars: self.scalars.clone(),

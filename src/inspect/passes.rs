@@ -8,7 +8,7 @@ use std::fmt::Write;
 use super::report::{RuleUse, launch_title};
 use super::text::{self, listed};
 use crate::base::shape::Lanes;
-use crate::compile::{self, Assignment, Buffer, Commits, Destination, Launch, Machine, Plan, Snapshot, Space};
+use crate::compile::{self, Arg, Assignment, Buffer, Commits, Destination, Launch, Machine, Plan, Snapshot, Space};
 use crate::formats::rfn::{Detail, Listing};
 use crate::graph::{NodeId, Op, Trace};
 
@@ -94,9 +94,7 @@ impl PassPrinter {
             Destination::Realized => value,
             Destination::ConcatSlice { concat, start, .. } => format!("{value} into {} at {start}", self.name(concat)),
             Destination::Copy(buffer) => format!("{value} into {}", self.buffer(buffer)),
-            Destination::VariableSlice { variable, .. } => {
-                format!("{value} into a slice of {}", self.buffer(Buffer::Fixed(Space::Variable(variable))))
-            }
+            Destination::Slice { buffer, .. } => format!("{value} into a slice of {}", self.buffer(buffer)),
             Destination::Check(number) => format!("{value} as check {number}"),
         }
     }
@@ -129,6 +127,7 @@ impl PassPrinter {
         let mut nodes = launch.nodes.clone();
         nodes.sort_unstable();
         nodes.retain(|&id| !matches!(self.trace.dag[id].op, Op::Literal(_) | Op::View(_)));
+        let number = |arg: &Arg<Buffer>| if let Arg::Number(bits) = arg { Some(format!("{bits:#x}")) } else { None };
         let args = |written: bool| {
             let regions =
                 launch.args.iter().filter_map(|arg| arg.region()).filter(move |region| region.written == written);
@@ -138,6 +137,7 @@ impl PassPrinter {
             format!("#{id} {}\n", launch_title(launch).1),
             line("if", launch.guard.iter().map(|region| self.buffer(region.space))),
             line("computes", nodes.into_iter().map(|id| self.name(id))),
+            line("takes", launch.args.iter().filter_map(number)),
             line("reads", args(false)),
             line("writes", args(true)),
         ]

@@ -61,5 +61,6 @@ mod tensor_files;
 mod tiles;
 mod training_runs;
 mod transfers;
+mod unrolled;
 #[path = "../../benches/workloads.rs"]
 mod workloads;

@@ -75,8 +75,8 @@ macro_rules! passes {
 }
 
 passes! {
-    table_writes simplify join_sums epilogues lower rounded_copies
-    realize commit fuse schedule buckets row_fusion horizontal_fusion assemble
+    table_writes simplify join_sums epilogues lower rounded_copies slice_chains
+    realize commit fuse schedule buckets row_fusion horizontal_fusion assemble literals
     in_place place edges pdl
 }
 

@@ -99,7 +99,7 @@ impl<'a> ExprPrinter<'a> {
         let name = |id: &ValueId| self.name(*id);
         match &self.kernel.values[id].expr {
             Expr::Literal(value) => Cpp::literal(*value, dtype),
-            Expr::Number(param) => Cpp::atom(format_args!("a{param}"), dtype),
+            Expr::Number(param) => Cpp::atom(format_args!("a{param}"), DType::I64).bits_as(dtype),
             Expr::Load { param, index } => match self.preloaded.get(&id) {
                 Some(register) => register.widened(),
                 None => self.element(*param, &self.index(index)).widened(),

@@ -10,7 +10,7 @@ use crate::base::{DType, Value, random};
 use crate::compile::ir::own_position;
 use crate::compile::{
     Arg, Assignment, Atom, Buffer, Destination, Effect, Expr, FusedKernel, FusedKernels, Guard, Index, KernelValue,
-    Launch, LoopLevel, POINT, Param, Region, Space, VECTOR_BYTES, ValueId, Work,
+    Launch, LoopLevel, POINT, Param, Region, VECTOR_BYTES, ValueId, Work,
 };
 use crate::graph::{Binary, Coarse, Compare, NodeId, Op, Trace};
 
@@ -109,13 +109,12 @@ impl KernelBuilder<'_> {
                 coordinates[axis] = coordinates[axis].clone().shifted(start as i64);
                 (Buffer::Node(concat), concat, Index::position(&coordinates, &trace.dag[concat].shape))
             }
-            Destination::VariableSlice { variable, scatter } => {
+            Destination::Slice { buffer, scatter } => {
                 self.nodes.insert(scatter);
                 let (axis, start) = self.slice_start(scatter);
                 let mut coordinates = position.coordinates(&trace.dag[node].shape);
                 let size = (trace.dag[scatter].shape[axis] - trace.dag[node].shape[axis] + 1) as i64;
                 coordinates[axis] = Index::atom(Atom::Value { value: start, size }).plus(&coordinates[axis], 1);
-                let buffer = Buffer::Fixed(Space::Variable(variable));
                 (buffer, scatter, Index::position(&coordinates, &trace.dag[scatter].shape))
             }
             Destination::Check(number) => {

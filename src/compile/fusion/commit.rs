@@ -89,9 +89,10 @@ fn assignment(trace: &Trace, update: usize, max_gates: usize) -> (Assignment, Gu
     let (variable, node) = trace.updates[update];
     let (node, guard) = guards::strip_gates(dag, node, max_gates, |_, otherwise| *otherwise == Op::Read(variable));
     let assignment = match (&dag[node].op, &dag.operands(node)[..]) {
-        (Op::SliceScatter { .. }, &[old, values, _]) if dag[old].op == Op::Read(variable) => {
-            Assignment { node: values, to: Destination::VariableSlice { variable, scatter: node } }
-        }
+        (Op::SliceScatter { .. }, &[old, values, _]) if dag[old].op == Op::Read(variable) => Assignment {
+            node: values,
+            to: Destination::Slice { buffer: Buffer::Fixed(Space::Variable(variable)), scatter: node },
+        },
         _ => Assignment { node, to: Destination::Copy(Buffer::Fixed(Space::Variable(variable))) },
     };
     (assignment, guard)

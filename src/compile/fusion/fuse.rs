@@ -21,6 +21,7 @@ pub(in crate::compile) fn fuse<'a>(
         match &trace.dag[node].op {
             Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) => {}
             Op::Concat { axis } => groups.add_concat(node, *axis, guard, &written_by_ops),
+            _ if trace.buffer_owners.contains_key(&node) => groups.add_in_place_scatter(node, guard),
             op if is_fusible(op) => groups.add(Assignment::realized(node), guard),
             _ => {
                 let Some(op) = ops.get(node) else { continue };

@@ -10,7 +10,7 @@ use std::collections::{BTreeSet, HashMap};
 use super::KernelContext;
 use crate::base::shape::Lanes;
 use crate::compile::ir::own_position;
-use crate::compile::{Assignment, Destination, FusionStop, Guard};
+use crate::compile::{Assignment, Buffer, Destination, FusionStop, Guard};
 use crate::graph::{NodeId, Op, Round};
 
 /// Bounds on a kernel, which keep it within a GPU's registers and shared memory.
@@ -49,6 +49,8 @@ pub(in crate::compile) struct FusionGroup {
     round: Round,
     /// The matmul whose generated GEMM its kernel starts with.
     pub gemm: Option<NodeId>,
+    /// Whether it is a `slice_scatter` that overwrites its operand, which nothing may join.
+    writes_in_place: bool,
     /// The realized nodes that it reads, some of which it may compute itself.
     pub reads: BTreeSet<NodeId>,
     /// Groups that depend on it. They may have been merged since.
@@ -58,7 +60,16 @@ pub(in crate::compile) struct FusionGroup {
 impl FusionGroup {
     fn new(kind: GroupKind) -> Self {
         let reads = BTreeSet::new();
-        Self { kind, level: 0, guard: Guard::new(), round: Round::NONE, gemm: None, reads, users: Vec::new() }
+        Self {
+            kind,
+            level: 0,
+            guard: Guard::new(),
+            round: Round::NONE,
+            gemm: None,
+            writes_in_place: false,
+            reads,
+            users: Vec::new(),
+        }
     }
 
     fn lanes(&self) -> Option<Lanes> {
@@ -156,6 +167,22 @@ impl<'a> FusionGroups<'a> {
         self.producers.insert(concat, id);
     }
 
+    /// Adds a `slice_scatter` that overwrites its operand. It waits for the operand's other users, each of which is
+    /// materialized by the next node.
+    pub(super) fn add_in_place_scatter(&mut self, scatter: NodeId, guard: &[NodeId]) {
+        let trace = self.context.trace;
+        let operands = trace.dag.operands(scatter);
+        let reads: BTreeSet<_> = operands.iter().chain(guard).copied().collect();
+        let readers = trace.dag.users(operands[0]).filter(|&user| user != scatter);
+        let mut dependencies =
+            self.producers_of(&readers.flat_map(|user| trace.dag.users(user).chain([user])).collect());
+        dependencies.extend(self.producers_of(&reads));
+        let to = Destination::Slice { buffer: Buffer::of(trace, scatter), scatter };
+        let id = self.push_kernel(Assignment { node: operands[1], to }, LIMITS, &dependencies, reads, guard);
+        self.groups[id].writes_in_place = true;
+        self.producers.insert(scatter, id);
+    }
+
     pub(super) fn add(&mut self, assignment: Assignment, guard: &[NodeId]) {
         let id = self.place(assignment, guard, None);
         if assignment.to == Destination::Realized {
@@ -236,6 +263,9 @@ impl<'a> FusionGroups<'a> {
         }
         let GroupKind::Kernel { lanes: a, size: a_size, .. } = first.kind else { return Err(FusionStop::UnfusedOp) };
         let GroupKind::Kernel { lanes: b, size: b_size, .. } = second.kind else { return Err(FusionStop::UnfusedOp) };
+        if first.writes_in_place || second.writes_in_place {
+            return Err(FusionStop::InPlace);
+        }
         // Work under one guard cannot share a kernel with other work, nor with what decides that guard.
         if first.guard != second.guard {
             return Err(FusionStop::Guard);

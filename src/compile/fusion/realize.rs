@@ -112,6 +112,7 @@ fn required(trace: &Trace, ops: &OpLowering) -> Vec<bool> {
         };
         loaded.iter().for_each(|operand| realized[operand.index()] = true);
     }
+    trace.buffer_owners.iter().flat_map(|(link, first)| [link, first]).for_each(|id| realized[id.index()] = true);
     ops.all().flat_map(|op| op.reads()).for_each(|operand| realized[operand.index()] = true);
     realized
 }

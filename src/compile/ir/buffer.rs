@@ -23,7 +23,7 @@ impl Buffer {
     pub fn of(trace: &Trace, id: NodeId) -> Self {
         match trace.dag[id].op {
             Op::Read(variable) => Self::Fixed(Space::Variable(variable)),
-            _ => Self::Node(id),
+            _ => Self::Node(trace.buffer_owners.get(&id).copied().unwrap_or(id)),
         }
     }
 }

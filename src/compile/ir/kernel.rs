@@ -83,7 +83,7 @@ pub(crate) struct KernelValue {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Expr {
     Literal(Value),
-    /// The parameter with this number.
+    /// The parameter with this number. A float has its bits there.
     Number(usize),
     Load {
         param: usize,

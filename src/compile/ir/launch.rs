@@ -121,8 +121,8 @@ pub(crate) enum Destination {
     ConcatSlice { concat: NodeId, axis: usize, start: usize },
     /// All of an output, a snapshot or a variable.
     Copy(Buffer),
-    /// The slice of a variable that this [`Op::SliceScatter`] of it replaces.
-    VariableSlice { variable: usize, scatter: NodeId },
+    /// The slice that this [`Op::SliceScatter`] replaces in place, in a variable or in the buffer of its chain.
+    Slice { buffer: Buffer, scatter: NodeId },
     /// The latch: the node is the mask of the check with this number.
     Check(usize),
 }
@@ -151,6 +151,8 @@ pub(crate) enum FusionStop {
     /// One of the two starts with a generated GEMM, which only maps of its result can join.
     Gemm,
     Concat,
+    /// One of the two writes a slice in place, after all reads of the old value.
+    InPlace,
     /// They have different guards.
     Guard,
     /// They belong to different rounds of recomputation.

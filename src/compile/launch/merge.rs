@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::compile::deps::{Ancestry, Dependencies};
-use crate::compile::{Buffer, KernelSequence, Launch, Work};
+use crate::compile::{Buffer, Destination, KernelSequence, Launch, Work};
 
 /// Launches keep their numbers. One that has taken in others is their head.
 pub(super) struct Merger {
@@ -39,8 +39,9 @@ impl Merger {
     /// The work of a launch as sequences, if it is one that may be merged.
     pub fn sequences(&self, number: usize) -> Option<Vec<KernelSequence>> {
         let launch = self.launch(number);
+        let writes_in_place = launch.results.iter().any(|(result, _)| matches!(result.to, Destination::Slice { .. }));
         match &launch.work {
-            _ if !launch.guard.is_empty() => None,
+            _ if !launch.guard.is_empty() || writes_in_place => None,
             Work::Sequences(sequences) => Some(sequences.clone()),
             Work::Fused(kernels) => {
                 Some(vec![KernelSequence { gemm: None, stages: vec![kernels.as_single()?.clone()], rows: None }])

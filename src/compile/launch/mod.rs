@@ -3,6 +3,7 @@
 mod assemble;
 mod buckets;
 mod horizontal_fusion;
+mod literals;
 mod merge;
 mod row_fusion;
 mod schedule;
@@ -10,5 +11,6 @@ mod schedule;
 pub(super) use self::assemble::assemble;
 pub(super) use self::buckets::bucket_all_reduces;
 pub(super) use self::horizontal_fusion::fuse_horizontally;
+pub(super) use self::literals::share_across_literals;
 pub(super) use self::row_fusion::fuse_rows;
 pub(super) use self::schedule::schedule;

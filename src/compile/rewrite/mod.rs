@@ -8,6 +8,7 @@ mod lower;
 mod rewriter;
 mod rounded_copies;
 mod simplify;
+mod slice_chains;
 mod table_writes;
 
 pub(super) use self::epilogue::epilogues;
@@ -15,6 +16,7 @@ pub(super) use self::join_sums::join_sums;
 pub(super) use self::lower::lower;
 pub(super) use self::rounded_copies::rounded_copies;
 pub(super) use self::simplify::simplify;
+pub(super) use self::slice_chains::slice_chains;
 pub(super) use self::table_writes::table_writes;
 use super::Machine;
 use crate::graph::{Node, Origin, Trace};

@@ -154,6 +154,8 @@ pub(super) fn launches(
         reference: LaunchReference { plan, stored, computed: HashMap::new(), uses: HashMap::new() },
         updates: plan.trace.updates.iter().copied().collect(),
         last_uses: last_uses(plan),
+        last_writers: last_writers(plan),
+        waiting: HashMap::new(),
         effects: Vec::new(),
     };
     for launch in 0..plan.launches.len() {
@@ -161,6 +163,7 @@ pub(super) fn launches(
             Ok(()) => {}
             Err(EarlyExit::CheckFailed) => return Ok(Ok(Vec::new())),
             Err(EarlyExit::Mismatch(reason)) => return Ok(Err(WrongLaunch { launch, reason })),
+            Err(EarlyExit::WrongResult(wrong)) => return Ok(Err(wrong)),
             Err(EarlyExit::Error(error)) => return Err(error),
         }
     }
@@ -197,12 +200,24 @@ fn last_uses(plan: &Plan) -> HashMap<NodeId, usize> {
     launches.flat_map(|(number, launch)| intermediates(plan, launch).map(move |id| (id, number))).collect()
 }
 
+/// The last launch that writes each buffer.
+fn last_writers(plan: &Plan) -> HashMap<Buffer, usize> {
+    let mut writers = HashMap::new();
+    for (number, launch) in plan.launches.iter().enumerate() {
+        let written = launch.regions().zip(&launch.buffers).filter(|(region, _)| region.written);
+        writers.extend(written.map(|(_, &buffer)| (buffer, number)));
+    }
+    writers
+}
+
 /// Why the comparison of a step ends before its last launch.
 enum EarlyExit {
     /// A check failed on the device, as the reference allows.
     CheckFailed,
     /// The launch is wrong, for this reason.
     Mismatch(String),
+    /// A result of this launch or of an earlier one is wrong.
+    WrongResult(WrongLaunch),
     Error(Error),
 }
 
@@ -257,6 +272,14 @@ impl ResultLocation {
     }
 }
 
+/// What a launch should have stored, and where.
+struct ExpectedResult {
+    launch: usize,
+    node: NodeId,
+    expected: Rc<Bounded>,
+    location: ResultLocation,
+}
+
 /// A buffer as it was read from the device after a launch.
 struct Readback {
     buffer: Buffer,
@@ -272,6 +295,9 @@ struct StepComparison<'a, 's> {
     /// The next value of each variable that changes.
     updates: HashMap<usize, NodeId>,
     last_uses: HashMap<NodeId, usize>,
+    last_writers: HashMap<Buffer, usize>,
+    /// The slices of a concat are compared once all are written. Reading it after each launch would take quadratic time.
+    waiting: HashMap<Buffer, Vec<ExpectedResult>>,
     /// The outputs and variables written so far.
     effects: Vec<WrittenBuffer>,
 }
@@ -293,17 +319,20 @@ impl StepComparison<'_, '_> {
                     checks.add(&expected);
                     continue;
                 }
-                Destination::Realized | Destination::VariableSlice { .. } => {
-                    ResultLocation::whole(Buffer::Node(node), node)
-                }
-                Destination::Copy(buffer) => ResultLocation::whole(buffer, node),
+                Destination::Realized => ResultLocation::whole(Buffer::Node(node), node),
+                Destination::Copy(buffer) | Destination::Slice { buffer, .. } => ResultLocation::whole(buffer, node),
                 Destination::ConcatSlice { concat, axis, start } => {
                     ResultLocation { buffer: Buffer::Node(concat), owner: concat, slice: Some((axis, start)) }
                 }
             };
             self.reference.release(node);
-            let bytes = self.read_back(&location, &mut readbacks)?;
-            self.compare_elements(node, &expected, &location, bytes)?;
+            let buffer = location.buffer;
+            let is_complete = location.slice.is_none() || self.last_writers[&buffer] == number;
+            self.waiting.entry(buffer).or_default().push(ExpectedResult { launch: number, node, expected, location });
+            for result in is_complete.then(|| self.waiting.remove(&buffer)).flatten().into_iter().flatten() {
+                let bytes = self.read_back(&result.location, &mut readbacks)?;
+                self.compare_elements(&result, bytes)?;
+            }
         }
         if has_run {
             self.counts.launches += 1;
@@ -335,17 +364,19 @@ impl StepComparison<'_, '_> {
     fn expected_assignment(&mut self, assignment: Assignment, guard: &[NodeId]) -> Option<Assignment> {
         match assignment.to {
             // A variable is compared in full, and has a right value even if its update is skipped.
-            Destination::VariableSlice { variable, .. }
+            Destination::Slice { buffer: Buffer::Fixed(Space::Variable(variable)), .. }
             | Destination::Copy(Buffer::Fixed(Space::Variable(variable))) => {
                 let to = Destination::Copy(Buffer::Fixed(Space::Variable(variable)));
                 Some(Assignment { node: self.updates[&variable], to })
+            }
+            Destination::Slice { scatter, .. } => {
+                self.reference.holds(guard).then_some(Assignment { node: scatter, ..assignment })
             }
             _ => self.reference.holds(guard).then_some(assignment),
         }
     }
 
-    /// Reads a result's buffer from the device, once per launch: the slices of a concat share one read. A concat is
-    /// complete only after the last launch that writes it.
+    /// Reads a result's buffer from the device, once per launch: the slices of a concat share one read.
     fn read_back<'r>(&mut self, location: &ResultLocation, readbacks: &'r mut Vec<Readback>) -> Result<&'r [u8]> {
         let &ResultLocation { buffer, owner, slice } = location;
         if let Some(index) = readbacks.iter().position(|readback| readback.buffer == buffer) {
@@ -362,14 +393,9 @@ impl StepComparison<'_, '_> {
         Ok(&readbacks[readbacks.len() - 1].bytes)
     }
 
-    /// Compares the elements of `node` within `bytes`, which are those of its whole buffer.
-    fn compare_elements(
-        &mut self,
-        node: NodeId,
-        expected: &Bounded,
-        location: &ResultLocation,
-        bytes: &[u8],
-    ) -> Result<(), EarlyExit> {
+    /// Compares the elements of a result within `bytes`, which are those of its whole buffer.
+    fn compare_elements(&mut self, result: &ExpectedResult, bytes: &[u8]) -> Result<(), EarlyExit> {
+        let &ExpectedResult { launch, node, ref expected, ref location } = result;
         let dag = &self.plan.trace.dag;
         let dtype = dag[location.owner].dtype;
         let position = location.positions(dag, node);
@@ -382,10 +408,11 @@ impl StepComparison<'_, '_> {
             let found = found(first);
             let bound = expected.bound(first);
             let expected = expected.values[first];
-            return Err(EarlyExit::Mismatch(format!(
+            let reason = format!(
                 "{count} of {total} elements differ in {what}; \
                  element {first} is {found}, not {expected} within {bound:.1e}"
-            )));
+            );
+            return Err(EarlyExit::WrongResult(WrongLaunch { launch, reason }));
         }
         let undecided = (0..total).filter(|&i| expected.bound(i).is_infinite()).count();
         self.counts.elements += total - undecided;
@@ -406,6 +433,9 @@ impl StepComparison<'_, '_> {
     /// Keeps what a launch wrote, for later launches and for the whole replay, and frees the values that are now dead.
     fn keep_results(&mut self, number: usize, readbacks: Vec<Readback>) {
         for Readback { buffer, owner, bytes } in readbacks {
+            if self.plan.trace.buffer_owners.contains_key(&owner) {
+                self.reference.stored.remove(&self.plan.trace.dag.operand(owner));
+            }
             match buffer {
                 Buffer::Node(_) | Buffer::Snapshot(_) => _ = self.reference.stored.insert(owner, bytes),
                 _ => self.effects.push(WrittenBuffer { launch: number, buffer, bytes }),

@@ -42,7 +42,8 @@ pub(super) fn edges(plan: &Plan, number: usize) -> Vec<ReportEdge> {
                 format!("writes another part of {}", describe(plan, old_buffer))
             }
             Some((_, old_buffer, ..)) => format!("reuses the bytes of {}", describe(plan, old_buffer)),
-            None => "needs the outcome of the checks that it waits for".to_owned(),
+            None if launch.reads_latch() => "needs the outcome of the checks that it waits for".to_owned(),
+            None => "needs some of the many launches that it waits for".to_owned(),
         }
     };
     let pdl_note = |from| if launch.pdl_after == Some(from) { ", and starts early by PDL" } else { "" };
@@ -57,7 +58,7 @@ pub(super) fn edges(plan: &Plan, number: usize) -> Vec<ReportEdge> {
 pub(super) fn stops(plan: &Plan, number: usize, writers: &HashMap<Buffer, Vec<usize>>) -> Vec<ReportEdge> {
     let launch = &plan.launches[number];
     let mut reasons = BTreeMap::new();
-    let known: HashMap<_, _> = launch.stops.iter().map(|&(node, stop)| (Buffer::Node(node), stop)).collect();
+    let known: HashMap<_, _> = launch.stops.iter().map(|&(node, stop)| (Buffer::of(&plan.trace, node), stop)).collect();
     for (_, buffer) in launch.regions().zip(&launch.buffers).filter(|(region, _)| !region.written) {
         let all = writers.get(buffer).filter(|_| !matches!(buffer, Buffer::Fixed(_))).map_or(&[][..], Vec::as_slice);
         // The last writer stands for all parts of a concat, which may be thousands.
@@ -89,6 +90,7 @@ fn explain(stop: Option<FusionStop>, plan: &Plan, writer: usize, reader: usize) 
         Some(FusionStop::Concat) => {
             "a concat lies between them, whose slices are all written before it is read".to_owned()
         }
+        Some(FusionStop::InPlace) => "a slice_scatter that writes in place has a launch of its own".to_owned(),
         Some(FusionStop::Guard) => "they run under different `when` conditions".to_owned(),
         Some(FusionStop::Round) => {
             format!("#{reader} belongs to a later recomputation, which must not run as early as #{writer}")

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
+use super::super::math::Numeric;
 use super::access::TileAccess;
 use super::bytecode::{Action, Bytecode, Instruction, TilePhase};
 use super::registers::{RegisterFile, Registers, typed};
@@ -11,6 +12,7 @@ use super::simd::vectorized;
 use super::tiling::TileRanges;
 use super::{CpuArg, Latch, arithmetic};
 use crate::base::DType;
+use crate::base::Value;
 use crate::compile::{Expr, LoopLevel, POINT, STEP};
 
 /// Runs the tiles with the indices `tiles`.
@@ -69,15 +71,18 @@ impl TileInterpreter<'_, '_> {
         let len = lens[level as usize];
         let is_column = self.bytecode.tiling.lanes.inner > 1;
         match action {
-            Action::Compute(Expr::Number(param)) => registers.splat(result, self.args[*param].value as i64),
+            Action::Compute(Expr::Number(param)) => {
+                let value = Value::read(dtype, &self.args[*param].value.to_le_bytes()[..dtype.size()]);
+                typed!(dtype, |T| registers.splat(result, T::from_value(value)))
+            }
             Action::Compute(Expr::Reduce(kind, _)) => {
                 arithmetic::reduce(*kind, instruction, registers, tile, is_column)
             }
             Action::Compute(expr) => arithmetic::compute(expr, instruction, registers, len),
             Action::Superinstruction(superinstruction) => superinstruction.compute(registers, len),
-            Action::Broadcast(from_reach) => typed!(dtype, |T| {
+            Action::Broadcast(from_level) => typed!(dtype, |T| {
                 let from = operands[0];
-                if lens[*from_reach as usize] == 1 || registers.splat_value::<T>(from).is_some() {
+                if lens[*from_level as usize] == 1 || registers.splat_value::<T>(from).is_some() {
                     registers.splat(result, registers.element::<T>(from, 0))
                 } else {
                     vectorized!(broadcast_points::<T>(registers, result, from, tile, is_column))
