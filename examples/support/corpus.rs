@@ -102,34 +102,14 @@ fn read_text(path: &Path) -> io::Result<String> {
 
 /// UTF-8, or UTF-16 if a byte-order mark says so.
 pub fn decode_text(bytes: &[u8]) -> Result<String, &'static str> {
-    let (encoding, (text, is_damaged)) = match bytes {
-        [0xff, 0xfe, body @ ..] => ("UTF-16LE", decode_utf16(body, u16::from_le_bytes)),
-        [0xfe, 0xff, body @ ..] => ("UTF-16BE", decode_utf16(body, u16::from_be_bytes)),
-        [0xef, 0xbb, 0xbf, body @ ..] | body => ("UTF-8", decode_utf8(body)),
-    };
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
     if text.contains('\0') {
         return Err("it holds NUL bytes, so it is binary or in another encoding; save it as UTF-8");
     }
     if is_damaged {
-        eprintln!("warning: some bytes are not {encoding}, and are read as \u{fffd}; save the text as UTF-8");
+        eprintln!("warning: some bytes are not {}, and are read as \u{fffd}; save the text as UTF-8", encoding.name());
     }
-    Ok(text)
-}
-
-/// Returns the text, and whether any invalid bytes were replaced.
-fn decode_utf8(bytes: &[u8]) -> (String, bool) {
-    (String::from_utf8_lossy(bytes).into_owned(), str::from_utf8(bytes).is_err())
-}
-
-/// Returns the text, and whether any invalid bytes were replaced.
-fn decode_utf16(bytes: &[u8], read_unit: fn([u8; 2]) -> u16) -> (String, bool) {
-    let (pairs, odd_byte) = bytes.as_chunks();
-    let mut units: Vec<u16> = pairs.iter().copied().map(read_unit).collect();
-    // A text that is cut off inside a character ends in one unpaired surrogate, which decodes as one replacement.
-    if !odd_byte.is_empty() && !matches!(units.last(), Some(0xd800..0xdc00)) {
-        units.push(0xd800);
-    }
-    (String::from_utf16_lossy(&units), String::from_utf16(&units).is_err())
+    Ok(text.into_owned())
 }
 
 /// Every Rust file under `src`, in order of path.

@@ -8,6 +8,7 @@ mod number;
 mod syntax;
 mod vocabulary;
 
+use std::borrow::Cow;
 use std::io::Write;
 use std::path::Path;
 
@@ -40,7 +41,7 @@ impl Graph {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let name = path.to_string_lossy();
-        build::graph(&name, &decode(&name, read_file(path, MAX_BYTES)?)?)
+        build::graph(&name, &decode(&name, &read_file(path, MAX_BYTES)?)?)
     }
 
     /// Writes the graph as a `.rfn` file, with source lines. The file is replaced atomically. It holds
@@ -68,28 +69,20 @@ fn too_large() -> String {
     format!("the text passes the limit of {} MiB or {} lines", MAX_BYTES >> 20, build::MAX_LINES)
 }
 
-fn decode(name: &str, bytes: Vec<u8>) -> Result<String> {
+fn decode<'a>(name: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>> {
     let invalid = |reason: String| Error::InvalidFile { path: name.into(), reason };
-    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
-        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
-            return Err(invalid("it is UTF-32; save it as UTF-8".to_owned()));
-        }
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ if bytes.iter().take(16).any(|&byte| byte == 0) => {
-            return Err(invalid("it is binary, or UTF-16 with no byte-order mark, and not `.rfn` text".to_owned()));
-        }
-        _ => {
-            return String::from_utf8(bytes).map_err(|error| {
-                let line = 1 + error.as_bytes()[..error.utf8_error().valid_up_to()]
-                    .iter()
-                    .filter(|&&byte| byte == b'\n')
-                    .count();
-                invalid(format!("line {line} is not UTF-8; save a `.rfn` file in that encoding"))
-            });
-        }
-    };
-    let (units, rest) = bytes.as_chunks();
-    let text = char::decode_utf16(units.iter().map(|&pair| unit(pair))).collect::<Result<String, _>>();
-    text.ok().filter(|_| rest.is_empty()).ok_or_else(|| invalid("it starts as UTF-16, but is damaged".to_owned()))
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    if text.chars().take(8).any(|character| character == '\0') {
+        return Err(invalid(
+            "it is binary, UTF-32, or UTF-16 with no byte-order mark; save `.rfn` text as UTF-8".to_owned(),
+        ));
+    }
+    if is_damaged {
+        let line = 1 + text.chars().take_while(|&c| c != char::REPLACEMENT_CHARACTER).filter(|&c| c == '\n').count();
+        return Err(invalid(format!(
+            "line {line} is not {}, or is damaged; save a `.rfn` file as UTF-8",
+            encoding.name()
+        )));
+    }
+    Ok(text)
 }
