@@ -39,6 +39,14 @@ impl<'g> ImportedValue<'g> {
         Self { depends_on_inputs, ..self }
     }
 
+    /// The value in `f32` if it is a computed tensor of 16-bit floats.
+    pub fn widened(&self) -> Self {
+        match self.tensor.get().filter(|tensor| tensor.dtype().is_float() && self.known.is_none()) {
+            Some(tensor) => Self { tensor: tensor.cast(tensor.dtype().wide()).into(), ..self.clone() },
+            None => self.clone(),
+        }
+    }
+
     fn not_a_tensor(&self) -> Mistake {
         self.sequence.as_ref().map_or(Mistake::Earlier, |_| Mistake::argument("only SequenceAt takes a sequence"))
     }
@@ -213,9 +221,7 @@ impl<'a, 'g> NodeContext<'a, 'g> {
                 "text",
                 |attribute| if let Attribute::Text(text) = attribute { Some(&**text) } else { None },
             )?;
-        Ok(given
-            .filter(|word| !word.is_empty())
-            .unwrap_or_else(|| super::ops::choices(self.node.operator.name, name)[0]))
+        Ok(given.filter(|word| !word.is_empty()).unwrap_or_else(|| self.node.operator.choices(name)[0]))
     }
 
     /// The axis of `x` that the attribute `axis` names.

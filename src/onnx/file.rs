@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Input;
-use super::ops::Operator;
+use super::ops::{InputUse, Operator};
 use crate::base::{Error, HostTensor, Site};
 
 /// A value, which is a tensor or a sequence that nodes pass by name, as an index into [`OnnxFile::names`].
@@ -28,6 +28,8 @@ pub(super) struct OnnxFile {
     pub decides_shapes: Vec<bool>,
     /// The PyTorch parameters that the nodes' metadata names as their arguments before the export.
     pub noted_parameters: HashSet<String>,
+    /// Whether the file names PyTorch as its producer.
+    pub is_from_pytorch: bool,
 }
 
 pub(super) struct Initializer {
@@ -74,6 +76,8 @@ pub(super) struct OnnxNode {
     pub scope: String,
     pub site: Site,
     pub gradient_stop: Option<GradientStop>,
+    /// Whether the node came from the `forward` of a `torch.autograd.Function`.
+    pub is_in_autograd_function: bool,
 }
 
 /// Where PyTorch passes no gradient through a node. ONNX itself has no way to say so.
@@ -110,7 +114,20 @@ impl OnnxFile {
             outputs: Vec::new(),
             decides_shapes: Vec::new(),
             noted_parameters: HashSet::new(),
+            is_from_pytorch: false,
         }
+    }
+
+    /// For each value, the value that it is a copy of in another shape or type, or else itself. The nodes have to be
+    /// sorted.
+    pub fn originals(&self) -> Vec<OnnxValueId> {
+        let mut originals = Vec::from_iter(0..self.names.len());
+        for node in self.nodes.iter().filter(|node| node.operator.input_use(0) == Some(InputUse::Copied)) {
+            if let (&[Some(from), ..], &[Some(to)]) = (&node.inputs[..], &node.outputs[..]) {
+                originals[to] = originals[from];
+            }
+        }
+        originals
     }
 
     pub fn invalid(&self, reason: impl Into<String>) -> Error {
@@ -121,6 +138,19 @@ impl OnnxFile {
 impl OnnxNode {
     pub fn attribute(&self, name: &str) -> Option<&Attribute> {
         self.attributes.iter().find(|(key, _)| *key == name).map(|(_, attribute)| attribute)
+    }
+
+    /// The tensor that the node holds, if it is a constant.
+    pub fn constant(&self) -> Option<&HostTensor> {
+        match (self.operator.inputs, &self.attributes[..]) {
+            ([], [(_, Attribute::Tensor(values))]) => Some(values),
+            _ => None,
+        }
+    }
+
+    /// The inputs that are given, each with its index.
+    pub fn given_inputs(&self) -> impl Iterator<Item = (usize, OnnxValueId)> {
+        self.inputs.iter().enumerate().filter_map(|(index, &value)| Some((index, value?)))
     }
 
     /// Whether the node asks for the optional output at `index`.

@@ -4,7 +4,6 @@
 //! once.
 
 use super::call::{ImportedValue, NodeContext};
-use super::file::Attribute;
 use super::ops::InputUse;
 use crate::base::{HostTensor, Value};
 use crate::graph::{CheckKind, Graph, Mistake, Op, Recorded, Tensor};
@@ -24,11 +23,8 @@ pub(super) struct ConstantFolder {
 impl ConstantFolder {
     /// The node's outputs, or `None` if an input is unknown or the work exceeds the budget.
     pub fn fold(&mut self, call: &NodeContext<'_, '_>, decides_shapes: bool) -> Recorded<Option<Vec<HostTensor>>> {
-        if let ("Constant", [(_, Attribute::Tensor(values))]) = (call.node.operator.name, &call.node.attributes[..]) {
-            return Ok(Some(vec![values.clone()]));
-        }
-        if call.node.operator.name == "SequenceAt" {
-            return Ok(call.sequence_element()?.known.clone().map(|values| vec![values]));
+        if let Some(values) = (call.node.operator.known_result)(call)? {
+            return Ok(Some(vec![values]));
         }
         let tier = usize::from(decides_shapes);
         let spent = &mut self.spent[tier];

@@ -3,9 +3,10 @@
 use super::call::{ImportedValue, NodeContext, is_same_dtype};
 use super::file::{Initializer, InitializerRole, OnnxNode};
 use super::fold::ConstantFolder;
+use super::loss_nodes::{self, LeadsTo};
 use super::{Input, Model};
 use crate::base::{Label, shape};
-use crate::graph::{Graph, Init, Mistake, Origin, Recorded, Role, Tensor};
+use crate::graph::{Graph, Init, Mistake, Origin, Precision, Recorded, Role, Tensor};
 
 /// The most ops that one recording of a model may add.
 const MAX_OPS: usize = 1_000_000;
@@ -46,7 +47,7 @@ pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>])
         Ok(model_origin)
     })?;
     graph.check().ok()?;
-    for node in &file.nodes {
+    for (node, destination) in file.nodes.iter().zip(loss_nodes::destinations(file)) {
         let scope = [&*model_origin.scope, &node.scope]
             .into_iter()
             .filter(|part| !part.is_empty())
@@ -55,7 +56,7 @@ pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>])
         let call = Label::Static(node.operator.name);
         let site = node.site.clone();
         let origin = Origin { call, scope: scope.into(), site, phase: model_origin.phase };
-        graph.attempt_about(origin, || node.title(), || importer.record_node(node))?;
+        graph.attempt_about(origin, || node.title(), || importer.record_node(node, destination))?;
     }
     let outputs = || file.outputs.iter().map(|&value| importer.values[value].tensor(graph)).collect();
     graph.attempt_about(model_origin, || "an ONNX output".to_owned(), outputs)
@@ -86,8 +87,9 @@ impl<'g> Importer<'_, 'g> {
     }
 
     fn declare(&mut self, initializer: &Initializer) -> Recorded<()> {
-        let Initializer { value, tensor, role, .. } = initializer;
+        let Initializer { value, tensor, .. } = initializer;
         let model = self.model;
+        let role = model.role(initializer);
         let graph = self.graph;
         self.values[*value] = ImportedValue::known(tensor.clone());
         let variable_role = match role {
@@ -103,30 +105,30 @@ impl<'g> Importer<'_, 'g> {
             model.owner,
             "belongs to another layer; give the model a `prefix`, or clone it to share its weights",
         )?;
-        let is_frozen = model.frozen.iter().any(|prefix| model.file.names[*value].starts_with(prefix));
+        let is_frozen = model.is_frozen(*value);
         if is_frozen && variable_role == Role::Param {
             graph.freeze([variable]);
         }
         if !model.file.decides_shapes[*value] {
             self.values[*value] = ImportedValue::computed(variable.get());
-            self.values[*value].statistic = (*role == InitializerRole::RunningStat && !is_frozen).then_some(variable);
+            self.values[*value].statistic = (role == InitializerRole::RunningStat && !is_frozen).then_some(variable);
         }
         Ok(())
     }
 
-    fn record_node(&mut self, node: &OnnxNode) -> Recorded<()> {
+    fn record_node(&mut self, node: &OnnxNode, destination: LeadsTo) -> Recorded<()> {
         let file = &self.model.file;
         let graph = self.graph;
         if !node.inputs.is_empty() && node.operator.input_use(node.inputs.len() - 1).is_none() {
             return Err(Mistake::argument(format!("{} inputs are too many", node.inputs.len())));
         }
         let inputs = node.inputs.iter().map(|value| value.map(|value| &self.values[value])).collect();
-        let call = NodeContext { graph, node, opset: file.opset, mode: graph.mode(), inputs };
+        let call = NodeContext { graph, node, opset: file.opset, mode: graph.mode().or(self.model.mode), inputs };
         let decides_shapes = node.outputs.iter().flatten().any(|&value| file.decides_shapes[value]);
         let depends_on_inputs = call.inputs.iter().flatten().any(|input| input.depends_on_inputs);
         let mut results: Vec<_> = match self.constant_folder.fold(&call, decides_shapes)? {
             Some(known) => known.into_iter().map(ImportedValue::known).collect(),
-            None => (node.operator.record)(&call)?
+            None => record_operator(&call, destination)?
                 .into_iter()
                 .map(|tensor| ImportedValue::computed(tensor).with_depends_on_inputs(depends_on_inputs))
                 .collect(),
@@ -137,7 +139,7 @@ impl<'g> Importer<'_, 'g> {
                 "its result {shape:?} passes the limit of 2^{MAX_RESULT_BITS} elements"
             )));
         }
-        if node.operator.name == "SplitToSequence" {
+        if node.operator.gives_sequence {
             self.sequence_elements += results.len();
             results = vec![ImportedValue::sequence(results).with_depends_on_inputs(depends_on_inputs)];
         }
@@ -151,5 +153,36 @@ impl<'g> Importer<'_, 'g> {
             return Err(Mistake::argument(format!("the model passes the limit of {MAX_OPS} ops")));
         }
         Ok(())
+    }
+}
+
+/// Records a node's operator. Under mixed precision, one that is part of a loss computes in `f32`.
+fn record_operator<'g>(call: &NodeContext<'_, 'g>, destination: LeadsTo) -> Recorded<Vec<Tensor<'g>>> {
+    let operator = call.node.operator;
+    if call.graph.precision().narrow().is_none() || destination == LeadsTo::OnlyProducts {
+        return (operator.record)(call);
+    }
+    if operator.is_product || destination == LeadsTo::Output {
+        let results = (operator.record)(call)?;
+        // A single number may be a sum that is spelled as a pool, or as a product of two activations.
+        let is_activation = |input: &&ImportedValue<'g>| input.depends_on_inputs || input.known.is_some();
+        let is_sum = results.iter().all(|result| result.numel() == 1 && result.dtype().size() == 2)
+            && call.inputs.iter().flatten().all(is_activation)
+            && call
+                .inputs
+                .iter()
+                .flatten()
+                .flat_map(|input| input.dtype_and_shape())
+                .any(|(_, dims)| shape::count(&dims) > 1);
+        if !is_sum {
+            return Ok(results);
+        }
+    }
+    let widened: Vec<_> = call.inputs.iter().map(|input| input.map(ImportedValue::widened)).collect();
+    let inputs = widened.iter().map(Option::as_ref).collect();
+    let call = NodeContext { graph: call.graph, node: call.node, opset: call.opset, mode: call.mode, inputs };
+    match operator.is_product {
+        true => call.graph.with_precision(Precision::Strict, || (operator.record)(&call)),
+        false => (operator.record)(&call),
     }
 }

@@ -16,16 +16,19 @@
 //! `docs/onnx.md` lists the operators and the limits, and says how to export from PyTorch.
 
 mod call;
+mod constants;
 mod external;
 mod file;
 mod fold;
 mod import;
 mod input;
+mod loss_nodes;
 mod ops;
 mod order;
 mod provenance;
 mod read;
 mod roles;
+mod training;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -37,15 +40,15 @@ pub use input::{Input, Size};
 
 use self::file::{Initializer, InitializerRole, OnnxFile, OnnxValueId};
 use crate::base::{Error, HostTensor, IntoShape, Result, Site};
-use crate::graph::{Graph, Mistake, Origin, Owner, Port, Tensor};
+use crate::graph::{Graph, Mistake, Mode, Origin, Owner, Port, Tensor};
 use crate::nn::Layer;
 
 /// An ONNX model. Like any layer it borrows no graph, and declares its variables by name in each graph that it is
 /// recorded in. Clones share the weights.
 ///
-/// Outside [`Graph::with_mode`] it computes exactly what the file says. Under [`Mode::Train`](crate::Mode::Train)
+/// Outside [`Graph::with_mode`] it computes exactly what the file says. Under [`Mode::Train`]
 /// dropout is active, and batch norms use the batch's statistics and update their running ones. Under
-/// [`Mode::Eval`](crate::Mode::Eval) dropout is off, and batch norms use their running statistics.
+/// [`Mode::Eval`] dropout is off, and batch norms use their running statistics.
 #[derive(Clone)]
 #[must_use]
 pub struct Model {
@@ -54,6 +57,10 @@ pub struct Model {
     created_at: &'static Location<'static>,
     prefix: String,
     frozen: Vec<String>,
+    /// The initializers that train, whatever their roles and `frozen` say.
+    unfrozen: BTreeSet<OnnxValueId>,
+    /// The mode outside [`Graph::with_mode`].
+    mode: Option<Mode>,
     bound: BTreeMap<OnnxValueId, HostTensor>,
     /// The shapes of inputs for which the file gives none.
     shapes: BTreeMap<OnnxValueId, Vec<usize>>,
@@ -76,6 +83,8 @@ impl Model {
             created_at: Location::caller(),
             prefix: String::new(),
             frozen: Vec::new(),
+            unfrozen: BTreeSet::new(),
+            mode: None,
             bound: BTreeMap::new(),
             shapes: BTreeMap::new(),
             sizes: BTreeMap::new(),
@@ -102,6 +111,30 @@ impl Model {
         self.saved_initializers().map(|initializer| self.port(initializer)).collect()
     }
 
+    /// The floats that are taken for constants or buffers, and so never change. [`unfreeze`](Self::unfreeze) trains one.
+    pub fn constants(&self) -> Vec<Port> {
+        let is_held = |initializer: &&Initializer| {
+            [InitializerRole::State, InitializerRole::Data].contains(&self.role(initializer))
+        };
+        self.trainable_initializers().filter(is_held).map(|initializer| self.port(initializer)).collect()
+    }
+
+    /// Whether the file has an active dropout, or a batch norm that uses the batch's statistics, as a model that is
+    /// exported from PyTorch's `train()` has. It then predicts that way too, unless a [mode](Self::mode) is set.
+    pub fn is_in_training_mode(&self) -> bool {
+        training::is_in_training_mode(&self.file)
+    }
+
+    /// A sentence for each sign in the file that the model will not train as it did in PyTorch: a batch norm with
+    /// `momentum=None`, or an `autograd.Function`.
+    pub fn training_warnings(&self) -> Vec<String> {
+        let statistics =
+            self.file.initializers.iter().filter(|initializer| initializer.role == InitializerRole::RunningStat);
+        let updated: BTreeSet<_> =
+            statistics.map(|statistic| statistic.value).filter(|&value| !self.is_frozen(value)).collect();
+        training::warnings(&self.file, |value| updated.contains(&value))
+    }
+
     /// Whether PyTorch's exporter has merged, transposed or renamed weights. The model still computes the same, but it
     /// trains differently, and its variables no longer match the `state_dict`.
     pub fn has_folded_weights(&self) -> bool {
@@ -124,6 +157,28 @@ impl Model {
         }
         self.frozen.push(prefix);
         Ok(self)
+    }
+
+    /// Trains the tensor that has exactly this name in the file, even if it is one of the [constants](Self::constants),
+    /// or under a frozen prefix.
+    #[track_caller]
+    pub fn unfreeze(mut self, name: &str) -> Result<Self> {
+        let name_of = |initializer: &Initializer| &*self.file.names[initializer.value];
+        let found = self.trainable_initializers().find(|initializer| name_of(initializer) == name);
+        if let Some(&Initializer { value, .. }) = found {
+            self.unfrozen.insert(value);
+            return Ok(self);
+        }
+        if self.file.initializers.iter().any(|initializer| name_of(initializer) == name) {
+            let reason = "it holds no floats, decides a shape, or is a running statistic, so it cannot be trained";
+            return Err(Error::argument(format!("tensor {name:?}"), reason));
+        }
+        Err(Error::unknown("variable", name, self.trainable_initializers().map(name_of), Site::caller()))
+    }
+
+    /// Sets the mode that holds outside [`Graph::with_mode`], as in [`to_graph`](Self::to_graph), in place of the file's.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode: Some(mode), ..self }
     }
 
     /// Binds an input to constant values, [converted](HostTensor::convert) to its type. An input that [decides
@@ -217,7 +272,22 @@ impl Model {
         self.file
             .initializers
             .iter()
-            .filter(|initializer| ![InitializerRole::Constant, InitializerRole::Data].contains(&initializer.role))
+            .filter(|initializer| ![InitializerRole::Constant, InitializerRole::Data].contains(&self.role(initializer)))
+    }
+
+    /// The initializers that are parameters, or could be.
+    fn trainable_initializers(&self) -> impl Iterator<Item = &Initializer> {
+        self.file.initializers.iter().filter(|Initializer { value, tensor, role, .. }| {
+            tensor.dtype().is_float() && !self.file.decides_shapes[*value] && *role != InitializerRole::RunningStat
+        })
+    }
+
+    fn role(&self, initializer: &Initializer) -> InitializerRole {
+        if self.unfrozen.contains(&initializer.value) { InitializerRole::Param } else { initializer.role }
+    }
+
+    fn is_frozen(&self, value: OnnxValueId) -> bool {
+        !self.unfrozen.contains(&value) && self.frozen.iter().any(|prefix| self.file.names[value].starts_with(prefix))
     }
 
     fn port(&self, Initializer { value, tensor, .. }: &Initializer) -> Port {

@@ -109,7 +109,7 @@ fn skip_copies_of_buffers(file: &mut OnnxFile, order: &[usize]) {
     for &index in order {
         let node = &mut file.nodes[index];
         node.inputs.iter_mut().flatten().for_each(|value| *value = *originals.get(value).unwrap_or(value));
-        if let ("Identity", &[Some(from)], &[Some(to)]) = (node.operator.name, &node.inputs[..], &node.outputs[..])
+        if let (true, &[Some(from)], &[Some(to)]) = (node.operator.is_identity, &node.inputs[..], &node.outputs[..])
             && originals.contains_key(&from)
         {
             originals.insert(to, from);

@@ -41,6 +41,14 @@ pub(super) fn gradient_stop(metadata: &MetadataProps<'_>) -> Option<GradientStop
     }
 }
 
+/// Whether the Python stack trace passes through the `forward` of an `autograd.Function`. The exporter leaves out
+/// PyTorch's own frame for `Function.apply`, so it shows as a call of `.apply(` right before a `forward`.
+pub(super) fn is_in_autograd_function(metadata: &MetadataProps<'_>) -> bool {
+    let frames = lookup(metadata, "pkg.torch.onnx.stack_trace").unwrap_or_default().split("File \"");
+    let is_forward = |frame: &str| frame.lines().next().is_some_and(|line| line.ends_with(", in forward"));
+    frames.clone().zip(frames.skip(1)).any(|(caller, callee)| caller.contains(".apply(") && is_forward(callee))
+}
+
 /// The path of a node's module, from an entry such as `['', 'body', 'body.fc', 'linear']`, or else from a node name
 /// such as `/body/fc/Gemm`.
 pub(super) fn scope(name: &str, metadata: &MetadataProps<'_>) -> String {

@@ -167,6 +167,7 @@ impl ModelReader<'_> {
         })?;
         // Files from before IR version 3 name no opset.
         self.file.opset = opset.or(version.filter(|&version| version < 3).map(|_| 1)).unwrap_or(0);
+        self.file.is_from_pytorch = budget.last_bytes(message, 2)? == Some(b"pytorch");
         self.graph(graph)?;
         if self.file.opset < 1 && (self.missing.is_empty() || !self.file.nodes.is_empty()) {
             return Err(malformed("it names no opset"));
@@ -311,6 +312,7 @@ impl ModelReader<'_> {
             scope,
             site,
             gradient_stop,
+            is_in_autograd_function: provenance::is_in_autograd_function(&metadata),
         };
         budget.for_each_bytes(message, 5, |attribute| {
             let key = budget.text(attribute, 1)?;

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use super::constants::ConstantFinder;
 use super::file::{ExporterKind, Initializer, InitializerRole, OnnxFile};
 use super::ops::InputUse;
 use crate::base::{DType, HostTensor};
@@ -22,26 +23,36 @@ pub(super) fn assign(file: &mut OnnxFile) {
     let mut uses = vec![ValueUse::None; file.names.len()];
     for node in file.nodes.iter().rev() {
         let output_decides_shapes = node.outputs.iter().flatten().any(|&value| decides_shapes[value]);
-        for (index, value) in node.inputs.iter().enumerate().filter_map(|(index, &value)| Some((index, value?))) {
+        for (index, value) in node.given_inputs() {
             let input_use = node.operator.input_use(index);
             decides_shapes[value] |= input_use == Some(InputUse::DecidesShape)
                 || (output_decides_shapes && input_use != Some(InputUse::TypeOnly));
             uses[value] = match (uses[value], input_use) {
                 (before, Some(InputUse::TypeOnly)) => before,
-                (ValueUse::Data, _) | (_, Some(InputUse::Data | InputUse::Variadic) | None) => ValueUse::Data,
+                (ValueUse::Data, _) => ValueUse::Data,
                 (before, Some(InputUse::RunningStat))
                     if [ValueUse::None, ValueUse::RunningStat(index)].contains(&before) =>
                 {
                     ValueUse::RunningStat(index)
                 }
-                _ => ValueUse::NoGradient,
+                (_, Some(InputUse::NoGradient | InputUse::RunningStat | InputUse::DecidesShape)) => {
+                    ValueUse::NoGradient
+                }
+                _ => ValueUse::Data,
             };
         }
     }
     let has_exporter_kinds = file.initializers.iter().any(|initializer| initializer.exporter_kind.is_some());
+    let constant_finder = ConstantFinder::new(file);
     for initializer in &mut file.initializers {
         initializer.role =
             role_of(initializer, decides_shapes[initializer.value], uses[initializer.value], has_exporter_kinds);
+        // Such a constant is state, so that checkpoints have the same keys whether it is trained or held.
+        if (initializer.role, initializer.exporter_kind) == (InitializerRole::Param, None)
+            && constant_finder.is_constant(&file.names[initializer.value], initializer)
+        {
+            initializer.role = InitializerRole::State;
+        }
     }
     file.inputs.iter_mut().for_each(|(value, input)| input.decides_shapes = decides_shapes[*value]);
     file.decides_shapes = decides_shapes;
@@ -57,8 +68,7 @@ pub(super) fn has_folded_weights(file: &OnnxFile) -> bool {
         .filter(|initializer| initializer.exporter_kind == Some(ExporterKind::Parameter))
         .count();
     let has_exporter_kinds = !file.noted_parameters.is_empty() || parameter_count > 0;
-    let copies =
-        file.nodes.iter().filter(|node| node.operator.name == "Identity" && node.name.starts_with("Identity_"));
+    let copies = file.nodes.iter().filter(|node| node.operator.is_identity && node.name.starts_with("Identity_"));
     let copied: HashSet<_> = copies.flat_map(|node| node.inputs.iter().flatten()).collect();
     let is_folded = |initializer: &Initializer| {
         has_exporter_kinds && initializer.exporter_kind.is_none()

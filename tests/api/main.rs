@@ -35,6 +35,8 @@ mod newcomers;
 mod onnx_command;
 mod onnx_files;
 mod onnx_models;
+mod onnx_training;
+mod onnx_training_command;
 mod onnx_writer;
 mod ops;
 mod plans;

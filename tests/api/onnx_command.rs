@@ -15,14 +15,14 @@ use crate::command::program;
 use crate::onnx_writer::{FLOAT, INT64, classifier, graph};
 use crate::tensor_files::{dictionary, npy};
 
-const ROWS: usize = 200;
+pub const ROWS: usize = 200;
 const TRAIN: &str = "train open.onnx --feed x=x.npy --labels y.npy --lr 0.02";
 
 /// A folder with the classifier, at an open and at a fixed batch, and points in three sectors.
-struct Folder(tempfile::TempDir);
+pub struct Folder(pub tempfile::TempDir);
 
 impl Folder {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let folder = Self(tempfile::tempdir().unwrap());
         classifier("batch").save(&folder.0, "open.onnx");
         classifier("8").save(&folder.0, "fixed.onnx");
@@ -37,7 +37,7 @@ impl Folder {
         std::fs::write(self.0.path().join(format!("{name}.npy")), file).unwrap();
     }
 
-    fn npy(&self, name: &str, shape: &str, values: impl Iterator<Item = f64>) {
+    pub fn npy(&self, name: &str, shape: &str, values: impl Iterator<Item = f64>) {
         self.write(name, "<f8", shape, values.flat_map(f64::to_le_bytes).collect());
     }
 
@@ -54,19 +54,28 @@ impl Folder {
 
     /// The output, if the exit code and the errors are as expected.
     #[track_caller]
-    fn expect(&self, line: &str, code: i32, words: &str) -> String {
+    pub fn expect(&self, line: &str, code: i32, words: &str) -> String {
         let output = self.command(line).output().unwrap();
         let errors = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.code() == Some(code) && errors.contains(words), "{line}: {}: {errors}", output.status);
         String::from_utf8(output.stdout).unwrap()
     }
 
+    /// The errors, if the exit code is as expected.
     #[track_caller]
-    fn epochs(&self, line: &str, words: &str) -> Vec<Value> {
+    pub fn errors(&self, line: &str, code: i32) -> String {
+        let output = self.command(line).output().unwrap();
+        let errors = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(output.status.code(), Some(code), "{line}: {errors}");
+        errors
+    }
+
+    #[track_caller]
+    pub fn epochs(&self, line: &str, words: &str) -> Vec<Value> {
         self.expect(&format!("{line} --json"), 0, words).lines().map(|line| line.parse().unwrap()).collect()
     }
 
-    fn tensors(&self, name: &str) -> BTreeMap<String, HostTensor> {
+    pub fn tensors(&self, name: &str) -> BTreeMap<String, HostTensor> {
         HostTensor::load_all(self.0.path().join(name)).unwrap()
     }
 }

@@ -48,6 +48,13 @@ impl Message {
         self.bytes(5, Self::default().bytes(1, name).number(3, value).number(20, 2))
     }
 
+    /// Adds a float attribute to a node.
+    pub fn float(self, name: &str, value: f32) -> Self {
+        let mut attribute = Self::default().bytes(1, name).number(20, 1);
+        attribute.0.extend([&[2 << 3 | 5][..], &value.to_le_bytes()].concat());
+        self.bytes(5, attribute)
+    }
+
     /// Adds a node to a graph.
     pub fn node(self, node: Self) -> Self {
         self.bytes(1, node)
@@ -130,4 +137,20 @@ pub fn classifier(batch: &str) -> Message {
         .nodes("a = MatMul x body.weight; b = BatchNormalization a norm.weight norm.bias norm.running_mean norm.running_var")
         .nodes("c = Relu b; d = Dropout c rate; logits = Gemm d head.weight head.bias")
         .output("logits")
+}
+
+/// From 2 features to 1, through a layer norm and a GELU that are spelled out, with their constants as initializers.
+pub fn converted() -> Message {
+    let constants = [("eps", 1e-12), ("two", 2.0), ("half", 0.5), ("one", 1.0), ("root", std::f32::consts::SQRT_2)];
+    constants
+        .into_iter()
+        .fold(graph().input("x", FLOAT, "n 2"), |file, (name, value)| file.floats(name, &[], &[value]))
+        .floats("first", &[2, 3], &[0.5, -1.0, 0.25, 2.0, -0.5, 1.0])
+        .floats("second", &[3, 1], &[0.5, -0.25, 1.0])
+        .floats("offset", &[1], &[0.125])
+        .integers("last", &[1], &[-1])
+        .nodes("a = MatMul x first; mean = ReduceMean a last; d = Sub a mean; s = Pow d two; v = ReduceMean s last")
+        .nodes("e = Add v eps; r = Sqrt e; n = Div d r; q = Div n root; f = Erf q; p = Add f one; h = Mul n half")
+        .nodes("g = Mul h p; o = MatMul g second; y = Add o offset")
+        .output("y")
 }

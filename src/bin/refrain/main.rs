@@ -92,6 +92,10 @@ fn note(text: impl Display) {
     _ = writeln!(io::stderr(), "note: {text}");
 }
 
+fn warning(text: impl Display) {
+    _ = writeln!(io::stderr(), "warning: {text}");
+}
+
 fn describe(port: &Port) -> String {
     format!("{:?} ({}{:?})", port.name(), port.dtype(), port.shape())
 }

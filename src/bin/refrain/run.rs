@@ -4,16 +4,25 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::Write;
 use std::path::PathBuf;
 
-use refrain::{DType, Error, HostTensor, Port, Run};
+use refrain::onnx::Model;
+use refrain::{DType, Error, HostTensor, Mode, Port, Run};
 use serde_json::{Map, Value, json};
 
 use crate::session::SessionArgs;
-use crate::{CommandError, CommandResult, describe, output, short_list};
+use crate::{CommandError, CommandResult, describe, output, short_list, source, warning};
 
 /// How many launches may be queued ahead of the one whose outputs are printed.
 const MAX_IN_FLIGHT: usize = 3;
 /// How many elements of an output a line of text shows.
 const MAX_SHOWN_ELEMENTS: usize = 8;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum ModeName {
+    /// Without dropout, and with the running statistics of batch norms
+    Eval,
+    /// With dropout, and with each batch's statistics, which update the running ones
+    Train,
+}
 
 /// Replay a graph, and print each step's outputs
 #[derive(clap::Args)]
@@ -27,6 +36,9 @@ pub struct RunArgs {
     /// After the last batch comes the first again [default: the number of batches, or 1]
     #[arg(long)]
     steps: Option<usize>,
+    /// How an ONNX model runs [default: as it was exported]
+    #[arg(long, value_enum)]
+    mode: Option<ModeName>,
     /// Write a checkpoint at the end
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
@@ -64,7 +76,12 @@ fn json_elements(tensor: &HostTensor, limit: usize) -> refrain::Result<Vec<Value
 
 impl RunArgs {
     pub fn run(&self, out: &mut impl Write) -> CommandResult {
-        let (graph, feeds) = self.session.graph(false)?;
+        if self.mode.is_some() && !source::is_onnx(&self.session.graph) {
+            return Err(CommandError::Misuse(
+                "--mode is for an .onnx file; a .rfn graph keeps the mode that it was recorded in".to_owned(),
+            ));
+        }
+        let (graph, feeds) = self.session.graph_with(false, |model| self.in_mode(model))?;
         let ports = graph.outputs();
         let steps = self.steps.or(feeds.batches()).unwrap_or(1);
         let proto_outputs = self.proto_outputs(&ports)?;
@@ -135,6 +152,21 @@ impl RunArgs {
             }
         }
         outcome
+    }
+
+    fn in_mode(&self, model: Model) -> Model {
+        match self.mode {
+            Some(ModeName::Eval) => model.mode(Mode::Eval),
+            Some(ModeName::Train) => model.mode(Mode::Train),
+            None if model.is_in_training_mode() => {
+                warning(
+                    "the model was exported in training mode, so it runs with dropout or with each batch's statistics; \
+                    --mode eval turns those off, and --mode train keeps them",
+                );
+                model
+            }
+            None => model,
+        }
     }
 
     /// The output index and the file of each `--proto`. Names and paths may both contain a `=`, so the graph's output

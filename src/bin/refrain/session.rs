@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use refrain::inspect::Feeds;
+use refrain::onnx::Model;
 use refrain::{Device, Engine, Graph};
 
 use crate::values::ValueArgs;
@@ -26,7 +27,12 @@ impl SessionArgs {
     /// The graph and its feeds. A value that the command line leaves out is generated if `make_up_missing`, and is
     /// otherwise a usage error.
     pub fn graph(&self, make_up_missing: bool) -> CommandResult<(Graph, Feeds)> {
-        let ([graph], given) = source::graphs([&self.graph], &self.values)?;
+        self.graph_with(make_up_missing, |model| model)
+    }
+
+    /// [`graph`](Self::graph), with an ONNX model passed through `prepare` before it is recorded.
+    pub fn graph_with(&self, make_up_missing: bool, prepare: impl Fn(Model) -> Model) -> CommandResult<(Graph, Feeds)> {
+        let ([graph], given) = source::graphs_with([&self.graph], &self.values, prepare)?;
         let mut feeds = Feeds::new(&graph)?;
         for value in &given {
             feeds.feed(&value.name, &value.tensor).map_err(|error| value.error_in_source(error))?;

@@ -23,6 +23,15 @@ pub fn is_onnx(path: &Path) -> bool {
 
 /// The graph of each file, and the given tensors that remain to be fed to the last graph.
 pub fn graphs<const N: usize>(paths: [&Path; N], values: &ValueArgs) -> CommandResult<([Graph; N], Vec<NamedTensor>)> {
+    graphs_with(paths, values, |model| model)
+}
+
+/// [`graphs`], with each ONNX model passed through `prepare` before it is recorded.
+pub fn graphs_with<const N: usize>(
+    paths: [&Path; N],
+    values: &ValueArgs,
+    prepare: impl Fn(Model) -> Model,
+) -> CommandResult<([Graph; N], Vec<NamedTensor>)> {
     let mut sources = Vec::new();
     let mut accepted = Vec::new();
     let mut sizes = BTreeSet::new();
@@ -46,7 +55,7 @@ pub fn graphs<const N: usize>(paths: [&Path; N], values: &ValueArgs) -> CommandR
     for (graph, source) in graphs.iter_mut().zip(sources) {
         (*graph, remaining) = match source {
             LoadedFile::Graph(graph) => (*graph, given.clone()),
-            LoadedFile::Model(model) => graph_of(model, values, &given)?,
+            LoadedFile::Model(model) => graph_of(prepare(model), values, &given)?,
         };
     }
     Ok((graphs, remaining))

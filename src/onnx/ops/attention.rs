@@ -21,7 +21,7 @@ const ATTRIBUTES: &[&str] = &[
 ];
 
 pub(super) const OPERATORS: &[Operator] =
-    &[op("Attention", &[Data, Data, Data, Data, Data, Data, NoGradient], ATTRIBUTES, attention)];
+    &[op("Attention", &[Data, Data, Data, Data, Data, Data, NoGradient], ATTRIBUTES, attention).product()];
 
 /// An input as `[batch, heads, positions, size]`.
 fn split_heads<'g>(c: &NodeContext<'_, 'g>, index: usize, heads: &str) -> Recorded<Tensor<'g>> {

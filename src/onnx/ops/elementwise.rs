@@ -1,7 +1,9 @@
 //! Arithmetic, logic, casts and activations.
 
-use super::InputUse::{Data, DecidesShape, NoGradient, TypeOnly, Variadic};
-use super::{NodeContext, Operator, Outputs, one, op};
+use super::InputUse::{
+    Coefficient, Copied, Data, DecidesShape, Factor, NoGradient, Term, TypeOnly, Unconstrained, Variadic, Weight,
+};
+use super::{NodeContext, Operator, Outputs, TrainingSwitch, before_opset, one, op};
 use crate::base::{DType, Value};
 use crate::formats::onnx_tensor;
 use crate::graph::{Mistake, Mode, Recorded, Tensor};
@@ -10,44 +12,52 @@ use crate::onnx::call::missing_attribute;
 const CAST_ATTRIBUTES: &[&str] = &["to", "saturate", "round_mode"];
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("Abs", &[Data], &[], |c| one(c.input(0)?.abs())),
+    op("Abs", &[Data], &[], |c| one(c.input(0)?.abs())).loss_part(),
     op("Neg", &[Data], &[], |c| one(-c.input(0)?)),
     op("Ceil", &[Data], &[], |c| one(c.input(0)?.ceil())),
     op("Floor", &[Data], &[], |c| one(c.input(0)?.floor())),
     op("Round", &[Data], &[], |c| one(c.input(0)?.round())),
     op("Sign", &[Data], &[], |c| c.input(0).and_then(|x| one(x.isnan().if_else(x.detach(), x.sign())))),
-    op("Exp", &[Data], &[], |c| one(c.float_input(0)?.exp())),
-    op("Log", &[Data], &[], |c| one(c.float_input(0)?.log())),
+    op("Exp", &[Unconstrained], &[], |c| one(c.float_input(0)?.exp())).loss_part(),
+    op("Log", &[Data], &[], |c| one(c.float_input(0)?.log())).loss_part(),
     op("Sqrt", &[Data], &[], |c| one(c.float_input(0)?.sqrt())),
     op("Reciprocal", &[Data], &[], |c| one(c.float_input(0)?.reciprocal())),
     op("Sin", &[Data], &[], |c| one(c.float_input(0)?.sin())),
     op("Cos", &[Data], &[], |c| one(c.float_input(0)?.cos())),
     op("Erf", &[Data], &[], |c| c.input(0).and_then(|x| one(x.erf().cast(x.dtype())))),
     op("Tanh", &[Data], &[], |c| one(c.float_input(0)?.tanh())),
-    op("Sigmoid", &[Data], &[], |c| one(c.float_input(0)?.sigmoid())),
-    op("Softplus", &[Data], &[], |c| one(c.float_input(0)?.softplus())),
+    op("Sigmoid", &[Unconstrained], &[], |c| one(c.float_input(0)?.sigmoid())),
+    op("Softplus", &[Unconstrained], &[], |c| one(c.float_input(0)?.softplus())).loss_part(),
     op("Relu", &[Data], &[], |c| one(c.input(0)?.relu())),
     op("LeakyRelu", &[Data], &["alpha"], |c| one(c.input(0)?.leaky_relu(c.float_or("alpha", 0.01)?))),
+    op("PRelu", &[Data, Weight], &[], |c| {
+        let x = c.input(0)?;
+        let slope = c.input_like(1, x)?.expand_to(&x.dims()?)?;
+        one(x.gt(0).if_else(x, (x * slope).cast(x.dtype())))
+    }),
     op("Elu", &[Data], &["alpha"], |c| one(c.input(0)?.elu(c.float_or("alpha", 1.0)?))),
     op("Gelu", &[Data], &["approximate"], |c| {
         one(if c.choice("approximate")? == "tanh" { c.input(0)?.gelu_tanh() } else { c.input(0)?.gelu() })
-    }),
+    })
+    .with_choices(&[("approximate", &["none", "tanh"])]),
     op("HardSigmoid", &[Data], &["alpha", "beta"], |c| {
         one(c.input(0)?.widened(|x| Ok((x * c.float_or("alpha", 0.2)? + c.float_or("beta", 0.5)?).clamp(0, 1)))?)
     }),
     op("HardSwish", &[Data], &[], |c| one(c.input(0)?.widened(|x| Ok(x * ((x + 3.0).clamp(0, 6) / 6.0)))?)),
     op("Softmax", &[Data], &["axis"], |c| softmax_like(c, |x, axis| x.softmax(axis))),
-    op("LogSoftmax", &[Data], &["axis"], |c| softmax_like(c, |x, axis| x.log_softmax(axis))),
+    op("LogSoftmax", &[Data], &["axis"], |c| softmax_like(c, |x, axis| x.log_softmax(axis))).loss_part(),
     op("Clip", &[Data, NoGradient, NoGradient], &["min", "max"], clip),
-    op("Dropout", &[Data, NoGradient, DecidesShape], &["ratio", "seed"], dropout),
-    op("Add", &[Data, Data], &[], |c| fold_inputs(c, 2, |a, b| a + b)),
+    op("Dropout", &[Data, NoGradient, DecidesShape], &["ratio", "seed"], dropout)
+        .with_training_switch(TrainingSwitch::Input(2))
+        .with_unsupported_form(|_, opset| before_opset("Dropout", 7, opset)),
+    op("Add", &[Term, Term], &[], |c| fold_inputs(c, 2, |a, b| a + b)),
     op("Sub", &[Data, Data], &[], |c| fold_inputs(c, 2, |a, b| a - b)),
-    op("Mul", &[Data, Data], &[], |c| fold_inputs(c, 2, |a, b| a * b)),
-    op("Div", &[Data, Data], &[], |c| fold_inputs(c, 2, truncated_div)),
+    op("Mul", &[Factor, Factor], &[], |c| fold_inputs(c, 2, |a, b| a * b)),
+    op("Div", &[Data, Coefficient], &[], |c| fold_inputs(c, 2, truncated_div)),
     op("Mod", &[Data, Data], &["fmod"], |c| {
         fold_inputs(c, 2, if c.flag("fmod", false)? { fmod } else { |a, b| a % b })
     }),
-    op("Pow", &[Data, Data], &[], pow),
+    op("Pow", &[Data, Coefficient], &[], pow).loss_part(),
     op("Max", &[Variadic], &[], |c| fold_inputs(c, 1, Tensor::maximum)),
     op("Min", &[Variadic], &[], |c| fold_inputs(c, 1, Tensor::minimum)),
     op("Sum", &[Variadic], &[], |c| fold_inputs(c, 1, |a, b| a + b)),
@@ -72,10 +82,10 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("Or", &[Data, Data], &[], |c| fold_inputs(c, 2, |a, b| a | b)),
     op("Xor", &[Data, Data], &[], |c| fold_inputs(c, 2, |a, b| a ^ b)),
     op("Where", &[Data, Data, Data], &[], |c| one(c.input(0)?.if_else(c.input(1)?, c.input_like(2, c.input(1)?)?))),
-    op("Cast", &[Data], CAST_ATTRIBUTES, |c| {
+    op("Cast", &[Copied], CAST_ATTRIBUTES, |c| {
         one(c.input(0)?.cast(dtype_attribute(c, "to")?.ok_or_else(|| missing_attribute("to"))?))
     }),
-    op("CastLike", &[Data, TypeOnly], CAST_ATTRIBUTES.split_at(1).1, |c| {
+    op("CastLike", &[Copied, TypeOnly], CAST_ATTRIBUTES.split_at(1).1, |c| {
         one(c.input(0)?.cast(c.dtype_and_shape(1)?.0))
     }),
 ];

@@ -27,7 +27,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         one(x.gather(axis, wrap_negative(c.input(1)?, x.size(axis))?))
     }),
     op("GatherND", &[Data, NoGradient], &["batch_dims"], gather_nd),
-    op("ScatterElements", &[Data, NoGradient, Data], &["axis", "reduction"], scatter),
+    op("ScatterElements", &[Data, NoGradient, Data], &["axis", "reduction"], scatter)
+        .with_choices(&[("reduction", &["none", "add", "mul", "max", "min", "mean"])]),
 ];
 
 /// Makes negative indices count from the end. An index that is out of range stays as it is, so that the error shows it.

@@ -1,15 +1,17 @@
 //! Matmuls and convolutions.
 
-use super::InputUse::Data;
-use super::window::{AxisWindows, align_to_axis};
+use super::InputUse::{Data, Weight};
+use super::window::{AUTO_PAD, AxisWindows, align_to_axis};
 use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::DType;
 use crate::graph::{ConvOptions, Mistake, Recorded, Tensor};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("MatMul", &[Data, Data], &[], |c| one(c.input(0)?.matmul(c.input(1)?))),
-    op("Gemm", &[Data, Data, Data], &["alpha", "beta", "transA", "transB"], gemm),
-    op("Conv", &[Data, Data, Data], &["auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"], conv),
+    op("MatMul", &[Weight, Weight], &[], |c| one(c.input(0)?.matmul(c.input(1)?))).product(),
+    op("Gemm", &[Weight, Weight, Weight], &["alpha", "beta", "transA", "transB"], gemm).product(),
+    op("Conv", &[Data, Weight, Weight], &["auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"], conv)
+        .product()
+        .with_choices(AUTO_PAD),
 ];
 
 fn gemm<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {

@@ -5,16 +5,21 @@ use super::{NodeContext, Operator, one, op};
 use crate::graph::{Mistake, Recorded, Tensor};
 
 const ATTRIBUTES: &[&str] = &["ignore_index", "reduction"];
+const CHOICES: &[(&str, &[&str])] = &[("reduction", &["mean", "sum", "none"])];
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("NegativeLogLikelihoodLoss", &[Data, NoGradient, NoGradient], ATTRIBUTES, |c| {
         one(c.input(0)?.widened(|x| nll_loss(c, x))?)
-    }),
+    })
+    .with_choices(CHOICES)
+    .loss_part(),
     op("SoftmaxCrossEntropyLoss", &[Data, NoGradient, NoGradient], ATTRIBUTES, |c| {
         let x = c.float_input(0)?;
         let log_probs = x.cast(x.dtype().wide()).log_softmax(1);
         Ok(vec![nll_loss(c, log_probs)?.cast(x.dtype()), log_probs.cast(x.dtype())])
-    }),
+    })
+    .with_choices(CHOICES)
+    .loss_part(),
 ];
 
 /// The negative log-likelihood of the node's labels, with its class weights and its reduction.

@@ -1,8 +1,8 @@
 //! Normalisations. Each computes in at least `f32`.
 
-use super::InputUse::{Data, RunningStat};
+use super::InputUse::{Data, RunningStat, Weight};
 use super::elementwise::dtype_attribute;
-use super::{NodeContext, Operator, Outputs, one, op};
+use super::{NodeContext, Operator, Outputs, TrainingSwitch, before_opset, one, op};
 use crate::base::{DType, shape};
 use crate::graph::{Mistake, Mode, Recorded, Tensor};
 use crate::nn::{moments, standardised};
@@ -13,16 +13,21 @@ const LAYER_NORM_ATTRIBUTES: &[&str] = &["axis", "epsilon", "stash_type"];
 pub(super) const OPERATORS: &[Operator] = &[
     op(
         "BatchNormalization",
-        &[Data, Data, Data, RunningStat, RunningStat],
+        &[Data, Weight, Weight, RunningStat, RunningStat],
         &["epsilon", "momentum", "spatial", "training_mode"],
         batch_norm,
-    ),
-    op("InstanceNormalization", &[Data, Data, Data], &["epsilon"], |c| group_norm(c, c.input(0)?.size(1) as i64)),
-    op("GroupNormalization", &[Data, Data, Data], &["epsilon", "num_groups", "stash_type"], |c| {
+    )
+    .with_training_switch(TrainingSwitch::Attribute("training_mode"))
+    .with_unsupported_form(|node, opset| match (1..node.outputs.len()).any(|index| node.has_output(index)) {
+        true => before_opset("BatchNormalization with several outputs", 14, opset),
+        false => before_opset("BatchNormalization", 7, opset),
+    }),
+    op("InstanceNormalization", &[Data, Weight, Weight], &["epsilon"], |c| group_norm(c, c.input(0)?.size(1) as i64)),
+    op("GroupNormalization", &[Data, Weight, Weight], &["epsilon", "num_groups", "stash_type"], |c| {
         group_norm(c, c.int("num_groups")?.ok_or_else(|| missing_attribute("num_groups"))?)
     }),
-    op("LayerNormalization", &[Data, Data, Data], LAYER_NORM_ATTRIBUTES, layer_norm),
-    op("RMSNormalization", &[Data, Data], LAYER_NORM_ATTRIBUTES, |c| {
+    op("LayerNormalization", &[Data, Weight, Weight], LAYER_NORM_ATTRIBUTES, layer_norm),
+    op("RMSNormalization", &[Data, Weight], LAYER_NORM_ATTRIBUTES, |c| {
         let x = c.float_input(0)?;
         let scale = c.float_input(1)?;
         let normalised =

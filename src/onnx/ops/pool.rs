@@ -2,7 +2,7 @@
 
 use super::InputUse::Data;
 use super::reduce::extreme_value;
-use super::window::{AxisWindows, align_to_axis};
+use super::window::{AUTO_PAD, AxisWindows, align_to_axis};
 use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::shape;
 use crate::graph::{Mistake, Pooling, Recorded, Tensor};
@@ -14,13 +14,15 @@ pub(super) const OPERATORS: &[Operator] = &[
         &[Data],
         &["auto_pad", "ceil_mode", "dilations", "kernel_shape", "pads", "storage_order", "strides"],
         max,
-    ),
+    )
+    .with_choices(AUTO_PAD),
     op(
         "AveragePool",
         &[Data],
         &["auto_pad", "ceil_mode", "count_include_pad", "dilations", "kernel_shape", "pads", "strides"],
         mean,
-    ),
+    )
+    .with_choices(AUTO_PAD),
     op("GlobalAveragePool", &[Data], &[], |c| match c.float_input(0)? {
         x if x.ndim() < 2 => Err(Mistake::shape("a batch and channels", &x.dims()?)),
         x => one(x.mean_keepdim(Vec::from_iter(2..x.ndim()))),

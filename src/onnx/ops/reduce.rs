@@ -2,6 +2,7 @@
 
 use super::InputUse::{self, Data, DecidesShape};
 use super::elementwise::truncated_div;
+use super::operator::RecordFn;
 use super::shape::within_max_rank;
 use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::{DType, Value, shape};
@@ -12,20 +13,18 @@ const REDUCE_ATTRIBUTES: &[&str] = &["axes", "keepdims", "noop_with_empty_axes"]
 const ARG_ATTRIBUTES: &[&str] = &["axis", "keepdims", "select_last_index"];
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("ReduceSum", INPUTS, REDUCE_ATTRIBUTES, |c| reduce(c, |x, axes| Ok(x.sum_keepdim(axes)))),
-    op("ReduceSumSquare", INPUTS, REDUCE_ATTRIBUTES, |c| {
-        reduce(c, |x, axes| Ok(to_wide(x).square().sum_keepdim(axes)))
-    }),
-    op("ReduceL1", INPUTS, REDUCE_ATTRIBUTES, |c| reduce(c, |x, axes| Ok(x.abs().sum_keepdim(axes)))),
-    op("ReduceL2", INPUTS, REDUCE_ATTRIBUTES, |c| {
+    reduction("ReduceSum", |c| reduce(c, |x, axes| Ok(x.sum_keepdim(axes)))),
+    reduction("ReduceSumSquare", |c| reduce(c, |x, axes| Ok(to_wide(x).square().sum_keepdim(axes)))),
+    reduction("ReduceL1", |c| reduce(c, |x, axes| Ok(x.abs().sum_keepdim(axes)))),
+    reduction("ReduceL2", |c| {
         reduce(c, |x, axes| {
             // A zero norm gets a gradient of 0, as in PyTorch, and not the square root's infinite one.
             let squares = to_float(x).square().sum_keepdim(axes);
             Ok(squares.eq(0).if_else(0, squares.eq(0).if_else(1, squares).sqrt()))
         })
     }),
-    op("ReduceLogSumExp", INPUTS, REDUCE_ATTRIBUTES, |c| reduce(c, |x, axes| Ok(to_float(x).logsumexp_keepdim(axes)))),
-    op("ReduceMean", INPUTS, REDUCE_ATTRIBUTES, |c| {
+    reduction("ReduceLogSumExp", |c| reduce(c, |x, axes| Ok(to_float(x).logsumexp_keepdim(axes)))),
+    reduction("ReduceMean", |c| {
         reduce(c, |x, axes| match x.dtype().is_float() {
             true => Ok(x.mean_keepdim(axes)),
             false => Ok(truncated_div(
@@ -34,11 +33,9 @@ pub(super) const OPERATORS: &[Operator] = &[
             )),
         })
     }),
-    op("ReduceMax", INPUTS, REDUCE_ATTRIBUTES, |c| reduce(c, |x, axes| min_or_max(x, axes, false))),
-    op("ReduceMin", INPUTS, REDUCE_ATTRIBUTES, |c| reduce(c, |x, axes| min_or_max(x, axes, true))),
-    op("ReduceProd", INPUTS, REDUCE_ATTRIBUTES, |c| {
-        reduce(c, |x, axes| axes.iter().try_fold(to_wide(x), |x, &axis| reduce_prod(x, axis)))
-    }),
+    reduction("ReduceMax", |c| reduce(c, |x, axes| min_or_max(x, axes, false))),
+    reduction("ReduceMin", |c| reduce(c, |x, axes| min_or_max(x, axes, true))),
+    reduction("ReduceProd", |c| reduce(c, |x, axes| axes.iter().try_fold(to_wide(x), |x, &axis| reduce_prod(x, axis)))),
     op("ArgMax", &[Data], ARG_ATTRIBUTES, |c| arg_extreme(c, |x, axis| x.argmax_keepdim(axis))),
     op("ArgMin", &[Data], ARG_ATTRIBUTES, |c| arg_extreme(c, |x, axis| x.argmin_keepdim(axis))),
     op("CumSum", INPUTS, &["exclusive", "reverse"], |c| {
@@ -50,6 +47,10 @@ pub(super) const OPERATORS: &[Operator] = &[
         one(terms.cumsum(axis).flip(&flipped).cast(x.dtype()))
     }),
 ];
+
+const fn reduction(name: &'static str, record: RecordFn) -> Operator {
+    op(name, INPUTS, REDUCE_ATTRIBUTES, record).loss_part()
+}
 
 fn to_wide(x: Tensor<'_>) -> Tensor<'_> {
     x.cast(if x.dtype().is_float() { x.dtype().wide() } else { DType::I64 })

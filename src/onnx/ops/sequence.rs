@@ -7,8 +7,9 @@ use crate::graph::Mistake;
 const MAX_PARTS: usize = 1 << 16;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("SplitToSequence", &[Data, DecidesShape], &["axis", "keepdims"], split),
-    op("SequenceAt", &[Data, DecidesShape], &[], |c| one(c.sequence_element()?.tensor(c.graph)?)),
+    op("SplitToSequence", &[Data, DecidesShape], &["axis", "keepdims"], split).sequence(),
+    op("SequenceAt", &[Data, DecidesShape], &[], |c| one(c.sequence_element()?.tensor(c.graph)?))
+        .with_known_result(|c| Ok(c.sequence_element()?.known.clone())),
 ];
 
 fn split<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {

@@ -1,6 +1,6 @@
 //! Operators that rearrange, join, cut and pad.
 
-use super::InputUse::{Data, DecidesShape, NoGradient, Variadic};
+use super::InputUse::{Copied, Data, DecidesShape, NoGradient, Variadic};
 use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::{DType, Value, shape};
 use crate::graph::{Mistake, Recorded, Tensor};
@@ -8,18 +8,19 @@ use crate::onnx::call::missing_attribute;
 use crate::onnx::file::GradientStop;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("Identity", &[Data], &[], |c| {
+    op("Identity", &[Copied], &[], |c| {
         one(if c.node.gradient_stop == Some(GradientStop::All) { c.input(0)?.detach() } else { c.input(0)? })
-    }),
-    op("Reshape", &[Data, DecidesShape], &["allowzero"], reshape),
-    op("Flatten", &[Data], &["axis"], |c| {
+    })
+    .identity(),
+    op("Reshape", &[Copied, DecidesShape], &["allowzero"], reshape),
+    op("Flatten", &[Copied], &["axis"], |c| {
         let x = c.input(0)?;
         let dims = c.dtype_and_shape(0)?.1;
         let axis = if c.int("axis")?.unwrap_or(1) == dims.len() as i64 { dims.len() } else { c.axis(x, 1)? };
         one(x.reshape_to(&[shape::count(&dims[..axis]), shape::count(&dims[axis..])])?)
     }),
-    op("Squeeze", &[Data, DecidesShape], &["axes"], squeeze),
-    op("Unsqueeze", &[Data, DecidesShape], &["axes"], |c| {
+    op("Squeeze", &[Copied, DecidesShape], &["axes"], squeeze),
+    op("Unsqueeze", &[Copied, DecidesShape], &["axes"], |c| {
         let x = c.input(0)?;
         let given = c.input_or_ints("axes", 1)?.ok_or_else(|| missing_attribute("axes"))?;
         let mut added = axes(&given, x.ndim() + given.len())?;
@@ -29,7 +30,7 @@ pub(super) const OPERATORS: &[Operator] = &[
             dims
         }))?)
     }),
-    op("Transpose", &[Data], &["perm"], |c| {
+    op("Transpose", &[Copied], &["perm"], |c| {
         let x = c.input(0)?;
         one(x.permute(c.ints("perm")?.map_or_else(|| (0..x.ndim() as i64).rev().collect(), <[_]>::to_vec)))
     }),
@@ -49,7 +50,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     op("Split", &[Data, DecidesShape], &["axis", "split", "num_outputs"], split),
     op("Slice", &[Data, DecidesShape, DecidesShape, DecidesShape, DecidesShape], &["starts", "ends", "axes"], slice),
-    op("Pad", &[Data, DecidesShape, NoGradient, DecidesShape], &["mode", "pads", "value"], pad),
+    op("Pad", &[Data, DecidesShape, NoGradient, DecidesShape], &["mode", "pads", "value"], pad)
+        .with_choices(&[("mode", &["constant", "reflect", "edge", "wrap"])]),
     op("Trilu", &[Data, NoGradient], &["upper"], |c| {
         let x = c.input(0)?;
         let diagonal =

@@ -8,7 +8,8 @@ use crate::graph::Mistake;
 use crate::onnx::file::Attribute;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("Constant", &[], &["value", "value_float", "value_floats", "value_int", "value_ints"], constant),
+    op("Constant", &[], &["value", "value_float", "value_floats", "value_int", "value_ints"], constant)
+        .with_known_result(|c| Ok(c.node.constant().cloned())),
     op("ConstantOfShape", &[DecidesShape], &["value"], |c| {
         let (value, dtype) = match c.node.attribute("value") {
             None => (Value::Float(0.0), DType::F32),

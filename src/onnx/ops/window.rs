@@ -3,6 +3,8 @@
 use super::NodeContext;
 use crate::graph::{Graph, MAX_SPACING, Mistake, Recorded, Tensor};
 
+pub(super) const AUTO_PAD: &[(&str, &[&str])] = &[("auto_pad", &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])];
+
 /// The windows along one axis. Element `k` of window `w` is at `w * stride + k * dilation - before`.
 #[derive(Clone, Copy)]
 pub(super) struct AxisWindows {

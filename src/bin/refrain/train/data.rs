@@ -143,14 +143,13 @@ impl Dataset {
         (inputs, self.labels.as_ref().map(|tensor| input(LABELS, tensor)))
     }
 
-    /// A hint at why the loss on these rows is not finite: a non-finite input if there is one, and otherwise advice.
-    pub fn non_finite_hint(&self, rows: &[usize]) -> String {
+    /// Describes the first input that is not finite in these rows.
+    pub fn non_finite_input(&self, rows: &[usize]) -> Option<String> {
         let non_finite_in_row = |(name, _, tensor): &(String, DType, HostTensor), row: usize| {
             let value = tensor.take(&[row]).ok()?.to_vec::<f64>().ok()?.into_iter().find(|value| !value.is_finite())?;
             Some(format!("{name:?} holds {value} in row {row}"))
         };
-        let found = self.inputs.iter().find_map(|input| rows.iter().find_map(|&row| non_finite_in_row(input, row)));
-        found.unwrap_or_else(|| "try a lower --lr, or --clip-norm".to_owned())
+        self.inputs.iter().find_map(|input| rows.iter().find_map(|&row| non_finite_in_row(input, row)))
     }
 
     pub fn feed(&self, step: &mut Step, rows: &[usize]) -> refrain::Result<()> {

@@ -3,18 +3,18 @@
 //! Everything that determines the rest of a run is a variable, so a resumed run is bit-identical to an uninterrupted
 //! one.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use refrain::optim::Schedule;
-use refrain::{DType, Engine, Error, Graph, HostTensor, Init, Mode, Step, StepCache};
+use refrain::{DType, Diagnosis, Engine, Error, Graph, HostTensor, Init, LoadOptions, Mode, Port, Step, StepCache};
 
 use super::data::{DataSplit, Dataset};
 use super::objective::Objective;
-use super::update::{LEARNING_RATE, OptimizerArgs};
-use crate::{CommandError, CommandResult, user_message};
+use super::update::{GRADIENT_CHECK, LEARNING_RATE, OptimizerArgs};
+use crate::{CommandError, CommandResult, note, short_list, user_message};
 
 /// The variable that counts the steps so far.
 const STEPS: &str = "train.steps";
@@ -37,8 +37,10 @@ pub struct TrainingGraphs {
     pub step: Graph,
     /// A graph that fails unless the trained weights are finite. No later loss would reveal a bad last update.
     pub finite_check: Graph,
-    /// The number of elements in the trained weights.
-    pub param_count: usize,
+    /// The parameters that the step updates.
+    pub trained: HashSet<String>,
+    /// The parameters that are not frozen, but that the loss does not depend on.
+    pub unreached: Vec<String>,
 }
 
 /// The mean loss on the held-out rows, and the accuracy if the model is a classifier.
@@ -49,6 +51,13 @@ pub struct Evaluation {
 
 pub fn steps_taken(engine: &Engine) -> CommandResult<usize> {
     usize::try_from(engine.read::<i64>(STEPS)?[0]).map_err(|_| CommandError::Failed(format!("{STEPS:?} is negative")))
+}
+
+/// A diagnosis without its source line if that is in this program, as the line of a loss is.
+fn describe(diagnosis: &Diagnosis) -> String {
+    let text = diagnosis.to_string();
+    let is_own_line = diagnosis.site().file().starts_with(file!().trim_end_matches("epochs.rs"));
+    if is_own_line { text.replace(&format!(" at {}", diagnosis.site()), "") } else { text }
 }
 
 impl Trainer<'_> {
@@ -64,7 +73,9 @@ impl Trainer<'_> {
         g.output("loss", loss);
         g.check()?;
         let params = optimizer_args.record(loss)?;
-        let param_count = params.iter().map(|param| param.get().numel()).sum();
+        let trained: HashSet<_> = params.iter().map(|param| param.name().to_string()).collect();
+        let unreached =
+            g.params("").iter().map(|param| param.name().to_string()).filter(|name| !trained.contains(name)).collect();
         for param in params {
             finite_check
                 .require_finite(finite_check.param(param.name(), param.dtype(), param.shape(), Init::Zeros).get());
@@ -74,22 +85,36 @@ impl Trainer<'_> {
         steps.set(steps + 1);
         sum.set(sum + loss.cast(DType::F64));
         g.state(ORDER, DType::I64, [4], Init::values(&self.order_settings()));
-        Ok(TrainingGraphs { step: g, finite_check, param_count })
+        Ok(TrainingGraphs { step: g, finite_check, trained, unreached })
     }
 
-    /// Loads a checkpoint, which must come from the same run and hold exactly the variables of `step`.
-    pub fn resume(&self, engine: &Engine, step: &Graph, checkpoint: &Path) -> CommandResult {
+    /// Loads a checkpoint, which must come from the same run and hold exactly the variables of `step`. It may also hold
+    /// an optimizer's state for `constants`, if its run trained those.
+    pub fn resume(&self, engine: &Engine, step: &Graph, constants: &[Port], checkpoint: &Path) -> CommandResult {
         let expected: HashSet<_> = step.variables().iter().map(|port| port.name().to_owned()).collect();
-        let is_foreign = |key: &str| !expected.contains(key) && !key.starts_with("refrain.");
-        let stored = HostTensor::load_some(checkpoint, |key| key == ORDER || is_foreign(key))?;
+        let constants: HashSet<_> = constants.iter().map(Port::name).collect();
+        let is_extra = |key: &str| !expected.contains(key) && !key.starts_with("refrain.");
+        // An optimizer's state is named `optimizer.variable.part`.
+        let constant_of = |key: &str| constants.get(key.split_once('.')?.1.rsplit_once('.')?.0).copied();
+        let is_foreign = |key: &str| is_extra(key) && constant_of(key).is_none();
+        let stored = HostTensor::load_some(checkpoint, |key| key == ORDER || is_extra(key))?;
+        let once_trained: BTreeSet<_> = stored.keys().filter_map(|key| constant_of(key)).collect();
+        if !once_trained.is_empty() {
+            let names = short_list(once_trained.iter().map(|name| format!("{name:?}")));
+            note(format!(
+                "the checkpoint's run trained {names}, which keep its values from here on; --unfreeze NAME trains one"
+            ));
+        }
+        let dropped: HashSet<_> = stored.keys().filter(|key| is_extra(key)).cloned().collect();
+        let is_kept = move |name: &str| !dropped.contains(name);
         let file = checkpoint.display();
         let mismatch = |cause: String| {
-            CommandError::Misuse(format!("{cause}; resume with the same model, --optimizer and --freeze"))
+            CommandError::Misuse(format!("{cause}; resume with the same model, --optimizer, --freeze and --unfreeze"))
         };
         match stored.get(ORDER).map(HostTensor::to_vec::<i64>).transpose()?.as_deref() {
             Some(order) if *order == self.order_settings() => match stored.keys().find(|key| is_foreign(key)) {
                 Some(key) => Err(mismatch(format!("{file} holds {key:?}, which this run lacks"))),
-                None => engine.load(checkpoint).map_err(|error| match error {
+                None => engine.load_with(checkpoint, &LoadOptions::new().only(is_kept)).map_err(|error| match error {
                     Error::CheckpointMismatch { .. } => mismatch(user_message(&error)),
                     other => other.into(),
                 }),
@@ -154,13 +179,11 @@ impl Trainer<'_> {
         let Ok(steps_done) = steps_taken(engine) else { return error.into() };
         let batches = self.split.batches();
         let cause = match error {
-            Error::NotFinite { .. } => {
+            Error::NotFinite { node, .. } => {
                 let order = self.split.order(steps_done / batches);
                 let batch = self.split.batch;
-                format!(
-                    "the loss is not finite; {}",
-                    self.data.non_finite_hint(&order[steps_done % batches * batch..][..batch])
-                )
+                let what = if node.contains(GRADIENT_CHECK) { "a gradient" } else { "the loss" };
+                format!("{what} is not finite; {}", self.cause(engine, &order[steps_done % batches * batch..][..batch]))
             }
             other => user_message(&other),
         };
@@ -169,6 +192,24 @@ impl Trainer<'_> {
             steps_done % batches + 1,
             steps_done / batches + 1
         ))
+    }
+
+    /// Why the launch that has just failed on some of `rows` made a value that is not finite.
+    fn cause(&self, engine: &Engine, rows: &[usize]) -> String {
+        if let Some(input) = self.data.non_finite_input(rows) {
+            return input;
+        }
+        let diagnosis = match engine.diagnose() {
+            Ok(diagnosis) => diagnosis,
+            Err(error) => return format!("its cause was not found: {}", user_message(&error)),
+        };
+        if let Some(misuse) = self.objective.misuse(&diagnosis) {
+            return misuse;
+        }
+        // Only an update can have made the weights too large.
+        let may_diverge = !diagnosis.is_backward() && steps_taken(engine).is_ok_and(|steps| steps > 0);
+        let advice = if may_diverge { "; if the run has diverged, try a lower --lr, or --clip-norm" } else { "" };
+        format!("{}{advice}", describe(&diagnosis))
     }
 
     /// A function that evaluates the current weights on the held-out rows. It returns `None` if there is nothing to
@@ -181,9 +222,10 @@ impl Trainer<'_> {
                 metrics.count.gt(0).if_else(metrics.loss.cast(DType::F64) * metrics.count.cast(DType::F64), 0),
                 metrics.correct.unwrap_or(metrics.count),
             ];
+            g.require_finite(parts[1]);
             g.output("sums", g.stack(&parts.map(|part| part.cast(DType::F64)), 0));
         });
-        move || {
+        let mut sum_batches = move || -> refrain::Result<[f64; 3]> {
             let mut runs = Vec::new();
             let mut sums = [0.0; 3];
             for rows in self.split.held_out.chunks(self.split.batch) {
@@ -194,11 +236,16 @@ impl Trainer<'_> {
             for run in &runs {
                 sums.iter_mut().zip(run.vec::<f64>("sums")?).for_each(|(sum, part)| *sum += part);
             }
-            let [count, loss, correct] = sums;
-            if !loss.is_finite() {
-                let non_finite_hint = self.data.non_finite_hint(&self.split.held_out);
-                return Err(CommandError::Failed(format!("the held-out loss is not finite; {non_finite_hint}")));
-            }
+            Ok(sums)
+        };
+        move || {
+            let [count, loss, correct] = sum_batches().map_err(|error| match error {
+                Error::NotFinite { .. } => CommandError::Failed(format!(
+                    "the held-out loss is not finite; {}",
+                    self.cause(engine, &self.split.held_out)
+                )),
+                other => other.into(),
+            })?;
             let accuracy = self.objective.is_classifier().then_some(correct / count);
             Ok((count > 0.0).then_some(Evaluation { loss: loss / count, accuracy }))
         }

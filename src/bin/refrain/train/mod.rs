@@ -3,6 +3,7 @@
 mod data;
 mod epochs;
 mod objective;
+mod summary;
 mod update;
 
 use std::collections::HashSet;
@@ -17,8 +18,9 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::data::Dataset;
 use self::epochs::{Evaluation, Trainer, TrainingGraphs, steps_taken};
+use self::summary::Summary;
 use crate::values::{NamedTensor, ValueArgs};
-use crate::{CommandError, CommandResult, INTERRUPTED, note, output, source, user_message};
+use crate::{CommandError, CommandResult, INTERRUPTED, note, output, source, user_message, warning};
 
 /// Add a loss and an optimizer to an ONNX model, and train it
 #[derive(clap::Args)]
@@ -47,6 +49,9 @@ pub struct TrainArgs {
     /// Leave the variables whose names start with this as they are
     #[arg(long, value_name = "PREFIX")]
     freeze: Vec<String>,
+    /// Train this tensor, even if it is taken for a constant or --freeze matches it
+    #[arg(long, value_name = "NAME")]
+    unfreeze: Vec<String>,
     /// Decides the held-out rows, the order of the others, and dropout
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -94,17 +99,23 @@ impl TrainArgs {
         for prefix in &self.freeze {
             model = model.freeze(prefix).map_err(|error| CommandError::Misuse(user_message(&error)))?;
         }
+        for name in &self.unfreeze {
+            model = model.unfreeze(name).map_err(|error| CommandError::Misuse(user_message(&error)))?;
+        }
+        model.training_warnings().into_iter().for_each(warning);
         if model.has_folded_weights() {
             let effect = "so they train differently and do not load back into PyTorch; export with `optimize=False`";
-            _ = writeln!(std::io::stderr(), "warning: the exporter has merged or renamed weights, {effect}");
+            warning(format!("the exporter has merged or renamed weights, {effect}"));
         }
         let names: Arc<HashSet<_>> = Arc::new(model.variables().iter().map(|port| port.name().to_owned()).collect());
         let is_weight = move |name: &str| names.contains(name);
         let (model, mut data) = Dataset::new(model, open, self.labels()?)?;
         let split = data.split(self.batch, self.held_out, self.seed)?;
-        let objective = self.loss_args.objective(model, &mut data, split.batch)?;
+        let objective = self.loss_args.objective(model.clone(), &mut data, split.batch)?;
         let trainer = Trainer { objective: &objective, data: &data, split: &split, seed: self.seed };
-        let TrainingGraphs { step: graph, finite_check, param_count } = trainer.record(&self.optimizer_args)?;
+        let graphs = trainer.record(&self.optimizer_args)?;
+        let summary = Summary::new(&model, &graphs, &self.freeze);
+        let TrainingGraphs { step: graph, finite_check, .. } = graphs;
         self.graph.iter().try_for_each(|file| graph.save(file))?;
 
         let engine = Engine::new(Device::best()?)?;
@@ -112,7 +123,7 @@ impl TrainArgs {
         let mut step = engine.capture(&graph)?;
         let mut finite_check = engine.capture(&finite_check)?;
         match (self.checkpoint.as_ref().filter(|file| file.exists()), &self.load) {
-            (Some(checkpoint), _) => trainer.resume(&engine, &graph, checkpoint)?,
+            (Some(checkpoint), _) => trainer.resume(&engine, &graph, &model.constants(), checkpoint)?,
             (None, Some(weights)) => self.start_from(weights, &engine, LoadOptions::new().only(is_weight.clone()))?,
             (None, None) => {}
         }
@@ -123,9 +134,11 @@ impl TrainArgs {
         let held_rows = split.held_out.len();
         let device = engine.device();
         note(format!(
-            "training {param_count} parameters on {device}: {rows} rows in batches of {}, and {held_rows} held out",
-            split.batch
+            "training {} parameters on {device}: {rows} rows in batches of {}, and {held_rows} held out",
+            summary.param_count, split.batch
         ));
+        summary.print();
+        note(format!("the loss is {}", objective.describe()));
         let total_steps = batches as u64 * u64::from(self.epochs);
         if steps_done as u64 >= total_steps.max(1) {
             note(format!("the checkpoint is at step {steps_done} already; more --epochs would go on from there"));

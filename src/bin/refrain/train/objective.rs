@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 use refrain::onnx::Model;
-use refrain::{DType, Graph, HostTensor, Mode, Precision, Tensor};
+use refrain::{DType, Diagnosis, Graph, HostTensor, Mode, Precision, Tensor};
 
 use super::data::Dataset;
 use crate::{CommandError, CommandResult, note, short_list};
@@ -191,6 +191,27 @@ fn checked_labels<T: refrain::Element + std::fmt::Display>(
 }
 
 impl Objective {
+    /// Which loss is taken, and of what.
+    pub fn describe(&self) -> String {
+        let output = &self.model.outputs()[self.output];
+        let name = self.loss.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+        match self.loss {
+            Loss::Output => format!("the mean of the output {output:?}"),
+            Loss::CrossEntropy => {
+                format!("{name} of the logits {output:?}, with the classes on axis {}", self.class_axis)
+            }
+            _ => format!("{name} of the output {output:?}"),
+        }
+    }
+
+    /// Why this loss itself was not finite, if `diagnosis` blames it and there is only one way for that to happen.
+    pub fn misuse(&self, diagnosis: &Diagnosis) -> Option<String> {
+        let output = &self.model.outputs()[self.output];
+        (diagnosis.call() == "binary_cross_entropy" && !diagnosis.is_backward()).then(|| {
+            format!("--loss bce takes probabilities, but {output:?} has values outside 0 to 1; for logits, use --loss bce-with-logits")
+        })
+    }
+
     pub fn is_classifier(&self) -> bool {
         [Loss::CrossEntropy, Loss::Bce, Loss::BceWithLogits].contains(&self.loss)
     }

@@ -8,6 +8,8 @@ use crate::{CommandError, CommandResult};
 
 /// The scalar that holds the learning rate.
 pub const LEARNING_RATE: &str = "train.lr";
+/// The scope of the check that the gradients are finite.
+pub const GRADIENT_CHECK: &str = "train.gradients";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum OptimizerName {
@@ -73,9 +75,13 @@ impl OptimizerArgs {
         let grads = loss.param_grads();
         if let Err(Error::NoGradient { .. }) = loss.graph().check() {
             return Err(CommandError::Misuse(
-                "the loss depends on no parameter, or only on those of --freeze".to_owned(),
+                "the loss depends on no parameter, or only on those of --freeze; --unfreeze NAME trains a constant"
+                    .to_owned(),
             ));
         }
+        // A bad gradient has to fail its own step, or only the ruined weights would be left to diagnose.
+        let g = loss.graph();
+        g.scope(GRADIENT_CHECK, || g.require_finite(loss.isfinite().if_else(grads.norm(), 0)));
         let params = grads.iter().map(|(param, _)| param).collect();
         let grads = self.clip_norm.map(|limit| grads.clip_norm(limit)).unwrap_or(grads);
         let decay = self.weight_decay.unwrap_or(if self.optimizer == OptimizerName::Adamw { 0.01 } else { 0.0 });

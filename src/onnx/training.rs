@@ -1,0 +1,58 @@
+//! What a file shows of how its model behaves in training.
+
+use std::collections::HashMap;
+
+use super::file::{Attribute, OnnxFile, OnnxNode, OnnxValueId};
+use super::ops::{InputUse, TrainingSwitch};
+use crate::base::HostTensor;
+
+/// Whether any node acts as in training when no mode is set. One that an input of the model switches does not count.
+pub(super) fn is_in_training_mode(file: &OnnxFile) -> bool {
+    let originals = file.originals();
+    let stored = file.initializers.iter().map(|initializer| (initializer.value, &initializer.tensor));
+    let held = file.nodes.iter().filter_map(|node| (*node.outputs.first()?).zip(node.constant()));
+    let constants: HashMap<OnnxValueId, &HostTensor> = stored.chain(held).collect();
+    let is_set = |value: &OnnxValueId| {
+        constants.get(&originals[*value]).is_some_and(|flag| flag.values().any(|value| value.is_true()))
+    };
+    file.nodes.iter().any(|node| match node.operator.training_switch {
+        Some(TrainingSwitch::Attribute(name)) => matches!(node.attribute(name), Some(Attribute::Int(1..))),
+        Some(TrainingSwitch::Input(index)) => node.inputs.get(index).into_iter().flatten().any(is_set),
+        None => false,
+    })
+}
+
+/// The ways in which training differs from PyTorch's. `is_updated` says whether a value is a running statistic that
+/// training updates.
+pub(super) fn warnings(file: &OnnxFile, is_updated: impl Fn(OnnxValueId) -> bool) -> Vec<String> {
+    // ONNX's momentum is the share of the old statistic that is kept.
+    let has_momentum = |node: &OnnxNode, momentum: f32| {
+        matches!(node.attribute("momentum"), Some(&Attribute::Float(found)) if found == momentum)
+            && node.given_inputs().any(|(index, value)| {
+                node.operator.input_use(index) == Some(InputUse::RunningStat) && is_updated(value)
+            })
+    };
+    let advice = "PyTorch writes that for `momentum=None`, so export the model with a momentum such as 0.1";
+    let warnings = [
+        describe(file, |node| has_momentum(node, 1.0))
+            .map(|nodes| format!("the running statistics never move in {nodes}, whose momentum is 1; {advice}")),
+        describe(file, |node| has_momentum(node, 0.0)).map(|nodes| {
+            format!("the running statistics are those of the last batch in {nodes}, whose momentum is 0; {advice}")
+        }),
+        describe(file, |node| node.is_in_autograd_function).map(|nodes| {
+            format!(
+                "the file lacks the `backward` of the `autograd.Function` that made {nodes}, so training takes the \
+                gradient of its `forward`"
+            )
+        }),
+    ];
+    warnings.into_iter().flatten().collect()
+}
+
+/// Names the first node that matches, and counts the others.
+fn describe(file: &OnnxFile, matches: impl Fn(&OnnxNode) -> bool) -> Option<String> {
+    let mut nodes = file.nodes.iter().filter(|node| matches(node));
+    let first = nodes.next()?;
+    let others = Some(nodes.count()).filter(|&count| count > 0).map(|count| format!(" and {count} more"));
+    Some(format!("{} at {}{}", first.title(), first.site, others.unwrap_or_default()))
+}
