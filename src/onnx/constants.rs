@@ -67,7 +67,7 @@ impl ConstantFinder {
             for (index, value) in inputs() {
                 let usage = &mut usages[value];
                 match node.operator.input_use(index) {
-                    Some(InputUse::Weight) => usage.is_in_layer = true,
+                    Some(InputUse::Weight | InputUse::Slope) => usage.is_in_layer = true,
                     Some(InputUse::Term) if is_after_one_feature => usage.is_in_layer = true,
                     Some(InputUse::Term) => usage.is_term = true,
                     Some(InputUse::Factor) => usage.is_factor = true,

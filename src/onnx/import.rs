@@ -47,7 +47,7 @@ pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>])
         Ok(model_origin)
     })?;
     graph.check().ok()?;
-    for (node, destination) in file.nodes.iter().zip(loss_nodes::destinations(file)) {
+    for (node, leads_to) in file.nodes.iter().zip(loss_nodes::find(file)) {
         let scope = [&*model_origin.scope, &node.scope]
             .into_iter()
             .filter(|part| !part.is_empty())
@@ -56,7 +56,7 @@ pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>])
         let call = Label::Static(node.operator.name);
         let site = node.site.clone();
         let origin = Origin { call, scope: scope.into(), site, phase: model_origin.phase };
-        graph.attempt_about(origin, || node.title(), || importer.record_node(node, destination))?;
+        graph.attempt_about(origin, || node.title(), || importer.record_node(node, leads_to))?;
     }
     let outputs = || file.outputs.iter().map(|&value| importer.values[value].tensor(graph)).collect();
     graph.attempt_about(model_origin, || "an ONNX output".to_owned(), outputs)
@@ -116,7 +116,7 @@ impl<'g> Importer<'_, 'g> {
         Ok(())
     }
 
-    fn record_node(&mut self, node: &OnnxNode, destination: LeadsTo) -> Recorded<()> {
+    fn record_node(&mut self, node: &OnnxNode, leads_to: LeadsTo) -> Recorded<()> {
         let file = &self.model.file;
         let graph = self.graph;
         if !node.inputs.is_empty() && node.operator.input_use(node.inputs.len() - 1).is_none() {
@@ -128,7 +128,7 @@ impl<'g> Importer<'_, 'g> {
         let depends_on_inputs = call.inputs.iter().flatten().any(|input| input.depends_on_inputs);
         let mut results: Vec<_> = match self.constant_folder.fold(&call, decides_shapes)? {
             Some(known) => known.into_iter().map(ImportedValue::known).collect(),
-            None => record_operator(&call, destination)?
+            None => record_operator(&call, leads_to)?
                 .into_iter()
                 .map(|tensor| ImportedValue::computed(tensor).with_depends_on_inputs(depends_on_inputs))
                 .collect(),
@@ -157,24 +157,14 @@ impl<'g> Importer<'_, 'g> {
 }
 
 /// Records a node's operator. Under mixed precision, one that is part of a loss computes in `f32`.
-fn record_operator<'g>(call: &NodeContext<'_, 'g>, destination: LeadsTo) -> Recorded<Vec<Tensor<'g>>> {
+fn record_operator<'g>(call: &NodeContext<'_, 'g>, leads_to: LeadsTo) -> Recorded<Vec<Tensor<'g>>> {
     let operator = call.node.operator;
-    if call.graph.precision().narrow().is_none() || destination == LeadsTo::OnlyProducts {
+    if call.graph.precision().narrow().is_none() || leads_to == LeadsTo::OnlyProducts {
         return (operator.record)(call);
     }
-    if operator.is_product || destination == LeadsTo::Output {
+    if operator.is_product || leads_to == LeadsTo::Output {
         let results = (operator.record)(call)?;
-        // A single number may be a sum that is spelled as a pool, or as a product of two activations.
-        let is_activation = |input: &&ImportedValue<'g>| input.depends_on_inputs || input.known.is_some();
-        let is_sum = results.iter().all(|result| result.numel() == 1 && result.dtype().size() == 2)
-            && call.inputs.iter().flatten().all(is_activation)
-            && call
-                .inputs
-                .iter()
-                .flatten()
-                .flat_map(|input| input.dtype_and_shape())
-                .any(|(_, dims)| shape::count(&dims) > 1);
-        if !is_sum {
+        if !is_rounded_sum(call, &results) {
             return Ok(results);
         }
     }
@@ -185,4 +175,12 @@ fn record_operator<'g>(call: &NodeContext<'_, 'g>, destination: LeadsTo) -> Reco
         true => call.graph.with_precision(Precision::Strict, || (operator.record)(&call)),
         false => (operator.record)(&call),
     }
+}
+
+/// Whether a node has made one 16-bit number out of activations. That is a sum which is spelled as a pool or a product.
+fn is_rounded_sum(call: &NodeContext<'_, '_>, results: &[Tensor<'_>]) -> bool {
+    let inputs = || call.inputs.iter().flatten();
+    results.iter().all(|result| result.numel() == 1 && result.dtype().size() == 2)
+        && inputs().all(|input| input.depends_on_inputs || input.known.is_some())
+        && inputs().flat_map(|input| input.dtype_and_shape()).any(|(_, dims)| shape::count(&dims) > 1)
 }

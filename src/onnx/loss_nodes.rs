@@ -15,19 +15,19 @@ pub(super) enum LeadsTo {
     Loss,
 }
 
-/// The destination of each of the file's nodes.
-pub(super) fn destinations(file: &OnnxFile) -> Vec<LeadsTo> {
+/// What each of the file's nodes leads to.
+pub(super) fn find(file: &OnnxFile) -> Vec<LeadsTo> {
     let mut of_values = vec![LeadsTo::OnlyProducts; file.names.len()];
     let mut of_nodes = vec![LeadsTo::OnlyProducts; file.nodes.len()];
     file.outputs.iter().for_each(|&value| of_values[value] = LeadsTo::Output);
-    for (node, destination) in file.nodes.iter().zip(&mut of_nodes).rev() {
-        *destination = node.outputs.iter().flatten().map(|&value| of_values[value]).fold(*destination, Ord::max);
-        if node.operator.is_loss_part && *destination == LeadsTo::Output {
-            *destination = LeadsTo::Loss;
+    for (node, leads_to) in file.nodes.iter().zip(&mut of_nodes).rev() {
+        *leads_to = node.outputs.iter().flatten().map(|&value| of_values[value]).fold(*leads_to, Ord::max);
+        if node.operator.is_loss_part && *leads_to == LeadsTo::Output {
+            *leads_to = LeadsTo::Loss;
         }
         for (index, value) in node.given_inputs() {
             if !node.operator.is_product && node.operator.input_use(index) != Some(InputUse::TypeOnly) {
-                of_values[value] = of_values[value].max(*destination);
+                of_values[value] = of_values[value].max(*leads_to);
             }
         }
     }

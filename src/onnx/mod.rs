@@ -128,11 +128,7 @@ impl Model {
     /// A sentence for each sign in the file that the model will not train as it did in PyTorch: a batch norm with
     /// `momentum=None`, or an `autograd.Function`.
     pub fn training_warnings(&self) -> Vec<String> {
-        let statistics =
-            self.file.initializers.iter().filter(|initializer| initializer.role == InitializerRole::RunningStat);
-        let updated: BTreeSet<_> =
-            statistics.map(|statistic| statistic.value).filter(|&value| !self.is_frozen(value)).collect();
-        training::warnings(&self.file, |value| updated.contains(&value))
+        training::warnings(&self.file, |value| self.is_frozen(value))
     }
 
     /// Whether PyTorch's exporter has merged, transposed or renamed weights. The model still computes the same, but it

@@ -41,12 +41,28 @@ pub(super) fn gradient_stop(metadata: &MetadataProps<'_>) -> Option<GradientStop
     }
 }
 
-/// Whether the Python stack trace passes through the `forward` of an `autograd.Function`. The exporter leaves out
-/// PyTorch's own frame for `Function.apply`, so it shows as a call of `.apply(` right before a `forward`.
+/// Whether the Python stack trace seems to pass through the `forward` of an `autograd.Function`. The exporter keeps only
+/// the frames of functions named `forward`. So one shows by a call of `.apply(`, or as a frame outside PyTorch that is
+/// not accounted for by a module, by a call such as `super().forward(x)`, or as a wrapper that passes on `*args`.
 pub(super) fn is_in_autograd_function(metadata: &MetadataProps<'_>) -> bool {
-    let frames = lookup(metadata, "pkg.torch.onnx.stack_trace").unwrap_or_default().split("File \"");
-    let is_forward = |frame: &str| frame.lines().next().is_some_and(|line| line.ends_with(", in forward"));
-    frames.clone().zip(frames.skip(1)).any(|(caller, callee)| caller.contains(".apply(") && is_forward(callee))
+    let is_users_forward =
+        |frame: &&str| frame.lines().next().is_some_and(|line| line.ends_with(", in forward") && !is_in_pytorch(line));
+    let trace = lookup(metadata, "pkg.torch.onnx.stack_trace").unwrap_or_default();
+    let frames: Vec<_> = trace.split("File \"").filter(is_users_forward).collect();
+    if frames.iter().rev().skip(1).any(|caller| caller.contains(".apply(")) {
+        return true;
+    }
+    // The list has the class of each module, and then the operator.
+    let classes = lookup(metadata, "pkg.torch.onnx.class_hierarchy").unwrap_or_default().trim_start_matches("['");
+    let modules = classes.rsplit("', '").skip(1).filter(|class| !class.starts_with("torch.")).count();
+    let relays = frames.iter().filter(|frame| frame.contains(".forward(") || frame.contains("(*args")).count();
+    modules > 0 && frames.len() > modules + relays
+}
+
+/// A virtual environment may be named `torch` too, so only the folders inside its `site-packages` count.
+fn is_in_pytorch(path: &str) -> bool {
+    let folders = path.rsplit_once("-packages").map_or(path, |(_, package)| package);
+    folders.split(['/', '\\']).any(|folder| folder == "torch")
 }
 
 /// The path of a node's module, from an entry such as `['', 'body', 'body.fc', 'linear']`, or else from a node name
@@ -66,7 +82,7 @@ pub(super) fn site(metadata: &MetadataProps<'_>) -> Option<Site> {
         let (path, rest) = line.trim_start().strip_prefix("File \"")?.split_once("\", line ")?;
         Some((path, rest.split(',').next()?.parse().ok()?))
     });
-    let (path, line) = frames.find(|(path, _)| !path.split(['/', '\\']).any(|folder| folder == "torch"))?;
+    let (path, line) = frames.find(|(path, _)| !is_in_pytorch(path))?;
     let name = path.rsplit(['/', '\\']).next().filter(|name| name.len() <= MAX_BYTES)?;
     Some(Site::new(name.into(), line))
 }

@@ -15,6 +15,8 @@ enum ValueUse {
     RunningStat(usize),
     /// Only in ways that take no gradient.
     NoGradient,
+    /// As the slope of an activation, at least once.
+    Slope,
     Data,
 }
 
@@ -29,6 +31,7 @@ pub(super) fn assign(file: &mut OnnxFile) {
                 || (output_decides_shapes && input_use != Some(InputUse::TypeOnly));
             uses[value] = match (uses[value], input_use) {
                 (before, Some(InputUse::TypeOnly)) => before,
+                (ValueUse::Slope, _) | (_, Some(InputUse::Slope)) => ValueUse::Slope,
                 (ValueUse::Data, _) => ValueUse::Data,
                 (before, Some(InputUse::RunningStat))
                     if [ValueUse::None, ValueUse::RunningStat(index)].contains(&before) =>
@@ -94,6 +97,7 @@ fn role_of(
         (Some(ExporterKind::Parameter), _) => InitializerRole::Param,
         (Some(ExporterKind::Buffer), _) => InitializerRole::State,
         (Some(ExporterKind::Constant), _) => InitializerRole::Data,
+        (None, ValueUse::Slope) => InitializerRole::Param,
         // Neither the weights that the exporter's optimizer has folded nor the program's literals have a kind, so they
         // are told apart by their use, size and values.
         (None, _)

@@ -22,14 +22,13 @@ pub(super) fn is_in_training_mode(file: &OnnxFile) -> bool {
     })
 }
 
-/// The ways in which training differs from PyTorch's. `is_updated` says whether a value is a running statistic that
-/// training updates.
-pub(super) fn warnings(file: &OnnxFile, is_updated: impl Fn(OnnxValueId) -> bool) -> Vec<String> {
+/// The ways in which training differs from PyTorch's.
+pub(super) fn warnings(file: &OnnxFile, is_frozen: impl Fn(OnnxValueId) -> bool) -> Vec<String> {
     // ONNX's momentum is the share of the old statistic that is kept.
     let has_momentum = |node: &OnnxNode, momentum: f32| {
         matches!(node.attribute("momentum"), Some(&Attribute::Float(found)) if found == momentum)
             && node.given_inputs().any(|(index, value)| {
-                node.operator.input_use(index) == Some(InputUse::RunningStat) && is_updated(value)
+                node.operator.input_use(index) == Some(InputUse::RunningStat) && !is_frozen(value)
             })
     };
     let advice = "PyTorch writes that for `momentum=None`, so export the model with a momentum such as 0.1";
@@ -39,10 +38,10 @@ pub(super) fn warnings(file: &OnnxFile, is_updated: impl Fn(OnnxValueId) -> bool
         describe(file, |node| has_momentum(node, 0.0)).map(|nodes| {
             format!("the running statistics are those of the last batch in {nodes}, whose momentum is 0; {advice}")
         }),
-        describe(file, |node| node.is_in_autograd_function).map(|nodes| {
+        describe(file, |node| node.is_in_autograd_function && !node.inputs.is_empty()).map(|nodes| {
             format!(
-                "the file lacks the `backward` of the `autograd.Function` that made {nodes}, so training takes the \
-                gradient of its `forward`"
+                "an `autograd.Function` seems to have made {nodes}; the file lacks its `backward`, so training takes \
+                the gradient of its `forward`"
             )
         }),
     ];

@@ -94,6 +94,9 @@ fn values_names_and_uses_tell_constants_from_weights() {
 #[test]
 fn the_slope_of_a_prelu_trains() {
     let file = graph().input("x", FLOAT, "3").floats("slope", &[1], &[0.25]).nodes("y = PRelu x slope");
+    // The exporter's optimizer leaves the slope without a mark, beside the parameters that keep theirs.
+    let mark = graph().bytes(1, "w").entry(4, "pkg.torch.export.graph_signature.InputSpec.kind", "PARAMETER");
+    let file = file.floats("w", &[1], &[1.0]).bytes(13, mark);
     let g = Graph::new();
     let y = file.output("y").load().unwrap().forward(g.constant(&[-4_f32, 2.0, -1.0], [3]));
     g.output("y", y);
@@ -101,6 +104,22 @@ fn the_slope_of_a_prelu_trains() {
     let run = run_once(&g);
     assert_eq!(run.vec::<f32>("y").unwrap(), [-1.0, 2.0, -0.25]);
     assert_eq!(run.vec::<f32>("grad").unwrap(), [-5.0]);
+}
+
+#[test]
+fn an_autograd_function_shows_as_a_forward_that_is_no_modules() {
+    let warns = |call: &str, classes: &str| {
+        let stack =
+            format!("File \"a.py\", line 9, in forward\n    {call}\n  File \"a.py\", line 3, in forward\n    -x");
+        let noted = node("y = Neg x").entry(9, "pkg.torch.onnx.stack_trace", &stack);
+        let file = graph().input("x", FLOAT, "n").node(noted.entry(9, "pkg.torch.onnx.class_hierarchy", classes));
+        !file.output("y").load().unwrap().training_warnings().is_empty()
+    };
+    assert!(warns("Reverse.apply(x)", "['Net', 'aten.neg.default']"));
+    assert!(warns("reverse(x)", "['Net', 'aten.neg.default']"));
+    assert!(!warns("super().forward(x)", "['Net', 'aten.neg.default']"));
+    assert!(!warns("inner(*args, **kwargs)", "['Net', 'aten.neg.default']"));
+    assert!(!warns("self.block(x)", "['Net', 'Block', 'aten.neg.default']"));
 }
 
 #[test]

@@ -87,7 +87,11 @@ fn train_warns_of_what_pytorch_trained_differently() {
     };
     assert_says(
         &errors(1.0, "Reverse.apply", ""),
-        &["never move in ONNX node 1", "momentum=None", "`autograd.Function` that made ONNX node 2 (Neg) at net.py:7"],
+        &[
+            "never move in ONNX node 1",
+            "momentum=None",
+            "`autograd.Function` seems to have made ONNX node 2 (Neg) at net.py:7",
+        ],
     );
     assert_says(&errors(0.0, "self.layer", ""), &["those of the last batch"]);
     for errors in [errors(0.9, "self.layer", ""), errors(1.0, "self.layer", " --freeze bn.")] {

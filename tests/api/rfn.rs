@@ -133,9 +133,13 @@ fn files_as_people_save_them_are_the_same_graph() {
         assert_eq!(load(bytes).unwrap(), expected);
     }
     let latin1 = plain.chars().map(|character| character as u8).collect();
-    for (bytes, cause) in
-        [(latin1, "line 14 is not UTF-8"), (vec![b'r', 0, b'f', 0], "binary"), (vec![0xff, 0xfe, 0], "damaged")]
-    {
+    for (bytes, cause) in [
+        (latin1, "line 14 is not UTF-8"),
+        (vec![b'r', 0, b'f', 0], "binary"),
+        (vec![0xff, 0xfe, 0], "damaged"),
+        (vec![0xff, 0xfe, 0, 0, b'r', 0, 0, 0], "UTF-32"),
+        (b"rfn 1\n\x1b[32m# green\nend".into(), "colour codes"),
+    ] {
         assert!(load(bytes).unwrap_err().to_string().contains(cause), "{cause}");
     }
     assert!(Graph::load(folder.path()).unwrap_err().to_string().contains("not a regular file"));

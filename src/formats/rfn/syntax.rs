@@ -32,7 +32,15 @@ impl SyntaxError {
         let caret = " ".repeat(shown.width()) + &"^".repeat(marked.width().max(1));
         shown.extend(rest.chars().take(SHOWN).map(plain));
         let excerpt = format!("{number} | {}\n{} | {caret}", shown.trim_end(), " ".repeat(number.to_string().len()));
-        Error::Syntax { path: file.into(), line: number, column: column + 1, reason: self.reason, excerpt }
+        // The excerpt cannot show a control character, so the reason names it.
+        let reason = match rest.chars().next().filter(|first| first.is_control() && !first.is_whitespace()) {
+            Some('\u{1b}') => {
+                format!("{}, but here is an escape character, as in a terminal's colour codes", self.reason)
+            }
+            Some(control) => format!("{}, but here is the control character {control:?}", self.reason),
+            None => self.reason,
+        };
+        Error::Syntax { path: file.into(), line: number, column: column + 1, reason, excerpt }
     }
 }
 

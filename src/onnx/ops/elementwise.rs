@@ -1,7 +1,7 @@
 //! Arithmetic, logic, casts and activations.
 
 use super::InputUse::{
-    Coefficient, Copied, Data, DecidesShape, Factor, NoGradient, Term, TypeOnly, Unconstrained, Variadic, Weight,
+    Coefficient, Copied, Data, DecidesShape, Factor, NoGradient, Slope, Term, TypeOnly, Unconstrained, Variadic,
 };
 use super::{NodeContext, Operator, Outputs, TrainingSwitch, before_opset, one, op};
 use crate::base::{DType, Value};
@@ -30,7 +30,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("Softplus", &[Unconstrained], &[], |c| one(c.float_input(0)?.softplus())).loss_part(),
     op("Relu", &[Data], &[], |c| one(c.input(0)?.relu())),
     op("LeakyRelu", &[Data], &["alpha"], |c| one(c.input(0)?.leaky_relu(c.float_or("alpha", 0.01)?))),
-    op("PRelu", &[Data, Weight], &[], |c| {
+    op("PRelu", &[Data, Slope], &[], |c| {
         let x = c.input(0)?;
         let slope = c.input_like(1, x)?.expand_to(&x.dims()?)?;
         one(x.gt(0).if_else(x, (x * slope).cast(x.dtype())))

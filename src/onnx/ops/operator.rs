@@ -15,6 +15,8 @@ pub(in crate::onnx) enum InputUse {
     Copied,
     /// `Data` in a place where a layer takes its weight or its bias.
     Weight,
+    /// A `Weight` that is commonly a single number.
+    Slope,
     /// `Data` that is added.
     Term,
     /// `Data` that is multiplied.
