@@ -181,3 +181,16 @@ fn a_models_own_loss_is_f32_under_mixed_precision_however_it_is_spelled() {
     let outputs = g.with_precision(Precision::Bf16, || model.apply(&g, &[g.ones(DType::F32, [4, 2])]));
     assert!(outputs.iter().all(|output| output.dtype() == DType::BF16), "what is no loss stays in 16 bits");
 }
+
+#[test]
+fn a_convolution_of_three_axes_trains() {
+    let file = graph().input("x", FLOAT, "1 1 3 1 2").floats("w", &[1, 1, 2, 1, 2], &[1.0, 2.0, 3.0, 4.0]);
+    let g = Graph::new();
+    let x = g.constant(&[1_f32, 2.0, 3.0, 4.0, 5.0, 6.0], [1, 1, 3, 1, 2]);
+    let y = file.nodes("y = Conv x w").output("y").load().unwrap().forward(x);
+    g.output("y", y);
+    g.output("grad", y.sum_all().param_grads().iter().next().unwrap().1);
+    let run = run_once(&g);
+    assert_eq!(run.vec::<f32>("y").unwrap(), [30.0, 50.0]);
+    assert_eq!(run.vec::<f32>("grad").unwrap(), [4.0, 6.0, 8.0, 10.0]);
+}

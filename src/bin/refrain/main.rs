@@ -37,7 +37,7 @@ const INTERRUPTED: u8 = 130;
 enum Command {
     Devices(devices::DevicesArgs),
     Run(run::RunArgs),
-    Train(train::TrainArgs),
+    Train(Box<train::TrainArgs>),
     Dump(dump::DumpArgs),
     Profile(profile::ProfileArgs),
     Diff(diff::DiffArgs),
