@@ -54,14 +54,15 @@ mod runtime;
 
 pub use base::{Bounds, DType, Dim, Dims, Element, Error, HostTensor, IntoShape, Number, ProtoFault, Result, Site};
 pub use compile::Target;
+pub use formats::{check_writable, write_file};
 pub use graph::{
     CustomInput, CustomOp, CustomOutput, Grads, Graph, Init, Kernel, Mode, Operand, Port, Precision, Reduction, Table,
     Tensor, Var, Wrt,
 };
 pub use half::{bf16, f16};
 pub use runtime::{
-    After, Config, Device, DeviceTensor, Diagnosis, Engine, Execution, LoadOptions, MemoryUse, Pinned, Ranks, Run,
-    SaveOptions, Step, StepCache, Transfer, set_signal_report,
+    After, Config, Device, DeviceTensor, Diagnosis, Engine, Execution, LoadOptions, LoadReport, MemoryUse, Pinned,
+    Ranks, Run, SaveOptions, Step, StepCache, Transfer, set_signal_report,
 };
 
 /// The manual's code is compiled and run with the other examples.

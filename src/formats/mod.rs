@@ -1,10 +1,13 @@
 //! File formats: graphs, tensors and checkpoints. Nothing here knows about a device.
 
 mod atomic;
+pub(crate) mod floats;
+mod foreign;
 mod npy;
 pub(crate) mod onnx_tensor;
 pub(crate) mod rfn;
 pub(crate) mod safetensors;
+pub(crate) mod shards;
 pub(crate) mod tensor_proto;
 mod tensors;
 pub(crate) mod wire;
@@ -13,9 +16,14 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-pub(crate) use atomic::replace_file;
+pub use atomic::{check_writable, write_file};
+pub(crate) use atomic::{folder_of, replace_file};
 
 use crate::base::{Error, Result, memory, zeroed_bytes};
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
 
 /// Opens `path` if it is a regular file. Opening a pipe would block until it has a writer.
 pub(crate) fn open_regular(path: &Path) -> Result<File> {

@@ -7,11 +7,16 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
 
+use parking_lot::Mutex;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::json;
 
+use super::floats::{self, Float8, Overflow};
+use super::foreign;
 use crate::base::{DType, Error, Result, zeroed_bytes};
 use crate::graph::Port;
 
@@ -22,6 +27,8 @@ const VERSION: u32 = 1;
 const VERSION_KEY: &str = "refrain.version";
 /// Whether the file holds all variables of the engine that saved it.
 const COMPLETE_KEY: &str = "refrain.complete";
+/// Hugging Face's loaders ask for this key.
+const FORMAT_KEY: &str = "format";
 /// The header key that the format reserves for metadata. No tensor can have this name.
 pub(crate) const METADATA_KEY: &str = "__metadata__";
 /// The format's own limit.
@@ -40,9 +47,21 @@ const DTYPES: [(DType, Dtype); 8] = [
 
 /// The length prefix and the JSON header of a file whose tensors follow in the order of `ports`. The bytes are
 /// deterministic.
-pub(crate) fn header<'a>(ports: impl Iterator<Item = &'a Port>, is_complete: bool) -> io::Result<Vec<u8>> {
-    // Hugging Face's loaders ask for a `format`.
-    let metadata = json!({ "format": "pt", COMPLETE_KEY: is_complete.to_string(), VERSION_KEY: VERSION.to_string() });
+///
+/// `is_complete` is `None` for a file that is no engine's checkpoint. `aliases` maps the other keys of each tied weight
+/// to its first.
+pub(crate) fn header<'a>(
+    ports: impl Iterator<Item = &'a Port>,
+    is_complete: Option<bool>,
+    aliases: &BTreeMap<String, String>,
+) -> io::Result<Vec<u8>> {
+    let mut notes = aliases.clone();
+    notes.insert(FORMAT_KEY.to_owned(), "pt".to_owned());
+    if let Some(is_complete) = is_complete {
+        notes.insert(COMPLETE_KEY.to_owned(), is_complete.to_string());
+        notes.insert(VERSION_KEY.to_owned(), VERSION.to_string());
+    }
+    let metadata = json!(notes);
     let mut entries = BTreeMap::from([(METADATA_KEY, metadata)]);
     let mut end = 0;
     for port in ports {
@@ -61,21 +80,33 @@ pub(crate) fn header<'a>(ports: impl Iterator<Item = &'a Port>, is_complete: boo
     Ok([&(text.len() as u64).to_le_bytes()[..], &text].concat())
 }
 
-/// A tensor that was read from a file.
-pub(crate) struct Entry {
-    /// The error is the name of an unsupported type.
-    pub dtype: Result<DType, String>,
-    pub shape: Vec<usize>,
-    pub bytes: Vec<u8>,
+pub(crate) struct SafetensorsReader {
+    pub path: PathBuf,
+    contents: TensorBytes,
+    pub tensors: BTreeMap<String, TensorInfo>,
+    /// The other names of tied weights, each with the key of its tensor. `safetensors.torch.save_model` puts them into
+    /// the metadata.
+    pub aliases: BTreeMap<String, String>,
+    /// `None` if no engine saved the file.
+    pub is_complete: Option<bool>,
 }
 
-pub(crate) struct SafetensorsReader {
-    path: PathBuf,
-    file: File,
-    data_start: u64,
-    pub tensors: BTreeMap<String, TensorInfo>,
-    /// `None` if Refrain did not write the file.
-    pub is_complete: Option<bool>,
+/// The bytes that follow the header.
+enum TensorBytes {
+    /// `stamp` is from when the header was read.
+    InFile {
+        file: Mutex<File>,
+        start: u64,
+        stamp: FileStamp,
+    },
+    InMemory(Vec<u8>),
+}
+
+/// A file's size, and when it was last written.
+type FileStamp = (u64, Option<SystemTime>);
+
+fn stamp_of(file: &File) -> io::Result<FileStamp> {
+    file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()))
 }
 
 impl SafetensorsReader {
@@ -87,28 +118,25 @@ impl SafetensorsReader {
             return Err(invalid("it is not a regular file".to_owned()));
         }
         let mut file = File::open(path).map_err(failed)?;
-        let size = file.metadata().map_err(failed)?.len();
-        let mut start = [0; 8];
-        if size < 8 {
-            return Err(invalid(format!("it has only {size} bytes")));
-        }
-        file.read_exact(&mut start).map_err(failed)?;
-        let header_bytes = u64::from_le_bytes(start);
-        if header_bytes > MAX_HEADER_BYTES.min(size - 8) {
-            return Err(invalid(match &start {
-                [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
-                    "it looks like a `torch.save` file; convert it with `safetensors.torch.save_file`".to_owned()
-                }
-                b"version " => "it looks like a Git LFS pointer; fetch the file with `git lfs pull`".to_owned(),
-                _ => format!(
-                    "it claims a header of {header_bytes} bytes in {size}, so it is cut short or no safetensors file"
-                ),
-            }));
+        let stamp = stamp_of(&file).map_err(failed)?;
+        let size = stamp.0;
+        let mut start = Vec::new();
+        (&file).take(foreign::START_BYTES).read_to_end(&mut start).map_err(failed)?;
+        let unreadable = |cause: String| {
+            let other_format = foreign::describe(&start);
+            invalid(other_format.map_or(cause, |what| format!("it is no safetensors file, and seems to be {what}")))
+        };
+        let Some(&length) = start.first_chunk() else { return Err(unreadable(format!("it has only {size} bytes"))) };
+        let header_bytes = u64::from_le_bytes(length);
+        if header_bytes > MAX_HEADER_BYTES.min(size.saturating_sub(8)) {
+            return Err(unreadable(format!(
+                "it claims a header of {header_bytes} bytes in {size}, so it is cut short or no safetensors file"
+            )));
         }
         let mut text = zeroed_bytes(header_bytes as usize)?;
-        file.read_exact(&mut text).map_err(failed)?;
+        file.seek(SeekFrom::Start(8)).and_then(|_| file.read_exact(&mut text)).map_err(failed)?;
         let header: Metadata =
-            serde_json::from_slice(&text).map_err(|error| invalid(format!("its header is wrong: {error}")))?;
+            serde_json::from_slice(&text).map_err(|error| unreadable(format!("its header is wrong: {error}")))?;
         let claimed = header.data_len() as u64;
         let present = size - 8 - header_bytes;
         if claimed != present {
@@ -128,20 +156,125 @@ impl SafetensorsReader {
         }
         let is_complete = metadata_value(VERSION_KEY)
             .map(|_| metadata_value(COMPLETE_KEY).is_none_or(|complete| complete != "false"));
-        let tensors = header.tensors().into_iter().map(|(key, info)| (key, info.clone())).collect();
-        Ok(Self { path: path.to_owned(), file, data_start: 8 + header_bytes, tensors, is_complete })
+        let tensors: BTreeMap<_, _> = header.tensors().into_iter().map(|(key, info)| (key, info.clone())).collect();
+        let notes = header.metadata().iter().flatten();
+        let aliases = notes.filter(|&(name, key)| {
+            tensors.contains_key(key) && ![FORMAT_KEY, VERSION_KEY, COMPLETE_KEY].contains(&name.as_str())
+        });
+        let aliases = aliases.map(|(name, key)| (name.clone(), key.clone())).collect();
+        let contents = TensorBytes::InFile { file: file.into(), start: 8 + header_bytes, stamp };
+        Ok(Self { path: path.to_owned(), contents, tensors, aliases, is_complete })
     }
 
-    pub fn read(&self, info: &TensorInfo) -> Result<Entry> {
-        let (start, end) = info.data_offsets;
-        let mut file = &self.file;
-        let mut bytes = zeroed_bytes(end - start)?;
-        let read = file.seek(SeekFrom::Start(self.data_start + start as u64)).and_then(|_| file.read_exact(&mut bytes));
-        read.map_err(|error| Error::io("read", &self.path, &error))?;
-        if info.dtype == Dtype::BOOL {
-            bytes.iter_mut().for_each(|byte| *byte = (*byte != 0).into());
+    /// Reads all tensors into memory, and closes the file.
+    pub fn buffered(self) -> Result<Self> {
+        let mut bytes = zeroed_bytes(self.tensors.values().map(|info| info.data_offsets.1).max().unwrap_or(0))?;
+        self.read_at(0, &mut bytes)?;
+        Ok(Self { contents: TensorBytes::InMemory(bytes), ..self })
+    }
+
+    /// Fills `bytes` from an offset after the header. It fails if the file has been written since it was opened.
+    fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        match &self.contents {
+            TensorBytes::InMemory(all) => {
+                bytes.copy_from_slice(&all[offset..][..bytes.len()]);
+                Ok(())
+            }
+            TensorBytes::InFile { file, start, stamp } => {
+                let failed = |error| Error::io("read", &self.path, &error);
+                let mut file = file.lock();
+                let read = file.seek(SeekFrom::Start(start + offset as u64)).and_then(|_| file.read_exact(bytes));
+                if stamp_of(&file).map_err(failed)? != *stamp {
+                    let reason = "it has been changed in place since it was opened; load it again".to_owned();
+                    return Err(Error::InvalidCheckpoint { path: self.path.clone(), reason });
+                }
+                read.map_err(failed)
+            }
         }
-        let dtype = DTYPES.iter().find(|(_, theirs)| *theirs == info.dtype).map(|&(ours, _)| ours);
-        Ok(Entry { dtype: dtype.ok_or_else(|| info.dtype.to_string()), shape: info.shape.clone(), bytes })
+    }
+}
+
+/// A tensor of an open file, which is read when it is needed.
+#[derive(Clone)]
+pub(crate) struct StoredTensor {
+    file: Arc<SafetensorsReader>,
+    pub key: String,
+}
+
+pub(crate) enum ReadError {
+    File(Error),
+    Overflow(Overflow),
+}
+
+impl StoredTensor {
+    /// `key` is one of the file's.
+    pub fn new(file: &Arc<SafetensorsReader>, key: &str) -> Self {
+        Self { file: file.clone(), key: key.to_owned() }
+    }
+
+    pub fn info(&self) -> &TensorInfo {
+        &self.file.tensors[&self.key]
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.file.path
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.info().shape
+    }
+
+    /// `None` if the type is not one of Refrain's.
+    pub fn dtype(&self) -> Option<DType> {
+        DTYPES.iter().find(|(_, theirs)| *theirs == self.info().dtype).map(|&(ours, _)| ours)
+    }
+
+    pub fn dtype_name(&self) -> String {
+        self.dtype().map_or_else(|| self.info().dtype.to_string(), |dtype| dtype.to_string())
+    }
+
+    pub fn is_float8(&self) -> bool {
+        Float8::of(self.info().dtype).is_some()
+    }
+
+    pub fn is_float(&self) -> bool {
+        self.is_float8() || self.dtype().is_some_and(DType::is_float)
+    }
+
+    pub fn expect_unchanged(&self) -> Result<()> {
+        self.file.read_at(0, &mut [])
+    }
+
+    /// The bytes as they are in the file.
+    pub fn raw_bytes(&self) -> Result<Vec<u8>> {
+        let (start, end) = self.info().data_offsets;
+        let mut bytes = zeroed_bytes(end - start)?;
+        self.file.read_at(start, &mut bytes).map(|()| bytes)
+    }
+
+    /// Fills `bytes` with the elements from number `first` on. `dtype` is the tensor's own type, or both are floats.
+    pub fn read(&self, first: usize, dtype: DType, bytes: &mut [u8]) -> Result<(), ReadError> {
+        /// How many elements are converted at a time. They stay in the cache.
+        const CHUNK: usize = 1 << 16;
+        let width = self.info().dtype.bitsize() / 8;
+        let start = self.info().data_offsets.0 + first * width;
+        if self.dtype() == Some(dtype) {
+            self.file.read_at(start, bytes).map_err(ReadError::File)?;
+            if dtype == DType::Bool {
+                bytes.iter_mut().for_each(|byte| *byte = (*byte != 0).into());
+            }
+            return Ok(());
+        }
+        let mut buffer = zeroed_bytes((bytes.len() / dtype.size()).min(CHUNK) * width).map_err(ReadError::File)?;
+        for (number, to) in bytes.chunks_mut(CHUNK * dtype.size()).enumerate() {
+            let from = &mut buffer[..to.len() / dtype.size() * width];
+            self.file.read_at(start + number * CHUNK * width, from).map_err(ReadError::File)?;
+            let converted = match Float8::of(self.info().dtype) {
+                Some(float8) => float8.convert(from, dtype, to),
+                None => floats::convert(self.dtype().expect("a float of 16 bits or more"), from, dtype, to),
+            };
+            converted.map_err(ReadError::Overflow)?;
+        }
+        Ok(())
     }
 }

@@ -4,14 +4,18 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::path::Path;
+use std::sync::Arc;
 
-use super::{npy, replace_file, safetensors, tensor_proto};
-use crate::base::{DType, Error, HostTensor, Result, shape};
+use super::floats::Float8;
+use super::safetensors::{self, SafetensorsReader, StoredTensor};
+use super::{has_extension, npy, replace_file, tensor_proto};
+use crate::base::{DType, Error, HostTensor, Result, shape, zeroed_bytes};
 use crate::graph::Port;
 
 impl HostTensor {
     /// Reads a `.npy` file, or the tensor `key` of a safetensors file. If that has only one tensor, any `key` will do.
-    /// The format is detected from the contents. Integer types that Refrain lacks are read as `i64`.
+    /// The format is detected from the contents. Integer types that Refrain lacks are read as `i64`, and 8-bit
+    /// floats as `f32`.
     ///
     /// A `TensorProto` has no magic number, so a file is read as one if its name ends in `.pb`. It may be TensorFlow's
     /// or ONNX's.
@@ -24,6 +28,7 @@ impl HostTensor {
             return npy::read(path);
         }
         let reader = open_safetensors(path)?;
+        let key = reader.aliases.get(key).filter(|_| !reader.tensors.contains_key(key)).map_or(key, String::as_str);
         let only = reader.tensors.iter().next().filter(|_| reader.tensors.len() == 1);
         let (key, _) = reader.tensors.get_key_value(key).or(only).ok_or_else(|| {
             let keys: Vec<_> = reader.tensors.keys().take(8).collect();
@@ -52,7 +57,8 @@ impl HostTensor {
             .collect()
     }
 
-    /// Writes a safetensors file, which is replaced atomically.
+    /// Writes a safetensors file, which is replaced atomically. [`Engine::load`](crate::Engine::load) takes it as
+    /// another program's file, which has to hold every parameter.
     pub fn save_all(path: impl AsRef<Path>, tensors: &BTreeMap<String, Self>) -> Result<()> {
         let path = path.as_ref();
         let mut tensors = Vec::from_iter(tensors);
@@ -70,7 +76,8 @@ impl HostTensor {
             dtype: tensor.dtype(),
             shape: tensor.shape().into(),
         };
-        let header = safetensors::header(tensors.iter().map(port).collect::<Vec<_>>().iter(), false).map_err(failed)?;
+        let header = safetensors::header(tensors.iter().map(port).collect::<Vec<_>>().iter(), None, &BTreeMap::new())
+            .map_err(failed)?;
         let mut parts = [&header[..]].into_iter().chain(tensors.iter().map(|(_, tensor)| tensor.bytes()));
         replace_file(path, |file| parts.try_for_each(|bytes| file.write_all(bytes)).map_err(failed))
     }
@@ -81,30 +88,29 @@ fn invalid(path: &Path, reason: String) -> Error {
 }
 
 fn is_proto(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pb"))
+    has_extension(path, "pb")
 }
 
 fn is_npy(path: &Path) -> Result<bool> {
     let mut start = Vec::new();
     let read = super::open_regular(path)?.take(npy::MAGIC.len() as u64).read_to_end(&mut start);
     read.map_err(|error| Error::io("read", path, &error))?;
-    if start.starts_with(b"PK\x03\x04") {
-        return Err(invalid(path, "it is a zip archive, such as .npz; save each array with `numpy.save`".to_owned()));
-    }
     Ok(start == npy::MAGIC)
 }
 
-fn open_safetensors(path: &Path) -> Result<safetensors::SafetensorsReader> {
-    safetensors::SafetensorsReader::open(path).map_err(|error| match error {
-        Error::InvalidCheckpoint { reason, .. } => {
-            invalid(path, format!("it is no .npy file, and as safetensors {reason}"))
-        }
+fn open_safetensors(path: &Path) -> Result<Arc<SafetensorsReader>> {
+    SafetensorsReader::open(path).map(Arc::new).map_err(|error| match error {
+        Error::InvalidCheckpoint { reason, .. } => invalid(
+            path,
+            format!("it is no .npy file; {reason}. Tensors are read from .npy, .pb and safetensors files"),
+        ),
         other => other,
     })
 }
 
-fn read_tensor(path: &Path, reader: &safetensors::SafetensorsReader, key: &str) -> Result<HostTensor> {
-    let info = &reader.tensors[key];
+fn read_tensor(path: &Path, reader: &Arc<SafetensorsReader>, key: &str) -> Result<HostTensor> {
+    let tensor = StoredTensor::new(reader, key);
+    let info = tensor.info();
     let refused = |reason| invalid(path, format!("in {key:?}, {reason}"));
     if !shape::is_legal(&info.shape) {
         return Err(refused(format!(
@@ -113,14 +119,20 @@ fn read_tensor(path: &Path, reader: &safetensors::SafetensorsReader, key: &str) 
             shape::MAX_RANK
         )));
     }
-    let safetensors::Entry { dtype, shape, bytes } = reader.read(info)?;
-    match dtype {
-        Ok(dtype) => Ok(HostTensor::from_bytes(dtype, &shape, bytes)),
-        Err(name) if name.starts_with(['I', 'U']) => {
-            let wide =
-                super::widen_to_i64(&bytes, info.dtype.bitsize() / 8, name.starts_with('I'))?.map_err(refused)?;
-            Ok(HostTensor::from_bytes(DType::I64, &shape, wide))
+    let bytes = tensor.raw_bytes()?;
+    let name = tensor.dtype_name();
+    let (dtype, bytes) = match (tensor.dtype(), Float8::of(info.dtype)) {
+        (Some(dtype), _) => (dtype, bytes),
+        (None, Some(float8)) => {
+            let mut wide = zeroed_bytes(bytes.len() * DType::F32.size())?;
+            float8.convert(&bytes, DType::F32, &mut wide).map_err(|overflow| refused(overflow.to_string()))?;
+            (DType::F32, wide)
         }
-        Err(name) => Err(refused(format!("the type {name} is not one of Refrain's"))),
-    }
+        (None, None) if name.starts_with(['I', 'U']) => {
+            let wide = super::widen_to_i64(&bytes, info.dtype.bitsize() / 8, name.starts_with('I'))?;
+            (DType::I64, wide.map_err(refused)?)
+        }
+        (None, None) => return Err(refused(format!("the type {name} is not one of Refrain's"))),
+    };
+    Ok(HostTensor::from_bytes(dtype, &info.shape, bytes))
 }

@@ -47,6 +47,6 @@ pub(crate) use settings::{Setting, SettingReader};
 pub use table::Table;
 pub use tensor::Tensor;
 pub use trace::Port;
-pub(crate) use trace::{CheckKind, DRAWS, RecordedCheck, Role, RowWrite, SEED, Trace, Variable, taken_flag};
+pub(crate) use trace::{CheckKind, DRAWS, RecordedCheck, Role, RowWrite, SEED, TiedNames, Trace, Variable, taken_flag};
 pub use variable::Var;
 pub(crate) use variable::{Owner, is_reserved};

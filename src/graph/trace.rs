@@ -115,6 +115,27 @@ pub(crate) struct Variable {
     pub init: Init,
     pub role: Role,
     pub site: Site,
+    pub aliases: TiedNames,
+}
+
+/// The other names that a tied weight has in checkpoints.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct TiedNames {
+    pub certain: Vec<String>,
+    /// Names that may be the weight's. A load takes one only if the file has no other key for the variable, and that
+    /// one alone has its shape.
+    pub possible: Vec<String>,
+}
+
+impl TiedNames {
+    /// Adds the names of `other` that are new.
+    pub fn merge(&mut self, other: &Self) {
+        for (own, other) in [(&mut self.certain, &other.certain), (&mut self.possible, &other.possible)] {
+            own.extend_from_slice(other);
+            own.sort();
+            own.dedup();
+        }
+    }
 }
 
 impl Variable {

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::record::legal_count;
-use super::{Graph, Init, Mistake, NodeId, Op, Operand, Port, Recorded, Role, Tensor, Term, Variable};
+use super::{Graph, Init, Mistake, NodeId, Op, Operand, Port, Recorded, Role, Tensor, Term, TiedNames, Variable};
 use crate::base::{DType, IntoShape};
 
 /// Names that start with this belong to the engine.
@@ -98,9 +98,19 @@ impl Graph {
         let variables = state.trace.variables.iter().zip(&state.bindings).enumerate();
         variables
             .filter(|(_, (variable, binding))| variable.role == Role::Param && !binding.is_frozen)
-            .filter(|(_, (variable, _))| variable.port.name.starts_with(prefix.as_ref()))
+            .filter(|(_, (variable, _))| {
+                [&variable.port.name]
+                    .into_iter()
+                    .chain(&variable.aliases.certain)
+                    .any(|name| name.starts_with(prefix.as_ref()))
+            })
             .map(|(number, _)| Var { graph: self, number: Some(number) })
             .collect()
+    }
+
+    /// The names that [`Var::alias`] or an imported model has given to tied weights. A checkpoint has these keys too.
+    pub fn aliases(&self) -> Vec<String> {
+        self.state.borrow().trace.variables.iter().flat_map(|variable| variable.aliases.certain.clone()).collect()
     }
 
     /// Keeps this graph from training these parameters. They cost no gradient work and no optimizer
@@ -207,7 +217,7 @@ impl Graph {
         let state = &mut *self.state.borrow_mut();
         let site = state.trace.dag[read].origin.site.clone();
         state.variable_numbers.insert(port.name.clone(), number);
-        state.trace.variables.push(Variable { port, init, role, site });
+        state.trace.variables.push(Variable { port, init, role, site, aliases: TiedNames::default() });
         state.bindings.push(Binding { reads: vec![read], ..Binding::default() });
         Ok(Var { graph: self, number: Some(number) })
     }
@@ -241,6 +251,36 @@ impl<'g> Var<'g> {
             }
             self.graph.bind(self.number()?, self.get().id()?, value.expand_to(&shape)?)
         });
+    }
+
+    /// Gives a tied weight one more name. A load takes the value from either name, a save writes it under both, and
+    /// [`Graph::params`] finds it by either.
+    ///
+    /// ```
+    /// # use refrain::{DType, Graph, Init};
+    /// # let g = Graph::new();
+    /// let embedding = g.param("embed_tokens.weight", DType::F32, [100, 8], Init::Zeros);
+    /// embedding.alias("lm_head.weight");
+    /// assert_eq!(g.params("lm_head.")[0].name(), "embed_tokens.weight");
+    /// ```
+    #[track_caller]
+    #[doc(alias = "tie_weights")]
+    pub fn alias(self, name: impl AsRef<str>) {
+        let aliases = TiedNames { certain: vec![name.as_ref().to_owned()], possible: Vec::new() };
+        self.graph.attempt("alias", || self.add_aliases(&aliases));
+    }
+
+    pub(crate) fn add_aliases(self, aliases: &TiedNames) -> Recorded<()> {
+        let number = self.number()?;
+        let state = &mut *self.graph.state.borrow_mut();
+        for name in &aliases.certain {
+            refuse_reserved(name)?;
+            if state.variable_numbers.contains_key(name) {
+                return Err(Mistake::name(name, "is a variable already; to tie two layers, use one variable in both"));
+            }
+        }
+        state.trace.variables[number].aliases.merge(aliases);
+        Ok(())
     }
 
     /// The name under which the engine keeps the variable.

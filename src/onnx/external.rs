@@ -6,8 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use crate::base::{DType, Error, HostTensor, Result, shape, zeroed_bytes};
 use crate::formats::onnx_tensor::ExternalData;
-use crate::formats::open_regular;
 use crate::formats::wire::malformed;
+use crate::formats::{folder_of, open_regular};
 
 /// Tensors may overlap in a file, but together they may take at most this many times its size.
 const MAX_SHARING: u64 = 2;
@@ -16,7 +16,7 @@ pub(super) struct ExternalDataReader {
     /// The model's folder, as the caller named it.
     folder: PathBuf,
     /// Where external files may lie: `folder` with its symbolic links resolved, and the folder of the model file's own
-    /// link target. The two differ in a cache of linked files.
+    /// link target. For a model in Hugging Face's cache, also that cache's folders of blobs.
     allowed_folders: Vec<PathBuf>,
     /// How many bytes have been read from each file.
     bytes_read: HashMap<PathBuf, u64>,
@@ -24,11 +24,19 @@ pub(super) struct ExternalDataReader {
 
 impl ExternalDataReader {
     pub fn new(model: &Path) -> Self {
-        let folder = model.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let folder = folder_of(model);
+        let resolved = folder.canonicalize().ok();
         let linked = model.canonicalize().ok().and_then(|model| model.parent().map(Path::to_owned));
+        // A snapshot's links lead to `blobs/` in its repository's folder, or to `blobs/xx/` in the folder above that.
+        let above = resolved.iter().flat_map(|resolved| resolved.ancestors().skip(1));
+        let mut stores: Vec<_> = above.map(|ancestor| ancestor.join("blobs")).collect();
+        let is_in_store = |linked: &PathBuf| stores.iter().any(|store| linked.starts_with(store));
+        if linked == resolved || !linked.as_ref().is_some_and(is_in_store) {
+            stores.clear();
+        }
         Self {
             folder: folder.to_owned(),
-            allowed_folders: folder.canonicalize().into_iter().chain(linked).collect(),
+            allowed_folders: resolved.into_iter().chain(linked).chain(stores).collect(),
             bytes_read: HashMap::new(),
         }
     }

@@ -30,6 +30,8 @@ pub(super) struct OnnxFile {
     pub noted_parameters: HashSet<String>,
     /// Whether the file names PyTorch as its producer.
     pub is_from_pytorch: bool,
+    /// Every name that a parameter had in PyTorch, whether or not an initializer has it.
+    pub declared_parameters: Vec<String>,
 }
 
 pub(super) struct Initializer {
@@ -115,6 +117,7 @@ impl OnnxFile {
             decides_shapes: Vec::new(),
             noted_parameters: HashSet::new(),
             is_from_pytorch: false,
+            declared_parameters: Vec::new(),
         }
     }
 

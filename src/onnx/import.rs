@@ -105,6 +105,7 @@ impl<'g> Importer<'_, 'g> {
             model.owner,
             "belongs to another layer; give the model a `prefix`, or clone it to share its weights",
         )?;
+        model.aliases(*value).iter().try_for_each(|aliases| variable.add_aliases(aliases))?;
         let is_frozen = model.is_frozen(*value);
         if is_frozen && variable_role == Role::Param {
             graph.freeze([variable]);

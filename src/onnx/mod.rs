@@ -29,8 +29,9 @@ mod provenance;
 mod read;
 mod roles;
 mod training;
+mod ties;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 use std::panic::Location;
 use std::path::Path;
@@ -40,7 +41,7 @@ pub use input::{Input, Size};
 
 use self::file::{Initializer, InitializerRole, OnnxFile, OnnxValueId};
 use crate::base::{Error, HostTensor, IntoShape, Result, Site};
-use crate::graph::{Graph, Mistake, Mode, Origin, Owner, Port, Tensor};
+use crate::graph::{Graph, Mistake, Mode, Origin, Owner, Port, Tensor, TiedNames};
 use crate::nn::Layer;
 
 /// An ONNX model. Like any layer it borrows no graph, and declares its variables by name in each graph that it is
@@ -53,6 +54,8 @@ use crate::nn::Layer;
 #[must_use]
 pub struct Model {
     file: Arc<OnnxFile>,
+    /// The other names of tied initializers, without the prefix.
+    ties: Arc<HashMap<OnnxValueId, TiedNames>>,
     owner: Owner,
     created_at: &'static Location<'static>,
     prefix: String,
@@ -78,6 +81,7 @@ impl Model {
         order::sort_and_prune(&mut file)?;
         roles::assign(&mut file);
         Ok(Self {
+            ties: ties::find(&file).into(),
             file: file.into(),
             owner: Owner::unique(),
             created_at: Location::caller(),
@@ -143,11 +147,11 @@ impl Model {
     }
 
     /// Freezes the variables whose names in the file start with `prefix`. A frozen batch norm uses its running
-    /// statistics in every mode. It is an error if no variable matches.
+    /// statistics in every mode, and either name of a tied weight freezes it. It is an error if no variable matches.
     #[track_caller]
     pub fn freeze(mut self, prefix: impl Into<String>) -> Result<Self> {
         let prefix = prefix.into();
-        let names = || self.saved_initializers().map(|initializer| &*self.file.names[initializer.value]);
+        let names = || self.saved_initializers().flat_map(|initializer| self.names_of(initializer.value));
         if !names().any(|name| name.starts_with(&prefix)) {
             return Err(Error::unknown("variable", &prefix, names(), Site::caller()));
         }
@@ -160,7 +164,7 @@ impl Model {
     #[track_caller]
     pub fn unfreeze(mut self, name: &str) -> Result<Self> {
         let name_of = |initializer: &Initializer| &*self.file.names[initializer.value];
-        let found = self.trainable_initializers().find(|initializer| name_of(initializer) == name);
+        let found = self.trainable_initializers().find(|initializer| self.names_of(initializer.value).any(|own| own == name));
         if let Some(&Initializer { value, .. }) = found {
             self.unfrozen.insert(value);
             return Ok(self);
@@ -283,7 +287,20 @@ impl Model {
     }
 
     fn is_frozen(&self, value: OnnxValueId) -> bool {
-        !self.unfrozen.contains(&value) && self.frozen.iter().any(|prefix| self.file.names[value].starts_with(prefix))
+        !self.unfrozen.contains(&value) && self.frozen.iter().any(|prefix| self.names_of(value).any(|name| name.starts_with(prefix)))
+    }
+
+    /// An initializer's name in the file, and the others that it had as a tied weight.
+    fn names_of(&self, value: OnnxValueId) -> impl Iterator<Item = &str> {
+        let aliases = self.ties.get(&value).into_iter().flat_map(|aliases| &aliases.certain);
+        [&*self.file.names[value]].into_iter().chain(aliases.map(String::as_str))
+    }
+
+    /// The aliases of an initializer's variable.
+    fn aliases(&self, value: OnnxValueId) -> Option<TiedNames> {
+        let prefixed = |names: &[String]| names.iter().map(|name| format!("{}{name}", self.prefix)).collect();
+        let TiedNames { certain, possible } = self.ties.get(&value)?;
+        Some(TiedNames { certain: prefixed(certain), possible: prefixed(possible) })
     }
 
     fn port(&self, Initializer { value, tensor, .. }: &Initializer) -> Port {

@@ -30,6 +30,13 @@ pub(super) fn parameters<'a>(metadata: &MetadataProps<'a>) -> impl Iterator<Item
     names.filter_map(|rest| rest.split([',', ')', ']', ' ']).next())
 }
 
+/// The names of the model's parameters, from the lines such as `p_fc_weight: PARAMETER target='fc.weight'` in an entry
+/// of the graph.
+pub(super) fn declared_parameters<'a>(metadata: &MetadataProps<'a>) -> impl Iterator<Item = &'a str> + use<'a> {
+    let signature = lookup(metadata, "pkg.torch.export.ExportedProgram.graph_signature").unwrap_or_default();
+    signature.lines().filter_map(|line| line.split_once(": PARAMETER target='")?.1.split('\'').next())
+}
+
 /// Finds a `detach` or a `padding_idx`, in an entry such as `..[target=torch.ops.aten.embedding.default](args =
 /// (%p_weight, %x, 0), ..)`.
 pub(super) fn gradient_stop(metadata: &MetadataProps<'_>) -> Option<GradientStop> {

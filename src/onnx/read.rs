@@ -191,6 +191,11 @@ impl ModelReader<'_> {
             (11 | 13, WireField::Bytes(info)) => self.read_exporter_kind(info),
             (12, WireField::Bytes(info)) => self.id(budget.text(info, 1)?).map(|id| self.file.outputs.push(id)),
             (15, WireField::Bytes(_)) => self.note_unsupported("sparse initializers".to_owned()),
+            (16, WireField::Bytes(pair)) => {
+                provenance::declared_parameters(&[string_entry(pair)?]).try_for_each(|name| {
+                    budget.spend(FIELD_BYTES + name.len()).map(|()| self.file.declared_parameters.push(name.to_owned()))
+                })
+            }
             _ => Ok(()),
         })?;
         budget.for_each_bytes(message, 5, |initializer| {

@@ -24,7 +24,9 @@ pub struct CheckArgs {
 impl CheckArgs {
     pub fn run(&self, out: &mut impl Write) -> CommandResult {
         let (graph, feeds) = self.session.graph(true)?;
-        let verdict = inspect::Check::new().steps(self.steps).run(&self.session.engine()?, &graph, &feeds)?;
+        let engine = self.session.engine()?;
+        let verdict = inspect::Check::new().steps(self.steps).run(&engine, &graph, &feeds)?;
+        self.session.weights.report(&engine)?;
         let printed = writeln!(out, "{}", if self.json { verdict.to_json() } else { verdict.to_string() });
         if verdict.mismatch().is_some() { Err(CommandError::Differs) } else { Ok(printed?) }
     }

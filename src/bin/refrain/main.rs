@@ -7,6 +7,8 @@ mod completions;
 mod devices;
 mod diff;
 mod dump;
+mod file_kind;
+mod load;
 mod output;
 mod profile;
 mod run;
@@ -74,7 +76,7 @@ fn user_message(error: &Error) -> String {
 
 impl From<Error> for CommandError {
     fn from(error: Error) -> Self {
-        Self::Failed(user_message(&error))
+        load::with_flags(error)
     }
 }
 

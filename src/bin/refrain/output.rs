@@ -1,11 +1,11 @@
 //! Where the commands write, and in which format.
 
-use std::fmt::Display;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use refrain::inspect::Format;
 
+use crate::file_kind::FileKind;
 use crate::{CommandError, CommandResult};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -16,18 +16,14 @@ pub enum FormatName {
     Html,
 }
 
-pub fn has_extension(file: &Path, extension: &str) -> bool {
-    file.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
-}
-
 /// The format that `--format` names, or else that of the file's extension, or else `default`.
 pub fn format(named: Option<FormatName>, file: Option<&Path>, default: Format) -> Format {
-    let extension = file.and_then(Path::extension).map(|extension| extension.to_string_lossy().to_lowercase());
-    match (named, extension.as_deref()) {
-        (Some(FormatName::Text), _) | (None, Some("txt")) => Format::Text,
-        (Some(FormatName::Dot), _) | (None, Some("dot" | "gv")) => Format::Dot,
-        (Some(FormatName::Json), _) | (None, Some("json")) => Format::Json,
-        (Some(FormatName::Html), _) | (None, Some("html" | "htm")) => Format::Html,
+    match (named, file.map(FileKind::of)) {
+        (Some(FormatName::Text), _) => Format::Text,
+        (Some(FormatName::Dot), _) => Format::Dot,
+        (Some(FormatName::Json), _) => Format::Json,
+        (Some(FormatName::Html), _) => Format::Html,
+        (None, Some(FileKind::Report(format))) => format,
         (None, _) => default,
     }
 }
@@ -42,20 +38,8 @@ pub fn title(graph: &Path) -> String {
 pub fn expect_writable(files: &[&Option<PathBuf>], inputs: &[&Path]) -> CommandResult {
     let mut used_paths: Vec<_> = inputs.iter().flat_map(|path| path.canonicalize()).collect();
     for file in files.iter().copied().flatten() {
-        let failed = |reason: &dyn Display| CommandError::Failed(format!("cannot write {}: {reason}", file.display()));
-        let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let target = match file.canonicalize() {
-            Ok(target) if target.is_dir() => return Err(failed(&"it is a directory")),
-            Ok(target) => target,
-            Err(_) => {
-                let folder = tempfile::tempfile_in(folder).and_then(|_| folder.canonicalize());
-                let explain = |error: std::io::Error| match error.kind() {
-                    std::io::ErrorKind::NotFound => failed(&"its folder does not exist"),
-                    other => failed(&other),
-                };
-                folder.map_err(explain)?.join(file.file_name().unwrap_or_default())
-            }
-        };
+        let target =
+            if is_stream(file) { file.canonicalize().unwrap_or(file.clone()) } else { refrain::check_writable(file)? };
         if used_paths.contains(&target) {
             return Err(CommandError::Misuse(format!(
                 "{} is named twice, and one would replace the other",
@@ -67,17 +51,17 @@ pub fn expect_writable(files: &[&Option<PathBuf>], inputs: &[&Path]) -> CommandR
     Ok(())
 }
 
-/// Writes to `file`, or else to `out`. An existing regular file is replaced atomically.
+/// Whether `file` is a pipe, a terminal or the like, which is written to and cannot be replaced.
+fn is_stream(file: &Path) -> bool {
+    file.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir())
+}
+
+/// Writes to `file`, or else to `out`. A regular file is replaced atomically.
 pub fn write(file: Option<&Path>, bytes: impl AsRef<[u8]>, out: &mut impl Write) -> CommandResult {
-    let bytes = bytes.as_ref();
-    let Some(file) = file else { return Ok(out.write_all(bytes)?) };
-    let replace = || -> std::io::Result<()> {
-        let Some(old) = file.metadata().ok().filter(|old| old.is_file()) else { return std::fs::write(file, bytes) };
-        let target = file.canonicalize()?;
-        let mut new = tempfile::NamedTempFile::new_in(target.parent().unwrap_or(&target))?;
-        new.write_all(bytes)?;
-        new.as_file().set_permissions(old.permissions())?;
-        Ok(new.persist(target).map(drop)?)
-    };
-    replace().map_err(|error| CommandError::Failed(format!("cannot write {}: {error}", file.display())))
+    match file {
+        None => Ok(out.write_all(bytes.as_ref())?),
+        Some(file) if is_stream(file) => std::fs::write(file, bytes)
+            .map_err(|error| CommandError::Failed(format!("cannot write {}: {error}", file.display()))),
+        Some(file) => Ok(refrain::write_file(file, bytes)?),
+    }
 }

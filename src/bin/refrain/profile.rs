@@ -41,7 +41,9 @@ impl ProfileArgs {
             .buffer_multiple(self.buffer_multiple)
             .title(output::title(&self.session.graph));
         profiler.prepare(&Device::best()?)?;
-        let profile = profiler.run(&self.session.engine()?, &graph, &feeds)?;
+        let engine = self.session.engine()?;
+        let profile = profiler.run(&engine, &graph, &feeds)?;
+        self.session.weights.report(&engine)?;
         if profile.dropped_records() > 0 {
             let advice = "so the times may be wrong; raise --buffer-multiple, or lower --steps";
             _ = writeln!(std::io::stderr(), "warning: CUPTI dropped {} records, {advice}", profile.dropped_records());

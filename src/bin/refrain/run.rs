@@ -8,6 +8,7 @@ use refrain::onnx::Model;
 use refrain::{DType, Error, HostTensor, Mode, Port, Run};
 use serde_json::{Map, Value, json};
 
+use crate::file_kind::FileKind;
 use crate::session::SessionArgs;
 use crate::{CommandError, CommandResult, describe, output, short_list, source, warning};
 
@@ -85,7 +86,7 @@ impl RunArgs {
         let ports = graph.outputs();
         let steps = self.steps.or(feeds.batches()).unwrap_or(1);
         let proto_outputs = self.proto_outputs(&ports)?;
-        let is_proto = self.out.as_deref().is_some_and(|file| output::has_extension(file, "pb"));
+        let is_proto = self.out.as_deref().map(FileKind::of) == Some(FileKind::Proto);
         if is_proto && ports.len() != 1 {
             return Err(CommandError::Misuse(format!(
                 "a .pb file holds one tensor, not {}; use --proto NAME=FILE",
@@ -97,11 +98,12 @@ impl RunArgs {
         // Only `--save` may overwrite the checkpoint that the run resumed from.
         output::expect_writable(&files, &self.session.files(false))?;
         output::expect_writable(&files[1..], &self.session.files(true))?;
-        if self.out.as_deref().is_some_and(|file| output::has_extension(file, "npy")) {
+        if self.out.as_deref().map(FileKind::of) == Some(FileKind::Npy) {
             return Err(CommandError::Misuse("--out writes safetensors or a .pb file, and no .npy file".to_owned()));
         }
         let engine = self.session.engine()?;
         let mut step = engine.capture(&graph)?;
+        self.session.weights.report(&engine)?;
         let mut runs = VecDeque::new();
         let mut history = vec![Vec::new(); ports.len()];
 

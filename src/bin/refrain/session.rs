@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use refrain::inspect::Feeds;
 use refrain::onnx::Model;
-use refrain::{Device, Engine, Graph};
+use refrain::{Device, Engine, Graph, LoadOptions};
 
+use crate::load::LoadArgs;
 use crate::values::ValueArgs;
 use crate::{CommandError, CommandResult, describe, note, short_list, source};
 
@@ -15,9 +16,8 @@ pub struct SessionArgs {
     pub graph: PathBuf,
     #[command(flatten)]
     values: ValueArgs,
-    /// Start from this checkpoint
-    #[arg(long, value_name = "FILE")]
-    load: Option<PathBuf>,
+    #[command(flatten)]
+    pub weights: LoadArgs,
     /// Decides the first weights and the random values; a checkpoint's own takes its place
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -52,14 +52,14 @@ impl SessionArgs {
 
     /// The input files, which no output may overwrite.
     pub fn files(&self, with_checkpoint: bool) -> Vec<&Path> {
-        self.values.files().chain([&*self.graph]).chain(self.load.as_deref().filter(|_| with_checkpoint)).collect()
+        self.values.files().chain([&*self.graph]).chain(self.weights.paths().filter(|_| with_checkpoint)).collect()
     }
 
     /// An engine on the device that REFRAIN_DEVICE names, or else the best one.
     pub fn engine(&self) -> CommandResult<Engine> {
         let engine = Engine::new(Device::best()?)?;
         engine.seed(self.seed)?;
-        self.load.iter().try_for_each(|path| engine.load(path))?;
+        self.weights.load(&engine, LoadOptions::new())?;
         Ok(engine)
     }
 }

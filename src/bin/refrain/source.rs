@@ -6,8 +6,9 @@ use std::path::Path;
 use refrain::onnx::{Input, Model, Size};
 use refrain::{Graph, HostTensor};
 
+use crate::file_kind::FileKind;
 use crate::values::{NamedTensor, ValueArgs};
-use crate::{CommandError, CommandResult, describe, output, short_list, user_message};
+use crate::{CommandError, CommandResult, describe, short_list, user_message};
 
 /// The inputs of a model that are not bound, each with its tensor if the command line gives one.
 pub type UnboundInputs = Vec<(Input, Option<NamedTensor>)>;
@@ -18,7 +19,7 @@ enum LoadedFile {
 }
 
 pub fn is_onnx(path: &Path) -> bool {
-    output::has_extension(path, "onnx")
+    FileKind::of(path) == FileKind::Onnx
 }
 
 /// The graph of each file, and the given tensors that remain to be fed to the last graph.

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use refrain::{Error, HostTensor};
 
-use crate::{CommandError, CommandResult, output, short_list, user_message};
+use crate::file_kind::FileKind;
+use crate::{CommandError, CommandResult, short_list, user_message};
 
 #[derive(clap::Args)]
 pub struct ValueArgs {
@@ -71,11 +72,7 @@ impl ValueArgs {
                         (path, BTreeMap::from([(name.to_owned(), HostTensor::load(path, name)?)]))
                     }
                     (None, Some((name, _))) if !Path::new(argument).exists() => return Err(unknown(name)),
-                    (None, _)
-                        if ["npy", "pb"]
-                            .iter()
-                            .any(|extension| output::has_extension(Path::new(argument), extension)) =>
-                    {
+                    (None, _) if matches!(FileKind::of(argument), FileKind::Npy | FileKind::Proto) => {
                         return Err(CommandError::Misuse(format!(
                             "write --feed NAME={argument}, with one of {}",
                             descriptions()

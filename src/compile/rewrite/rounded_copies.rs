@@ -83,6 +83,7 @@ fn copy_of(Variable { port, site, .. }: &Variable, dtype: DType) -> Variable {
         init: Init::CopyOf(port.name.clone()),
         role: Role::Copy,
         site: site.clone(),
+        aliases: Default::default(),
     }
 }
 

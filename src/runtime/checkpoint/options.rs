@@ -15,10 +15,22 @@ pub(super) struct Keys {
 }
 
 impl Keys {
-    /// The key of a variable in the file, or `None` if `only` excludes it.
-    pub fn key_of(&self, name: &str) -> Option<String> {
-        let key = || self.rename.as_ref().map_or_else(|| name.to_owned(), |rename| rename(name));
-        self.only.as_ref().is_none_or(|only| only(name)).then(key)
+    /// The key for each of a variable's names, or none if `only` accepts none of them.
+    pub fn keys_of<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+        let names = Vec::from_iter(names);
+        if self.only.as_ref().is_some_and(|only| !names.iter().any(|name| only(name))) {
+            return Vec::new();
+        }
+        names.iter().map(|name| self.key_of(name)).collect()
+    }
+
+    pub fn key_of(&self, name: &str) -> String {
+        self.rename.as_ref().map_or_else(|| name.to_owned(), |rename| rename(name))
+    }
+
+    /// Whether a variable that `only` accepts may have this key.
+    pub fn may_select(&self, key: &str) -> bool {
+        self.rename.is_some() || self.only.as_ref().is_none_or(|only| only(key))
     }
 
     /// Whether the same key is known to mean the same variable in `self` and in `other`.
@@ -32,15 +44,11 @@ impl Keys {
     pub fn selects_all(&self) -> bool {
         self.only.is_none()
     }
-
-    pub fn are_renamed(&self) -> bool {
-        self.rename.is_some()
-    }
 }
 
 impl fmt::Debug for Keys {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Keys").field("only", &self.only.is_some()).field("rename", &self.are_renamed()).finish()
+        f.debug_struct("Keys").field("only", &self.only.is_some()).field("rename", &self.rename.is_some()).finish()
     }
 }
 
@@ -59,6 +67,7 @@ pub struct LoadOptions {
     pub(super) keys: Keys,
     pub(super) converts_floats: bool,
     pub(super) allows_missing: bool,
+    pub(super) skips_mismatched: bool,
 }
 
 macro_rules! impl_key_options {
@@ -94,13 +103,21 @@ impl SaveOptions {
 }
 
 impl LoadOptions {
-    /// Converts floats of another type than their variable's. It is an error if a finite value overflows.
+    /// Converts floats of another type than their variable's, including 8-bit ones. It is an error if a finite value
+    /// overflows.
     pub fn convert_floats(self) -> Self {
         Self { converts_floats: true, ..self }
     }
 
-    /// Leaves the variables that the file lacks as they are.
+    /// Leaves the variables that the file lacks as they are. The [report](crate::Engine::load_report) lists them.
+    /// A file that matches no variable is still an error.
     pub fn allow_missing(self) -> Self {
         Self { allows_missing: true, ..self }
+    }
+
+    /// Leaves a variable as it is if its tensor has another shape, as a head for other classes does. The
+    /// [report](crate::Engine::load_report) lists them.
+    pub fn skip_mismatched(self) -> Self {
+        Self { skips_mismatched: true, ..self }
     }
 }

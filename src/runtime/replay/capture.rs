@@ -8,7 +8,7 @@ use crate::backend::{Bindings, Memory, Place, Span, cuda, nvtx};
 use crate::base::{Error, HostTensor, Result, Site, Value, zeroed_bytes};
 use crate::compile::{self, Machine, Plan, Target};
 use crate::graph::{Graph, Init, Port, Role, SEED, Trace, Variable, is_reserved};
-use crate::runtime::checkpoint::PendingTensors;
+use crate::runtime::checkpoint::{LoadTarget, PendingTensors};
 use crate::runtime::ranks::ProcessGroup;
 use crate::runtime::variables::StoredVariable;
 use crate::runtime::{Engine, Step};
@@ -130,9 +130,9 @@ impl Engine {
             // SAFETY: the memory is new, so no launch uses it.
             unsafe { self.backend().write(&constants.slice(*offset, values.bytes().len()), values.bytes())? };
         }
-        let variables = self.allocate_variables(&plan.trace, existing, &pending)?;
         let still_pending = pending
             .remaining_after(&new_variables.iter().filter_map(|variable| load_target(variable)).collect::<Vec<_>>())?;
+        let variables = self.allocate_variables(&plan.trace, existing, &pending)?;
         let frames = (0..ring::frame_count(&plan)).map(|_| {
             let bindings = Bindings {
                 workspace: Span::whole(workspace.clone()),
@@ -149,6 +149,7 @@ impl Engine {
 
         let mut queue = self.queue()?;
         for (stored, variable) in variables.into_iter().zip(&plan.trace.variables) {
+            queue.variables.add_aliases(variable);
             match variable.original() {
                 Some(original) => queue.variables.rounded_copies.insert(stored, original),
                 None => queue.variables.insert(stored),
@@ -240,10 +241,13 @@ fn describe_ports(trace: &Trace) -> String {
     format!("inputs {inputs:?} and outputs {outputs:?}")
 }
 
-/// The variable's port and whether it is a parameter, if it is one that checkpoints hold.
-fn load_target(variable: &Variable) -> Option<(&Port, bool)> {
-    matches!(variable.role, Role::Param | Role::State | Role::Table)
-        .then_some((&variable.port, variable.role == Role::Param))
+/// What a load has to know of a variable, if it is one that checkpoints hold.
+fn load_target(variable: &Variable) -> Option<LoadTarget<'_>> {
+    matches!(variable.role, Role::Param | Role::State | Role::Table).then_some(LoadTarget {
+        port: &variable.port,
+        aliases: &variable.aliases,
+        is_param: variable.role == Role::Param,
+    })
 }
 
 /// Compiles the kernels for each GPU that `REFRAIN_CROSS_COMPILE` lists, such as `sm_80,sm_90`.

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 pub(super) use self::rounded_copies::RoundedCopies;
 use crate::backend::Span;
 use crate::base::{DType, Error, Result, Shape, Site};
-use crate::graph::{DRAWS, Port, Role, SEED, Variable};
+use crate::graph::{DRAWS, Port, Role, SEED, TiedNames, Variable};
 use crate::runtime::checkpoint::PendingTensors;
 use crate::runtime::memory::Allocator;
 
@@ -25,6 +25,8 @@ pub(super) struct StoredVariable {
 
 pub(super) struct Variables {
     by_name: BTreeMap<String, StoredVariable>,
+    /// The aliases that graphs have given each variable.
+    pub aliases: BTreeMap<String, TiedNames>,
     /// Tensors from checkpoints whose variables do not exist yet.
     pub pending: PendingTensors,
     pub rounded_copies: RoundedCopies,
@@ -35,6 +37,7 @@ impl Variables {
     pub fn new(allocator: &Allocator) -> Result<Self> {
         let mut variables = Self {
             by_name: BTreeMap::new(),
+            aliases: BTreeMap::new(),
             pending: PendingTensors::default(),
             rounded_copies: RoundedCopies::default(),
         };
@@ -51,6 +54,14 @@ impl Variables {
 
     pub fn insert(&mut self, stored: StoredVariable) {
         self.by_name.insert(stored.port.name.clone(), stored);
+    }
+
+    pub fn add_aliases(&mut self, declared: &Variable) {
+        self.aliases.entry(declared.port.name.clone()).or_default().merge(&declared.aliases);
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.by_name.contains_key(name)
     }
 
     /// The variables that belong in a checkpoint, in order of name.

@@ -8,7 +8,7 @@ mod update;
 
 use std::collections::HashSet;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -19,6 +19,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use self::data::Dataset;
 use self::epochs::{Evaluation, Trainer, TrainingGraphs, steps_taken};
 use self::summary::Summary;
+use crate::load::LoadArgs;
 use crate::values::{NamedTensor, ValueArgs};
 use crate::{CommandError, CommandResult, INTERRUPTED, note, output, source, user_message, warning};
 
@@ -55,12 +56,8 @@ pub struct TrainArgs {
     /// Decides the held-out rows, the order of the others, and dropout
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Start from these weights, in place of the model's own
-    #[arg(long, value_name = "FILE")]
-    load: Option<PathBuf>,
-    /// Keep the model's own values for the weights that the file of --load lacks
-    #[arg(long, requires = "load")]
-    allow_missing: bool,
+    #[command(flatten)]
+    weights: LoadArgs,
     /// Write the weights as safetensors, at the end or on Ctrl-C
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
@@ -93,7 +90,7 @@ impl TrainArgs {
         // `--save` and `--checkpoint` may overwrite the weights of `--load`, but `--graph` may not.
         let input_files: Vec<_> = self.values.files().chain([&*self.model]).chain(self.labels.as_deref()).collect();
         output::expect_writable(&[&self.save, &self.checkpoint, &self.graph], &input_files)?;
-        output::expect_writable(&[&self.graph], &Vec::from_iter(self.load.as_deref()))?;
+        output::expect_writable(&[&self.graph], &Vec::from_iter(self.weights.paths()))?;
 
         let (mut model, open) = source::model(&self.model, &self.values)?;
         for prefix in &self.freeze {
@@ -122,10 +119,11 @@ impl TrainArgs {
         engine.seed(self.seed)?;
         let mut step = engine.capture(&graph)?;
         let mut finite_check = engine.capture(&finite_check)?;
-        match (self.checkpoint.as_ref().filter(|file| file.exists()), &self.load) {
-            (Some(checkpoint), _) => trainer.resume(&engine, &graph, &model.constants(), checkpoint)?,
-            (None, Some(weights)) => self.start_from(weights, &engine, LoadOptions::new().only(is_weight.clone()))?,
-            (None, None) => {}
+        if let Some(checkpoint) = self.checkpoint.as_ref().filter(|file| file.exists()) {
+            trainer.resume(&engine, &graph, &model.constants(), checkpoint)?;
+        } else {
+            self.weights.load(&engine, LoadOptions::new().only(is_weight.clone()))?;
+            self.weights.report(&engine)?;
         }
         let steps_done = steps_taken(&engine)?;
         let batches = split.batches();
@@ -143,7 +141,7 @@ impl TrainArgs {
         if steps_done as u64 >= total_steps.max(1) {
             note(format!("the checkpoint is at step {steps_done} already; more --epochs would go on from there"));
         } else if steps_done > 0 {
-            let load_note = if self.load.is_some() { ", so --load is not read" } else { "" };
+            let load_note = if self.weights.is_given() { ", so --load is not read" } else { "" };
             note(format!("resuming after step {steps_done} of {total_steps}{load_note}"));
         }
         let stop = Arc::new(AtomicBool::new(false));
@@ -181,17 +179,6 @@ impl TrainArgs {
         }
         self.save.iter().try_for_each(|file| engine.save_with(file, &SaveOptions::new().only(is_weight.clone())))?;
         result
-    }
-
-    fn start_from(&self, weights: &Path, engine: &Engine, options: LoadOptions) -> CommandResult {
-        let options = if self.allow_missing { options.allow_missing() } else { options };
-        engine.load_with(weights, &options.convert_floats()).map_err(|error| match &error {
-            // Floats are already converted, so any advice can only be about a missing key.
-            Error::CheckpointMismatch { advice: Some(_), .. } => {
-                CommandError::Failed(format!("{}; --allow-missing keeps the model's own values", user_message(&error)))
-            }
-            _ => error.into(),
-        })
     }
 
     fn labels(&self) -> CommandResult<Option<NamedTensor>> {
