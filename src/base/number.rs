@@ -1,5 +1,6 @@
 //! Single numbers: what users pass to `Step::set`, and what the engine computes with.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
@@ -59,10 +60,30 @@ impl Value {
         }
     }
 
-    /// Like `cast`, but `None` if a finite value overflows a float type, or an integer type cannot hold the value
+    /// Like `cast`, but a 16-bit float is rounded once. Literals, and numbers from the host, convert this way.
+    pub fn rounded(self, dtype: DType) -> Self {
+        if !matches!(dtype, DType::BF16 | DType::F16) {
+            return self.cast(dtype);
+        }
+        let nearest = self.cast(DType::F32).float();
+        let order = match self {
+            Self::Float(x) => x.abs().partial_cmp(&nearest.abs()),
+            Self::Int(x) => Some(u128::from(x.unsigned_abs()).cmp(&(nearest.abs() as u128))),
+        };
+        // Rounding to odd: of the two neighbours in `f32`, the odd one is never a tie between 16-bit floats.
+        let bits = (nearest as f32).to_bits();
+        let odd = match order {
+            Some(Ordering::Less) => (bits - 1) | 1,
+            Some(Ordering::Greater) => bits | 1,
+            Some(Ordering::Equal) | None => bits,
+        };
+        Self::Float(f32::from_bits(odd).into()).cast(dtype)
+    }
+
+    /// Like `rounded`, but `None` if a finite value overflows a float type, or an integer type cannot hold the value
     /// exactly.
     pub fn fit(self, dtype: DType) -> Option<Self> {
-        let cast = self.cast(dtype);
+        let cast = self.rounded(dtype);
         let fits = match self {
             _ if dtype.is_float() => cast.float().is_finite() || !self.float().is_finite(),
             Self::Int(x) => cast.int() == x,
@@ -86,9 +107,9 @@ impl Value {
         }
     }
 
-    /// Casts to `dtype` and stores the result in `bytes`, which has that type's size.
+    /// Rounds to `dtype` and stores the result in `bytes`, which has that type's size.
     pub fn write(self, dtype: DType, bytes: &mut [u8]) {
-        let value = self.cast(dtype);
+        let value = self.rounded(dtype);
         match dtype {
             DType::F32 => bytes.copy_from_slice(&(value.float() as f32).to_ne_bytes()),
             DType::F64 => bytes.copy_from_slice(&value.float().to_ne_bytes()),

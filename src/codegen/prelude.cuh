@@ -74,6 +74,16 @@ template <class T> INLINE T sign(T x) { return (T)((x > 0) - (x < 0)); }
 INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 // The divisor is at least 1, so the hardware's reciprocal is within one unit in the last place.
 INLINE float sigmoid(float x) { asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + exp(-x))); return x; }
+// CUDA does not promise that its `log2` and `log10` are exact at the powers of their base. These are.
+template <class T> INLINE T binary_log(T x) {
+  const T y = log2(x), whole = rint(y);
+  return x == ldexp((T)1, (int)whole) ? whole : y;
+}
+INLINE double decimal_log(double x) {
+  const double y = log10(x), whole = rint(y), power = rint(exp10(fabs(whole)));
+  return fabs(whole) <= 308 ? whole + log10(whole < 0 ? x * power : x / power) : y;
+}
+INLINE float decimal_log(float x) { return log10((double)x); }
 template <class T> INLINE T rem(T a, T b) {
   const T rest = fmod(a, b);
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;

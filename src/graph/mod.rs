@@ -40,7 +40,7 @@ pub(crate) use mistake::{Mistake, Recorded};
 pub(crate) use op::{Binary, Compare, Op, Reduce, Unary, View};
 pub use operand::Operand;
 pub(crate) use operand::Term;
-pub(crate) use ops::{GELU_TANH, IGNORED, Pooling};
+pub(crate) use ops::{GELU_TANH, IGNORED, Moments, Pooling};
 pub use record::Graph;
 pub(crate) use record::MAX_CHECKS;
 pub(crate) use settings::{Setting, SettingReader};

@@ -317,7 +317,7 @@ impl Graph {
     }
 
     pub(crate) fn literal(&self, value: Value, dtype: DType, shape: &[usize]) -> Recorded<Tensor<'_>> {
-        self.push(Op::Literal(value.cast(dtype)), dtype, shape, &[])
+        self.push(Op::Literal(value.rounded(dtype)), dtype, shape, &[])
     }
 
     /// Checks that `tensor` is valid, belongs to this graph, and does not come from a `when` block that has ended.

@@ -64,6 +64,8 @@ pub(crate) fn unary_float(op: Unary, x: f64) -> f64 {
         Unary::Expm1 => x.exp_m1(),
         Unary::Log => x.ln(),
         Unary::Log1p => x.ln_1p(),
+        Unary::Log2 => x.log2(),
+        Unary::Log10 => x.log10(),
         Unary::Sqrt => x.sqrt(),
         Unary::Rsqrt => 1.0 / x.sqrt(),
         Unary::Sin => x.sin(),
@@ -122,5 +124,25 @@ pub(crate) fn binary_int(op: Binary, a: i64, b: i64) -> i64 {
         Binary::Max | Binary::Or => a.max(b),
         Binary::Min | Binary::And => a.min(b),
         Binary::Pow | Binary::Atan2 => unreachable!("`{}` is recorded for floats only", op.name()),
+    }
+}
+
+/// A sum whose error does not grow with the number of its terms: it keeps what each addition rounds away.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct CompensatedSum {
+    sum: f64,
+    lost: f64,
+}
+
+impl CompensatedSum {
+    /// Adds a term, and gives the sum so far.
+    #[inline(always)]
+    pub fn add(&mut self, term: f64) -> f64 {
+        // Knuth's two-sum.
+        let sum = self.sum + term;
+        let added = sum - self.sum;
+        self.lost += (self.sum - (sum - added)) + (term - added);
+        self.sum = sum;
+        if self.lost.is_finite() { sum + self.lost } else { sum }
     }
 }

@@ -3,7 +3,7 @@
 use super::Layer;
 use super::parameters::LayerVariables;
 use crate::base::{DType, shape};
-use crate::graph::{Graph, Init, Mistake, Recorded, Tensor, Var};
+use crate::graph::{Graph, Init, Mistake, Moments, Recorded, Tensor, Var};
 
 /// What `BatchNorm` and `GroupNorm` share: the settings, and the per-channel weight and bias.
 #[derive(Clone, Debug)]
@@ -133,21 +133,17 @@ impl BatchNorm {
 /// The mean and the biased variance of each channel of `[batch, channels, elements]`. They are combined from per-sample
 /// statistics, so that one pass over the tensor gives both.
 pub(crate) fn moments(x: Tensor<'_>) -> [Tensor<'_>; 2] {
-    let sample_means = x.mean_keepdim(2);
-    let sample_variances = (x - sample_means).square().mean_keepdim(2);
-    let mean = sample_means.mean_keepdim(0);
-    [mean, (sample_variances + (sample_means - mean).square()).mean_keepdim(0)]
+    let moments = channel_moments(x);
+    [moments.mean(), moments.variance]
+}
+
+fn channel_moments(x: Tensor<'_>) -> Moments<'_> {
+    Moments::of(x, 2).pooled(0)
 }
 
 /// Normalises each channel of `[batch, channels, elements]` by the batch's own statistics.
-pub(crate) fn standardised(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
-    let [mean, variance] = moments(x);
-    // In this custom gradient the two reductions are independent, so they take one pass.
-    ((x - mean) * (variance + eps).rsqrt()).with_grad([x], move |gradient, [x], normalised| {
-        let scale = (moments(x)[1] + eps).rsqrt();
-        let mean = |y| Tensor::mean_keepdim(y, [0, 2]);
-        [scale * (gradient - mean(gradient) - normalised * mean(gradient * normalised))]
-    })
+pub(crate) fn standardised(x: Tensor<'_>, eps: f64) -> Recorded<Tensor<'_>> {
+    channel_moments(x).standardise(x, [0, 2], eps)
 }
 
 impl Layer for BatchNorm {
@@ -178,7 +174,7 @@ impl Layer for BatchNorm {
                 (1.0 - self.momentum) * variance + self.momentum * count as f64 / (count - 1) as f64 * batch_variance,
             );
             batches.set(batches + 1);
-            Ok(standardised(x, *eps))
+            standardised(x, *eps)
         };
         parameters.record("batch_norm", graph, || self.affine.apply(input, normalise))
     }

@@ -67,8 +67,8 @@ impl Layer for LayerNorm {
         let graph = input.graph();
         self.parameters.record("layer_norm", graph, || {
             self.parameters.expect_input(input, self.width)?;
-            let scaled = input.layer_norm(self.eps) * self.weight(graph);
-            Ok(self.bias(graph).map_or(scaled, |bias| scaled + bias))
+            let scaled = input.cast(input.dtype().wide()).layer_norm(self.eps) * self.weight(graph);
+            Ok(self.bias(graph).map_or(scaled, |bias| scaled + bias).cast(result_dtype(input, &self.parameters)))
         })
     }
 }
@@ -126,7 +126,13 @@ impl Layer for RmsNorm {
                     f32::EPSILON.into()
                 }
             };
-            Ok(input.rms_norm(self.eps.unwrap_or(epsilon)) * self.weight(graph))
+            let normalised = input.cast(input.dtype().wide()).rms_norm(self.eps.unwrap_or(epsilon));
+            Ok((normalised * self.weight(graph)).cast(result_dtype(input, &self.parameters)))
         })
     }
+}
+
+/// The type that a norm rounds to, once, after its weight and bias. The two types differ only under mixed precision.
+fn result_dtype(input: Tensor<'_>, parameters: &LayerVariables) -> DType {
+    if input.dtype() == parameters.dtype { parameters.dtype } else { parameters.dtype.wide() }
 }

@@ -120,7 +120,10 @@ impl RnnStack {
                 let mut hidden = vec![state[0]; time];
                 for step in 0..time {
                     let step = if cell_index % self.directions == 0 { step } else { time - 1 - step };
-                    let next = cell(input_gates.select(1, step), affine(state[0], 1), state);
+                    // A 16-bit cell computes in `f32`, and rounds only its next state.
+                    let wide = |x: Tensor<'g>| x.cast(x.dtype().wide());
+                    let next = cell(wide(input_gates.select(1, step)), wide(affine(state[0], 1)), state.map(wide));
+                    let next = next.map(|part| part.cast(self.parameters.dtype));
                     let is_valid = is_valid.map(|mask| mask.select(1, step));
                     state = std::array::from_fn(|i| is_valid.map_or(next[i], |mask| mask.if_else(next[i], state[i])));
                     hidden[step] = is_valid.map_or(state[0], |mask| mask.if_else(state[0], 0));

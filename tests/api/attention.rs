@@ -138,6 +138,27 @@ fn a_huge_finite_mask_over_a_whole_row_gives_even_weights() {
     }
 }
 
+/// The weight of a single key is 1 only if the backward pass rounds each score as the forward pass did. The gradient of
+/// the result is in small integers here, since a tensor core would round any other.
+#[test]
+fn a_single_key_has_a_weight_of_one_in_both_passes() {
+    for precision in [Precision::Tf32, Precision::Bf16, Precision::F16] {
+        for (queries, size, masked) in [(7, 64, true), (1, 64, false), (40, 128, false), (5, 20, true)] {
+            let g = Graph::new();
+            let q = 3.0 * noise(&g, "q", DType::F32, &[1, 3, queries, size]);
+            let [k, v] = ["k", "v"].map(|name| noise(&g, name, DType::F32, &[1, 1, 1, size]));
+            let mask = masked.then(|| noise(&g, "mask", DType::F32, &[queries, 1]).isfinite());
+            let mixed = g.with_precision(precision, || fused(masked, mask).apply(q, k, v));
+            let gradient = noise(&g, "gradient", DType::F32, &mixed.shape()).round();
+            g.output("got", (mixed * gradient).sum_all().grad(v).cast(DType::F64));
+            g.output("want", gradient.sum([0, 1, 2]).cast(DType::F64));
+            let run = run_once(&g);
+            let what = format!("{queries} queries of {size} in {precision:?}");
+            assert_close(&what, &run.vec("got").unwrap(), &run.vec("want").unwrap(), 1e-5);
+        }
+    }
+}
+
 #[test]
 fn a_packed_projection_and_its_gradient_are_not_copied() {
     let g = Graph::new();

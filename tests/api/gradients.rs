@@ -157,7 +157,7 @@ fn where_finite_differences_do_not_apply() {
         (x.gt(0).cast(DType::F64), [0.0, 0.0, 0.0]),
         (x.slice(0, ..2).expand([2, 2]).masked_fill(masked, f64::NEG_INFINITY).softmax(1).square(), [0.0, 0.0, 0.0]),
         (x.unsqueeze(0).cross_entropy(g.constant(&[-100_i64], [1])), [0.0, 0.0, 0.0]),
-        (x.binary_cross_entropy(x.detach()), [1.0 / 3.0, -1.0 / 3.0, -1.0 / 3.0]),
+        (x.binary_cross_entropy(x.detach()), [0.0, 0.0, 0.0]),
     ];
     cases.iter().enumerate().for_each(|(i, (y, _))| g.output(i.to_string(), y.sum_all().grad(x)));
     let run = run_once(&g);

@@ -15,6 +15,7 @@ pub(super) trait Numeric: Pod + PartialOrd + Send + Sync {
     fn from_i64(x: i64) -> Self;
     fn convert<T: Numeric>(self) -> T;
     fn plus(self, other: Self) -> Self;
+    fn minus(self, other: Self) -> Self;
 
     fn from_value(value: Value) -> Self {
         match value {
@@ -41,7 +42,7 @@ pub(super) trait Numeric: Pod + PartialOrd + Send + Sync {
 }
 
 macro_rules! numbers {
-    ($($type:ty: |$x:ident| $from:expr, $convert:expr, $plus:expr;)*) => {$(
+    ($($type:ty: |$x:ident| $from:expr, $convert:expr, $plus:expr, $minus:expr;)*) => {$(
         #[allow(clippy::unnecessary_cast, reason = "each type casts from itself too")]
         impl Numeric for $type {
             #[inline(always)]
@@ -54,15 +55,17 @@ macro_rules! numbers {
             fn convert<T: Numeric>(self) -> T { $convert(self.into()) }
             #[inline(always)]
             fn plus(self, other: Self) -> Self { $plus(self, other) }
+            #[inline(always)]
+            fn minus(self, other: Self) -> Self { $minus(self, other) }
         }
     )*};
 }
 
 numbers! {
-    f32: |x| x as f32, T::from_f32, Add::add;
-    f64: |x| x as f64, T::from_f64, Add::add;
-    i64: |x| x as i64, T::from_i64, i64::wrapping_add;
-    u8: |x| u8::from(x as f64 != 0.0), T::from_i64, std::ops::BitOr::bitor;
+    f32: |x| x as f32, T::from_f32, Add::add, Sub::sub;
+    f64: |x| x as f64, T::from_f64, Add::add, Sub::sub;
+    i64: |x| x as i64, T::from_i64, i64::wrapping_add, i64::wrapping_sub;
+    u8: |x| u8::from(x as f64 != 0.0), T::from_i64, std::ops::BitOr::bitor, u8::saturating_sub;
 }
 
 /// Reduces a row with several interleaved accumulators, which vectorises. Their number is fixed, so the order of a sum does
@@ -70,6 +73,8 @@ numbers! {
 #[inline(always)]
 pub(super) fn reduce_row<T: Numeric>(row: &[T], identity: T, op: impl Fn(T, T) -> T) -> T {
     const ACCUMULATORS: usize = 16;
+    /// Each accumulator starts anew after this many terms, so that a long row is summed in two levels.
+    const BLOCK: usize = 64;
     let accumulate = |totals: &mut [T], terms: &[T]| {
         for (total, &term) in totals.iter_mut().zip(terms) {
             *total = op(*total, term);
@@ -77,8 +82,12 @@ pub(super) fn reduce_row<T: Numeric>(row: &[T], identity: T, op: impl Fn(T, T) -
     };
     let mut totals = [identity; ACCUMULATORS];
     let (chunks, tail) = row.as_chunks::<ACCUMULATORS>();
-    for terms in chunks {
-        accumulate(&mut totals, terms);
+    for block in chunks.chunks(BLOCK) {
+        let mut partial = [identity; ACCUMULATORS];
+        for terms in block {
+            accumulate(&mut partial, terms);
+        }
+        accumulate(&mut totals, &std::hint::black_box(partial));
     }
     // Without this barrier, LLVM would give the loop above the narrow vectors of the tree reduction below.
     let mut totals = std::hint::black_box(totals);

@@ -154,6 +154,8 @@ fn unary(op: Unary, x: &Cpp) -> Cpp {
         Unary::Abs if dtype.is_float() => call("fabs"),
         Unary::Abs => x.with_number(Infix::Lt, 0).select(&wrapping_neg(), &x.cast(CppType::U64)).cast(dtype),
         Unary::Round => call("rint"),
+        Unary::Log2 => call("binary_log"),
+        Unary::Log10 => call("decimal_log"),
         Unary::Rsqrt => Cpp::atom(1, dtype).infix(Infix::Div, &call("sqrt")),
         // CUDA or the prelude has a function of the op's name.
         _ => call(op.name()),

@@ -6,8 +6,11 @@ template <class T, u64 OUTER, u64 LEN, u64 INNER> INLINE void cumsum_by_thread(c
   if (lane >= OUTER * INNER) return;
   const T* from = args.input.as<T>() + lane_start<LEN, INNER>(lane);
   T* __restrict__ to = args.output.as<T>() + lane_start<LEN, INNER>(lane);
-  T sum = 0;
-  for (u64 step = 0; step < LEN; ++step) to[step * INNER] = sum = add(sum, from[step * INNER]);
+  RunningSum<T, (LEN > 16)> sum;
+  for (u64 step = 0; step < LEN; ++step) {
+    sum.include(from[step * INNER]);
+    to[step * INNER] = sum.total();
+  }
 }
 
 // One block scans each lane, THREADS elements at a time: a scan within each warp, and then over the warps' totals.
@@ -16,7 +19,7 @@ template <class T, u64 OUTER, u64 LEN, u64 INNER> INLINE void cumsum_by_block(co
   T* __restrict__ to = args.output.as<T>() + lane_start<LEN, INNER>(blockIdx.x);
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   __shared__ T totals[WARPS];
-  T carried = 0;
+  RunningSum<T> carried;
   for (u64 first = 0; first < LEN; first += THREADS) {
     const u64 step = first + threadIdx.x;
     T sum = step < LEN ? from[step * INNER] : 0;
@@ -26,10 +29,15 @@ template <class T, u64 OUTER, u64 LEN, u64 INNER> INLINE void cumsum_by_block(co
     }
     if (lane == 31) totals[warp] = sum;
     __syncthreads();
+    T earlier = 0;
     for (u32 each = 0; each < WARPS; ++each) {
-      if (each == warp && step < LEN) to[step * INNER] = add(carried, sum);
-      carried = add(carried, totals[each]);
+      if (each == warp) sum = add(earlier, sum);
+      earlier = add(earlier, totals[each]);
     }
+    RunningSum<T> own = carried;
+    own.include(sum);
+    if (step < LEN) to[step * INNER] = own.total();
+    carried.include(earlier);
     __syncthreads();
   }
 }

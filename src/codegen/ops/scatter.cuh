@@ -1,18 +1,33 @@
 // Scatter-adds. None uses an atomic, so the order of every sum is fixed. `Args` is `ScatterArgs` or `ScatterChunksArgs`.
 constexpr u32 COLUMNS = 128;
+// Up to this many indices, the two levels of a sorted scatter keep every sum short.
+constexpr u64 MAX_SHORT_LEN = 1 << 16;
 
-// Each lane has its own indices, and one thread adds its values in order.
-template <class T, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE, class Args>
+// Each lane has its own indices, and one thread adds its values in order. With COMPENSATED, it uses Kahan's
+// summation, as the CPU does.
+template <class T, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE, bool COMPENSATED, class Args>
 INLINE void scatter_add_lanes(const Args& args) {
   const u64 lane = (u64)blockIdx.x * THREADS + threadIdx.x;
   if (lane >= OUTER * INNER) return;
   const T* values = args.values.template as<T>() + lane_start<LEN, INNER>(lane);
   const i64* indices = args.indices.template as<i64>() + lane_start<LEN, INNER>(lane);
   T* sums = args.result.template as<T>() + lane_start<SIZE, INNER>(lane);
-  for (u64 row = 0; row < SIZE; ++row) sums[row * INNER] = 0;
-  for (u64 step = 0; step < LEN; ++step) {
-    const u64 row = indices[step * INNER];
-    if (row < SIZE) sums[row * INNER] = add(sums[row * INNER], values[step * INNER]);
+  if constexpr (COMPENSATED) {
+    T* excesses = args.excesses.template as<T>() + lane_start<SIZE, INNER>(lane);
+    for (u64 row = 0; row < SIZE; ++row) sums[row * INNER] = excesses[row * INNER] = 0;
+    for (u64 step = 0; step < LEN; ++step) {
+      const u64 row = indices[step * INNER];
+      if (row >= SIZE) continue;
+      const T before = sums[row * INNER], term = values[step * INNER] - excesses[row * INNER];
+      const T sum = before + term, excess = sum - before - term;
+      sums[row * INNER] = sum, excesses[row * INNER] = isfinite(excess) ? excess : 0;
+    }
+  } else {
+    for (u64 row = 0; row < SIZE; ++row) sums[row * INNER] = 0;
+    for (u64 step = 0; step < LEN; ++step) {
+      const u64 row = indices[step * INNER];
+      if (row < SIZE) sums[row * INNER] = add(sums[row * INNER], values[step * INNER]);
+    }
   }
 }
 
@@ -47,14 +62,21 @@ INLINE void scatter_add_rows(const Args& args) {
 }
 
 // Adds the rows `at(first)` to `at(end - 1)` of a column of vectors, WIDTH apart, in order.
-template <u64 WIDTH, class T, int VECTOR, class At>
-INLINE void add_rows(Vec<T, VECTOR>& sum, const Vec<T, VECTOR>* column, u64 first, u64 end, At at) {
+template <u64 WIDTH, class Sum, class T, int VECTOR, class At>
+INLINE void add_rows(Sum (&sum)[VECTOR], const Vec<T, VECTOR>* column, u64 first, u64 end, At at) {
 #pragma unroll 8
   for (u64 step = first; step < end; ++step) {
     const Vec<T, VECTOR> term = column[at(step) * WIDTH];
 #pragma unroll
-    for (u32 j = 0; j < VECTOR; ++j) sum.at[j] = add(sum.at[j], term.at[j]);
+    for (u32 j = 0; j < VECTOR; ++j) sum[j].include(term.at[j]);
   }
+}
+
+template <class T, bool LONG, int VECTOR> INLINE Vec<T, VECTOR> totals(const RunningSum<T, LONG> (&sum)[VECTOR]) {
+  Vec<T, VECTOR> all;
+#pragma unroll
+  for (u32 j = 0; j < VECTOR; ++j) all.at[j] = sum[j].total();
+  return all;
 }
 
 // The first step of a scatter whose indices are sorted: `order` is their argsort. A row has WIDTH vectors of VECTOR
@@ -76,10 +98,10 @@ INLINE void scatter_chunks(const Args& args) {
   if constexpr (LEN >= CHUNK) {
     const u64 first = id / WIDTH % (LEN / CHUNK) * CHUNK, outer = id / WIDTH / (LEN / CHUNK);
     if (outer >= OUTER || indices[order[first]] != indices[order[first + CHUNK - 1]]) return;
-    Vec<T, VECTOR> sum = {};
+    RunningSum<T, (LEN > MAX_SHORT_LEN)> sum[VECTOR];
     const auto* column = args.values.template as<Vec<T, VECTOR>>() + outer * LEN * WIDTH + id % WIDTH;
     add_rows<WIDTH>(sum, column, first, first + CHUNK, [&](u64 step) { return order[step]; });
-    args.chunk_sums.template as<Vec<T, VECTOR>>()[id] = sum;
+    args.chunk_sums.template as<Vec<T, VECTOR>>()[id] = totals(sum);
   }
 }
 
@@ -93,9 +115,9 @@ INLINE void scatter_add_sorted(const Args& args) {
   const auto* values = args.values.template as<Vec<T, VECTOR>>() + outer * LEN * WIDTH + id % WIDTH;
   const auto* chunks = args.chunk_sums.template as<Vec<T, VECTOR>>() + outer * (LEN / CHUNK) * WIDTH + id % WIDTH;
   const auto ordered = [&](u64 step) { return args.order.template as<u64>()[step]; };
-  Vec<T, VECTOR> sum = {};
+  RunningSum<T, (LEN > MAX_SHORT_LEN)> sum[VECTOR];
   add_rows<WIDTH>(sum, values, first, head, ordered);
   add_rows<WIDTH>(sum, chunks, head / CHUNK, tail / CHUNK, [](u64 chunk) { return chunk; });
   add_rows<WIDTH>(sum, values, tail, end, ordered);
-  args.result.template as<Vec<T, VECTOR>>()[id] = sum;
+  args.result.template as<Vec<T, VECTOR>>()[id] = totals(sum);
 }

@@ -8,7 +8,7 @@ use crate::compile::{ScatterChunks, ScatterKernel, TakesArgs, VECTOR_BYTES, gcd}
 const SEARCH_COLUMNS: usize = 128;
 
 pub(super) fn scatter_add(kernel: &ScatterKernel) -> KernelSource {
-    let ScatterKernel { dtype, lanes, size, shared_indices, chunk } = *kernel;
+    let ScatterKernel { dtype, lanes, size, shared_indices, compensated, chunk } = *kernel;
     let templates = LaneTemplates { text: include_str!("scatter.cuh"), args: kernel.signature() };
     let sizes = [lanes.outer, lanes.len, lanes.inner, size];
     match chunk {
@@ -20,7 +20,10 @@ pub(super) fn scatter_add(kernel: &ScatterKernel) -> KernelSource {
             let blocks = lanes.outer * size * lanes.inner.div_ceil(SEARCH_COLUMNS);
             templates.instantiate("scatter_add_rows", dtype, &sizes, blocks)
         }
-        None => templates.instantiate("scatter_add_lanes", dtype, &sizes, lanes.points().div_ceil(THREADS)),
+        None => {
+            let numbers = [&sizes[..], &[compensated.into()]].concat();
+            templates.instantiate("scatter_add_lanes", dtype, &numbers, lanes.points().div_ceil(THREADS))
+        }
     }
 }
 

@@ -13,7 +13,7 @@ const MAX_BROADCAST_WORK: usize = 4;
 /// The most work that is repeated for each of several users.
 const MAX_SHARED_WORK: usize = 32;
 /// Bounds on one inlined expression. They keep kernels small, and recursion over them shallow.
-const LIMITS: ExprSize = ExprSize { work: 96, loads: 24, depth: 96, reshapes: 3 };
+const LIMITS: ExprSize = ExprSize { work: 96, loads: 26, depth: 96, reshapes: 3 };
 
 /// The size of a node's expression, down to realized nodes. A shared operand counts once for each path.
 #[derive(Clone, Copy, Default)]

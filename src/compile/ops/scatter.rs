@@ -14,6 +14,11 @@ use crate::graph::ScatterAdd;
 const MAX_SEARCHED_INDICES: usize = 2048;
 const MAX_SEARCHED_PAIRS: usize = 1 << 21;
 
+/// A scatter that adds its floats one by one uses Kahan's summation if a lane has more values than this. That takes scratch
+/// memory as large as the result, so it is left out if the result has many more rows than there are values.
+const MAX_UNCOMPENSATED_VALUES: usize = 1024;
+const MAX_COMPENSATED_ROWS_PER_VALUE: usize = 4;
+
 const WHY_UNFUSED: &str = "a scatter has a kernel of its own";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,6 +30,8 @@ pub(crate) struct ScatterKernel {
     pub size: usize,
     /// Whether all lanes share one list of indices.
     pub shared_indices: bool,
+    /// Whether it uses Kahan's summation.
+    pub compensated: bool,
     /// If the indices are sorted first, how many of them make a chunk.
     pub chunk: Option<usize>,
 }
@@ -35,6 +42,8 @@ kernel_args! {
         values: In,
         indices: In,
         result: Out,
+        /// For a compensated scatter, how far rounding has put each element of the result above its true sum.
+        excesses: OptionalOut,
         order: OptionalIn,
         row_starts: OptionalIn,
         chunk_sums: OptionalIn,
@@ -63,17 +72,22 @@ pub(super) fn lower(&ScatterAdd { axis }: &ScatterAdd, node: &OpNode<'_>) -> Vec
     let size = node.result().shape[axis];
     let lanes = Lanes::along(&node.operand(0).shape, axis);
     let len = lanes.len;
-    let kernel = ScatterKernel { dtype, lanes, size, shared_indices: node.operand(1).count() == len, chunk: None };
+    let shared_indices = node.operand(1).count() == len;
+    let is_serial = node.machine == Machine::Cpu || !shared_indices;
+    let is_long = len > MAX_UNCOMPENSATED_VALUES && size <= MAX_COMPENSATED_ROWS_PER_VALUE * len;
+    let compensated = is_serial && is_long && dtype.is_float();
+    let kernel = ScatterKernel { dtype, lanes, size, shared_indices, compensated, chunk: None };
     let args = ScatterArgs {
         values: node.read(node.operands[0]),
         indices: node.read(node.operands[1]),
         result: node.written(node.id),
+        excesses: if compensated { node.scratch(0..node.result().bytes(), true) } else { Arg::Absent },
         order: Arg::Absent,
         row_starts: Arg::Absent,
         chunk_sums: Arg::Absent,
     };
     let is_small = len <= MAX_SEARCHED_INDICES && len * size <= MAX_SEARCHED_PAIRS;
-    if node.machine == Machine::Cpu || !kernel.shared_indices || is_small {
+    if is_serial || is_small {
         return vec![node.launch(kernel, args)];
     }
 

@@ -55,8 +55,8 @@ pub(super) fn parse(dtype: DType, text: &str, bytes: &mut [u8]) -> Result<(), St
             return if is_nan { Ok(()) } else { Err(format!("these are not the bits of a NaN of type {dtype}")) };
         }
         _ => {
-            // Going by way of `f64` would round twice.
-            let parsed = if dtype == DType::F64 { text.parse() } else { text.parse::<f32>().map(f64::from) };
+            // An `f32` by way of `f64` would round twice, and so would a 16-bit float by way of `f32`.
+            let parsed = if dtype == DType::F32 { text.parse::<f32>().map(f64::from) } else { text.parse() };
             match parsed.map_err(|_| "expected a number".to_owned())? {
                 x if x.is_infinite() && text.contains(|character: char| character.is_ascii_digit()) => {
                     return Err(out_of_range());

@@ -5,7 +5,12 @@ use crate::base::shape::Lanes;
 use crate::base::{Dim, Value};
 use crate::graph::infer::{Declared, Inferred, exactly, is_wide_number, require};
 use crate::graph::naive::{ErrorModel, Evaluated, elements};
+use crate::graph::scalar::CompensatedSum;
 use crate::graph::{Binary, Node, Recorded, Setting, SettingReader, Tensor, scalar};
+
+/// The most roundings in a running sum, however long it is. A GPU has these within one block's scan, and what a back end
+/// carries along the lane is more exact than the type.
+const MAX_ROUNDINGS: usize = 20;
 
 /// The running sum of its one operand along an axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,7 +19,7 @@ pub(crate) struct Cumsum {
 }
 
 impl Tensor<'_> {
-    /// Running sums along `axis`. Integers and booleans give `i64`.
+    /// Running sums along `axis`. Integers and booleans give `i64`. The error does not grow with the length.
     #[track_caller]
     pub fn cumsum(self, axis: impl Dim) -> Self {
         self.graph().call("cumsum", || {
@@ -62,14 +67,22 @@ impl CoarseOp for Cumsum {
     fn evaluate(&self, operands: &[Evaluated<'_>], result: &Node) -> Vec<Value> {
         let lanes = Lanes::along(&result.shape, self.axis);
         let mut sums = operands[0].1.to_vec();
-        for (point, step) in elements(lanes).filter(|&(_, step)| step > 0) {
+        let mut running = CompensatedSum::default();
+        for (point, step) in elements(lanes) {
             let position = lanes.position(point, step);
-            sums[position] = scalar::binary(Binary::Add, sums[position - lanes.inner], sums[position]);
+            if step == 0 {
+                running = CompensatedSum::default();
+            }
+            sums[position] = match sums[position] {
+                Value::Float(term) => Value::Float(running.add(term)),
+                term if step == 0 => term,
+                term => scalar::binary(Binary::Add, sums[position - lanes.inner], term),
+            };
         }
         sums
     }
 
     fn error_model(&self, _: &[Evaluated<'_>], result: &Node, _: bool) -> ErrorModel {
-        ErrorModel::Sum { terms: result.shape[self.axis] }
+        ErrorModel::Sum { terms: result.shape[self.axis].min(MAX_ROUNDINGS) }
     }
 }

@@ -1,6 +1,6 @@
 //! The backward rule (VJP) of each op, written in ordinary ops. A coarse op's rule is in its own file.
 
-use std::f64::consts::FRAC_2_SQRT_PI;
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10};
 
 use super::sum::Contribution;
 use crate::graph::{Backprop, Binary, Op, Recorded, Reduce, Tensor, Unary, View};
@@ -65,28 +65,41 @@ impl<'a, 'g> Vjp<'a, 'g> {
     }
 }
 
+/// Computes a formula of several steps in `f32` if its operands are 16-bit floats, and rounds only the result.
+fn rounded_once<'g, const N: usize>(
+    operands: [Tensor<'g>; N],
+    formula: impl FnOnce([Tensor<'g>; N]) -> Tensor<'g>,
+) -> Tensor<'g> {
+    let dtype = operands[0].dtype();
+    formula(operands.map(|operand| operand.cast(dtype.wide()))).cast(dtype)
+}
+
 fn unary<'g>(op: Unary, x: Tensor<'g>, y: Tensor<'g>, g: Tensor<'g>) -> Option<Tensor<'g>> {
+    let of_operand = |formula: fn([Tensor<'g>; 2]) -> Tensor<'g>| rounded_once([g, x], formula);
+    let of_result = |formula: fn([Tensor<'g>; 2]) -> Tensor<'g>| rounded_once([g, y], formula);
     Some(match op {
         Unary::Not | Unary::Sign | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc => return None,
         Unary::Neg => -g,
         Unary::Abs => g * x.sign(),
         Unary::Exp => g * y,
-        Unary::Expm1 => g * x.exp(),
+        Unary::Expm1 => of_operand(|[g, x]| g * x.exp()),
         Unary::Log => g / x,
-        Unary::Log1p => g / (x + 1),
+        Unary::Log1p => of_operand(|[g, x]| g / (x + 1)),
+        Unary::Log2 => of_operand(|[g, x]| g / (x * LN_2)),
+        Unary::Log10 => of_operand(|[g, x]| g / (x * LN_10)),
         Unary::Sqrt => g / (2.0 * y),
-        Unary::Rsqrt => -0.5 * g * y.pow(3),
-        Unary::Sin => g * x.cos(),
-        Unary::Cos => -g * x.sin(),
-        Unary::Tan => g * (1.0 + y.square()),
-        Unary::Asin => g * (1.0 - x.square()).rsqrt(),
-        Unary::Acos => -g * (1.0 - x.square()).rsqrt(),
-        Unary::Atan => g / (1.0 + x.square()),
-        Unary::Sinh => g * x.cosh(),
-        Unary::Cosh => g * x.sinh(),
-        Unary::Tanh => g * (1.0 - y.square()),
-        Unary::Erf => g * (FRAC_2_SQRT_PI * (-x.square()).exp()),
-        Unary::Sigmoid => g * (y * (1.0 - y)),
+        Unary::Rsqrt => of_result(|[g, y]| -0.5 * g * y.pow(3)),
+        Unary::Sin => of_operand(|[g, x]| g * x.cos()),
+        Unary::Cos => of_operand(|[g, x]| -g * x.sin()),
+        Unary::Tan => of_result(|[g, y]| g * (1.0 + y.square())),
+        Unary::Asin => of_operand(|[g, x]| g * ((1.0 - x) * (1.0 + x)).rsqrt()),
+        Unary::Acos => of_operand(|[g, x]| -g * ((1.0 - x) * (1.0 + x)).rsqrt()),
+        Unary::Atan => of_operand(|[g, x]| g / (1.0 + x.square())),
+        Unary::Sinh => of_operand(|[g, x]| g * x.cosh()),
+        Unary::Cosh => of_operand(|[g, x]| g * x.sinh()),
+        Unary::Tanh => of_result(|[g, y]| g * (1.0 - y.square())),
+        Unary::Erf => of_operand(|[g, x]| g * (FRAC_2_SQRT_PI * (-x.square()).exp())),
+        Unary::Sigmoid => of_result(|[g, y]| g * (y * (1.0 - y))),
     })
 }
 
@@ -98,17 +111,32 @@ fn binary<'g>(op: Binary, left: bool, [a, b]: [Tensor<'g>; 2], y: Tensor<'g>, g:
         Binary::Add => g,
         Binary::Sub | Binary::Rem if left => g,
         Binary::Sub => -g,
-        Binary::Rem => -g * ((a - y) / b).round(),
+        Binary::Rem => rounded_once([g, a, b], |[g, a, b]| -g * a.floor_divide(b)),
         Binary::Mul => g * other,
         Binary::Div if left => g / b,
-        Binary::Div => -g * (y / b),
+        Binary::Div if y.dtype() == y.dtype().wide() => -g * (y / b),
+        Binary::Div => rounded_once([g, a, b], |[g, a, b]| -g * (a / b / b)),
         // The masks give the limits where the formulas would give 0 times infinity.
-        Binary::Pow if left => g * (b * (a.eq(0) & b.eq(0)).if_else(1, a).pow(b - 1)),
-        Binary::Pow => g * (y * (a.eq(0) & b.ge(0)).if_else(1, a).log()),
-        Binary::Atan2 => g * if left { b } else { -a } / (a.square() + b.square()),
+        Binary::Pow if left => rounded_once([g, a, b], |[g, a, b]| {
+            g * (b * (b.eq(0) & !a.reciprocal().isfinite()).if_else(1, a).pow(b - 1))
+        }),
+        Binary::Pow => rounded_once([g, a, b], |[g, a, b]| g * (a.pow(b) * (a.eq(0) & b.ge(0)).if_else(1, a).log())),
+        Binary::Atan2 if left => rounded_once([g, b, a], over_squared_norm),
+        Binary::Atan2 => -rounded_once([g, a, b], over_squared_norm),
         Binary::Max => own.lt(other).if_else(0, own.eq(other).if_else(0.5 * g, g)),
         Binary::Min => own.gt(other).if_else(0, own.eq(other).if_else(0.5 * g, g)),
     })
+}
+
+/// `g * a / (a^2 + b^2)`, which is taken as 0 at the origin and at infinity. The point is scaled first, so that its
+/// squares neither overflow nor vanish.
+fn over_squared_norm([g, a, b]: [Tensor<'_>; 3]) -> Tensor<'_> {
+    let size = a.abs().maximum(b.abs()).detach();
+    let is_singular = size.eq(0) | size.isinf();
+    let scale = is_singular.if_else(1, size);
+    let a = is_singular.if_else(0, a) / scale;
+    let b = is_singular.if_else(1, b) / scale;
+    g * (a / (a.square() + b.square())) / scale
 }
 
 fn view<'g>(view: &View, x: Tensor<'g>, g: Tensor<'g>) -> Recorded<Contribution<'g>> {

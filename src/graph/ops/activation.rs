@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use crate::base::Dim;
-use crate::graph::{Operand, Recorded, Tensor, Term};
+use crate::graph::{Moments, Operand, Recorded, Tensor, Term};
 
 /// The `[a, b]` with which `gelu_tanh` is `x * sigmoid(a * (x + b * x^3))`.
 pub(crate) const GELU_TANH: [f64; 2] = [2.0 * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2), 0.044715];
@@ -30,7 +30,12 @@ impl<'g> Tensor<'g> {
     /// `x` times the normal distribution function of `x`.
     #[track_caller]
     pub fn gelu(self) -> Self {
-        self.graph().call("gelu", || self.widened(|x| Ok(0.5 * x * (1.0 + (x * FRAC_1_SQRT_2).erf()))))
+        self.graph().call("gelu", || {
+            self.gated(
+                |x| 0.5 * (1.0 + (x * FRAC_1_SQRT_2).erf()),
+                |x, _| (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2) * (-0.5 * x.square()).exp(),
+            )
+        })
     }
 
     /// The approximation of [`gelu`](Self::gelu) by `tanh`, as in GPT-2.
@@ -43,7 +48,7 @@ impl<'g> Tensor<'g> {
     /// `x * sigmoid(x)`.
     #[track_caller]
     pub fn silu(self) -> Self {
-        self.graph().call("silu", || self.widened(|x| Ok(x * x.sigmoid())))
+        self.graph().call("silu", || self.gated(|x| x.sigmoid(), |_, gate| gate * (1.0 - gate)))
     }
 
     /// `log(1 + exp(x))`, without overflow.
@@ -67,7 +72,22 @@ impl<'g> Tensor<'g> {
     /// `x * tanh(softplus(x))`.
     #[track_caller]
     pub fn mish(self) -> Self {
-        self.graph().call("mish", || self.widened(|x| Ok(x * x.softplus().tanh())))
+        self.graph().call("mish", || self.gated(|x| x.softplus().tanh(), |x, gate| x.sigmoid() * (1.0 - gate.square())))
+    }
+
+    /// `x * gate(x)`. `slope` gives the gate's derivative, from `x` and the gate. The gradient multiplies a huge `x` by
+    /// that first, where the chain rule would overflow and then multiply infinity by 0.
+    fn gated(
+        self,
+        gate: fn(Tensor<'_>) -> Tensor<'_>,
+        slope: for<'r> fn(Tensor<'r>, Tensor<'r>) -> Tensor<'r>,
+    ) -> Recorded<Self> {
+        self.widened(|x| {
+            Ok((x * gate(x)).with_grad([x], move |gradient, [x], _| {
+                let gate = gate(x);
+                [gradient * (gate + x * slope(x, gate))]
+            }))
+        })
     }
 
     /// Exponentials that sum to 1 along `axis`. Mask a position with negative infinity; a lane that
@@ -105,7 +125,7 @@ impl<'g> Tensor<'g> {
     /// Gives the last axis a mean of 0 and a variance of 1. `eps` is added to the variance.
     #[track_caller]
     pub fn layer_norm(self, eps: impl Operand<'g>) -> Self {
-        self.graph().call("layer_norm", || self.widened(|x| Ok((x - x.mean_keepdim(-1)).rms_norm(eps))))
+        self.graph().call("layer_norm", || self.widened(|x| Moments::of(x, -1).standardise(x, -1, eps)))
     }
 
     /// Gives the last axis a mean square of 1. `eps` is added to the mean square.

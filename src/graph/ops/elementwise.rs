@@ -29,6 +29,14 @@ fn binary_dtype(op: Binary, common: DType) -> Recorded<DType> {
     }
 }
 
+impl Term<'_> {
+    /// Whether this is a single number that is not of the result's type. Arithmetic takes it in the wide type, since it
+    /// may not fit a 16-bit float where the result does, as in `x * 65536.0`.
+    fn is_number_beside(self, dtype: DType) -> bool {
+        !matches!(self, Term::Tensor(tensor) if tensor.ndim() > 0 || tensor.dtype() == dtype)
+    }
+}
+
 impl Graph {
     /// Applies `op` in `dtype`, after broadcasting.
     fn apply_as<'g>(&'g self, op: Op, dtype: DType, a: Term<'g>, b: Term<'g>) -> Recorded<Tensor<'g>> {
@@ -45,10 +53,8 @@ impl Graph {
             if op == Binary::Rem && dtype.is_integer() {
                 self.require_divisor(b, dtype)?;
             }
-            // A single number may not fit a 16-bit float where the result does, as in `x * 65536.0`.
-            let is_number =
-                |term| !matches!(term, Term::Tensor(tensor) if tensor.ndim() > 0 || tensor.dtype() == dtype);
-            let wide = if dtype.is_float() && (is_number(a) || is_number(b)) { dtype.wide() } else { dtype };
+            let has_number = a.is_number_beside(dtype) || b.is_number_beside(dtype);
+            let wide = if dtype.is_float() && has_number { dtype.wide() } else { dtype };
             Ok(self.apply_as(Op::Binary(op), wide, a, b)?.cast(dtype))
         })
     }
@@ -130,6 +136,10 @@ impl<'g> Tensor<'g> {
         log Log
         /// `log(1 + x)`, accurate near 0.
         log1p Log1p
+        /// The logarithm to base 2, exact at the powers of 2.
+        log2 Log2
+        /// The logarithm to base 10, exact at the powers of 10.
+        log10 Log10
         /// The square root.
         sqrt Sqrt
         /// `1 / sqrt(x)`.
@@ -179,16 +189,28 @@ impl<'g> Tensor<'g> {
             dtype @ (DType::I32 | DType::I64 | DType::U8) => {
                 graph.require_divisor(b, dtype).and_then(|()| graph.apply_as(Op::Binary(Binary::Div), dtype, a, b))
             }
-            DType::F16 | DType::BF16 | DType::F32 | DType::F64 | DType::Bool => {
-                // `floor(a / b)` is one too large if the quotient rounds up to an integer, so subtract the exact
-                // remainder first.
-                let exact = ((self - self % b) / b).round();
-                let quotient = self / b;
-                // `exact` is NaN for a divisor of zero or infinity, so those use the limit of the quotient.
-                let limit = (quotient.eq(0) & self.ne(0) & quotient.reciprocal().lt(0)).if_else(-1, quotient);
-                Ok(exact.isnan().if_else(limit, exact).floor())
+            dtype @ (DType::F16 | DType::BF16 | DType::F32 | DType::F64) => {
+                let [a, b] = [a, b].map(|term| {
+                    let rounded = if term.is_number_beside(dtype) { dtype.wide() } else { dtype };
+                    Ok(term.to(graph, rounded)?.cast(dtype.wide()))
+                });
+                let [a, b] = broadcast_together([a?, b?])?;
+                Ok(a.floored_quotient(b).cast(dtype))
             }
+            DType::Bool => Err(Mistake::dtype("a number type", DType::Bool)),
         })
+    }
+
+    /// Python's `//` on floats. `floor(a / b)` would be one too large if the quotient rounds up to an integer, so this
+    /// first subtracts the remainder of the truncated division, which is exact.
+    fn floored_quotient(self, divisor: Self) -> Self {
+        let magnitude = self.abs() % divisor.abs();
+        let truncated = (self - self.lt(0).if_else(-magnitude, magnitude)) / divisor;
+        let is_rounded_up = magnitude.ne(0) & (self.lt(0) ^ divisor.lt(0));
+        let near = is_rounded_up.if_else(truncated - 1, truncated);
+        let whole = (near - near.floor()).gt(0.5).if_else(near.ceil(), near);
+        // The plain quotient gives a zero its sign, and is the result for a divisor of zero.
+        (whole.eq(0) | divisor.eq(0)).if_else(self / divisor, whole).floor()
     }
 
     /// `%` on integers of one shape, for a caller that has a better message for a divisor of 0.
@@ -203,9 +225,8 @@ impl<'g> Tensor<'g> {
         self.graph().call("pow", || {
             Ok(match (exponent, exponent.literal()) {
                 (Term::Literal(Value::Int(power @ 0..)), _) if self.dtype().is_integer() => self.pow_by_squaring(power),
-                (_, Some(power @ (1.0 | 2.0 | 3.0))) => {
-                    self.cast(float_or_f32(self.dtype())).pow_by_squaring(power as i64)
-                }
+                (_, Some(power @ (1.0 | 2.0))) => self.cast(float_or_f32(self.dtype())).pow_by_squaring(power as i64),
+                (_, Some(3.0)) => self.cast(float_or_f32(self.dtype())).widened(|x| Ok(x.pow_by_squaring(3)))?,
                 (_, Some(0.5)) => self.sqrt(),
                 (_, Some(-0.5)) => self.rsqrt(),
                 (_, Some(-1.0)) => self.reciprocal(),
@@ -233,18 +254,6 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn reciprocal(self) -> Self {
         self.graph().call("reciprocal", || Ok(1.0 / self))
-    }
-
-    /// The logarithm to base 2.
-    #[track_caller]
-    pub fn log2(self) -> Self {
-        self.graph().call("log2", || Ok(self.log() / std::f64::consts::LN_2))
-    }
-
-    /// The logarithm to base 10.
-    #[track_caller]
-    pub fn log10(self) -> Self {
-        self.graph().call("log10", || Ok(self.log() / std::f64::consts::LN_10))
     }
 
     /// Limits each element to `low..=high`. An element on a bound keeps its whole gradient.

@@ -38,12 +38,13 @@ impl<'g> Tensor<'g> {
             let axis = self.axis(axis)?;
             let indices = self.graph().own(indices)?;
             let reached = self.cropped_to(indices, Some(axis))?.dims()?;
-            let values = self.same_type(values)?.cropped_to(indices, None)?;
+            let dtype = self.dtype_with(values)?;
+            let values = values.cropped_to(indices, None)?.cast(dtype.wide());
             let mut sums = values.scatter_add_zeros(axis, indices.checked_index(dims[axis], None)?, dims[axis])?;
             for (axis, (size, reached)) in dims.iter().zip(reached).enumerate() {
                 sums = sums.pad(axis, 0, size - reached, 0);
             }
-            Ok(self + sums)
+            Ok((self + sums).cast(dtype))
         })
     }
 
@@ -58,10 +59,12 @@ impl<'g> Tensor<'g> {
             if indices.ndim() > 1 {
                 return Err(Mistake::shape("indices with one axis", &indices.dims()?));
             }
-            if self.same_type(values)?.dims()? != dims {
+            let dtype = self.dtype_with(values)?;
+            if values.dims()? != dims {
                 return Err(Mistake::shape(format!("values of shape {dims:?}"), &values.dims()?));
             }
-            Ok(self + values.scatter_add_zeros(axis, indices.checked_index(size, None)?.flatten(0), size)?)
+            let indices = indices.checked_index(size, None)?.flatten(0);
+            Ok((self + values.cast(dtype.wide()).scatter_add_zeros(axis, indices, size)?).cast(dtype))
         })
     }
 
@@ -83,7 +86,7 @@ impl<'g> Tensor<'g> {
         self.graph().call("slice_scatter", || {
             let dims = self.dims()?;
             let axis = self.axis(axis)?;
-            let found = self.same_type(values)?.dims()?;
+            let found = self.dtype_with(values).and_then(|_| values.dims())?;
             let fits = |each: usize| if each == axis { found[each] <= dims[each] } else { found[each] == dims[each] };
             if found.len() != dims.len() || !(0..dims.len()).all(fits) {
                 return Err(Mistake::shape(format!("values of shape {dims:?}, or shorter on axis {axis}"), &found));
@@ -93,7 +96,7 @@ impl<'g> Tensor<'g> {
                 return Err(Mistake::shape("a single number for the start", &start.dims()?));
             }
             let start = start.reshape_to(&[])?.checked_index(dims[axis] - found[axis] + 1, None)?;
-            self.graph().apply(Op::SliceScatter { axis }, &[self, values, start])
+            self.graph().apply(Op::SliceScatter { axis }, &[self, values.cast(self.dtype()), start])
         })
     }
 
@@ -129,9 +132,8 @@ impl<'g> Tensor<'g> {
         self.graph().apply(Op::Gather { axis }, &[self, indices])
     }
 
-    fn same_type(self, other: Self) -> Recorded<Self> {
-        let found = self.graph().own(other)?.dtype();
-        if found == self.dtype() { Ok(other) } else { Err(Mistake::dtype(self.dtype(), found)) }
+    fn dtype_with(self, values: Self) -> Recorded<DType> {
+        self.graph().joined_dtype(self.dtype(), self.graph().own(values)?.dtype())
     }
 
     /// Slices this tensor, from index 0, to the shape of `indices` on every axis but `except`.

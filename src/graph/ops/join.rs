@@ -1,30 +1,42 @@
 //! Joining tensors along an axis, and taking them apart again.
 
-use crate::base::{Dim, Dims};
+use crate::base::{DType, Dim, Dims};
 use crate::graph::{Graph, Mistake, Op, Operand, Recorded, Tensor, Term};
 
 /// The most tensors that one call may split into.
 const MAX_PARTS: usize = 1 << 20;
 
 impl Graph {
-    /// Joins tensors of one type along an existing axis.
+    /// Joins tensors of one type along an existing axis. Under mixed precision, `f32` and 16-bit floats join as `f32`.
     #[track_caller]
     pub fn concat<'g>(&'g self, parts: &[Tensor<'g>], axis: impl Dim) -> Tensor<'g> {
         self.call("concat", || {
             let first = self.own(*parts.first().ok_or(Mistake::argument("there is nothing to join"))?)?;
             let shape = first.dims()?;
             let axis = first.axis(axis)?;
+            let mut dtype = first.dtype();
             for &part in &parts[1..] {
                 let dims = self.own(part)?.dims()?;
                 if dims.len() != shape.len() || (0..dims.len()).any(|each| each != axis && dims[each] != shape[each]) {
                     return Err(Mistake::shape(format!("{:?}, apart from axis {axis}", first.shape()), &dims));
                 }
-                if part.dtype() != first.dtype() {
-                    return Err(Mistake::dtype(first.dtype(), part.dtype()));
-                }
+                dtype = self.joined_dtype(dtype, part.dtype())?;
             }
-            if parts.len() == 1 { Ok(first) } else { self.apply(Op::Concat { axis }, parts) }
+            let parts: Vec<_> = parts.iter().map(|part| part.cast(dtype)).collect();
+            if parts.len() == 1 { Ok(first) } else { self.apply(Op::Concat { axis }, &parts) }
         })
+    }
+
+    /// The type of a tensor that takes elements of two types. They have to be equal, except under mixed precision, where
+    /// the ops that came before decide which of the floats are 16-bit.
+    pub(super) fn joined_dtype(&self, first: DType, second: DType) -> Recorded<DType> {
+        if first == second {
+            Ok(first)
+        } else if self.precision().narrow().is_some() && [first.wide(), second.wide()] == [DType::F32; 2] {
+            Ok(DType::F32)
+        } else {
+            Err(Mistake::dtype(first, second))
+        }
     }
 
     /// PyTorch's name for [`concat`](Self::concat).

@@ -1,6 +1,7 @@
 //! Losses. Each gives the mean as a single number, computed in at least `f32`. A literal target
 //! stands for that value everywhere.
 
+use crate::base::DType;
 use crate::graph::{Mistake, Operand, Recorded, Tensor, Term};
 
 /// The label that `cross_entropy` leaves out, as in PyTorch.
@@ -81,18 +82,21 @@ impl<'g> Tensor<'g> {
     }
 
     /// The mean cross-entropy of these probabilities against `target`. As in PyTorch, each
-    /// logarithm is at least -100, so that 0 and 1 give a finite loss.
+    /// logarithm is at least -100, and the gradient divides by at least 1e-12, so that 0 and 1 give finite results.
+    /// In `f16` it divides by at least 2^-14. A probability outside `0..=1` gives NaN.
     #[track_caller]
     pub fn binary_cross_entropy(self, target: impl Operand<'g>) -> Self {
-        // Replacing a zero before the logarithm keeps the gradient finite too.
-        let clamped_log = |zero: Self, log: Self| zero.if_else(-100, log).clamp_min(-100);
+        let least = if self.dtype() == DType::F16 { half::f16::MIN_POSITIVE.into() } else { f64::from(1e-12_f32) };
         self.graph().call("binary_cross_entropy", || {
             self.mean_loss(target, |p, target| {
-                let is_zero = p.eq(0);
-                let is_one = p.eq(1);
-                let log_p = clamped_log(is_zero, is_zero.if_else(1, p).log());
-                let log_1_minus_p = clamped_log(is_one, (-is_one.if_else(0, p)).log1p());
-                (target - 1) * log_1_minus_p - target * log_p
+                let [log_p, log_complement] = clamped_logs(p);
+                let losses = (target - 1) * log_complement - target * log_p;
+                losses.with_grad([p, target], move |gradient, [p, target], _| {
+                    let [log_p, log_complement] = clamped_logs(p);
+                    let variance = p * (1.0 - p);
+                    let divisor = variance.lt(0).if_else(f64::NAN, variance.clamp_min(least));
+                    [gradient * (p - target) / divisor, gradient * (log_complement - log_p)]
+                })
             })
         })
     }
@@ -123,4 +127,12 @@ impl<'g> Tensor<'g> {
         }
         Ok(each(self.cast(dtype), target).mean_all())
     }
+}
+
+/// `log(p)` and `log(1 - p)`, each at least -100. Replacing a zero before the logarithm keeps their gradients finite.
+fn clamped_logs(p: Tensor<'_>) -> [Tensor<'_>; 2] {
+    let is_zero = p.eq(0);
+    let is_one = p.eq(1);
+    let logs = [(is_zero, is_zero.if_else(1, p).log()), (is_one, (-is_one.if_else(0, p)).log1p())];
+    logs.map(|(is_infinite, log)| is_infinite.if_else(-100, log).clamp_min(-100))
 }

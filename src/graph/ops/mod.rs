@@ -8,6 +8,7 @@ mod elementwise;
 mod index;
 mod join;
 mod loss;
+mod moments;
 mod operators;
 mod pool;
 mod random;
@@ -18,4 +19,5 @@ mod view;
 
 pub(crate) use activation::GELU_TANH;
 pub(crate) use loss::IGNORED;
+pub(crate) use moments::Moments;
 pub(crate) use pool::Pooling;

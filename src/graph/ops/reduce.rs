@@ -1,7 +1,7 @@
 //! Reductions.
 
 use crate::base::{DType, Dim, Dims, Shape, shape};
-use crate::graph::{Mistake, Op, Recorded, Reduce, Tensor};
+use crate::graph::{Mistake, Moments, Op, Recorded, Reduce, Tensor};
 
 /// The fewest elements of a row that keep a warp busy.
 const LONG_ROW: usize = 32;
@@ -132,8 +132,8 @@ impl<'g> Tensor<'g> {
     }
 
     fn variance(self, axes: &[usize]) -> Recorded<Self> {
-        Ok((self - self.mean_keepdim(axes)).square().reduce_sum(axes)?
-            / self.reduced_count(axes)?.saturating_sub(1) as f64)
+        let count = self.reduced_count(axes)?;
+        Ok(Moments::of(self, axes).variance * (count as f64 / count.saturating_sub(1) as f64))
     }
 
     fn min_or_max(self, kind: Reduce, axes: &[usize]) -> Recorded<Self> {

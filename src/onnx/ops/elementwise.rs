@@ -60,7 +60,12 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("Pow", &[Data, Coefficient], &[], pow).loss_part(),
     op("Max", &[Variadic], &[], |c| fold_inputs(c, 1, Tensor::maximum)),
     op("Min", &[Variadic], &[], |c| fold_inputs(c, 1, Tensor::minimum)),
-    op("Sum", &[Variadic], &[], |c| fold_inputs(c, 1, |a, b| a + b)),
+    op("Sum", &[Variadic], &[], |c| {
+        let dtype = c.input(0)?.dtype();
+        let inputs = c.all_inputs()?;
+        let result = inputs.iter().fold(dtype, |result, x| if x.dtype() == result { result } else { dtype.wide() });
+        one(inputs[1..].iter().fold(inputs[0].cast(dtype.wide()), |sum, &x| sum + x).cast(result))
+    }),
     op("Mean", &[Variadic], &[], |c| {
         let dtype = c.float_input(0)?.dtype();
         let inputs = c.all_inputs()?;

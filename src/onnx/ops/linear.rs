@@ -20,7 +20,7 @@ fn gemm<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let beta = c.float_or("beta", 1.0)?;
     let scaled = |x: Tensor<'g>, by: f64| match x.dtype() {
         _ if by == 1.0 => x,
-        dtype if dtype.is_float() => x * by,
+        dtype if dtype.is_float() => x.cast(dtype.wide()) * by,
         _ => x.cast(DType::F64) * by,
     };
     let mut sum = scaled(matmul_result, c.float_or("alpha", 1.0)?);

@@ -4,7 +4,7 @@ use super::InputUse::{Data, RunningStat, Weight};
 use super::elementwise::dtype_attribute;
 use super::{NodeContext, Operator, Outputs, TrainingSwitch, before_opset, one, op};
 use crate::base::{DType, shape};
-use crate::graph::{Mistake, Mode, Recorded, Tensor};
+use crate::graph::{Mistake, Mode, Moments, Recorded, Tensor};
 use crate::nn::{moments, standardised};
 use crate::onnx::call::missing_attribute;
 
@@ -100,7 +100,7 @@ fn batch_norm<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
         running_mean.set(blend(running_mean.get(), mean));
         running_variance.set(blend(running_variance.get(), variance * (count / (count - 1.0))));
     }
-    let result = affine(c, standardised(x, epsilon(c)?))?;
+    let result = affine(c, standardised(x, epsilon(c)?)?)?;
     if c.node.outputs.len() == 1 {
         one(result)
     } else {
@@ -134,9 +134,9 @@ fn layer_norm<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     }
     let mut results = vec![result.cast(x.dtype())];
     if c.node.has_output(1) || c.node.has_output(2) {
-        let mean = lanes.mean_keepdim(-1);
+        let moments = Moments::of(lanes, -1);
         let stash_dtype = dtype_attribute(c, "stash_type")?.unwrap_or(DType::F32);
-        for statistic in [mean, ((lanes - mean).square().mean_keepdim(-1) + eps).rsqrt()] {
+        for statistic in [moments.mean(), moments.inverse_std(eps)] {
             results
                 .push(statistic.cast(stash_dtype).reshape_to(&[&dims[..axis], &vec![1; dims.len() - axis]].concat())?);
         }

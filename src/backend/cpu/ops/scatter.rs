@@ -8,7 +8,7 @@ use crate::compile::{ScatterArgs, ScatterKernel};
 /// # Safety
 /// See [the module above](super).
 pub(super) unsafe fn run<T: Numeric>(kernel: &ScatterKernel, args: ScatterArgs<usize>) {
-    let ScatterKernel { lanes, size, shared_indices, .. } = *kernel;
+    let ScatterKernel { lanes, size, shared_indices, compensated, .. } = *kernel;
     // One index stands for `width` neighbouring values.
     let width = if shared_indices { lanes.inner } else { 1 };
     let index_count = if shared_indices { lanes.len } else { lanes.elements() };
@@ -18,13 +18,35 @@ pub(super) unsafe fn run<T: Numeric>(kernel: &ScatterKernel, args: ScatterArgs<u
     let indices = unsafe { from_raw_parts(args.indices as *const i64, index_count) };
     // SAFETY: the result has `size` elements for each lane, and overlaps neither operand.
     let sums = unsafe { from_raw_parts_mut(args.result as *mut T, lanes.points() * size) };
+    let excesses = if compensated {
+        // SAFETY: a compensated scatter has scratch memory of the result's size.
+        unsafe { from_raw_parts_mut(args.excesses as *mut T, sums.len()) }
+    } else {
+        &mut []
+    };
     sums.fill(T::from_i64(0));
+    excesses.fill(T::from_i64(0));
     for ((number, terms), &index) in values.chunks_exact(width).enumerate().zip(indices.iter().cycle()) {
         if (0..size as i64).contains(&index) {
             let outer = number * width / (lanes.len * lanes.inner);
             let inner = number * width % lanes.inner;
-            let row = &mut sums[(outer * size + index as usize) * lanes.inner + inner..][..width];
-            row.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = sum.plus(term));
+            let start = (outer * size + index as usize) * lanes.inner + inner;
+            let row = sums[start..][..width].iter_mut().zip(terms);
+            if compensated {
+                row.zip(&mut excesses[start..]).for_each(|((sum, &term), excess)| add_compensated(sum, excess, term));
+            } else {
+                row.for_each(|(sum, &term)| *sum = sum.plus(term));
+            }
         }
     }
+}
+
+/// A step of Kahan's summation, on floats. `excess` is how far rounding has put `sum` above the true sum.
+#[inline(always)]
+fn add_compensated<T: Numeric>(sum: &mut T, excess: &mut T, term: T) {
+    let before = *sum;
+    let term = term.minus(*excess);
+    *sum = before.plus(term);
+    let rounding = sum.minus(before).minus(term);
+    *excess = if rounding.convert::<f64>().is_finite() { rounding } else { T::from_i64(0) };
 }

@@ -20,7 +20,7 @@ impl<'g> AttentionOptions<'g> {
         let graph = operands[0].graph();
         for operand in operands {
             if graph.own(operand)?.expect_float()?.ndim() < 2 {
-                return Err(Mistake::shape("at threshold two axes", &operand.dims()?));
+                return Err(Mistake::shape("at least two axes", &operand.dims()?));
             }
         }
         let [mut q, k, v] = operands.map(Tensor::autocast);
