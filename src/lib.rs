@@ -52,7 +52,9 @@ pub mod optim;
 mod reference;
 mod runtime;
 
-pub use base::{Bounds, DType, Dim, Dims, Element, Error, HostTensor, IntoShape, Number, ProtoFault, Result, Site};
+pub use base::{
+    Bounds, DType, Dim, Dims, Element, Error, HostTensor, IntoShape, Number, ProtoFault, Result, Site, address_limit,
+};
 pub use compile::Target;
 pub use formats::{check_writable, write_file};
 pub use graph::{

@@ -31,7 +31,7 @@ pub(crate) use serial_executor::SerialExecutor;
 pub(crate) use streams::{CopyOp, Event, EventRef, OutputCopy, StreamId};
 pub(crate) use timing::{Timer, Times};
 
-use crate::base::{DType, Result};
+use crate::base::{DType, RandomFill, Result};
 use crate::compile::{Machine, Plan};
 
 /// Where memory lives.
@@ -83,6 +83,12 @@ pub(crate) trait Backend: Any + Send + Sync {
     /// # Safety
     /// No unfinished launch may write `from`, which has the length of `bytes`.
     unsafe fn read(&self, from: &Span, bytes: &mut [u8]) -> Result<()>;
+
+    /// Fills device or pinned memory with random values, and waits for that. It does not wait for queued launches.
+    ///
+    /// # Safety
+    /// No unfinished launch may touch `to`, and the back end must be one that can [`compile`](Self::compile).
+    unsafe fn draw(&self, to: &Span, fill: &RandomFill) -> Result<()>;
 
     /// Starts a copy from pinned to device memory on [`StreamId::Feeds`]. It records no event, since a launch waits for
     /// that whole stream.

@@ -1,10 +1,7 @@
 //! Typed values in ordinary host memory.
 
 use std::fmt;
-use std::num::NonZero;
 use std::sync::Arc;
-
-use parking_lot::Mutex;
 
 use super::memory::{collected, zeroed_bytes};
 use super::{DType, Element, Error, IntoShape, Result, Shape, Site, Value, shape};
@@ -31,7 +28,7 @@ impl HostTensor {
             let expected = format!("{} values for shape {shape:?}", shape::count(&shape));
             return Err(Error::ShapeMismatch { what, expected, found: vec![values.len()], advice: None, at });
         }
-        Ok(Self { shape: shape.into(), ..Self::flat(values) })
+        Ok(Self::from_bytes(T::DTYPE, &shape, collected(bytes_of(values).iter().copied())?))
     }
 
     /// Joins tensors of one type and shape along a new first axis.
@@ -66,10 +63,10 @@ impl HostTensor {
     #[track_caller]
     pub fn take(&self, rows: &[usize]) -> Result<Self> {
         let Some((&row_count, row_shape)) = self.shape.split_first() else {
-            return Err(Error::argument("take", format!("{self:?} has no axis")));
+            return Err(Error::argument("take", format!("{self} has no axis")));
         };
         if let Some(row) = rows.iter().find(|&&row| row >= row_count) {
-            return Err(Error::argument("take", format!("{self:?} has no row {row}")));
+            return Err(Error::argument("take", format!("{self} has no row {row}")));
         }
         let shape = [&[rows.len()], row_shape].concat();
         if !shape::is_legal(&shape) {
@@ -110,11 +107,7 @@ impl HostTensor {
         for (position, (value, slot)) in self.values().zip(bytes.chunks_exact_mut(dtype.size())).enumerate() {
             let Some(value) = value.fit(dtype) else {
                 let reason = format!("{value} at position {position} does not fit {dtype}");
-                return Err(Error::InvalidArgument {
-                    what: format!("converting {self:?}"),
-                    reason,
-                    at: Site::caller(),
-                });
+                return Err(Error::InvalidArgument { what: format!("converting {self}"), reason, at: Site::caller() });
             };
             value.write(dtype, slot);
         }
@@ -151,27 +144,6 @@ impl HostTensor {
         Self::from_bytes(dtype, &[count], bytes)
     }
 
-    /// A 1-D tensor of `value(i)` for each `i` below `count`. A large one is computed on all cores.
-    pub(crate) fn tabulate(dtype: DType, count: usize, value: impl Fn(usize) -> Value + Sync) -> Self {
-        const CHUNK: usize = 1 << 16;
-        let mut bytes = vec![0; count * dtype.size()];
-        let chunks = Mutex::new(bytes.chunks_mut(CHUNK * dtype.size()).enumerate());
-        let work = || {
-            for (chunk_index, chunk) in std::iter::from_fn(|| chunks.lock().next()) {
-                let slots = (chunk_index * CHUNK..).zip(chunk.chunks_exact_mut(dtype.size()));
-                slots.for_each(|(i, slot)| value(i).write(dtype, slot));
-            }
-        };
-        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
-        std::thread::scope(|scope| {
-            // If a thread cannot start, the others do its share.
-            let threads = if count > CHUNK { cores().min(count / CHUNK) } else { 1 };
-            (1..threads).for_each(|_| _ = std::thread::Builder::new().spawn_scoped(scope, work));
-            work();
-        });
-        Self::from_bytes(dtype, &[count], bytes)
-    }
-
     pub(crate) fn bytes(&self) -> &[u8] {
         &self.bytes
     }
@@ -185,9 +157,35 @@ impl HostTensor {
     }
 }
 
-impl fmt::Debug for HostTensor {
+/// The type and the shape, such as `f32[2, 3]`.
+impl fmt::Display for HostTensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}
+
+/// The type, the shape and the values in row-major order, such as `f32[2] [0.5, 1.0]`. Of more than 32 values, only the
+/// first and the last 8 are shown. A precision, as in `{:.2?}`, applies to each float.
+impl fmt::Debug for HostTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MAX_SHOWN: usize = 32;
+        const EDGE: usize = 8;
+        let len = self.len();
+        let hidden = if len > MAX_SHOWN { EDGE..len - EDGE } else { len..len };
+        write!(f, "{self} [")?;
+        for position in (0..hidden.start).chain(hidden.end..len) {
+            if position > 0 {
+                f.write_str(if position == hidden.end { ", .., " } else { ", " })?;
+            }
+            let value = Value::read(self.dtype, &self.bytes[position * self.dtype.size()..][..self.dtype.size()]);
+            match self.dtype {
+                DType::F64 => fmt::Debug::fmt(&value.float(), f),
+                DType::F32 | DType::BF16 | DType::F16 => fmt::Debug::fmt(&(value.float() as f32), f),
+                DType::I32 | DType::I64 | DType::U8 => fmt::Debug::fmt(&value.int(), f),
+                DType::Bool => fmt::Debug::fmt(&value.is_true(), f),
+            }?;
+        }
+        f.write_str("]")
     }
 }
 

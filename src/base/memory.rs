@@ -13,9 +13,16 @@ pub(crate) fn total() -> Option<usize> {
     Some(read_proc_number("/proc/meminfo", "MemTotal:")? << 10)
 }
 
+/// The bytes of address space that this process may use, if `ulimit -v` limits them. It is known only on Linux.
+///
+/// The engine keeps within the limit by itself. A program may want to know it to set up its allocator.
+pub fn address_limit() -> Option<usize> {
+    read_proc_number("/proc/self/limits", "Max address space")
+}
+
 /// The bytes that this process could still allocate, within `ulimit -v`, if `/proc` reports it.
 pub(crate) fn available() -> Option<usize> {
-    let allowed = read_proc_number("/proc/self/limits", "Max address space")
+    let allowed = address_limit()
         .and_then(|limit| Some(limit.saturating_sub(read_proc_number("/proc/self/status", "VmSize:")? << 10)));
     Some((read_proc_number("/proc/meminfo", "MemAvailable:")? << 10).min(allowed.unwrap_or(usize::MAX)))
 }
@@ -43,6 +50,12 @@ pub(crate) fn zeroed_bytes(len: usize) -> Result<Vec<u8>> {
 pub(crate) fn reserve<T>(list: &mut Vec<T>, additional: usize) -> Result<()> {
     let bytes = additional.saturating_mul(size_of::<T>());
     expect(bytes).and_then(|()| list.try_reserve_exact(additional).map_err(|_| exhausted(bytes)))
+}
+
+/// A fallible `Vec::extend`.
+pub(crate) fn extend<T>(list: &mut Vec<T>, items: impl ExactSizeIterator<Item = T>) -> Result<()> {
+    let bytes = (list.len() + items.len()).saturating_mul(size_of::<T>());
+    list.try_reserve(items.len()).map(|()| list.extend(items)).map_err(|_| exhausted(bytes))
 }
 
 /// A fallible `collect`.

@@ -1,6 +1,7 @@
 //! Element types, shapes, errors and host values. Depends on nothing else in the crate.
 
 mod dims;
+mod draw;
 mod dtype;
 mod error;
 mod host;
@@ -11,11 +12,13 @@ pub(crate) mod shape;
 mod site;
 
 pub use dims::{Bounds, Dim, Dims, IntoShape};
+pub(crate) use draw::RandomFill;
 pub use dtype::{DType, Element};
 pub use error::{Error, ProtoFault, Result};
 pub(crate) use error::{nearest, panic_text};
 pub use host::HostTensor;
 pub(crate) use host::{bytes_of, values_of};
+pub use memory::address_limit;
 pub(crate) use memory::zeroed_bytes;
 pub use number::Number;
 pub(crate) use number::Value;

@@ -1,9 +1,7 @@
 //! The initial values of variables.
 
-use std::f64::consts::TAU;
-
 use super::{Mistake, Port, Recorded};
-use crate::base::{Element, HostTensor, Value, random};
+use crate::base::{Element, HostTensor, RandomFill, Value, random};
 
 /// A variable's initial value. A random one depends only on the engine's seed and the variable's name.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,6 +34,8 @@ pub enum Init {
 
 impl Init {
     /// These values, in row-major order. They are copied, and converted to the variable's type.
+    ///
+    /// Like any `Vec`, the copy aborts the process if memory has run out. [`HostTensor::new`] gives an error instead.
     pub fn values<T: Element>(values: &[T]) -> Self {
         Self::Values(HostTensor::flat(values))
     }
@@ -69,21 +69,29 @@ impl Init {
         }
     }
 
-    /// The initial value of `port`, or `None` for a copy, which the caller has to look up.
-    pub(crate) fn generate(&self, port: &Port, seed: u64) -> Option<HostTensor> {
+    /// How to draw the values of `port`, if they are random.
+    pub(crate) fn random_fill(&self, port: &Port, seed: u64) -> Option<RandomFill> {
+        let (is_normal, offset, scale) = match *self {
+            Self::Uniform { low, high } => (false, low, high - low),
+            Self::Normal { mean, std } => (true, mean, std),
+            Self::Zeros | Self::Constant(_) | Self::Values(_) | Self::CopyOf(_) => return None,
+        };
         // The top bit keeps this counter apart from those of launches, which count up from 0.
         let counter = random::name_bits(&port.name) | 1 << 63;
-        let unit = |index: usize| random::fraction(random::bits(seed, counter, index as u64), 53);
-        let each = |value: &(dyn Fn(usize) -> f64 + Sync)| {
-            HostTensor::tabulate(port.dtype, port.count(), |i| Value::Float(value(i)))
-        };
+        Some(RandomFill { dtype: port.dtype, seed, counter, is_normal, offset, scale })
+    }
+
+    /// The initial value of `port` for the reference interpreter, or `None` for a copy, which the caller has to look up.
+    #[cfg(test)]
+    pub(crate) fn generate(&self, port: &Port, seed: u64) -> Option<HostTensor> {
+        let filled = |value| HostTensor::collect(port.dtype, std::iter::repeat_n(Value::Float(value), port.count()));
         Some(match *self {
-            Self::Zeros => each(&|_| 0.0),
-            Self::Constant(value) => each(&|_| value),
-            Self::Uniform { low, high } => each(&|i| low + (high - low) * unit(i)),
-            Self::Normal { mean, std } => {
-                // The Box-Muller transform.
-                each(&|i| mean + std * (-2.0 * (-unit(2 * i)).ln_1p()).sqrt() * (TAU * unit(2 * i + 1)).cos())
+            Self::Zeros => filled(0.0),
+            Self::Constant(value) => filled(value),
+            Self::Uniform { .. } | Self::Normal { .. } => {
+                let mut bytes = vec![0; port.bytes()];
+                self.random_fill(port, seed)?.write(0, &mut bytes);
+                HostTensor::from_bytes(port.dtype, &[port.count()], bytes)
             }
             Self::Values(ref values) if values.dtype() == port.dtype => values.reshaped(&[values.len()]),
             Self::Values(ref values) => HostTensor::collect(port.dtype, values.values()),

@@ -65,6 +65,21 @@ impl Port {
         })
     }
 
+    /// Checks the type that a caller wants to read. `otherwise` says how to get converted values.
+    pub(crate) fn expect_read_as(
+        &self,
+        kind: &str,
+        wanted: DType,
+        otherwise: impl Fn() -> String,
+        at: &Site,
+    ) -> Result<(), Error> {
+        let mut result = self.expect_dtype(kind, wanted, at);
+        if let Err(Error::DTypeMismatch { advice, .. }) = &mut result {
+            *advice = Some(format!("use elements of type `{}`, or convert them with {}", self.dtype, otherwise()));
+        }
+        result
+    }
+
     /// Checks that a caller's elements fill this port exactly, flat or in its own shape.
     pub(crate) fn expect(&self, kind: &str, dtype: DType, found: &[usize], at: &Site) -> Result<(), Error> {
         self.expect_dtype(kind, dtype, at)?;

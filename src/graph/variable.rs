@@ -78,6 +78,9 @@ impl Graph {
     /// and `load` skip it. Fill it with given values in `init`, or with
     /// [`Engine::write`](crate::Engine::write).
     ///
+    /// `init` has to be zeros, a constant or given values. A random one or a copy is a mistake, since a
+    /// resumed run could start with other values; declare such a variable with [`state`](Self::state).
+    ///
     /// ```
     /// # use refrain::{DType, Graph, Init};
     /// # let g = Graph::new();
@@ -166,7 +169,8 @@ impl Graph {
             }
             if role == Role::Data && !matches!(init, Init::Zeros | Init::Constant(_) | Init::Values(_)) {
                 return Err(Mistake::argument(
-                    "a resumed run could not repeat this initial value; use `state`, which is saved",
+                    "checkpoints leave `data` out, so a resumed run could not repeat a random or copied initial value; \
+                     use `state`, which is saved, or give the values with `Init::values`",
                 ));
             }
             self.variable(Port { name: name.to_owned(), dtype, shape: shape.into() }, init, role)

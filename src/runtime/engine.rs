@@ -64,15 +64,12 @@ impl Engine {
     /// All ranks have to capture the graphs that have collectives in one order, and replay them in one order. The first
     /// such capture that declares a `param` or a `state` gives it rank 0's values. Each rank draws its own random numbers.
     /// Any failed launch ends the communicator.
-    ///
-    /// For processes it sets `NCCL_RUNTIME_CONNECT` and `NCCL_COMM_ID` if they are needed and unset, so call it before
-    /// other threads run C code that reads the environment.
     #[track_caller]
     pub fn with_ranks(device: Device, ranks: Ranks) -> Result<Self> {
         let budget = config::settings()?.memory_budget;
         let allocator = Allocator::new(device.open()?);
         let latch = allocator.alloc_device_copy_of(&[0; latch::BYTES])?;
-        let group = match ranks.connect(&device)? {
+        let group = match ranks.connect(&device, &allocator)? {
             Some(transport) => {
                 let abort_flag = allocator.pinned.alloc_zeroed(1)?;
                 Some(Arc::new(ProcessGroup::new(transport, abort_flag, ranks.collective_timeout())?))
@@ -125,7 +122,7 @@ impl Engine {
     pub fn read<T: Element>(&self, name: &str) -> Result<Vec<T>> {
         let mut queue = self.drained_queue()?;
         let stored = queue.variables.get(name)?.clone();
-        stored.port.expect_dtype("variable", T::DTYPE, &Site::caller())?;
+        stored.port.expect_read_as("variable", T::DTYPE, how_to_convert::<T>, &Site::caller())?;
         values_of(&self.read_stored(&mut queue, &stored)?)
     }
 
@@ -142,7 +139,7 @@ impl Engine {
     pub fn read_rows<T: Element>(&self, name: &str, rows: Range<usize>) -> Result<Vec<T>> {
         let mut queue = self.drained_queue()?;
         let slice = slice_rows(queue.variables.get(name)?, rows)?;
-        slice.port.expect_dtype("variable", T::DTYPE, &Site::caller())?;
+        slice.port.expect_read_as("variable", T::DTYPE, how_to_convert::<T>, &Site::caller())?;
         values_of(&self.read_stored(&mut queue, &slice)?)
     }
 
@@ -267,4 +264,8 @@ impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Engine({})", self.0.device)
     }
+}
+
+fn how_to_convert<T: Element>() -> String {
+    format!("`HostTensor::new(&values, shape)?.to_vec::<{}>()`", T::DTYPE)
 }

@@ -52,3 +52,10 @@ fn a_new_element_type_would_fall_into_no_wildcard_arm() {
         assert_eq!(wildcards_on_element_types(&text), [0; 0], "{} has one", path.display());
     }
 }
+
+#[test]
+fn the_library_never_changes_the_environment() {
+    let changes = |text: &str| text.contains("set_var(") || text.contains("remove_var(") || text.contains("setenv(");
+    let files: Vec<_> = library().into_iter().filter(|(_, text)| changes(text)).map(|(path, _)| path).collect();
+    assert!(files.is_empty(), "another thread may be reading it: {files:?}");
+}

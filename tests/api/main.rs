@@ -2,6 +2,7 @@
 //!
 //! They are one binary, since each has to be linked and carried to a GPU host.
 
+mod address_limit;
 mod attention;
 mod caches;
 mod checkpoints;
@@ -20,6 +21,7 @@ mod extending;
 mod failures;
 mod gradients;
 mod hazards;
+mod host_values;
 mod idx;
 mod interop;
 mod large_kernels;

@@ -72,10 +72,13 @@ fn in_processes(count: usize) {
     let start = |rank: usize| {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["--exact", &test, "--nocapture"]).stdout(Stdio::piped());
-        command
-            .env("WORLD_SIZE", count.to_string())
-            .env("RANK", rank.to_string())
-            .env("NCCL_COMM_ID", address.to_string());
+        command.env("WORLD_SIZE", count.to_string()).env("RANK", rank.to_string());
+        // Both ways to meet are tested.
+        if count == 2 {
+            command.env("MASTER_ADDR", address.ip().to_string()).env("MASTER_PORT", (address.port() - 1).to_string());
+        } else {
+            command.env("NCCL_COMM_ID", address.to_string());
+        }
         command
             .env("NCCL_HOSTID", format!("rank{rank}"))
             .envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);

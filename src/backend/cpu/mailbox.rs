@@ -2,23 +2,25 @@
 //! the ranks. All therefore get the same bits, and none touches another's memory.
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, RwLock};
+use smallvec::SmallVec;
 
 use super::fused::CpuArg;
-use crate::base::{DType, Value};
+use crate::base::{DType, Result, Value, memory};
 use crate::compile::{Bucket, CollectiveArgs};
 use crate::graph::{Binary, Collective, Reduction, scalar};
 
-struct Message {
-    bucket: Bucket,
-    operands: Vec<Vec<u8>>,
-}
+/// The copies of one rank's operands, for its even and its odd collectives. Two are enough: a rank finishes a collective
+/// only once all have posted for it, and so have read what it posted for the one before.
+type Outbox = [RwLock<Vec<u8>>; 2];
 
 struct Inbox {
-    /// From each rank.
-    messages: Vec<VecDeque<Arc<Message>>>,
+    /// From each rank, the hashes of the buckets that it has posted.
+    messages: Vec<VecDeque<u64>>,
     is_aborted: bool,
 }
 
@@ -26,13 +28,31 @@ struct Inbox {
 pub(crate) struct Mailbox {
     rank: usize,
     inboxes: Arc<[(Mutex<Inbox>, Condvar)]>,
+    outboxes: Arc<[Outbox]>,
+    /// How many collectives this rank has posted.
+    posted: AtomicUsize,
 }
 
 impl Mailbox {
     pub fn for_ranks(count: usize) -> impl Iterator<Item = Self> {
         let empty = |_| (Inbox { messages: vec![VecDeque::new(); count], is_aborted: false }.into(), Condvar::new());
         let inboxes: Arc<[_]> = (0..count).map(empty).collect();
-        (0..count).map(move |rank| Self { rank, inboxes: inboxes.clone() })
+        let outboxes: Arc<[_]> = (0..count).map(|_| Outbox::default()).collect();
+        (0..count).map(move |rank| Self {
+            rank,
+            inboxes: inboxes.clone(),
+            outboxes: outboxes.clone(),
+            posted: 0.into(),
+        })
+    }
+
+    /// Makes room for a bucket whose operands have this many bytes.
+    pub(super) fn reserve(&self, bytes: usize) -> Result<()> {
+        self.outboxes[self.rank].iter().try_for_each(|copy| {
+            let mut copy = copy.write();
+            let additional = if bytes > copy.capacity() { bytes - copy.len() } else { 0 };
+            memory::reserve(&mut copy, additional)
+        })
     }
 
     pub fn abort(&self) {
@@ -41,45 +61,51 @@ impl Mailbox {
         changed.notify_all();
     }
 
-    /// The message of each rank. If one is for another collective, this waits for the abort, as NCCL would.
-    fn exchange(&self, message: Message) -> Option<Vec<Arc<Message>>> {
-        let message = Arc::new(message);
+    /// Posts `operands` and waits for every rank's. It gives the half of the outboxes that holds them, or `None` after an
+    /// abort. If a rank posts for another collective, this waits for the abort, as NCCL would.
+    fn exchange<'a>(&self, bucket: &Bucket, operands: impl Iterator<Item = &'a [u8]>) -> Option<usize> {
         let (inbox, changed) = &self.inboxes[self.rank];
         if inbox.lock().is_aborted {
             return None;
         }
+        let half = self.posted.fetch_add(1, Ordering::Relaxed) % 2;
+        let mut copy = self.outboxes[self.rank][half].write();
+        copy.clear();
+        operands.for_each(|operand| copy.extend_from_slice(operand));
+        drop(copy);
+
+        let message = BuildHasherDefault::<DefaultHasher>::new().hash_one(bucket);
         for (other, changed) in self.inboxes.iter() {
-            other.lock().messages[self.rank].push_back(message.clone());
+            other.lock().messages[self.rank].push_back(message);
             changed.notify_all();
         }
-        let is_there =
-            |messages: &VecDeque<Arc<Message>>| messages.front().is_some_and(|front| front.bucket == message.bucket);
+        let is_there = |messages: &VecDeque<u64>| messages.front() == Some(&message);
         let mut inbox = inbox.lock();
         changed.wait_while(&mut inbox, |inbox| !inbox.is_aborted && !inbox.messages.iter().all(is_there));
-        if inbox.is_aborted { None } else { inbox.messages.iter_mut().map(VecDeque::pop_front).collect() }
+        inbox.messages.iter_mut().for_each(|messages| _ = messages.pop_front());
+        (!inbox.is_aborted).then_some(half)
     }
 
     /// # Safety
     /// `args` are those of a launch of `bucket` in a plan for this many ranks, and nothing else touches them.
     pub(super) unsafe fn run(&self, bucket: &Bucket, args: &[CpuArg]) {
-        let tensors: Vec<_> = Bucket::args(args).collect();
-        let copy = |CollectiveArgs { operand: from, .. }: &CollectiveArgs<CpuArg>| {
+        let operands = Bucket::args(args).map(|CollectiveArgs { operand, .. }| {
             // SAFETY: each argument has the bytes that it says.
-            unsafe { std::slice::from_raw_parts(from.value as *const u8, from.bytes) }.to_vec()
-        };
-        let Some(messages) =
-            self.exchange(Message { bucket: bucket.clone(), operands: tensors.iter().map(copy).collect() })
-        else {
-            return;
-        };
-        for (tensor, (CollectiveArgs { result: to, .. }, &(dtype, _))) in
-            tensors.iter().zip(&bucket.tensors).enumerate()
-        {
+            unsafe { std::slice::from_raw_parts(operand.value as *const u8, operand.bytes) }
+        });
+        let Some(half) = self.exchange(bucket, operands) else { return };
+        let copies: SmallVec<[_; 8]> = self.outboxes.iter().map(|outbox| outbox[half].read()).collect();
+        let mut start = 0;
+        for (CollectiveArgs { operand, result: to }, &(dtype, _)) in Bucket::args(args).zip(&bucket.tensors) {
             // SAFETY: as above, and the operands have been copied, so none is borrowed.
             let result = unsafe { std::slice::from_raw_parts_mut(to.value as *mut u8, to.bytes) };
-            let all: Vec<_> = messages.iter().map(|message| &message.operands[tensor][..]).collect();
+            let all: SmallVec<[_; 8]> = copies.iter().map(|copy| &copy[start..][..operand.bytes]).collect();
+            start += operand.bytes;
             match bucket.op {
-                Collective::AllGather => result.copy_from_slice(&all.concat()),
+                Collective::AllGather => {
+                    let parts = all.iter().enumerate();
+                    parts.for_each(|(rank, part)| result[rank * part.len()..][..part.len()].copy_from_slice(part));
+                }
                 Collective::Broadcast { root } => result.copy_from_slice(all[root]),
                 Collective::AllReduce(how) => reduce(how, dtype, &all, 0, result),
                 Collective::ReduceScatter(how) => reduce(how, dtype, &all, self.rank * to.bytes, result),

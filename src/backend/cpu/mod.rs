@@ -25,7 +25,7 @@ use self::streams::CpuStreams;
 pub(crate) use self::worker::set_threads;
 use super::streams::RawCopy;
 use super::{Backend, CopyOp, EventRef, Memory, Place, Program, Span, StreamId, Transport};
-use crate::base::{Error, Result, memory};
+use crate::base::{Error, RandomFill, Result, memory};
 use crate::compile::{Machine, Plan};
 
 pub(crate) struct Cpu {
@@ -78,6 +78,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    unsafe fn draw(&self, to: &Span, fill: &RandomFill) -> Result<()> {
+        // SAFETY: as in `write`.
+        unsafe { support::draw(&self.streams.compute.team, to, fill) };
+        Ok(())
+    }
+
     unsafe fn upload_feed(&self, from: &Span, to: &Span) -> Result<()> {
         // SAFETY: passed on from the caller.
         unsafe { self.streams.upload_feed(from, to) }
@@ -101,6 +107,6 @@ impl Backend for Cpu {
 
     fn compile(&self, plan: Arc<Plan>, transport: Option<&Transport>) -> Result<Arc<dyn Program>> {
         let mailbox = if let Some(Transport::Threads(mailbox)) = transport { Some(mailbox.clone()) } else { None };
-        Ok(Arc::new(CpuProgram::new(plan, self.streams.compute.clone(), mailbox)))
+        Ok(Arc::new(CpuProgram::new(plan, self.streams.compute.clone(), mailbox)?))
     }
 }

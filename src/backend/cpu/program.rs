@@ -9,9 +9,9 @@ use parking_lot::Mutex;
 
 use super::fused::{CpuArg, Latch, Tasks};
 use super::mailbox::Mailbox;
-use super::ops::{self, OpContext};
+use super::ops::{self, OpContext, PreparedOp};
 use super::timer::{CpuTimer, Stopwatch};
-use super::worker::{Job, Worker};
+use super::worker::{Job, Reserved, Worker};
 use super::{sequence, support};
 use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
@@ -23,25 +23,34 @@ pub(super) struct CpuProgram {
     plan: Arc<Plan>,
     /// For each launch, the tasks of its kernels.
     tasks: Vec<Tasks>,
+    /// For each launch, what its coarse op needs.
+    ops: Vec<PreparedOp>,
+    reserved: Arc<Reserved>,
     worker: Arc<Worker>,
     mailbox: Option<Arc<Mailbox>>,
     log: Arc<Log<Times>>,
 }
 
 impl CpuProgram {
-    pub fn new(plan: Arc<Plan>, worker: Arc<Worker>, mailbox: Option<Arc<Mailbox>>) -> Self {
+    /// Allocates all that the launches need besides the plan's own buffers.
+    pub fn new(plan: Arc<Plan>, worker: Arc<Worker>, mailbox: Option<Arc<Mailbox>>) -> Result<Self> {
         let _stage = stage!("generate");
         let mut known = HashMap::new();
         let tasks = plan.launches.iter().map(|launch| match &launch.work {
             Work::Fused(kernels) => Tasks::new(&kernels.members, &mut known, worker.team.size()),
             _ => Tasks::default(),
         });
-        Self { tasks: tasks.collect(), plan, worker, mailbox, log: Arc::new(Log::closed()) }
+        let tasks: Vec<_> = tasks.collect();
+        let ops = plan.launches.iter().map(|launch| PreparedOp::new(launch, &worker.team, mailbox.as_deref()));
+        let ops = ops.collect::<Result<Vec<_>>>()?;
+        let needs = tasks.iter().map(|tasks| tasks.scratch.reserved_bytes(&worker.team));
+        let reserved = worker.reserve(needs.chain(ops.iter().map(|op| op.reserved_bytes)).max().unwrap_or(0))?;
+        Ok(Self { tasks, ops, reserved, plan, worker, mailbox, log: Arc::new(Log::closed()) })
     }
 
     /// # Safety
     /// Nothing else touches the launch's memory or the latch meanwhile.
-    unsafe fn run(&self, launch: &BoundLaunch, latch: usize) -> Result<()> {
+    unsafe fn run(&self, launch: &BoundLaunch, latch: usize, reserved: &mut [u8]) -> Result<()> {
         let BoundLaunch { number, args, addresses, .. } = launch;
         let team = &*self.worker.team;
         let key = latch as *mut u64;
@@ -59,12 +68,14 @@ impl CpuProgram {
                 Work::Fused(kernels) => {
                     kernels.status_arg().into_iter().for_each(|status| report(addresses[status]));
                     if !(kernels.commits && has_failed) {
-                        self.tasks[*number].run(team, args, &locked_latch());
+                        self.tasks[*number].run(team, args, &locked_latch(), reserved);
                     }
                 }
-                Work::Sequences(sequences) => sequence::run(team, sequences, args, &locked_latch()),
+                Work::Sequences(sequences) => sequence::run(team, sequences, args, &locked_latch())?,
                 Work::Op(op) => {
-                    ops::run(op, args, addresses, OpContext { team, mailbox: self.mailbox.as_deref(), has_failed })?;
+                    let mailbox = self.mailbox.as_deref();
+                    let prepared = &self.ops[*number];
+                    ops::run(op, args, addresses, OpContext { team, mailbox, has_failed, prepared, reserved })?;
                 }
                 Work::WriteRows(_) if has_failed => {}
                 Work::WriteRows(writes) => support::write_rows(writes, writes.args(addresses)),
@@ -108,12 +119,13 @@ impl Program for CpuProgram {
         let latch = bindings.latch.address();
         let job = Arc::new(move || {
             let mut stopwatch = self.log.is_open().then(|| Stopwatch::new(self.plan.launches.len()));
+            let mut reserved = self.reserved.bytes.lock();
             for call in &calls {
                 // SAFETY: the executable owns the memory and waits for the job, the worker runs one launch at a time, and the
                 // caller of `launch` keeps the host away.
                 unsafe {
                     if call.guard.iter().all(|&condition| *(condition as *const u8) != 0) {
-                        let run = || self.run(call, latch);
+                        let mut run = || self.run(call, latch, &mut reserved);
                         match &mut stopwatch {
                             Some(stopwatch) => stopwatch.time(call.number, run)?,
                             None => run()?,

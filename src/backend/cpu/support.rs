@@ -1,12 +1,41 @@
-//! The small launches around a step's own work: rounded copies, tables, and the ranks' vote.
+//! The small launches around a step's own work: initial values, rounded copies, tables, and the ranks' vote.
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use half::{bf16, f16};
 
-use crate::base::DType;
+use super::team::Team;
+use crate::backend::Span;
+use crate::base::{DType, RandomFill};
 use crate::compile::{AbortReason, ApplyVoteArgs, CastVoteArgs, RowWrites, RowWritesArgs, VOTE_WORDS};
+
+/// # Safety
+/// `to` is host memory that nothing else touches.
+pub(super) unsafe fn draw(team: &Team, to: &Span, fill: &RandomFill) {
+    const TASK_BYTES: usize = 64 << 10;
+    team.for_each(to.len().div_ceil(TASK_BYTES), |task| {
+        let start = task * TASK_BYTES;
+        // SAFETY: passed on from the caller, and no other task has these bytes.
+        let bytes = unsafe { from_raw_parts_mut((to.address() + start) as *mut u8, TASK_BYTES.min(to.len() - start)) };
+        pulp::Arch::new().dispatch(DrawTask { fill, first: start / fill.dtype.size(), bytes });
+    });
+}
+
+struct DrawTask<'a> {
+    fill: &'a RandomFill,
+    first: usize,
+    bytes: &'a mut [u8],
+}
+
+impl pulp::WithSimd for DrawTask<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: pulp::Simd>(self, _: S) {
+        self.fill.write(self.first, self.bytes);
+    }
+}
 
 /// Rounds `count` elements of `f32` to a 16-bit type.
 ///

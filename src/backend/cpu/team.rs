@@ -15,6 +15,9 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::{Backoff, CachePadded};
 use parking_lot::Mutex;
 
+use super::scratch::ThreadBuffers;
+use crate::base::{Error, Result};
+
 /// How long a helper thread spins before it parks.
 const SPIN_TIME: Duration = Duration::from_micros(500);
 
@@ -41,7 +44,7 @@ struct TeamState {
 
 impl Team {
     /// A team of `size` threads, counting the one that calls [`for_each`](Self::for_each).
-    pub fn start(size: usize) -> std::io::Result<Self> {
+    pub fn start(size: usize) -> Result<Self> {
         let state = Arc::new(TeamState {
             task_ranges: (0..size).map(|_| Default::default()).collect(),
             ..TeamState::default()
@@ -49,9 +52,13 @@ impl Team {
         let mut team = Self { state, helpers: Vec::new(), leader_lock: Mutex::new(()) };
         for thread_index in 1..size {
             let state = team.state.clone();
-            let builder = std::thread::Builder::new();
-            let helper =
-                builder.name(format!("refrain-cpu-{thread_index}")).spawn(move || state.helper_loop(thread_index))?;
+            let buffers = ThreadBuffers::new()?;
+            let work = move || {
+                buffers.install();
+                state.helper_loop(thread_index);
+            };
+            let builder = std::thread::Builder::new().name(format!("refrain-cpu-{thread_index}"));
+            let helper = builder.spawn(work).map_err(Error::no_thread)?;
             team.helpers.push(helper.thread().clone());
         }
         Ok(team)

@@ -6,9 +6,10 @@ use std::sync::{Arc, OnceLock, Weak, mpsc};
 
 use parking_lot::{Condvar, Mutex};
 
+use super::scratch::ThreadBuffers;
 use super::team::Team;
 use crate::backend::fork::Process;
-use crate::base::{Error, Result, panic_text};
+use crate::base::{Error, Result, panic_text, zeroed_bytes};
 
 /// A job that fails or panics stops the worker.
 pub(super) type Job = Arc<dyn Fn() -> Result<()> + Send + Sync>;
@@ -40,12 +41,20 @@ impl Progress {
     }
 }
 
+/// Scratch memory, which a job locks while it runs.
+pub(super) struct Reserved {
+    len: usize,
+    pub bytes: Mutex<Vec<u8>>,
+}
+
 /// The thread ends when this is dropped and the queue has run empty.
 pub(super) struct Worker {
     pub team: Arc<Team>,
     jobs: mpsc::Sender<Job>,
     progress: Arc<(Mutex<Progress>, Condvar)>,
     process: Process,
+    /// The largest reserved scratch memory that a program still uses. Jobs run in turn, so all programs can share it.
+    reserved: Mutex<Weak<Reserved>>,
 }
 
 impl Worker {
@@ -54,7 +63,9 @@ impl Worker {
         let (jobs, queue) = mpsc::channel::<Job>();
         let progress = Arc::new((Mutex::new(Progress::default()), Condvar::new()));
         let shared = progress.clone();
+        let buffers = ThreadBuffers::new()?;
         let work = move || {
+            buffers.install();
             for job in queue {
                 let outcome = catch_unwind(AssertUnwindSafe(move || job()));
                 let mut progress = shared.0.lock();
@@ -75,7 +86,18 @@ impl Worker {
             }
         };
         std::thread::Builder::new().name("refrain-queue".to_owned()).spawn(work).map_err(Error::no_thread)?;
-        Ok(Self { team, jobs, progress, process: Process::current() })
+        Ok(Self { team, jobs, progress, process: Process::current(), reserved: Mutex::default() })
+    }
+
+    /// At least `bytes` of scratch memory for this worker's jobs.
+    pub fn reserve(&self, bytes: usize) -> Result<Arc<Reserved>> {
+        let mut largest = self.reserved.lock();
+        if let Some(reserved) = largest.upgrade().filter(|reserved| reserved.len >= bytes) {
+            return Ok(reserved);
+        }
+        let reserved = Arc::new(Reserved { len: bytes, bytes: zeroed_bytes(bytes)?.into() });
+        *largest = Arc::downgrade(&reserved);
+        Ok(reserved)
     }
 
     /// Queues a job, and returns its ticket: the job's sequence number, from 1.
@@ -114,7 +136,7 @@ fn shared_team() -> Result<Arc<Team>> {
         return Ok(team);
     }
     let size = THREADS.get().copied().or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from);
-    let team = Arc::new(Team::start(size).map_err(Error::no_thread)?);
+    let team = Arc::new(Team::start(size)?);
     *cached = Some((Process::current(), Arc::downgrade(&team)));
     Ok(team)
 }

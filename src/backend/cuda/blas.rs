@@ -1,11 +1,11 @@
 //! Matmuls through cuBLASLt.
 //!
-//! The algorithm is the heuristic's first choice for the shape, never the result of autotuning. It may not reduce with
+//! The algorithm is the heuristic's first sound choice for the shape, never the result of autotuning. It may not reduce with
 //! atomics, so results are bitwise reproducible.
 
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
+use std::ffi::{OsString, c_int, c_void};
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::driver::{CudaContext, enter};
 use super::handles::CudaStream;
-use super::libraries::{LibrarySpec, Version, functions};
+use super::libraries::{LibrarySpec, TURING, Version, functions};
 use crate::base::{DType, Error, Result};
 use crate::compile::{Arg, Gemm, GemmArgs, GemmOutputs, Launch, MatrixLayout, TakesArgs, gcd};
 
@@ -41,11 +41,31 @@ functions!(Functions {
         LtHandle, LtHandle, LtHandle, LtHandle, LtHandle, LtHandle, LtHandle, c_int,
         *mut sys::cublasLtMatmulHeuristicResult_t, *mut c_int
     ) -> c_int;
+    cublasLtMatmulAlgoConfigGetAttribute(
+        *const sys::cublasLtMatmulAlgo_t, u32, *mut c_void, usize, *mut usize
+    ) -> c_int;
     cublasLtMatmul(
         LtHandle, LtHandle, *const c_void, LtHandle, LtHandle, LtHandle, LtHandle, *const c_void, LtHandle, LtHandle,
         LtHandle, LtHandle, *const sys::cublasLtMatmulAlgo_t, LtHandle, usize, LtHandle
     ) -> c_int;
 });
+
+const LIBRARY: LibrarySpec =
+    LibrarySpec { stem: "libcublasLt", companion: None, pip: "nvidia-cublas", conda: "libcublas" };
+
+/// `INVALID_VALUE`, `ARCH_MISMATCH` and `NOT_SUPPORTED`, by which the heuristic says that it cannot do a matmul.
+const CANNOT_DO: [c_int; 3] = [7, 8, 15];
+/// How many of the heuristic's choices are looked at, where some may be faulty.
+const CHOICES: usize = 32;
+
+/// The id of an algorithm that can give wrong results with this library and GPU.
+///
+/// By NVIDIA's release notes (5807900), 66 can when it runs beside another kernel that uses tensor memory, as the
+/// branches of a graph do. That concerns CUDA 12.8 to 13.2, whose cuBLAS calls itself 13.3.
+fn faulty_algorithm(cublas: Version, capability: u32) -> Option<c_int> {
+    const VERSIONS: Range<Version> = Version { major: 12, minor: 8 }..Version { major: 13, minor: 4 };
+    (VERSIONS.contains(&cublas) && (100..120).contains(&capability)).then_some(66)
+}
 
 fn check(status: c_int, call: &str) -> Result<()> {
     if status == 0 {
@@ -59,34 +79,56 @@ fn check(status: c_int, call: &str) -> Result<()> {
 pub(super) struct CublasLt {
     functions: Functions,
     handle: usize,
+    faulty_algorithm: Option<c_int>,
 }
 
 impl CublasLt {
     pub fn get(context: &'static CudaContext) -> Result<&'static Self> {
-        const LIBRARY: LibrarySpec =
-            LibrarySpec { stem: "libcublasLt", companion: None, pip: "nvidia-cublas", conda: "libcublas" };
         static LOADED: Mutex<BTreeMap<usize, &CublasLt>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock();
         if let Some(blas) = loaded.get(&(context.raw() as usize)) {
             return Ok(blas);
         }
-        let functions = LIBRARY.open(
-            context.driver.major,
-            |name| std::env::var_os(name),
-            |library| {
-                let functions = Functions::load(library)?;
-                // SAFETY: it takes nothing.
-                let number = unsafe { (functions.cublasLtGetVersion)() } as u32;
-                Ok((functions, Version { major: number / 10_000, minor: number / 100 % 100 }))
-            },
-        )?;
+        let mut blas =
+            Self::open(&LIBRARY, context.driver.major, context.gpu.capability, |name| std::env::var_os(name))?;
         let _exclusive = context.exclusive()?;
         let _entered = enter();
         let mut handle = null_mut();
         // SAFETY: it writes one handle, which is never destroyed.
-        check(unsafe { (functions.cublasLtCreate)(&mut handle) }, "creating a handle")?;
-        let blas = Box::leak(Box::new(Self { functions, handle: handle as usize }));
-        Ok(loaded.entry(context.raw() as usize).or_insert(blas))
+        check(unsafe { (blas.functions.cublasLtCreate)(&mut handle) }, "creating a handle")?;
+        blas.handle = handle as usize;
+        Ok(loaded.entry(context.raw() as usize).or_insert(Box::leak(Box::new(blas))))
+    }
+
+    /// The library, with no handle yet.
+    fn open(
+        spec: &LibrarySpec,
+        major: u32,
+        capability: u32,
+        env_var: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<Self> {
+        let major = if capability < TURING { major.min(12) } else { major };
+        spec.open(major, env_var, |library| {
+            let functions = Functions::load(library)?;
+            // SAFETY: it takes nothing.
+            let number = unsafe { (functions.cublasLtGetVersion)() } as u32;
+            let version = Version { major: number / 10_000, minor: number / 100 % 100 };
+            if capability < TURING && version.major > 12 {
+                return Err(spec.dropped_volta(version, capability));
+            }
+            Ok((Self { functions, handle: 0, faulty_algorithm: faulty_algorithm(version, capability) }, version))
+        })
+    }
+
+    /// An algorithm that cannot be identified counts as faulty, if any is.
+    fn is_sound(&self, algorithm: &sys::cublasLtMatmulAlgo_t) -> bool {
+        let Some(faulty) = self.faulty_algorithm else { return true };
+        let attribute = sys::cublasLtMatmulAlgoConfigAttributes_t::CUBLASLT_ALGO_CONFIG_ID as u32;
+        let get = self.functions.cublasLtMatmulAlgoConfigGetAttribute;
+        let mut id: c_int = 0;
+        // SAFETY: it writes no more bytes than it is told, and their number.
+        let status = unsafe { get(algorithm, attribute, (&raw mut id).cast(), size_of_val(&id), &mut 0) };
+        status == 0 && id != faulty
     }
 }
 
@@ -197,15 +239,13 @@ fn matmul_descriptor(f: &Functions, gemm: &Gemm, bias: u64, aux: u64) -> Result<
 }
 
 impl LtMatmul {
+    /// `None` if the library has no sound algorithm for the problem.
+    ///
     /// cuBLASLt is column-major, so it is asked for the transposed result: right times left.
-    pub fn plan(blas: &'static CublasLt, problem: GemmProblem) -> Result<Self> {
+    pub fn plan(blas: &'static CublasLt, problem: GemmProblem) -> Result<Option<Self>> {
         let f = &blas.functions;
-        let Gemm { dtype, batch, m, n, k, left, right, .. } = problem.gemm;
-        let unsupported = |why: &str| Error::Backend {
-            call: format!("cuBLASLt: {batch} {dtype} matmuls of {m} x {k} x {n}"),
-            reason: why.to_owned(),
-        };
-        let batches = i32::try_from(batch).map_err(|_| unsupported("it takes fewer than 2^31 at once"))?;
+        let Gemm { batch, m, n, k, left, right, .. } = problem.gemm;
+        let Ok(batches) = i32::try_from(batch) else { return Ok(None) };
         let (data, ..) = types(&problem.gemm);
         let layout = |matrix: MatrixLayout, rows: usize, columns: usize| {
             let inner = if matrix.column_major { rows } else { columns };
@@ -243,11 +283,13 @@ impl LtMatmul {
                 .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES as u32, result_alignment)?;
 
         let [a, b, c] = layouts.each_ref().map(LtDescriptor::raw);
-        let mut best = MaybeUninit::zeroed();
+        // SAFETY: all zeros are a valid result.
+        let mut choices: [sys::cublasLtMatmulHeuristicResult_t; CHOICES] = unsafe { std::mem::zeroed() };
+        let wanted = if blas.faulty_algorithm.is_some() { CHOICES } else { 1 };
         let mut found = 0;
         // The library loads its kernels while it chooses among them, which calls the driver.
         let _entered = enter();
-        // SAFETY: the descriptors are alive, and there is room for the one result that is asked for.
+        // SAFETY: the descriptors are alive, and there is room for the results that are asked for.
         let status = unsafe {
             (f.cublasLtMatmulAlgoGetHeuristic)(
                 blas.handle as LtHandle,
@@ -257,16 +299,17 @@ impl LtMatmul {
                 c,
                 c,
                 preference.raw(),
-                1,
-                best.as_mut_ptr(),
+                wanted as c_int,
+                choices.as_mut_ptr(),
                 &mut found,
             )
         };
-        if status != 0 || found == 0 {
-            return Err(unsupported(&format!("it has no algorithm for them (status {status})")));
+        if CANNOT_DO.contains(&status) {
+            return Ok(None);
         }
-        // SAFETY: the library has filled the result, and all zeros would be valid too.
-        Ok(Self { blas, problem, layouts, algorithm: unsafe { best.assume_init() }.algo })
+        check(status, "choosing an algorithm")?;
+        let algorithm = choices[..found as usize].iter().map(|choice| choice.algo).find(|algo| blas.is_sound(algo));
+        Ok(algorithm.map(|algorithm| Self { blas, problem, layouts, algorithm }))
     }
 
     /// Queues the matmul on `stream`.
@@ -313,5 +356,77 @@ impl LtMatmul {
             )
         };
         check(status, "launching a matmul")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::libraries::build_mock;
+    use super::*;
+
+    const MOCK: LibrarySpec = LibrarySpec { stem: "librefrain_mock_cublas", ..LIBRARY };
+
+    /// A library whose heuristic returns `status` and offers the algorithms `ids`.
+    fn open_mock(version: u32, capability: u32, status: c_int, ids: &[u64]) -> Result<&'static CublasLt> {
+        let list: String = ids.iter().map(|id| format!("{id}, ")).collect();
+        let source = format!(
+            "typedef unsigned long long u64;
+             u64 cublasLtGetVersion(void) {{ return {version}; }}
+             int cublasLtMatmulAlgoConfigGetAttribute(u64* algo, int key, int* id) {{ *id = *algo; return key; }}
+             int cublasLtMatmulAlgoGetHeuristic(
+                 void* h, void* op, void* a, void* b, void* c, void* d, void* p, int wanted, u64* results, int* found) {{
+               static const u64 ids[] = {{{list}0}};
+               for (*found = 0; *found < wanted && ids[*found]; ++*found) results[*found * {words}] = ids[*found];
+               return {status};
+             }}",
+            words = size_of::<sys::cublasLtMatmulHeuristicResult_t>() / 8,
+        );
+        let root = tempfile::tempdir().unwrap();
+        build_mock(root.path(), &format!("lib/{}.so", MOCK.stem), &source, Functions::NAMES);
+        let blas = CublasLt::open(&MOCK, 13, capability, |name| (name == "CUDA_HOME").then(|| root.path().into()))?;
+        Ok(Box::leak(Box::new(blas)))
+    }
+
+    fn chosen(version: u32, capability: u32, status: c_int, ids: &[u64]) -> Result<Option<u64>> {
+        let g = crate::graph::Graph::new();
+        let x = g.input("x", DType::F64, [64, 64]);
+        g.output("y", x.matmul(x));
+        let plan = crate::compile::plan(&g.trace()?, crate::compile::Target::Sm(90).into());
+        let problem = plan.launches.iter().find_map(|launch| match launch.work.op()? {
+            crate::compile::OpWork::Gemm(gemm) => Some(GemmProblem::new(*gemm, launch)),
+            _ => None,
+        });
+        let matmul = LtMatmul::plan(open_mock(version, capability, status, ids)?, problem.unwrap())?;
+        Ok(matmul.map(|matmul| matmul.algorithm.data[0]))
+    }
+
+    #[test]
+    fn algorithm_66_is_skipped_where_it_can_be_wrong() {
+        for (version, capability, expected) in [
+            (120_803, 100, 21),
+            (130_100, 103, 21),
+            (130_300, 110, 21),
+            (130_400, 100, 66),
+            (120_604, 100, 66),
+            (130_100, 90, 66),
+            (130_100, 120, 66),
+        ] {
+            assert_eq!(chosen(version, capability, 0, &[66, 66, 21]), Ok(Some(expected)), "{version} {capability}");
+        }
+        assert_eq!(chosen(130_100, 100, 0, &[66]), Ok(None));
+    }
+
+    #[test]
+    fn having_no_algorithm_is_no_error_but_a_failure_is() {
+        assert_eq!(chosen(120_900, 75, 15, &[]), Ok(None));
+        assert_eq!(chosen(120_900, 75, 0, &[]), Ok(None));
+        assert!(matches!(chosen(120_900, 75, 3, &[]), Err(Error::Backend { reason, .. }) if reason == "status 3"));
+    }
+
+    #[test]
+    fn cublas_13_is_refused_for_volta() {
+        assert_eq!(chosen(120_900, 70, 0, &[5]), Ok(Some(5)));
+        let error = chosen(130_100, 70, 0, &[5]).unwrap_err().to_string();
+        assert!(["sm_70", "dropped Volta", "nvidia-cublas-cu12"].iter().all(|word| error.contains(word)), "{error}");
     }
 }

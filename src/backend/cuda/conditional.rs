@@ -6,11 +6,31 @@
 
 use std::ops::Range;
 
+use super::libraries::Version;
+use crate::base::{Error, Result};
 use crate::codegen::Helper;
-use crate::compile::{Launch, Plan, Work};
+use crate::compile::{Launch, OpWork, Plan, Work};
 
 /// Fewer kernels than this test their own guard and exit faster than a conditional node is evaluated.
 const MIN_KERNELS: usize = 4;
+
+/// The first NVRTC that knows `cudaGraphSetConditional`.
+const MIN_NVRTC: Version = Version { major: 12, minor: 3 };
+
+/// Whether the plan may have conditional nodes. Without them, a launch that cannot exit runs in an untaken block too,
+/// and its result is ignored. That is safe for our kernels and NVIDIA's, but a user's op may rely on its guard.
+pub(super) fn are_available(plan: &Plan, nvrtc: Version) -> Result<bool> {
+    let is_guarded_custom_op =
+        |launch: &Launch| !launch.guard.is_empty() && matches!(launch.work.op(), Some(OpWork::Custom(_)));
+    if nvrtc < MIN_NVRTC && plan.launches.iter().any(is_guarded_custom_op) {
+        return Err(Error::VersionMismatch {
+            library: "NVRTC".to_owned(),
+            found: nvrtc.to_string(),
+            needed: format!("{MIN_NVRTC} or later, for a custom op in a `when` block,"),
+        });
+    }
+    Ok(nvrtc >= MIN_NVRTC)
+}
 
 /// Each run of launches that have one guard, and whether it is conditional.
 pub(super) fn runs(plan: &Plan) -> impl Iterator<Item = (Range<usize>, bool)> {
@@ -27,4 +47,25 @@ pub(super) fn runs(plan: &Plan) -> impl Iterator<Item = (Range<usize>, bool)> {
 pub(super) fn helpers(plan: &Plan) -> impl Iterator<Item = Helper> {
     let conditional = runs(plan).filter(|(_, conditional)| *conditional);
     conditional.map(|(launches, _)| Helper::SetConditional { conditions: plan.launches[launches.start].guard.len() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::DType;
+    use crate::compile::{Target, plan};
+    use crate::graph::Graph;
+
+    #[test]
+    fn an_nvrtc_without_conditional_nodes_is_not_asked_for_them() {
+        let g = Graph::new();
+        let x = g.input("x", DType::F64, [64, 64]);
+        g.when(g.scalar("go", DType::Bool), || g.output("y", x.matmul(x)));
+        let plan = plan(&g.trace().unwrap(), Target::Sm(90).into());
+        for (minor, expected) in [(1, false), (2, false), (3, true)] {
+            let available = are_available(&plan, Version { major: 12, minor }).unwrap();
+            let sources = super::super::program::helpers(&plan, available).into_iter().map(Helper::generate);
+            assert_eq!(sources.into_iter().any(|source| source.code.contains("cudaGraphSetConditional")), expected);
+        }
+    }
 }

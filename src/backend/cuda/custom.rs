@@ -18,7 +18,7 @@ pub(super) struct CudaCustomOp {
 /// The cubin of an op's kernel, if it has one.
 pub(super) fn compile(op: &Custom, major: u32, capability: u32) -> Result<Option<(&Kernel, Vec<u8>)>> {
     let Some(OnGpu::Kernel(kernel)) = &op.gpu else { return Ok(None) };
-    let cubin = Nvrtc::get(major)?.build_custom(&kernel.source, capability);
+    let cubin = Nvrtc::get(major, capability)?.build_custom(&kernel.source, capability);
     Ok(Some((kernel, cubin.map_err(|error| op.failure(error))?)))
 }
 

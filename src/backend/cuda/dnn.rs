@@ -4,7 +4,7 @@
 //! bitwise reproducible, and no Winograd or FFT transforms, so strict precision means what it does elsewhere.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 use parking_lot::Mutex;
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::blas::CublasLt;
 use super::driver::{CudaContext, enter};
 use super::handles::CudaStream;
-use super::libraries::{LibrarySpec, Version, functions};
+use super::libraries::{LibrarySpec, Rejection, TURING, Version, functions};
 use crate::base::{DType, Error, Result};
 use crate::compile::{ArgList, ConvArgs, ConvKernel};
 use crate::graph::ConvPart;
@@ -21,7 +21,11 @@ use crate::graph::ConvPart;
 type DnnHandle = *mut c_void;
 type DnnDestroy = unsafe extern "C" fn(DnnHandle) -> c_int;
 
+const LIBRARY: LibrarySpec =
+    LibrarySpec { stem: "libcudnn", companion: None, pip: "nvidia-cudnn-cu", conda: "libcudnn" };
 const MIN_VERSION: usize = 90_000;
+/// 9.11.0.
+const FIRST_WITHOUT_VOLTA: usize = 91_100;
 
 functions!(Functions {
     cudnnGetVersion() -> usize;
@@ -73,8 +77,6 @@ pub(super) struct Cudnn {
 
 impl Cudnn {
     pub fn get(context: &'static CudaContext) -> Result<&'static Self> {
-        const LIBRARY: LibrarySpec =
-            LibrarySpec { stem: "libcudnn", companion: None, pip: "nvidia-cudnn-cu", conda: "libcudnn" };
         static LOADED: Mutex<BTreeMap<usize, &Cudnn>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock();
         if let Some(dnn) = loaded.get(&(context.raw() as usize)) {
@@ -82,21 +84,8 @@ impl Cudnn {
         }
         // cuDNN opens cuBLASLt by its bare name, which finds pip's copy only if that is loaded already.
         CublasLt::get(context)?;
-        let functions = LIBRARY.open(
-            context.driver.major,
-            |name| std::env::var_os(name),
-            |library| {
-                let functions = Functions::load(library)?;
-                // SAFETY: it takes nothing.
-                let version = unsafe { (functions.cudnnGetVersion)() };
-                // SAFETY: it takes nothing.
-                let cuda = unsafe { (functions.cudnnGetCudartVersion)() } as u32;
-                if version < MIN_VERSION {
-                    return Err(format!("it is version {version}, and cuDNN 9 is needed"));
-                }
-                Ok((functions, Version { major: cuda / 1000, minor: cuda % 1000 / 10 }))
-            },
-        )?;
+        let functions =
+            Functions::open(&LIBRARY, context.driver.major, context.gpu.capability, |name| std::env::var_os(name))?;
         let _exclusive = context.exclusive()?;
         let _entered = enter();
         let mut handle = null_mut();
@@ -108,6 +97,32 @@ impl Cudnn {
 }
 
 impl Functions {
+    fn open(
+        spec: &LibrarySpec,
+        major: u32,
+        capability: u32,
+        env_var: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<Self> {
+        let major = if capability < TURING { major.min(12) } else { major };
+        spec.open(major, env_var, |library| {
+            let functions = Self::load(library)?;
+            // SAFETY: it takes nothing.
+            let version = unsafe { (functions.cudnnGetVersion)() };
+            // SAFETY: it takes nothing.
+            let cuda = unsafe { (functions.cudnnGetCudartVersion)() } as u32;
+            if version < MIN_VERSION {
+                return Err(format!("it is version {version}, and cuDNN 9 is needed").into());
+            }
+            if capability < TURING && version >= FIRST_WITHOUT_VOLTA {
+                let version = Version { major: version as u32 / 10_000, minor: version as u32 / 100 % 100 };
+                let remedy = "cuDNN 9.11 has dropped Volta, so install an earlier one with \
+                              `pip install 'nvidia-cudnn-cu12<9.11'` or `conda install -c conda-forge 'libcudnn<9.11'`";
+                return Err(Rejection::LacksGpu { version, capability, remedy: remedy.to_owned() });
+            }
+            Ok((functions, Version { major: cuda / 1000, minor: cuda % 1000 / 10 }))
+        })
+    }
+
     fn check(&self, status: c_int, call: &str) -> Result<()> {
         if status == 0 {
             return Ok(());
@@ -270,5 +285,37 @@ impl DnnConv {
             (f.cudnnSetStream)(handle, null_mut());
             f.check(status, "launching a convolution")
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::libraries::build_mock;
+    use super::*;
+
+    #[test]
+    fn cudnn_9_11_is_passed_over_or_refused_for_volta() {
+        const MOCK: LibrarySpec = LibrarySpec { stem: "librefrain_mock_cudnn", ..LIBRARY };
+        let root = tempfile::tempdir().unwrap();
+        let install = |folder: &str, version: usize| {
+            let source = format!(
+                "long cudnnGetVersion(void) {{ return {version}; }} long cudnnGetCudartVersion(void) {{ return 12090; }}"
+            );
+            build_mock(root.path(), &format!("{folder}/{}.so.9", MOCK.stem), &source, Functions::NAMES);
+        };
+        let version_for = |capability| {
+            let functions =
+                Functions::open(&MOCK, 13, capability, |name| (name == "CUDA_HOME").then(|| root.path().into()));
+            // SAFETY: it takes nothing.
+            functions.map(|functions| unsafe { (functions.cudnnGetVersion)() })
+        };
+        install("lib64", 91_100);
+        let error = version_for(70).unwrap_err().to_string();
+        assert!(
+            ["version 9.11", "sm_70", "'nvidia-cudnn-cu12<9.11'"].iter().all(|word| error.contains(word)),
+            "{error}"
+        );
+        install("lib", 91_002);
+        assert_eq!([70, 75].map(version_for), [Ok(91_002), Ok(91_100)]);
     }
 }

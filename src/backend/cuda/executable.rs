@@ -7,7 +7,7 @@ use super::driver::call;
 use super::graph::{CudaGraph, CudaNode, GraphExec};
 use super::handles::{CudaEvent, CudaStream};
 use super::nodes::NodeTable;
-use super::program::{CudaProgram, LaunchCode};
+use super::program::{CudaProgram, LaunchCode, LibraryCall};
 use super::timer::CudaTimer;
 use super::{conditional, memsets};
 use crate::backend::nvtx::stage;
@@ -75,9 +75,8 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
                 }
                 // NCCL identifies a capture by its graph, and would mistake a second capture into the same graph for
                 // the first. So each collective is captured into a child graph.
-                LaunchCode::Library(library) if launch.work.bucket().is_some() => {
-                    let mut child = CudaGraph::new(program.streams.context)?;
-                    child.add_captured(library, &args, &[], stream)?;
+                LaunchCode::Library(library) if let LibraryCall::Collective(communicator, bucket) = &**library => {
+                    let child = communicator.capture(bucket, args, bindings.clone())?;
                     nodes.add_child(number, child.node_count()?);
                     (vec![graph.add_child(&child, &after)?], 1, None)
                 }
@@ -106,7 +105,7 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
     let mut nodes = NodeTable::default();
     for (mut range, is_conditional) in conditional::runs(&program.plan) {
         let first = range.start;
-        if !is_conditional {
+        if !(is_conditional && program.has_conditional_nodes) {
             range.try_for_each(|number| add_launch(&mut graph, &mut final_nodes, &mut nodes, None, number))?;
             continue;
         }

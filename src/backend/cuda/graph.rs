@@ -127,6 +127,20 @@ impl CudaGraph {
         stream: &CudaStream,
     ) -> Result<Vec<CudaNode>> {
         let _exclusive = self.context.exclusive()?;
+        // SAFETY: passed on from the caller.
+        unsafe { self.capture(after, stream, || library.launch(args, stream)) }
+    }
+
+    /// Captures what `enqueue` puts on `stream`. Some thread has to hold [`CudaContext::exclusive`] for it meanwhile.
+    ///
+    /// # Safety
+    /// The nodes in `after`, and the memory of that work, are valid for this graph's lifetime.
+    pub unsafe fn capture(
+        &mut self,
+        after: &[CudaNode],
+        stream: &CudaStream,
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<Vec<CudaNode>> {
         // The relaxed mode lets other threads go on allocating while this one captures.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
@@ -145,7 +159,7 @@ impl CudaGraph {
             ))?;
             #[cfg(test)]
             DURING_CAPTURE.take().into_iter().for_each(|interrupt| interrupt());
-            let nodes = library.launch(args, stream).and_then(|()| {
+            let nodes = enqueue().and_then(|()| {
                 call!(cuStreamGetCaptureInfo_v3(
                     stream.raw(),
                     &mut status,

@@ -1,4 +1,4 @@
-//! Finds NVIDIA's libraries: under `CUDA_HOME`, on the system path, and in pip's and conda's packages.
+//! Loads NVIDIA's libraries: of each, the first on the search path that suits the driver and the GPU.
 
 use std::ffi::OsString;
 use std::fmt;
@@ -6,12 +6,15 @@ use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
+use super::search_path::{directories, entries};
 use crate::base::{Error, Result};
 
 /// The first CUDA whose kernels may take more than 4 KiB of arguments.
 const MIN_VERSION: Version = Version { major: 12, minor: 1 };
 /// The newest major version whose interfaces are known.
 pub(super) const NEWEST_MAJOR: u32 = 13;
+/// The first compute capability after Volta. CUDA 13 and cuDNN 9.11 support none before it.
+pub(super) const TURING: u32 = 75;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Version {
@@ -35,6 +38,10 @@ macro_rules! functions {
         }
 
         impl $table {
+            #[cfg(test)]
+            #[allow(dead_code, reason = "not every library has a mock")]
+            const NAMES: &[&str] = &[$(stringify!($name)),*];
+
             fn load(library: libloading::Library) -> std::result::Result<Self, String> {
                 // SAFETY: the signatures are those of the library's header.
                 unsafe {
@@ -61,18 +68,53 @@ pub(super) struct LibrarySpec {
     pub conda: &'static str,
 }
 
+/// Why a file is passed over.
+pub(super) enum Rejection {
+    /// It is not the library, or not a usable one.
+    Unusable(String),
+    /// This version of it has no code for the GPU.
+    LacksGpu { version: Version, capability: u32, remedy: String },
+}
+
+impl From<String> for Rejection {
+    fn from(reason: String) -> Self {
+        Self::Unusable(reason)
+    }
+}
+
 impl LibrarySpec {
+    /// pip's argument for the package of this major version of CUDA.
+    pub fn pip_package(&self, major: u32) -> String {
+        match major {
+            _ if self.pip.ends_with("-cu") => format!("{}{major}", self.pip),
+            12 => format!("{}-cu12", self.pip),
+            _ => format!("'{}=={major}.*'", self.pip),
+        }
+    }
+
+    /// The rejection of a `version` from CUDA 13 or later, for a Volta GPU.
+    pub fn dropped_volta(&self, version: Version, capability: u32) -> Rejection {
+        let remedy = format!(
+            "CUDA 13 has dropped Volta, so install CUDA 12's with `pip install {}` or `conda install -c conda-forge {} \
+             cuda-version=12`",
+            self.pip_package(12),
+            self.conda
+        );
+        Rejection::LacksGpu { version, capability, remedy }
+    }
+
     /// Opens the first library that `accept` takes, and that works with a driver of CUDA version `major`. Cubins are
     /// compatible across minor versions, so the library's minor version may be ahead of the driver's.
     pub fn open<T>(
         &self,
         major: u32,
         env_var: impl Fn(&str) -> Option<OsString>,
-        accept: impl Fn(Library) -> std::result::Result<(T, Version), String>,
+        accept: impl Fn(Library) -> std::result::Result<(T, Version), Rejection>,
     ) -> Result<T> {
         let major = major.min(NEWEST_MAJOR);
         let mut tried = Vec::new();
         let mut mismatch = None;
+        let mut lacks_gpu = None;
         for directory in directories(&env_var) {
             let files = match &directory {
                 Some(directory) => files_named(directory, self.stem),
@@ -90,22 +132,28 @@ impl LibrarySpec {
                 // SAFETY: loading runs the initialisers of a library that the user installed for this.
                 let load = |file: &Path| unsafe { Library::new(file) };
                 let companions: Vec<_> = companion_files.flat_map(|file| load(&file)).collect();
-                match load(&file).map_err(|error| load_error_text(&error)).and_then(&accept) {
+                match load(&file).map_err(|error| load_error_text(&error).into()).and_then(&accept) {
                     Ok((loaded, version)) if version >= MIN_VERSION && version.major <= major => {
                         tracing::debug!(file = %file.display(), %version, "loaded");
                         std::mem::forget(companions);
                         return Ok(loaded);
                     }
                     Ok((_, version)) => _ = mismatch.get_or_insert((file, version)),
-                    Err(reason) => tried.push(format!("{}: {reason}", file.display())),
+                    Err(Rejection::Unusable(reason)) => tried.push(format!("{}: {reason}", file.display())),
+                    Err(Rejection::LacksGpu { version, capability, remedy }) => {
+                        lacks_gpu.get_or_insert_with(|| Error::VersionMismatch {
+                            library: file.display().to_string(),
+                            found: version.to_string(),
+                            needed: format!("a version that supports the GPU, sm_{capability} ({remedy})"),
+                        });
+                    }
                 }
             }
         }
-        let pip = match major {
-            _ if self.pip.ends_with("-cu") => format!("{}{major}", self.pip),
-            12 => format!("{}-cu12", self.pip),
-            _ => format!("'{}=={major}.*'", self.pip),
-        };
+        if let Some(error) = lacks_gpu {
+            return Err(error);
+        }
+        let pip = self.pip_package(major);
         let install = format!(
             "install it with `pip install {pip}` or `conda install -c conda-forge {}`, or set CUDA_HOME",
             self.conda
@@ -125,57 +173,21 @@ fn load_error_text(error: &libloading::Error) -> String {
     std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
 }
 
-/// Where to look, in order. `None` stands for the system's own search path.
-fn directories(env_var: &impl Fn(&str) -> Option<OsString>) -> Vec<Option<PathBuf>> {
-    let env_path = |name: &str| env_var(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let toolkit_dirs = |root: PathBuf| {
-        let targets = entries(&root.join("targets"), "").into_iter().map(|target| target.join("lib"));
-        let cupti = Some(root.join("extras/CUPTI/lib64")).filter(|lib| lib.is_dir());
-        [root.join("lib64"), root.join("lib")].into_iter().chain(targets).chain(cupti).map(Some).collect::<Vec<_>>()
-    };
-    let mut found: Vec<_> =
-        ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env_path).flat_map(toolkit_dirs).collect();
-    found.push(None);
-    found.extend(env_path("CONDA_PREFIX").into_iter().flat_map(toolkit_dirs));
-
-    // Each Python keeps pip's packages under its prefix, which is the parent of its `bin`.
-    let path = env_var("PATH").unwrap_or_default();
-    let on_path =
-        std::env::split_paths(&path).filter(|bin| bin.is_absolute()).filter_map(|bin| bin.parent().map(Path::to_owned));
-    let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX"]
-        .into_iter()
-        .filter_map(env_path)
-        .chain(on_path)
-        .chain(env_path("HOME").map(|home| home.join(".local")));
-    let pythons = prefixes.flat_map(|prefix| entries(&prefix.join("lib"), "python"));
-    let sites = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|site| python.join(site)));
-    let python_path = env_var("PYTHONPATH").unwrap_or_default();
-    let sites = std::env::split_paths(&python_path).filter(|site| site.is_absolute()).chain(sites);
-    found.extend(
-        sites
-            .flat_map(|site| entries(&site.join("nvidia"), ""))
-            .map(|package| package.join("lib"))
-            .filter(|lib| lib.is_dir())
-            .map(Some),
-    );
-    found.extend(toolkit_dirs("/usr/local/cuda".into()));
-
-    let mut seen = std::collections::HashSet::new();
-    found.retain(|directory| seen.insert(directory.clone()));
-    found
-}
-
-/// The entries of a directory whose names start with `prefix`, newest version first.
-fn entries(directory: &Path, prefix: &str) -> Vec<PathBuf> {
-    let all = directory.read_dir().into_iter().flatten().flatten();
-    let mut found: Vec<_> =
-        all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|entry| entry.path()).collect();
-    found.sort_by(|a, b| b.cmp(a));
-    found
-}
-
 fn files_named(directory: &Path, stem: &str) -> Vec<PathBuf> {
     entries(directory, &format!("{stem}.so"))
+}
+
+/// Builds a shared library at `path` under `root`. Of `functions`, those that `source` does not define do nothing.
+#[cfg(test)]
+pub(super) fn build_mock(root: &Path, path: &str, source: &str, functions: &[&str]) {
+    let missing = functions.iter().filter(|name| !source.contains(&format!(" {name}(")));
+    let stubs: String = missing.map(|name| format!("int {name}(void) {{ return 0; }}\n")).collect();
+    let file = root.join("mock.c");
+    let library = root.join(path);
+    std::fs::create_dir_all(library.parent().unwrap()).unwrap();
+    std::fs::write(&file, stubs + source).unwrap();
+    let built = std::process::Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([library, file]).status();
+    assert!(built.unwrap().success());
 }
 
 #[cfg(test)]
@@ -187,26 +199,22 @@ mod tests {
 
     /// Builds a library that only knows its version, at `path` under `root`.
     fn install(root: &Path, path: &str, major: u32, minor: u32) {
-        let source = root.join("mock.c");
-        let library = root.join(path);
-        std::fs::create_dir_all(library.parent().unwrap()).unwrap();
-        std::fs::write(&source, format!("unsigned version(void) {{ return {}; }}", 100 * major + minor)).unwrap();
-        let built = std::process::Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([library, source]).status();
-        assert!(built.unwrap().success());
+        build_mock(root, path, &format!("unsigned version(void) {{ return {}; }}", 100 * major + minor), Mock::NAMES);
     }
 
+    functions!(Mock { version() -> u32; });
+
     fn open(env_var: &str, value: &Path, driver: u32) -> Result<String> {
-        functions!(Mock { version() -> u32; });
-        SPEC.open(
-            driver,
-            |name| (name == env_var).then(|| value.into()),
-            |library| {
-                // SAFETY: the mock's function takes nothing.
-                let number = Mock::load(library).map(|mock| unsafe { (mock.version)() })?;
-                let version = Version { major: number / 100, minor: number % 100 };
-                Ok((version.to_string(), version))
-            },
-        )
+        open_with(|name| (name == env_var).then(|| value.into()), driver)
+    }
+
+    fn open_with(env_var: impl Fn(&str) -> Option<OsString>, driver: u32) -> Result<String> {
+        SPEC.open(driver, env_var, |library| {
+            // SAFETY: the mock's function takes nothing.
+            let number = Mock::load(library).map(|mock| unsafe { (mock.version)() })?;
+            let version = Version { major: number / 100, minor: number % 100 };
+            Ok((version.to_string(), version))
+        })
     }
 
     #[test]
@@ -217,11 +225,41 @@ mod tests {
             ("CONDA_PREFIX", "", "targets/x86_64-linux/lib/librefrain_mock.so.12.9.41"),
             ("VIRTUAL_ENV", "", "lib/python3.12/site-packages/nvidia/cuda_mock/lib/librefrain_mock.so.12"),
             ("PATH", "bin", "lib/python3.11/dist-packages/nvidia/cu12/lib/librefrain_mock.so.12"),
+            ("PATH", "bin", "lib64/python3.11/site-packages/nvidia/cu12/lib/librefrain_mock.so.12"),
+            ("PATH", "shims", "versions/3.12.4/lib/python3.12/site-packages/nvidia/cu12/lib/librefrain_mock.so.12"),
+            ("PATH", "shims", "installs/python/3.9/lib/python3.9/site-packages/nvidia/cu12/lib/librefrain_mock.so.12"),
+            ("PYTHONUSERBASE", "", "lib/python3.12/site-packages/nvidia/cu12/lib/librefrain_mock.so.12"),
         ] {
             let root = tempfile::tempdir().unwrap();
             install(root.path(), path, 12, 9);
             assert_eq!(open(env_var, &root.path().join(value), 12).unwrap(), "12.9", "{env_var}");
         }
+    }
+
+    #[test]
+    fn the_python_that_pyenv_has_selected_comes_first() {
+        let root = tempfile::tempdir().unwrap();
+        for (python, minor) in [("3.1.5", 4), ("3.11.9", 5), ("project", 6)] {
+            let path = format!("versions/{python}/lib/python3/site-packages/nvidia/cu12/lib/librefrain_mock.so.12");
+            install(root.path(), &path, 12, minor);
+        }
+        for (selection, version) in [("3.1", "12.4"), ("3.11.9", "12.5"), ("system:project:3.1", "12.6")] {
+            let env_var = |name: &str| match name {
+                "PATH" => Some(root.path().join("shims").into()),
+                _ => (name == "PYENV_VERSION").then(|| selection.into()),
+            };
+            assert_eq!(open_with(env_var, 12).unwrap(), version);
+        }
+    }
+
+    #[test]
+    fn a_link_on_the_path_leads_to_its_pythons_packages() {
+        let root = tempfile::tempdir().unwrap();
+        install(root.path(), "cpython/lib/python3.13/site-packages/nvidia/cu12/lib/librefrain_mock.so.12", 12, 9);
+        let [python, link] = ["cpython/bin/python3.13", "bin/python3"].map(|path| root.path().join(path));
+        [&python, &link].iter().for_each(|file| std::fs::create_dir(file.parent().unwrap()).unwrap());
+        std::fs::write(&python, "").and_then(|()| std::os::unix::fs::symlink(&python, link)).unwrap();
+        assert_eq!(open("PATH", &root.path().join("bin"), 12).unwrap(), "12.9");
     }
 
     #[test]

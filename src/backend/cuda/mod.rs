@@ -2,7 +2,7 @@
 //! graphs.
 //!
 //! - `driver`, `handles`, `streams`: the driver API, its handles, and an engine's streams
-//! - `libraries`: finds and loads NVIDIA's libraries, which `nvrtc`, `blas`, `dnn`, `nccl` and `cupti` wrap
+//! - `search_path`, `libraries`: find and load NVIDIA's libraries, which `nvrtc`, `blas`, `dnn`, `nccl` and `cupti` wrap
 //! - `program`, `custom`, `cache`: a plan's compiled code, users' ops, and the kernel cache on disk
 //! - `executable`, `graph`, `conditional`, `memsets`: building and launching a plan's CUDA graph
 //! - `external_stream`: running on a caller's stream, or recording into a caller's graph
@@ -27,6 +27,7 @@ mod nccl;
 mod nodes;
 mod nvrtc;
 mod program;
+mod search_path;
 mod streams;
 mod timer;
 
@@ -40,13 +41,16 @@ pub(crate) use self::driver::{describe, device_count};
 pub(crate) use self::external_stream::ExternalStream;
 #[cfg(test)]
 pub(crate) use self::graph::DURING_CAPTURE;
+use self::handles::{NO_LATCH, kernel_params};
 pub(crate) use self::nccl::{Communicator, unique_id};
 pub(crate) use self::nvrtc::cross_compile;
 use self::program::CudaProgram;
+#[cfg(test)]
+pub(crate) use self::program::WITHOUT_CUBLAS_ALGORITHMS;
 use self::streams::CudaStreams;
 use super::{Backend, CopyOp, EventRef, Memory, Place, Program, Span, StreamId, Transport};
-use crate::base::{Error, Result};
-use crate::codegen::Helper;
+use crate::base::{Error, RandomFill, Result};
+use crate::codegen::{DrawArgs, Helper};
 use crate::compile::{Machine, Plan};
 
 pub(crate) struct Cuda(Arc<CudaStreams>);
@@ -132,6 +136,15 @@ impl Backend for Cuda {
                 self.0.blocking_copies.raw()
             ))?
         };
+        self.0.blocking_copies.wait()
+    }
+
+    unsafe fn draw(&self, to: &Span, fill: &RandomFill) -> Result<()> {
+        let kernel = self.0.helper(Helper::Draw)?;
+        let args = DrawArgs::new(to.address() as u64, to.len(), fill);
+        self.0.context.bind()?;
+        // SAFETY: these are the kernel's arguments, and `to` outlives the wait below.
+        unsafe { kernel.launch(&kernel_params(NO_LATCH, args), &self.0.blocking_copies)? };
         self.0.blocking_copies.wait()
     }
 

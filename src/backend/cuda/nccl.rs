@@ -2,20 +2,23 @@
 //!
 //! Initialising, aborting and destroying a communicator can each block forever on another process. The last two also
 //! block until every CUDA graph that holds a collective is destroyed. So they run on their own threads, and never hold
-//! [`enter`]. No other call blocks, since the ranks connect when they join.
+//! [`enter`]. The first collective that uses an algorithm blocks too, while NCCL connects the ranks for it. So each is
+//! captured on a thread as well.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::{OnceLock, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::driver::{self, CudaContext, enter};
+use super::graph::CudaGraph;
 use super::handles::CudaStream;
 use super::libraries::{LibrarySpec, Version, functions};
+use crate::backend::Span;
 use crate::base::{DType, Error, Result};
-use crate::compile::Bucket;
+use crate::compile::{ArgList, Bucket, CollectiveArgs, VOTE_WORDS};
 use crate::graph::{CoarseOp, Collective, Reduction};
 
 /// 2.18.0.
@@ -67,7 +70,7 @@ impl Functions {
                 if version >= MIN_VERSION {
                     Ok((functions, cuda))
                 } else {
-                    Err(format!("its version {version} is before {MIN_VERSION}"))
+                    Err(format!("its version {version} is before {MIN_VERSION}").into())
                 }
             },
         )?;
@@ -87,7 +90,8 @@ impl Functions {
     }
 }
 
-/// A new id for the rendezvous of the ranks. With `NCCL_COMM_ID` set, every process gets the same.
+/// A new id for the rendezvous of the ranks. With `NCCL_COMM_ID` set, every process gets the same. Without it, this
+/// process listens for the ranks at an address that the id holds.
 pub(crate) fn unique_id() -> Result<[u8; 128]> {
     let functions = Functions::get()?;
     let mut id = NcclUniqueId([0; _]);
@@ -107,8 +111,10 @@ pub(crate) struct Communicator {
     functions: &'static Functions,
     context: &'static CudaContext,
     raw: usize,
-    /// Set once the shutdown has begun, with a receiver that signals its end if its thread could start. The lock is
-    /// held during every other call, none of which may overlap the shutdown.
+    timeout: Mutex<Duration>,
+    /// Held during each call on the handle, so that none overlaps the shutdown.
+    in_use: Arc<Mutex<()>>,
+    /// Set once the shutdown has begun, with a receiver that signals its end if its thread could start.
     shutdown: Mutex<Option<Option<mpsc::Receiver<()>>>>,
 }
 
@@ -124,9 +130,75 @@ impl Communicator {
             let status =
                 unsafe { (functions.ncclCommInitRank)(&mut raw, count as c_int, NcclUniqueId(id), rank as c_int) };
             functions.check(status, "ncclCommInitRank")?;
-            Ok(Self { functions, context, raw: raw as usize, shutdown: None.into() })
+            Ok(Self {
+                functions,
+                context,
+                raw: raw as usize,
+                timeout: timeout.into(),
+                in_use: Arc::default(),
+                shutdown: None.into(),
+            })
         })?;
         joined.recv_timeout(timeout).ok().transpose()
+    }
+
+    /// The bytes that [`connect`](Self::connect) needs with this many ranks.
+    pub fn bytes_to_connect(count: usize) -> usize {
+        (1 + count) * size_of::<[i64; VOTE_WORDS]>()
+    }
+
+    /// Has NCCL connect the ranks for small collectives, while all are known to be there. Every build starts with such
+    /// collectives, so a rank that is missing then is noticed by a launch, which can be aborted. Nothing runs.
+    ///
+    /// # Safety
+    /// `memory` is on the device, and has [`bytes_to_connect`](Self::bytes_to_connect).
+    pub unsafe fn connect(self: &Arc<Self>, memory: &Span) -> Result<()> {
+        let operand = memory.address() as u64;
+        let args = CollectiveArgs { operand, result: operand + size_of::<[i64; VOTE_WORDS]>() as u64 };
+        for op in [Collective::AllGather, Collective::AllReduce(Reduction::Max), Collective::Broadcast { root: 0 }] {
+            let bucket = Bucket { op, tensors: vec![(DType::I64, VOTE_WORDS)] };
+            // SAFETY: the memory has room for the operand, and for a result from every rank.
+            unsafe { self.capture(&bucket, args.into_list(), memory.clone())? };
+        }
+        Ok(())
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        *self.timeout.lock() = timeout;
+    }
+
+    /// A graph of one bucket. If NCCL is still connecting at the timeout, its thread is left behind with all that it uses.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch), for the graph's lifetime. `owner` keeps the memory of `args` allocated.
+    pub(super) unsafe fn capture(
+        self: &Arc<Self>,
+        bucket: &Bucket,
+        args: Vec<u64>,
+        owner: impl Send + 'static,
+    ) -> Result<CudaGraph> {
+        let mut graph = CudaGraph::new(self.context)?;
+        let stream = CudaStream::new(self.context)?;
+        let communicator = self.clone();
+        let bucket = bucket.clone();
+        let (start, started) = mpsc::channel();
+        let outcome = on_thread(move || {
+            let captured = started.recv().map_err(Error::no_thread).and_then(|()| {
+                communicator.context.bind()?;
+                // SAFETY: passed on from the caller, whose thread holds the context's lock.
+                unsafe { graph.capture(&[], &stream, || communicator.launch(&bucket, &args, &stream)) }.map(drop)
+            });
+            // Freeing any of these takes that lock, so they go back to the caller.
+            (captured, graph, (stream, owner, communicator))
+        })?;
+        // The lock stays with this thread, so that a capture that never ends does not keep it.
+        let exclusive = self.context.exclusive()?;
+        let timeout = *self.timeout.lock();
+        _ = start.send(());
+        let received = outcome.recv_timeout(timeout);
+        drop(exclusive);
+        let (captured, graph, _) = received.map_err(|_| Error::CollectiveTimeout { timeout })?;
+        captured.map(|()| graph)
     }
 
     /// Aborts the communicator. NCCL first tells its kernels to give up, and frees nothing while a graph needs it.
@@ -140,8 +212,10 @@ impl Communicator {
     fn shut_down(&self, finalize: unsafe extern "C" fn(NcclHandle) -> c_int, delay: Duration) {
         let context = self.context;
         let raw = self.raw;
+        let in_use = self.in_use.clone();
         let shut_down = move || {
             std::thread::sleep(delay);
+            let _in_use = in_use.lock();
             // SAFETY: the handle is ended once, and `launch` no longer uses it.
             _ = context.bind().map(|()| unsafe { finalize(raw as NcclHandle) });
         };
@@ -151,12 +225,12 @@ impl Communicator {
     /// # Safety
     /// `args` are those of a launch of `bucket` in a plan for this many ranks, and stay allocated while it may run.
     pub(super) unsafe fn launch(&self, bucket: &Bucket, args: &[u64], stream: &CudaStream) -> Result<()> {
-        let shutdown = self.shutdown.lock();
+        let _in_use = self.in_use.lock();
         let f = self.functions;
         let comm = self.raw as NcclHandle;
         let stream = stream.raw().cast();
         let _entered = enter();
-        if shutdown.is_some() {
+        if self.shutdown.lock().is_some() {
             return Err(Error::Backend {
                 call: bucket.op.name().to_owned(),
                 reason: "the communicator has ended".to_owned(),

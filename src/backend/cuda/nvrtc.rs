@@ -2,7 +2,8 @@
 //!
 //! A cubin, unlike PTX, needs no compiler in the driver, so NVRTC may be a minor version ahead of it.
 
-use std::ffi::{CString, c_char, c_int};
+use std::collections::HashSet;
+use std::ffi::{CString, OsString, c_char, c_int};
 use std::num::NonZero;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
@@ -12,13 +13,16 @@ use cudarc::nvrtc::sys::nvrtcProgram;
 use parking_lot::Mutex;
 
 use super::cache::Cache;
-use super::libraries::{LibrarySpec, NEWEST_MAJOR, Version, functions};
+use super::conditional;
+use super::libraries::{LibrarySpec, NEWEST_MAJOR, Rejection, TURING, Version, functions};
 use crate::base::{Error, Result};
 use crate::codegen::{self, Helper, KernelSource};
 use crate::compile::{CustomCall, OpWork, Plan};
 
 functions!(Functions {
     nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
+    nvrtcGetNumSupportedArchs(*mut c_int) -> c_int;
+    nvrtcGetSupportedArchs(*mut c_int) -> c_int;
     nvrtcCreateProgram(
         *mut nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char
     ) -> c_int;
@@ -30,40 +34,73 @@ functions!(Functions {
     nvrtcDestroyProgram(*mut nvrtcProgram) -> c_int;
 });
 
+const LIBRARY: LibrarySpec = LibrarySpec {
+    stem: "libnvrtc",
+    companion: Some("libnvrtc-builtins"),
+    pip: "nvidia-cuda-nvrtc",
+    conda: "cuda-nvrtc",
+};
+
 pub(super) struct Nvrtc {
     functions: Functions,
-    version: Version,
+    pub version: Version,
+    /// The compute capabilities that it compiles for.
+    capabilities: Vec<u32>,
 }
 
 impl Nvrtc {
-    /// The process's NVRTC, for a driver of this major version.
-    pub fn get(major: u32) -> Result<Arc<Self>> {
-        const LIBRARY: LibrarySpec = LibrarySpec {
-            stem: "libnvrtc",
-            companion: Some("libnvrtc-builtins"),
-            pip: "nvidia-cuda-nvrtc",
-            conda: "cuda-nvrtc",
-        };
+    /// The process's NVRTC for a driver of this major version and a GPU of this compute capability.
+    pub fn get(major: u32, capability: u32) -> Result<Arc<Self>> {
         static LOADED: Mutex<Vec<Arc<Nvrtc>>> = Mutex::new(Vec::new());
         let mut loaded = LOADED.lock();
-        if let Some(nvrtc) = loaded.iter().find(|nvrtc| nvrtc.version.major <= major) {
+        let fits = |nvrtc: &&Arc<Self>| nvrtc.version.major <= major && nvrtc.capabilities.contains(&capability);
+        if let Some(nvrtc) = loaded.iter().find(fits) {
             return Ok(nvrtc.clone());
         }
-        let nvrtc = LIBRARY.open(
-            major,
-            |name| std::env::var_os(name),
-            |library| {
-                let functions = Functions::load(library)?;
-                let mut major = 0;
-                let mut minor = 0;
-                // SAFETY: it writes two integers.
-                unsafe { (functions.nvrtcVersion)(&mut major, &mut minor) };
-                let version = Version { major: major as u32, minor: minor as u32 };
-                Ok((Arc::new(Self { functions, version }), version))
-            },
-        )?;
+        let nvrtc = Arc::new(Self::open(&LIBRARY, major, capability, |name| std::env::var_os(name))?);
         loaded.push(nvrtc.clone());
         Ok(nvrtc)
+    }
+
+    fn open(
+        spec: &LibrarySpec,
+        major: u32,
+        capability: u32,
+        env_var: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<Self> {
+        // A hint to install the library must not name one that is too new for the GPU.
+        let major = if capability < TURING { major.min(12) } else { major };
+        spec.open(major, env_var, |library| {
+            let nvrtc = Self::describe(Functions::load(library)?);
+            let version = nvrtc.version;
+            if nvrtc.capabilities.contains(&capability) {
+                return Ok((nvrtc, version));
+            }
+            if capability < TURING && version.major > 12 {
+                return Err(spec.dropped_volta(version, capability));
+            }
+            let known: Vec<_> = nvrtc.capabilities.iter().map(|known| format!("sm_{known}")).collect();
+            let remedy = format!(
+                "this one knows {}; install the newest with `pip install --upgrade {}` or `conda update -c conda-forge {}`",
+                known.join(", "),
+                spec.pip_package(major.min(NEWEST_MAJOR)),
+                spec.conda
+            );
+            Err(Rejection::LacksGpu { version, capability, remedy })
+        })
+    }
+
+    fn describe(functions: Functions) -> Self {
+        let [mut major, mut minor, mut count] = [0; 3];
+        // SAFETY: the first two calls write integers, and the list has the length that the second gives.
+        let capabilities = unsafe {
+            (functions.nvrtcVersion)(&mut major, &mut minor);
+            (functions.nvrtcGetNumSupportedArchs)(&mut count);
+            let mut capabilities = vec![0_u32; count as usize];
+            (functions.nvrtcGetSupportedArchs)(capabilities.as_mut_ptr().cast());
+            capabilities
+        };
+        Self { functions, version: Version { major: major as u32, minor: minor as u32 }, capabilities }
     }
 
     /// A cubin for each source, in order.
@@ -155,13 +192,72 @@ impl Nvrtc {
 
 /// Compiles every kernel of a plan for `sm_<capability>`. It needs NVRTC, but no driver.
 pub(crate) fn cross_compile(plan: &Plan, capability: u32) -> Result<()> {
+    let nvrtc = Nvrtc::get(NEWEST_MAJOR, capability)?;
+    let helpers = super::program::helpers(plan, conditional::are_available(plan, nvrtc.version)?);
     let helpers =
-        super::program::helpers(plan).into_iter().chain([Helper::GatherRows, Helper::CopyOutput]).map(Helper::generate);
-    let sources: Vec<_> = codegen::generate_all(plan).into_iter().map(|(_, source)| source).chain(helpers).collect();
+        helpers.into_iter().chain([Helper::GatherRows, Helper::CopyOutput, Helper::Draw]).map(Helper::generate);
+    let mut sources: Vec<_> =
+        codegen::generate_all(plan).into_iter().map(|(_, source)| source).chain(helpers).collect();
     for launch in &plan.launches {
         if let Some(OpWork::Custom(CustomCall(op))) = launch.work.op() {
             super::custom::compile(op, NEWEST_MAJOR, capability)?;
         }
     }
-    Nvrtc::get(NEWEST_MAJOR)?.build(&sources, capability).map(drop)
+    // The stand-ins for cuBLASLt share a template, so one for each type and epilogue is enough.
+    let mut seen = HashSet::new();
+    sources.extend(plan.launches.iter().filter_map(|launch| match launch.work.op()? {
+        OpWork::Gemm(gemm) if seen.insert((gemm.dtype, gemm.outputs)) => Some(codegen::plain_gemm(gemm)),
+        _ => None,
+    }));
+    nvrtc.build(&sources, capability).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::super::libraries::build_mock;
+    use super::*;
+
+    const MOCK: LibrarySpec = LibrarySpec { stem: "librefrain_mock_nvrtc", companion: None, ..LIBRARY };
+
+    fn install(root: &Path, folder: &str, [major, minor]: [u32; 2], capabilities: &str) {
+        let source = format!(
+            "static const int known[] = {{{capabilities}}}, count = sizeof known / sizeof *known;
+             int nvrtcVersion(int* major, int* minor) {{ *major = {major}; *minor = {minor}; return 0; }}
+             int nvrtcGetNumSupportedArchs(int* out) {{ *out = count; return 0; }}
+             int nvrtcGetSupportedArchs(int* out) {{ for (int i = 0; i < count; ++i) out[i] = known[i]; return 0; }}"
+        );
+        build_mock(root, &format!("{folder}/{}.so.{major}", MOCK.stem), &source, Functions::NAMES);
+    }
+
+    fn choose(root: &Path, driver: u32, capability: u32) -> String {
+        let chosen = Nvrtc::open(&MOCK, driver, capability, |name| (name == "CUDA_HOME").then(|| root.into()));
+        chosen.map_or_else(|error| error.to_string(), |nvrtc| nvrtc.version.to_string())
+    }
+
+    #[test]
+    fn the_first_nvrtc_that_knows_the_gpu_is_taken() {
+        for [old_folder, new_folder, first] in [["lib64", "lib", "12.6"], ["lib", "lib64", "13.0"]] {
+            let root = tempfile::tempdir().unwrap();
+            install(root.path(), old_folder, [12, 6], "70, 75, 90");
+            install(root.path(), new_folder, [13, 0], "75, 90, 100, 120");
+            let chosen = [70, 90, 100, 120].map(|capability| choose(root.path(), 13, capability));
+            assert_eq!(chosen, ["12.6", first, "13.0", "13.0"]);
+        }
+    }
+
+    #[test]
+    fn if_none_knows_the_gpu_the_error_names_it_and_the_package() {
+        for (version, capabilities, driver, capability, words) in [
+            ([13, 0], "75, 90", 13, 70, ["sm_70", "dropped Volta", "`pip install nvidia-cuda-nvrtc-cu12`"]),
+            ([12, 6], "70, 90", 12, 120, ["sm_120", "knows sm_70, sm_90", "--upgrade nvidia-cuda-nvrtc-cu12`"]),
+            ([12, 6], "70, 90", 13, 100, ["sm_100", "version 12.6", "--upgrade 'nvidia-cuda-nvrtc==13.*'`"]),
+        ] {
+            let root = tempfile::tempdir().unwrap();
+            install(root.path(), "lib", version, capabilities);
+            let error = choose(root.path(), driver, capability);
+            assert!(words.iter().all(|word| error.contains(word)), "{error}");
+        }
+    }
 }

@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::blas::{CublasLt, GemmProblem, LtMatmul};
+use super::conditional;
 use super::custom::CudaCustomOp;
 use super::dnn::{Cudnn, DnnConv};
 use super::driver::call;
@@ -20,6 +21,12 @@ use crate::base::{DType, Error, Result};
 use crate::codegen::{self, Helper, KernelSource, RecastArgs};
 use crate::compile::{ArgList, Bucket, CustomCall, OpWork, Plan, TakesArgs, UploadArgs, Work};
 use crate::graph::Role;
+
+#[cfg(test)]
+thread_local! {
+    /// A test hook: this thread's builds act as if cuBLASLt had no algorithm for any matmul.
+    pub(crate) static WITHOUT_CUBLAS_ALGORITHMS: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
 
 #[derive(Clone)]
 pub(super) enum LaunchCode {
@@ -57,18 +64,20 @@ pub(super) struct CudaProgram {
     /// For each launch.
     pub code: Vec<LaunchCode>,
     pub helpers: HashMap<Helper, Arc<CudaFunction>>,
+    /// Whether guarded launches go into conditional nodes, where that pays.
+    pub has_conditional_nodes: bool,
     pub streams: Arc<CudaStreams>,
     /// The graph that each timed replay launched.
     pub log: Log<Arc<Instantiated>>,
 }
 
 /// The helper kernels that a plan needs besides those of its launches, without duplicates.
-pub(super) fn helpers(plan: &Plan) -> Vec<Helper> {
+pub(super) fn helpers(plan: &Plan, has_conditional_nodes: bool) -> Vec<Helper> {
     let copies = plan.trace.variables.iter().filter(|variable| variable.role == Role::Copy);
     let recasts = copies.map(|copy| Helper::Recast(copy.port.dtype));
     let fill = plan.launches.iter().any(|launch| launch.work.is_library_call()).then_some(Helper::Fill);
     let mut all = Vec::new();
-    for helper in super::conditional::helpers(plan).chain(recasts).chain(fill) {
+    for helper in conditional::helpers(plan).filter(|_| has_conditional_nodes).chain(recasts).chain(fill) {
         all.extend((!all.contains(&helper)).then_some(helper));
     }
     all
@@ -76,19 +85,26 @@ pub(super) fn helpers(plan: &Plan) -> Vec<Helper> {
 
 impl CudaProgram {
     pub fn new(plan: Arc<Plan>, streams: Arc<CudaStreams>, communicator: Option<&Arc<Communicator>>) -> Result<Self> {
-        let helpers = helpers(&plan);
+        let nvrtc = Nvrtc::get(streams.context.driver.major, streams.context.gpu.capability)?;
+        let has_conditional_nodes = conditional::are_available(&plan, nvrtc.version)?;
+        let helpers = helpers(&plan, has_conditional_nodes);
         let (works, mut sources): (Vec<_>, Vec<_>) = {
             let _stage = stage!("generate");
             codegen::generate_all(&plan).into_iter().unzip()
         };
         sources.extend(helpers.iter().map(|helper| helper.generate()));
+        #[cfg(test)]
+        let asks_cublas = !WITHOUT_CUBLAS_ALGORITHMS.get();
+        #[cfg(not(test))]
+        let asks_cublas = true;
+        let plan_calls = || plan_calls(&plan, &streams, communicator, asks_cublas);
         // Loading the libraries takes about as long as compiling, so the two overlap.
         let (mut functions, calls) = std::thread::scope(|scope| {
-            let planner = std::thread::Builder::new().spawn_scoped(scope, || plan_calls(&plan, &streams, communicator));
+            let planner = std::thread::Builder::new().spawn_scoped(scope, plan_calls);
             let functions = load_kernels(&sources, &streams);
             let calls = match planner {
                 Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-                Err(_) => plan_calls(&plan, &streams, communicator),
+                Err(_) => plan_calls(),
             };
             Ok::<_, Error>((functions?, calls?))
         })?;
@@ -98,7 +114,7 @@ impl CudaProgram {
             Work::Upload => LaunchCode::Copy(plan.frame.upload.len()),
             work => call.unwrap_or_else(|| LaunchCode::Kernel(functions[work].clone())),
         });
-        Ok(Self { code: code.collect(), helpers, plan, streams, log: Log::closed() })
+        Ok(Self { code: code.collect(), helpers, has_conditional_nodes, plan, streams, log: Log::closed() })
     }
 
     /// # Safety
@@ -130,7 +146,7 @@ impl CudaProgram {
 
 pub(super) fn load_kernels(sources: &[KernelSource], streams: &CudaStreams) -> Result<Vec<Arc<CudaFunction>>> {
     let context = streams.context;
-    let cubins = Nvrtc::get(context.driver.major)?.build(sources, context.gpu.capability)?;
+    let cubins = Nvrtc::get(context.driver.major, context.gpu.capability)?.build(sources, context.gpu.capability)?;
     // SAFETY: each cubin comes from NVRTC, or from a cache entry whose digest matched.
     sources
         .iter()
@@ -144,6 +160,7 @@ fn plan_calls(
     plan: &Plan,
     streams: &CudaStreams,
     communicator: Option<&Arc<Communicator>>,
+    asks_cublas: bool,
 ) -> Result<Vec<Option<LaunchCode>>> {
     let context = streams.context;
     context.bind()?;
@@ -151,13 +168,20 @@ fn plan_calls(
     let mut convolutions = HashMap::new();
     let mut customs = HashMap::new();
     let library = |call| LaunchCode::Library(Arc::new(call));
+    let own_kernel = |source| load_kernels(&[source], streams).map(|mut kernels| LaunchCode::Kernel(kernels.remove(0)));
     let calls = plan.launches.iter().map(|launch| {
         let code: &LaunchCode = match launch.work.op() {
             Some(OpWork::Gemm(gemm)) => match gemms.entry(GemmProblem::new(*gemm, launch)) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
-                    let gemm = LtMatmul::plan(CublasLt::get(context)?, *entry.key())?;
-                    entry.insert(library(LibraryCall::Gemm(gemm)))
+                    let planned = LtMatmul::plan(CublasLt::get(context)?, *entry.key())?;
+                    entry.insert(match planned.filter(|_| asks_cublas) {
+                        Some(matmul) => library(LibraryCall::Gemm(matmul)),
+                        None => {
+                            tracing::warn!(?gemm, "cuBLASLt has no algorithm for this, so a slower kernel does it");
+                            own_kernel(codegen::plain_gemm(gemm))?
+                        }
+                    })
                 }
             },
             Some(OpWork::Conv(conv)) if launch.work.is_library_call() => match convolutions.entry(conv) {
@@ -170,7 +194,7 @@ fn plan_calls(
                                 ?conv,
                                 "cuDNN has no repeatable algorithm for this, so a slower kernel does it"
                             );
-                            LaunchCode::Kernel(load_kernels(&[codegen::direct_conv(conv)], streams)?.remove(0))
+                            own_kernel(codegen::direct_conv(conv))?
                         }
                     },
                 ),

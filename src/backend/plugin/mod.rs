@@ -15,7 +15,7 @@ pub(crate) use self::abi::{Plugin, load_all};
 use super::cpu::Cpu;
 use super::streams::RawCopy;
 use super::{Backend, CopyOp, EventRef, Memory, Place, Program, Span, StreamId, Transport};
-use crate::base::{Error, Result};
+use crate::base::{Error, RandomFill, Result};
 use crate::compile::{Machine, Plan};
 
 /// One of the plug-in's streams, and an event to wait for it. The handles are kept as integers, which are `Send`.
@@ -165,6 +165,11 @@ impl Backend for PluginDevice {
                 place => self.copier.copy(|copy| copy(RawCopy { from: (place, from.address()), to, bytes: len })),
             }
         }
+    }
+
+    unsafe fn draw(&self, to: &Span, fill: &RandomFill) -> Result<()> {
+        // SAFETY: passed on from the caller, and the host can address the memory of a plug-in that compiles.
+        unsafe { self.cpu.draw(to, fill) }
     }
 
     unsafe fn upload_feed(&self, from: &Span, to: &Span) -> Result<()> {

@@ -15,13 +15,9 @@ static ALLOCATOR: ExitOnOutOfMemory = ExitOnOutOfMemory;
 /// which on many cores would use up the limit.
 pub fn fit_address_limit() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: the first call writes `limit`, and the second changes a setting before any other thread has started.
-    unsafe {
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-        libc::getrlimit(libc::RLIMIT_AS, &mut limit);
-        if limit.rlim_cur != libc::RLIM_INFINITY {
-            libc::mallopt(libc::M_ARENA_MAX, 1);
-        }
+    if refrain::address_limit().is_some() {
+        // SAFETY: it changes a setting before any other thread has started.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     }
 }
 

@@ -4,9 +4,11 @@
 
 mod attention;
 mod conv;
+mod plain_gemm;
 mod scatter;
 
 pub(crate) use self::conv::direct_conv;
+pub(crate) use self::plain_gemm::plain_gemm;
 use super::cpp::CppType;
 use super::entry::{EntryPoint, KernelSource};
 use super::writer::emit;

@@ -1,7 +1,7 @@
 //! Kernels that the CUDA back end needs, and that no plan holds.
 
 use super::rows;
-use crate::base::DType;
+use crate::base::{DType, RandomFill, random};
 use crate::codegen::cpp::Cpp;
 use crate::codegen::entry::{EntryPoint, KernelSource};
 use crate::codegen::writer::emit;
@@ -19,6 +19,42 @@ pub(crate) enum Helper {
     CopyOutput,
     /// Stands for a memset node. It takes [`FillArgs`].
     Fill,
+    /// Draws a variable's initial values. It takes [`DrawArgs`].
+    Draw,
+}
+
+kernel_args! {
+    struct DrawArgs {
+        to: Out,
+        count: Number,
+        /// The width of the type's significand, which tells the float types apart. One kernel serves them all.
+        precision: Number,
+        seed: Number,
+        counter: Number,
+        is_normal: Number,
+        /// These two are the bits of an `f64`.
+        offset: Number,
+        scale: Number,
+    }
+}
+
+impl DrawArgs {
+    pub fn new(
+        to: u64,
+        bytes: usize,
+        &RandomFill { dtype, seed, counter, is_normal, offset, scale }: &RandomFill,
+    ) -> Self {
+        Self {
+            to,
+            count: (bytes / dtype.size()) as u64,
+            precision: random::precision(dtype).into(),
+            seed,
+            counter,
+            is_normal: is_normal.into(),
+            offset: offset.to_bits(),
+            scale: scale.to_bits(),
+        }
+    }
 }
 
 kernel_args! {
@@ -47,6 +83,7 @@ impl Helper {
             Self::GatherRows => rows::gather_rows(),
             Self::CopyOutput => rows::copy_output(),
             Self::Fill => fill(),
+            Self::Draw => draw(),
         }
     }
 }
@@ -79,4 +116,9 @@ fn fill() -> KernelSource {
             },
         );
     })
+}
+
+fn draw() -> KernelSource {
+    let entry = EntryPoint::named(<DrawArgs>::SIGNATURE).include(include_str!("draw.cuh"));
+    entry.finish("draw", [1024, 256], |code| emit!(code, "initial::fill(params.args);"))
 }

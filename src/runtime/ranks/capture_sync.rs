@@ -60,7 +60,7 @@ impl Engine {
         self.expect_same_fingerprint(fingerprint(recorded, &plan))?;
         capture_sync.step_count += 1;
         plan.set_step_number(capture_sync.step_count);
-        let step = self.build(plan, order)?;
+        let step = self.build_together(plan, order)?;
 
         let is_new = |variable: &&Variable| {
             matches!(variable.role, Role::Param | Role::State)
@@ -81,10 +81,20 @@ impl Engine {
         Ok(step)
     }
 
+    /// A build can wait for the other ranks, while NCCL connects them. A timeout there ends the communicator too.
+    #[track_caller]
+    fn build_together(&self, plan: Plan, order: Option<&[usize]>) -> Result<Step> {
+        let step = self.build(plan, order);
+        if let (Err(cause @ Error::CollectiveTimeout { .. }), Some(group)) = (&step, &self.0.group) {
+            group.time_out(cause);
+        }
+        step
+    }
+
     /// Builds an internal step. Its workspace must not replace the one that users' steps share.
     fn build_internal(&self, graph: &Graph) -> Result<Step> {
         let workspace = self.0.builds.lock().workspace.clone();
-        let step = self.build(compile::plan(&graph.trace()?, self.backend().machine()), None);
+        let step = self.build_together(compile::plan(&graph.trace()?, self.backend().machine()), None);
         self.0.builds.lock().workspace = workspace;
         step
     }

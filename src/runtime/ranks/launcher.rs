@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{MAX_RANKS, Ranks, Rendezvous};
 use crate::base::{Error, Result};
 
-pub(super) const ADDRESS: &str = "NCCL_COMM_ID";
+const ADDRESS: &str = "NCCL_COMM_ID";
 const TIMEOUT: &str = "REFRAIN_COLLECTIVE_TIMEOUT";
 
 /// For torchrun, Open MPI, MPICH and Slurm: the variables for the world size, the rank and the local rank. The first
@@ -22,23 +22,44 @@ fn invalid_setting(name: &str, value: &str, reason: impl Into<String>) -> Error 
     Error::InvalidSetting { name: name.to_owned(), value: value.to_owned(), reason: reason.into() }
 }
 
+/// A variable's value, unless it is unset or blank.
+fn text_of(env_var: &dyn Fn(&str) -> Option<String>, name: &str) -> Option<String> {
+    env_var(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+/// The variables of the launcher that has started this process. A job's script may export `WORLD_SIZE` for all its
+/// tasks, so a launcher that gives a rank too comes before one that does not.
+fn find(env_var: &dyn Fn(&str) -> Option<String>) -> Option<[&'static str; 3]> {
+    let is_set = |name: &str| text_of(env_var, name).is_some();
+    let mut with_count = LAUNCHERS.into_iter().filter(|[count, ..]| is_set(count));
+    with_count.clone().find(|[_, rank, _]| is_set(rank)).or_else(|| with_count.next())
+}
+
 pub(super) fn has_started_several(env_var: &dyn Fn(&str) -> Option<String>) -> bool {
-    LAUNCHERS.iter().find_map(|[count, ..]| env_var(count)?.trim().parse::<usize>().ok()).is_some_and(|count| count > 1)
+    find(env_var).and_then(|[count, ..]| text_of(env_var, count)?.parse::<usize>().ok()).is_some_and(|count| count > 1)
 }
 
 pub(super) fn read(env_var: &dyn Fn(&str) -> Option<String>) -> Result<Ranks> {
-    let text = |name: &str| env_var(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
+    let text = |name: &str| text_of(env_var, name);
     let number = |name: &str, min: usize, max: usize| {
         let value = text(name).unwrap_or_default();
         let number = value.parse().ok().filter(|number| (min..=max).contains(number));
         number.ok_or_else(|| invalid_setting(name, &value, format!("expected a whole number from {min} to {max}")))
     };
-    let Some([count, rank, local_rank]) = LAUNCHERS.into_iter().find(|[count, ..]| text(count).is_some()) else {
+    let Some([count, rank, local_rank]) = find(env_var) else {
         return Ok(Ranks::alone());
     };
+    if let Some(exported) = text("WORLD_SIZE").filter(|exported| Some(exported) != text(count).as_ref()) {
+        tracing::warn!("WORLD_SIZE is {exported}, but RANK is not set, so {count} gives the number of ranks");
+    }
     let count = number(count, 1, MAX_RANKS)?;
     if count == 1 {
         return Ok(Ranks::alone());
+    }
+    if text(rank).is_none() {
+        let reason =
+            format!("there are {count} ranks, so start each with torchrun, mpirun or srun, or set it for each");
+        return Err(invalid_setting(rank, "", reason));
     }
     let rank = number(rank, 0, count - 1)?;
     // Under srun, `PMI_SIZE` may be set without MPICH's own variable.
@@ -113,6 +134,10 @@ mod tests {
             "PMI_SIZE=4 PMI_RANK=3 MPI_LOCALRANKID=1",
             "PMI_SIZE=4 PMI_RANK=3 SLURM_LOCALID=1",
             "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1",
+            "WORLD_SIZE=4 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1",
+            "WORLD_SIZE=4 RANK= SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1",
+            "WORLD_SIZE=1 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1",
+            "WORLD_SIZE=4 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_LOCAL_RANK=1",
         ] {
             assert_eq!(read_from(&format!("{variables} NCCL_COMM_ID=127.0.0.1:4000")), Ok((3, 4, 1, None)));
         }
@@ -126,6 +151,7 @@ mod tests {
         for (variables, culprit) in [
             ("WORLD_SIZE=two", "WORLD_SIZE"),
             ("WORLD_SIZE=2", "RANK"),
+            ("WORLD_SIZE=2 SLURM_NTASKS=2 SLURM_PROCID=0", "RANK"),
             ("WORLD_SIZE=2 RANK=2", "RANK"),
             ("WORLD_SIZE=2 RANK=1 LOCAL_RANK=-1", "LOCAL_RANK"),
             ("WORLD_SIZE=2 RANK=1", ADDRESS),

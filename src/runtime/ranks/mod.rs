@@ -1,13 +1,15 @@
 //! Data parallelism: several engines that run the same steps.
 //!
-//! - this file: `Ranks`, which holds the rank and the world size, and the rendezvous
+//! - this file: `Ranks`, which holds the rank and the world size, and joins the others
 //! - `launcher`: the environment variables of torchrun, mpirun and srun
+//! - `rendezvous`: rank 0 handing NCCL's id to the others
 //! - `capture_sync`: checking that all ranks captured the same graph, and broadcasting the initial values
 //! - `process_group`: the communicator, and the watchdog that aborts it
 
 mod capture_sync;
 mod launcher;
 mod process_group;
+mod rendezvous;
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,9 +19,10 @@ use parking_lot::Mutex;
 
 pub(super) use self::capture_sync::CaptureSync;
 pub(super) use self::process_group::ProcessGroup;
+use super::memory::Allocator;
 use super::{Device, Engine, config};
 use crate::backend::cpu::Mailbox;
-use crate::backend::{Transport, cuda};
+use crate::backend::{Place, Transport, cuda};
 use crate::base::{Error, Result};
 use crate::compile::Target;
 
@@ -52,21 +55,12 @@ enum Rendezvous {
     Threads(Arc<Mutex<Option<Mailbox>>>),
     /// An `ncclUniqueId`.
     Id([u8; 128]),
-    /// The address in `NCCL_COMM_ID`, or this one if that is unset.
+    /// Where rank 0 hands out an id. With none, NCCL makes the id from `NCCL_COMM_ID`.
     Address(Option<String>),
 }
 
 fn env_var(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().into_owned())
-}
-
-/// Sets one of NCCL's environment variables, unless the user has.
-fn set_env_if_unset(name: &str, value: &str) {
-    if env_var(name).is_none_or(|current| current.trim().is_empty()) {
-        // SAFETY: NCCL takes these settings in no other way. Rust's own readers of the environment share a lock with
-        // this call, and the documentation of `with_ranks` warns about other readers.
-        unsafe { std::env::set_var(name, value) };
-    }
 }
 
 impl Ranks {
@@ -160,7 +154,7 @@ impl Ranks {
 
     /// Connects to the other ranks, if there are any.
     #[track_caller]
-    pub(super) fn connect(&self, device: &Device) -> Result<Option<Transport>> {
+    pub(super) fn connect(&self, device: &Device, allocator: &Allocator) -> Result<Option<Transport>> {
         const WHAT: &str = "with_ranks";
         let (id, ordinal) = match (&self.rendezvous, device.cuda_ordinal()) {
             _ if self.count == 1 => return Ok(None),
@@ -174,17 +168,25 @@ impl Ranks {
             (_, None) => {
                 return Err(Error::argument(WHAT, format!("ranks that are processes need GPUs, not {device}")));
             }
-            (Rendezvous::Id(id), Some(ordinal)) => (Some(*id), ordinal),
-            (Rendezvous::Address(address), Some(ordinal)) => {
-                address.iter().for_each(|address| set_env_if_unset(launcher::ADDRESS, address));
-                (None, ordinal)
-            }
+            (Rendezvous::Id(id), Some(ordinal)) => (*id, ordinal),
+            (Rendezvous::Address(None), Some(ordinal)) => (cuda::unique_id()?, ordinal),
+            (Rendezvous::Address(Some(address)), Some(ordinal)) => (self.share_id(address)?, ordinal),
         };
-        // Otherwise NCCL would connect the ranks lazily in the first collective, where no timeout could interrupt it.
-        set_env_if_unset("NCCL_RUNTIME_CONNECT", "0");
-        let id = id.map_or_else(cuda::unique_id, Ok)?;
         let joined = cuda::Communicator::join(ordinal, id, [self.rank, self.count], self.timeout)?;
-        Ok(Some(Transport::Nccl(joined.ok_or(Error::CollectiveTimeout { timeout: self.timeout })?.into())))
+        let communicator = Arc::new(joined.ok_or(Error::CollectiveTimeout { timeout: self.timeout })?);
+        let memory = allocator.alloc_unpooled(Place::Device, cuda::Communicator::bytes_to_connect(self.count))?;
+        // SAFETY: the memory is on the device, and has that size.
+        unsafe { communicator.connect(&memory)? };
+        Ok(Some(Transport::Nccl(communicator)))
+    }
+
+    /// A new id from rank 0, which listens at `address`.
+    fn share_id(&self, address: &str) -> Result<[u8; 128]> {
+        if self.rank > 0 {
+            return rendezvous::fetch(address, [self.rank, self.count], self.timeout);
+        }
+        let id = cuda::unique_id()?;
+        rendezvous::hand_out(address, &id, self.count, self.timeout).map(|()| id)
     }
 }
 

@@ -114,6 +114,14 @@ impl ProcessGroup {
 
     pub fn set_timeout(&self, timeout: Duration) {
         self.state.watch_list.lock().timeout = timeout;
+        if let Transport::Nccl(communicator) = &self.state.transport {
+            communicator.set_timeout(timeout);
+        }
+    }
+
+    /// Aborts the communicator because a build has waited for another rank in vain.
+    pub fn time_out(&self, cause: &Error) {
+        self.state.abort_with(cause.clone(), Duration::ZERO);
     }
 
     pub fn ensure_not_aborted(&self) -> Result<()> {

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use super::initial_values::InitialValues;
 use super::ring::{self, Frame, Ring};
 use crate::backend::{Bindings, Memory, Place, Span, cuda, nvtx};
-use crate::base::{Error, HostTensor, Result, Site, Value, zeroed_bytes};
+use crate::base::{Error, Result, Site};
 use crate::compile::{self, Machine, Plan, Target};
-use crate::graph::{Graph, Init, Port, Role, SEED, Trace, Variable, is_reserved};
+use crate::graph::{Graph, Port, Role, Trace, Variable, is_reserved};
 use crate::runtime::checkpoint::{LoadTarget, PendingTensors};
 use crate::runtime::ranks::ProcessGroup;
 use crate::runtime::variables::StoredVariable;
@@ -184,45 +185,26 @@ impl Engine {
         pending: &PendingTensors,
     ) -> Result<Vec<StoredVariable>> {
         let mut variables: Vec<StoredVariable> = Vec::new();
-        let mut seed: Option<u64> = None;
+        let mut initial_values = InitialValues::new(self);
         let numbers: HashMap<_, usize> = trace.variables.iter().map(|variable| &variable.port.name).zip(0..).collect();
         for (variable, existing) in trace.variables.iter().zip(existing) {
             if let Some(stored) = existing {
                 variables.push(stored);
                 continue;
             }
-            // Allocate before generating the values, so that a full device fails before the host fills its own memory.
             let port = variable.port.clone();
             let memory = self.0.allocator.alloc_unpooled(place_of(variable), variable.port.bytes())?;
             if variable.role == Role::Copy {
                 variables.push(StoredVariable { port, role: variable.role, memory });
                 continue;
             }
-            let generated;
-            let initial =
-                if let Some(loaded) = load_target(variable).map_or(Ok(None), |target| pending.value_of(target))? {
-                    loaded
-                } else if let Init::CopyOf(name) = &variable.init {
-                    let source = &variables[numbers[name]];
-                    let bytes = self.read_stored(&mut *self.queue()?, source)?;
-                    let dtype = source.port.dtype;
-                    generated = HostTensor::collect(
-                        port.dtype,
-                        bytes.chunks_exact(dtype.size()).map(|bytes| Value::read(dtype, bytes)),
-                    );
-                    generated.bytes().into()
-                } else if variable.init == Init::Zeros {
-                    zeroed_bytes(port.bytes())?.into()
-                } else {
-                    let seed = match seed {
-                        Some(seed) => seed,
-                        None => *seed.insert(self.read_integer(&mut *self.queue()?, SEED)? as u64),
-                    };
-                    generated = variable.init.generate(&port, seed).expect("only a copy has no values of its own");
-                    generated.bytes().into()
-                };
-            // SAFETY: the memory is new, so no launch uses it, and every source above fills the port.
-            unsafe { self.backend().write(&memory, &initial)? };
+            if let Some(loaded) = load_target(variable).map_or(Ok(None), |target| pending.value_of(target))? {
+                // SAFETY: the memory is new, so no launch uses it, and a loaded value fills the port.
+                unsafe { self.backend().write(&memory, &loaded)? };
+            } else {
+                // SAFETY: the memory is new, so no launch uses it, and the plan has been compiled.
+                unsafe { initial_values.write(variable, &memory, |name| &variables[numbers[name]])? };
+            }
             variables.push(StoredVariable { port, role: variable.role, memory });
         }
         Ok(variables)

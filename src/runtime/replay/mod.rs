@@ -1,6 +1,7 @@
 //! Building a step from a graph, and replaying it.
 //!
 //! - `capture`: compiles a graph, allocates its memory and initialises its variables
+//! - `initial_values`: the values of a new variable that no checkpoint has given
 //! - `ring`: a step's frames, one for each launch in flight
 //! - `step`: `Step`, which fills the next frame and launches it
 //! - `queue`: the engine's launches in flight, and what happens when one fails
@@ -8,6 +9,7 @@
 //! - `step_cache`: `StepCache`, an LRU cache of steps for varying shapes
 
 mod capture;
+mod initial_values;
 mod queue;
 mod ring;
 mod run;

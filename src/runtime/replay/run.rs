@@ -77,10 +77,13 @@ impl Run {
 
     /// Waits, and returns an output's elements in row-major order. An output of a `when` block that
     /// was not taken gives [`Error::DeadOutput`].
+    ///
+    /// `T` has to be the output's type. To convert, use [`tensor`](Self::tensor) and [`HostTensor::to_vec`].
     #[track_caller]
     pub fn vec<T: Element>(&self, name: &str) -> Result<Vec<T>> {
         let (number, port) = self.output(name)?;
-        port.expect_dtype("output", T::DTYPE, &Site::caller())?;
+        let converted = || format!("`run.tensor({name:?})?.to_vec::<{}>()`, or with `cast` in the graph", T::DTYPE);
+        port.expect_read_as("output", T::DTYPE, converted, &Site::caller())?;
         values_of(self.bytes(number, name)?)
     }
 

@@ -19,13 +19,19 @@ use crate::compile::{Expr, LoopLevel, POINT, STEP};
 ///
 /// # Safety
 /// `args` start with the kernel's arguments. Nothing else writes what these tiles read, or touches what they write.
-pub(super) unsafe fn run(bytecode: &Bytecode, tiles: Range<usize>, args: &[CpuArg], latch: &Latch<'_>) {
+pub(super) unsafe fn run(
+    bytecode: &Bytecode,
+    tiles: Range<usize>,
+    args: &[CpuArg],
+    latch: &Latch<'_>,
+    scratch: &mut [u8],
+) {
     // SAFETY: a guard's argument is one byte that the kernel may read.
     if bytecode.guard.iter().any(|&param| unsafe { *(args[param].value as *const u8) } == 0) {
         return;
     }
     let tiling = bytecode.tiling;
-    let mut register_file = RegisterFile::new(&bytecode.layout);
+    let mut register_file = RegisterFile::new(&bytecode.layout, scratch);
     let mut interpreter = TileInterpreter { bytecode, args, latch, registers: register_file.registers() };
     interpreter.run(TilePhase::Prologue, [0..tiling.points, 0..tiling.steps]);
     for points in tiling.point_ranges(tiles) {

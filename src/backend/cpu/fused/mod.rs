@@ -18,6 +18,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 pub(super) use self::bytecode::Bytecode;
+use super::scratch::ScratchTasks;
 use super::team::Team;
 use crate::compile::FusedKernel;
 
@@ -40,7 +41,8 @@ pub(super) type Latch<'a> = Mutex<&'a mut [u64; 2]>;
 #[derive(Default)]
 pub(super) struct Tasks {
     tasks: Vec<TileTask>,
-    is_parallel: bool,
+    /// The registers hold whole lanes, so long ones need much.
+    pub scratch: ScratchTasks,
 }
 
 /// Some tiles of one kernel. No two tiles write the same positions, so no two tasks write the same bytes.
@@ -78,17 +80,18 @@ impl Tasks {
         }
         // A thread gets the same rows of each large kernel as of a matmul, since they may still be in its cache.
         tasks.sort_by_key(|&(thread, _)| thread);
-        Self { tasks: tasks.into_iter().map(|(_, task)| task).collect(), is_parallel: total_work > MIN_TASK_WORK }
+        let bytes = bytecodes.iter().map(|bytecode| bytecode.layout.bytes).max().unwrap_or(0);
+        let scratch = ScratchTasks { count: tasks.len(), bytes, is_parallel: total_work > MIN_TASK_WORK };
+        Self { tasks: tasks.into_iter().map(|(_, task)| task).collect(), scratch }
     }
 
     /// # Safety
     /// `args` are the launch's. During the call, nothing else writes their bytes, or reads the bytes that it writes.
-    pub unsafe fn run(&self, team: &Team, args: &[CpuArg], latch: &Latch<'_>) {
-        let run = |index: usize| {
+    pub unsafe fn run(&self, team: &Team, args: &[CpuArg], latch: &Latch<'_>, reserved: &mut [u8]) {
+        self.scratch.run(team, reserved, |index, scratch| {
             let TileTask { bytecode, first_arg, tiles } = &self.tasks[index];
             // SAFETY: passed on from the caller, and no other task has these tiles.
-            unsafe { interpreter::run(bytecode, tiles.clone(), &args[*first_arg..], latch) }
-        };
-        if self.is_parallel { team.for_each(self.tasks.len(), run) } else { (0..self.tasks.len()).for_each(run) }
+            unsafe { interpreter::run(bytecode, tiles.clone(), &args[*first_arg..], latch, scratch) }
+        });
     }
 }

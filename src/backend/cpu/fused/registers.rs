@@ -10,7 +10,6 @@ use bytemuck::Pod;
 use smallvec::{SmallVec, smallvec};
 
 use super::super::cache::LINE;
-use super::super::scratch::Scratch;
 use crate::base::DType;
 
 /// The elements that a loop takes at once.
@@ -23,7 +22,7 @@ const SPLAT_BYTES: usize = CHUNK * size_of::<u64>();
 pub(super) struct RegisterLayout {
     /// The offset and size of each register, not counting its splat slot.
     registers: Vec<[usize; 2]>,
-    bytes: usize,
+    pub bytes: usize,
 }
 
 impl RegisterLayout {
@@ -47,13 +46,14 @@ struct ValueLocation {
 /// The memory of a task's registers.
 pub(super) struct RegisterFile<'a> {
     layout: &'a RegisterLayout,
-    memory: Scratch<u8>,
+    memory: &'a mut [u8],
     locations: SmallVec<[ValueLocation; 64]>,
 }
 
 impl<'a> RegisterFile<'a> {
-    pub fn new(layout: &'a RegisterLayout) -> Self {
-        Self { layout, memory: Scratch::new(layout.bytes), locations: SmallVec::new() }
+    /// `memory` starts at a cache line.
+    pub fn new(layout: &'a RegisterLayout, memory: &'a mut [u8]) -> Self {
+        Self { layout, memory: &mut memory[..layout.bytes], locations: SmallVec::new() }
     }
 
     pub fn registers(&mut self) -> Registers<'_> {

@@ -3,12 +3,13 @@
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
+use super::OpContext;
 use super::gemm::{CpuGemm, MatrixPtr, SimdFloat};
 use super::im2col::Im2colBlock;
 use crate::backend::cpu::math::Float;
-use crate::backend::cpu::scratch::Scratch;
+use crate::backend::cpu::scratch::{self, ScratchTasks};
 use crate::backend::cpu::team::Team;
-use crate::base::shape;
+use crate::base::{Result, shape};
 use crate::compile::{ConvArgs, ConvKernel, SumSplits, SumSplitsArgs};
 use crate::graph::ConvPart;
 
@@ -21,9 +22,42 @@ const EFFICIENT_PIXELS: usize = 128;
 /// The weight gradient is summed over this many shards of the batch, so that the number of threads changes no bit.
 const BATCH_SHARDS: usize = 8;
 
+/// The output pixels of a block.
+fn block_pixels(conv: &ConvKernel) -> usize {
+    let filter_len = conv.depth();
+    let out_pixels = shape::count(&conv.output[2..]);
+    let max_pixels = (BLOCK_ELEMENTS / filter_len).max(EFFICIENT_PIXELS.min(MAX_BLOCK_ELEMENTS / filter_len)).max(1);
+    out_pixels.div_ceil(out_pixels.div_ceil(max_pixels))
+}
+
+pub(super) fn blocks(conv: &ConvKernel) -> Result<Vec<Im2colBlock>> {
+    let out_pixels = shape::count(&conv.output[2..]);
+    let block_pixels = block_pixels(conv);
+    let block_at = |start: usize| Im2colBlock::new(conv, start..out_pixels.min(start + block_pixels));
+    (0..out_pixels).step_by(block_pixels).map(block_at).collect()
+}
+
+/// A task is one group of one sample, or a shard of the batch for the weight gradient. It needs one im2col matrix.
+///
+/// With fewer tasks than threads, the tasks run one after another, and their GEMMs run in parallel instead.
+fn tasks(team: &Team, conv: &ConvKernel) -> ScratchTasks {
+    let [batch, ..] = conv.input;
+    let count = if conv.op.part == ConvPart::Weight { BATCH_SHARDS.min(batch) } else { batch * conv.op.groups };
+    let bytes = conv.depth() * block_pixels(conv) * conv.dtype.size();
+    ScratchTasks { count, bytes, is_parallel: count >= team.size() }
+}
+
+/// Room for the tasks, and for each shard's weight gradient.
+pub(super) fn reserved_bytes(team: &Team, conv: &ConvKernel) -> usize {
+    let tasks = tasks(team, conv);
+    let partial_sums = scratch::padded(tasks.count * shape::count(&conv.weight) * conv.dtype.size());
+    tasks.reserved_bytes(team) + if conv.op.part == ConvPart::Weight { partial_sums } else { 0 }
+}
+
 /// # Safety
 /// As in [`ops`](crate::backend::cpu::ops).
-pub(super) unsafe fn run<T: SimdFloat>(team: &Team, conv: &ConvKernel, args: ConvArgs<usize>) {
+pub(super) unsafe fn run<T: SimdFloat>(conv: &ConvKernel, args: ConvArgs<usize>, context: OpContext<'_>) {
+    let OpContext { team, prepared, mut reserved, .. } = context;
     let op = conv.op;
     let [batch, ..] = conv.input;
     let [.., out_height, out_width] = conv.output;
@@ -34,14 +68,11 @@ pub(super) unsafe fn run<T: SimdFloat>(team: &Team, conv: &ConvKernel, args: Con
     let group_input_len = shape::count(&conv.input[1..]) / op.groups;
     let out_pixels = out_height * out_width;
     let weight_len = shape::count(&conv.weight);
-    let max_pixels = (BLOCK_ELEMENTS / filter_len).max(EFFICIENT_PIXELS.min(MAX_BLOCK_ELEMENTS / filter_len)).max(1);
-    let block_pixels = out_pixels.div_ceil(out_pixels.div_ceil(max_pixels));
-    let block_at = |start: usize| Im2colBlock::new(conv, start..out_pixels.min(start + block_pixels));
-    let blocks: Vec<_> = (0..out_pixels).step_by(block_pixels).map(block_at).collect();
+    let tasks = tasks(team, conv);
 
     // Computes one group of one sample. `index` is `sample * groups + group`, and `w` is the address of the weights.
-    let run_group = |index: usize, w: usize, is_parallel: bool| {
-        let mut scratch = Scratch::<T>::new(filter_len * block_pixels);
+    let run_group = |index: usize, w: usize, scratch: &mut [u8]| {
+        let scratch: &mut [T] = bytemuck::cast_slice_mut(scratch);
         let image = (x as *mut T).wrapping_add(index * group_input_len);
         let weights = MatrixPtr::from_address(w, index % op.groups * group_filters * filter_len, filter_len);
         // SAFETY: only this call touches the input and the output of this group and sample, and the weights if it
@@ -50,8 +81,8 @@ pub(super) unsafe fn run<T: SimdFloat>(team: &Team, conv: &ConvKernel, args: Con
             if op.part == ConvPart::Input {
                 from_raw_parts_mut(image, group_input_len).fill(zero);
             }
-            let run = |gemm: CpuGemm<T>| if is_parallel { gemm.run_parallel(team) } else { gemm.run() };
-            for block in &blocks {
+            let run = |gemm: CpuGemm<T>| if tasks.is_parallel { gemm.run() } else { gemm.run_parallel(team) };
+            for block in &prepared.im2col {
                 let pixels = block.out_pixels.len();
                 let columns = &mut scratch[..filter_len * pixels];
                 let output_offset = index * group_filters * out_pixels + block.out_pixels.start;
@@ -72,29 +103,25 @@ pub(super) unsafe fn run<T: SimdFloat>(team: &Team, conv: &ConvKernel, args: Con
             }
         }
     };
-    // With fewer tasks than threads, the tasks run one after another, and their GEMMs run in parallel instead.
-    let run_tasks = |tasks: usize, task: &(dyn Fn(usize, bool) + Sync)| match tasks < team.size() {
-        true => (0..tasks).for_each(|index| task(index, true)),
-        false => team.for_each(tasks, |index| task(index, false)),
-    };
     if op.part != ConvPart::Weight {
-        return run_tasks(batch * op.groups, &|index, is_parallel| run_group(index, w, is_parallel));
+        return tasks.run(team, reserved, |index, scratch| run_group(index, w, scratch));
     }
-    let shards = BATCH_SHARDS.min(batch);
-    let mut partial_sums = Scratch::<T>::new(shards * weight_len);
+    let shards = tasks.count;
+    let partial_sums: &mut [T] =
+        bytemuck::cast_slice_mut(scratch::take(&mut reserved, shards * weight_len * size_of::<T>()));
     partial_sums.fill(zero);
     let partial_sums_address = partial_sums.as_mut_ptr() as usize;
-    run_tasks(shards, &|shard, is_parallel| {
+    tasks.run(team, reserved, |shard, scratch| {
         let partial_sum = partial_sums_address + shard * weight_len * size_of::<T>();
         for index in batch * shard / shards * op.groups..batch * (shard + 1) / shards * op.groups {
-            run_group(index, partial_sum, is_parallel);
+            run_group(index, partial_sum, scratch);
         }
     });
     // A GPU's plan may ask for several partial sums. The first gets the total, and the others get zeros.
     // SAFETY: the result has `splits` times the weight's elements.
     let (total, others) = unsafe { from_raw_parts_mut(w as *mut T, conv.splits * weight_len) }.split_at_mut(weight_len);
     others.fill(zero);
-    add_partial_sums(&partial_sums, total);
+    add_partial_sums(partial_sums, total);
 }
 
 /// # Safety

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use crate::backend::cpu::math::Float;
+use crate::base::{Result, memory};
 use crate::compile::ConvKernel;
 
 /// The copies that im2col makes for a block of output pixels. They are the same for every channel and sample.
@@ -24,7 +25,7 @@ pub(super) struct Im2colBlock {
 }
 
 impl Im2colBlock {
-    pub fn new(conv: &ConvKernel, out_pixels: Range<usize>) -> Self {
+    pub fn new(conv: &ConvKernel, out_pixels: Range<usize>) -> Result<Self> {
         let op = conv.op;
         let [.., height, width] = conv.input;
         let [.., filter_height, filter_width] = conv.weight;
@@ -47,18 +48,18 @@ impl Im2colBlock {
                 let Some(in_row) = in_row.filter(|&in_row| in_row < height && first < end) else { continue };
                 let start = filter_element * out_pixels.len() + first - out_pixels.start;
                 let in_pixel = in_row * width + (first - out_row * out_width) * stride + dx - op.padding[1];
-                padding.extend(done..start);
+                memory::extend(&mut padding, done..start)?;
                 done = start + end - first;
                 match spans.last_mut() {
                     Some((span, span_pixel)) if *span_pixel + (start - span.start) * stride == in_pixel => {
                         span.end = done
                     }
-                    _ => spans.push((start..done, in_pixel)),
+                    _ => memory::extend(&mut spans, std::iter::once((start..done, in_pixel)))?,
                 }
             }
         }
-        padding.extend(done..channel_len);
-        Self { out_pixels, channel_pixels: height * width, channel_len, stride, spans, padding }
+        memory::extend(&mut padding, done..channel_len)?;
+        Ok(Self { out_pixels, channel_pixels: height * width, channel_len, stride, spans, padding })
     }
 
     pub fn im2col<T: Float>(&self, image: &[T], columns: &mut [T]) {

@@ -2,6 +2,8 @@
 //!
 //! They share one contract: the arguments are those of a launch of the kernel, so the memory has the sizes that the
 //! kernel's description implies and no result overlaps an operand. Nothing else touches that memory during the call.
+//!
+//! A kernel allocates nothing that grows with its tensors. It asks for such memory in [`PreparedOp::new`].
 
 mod attention;
 mod conv;
@@ -12,11 +14,12 @@ mod im2col;
 mod scatter;
 mod sort;
 
+use self::im2col::Im2colBlock;
 use super::fused::CpuArg;
 use super::mailbox::Mailbox;
 use super::team::Team;
 use crate::base::{DType, Result};
-use crate::compile::{OpWork, TakesArgs};
+use crate::compile::{Bucket, Launch, OpWork, TakesArgs};
 
 /// Calls `$function::<T>`, with `T` as the Rust type of `$dtype`. The compiler widens all types that are not listed.
 macro_rules! typed {
@@ -37,6 +40,32 @@ macro_rules! typed {
     };
 }
 
+/// What is worked out and allocated for a launch when its step is built.
+#[derive(Default)]
+pub(super) struct PreparedOp {
+    /// The size of [`OpContext::reserved`].
+    pub reserved_bytes: usize,
+    im2col: Vec<Im2colBlock>,
+}
+
+impl PreparedOp {
+    pub fn new(launch: &Launch, team: &Team, mailbox: Option<&Mailbox>) -> Result<Self> {
+        let mut prepared = Self::default();
+        match launch.work.op() {
+            Some(OpWork::Collective(_)) => {
+                let bytes = Bucket::args(&launch.args).map(|args| args.operand.bytes()).sum();
+                mailbox.into_iter().try_for_each(|mailbox| mailbox.reserve(bytes))?;
+            }
+            Some(OpWork::Conv(kernel)) => {
+                prepared = Self { reserved_bytes: conv::reserved_bytes(team, kernel), im2col: conv::blocks(kernel)? };
+            }
+            Some(OpWork::Sort(pass)) => prepared.reserved_bytes = sort::tasks(pass).reserved_bytes(team),
+            _ => {}
+        }
+        Ok(prepared)
+    }
+}
+
 /// What a kernel may use besides its arguments.
 pub(super) struct OpContext<'a> {
     pub team: &'a Team,
@@ -44,6 +73,9 @@ pub(super) struct OpContext<'a> {
     pub mailbox: Option<&'a Mailbox>,
     /// Whether the latch is set.
     pub has_failed: bool,
+    pub prepared: &'a PreparedOp,
+    /// Scratch memory with arbitrary contents.
+    pub reserved: &'a mut [u8],
 }
 
 /// Runs one launch. `addresses` are the values of `args`.
@@ -59,7 +91,7 @@ pub(super) unsafe fn run(op: &OpWork, args: &[CpuArg], addresses: &[usize], cont
                 typed!(floats kernel.dtype, attention::run(team, kernel, kernel.args(addresses)))
             }
             OpWork::Collective(bucket) => context.mailbox.expect("a plan with collectives has ranks").run(bucket, args),
-            OpWork::Conv(kernel) => typed!(floats kernel.dtype, conv::run(team, kernel, kernel.args(addresses))),
+            OpWork::Conv(kernel) => typed!(floats kernel.dtype, conv::run(kernel, kernel.args(addresses), context)),
             OpWork::Cumsum(kernel) => typed!(numbers kernel.dtype, cumsum::run(kernel, kernel.args(addresses))),
             // A user's code is spared the values that a check has refused.
             OpWork::Custom(_) if context.has_failed => {}
@@ -68,7 +100,9 @@ pub(super) unsafe fn run(op: &OpWork, args: &[CpuArg], addresses: &[usize], cont
             OpWork::Scatter(kernel) => typed!(numbers kernel.dtype, scatter::run(kernel, kernel.args(addresses))),
             // Only a GPU's plan has it, and the scatter that follows needs none of it here.
             OpWork::ScatterChunks(_) => {}
-            OpWork::Sort(pass) => typed!(numbers pass.dtype, sort::run(team, pass, pass.args(addresses))),
+            OpWork::Sort(pass) => {
+                typed!(numbers pass.dtype, sort::run(team, pass, pass.args(addresses), context.reserved))
+            }
             OpWork::SumSplits(kernel) => typed!(floats kernel.dtype, conv::sum_splits(kernel, kernel.args(addresses))),
         }
     }

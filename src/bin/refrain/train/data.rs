@@ -61,7 +61,7 @@ impl Dataset {
             let file = given.file.as_deref().unwrap_or(&given.name);
             let tensor = &given.tensor;
             CommandError::Failed(format!(
-                "{file} holds {tensor:?}, but {longest:?} has {rows} rows; each needs a row for each example"
+                "{file} holds {tensor}, but {longest:?} has {rows} rows; each needs a row for each example"
             ))
         };
         if let Some(labels) = labels.as_ref().filter(|labels| row_count(labels) != Some(rows)) {
@@ -85,7 +85,7 @@ impl Dataset {
             if input.shape().is_some_and(|declared| declared.len() != shape.len()) {
                 let file = given.file.unwrap_or_default();
                 let tensor = given.tensor;
-                return Err(CommandError::Failed(format!("{file} holds {tensor:?}, which are no rows of {input}")));
+                return Err(CommandError::Failed(format!("{file} holds {tensor}, which are no rows of {input}")));
             }
             _ = model.clone().shape(input.name(), shape).map_err(|error| given.error_in_source(error))?;
             // Narrower data, such as bytes of pixels, keeps its type, and is cast on the device.
