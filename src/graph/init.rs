@@ -30,14 +30,16 @@ pub enum Init {
     /// The value that the variable of this name has when the graph is captured. That variable must
     /// be declared earlier in the same graph.
     CopyOf(String),
+    /// What [`Init::values`] gives if there is no memory for its copy of this many bytes. No variable ever has it.
+    #[doc(hidden)]
+    OutOfMemory(usize),
 }
 
 impl Init {
     /// These values, in row-major order. They are copied, and converted to the variable's type.
-    ///
-    /// Like any `Vec`, the copy aborts the process if memory has run out. [`HostTensor::new`] gives an error instead.
+    /// If there is no memory for the copy, the graph that uses it reports that.
     pub fn values<T: Element>(values: &[T]) -> Self {
-        Self::Values(HostTensor::flat(values))
+        HostTensor::new(values, [values.len()]).map_or(Self::OutOfMemory(size_of_val(values)), Self::Values)
     }
 
     /// Checks everything but the source of a copy.
@@ -48,6 +50,7 @@ impl Init {
         };
         match *self {
             Self::Zeros | Self::CopyOf(_) => Ok(()),
+            Self::OutOfMemory(bytes) => Err(Mistake::OutOfMemory(bytes)),
             Self::Constant(value) => fits(Value::Float(value)),
             Self::Uniform { .. } | Self::Normal { .. } if !port.dtype.is_float() => {
                 Err(Mistake::dtype("a float type for a random initial value", port.dtype))
@@ -74,7 +77,7 @@ impl Init {
         let (is_normal, offset, scale) = match *self {
             Self::Uniform { low, high } => (false, low, high - low),
             Self::Normal { mean, std } => (true, mean, std),
-            Self::Zeros | Self::Constant(_) | Self::Values(_) | Self::CopyOf(_) => return None,
+            Self::Zeros | Self::Constant(_) | Self::Values(_) | Self::CopyOf(_) | Self::OutOfMemory(_) => return None,
         };
         // The top bit keeps this counter apart from those of launches, which count up from 0.
         let counter = random::name_bits(&port.name) | 1 << 63;
@@ -95,7 +98,7 @@ impl Init {
             }
             Self::Values(ref values) if values.dtype() == port.dtype => values.reshaped(&[values.len()]),
             Self::Values(ref values) => HostTensor::collect(port.dtype, values.values()),
-            Self::CopyOf(_) => return None,
+            Self::CopyOf(_) | Self::OutOfMemory(_) => return None,
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Mistakes made while recording, before they are tied to the user's call and line.
 
 use super::Origin;
-use crate::base::{DType, Error, Site};
+use crate::base::{DType, Error, Site, memory};
 
 /// The result of recording something.
 pub(crate) type Recorded<T> = Result<T, Mistake>;
@@ -33,6 +33,8 @@ pub(crate) enum Mistake {
         reason: String,
     },
     ModeNotSet,
+    /// There was no memory for a copy of this many bytes.
+    OutOfMemory(usize),
 }
 
 impl Mistake {
@@ -79,6 +81,7 @@ impl Mistake {
             Self::NoGradient(wrt) => Error::NoGradient { what, wrt, at },
             Self::Name { name, reason } => Error::NameConflict { name, reason, at },
             Self::ModeNotSet => Error::ModeNotSet { what, at },
+            Self::OutOfMemory(needed) => memory::exhausted(needed),
         })
     }
 }

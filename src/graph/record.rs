@@ -90,7 +90,8 @@ impl Graph {
             if values.len() != count {
                 return Err(Mistake::shape(format!("{count} values for shape {shape:?}"), &[values.len()]));
             }
-            self.push(Op::Constant(HostTensor::flat(values)), T::DTYPE, &shape, &[])
+            let copy = HostTensor::new(values, [count]).map_err(|_| Mistake::OutOfMemory(size_of_val(values)))?;
+            self.push(Op::Constant(copy), T::DTYPE, &shape, &[])
         })
     }
 

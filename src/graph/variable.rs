@@ -167,7 +167,7 @@ impl Graph {
             if role == Role::Table && shape.is_empty() {
                 return Err(Mistake::shape("a first axis of rows", shape));
             }
-            if role == Role::Data && !matches!(init, Init::Zeros | Init::Constant(_) | Init::Values(_)) {
+            if role == Role::Data && matches!(init, Init::Uniform { .. } | Init::Normal { .. } | Init::CopyOf(_)) {
                 return Err(Mistake::argument(
                     "checkpoints leave `data` out, so a resumed run could not repeat a random or copied initial value; \
                      use `state`, which is saved, or give the values with `Init::values`",

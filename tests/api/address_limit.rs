@@ -58,6 +58,10 @@ fn what_does_not_fit_is_an_error_at_capture() {
     }
     let values = vec![0_u8; 200 << 20];
     assert!(matches!(HostTensor::new(&values, [values.len()]), Err(Error::OutOfMemory { .. })));
+    let [with_data, with_constant] = [Graph::new(), Graph::new()];
+    with_data.data("values", DType::U8, [values.len()], Init::values(&values));
+    with_constant.output("values", with_constant.constant(&values, [values.len()]));
+    assert!([with_data, with_constant].iter().all(|g| matches!(g.check(), Err(Error::OutOfMemory { .. }))));
 
     let g = Graph::new();
     g.output("sum", g.randperm(100).sum_all());

@@ -176,6 +176,7 @@ impl StatementWriter<'_> {
             Init::Normal { mean, std } => format!(" mean={} std={}", float(*mean), float(*std)),
             Init::Values(values) => list(variable.port.dtype, values, self.detail),
             Init::CopyOf(source) => format!(" copy={source:?}"),
+            Init::OutOfMemory(_) => unreachable!("recording refuses it"),
         };
         (variable.role.name(), vec![text(init)])
     }

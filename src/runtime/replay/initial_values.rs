@@ -46,6 +46,7 @@ impl<'a> InitialValues<'a> {
         };
         match init {
             _ if port.count() == 0 => Ok(()),
+            Init::OutOfMemory(_) => unreachable!("recording refuses it"),
             Init::Zeros => in_chunks(&mut |_, _| Ok(())),
             Init::Constant(value) => in_chunks(&mut |first, chunk| {
                 if first == 0 {

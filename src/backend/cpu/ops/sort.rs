@@ -12,7 +12,7 @@ use crate::graph::scalar::nan_last;
 const MIN_TASK_KEYS: usize = 1 << 10;
 
 /// A key, at the start of the first word, and its position.
-type Entry = [u64; 2];
+type SortEntry = [u64; 2];
 
 /// The blocks that one task sorts. A block is the lanes that have one outer index.
 fn task_blocks(pass: &SortPass) -> usize {
@@ -21,7 +21,7 @@ fn task_blocks(pass: &SortPass) -> usize {
 
 /// Each task needs room for the entries of one run.
 pub(super) fn tasks(pass: &SortPass) -> ScratchTasks {
-    let bytes = pass.to.min(pass.lanes.len) * size_of::<Entry>();
+    let bytes = pass.to.min(pass.lanes.len) * size_of::<SortEntry>();
     ScratchTasks { count: pass.lanes.outer.div_ceil(task_blocks(pass)), bytes, is_parallel: true }
 }
 
@@ -35,11 +35,11 @@ pub(super) unsafe fn run<T: Numeric>(team: &Team, pass: &SortPass, args: SortArg
     let kept = pass.kept.min(pass.to);
     let block_keys = lanes.len * lanes.inner;
     let block_positions = runs.len * runs.inner;
-    let key = |entry: &Entry| bytemuck::cast_slice::<u64, T>(entry)[0];
-    let compare = |a: &Entry, b: &Entry| {
+    let key = |entry: &SortEntry| bytemuck::cast_slice::<u64, T>(entry)[0];
+    let compare = |a: &SortEntry, b: &SortEntry| {
         if pass.descending { nan_last(key(b), key(a)) } else { nan_last(key(a), key(b)) }.then(a[1].cmp(&b[1]))
     };
-    let sort_block = |block: usize, entries: &mut [Entry]| {
+    let sort_block = |block: usize, entries: &mut [SortEntry]| {
         // SAFETY: the keys have `lanes.outer` such blocks.
         let keys = unsafe { from_raw_parts((args.keys as *const T).add(block * block_keys), block_keys) };
         // SAFETY: so has the result, which does not overlap them, and one task has the block.
