@@ -28,8 +28,8 @@ mod order;
 mod provenance;
 mod read;
 mod roles;
-mod training;
 mod ties;
+mod training;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
@@ -164,7 +164,8 @@ impl Model {
     #[track_caller]
     pub fn unfreeze(mut self, name: &str) -> Result<Self> {
         let name_of = |initializer: &Initializer| &*self.file.names[initializer.value];
-        let found = self.trainable_initializers().find(|initializer| self.names_of(initializer.value).any(|own| own == name));
+        let found =
+            self.trainable_initializers().find(|initializer| self.names_of(initializer.value).any(|own| own == name));
         if let Some(&Initializer { value, .. }) = found {
             self.unfrozen.insert(value);
             return Ok(self);
@@ -287,7 +288,8 @@ impl Model {
     }
 
     fn is_frozen(&self, value: OnnxValueId) -> bool {
-        !self.unfrozen.contains(&value) && self.frozen.iter().any(|prefix| self.names_of(value).any(|name| name.starts_with(prefix)))
+        !self.unfrozen.contains(&value)
+            && self.frozen.iter().any(|prefix| self.names_of(value).any(|name| name.starts_with(prefix)))
     }
 
     /// An initializer's name in the file, and the others that it had as a tied weight.

@@ -91,7 +91,8 @@ impl Trainer<'_> {
     /// Loads a checkpoint, which must come from the same run and hold exactly the variables of `step`. It may also hold
     /// an optimizer's state for `constants`, if its run trained those.
     pub fn resume(&self, engine: &Engine, step: &Graph, constants: &[Port], checkpoint: &Path) -> CommandResult {
-        let expected: HashSet<_> = step.variables().iter().map(|port| port.name().to_owned()).chain(step.aliases()).collect();
+        let expected: HashSet<_> =
+            step.variables().iter().map(|port| port.name().to_owned()).chain(step.aliases()).collect();
         let constants: HashSet<_> = constants.iter().map(Port::name).collect();
         let is_extra = |key: &str| !expected.contains(key) && !key.starts_with("refrain.");
         // An optimizer's state is named `optimizer.variable.part`.
