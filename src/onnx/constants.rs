@@ -129,9 +129,9 @@ fn last_words(name: &str) -> Vec<String> {
 }
 
 /// Whether a tool has named the tensor after a literal of the program: `/ln/Constant_1_output_0` from a simplified
-/// PyTorch model, or `ln/add/y:0` and `ln/Const:0` from TensorFlow.
+/// PyTorch model, or `ln/add/y:0` and `ln/Const:0` from TensorFlow, or `ortshared_1_0_1_0` from onnxruntime's optimizer.
 fn is_name_of_literal(name: &str) -> bool {
-    let Some((_, last)) = name.rsplit_once('/') else { return false };
+    let Some((_, last)) = name.rsplit_once('/') else { return name.starts_with("ortshared_") };
     match last.split_once(':') {
         Some((op, _)) => ["x", "y", "Const"].contains(&op.trim_end_matches(|c: char| c == '_' || c.is_ascii_digit())),
         None => last.starts_with("Constant") && last.contains("_output_"),

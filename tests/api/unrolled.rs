@@ -127,6 +127,19 @@ fn steps_that_differ_in_a_literal_share_their_kernels() {
 }
 
 #[test]
+fn literals_that_become_arguments_do_not_overfill_a_packed_launch() {
+    let g = Graph::new();
+    for i in 0..1100 {
+        let v = g.state(format!("v{i}"), F32, [4], Init::Constant(1.0));
+        v.set((v.get() * (i + 2) + (i + 3000)).minimum(i + 9000));
+    }
+    let engine = engine();
+    Dump::new(Stage::Plan).render(&g).unwrap();
+    engine.capture(&g).unwrap().replay().unwrap().wait().unwrap();
+    assert_eq!(["v0", "v1099"].map(|name| engine.read::<f32>(name).unwrap()[3]), [3002.0, 5200.0]);
+}
+
+#[test]
 fn hundreds_of_overlapping_slices_need_few_edges_each() {
     let lstm = |steps| {
         let g = Graph::new();

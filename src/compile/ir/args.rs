@@ -8,6 +8,9 @@ use std::ops::Range;
 
 use super::{Buffer, Region, Space};
 
+/// The most arguments of a generated kernel. With the latch, they fill the 32,764 bytes that CUDA allows.
+pub(crate) const MAX_ARGS: usize = 4094;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Arg<S = Space> {
     Memory(Region<S>),

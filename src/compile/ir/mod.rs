@@ -10,7 +10,7 @@ mod plan;
 mod vote;
 mod work;
 
-pub(crate) use args::{Arg, ArgKind, ArgKinds, ArgList, Signature, TakesArgs, kernel_args};
+pub(crate) use args::{Arg, ArgKind, ArgKinds, ArgList, MAX_ARGS, Signature, TakesArgs, kernel_args};
 pub(crate) use buffer::{Buffer, Region, Space};
 pub(super) use frame::{ALIGNMENT, append, is_read_from_host};
 pub(crate) use frame::{Delivery, FrameLayout, STATUS_BYTES};

@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::base::{DType, Value};
-use crate::compile::{Arg, Buffer, Expr, FusedKernel, Launch, Param, ValueId, Work};
+use crate::compile::{Arg, Buffer, Expr, FusedKernel, Launch, MAX_ARGS, Param, ValueId, Work};
 use crate::graph::Binary;
 
 /// Fewer variants cost little to compile, and each keeps the constants that NVRTC can fold.
@@ -29,7 +29,9 @@ pub(in crate::compile) fn share_across_literals(launches: &mut [Launch<Buffer>])
     for Launch { work, args, .. } in launches {
         // From the last kernel back, so that new arguments shift none that are still to come.
         for (kernel, first_arg) in kernels(work).into_iter().rev() {
-            if let Some(values) = varying.get(&without_literals(kernel).0) {
+            if let Some(values) = varying.get(&without_literals(kernel).0)
+                && args.len() + values.len() <= MAX_ARGS
+            {
                 let end = first_arg + kernel.params.len();
                 let kernel = Arc::make_mut(kernel);
                 args.splice(end..end, values.iter().map(|&value| into_argument(kernel, value)));

@@ -13,7 +13,7 @@
 
 use std::ptr;
 
-use super::{Arg, ArgKinds, Bucket, Buffer, CollectiveArgs, GpuSpec, Launch, Plan, Region, Space, Work};
+use super::{Arg, ArgKinds, Bucket, Buffer, CollectiveArgs, GpuSpec, Launch, MAX_ARGS, Plan, Region, Space, Work};
 
 /// Rule 6 takes quadratic time, so it looks at this many launches at the end of a plan.
 const MAX_COMPARED: usize = 4096;
@@ -47,6 +47,7 @@ pub(super) fn verify(plan: &Plan) -> Result<(), String> {
 
 fn verify_args(launch: &Launch) -> Verified {
     let kinds = launch.work.arg_kinds();
+    ensure(kinds.len() <= MAX_ARGS || launch.work.is_library_call(), "has more arguments than a kernel may")?;
     ensure(kinds.len() == launch.args.len(), "has another number of arguments than its work names")?;
     ensure(kinds.iter().zip(&launch.args).all(|(kind, arg)| kind.accepts(arg)), "has an argument of the wrong kind")
 }

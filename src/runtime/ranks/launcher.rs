@@ -28,11 +28,14 @@ fn text_of(env_var: &dyn Fn(&str) -> Option<String>, name: &str) -> Option<Strin
 }
 
 /// The variables of the launcher that has started this process. A job's script may export `WORLD_SIZE` for all its
-/// tasks, so a launcher that gives a rank too comes before one that does not.
+/// tasks, so a launcher that gives a rank too comes before one that does not. A single rank needs no number.
 fn find(env_var: &dyn Fn(&str) -> Option<String>) -> Option<[&'static str; 3]> {
     let is_set = |name: &str| text_of(env_var, name).is_some();
     let mut with_count = LAUNCHERS.into_iter().filter(|[count, ..]| is_set(count));
-    with_count.clone().find(|[_, rank, _]| is_set(rank)).or_else(|| with_count.next())
+    with_count
+        .clone()
+        .find(|[count, rank, _]| is_set(rank) || text_of(env_var, count).as_deref() == Some("1"))
+        .or_else(|| with_count.next())
 }
 
 pub(super) fn has_started_several(env_var: &dyn Fn(&str) -> Option<String>) -> bool {
@@ -136,12 +139,13 @@ mod tests {
             "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1",
             "WORLD_SIZE=4 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1",
             "WORLD_SIZE=4 RANK= SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1",
-            "WORLD_SIZE=1 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1",
             "WORLD_SIZE=4 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_LOCAL_RANK=1",
         ] {
             assert_eq!(read_from(&format!("{variables} NCCL_COMM_ID=127.0.0.1:4000")), Ok((3, 4, 1, None)));
         }
-        for alone in ["", "SLURM_NTASKS=4 SLURM_PROCID=0", "WORLD_SIZE=1"] {
+        for alone in
+            ["", "SLURM_NTASKS=4 SLURM_PROCID=0", "WORLD_SIZE=1", "WORLD_SIZE=1 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3"]
+        {
             assert_eq!(read_from(alone), Ok((0, 1, 0, None)));
         }
     }

@@ -81,7 +81,10 @@ impl OptimizerArgs {
         }
         // A bad gradient has to fail its own step, or only the ruined weights would be left to diagnose.
         let g = loss.graph();
-        g.scope(GRADIENT_CHECK, || g.require_finite(loss.isfinite().if_else(grads.norm(), 0)));
+        g.scope(GRADIENT_CHECK, || {
+            // Times zero, a gradient is NaN just where it is not finite, and its square cannot overflow.
+            g.require_finite(loss.isfinite().if_else(grads.map(|_, gradient| gradient * 0).norm(), 0));
+        });
         let params = grads.iter().map(|(param, _)| param).collect();
         let grads = self.clip_norm.map(|limit| grads.clip_norm(limit)).unwrap_or(grads);
         let decay = self.weight_decay.unwrap_or(if self.optimizer == OptimizerName::Adamw { 0.01 } else { 0.0 });
