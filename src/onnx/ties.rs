@@ -22,7 +22,7 @@ pub(super) fn find(file: &OnnxFile) -> HashMap<OnnxValueId, TiedNames> {
             // The older exporter defines the dropped name as a copy.
             let is_copy = node.operator.name == "Identity" && node.name.starts_with("Identity_");
             let copy = node.outputs.iter().flatten().map(|&output| &*file.names[output]).find(|_| is_copy);
-            let alias = dropped.take(&*own).or(copy.filter(|name| name.contains('.') && !name.contains([':', '/'])));
+            let alias = dropped.take(&*own).or(copy.filter(|name| may_be_alias(name, &file.names[value])));
             if let Some(alias) = alias {
                 ties.entry(value).or_default().certain.push(alias.to_owned());
             }
@@ -41,6 +41,13 @@ pub(super) fn find(file: &OnnxFile) -> HashMap<OnnxValueId, TiedNames> {
         }
     }
     ties
+}
+
+/// Whether a copy of the parameter `source` is named as a parameter is. The exporter numbers other values, as in
+/// `input.1`, but so does a `ParameterList` its parameters.
+fn may_be_alias(name: &str, source: &str) -> bool {
+    let is_numbered = |name: &str| split(name).1.bytes().all(|byte| byte.is_ascii_digit());
+    name.contains('.') && !name.contains([':', '/']) && (!is_numbered(name) || is_numbered(source))
 }
 
 /// A parameter's module and attribute.

@@ -212,6 +212,31 @@ fn an_alias_in_the_metadata_loads_and_follows_its_variable() {
 }
 
 #[test]
+fn the_last_path_supplies_a_tied_weight_under_any_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let base = write(folder.path().join("base"), &[("embedding", &[1.0])]);
+    let noted = write_with(folder.path().join("noted"), &[("head", &[5.0])], &[("embedding", "head")]);
+    for (paths, expected) in [([&*base, &*noted], 5.0), ([&*noted, &*base], 1.0)] {
+        let engine = load_both_ways(&paths, &LoadOptions::new(), &["embedding"]).unwrap();
+        assert_eq!(values(&engine, &["embedding"]), [expected]);
+        assert_eq!(engine.load_report().unwrap().repeated(), ["embedding"]);
+    }
+
+    let both = write(folder.path().join("both"), &[("embedding", &[2.0]), ("head", &[2.0])]);
+    let head = write(folder.path().join("head"), &[("head", &[3.0])]);
+    let g = Graph::new();
+    g.param("embedding", DType::F32, [1], Init::Zeros).alias("head");
+    for (paths, expected) in
+        [([&both, &base], 1.0), ([&both, &head], 3.0), ([&head, &base], 1.0), ([&head, &both], 2.0)]
+    {
+        let engine = engine();
+        engine.load_files(&paths, &LoadOptions::new()).unwrap();
+        engine.capture(&g).unwrap();
+        assert_eq!(values(&engine, &["embedding"]), [expected], "{paths:?}");
+    }
+}
+
+#[test]
 fn a_variable_loads_saves_and_freezes_by_either_name() {
     let folder = tempfile::tempdir().unwrap();
     let g = Graph::new();

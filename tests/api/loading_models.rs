@@ -76,6 +76,16 @@ fn weights_that_the_exporter_merged_have_to_be_equal() {
 }
 
 #[test]
+fn a_numbered_copy_is_no_alias_of_a_named_weight() {
+    for (source, copy, is_alias) in [("fc.weight", "input.1", false), ("list.0", "list.1", true)] {
+        let start = graph().input("x", FLOAT, "2").floats(source, &[2], &[1.0, 1.5]);
+        let copied = start.node(node(&format!("{copy} = Identity {source}")).bytes(3, "Identity_0"));
+        let model = copied.nodes(&format!("y = Mul x {copy}")).output("y").load().unwrap();
+        assert_eq!(model.to_graph().unwrap().aliases(), Vec::from_iter(is_alias.then_some(copy)));
+    }
+}
+
+#[test]
 fn external_data_is_found_in_hugging_faces_cache() {
     let load = |model_blob: &str, data_blob: &str| {
         let cache = tempfile::tempdir().unwrap();
@@ -189,4 +199,88 @@ fn a_read_only_output_is_refused_before_the_run() {
         assert_eq!(refrain(line, 1, &["kept: it is read-only"]), "");
     }
     assert_eq!(std::fs::read(kept).unwrap(), b"old");
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn a_later_path_supplies_a_tied_initializer_by_a_name_that_no_module_reads() {
+    let folder = tempfile::tempdir().unwrap();
+    let refrain = workplace(folder.path());
+    write(folder.path().join("base"), &[("embed.weight", BIAS), ("head.decoder.bias", BIAS)]);
+    write(folder.path().join("tuned"), &[("shared.weight", WEIGHT)]);
+    assert!(refrain("run m.onnx --feed x=x --load base --load tuned", 0, &[]).contains("[14.0, 29.0]"));
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn a_run_resumes_whatever_other_names_its_first_weights_had() {
+    let folder = tempfile::tempdir().unwrap();
+    let refrain = workplace(folder.path());
+    let file = |name: &str| folder.path().join(name);
+    let bias = ("head.decoder.bias", BIAS);
+    write_with(file("noted"), &[("other", WEIGHT), bias], &[("embed.weight", "other")]);
+    write_with(file("remark"), &[("embed.weight", WEIGHT), bias], &[("target", "embed.weight")]);
+    write(file("wrapped"), &[("m.embed.weight", WEIGHT), ("m.head.decoder.bias", BIAS), ("m.pooler", BIAS)]);
+    std::fs::create_dir(file("dir")).unwrap();
+    write(file("dir/model.safetensors"), &[("embed.weight", WEIGHT), bias]);
+    for flags in ["noted", "remark", "wrapped --key-prefix m.", "dir"] {
+        refrain(&format!("{TRAIN} --load {flags} --save whole"), 0, &[]);
+        let line = format!("{TRAIN} --load {flags} --checkpoint dir/run.safetensors --save resumed");
+        refrain(&line.replace("--epochs 2", "--epochs 1"), 0, &[]);
+        refrain(&format!("{line} --freeze embed."), 2, &["which this run lacks"]);
+        refrain(&line, 0, &["resuming after step 1"]);
+        assert_eq!(HostTensor::load_all(file("resumed")), HostTensor::load_all(file("whole")), "{flags}");
+        std::fs::remove_file(file("dir/run.safetensors")).unwrap();
+    }
+    let line = format!("{TRAIN} --load wrapped --key-prefix m. --checkpoint frozen");
+    refrain(&format!("{line} --freeze embed."), 0, &[]);
+    refrain(&line, 2, &["has no key"]);
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn no_output_destroys_a_loaded_folder_or_its_shards() {
+    let folder = tempfile::tempdir().unwrap();
+    let refrain = workplace(folder.path());
+    let file = |name: &str| folder.path().join(name);
+    ["one", "two"].map(file).iter().try_for_each(std::fs::create_dir).unwrap();
+    let whole = "one/model.safetensors";
+    let index = "two/model.safetensors.index.json";
+    let shard = "two/m-1-of-2.safetensors";
+    write(file(whole), &[("embed.weight", WEIGHT), ("head.decoder.bias", BIAS)]);
+    write(file(shard), &[("embed.weight", WEIGHT)]);
+    write(file("two/m-2-of-2.safetensors"), &[("head.decoder.bias", BIAS)]);
+    let map =
+        r#"{"weight_map": {"embed.weight": "m-1-of-2.safetensors", "head.decoder.bias": "m-2-of-2.safetensors"}}"#;
+    std::fs::write(file(index), map).unwrap();
+    let contents = || [whole, index, shard].map(|name| std::fs::read(file(name)).unwrap());
+    let before = contents();
+
+    let run = "run m.onnx --feed x=x";
+    refrain(&format!("{run} --load one --out {whole}"), 2, &["named twice"]);
+    for (path, part) in [("two", index), ("two", shard), (index, index), (index, shard), (shard, shard)] {
+        refrain(&format!("{run} --load {path} --out {part}"), 2, &["named twice"]);
+        refrain(&format!("{TRAIN} --load {path} --graph {part}"), 2, &["named twice"]);
+        for (command, flag) in [(run, "--save"), (TRAIN, "--save"), (TRAIN, "--checkpoint")] {
+            refrain(&format!("{command} --load {path} {flag} {part}"), 2, &["an index or a shard of --load"]);
+        }
+    }
+    assert_eq!(contents(), before);
+    refrain(&format!("{TRAIN} --load one --save {whole}"), 0, &[]);
+    assert_ne!(contents()[0], before[0]);
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn a_variable_prefix_loads_no_key_into_two_variables() {
+    let folder = tempfile::tempdir().unwrap();
+    let refrain = workplace(folder.path());
+    let start = graph().input("x", FLOAT, "batch 2").floats("enc.fc.weight", &[2], &[1.0, 1.5]);
+    let both = start.floats("fc.weight", &[2], &[0.5, 4.0]).nodes("h = Mul x enc.fc.weight; y = Mul h fc.weight");
+    both.output("y").save(folder.path(), "m.onnx");
+    write(folder.path().join("w"), &[("fc.weight", WEIGHT)]);
+    let line = "run m.onnx --feed x=x --load w --variable-prefix enc.";
+    refrain(line, 1, &["outside --variable-prefix", "--allow-missing"]);
+    let output = refrain(&format!("{line} --allow-missing"), 0, &["loaded 1 variable", "values: \"fc.weight\""]);
+    assert!(output.contains("[1.0, 12.0]"), "{output}");
 }

@@ -24,7 +24,7 @@ pub struct CheckArgs {
 impl CheckArgs {
     pub fn run(&self, out: &mut impl Write) -> CommandResult {
         let (graph, feeds) = self.session.graph(true)?;
-        let engine = self.session.engine()?;
+        let engine = self.session.engine(&graph)?;
         let verdict = inspect::Check::new().steps(self.steps).run(&engine, &graph, &feeds)?;
         self.session.weights.report(&engine)?;
         let printed = writeln!(out, "{}", if self.json { verdict.to_json() } else { verdict.to_string() });

@@ -1,9 +1,11 @@
 //! `--load` and the flags that go with it.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use refrain::{Engine, Error, LoadOptions};
+use refrain::{Engine, Error, Graph, LoadOptions};
 
+use crate::weight_files::WeightFiles;
 use crate::{CommandError, CommandResult, note, short_list, user_message};
 
 #[derive(clap::Args)]
@@ -38,12 +40,25 @@ impl LoadArgs {
         !self.load.is_empty()
     }
 
-    pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.load.iter().map(PathBuf::as_path)
+    /// The files that hold the weights.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.load.iter().flat_map(|path| WeightFiles::of(path).all).collect()
     }
 
-    /// Loads the weights, if there are any. The flags are added to `options`.
-    pub fn load(&self, engine: &Engine, mut options: LoadOptions) -> CommandResult {
+    /// Fails if a checkpoint that is saved to `file` would replace only a part of the one that is loaded.
+    pub fn expect_no_part(&self, file: &Path) -> CommandResult {
+        let Ok(target) = file.canonicalize() else { return Ok(()) };
+        let mut parts =
+            self.load.iter().flat_map(|path| WeightFiles::of(path).parts).flat_map(|part| part.canonicalize());
+        if parts.any(|part| part == target) {
+            let file = file.display();
+            return Err(CommandError::Misuse(format!("{file} is an index or a shard of --load; save to another file")));
+        }
+        Ok(())
+    }
+
+    /// Loads the weights for `graph`, if there are any. The flags are added to `options`.
+    pub fn load(&self, engine: &Engine, graph: &Graph, mut options: LoadOptions) -> CommandResult {
         if !self.is_given() {
             return Ok(());
         }
@@ -56,9 +71,15 @@ impl LoadArgs {
         if self.key_prefix.is_some() || self.variable_prefix.is_some() {
             let added = self.key_prefix.clone().unwrap_or_default();
             let dropped = self.variable_prefix.clone().unwrap_or_default();
+            let names = variable_names(graph);
+            let taken: HashSet<_> =
+                names.iter().filter_map(|name| Some(format!("{added}{}", name.strip_prefix(&dropped)?))).collect();
             options = options.rename(move |name| match name.strip_prefix(&dropped) {
-                Some(rest) if !name.starts_with("refrain.") => format!("{added}{rest}"),
-                _ => name.to_owned(),
+                _ if name.starts_with("refrain.") => name.to_owned(),
+                Some(rest) => format!("{added}{rest}"),
+                // Its name is the key of another variable, so it gets a key that no file has, and counts as missing.
+                None if taken.contains(name) => format!("{name} (outside --variable-prefix)"),
+                None => name.to_owned(),
             });
         }
         engine.load_files(&self.load, &options.convert_floats())?;
@@ -79,6 +100,11 @@ impl LoadArgs {
         report.to_string().lines().for_each(note);
         Ok(())
     }
+}
+
+/// Every name of each of a graph's variables.
+pub fn variable_names(graph: &Graph) -> HashSet<String> {
+    graph.variables().iter().map(|port| port.name().to_owned()).chain(graph.aliases()).collect()
 }
 
 /// An error whose advice on `LoadOptions`, if it has any, is given in flags.

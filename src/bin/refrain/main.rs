@@ -16,6 +16,7 @@ mod session;
 mod source;
 mod train;
 mod values;
+mod weight_files;
 
 use std::fmt::Display;
 use std::io::{self, Write};

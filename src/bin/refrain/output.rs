@@ -35,8 +35,8 @@ pub fn title(graph: &Path) -> String {
 
 /// Checks the output `files` before a long run: each must be writable, and none may overwrite another or one of
 /// `inputs`.
-pub fn expect_writable(files: &[&Option<PathBuf>], inputs: &[&Path]) -> CommandResult {
-    let mut used_paths: Vec<_> = inputs.iter().flat_map(|path| path.canonicalize()).collect();
+pub fn expect_writable(files: &[&Option<PathBuf>], inputs: &[impl AsRef<Path>]) -> CommandResult {
+    let mut used_paths: Vec<_> = inputs.iter().flat_map(|path| path.as_ref().canonicalize()).collect();
     for file in files.iter().copied().flatten() {
         let target =
             if is_stream(file) { file.canonicalize().unwrap_or(file.clone()) } else { refrain::check_writable(file)? };

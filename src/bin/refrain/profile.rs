@@ -41,7 +41,7 @@ impl ProfileArgs {
             .buffer_multiple(self.buffer_multiple)
             .title(output::title(&self.session.graph));
         profiler.prepare(&Device::best()?)?;
-        let engine = self.session.engine()?;
+        let engine = self.session.engine(&graph)?;
         let profile = profiler.run(&engine, &graph, &feeds)?;
         self.session.weights.report(&engine)?;
         if profile.dropped_records() > 0 {

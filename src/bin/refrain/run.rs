@@ -98,10 +98,11 @@ impl RunArgs {
         // Only `--save` may overwrite the checkpoint that the run resumed from.
         output::expect_writable(&files, &self.session.files(false))?;
         output::expect_writable(&files[1..], &self.session.files(true))?;
+        self.save.iter().try_for_each(|file| self.session.weights.expect_no_part(file))?;
         if self.out.as_deref().map(FileKind::of) == Some(FileKind::Npy) {
             return Err(CommandError::Misuse("--out writes safetensors or a .pb file, and no .npy file".to_owned()));
         }
-        let engine = self.session.engine()?;
+        let engine = self.session.engine(&graph)?;
         let mut step = engine.capture(&graph)?;
         self.session.weights.report(&engine)?;
         let mut runs = VecDeque::new();

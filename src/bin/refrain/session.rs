@@ -51,15 +51,16 @@ impl SessionArgs {
     }
 
     /// The input files, which no output may overwrite.
-    pub fn files(&self, with_checkpoint: bool) -> Vec<&Path> {
-        self.values.files().chain([&*self.graph]).chain(self.weights.paths().filter(|_| with_checkpoint)).collect()
+    pub fn files(&self, with_checkpoint: bool) -> Vec<PathBuf> {
+        let weights = if with_checkpoint { self.weights.files() } else { Vec::new() };
+        self.values.files().chain([&*self.graph]).map(Path::to_owned).chain(weights).collect()
     }
 
-    /// An engine on the device that REFRAIN_DEVICE names, or else the best one.
-    pub fn engine(&self) -> CommandResult<Engine> {
+    /// An engine for `graph`, on the device that REFRAIN_DEVICE names, or else the best one.
+    pub fn engine(&self, graph: &Graph) -> CommandResult<Engine> {
         let engine = Engine::new(Device::best()?)?;
         engine.seed(self.seed)?;
-        self.weights.load(&engine, LoadOptions::new())?;
+        self.weights.load(&engine, graph, LoadOptions::new())?;
         Ok(engine)
     }
 }

@@ -28,7 +28,9 @@ impl LoadTarget<'_> {
 #[derive(Clone)]
 pub(super) struct HeldKey {
     pub tensor: StoredTensor,
-    /// The same for all the keys that the file says are one tied weight.
+    /// Which of the load's paths supplies it.
+    path_number: usize,
+    /// The same for all the keys that this path says are one tied weight.
     tie: String,
     /// The variable that has taken this weight under another key.
     pub taken_by: Option<String>,
@@ -63,21 +65,25 @@ impl LoadSource {
         let mut keys = BTreeMap::new();
         let mut repeated = BTreeSet::new();
         let mut files: Vec<Arc<SafetensorsReader>> = Vec::new();
-        for path in paths {
+        for (path_number, path) in paths.iter().enumerate() {
             let shards = Shards::open(path)?;
+            let mut own = BTreeMap::new();
             for (key, number) in shards.file_of {
                 let tensor = StoredTensor::new(&shards.files[number], &key);
-                if keys.insert(key.clone(), HeldKey { tensor, tie: key.clone(), taken_by: None }).is_some() {
+                own.insert(key.clone(), HeldKey { tensor, path_number, tie: key, taken_by: None });
+            }
+            for (alias, key) in shards.files.iter().flat_map(|file| &file.aliases) {
+                if let Some(kept) = own.get(key).cloned() {
+                    let tie = kept.tie.clone();
+                    own.entry(alias.clone()).or_insert(kept).tie = tie;
+                }
+            }
+            for (key, held) in own {
+                if keys.insert(key.clone(), held).is_some() {
                     repeated.insert(key);
                 }
             }
             files.extend(shards.files);
-        }
-        for (alias, key) in files.iter().flat_map(|file| &file.aliases) {
-            if let Some(kept) = keys.get(key).cloned() {
-                let tie = kept.tie.clone();
-                keys.entry(alias.clone()).or_insert(kept).tie = tie;
-            }
         }
         let source = Self {
             path: paths[0].to_owned(),
@@ -94,15 +100,23 @@ impl LoadSource {
     /// The keys that a variable may have, or none if `only` excludes it.
     pub fn keys_of(&self, target: LoadTarget<'_>) -> Vec<String> {
         let mut keys = self.options.keys.keys_of(target.names());
-        if !keys.is_empty() && !keys.iter().any(|key| self.keys.contains_key(key)) {
+        if !keys.is_empty() {
+            let latest = self.latest_path(&keys);
             let possible = target.aliases.possible.iter().map(|name| self.options.keys.key_of(name));
-            let fits =
-                |key: &String| self.keys.get(key).is_some_and(|held| *held.tensor.shape() == target.port.shape[..]);
+            let fits = |key: &String| {
+                let later = self.keys.get(key).filter(|held| Some(held.path_number) > latest);
+                later.is_some_and(|held| *held.tensor.shape() == target.port.shape[..])
+            };
             if let Ok([only]) = <[_; 1]>::try_from(Vec::from_iter(possible.filter(fits))) {
                 keys.push(only);
             }
         }
         keys
+    }
+
+    /// The number of the last path that has any of `keys`.
+    fn latest_path(&self, keys: &[String]) -> Option<usize> {
+        keys.iter().filter_map(|key| Some(self.keys.get(key)?.path_number)).max()
     }
 
     pub fn requires(&self, target: LoadTarget<'_>) -> bool {
@@ -116,11 +130,13 @@ impl LoadSource {
         own.flat_map(|&target| self.keys_of(target)).any(|key| self.keys.contains_key(&key))
     }
 
-    /// Finds a variable's tensor, and checks its shape and type.
+    /// Finds a variable's tensor in the last path that has any of its names, and checks its shape and type.
     pub fn supply(&self, target: LoadTarget<'_>) -> Result<Option<Supply<'_>>> {
         let port = target.port;
-        let mut tensors: Vec<_> =
-            self.keys_of(target).iter().filter_map(|key| Some(&self.keys.get(key)?.tensor)).collect();
+        let keys = self.keys_of(target);
+        let latest = self.latest_path(&keys);
+        let held = keys.iter().filter_map(|key| self.keys.get(key)).filter(|held| Some(held.path_number) == latest);
+        let mut tensors: Vec<_> = held.map(|held| &held.tensor).collect();
         tensors.dedup_by(|later, earlier| later.key == earlier.key);
         for tensor in &tensors {
             let refused = |reason, advice| Err(mismatch(tensor.path(), port, reason, advice));
@@ -161,12 +177,12 @@ impl LoadSource {
         for &target in targets {
             for key in self.keys_of(target) {
                 let Some(held) = self.keys.remove(&key) else { continue };
-                takers.entry(held.tie).or_insert(&target.port.name);
+                takers.entry((held.path_number, held.tie)).or_insert(&target.port.name);
                 used.push(key);
             }
         }
         for (key, held) in &mut self.keys {
-            if let Some(&taker) = takers.get(&held.tie) {
+            if let Some(&taker) = takers.get(&(held.path_number, held.tie.clone())) {
                 held.taken_by.get_or_insert_with(|| taker.clone());
                 used.push(key.clone());
             }

@@ -9,11 +9,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use refrain::optim::Schedule;
-use refrain::{DType, Diagnosis, Engine, Error, Graph, HostTensor, Init, LoadOptions, Mode, Port, Step, StepCache};
+use refrain::{
+    DType, Diagnosis, Engine, Error, Graph, HostTensor, Init, LoadOptions, Mode, Port, SaveOptions, Step, StepCache,
+};
 
 use super::data::{DataSplit, Dataset};
 use super::objective::Objective;
 use super::update::{GRADIENT_CHECK, LEARNING_RATE, OptimizerArgs};
+use crate::load::variable_names;
 use crate::{CommandError, CommandResult, note, short_list, user_message};
 
 /// The variable that counts the steps so far.
@@ -53,6 +56,16 @@ pub fn steps_taken(engine: &Engine) -> CommandResult<usize> {
     usize::try_from(engine.read::<i64>(STEPS)?[0]).map_err(|_| CommandError::Failed(format!("{STEPS:?} is negative")))
 }
 
+pub fn is_checkpoint(file: &Path) -> bool {
+    HostTensor::load_some(file, |key| key == ORDER).is_ok_and(|stored| !stored.is_empty())
+}
+
+/// Saves the variables of `step`, without the tensors of `--load` that none of them has taken.
+pub fn save_checkpoint(engine: &Engine, step: &Graph, file: &Path) -> refrain::Result<()> {
+    let names = variable_names(step);
+    engine.save_with(file, &SaveOptions::new().only(move |name| names.contains(name) || name.starts_with("refrain.")))
+}
+
 /// A diagnosis without its source line if that is in this program, as the line of a loss is.
 fn describe(diagnosis: &Diagnosis) -> String {
     let text = diagnosis.to_string();
@@ -89,10 +102,9 @@ impl Trainer<'_> {
     }
 
     /// Loads a checkpoint, which must come from the same run and hold exactly the variables of `step`. It may also hold
-    /// an optimizer's state for `constants`, if its run trained those.
+    /// an optimizer's state for `constants`, if its run trained those, and other names of tied weights.
     pub fn resume(&self, engine: &Engine, step: &Graph, constants: &[Port], checkpoint: &Path) -> CommandResult {
-        let expected: HashSet<_> =
-            step.variables().iter().map(|port| port.name().to_owned()).chain(step.aliases()).collect();
+        let expected = variable_names(step);
         let constants: HashSet<_> = constants.iter().map(Port::name).collect();
         let is_extra = |key: &str| !expected.contains(key) && !key.starts_with("refrain.");
         // An optimizer's state is named `optimizer.variable.part`.
@@ -112,14 +124,28 @@ impl Trainer<'_> {
         let mismatch = |cause: String| {
             CommandError::Misuse(format!("{cause}; resume with the same model, --optimizer, --freeze and --unfreeze"))
         };
+        let load = |options: LoadOptions| {
+            engine.load_files(&[checkpoint], &options.only(is_kept.clone())).map_err(|error| match error {
+                Error::CheckpointMismatch { .. } => mismatch(user_message(&error)),
+                other => other.into(),
+            })
+        };
         match stored.get(ORDER).map(HostTensor::to_vec::<i64>).transpose()?.as_deref() {
-            Some(order) if *order == self.order_settings() => match stored.keys().find(|key| is_foreign(key)) {
-                Some(key) => Err(mismatch(format!("{file} holds {key:?}, which this run lacks"))),
-                None => engine.load_with(checkpoint, &LoadOptions::new().only(is_kept)).map_err(|error| match error {
-                    Error::CheckpointMismatch { .. } => mismatch(user_message(&error)),
-                    other => other.into(),
-                }),
-            },
+            Some(order) if *order == self.order_settings() => {
+                if stored.keys().any(|key| is_foreign(key)) {
+                    // A key that the file ties to a variable is not among the unused ones.
+                    let report = load(LoadOptions::new().allow_missing().skip_mismatched())?;
+                    if let Some(key) = report.unused().into_iter().find(|key| is_foreign(key)) {
+                        return Err(mismatch(format!("{file} holds {key:?}, which this run lacks")));
+                    }
+                }
+                // A load does not require every variable of a file that was saved without some tensors.
+                let report = load(LoadOptions::new())?;
+                match report.missing().into_iter().chain(report.missing_state()).next() {
+                    Some(name) => Err(mismatch(format!("{file} has no key {name:?}"))),
+                    None => Ok(()),
+                }
+            }
             Some(&[rows, held, batch, seed]) => Err(CommandError::Misuse(format!(
                 "{file} is from a run on {rows} rows with {held} held out, --batch {batch} and --seed {}; \
                 use those, or start another --checkpoint with --load {file}",

@@ -90,7 +90,10 @@ impl TrainArgs {
         // `--save` and `--checkpoint` may overwrite the weights of `--load`, but `--graph` may not.
         let input_files: Vec<_> = self.values.files().chain([&*self.model]).chain(self.labels.as_deref()).collect();
         output::expect_writable(&[&self.save, &self.checkpoint, &self.graph], &input_files)?;
-        output::expect_writable(&[&self.graph], &Vec::from_iter(self.weights.paths()))?;
+        output::expect_writable(&[&self.graph], &self.weights.files())?;
+        // A run's own checkpoint may lie in the folder of `--load`.
+        let new_checkpoint = self.checkpoint.iter().filter(|file| !epochs::is_checkpoint(file));
+        self.save.iter().chain(new_checkpoint).try_for_each(|file| self.weights.expect_no_part(file))?;
 
         let (mut model, open) = source::model(&self.model, &self.values)?;
         for prefix in &self.freeze {
@@ -122,7 +125,7 @@ impl TrainArgs {
         if let Some(checkpoint) = self.checkpoint.as_ref().filter(|file| file.exists()) {
             trainer.resume(&engine, &graph, &model.constants(), checkpoint)?;
         } else {
-            self.weights.load(&engine, LoadOptions::new().only(is_weight.clone()))?;
+            self.weights.load(&engine, &graph, LoadOptions::new().only(is_weight.clone()))?;
             self.weights.report(&engine)?;
         }
         let steps_done = steps_taken(&engine)?;
@@ -165,7 +168,7 @@ impl TrainArgs {
                 other => other.into(),
             })?;
             let held_out = if loss.is_some() { evaluate()? } else { None };
-            self.checkpoint.iter().try_for_each(|file| engine.save(file))?;
+            self.checkpoint.iter().try_for_each(|file| epochs::save_checkpoint(&engine, &graph, file))?;
             let Some(loss) = loss else {
                 self.checkpoint.iter().for_each(|_| note("stopped; the same command resumes from the checkpoint"));
                 result = Err(CommandError::Interrupted);
