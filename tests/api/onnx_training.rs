@@ -51,10 +51,11 @@ fn values_names_and_uses_tell_constants_from_weights() {
         std::fs::write(&path, Message(file.model()).bytes(2, producer)).unwrap();
         constants(&Model::load(path).unwrap()).contains(&name.to_owned())
     };
-    let held: [Row<'_>; 15] = [
+    let held: [Row<'_>; 16] = [
         ("model/gelu/mul/x:0", &[], &[0.5], "y = Mul $ x"),
         ("model/normalization/sub/y:0", &[1, 2], &[0.4, 0.5], "y = Sub x $"),
         ("const_fold_opt__12", &[1, 1], &[0.044715], "y = Mul x $"),
+        ("ortshared_1_1_2_0_token_3", &[2], &[1.0, 1.0], "y = InstanceNormalization x $ $"),
         ("/norm/Constant_1_output_0", &[2], &[1.0, 1.0], "y = InstanceNormalization x $ $"),
         ("/attn/Sqrt_output_0", &[1], &[0.35], "y = Mul x $"),
         ("onnx::Pow_7", &[], &[2.0], "y = Pow x $"),

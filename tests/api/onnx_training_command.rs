@@ -100,6 +100,14 @@ fn train_warns_of_what_pytorch_trained_differently() {
 }
 
 #[test]
+fn a_gradient_whose_square_overflows_is_finite() {
+    let linear =
+        graph().input("x", FLOAT, "n 2").floats("w", &[2, 1], &[3e-22, -3e-22]).floats("Const/y:0", &[], &[1e22]);
+    let model = linear.nodes("a = MatMul x w; y = Mul a Const/y:0").output("y");
+    assert_says(&folder_with(&model).errors(&format!("{TRAIN} --optimizer sgd --lr 1e-50"), 0), &["trained weights"]);
+}
+
+#[test]
 fn train_names_the_cause_of_a_loss_or_a_gradient_that_is_not_finite() {
     let linear = graph().input("x", FLOAT, "n 2").floats("w", &[2, 1], &[3.0, -3.0]).nodes("a = MatMul x w");
     let errors = |nodes: &str, flags: &str| {

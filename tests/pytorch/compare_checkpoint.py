@@ -7,8 +7,8 @@
 The export has random weights, so the logits match only if the load replaces them. The checkpoint is in bf16, in several
 shards, and holds one name of each tied weight.
 
-The bound is absolute. SmolLM2's first token is beyond it: there, f32 rounding alone moves `transformers`' own logits
-by more than the bound.
+The bound is on the relative 2-norm, as in compare_gpt2.py. The largest absolute error of each token is printed too. At
+SmolLM2's first token, `transformers` in f32 is itself 1.3e-4 away from its result in f64.
 """
 
 import argparse
@@ -53,11 +53,12 @@ def compare(program: Path, name: str, scratch: Path) -> None:
 
     run = [program.resolve(), "run", "model.onnx", "--feed", "tokens", "--load", "shards", "--out", "logits"]
     subprocess.run(run, cwd=scratch, check=True)
-    errors = (load_file(scratch / "logits")["logits"] - want).abs().amax(-1)[0].tolist()
-    error = torch.tensor(errors).max().item()
+    difference = load_file(scratch / "logits")["logits"] - want
+    error = (difference.norm() / want.norm()).item()
+    errors = difference.abs().amax(-1)[0].tolist()
     shards = len(list((scratch / "shards").glob("*.safetensors")))
-    print(f"{shards} shards: the logits differ by at most {error:.1e}, and the largest is {want.abs().max():.1f}")
-    print("by token:", " ".join(f"{each:.1e}" for each in errors))
+    print(f"{shards} shards: the logits differ by a relative {error:.1e}, and the largest is {want.abs().max():.1f}")
+    print("absolute, by token:", " ".join(f"{each:.1e}" for each in errors))
     if not error <= TOLERANCE:
         raise SystemExit(f"the logits are off by more than {TOLERANCE}")
 

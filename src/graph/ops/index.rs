@@ -70,7 +70,8 @@ impl<'g> Tensor<'g> {
 
     /// This tensor with `values` in place of the slice of `axis` that begins at `start`, a single integer.
     ///
-    /// A variable that is `set` to this of itself has only that slice written, as a cache needs.
+    /// A variable that is `set` to this of itself has only that slice written, as a cache needs. A long chain of these
+    /// writes in place too, as long as only small slices are read between its links.
     ///
     /// ```
     /// # use refrain::{DType, Graph, Init};
