@@ -83,7 +83,7 @@ impl OptimizerArgs {
         let g = loss.graph();
         g.scope(GRADIENT_CHECK, || {
             // Times zero, a gradient is NaN just where it is not finite, and its square cannot overflow.
-            g.require_finite(loss.isfinite().if_else(grads.map(|_, gradient| gradient * 0).norm(), 0));
+            g.require_finite(loss.isfinite().if_else(grads.map(|_, gradient| gradient * 0.0).norm(), 0));
         });
         let params = grads.iter().map(|(param, _)| param).collect();
         let grads = self.clip_norm.map(|limit| grads.clip_norm(limit)).unwrap_or(grads);
