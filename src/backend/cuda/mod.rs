@@ -39,6 +39,7 @@ pub(crate) use self::cupti::scale_trace_buffers;
 use self::driver::{CudaContext, call};
 pub(crate) use self::driver::{describe, device_count};
 pub(crate) use self::external_stream::ExternalStream;
+use self::graph::CudaGraph;
 #[cfg(test)]
 pub(crate) use self::graph::DURING_CAPTURE;
 use self::handles::{NO_LATCH, kernel_params};
@@ -143,9 +144,17 @@ impl Backend for Cuda {
         let kernel = self.0.helper(Helper::Draw)?;
         let args = DrawArgs::new(to.address() as u64, to.len(), fill);
         self.0.context.bind()?;
-        // SAFETY: these are the kernel's arguments, and `to` outlives the wait below.
-        unsafe { kernel.launch(&kernel_params(NO_LATCH, args), &self.0.blocking_copies)? };
-        self.0.blocking_copies.wait()
+        let stream = &self.0.blocking_copies;
+        // It is a graph of one node. With driver 580, direct launches just before a step's graphs were instantiated made
+        // the benchmarks' GRU 9% slower at every replay.
+        let mut graph = CudaGraph::new(self.0.context)?;
+        // SAFETY: these are the kernel's arguments. It and `to` outlive the wait below, as the instance does.
+        unsafe {
+            graph.add_kernel(&kernel, &kernel_params(NO_LATCH, args), &[])?;
+            let instance = graph.instantiate(stream)?;
+            call!(cuGraphLaunch(instance.raw(), stream.raw()))?;
+            stream.wait()
+        }
     }
 
     unsafe fn upload_feed(&self, from: &Span, to: &Span) -> Result<()> {
