@@ -89,7 +89,7 @@ fn values_names_and_uses_tell_constants_from_weights() {
     }
     // PyTorch's older exporter gives plain names only to what the `state_dict` holds.
     assert!(!is_held("pytorch", ("pool.p", &[1], &[3.0], "y = Pow x $")));
-    assert!([3, 4, 5, 11, 13, 14].iter().all(|&row| is_held("pytorch", held[row])));
+    assert!([3, 4, 5, 6, 12, 14, 15].iter().all(|&row| is_held("pytorch", held[row])));
 }
 
 #[test]
