@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::driver::{CudaContext, enter};
 use super::handles::CudaStream;
-use super::libraries::{LibrarySpec, TURING, Version, functions};
+use super::libraries::{LibrarySpec, TURING, Version, functions, newest_usable_major};
 use crate::base::{DType, Error, Result};
 use crate::compile::{Arg, Gemm, GemmArgs, GemmOutputs, Launch, MatrixLayout, TakesArgs, gcd};
 
@@ -107,7 +107,7 @@ impl CublasLt {
         capability: u32,
         env_var: impl Fn(&str) -> Option<OsString>,
     ) -> Result<Self> {
-        let major = if capability < TURING { major.min(12) } else { major };
+        let major = newest_usable_major(major, capability);
         spec.open(major, env_var, |library| {
             let functions = Functions::load(library)?;
             // SAFETY: it takes nothing.

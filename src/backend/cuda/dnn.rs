@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::blas::CublasLt;
 use super::driver::{CudaContext, enter};
 use super::handles::CudaStream;
-use super::libraries::{LibrarySpec, Rejection, TURING, Version, functions};
+use super::libraries::{LibrarySpec, Rejection, TURING, Version, functions, newest_usable_major};
 use crate::base::{DType, Error, Result};
 use crate::compile::{ArgList, ConvArgs, ConvKernel};
 use crate::graph::ConvPart;
@@ -103,7 +103,7 @@ impl Functions {
         capability: u32,
         env_var: impl Fn(&str) -> Option<OsString>,
     ) -> Result<Self> {
-        let major = if capability < TURING { major.min(12) } else { major };
+        let major = newest_usable_major(major, capability);
         spec.open(major, env_var, |library| {
             let functions = Self::load(library)?;
             // SAFETY: it takes nothing.

@@ -82,6 +82,12 @@ impl From<String> for Rejection {
     }
 }
 
+/// The newest major version of CUDA that both a driver of version `major` and the GPU can use. A hint to install a library
+/// must not name a later one.
+pub(super) fn newest_usable_major(major: u32, capability: u32) -> u32 {
+    if capability < TURING { major.min(12) } else { major }
+}
+
 impl LibrarySpec {
     /// pip's argument for the package of this major version of CUDA.
     pub fn pip_package(&self, major: u32) -> String {

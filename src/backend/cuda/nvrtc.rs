@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::cache::Cache;
 use super::conditional;
-use super::libraries::{LibrarySpec, NEWEST_MAJOR, Rejection, TURING, Version, functions};
+use super::libraries::{LibrarySpec, NEWEST_MAJOR, Rejection, TURING, Version, functions, newest_usable_major};
 use crate::base::{Error, Result};
 use crate::codegen::{self, Helper, KernelSource};
 use crate::compile::{CustomCall, OpWork, Plan};
@@ -68,8 +68,7 @@ impl Nvrtc {
         capability: u32,
         env_var: impl Fn(&str) -> Option<OsString>,
     ) -> Result<Self> {
-        // A hint to install the library must not name one that is too new for the GPU.
-        let major = if capability < TURING { major.min(12) } else { major };
+        let major = newest_usable_major(major, capability);
         spec.open(major, env_var, |library| {
             let nvrtc = Self::describe(Functions::load(library)?);
             let version = nvrtc.version;
