@@ -36,8 +36,9 @@ impl Owner {
 /// A variable's state at some point of a recording.
 #[derive(Default)]
 pub(super) struct Binding {
-    /// Every value that the variable has had in this recording. The last is the current one.
-    pub reads: Vec<NodeId>,
+    /// The value that the variable has when a launch starts, and the one after its latest `set`.
+    first_read: NodeId,
+    last_read: NodeId,
     /// The value of the last `set`.
     pub next: Option<NodeId>,
     owner: Option<Owner>,
@@ -47,7 +48,7 @@ pub(super) struct Binding {
 
 impl Binding {
     pub fn current(&self) -> NodeId {
-        self.reads[self.reads.len() - 1]
+        self.last_read
     }
 }
 
@@ -183,8 +184,8 @@ impl Graph {
         let next = value.detach().id()?;
         let state = &mut *self.state.borrow_mut();
         state.overwritten.extend((!state.context.blocks.is_empty()).then_some((variable, before)));
-        state.bindings[variable].reads.push(next);
-        let first_read = state.bindings[variable].reads[0];
+        state.bindings[variable].last_read = next;
+        let first_read = state.bindings[variable].first_read;
         state.first_reads.insert(next, first_read);
         state.bindings[variable].next = Some(next);
         Ok(())
@@ -222,7 +223,7 @@ impl Graph {
         let site = state.trace.dag[read].origin.site.clone();
         state.variable_numbers.insert(port.name.clone(), number);
         state.trace.variables.push(Variable { port, init, role, site, aliases: TiedNames::default() });
-        state.bindings.push(Binding { reads: vec![read], ..Binding::default() });
+        state.bindings.push(Binding { first_read: read, last_read: read, ..Binding::default() });
         Ok(Var { graph: self, number: Some(number) })
     }
 }
@@ -334,7 +335,7 @@ impl<'g> Var<'g> {
 
     /// The node of the value that the variable has when a launch starts.
     pub(super) fn first_read(self) -> Recorded<NodeId> {
-        Ok(self.graph.state.borrow().bindings[self.number()?].reads[0])
+        Ok(self.graph.state.borrow().bindings[self.number()?].first_read)
     }
 
     /// Marks the variable as belonging to `owner`. If it has another, the mistake gives `reason`.
