@@ -54,6 +54,7 @@ mod protos;
 mod pytorch;
 mod ranks;
 mod recompute;
+mod recorded;
 mod rfn;
 mod rows;
 mod runtime;
