@@ -106,6 +106,9 @@ impl Pipeline<'_> {
         self.finished("buckets", || Snapshot::Launches(schedule.launches()));
 
         if let Machine::Gpu(gpu) = self.machine {
+            let commit_reads: Vec<_> = commits.reads.iter().map(|&node| Buffer::of(trace, node)).collect();
+            schedule.body = launch::pack_reductions(schedule.body, &commit_reads, gpu);
+            self.finished("multi-tensor", || Snapshot::Launches(schedule.launches()));
             schedule.body = launch::fuse_rows(&trace.dag, schedule.body, gpu);
             self.finished("row-fusion", || Snapshot::Launches(schedule.launches()));
 

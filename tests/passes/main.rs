@@ -76,7 +76,7 @@ macro_rules! passes {
 
 passes! {
     table_writes simplify join_sums epilogues lower rounded_copies slice_chains
-    realize commit fuse schedule buckets row_fusion horizontal_fusion assemble literals
+    realize commit fuse schedule buckets multi_tensor row_fusion horizontal_fusion assemble literals
     in_place place edges pdl
 }
 

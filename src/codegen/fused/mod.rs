@@ -1,4 +1,4 @@
-//! Fused kernels. This file writes the entry point of one, or of several maps that are packed into one launch.
+//! Fused kernels. This file writes the entry point of one, or of several that are packed into one launch.
 //!
 //! | File | Writes or decides |
 //! |---|---|
@@ -25,7 +25,7 @@ pub(super) use self::sequence::generate_sequences;
 use self::tiling::{BlockShare, MAX_THREADS};
 use super::entry::{EntryPoint, KernelSource};
 use super::writer::emit;
-use crate::compile::{FusedKernel, FusedKernels, GpuSpec};
+use crate::compile::{FusedKernel, FusedKernels, GpuSpec, MERGED_THREADS};
 
 pub(super) fn generate(kernels: &FusedKernels, gpu: GpuSpec) -> KernelSource {
     let FusedKernels { members, commits, reports } = kernels;
@@ -38,7 +38,7 @@ pub(super) fn generate(kernels: &FusedKernels, gpu: GpuSpec) -> KernelSource {
     let mut blocks = 0;
     for (kernel, first_arg) in kernels.members_with_args() {
         let body = *body_numbers.entry(kernel).or_insert_with(|| {
-            let share = BlockShare::Free { max_threads: MAX_THREADS };
+            let share = BlockShare::Free { max_threads: if members.len() > 1 { MERGED_THREADS } else { MAX_THREADS } };
             bodies.push(KernelBody::define(&mut entry.code, bodies.len(), kernel, share, gpu));
             bodies.len() - 1
         });
@@ -55,7 +55,8 @@ pub(super) fn generate(kernels: &FusedKernels, gpu: GpuSpec) -> KernelSource {
         (false, [kernel]) => kernel_name(kernel.template(), operations(kernel)),
         (false, _) => "pack".to_owned(),
     };
-    entry.finish_without_wait(&name, [blocks, bodies[0].tiling.threads()], |code| {
+    let threads = bodies.iter().map(|body| body.tiling.threads()).fold(0, usize::max);
+    entry.finish_without_wait(&name, [blocks, threads], |code| {
         emit!(code, "const auto before = [] {{ pdl_wait(); }};");
         // The PDL predecessor of a commit makes no check, so the latch may be read before the wait.
         emit!(code, "const bool has_failed = {};", if *commits { "params.latch->key != 0" } else { "false" });
@@ -76,7 +77,10 @@ pub(super) fn generate(kernels: &FusedKernels, gpu: GpuSpec) -> KernelSource {
         emit!(code, "if (has_failed) return pdl_wait();");
         code.block(format_args!("switch (members[low].body)"), |code| {
             for (number, body) in bodies.iter().enumerate() {
-                emit!(code, "case {number}: {}; return;", body.call("block", "params.latch", "args", "before"));
+                // A barrier does not wait for warps that have ended, so a narrower member lets its spare threads return.
+                let own = body.tiling.threads();
+                let spare = if own < threads { format!("if (threadIdx.x >= {own}) return; ") } else { String::new() };
+                emit!(code, "case {number}: {spare}{}; return;", body.call("block", "params.latch", "args", "before"));
             }
         });
     })

@@ -40,6 +40,11 @@ impl GpuSpec {
         1024 * self.blocks_to_fill()
     }
 
+    /// The bytes that memory moves during a call of a library. A pass may keep this many alive for longer to save launches.
+    pub fn negligible_bytes(self) -> usize {
+        self.bandwidth * LIBRARY_NS
+    }
+
     /// What takes `ns` on an H100, and a fixed number of clocks everywhere.
     pub fn at_clock(self, ns: usize) -> usize {
         ns * H100.clock_mhz / self.clock_mhz

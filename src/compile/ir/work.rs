@@ -83,7 +83,7 @@ impl ArgKinds for Work {
     }
 }
 
-/// One fused kernel, or several independent maps that are packed into one launch. Their arguments follow one another.
+/// One fused kernel, or several independent ones that are packed into one launch. Their arguments follow one another.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct FusedKernels {
     pub members: Vec<Arc<FusedKernel>>,

@@ -91,8 +91,8 @@ fn add_report(updates: &mut Vec<Launch<Buffer>>, machine: Machine) {
     }
 }
 
-/// Joins independent maps into as few launches as their arguments allow, like a multi-tensor apply.
-fn pack(launches: impl IntoIterator<Item = Launch<Buffer>>) -> Vec<Launch<Buffer>> {
+/// Joins independent fused kernels into as few launches as their arguments allow, like a multi-tensor apply.
+pub(super) fn pack(launches: impl IntoIterator<Item = Launch<Buffer>>) -> Vec<Launch<Buffer>> {
     let mut packs: Vec<Launch<Buffer>> = Vec::new();
     for mut launch in launches {
         if let Some(pack) = packs.last_mut().filter(|pack| pack.args.len() + launch.args.len() <= MAX_PACKED_ARGS)

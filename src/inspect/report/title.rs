@@ -27,7 +27,8 @@ pub(in crate::inspect) fn launch_title<S>(launch: &Launch<S>) -> (&'static str, 
 pub(super) fn fusing_passes(work: &Work) -> Vec<&'static str> {
     let passes: &[_] = match work {
         Work::Fused(FusedKernels { members, commits, .. }) => {
-            &[("fuse", !commits), ("commit", *commits), ("assemble", members.len() > 1)]
+            let packer = if members[0].lanes.len > 1 { "multi-tensor" } else { "assemble" };
+            &[("fuse", !commits), ("commit", *commits), (packer, members.len() > 1)]
         }
         Work::Sequences(sequences) => &[
             ("fuse", true),
@@ -44,8 +45,9 @@ fn fused(FusedKernels { members, commits, .. }: &FusedKernels) -> (&'static str,
         ([kernel], false) => (kernel.template(), kernel.lanes.to_string()),
         ([kernel], true) => ("commit", format!("map {}", kernel.lanes)),
         _ => {
-            let elements: usize = members.iter().map(|kernel| kernel.lanes.points()).sum();
-            (if *commits { "commit" } else { "pack" }, format!("{} maps of {elements} elements", members.len()))
+            let elements: usize = members.iter().map(|kernel| kernel.lanes.elements()).sum();
+            let kind = if members[0].lanes.len > 1 { "row kernels" } else { "maps" };
+            (if *commits { "commit" } else { "pack" }, format!("{} {kind} of {elements} elements", members.len()))
         }
     }
 }

@@ -1,0 +1,79 @@
+//! The `multi-tensor` pass: packs the reductions of many tensors that one launch waits for, such as the squares of all
+//! gradients before their norm, into one launch.
+//!
+//! The pack runs just before that launch. A reduction is put off until then only if that keeps next to no memory alive,
+//! which holds for gradients, since the optimizer reads them later anyway. A long reduction has several stages, so the
+//! pass repeats: each round packs the stage before the one that the last round packed.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::assemble::pack;
+use crate::compile::{Buffer, Destination, GpuSpec, Launch, Region, Work};
+
+/// Fewer do as well on branches of the graph, or in a launch of horizontal fusion.
+const MIN_MEMBERS: usize = 8;
+/// More stages than any reduction is split into.
+const MAX_ROUNDS: usize = 4;
+
+/// `commit_reads` are the buffers that the updates of variables read after all of `launches`.
+pub(in crate::compile) fn pack_reductions(
+    mut launches: Vec<Launch<Buffer>>,
+    commit_reads: &[Buffer],
+    gpu: GpuSpec,
+) -> Vec<Launch<Buffer>> {
+    for _ in 0..MAX_ROUNDS {
+        let packs = choose(&launches, commit_reads, gpu);
+        if packs.is_empty() {
+            break;
+        }
+        let mut left: Vec<_> = launches.into_iter().map(Some).collect();
+        let take = |members: Vec<usize>| pack(members.into_iter().filter_map(|number| left[number].take()));
+        let mut packed: HashMap<_, _> = packs.keys().copied().zip(packs.values().cloned().map(take)).collect();
+        let in_order = left.into_iter().enumerate();
+        launches = in_order.flat_map(|(number, own)| packed.remove(&number).into_iter().flatten().chain(own)).collect();
+    }
+    launches
+}
+
+/// For some launches, the reductions to pack in front of each.
+fn choose(launches: &[Launch<Buffer>], commit_reads: &[Buffer], gpu: GpuSpec) -> BTreeMap<usize, Vec<usize>> {
+    // For each buffer, what the launches after the current one do with it.
+    let mut next_reads = HashMap::<Buffer, usize>::new();
+    let mut last_reads: HashMap<_, _> = commit_reads.iter().map(|&buffer| (buffer, launches.len())).collect();
+    let mut written_later = HashSet::new();
+    let mut prolonged = HashMap::<usize, usize>::new();
+    let mut packs = BTreeMap::<usize, Vec<usize>>::new();
+    for (number, launch) in launches.iter().enumerate().rev() {
+        let (written, read): (Vec<&Region<_>>, Vec<_>) = launch.regions().partition(|region| region.written);
+        let user = written.iter().filter_map(|region| next_reads.get(&region.space).copied()).min();
+        if let Some(user) = user.filter(|&user| is_row_kernel(launch) && launches[user].guard == launch.guard)
+            && !read.iter().any(|region| written_later.contains(&region.space))
+        {
+            let dies_sooner = |region: &&&Region<_>| {
+                !matches!(region.space, Buffer::Fixed(_))
+                    && last_reads.get(&region.space).is_none_or(|&last| last < user)
+            };
+            let bytes: usize = read.iter().filter(dies_sooner).map(|region| region.bytes.len()).sum();
+            let total = prolonged.entry(user).or_default();
+            if *total + bytes <= gpu.negligible_bytes() {
+                *total += bytes;
+                packs.entry(user).or_default().push(number);
+            }
+        }
+        let overwrites = launch.results.iter().any(|(result, _)| matches!(result.to, Destination::Slice { .. }));
+        for region in launch.regions() {
+            if !region.written || overwrites {
+                next_reads.insert(region.space, number);
+                last_reads.entry(region.space).or_insert(number);
+            }
+            written_later.extend(region.written.then_some(region.space));
+        }
+    }
+    packs.retain(|_, members| members.len() >= MIN_MEMBERS);
+    packs.values_mut().for_each(|members| members.reverse());
+    packs
+}
+
+fn is_row_kernel(launch: &Launch<Buffer>) -> bool {
+    matches!(&launch.work, Work::Fused(kernels) if kernels.as_single().is_some_and(|kernel| kernel.template() == "row"))
+}
