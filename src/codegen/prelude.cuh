@@ -84,6 +84,9 @@ INLINE double decimal_log(double x) {
   return fabs(whole) <= 308 ? whole + log10(whole < 0 ? x * power : x / power) : y;
 }
 INLINE float decimal_log(float x) { return log10((double)x); }
+// In f32, CUDA's `lgamma` loses most of its digits near its negative zeros.
+template <class T> INLINE T log_gamma(T x) { return x > 0 ? lgamma(x) : (T)lgamma((double)x); }
+
 template <class T> INLINE T rem(T a, T b) {
   const T rest = fmod(a, b);
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;

@@ -99,7 +99,8 @@ named!(
         Not "not", Neg "neg", Abs "abs", Sign "sign", Floor "floor", Ceil "ceil", Round "round", Trunc "trunc",
         Exp "exp", Expm1 "expm1", Log "log", Log1p "log1p", Sqrt "sqrt", Rsqrt "rsqrt", Sin "sin", Cos "cos",
         Tan "tan", Asin "asin", Acos "acos", Atan "atan", Sinh "sinh", Cosh "cosh", Tanh "tanh", Erf "erf",
-        Sigmoid "sigmoid", Log2 "log2", Log10 "log10"
+        Sigmoid "sigmoid", Log2 "log2", Log10 "log10",
+        Asinh "asinh", Acosh "acosh", Atanh "atanh", Erfc "erfc", Erfinv "erfinv", Lgamma "lgamma"
     }
 );
 

@@ -1,6 +1,7 @@
 //! What the elementwise ops mean, on one element. Floats are exact to `f64`; callers round.
 
 use std::cmp::Ordering;
+use std::f64::consts::{FRAC_2_SQRT_PI, PI};
 
 use super::{Binary, Compare, Unary};
 use crate::base::Value;
@@ -77,9 +78,33 @@ pub(crate) fn unary_float(op: Unary, x: f64) -> f64 {
         Unary::Sinh => x.sinh(),
         Unary::Cosh => x.cosh(),
         Unary::Tanh => x.tanh(),
+        Unary::Asinh => libm::asinh(x),
+        Unary::Acosh => libm::acosh(x),
+        Unary::Atanh => libm::atanh(x),
         Unary::Erf => libm::erf(x),
+        Unary::Erfc => libm::erfc(x),
+        Unary::Erfinv => erfinv(x),
+        Unary::Lgamma => libm::lgamma(x),
         Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
     }
+}
+
+/// Winitzki's approximation, which is right to two digits, and then Halley's method, which triples them at each step.
+fn erfinv(y: f64) -> f64 {
+    const A: f64 = 0.147;
+    let size = y.abs();
+    if size >= 1.0 {
+        return if size == 1.0 { y * f64::INFINITY } else { f64::NAN };
+    }
+    let log = (-size * size).ln_1p();
+    let half = 2.0 / (PI * A) + log / 2.0;
+    let mut x = ((half * half - log / A).sqrt() - half).max(0.0).sqrt();
+    for _ in 0..4 {
+        // Near 1, only the complement has enough digits.
+        let error = if size > 0.5 { (1.0 - size) - libm::erfc(x) } else { libm::erf(x) - size };
+        x -= error / (FRAC_2_SQRT_PI * (-x * x).exp() + x * error);
+    }
+    x.copysign(y)
 }
 
 pub(crate) fn unary_int(op: Unary, x: i64) -> i64 {

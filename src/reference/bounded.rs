@@ -11,7 +11,7 @@ use crate::base::{DType, Value};
 use crate::graph::naive::{ErrorModel, Evaluated, Spacing, TF32_ERROR, tabulate};
 use crate::graph::{Binary, Node, Op, Reduce, Unary, scalar};
 
-/// CUDA's worst function is off by 4 units in the last place, and `sigmoid` is several ops.
+/// CUDA's worst function is off by 6 units in the last place, and `sigmoid` is several ops.
 const FUNCTION_ULPS: f64 = 8.0;
 /// The steepest slope of a GELU, and the error of the hardware's `tanh`, which a GEMM's epilogue may use.
 const GELU_SLOPE: f64 = 1.13;
@@ -171,6 +171,11 @@ fn elementwise_bound(node: &Node, operands: &[(&Node, &Bounded)], position: usiz
     let deviation = match node.op {
         Op::Select if a_bound == 0.0 => return at(if a.is_true() { 1 } else { 2 }).1,
         Op::Select => distance(b, at(2).0) + b_bound + at(2).1,
+        // Left of 0 it has poles, and between them it is the difference of two terms of about this size.
+        Op::Unary(Unary::Lgamma) if a.float() - a_bound < 0.0 => match a_bound {
+            0.0 => ulps * f64::EPSILON * (1.0 + scalar::unary_float(Unary::Lgamma, 1.0 - a.float()).abs()),
+            _ => f64::INFINITY,
+        },
         _ if a_bound + b_bound == 0.0 && ulps == 0.0 => return 0.0,
         _ if a_bound + b_bound == 0.0 => 0.0,
         _ if (a_bound + b_bound).is_infinite() => f64::INFINITY,

@@ -7,6 +7,7 @@ use pulp::Simd;
 
 use super::functions;
 use crate::base::Value;
+use crate::graph::Fold;
 
 /// A boolean is a `u8` that is 0 or 1.
 pub(super) trait Numeric: Pod + PartialOrd + Send + Sync {
@@ -16,6 +17,16 @@ pub(super) trait Numeric: Pod + PartialOrd + Send + Sync {
     fn convert<T: Numeric>(self) -> T;
     fn plus(self, other: Self) -> Self;
     fn minus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+
+    #[inline(always)]
+    fn fold(self, fold: Fold, other: Self) -> Self {
+        match fold {
+            Fold::Sum => self.plus(other),
+            Fold::Prod => self.times(other),
+            Fold::Max => self.maximum(other),
+        }
+    }
 
     fn from_value(value: Value) -> Self {
         match value {
@@ -42,7 +53,7 @@ pub(super) trait Numeric: Pod + PartialOrd + Send + Sync {
 }
 
 macro_rules! numbers {
-    ($($type:ty: |$x:ident| $from:expr, $convert:expr, $plus:expr, $minus:expr;)*) => {$(
+    ($($type:ty: |$x:ident| $from:expr, $convert:expr, $plus:expr, $minus:expr, $times:expr;)*) => {$(
         #[allow(clippy::unnecessary_cast, reason = "each type casts from itself too")]
         impl Numeric for $type {
             #[inline(always)]
@@ -57,15 +68,17 @@ macro_rules! numbers {
             fn plus(self, other: Self) -> Self { $plus(self, other) }
             #[inline(always)]
             fn minus(self, other: Self) -> Self { $minus(self, other) }
+            #[inline(always)]
+            fn times(self, other: Self) -> Self { $times(self, other) }
         }
     )*};
 }
 
 numbers! {
-    f32: |x| x as f32, T::from_f32, Add::add, Sub::sub;
-    f64: |x| x as f64, T::from_f64, Add::add, Sub::sub;
-    i64: |x| x as i64, T::from_i64, i64::wrapping_add, i64::wrapping_sub;
-    u8: |x| u8::from(x as f64 != 0.0), T::from_i64, std::ops::BitOr::bitor, u8::saturating_sub;
+    f32: |x| x as f32, T::from_f32, Add::add, Sub::sub, Mul::mul;
+    f64: |x| x as f64, T::from_f64, Add::add, Sub::sub, Mul::mul;
+    i64: |x| x as i64, T::from_i64, i64::wrapping_add, i64::wrapping_sub, i64::wrapping_mul;
+    u8: |x| u8::from(x as f64 != 0.0), T::from_i64, std::ops::BitOr::bitor, u8::saturating_sub, u8::min;
 }
 
 /// Reduces a row with several interleaved accumulators, which vectorises. Their number is fixed, so the order of a sum does

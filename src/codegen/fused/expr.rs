@@ -156,6 +156,7 @@ fn unary(op: Unary, x: &Cpp) -> Cpp {
         Unary::Round => call("rint"),
         Unary::Log2 => call("binary_log"),
         Unary::Log10 => call("decimal_log"),
+        Unary::Lgamma => call("log_gamma"),
         Unary::Rsqrt => Cpp::atom(1, dtype).infix(Infix::Div, &call("sqrt")),
         // CUDA or the prelude has a function of the op's name.
         _ => call(op.name()),

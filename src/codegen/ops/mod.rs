@@ -13,7 +13,8 @@ use super::cpp::CppType;
 use super::entry::{EntryPoint, KernelSource};
 use super::writer::emit;
 use crate::base::DType;
-use crate::compile::{CumsumKernel, GpuSpec, OpWork, Signature, SortPass, TakesArgs};
+use crate::compile::{GpuSpec, OpWork, ScanKernel, Signature, SortPass, TakesArgs};
+use crate::graph::ScanKind;
 
 /// The threads of a block, as in `lanes.cuh`.
 const THREADS: usize = 256;
@@ -23,8 +24,8 @@ pub(super) fn generate(op: &OpWork, gpu: GpuSpec) -> Option<KernelSource> {
     match op {
         OpWork::Attention(kernel) => Some(attention::generate(kernel, gpu)),
         OpWork::Conv(kernel) => conv::generate(kernel),
-        OpWork::Cumsum(kernel) => Some(cumsum(kernel, gpu)),
-        OpWork::Scatter(kernel) => Some(scatter::scatter_add(kernel)),
+        OpWork::Scan(kernel) => Some(scan(kernel, gpu)),
+        OpWork::Scatter(kernel) => Some(scatter::scatter(kernel)),
         OpWork::ScatterChunks(kernel) => Some(scatter::chunks(kernel)),
         OpWork::Sort(kernel) => Some(sort(kernel)),
         OpWork::SumSplits(kernel) => Some(conv::sum_splits(kernel)),
@@ -51,15 +52,19 @@ impl LaneTemplates {
     }
 }
 
-fn cumsum(kernel: &CumsumKernel, gpu: GpuSpec) -> KernelSource {
-    let CumsumKernel { dtype, lanes } = *kernel;
-    let templates = LaneTemplates { text: include_str!("cumsum.cuh"), args: kernel.signature() };
-    let sizes = [lanes.outer, lanes.len, lanes.inner];
+fn scan(kernel: &ScanKernel, gpu: GpuSpec) -> KernelSource {
+    let ScanKernel { kind, dtype, lanes } = *kernel;
+    let templates = LaneTemplates { text: include_str!("scan.cuh"), args: kernel.signature() };
+    let (function, fold) = match kind {
+        ScanKind::Fold(fold) => ("fold", Some(fold as usize)),
+        ScanKind::Linear => ("linear", None),
+    };
+    let numbers = Vec::from_iter([lanes.outer, lanes.len, lanes.inner].into_iter().chain(fold));
     // A block for each lane pays once a lane is long, and lanes are contiguous or few.
     if lanes.len > 64 && (lanes.inner == 1 || lanes.points() < 8 * gpu.blocks_to_fill()) {
-        templates.instantiate("cumsum_by_block", dtype, &sizes, lanes.points())
+        templates.instantiate(&format!("{function}_by_block"), dtype, &numbers, lanes.points())
     } else {
-        templates.instantiate("cumsum_by_thread", dtype, &sizes, lanes.points().div_ceil(THREADS))
+        templates.instantiate(&format!("{function}_by_thread"), dtype, &numbers, lanes.points().div_ceil(THREADS))
     }
 }
 

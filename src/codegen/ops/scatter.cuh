@@ -1,12 +1,13 @@
-// Scatter-adds. None uses an atomic, so the order of every sum is fixed. `Args` is `ScatterArgs` or `ScatterChunksArgs`.
+// Scatters, described here for a sum; FOLD may be another. None uses an atomic, so the order of every sum is fixed.
+// `Args` is `ScatterArgs` or `ScatterChunksArgs`.
 constexpr u32 COLUMNS = 128;
 // Up to this many indices, the two levels of a sorted scatter keep every sum short.
 constexpr u64 MAX_SHORT_LEN = 1 << 16;
 
 // Each lane has its own indices, and one thread adds its values in order. With COMPENSATED, it uses Kahan's
 // summation, as the CPU does.
-template <class T, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE, bool COMPENSATED, class Args>
-INLINE void scatter_add_lanes(const Args& args) {
+template <class T, u32 FOLD, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE, bool COMPENSATED, class Args>
+INLINE void scatter_lanes(const Args& args) {
   const u64 lane = (u64)blockIdx.x * THREADS + threadIdx.x;
   if (lane >= OUTER * INNER) return;
   const T* values = args.values.template as<T>() + lane_start<LEN, INNER>(lane);
@@ -23,31 +24,32 @@ INLINE void scatter_add_lanes(const Args& args) {
       sums[row * INNER] = sum, excesses[row * INNER] = isfinite(excess) ? excess : 0;
     }
   } else {
-    for (u64 row = 0; row < SIZE; ++row) sums[row * INNER] = 0;
+    for (u64 row = 0; row < SIZE; ++row) sums[row * INNER] = identity<T, FOLD>();
     for (u64 step = 0; step < LEN; ++step) {
       const u64 row = indices[step * INNER];
-      if (row < SIZE) sums[row * INNER] = add(sums[row * INNER], values[step * INNER]);
+      if (row < SIZE) sums[row * INNER] = fold<FOLD>(sums[row * INNER], values[step * INNER]);
     }
   }
 }
 
 // All lanes share the indices. A block owns COLUMNS of one row of the result; its warps search the
 // indices for that row 32 at a time, and then add up their partial sums.
-template <class T, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE, class Args>
-INLINE void scatter_add_rows(const Args& args) {
+template <class T, u32 FOLD, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE, class Args>
+INLINE void scatter_rows(const Args& args) {
   constexpr u64 CHUNKS = (INNER + COLUMNS - 1) / COLUMNS;
   const u64 first = blockIdx.x % CHUNKS * COLUMNS, row = blockIdx.x / CHUNKS % SIZE, outer = blockIdx.x / CHUNKS / SIZE;
   const T* values = args.values.template as<T>() + outer * LEN * INNER + first;
   const i64* indices = args.indices.template as<i64>();
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  T sums[COLUMNS / 32] = {};
+  T sums[COLUMNS / 32];
+  for (T& sum : sums) sum = identity<T, FOLD>();
   for (u64 base = warp * 32; base < LEN; base += THREADS) {
     u32 hits = __ballot_sync(~0u, base + lane < LEN && indices[base + lane] == row);
     for (; hits != 0; hits &= hits - 1) {
       const T* found = values + (base + __ffs(hits) - 1) * INNER;
 #pragma unroll
       for (u32 k = 0; k < COLUMNS / 32; ++k) {
-        if (first + k * 32 + lane < INNER) sums[k] = add(sums[k], found[k * 32 + lane]);
+        if (first + k * 32 + lane < INNER) sums[k] = fold<FOLD>(sums[k], found[k * 32 + lane]);
       }
     }
   }
@@ -56,8 +58,8 @@ INLINE void scatter_add_rows(const Args& args) {
   for (u32 k = 0; k < COLUMNS / 32; ++k) partial[warp][k * 32 + lane] = sums[k];
   __syncthreads();
   if (threadIdx.x >= COLUMNS || first + threadIdx.x >= INNER) return;
-  T total = 0;
-  for (u32 each = 0; each < WARPS; ++each) total = add(total, partial[each][threadIdx.x]);
+  T total = identity<T, FOLD>();
+  for (u32 each = 0; each < WARPS; ++each) total = fold<FOLD>(total, partial[each][threadIdx.x]);
   args.result.template as<T>()[(outer * SIZE + row) * INNER + first + threadIdx.x] = total;
 }
 
@@ -72,7 +74,7 @@ INLINE void add_rows(Sum (&sum)[VECTOR], const Vec<T, VECTOR>* column, u64 first
   }
 }
 
-template <class T, bool LONG, int VECTOR> INLINE Vec<T, VECTOR> totals(const RunningSum<T, LONG> (&sum)[VECTOR]) {
+template <class T, u32 FOLD, bool LONG, int VECTOR> INLINE Vec<T, VECTOR> totals(const Running<T, FOLD, LONG> (&sum)[VECTOR]) {
   Vec<T, VECTOR> all;
 #pragma unroll
   for (u32 j = 0; j < VECTOR; ++j) all.at[j] = sum[j].total();
@@ -82,7 +84,7 @@ template <class T, bool LONG, int VECTOR> INLINE Vec<T, VECTOR> totals(const Run
 // The first step of a scatter whose indices are sorted: `order` is their argsort. A row has WIDTH vectors of VECTOR
 // values. It finds where each row starts in that order, and adds up each CHUNK of the order that belongs to a single
 // row.
-template <class T, u64 OUTER, u64 LEN, u64 WIDTH, u64 SIZE, u64 CHUNK, int VECTOR, class Args>
+template <class T, u32 FOLD, u64 OUTER, u64 LEN, u64 WIDTH, u64 SIZE, u64 CHUNK, int VECTOR, class Args>
 INLINE void scatter_chunks(const Args& args) {
   const u64 id = (u64)blockIdx.x * THREADS + threadIdx.x;
   const i64* indices = args.indices.template as<i64>();
@@ -98,7 +100,7 @@ INLINE void scatter_chunks(const Args& args) {
   if constexpr (LEN >= CHUNK) {
     const u64 first = id / WIDTH % (LEN / CHUNK) * CHUNK, outer = id / WIDTH / (LEN / CHUNK);
     if (outer >= OUTER || indices[order[first]] != indices[order[first + CHUNK - 1]]) return;
-    RunningSum<T, (LEN > MAX_SHORT_LEN)> sum[VECTOR];
+    Running<T, FOLD, (LEN > MAX_SHORT_LEN)> sum[VECTOR];
     const auto* column = args.values.template as<Vec<T, VECTOR>>() + outer * LEN * WIDTH + id % WIDTH;
     add_rows<WIDTH>(sum, column, first, first + CHUNK, [&](u64 step) { return order[step]; });
     args.chunk_sums.template as<Vec<T, VECTOR>>()[id] = totals(sum);
@@ -106,8 +108,8 @@ INLINE void scatter_chunks(const Args& args) {
 }
 
 // A thread owns a vector of the result. It adds the sums of its row's whole chunks, and the values before and after them.
-template <class T, u64 OUTER, u64 LEN, u64 WIDTH, u64 SIZE, u64 CHUNK, int VECTOR, class Args>
-INLINE void scatter_add_sorted(const Args& args) {
+template <class T, u32 FOLD, u64 OUTER, u64 LEN, u64 WIDTH, u64 SIZE, u64 CHUNK, int VECTOR, class Args>
+INLINE void scatter_sorted(const Args& args) {
   const u64 id = (u64)blockIdx.x * THREADS + threadIdx.x, row = id / WIDTH % SIZE, outer = id / WIDTH / SIZE;
   if (outer >= OUTER) return;
   const u64 first = args.row_starts.template as<u64>()[row], end = args.row_starts.template as<u64>()[row + 1];
@@ -115,7 +117,7 @@ INLINE void scatter_add_sorted(const Args& args) {
   const auto* values = args.values.template as<Vec<T, VECTOR>>() + outer * LEN * WIDTH + id % WIDTH;
   const auto* chunks = args.chunk_sums.template as<Vec<T, VECTOR>>() + outer * (LEN / CHUNK) * WIDTH + id % WIDTH;
   const auto ordered = [&](u64 step) { return args.order.template as<u64>()[step]; };
-  RunningSum<T, (LEN > MAX_SHORT_LEN)> sum[VECTOR];
+  Running<T, FOLD, (LEN > MAX_SHORT_LEN)> sum[VECTOR];
   add_rows<WIDTH>(sum, values, first, head, ordered);
   add_rows<WIDTH>(sum, chunks, head / CHUNK, tail / CHUNK, [](u64 chunk) { return chunk; });
   add_rows<WIDTH>(sum, values, tail, end, ordered);

@@ -1,4 +1,4 @@
-//! The kernels of a scatter-add, from `scatter.cuh`.
+//! The kernels of a scatter, from `scatter.cuh`.
 
 use super::{LaneTemplates, THREADS};
 use crate::codegen::entry::KernelSource;
@@ -7,22 +7,22 @@ use crate::compile::{ScatterChunks, ScatterKernel, TakesArgs, VECTOR_BYTES, gcd}
 /// The columns of a block that searches the indices, as in `scatter.cuh`.
 const SEARCH_COLUMNS: usize = 128;
 
-pub(super) fn scatter_add(kernel: &ScatterKernel) -> KernelSource {
-    let ScatterKernel { dtype, lanes, size, shared_indices, compensated, chunk } = *kernel;
+pub(super) fn scatter(kernel: &ScatterKernel) -> KernelSource {
+    let ScatterKernel { fold, dtype, lanes, size, shared_indices, compensated, chunk } = *kernel;
     let templates = LaneTemplates { text: include_str!("scatter.cuh"), args: kernel.signature() };
-    let sizes = [lanes.outer, lanes.len, lanes.inner, size];
+    let sizes = [fold as usize, lanes.outer, lanes.len, lanes.inner, size];
     match chunk {
         Some(chunk) => {
             let threads = lanes.points() / vector(kernel) * size;
-            templates.instantiate("scatter_add_sorted", dtype, &sorted_sizes(kernel, chunk), threads.div_ceil(THREADS))
+            templates.instantiate("scatter_sorted", dtype, &sorted_sizes(kernel, chunk), threads.div_ceil(THREADS))
         }
         None if shared_indices => {
             let blocks = lanes.outer * size * lanes.inner.div_ceil(SEARCH_COLUMNS);
-            templates.instantiate("scatter_add_rows", dtype, &sizes, blocks)
+            templates.instantiate("scatter_rows", dtype, &sizes, blocks)
         }
         None => {
             let numbers = [&sizes[..], &[compensated.into()]].concat();
-            templates.instantiate("scatter_add_lanes", dtype, &numbers, lanes.points().div_ceil(THREADS))
+            templates.instantiate("scatter_lanes", dtype, &numbers, lanes.points().div_ceil(THREADS))
         }
     }
 }
@@ -40,7 +40,7 @@ fn vector(kernel: &ScatterKernel) -> usize {
     gcd(kernel.lanes.inner as i64, (VECTOR_BYTES / kernel.dtype.size()) as i64) as usize
 }
 
-fn sorted_sizes(kernel: &ScatterKernel, chunk: usize) -> [usize; 6] {
+fn sorted_sizes(kernel: &ScatterKernel, chunk: usize) -> [usize; 7] {
     let lanes = kernel.lanes;
-    [lanes.outer, lanes.len, lanes.inner / vector(kernel), kernel.size, chunk, vector(kernel)]
+    [kernel.fold as usize, lanes.outer, lanes.len, lanes.inner / vector(kernel), kernel.size, chunk, vector(kernel)]
 }

@@ -3,11 +3,11 @@
 mod attention;
 mod collective;
 mod conv;
-mod cumsum;
 mod custom;
 mod gemm;
 mod gemm_tiling;
 mod lowering;
+mod scan;
 mod scatter;
 mod sort;
 pub(super) mod strides;
@@ -17,12 +17,12 @@ use std::ops::Deref;
 pub(crate) use self::attention::{AttentionArgs, AttentionKernel, AttentionPass, HeadsLayout};
 pub(crate) use self::collective::{Bucket, CollectiveArgs};
 pub(crate) use self::conv::{ConvArgs, ConvKernel, ConvTile, SumSplits, SumSplitsArgs};
-pub(crate) use self::cumsum::{CumsumArgs, CumsumKernel};
 pub(crate) use self::custom::CustomCall;
 pub(crate) use self::gemm::{Gemm, GemmArgs, GemmOutputs, MatrixLayout};
 pub(crate) use self::gemm_tiling::GemmTiling;
 pub(super) use self::lowering::OpLowering;
 use self::lowering::OpNode;
+pub(crate) use self::scan::{ScanArgs, ScanKernel};
 pub(crate) use self::scatter::{ScatterArgs, ScatterChunks, ScatterKernel};
 pub(crate) use self::sort::{SortArgs, SortPass};
 use super::{ArgKinds, Buffer, Launch, Work};
@@ -36,10 +36,10 @@ fn lower(op: &Coarse, node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
         Coarse::Attention(op) => attention::lower(op, node),
         Coarse::Collective(op) => collective::lower(op, node),
         Coarse::Conv(op) => conv::lower(op, node),
-        Coarse::Cumsum(op) => cumsum::lower(op, node),
         Coarse::Custom(op) => custom::lower(op, node),
         Coarse::Epilogue(_) | Coarse::Matmul(_) => gemm::lower(node),
-        Coarse::ScatterAdd(op) => scatter::lower(op, node),
+        Coarse::Scan(op) => scan::lower(op, node),
+        Coarse::Scatter(op) => scatter::lower(op, node),
     }
 }
 
@@ -74,9 +74,9 @@ op_kernels! {
     Attention(AttentionKernel),
     Collective(Bucket),
     Conv(ConvKernel),
-    Cumsum(CumsumKernel),
     Custom(CustomCall),
     Gemm(Gemm),
+    Scan(ScanKernel),
     Scatter(ScatterKernel),
     ScatterChunks(ScatterChunks),
     Sort(SortPass),

@@ -1,4 +1,4 @@
-//! Scatter-add without atomics, so that the order of each sum is fixed.
+//! Scatters without atomics, so that the order of each sum is fixed.
 //!
 //! A small scatter is one launch, which searches the indices for each row of the result. A large one on a GPU, such as an
 //! embedding's gradient, first sorts its indices and then adds each row in two levels.
@@ -8,7 +8,7 @@ use crate::base::DType;
 use crate::base::shape::Lanes;
 use crate::compile::ir::{ALIGNMENT, append};
 use crate::compile::{Arg, Buffer, Launch, Machine, kernel_args};
-use crate::graph::ScatterAdd;
+use crate::graph::{Fold, Scatter};
 
 /// A GPU searches the indices only up to these limits: on their number, and on that times the number of rows.
 const MAX_SEARCHED_INDICES: usize = 2048;
@@ -23,6 +23,7 @@ const WHY_UNFUSED: &str = "a scatter has a kernel of its own";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ScatterKernel {
+    pub fold: Fold,
     pub dtype: DType,
     /// The values, along the indexed axis.
     pub lanes: Lanes,
@@ -67,7 +68,7 @@ kernel_args! {
     }
 }
 
-pub(super) fn lower(&ScatterAdd { axis }: &ScatterAdd, node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
+pub(super) fn lower(&Scatter { axis, fold }: &Scatter, node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
     let dtype = node.result().dtype;
     let size = node.result().shape[axis];
     let lanes = Lanes::along(&node.operand(0).shape, axis);
@@ -75,8 +76,8 @@ pub(super) fn lower(&ScatterAdd { axis }: &ScatterAdd, node: &OpNode<'_>) -> Vec
     let shared_indices = node.operand(1).count() == len;
     let is_serial = node.machine == Machine::Cpu || !shared_indices;
     let is_long = len > MAX_UNCOMPENSATED_VALUES && size <= MAX_COMPENSATED_ROWS_PER_VALUE * len;
-    let compensated = is_serial && is_long && dtype.is_float();
-    let kernel = ScatterKernel { dtype, lanes, size, shared_indices, compensated, chunk: None };
+    let compensated = is_serial && is_long && dtype.is_float() && fold == Fold::Sum;
+    let kernel = ScatterKernel { fold, dtype, lanes, size, shared_indices, compensated, chunk: None };
     let args = ScatterArgs {
         values: node.read(node.operands[0]),
         indices: node.read(node.operands[1]),
@@ -119,7 +120,7 @@ pub(super) fn lower(&ScatterAdd { axis }: &ScatterAdd, node: &OpNode<'_>) -> Vec
 
 impl OpKernel for ScatterKernel {
     fn kind(&self) -> &'static str {
-        "scatter_add"
+        Scatter::name_of(self.fold)
     }
 
     fn details(&self) -> String {

@@ -4,11 +4,11 @@
 
 use super::RuleLog;
 use super::rewriter::{RewriteRule, Rewriter};
+use crate::base::DType;
 use crate::base::shape::{self, Lanes};
-use crate::base::{DType, Value};
 use crate::compile::ir::is_read_from_host;
 use crate::compile::{GpuSpec, Machine};
-use crate::graph::{Coarse, Compare, Node, NodeId, Op, Reduce, ScatterAdd, Trace, View};
+use crate::graph::{Coarse, Compare, Fold, Node, NodeId, Op, Reduce, Scatter, Trace, View};
 
 /// A column reduction of up to this many rows is written out as elementwise ops, which fuse into their users.
 const MAX_UNROLLED_ROWS: usize = 8;
@@ -144,10 +144,15 @@ fn widened(rewriter: &mut Rewriter<'_>, at: &Node, x: NodeId) -> NodeId {
     rewriter.view(at, view, &shape, source)
 }
 
-/// A scatter of very few values becomes a sum of `select(index == position, value, 0)`.
+/// A scatter of very few values becomes a reduction of `select(index == position, value, identity)`.
 fn scatter_as_compare(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
-    let (&Op::Coarse(Coarse::ScatterAdd(ScatterAdd { axis })), &[values, indices]) = (&node.op, operands) else {
+    let (&Op::Coarse(Coarse::Scatter(Scatter { axis, fold })), &[values, indices]) = (&node.op, operands) else {
         return None;
+    };
+    let kind = match fold {
+        Fold::Sum => Reduce::Sum,
+        Fold::Max => Reduce::Max,
+        Fold::Prod => return None,
     };
     let Lanes { outer, len, inner } = Lanes::along(&rewriter.dag[values].shape, axis);
     let size = node.shape[axis];
@@ -166,8 +171,8 @@ fn scatter_as_compare(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[Node
     let indices = for_each_pair(indices, index_shape);
     let positions = for_each_pair(positions, [1, 1, size, 1]);
     let hits = rewriter.apply(node, Op::Compare(Compare::Eq), &[indices, positions]);
-    let zero = rewriter.declare(node, Op::Literal(Value::zero(node.dtype)), node.dtype, &pairs, &[]);
-    let terms = rewriter.apply(node, Op::Select, &[hits, values, zero]);
-    let sums = rewriter.apply(node, Op::Reduce { kind: Reduce::Sum, axes: 1..2 }, &[terms]);
-    Some(rewriter.reshape(node, &node.shape, sums))
+    let identity = rewriter.declare(node, Op::Literal(kind.identity(node.dtype)), node.dtype, &pairs, &[]);
+    let terms = rewriter.apply(node, Op::Select, &[hits, values, identity]);
+    let folded = rewriter.apply(node, Op::Reduce { kind, axes: 1..2 }, &[terms]);
+    Some(rewriter.reshape(node, &node.shape, folded))
 }

@@ -265,18 +265,17 @@ impl<'g, 't> GraphReader<'g, 't> {
         self.report_at(keyword, self.graph.try_push(op.clone(), declared.as_ref(), &operands))?.map_err(error)
     }
 
-    /// Records a `set`, `put`, `output` or `fail_if`.
+    /// Records a `set`, `put`, `output`, `print` or `fail_if`.
     fn effect(&mut self, keyword: Token<'t>, cursor: &mut LineCursor<'t>) -> Parsed<()> {
         let graph = self.graph;
         let subject = match keyword.text {
-            "set" | "put" | "output" => {
+            "set" | "put" | "output" | "print" => {
                 Some(cursor.token("a name").and_then(|name| cursor.expect("=").map(|()| name))?)
             }
             "fail_if" => None,
             _ => {
-                return Err(
-                    keyword.error("a line starts with `%name`, `set`, `put`, `output`, `fail_if`, `@` or `end`")
-                );
+                return Err(keyword
+                    .error("a line starts with `%name`, `set`, `put`, `output`, `print`, `fail_if`, `@` or `end`"));
             }
         };
         let mut arguments = cursor.arguments()?;
@@ -310,8 +309,12 @@ impl<'g, 't> GraphReader<'g, 't> {
             Some(name) => {
                 let name = name.string()?;
                 let taken = arguments.take("if").map(|flag| self.value(flag)).transpose()?;
-                graph.output(&name, value);
-                taken.map_or(Ok(()), |taken| graph.try_flag(&name, taken))
+                if keyword.text == "print" {
+                    value.add_print(&name, taken)
+                } else {
+                    graph.output(&name, value);
+                    taken.map_or(Ok(()), |taken| graph.try_flag(&name, taken))
+                }
             }
             None => {
                 let index = arguments.take("index").map(|index| self.value(index)).transpose()?;

@@ -11,7 +11,9 @@ use sha2::{Digest, Sha256};
 use super::syntax::is_name_char;
 use super::{VERSION, number, vocabulary};
 use crate::base::{DType, HostTensor, Value};
-use crate::graph::{CheckKind, DRAWS, Dag, Init, NodeId, Op, Origin, Phase, Round, SEED, Trace, View, taken_flag};
+use crate::graph::{
+    CheckKind, DRAWS, Dag, Init, NodeId, Op, Origin, Phase, Round, SEED, Trace, View, printed_label, taken_flag,
+};
 
 /// How much of a scope goes into the names of its values.
 const STEM_CHARACTERS: usize = 48;
@@ -239,16 +241,12 @@ impl StatementWriter<'_> {
         let mut outputs = Vec::new();
         let mut all = trace.outputs.iter().peekable();
         while let Some((port, id)) = all.next() {
-            let mut rest = vec![text(format!(" {:?} = ", port.name)), NodeFragment::Node(*id)];
+            let (word, name) = printed_label(&port.name).map_or(("output", &*port.name), |label| ("print", label));
+            let mut rest = vec![text(format!(" {name:?} = ")), NodeFragment::Node(*id)];
             if let Some((_, flag)) = all.next_if(|(next, _)| next.name == taken_flag(&port.name)) {
                 rest.extend([text(" if="), NodeFragment::Node(*flag)]);
             }
-            outputs.push(EffectStatement {
-                word: "output",
-                port: Some(port.name.clone()),
-                rest,
-                origin: &dag[*id].origin,
-            });
+            outputs.push(EffectStatement { word, port: Some(name.to_owned()), rest, origin: &dag[*id].origin });
         }
         checks.chain(updates).chain(writes).chain(outputs).collect()
     }
@@ -434,7 +432,7 @@ impl Listing {
         let mut last_header = String::new();
         let mut is_closing = false;
         for (index, Statement { word, origin, round, .. }) in self.statements.iter().enumerate() {
-            let closes = ["set", "output"].contains(word);
+            let closes = ["set", "output", "print"].contains(word);
             if closes && !std::mem::replace(&mut is_closing, true) {
                 text.push('\n');
             } else if !closes && last_origin.replace((origin, round)) != Some((origin, round)) {

@@ -6,7 +6,8 @@ use crate::graph::infer::{Declared, Inferred, Misfit, exactly, require};
 use crate::graph::naive::{ErrorModel, Evaluated};
 use crate::graph::{Mistake, Node, Recorded, Setting, SettingReader, Tensor, TensorType};
 
-/// How the values of all ranks become one.
+/// How several values become one: those of all ranks in a collective, or those for one place in a
+/// [`scatter_reduce`](Tensor::scatter_reduce).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reduction {
@@ -14,9 +15,9 @@ pub enum Reduction {
     Sum,
     /// Their mean, for floats.
     Mean,
-    /// The largest. On a GPU, a NaN may be passed over.
+    /// The largest. A collective on a GPU may pass over a NaN.
     Max,
-    /// The smallest. On a GPU, a NaN may be passed over.
+    /// The smallest. A collective on a GPU may pass over a NaN.
     Min,
 }
 

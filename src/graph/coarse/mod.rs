@@ -9,11 +9,12 @@ mod argsort;
 mod attention;
 mod collective;
 mod conv;
-mod cumsum;
 mod custom;
 mod epilogue;
+mod fold;
 mod matmul;
-mod scatter_add;
+mod scan;
+mod scatter;
 
 use std::iter::Sum;
 use std::ops::{Add, Deref};
@@ -23,11 +24,12 @@ pub(crate) use self::attention::{AttentionOp, AttentionOptions, AttentionPart, r
 pub(crate) use self::collective::Collective;
 pub use self::collective::Reduction;
 pub(crate) use self::conv::{Conv, ConvOptions, ConvPart, MAX_SPACING, per_axis};
-pub(crate) use self::cumsum::Cumsum;
 pub(crate) use self::custom::CustomPart;
 pub(crate) use self::epilogue::{Epilogue, EpiloguePart};
+pub(crate) use self::fold::Fold;
 pub(crate) use self::matmul::Matmul;
-pub(crate) use self::scatter_add::ScatterAdd;
+pub(crate) use self::scan::{Scan, ScanKind};
+pub(crate) use self::scatter::Scatter;
 use super::infer::{Declared, Inferred};
 use super::naive::{ErrorModel, Evaluated};
 use super::settings::{Setting, SettingReader};
@@ -80,11 +82,11 @@ coarse_ops! {
     Attention(AttentionOp),
     Collective(Collective),
     Conv(Conv),
-    Cumsum(Cumsum),
     Custom(CustomPart),
     Epilogue(Epilogue),
     Matmul(Matmul),
-    ScatterAdd(ScatterAdd),
+    Scan(Scan),
+    Scatter(Scatter),
 }
 
 /// All that is known of a coarse op without a device.

@@ -99,6 +99,12 @@ fn unary<'g>(op: Unary, x: Tensor<'g>, y: Tensor<'g>, g: Tensor<'g>) -> Option<T
         Unary::Cosh => of_operand(|[g, x]| g * x.sinh()),
         Unary::Tanh => of_result(|[g, y]| g * (1.0 - y.square())),
         Unary::Erf => of_operand(|[g, x]| g * (FRAC_2_SQRT_PI * (-x.square()).exp())),
+        Unary::Erfc => of_operand(|[g, x]| g * (-FRAC_2_SQRT_PI * (-x.square()).exp())),
+        Unary::Erfinv => of_result(|[g, y]| g * (y.square().exp() / FRAC_2_SQRT_PI)),
+        Unary::Lgamma => of_operand(|[g, x]| g * x.digamma()),
+        Unary::Asinh => of_operand(|[g, x]| g * (x.square() + 1).rsqrt()),
+        Unary::Acosh => of_operand(|[g, x]| g * ((x - 1) * (x + 1)).rsqrt()),
+        Unary::Atanh => of_operand(|[g, x]| g / ((1.0 - x) * (1.0 + x))),
         Unary::Sigmoid => of_result(|[g, y]| g * (y * (1.0 - y))),
     })
 }

@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use crate::base::Dim;
-use crate::graph::{Moments, Operand, Recorded, Tensor, Term};
+use crate::graph::{Mistake, Moments, Operand, Recorded, Tensor, Term};
 
 /// The `[a, b]` with which `gelu_tanh` is `x * sigmoid(a * (x + b * x^3))`.
 pub(crate) const GELU_TANH: [f64; 2] = [2.0 * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2), 0.044715];
@@ -73,6 +73,18 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn mish(self) -> Self {
         self.graph().call("mish", || self.gated(|x| x.softplus().tanh(), |x, gate| x.sigmoid() * (1.0 - gate.square())))
+    }
+
+    /// The first half of `axis` times the sigmoid of its second half.
+    #[track_caller]
+    pub fn glu(self, axis: impl Dim) -> Self {
+        self.graph().call("glu", || {
+            let size = self.dims()?[self.axis(axis)?];
+            if !size.is_multiple_of(2) {
+                return Err(Mistake::shape(format!("an even size on axis {}", axis.to_i64()), &self.dims()?));
+            }
+            self.widened(|x| Ok(x.slice(axis, ..size / 2) * x.slice(axis, size / 2..).sigmoid()))
+        })
     }
 
     /// `x * gate(x)`. `slope` gives the gate's derivative, from `x` and the gate. The gradient multiplies a huge `x` by

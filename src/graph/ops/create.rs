@@ -29,6 +29,28 @@ impl Graph {
         self.call("arange", || self.push(Op::Iota, DType::I64, &[count], &[]))
     }
 
+    /// `steps` evenly spaced values from `start` to `end`, both included.
+    #[track_caller]
+    pub fn linspace<'g>(
+        &'g self,
+        dtype: DType,
+        start: impl Operand<'g>,
+        end: impl Operand<'g>,
+        steps: usize,
+    ) -> Tensor<'g> {
+        let ends = [Term::of(start), Term::of(end)];
+        self.call("linspace", || {
+            let [start, end] = ends.map(|bound| bound.to(self, DType::F64)?.reshape_to(&[]));
+            let start = start?;
+            let end = end?;
+            let last = steps.saturating_sub(1) as f64;
+            let step = (end - start) / last.max(1.0);
+            // Each half counts from its own end, which makes both ends exact.
+            let positions = self.arange(steps).cast(DType::F64);
+            Ok(positions.le(last / 2.0).if_else(start + step * positions, end - step * (last - positions)).cast(dtype))
+        })
+    }
+
     /// The identity matrix.
     #[track_caller]
     pub fn eye(&self, dtype: DType, size: usize) -> Tensor<'_> {

@@ -5,7 +5,7 @@ use crate::graph::operand::broadcast_together;
 use crate::graph::{Binary, CheckKind, Compare, Graph, Mistake, Op, Operand, Recorded, Tensor, Term, Unary};
 
 /// The type that an op on floats promotes `dtype` to.
-fn float_or_f32(dtype: DType) -> DType {
+pub(super) fn float_or_f32(dtype: DType) -> DType {
     if dtype.is_float() { dtype } else { DType::F32 }
 }
 
@@ -164,6 +164,18 @@ impl<'g> Tensor<'g> {
         tanh Tanh
         /// The error function.
         erf Erf
+        /// `1 - erf(x)`, accurate for large `x`.
+        erfc Erfc
+        /// The inverse of [`erf`](Self::erf).
+        erfinv Erfinv
+        /// The logarithm of the gamma function's absolute value.
+        lgamma Lgamma
+        /// The inverse hyperbolic sine.
+        asinh Asinh
+        /// The inverse hyperbolic cosine.
+        acosh Acosh
+        /// The inverse hyperbolic tangent.
+        atanh Atanh
         /// `1 / (1 + exp(-x))`.
         sigmoid Sigmoid
     }

@@ -1,7 +1,7 @@
-//! Gathers and scatters, whose indices are a tensor. An index out of range fails the launch.
+//! Gathers, searches and slices whose indices are a tensor. An index out of range fails the launch.
 
 use crate::base::{DType, Dim};
-use crate::graph::{CheckKind, Mistake, Op, Operand, Recorded, Tensor, Term};
+use crate::graph::{CheckKind, Mistake, Op, Operand, Recorded, Tensor, Term, View};
 
 impl<'g> Tensor<'g> {
     /// The slices along `axis` that `indices` names. The axis is replaced by all axes of `indices`,
@@ -25,46 +25,44 @@ impl<'g> Tensor<'g> {
             let axis = self.axis(axis)?;
             let indices = self.graph().own(indices)?;
             let data = self.cropped_to(indices, Some(axis))?;
-            data.gather_unchecked(axis, indices.checked_index(self.dims()?[axis], None)?)
+            data.gather_unchecked(axis, indices.checked_index(self.dims()?[axis], None)?.shared_along(axis)?)
         })
     }
 
-    /// Adds each of `values` at the place that [`gather`](Self::gather) would take it from.
-    /// The order of the additions is fixed.
+    /// For each of `values`, the `i64` position at which it would be inserted into this tensor's last axis, which is in
+    /// ascending order. That is before equal elements, or after them if `right` is set.
+    ///
+    /// This tensor has one axis, or else the other axes of `values`.
     #[track_caller]
-    pub fn scatter_add(self, axis: impl Dim, indices: Self, values: Self) -> Self {
-        self.graph().call("scatter_add", || {
+    #[doc(alias = "bucketize")]
+    pub fn searchsorted(self, values: impl Operand<'g>, right: bool) -> Self {
+        let graph = self.graph();
+        let values = Term::of(values);
+        graph.call("searchsorted", || {
+            let axis = self.axis(-1)?;
             let dims = self.dims()?;
-            let axis = self.axis(axis)?;
-            let indices = self.graph().own(indices)?;
-            let reached = self.cropped_to(indices, Some(axis))?.dims()?;
-            let dtype = self.dtype_with(values)?;
-            let values = values.cropped_to(indices, None)?.cast(dtype.wide());
-            let mut sums = values.scatter_add_zeros(axis, indices.checked_index(dims[axis], None)?, dims[axis])?;
-            for (axis, (size, reached)) in dims.iter().zip(reached).enumerate() {
-                sums = sums.pad(axis, 0, size - reached, 0);
+            let dtype = Term::of(self).common_dtype(values);
+            let values = values.to(graph, dtype)?;
+            let found = values.dims()?;
+            if axis > 0 && (found.len() != dims.len() || found[..axis] != dims[..axis]) {
+                return Err(Mistake::shape(format!("values that differ from {dims:?} only on the last axis"), &found));
             }
-            Ok((self + sums).cast(dtype))
+            self.cast(dtype)
+                .binary_search(if axis == 0 { values.flatten(0) } else { values }, right)?
+                .reshape_to(&found)
         })
     }
 
-    /// Adds slice `i` of `values` to slice `indices[i]` along `axis`. The order of the additions is fixed.
-    #[track_caller]
-    pub fn index_add(self, axis: impl Dim, indices: Self, values: Self) -> Self {
-        self.graph().call("index_add", || {
-            let mut dims = self.dims()?;
-            let axis = self.axis(axis)?;
-            let indices = self.graph().own(indices)?;
-            let size = std::mem::replace(&mut dims[axis], indices.numel());
-            if indices.ndim() > 1 {
-                return Err(Mistake::shape("indices with one axis", &indices.dims()?));
-            }
-            let dtype = self.dtype_with(values)?;
-            if values.dims()? != dims {
-                return Err(Mistake::shape(format!("values of shape {dims:?}"), &values.dims()?));
-            }
-            let indices = indices.checked_index(size, None)?.flatten(0);
-            Ok((self + values.cast(dtype.wide()).scatter_add_zeros(axis, indices, size)?).cast(dtype))
+    /// How many elements of each sorted lane of the last axis come before each of `values`. NaN counts as largest.
+    pub(super) fn binary_search(self, values: Self, right: bool) -> Recorded<Self> {
+        let axis = self.axis(-1)?;
+        let size = self.size(axis);
+        let none = self.graph().zeros(DType::I64, values.shape());
+        (0..usize::BITS - size.leading_zeros()).rev().try_fold(none, |found, bit| {
+            let candidate = (found + (1_i64 << bit)).minimum(size as i64);
+            let last = self.gather_unchecked(axis, candidate - 1)?;
+            let is_before = if right { last.le(values) } else { last.lt(values) };
+            Ok((is_before | values.isnan()).if_else(candidate, found))
         })
     }
 
@@ -133,12 +131,24 @@ impl<'g> Tensor<'g> {
         self.graph().apply(Op::Gather { axis }, &[self, indices])
     }
 
-    fn dtype_with(self, values: Self) -> Recorded<DType> {
+    /// These indices as one list, if they are a broadcast of one along `axis`. A scatter by a list is far faster.
+    pub(super) fn shared_along(self, axis: usize) -> Recorded<Self> {
+        let source = {
+            let dag = &self.graph().state.borrow().trace.dag;
+            let id = self.id()?;
+            if dag[id].op == Op::View(View::Broadcast) { dag.operand(id) } else { id }
+        };
+        let source = Self::new(self.graph(), source);
+        let is_list = source.numel() == self.size(axis) && source.size(axis) == self.size(axis);
+        Ok(if is_list && source.numel() < self.numel() { source.flatten(0) } else { self })
+    }
+
+    pub(super) fn dtype_with(self, values: Self) -> Recorded<DType> {
         self.graph().joined_dtype(self.dtype(), self.graph().own(values)?.dtype())
     }
 
     /// Slices this tensor, from index 0, to the shape of `indices` on every axis but `except`.
-    fn cropped_to(self, indices: Self, except: Option<usize>) -> Recorded<Self> {
+    pub(super) fn cropped_to(self, indices: Self, except: Option<usize>) -> Recorded<Self> {
         let dims = self.dims()?;
         let wanted = indices.dims()?;
         let mut axes = (0..dims.len()).filter(|&axis| Some(axis) != except);

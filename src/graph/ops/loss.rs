@@ -39,12 +39,7 @@ impl<'g> Tensor<'g> {
         let logits = self.expect_float()?.cast(self.dtype().wide());
         let dims = logits.dims()?;
         let axis = logits.axis(-1)?;
-        let found = graph.own(labels)?.dims()?;
-        if *found != dims[..axis] {
-            let mistake = Mistake::shape(format!("labels of shape {:?} for logits {dims:?}", &dims[..axis]), &found);
-            return Err(mistake.advise("put the classes on the last axis, and give one integer for each row"));
-        }
-        let labels = labels.checked_index(dims[axis], Some(ignored))?.unsqueeze(-1);
+        let labels = logits.checked_labels(labels, ignored)?;
         let (shifted, total) = logits.softmax_terms(axis)?;
         // A masked sum, unlike a gather, stays in the kernel that computes the softmax.
         let at_label = |values: Self| Ok(labels.eq(logits.positions(axis)?).if_else(values, 0).sum_keepdim(axis));
@@ -79,6 +74,75 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn l1_loss(self, target: impl Operand<'g>) -> Self {
         self.graph().call("l1_loss", || self.mean_loss(target, |x, target| (x - target).abs()))
+    }
+
+    /// The mean of half the squared difference from `target` where that is within `delta`. Beyond it, the loss grows with
+    /// a slope of `delta`.
+    #[track_caller]
+    pub fn huber_loss(self, target: impl Operand<'g>, delta: impl Operand<'g>) -> Self {
+        self.graph().call("huber_loss", || match Term::of(delta).literal() {
+            Some(delta) if delta.is_nan() || delta <= 0.0 => {
+                Err(Mistake::argument(format!("delta is {delta}, not positive")))
+            }
+            _ => self.mean_loss(target, |x, target| (x - target).huber(Term::of(delta))),
+        })
+    }
+
+    /// [`huber_loss`](Self::huber_loss) divided by `beta`, its delta. With a `beta` of 0 it is [`l1_loss`](Self::l1_loss).
+    #[track_caller]
+    pub fn smooth_l1_loss(self, target: impl Operand<'g>, beta: f64) -> Self {
+        self.graph().call("smooth_l1_loss", || match beta {
+            0.0 => Ok(self.l1_loss(target)),
+            0.0.. => Ok(self.huber_loss(target, beta) / beta),
+            _ => Err(Mistake::argument(format!("beta is {beta}, not 0 or more"))),
+        })
+    }
+
+    /// The Huber loss of each of these differences.
+    pub(crate) fn huber(self, delta: Term<'g>) -> Self {
+        let size = self.abs();
+        let within = size.clamp_max(delta);
+        size.lt(delta).if_else(0.5 * self.square(), (size - 0.5 * within) * delta)
+    }
+
+    /// The mean of `target * (log(target) - x)`, for log-probabilities `x` and probabilities `target`. A target of 0 adds
+    /// nothing. As in PyTorch, the mean is over all elements; the KL divergence itself is
+    /// [`kl_div_batchmean`](Self::kl_div_batchmean).
+    #[track_caller]
+    pub fn kl_div(self, target: impl Operand<'g>) -> Self {
+        self.graph().call("kl_div", || {
+            self.mean_loss(target, |x, target| target.xlogy(target) - target * (target.eq(0) & x.isinf()).if_else(0, x))
+        })
+    }
+
+    /// The terms of [`kl_div`](Self::kl_div), summed and divided by the size of the first axis.
+    #[track_caller]
+    pub fn kl_div_batchmean(self, target: impl Operand<'g>) -> Self {
+        self.graph().call("kl_div", || Ok(self.kl_div(target) * self.dims()?.iter().skip(1).product::<usize>() as f64))
+    }
+
+    /// The mean of minus these log-probabilities at `labels`. Shapes and labels of -100 are as for
+    /// [`cross_entropy`](Self::cross_entropy), which is this loss of a [`log_softmax`](Self::log_softmax).
+    #[track_caller]
+    pub fn nll_loss(self, labels: Self) -> Self {
+        self.graph().call("nll_loss", || {
+            let log_probs = self.expect_float()?.cast(self.dtype().wide());
+            let labels = log_probs.checked_labels(labels, IGNORED)?;
+            let losses = labels.eq(log_probs.positions(self.axis(-1)?)?).if_else(-log_probs, 0).sum(-1);
+            Ok(losses.sum_all() / labels.ne(IGNORED).sum_all().cast(losses.dtype()))
+        })
+    }
+
+    /// The labels for these scores of classes, with a class axis of size 1.
+    fn checked_labels(self, labels: Self, ignored: i64) -> Recorded<Self> {
+        let dims = self.dims()?;
+        let axis = self.axis(-1)?;
+        let found = self.graph().own(labels)?.dims()?;
+        if *found != dims[..axis] {
+            let mistake = Mistake::shape(format!("labels of shape {:?} for logits {dims:?}", &dims[..axis]), &found);
+            return Err(mistake.advise("put the classes on the last axis, and give one integer for each row"));
+        }
+        Ok(labels.checked_index(dims[axis], Some(ignored))?.unsqueeze(-1))
     }
 
     /// The mean cross-entropy of these probabilities against `target`. As in PyTorch, each

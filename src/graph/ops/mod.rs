@@ -4,17 +4,24 @@
 
 mod activation;
 mod create;
+mod cumulative;
+mod einsum;
 mod elementwise;
 mod index;
 mod join;
 mod loss;
 mod moments;
+mod multi_index;
 mod operators;
+mod piecewise;
 mod pool;
 mod random;
+mod rearrange;
 mod reduce;
 mod resize;
 mod sample;
+mod scatter;
+mod special;
 mod view;
 
 pub(crate) use activation::GELU_TANH;

@@ -5,6 +5,7 @@ use crate::graph::{Mistake, Moments, Op, Recorded, Reduce, Tensor};
 
 /// The fewest elements of a row that keep a warp busy.
 const LONG_ROW: usize = 32;
+const MAX_UNROLLED_FACTORS: usize = 8;
 
 /// Defines the three forms of a reduction from a function that keeps the reduced axes.
 macro_rules! reductions {
@@ -39,6 +40,8 @@ impl<'g> Tensor<'g> {
     reductions! {
         /// The sum. Integers and booleans give `i64`.
         sum sum_keepdim sum_all = Self::reduce_sum;
+        /// The product. Integers and booleans give `i64`. The gradient is right at zeros too.
+        prod prod_keepdim prod_all = |x, axes| x.in_accumulator_type(|x| x.reduce_product(axes));
         /// The mean of floats.
         mean mean_keepdim mean_all = |x, axes| x.widened(|x| Ok(x.reduce_sum(axes)? / x.reduced_count(axes)? as f64));
         /// The maximum, or NaN if any element is. Equal maxima share the gradient.
@@ -63,6 +66,29 @@ impl<'g> Tensor<'g> {
         any any_keepdim any_all = |x, axes| Ok(x.cast(DType::Bool).reduce_sum(axes)?.gt(0));
         /// Whether every element is non-zero.
         all all_keepdim all_all = |x, axes| Ok(x.logical_not().reduce_sum(axes)?.eq(0));
+    }
+
+    /// The `p`-norm of floats over `axes`, which are removed. `p` may be infinite or negative, and 0 counts the elements
+    /// that are not zero. A norm of 0 has a gradient of 0.
+    #[track_caller]
+    #[doc(alias = "vector_norm")]
+    pub fn norm(self, p: f64, axes: impl Dims) -> Self {
+        self.graph().call("norm", || {
+            let axes = self.distinct_axes(axes)?;
+            self.norm_keepdim(p, &axes[..]).reshape_to(&self.shape_without(&axes)?)
+        })
+    }
+
+    /// [`norm`](Self::norm), keeping each axis with size 1.
+    #[track_caller]
+    pub fn norm_keepdim(self, p: f64, axes: impl Dims) -> Self {
+        self.graph().call("norm", || self.widened(|x| x.vector_norm(p, &x.distinct_axes(axes)?)))
+    }
+
+    /// [`norm`](Self::norm) over every axis.
+    #[track_caller]
+    pub fn norm_all(self, p: f64) -> Self {
+        self.norm(p, Vec::from_iter(0..self.ndim()))
     }
 
     /// The maximum of all elements: PyTorch's `max()`.
@@ -122,6 +148,31 @@ impl<'g> Tensor<'g> {
         self.in_accumulator_type(|x| x.reduce(Reduce::Sum, axes))
     }
 
+    /// A few factors are multiplied out, which fuses. More are the last element of a running product.
+    fn reduce_product(self, axes: &[usize]) -> Recorded<Self> {
+        axes.iter().try_fold(self, |x, &axis| match x.size(axis) {
+            0 => Ok(x.sum_keepdim(axis) + 1),
+            size @ ..=MAX_UNROLLED_FACTORS => {
+                Ok((1..size).fold(x.narrow(axis, 0, 1), |all, i| all * x.narrow(axis, i, 1)))
+            }
+            _ => Ok(x.cumprod(axis).slice(axis, -1..)),
+        })
+    }
+
+    fn vector_norm(self, p: f64, axes: &[usize]) -> Recorded<Self> {
+        // A zero is kept away from powers whose slope is infinite there.
+        let power = |x: Self, exponent: f64| x.eq(0).if_else(0_f64.powf(exponent), x.eq(0).if_else(1, x).pow(exponent));
+        Ok(match p {
+            _ if p.is_nan() => return Err(Mistake::argument("`p` is NaN")),
+            f64::INFINITY => self.abs().min_or_max(Reduce::Max, axes)?,
+            f64::NEG_INFINITY => self.abs().min_or_max(Reduce::Min, axes)?,
+            0.0 => self.ne(0).reduce_sum(axes)?.cast(self.dtype()),
+            1.0 => self.abs().reduce_sum(axes)?,
+            2.0 => power(self.square().reduce_sum(axes)?, 0.5),
+            _ => power(power(self.abs(), p).reduce_sum(axes)?, 1.0 / p),
+        })
+    }
+
     fn reduced_count(self, axes: &[usize]) -> Recorded<usize> {
         self.inspect(|node| axes.iter().map(|&axis| node.shape[axis]).product())
     }
@@ -172,8 +223,12 @@ impl<'g> Tensor<'g> {
     }
 
     fn reduce_and_squeeze(self, axes: &[usize], body: KeepdimFn<'g>) -> Recorded<Self> {
-        let dims = self.dims()?;
-        let kept: Shape = (0..dims.len()).filter(|axis| !axes.contains(axis)).map(|axis| dims[axis]).collect();
+        let kept = self.shape_without(axes)?;
         body(self, axes)?.reshape_to(&kept)
+    }
+
+    fn shape_without(self, axes: &[usize]) -> Recorded<Shape> {
+        let dims = self.dims()?;
+        Ok((0..dims.len()).filter(|axis| !axes.contains(axis)).map(|axis| dims[axis]).collect())
     }
 }

@@ -65,18 +65,14 @@ impl Tensor<'_> {
             let weights = self.checked_weights(1)?;
             let axis = self.axis(-1)?;
             let mut shape = self.dims()?;
-            let size = std::mem::replace(&mut shape[axis], count) as i64;
+            shape[axis] = count;
             // The CDF is in integers, whose sums are exact in any order, so a weight of 0 is never drawn.
             let scaled = weights / weights.amax_keepdim(axis);
             let cdf = (scaled / scaled.sum_keepdim(axis) * (1_i64 << 52)).ceil().cast(DType::I64).cumsum(axis);
             let total = cdf.slice(axis, -1..);
             let drawn =
                 (graph.uniform(DType::F64, &shape[..]) * total.cast(DType::F64)).cast(DType::I64).minimum(total - 1);
-            // A binary search for the number of CDF entries at or below the draw. A gather past the end is clamped.
-            (0..size.ilog2() + 1).rev().try_fold(graph.zeros(DType::I64, &shape[..]), |found, bit| {
-                let candidate = found + (1_i64 << bit);
-                Ok(cdf.gather_unchecked(axis, candidate - 1)?.le(drawn).if_else(candidate, found))
-            })
+            cdf.binary_search(drawn, true)
         })
     }
 

@@ -105,8 +105,8 @@ pub(super) struct ProfileSummary {
 #[derive(Clone, Debug, Default, Serialize)]
 pub(super) struct ReportNode {
     pub id: usize,
-    /// The keyword of a statement, or `upload`, `map`, `row`, `column`, `pack`, `matmul`, `cumsum`, `sort`,
-    /// `scatter_add`, `report` or `commit`.
+    /// The keyword of a statement, or `upload`, `map`, `row`, `column`, `pack`, `matmul`, `sort`, the keyword of a
+    /// scan or a scatter, `report` or `commit`.
     pub kind: &'static str,
     pub title: String,
     /// The scope that most of its ops come from, outermost first.

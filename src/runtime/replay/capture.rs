@@ -8,7 +8,7 @@ use super::ring::{self, Frame, Ring};
 use crate::backend::{Bindings, Memory, Place, Span, cuda, nvtx};
 use crate::base::{Error, Result, Site};
 use crate::compile::{self, Machine, Plan, Target};
-use crate::graph::{Graph, Port, Role, Trace, Variable, is_reserved};
+use crate::graph::{Graph, Port, Role, Trace, Variable, is_reserved, printed_label};
 use crate::runtime::checkpoint::{LoadTarget, PendingTensors};
 use crate::runtime::ranks::ProcessGroup;
 use crate::runtime::variables::StoredVariable;
@@ -162,6 +162,7 @@ impl Engine {
         let output_numbers = Arc::new(plan.trace.outputs.iter().map(|(port, _)| port.name.clone()).zip(0..).collect());
         let label = format!("step {} on {}, captured at {}", builds.step_count, self.device(), Site::caller());
         let label = format!("{label}, with {}", describe_ports(&plan.trace)).into();
+        let has_prints = plan.trace.outputs.iter().any(|(port, _)| printed_label(&port.name).is_some());
         Ok(Step::new(
             self.clone(),
             Ring {
@@ -171,6 +172,7 @@ impl Engine {
                 frames,
                 program,
                 has_collectives: group.is_some(),
+                has_prints,
                 label,
             },
         ))

@@ -5,11 +5,13 @@
 //! - `ring`: a step's frames, one for each launch in flight
 //! - `step`: `Step`, which fills the next frame and launches it
 //! - `queue`: the engine's launches in flight, and what happens when one fails
+//! - `prints`: shows what a launch has printed
 //! - `run`: `Run`, the results of one launch
 //! - `step_cache`: `StepCache`, an LRU cache of steps for varying shapes
 
 mod capture;
 mod initial_values;
+mod prints;
 mod queue;
 mod ring;
 mod run;

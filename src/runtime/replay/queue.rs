@@ -190,6 +190,11 @@ impl LaunchQueue {
     fn retire_first(&mut self) {
         let Some(InFlight { number, ring, frame, outcome, tensors }) = self.in_flight.pop_front() else { return };
         self.group.iter().for_each(|group| group.retire(number));
+        if ring.has_prints && self.failure.is_none() {
+            // SAFETY: the launch has finished, and its frame is not handed out while we hold the queue.
+            let shown = unsafe { ring.show_prints(frame, number, &*self.backend) };
+            shown.unwrap_or_else(|error| tracing::error!(%error, "a launch's prints could not be read"));
+        }
         // SAFETY: the launch has finished, and its frame is not handed out while we hold the queue.
         let result = match (&self.failure, unsafe { ring.failed_check(frame) }) {
             (Some(failure), _) => {

@@ -31,6 +31,7 @@ pub(in crate::runtime) struct Ring {
     pub frames: Vec<Frame>,
     pub program: Arc<dyn Program>,
     pub has_collectives: bool,
+    pub has_prints: bool,
     /// The step's name in the report of a fatal signal.
     pub label: Arc<str>,
 }
@@ -108,7 +109,7 @@ pub(in crate::runtime) struct SavedFeeds {
 impl Frame {
     /// # Safety
     /// Nothing writes the frame.
-    unsafe fn read_port(&self, port: &Port, delivery: Delivery, backend: &dyn Backend) -> Result<Vec<u8>> {
+    pub(super) unsafe fn read_port(&self, port: &Port, delivery: Delivery, backend: &dyn Backend) -> Result<Vec<u8>> {
         let mut bytes = zeroed_bytes(port.bytes())?;
         // SAFETY: passed on from the caller.
         unsafe { backend.read(&self.bindings.io_span(delivery, port.bytes()), &mut bytes)? };

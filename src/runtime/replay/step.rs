@@ -305,6 +305,9 @@ impl Drop for Step {
         if self.has_async_feeds {
             _ = self.engine.backend().wait_for_feeds();
         }
+        if self.ring.has_prints {
+            _ = self.engine.queue_after(self.last_launches.iter().copied().max().unwrap_or(0));
+        }
         _ = self.engine.queue().map(|mut queue| queue.remove_step(self.ring.step));
     }
 }

@@ -7,10 +7,10 @@
 
 mod attention;
 mod conv;
-mod cumsum;
 mod custom;
 pub(super) mod gemm;
 mod im2col;
+mod scan;
 mod scatter;
 mod sort;
 
@@ -92,7 +92,7 @@ pub(super) unsafe fn run(op: &OpWork, args: &[CpuArg], addresses: &[usize], cont
             }
             OpWork::Collective(bucket) => context.mailbox.expect("a plan with collectives has ranks").run(bucket, args),
             OpWork::Conv(kernel) => typed!(floats kernel.dtype, conv::run(kernel, kernel.args(addresses), context)),
-            OpWork::Cumsum(kernel) => typed!(numbers kernel.dtype, cumsum::run(kernel, kernel.args(addresses))),
+            OpWork::Scan(kernel) => typed!(numbers kernel.dtype, scan::run(kernel, kernel.args(addresses))),
             // A user's code is spared the values that a check has refused.
             OpWork::Custom(_) if context.has_failed => {}
             OpWork::Custom(call) => custom::run(call, addresses)?,

@@ -1,14 +1,15 @@
-//! Scatter-add, in the order of the values.
+//! Scatters, in the order of the values.
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use crate::backend::cpu::math::Numeric;
 use crate::compile::{ScatterArgs, ScatterKernel};
+use crate::graph::Fold;
 
 /// # Safety
 /// See [the module above](super).
 pub(super) unsafe fn run<T: Numeric>(kernel: &ScatterKernel, args: ScatterArgs<usize>) {
-    let ScatterKernel { lanes, size, shared_indices, compensated, .. } = *kernel;
+    let ScatterKernel { fold, dtype, lanes, size, shared_indices, compensated, .. } = *kernel;
     // One index stands for `width` neighbouring values.
     let width = if shared_indices { lanes.inner } else { 1 };
     let index_count = if shared_indices { lanes.len } else { lanes.elements() };
@@ -24,7 +25,7 @@ pub(super) unsafe fn run<T: Numeric>(kernel: &ScatterKernel, args: ScatterArgs<u
     } else {
         &mut []
     };
-    sums.fill(T::from_i64(0));
+    sums.fill(T::from_value(fold.identity(dtype)));
     excesses.fill(T::from_i64(0));
     for ((number, terms), &index) in values.chunks_exact(width).enumerate().zip(indices.iter().cycle()) {
         if (0..size as i64).contains(&index) {
@@ -34,8 +35,10 @@ pub(super) unsafe fn run<T: Numeric>(kernel: &ScatterKernel, args: ScatterArgs<u
             let row = sums[start..][..width].iter_mut().zip(terms);
             if compensated {
                 row.zip(&mut excesses[start..]).for_each(|((sum, &term), excess)| add_compensated(sum, excess, term));
-            } else {
+            } else if fold == Fold::Sum {
                 row.for_each(|(sum, &term)| *sum = sum.plus(term));
+            } else {
+                row.for_each(|(folded, &term)| *folded = folded.fold(fold, term));
             }
         }
     }
