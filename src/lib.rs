@@ -61,6 +61,7 @@ pub use graph::{
     CustomInput, CustomOp, CustomOutput, Grads, Graph, Init, Kernel, Mode, Operand, Port, Precision, Reduction, Table,
     Tensor, Var, Wrt,
 };
+pub use graph::{GridPadding, Interpolation};
 pub use half::{bf16, f16};
 pub use runtime::{
     After, Config, Device, DeviceTensor, Diagnosis, Engine, Execution, LoadOptions, LoadReport, MemoryUse, Pinned,

@@ -21,6 +21,8 @@ pub(crate) enum Mistake {
         advice: Option<String>,
     },
     Argument(String),
+    /// A form of an ONNX operator that its operands' values reveal, and that is not supported.
+    Unsupported(String),
     EmptyReduction,
     SizeOverflow(Vec<usize>),
     /// An operand belongs to another graph.
@@ -74,6 +76,7 @@ impl Mistake {
             Self::Shape { expected, found, advice } => Error::ShapeMismatch { what, expected, found, advice, at },
             Self::DType { expected, found, advice } => Error::DTypeMismatch { what, expected, found, advice, at },
             Self::Argument(reason) => Error::InvalidArgument { what, reason, at },
+            Self::Unsupported(form) => Error::Unsupported { path: at.file().into(), missing: vec![form] },
             Self::EmptyReduction => Error::EmptyReduction { what, at },
             Self::SizeOverflow(shape) => Error::SizeOverflow { what, shape, at },
             Self::Foreign => Error::ForeignTensor { what, at },

@@ -43,6 +43,8 @@ pub use operand::Operand;
 pub(crate) use operand::Term;
 pub(crate) use ops::{GELU_TANH, IGNORED, Moments, Pooling};
 pub(crate) use print::printed_label;
+pub use ops::{GridPadding, Interpolation};
+pub(crate) use ops::{PadMode, ResizeFilter, Resizing, Taps};
 pub use record::Graph;
 pub(crate) use record::MAX_CHECKS;
 pub(crate) use settings::{Setting, SettingReader};

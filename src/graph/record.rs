@@ -53,6 +53,8 @@ pub(super) struct GraphState {
     /// For each `set` in an open `when` block, the variable and its previous value.
     pub overwritten: Vec<(usize, NodeId)>,
     pub random_streams: u32,
+    /// The size of the tables of all resizings so far.
+    pub tap_count: usize,
     pub recomputed: RecomputeLog,
     /// The rule of each [`Op::WithGrad`].
     pub custom_rules: HashMap<NodeId, CustomRule>,

@@ -32,7 +32,7 @@ impl ConvSettings {
         } else {
             (self.outputs, self.inputs)
         };
-        Ok([&[leading, trailing / groups], &per_axis("kernel", &self.kernel, rank, 1)?[2 - rank..]].concat())
+        Ok([vec![leading, trailing / groups], per_axis("kernel", &self.kernel, rank, 1)?].concat())
     }
 
     #[track_caller]
@@ -140,7 +140,7 @@ macro_rules! layers {
                 self.0.parameters.record(stringify!($call), graph, || {
                     self.0.parameters.expect_dtype(input)?;
                     let convolved = self.0.options.apply(input, self.weight(graph).get())?;
-                    let per_channel = |bias: Var<'g>| bias.get().cast(convolved.dtype()).reshape(&[-1, 1, 1][..=$rank]);
+                    let per_channel = |bias: Var<'g>| bias.get().cast(convolved.dtype()).reshape(&[-1, 1, 1, 1][..=$rank]);
                     Ok(self.bias(graph).map_or(convolved, |bias| convolved + per_channel(bias)))
                 })
             }
@@ -161,8 +161,12 @@ layers! {
     /// assert_eq!(features.shape(), [16, 24, 16, 16]);
     /// ```
     Conv2d conv2d 2;
+    /// A convolution over `[batch, inputs, depth, height, width]`.
+    Conv3d conv3d 3;
     /// A transposed convolution over `[batch, inputs, length]`.
     ConvTranspose1d conv_transpose1d 1 transposed;
     /// A transposed convolution over `[batch, inputs, height, width]`.
     ConvTranspose2d conv_transpose2d 2 transposed;
+    /// A transposed convolution over `[batch, inputs, depth, height, width]`.
+    ConvTranspose3d conv_transpose3d 3 transposed;
 }

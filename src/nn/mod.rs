@@ -17,21 +17,23 @@ mod pool;
 mod recurrent;
 mod rotary;
 mod sequential;
+mod upsample;
 
 pub use attention::Attention;
 pub use channel_norm::{BatchNorm, GroupNorm};
 pub(crate) use channel_norm::{moments, standardised};
-pub use conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
+pub use conv::{Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d};
 pub use cross_entropy::CrossEntropy;
 pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use linear::Linear;
 pub use norm::{LayerNorm, RmsNorm};
 pub use parameters::Parameter;
-pub use pool::{AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d};
+pub use pool::{AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d};
 pub use recurrent::{Gru, Lstm};
 pub use rotary::Rotary;
 pub use sequential::Sequential;
+pub use upsample::Upsample;
 
 use crate::graph::Tensor;
 

@@ -69,6 +69,12 @@ macro_rules! both_kinds {
                     self.options.counts_padding = false;
                     self
                 }
+
+                /// Divides each window's sum by this number, and not by the size of the window.
+                pub fn divisor_override(mut self, divisor: i64) -> Self {
+                    self.options.divisor = Some(divisor);
+                    self
+                }
             }
         }
     )*};
@@ -77,4 +83,5 @@ macro_rules! both_kinds {
 both_kinds! {
     1: MaxPool1d max_pool1d, AvgPool1d avg_pool1d;
     2: MaxPool2d max_pool2d, AvgPool2d avg_pool2d;
+    3: MaxPool3d max_pool3d, AvgPool3d avg_pool3d;
 }

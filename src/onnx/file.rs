@@ -78,6 +78,8 @@ pub(super) struct OnnxNode {
     pub scope: String,
     pub site: Site,
     pub gradient_stop: Option<GradientStop>,
+    /// Whether the file names PyTorch as its producer.
+    pub is_from_pytorch: bool,
     /// Whether the node came from the `forward` of a `torch.autograd.Function`.
     pub is_in_autograd_function: bool,
 }

@@ -317,6 +317,7 @@ impl ModelReader<'_> {
             scope,
             site,
             gradient_stop,
+            is_from_pytorch: self.file.is_from_pytorch,
             is_in_autograd_function: provenance::is_in_autograd_function(&metadata),
         };
         budget.for_each_bytes(message, 5, |attribute| {

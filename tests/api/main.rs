@@ -25,6 +25,7 @@ mod hazards;
 mod host_values;
 mod idx;
 mod indexing;
+mod images;
 mod interop;
 mod large_kernels;
 mod layering;

@@ -4,7 +4,9 @@
 //! silently ignored.
 
 mod attention;
+mod conv;
 mod elementwise;
+mod image;
 mod index;
 mod linear;
 mod loss;
@@ -12,6 +14,7 @@ mod norm;
 mod operator;
 mod pool;
 mod reduce;
+mod resize;
 mod sequence;
 mod shape;
 mod source;
@@ -37,13 +40,16 @@ pub(super) fn find(name: &str) -> Option<&'static Operator> {
     static ALL: LazyLock<HashMap<&str, &Operator>> = LazyLock::new(|| {
         let topics = [
             attention::OPERATORS,
+            conv::OPERATORS,
             elementwise::OPERATORS,
+            image::OPERATORS,
             index::OPERATORS,
             linear::OPERATORS,
             loss::OPERATORS,
             norm::OPERATORS,
             pool::OPERATORS,
             reduce::OPERATORS,
+            resize::OPERATORS,
             sequence::OPERATORS,
             shape::OPERATORS,
             source::OPERATORS,

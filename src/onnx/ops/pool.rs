@@ -23,11 +23,16 @@ pub(super) const OPERATORS: &[Operator] = &[
         mean,
     )
     .with_choices(AUTO_PAD),
-    op("GlobalAveragePool", &[Data], &[], |c| match c.float_input(0)? {
-        x if x.ndim() < 2 => Err(Mistake::shape("a batch and channels", &x.dims()?)),
-        x => one(x.mean_keepdim(Vec::from_iter(2..x.ndim()))),
-    }),
+    op("GlobalAveragePool", &[Data], &[], |c| one(c.float_input(0)?.mean_keepdim(spatial_axes(c)?))),
+    op("GlobalMaxPool", &[Data], &[], |c| one(c.input(0)?.amax_keepdim(spatial_axes(c)?))),
 ];
+
+fn spatial_axes(c: &NodeContext<'_, '_>) -> Recorded<Vec<usize>> {
+    match c.dtype_and_shape(0)?.1 {
+        dims if dims.len() < 2 => Err(Mistake::shape("a batch and channels", &dims)),
+        dims => Ok(Vec::from_iter(2..dims.len())),
+    }
+}
 
 /// The windows along each axis, and the equivalent built-in pool if there is one.
 fn windows(c: &NodeContext<'_, '_>) -> Recorded<(Vec<AxisWindows>, Option<Pooling>)> {
@@ -46,7 +51,7 @@ fn windows(c: &NodeContext<'_, '_>) -> Recorded<(Vec<AxisWindows>, Option<Poolin
             per_axis(|axis| axis.before),
         )
     };
-    let fits = dtype.is_float() && axes.len() <= 2 && axes.iter().all(is_plain);
+    let fits = dtype.is_float() && axes.len() <= 3 && axes.iter().all(is_plain);
     Ok((axes, fits.then_some(native)))
 }
 
@@ -70,10 +75,16 @@ fn max<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let (axes, native) = windows(c)?;
     let mut x = c.input(0)?;
     let graph = c.graph;
-    if let Some(native) = native.filter(|_| !c.node.has_output(1)) {
-        return one(native.max(x)?);
+    let is_column_major = c.flag("storage_order", false)?;
+    let mut indices = indices(x, is_column_major)?;
+    if let Some(native) = native.filter(|_| !is_column_major || !c.node.has_output(1)) {
+        let mut outputs = vec![native.max(x)?];
+        if c.node.has_output(1) {
+            let plane_starts = (2..x.ndim()).fold(indices, |indices, axis| indices.narrow(axis, 0, 1));
+            outputs.push(plane_starts + native.argmax(x)?);
+        }
+        return Ok(outputs);
     }
-    let mut indices = indices(x, c.flag("storage_order", false)?)?;
     let lowest = graph.literal(extreme_value(x.dtype(), false), x.dtype(), &[])?;
     // From the last axis to the first, so that the first of equal maxima wins.
     for (axis, windows) in axes.into_iter().enumerate().rev().map(|(index, windows)| (2 + index, windows)) {

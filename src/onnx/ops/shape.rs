@@ -3,7 +3,7 @@
 use super::InputUse::{Copied, Data, DecidesShape, NoGradient, Variadic};
 use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::{DType, Value, shape};
-use crate::graph::{Mistake, Recorded, Tensor};
+use crate::graph::{Mistake, PadMode, Recorded, Tensor};
 use crate::onnx::call::missing_attribute;
 use crate::onnx::file::GradientStop;
 
@@ -75,7 +75,7 @@ pub(super) fn within_max_rank(given: &[i64]) -> Recorded<&[i64]> {
 }
 
 /// Resolves axes that may count from the end. None may repeat.
-fn axes(given: &[i64], rank: usize) -> Recorded<Vec<usize>> {
+pub(super) fn axes(given: &[i64], rank: usize) -> Recorded<Vec<usize>> {
     let rank = rank as i64;
     let mut resolved = Vec::new();
     for &axis in within_max_rank(given)? {
@@ -181,20 +181,14 @@ fn pad<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
         }
         // A negative pad crops, and cropping comes before padding.
         let cropped = x.strided(axis, (-before).max(0) as usize, kept.max(0) as usize, 1)?;
-        let offset = before.max(0);
-        // Each output element's position relative to the start of `cropped`.
-        let positions = || c.graph.arange(total as usize) - offset;
         let before = before.clamp(0, total);
+        let [before, after] = [before, total - before - kept.max(0)].map(|amount| amount as usize);
         x = match mode {
             _ if total == kept => cropped,
-            "constant" => cropped.pad(axis, before as usize, (total - before - kept.max(0)) as usize, value),
-            "edge" => cropped.gather_unchecked(axis, positions().clamp(0, kept - 1))?,
-            "wrap" => cropped.gather_unchecked(axis, positions() % kept)?,
-            _ => {
-                let period = (2 * (kept - 1)).max(1);
-                let phase = positions() % period;
-                cropped.gather_unchecked(axis, phase.lt(kept).if_else(phase, -phase + period))?
-            }
+            "constant" => cropped.pad(axis, before, after, value),
+            "edge" => cropped.padded(axis, before, after, PadMode::Replicate)?,
+            "wrap" => cropped.padded(axis, before, after, PadMode::Circular)?,
+            _ => cropped.padded(axis, before, after, PadMode::Reflect)?,
         };
     }
     one(x)

@@ -20,24 +20,35 @@ pub(super) struct AxisWindows {
     pub after: i64,
 }
 
+fn checked(name: &str, given: &[i64], len: usize, min: i64) -> Recorded<Vec<i64>> {
+    if given.len() != len || given.iter().any(|value| !(min..=MAX_SPACING as i64).contains(value)) {
+        return Err(Mistake::argument(format!("{name} has to be {len} numbers from {min} to {MAX_SPACING}")));
+    }
+    Ok(given.to_vec())
+}
+
+/// An attribute of `len` numbers, each of which is at least `min`, and is that by default.
+pub(super) fn setting(c: &NodeContext<'_, '_>, name: &str, len: usize, min: i64) -> Recorded<Vec<i64>> {
+    c.ints(name)?.map_or(Ok(vec![min; len]), |given| checked(name, given, len, min))
+}
+
 impl AxisWindows {
-    /// The windows along each spatial axis of `[batch, channels, ..]`.
-    pub fn of(c: &NodeContext<'_, '_>, dims: &[usize], kernel: &[i64]) -> Recorded<Vec<Self>> {
+    /// `kernel`, if it has a size for each spatial axis of `[batch, channels, ..]`.
+    pub fn checked_kernel(dims: &[usize], kernel: &[i64]) -> Recorded<Vec<i64>> {
         let rank = kernel.len();
         if rank == 0 || dims.len() != rank + 2 {
             return Err(Mistake::shape(format!("a batch, channels and {} more axes", rank.max(1)), dims));
         }
-        let checked = |name: &str, given: &[i64], len: usize, min: i64| {
-            if given.len() != len || given.iter().any(|value| !(min..=MAX_SPACING as i64).contains(value)) {
-                return Err(Mistake::argument(format!("{name} has to be {len} numbers from {min} to {MAX_SPACING}")));
-            }
-            Ok(given.to_vec())
-        };
-        let setting = |name, len, min| c.ints(name)?.map_or(Ok(vec![min; len]), |given| checked(name, given, len, min));
-        let kernel = checked("the kernel", kernel, rank, 1)?;
-        let pads = setting("pads", 2 * rank, 0)?;
-        let strides = setting("strides", rank, 1)?;
-        let dilations = setting("dilations", rank, 1)?;
+        checked("the kernel", kernel, rank, 1)
+    }
+
+    /// The windows along each spatial axis of `[batch, channels, ..]`.
+    pub fn of(c: &NodeContext<'_, '_>, dims: &[usize], kernel: &[i64]) -> Recorded<Vec<Self>> {
+        let kernel = Self::checked_kernel(dims, kernel)?;
+        let rank = kernel.len();
+        let pads = setting(c, "pads", 2 * rank, 0)?;
+        let strides = setting(c, "strides", rank, 1)?;
+        let dilations = setting(c, "dilations", rank, 1)?;
         let padding = c.choice("auto_pad")?;
         let rounds_up = c.flag("ceil_mode", false)?;
         let windows_along = |axis: usize| {
