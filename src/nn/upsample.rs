@@ -24,14 +24,20 @@ impl Upsample {
     /// Resizes to one size, or to one for each axis after the channels, by [`Interpolation::Nearest`].
     #[track_caller]
     pub fn size(size: impl Dims) -> Self {
-        Self { options: Resizing { sizes: Some(size.to_vec_i64()), ..Resizing::default() }, created_at: Location::caller() }
+        Self {
+            options: Resizing { sizes: Some(size.to_vec_i64()), ..Resizing::default() },
+            created_at: Location::caller(),
+        }
     }
 
     /// Resizes by one factor, or by one for each axis after the channels, by [`Interpolation::Nearest`]. The sizes are
     /// rounded down. As in PyTorch, the positions follow from the factors, and not from those sizes.
     #[track_caller]
     pub fn scale_factor(factors: impl AsRef<[f64]>) -> Self {
-        Self { options: Resizing { factors: Some(factors.as_ref().to_vec()), ..Resizing::default() }, created_at: Location::caller() }
+        Self {
+            options: Resizing { factors: Some(factors.as_ref().to_vec()), ..Resizing::default() },
+            created_at: Location::caller(),
+        }
     }
 
     /// Sets how the result is computed from the elements around each position.
@@ -58,6 +64,8 @@ impl Layer for Upsample {
     #[track_caller]
     fn forward<'g>(&self, input: Tensor<'g>) -> Tensor<'g> {
         let graph = input.graph();
-        graph.attempt_for(self.created_at, "", "interpolate", || self.options.apply(input)).unwrap_or(Tensor::invalid(graph))
+        graph
+            .attempt_for(self.created_at, "", "interpolate", || self.options.apply(input))
+            .unwrap_or(Tensor::invalid(graph))
     }
 }

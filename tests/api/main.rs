@@ -44,6 +44,7 @@ mod newcomers;
 mod numerics;
 mod onnx_command;
 mod onnx_files;
+mod onnx_images;
 mod onnx_models;
 mod onnx_training;
 mod onnx_training_command;

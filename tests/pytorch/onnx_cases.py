@@ -100,7 +100,7 @@ simple("And Or Xor", lambda: pair(bool))
 simple("Max Min Sum Mean", lambda: (pair(pick(NUMBERS)) * 2)[: between(1, 3)])
 simple("CastLike", lambda: [*anything([*NUMBERS, bool]), *anything([*NUMBERS, bool, np.float16])])
 simple("Dropout", lambda: [*anything(), maybe(np.float32(0.5)), maybe(np.False_)])
-simple("GlobalAveragePool", lambda: [values(sizes(3, 5))])
+simple("GlobalAveragePool GlobalMaxPool", lambda: [values(sizes(3, 5))])
 
 
 @maker("Div Mod")
@@ -397,6 +397,58 @@ def max_pool() -> Case:
     plane, attributes = windows()
     attributes |= {"ceil_mode": None if "auto_pad" in attributes else maybe(1), "storage_order": maybe(1)}
     return [values([*sizes(2, 2), *plane])], attributes, between(1, 2)
+
+
+@maker("ConvTranspose")
+def conv_transpose() -> Case:
+    plane = sizes(1, 3)
+    groups = between(1, 2)
+    channels = groups * between(1, 2)
+    kernel = [between(1, 4) for _ in plane]
+    strides = [between(1, own) for own in kernel]
+    placements: list[dict[str, Any]] = [
+        {"pads": [between(0, 3) for _ in plane * 2], "output_padding": [between(0, own - 1) for own in strides]},
+        {"auto_pad": pick(["SAME_UPPER", "SAME_LOWER", "VALID"])},
+        {"output_shape": [size * stride + between(-2, 1) for size, stride in zip(plane, strides, strict=True)]},
+    ]
+    attributes = {"group": groups, "strides": strides, "dilations": maybe([between(1, 2) for _ in plane])}
+    inputs = [values([between(1, 2), channels, *plane]), values([channels, 2, *kernel]), maybe(values([2 * groups]))]
+    return inputs, attributes | pick(placements), 1
+
+
+@maker("Resize")
+def resize() -> Case:
+    shape = [*sizes(2, 2), between(2, 9), between(2, 9)]
+    mode = pick(["nearest", "linear", "cubic"])
+    transformation = pick(["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "asymmetric", "align_corners"])
+    attributes: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": transformation}
+    # These scales are exact, since onnxruntime's rounding otherwise decides ties.
+    scales = np.float32([1, 1, *random.choices([0.5, 2, 4] if mode == "nearest" else [0.5, 0.7, 1.3, 2, 3], k=2)])
+    if mode == "nearest":
+        attributes["nearest_mode"] = pick(["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
+    if mode == "cubic":
+        attributes |= {"cubic_coeff_a": maybe(-0.5), "exclude_outside": maybe(1)}
+    if transformation == "align_corners" or (mode != "nearest" and flag()):
+        return [values(shape) + 9, None, None, ints([*shape[:2], pick([2, 3, 5]), pick([9, 17])])], attributes, 1
+    return [values(shape) + 9, None, scales], attributes, 1
+
+
+@maker("GridSample")
+def grid_sample() -> Case:
+    plane = [between(2, 5) for _ in range(between(2, 3))]
+    points = np.random.uniform(-2, 2, [2, *sizes(len(plane), len(plane)), len(plane)])
+    mode = pick(["linear", "nearest", "cubic"])
+    # Next to zeros, a cubic's terms cancel.
+    padding = pick(["border", "reflection", "zeros"][: 2 if mode == "cubic" else 3])
+    inputs = [values([2, 2, *plane]) + 9, (np.round(points * 16) / 16 + 1 / 256).astype(np.float32)]
+    return inputs, {"mode": mode, "padding_mode": padding, "align_corners": flag()}, 1
+
+
+@maker("DepthToSpace SpaceToDepth")
+def blocks() -> Case:
+    block = between(1, 3)
+    shape = [size * block**power for size, power in zip(sizes(4, 4), [0, 2, 1, 1], strict=True)]
+    return [values(shape)], {"blocksize": block, "mode": pick([None, "DCR", "CRD"])}, 1
 
 
 @maker("AveragePool")

@@ -97,7 +97,9 @@ impl Tensor<'_> {
             let points = graph.own(grid)?.expect_float()?.dims()?;
             let dtype = graph.joined_dtype(self.dtype(), grid.dtype())?;
             let (batch, channels, sizes) = match dims[..] {
-                [batch, channels, ref sizes @ ..] if shape::count(sizes) > 0 && !sizes.is_empty() => (batch, channels, sizes),
+                [batch, channels, ref sizes @ ..] if shape::count(sizes) > 0 && !sizes.is_empty() => {
+                    (batch, channels, sizes)
+                }
                 _ => return Err(Mistake::shape("a batch, channels, and further axes that are not empty", &dims)),
             };
             let rank = sizes.len();
@@ -117,7 +119,8 @@ impl Tensor<'_> {
             let mut weights = graph.ones(dtype.wide(), [1, count]);
             let mut is_inside = graph.ones(DType::Bool, [1, count]);
             for (axis, &size) in sizes.iter().enumerate() {
-                let [pixel, weight] = GridAxis { size: size as f64, padding, align_corners }.taps(grid.select(2, rank - 1 - axis), mode);
+                let [pixel, weight] =
+                    GridAxis { size: size as f64, padding, align_corners }.taps(grid.select(2, rank - 1 - axis), mode);
                 let pixel = pixel.cast(DType::I64);
                 let clamped = pixel.clamp(0, size as i64 - 1);
                 let shape = [rows.size(0) * pixel.size(0), count];
@@ -129,7 +132,8 @@ impl Tensor<'_> {
             // With a row for each pixel, all channels share the indices, and the gradient is that of an embedding.
             let pixels = self.cast(dtype.wide()).flatten(2).t().reshape_to(&[batch * shape::count(sizes), channels])?;
             let taps = rows.size(0);
-            let values = pixels.gather_unchecked(0, rows.flatten(0))?.reshape_to(&[taps, batch, per_image, channels])?;
+            let values =
+                pixels.gather_unchecked(0, rows.flatten(0))?.reshape_to(&[taps, batch, per_image, channels])?;
             let [weights, is_inside] = [weights, is_inside].map(|x| x.reshape((taps, batch, 1, per_image)));
             let sums = (is_inside.if_else(values.t(), 0) * weights).sum(0);
             sums.cast(dtype).reshape_to(&[&dims[..2], &points[1..=rank]].concat())
@@ -154,7 +158,8 @@ impl Tensor<'_> {
             return Err(Mistake::shape(expected, &self.dims()?));
         }
         self.widened(|theta| {
-            let column = |number: usize| theta.select(2, number).reshape([&[batch][..], &vec![1; rank], &[rank]].concat());
+            let column =
+                |number: usize| theta.select(2, number).reshape([&[batch][..], &vec![1; rank], &[rank]].concat());
             let mut points = column(rank).expand_to(&[&[batch], sizes, &[rank]].concat())?;
             for (axis, &size) in sizes.iter().enumerate() {
                 let span = (size as f64 - f64::from(u8::from(align_corners))).max(1.0);

@@ -117,7 +117,11 @@ impl PoolAxis {
         if self.is_uneven {
             let [size, windows] = [self.size, self.windows].map(|count| count as i64);
             let window = (padded * windows).floor_divide(size) + back;
-            return (window, padded - (window * size).floor_divide(windows), (window * size).lt((padded + 1) * windows));
+            return (
+                window,
+                padded - (window * size).floor_divide(windows),
+                (window * size).lt((padded + 1) * windows),
+            );
         }
         let window = padded.floor_divide(self.stride) - back;
         let offset = padded % self.stride + back * self.stride;
@@ -169,7 +173,8 @@ fn gather_covering<'g>(axes: &[PoolAxis], mut x: Tensor<'g>) -> Recorded<Tensor<
     for (number, axis) in (1..).zip(axes).filter(|(_, axis)| !axis.is_partition()) {
         x = x.gather_unchecked(number, axis.covering_windows(x.graph()).0.flatten(0))?;
     }
-    let gathered = |axis: PoolAxis| if axis.is_partition() { [axis.windows, 1] } else { [axis.max_overlap(), axis.size] };
+    let gathered =
+        |axis: PoolAxis| if axis.is_partition() { [axis.windows, 1] } else { [axis.max_overlap(), axis.size] };
     let repeated = |axis: PoolAxis| match axis.is_partition() {
         true => [axis.windows, axis.kernel_size],
         false => [axis.max_overlap(), axis.size],
@@ -209,7 +214,17 @@ type PoolFn = for<'g> fn(&Pooling, Vec<PoolAxis>, Tensor<'g>) -> Recorded<Tensor
 
 impl Pooling {
     pub fn new(rank: usize, kernel: Vec<i64>, stride: Vec<i64>, padding: Vec<i64>) -> Self {
-        Self { rank, kernel, stride, padding, dilation: vec![1], ceil_mode: false, counts_padding: true, divisor: None, output_size: None }
+        Self {
+            rank,
+            kernel,
+            stride,
+            padding,
+            dilation: vec![1],
+            ceil_mode: false,
+            counts_padding: true,
+            divisor: None,
+            output_size: None,
+        }
     }
 
     pub fn adaptive(rank: usize, output_size: Vec<i64>) -> Self {

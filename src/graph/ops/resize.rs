@@ -50,7 +50,9 @@ impl Resizing {
         let rank = dims.len() - 2;
         for count in [self.sizes.as_ref().map(Vec::len), self.factors.as_ref().map(Vec::len)].into_iter().flatten() {
             if count != 1 && count != rank {
-                return Err(Mistake::argument(format!("{count} numbers are neither one nor one for each of {rank} axes")));
+                return Err(Mistake::argument(format!(
+                    "{count} numbers are neither one nor one for each of {rank} axes"
+                )));
             }
         }
         let mut maps = Vec::new();
@@ -123,10 +125,19 @@ impl Tensor<'_> {
             let area = factor.saturating_mul(factor);
             let (leading, channels, height, width) = match dims[..] {
                 [ref leading @ .., c, h, w] if factor > 0 && c.is_multiple_of(area) => (leading, c / area, h, w),
-                _ => return Err(Mistake::shape(format!("`[.., channels, height, width]`, with channels that fill squares of {factor} by {factor}"), &dims)),
+                _ => {
+                    return Err(Mistake::shape(
+                        format!(
+                            "`[.., channels, height, width]`, with channels that fill squares of {factor} by {factor}"
+                        ),
+                        &dims,
+                    ));
+                }
             };
             let squares = self.reshape_to(&[shape::count(leading) * channels, factor, factor, height, width])?;
-            squares.permute([0, 3, 1, 4, 2]).reshape_to(&[leading, &[channels, height * factor, width * factor]].concat())
+            squares
+                .permute([0, 3, 1, 4, 2])
+                .reshape_to(&[leading, &[channels, height * factor, width * factor]].concat())
         })
     }
 
@@ -139,10 +150,17 @@ impl Tensor<'_> {
             let divides = |size: usize| factor > 0 && size.is_multiple_of(factor);
             let (leading, channels, height, width) = match dims[..] {
                 [ref leading @ .., c, h, w] if divides(h) && divides(w) => (leading, c, h / factor, w / factor),
-                _ => return Err(Mistake::shape(format!("`[.., channels, height, width]`, with a height and a width that {factor} divides"), &dims)),
+                _ => {
+                    return Err(Mistake::shape(
+                        format!("`[.., channels, height, width]`, with a height and a width that {factor} divides"),
+                        &dims,
+                    ));
+                }
             };
             let squares = self.reshape_to(&[shape::count(leading) * channels, height, factor, width, factor])?;
-            squares.permute([0, 2, 4, 1, 3]).reshape_to(&[leading, &[channels * factor * factor, height, width]].concat())
+            squares
+                .permute([0, 2, 4, 1, 3])
+                .reshape_to(&[leading, &[channels * factor * factor, height, width]].concat())
         })
     }
 

@@ -143,7 +143,9 @@ impl Taps {
         let total = &mut graph.state.borrow_mut().tap_count;
         *total += self.taps.capacity();
         if *total > 1 << MAX_TOTAL_TAP_BITS {
-            return Err(Mistake::argument(format!("the graph's resized axes pass the limit of 2^{MAX_TOTAL_TAP_BITS} reads")));
+            return Err(Mistake::argument(format!(
+                "the graph's resized axes pass the limit of 2^{MAX_TOTAL_TAP_BITS} reads"
+            )));
         }
         Ok(())
     }
@@ -155,7 +157,11 @@ impl Taps {
     /// How often the map repeats each element, if that is all it does.
     fn copies_of_each(&self) -> Option<usize> {
         let copies = self.targets.checked_div(self.sources).filter(|copies| copies * self.sources == self.targets)?;
-        let repeats = self.taps.iter().enumerate().all(|(i, tap)| tap.target == i && tap.source * copies == i - i % copies.max(1));
+        let repeats = self
+            .taps
+            .iter()
+            .enumerate()
+            .all(|(i, tap)| tap.target == i && tap.source * copies == i - i % copies.max(1));
         (repeats && self.taps.len() == self.targets && self.is_unweighted()).then_some(copies)
     }
 
@@ -170,7 +176,9 @@ impl Taps {
         let Some(rows) = self.rows() else {
             let places = Vec::from_iter(self.taps.iter().map(|tap| tap.target as i64));
             let terms = weighted(x.cast(x.dtype().wide()), axis, &self.taps)?;
-            return Ok(terms.scatter_add_zeros(axis, graph.constant(&places, [places.len()]), targets)?.cast(x.dtype()));
+            return Ok(terms
+                .scatter_add_zeros(axis, graph.constant(&places, [places.len()]), targets)?
+                .cast(x.dtype()));
         };
         if rows.len() == targets && self.is_unweighted() {
             return weighted(x, axis, &rows);

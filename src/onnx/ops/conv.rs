@@ -48,7 +48,13 @@ fn conv<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     for (index, axis) in axes.iter().enumerate() {
         x = x.pad(2 + index, (axis.before - symmetric[index]) as usize, (axis.after - symmetric[index]) as usize, 0);
     }
-    let options = ConvOptions::new(axes.len(), per_axis(|axis| axis.stride), symmetric, per_axis(|axis| axis.dilation), groups(c)?);
+    let options = ConvOptions::new(
+        axes.len(),
+        per_axis(|axis| axis.stride),
+        symmetric,
+        per_axis(|axis| axis.dilation),
+        groups(c)?,
+    );
     with_bias(c, options.apply(x, c.float_input(1)?)?)
 }
 
@@ -64,7 +70,9 @@ fn conv_transpose<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let auto_pad = c.choice("auto_pad")?;
     // Some writers put the batch and the channels first.
     let stated = c.ints("output_shape")?.map(|sizes| if sizes.len() == rank + 2 { &sizes[2..] } else { sizes });
-    if stated.is_some_and(|sizes| sizes.len() != rank || sizes.iter().any(|size| !(1..=1 << shape::POSITION_BITS).contains(size))) {
+    if stated.is_some_and(|sizes| {
+        sizes.len() != rank || sizes.iter().any(|size| !(1..=1 << shape::POSITION_BITS).contains(size))
+    }) {
         return Err(Mistake::argument(format!("the output_shape is not a size for each of {rank} axes")));
     }
 

@@ -76,15 +76,15 @@ fn max<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let mut x = c.input(0)?;
     let graph = c.graph;
     let is_column_major = c.flag("storage_order", false)?;
-    let mut indices = indices(x, is_column_major)?;
     if let Some(native) = native.filter(|_| !is_column_major || !c.node.has_output(1)) {
         let mut outputs = vec![native.max(x)?];
         if c.node.has_output(1) {
-            let plane_starts = (2..x.ndim()).fold(indices, |indices, axis| indices.narrow(axis, 0, 1));
+            let plane_starts = (2..x.ndim()).fold(indices(x, false)?, |indices, axis| indices.narrow(axis, 0, 1));
             outputs.push(plane_starts + native.argmax(x)?);
         }
         return Ok(outputs);
     }
+    let mut indices = indices(x, is_column_major)?;
     let lowest = graph.literal(extreme_value(x.dtype(), false), x.dtype(), &[])?;
     // From the last axis to the first, so that the first of equal maxima wins.
     for (axis, windows) in axes.into_iter().enumerate().rev().map(|(index, windows)| (2 + index, windows)) {

@@ -31,13 +31,22 @@ pub(super) const OPERATORS: &[Operator] = &[
     .with_choices(&[
         (
             TRANSFORMATION,
-            &["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn", CROP],
+            &[
+                "half_pixel",
+                "half_pixel_symmetric",
+                "pytorch_half_pixel",
+                "align_corners",
+                "asymmetric",
+                "tf_half_pixel_for_nn",
+                CROP,
+            ],
         ),
         ("keep_aspect_ratio_policy", &["stretch", "not_larger", "not_smaller"]),
         ("mode", &["nearest", "linear", "cubic"]),
         ("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]),
     ]),
-    op("Upsample", &[Data, DecidesShape], &["mode", "scales"], upsample).with_choices(&[("mode", &["nearest", "linear"])]),
+    op("Upsample", &[Data, DecidesShape], &["mode", "scales"], upsample)
+        .with_choices(&[("mode", &["nearest", "linear"])]),
 ];
 
 /// One axis of a resizing.
@@ -99,7 +108,9 @@ fn upsample<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
         return Err(Mistake::argument(format!("the scales are not one for each of {} axes", dims.len())));
     }
     if c.choice("mode")? == "nearest" && scales.iter().any(|&scale| scale < 1.0) {
-        return Err(Mistake::argument("before opset 11, ONNX does not say which element is nearest for a scale below 1"));
+        return Err(Mistake::argument(
+            "before opset 11, ONNX does not say which element is nearest for a scale below 1",
+        ));
     }
     let resized = (0..dims.len()).map(|axis| ResizedAxis::scaled(axis, dims[axis], scales[axis]));
     resample(c, &resized.collect::<Recorded<Vec<_>>>()?, "asymmetric", "floor")
@@ -148,7 +159,9 @@ fn resize<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
 fn resample<'g>(c: &NodeContext<'_, 'g>, axes: &[ResizedAxis], transformation: &str, rounding: &str) -> Outputs<'g> {
     let mode = c.choice("mode")?;
     let x = if mode == "nearest" { c.input(0)? } else { c.float_input(0)? };
-    let changed = || axes.iter().filter(|axis| axis.size != axis.old || axis.scale[0] != axis.scale[1] || axis.region != [0.0, 1.0]);
+    let changed = || {
+        axes.iter().filter(|axis| axis.size != axis.old || axis.scale[0] != axis.scale[1] || axis.region != [0.0, 1.0])
+    };
     let mut maps = Vec::new();
     for axis in changed() {
         if axis.old == 0 && axis.size > 0 {
@@ -158,7 +171,8 @@ fn resample<'g>(c: &NodeContext<'_, 'g>, axes: &[ResizedAxis], transformation: &
         let map = if mode == "nearest" {
             Taps::copying(axis.old, axis.size, &|target| {
                 // The rounding error of a scale must not move a whole position, or a tie, to one side.
-                let position = if axis.scale[0].fract() == 0.0 { position(target) } else { f64::from(position(target) as f32) };
+                let position =
+                    if axis.scale[0].fract() == 0.0 { position(target) } else { f64::from(position(target) as f32) };
                 let nearest = match rounding {
                     "floor" => position.floor(),
                     "ceil" => position.ceil(),

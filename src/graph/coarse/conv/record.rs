@@ -87,19 +87,24 @@ impl ConvOptions {
         for i in 0..rank {
             let span = (filters[2 + i] - 1) * dilation[i] + 1;
             let result = match &extra {
-                None => (given[2 + i] + 2 * padding[i]).checked_sub(span).map(|last| last / stride[i] + 1).ok_or_else(|| {
-                    Mistake::shape(format!("room for a kernel of {:?}", &filters[2..]), &given)
-                        .advise("add padding, or use a smaller kernel or dilation")
-                })?,
+                None => (given[2 + i] + 2 * padding[i]).checked_sub(span).map(|last| last / stride[i] + 1).ok_or_else(
+                    || {
+                        Mistake::shape(format!("room for a kernel of {:?}", &filters[2..]), &given)
+                            .advise("add padding, or use a smaller kernel or dilation")
+                    },
+                )?,
                 Some(extra) if extra[i] >= stride[i].max(dilation[i]) => {
                     return Err(Mistake::argument(format!(
-                        "the output padding {} is not less than the stride or the dilation", extra[i]
+                        "the output padding {} is not less than the stride or the dilation",
+                        extra[i]
                     )));
                 }
                 Some(extra) => {
                     let reached = given[2 + i].checked_sub(1).map_or(0, |last| last * stride[i] + span + extra[i]);
                     let Some(size @ 1..) = reached.checked_sub(2 * padding[i]) else {
-                        return Err(Mistake::shape("an input that leaves some output", &given).advise("use less padding"));
+                        return Err(
+                            Mistake::shape("an input that leaves some output", &given).advise("use less padding")
+                        );
                     };
                     size
                 }
