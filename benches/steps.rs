@@ -1,7 +1,7 @@
 //! Times whole training steps, and prints one JSON line for each workload.
 //!
 //! ```text
-//! cargo bench --bench steps -- [--profile | --buckets] [WORKLOAD]..
+//! cargo bench --bench steps -- [--clip] [--profile | --buckets] [WORKLOAD]..
 //! ```
 //!
 //! The keys and the method are those of `peers/compare.py`: every timed step feeds a new batch from pinned memory and a
@@ -9,7 +9,7 @@
 //! cache lacks, and is comparable only when a single workload is asked for. `host_us` is the host's time in the calls
 //! of one step, when they need not wait for the device. The last four keys come from the plan, and give a lower bound
 //! on a step's time. `--profile` prints the time of each launch instead, and `--buckets` the collectives of a plan for
-//! eight ranks on `sm_90`.
+//! eight ranks on `sm_90`. `--clip` clips the gradients by their global norm.
 
 #[path = "../examples/models/mod.rs"]
 mod models;
@@ -121,12 +121,13 @@ fn main() -> ExitCode {
     let known = all.each_ref().map(|workload| workload.name);
     // Cargo passes `--bench`.
     let (flags, asked): (Vec<_>, Vec<_>) =
-        std::env::args().skip(1).partition(|arg| ["--bench", "--profile", "--buckets"].contains(&&**arg));
+        std::env::args().skip(1).partition(|arg| ["--bench", "--clip", "--profile", "--buckets"].contains(&&**arg));
     let has = |wanted: &str| flags.iter().any(|flag| flag == wanted);
     // On the CPU, the other frameworks compute in `f32`.
     if !has("--buckets") && Device::best().is_ok_and(|device| device.target() == Target::Cpu) {
         all.iter_mut().for_each(|workload| workload.precision = Precision::Strict);
     }
+    all.iter_mut().for_each(|workload| workload.clips = has("--clip"));
     if let Some(unknown) = asked.iter().find(|name| !known.contains(&name.as_str())) {
         eprintln!("error: there is no workload {unknown:?}; there are {known:?}");
         return ExitCode::from(2);

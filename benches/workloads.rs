@@ -16,6 +16,8 @@ pub struct Workload {
     /// The shape of the labels. A model without any is trained to reconstruct its input.
     pub labels: Option<Vec<usize>>,
     pub classes: usize,
+    /// Whether the step clips its gradients by their global norm.
+    pub clips: bool,
 }
 
 pub fn all() -> [Workload; 11] {
@@ -26,6 +28,7 @@ pub fn all() -> [Workload; 11] {
         input: (DType::F32, shape.to_vec()),
         labels: Some(vec![shape[0]]),
         classes: 10,
+        clips: false,
     };
     let text = |name, model, precision, shape: [usize; 2], classes| Workload {
         name,
@@ -34,6 +37,7 @@ pub fn all() -> [Workload; 11] {
         input: (DType::I64, shape.to_vec()),
         labels: Some(shape.to_vec()),
         classes,
+        clips: false,
     };
     let gpt = |name, [vocab, width, layers, heads, context, batch]: [usize; 6]| {
         let model = Box::new(Gpt::new(Sizes { vocab, width, layers, heads, context }, DType::F32));
@@ -71,7 +75,7 @@ fn autoencoder(widths: &[usize]) -> Sequential {
 impl Workload {
     /// Forward, backward and AdamW, with inputs `x` and `y`, the scalar `lr` and the output `loss`.
     pub fn record(&self) -> Graph {
-        self.record_with(|grads| grads)
+        self.record_with(if self.clips { |grads| grads.clip_norm(1.0) } else { |grads| grads })
     }
 
     /// The same, with a `change` to the gradients.

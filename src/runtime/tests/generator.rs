@@ -16,15 +16,15 @@ use crate::nn::Attention;
 const MAX_ELEMENTS: usize = 80_000;
 
 #[derive(Clone, Copy)]
-struct GeneratedItem<'g> {
-    tensor: Tensor<'g>,
-    exact: bool,
+pub struct GeneratedItem<'g> {
+    pub tensor: Tensor<'g>,
+    pub exact: bool,
 }
 
-struct GraphGenerator<'g> {
-    g: &'g Graph,
-    float: DType,
-    random: Rng,
+pub struct GraphGenerator<'g> {
+    pub g: &'g Graph,
+    pub float: DType,
+    pub random: Rng,
     items: Vec<GeneratedItem<'g>>,
     variables: Vec<Var<'g>>,
     /// The tensors that a gradient may be taken with respect to.
@@ -121,7 +121,7 @@ impl<'g> GraphGenerator<'g> {
         self.items.extend(self.variables.last().map(|variable| GeneratedItem { tensor: variable.get(), exact: true }));
     }
 
-    fn chance(&mut self, one_in: usize) -> bool {
+    pub fn chance(&mut self, one_in: usize) -> bool {
         self.random.usize(..one_in) == 0
     }
 
@@ -149,7 +149,7 @@ impl<'g> GraphGenerator<'g> {
         format!("leaf{}", self.name_count)
     }
 
-    fn leaf(&mut self, shape: &[usize]) -> GeneratedItem<'g> {
+    pub fn leaf(&mut self, shape: &[usize]) -> GeneratedItem<'g> {
         let g = self.g;
         let name = self.name();
         let count = shape.iter().product::<usize>();
@@ -201,13 +201,13 @@ impl<'g> GraphGenerator<'g> {
     }
 
     /// A bounded float. An exact one is a multiple of a quarter, so that its sums are exact too.
-    fn bounded(&mut self, item: GeneratedItem<'g>) -> Tensor<'g> {
+    pub fn bounded(&mut self, item: GeneratedItem<'g>) -> Tensor<'g> {
         let x = item.tensor.cast(self.float);
         if item.exact { (x.clamp(-2, 2) * 4).round() / 4 } else { x.tanh() }
     }
 
     /// Indices within `0..bound`, but for a rare one that fails the launch.
-    fn indices(&mut self, shape: &[usize], bound: usize) -> Tensor<'g> {
+    pub fn indices(&mut self, shape: &[usize], bound: usize) -> Tensor<'g> {
         let source =
             Some(self.compatible_item(shape, false)).filter(|item| item.exact).unwrap_or_else(|| self.leaf(shape));
         let integers = (source.tensor.cast(DType::F32) * 4).cast(DType::I64)
@@ -222,7 +222,14 @@ impl<'g> GraphGenerator<'g> {
         };
         let casts_to_float = item.tensor.dtype() == DType::Bool && self.chance(2);
         let item = if casts_to_float { GeneratedItem { tensor: item.tensor.cast(self.float), ..item } } else { item };
-        match self.random.usize(..23) {
+        let kind = self.random.usize(..23);
+        if kind < 13
+            && self.chance(3)
+            && let Some(composed) = self.composed(item)
+        {
+            return composed;
+        }
+        match kind {
             22 if self.float == DType::F32 && item.exact && self.chance(2) => self.tensor_core_conv(),
             20.. if item.tensor.ndim() > 0 && item.tensor.numel() > 0 => self.recurrent_steps(item),
             0..=5 => self.elementwise(item),
