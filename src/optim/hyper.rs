@@ -41,25 +41,29 @@ pub(super) struct ParamUpdate<'a, 'g> {
     pub gradient: Tensor<'g>,
 }
 
-impl<'g> ParamUpdate<'_, 'g> {
+impl<'a, 'g> ParamUpdate<'a, 'g> {
+    pub fn new(optimizer: &'a str, variable: Var<'g>, gradient: Tensor<'g>) -> Recorded<Self> {
+        let dims = variable.get().dims()?;
+        let found = gradient.dims()?;
+        if found != dims {
+            return Err(Mistake::shape(format!("a gradient of shape {dims:?} for {:?}", variable.name()), &found));
+        }
+        let dtype = variable.dtype().wide();
+        Ok(Self { optimizer, variable, value: variable.get().cast(dtype), gradient: gradient.cast(dtype) })
+    }
+
     /// Sets each variable in `grads` to the new value that `rule` computes for it.
-    pub fn apply_all(
-        optimizer: &str,
-        grads: &Grads<'g>,
-        rule: impl Fn(ParamUpdate<'_, 'g>) -> Tensor<'g>,
-    ) -> Recorded<()> {
+    pub fn apply_all(optimizer: &'a str, grads: &Grads<'g>, rule: impl Fn(&Self) -> Tensor<'g>) -> Recorded<()> {
         for (variable, gradient) in grads.iter() {
-            let dims = variable.get().dims()?;
-            let found = grads.graph().own(gradient)?.dims()?;
-            if found != dims {
-                return Err(Mistake::shape(format!("a gradient of shape {dims:?} for {:?}", variable.name()), &found));
-            }
-            let dtype = variable.dtype().wide();
-            let update =
-                ParamUpdate { optimizer, variable, value: variable.get().cast(dtype), gradient: gradient.cast(dtype) };
-            variable.set(rule(update).cast(variable.dtype()));
+            let update = Self::new(optimizer, variable, grads.graph().own(gradient)?)?;
+            update.finish(rule(&update));
         }
         Ok(())
+    }
+
+    /// Gives the parameter its new value.
+    pub fn finish(&self, value: Tensor<'g>) {
+        self.variable.set(value.cast(self.variable.dtype()));
     }
 
     /// Casts a hyperparameter to the update's type.
@@ -69,22 +73,34 @@ impl<'g> ParamUpdate<'_, 'g> {
 
     /// Declares optimizer state with the parameter's shape, in the update's type.
     pub fn moment(&self, part: &str) -> Var<'g> {
-        self.state(part, self.value.dtype(), self.value.shape())
+        self.moment_from(part, Init::Zeros)
+    }
+
+    /// A [`moment`](Self::moment) that does not start at zero.
+    pub fn moment_from(&self, part: &str, init: Init) -> Var<'g> {
+        self.state(part, self.value.dtype(), self.value.shape(), init)
+    }
+
+    /// `old` and `new`, each times its weight.
+    pub fn blend(&self, weights: [Tensor<'g>; 2], old: Tensor<'g>, new: Tensor<'g>) -> Tensor<'g> {
+        self.cast(weights[0]) * old + self.cast(weights[1]) * new
+    }
+
+    /// [Blends](Self::blend) `new` into a [`moment`](Self::moment), and returns the result.
+    pub fn moving_average(&self, part: &str, weights: [Tensor<'g>; 2], new: Tensor<'g>) -> Tensor<'g> {
+        let average = self.moment(part);
+        average.set(self.blend(weights, average.get(), new));
+        average.get()
     }
 
     /// Increments the parameter's step counter, and returns the new count.
     pub fn count_step(&self) -> Tensor<'g> {
-        let step = self.state("step", DType::I64, Vec::new());
+        let step = self.state("step", DType::I64, Vec::new(), Init::Zeros);
         step.set(step + 1);
         step.get()
     }
 
-    fn state(&self, part: &str, dtype: DType, shape: Vec<usize>) -> Var<'g> {
-        self.variable.graph().state(
-            format!("{}.{}.{part}", self.optimizer, self.variable.name()),
-            dtype,
-            shape,
-            Init::Zeros,
-        )
+    fn state(&self, part: &str, dtype: DType, shape: Vec<usize>, init: Init) -> Var<'g> {
+        self.variable.graph().state(format!("{}.{}.{part}", self.optimizer, self.variable.name()), dtype, shape, init)
     }
 }

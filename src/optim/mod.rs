@@ -1,23 +1,31 @@
 //! Optimizers with PyTorch's update rules, and their companions: gradient accumulation, loss scaling, learning-rate
 //! schedules and weight averaging.
 //!
-//! An optimizer records ordinary ops, and the compiler packs all of its updates into one kernel.
+//! An optimizer records ordinary ops, and the compiler packs all of its elementwise updates into one kernel.
 //! Every hyperparameter is a literal, which is fixed, or a [`scalar`](crate::Graph::scalar), which
 //! may change at every launch. The state of a parameter `w` lives in variables named
 //! `<optimizer>.w.<part>`, in at least `f32`.
 
 mod accumulate;
+mod adagrad;
 mod adam;
 mod average;
 mod hyper;
+mod lion;
 mod loss_scale;
+mod muon;
+mod rmsprop;
 mod schedule;
 mod sgd;
 
 pub use accumulate::{Accumulate, Sums};
+pub use adagrad::Adagrad;
 pub use adam::{Adam, AdamW};
 pub use average::{Average, Counters, Ema, ModelAverage};
+pub use lion::Lion;
 pub use loss_scale::LossScale;
+pub use muon::Muon;
+pub use rmsprop::RmsProp;
 pub use schedule::Schedule;
 pub use sgd::Sgd;
 
