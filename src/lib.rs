@@ -58,8 +58,8 @@ pub use base::{
 pub use compile::Target;
 pub use formats::{check_writable, write_file};
 pub use graph::{
-    CustomInput, CustomOp, CustomOutput, Grads, Graph, Init, Kernel, Mode, Operand, Port, Precision, Reduction, Table,
-    Tensor, Var, Wrt,
+    CustomInput, CustomOp, CustomOutput, Fan, Grads, Graph, Init, Kernel, Mode, Operand, Port, Precision, Reduction,
+    Table, Tensor, Var, Wrt,
 };
 pub use graph::{GridPadding, Interpolation};
 pub use half::{bf16, f16};

@@ -6,6 +6,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, LN_2, TAU};
 
 use half::{bf16, f16};
 
+use super::shape::POSITION_BITS;
 use super::{DType, random};
 
 /// The terms of either series, which leave out less than 2^-59 of its sum.
@@ -13,16 +14,63 @@ const TERMS: usize = 11;
 /// The values that are computed at once, before they are rounded to their type.
 const BLOCK: usize = 256;
 
-/// The values of one tensor: `offset + scale * x`, where `x` is standard normal, or else uniform in `[0, 1)`.
+/// Each attempt at a truncated value has its own random bits, whose positions are this far from those of the last.
+const ATTEMPT_STRIDE: u64 = 2 << POSITION_BITS;
+
+/// The values of one tensor: `offset + scale * x`, where `x` has the `distribution`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RandomFill {
     /// A float type.
     pub dtype: DType,
     pub seed: u64,
     pub counter: u64,
-    pub is_normal: bool,
+    pub distribution: Distribution,
     pub offset: f64,
     pub scale: f64,
+    /// Only the truncated distributions read it.
+    pub truncation: Truncation,
+}
+
+/// A truncated normal value is drawn by rejection (Robert, 1995). One of three proposals suits any interval, so that
+/// about every second attempt succeeds, however narrow the interval is and however far from the mean.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Distribution {
+    /// In `[0, 1)`.
+    Uniform,
+    Normal,
+    /// A wide interval around the mean: normal values, until one is inside.
+    TruncatedWide,
+    /// An interval over which the density changes little. `x` is uniform, and counts from the bound nearer the mean.
+    TruncatedNarrow,
+    /// A tail. `x` is exponential, and counts from the bound nearer the mean.
+    TruncatedTail,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Truncation {
+    pub low: f64,
+    pub high: f64,
+    /// How far the nearer bound is from the mean, in standard deviations. It is negative if the mean is inside.
+    pub start: f64,
+    /// The interval's width in standard deviations.
+    pub width: f64,
+}
+
+impl Truncation {
+    /// The truncation of a normal distribution to `low..=high`, with the distribution, offset and scale that draw it.
+    pub fn of_normal(mean: f64, std: f64, low: f64, high: f64) -> (Self, Distribution, [f64; 2]) {
+        let (nearer, scale) = if low - mean >= mean - high { (low, std) } else { (high, -std) };
+        let start = (nearer - mean) / scale;
+        let width = (high - low) / std;
+        let truncation = Self { low, high, start, width };
+        if start < 0.0 && width >= 2.5 {
+            (truncation, Distribution::TruncatedWide, [mean, std])
+        } else if start < 0.0 || width * (start + 0.5 * width) <= 1.0 {
+            (truncation, Distribution::TruncatedNarrow, [nearer, scale])
+        } else {
+            (truncation, Distribution::TruncatedTail, [nearer, scale])
+        }
+    }
 }
 
 impl RandomFill {
@@ -46,18 +94,57 @@ impl RandomFill {
 
     #[inline(always)]
     fn compute(&self, first: u64, values: &mut [f64]) {
-        if !self.is_normal {
+        if self.distribution == Distribution::Uniform {
             for (i, value) in values.iter_mut().enumerate() {
                 *value = self.offset + self.scale * self.unit(first + i as u64);
             }
             return;
         }
-        // The Box-Muller transform.
-        for (i, value) in values.iter_mut().enumerate() {
-            let position = 2 * (first + i as u64);
-            let radius = (-2.0 * log(1.0 - self.unit(position))).sqrt();
-            *value = self.offset + self.scale * radius * cos_of_turns(self.unit(position + 1));
+        if matches!(self.distribution, Distribution::Normal | Distribution::TruncatedWide) {
+            for (i, value) in values.iter_mut().enumerate() {
+                *value = self.normal(2 * (first + i as u64));
+            }
         }
+        if self.distribution != Distribution::Normal {
+            self.truncate(first, values);
+        }
+    }
+
+    /// The Box-Muller transform of the bits at `position` and the next.
+    #[inline(always)]
+    fn normal(&self, position: u64) -> f64 {
+        let radius = (-2.0 * log(1.0 - self.unit(position))).sqrt();
+        self.offset + self.scale * radius * cos_of_turns(self.unit(position + 1))
+    }
+
+    /// For a wide interval, `values` holds the first attempts already.
+    fn truncate(&self, first: u64, values: &mut [f64]) {
+        let Truncation { low, high, .. } = self.truncation;
+        for (i, value) in (first..).zip(values) {
+            if self.distribution != Distribution::TruncatedWide || !(low..=high).contains(value) {
+                let mut attempts = (0..).map(|attempt| self.attempt(2 * i + attempt * ATTEMPT_STRIDE));
+                *value = attempts.find_map(|value| value).expect("the attempts do not end").clamp(low, high);
+            }
+        }
+    }
+
+    /// A truncated value from the bits at `position` and the next, unless it is rejected.
+    fn attempt(&self, position: u64) -> Option<f64> {
+        let Truncation { low, high, start, width } = self.truncation;
+        if self.distribution == Distribution::TruncatedWide {
+            return Some(self.normal(position)).filter(|value| (low..=high).contains(value));
+        }
+        // A proposal `x` is kept with the probability `exp(-cost)`.
+        let (x, cost) = if self.distribution == Distribution::TruncatedNarrow {
+            let x = width * self.unit(position);
+            let from_peak = x + start.min(0.0);
+            (x, from_peak * (start.max(0.0) + 0.5 * from_peak))
+        } else {
+            let mean = 1.0 / (0.5 * start + (0.25 * start * start + 1.0).sqrt());
+            let x = -mean * log(1.0 - self.unit(position));
+            (x, 0.5 * (x - mean) * (x - mean))
+        };
+        (x <= width && cost <= -log(1.0 - self.unit(position + 1))).then_some(self.offset + self.scale * x)
     }
 
     #[inline(always)]
@@ -103,8 +190,15 @@ mod tests {
 
     #[test]
     fn normal_values_are_the_box_muller_transform_of_the_generators_bits() {
-        let fill =
-            RandomFill { dtype: DType::F64, seed: 7, counter: 1 << 63, is_normal: true, offset: 0.0, scale: 1.0 };
+        let fill = RandomFill {
+            dtype: DType::F64,
+            seed: 7,
+            counter: 1 << 63,
+            distribution: Distribution::Normal,
+            offset: 0.0,
+            scale: 1.0,
+            truncation: Truncation::default(),
+        };
         let mut values = vec![0.0_f64; 100_000];
         fill.write(5, bytemuck::cast_slice_mut(&mut values));
         for (i, value) in (5..).zip(values) {

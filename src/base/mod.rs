@@ -12,7 +12,7 @@ pub(crate) mod shape;
 mod site;
 
 pub use dims::{Bounds, Dim, Dims, IntoShape};
-pub(crate) use draw::RandomFill;
+pub(crate) use draw::{Distribution, RandomFill, Truncation};
 pub use dtype::{DType, Element};
 pub use error::{Error, ProtoFault, Result};
 pub(crate) use error::{nearest, panic_text};

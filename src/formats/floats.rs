@@ -8,7 +8,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use safetensors::Dtype;
 
-use crate::base::DType;
+use crate::base::{DType, Value};
 
 const BLOCK: usize = 2048;
 
@@ -71,8 +71,19 @@ impl fmt::Display for Overflow {
     }
 }
 
-/// Converts the floats of `from` to those of `to`, which has room for as many. It rounds as the cast op does.
+/// Converts the elements of `from` to those of `to`, which has room for as many, as the cast op does. A float that
+/// overflows another float type becomes infinite, and the first is reported once all are converted.
 pub(crate) fn convert(from_dtype: DType, from: &[u8], to_dtype: DType, to: &mut [u8]) -> Result<(), Overflow> {
+    if from_dtype == to_dtype {
+        to.copy_from_slice(from);
+        return Ok(());
+    }
+    if !from_dtype.is_float() || !to_dtype.is_float() {
+        let pairs = from.chunks_exact(from_dtype.size()).zip(to.chunks_exact_mut(to_dtype.size()));
+        pairs.for_each(|(element, slot)| Value::read(from_dtype, element).write(to_dtype, slot));
+        return Ok(());
+    }
+    let mut result = Ok(());
     let mut wide = [0.0; BLOCK];
     let blocks = from.chunks(BLOCK * from_dtype.size()).zip(to.chunks_mut(BLOCK * to_dtype.size()));
     for (from, to) in blocks {
@@ -84,13 +95,13 @@ pub(crate) fn convert(from_dtype: DType, from: &[u8], to_dtype: DType, to: &mut 
             DType::F64 => {
                 let doubles = &aligned::<f64>(from)[..wide.len()];
                 wide.iter_mut().zip(doubles).for_each(|(slot, &double)| *slot = double as f32);
-                expect_no_overflow(doubles, wide, f64::is_finite, f32::is_finite, to_dtype)?;
+                result = result.and(expect_no_overflow(doubles, wide, f64::is_finite, f32::is_finite, to_dtype));
             }
             DType::I32 | DType::I64 | DType::U8 | DType::Bool => unreachable!("only floats are converted"),
         }
-        narrow(wide, to_dtype, to)?;
+        result = result.and(narrow(wide, to_dtype, to));
     }
-    Ok(())
+    result
 }
 
 /// A block that starts with the elements in `bytes`.

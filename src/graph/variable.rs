@@ -168,7 +168,7 @@ impl Graph {
             if role == Role::Table && shape.is_empty() {
                 return Err(Mistake::shape("a first axis of rows", shape));
             }
-            if role == Role::Data && matches!(init, Init::Uniform { .. } | Init::Normal { .. } | Init::CopyOf(_)) {
+            if role == Role::Data && (init.is_random() || matches!(init, Init::CopyOf(_))) {
                 return Err(Mistake::argument(
                     "checkpoints leave `data` out, so a resumed run could not repeat a random or copied initial value; \
                      use `state`, which is saved, or give the values with `Init::values`",
@@ -193,7 +193,7 @@ impl Graph {
 
     pub(crate) fn variable(&self, port: Port, init: Init, role: Role) -> Recorded<Var<'_>> {
         legal_count(&port.shape)?;
-        init.check(&port)?;
+        let init = init.for_port(&port)?;
         let number = {
             let state = self.state.borrow();
             let find =

@@ -38,6 +38,7 @@ struct RnnStack {
     dropout: f64,
     has_bias: bool,
     init: Init,
+    bias_init: Init,
 }
 
 impl RnnStack {
@@ -56,7 +57,8 @@ impl RnnStack {
         ];
         let mut variables = Vec::new();
         for (part, shape) in &parts[..if self.has_bias { 4 } else { 2 }] {
-            variables.push(self.parameters.declare(graph, &format!("{part}_l{layer}{direction}"), shape, &self.init));
+            let init = if shape.len() == 1 { &self.bias_init } else { &self.init };
+            variables.push(self.parameters.declare(graph, &format!("{part}_l{layer}{direction}"), shape, init));
         }
         variables
     }
@@ -176,6 +178,7 @@ macro_rules! recurrent {
                     dropout: 0.0,
                     has_bias: true,
                     init: Init::Uniform { low: -bound, high: bound },
+                    bias_init: Init::Uniform { low: -bound, high: bound },
                 })
             }
 
@@ -206,9 +209,15 @@ macro_rules! recurrent {
                 self
             }
 
-            /// Sets the initializer of every parameter.
+            /// Sets the initializer of every parameter. A Xavier, Kaiming or orthogonal one is for the weights alone.
             pub fn init(self, init: Init) -> Self {
-                Self(RnnStack { init, ..self.0 })
+                let bias_init = if init.gain().is_some() { self.0.bias_init } else { init.clone() };
+                Self(RnnStack { init, bias_init, ..self.0 })
+            }
+
+            /// Sets the initializer of the biases. Call it after [`init`](Self::init).
+            pub fn bias_init(self, bias_init: Init) -> Self {
+                Self(RnnStack { bias_init, ..self.0 })
             }
 
             /// All parameters in PyTorch's order, declared in `graph`.

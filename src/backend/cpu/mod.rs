@@ -22,7 +22,7 @@ use std::sync::Arc;
 pub(crate) use self::mailbox::Mailbox;
 use self::program::CpuProgram;
 use self::streams::CpuStreams;
-pub(crate) use self::worker::set_threads;
+pub(crate) use self::worker::{set_threads, thread_count};
 use super::streams::RawCopy;
 use super::{Backend, CopyOp, EventRef, Memory, Place, Program, Span, StreamId, Transport};
 use crate::base::{Error, RandomFill, Result, memory};

@@ -21,6 +21,11 @@ pub(crate) fn set_threads(count: NonZeroUsize) {
     _ = THREADS.set(count);
 }
 
+/// How many threads may compute on the host at once.
+pub(crate) fn thread_count() -> usize {
+    THREADS.get().copied().or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from)
+}
+
 #[derive(Default)]
 struct Progress {
     queued: u64,
@@ -135,8 +140,7 @@ fn shared_team() -> Result<Arc<Team>> {
     {
         return Ok(team);
     }
-    let size = THREADS.get().copied().or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from);
-    let team = Arc::new(Team::start(size)?);
+    let team = Arc::new(Team::start(thread_count())?);
     *cached = Some((Process::current(), Arc::downgrade(&team)));
     Ok(team)
 }

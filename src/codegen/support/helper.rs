@@ -31,10 +31,14 @@ kernel_args! {
         precision: Number,
         seed: Number,
         counter: Number,
-        is_normal: Number,
-        /// These two are the bits of an `f64`.
+        distribution: Number,
+        /// The rest are the bits of an `f64`.
         offset: Number,
         scale: Number,
+        low: Number,
+        high: Number,
+        start: Number,
+        width: Number,
     }
 }
 
@@ -42,7 +46,7 @@ impl DrawArgs {
     pub fn new(
         to: u64,
         bytes: usize,
-        &RandomFill { dtype, seed, counter, is_normal, offset, scale }: &RandomFill,
+        &RandomFill { dtype, seed, counter, distribution, offset, scale, truncation }: &RandomFill,
     ) -> Self {
         Self {
             to,
@@ -50,9 +54,13 @@ impl DrawArgs {
             precision: random::precision(dtype).into(),
             seed,
             counter,
-            is_normal: is_normal.into(),
+            distribution: distribution as u64,
             offset: offset.to_bits(),
             scale: scale.to_bits(),
+            low: truncation.low.to_bits(),
+            high: truncation.high.to_bits(),
+            start: truncation.start.to_bits(),
+            width: truncation.width.to_bits(),
         }
     }
 }

@@ -8,8 +8,8 @@ use super::vocabulary::{self, element};
 use super::{MAX_BYTES, VERSION, number, too_large};
 use crate::base::{DType, Error, HostTensor, Label, Result, Shape, Site, Value, nearest, shape};
 use crate::graph::{
-    CheckKind, Graph, Init, Misfit, Mistake, Op, Origin, Phase, Recorded, Role, Round, Table, Tensor, TensorType, Var,
-    View,
+    CheckKind, Fan, Graph, Init, Misfit, Mistake, Op, Origin, Phase, Recorded, Role, Round, Table, Tensor, TensorType,
+    Var, View,
 };
 
 pub(super) const MAX_LINES: usize = 1 << 22;
@@ -420,7 +420,9 @@ fn elements(dtype: DType, shape: &[usize], list: Token<'_>) -> Parsed<HostTensor
 
 fn init(dtype: DType, shape: &[usize], keyword: Token<'_>, arguments: &mut StatementArgs<'_>) -> Parsed<Init> {
     let float = |token| element(DType::F64, token).map(Value::float);
-    Ok(if let Some(value) = arguments.take("value") {
+    Ok(if let Some(name) = arguments.take("init") {
+        named_init(name, arguments)?
+    } else if let Some(value) = arguments.take("value") {
         match element(dtype, value)? {
             Value::Int(x) if Value::Float(x as f64).fit(dtype) != Some(Value::Int(x)) => {
                 return Err(value.error("`value=` holds 53 significant bits; give this one with `values=[..]`"));
@@ -437,5 +439,34 @@ fn init(dtype: DType, shape: &[usize], keyword: Token<'_>, arguments: &mut State
         Init::Normal { mean: 0.0, std: float(std)? }
     } else {
         arguments.take("copy").map(Token::string).transpose()?.map_or(Init::Zeros, Init::CopyOf)
+    })
+}
+
+/// `init=NAME`, whose settings have PyTorch's defaults.
+fn named_init(name: Token<'_>, arguments: &mut StatementArgs<'_>) -> Parsed<Init> {
+    let is_kaiming = name.text.starts_with("kaiming");
+    let mode = match is_kaiming.then(|| arguments.take("mode")).flatten() {
+        Some(mode) if mode.text == "fan_out" => Fan::Out,
+        Some(mode) if mode.text != "fan_in" => return Err(mode.error("the modes are fan_in and fan_out")),
+        _ => Fan::In,
+    };
+    let mut float =
+        |key, default| arguments.take(key).map_or(Ok(default), |token| element(DType::F64, token).map(Value::float));
+    Ok(match name.text {
+        "trunc_normal" => Init::TruncNormal {
+            mean: float("mean", 0.0)?,
+            std: float("std", 1.0)?,
+            low: float("low", -2.0)?,
+            high: float("high", 2.0)?,
+        },
+        "xavier_uniform" => Init::XavierUniform { gain: float("gain", 1.0)? },
+        "xavier_normal" => Init::XavierNormal { gain: float("gain", 1.0)? },
+        "kaiming_uniform" => Init::KaimingUniform { gain: float("gain", 2_f64.sqrt())?, mode },
+        "kaiming_normal" => Init::KaimingNormal { gain: float("gain", 2_f64.sqrt())?, mode },
+        "orthogonal" => Init::Orthogonal { gain: float("gain", 1.0)? },
+        _ => {
+            let names = "trunc_normal, xavier_uniform, xavier_normal, kaiming_uniform, kaiming_normal and orthogonal";
+            return Err(name.error(format!("the initialisers are {names}")));
+        }
     })
 }

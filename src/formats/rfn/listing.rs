@@ -178,7 +178,16 @@ impl StatementWriter<'_> {
             Init::Normal { mean, std } => format!(" mean={} std={}", float(*mean), float(*std)),
             Init::Values(values) => list(variable.port.dtype, values, self.detail),
             Init::CopyOf(source) => format!(" copy={source:?}"),
-            Init::OutOfMemory(_) => unreachable!("recording refuses it"),
+            Init::TruncNormal { mean, std, low, high } => {
+                let [mean, std, low, high] = [*mean, *std, *low, *high].map(float);
+                format!(" init=trunc_normal mean={mean} std={std} low={low} high={high}")
+            }
+            Init::Orthogonal { gain } => format!(" init=orthogonal gain={}", float(*gain)),
+            Init::OutOfMemory(_)
+            | Init::XavierUniform { .. }
+            | Init::XavierNormal { .. }
+            | Init::KaimingUniform { .. }
+            | Init::KaimingNormal { .. } => unreachable!("recording refuses or replaces it"),
         };
         (variable.role.name(), vec![text(init)])
     }

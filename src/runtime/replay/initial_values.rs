@@ -1,9 +1,10 @@
-//! Gives a new variable the value of its `Init`. The device draws random values itself, and all others pass through a
-//! small buffer, so the host never holds a second copy of a tensor.
+//! Gives a new variable the value of its `Init`. The device draws random values itself, and others pass through a
+//! small buffer, so the host holds a second copy only of an orthogonal matrix.
 
-use crate::backend::Span;
-use crate::base::{DType, Result, Value, zeroed_bytes};
-use crate::graph::{Init, SEED, Variable};
+use crate::backend::{Span, cpu};
+use crate::base::{Result, Value, zeroed_bytes};
+use crate::formats::floats;
+use crate::graph::{Init, SEED, Variable, orthogonal};
 use crate::runtime::Engine;
 use crate::runtime::variables::StoredVariable;
 
@@ -46,7 +47,11 @@ impl<'a> InitialValues<'a> {
         };
         match init {
             _ if port.count() == 0 => Ok(()),
-            Init::OutOfMemory(_) => unreachable!("recording refuses it"),
+            Init::OutOfMemory(_)
+            | Init::XavierUniform { .. }
+            | Init::XavierNormal { .. }
+            | Init::KaimingUniform { .. }
+            | Init::KaimingNormal { .. } => unreachable!("recording refuses or replaces it"),
             Init::Zeros => in_chunks(&mut |_, _| Ok(())),
             Init::Constant(value) => in_chunks(&mut |first, chunk| {
                 if first == 0 {
@@ -54,7 +59,13 @@ impl<'a> InitialValues<'a> {
                 }
                 Ok(())
             }),
-            Init::Uniform { .. } | Init::Normal { .. } => {
+            Init::Orthogonal { gain } => {
+                let normal = init.random_fill(port, self.seed()?).expect("it is random");
+                let values = orthogonal(port, *gain, &normal, cpu::thread_count())?;
+                // SAFETY: passed on from the caller.
+                unsafe { backend.write(memory, values.bytes()) }
+            }
+            Init::Uniform { .. } | Init::Normal { .. } | Init::TruncNormal { .. } => {
                 let fill = init.random_fill(port, self.seed()?).expect("it is random");
                 // SAFETY: passed on from the caller.
                 unsafe { backend.draw(memory, &fill) }
@@ -62,7 +73,10 @@ impl<'a> InitialValues<'a> {
             // SAFETY: passed on from the caller, and recording has checked the number of values.
             Init::Values(values) if values.dtype() == dtype => unsafe { backend.write(memory, values.bytes()) },
             Init::Values(values) => in_chunks(&mut |first, chunk| {
-                cast(&values.bytes()[first * values.dtype().size()..], [values.dtype(), dtype], chunk);
+                let size = values.dtype().size();
+                let bytes = &values.bytes()[first * size..][..chunk.len() / dtype.size() * size];
+                // Recording has checked that the values fit.
+                _ = floats::convert(values.dtype(), bytes, dtype, chunk);
                 Ok(())
             }),
             Init::CopyOf(name) => {
@@ -75,7 +89,10 @@ impl<'a> InitialValues<'a> {
                     let bytes = &mut buffer[..chunk.len() / dtype.size() * size];
                     // SAFETY: the queue is empty, and stays so while it is locked.
                     let copied = unsafe { backend.read(&source.memory.slice(first * size, bytes.len()), bytes) };
-                    queue.or_device_lost(copied).map(|()| cast(bytes, [source.port.dtype, dtype], chunk))
+                    queue.or_device_lost(copied)?;
+                    // A copy is a cast, so what overflows is infinite.
+                    _ = floats::convert(source.port.dtype, bytes, dtype, chunk);
+                    Ok(())
                 })
             }
         }
@@ -86,15 +103,5 @@ impl<'a> InitialValues<'a> {
             Some(seed) => Ok(seed),
             None => Ok(*self.seed.insert(self.engine.read_integer(&mut *self.engine.queue()?, SEED)? as u64)),
         }
-    }
-}
-
-/// Fills `result` with the first elements of `bytes`.
-fn cast(bytes: &[u8], [from, to]: [DType; 2], result: &mut [u8]) {
-    if from == to {
-        return result.copy_from_slice(&bytes[..result.len()]);
-    }
-    for (slot, element) in result.chunks_exact_mut(to.size()).zip(bytes.chunks_exact(from.size())) {
-        Value::read(from, element).write(to, slot);
     }
 }
