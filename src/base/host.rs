@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::memory::{collected, zeroed_bytes};
+use super::memory::{collected, reserve, zeroed_bytes};
 use super::{DType, Element, Error, IntoShape, Result, Shape, Site, Value, shape};
 
 /// An immutable tensor in host memory, whose element type is known only at run time. Clones share the bytes.
@@ -57,6 +57,35 @@ impl HostTensor {
             .enumerate()
             .for_each(|(i, part)| bytes[i * part_bytes..][..part_bytes].copy_from_slice(&part.bytes));
         Ok(Self::from_bytes(first.dtype, &shape, bytes))
+    }
+
+    /// Joins tensors of one type along `axis`. Their other sizes have to be equal.
+    #[track_caller]
+    pub fn concat(parts: &[Self], axis: usize) -> Result<Self> {
+        fn around(part: &HostTensor, axis: usize) -> Option<(DType, &[usize], &[usize])> {
+            Some((part.dtype, part.shape.get(..axis)?, part.shape[axis..].get(1..)?))
+        }
+        let first = parts.first().and_then(|first| around(first, axis));
+        let Some((dtype, before, after)) = first.filter(|_| parts.iter().all(|part| around(part, axis) == first))
+        else {
+            let reason = format!("it takes one or more tensors of one type, whose shapes differ only in axis {axis}");
+            return Err(Error::argument("concat", reason));
+        };
+        let size = parts.iter().map(|part| part.shape[axis]).fold(0, usize::saturating_add);
+        let shape = [before, &[size], after].concat();
+        if !shape::is_legal(&shape) {
+            return Err(Error::SizeOverflow { what: "concat".to_owned(), shape, at: Site::caller() });
+        }
+        let mut bytes = Vec::new();
+        reserve(&mut bytes, shape::count(&shape) * dtype.size())?;
+        let slices = if shape.contains(&0) { 0 } else { shape::count(before) };
+        for slice in 0..slices {
+            for part in parts {
+                let len = part.bytes.len() / slices;
+                bytes.extend_from_slice(&part.bytes[slice * len..][..len]);
+            }
+        }
+        Ok(Self::from_bytes(dtype, &shape, bytes))
     }
 
     /// Gathers `rows` along the first axis, in that order, as for a shuffled batch.

@@ -9,8 +9,8 @@ pub(super) fn describe(start: &[u8]) -> Option<&'static str> {
         // A length and the start of a header: a safetensors file, though a damaged one.
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => return None,
         [b'P', b'K', 3, 4, ..] => {
-            "a zip archive, such as a `torch.save` or .npz file; convert it with `safetensors.torch.save_file`, or \
-             save each array with `numpy.save`"
+            "a zip archive, such as a `torch.save` or .npz file; convert it with `safetensors.torch.save_file` or \
+             `safetensors.numpy.save_file`"
         }
         [0x80, 2..=5, ..] => {
             "a Python pickle, such as an old `torch.save` file; convert it with `safetensors.torch.save_file`"

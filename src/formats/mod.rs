@@ -4,6 +4,7 @@ mod atomic;
 pub(crate) mod floats;
 mod foreign;
 mod npy;
+mod npz;
 pub(crate) mod onnx_tensor;
 pub(crate) mod rfn;
 pub(crate) mod safetensors;

@@ -4,7 +4,7 @@
 //! literals.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
 use crate::base::{DType, Error, HostTensor, Result, Shape, shape, zeroed_bytes};
@@ -25,10 +25,20 @@ struct NpyHeader {
 
 /// Reads a regular file that starts with [`MAGIC`]. Integer types that Refrain lacks become `i64`.
 pub(super) fn read(path: &Path) -> Result<HostTensor> {
-    let failed = |error| Error::io("read", path, &error);
-    let invalid = |reason: String| Error::InvalidFile { path: path.to_owned(), reason };
+    let failed = |error: io::Error| Error::io("read", path, &error);
+    let invalid = |reason| Error::InvalidFile { path: path.to_owned(), reason };
     let mut file = File::open(path).map_err(failed)?;
-    let mut left = file.metadata().map_err(failed)?.len();
+    let len = file.metadata().map_err(failed)?.len();
+    read_from(&mut file, len, &invalid, &failed)
+}
+
+/// [`read`] for a source that has `left` bytes.
+pub(super) fn read_from(
+    file: &mut dyn Read,
+    mut left: u64,
+    invalid: &dyn Fn(String) -> Error,
+    failed: &dyn Fn(io::Error) -> Error,
+) -> Result<HostTensor> {
     let mut take = |bytes: usize, part: &str| {
         left = left
             .checked_sub(bytes as u64)
@@ -36,7 +46,11 @@ pub(super) fn read(path: &Path) -> Result<HostTensor> {
         let mut buffer = zeroed_bytes(bytes)?;
         file.read_exact(&mut buffer).map(|()| buffer).map_err(failed)
     };
-    let length = match take(MAGIC.len() + 2, "its version")?[MAGIC.len()] {
+    let start = take(MAGIC.len() + 2, "its version")?;
+    if !start.starts_with(MAGIC) {
+        return Err(invalid("it does not start as a .npy file does".to_owned()));
+    }
+    let length = match start[MAGIC.len()] {
         1 => take(2, "its header")?,
         2 | 3 => take(4, "its header")?,
         version => return Err(invalid(format!("it has version {version} of the .npy format, and 1 to 3 are known"))),

@@ -7,14 +7,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::floats::Float8;
+use super::npz::{self, NpzReader};
 use super::safetensors::{self, SafetensorsReader, StoredTensor};
 use super::{has_extension, npy, replace_file, tensor_proto};
 use crate::base::{DType, Error, HostTensor, Result, shape, zeroed_bytes};
 use crate::graph::Port;
 
 impl HostTensor {
-    /// Reads a `.npy` file, or the tensor `key` of a safetensors file. If that has only one tensor, any `key` will do.
-    /// The format is detected from the contents. Integer types that Refrain lacks are read as `i64`, and 8-bit
+    /// Reads a `.npy` file, or the tensor `key` of a safetensors or `.npz` file. If that has only one tensor, any `key`
+    /// will do. The format is detected from the contents. Integer types that Refrain lacks are read as `i64`, and 8-bit
     /// floats as `f32`.
     ///
     /// A `TensorProto` has no magic number, so a file is read as one if its name ends in `.pb`. It may be TensorFlow's
@@ -24,29 +25,34 @@ impl HostTensor {
         if is_proto(path) {
             return tensor_proto::read(path);
         }
-        if is_npy(path)? {
+        if starts_with(path, &[npy::MAGIC])? {
             return npy::read(path);
+        }
+        if starts_with(path, &npz::MAGICS)? {
+            let reader = NpzReader::open(path)?;
+            return Ok(reader.read(&[choose_key(path, &Vec::from_iter(reader.keys()), key)?])?.remove(0));
         }
         let reader = open_safetensors(path)?;
         let key = reader.aliases.get(key).filter(|_| !reader.tensors.contains_key(key)).map_or(key, String::as_str);
-        let only = reader.tensors.iter().next().filter(|_| reader.tensors.len() == 1);
-        let (key, _) = reader.tensors.get_key_value(key).or(only).ok_or_else(|| {
-            let keys: Vec<_> = reader.tensors.keys().take(8).collect();
-            invalid(path, format!("it has no tensor {key:?}; its keys start with {keys:?}"))
-        })?;
+        let key = choose_key(path, &Vec::from_iter(reader.tensors.keys().map(String::as_str)), key)?;
         read_tensor(path, &reader, key)
     }
 
-    /// Reads every tensor of a safetensors file.
+    /// Reads every tensor of a safetensors or `.npz` file.
     pub fn load_all(path: impl AsRef<Path>) -> Result<BTreeMap<String, Self>> {
         Self::load_some(path, |_| true)
     }
 
-    /// Reads the tensors of a safetensors file whose keys `accept` returns true for.
+    /// Reads the tensors of a safetensors or `.npz` file whose keys `accept` returns true for.
     pub fn load_some(path: impl AsRef<Path>, accept: impl Fn(&str) -> bool) -> Result<BTreeMap<String, Self>> {
         let path = path.as_ref();
-        if is_proto(path) || is_npy(path)? {
+        if is_proto(path) || starts_with(path, &[npy::MAGIC])? {
             return Err(invalid(path, "a .npy or .pb file does not name its tensor".to_owned()));
+        }
+        if starts_with(path, &npz::MAGICS)? {
+            let reader = NpzReader::open(path)?;
+            let keys = Vec::from_iter(reader.keys().filter(|key| accept(key)));
+            return Ok(keys.iter().map(|&key| key.to_owned()).zip(reader.read(&keys)?).collect());
         }
         let reader = open_safetensors(path)?;
         reader
@@ -91,18 +97,27 @@ fn is_proto(path: &Path) -> bool {
     has_extension(path, "pb")
 }
 
-fn is_npy(path: &Path) -> Result<bool> {
+/// `key` if it is among a file's `keys`, or else the only one of them.
+fn choose_key<'a>(path: &Path, keys: &[&'a str], key: &str) -> Result<&'a str> {
+    let found = keys.iter().copied().find(|&own| own == key || keys.len() == 1);
+    found.ok_or_else(|| {
+        invalid(path, format!("it has no tensor {key:?}; its keys start with {:?}", &keys[..keys.len().min(8)]))
+    })
+}
+
+/// Whether the file starts with one of `magics`. The length of a safetensors header may look like a zip archive's.
+fn starts_with(path: &Path, magics: &[&[u8]]) -> Result<bool> {
     let mut start = Vec::new();
-    let read = super::open_regular(path)?.take(npy::MAGIC.len() as u64).read_to_end(&mut start);
+    let read = super::open_regular(path)?.take(9).read_to_end(&mut start);
     read.map_err(|error| Error::io("read", path, &error))?;
-    Ok(start == npy::MAGIC)
+    Ok(magics.iter().any(|magic| start.starts_with(magic)) && start.get(4..) != Some(b"\0\0\0\0{"))
 }
 
 fn open_safetensors(path: &Path) -> Result<Arc<SafetensorsReader>> {
     SafetensorsReader::open(path).map(Arc::new).map_err(|error| match error {
         Error::InvalidCheckpoint { reason, .. } => invalid(
             path,
-            format!("it is no .npy file; {reason}. Tensors are read from .npy, .pb and safetensors files"),
+            format!("it is no .npy file; {reason}. Tensors are read from .npy, .npz, .pb and safetensors files"),
         ),
         other => other,
     })

@@ -8,6 +8,7 @@ use refrain::inspect::Format;
 pub enum FileKind {
     Onnx,
     Npy,
+    Npz,
     /// A `TensorProto`.
     Proto,
     /// A dump, a profile or the like.
@@ -20,6 +21,7 @@ impl FileKind {
         match &*file.as_ref().extension().unwrap_or_default().to_string_lossy().to_lowercase() {
             "onnx" => Self::Onnx,
             "npy" => Self::Npy,
+            "npz" => Self::Npz,
             "pb" => Self::Proto,
             "txt" => Self::Report(Format::Text),
             "dot" | "gv" => Self::Report(Format::Dot),

@@ -7,7 +7,7 @@ use refrain::onnx::Model;
 use refrain::{Device, Engine, Graph, LoadOptions};
 
 use crate::load::LoadArgs;
-use crate::values::ValueArgs;
+use crate::values::{NamedTensor, ValueArgs};
 use crate::{CommandError, CommandResult, describe, note, short_list, source};
 
 #[derive(clap::Args)]
@@ -15,7 +15,7 @@ pub struct SessionArgs {
     /// A .rfn or .onnx file
     pub graph: PathBuf,
     #[command(flatten)]
-    values: ValueArgs,
+    pub values: ValueArgs,
     #[command(flatten)]
     pub weights: LoadArgs,
     /// Decides the first weights and the random values; a checkpoint's own takes its place
@@ -33,20 +33,7 @@ impl SessionArgs {
     /// [`graph`](Self::graph), with an ONNX model passed through `prepare` before it is recorded.
     pub fn graph_with(&self, make_up_missing: bool, prepare: impl Fn(Model) -> Model) -> CommandResult<(Graph, Feeds)> {
         let ([graph], given) = source::graphs_with([&self.graph], &self.values, prepare)?;
-        let mut feeds = Feeds::new(&graph)?;
-        for value in &given {
-            feeds.feed(&value.name, &value.tensor).map_err(|error| value.error_in_source(error))?;
-        }
-        if feeds.missing().next().is_some() {
-            let missing = short_list(feeds.missing().map(describe));
-            if !make_up_missing {
-                return Err(CommandError::Misuse(format!(
-                    "the graph also needs {missing}; give them with --feed NAME=FILE or --set NAME=NUMBER"
-                )));
-            }
-            note(format!("using made-up values for {missing}; --feed and --set give real ones"));
-            feeds.make_up()?;
-        }
+        let feeds = feeds_of(&graph, &given, make_up_missing)?;
         Ok((graph, feeds))
     }
 
@@ -63,4 +50,23 @@ impl SessionArgs {
         self.weights.load(&engine, graph, LoadOptions::new())?;
         Ok(engine)
     }
+}
+
+/// The `given` values as feeds of `graph`. `make_up_missing` is as for [`SessionArgs::graph`].
+pub fn feeds_of(graph: &Graph, given: &[NamedTensor], make_up_missing: bool) -> CommandResult<Feeds> {
+    let mut feeds = Feeds::new(graph)?;
+    for value in given {
+        feeds.feed(&value.name, &value.tensor).map_err(|error| value.error_in_source(error))?;
+    }
+    if feeds.missing().next().is_some() {
+        let missing = short_list(feeds.missing().map(describe));
+        if !make_up_missing {
+            return Err(CommandError::Misuse(format!(
+                "the graph also needs {missing}; give them with --feed NAME=FILE or --set NAME=NUMBER"
+            )));
+        }
+        note(format!("using made-up values for {missing}; --feed and --set give real ones"));
+        feeds.make_up()?;
+    }
+    Ok(feeds)
 }

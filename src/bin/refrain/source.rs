@@ -13,7 +13,7 @@ use crate::{CommandError, CommandResult, describe, short_list, user_message};
 /// The inputs of a model that are not bound, each with its tensor if the command line gives one.
 pub type UnboundInputs = Vec<(Input, Option<NamedTensor>)>;
 
-enum LoadedFile {
+pub enum LoadedFile {
     Graph(Box<Graph>),
     Model(Model),
 }
@@ -33,6 +33,20 @@ pub fn graphs_with<const N: usize>(
     values: &ValueArgs,
     prepare: impl Fn(Model) -> Model,
 ) -> CommandResult<([Graph; N], Vec<NamedTensor>)> {
+    let (sources, given) = load_files(&paths, values)?;
+    let mut graphs = paths.map(|_| Graph::new());
+    let mut remaining = Vec::new();
+    for (graph, source) in graphs.iter_mut().zip(sources) {
+        (*graph, remaining) = match source {
+            LoadedFile::Graph(graph) => (*graph, given.clone()),
+            LoadedFile::Model(model) => graph_of(prepare(model), values, &given)?,
+        };
+    }
+    Ok((graphs, remaining))
+}
+
+/// Each file, and the tensors that the command line gives for any of them.
+pub fn load_files(paths: &[&Path], values: &ValueArgs) -> CommandResult<(Vec<LoadedFile>, Vec<NamedTensor>)> {
     let mut sources = Vec::new();
     let mut accepted = Vec::new();
     let mut sizes = BTreeSet::new();
@@ -50,16 +64,7 @@ pub fn graphs_with<const N: usize>(
         });
     }
     check_dim_names(values, &sizes)?;
-    let given = values.read(&accepted)?;
-    let mut graphs = paths.map(|_| Graph::new());
-    let mut remaining = Vec::new();
-    for (graph, source) in graphs.iter_mut().zip(sources) {
-        (*graph, remaining) = match source {
-            LoadedFile::Graph(graph) => (*graph, given.clone()),
-            LoadedFile::Model(model) => graph_of(prepare(model), values, &given)?,
-        };
-    }
-    Ok((graphs, remaining))
+    Ok((sources, values.read(&accepted)?))
 }
 
 /// Loads a model, sets the sizes of `--dim`, and binds the inputs that decide shapes. Also returns the other inputs.
@@ -123,7 +128,8 @@ fn apply_dims_and_bind(
     Ok((model, open))
 }
 
-fn graph_of(model: Model, values: &ValueArgs, given: &[NamedTensor]) -> CommandResult<(Graph, Vec<NamedTensor>)> {
+/// The graph of `model` at the sizes of `given`, and those of `given` that remain to be fed.
+pub fn graph_of(model: Model, values: &ValueArgs, given: &[NamedTensor]) -> CommandResult<(Graph, Vec<NamedTensor>)> {
     let (mut model, open) = apply_dims_and_bind(model, values, given)?;
     let mut remaining = Vec::new();
     for (input, value) in open {

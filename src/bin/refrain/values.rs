@@ -1,6 +1,7 @@
 //! The tensors, numbers and sizes that a command line gives a graph or a model.
 
-use std::collections::{BTreeMap, HashSet};
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::path::Path;
 
 use refrain::{Error, HostTensor};
@@ -10,8 +11,8 @@ use crate::{CommandError, CommandResult, short_list, user_message};
 
 #[derive(clap::Args)]
 pub struct ValueArgs {
-    /// An input or scalar from a .npy, .pb (TensorProto) or safetensors file. One more leading axis holds a batch for each
-    /// step. A safetensors FILE alone supplies all that it has keys for
+    /// An input or scalar from a .npy, .npz, .pb (TensorProto) or safetensors file, where FILE:KEY picks an array. One more
+    /// leading axis holds a batch for each step. A .npz or safetensors FILE alone supplies all that it has keys for
     #[arg(long, value_name = "NAME=FILE")]
     feed: Vec<String>,
     /// A scalar's value at every step
@@ -52,63 +53,114 @@ fn parse_size(text: &str) -> Result<(String, usize), &'static str> {
 impl ValueArgs {
     /// Reads the tensors of `--feed` and `--set`. `accepted` holds each name that may be given, with its description.
     pub fn read(&self, accepted: &[(String, String)]) -> CommandResult<Vec<NamedTensor>> {
-        let accepted_names: HashSet<_> = accepted.iter().map(|(name, _)| name.as_str()).collect();
-        let descriptions = || short_list(accepted.iter().map(|(_, description)| description));
-        let mut given = Vec::new();
-        let unknown = |name: &str| {
-            let near = accepted
-                .iter()
-                .map(|(other, _)| other)
-                .find(|other| strsim::damerau_levenshtein(name, other) <= name.len() / 3);
-            let hint = near.map_or(String::new(), |near| format!("; did you mean {near:?}?"));
-            CommandError::Misuse(format!("the graph takes no {name:?}, only {}{hint}", descriptions()))
-        };
-        for argument in &self.feed {
-            // Names and paths may both contain a `=`, so the graph's names decide where to split.
-            let mut splits = argument.rmatch_indices('=').map(|(end, _)| (&argument[..end], &argument[end + 1..]));
-            let (path, tensors) =
-                match (splits.find(|(name, _)| accepted_names.contains(name)), argument.split_once('=')) {
-                    (Some((name, path)), _) => {
-                        (path, BTreeMap::from([(name.to_owned(), HostTensor::load(path, name)?)]))
-                    }
-                    (None, Some((name, _))) if !Path::new(argument).exists() => return Err(unknown(name)),
-                    (None, _) if matches!(FileKind::of(argument), FileKind::Npy | FileKind::Proto) => {
-                        return Err(CommandError::Misuse(format!(
-                            "write --feed NAME={argument}, with one of {}",
-                            descriptions()
-                        )));
-                    }
-                    (None, _) => {
-                        (argument.as_str(), HostTensor::load_some(argument, |key| accepted_names.contains(key))?)
-                    }
-                };
-            if tensors.is_empty() {
-                return Err(CommandError::Failed(format!("{path} has no key among {}", descriptions())));
-            }
-            given.extend(tensors.into_iter().map(|(name, tensor)| NamedTensor {
-                name,
-                tensor,
-                file: Some(path.to_owned()),
-            }));
-        }
+        let mut given = read_feeds(&self.feed, accepted, "--feed")?;
         for (name, tensor) in self.set.iter().cloned() {
-            if !accepted_names.contains(&*name) {
-                return Err(unknown(&name));
+            if !accepted.iter().any(|(own, _)| *own == name) {
+                return Err(unknown(&name, accepted));
             }
             given.push(NamedTensor { name, tensor, file: None });
         }
-        let mut seen = HashSet::new();
-        match given.iter().find(|value| !seen.insert(&value.name)) {
-            Some(NamedTensor { name, .. }) => Err(CommandError::Misuse(format!("{name:?} is given twice"))),
-            None => Ok(given),
-        }
+        expect_distinct(given)
     }
 
-    /// Every path that a `--feed` may read: the whole argument, or whatever follows any `=` in it.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
-        let candidates =
-            self.feed.iter().map(|feed| feed.match_indices('=').map(|(end, _)| &feed[end + 1..]).chain([&**feed]));
-        candidates.flatten().map(Path::new)
+        feed_files(&self.feed)
+    }
+}
+
+/// Reads the tensors of each `NAME=FILE` or `FILE` that was given to `flag`.
+pub fn read_feeds(arguments: &[String], accepted: &[(String, String)], flag: &str) -> CommandResult<Vec<NamedTensor>> {
+    let accepted_names: HashSet<_> = accepted.iter().map(|(name, _)| name.as_str()).collect();
+    let mut given = Vec::new();
+    for argument in arguments {
+        // Names and paths may both contain a `=`, so the graph's names decide where to split.
+        let mut splits = argument.rmatch_indices('=').map(|(end, _)| (&argument[..end], &argument[end + 1..]));
+        let is_one_tensor = matches!(FileKind::of(argument), FileKind::Npy | FileKind::Proto)
+            || TensorFile::new(Path::new(argument)).key.is_some();
+        match (splits.find(|(name, _)| accepted_names.contains(name)), argument.split_once('=')) {
+            (Some((name, path)), _) => given.push(TensorFile::new(Path::new(path)).load(name)?),
+            (None, Some((name, _))) if !Path::new(argument).exists() => return Err(unknown(name, accepted)),
+            (None, _) if is_one_tensor => {
+                let names = descriptions(accepted);
+                return Err(CommandError::Misuse(format!("write {flag} NAME={argument}, with one of {names}")));
+            }
+            (None, _) => {
+                let tensors = HostTensor::load_some(argument, |key| accepted_names.contains(key))?;
+                if tensors.is_empty() {
+                    return Err(CommandError::Failed(format!(
+                        "{argument} has no key among {}; {flag} NAME={argument}:KEY takes another",
+                        descriptions(accepted)
+                    )));
+                }
+                let named = |(name, tensor)| NamedTensor { name, tensor, file: Some(argument.clone()) };
+                given.extend(tensors.into_iter().map(named));
+            }
+        }
+    }
+    expect_distinct(given)
+}
+
+/// Every path that [`read_feeds`] may read: a whole argument, or whatever follows any `=` in it.
+pub fn feed_files(arguments: &[String]) -> impl Iterator<Item = &Path> {
+    let candidates =
+        arguments.iter().map(|feed| feed.match_indices('=').map(|(end, _)| &feed[end + 1..]).chain([&**feed]));
+    candidates.flatten().map(|path| TensorFile::new(Path::new(path)).path)
+}
+
+fn descriptions(accepted: &[(String, String)]) -> String {
+    short_list(accepted.iter().map(|(_, description)| description))
+}
+
+fn unknown(name: &str, accepted: &[(String, String)]) -> CommandError {
+    let near = accepted.iter().find(|(other, _)| strsim::damerau_levenshtein(name, other) <= name.len() / 3);
+    let hint = near.map_or(String::new(), |(near, _)| format!("; did you mean {near:?}?"));
+    CommandError::Misuse(format!("the graph takes no {name:?}, only {}{hint}", descriptions(accepted)))
+}
+
+fn expect_distinct(given: Vec<NamedTensor>) -> CommandResult<Vec<NamedTensor>> {
+    let mut seen = HashSet::new();
+    match given.iter().find(|value| !seen.insert(&value.name)) {
+        Some(NamedTensor { name, .. }) => Err(CommandError::Misuse(format!("{name:?} is given twice"))),
+        None => Ok(given),
+    }
+}
+
+/// `FILE` or `FILE:KEY`, for one tensor.
+pub struct TensorFile<'a> {
+    pub path: &'a Path,
+    pub key: Option<&'a str>,
+}
+
+impl<'a> TensorFile<'a> {
+    /// Paths and keys may both contain a `:`, so the longest path that exists decides where to split.
+    pub fn new(argument: &'a Path) -> Self {
+        let text = argument.to_str().filter(|_| !argument.exists()).unwrap_or_default();
+        let mut splits = text.rmatch_indices(':').map(|(end, _)| (Path::new(&text[..end]), &text[end + 1..]));
+        let split = splits.find(|(path, _)| path.is_file());
+        Self { path: split.map_or(argument, |(path, _)| path), key: split.map(|(_, key)| key) }
+    }
+
+    /// The tensor under the key. Without one, it is that under `name`, or the file's only one.
+    pub fn load(&self, name: &str) -> CommandResult<NamedTensor> {
+        let file = self.path.display();
+        let Some(key) = self.key else {
+            let tensor = HostTensor::load(self.path, name).map_err(|error| match &error {
+                Error::InvalidFile { reason, .. } if reason.starts_with("it has no tensor") => {
+                    CommandError::Failed(format!("{error}; {file}:KEY picks one"))
+                }
+                _ => error.into(),
+            })?;
+            return Ok(NamedTensor { name: name.to_owned(), tensor, file: Some(file.to_string()) });
+        };
+        let keys = RefCell::new(Vec::new());
+        let mut found = HostTensor::load_some(self.path, |own| {
+            keys.borrow_mut().push(format!("{own:?}"));
+            own == key
+        })?;
+        let tensor = found.remove(key).ok_or_else(|| {
+            CommandError::Failed(format!("{file} has no key {key:?}, only {}", short_list(keys.borrow().iter())))
+        })?;
+        Ok(NamedTensor { name: name.to_owned(), tensor, file: Some(format!("{file}:{key}")) })
     }
 }
 

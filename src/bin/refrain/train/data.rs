@@ -14,10 +14,12 @@ const DEFAULT_HELD_OUT: f64 = 0.1;
 pub struct Dataset {
     /// For each input that is not bound, its name, its type in the model, and all its rows.
     inputs: Vec<(String, DType, HostTensor)>,
+    /// The inputs that are bound, since every batch has the same.
+    shared: Vec<NamedTensor>,
     pub labels: Option<HostTensor>,
     pub rows: usize,
     /// The batch size, if the model fixes it.
-    fixed_batch: Option<usize>,
+    pub fixed_batch: Option<usize>,
 }
 
 /// Which rows are trained on and which are held out.
@@ -67,7 +69,13 @@ impl Dataset {
         if let Some(labels) = labels.as_ref().filter(|labels| row_count(labels) != Some(rows)) {
             return Err(row_mismatch(labels));
         }
-        let mut data = Self { inputs: Vec::new(), labels: labels.map(|given| given.tensor), rows, fixed_batch: None };
+        let mut data = Self {
+            inputs: Vec::new(),
+            shared: Vec::new(),
+            labels: labels.map(|given| given.tensor),
+            rows,
+            fixed_batch: None,
+        };
         for (input, given) in open {
             let first = input.shape().and_then(<[Size]>::first);
             if row_count(&given) != Some(rows) || (has_fixed_rows(&input, &given) && !is_one_batch) {
@@ -76,6 +84,7 @@ impl Dataset {
                 }
                 given.file.iter().for_each(|_| note(format!("{input} is the same for every batch")));
                 model = model.bind(input.name(), &given.tensor).map_err(|error| given.error_in_source(error))?;
+                data.shared.push(given);
                 continue;
             }
             if let Some(&Size::Fixed(batch)) = first {
@@ -88,16 +97,50 @@ impl Dataset {
                 return Err(CommandError::Failed(format!("{file} holds {tensor}, which are no rows of {input}")));
             }
             _ = model.clone().shape(input.name(), shape).map_err(|error| given.error_in_source(error))?;
-            // Narrower data, such as bytes of pixels, keeps its type, and is cast on the device.
-            let is_narrower = input.dtype().is_float() && given.tensor.dtype().size() < input.dtype().size();
-            let converted = given.tensor.convert(if is_narrower { given.tensor.dtype() } else { input.dtype() });
-            data.inputs.push((
-                input.name().to_owned(),
-                input.dtype(),
-                converted.map_err(|error| given.error_in_source(error))?,
-            ));
+            data.inputs.push(stored_input(&given, input.dtype())?);
         }
         Ok((model, data))
+    }
+
+    /// The name and the description of each input, for [`with_rows`](Self::with_rows).
+    pub fn accepted_names(&self) -> Vec<(String, String)> {
+        let names = self.inputs.iter().map(|(name, ..)| name).chain(self.shared.iter().map(|given| &given.name));
+        names.map(|name| (name.clone(), format!("{name:?}"))).collect()
+    }
+
+    /// The validation set for the same model, whose rows have the shapes of these.
+    pub fn with_rows(&self, given: Vec<NamedTensor>, labels: Option<NamedTensor>) -> CommandResult<Self> {
+        let find = |name: &str| given.iter().find(|given| given.name == name);
+        let differs = |own: &&NamedTensor| find(&own.name).is_some_and(|given| given.tensor != own.tensor);
+        if let Some(NamedTensor { name, .. }) = self.shared.iter().find(differs) {
+            return Err(CommandError::Misuse(format!(
+                "{name:?} is the same for every batch, so --validation cannot change it"
+            )));
+        }
+        let mut rows = None;
+        let mut expect_like = |given: &NamedTensor, own: &HostTensor| {
+            let first = given.tensor.shape().first().copied().unwrap_or(0);
+            let rows = *rows.get_or_insert(first.max(1));
+            let shape = [&[rows], &own.shape()[1..]].concat();
+            if given.tensor.shape() == shape {
+                return Ok(());
+            }
+            let file = given.file.as_deref().unwrap_or_default();
+            Err(CommandError::Failed(format!(
+                "{file} holds {}, and not {shape:?}: a row for each validation example, shaped as the training rows",
+                given.tensor
+            )))
+        };
+        let mut inputs = Vec::new();
+        for (name, dtype, own) in &self.inputs {
+            let missing = || CommandError::Misuse(format!("the validation rows also need --validation {name}=FILE"));
+            let given = find(name).ok_or_else(missing)?;
+            expect_like(given, own)?;
+            inputs.push(stored_input(given, *dtype)?);
+        }
+        labels.iter().zip(&self.labels).try_for_each(|(given, own)| expect_like(given, own))?;
+        let labels = labels.map(|given| given.tensor);
+        Ok(Self { inputs, shared: Vec::new(), labels, rows: rows.unwrap_or(0), fixed_batch: self.fixed_batch })
     }
 
     pub fn split(&self, batch: Option<usize>, held_out: Option<f64>, seed: u64) -> CommandResult<DataSplit> {
@@ -157,6 +200,14 @@ impl Dataset {
         let mut feeds = inputs.chain(self.labels.iter().map(|tensor| (LABELS, tensor)));
         feeds.try_for_each(|(name, tensor)| step.feed_host(name, &tensor.take(rows)?))
     }
+}
+
+/// An entry of [`Dataset::inputs`], for an input of type `dtype`.
+fn stored_input(given: &NamedTensor, dtype: DType) -> CommandResult<(String, DType, HostTensor)> {
+    // Narrower data, such as bytes of pixels, keeps its type, and is cast on the device.
+    let is_narrower = dtype.is_float() && given.tensor.dtype().size() < dtype.size();
+    let converted = given.tensor.convert(if is_narrower { given.tensor.dtype() } else { dtype });
+    Ok((given.name.clone(), dtype, converted.map_err(|error| given.error_in_source(error))?))
 }
 
 impl DataSplit {

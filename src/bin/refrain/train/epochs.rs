@@ -4,6 +4,7 @@
 //! one.
 
 use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::fmt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -33,6 +34,8 @@ pub struct Trainer<'a> {
     pub objective: &'a Objective,
     pub data: &'a Dataset,
     pub split: &'a DataSplit,
+    /// The rows to evaluate on, if they are not a part of `data`.
+    pub validation: Option<&'a Dataset>,
     pub seed: u64,
 }
 
@@ -50,6 +53,17 @@ pub struct TrainingGraphs {
 pub struct Evaluation {
     pub loss: f64,
     pub accuracy: Option<f64>,
+}
+
+impl fmt::Display for Evaluation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "held-out loss {}", format_loss(self.loss))?;
+        self.accuracy.iter().try_for_each(|fraction| write!(f, "  accuracy {:.2}%", 100.0 * fraction))
+    }
+}
+
+pub fn format_loss(loss: f64) -> String {
+    if loss == 0.0 || (1e-3..1e6).contains(&loss.abs()) { format!("{loss:.4}") } else { format!("{loss:.3e}") }
 }
 
 pub fn steps_taken(engine: &Engine) -> CommandResult<usize> {
@@ -76,6 +90,12 @@ fn describe(diagnosis: &Diagnosis) -> String {
 impl Trainer<'_> {
     fn order_settings(&self) -> [i64; 4] {
         [self.data.rows as i64, self.split.held_out.len() as i64, self.split.batch as i64, self.seed as i64]
+    }
+
+    /// The data that is evaluated, and which of its rows.
+    pub fn held_out(&self) -> (&Dataset, Vec<usize>) {
+        self.validation
+            .map_or_else(|| (self.data, self.split.held_out.clone()), |data| (data, (0..data.rows).collect()))
     }
 
     pub fn record(&self, optimizer_args: &OptimizerArgs) -> CommandResult<TrainingGraphs> {
@@ -210,7 +230,10 @@ impl Trainer<'_> {
                 let order = self.split.order(steps_done / batches);
                 let batch = self.split.batch;
                 let what = if node.contains(GRADIENT_CHECK) { "a gradient" } else { "the loss" };
-                format!("{what} is not finite; {}", self.cause(engine, &order[steps_done % batches * batch..][..batch]))
+                format!(
+                    "{what} is not finite; {}",
+                    self.cause(engine, self.data, &order[steps_done % batches * batch..][..batch])
+                )
             }
             other => user_message(&other),
         };
@@ -222,8 +245,8 @@ impl Trainer<'_> {
     }
 
     /// Why the launch that has just failed on some of `rows` made a value that is not finite.
-    fn cause(&self, engine: &Engine, rows: &[usize]) -> String {
-        if let Some(input) = self.data.non_finite_input(rows) {
+    fn cause(&self, engine: &Engine, data: &Dataset, rows: &[usize]) -> String {
+        if let Some(input) = data.non_finite_input(rows) {
             return input;
         }
         let diagnosis = match engine.diagnose() {
@@ -242,8 +265,9 @@ impl Trainer<'_> {
     /// A function that evaluates the current weights on the held-out rows. It returns `None` if there is nothing to
     /// evaluate.
     pub fn evaluator(&self, engine: &Engine) -> impl FnMut() -> CommandResult<Option<Evaluation>> {
-        let mut steps = StepCache::new(engine, 2, |g, &rows| {
-            let metrics = self.objective.record(g, self.data, rows, Mode::Eval);
+        let (data, held_out) = self.held_out();
+        let mut steps = StepCache::new(engine, 2, move |g, &rows| {
+            let metrics = self.objective.record(g, data, rows, Mode::Eval);
             let parts = [
                 metrics.count,
                 metrics.count.gt(0).if_else(metrics.loss.cast(DType::F64) * metrics.count.cast(DType::F64), 0),
@@ -252,12 +276,12 @@ impl Trainer<'_> {
             g.require_finite(parts[1]);
             g.output("sums", g.stack(&parts.map(|part| part.cast(DType::F64)), 0));
         });
-        let mut sum_batches = move || -> refrain::Result<[f64; 3]> {
+        let mut sum_batches = move |held_out: &[usize]| -> refrain::Result<[f64; 3]> {
             let mut runs = Vec::new();
             let mut sums = [0.0; 3];
-            for rows in self.split.held_out.chunks(self.split.batch) {
+            for rows in held_out.chunks(self.split.batch) {
                 let step = steps.get(rows.len())?;
-                self.data.feed(step, rows)?;
+                data.feed(step, rows)?;
                 runs.push(step.replay()?);
             }
             for run in &runs {
@@ -266,10 +290,10 @@ impl Trainer<'_> {
             Ok(sums)
         };
         move || {
-            let [count, loss, correct] = sum_batches().map_err(|error| match error {
+            let [count, loss, correct] = sum_batches(&held_out).map_err(|error| match error {
                 Error::NotFinite { .. } => CommandError::Failed(format!(
                     "the held-out loss is not finite; {}",
-                    self.cause(engine, &self.split.held_out)
+                    self.cause(engine, data, &held_out)
                 )),
                 other => other.into(),
             })?;

@@ -1,10 +1,12 @@
 //! `refrain train`
 
+mod best;
 mod data;
 mod epochs;
 mod objective;
 mod summary;
 mod update;
+mod validation;
 
 use std::collections::HashSet;
 use std::io::Write;
@@ -12,30 +14,31 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use refrain::{Device, Engine, Error, HostTensor, LoadOptions, SaveOptions};
+use refrain::{Device, Engine, Error, LoadOptions, SaveOptions};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::data::Dataset;
-use self::epochs::{Evaluation, Trainer, TrainingGraphs, steps_taken};
+use self::epochs::{Evaluation, Trainer, TrainingGraphs, format_loss, steps_taken};
 use self::summary::Summary;
 use crate::load::LoadArgs;
-use crate::values::{NamedTensor, ValueArgs};
+use crate::values::{TensorFile, ValueArgs};
 use crate::{CommandError, CommandResult, INTERRUPTED, note, output, source, user_message, warning};
 
 /// Add a loss and an optimizer to an ONNX model, and train it
 #[derive(clap::Args)]
 #[command(
-    mut_arg("feed", |feed| feed.help("An input, with a row for each example, from a .npy, .pb or safetensors file")),
+    mut_arg("feed", |feed| feed.help("An input, with a row for each example, from a .npy, .npz, .pb or safetensors file. FILE:KEY picks an array, and a FILE alone supplies all that it has keys for")),
     after_help = "Examples:\n  refrain train model.onnx --feed x=images.npy --labels labels.npy --save weights.safetensors\n  \
-    refrain train model.onnx --feed x=x.npy --labels y.npy --loss l1 --freeze encoder. --checkpoint run.safetensors"
+    refrain train model.onnx --feed x=x.npy --labels y.npy --loss l1 --freeze encoder. --checkpoint run.safetensors\n  \
+    refrain train model.onnx --feed train.npz --labels train.npz:y --validation val.npz --save-best best.safetensors"
 )]
 pub struct TrainArgs {
     /// An .onnx file
     model: PathBuf,
     #[command(flatten)]
     values: ValueArgs,
-    /// What the model should give, with a row for each example
+    /// What the model should give, with a row for each example. FILE:KEY picks an array other than "labels"
     #[arg(long, value_name = "FILE")]
     labels: Option<PathBuf>,
     /// Passes over the rows, each in a new order
@@ -47,6 +50,8 @@ pub struct TrainArgs {
     /// The share of the rows that is never trained on, and is evaluated after each epoch [default: 0.1]
     #[arg(long, value_name = "SHARE", value_parser = parse_fraction)]
     held_out: Option<f64>,
+    #[command(flatten)]
+    validation: validation::ValidationArgs,
     /// Leave the variables whose names start with this as they are
     #[arg(long, value_name = "PREFIX")]
     freeze: Vec<String>,
@@ -61,6 +66,8 @@ pub struct TrainArgs {
     /// Write the weights as safetensors, at the end or on Ctrl-C
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
+    #[command(flatten)]
+    best: best::BestArgs,
     /// Write the whole run after each epoch and on Ctrl-C, and resume from it if it exists
     #[arg(long, value_name = "FILE")]
     checkpoint: Option<PathBuf>,
@@ -87,13 +94,16 @@ impl TrainArgs {
                 "train takes an .onnx file; `refrain run` replays a recorded step".to_owned(),
             ));
         }
-        // `--save` and `--checkpoint` may overwrite the weights of `--load`, but `--graph` may not.
-        let input_files: Vec<_> = self.values.files().chain([&*self.model]).chain(self.labels.as_deref()).collect();
-        output::expect_writable(&[&self.save, &self.checkpoint, &self.graph], &input_files)?;
+        // The saved weights and `--checkpoint` may overwrite the weights of `--load`, but `--graph` may not.
+        let labels = self.labels.as_deref().map(TensorFile::new);
+        let data_files = self.values.files().chain(self.validation.files()).chain(labels.iter().map(|file| file.path));
+        let input_files: Vec<_> = data_files.chain([&*self.model]).collect();
+        output::expect_writable(&[&self.save, &self.best.save_best, &self.checkpoint, &self.graph], &input_files)?;
         output::expect_writable(&[&self.graph], &self.weights.files())?;
         // A run's own checkpoint may lie in the folder of `--load`.
         let new_checkpoint = self.checkpoint.iter().filter(|file| !epochs::is_checkpoint(file));
-        self.save.iter().chain(new_checkpoint).try_for_each(|file| self.weights.expect_no_part(file))?;
+        let new_files = [&self.save, &self.best.save_best].into_iter().flatten();
+        new_files.chain(new_checkpoint).try_for_each(|file| self.weights.expect_no_part(file))?;
 
         let (mut model, open) = source::model(&self.model, &self.values)?;
         for prefix in &self.freeze {
@@ -109,10 +119,14 @@ impl TrainArgs {
         }
         let names: Arc<HashSet<_>> = Arc::new(model.variables().iter().map(|port| port.name().to_owned()).collect());
         let is_weight = move |name: &str| names.contains(name);
-        let (model, mut data) = Dataset::new(model, open, self.labels()?)?;
-        let split = data.split(self.batch, self.held_out, self.seed)?;
+        let (model, mut data) = Dataset::new(model, open, labels.map(|file| file.load("labels")).transpose()?)?;
+        let split = data.split(self.batch, self.held_out.or(self.validation.is_given().then_some(0.0)), self.seed)?;
         let objective = self.loss_args.objective(model.clone(), &mut data, split.batch)?;
-        let trainer = Trainer { objective: &objective, data: &data, split: &split, seed: self.seed };
+        let validation = self.validation.read(&data, self.labels.as_deref(), &objective)?;
+        let validation = validation.as_ref();
+        let trainer = Trainer { objective: &objective, data: &data, split: &split, validation, seed: self.seed };
+        let weights = SaveOptions::new().only(is_weight.clone());
+        let mut best = self.best.keeper(&trainer, weights.clone())?;
         let graphs = trainer.record(&self.optimizer_args)?;
         let summary = Summary::new(&model, &graphs, &self.freeze);
         let TrainingGraphs { step: graph, finite_check, .. } = graphs;
@@ -124,15 +138,16 @@ impl TrainArgs {
         let mut finite_check = engine.capture(&finite_check)?;
         if let Some(checkpoint) = self.checkpoint.as_ref().filter(|file| file.exists()) {
             trainer.resume(&engine, &graph, &model.constants(), checkpoint)?;
+            best.iter_mut().try_for_each(|best| best.resume(&trainer, &engine))?;
         } else {
             self.weights.load(&engine, &graph, LoadOptions::new().only(is_weight.clone()))?;
             self.weights.report(&engine)?;
         }
         let steps_done = steps_taken(&engine)?;
         let batches = split.batches();
-        let is_saved = self.save.is_some() || self.checkpoint.is_some();
+        let is_saved = self.save.is_some() || self.checkpoint.is_some() || best.is_some();
         let rows = split.training.len();
-        let held_rows = split.held_out.len();
+        let held_rows = trainer.held_out().1.len();
         let device = engine.device();
         note(format!(
             "training {} parameters on {device}: {rows} rows in batches of {}, and {held_rows} held out",
@@ -168,42 +183,44 @@ impl TrainArgs {
                 other => other.into(),
             })?;
             let held_out = if loss.is_some() { evaluate()? } else { None };
+            // This comes before the checkpoint, so a run that is killed between the two repeats the epoch.
+            let offered = best.as_mut().zip(held_out.as_ref());
+            let is_best = offered.map(|(best, evaluation)| best.offer(&engine, epoch + 1, evaluation)).transpose()?;
             self.checkpoint.iter().try_for_each(|file| epochs::save_checkpoint(&engine, &graph, file))?;
             let Some(loss) = loss else {
                 self.checkpoint.iter().for_each(|_| note("stopped; the same command resumes from the checkpoint"));
                 result = Err(CommandError::Interrupted);
                 break;
             };
-            match self.print(epoch + 1, loss, held_out, out) {
+            match self.print(epoch + 1, loss, held_out, is_best, out) {
                 // `refrain train --save .. | head` still has to finish its run.
                 Err(CommandError::BrokenPipe) if is_saved => {}
                 printed => printed?,
             }
         }
-        self.save.iter().try_for_each(|file| engine.save_with(file, &SaveOptions::new().only(is_weight.clone())))?;
+        self.save.iter().try_for_each(|file| engine.save_with(file, &weights))?;
+        best.iter().for_each(best::BestEpoch::report);
         result
     }
 
-    fn labels(&self) -> CommandResult<Option<NamedTensor>> {
-        let Some(file) = &self.labels else { return Ok(None) };
-        let name = "labels".to_owned();
-        let tensor = HostTensor::load(file, "labels")?;
-        Ok(Some(NamedTensor { name, tensor, file: Some(file.display().to_string()) }))
-    }
-
-    fn print(&self, epoch: usize, loss: f64, held_out: Option<Evaluation>, out: &mut impl Write) -> CommandResult {
+    /// `is_best` is `None` without `--save-best`.
+    fn print(
+        &self,
+        epoch: usize,
+        loss: f64,
+        held_out: Option<Evaluation>,
+        is_best: Option<bool>,
+        out: &mut impl Write,
+    ) -> CommandResult {
         if self.json {
             let held_out =
                 held_out.map(|evaluation| json!({ "loss": evaluation.loss, "accuracy": evaluation.accuracy }));
-            return Ok(writeln!(out, "{}", json!({ "epoch": epoch, "loss": loss, "held_out": held_out }))?);
+            let mut object = json!({ "epoch": epoch, "loss": loss, "held_out": held_out });
+            is_best.into_iter().for_each(|is_best| object["best"] = is_best.into());
+            return Ok(writeln!(out, "{object}")?);
         }
-        let number =
-            |x: f64| if x == 0.0 || (1e-3..1e6).contains(&x.abs()) { format!("{x:.4}") } else { format!("{x:.3e}") };
-        let mut line = format!("epoch {epoch}  loss {}", number(loss));
-        if let Some(Evaluation { loss, accuracy }) = held_out {
-            line += &format!("  held-out loss {}", number(loss));
-            line.extend(accuracy.map(|fraction| format!("  accuracy {:.2}%", 100.0 * fraction)));
-        }
-        Ok(writeln!(out, "{line}")?)
+        let held_out = held_out.map_or(String::new(), |evaluation| format!("  {evaluation}"));
+        let mark = if is_best == Some(true) { "  best" } else { "" };
+        Ok(writeln!(out, "epoch {epoch}  loss {}{held_out}{mark}", format_loss(loss))?)
     }
 }

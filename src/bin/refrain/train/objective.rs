@@ -59,6 +59,12 @@ pub struct Objective {
     output: usize,
     loss: Loss,
     class_axis: usize,
+    /// The number of classes, if the labels are class numbers.
+    classes: Option<usize>,
+    /// The type of the model's output.
+    dtype: DType,
+    /// Whether that output's first axis is the batch.
+    pub has_rows: bool,
 }
 
 pub struct BatchMetrics<'g> {
@@ -92,12 +98,23 @@ impl LossArgs {
             PrecisionName::Tf32 => Precision::Tf32,
             PrecisionName::Bf16 => Precision::Bf16,
         };
-        let mut objective = Objective { model, precision, output, loss: Loss::Output, class_axis: 0 };
+        let mut objective = Objective {
+            model,
+            precision,
+            output,
+            loss: Loss::Output,
+            class_axis: 0,
+            classes: None,
+            dtype: DType::F32,
+            has_rows: false,
+        };
         let g = Graph::new();
         let result = objective.model_output(&g, &data.record(&g, batch).0, Mode::Train);
         g.check()?;
         let dtype = result.dtype();
         let shape = result.shape();
+        objective.dtype = dtype;
+        objective.has_rows = shape.first() == Some(&batch);
         let what = format!("the output {:?} ({dtype}{shape:?})", names[output]);
         if !dtype.is_float() {
             return Err(CommandError::Misuse(format!("{what} has no gradient; choose one of floats with --output")));
@@ -143,20 +160,11 @@ impl LossArgs {
                     "the classes are taken to be on the last axis of {what}; --class-axis 1 is the other choice"
                 ));
             }
-            if !is_elementwise {
-                return class_indices(labels, shape[objective.class_axis])
-                    .map(|indices| *labels = indices)
-                    .map(|()| objective);
-            }
-        }
-        if !is_elementwise {
+            objective.classes = (!is_elementwise).then_some(shape[objective.class_axis]);
+        } else if !is_elementwise {
             return Err(mismatch("for class numbers, use --loss cross-entropy"));
         }
-        let is_probability = ![Loss::Mse, Loss::L1].contains(&objective.loss);
-        *labels = labels.convert(dtype)?;
-        checked_labels(labels, if is_probability { "is not from 0 to 1" } else { "is not finite" }, |label: f64| {
-            if is_probability { (0.0..=1.0).contains(&label) } else { label.is_finite() }
-        })?;
+        *labels = objective.checked_labels(labels)?;
         Ok(objective)
     }
 }
@@ -165,7 +173,7 @@ fn class_indices(labels: &HostTensor, classes: usize) -> CommandResult<HostTenso
     let indices = labels.convert(DType::I64)?;
     let complaint = format!("is none of the model's classes, 0 to {}", classes - 1);
     let elements =
-        checked_labels(&indices, &complaint, |label: i64| label == IGNORED || (0..classes as i64).contains(&label))?;
+        valid_elements(&indices, &complaint, |label: i64| label == IGNORED || (0..classes as i64).contains(&label))?;
     if elements.iter().all(|&label| label == IGNORED) {
         return Err(CommandError::Failed(format!("no label counts, since {IGNORED} is left out")));
     }
@@ -173,7 +181,7 @@ fn class_indices(labels: &HostTensor, classes: usize) -> CommandResult<HostTenso
 }
 
 /// The elements of `labels`, if all are valid.
-fn checked_labels<T: refrain::Element + std::fmt::Display>(
+fn valid_elements<T: refrain::Element + std::fmt::Display>(
     labels: &HostTensor,
     complaint: &str,
     is_valid: impl Fn(T) -> bool,
@@ -191,6 +199,19 @@ fn checked_labels<T: refrain::Element + std::fmt::Display>(
 }
 
 impl Objective {
+    /// The labels in the type that the loss takes, if it can take them all.
+    pub fn checked_labels(&self, labels: &HostTensor) -> CommandResult<HostTensor> {
+        if let Some(classes) = self.classes {
+            return class_indices(labels, classes);
+        }
+        let is_probability = ![Loss::Mse, Loss::L1].contains(&self.loss);
+        let labels = labels.convert(self.dtype)?;
+        valid_elements(&labels, if is_probability { "is not from 0 to 1" } else { "is not finite" }, |label: f64| {
+            if is_probability { (0.0..=1.0).contains(&label) } else { label.is_finite() }
+        })?;
+        Ok(labels)
+    }
+
     /// Which loss is taken, and of what.
     pub fn describe(&self) -> String {
         let output = &self.model.outputs()[self.output];
@@ -224,7 +245,15 @@ impl Objective {
 
     pub fn record<'g>(&self, g: &'g Graph, data: &Dataset, rows: usize, mode: Mode) -> BatchMetrics<'g> {
         let (inputs, labels) = data.record(g, rows);
-        let result = self.model_output(g, &inputs, mode);
+        let result = match data.fixed_batch.filter(|&batch| rows < batch) {
+            None => self.model_output(g, &inputs, mode),
+            // The model takes only whole batches, so the last row is repeated, and the copies' outputs are dropped.
+            Some(batch) => {
+                let taken = g.arange(batch).clamp_max(rows as i64 - 1);
+                let padded: Vec<_> = inputs.iter().map(|input| input.index_select(0, taken)).collect();
+                self.model_output(g, &padded, mode).narrow(0, 0, rows)
+            }
+        };
         let metrics = |loss: Tensor<'g>, count: usize, correct: Option<Tensor<'g>>| BatchMetrics {
             loss,
             count: g.full(DType::I64, [], count as i64),

@@ -1,10 +1,10 @@
 //! The optimizer, and its learning rate at each step.
 
 use clap::ValueEnum;
-use refrain::optim::{Adam, AdamW, Optimizer, Schedule, Sgd};
-use refrain::{DType, Error, Tensor, Var};
+use refrain::optim::{Adagrad, Adam, AdamW, Lion, Muon, Optimizer, RmsProp, Schedule, Sgd};
+use refrain::{DType, Error, Grads, Tensor, Var};
 
-use crate::{CommandError, CommandResult};
+use crate::{CommandError, CommandResult, note, short_list};
 
 /// The scalar that holds the learning rate.
 pub const LEARNING_RATE: &str = "train.lr";
@@ -16,6 +16,12 @@ enum OptimizerName {
     Adamw,
     Adam,
     Sgd,
+    Rmsprop,
+    Adagrad,
+    /// It takes a rate 3 to 10 times below that of adamw
+    Lion,
+    /// Muon for the matrices and AdamW for the rest, at one rate, by `match_rms_adamw`
+    Muon,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -40,12 +46,15 @@ pub struct OptimizerArgs {
     /// The steps in which the rate first rises to its peak
     #[arg(long, value_name = "STEPS", default_value_t = 0)]
     warm_up: u64,
-    /// [default: 0.01 for adamw, and else 0]
+    /// [default: 0.01 for adamw, 0.1 for muon's matrices, and else 0]
     #[arg(long, value_parser = parse_non_negative)]
     weight_decay: Option<f64>,
-    /// For sgd [default: none]
+    /// For sgd, rmsprop and muon [default: 0.95 for muon, and else none]
     #[arg(long, value_parser = super::parse_fraction)]
     momentum: Option<f64>,
+    /// With muon, give the matrices whose names start with this to AdamW, as suits embeddings and the output layer
+    #[arg(long, value_name = "PREFIX")]
+    adamw_for: Vec<String>,
     /// Scale the gradients down to this norm
     #[arg(long, value_name = "NORM", value_parser = parse_non_negative)]
     clip_norm: Option<f64>,
@@ -68,8 +77,12 @@ impl OptimizerArgs {
 
     /// Records one optimizer step for `loss`, and returns the parameters that it updates.
     pub fn record<'g>(&self, loss: Tensor<'g>) -> CommandResult<Vec<Var<'g>>> {
-        if self.momentum.is_some() && self.optimizer != OptimizerName::Sgd {
-            return Err(CommandError::Misuse("--momentum needs --optimizer sgd".to_owned()));
+        let has_momentum = [OptimizerName::Sgd, OptimizerName::Rmsprop, OptimizerName::Muon].contains(&self.optimizer);
+        if self.momentum.is_some() && !has_momentum {
+            return Err(CommandError::Misuse("--momentum needs --optimizer sgd, rmsprop or muon".to_owned()));
+        }
+        if !self.adamw_for.is_empty() && self.optimizer != OptimizerName::Muon {
+            return Err(CommandError::Misuse("--adamw-for needs --optimizer muon".to_owned()));
         }
         let rate = loss.graph().scalar(LEARNING_RATE, DType::F64);
         let grads = loss.param_grads();
@@ -87,13 +100,46 @@ impl OptimizerArgs {
         });
         let params = grads.iter().map(|(param, _)| param).collect();
         let grads = self.clip_norm.map(|limit| grads.clip_norm(limit)).unwrap_or(grads);
-        let decay = self.weight_decay.unwrap_or(if self.optimizer == OptimizerName::Adamw { 0.01 } else { 0.0 });
-        match (self.optimizer, self.momentum) {
-            (OptimizerName::Adamw, _) => AdamW::new(rate).weight_decay(decay).apply(grads),
-            (OptimizerName::Adam, _) => Adam::new(rate).weight_decay(decay).apply(grads),
-            (OptimizerName::Sgd, None) => Sgd::new(rate).weight_decay(decay).apply(grads),
-            (OptimizerName::Sgd, Some(momentum)) => Sgd::new(rate).weight_decay(decay).momentum(momentum).apply(grads),
+        let decay = self.weight_decay.unwrap_or(0.0);
+        let momentum = self.momentum.unwrap_or(0.0);
+        let adamw = AdamW::new(rate).weight_decay(self.weight_decay.unwrap_or(0.01));
+        match self.optimizer {
+            OptimizerName::Adamw => adamw.apply(grads),
+            OptimizerName::Adam => Adam::new(rate).weight_decay(decay).apply(grads),
+            OptimizerName::Sgd => Sgd::new(rate).weight_decay(decay).momentum(momentum).apply(grads),
+            OptimizerName::Rmsprop => RmsProp::new(rate).weight_decay(decay).momentum(momentum).apply(grads),
+            OptimizerName::Adagrad => Adagrad::new(rate).weight_decay(decay).apply(grads),
+            OptimizerName::Lion => Lion::new(rate).weight_decay(decay).apply(grads),
+            OptimizerName::Muon => {
+                let (matrices, others) = self.split_for_muon(&grads)?;
+                let muon = Muon::new(rate).match_rms_adamw().momentum(self.momentum.unwrap_or(0.95));
+                muon.weight_decay(self.weight_decay.unwrap_or(0.1)).apply(matrices);
+                adamw.apply(others);
+            }
         }
         Ok(params)
+    }
+
+    /// The gradients for Muon, and those for AdamW.
+    fn split_for_muon<'g>(&self, grads: &Grads<'g>) -> CommandResult<(Grads<'g>, Grads<'g>)> {
+        let mut excluded = Vec::new();
+        for prefix in &self.adamw_for {
+            let params = grads.graph().params(prefix);
+            if params.is_empty() {
+                return Err(CommandError::Misuse(format!("no trained weight starts with {prefix:?} of --adamw-for")));
+            }
+            excluded.extend(params.into_iter().map(Var::name));
+        }
+        let (matrices, others) = grads.partition(|param| param.shape().len() == 2 && !excluded.contains(&param.name()));
+        let names = short_list(matrices.iter().map(|(param, _)| format!("{:?}", param.name())));
+        if names.is_empty() {
+            return Err(CommandError::Misuse(
+                "no weight of two axes is left for muon; use --optimizer adamw".to_owned(),
+            ));
+        }
+        note(format!(
+            "Muon trains {names}, and AdamW any others; --adamw-for PREFIX moves an embedding or a head there"
+        ));
+        Ok((matrices, others))
     }
 }

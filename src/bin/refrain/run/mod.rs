@@ -1,5 +1,7 @@
 //! `refrain run`
 
+mod batches;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::io::Write;
 use std::path::PathBuf;
@@ -8,6 +10,7 @@ use refrain::onnx::Model;
 use refrain::{DType, Error, HostTensor, Mode, Port, Run};
 use serde_json::{Map, Value, json};
 
+use self::batches::Batches;
 use crate::file_kind::FileKind;
 use crate::session::SessionArgs;
 use crate::{CommandError, CommandResult, describe, output, short_list, source, warning};
@@ -29,7 +32,7 @@ enum ModeName {
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  refrain run graphs/mlp.rfn --feed x=images.npy --feed y=labels.npy --set lr=0.001 --save mlp.safetensors\n  \
-    refrain run model.onnx --feed x=images.npy --out logits.safetensors"
+    refrain run model.onnx --feed x=images.npy --batch 256 --out logits.safetensors"
 )]
 pub struct RunArgs {
     #[command(flatten)]
@@ -37,14 +40,18 @@ pub struct RunArgs {
     /// After the last batch comes the first again [default: the number of batches, or 1]
     #[arg(long)]
     steps: Option<usize>,
+    /// Predict on a whole data set, this many rows at a time. The feeds have a row for each example, and so does --out
+    #[arg(long, value_name = "ROWS", value_parser = crate::count_parser(u32::MAX as usize))]
+    #[arg(conflicts_with_all = ["steps", "save", "proto"])]
+    batch: Option<usize>,
     /// How an ONNX model runs [default: as it was exported]
     #[arg(long, value_enum)]
     mode: Option<ModeName>,
     /// Write a checkpoint at the end
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// Write the outputs as safetensors, or the only one as a .pb file (TensorProto). With batches or several steps, each
-    /// has a leading axis of steps
+    /// Write the outputs as safetensors, or the only one as a .pb file (TensorProto). With a batch for each step, or
+    /// several steps, each has a leading axis of steps
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     /// Write one output of the last step as a TensorProto. If its `when` block was not taken, that has no values
@@ -82,9 +89,15 @@ impl RunArgs {
                 "--mode is for an .onnx file; a .rfn graph keeps the mode that it was recorded in".to_owned(),
             ));
         }
-        let (graph, feeds) = self.session.graph_with(false, |model| self.in_mode(model))?;
+        let in_mode = |model| self.in_mode(model);
+        let (mut batches, graph, mut feeds) = match self.batch {
+            Some(batch) => Batches::new(&self.session, batch, self.mode(), in_mode)
+                .map(|(all, graph, feeds)| (Some(all), graph, feeds)),
+            None => self.session.graph_with(false, in_mode).map(|(graph, feeds)| (None, graph, feeds)),
+        }?;
+        let padded = batches.as_ref().and_then(Batches::padded);
         let ports = graph.outputs();
-        let steps = self.steps.or(feeds.batches()).unwrap_or(1);
+        let steps = self.steps.or(batches.as_ref().map(Batches::count)).or(feeds.batches()).unwrap_or(1);
         let proto_outputs = self.proto_outputs(&ports)?;
         let is_proto = self.out.as_deref().map(FileKind::of) == Some(FileKind::Proto);
         if is_proto && ports.len() != 1 {
@@ -102,8 +115,12 @@ impl RunArgs {
         if self.out.as_deref().map(FileKind::of) == Some(FileKind::Npy) {
             return Err(CommandError::Misuse("--out writes safetensors or a .pb file, and no .npy file".to_owned()));
         }
+        if self.out.as_deref().map(FileKind::of) == Some(FileKind::Npz) {
+            warning("--out writes safetensors, which `numpy.load` does not read, whatever the file's name");
+        }
         let engine = self.session.engine(&graph)?;
         let mut step = engine.capture(&graph)?;
+        batches.iter_mut().try_for_each(|batches| batches.capture(&engine))?;
         self.session.weights.report(&engine)?;
         let mut runs = VecDeque::new();
         let mut history = vec![Vec::new(); ports.len()];
@@ -113,9 +130,10 @@ impl RunArgs {
         let mut last = Vec::new();
         let mut report = |run: Run| -> CommandResult {
             run.wait()?;
-            let results = ports.iter().map(|port| match run.tensor(port.name()) {
-                Err(Error::DeadOutput { .. }) => Ok(None),
-                result => result.map(Some),
+            let results = ports.iter().map(|port| match (run.tensor(port.name()), &padded) {
+                (Err(Error::DeadOutput { .. }), _) => Ok(None),
+                (Ok(tensor), Some((index, rows))) if *index == steps_done => tensor.take(rows).map(Some),
+                (result, _) => result.map(Some),
             });
             let results = results.collect::<refrain::Result<Vec<_>>>()?;
             steps_done += 1;
@@ -133,7 +151,10 @@ impl RunArgs {
             Ok(())
         };
         let replayed = (0..steps).try_for_each(|index| {
-            runs.push_back(feeds.supply(&mut step, index).and_then(|()| step.replay())?);
+            runs.push_back(match &mut batches {
+                Some(batches) => batches.replay(index, &mut step, &mut feeds)?,
+                None => feeds.supply(&mut step, index).and_then(|()| step.replay())?,
+            });
             if runs.len() > MAX_IN_FLIGHT { runs.pop_front().map_or(Ok(()), &mut report) } else { Ok(()) }
         });
         // Launches that are still in flight take effect too, up to the first that failed, so report them.
@@ -144,7 +165,10 @@ impl RunArgs {
         if outcome.is_ok() || steps_done > 0 {
             self.save.iter().try_for_each(|file| engine.save(file))?;
             if let Some(file) = &self.out {
-                let tensors = stack_outputs(&ports, history, steps != 1 || feeds.batches().is_some())?;
+                let tensors = match &batches {
+                    Some(batches) => batches.join(&ports, history)?,
+                    None => stack_outputs(&ports, history, steps != 1 || feeds.batches().is_some())?,
+                };
                 match is_proto {
                     true => output::write(Some(file), proto(&ports[0], tensors.get(ports[0].name()))?, out)?,
                     false => HostTensor::save_all(file, &tensors)?,
@@ -157,10 +181,16 @@ impl RunArgs {
         outcome
     }
 
+    fn mode(&self) -> Option<Mode> {
+        self.mode.map(|name| match name {
+            ModeName::Eval => Mode::Eval,
+            ModeName::Train => Mode::Train,
+        })
+    }
+
     fn in_mode(&self, model: Model) -> Model {
-        match self.mode {
-            Some(ModeName::Eval) => model.mode(Mode::Eval),
-            Some(ModeName::Train) => model.mode(Mode::Train),
+        match self.mode() {
+            Some(mode) => model.mode(mode),
             None if model.is_in_training_mode() => {
                 warning(
                     "the model was exported in training mode, so it runs with dropout or with each batch's statistics; \
@@ -208,7 +238,8 @@ impl RunArgs {
             let text = value
                 .as_ref()
                 .map_or("(not taken)".to_owned(), |value| value.to_string().replace('"', "").replace(',', ", "));
-            let is_truncated = value.is_some() && port.shape().iter().product::<usize>() > MAX_SHOWN_ELEMENTS;
+            let is_truncated =
+                result.as_ref().is_some_and(|tensor| tensor.shape().iter().product::<usize>() > MAX_SHOWN_ELEMENTS);
             line += &format!(
                 "  {} {}",
                 port.name().escape_debug(),
