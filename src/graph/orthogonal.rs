@@ -45,7 +45,10 @@ pub(crate) fn orthogonal(port: &Port, gain: f64, normal: &RandomFill, threads: u
     in_parallel(short.div_ceil(lanes), threads, &|task| {
         let first = task * lanes;
         let reflections = &reflections[..short.min(first + lanes)];
-        let mut block = memory::collected(std::iter::repeat_n(0.0, long * lanes))?;
+        let mut buffer = memory::collected(std::iter::repeat_n(0.0, long * lanes + LANES))?;
+        // A row that starts at a cache line is loaded and stored faster.
+        let start = buffer.as_ptr().align_offset(64).min(LANES);
+        let block = &mut buffer[start..][..long * lanes];
         for (column, reflection) in reflections.iter().enumerate().skip(first) {
             block[column * lanes + column - first] = reflection.sign;
         }

@@ -170,10 +170,12 @@ fn the_best_epoch_is_kept_across_a_resumed_run() {
     assert_close("losses", &["best", "last"].map(|file| validation_loss(&folder, file)), &[losses[0], losses[2]], 1e-5);
 
     folder.expect(&format!("{line} --epochs 2 --save-best resumed --checkpoint run"), 0, "");
-    let rest = folder.epochs(&format!("{line} --epochs 3 --save-best resumed --checkpoint run"), "an earlier epoch");
+    let rest = folder
+        .epochs(&format!("{line} --epochs 3 --save-best resumed --checkpoint run"), "from before the run resumed");
     assert!(rest == epochs[2..] && folder.tensors("resumed") == folder.tensors("best"));
     folder.expect(&format!("{line} --epochs 3 --save-best new --checkpoint run"), 0, "new does not exist");
     assert!(folder.tensors("new") == folder.tensors("last"));
+    folder.expect(&format!("{line} --save-best logits --checkpoint run"), 1, "has to evaluate logits of --save-best");
 
     let epochs = folder.epochs(&format!("{TRAIN} --epochs 4 --save-best best --best-by accuracy"), "");
     let mut best = [-1.0; 2];

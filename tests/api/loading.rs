@@ -389,6 +389,6 @@ fn a_file_of_another_format_is_named() {
         std::fs::write(&file, bytes).unwrap();
         refused(engine().load(&file), what);
         refused(HostTensor::load(&file, "x"), what);
-        refused(HostTensor::load_all(&file), "read from .npy, .pb and safetensors files");
+        refused(HostTensor::load_all(&file), "read from .npy, .npz, .pb and safetensors files");
     }
 }

@@ -47,12 +47,15 @@ impl Batches {
             graph => graph,
         };
         let counts = given.iter().map(|value| row_count(&file, &values.dim, value)).collect::<CommandResult<_>>()?;
-        let (data, shared, fixed) = split_by_rows(given, counts)?;
+        let (data, shared, fixed) = split_by_rows(given, counts, batch)?;
         let rows = data[0].tensor.shape()[0];
         if let Some(fixed) = fixed.filter(|&fixed| fixed != batch) {
             return Err(CommandError::Misuse(format!("the graph fixes the batch at {fixed}, and not {batch}")));
         }
         let batch = fixed.unwrap_or(batch.min(rows));
+        for value in shared.iter().filter(|value| rows > batch && !value.tensor.shape().is_empty()) {
+            note(format!("{:?} is the same for every batch", value.name));
+        }
         let given_for = |count: usize| {
             let first = |value| rows_of(value, &(0..rows.min(count)), count);
             data.iter().map(first).chain(shared.iter().cloned().map(Ok)).collect::<CommandResult<Vec<_>>>()
@@ -190,13 +193,15 @@ fn row_count(file: &LoadedFile, dims: &[(String, usize)], value: &NamedTensor) -
 fn split_by_rows(
     given: Vec<NamedTensor>,
     counts: Vec<Option<RowCount>>,
+    batch: usize,
 ) -> CommandResult<(Vec<NamedTensor>, Vec<NamedTensor>, Option<usize>)> {
     let len = |value: &NamedTensor| value.tensor.shape()[0];
     let is_cut =
         |value: &NamedTensor, count: Option<_>| count.is_some_and(|count| count != RowCount::Fixed(len(value)));
     let mut has_rows = Vec::from_iter(given.iter().zip(&counts).map(|(value, &count)| is_cut(value, count)));
     // If nothing is cut, the data is a single batch.
-    if let Some(first) = counts.iter().position(Option::is_some).filter(|_| !has_rows.contains(&true)) {
+    let fitting = counts.iter().position(|&count| count == Some(RowCount::Fixed(batch)));
+    if let Some(first) = fitting.or(counts.iter().position(Option::is_some)).filter(|_| !has_rows.contains(&true)) {
         has_rows[first] = true;
     }
     let mut data: Vec<NamedTensor> = Vec::new();

@@ -55,19 +55,27 @@ impl BestArgs {
 impl BestEpoch {
     /// Finds the score to beat for a run that `engine` has resumed.
     pub fn resume(&mut self, trainer: &Trainer<'_>, engine: &Engine) -> CommandResult {
-        let contents = "the weights of an earlier epoch than this command ran";
-        let is_saved = self.file.exists();
-        let own = Engine::new(engine.device().clone())?;
-        if is_saved {
-            own.load_files(&[&self.file], &LoadOptions::new())?;
-        }
-        let Some(evaluation) = trainer.evaluator(if is_saved { &own } else { engine })()? else { return Ok(()) };
-        if !is_saved {
-            note(format!("{} does not exist, so the checkpoint's weights are the best so far", self.file.display()));
+        let file = self.file.display();
+        let evaluation = if self.file.exists() {
+            let evaluate_file = || {
+                let own = Engine::new(engine.device().clone())?;
+                own.load_files(&[&self.file], &LoadOptions::new())?;
+                trainer.evaluator(&own)()
+            };
+            evaluate_file().map_err(|error| match error {
+                CommandError::Failed(cause) => {
+                    CommandError::Failed(format!("a resumed run has to evaluate {file} of --save-best, but {cause}"))
+                }
+                other => other,
+            })?
+        } else {
+            note(format!("{file} does not exist, so the checkpoint's weights are the best so far"));
             engine.save_with(&self.file, &self.weights)?;
-        }
+            trainer.evaluator(engine)()?
+        };
+        let Some(evaluation) = evaluation else { return Ok(()) };
         self.score = Some(self.score_of(&evaluation));
-        self.contents = format!("{contents}, with {evaluation}");
+        self.contents = format!("weights from before the run resumed, with {evaluation}");
         Ok(())
     }
 

@@ -49,7 +49,7 @@ impl ValidationArgs {
         }
         // The padding of a partial batch cannot be taken out of a loss that the model has summed itself.
         if let Some(batch) = data.fixed_batch.filter(|batch| !objective.has_rows && data.rows % batch > 0) {
-            let problem = format!("the model fixes the batch at {batch} and computes its own loss");
+            let problem = format!("the model fixes the batch at {batch} and its output has no rows");
             if data.rows < batch {
                 return Err(CommandError::Failed(format!("{problem}, so {} validation rows are too few", data.rows)));
             }
