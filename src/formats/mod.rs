@@ -22,6 +22,9 @@ pub(crate) use atomic::{folder_of, replace_file};
 
 use crate::base::{Error, Result, memory, zeroed_bytes};
 
+/// The last sentence of the error for a file that may be of another format.
+const TENSOR_FORMATS: &str = "Tensors are read from .npy, .npz, .pb and safetensors files";
+
 fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use flate2::read::DeflateDecoder;
 use rawzip::{CompressionMethod, FileReader, ZipArchive, ZipArchiveEntryWayfinder};
 
-use super::npy;
+use super::{TENSOR_FORMATS, npy};
 use crate::base::{Error, HostTensor, Result, memory};
 
 /// What a zip archive starts with, if it has members and if it has none.
@@ -32,8 +32,10 @@ impl<'a> NpzReader<'a> {
     /// Reads the archive's directory, and checks that the file can hold what that lists.
     pub fn open(path: &'a Path) -> Result<Self> {
         let invalid = |reason: String| Error::InvalidFile { path: path.to_owned(), reason };
-        let damaged =
-            |error| invalid(format!("it is a .npz or other zip archive that is cut short or damaged: {error}"));
+        let damaged = |error| {
+            let what = "a zip archive, such as a .npz or `torch.save` file,";
+            invalid(format!("it is {what} that is cut short or damaged: {error}. {TENSOR_FORMATS}"))
+        };
         let file = super::open_regular(path)?;
         let mut unclaimed = file.metadata().map_err(|error| Error::io("read", path, &error))?.len();
         let mut buffer = vec![0; 4 * rawzip::RECOMMENDED_BUFFER_SIZE];

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::floats::Float8;
 use super::npz::{self, NpzReader};
 use super::safetensors::{self, SafetensorsReader, StoredTensor};
-use super::{has_extension, npy, replace_file, tensor_proto};
+use super::{TENSOR_FORMATS, has_extension, npy, replace_file, tensor_proto};
 use crate::base::{DType, Error, HostTensor, Result, shape, zeroed_bytes};
 use crate::graph::Port;
 
@@ -115,10 +115,9 @@ fn starts_with(path: &Path, magics: &[&[u8]]) -> Result<bool> {
 
 fn open_safetensors(path: &Path) -> Result<Arc<SafetensorsReader>> {
     SafetensorsReader::open(path).map(Arc::new).map_err(|error| match error {
-        Error::InvalidCheckpoint { reason, .. } => invalid(
-            path,
-            format!("it is no .npy file; {reason}. Tensors are read from .npy, .npz, .pb and safetensors files"),
-        ),
+        Error::InvalidCheckpoint { reason, .. } => {
+            invalid(path, format!("it is no .npy file; {reason}. {TENSOR_FORMATS}"))
+        }
         other => other,
     })
 }
