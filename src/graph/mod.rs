@@ -42,7 +42,7 @@ pub(crate) use mistake::{Mistake, Recorded};
 pub(crate) use op::{Binary, Compare, Op, Reduce, Unary, View};
 pub use operand::Operand;
 pub(crate) use operand::Term;
-pub(crate) use ops::{GELU_TANH, IGNORED, Moments, Pooling};
+pub(crate) use ops::{GELU_TANH, IGNORED, Merge, Moments, Pooling};
 pub use ops::{GridPadding, Interpolation};
 pub(crate) use ops::{PadMode, ResizeFilter, Resizing, Taps};
 pub(crate) use orthogonal::orthogonal;

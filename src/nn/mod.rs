@@ -31,6 +31,7 @@ pub use norm::{LayerNorm, RmsNorm};
 pub use parameters::Parameter;
 pub use pool::{AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d};
 pub use recurrent::{Gru, Lstm};
+pub(crate) use recurrent::{length_mask, scan};
 pub use rotary::Rotary;
 pub use sequential::Sequential;
 pub use upsample::Upsample;

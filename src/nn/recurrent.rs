@@ -118,18 +118,13 @@ impl RnnStack {
                     variables.get(2 + which).map_or(projected, |&bias| projected + bias)
                 };
                 let input_gates = affine(x, 0);
-                let mut state = initial.map(|part| part.select(0, cell_index));
-                let mut hidden = vec![state[0]; time];
-                for step in 0..time {
-                    let step = if cell_index % self.directions == 0 { step } else { time - 1 - step };
-                    // A 16-bit cell computes in `f32`, and rounds only its next state.
+                let state = initial.map(|part| part.select(0, cell_index)).into();
+                let is_reversed = cell_index % self.directions == 1;
+                let (hidden, state) = scan(state, time, is_reversed, is_valid, &|step, state| {
                     let wide = |x: Tensor<'g>| x.cast(x.dtype().wide());
-                    let next = cell(wide(input_gates.select(1, step)), wide(affine(state[0], 1)), state.map(wide));
-                    let next = next.map(|part| part.cast(self.parameters.dtype));
-                    let is_valid = is_valid.map(|mask| mask.select(1, step));
-                    state = std::array::from_fn(|i| is_valid.map_or(next[i], |mask| mask.if_else(next[i], state[i])));
-                    hidden[step] = is_valid.map_or(state[0], |mask| mask.if_else(state[0], 0));
-                }
+                    let previous = std::array::from_fn(|i| wide(state[i]));
+                    cell(wide(input_gates.select(1, step)), wide(affine(state[0], 1)), previous).into()
+                });
                 outputs.push(graph.stack(&hidden, 1));
                 final_states.push(state);
             }
@@ -139,8 +134,32 @@ impl RnnStack {
     }
 }
 
+/// Runs `cell` at each time step, and returns the hidden states in the order of time, and the final state.
+///
+/// `cell` maps a step's number and a state to the next state, whose first part is the hidden one. That is rounded to the
+/// type of `state`, so a 16-bit cell can compute in `f32`. Outside a [`length_mask`], a step gives zeros and keeps the state.
+pub(crate) fn scan<'g>(
+    mut state: Vec<Tensor<'g>>,
+    time: usize,
+    is_reversed: bool,
+    is_valid: Option<Tensor<'g>>,
+    cell: &dyn Fn(usize, &[Tensor<'g>]) -> Vec<Tensor<'g>>,
+) -> (Vec<Tensor<'g>>, Vec<Tensor<'g>>) {
+    let mut hidden = vec![state[0]; time];
+    for step in 0..time {
+        let step = if is_reversed { time - 1 - step } else { step };
+        let next: Vec<_> = cell(step, &state).into_iter().map(|part| part.cast(state[0].dtype())).collect();
+        let is_valid = is_valid.map(|mask| mask.select(1, step));
+        for (part, next) in state.iter_mut().zip(next) {
+            *part = is_valid.map_or(next, |mask| mask.if_else(next, *part));
+        }
+        hidden[step] = is_valid.map_or(state[0], |mask| mask.if_else(state[0], 0));
+    }
+    (hidden, state)
+}
+
 /// A mask of shape `[batch, time, 1]` that is true within each sequence's length.
-fn length_mask(lengths: Tensor<'_>, batch: usize, time: usize) -> Recorded<Tensor<'_>> {
+pub(crate) fn length_mask(lengths: Tensor<'_>, batch: usize, time: usize) -> Recorded<Tensor<'_>> {
     if *lengths.dims()? != [batch] {
         return Err(Mistake::shape(format!("one length for each of {batch} sequences"), &lengths.dims()?));
     }

@@ -18,6 +18,8 @@ pub(super) struct ImportedValue<'g> {
     pub statistic: Option<Var<'g>>,
     /// Whether the value is computed from an input of the model.
     pub depends_on_inputs: bool,
+    /// Whether the value is computed from the result of a reduction.
+    pub depends_on_reduction: bool,
     /// The elements, if the value is a sequence. It then has neither `known` nor `tensor`.
     sequence: Option<Rc<[Self]>>,
 }
@@ -45,6 +47,11 @@ impl<'g> ImportedValue<'g> {
             Some(tensor) => Self { tensor: tensor.cast(tensor.dtype().wide()).into(), ..self.clone() },
             None => self.clone(),
         }
+    }
+
+    /// Whether the value is true, if it is one known element.
+    pub fn as_condition(&self) -> Option<bool> {
+        Some(self.known.as_ref().filter(|known| known.len() == 1)?.values().next()?.is_true())
     }
 
     fn not_a_tensor(&self) -> Mistake {
@@ -79,7 +86,7 @@ impl<'a, 'g> NodeContext<'a, 'g> {
         self.inputs.get(index).copied().flatten()
     }
 
-    fn required(&self, index: usize) -> Recorded<&'a ImportedValue<'g>> {
+    pub fn required(&self, index: usize) -> Recorded<&'a ImportedValue<'g>> {
         self.value(index).ok_or_else(|| Mistake::argument(format!("its input {} is missing", index + 1)))
     }
 
@@ -213,15 +220,37 @@ impl<'a, 'g> NodeContext<'a, 'g> {
         Ok(self.float(name)?.unwrap_or(default.into()))
     }
 
+    pub fn text(&self, name: &str) -> Recorded<Option<&'a str>> {
+        self.attribute(
+            name,
+            "text",
+            |attribute| if let Attribute::Text(text) = attribute { Some(&**text) } else { None },
+        )
+    }
+
+    pub fn texts(&self, name: &str) -> Recorded<Option<&'a [String]>> {
+        self.attribute(name, "a list of texts", |attribute| {
+            if let Attribute::Texts(list) = attribute { Some(&list[..]) } else { None }
+        })
+    }
+
+    pub fn floats(&self, name: &str) -> Recorded<Option<&'a [f32]>> {
+        self.attribute(name, "a list of floats", |attribute| {
+            if let Attribute::Floats(list) = attribute { Some(&list[..]) } else { None }
+        })
+    }
+
     /// A string attribute, which is one of the operator's `choices`. The first of them is the default.
     pub fn choice(&self, name: &str) -> Recorded<&'a str> {
-        let given =
-            self.attribute(
-                name,
-                "text",
-                |attribute| if let Attribute::Text(text) = attribute { Some(&**text) } else { None },
-            )?;
-        Ok(given.filter(|word| !word.is_empty()).unwrap_or_else(|| self.node.operator.choices(name)[0]))
+        Ok(self.text(name)?.filter(|word| !word.is_empty()).unwrap_or_else(|| self.node.operator.choices(name)[0]))
+    }
+
+    /// An input that must have this shape.
+    pub fn shaped_input(&self, index: usize, shape: &[usize]) -> Recorded<Tensor<'g>> {
+        match self.input(index)? {
+            input if *input.dims()? == *shape => Ok(input),
+            input => Err(Mistake::shape(format!("{shape:?} for input {}", index + 1), &input.dims()?)),
+        }
     }
 
     /// The axis of `x` that the attribute `axis` names.

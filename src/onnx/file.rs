@@ -21,7 +21,8 @@ pub(super) struct OnnxFile {
     /// The graph's inputs, except those that have an initializer.
     pub inputs: Vec<(OnnxValueId, Input)>,
     pub initializers: Vec<Initializer>,
-    /// After `order::sort_and_prune`, only the nodes that an output depends on, in topological order.
+    /// After `order::sort_and_prune`, only the nodes that an output depends on, in topological order. The nodes
+    /// of subgraphs are among them.
     pub nodes: Vec<OnnxNode>,
     pub outputs: Vec<OnnxValueId>,
     /// For each value, whether its elements decide a shape.
@@ -74,6 +75,8 @@ pub(super) struct OnnxNode {
     pub inputs: Vec<Option<OnnxValueId>>,
     pub outputs: Vec<Option<OnnxValueId>>,
     pub attributes: Vec<(&'static str, Attribute)>,
+    /// For each `If` around the node, from the outside in: its condition, and the value that leads to the node.
+    pub conditions: Vec<(OnnxValueId, bool)>,
     /// The path of the PyTorch module that the node came from.
     pub scope: String,
     pub site: Site,
@@ -82,6 +85,8 @@ pub(super) struct OnnxNode {
     pub is_from_pytorch: bool,
     /// Whether the node came from the `forward` of a `torch.autograd.Function`.
     pub is_in_autograd_function: bool,
+    /// What the node did in PyTorch, and what the exporter has made of that, if the two differ.
+    pub lost_option: Option<&'static str>,
 }
 
 /// Where PyTorch passes no gradient through a node. ONNX itself has no way to say so.
@@ -99,7 +104,10 @@ pub(super) enum Attribute {
     Text(String),
     Ints(Vec<i64>),
     Floats(Vec<f32>),
+    Texts(Vec<String>),
     Tensor(HostTensor),
+    /// A subgraph, as its outputs.
+    Graph(Vec<OnnxValueId>),
     /// An attribute type that no supported operator takes.
     Other,
 }
@@ -156,6 +164,11 @@ impl OnnxNode {
     /// The inputs that are given, each with its index.
     pub fn given_inputs(&self) -> impl Iterator<Item = (usize, OnnxValueId)> {
         self.inputs.iter().enumerate().filter_map(|(index, &value)| Some((index, value?)))
+    }
+
+    /// The values that have to be imported before the node.
+    pub fn dependencies(&self) -> impl Iterator<Item = OnnxValueId> {
+        self.inputs.iter().flatten().copied().chain(self.conditions.iter().map(|&(value, _)| value))
     }
 
     /// Whether the node asks for the optional output at `index`.

@@ -48,6 +48,9 @@ pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>])
     })?;
     graph.check().ok()?;
     for (node, leads_to) in file.nodes.iter().zip(loss_nodes::find(file)) {
+        if !node.conditions.iter().all(|&(value, wanted)| importer.values[value].as_condition() == Some(wanted)) {
+            continue;
+        }
         let scope = [&*model_origin.scope, &node.scope]
             .into_iter()
             .filter(|part| !part.is_empty())
@@ -74,7 +77,9 @@ impl<'g> Importer<'_, 'g> {
         }
         for ((value, input @ Input { dtype, .. }), &tensor) in open.into_iter().zip(inputs) {
             if input.decides_shapes {
-                return Err(Mistake::argument(format!("the values of {input} decide a shape, so `bind` it")));
+                let has_branches = self.model.file.nodes.iter().any(|node| node.operator.name == "If");
+                let what = if has_branches { "a shape or the branch of an If" } else { "a shape" };
+                return Err(Mistake::argument(format!("the values of {input} decide {what}, so `bind` it")));
             }
             if !is_same_dtype(self.graph, *dtype, self.graph.own(tensor)?.dtype()) {
                 return Err(Mistake::dtype(input, tensor.dtype()));
@@ -125,6 +130,11 @@ impl<'g> Importer<'_, 'g> {
         }
         let inputs = node.inputs.iter().map(|value| value.map(|value| &self.values[value])).collect();
         let call = NodeContext { graph, node, opset: file.opset, mode: graph.mode().or(self.model.mode), inputs };
+        if let Some(choose) = node.operator.choose {
+            let chosen: Vec<_> = choose(&call)?.into_iter().cloned().collect();
+            self.define_outputs(node, chosen);
+            return Ok(());
+        }
         let decides_shapes = node.outputs.iter().flatten().any(|&value| file.decides_shapes[value]);
         let depends_on_inputs = call.inputs.iter().flatten().any(|input| input.depends_on_inputs);
         let mut results: Vec<_> = match self.constant_folder.fold(&call, decides_shapes)? {
@@ -134,6 +144,9 @@ impl<'g> Importer<'_, 'g> {
                 .map(|tensor| ImportedValue::computed(tensor).with_depends_on_inputs(depends_on_inputs))
                 .collect(),
         };
+        let depends_on_reduction = node.operator.name.starts_with("Reduce")
+            || call.inputs.iter().flatten().any(|input| input.depends_on_reduction);
+        results.iter_mut().for_each(|result| result.depends_on_reduction = depends_on_reduction);
         let mut shapes = results.iter().flat_map(ImportedValue::dtype_and_shape).map(|(_, shape)| shape);
         if let Some(shape) = shapes.find(|dims| shape::count(dims) > 1 << MAX_RESULT_BITS) {
             return Err(Mistake::argument(format!(
@@ -147,13 +160,17 @@ impl<'g> Importer<'_, 'g> {
         if node.outputs.iter().skip(results.len()).any(Option::is_some) {
             return Err(Mistake::argument(format!("it has {} outputs, and not {}", results.len(), node.outputs.len())));
         }
-        for (value, result) in node.outputs.iter().zip(results) {
-            value.iter().for_each(|&value| self.values[value] = result.clone());
-        }
+        self.define_outputs(node, results);
         if graph.node_count() - self.initial_node_count + self.sequence_elements > MAX_OPS {
             return Err(Mistake::argument(format!("the model passes the limit of {MAX_OPS} ops")));
         }
         Ok(())
+    }
+
+    fn define_outputs(&mut self, node: &OnnxNode, results: Vec<ImportedValue<'g>>) {
+        for (value, result) in node.outputs.iter().zip(results) {
+            value.iter().for_each(|&value| self.values[value] = result.clone());
+        }
     }
 }
 

@@ -20,6 +20,7 @@ mod constants;
 mod external;
 mod file;
 mod fold;
+mod idioms;
 mod import;
 mod input;
 mod loss_nodes;
@@ -130,7 +131,7 @@ impl Model {
     }
 
     /// A sentence for each sign in the file that the model will not train as it did in PyTorch: a batch norm with
-    /// `momentum=None`, or an `autograd.Function`.
+    /// `momentum=None`, an `autograd.Function`, or an option that the exporter has dropped.
     pub fn training_warnings(&self) -> Vec<String> {
         training::warnings(&self.file, |value| self.is_frozen(value))
     }

@@ -45,7 +45,7 @@ pub(super) fn sort_and_prune(file: &mut OnnxFile) -> Result<()> {
     let mut pending_inputs = vec![0_usize; count];
     let mut users = vec![Vec::new(); count];
     for (index, node) in file.nodes.iter().enumerate() {
-        for &value in node.inputs.iter().flatten() {
+        for value in node.dependencies() {
             match producers[value] {
                 Producer::Undefined => {
                     return Err(file.invalid(format!(
@@ -73,7 +73,7 @@ pub(super) fn sort_and_prune(file: &mut OnnxFile) -> Result<()> {
     }
     // Every unsorted node has an unsorted producer, so following those producers leads to a node on a cycle.
     let pending_producer = |&index: &usize| {
-        file.nodes[index].inputs.iter().flatten().find_map(|&value| match producers[value] {
+        file.nodes[index].dependencies().find_map(|value| match producers[value] {
             Producer::Node(producer_index) if pending_inputs[producer_index] > 0 => Some(producer_index),
             _ => None,
         })
@@ -108,7 +108,12 @@ fn skip_copies_of_buffers(file: &mut OnnxFile, order: &[usize]) {
     let mut originals: HashMap<_, _> = buffers.map(|initializer| (initializer.value, initializer.value)).collect();
     for &index in order {
         let node = &mut file.nodes[index];
-        node.inputs.iter_mut().flatten().for_each(|value| *value = *originals.get(value).unwrap_or(value));
+        let conditions = node.conditions.iter_mut().map(|(value, _)| value);
+        node.inputs
+            .iter_mut()
+            .flatten()
+            .chain(conditions)
+            .for_each(|value| *value = *originals.get(value).unwrap_or(value));
         if let (true, &[Some(from)], &[Some(to)]) = (node.operator.is_identity, &node.inputs[..], &node.outputs[..])
             && originals.contains_key(&from)
         {

@@ -48,6 +48,20 @@ pub(super) fn gradient_stop(metadata: &MetadataProps<'_>) -> Option<GradientStop
     }
 }
 
+/// Finds a call with an option that ONNX lacks, and that the exporter drops without a word.
+pub(super) fn lost_option(operator: &str, metadata: &MetadataProps<'_>) -> Option<&'static str> {
+    let call = lookup(metadata, "pkg.torch.onnx.fx_node")?;
+    match operator {
+        "ScatterElements" if call.contains("aten.scatter_reduce.") && call.contains(", mean)") => {
+            Some("the mean of a `scatter_reduce` as an overwriting scatter; divide one `scatter_add` by another")
+        }
+        "Multinomial" if call.contains("aten.multinomial.") && !call.contains(", 1)") && !call.contains("True") => {
+            Some("a `multinomial` without replacement as one with replacement")
+        }
+        _ => None,
+    }
+}
+
 /// Whether the Python stack trace seems to pass through the `forward` of an `autograd.Function`. The exporter keeps only
 /// the frames of functions named `forward`. So one shows by a call of `.apply(`, or as a frame outside PyTorch that is
 /// not accounted for by a module, by a call such as `super().forward(x)`, or as a wrapper that passes on `*args`.

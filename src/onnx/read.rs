@@ -1,8 +1,10 @@
 //! Parses the protobuf messages of an ONNX file, within limits, and collects every unsupported feature that it uses.
 //!
-//! Nothing here recurses: a graph inside an attribute is never opened, since no operator takes one.
+//! The only subgraphs, and the only recursion, are the branches of an `If` and the body of a `SequenceMap`. Their nodes
+//! and initializers join the model's own, and their outputs become inputs of their node. No later stage sees any nesting.
 
 use std::cell::Cell;
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
@@ -11,7 +13,7 @@ use prost::encoding::WireType;
 
 use super::external::ExternalDataReader;
 use super::file::{Attribute, ExporterKind, Initializer, InitializerRole, OnnxFile, OnnxNode, OnnxValueId};
-use super::{Input, Size, ops, provenance};
+use super::{Input, Size, idioms, ops, provenance};
 use crate::base::{Error, HostTensor, Printable, Result, Site, shape};
 use crate::formats::onnx_tensor::{self, OnnxTensor, string_entry};
 use crate::formats::read_file;
@@ -19,6 +21,8 @@ use crate::formats::wire::{self, WireField, malformed};
 
 const MAX_NODES: usize = 1 << 17;
 const MAX_VALUES: usize = 1 << 19;
+/// The most subgraphs that may lie inside one another.
+const MAX_NESTING: usize = 32;
 const MAX_NAME_BYTES: usize = 4096;
 /// The memory budget for everything but the elements of tensors. A field is charged [`FIELD_BYTES`], and text and lists
 /// are also charged for their contents.
@@ -35,6 +39,9 @@ pub(super) fn read(path: &Path) -> Result<OnnxFile> {
         budget: &budget,
         external_data: ExternalDataReader::new(path),
         ids: HashMap::new(),
+        subgraphs: Vec::new(),
+        sequences: HashMap::new(),
+        node_count: 0,
         exporter_kinds: HashMap::new(),
         missing: BTreeMap::new(),
     };
@@ -45,6 +52,8 @@ pub(super) fn read(path: &Path) -> Result<OnnxFile> {
         Error::InvalidProto { reason, .. } => reader.file.invalid(format!("it is no whole ONNX model: {reason}")),
         other => other,
     })?;
+    (0..idioms::replace(&mut reader.file))
+        .try_for_each(|_| reader.note_unsupported("the operator NonZero".to_owned()))?;
     if reader.missing.is_empty() {
         return Ok(reader.file);
     }
@@ -63,8 +72,20 @@ struct ModelReader<'b> {
     budget: &'b ParseBudget,
     external_data: ExternalDataReader,
     ids: HashMap<Arc<str>, OnnxValueId>,
+    /// The subgraphs that are being read, from the outside in.
+    subgraphs: Vec<OpenSubgraph>,
+    /// The elements of each sequence that a `SequenceConstruct` makes.
+    sequences: HashMap<OnnxValueId, Vec<OnnxValueId>>,
+    node_count: usize,
     exporter_kinds: HashMap<OnnxValueId, ExporterKind>,
     missing: BTreeMap<String, usize>,
+}
+
+struct OpenSubgraph {
+    /// For a branch: the condition of its `If`, and the value that chooses it.
+    condition: Option<(OnnxValueId, bool)>,
+    /// The values that it defines, which only it and the subgraphs inside it can name.
+    ids: HashMap<Arc<str>, OnnxValueId>,
 }
 
 impl ParseBudget {
@@ -141,16 +162,22 @@ impl ModelReader<'_> {
     }
 
     fn id(&mut self, name: &str) -> Result<OnnxValueId> {
-        if let Some(&id) = self.ids.get(name) {
+        let local = self.subgraphs.iter().rev().find_map(|subgraph| subgraph.ids.get(name));
+        if let Some(&id) = local.or_else(|| self.ids.get(name)) {
             return Ok(id);
         }
-        if self.ids.len() == MAX_VALUES {
+        let (name, id) = self.new_value(name)?;
+        self.ids.insert(name, id);
+        Ok(id)
+    }
+
+    fn new_value(&mut self, name: &str) -> Result<(Arc<str>, OnnxValueId)> {
+        let id = self.file.names.len();
+        if id == MAX_VALUES {
             return Err(self.file.invalid(format!("it passes the limit of {MAX_VALUES} named tensors")));
         }
-        let name = Arc::<str>::from(name);
-        self.ids.insert(name.clone(), self.file.names.len());
-        self.file.names.push(name);
-        Ok(self.ids.len() - 1)
+        self.file.names.push(name.into());
+        Ok((self.file.names[id].clone(), id))
     }
 
     /// A `ModelProto`.
@@ -168,28 +195,68 @@ impl ModelReader<'_> {
         // Files from before IR version 3 name no opset.
         self.file.opset = opset.or(version.filter(|&version| version < 3).map(|_| 1)).unwrap_or(0);
         self.file.is_from_pytorch = budget.last_bytes(message, 2)? == Some(b"pytorch");
-        self.graph(graph)?;
+        self.file.outputs = self.graph(graph)?;
+        // Subgraphs may reuse a name, but each variable needs its own. The outermost initializers come last.
+        let mut taken = HashSet::new();
+        for &Initializer { value, .. } in self.file.initializers.iter().rev() {
+            while !taken.insert(self.file.names[value].clone()) {
+                self.file.names[value] = format!("{}#{value}", self.file.names[value]).into();
+            }
+        }
         if self.file.opset < 1 && (self.missing.is_empty() || !self.file.nodes.is_empty()) {
             return Err(malformed("it names no opset"));
         }
         Ok(())
     }
 
-    /// A `GraphProto`.
-    fn graph(&mut self, message: &[u8]) -> Result<()> {
+    /// The `GraphProto` in an attribute, with `argument` as its input, if it has one. Returns its outputs.
+    fn subgraph(
+        &mut self,
+        message: &[u8],
+        condition: Option<(OnnxValueId, bool)>,
+        mut argument: Option<OnnxValueId>,
+    ) -> Result<Vec<OnnxValueId>> {
         let budget = self.budget;
-        let mut count = 0;
+        if self.subgraphs.len() == MAX_NESTING {
+            return Err(self.file.invalid(format!("it passes the limit of {MAX_NESTING} nested subgraphs")));
+        }
+        let mut ids = HashMap::new();
+        let mut define = |name| self.new_value(budget.name(name)?).map(|(name, id)| _ = ids.insert(name, id));
+        budget.for_each_bytes(message, 1, |node| budget.for_each_bytes(node, 2, &mut define))?;
+        budget.for_each_bytes(message, 5, |initializer| define(OnnxTensor::new(initializer)?.name))?;
+        budget.for_each_bytes(message, 11, |info| {
+            if let Entry::Vacant(input) = ids.entry(budget.text(info, 1)?.into()) {
+                input.insert(argument.take().ok_or_else(|| malformed("a subgraph has too many inputs"))?);
+            }
+            Ok(())
+        })?;
+        self.subgraphs.push(OpenSubgraph { condition, ids });
+        let outputs = self.graph(message);
+        self.subgraphs.pop();
+        outputs
+    }
+
+    /// A `GraphProto`. Returns its outputs.
+    fn graph(&mut self, message: &[u8]) -> Result<Vec<OnnxValueId>> {
+        let budget = self.budget;
+        let mut outputs = Vec::new();
         let mut initialized = HashSet::new();
         budget.for_each_field(message, |tag, field| match (tag, field) {
-            (1, WireField::Bytes(_)) if count == MAX_NODES => {
+            (1, WireField::Bytes(_)) if self.node_count == MAX_NODES => {
                 Err(self.file.invalid(format!("it passes the limit of {MAX_NODES} nodes")))
             }
             (1, WireField::Bytes(node)) => {
-                count += 1;
-                self.node(count, node)
+                self.node_count += 1;
+                self.node(self.node_count, node)
             }
             (11 | 13, WireField::Bytes(info)) => self.read_exporter_kind(info),
-            (12, WireField::Bytes(info)) => self.id(budget.text(info, 1)?).map(|id| self.file.outputs.push(id)),
+            (12, WireField::Bytes(info)) => {
+                let declared = budget.last_bytes(info, 2)?.unwrap_or_default();
+                if self.subgraphs.is_empty() && budget.last_bytes(declared, 4)?.is_some() {
+                    self.note_unsupported("an output that is a sequence".to_owned())?;
+                }
+                self.id(budget.text(info, 1)?).map(|id| outputs.push(id))
+            }
             (15, WireField::Bytes(_)) => self.note_unsupported("sparse initializers".to_owned()),
             (16, WireField::Bytes(pair)) => {
                 provenance::declared_parameters(&[string_entry(pair)?]).try_for_each(|name| {
@@ -216,9 +283,10 @@ impl ModelReader<'_> {
             Ok(())
         })?;
         budget.for_each_bytes(message, 11, |info| match self.id(budget.text(info, 1)?)? {
-            value if initialized.contains(&value) => Ok(()),
+            value if initialized.contains(&value) || !self.subgraphs.is_empty() => Ok(()),
             value => self.input(value, info),
-        })
+        })?;
+        Ok(outputs)
     }
 
     /// Reads the metadata that PyTorch's exporter has left in a `ValueInfoProto`.
@@ -307,6 +375,7 @@ impl ModelReader<'_> {
         let site =
             provenance::site(&metadata).unwrap_or_else(|| Site::new(self.file.site.file().into(), number as u32));
         let gradient_stop = provenance::gradient_stop(&metadata);
+        budget.spend(self.subgraphs.len() * FIELD_BYTES)?;
         let mut node = OnnxNode {
             number,
             name: name.to_owned(),
@@ -314,11 +383,13 @@ impl ModelReader<'_> {
             inputs,
             outputs,
             attributes: Vec::new(),
+            conditions: self.subgraphs.iter().filter_map(|subgraph| subgraph.condition).collect(),
             scope,
             site,
             gradient_stop,
             is_from_pytorch: self.file.is_from_pytorch,
             is_in_autograd_function: provenance::is_in_autograd_function(&metadata),
+            lost_option: provenance::lost_option(op_type, &metadata),
         };
         budget.for_each_bytes(message, 5, |attribute| {
             let key = budget.text(attribute, 1)?;
@@ -327,14 +398,68 @@ impl ModelReader<'_> {
                 Some(_) if node.attribute(key).is_some() => {
                     return Err(self.file.invalid(format!("{} has the attribute {key} twice", node.title())));
                 }
+                Some(&key) if ops::BRANCHES.contains(&key) || key == "body" => {
+                    let outputs = self.unroll(&node, key, budget.last_bytes(attribute, 6)?.unwrap_or_default())?;
+                    node.attributes.push((key, Attribute::Graph(outputs)));
+                }
                 Some(key) => node.attributes.push((key, self.attribute(attribute)?)),
             }
             Ok(())
         })?;
+        self.connect_subgraphs(&mut node)?;
         ops::unsupported_features(&node, self.file.opset)
             .into_iter()
             .try_for_each(|what| self.note_unsupported(what))?;
         self.file.nodes.push(node);
+        Ok(())
+    }
+
+    /// Reads a node's subgraph: a branch once, and a body once for each element. Returns all the outputs.
+    fn unroll(&mut self, node: &OnnxNode, key: &str, graph: &[u8]) -> Result<Vec<OnnxValueId>> {
+        let input = if let [Some(input)] = node.inputs[..] { Some(input) } else { None };
+        if key != "body" {
+            let condition = input.ok_or_else(|| self.file.invalid(format!("{} needs one condition", node.title())))?;
+            return self.subgraph(graph, Some((condition, key == ops::BRANCHES[0])), None);
+        }
+        let Some(elements) = input.and_then(|input| self.sequences.get(&input)).filter(|_| node.outputs.len() == 1)
+        else {
+            let what = "SequenceMap, other than from one SequenceConstruct to one sequence";
+            return self.note_unsupported(what.to_owned()).map(|()| Vec::new());
+        };
+        let mut outputs = Vec::new();
+        for element in elements.clone() {
+            // Each repetition holds its own copy of the body's tensors.
+            self.budget.spend(FIELD_BYTES + graph.len())?;
+            let [output] = self.subgraph(graph, None, Some(element))?[..] else {
+                return Err(self.file.invalid(format!("{} has no body with one output", node.title())));
+            };
+            outputs.push(output);
+        }
+        Ok(outputs)
+    }
+
+    /// Makes the outputs of a node's subgraphs its inputs.
+    fn connect_subgraphs(&mut self, node: &mut OnnxNode) -> Result<()> {
+        let keys = match (node.operator.name, &node.outputs[..]) {
+            ("If", _) => ops::BRANCHES,
+            ("SequenceMap", _) => {
+                node.inputs.clear();
+                &["body"]
+            }
+            ("SequenceConstruct", &[Some(sequence)]) => {
+                self.sequences.insert(sequence, node.inputs.iter().flatten().copied().collect());
+                &[]
+            }
+            _ => &[],
+        };
+        for &key in keys {
+            match node.attribute(key) {
+                Some(Attribute::Graph(outputs)) if key == "body" || outputs.len() == node.outputs.len() => {
+                    node.inputs.extend(outputs.clone().into_iter().map(Some));
+                }
+                _ => return Err(self.file.invalid(format!("{} has no {key} with as many outputs", node.title()))),
+            }
+        }
         Ok(())
     }
 
@@ -374,6 +499,11 @@ impl ModelReader<'_> {
             }
             Some(6) => Attribute::Floats(read_values(WireType::ThirtyTwoBit)?.into_iter().map(float).collect()),
             Some(7) => Attribute::Ints(read_values(WireType::Varint)?.into_iter().map(|value| value as i64).collect()),
+            Some(8) => {
+                let mut texts = Vec::new();
+                budget.for_each_bytes(message, 9, |text| budget.name(text).map(|text| texts.push(text.to_owned())))?;
+                Attribute::Texts(texts)
+            }
             _ => Attribute::Other,
         })
     }

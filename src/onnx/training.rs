@@ -1,6 +1,6 @@
 //! What a file shows of how its model behaves in training.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::file::{Attribute, OnnxFile, OnnxNode, OnnxValueId};
 use super::ops::{InputUse, TrainingSwitch};
@@ -18,17 +18,22 @@ pub(super) fn is_in_training_mode(file: &OnnxFile) -> bool {
     file.nodes.iter().any(|node| match node.operator.training_switch {
         Some(TrainingSwitch::Attribute(name)) => matches!(node.attribute(name), Some(Attribute::Int(1..))),
         Some(TrainingSwitch::Input(index)) => node.inputs.get(index).into_iter().flatten().any(is_set),
+        Some(TrainingSwitch::Always) => true,
         None => false,
     })
 }
 
 /// The ways in which training differs from PyTorch's.
 pub(super) fn warnings(file: &OnnxFile, is_frozen: impl Fn(OnnxValueId) -> bool) -> Vec<String> {
+    let originals = file.originals();
+    let stored: HashSet<_> = file.initializers.iter().map(|initializer| initializer.value).collect();
     // ONNX's momentum is the share of the old statistic that is kept.
     let has_momentum = |node: &OnnxNode, momentum: f32| {
         matches!(node.attribute("momentum"), Some(&Attribute::Float(found)) if found == momentum)
             && node.given_inputs().any(|(index, value)| {
-                node.operator.input_use(index) == Some(InputUse::RunningStat) && !is_frozen(value)
+                node.operator.input_use(index) == Some(InputUse::RunningStat)
+                    && stored.contains(&originals[value])
+                    && !is_frozen(value)
             })
     };
     let advice = "PyTorch writes that for `momentum=None`, so export the model with a momentum such as 0.1";
@@ -45,7 +50,12 @@ pub(super) fn warnings(file: &OnnxFile, is_frozen: impl Fn(OnnxValueId) -> bool)
             )
         }),
     ];
-    warnings.into_iter().flatten().collect()
+    let lost_options: BTreeSet<_> = file.nodes.iter().filter_map(|node| node.lost_option).collect();
+    let lost = lost_options.into_iter().map(|option| {
+        describe(file, |node| node.lost_option == Some(option))
+            .map(|nodes| format!("in {nodes}, PyTorch's exporter has written {option}"))
+    });
+    warnings.into_iter().chain(lost).flatten().collect()
 }
 
 /// Names the first node that matches, and counts the others.

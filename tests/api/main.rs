@@ -49,6 +49,7 @@ mod onnx_command;
 mod onnx_files;
 mod onnx_images;
 mod onnx_models;
+mod onnx_operators;
 mod onnx_training;
 mod onnx_training_command;
 mod onnx_writer;

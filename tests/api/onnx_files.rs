@@ -80,7 +80,7 @@ fn huge_and_deep_files_are_refused_within_a_gibibyte() {
     let repeated = |part: Message, times| Message([between("y = Relu x").0, part.0.repeat(times)].concat());
     let chain = |first: Message, line: fn(usize) -> String, len| (0..len).fold(first, |file, i| file.nodes(&line(i)));
 
-    check(nested(100_000), "the operator If");
+    check(nested(100_000), "limit of 32 nested subgraphs");
     check(Message(vec![3 << 3 | 3; 1 << 20]), "no whole ONNX model");
     check(repeated(graph().nodes("= Relu"), 200_000), "limit of 131072 nodes");
     check(repeated(graph().bytes(13, ""), 6 << 20), "limit of 256 MiB");

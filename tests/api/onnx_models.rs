@@ -170,15 +170,15 @@ fn an_imported_step_agrees_with_the_interpreter_in_each_precision_and_saves_as_t
 
 #[test]
 fn one_error_lists_all_that_is_missing() {
-    let file = graph().input("x", FLOAT, "2").input("text", 8, "1").nodes("a = LSTM x; b = LSTM a; c = Einsum b");
+    let file = graph().input("x", FLOAT, "2").input("text", 8, "1").nodes("a = Loop x; b = Loop a; c = Det b");
     let file = file.node(node("d = Relu c").int("leak", 1)).node(node("e = Add d d").bytes(7, "com.example"));
     let Err(Error::Unsupported { missing, .. }) = file.output("e").load() else { panic!("it is refused") };
     let expected = [
         "the attribute leak of Relu",
         "the element type string",
         "the operator Add of com.example",
-        "the operator Einsum",
-        "the operator LSTM (2 times)",
+        "the operator Det",
+        "the operator Loop (2 times)",
     ];
     assert_eq!(missing, expected);
 }

@@ -55,6 +55,24 @@ impl Message {
         self.bytes(5, attribute)
     }
 
+    /// Adds a list of integers as an attribute to a node.
+    pub fn ints(self, name: &str, values: &[i64]) -> Self {
+        self.bytes(
+            5,
+            values.iter().fold(Self::default().bytes(1, name), |list, &value| list.number(8, value)).number(20, 7),
+        )
+    }
+
+    /// Adds a text attribute to a node.
+    pub fn text(self, name: &str, value: &str) -> Self {
+        self.bytes(5, Self::default().bytes(1, name).bytes(4, value).number(20, 3))
+    }
+
+    /// Adds a graph as an attribute to a node.
+    pub fn subgraph(self, name: &str, graph: Self) -> Self {
+        self.bytes(5, Self::default().bytes(1, name).bytes(6, graph).number(20, 5))
+    }
+
     /// Adds a node to a graph.
     pub fn node(self, node: Self) -> Self {
         self.bytes(1, node)
@@ -106,14 +124,16 @@ pub fn graph() -> Message {
     Message::default()
 }
 
-/// A node such as `y = Add a b`.
+/// A node such as `y = Add a b`. An input `_` is left out.
 pub fn node(line: &str) -> Message {
     let (outputs, call) = line.split_once('=').unwrap();
     let mut words = call.split_whitespace();
     let node = Message::default().bytes(4, words.next().unwrap());
     outputs
         .split_whitespace()
-        .fold(words.fold(node, |node, input| node.bytes(1, input)), |node, name| node.bytes(2, name))
+        .fold(words.fold(node, |node, input| node.bytes(1, if input == "_" { "" } else { input })), |node, name| {
+            node.bytes(2, name)
+        })
 }
 
 /// A tensor without its elements.

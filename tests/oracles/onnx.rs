@@ -41,11 +41,16 @@ fn outputs(case: &Path) -> Result<Vec<HostTensor>> {
     model.outputs().iter().map(|name| run.tensor(name)).collect()
 }
 
-fn difference(found: &HostTensor, expected: &HostTensor) -> Option<String> {
+fn difference(name: &str, found: &HostTensor, expected: &HostTensor) -> Option<String> {
     let own = (found.dtype(), found.shape());
     let theirs = (expected.dtype(), expected.shape());
     if own != theirs {
         return Some(format!("is {own:?}, not {theirs:?}"));
+    }
+    // These hold what NumPy drew, which no other generator repeats. `tests/api` checks the distribution.
+    if name.starts_with("test_bernoulli") {
+        let is_drawn = found.to_vec::<f64>().unwrap().iter().all(|value| [0.0, 1.0].contains(value));
+        return (!is_drawn).then(|| format!("is {found:?}, not zeros and ones"));
     }
     if !found.dtype().is_float() {
         return (found != expected).then(|| format!("is {found:?}, not {expected:?}"));
@@ -65,7 +70,7 @@ fn verdict(case: &Path, name: &str) -> Result<bool, String> {
         Ok(_) if is_listed => Err("the manual says that it is refused".to_owned()),
         Ok(outputs) => {
             let wrong = outputs.iter().enumerate().find_map(|(number, found)| {
-                Some(format!("output {number} {}", difference(found, &tensor(case, "output", number).unwrap())?))
+                Some(format!("output {number} {}", difference(name, found, &tensor(case, "output", number).unwrap())?))
             });
             wrong.map_or(Ok(true), Err)
         }

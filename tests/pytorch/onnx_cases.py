@@ -24,12 +24,13 @@ Case = tuple[list[Any], dict[str, Any], int]
 MAKERS: dict[str, Callable[[], Case]] = {}
 FLOATS = [np.float32, np.float32, np.float64]
 NUMBERS = [np.float32, np.float64, np.int32, np.int64]
+INTEGERS = [np.uint8, np.int32, np.int64]
 pick = random.choice
 between = random.randint
 
 
-def maker(names: str) -> Callable[[Callable[[], Case]], None]:
-    return lambda make: MAKERS.update(dict.fromkeys(names.split(), make))
+def maker(names: str) -> Callable[[Callable[[], Case]], Callable[[], Case]]:
+    return lambda make: MAKERS.update(dict.fromkeys(names.split(), make)) or make
 
 
 def sizes(least: int = 0, most: int = 4, may_be_empty: bool = False) -> list[int]:
@@ -85,8 +86,14 @@ def anything(types: list[Any] = FLOATS) -> list[np.ndarray]:
 
 
 simple("Ceil Floor Round Exp Log Sqrt Reciprocal Sin Cos Erf Tanh Sigmoid Softplus HardSwish", anything)
+simple("Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Mish Softsign", anything)
+simple("Selu", anything, alpha=random.random, gamma=random.random)
+simple("Shrink", lambda: anything(NUMBERS), bias=lambda: 2.0, lambd=lambda: 1.5)
+simple("Hardmax", lambda: [values(sizes(2))], axis=lambda: axis(2))
+simple("LpNormalization", lambda: [values(sizes(2)) + 0.125], axis=lambda: axis(2), p=lambda: between(1, 2))
+simple("EyeLike", lambda: [values(sizes(2, 2), pick(NUMBERS))], k=lambda: between(-6, 6), dtype=lambda: pick([1, 7]))
 simple("Abs Neg Sign Relu Identity Size", lambda: anything(NUMBERS))
-simple("LeakyRelu Elu", anything, alpha=random.random)
+simple("LeakyRelu Elu Celu ThresholdedRelu", anything, alpha=random.random)
 simple("HardSigmoid", anything, alpha=random.random, beta=random.random)
 simple("Gelu", anything, approximate=lambda: pick(["none", "tanh"]))
 simple("Not", lambda: anything([bool]))
@@ -96,6 +103,8 @@ simple("Shape", anything, start=lambda: between(-5, 5), end=lambda: between(-5, 
 simple(
     "Add Sub Mul Equal Less LessOrEqual Greater GreaterOrEqual", lambda: pair(pick([*NUMBERS, np.uint8, np.float16]))
 )
+simple("BitwiseAnd BitwiseOr BitwiseXor", lambda: pair(pick(INTEGERS)))
+simple("BitwiseNot", lambda: anything(INTEGERS))
 simple("And Or Xor", lambda: pair(bool))
 simple("Max Min Sum Mean", lambda: (pair(pick(NUMBERS)) * 2)[: between(1, 3)])
 simple("CastLike", lambda: [*anything([*NUMBERS, bool]), *anything([*NUMBERS, bool, np.float16])])
@@ -156,7 +165,8 @@ def extreme_place() -> Case:
     )
 
 
-@maker("ReduceL1 ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare")
+@maker("ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum")
+@maker("ReduceSumSquare")
 def reduction() -> Case:
     shape = sizes(0, 3)
     x = values(shape, pick(FLOATS), -5, 5)
@@ -532,6 +542,119 @@ def attention() -> Case:
     mask[..., 0] = 1
     caches = [values([batch, heads, past, width], np.float32, 1, 8) for width in (key_width, value_width) if past]
     return [*inputs, maybe(mask), *caches], attributes, 1 + len(caches)
+
+
+@maker("ScatterND")
+def scatter_tuples() -> Case:
+    shape = sizes(1)
+    depth = between(1, len(shape))
+    outer = sizes(0, 2, True)
+    indices = np.stack([values(outer, np.int64, -size, size - 1) for size in shape[:depth]], -1)
+    if flag():
+        depth, first = 1, between(0, shape[0] - 1)
+        indices = np.arange(first, between(first + 1, shape[0]))[:, None]
+    x = values(shape, pick(NUMBERS))
+    updates = values([*indices.shape[:-1], *shape[depth:]], x.dtype, -3, 3)
+    return [x, indices, updates], {"reduction": pick([None, None, "add", "mul", "max", "min"])}, 1
+
+
+@maker("TopK")
+def top_k() -> Case:
+    shape = sizes(1)
+    own = axis(len(shape))
+    return [values(shape, pick(NUMBERS), -3, 3), ints([between(0, shape[own])])], {"axis": own, "largest": maybe(0)}, 2
+
+
+@maker("OneHot")
+def one_hot() -> Case:
+    shape = sizes(1, 3)
+    inputs = [values(shape, pick(NUMBERS), -2, 2) * 4, np.int64(between(1, 9)), values([2], pick(NUMBERS))]
+    return inputs, {"axis": maybe(axis(len(shape) + 1))}, 1
+
+
+@maker("ReverseSequence")
+def reverse_sequence() -> Case:
+    shape = sizes(2)
+    time = flag()
+    lengths = values([shape[1 - time]], np.int64, 1, shape[time])
+    return [values(shape, pick(NUMBERS)), lengths], {"time_axis": time, "batch_axis": 1 - time}, 1
+
+
+@maker("LRN")
+def local_response_norm() -> Case:
+    return [values(sizes(4, 4))], {"size": pick([1, 3, 5]), "alpha": 0.5, "beta": 0.6, "bias": maybe(2.0)}, 1
+
+
+@maker("Einsum")
+def einsum() -> Case:
+    size_of = dict(zip("abcD", sizes(4, 4), strict=True))
+    terms = ["".join(random.choices(list(size_of), k=between(1, 3))) for _ in range(between(1, 3))]
+    letters = sorted(set("".join(terms)))
+    batch = sizes(0, 1)
+    result = "".join(random.sample(letters, between(0, len(letters))))
+    equation = ", ".join("..." * len(batch) + term for term in terms) + " -> " + "..." * len(batch) + result
+    dtype = pick(NUMBERS)
+    inputs = [values(batch + [size_of[letter] for letter in term], dtype, -4, 4) for term in terms]
+    return inputs, {"equation": equation}, 1
+
+
+@maker("RotaryEmbedding")
+def rotary_embedding() -> Case:
+    batch, heads, length, half = sizes(4, 4)
+    rotated = between(1, half)
+    is_packed = flag()
+    x = values([batch, length, heads * 2 * half] if is_packed else [batch, heads, length, 2 * half])
+    positions = maybe(values([batch, length], np.int64, 0, 6))
+    tables = [values([batch, length, rotated] if positions is None else [7, rotated]) for _ in range(2)]
+    attributes = {"interleaved": flag(), "num_heads": heads, "rotary_embedding_dim": 2 * rotated * (rotated < half)}
+    return [x, *tables, positions], attributes, 1
+
+
+@maker("Col2Im")
+def col2im() -> Case:
+    # With three axes and padding, onnxruntime disagrees with ONNX's reference evaluator.
+    rank = 2
+    block, dilations, strides = (values([rank], np.int64, 1, most) for most in (3, 2, 3))
+    pads = values([2, rank], np.int64, 0, 2)
+    image = values([rank], np.int64, 5, 7)
+    blocks = (image + pads.sum(0) - dilations * (block - 1) - 1) // strides + 1
+    attributes = {"dilations": dilations.tolist(), "strides": strides.tolist(), "pads": pads.flatten().tolist()}
+    return [values([between(1, 2), between(1, 2) * block.prod(), blocks.prod()]), image, block], attributes, 1
+
+
+@maker("DFT")
+def fourier() -> Case:
+    parts = between(1, 2)
+    x = np.random.rand(*sizes(2, 3), parts)
+    inputs = [x, maybe(np.int64(between(1, 9))), maybe(np.int64(between(1, x.ndim - 2)))]
+    return inputs, pick([{"inverse": 1}, {"onesided": 2 - parts}]), 1
+
+
+def recurrent(gates: int, states: int, activations: int, **attributes: Any) -> Case:
+    """Numbers are positive, so that no result is near 0, where ONNX's tolerance leaves no room for rounding."""
+    time, batch, inputs, width = sizes(4, 4)
+    direction = pick(["forward", "reverse", "bidirectional"])
+    count = 1 + (direction == "bidirectional")
+
+    def small(*shape: int) -> np.ndarray:
+        return values(list(shape), np.float32, 1, 8) / 8
+
+    weights = [small(count, gates * width, inputs), small(count, gates * width, width)]
+    optional = [small(count, 2 * gates * width), values([batch], np.int32, 1, time)]
+    optional += [small(count, batch, width) for _ in range(states)] + [small(count, 3 * width)] * (states - 1)
+    attributes |= {"direction": direction, "hidden_size": width, "clip": maybe(0.5)}
+    if flag():
+        names = random.choices(["Sigmoid", "Tanh", "Softsign", "HardSigmoid", "ScaledTanh"], k=count * activations)
+        # onnxruntime's RNN takes a setting for each activation, and not for each that has one.
+        names = names[:1] * count if gates == 1 else names
+        settings = [random.uniform(0.2, 0.8) for _ in names]
+        attributes |= {"activations": names, "activation_alpha": settings, "activation_beta": settings[::-1]}
+    return [small(time, batch, inputs), *weights, *map(maybe, optional)], attributes, between(1, 1 + states)
+
+
+maker("RNN")(lambda: recurrent(1, 1, 1))
+maker("GRU")(lambda: recurrent(3, 1, 2, linear_before_reset=maybe(1)))
+maker("LSTM")(lambda: recurrent(4, 2, 3, input_forget=maybe(1)))
 
 
 def files(operator: str) -> dict[str, bytes] | None:

@@ -35,4 +35,5 @@ pub(crate) use pad::PadMode;
 pub(crate) use pool::Pooling;
 pub use resize::Interpolation;
 pub(crate) use resize::Resizing;
+pub(crate) use scatter::Merge;
 pub(crate) use taps::{ResizeFilter, Taps};

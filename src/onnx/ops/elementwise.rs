@@ -3,6 +3,7 @@
 use super::InputUse::{
     Coefficient, Copied, Data, DecidesShape, Factor, NoGradient, Slope, Term, TypeOnly, Unconstrained, Variadic,
 };
+use super::reduce::to_float;
 use super::{NodeContext, Operator, Outputs, TrainingSwitch, before_opset, one, op};
 use crate::base::{DType, Value};
 use crate::formats::onnx_tensor;
@@ -24,6 +25,15 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("Reciprocal", &[Data], &[], |c| one(c.float_input(0)?.reciprocal())),
     op("Sin", &[Data], &[], |c| one(c.float_input(0)?.sin())),
     op("Cos", &[Data], &[], |c| one(c.float_input(0)?.cos())),
+    op("Tan", &[Data], &[], |c| one(c.float_input(0)?.tan())),
+    op("Asin", &[Data], &[], |c| one(c.float_input(0)?.asin())),
+    op("Acos", &[Data], &[], |c| one(c.float_input(0)?.acos())),
+    op("Atan", &[Data], &[], |c| one(c.float_input(0)?.atan())),
+    op("Sinh", &[Data], &[], |c| one(c.float_input(0)?.sinh())),
+    op("Cosh", &[Data], &[], |c| one(c.float_input(0)?.cosh())),
+    op("Asinh", &[Data], &[], |c| one(c.float_input(0)?.asinh())),
+    op("Acosh", &[Data], &[], |c| one(c.float_input(0)?.acosh())),
+    op("Atanh", &[Data], &[], |c| one(c.float_input(0)?.atanh())),
     op("Erf", &[Data], &[], |c| c.input(0).and_then(|x| one(x.erf().cast(x.dtype())))),
     op("Tanh", &[Data], &[], |c| one(c.float_input(0)?.tanh())),
     op("Sigmoid", &[Unconstrained], &[], |c| one(c.float_input(0)?.sigmoid())),
@@ -36,6 +46,24 @@ pub(super) const OPERATORS: &[Operator] = &[
         one(x.gt(0).if_else(x, (x * slope).cast(x.dtype())))
     }),
     op("Elu", &[Data], &["alpha"], |c| one(c.input(0)?.elu(c.float_or("alpha", 1.0)?))),
+    op("Selu", &[Data], &["alpha", "gamma"], |c| {
+        one(c.input(0)?.widened(|x| Ok(x.elu(c.float_or("alpha", 1.673_263_2)?) * c.float_or("gamma", 1.050_701)?))?)
+    }),
+    op("Celu", &[Data], &["alpha"], |c| one(c.input(0)?.celu(c.float_or("alpha", 1.0)?))),
+    op("Mish", &[Data], &[], |c| one(c.float_input(0)?.mish())),
+    op("Softsign", &[Data], &[], |c| one(c.float_input(0)?.softsign())),
+    op("Swish", &[Data], &["alpha"], |c| {
+        one(c.input(0)?.widened(|x| Ok(x * (x * c.float_or("alpha", 1.0)?).sigmoid()))?)
+    }),
+    op("ThresholdedRelu", &[Data], &["alpha"], |c| {
+        one(c.input(0)?.widened(|x| Ok(x.gt(c.float_or("alpha", 1.0)?).if_else(x, 0)))?)
+    }),
+    op("Shrink", &[Data], &["bias", "lambd"], |c| {
+        let x = to_float(c.input(0)?);
+        let bias = c.float_or("bias", 0.0)?;
+        let bound = c.float_or("lambd", 0.5)?;
+        one(x.lt(-bound).if_else(x + bias, x.gt(bound).if_else(x - bias, 0)).cast(c.input(0)?.dtype()))
+    }),
     op("Gelu", &[Data], &["approximate"], |c| {
         one(if c.choice("approximate")? == "tanh" { c.input(0)?.gelu_tanh() } else { c.input(0)?.gelu() })
     })
@@ -46,6 +74,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("HardSwish", &[Data], &[], |c| one(c.input(0)?.widened(|x| Ok(x * ((x + 3.0).clamp(0, 6) / 6.0)))?)),
     op("Softmax", &[Data], &["axis"], |c| softmax_like(c, |x, axis| x.softmax(axis))),
     op("LogSoftmax", &[Data], &["axis"], |c| softmax_like(c, |x, axis| x.log_softmax(axis))).loss_part(),
+    op("Hardmax", &[Data], &["axis"], |c| {
+        along_lanes(c, &|x, axis| Ok(x.argmax_keepdim(axis).eq(x.positions(axis)?).cast(x.dtype())))
+    }),
     op("Clip", &[Data, NoGradient, NoGradient], &["min", "max"], clip),
     op("Dropout", &[Data, NoGradient, DecidesShape], &["ratio", "seed"], dropout)
         .with_training_switch(TrainingSwitch::Input(2))
@@ -158,16 +189,18 @@ fn integer_power<'g>(base: Tensor<'g>, exponent: Tensor<'g>) -> Tensor<'g> {
 }
 
 fn softmax_like<'g>(c: &NodeContext<'_, 'g>, normalise: fn(Tensor<'g>, usize) -> Tensor<'g>) -> Outputs<'g> {
+    // For a lane that is all `-inf`, Refrain's softmax gives zeros, and ONNX's gives NaN.
+    along_lanes(c, &|x, axis| Ok(x.amax_keepdim(axis).eq(f64::NEG_INFINITY).if_else(f64::NAN, normalise(x, axis))))
+}
+
+/// Applies `body` along `axis`, or before opset 13 along all axes from `axis` on.
+fn along_lanes<'g>(c: &NodeContext<'_, 'g>, body: &dyn Fn(Tensor<'g>, usize) -> Recorded<Tensor<'g>>) -> Outputs<'g> {
     let x = c.float_input(0)?;
-    // Before opset 13, the softmax is over all axes from `axis` on.
     let axis = c.axis(x, if c.opset < 13 { 1 } else { -1 })?;
-    let lanes = if c.opset < 13 { x.flatten(axis) } else { x };
     if x.numel() == 0 {
         return one(x);
     }
-    // For a lane that is all `-inf`, Refrain's softmax gives zeros, and ONNX's gives NaN.
-    let is_masked = lanes.amax_keepdim(axis).eq(f64::NEG_INFINITY);
-    one(is_masked.if_else(f64::NAN, normalise(lanes, axis)).reshape_to(&x.dims()?)?)
+    one(body(if c.opset < 13 { x.flatten(axis) } else { x }, axis)?.reshape_to(&x.dims()?)?)
 }
 
 fn clip<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {

@@ -1,12 +1,17 @@
 //! Matmuls.
 
-use super::InputUse::Weight;
+use super::InputUse::{Variadic, Weight};
 use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::DType;
 use crate::graph::Tensor;
+use crate::onnx::call::missing_attribute;
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("MatMul", &[Weight, Weight], &[], |c| one(c.input(0)?.matmul(c.input(1)?))).product(),
+    op("Einsum", &[Variadic], &["equation"], |c| {
+        one(c.graph.einsum(c.text("equation")?.ok_or_else(|| missing_attribute("equation"))?, &c.all_inputs()?))
+    })
+    .product(),
     op("Gemm", &[Weight, Weight, Weight], &["alpha", "beta", "transA", "transB"], gemm).product(),
 ];
 

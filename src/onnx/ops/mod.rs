@@ -4,8 +4,13 @@
 //! silently ignored.
 
 mod attention;
+mod bitwise;
+mod blocks;
+mod branch;
 mod conv;
 mod elementwise;
+mod fourier;
+pub(super) mod idiom;
 mod image;
 mod index;
 mod linear;
@@ -13,8 +18,12 @@ mod loss;
 mod norm;
 mod operator;
 mod pool;
+mod random;
+mod recurrent;
 mod reduce;
 mod resize;
+mod rotary;
+mod scatter;
 mod sequence;
 mod shape;
 mod source;
@@ -23,6 +32,7 @@ mod window;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
+pub(super) use branch::BRANCHES;
 pub(super) use operator::{InputUse, Operator, TrainingSwitch};
 
 use self::operator::{Outputs, op};
@@ -40,16 +50,25 @@ pub(super) fn find(name: &str) -> Option<&'static Operator> {
     static ALL: LazyLock<HashMap<&str, &Operator>> = LazyLock::new(|| {
         let topics = [
             attention::OPERATORS,
+            bitwise::OPERATORS,
+            blocks::OPERATORS,
+            branch::OPERATORS,
             conv::OPERATORS,
             elementwise::OPERATORS,
+            fourier::OPERATORS,
+            idiom::OPERATORS,
             image::OPERATORS,
             index::OPERATORS,
             linear::OPERATORS,
             loss::OPERATORS,
             norm::OPERATORS,
             pool::OPERATORS,
+            random::OPERATORS,
+            recurrent::OPERATORS,
             reduce::OPERATORS,
             resize::OPERATORS,
+            rotary::OPERATORS,
+            scatter::OPERATORS,
             sequence::OPERATORS,
             shape::OPERATORS,
             source::OPERATORS,
@@ -63,10 +82,17 @@ pub(super) fn find(name: &str) -> Option<&'static Operator> {
 pub(super) fn unsupported_features(node: &OnnxNode, opset: i64) -> Vec<String> {
     let name = node.operator.name;
     let attributes = node.attributes.iter().filter_map(|(key, attribute)| match (*key, attribute) {
+        ("equation", _) => None,
+        ("activations", Attribute::Texts(words)) => {
+            let unknown = words.iter().find(|word| recurrent::find_activation(word).is_none());
+            unknown.map(|word| format!("the activation {} of {name}", Printable(word)))
+        }
         (_, Attribute::Text(word)) if !word.is_empty() && !node.operator.choices(key).contains(&&**word) => {
             Some(format!("{key}={} of {name}", Printable(word)))
         }
-        ("to" | "stash_type" | "softmax_precision", Attribute::Int(code)) => onnx_tensor::dtype(*code).err(),
+        ("to" | "dtype" | "output_datatype" | "stash_type" | "softmax_precision", Attribute::Int(code)) => {
+            onnx_tensor::dtype(*code).err()
+        }
         ("spatial", Attribute::Int(0)) => Some(format!("spatial=0 of {name}")),
         // ONNX's releases disagree on what modes 1 and 2 mean.
         ("qk_matmul_output_mode", Attribute::Int(mode)) if node.has_output(3) && ![0, 3].contains(mode) => {

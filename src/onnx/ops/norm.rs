@@ -34,7 +34,37 @@ pub(super) const OPERATORS: &[Operator] = &[
             to_compute_dtype(c, x)?.flatten(c.axis(x, -1)?).rms_norm(epsilon(c)?).reshape_to(&x.dims()?)?;
         one((normalised * scale.expand_to(&x.dims()?)?).cast(scale.dtype()))
     }),
+    op("LpNormalization", &[Data], &["axis", "p"], |c| one(c.input(0)?.widened(|x| lp_normalise(c, x))?)),
+    op("MeanVarianceNormalization", &[Data], &["axes"], |c| {
+        one(c.input(0)?.widened(|x| {
+            let axes = c.ints("axes")?.unwrap_or(&[0, 2, 3]);
+            let centred = x - x.mean_keepdim(axes);
+            Ok(centred / (centred.square().mean_keepdim(axes).sqrt() + 1e-9))
+        })?)
+    }),
+    op("LRN", &[Data], &["alpha", "beta", "bias", "size"], local_response_norm),
 ];
+
+/// A lane of zeros gives NaN, as in ONNX 1.19.
+fn lp_normalise<'g>(c: &NodeContext<'_, 'g>, x: Tensor<'g>) -> Recorded<Tensor<'g>> {
+    match c.int("p")?.unwrap_or(2) {
+        p @ (1 | 2) => Ok(x / x.norm_keepdim(p as f64, c.axis(x, -1)?)),
+        p => Err(Mistake::argument(format!("p is {p}, and not 1 or 2"))),
+    }
+}
+
+fn local_response_norm<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
+    let x = by_channel(c)?;
+    let size = c.int("size")?.ok_or_else(|| missing_attribute("size"))?;
+    if size < 1 {
+        return Err(Mistake::argument(format!("a window of {size} channels is empty")));
+    }
+    let [before, after] = [(size - 1) / 2, size / 2].map(|reach| x.size(1).min(reach as usize));
+    let sums = x.square().pad(1, before, after, 0).unfold(1, before + 1 + after, 1).sum(-1);
+    let base = sums * (c.float_or("alpha", 1e-4)? / size as f64) + c.float_or("bias", 1.0)?;
+    let (dtype, dims) = c.dtype_and_shape(0)?;
+    one((x * base.pow(-c.float_or("beta", 0.75)?)).cast(dtype).reshape_to(&dims)?)
+}
 
 fn epsilon(c: &NodeContext<'_, '_>) -> Recorded<f64> {
     c.float_or("epsilon", 1e-5)
@@ -81,8 +111,10 @@ fn batch_norm<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let updated = variables[0].zip(variables[1]).filter(|_| c.mode == Some(Mode::Train));
     if updated.is_none() && !(is_training && c.mode.is_none()) {
         // A norm without running statistics is exported with nodes that compute the batch's, and gradients have to flow
-        // through those.
-        let is_batch_statistic = |index: usize| c.value(3 + index).is_some_and(|value| value.depends_on_inputs);
+        // through those. The batch may be a weight, as in weight standardisation.
+        let is_batch_statistic = |index: usize| {
+            c.value(3 + index).is_some_and(|value| value.depends_on_inputs || value.depends_on_reduction)
+        };
         let [mean, variance] =
             [0, 1].map(|index| if is_batch_statistic(index) { running[index] } else { running[index].detach() });
         let normalised = (x - mean) * (variance + epsilon(c)?).rsqrt();

@@ -1,4 +1,4 @@
-//! Reductions and running sums. Each keeps the type of its input.
+//! Reductions, running sums and products, and the largest elements. Each keeps the type of its input.
 
 use super::InputUse::{self, Data, DecidesShape};
 use super::elementwise::truncated_div;
@@ -6,7 +6,7 @@ use super::operator::RecordFn;
 use super::shape::within_max_rank;
 use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::{DType, Value, shape};
-use crate::graph::{Recorded, Tensor};
+use crate::graph::{Mistake, Recorded, Tensor};
 
 const INPUTS: &[InputUse] = &[Data, DecidesShape];
 const REDUCE_ATTRIBUTES: &[&str] = &["axes", "keepdims", "noop_with_empty_axes"];
@@ -16,13 +16,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     reduction("ReduceSum", |c| reduce(c, |x, axes| Ok(x.sum_keepdim(axes)))),
     reduction("ReduceSumSquare", |c| reduce(c, |x, axes| Ok(to_wide(x).square().sum_keepdim(axes)))),
     reduction("ReduceL1", |c| reduce(c, |x, axes| Ok(x.abs().sum_keepdim(axes)))),
-    reduction("ReduceL2", |c| {
-        reduce(c, |x, axes| {
-            // A zero norm gets a gradient of 0, as in PyTorch, and not the square root's infinite one.
-            let squares = to_float(x).square().sum_keepdim(axes);
-            Ok(squares.eq(0).if_else(0, squares.eq(0).if_else(1, squares).sqrt()))
-        })
-    }),
+    reduction("ReduceL2", |c| reduce(c, |x, axes| Ok(to_float(x).norm_keepdim(2.0, axes)))),
+    reduction("ReduceLogSum", |c| reduce(c, |x, axes| Ok(to_float(x).sum_keepdim(axes).log()))),
     reduction("ReduceLogSumExp", |c| reduce(c, |x, axes| Ok(to_float(x).logsumexp_keepdim(axes)))),
     reduction("ReduceMean", |c| {
         reduce(c, |x, axes| match x.dtype().is_float() {
@@ -35,17 +30,12 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     reduction("ReduceMax", |c| reduce(c, |x, axes| min_or_max(x, axes, false))),
     reduction("ReduceMin", |c| reduce(c, |x, axes| min_or_max(x, axes, true))),
-    reduction("ReduceProd", |c| reduce(c, |x, axes| axes.iter().try_fold(to_wide(x), |x, &axis| reduce_prod(x, axis)))),
+    reduction("ReduceProd", |c| reduce(c, |x, axes| Ok(x.prod_keepdim(axes)))),
     op("ArgMax", &[Data], ARG_ATTRIBUTES, |c| arg_extreme(c, |x, axis| x.argmax_keepdim(axis))),
     op("ArgMin", &[Data], ARG_ATTRIBUTES, |c| arg_extreme(c, |x, axis| x.argmin_keepdim(axis))),
-    op("CumSum", INPUTS, &["exclusive", "reverse"], |c| {
-        let x = c.input(0)?;
-        let axis = c.input(0)?.axis(c.known_scalar(1)?.int())?;
-        let flipped = Vec::from_iter(c.flag("reverse", false)?.then_some(axis));
-        let shift = usize::from(c.flag("exclusive", false)?).min(x.size(axis));
-        let terms = x.flip(&flipped).narrow(axis, 0, x.size(axis) - shift).pad(axis, shift, 0, 0);
-        one(terms.cumsum(axis).flip(&flipped).cast(x.dtype()))
-    }),
+    op("CumSum", INPUTS, &["exclusive", "reverse"], |c| accumulate(c, 0, |x, axis| x.cumsum(axis))),
+    op("CumProd", INPUTS, &["exclusive", "reverse"], |c| accumulate(c, 1, |x, axis| x.cumprod(axis))),
+    op("TopK", INPUTS, &["axis", "k", "largest", "sorted"], top_k),
 ];
 
 const fn reduction(name: &'static str, record: RecordFn) -> Operator {
@@ -56,7 +46,7 @@ fn to_wide(x: Tensor<'_>) -> Tensor<'_> {
     x.cast(if x.dtype().is_float() { x.dtype().wide() } else { DType::I64 })
 }
 
-fn to_float(x: Tensor<'_>) -> Tensor<'_> {
+pub(super) fn to_float(x: Tensor<'_>) -> Tensor<'_> {
     x.cast(if x.dtype().is_float() { x.dtype().wide() } else { DType::F64 })
 }
 
@@ -100,15 +90,27 @@ fn min_or_max<'g>(x: Tensor<'g>, axes: &[usize], is_min: bool) -> Recorded<Tenso
     x.graph().literal(extreme_value(x.dtype(), is_min), x.dtype(), &shape)
 }
 
-/// Multiplies the two halves of the axis until one element is left. Unlike a sum of logarithms, that is exact for
-/// integers and has the right gradient at zeros.
-fn reduce_prod(mut x: Tensor<'_>, axis: usize) -> Recorded<Tensor<'_>> {
-    while x.dims()?[axis] != 1 {
-        let half = x.size(axis).div_ceil(2).max(1);
-        let padded = x.pad(axis, 0, 2 * half - x.size(axis), 1);
-        x = padded.narrow(axis, 0, half) * padded.narrow(axis, half, half);
-    }
-    Ok(x)
+/// Handles `exclusive` and `reverse` around `running`, which starts from `identity`.
+fn accumulate<'g>(c: &NodeContext<'_, 'g>, identity: i64, running: fn(Tensor<'g>, usize) -> Tensor<'g>) -> Outputs<'g> {
+    let x = c.input(0)?;
+    let axis = x.axis(c.known_scalar(1)?.int())?;
+    let flipped = Vec::from_iter(c.flag("reverse", false)?.then_some(axis));
+    let shift = usize::from(c.flag("exclusive", false)?).min(x.size(axis));
+    let terms = x.flip(&flipped).narrow(axis, 0, x.size(axis) - shift).pad(axis, shift, 0, identity);
+    one(running(terms, axis).flip(&flipped).cast(x.dtype()))
+}
+
+/// The results are sorted even where `sorted` leaves their order open.
+fn top_k<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
+    let x = c.input(0)?;
+    let axis = c.axis(x, -1)?;
+    let size = x.size(axis);
+    let k = c.int("k")?.map_or_else(|| c.known_scalar(1).map(Value::int), Ok)?;
+    let Some(k) = usize::try_from(k).ok().filter(|&k| k <= size) else {
+        return Err(Mistake::argument(format!("k is {k}, but axis {axis} has size {size}")));
+    };
+    let positions = if c.flag("largest", true)? { x.topk(k, axis).1 } else { x.argsort(axis).narrow(axis, 0, k) };
+    Ok(vec![x.gather_unchecked(axis, positions)?, positions])
 }
 
 fn arg_extreme<'g>(c: &NodeContext<'_, 'g>, find_first: fn(Tensor<'g>, usize) -> Tensor<'g>) -> Outputs<'g> {

@@ -1,6 +1,6 @@
-//! The two operators on sequences that PyTorch writes for `split` and `chunk`. A sequence exists only during the import.
+//! The operators on sequences that PyTorch writes for `split`, `chunk` and `hstack`. A sequence exists only during the import.
 
-use super::InputUse::{Data, DecidesShape};
+use super::InputUse::{Data, DecidesShape, Variadic};
 use super::{NodeContext, Operator, Outputs, one, op};
 use crate::graph::Mistake;
 
@@ -8,6 +8,9 @@ const MAX_PARTS: usize = 1 << 16;
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("SplitToSequence", &[Data, DecidesShape], &["axis", "keepdims"], split).sequence(),
+    op("SequenceConstruct", &[Variadic], &[], |c| c.all_inputs()).sequence(),
+    // The reader has repeated the body for each element, and made the results the node's inputs.
+    op("SequenceMap", &[Variadic], &["body"], |c| c.all_inputs()).sequence(),
     op("SequenceAt", &[Data, DecidesShape], &[], |c| one(c.sequence_element()?.tensor(c.graph)?))
         .with_known_result(|c| Ok(c.sequence_element()?.known.clone())),
 ];

@@ -1,6 +1,7 @@
 //! Operators that make a tensor from attributes, sizes or a shape.
 
 use super::InputUse::{DecidesShape, TypeOnly};
+use super::elementwise::dtype_attribute;
 use super::shape::sizes;
 use super::{NodeContext, Operator, Outputs, one, op};
 use crate::base::{DType, HostTensor, Value, shape};
@@ -19,6 +20,12 @@ pub(super) const OPERATORS: &[Operator] = &[
             Some(_) => return Err(Mistake::argument("the attribute value is not a tensor of one element")),
         };
         one(c.graph.literal(value, dtype, &sizes(&c.known_integers(0)?)?)?)
+    }),
+    op("EyeLike", &[TypeOnly], &["dtype", "k"], |c| {
+        let (dtype, dims) = c.dtype_and_shape(0)?;
+        let [rows, columns] = dims[..] else { return Err(Mistake::shape("a matrix", &dims)) };
+        let above = c.graph.arange(columns) - c.graph.arange(rows).unsqueeze(1);
+        one(above.eq(c.int("k")?.unwrap_or(0)).cast(dtype_attribute(c, "dtype")?.unwrap_or(dtype)))
     }),
     op("Range", &[DecidesShape, DecidesShape, DecidesShape], &["stash_type"], range),
     op("Shape", &[TypeOnly], &["start", "end"], |c| {
