@@ -10,7 +10,7 @@ use crate::base::HostTensor;
 const MAX_COPIES: usize = 8;
 
 /// A node's new operator and inputs.
-type Replacement = (&'static Operator, Vec<OnnxValueId>);
+type IdiomCall = (&'static Operator, Vec<OnnxValueId>);
 
 struct IdiomMatcher<'a> {
     producers: Vec<Option<&'a OnnxNode>>,
@@ -90,7 +90,7 @@ impl IdiomMatcher<'_> {
 
     /// `mask / p` or `x / p * mask`, with a mask that keeps the share `p`. In-place dropout, `Dropout2d` and drop-path
     /// are exported that way, and have to stop under `Mode::Eval`.
-    fn dropout(&self, node: &OnnxNode) -> Option<Replacement> {
+    fn dropout(&self, node: &OnnxNode) -> Option<IdiomCall> {
         // A 16-bit model rounds the divisor.
         let fits =
             |mask, divisor| Some((self.number(divisor)? / self.keep_probability(mask)? - 1.0).abs() < 1.0 / 256.0);
@@ -105,12 +105,13 @@ impl IdiomMatcher<'_> {
     }
 
     /// `x[mask] = value`, which is a `ScatterND` of copies of the value to the positions that `NonZero` lists.
-    fn masked_assignment(&self, node: &OnnxNode) -> Option<Replacement> {
+    fn masked_assignment(&self, node: &OnnxNode) -> Option<IdiomCall> {
         let [x, positions, updates] = inputs_of(node, "ScatterND")?;
         let transpose = self.producers[positions]?;
         let [listed] = inputs_of(transpose, "Transpose")?;
         let [mask] = inputs_of(self.producers[listed]?, "NonZero")?;
-        let [value, _] = inputs_of(self.producer(updates)?, "Expand")?;
+        let copies = inputs_of(self.producers[updates]?, "Reshape").map_or(updates, |[copies, _]| copies);
+        let [value, _] = inputs_of(self.producers[copies]?, "Expand")?;
         let expanded = self.producers[mask].and_then(|node| inputs_of(node, "Expand"));
         let swaps_axes =
             transpose.attribute("perm").is_none_or(|perm| matches!(perm, Attribute::Ints(axes) if *axes == [1, 0]));

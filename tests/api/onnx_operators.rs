@@ -163,6 +163,19 @@ fn a_one_sided_transform_and_its_inverse_give_the_signal_back() {
 }
 
 #[test]
+fn overlapping_windows_are_transformed_and_added() {
+    let signal = || graph().floats("x", &[1, 4, 1], &[1.0, 2.0, 4.0, 8.0]).integers("one", &[], &[1]);
+    let frames = signal().floats("window", &[2], &[1.0, 0.5]).nodes("y = STFT x one window");
+    assert_close("frames", &result(frames), &[2.0, 0.0, 0.0, 0.0, 4.0, 0.0, 0.0, 0.0, 8.0, 0.0, 0.0, 0.0], 1e-6);
+    let blocks = graph().floats("x", &[1, 2, 3], &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0]).integers("block", &[1], &[2]);
+    let image = |size| {
+        blocks.clone().integers("size", &[1], &[size]).node(node("y = Col2Im x size block").ints("pads", &[1, 0]))
+    };
+    assert_eq!(result(image(3)), [10.0, 20.0, 32.0]);
+    refused(import(image(4)), "[batch, channels * 2, 4]");
+}
+
+#[test]
 fn random_operators_have_their_distributions_and_draw_anew() {
     let file = graph().integers("size", &[1], &[4000]).floats("p", &[], &[0.25]).nodes("x = Expand p size");
     let file = file.floats("logits", &[1, 3], &[0.0, f32::NEG_INFINITY, 3_f32.ln()]);

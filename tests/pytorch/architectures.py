@@ -89,7 +89,8 @@ def graph_attention() -> Example:
         scores = F.leaky_relu(m.score(torch.cat([x[source], x[target]], 1)))[:, 0].exp()
         weights = scores / x.new_zeros(x.shape[0]).scatter_add(0, target, scores)[target]
         messages = x[source] * weights[:, None]
-        return torch.zeros_like(x).scatter_reduce(0, target[:, None].expand(-1, 8), messages, "amax", include_self=False)
+        targets = target[:, None].expand(-1, 8)
+        return torch.zeros_like(x).scatter_reduce(0, targets, messages, "amax", include_self=False)
 
     return Net(forward, project=nn.Linear(5, 8), score=nn.Linear(16, 1)), (*floats(5), torch.randint(BATCH, (2, 9)))
 
