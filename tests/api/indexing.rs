@@ -119,7 +119,8 @@ fn each_index_is_checked_against_its_own_axis() {
 
 #[test]
 fn mistakes_name_their_cause() {
-    let cases: [(for<'g> fn(Tensor<'g>) -> Tensor<'g>, &str); 8] = [
+    type Op = for<'g> fn(Tensor<'g>) -> Tensor<'g>;
+    let cases: [(Op, &str); 8] = [
         (|x| x.index(&[x.gt(0)]), "use `if_else` or `masked_fill`"),
         (|x| x.index(&[]), "0 indices cannot index"),
         (|x| x.index(&[x.graph().arange(2), x.graph().arange(3)]), "broadcasts"),

@@ -26,8 +26,18 @@ cases: dict[str, Case] = {
     "scatter number": (lambda x, i: x.scatter(1, i, 2.5), x, repeated),
     "scatter repeated": (lambda x, i, v: x.scatter(1, i, v).detach(), x, repeated, values),
     "max ties": (lambda x, i, v: x.scatter_reduce(1, i, v, "amax"), x.round(), repeated, values.round()),
-    "mean of integers": (lambda x, i, v: x.scatter_reduce(1, i, v, "mean"), (9 * x).long(), repeated, (9 * values).long()),
-    "min of integers": (lambda x, i, v: x.scatter_reduce(1, i, v, "amin"), (9 * x).long(), repeated, (9 * values).long()),
+    "mean of integers": (
+        lambda x, i, v: x.scatter_reduce(1, i, v, "mean"),
+        (9 * x).long(),
+        repeated,
+        (9 * values).long(),
+    ),
+    "min of integers": (
+        lambda x, i, v: x.scatter_reduce(1, i, v, "amin"),
+        (9 * x).long(),
+        repeated,
+        (9 * values).long(),
+    ),
     "index": (lambda x, a, b: x[a, b], x, rows, columns),
     "index all": (lambda x, a, b: x[a, b, a % 3], x, rows, columns),
     "index_put": (lambda x, a, b, v: x.index_put((a, b), v), x, rows, columns, torch.randn(4, 3)),
@@ -50,7 +60,12 @@ cases: dict[str, Case] = {
 for by in ("sum", "mean", "amax", "amin"):
     for own in (True, False):
         name = f"{by} {'with' if own else 'without'} self"
-        cases[name] = (lambda x, i, v, by=by, own=own: x.scatter_reduce(1, i, v, by, include_self=own), x, repeated, values)
+        cases[name] = (
+            lambda x, i, v, by=by, own=own: x.scatter_reduce(1, i, v, by, include_self=own),
+            x,
+            repeated,
+            values,
+        )
         cases[f"{name}, by a list"] = (
             lambda x, i, v, op=cases[name][0]: op(x, along_edges(i), v),
             x,

@@ -62,7 +62,10 @@ cases: dict[str, Case] = {
     "logaddexp": (torch.logaddexp, 30 * x.round(), 30 * y.round()),
     "lerp": (torch.lerp, x, y, randn(5)),
     "xlogy": (torch.xlogy, x.round(), y.abs()),
-    **{f"norm {p}": (partial(torch.linalg.vector_norm, ord=p, dim=(0, 2)), x) for p in (-torch.inf, -1.5, 0, 1, 3, torch.inf)},
+    **{
+        f"norm {p}": (partial(torch.linalg.vector_norm, ord=p, dim=(0, 2)), x)
+        for p in (-torch.inf, -1.5, 0, 1, 3, torch.inf)
+    },
     "norm 2": (partial(torch.linalg.vector_norm, dim=1, keepdim=True), y * torch.tensor([[1], [0], [1], [1]])),
     "linspace": (lambda x: torch.linspace(-1, 2.5, 8, dtype=x.dtype), y),
     "lgamma": (torch.lgamma, gamma),
