@@ -167,7 +167,7 @@ fn the_commands_load_shards_of_any_float_type_and_report() {
         refrain(&format!("{TRAIN} --load {flags}"), code, words);
     }
     refrain("check m.onnx --feed x=x --load .", 0, &["unused keys: \"pooler\""]);
-    refrain("run m.onnx --feed x=x.csv", 1, &["seems to be CSV", "from .npy, .pb and safetensors files"]);
+    refrain("run m.onnx --feed x=x.csv", 1, &["seems to be CSV", "from .npy, .npz, .pb and safetensors files"]);
 }
 
 #[test]

@@ -75,8 +75,9 @@ impl<'a> InitialValues<'a> {
             Init::Values(values) => in_chunks(&mut |first, chunk| {
                 let size = values.dtype().size();
                 let bytes = &values.bytes()[first * size..][..chunk.len() / dtype.size() * size];
-                // Recording has checked that the values fit.
-                _ = floats::convert(values.dtype(), bytes, dtype, chunk);
+                // Recording has checked that the values fit. Unlike a cast, this rounds an `f64` only once.
+                let pairs = bytes.chunks_exact(size).zip(chunk.chunks_exact_mut(dtype.size()));
+                pairs.for_each(|(element, slot)| Value::read(values.dtype(), element).write(dtype, slot));
                 Ok(())
             }),
             Init::CopyOf(name) => {
