@@ -38,7 +38,11 @@
 //! feature, `cli`, builds the `refrain` command; the library is the same without it.
 
 #![warn(missing_docs, missing_debug_implementations)]
+// Some private code serves only the PyTorch front end. CI also builds with that.
+#![cfg_attr(not(feature = "aten"), allow(dead_code))]
 
+#[cfg(feature = "aten")]
+mod aten;
 mod backend;
 mod base;
 mod codegen;
@@ -67,6 +71,21 @@ pub use runtime::{
     After, Config, Device, DeviceTensor, Diagnosis, Engine, Execution, LoadOptions, LoadReport, MemoryUse, Pinned,
     Ranks, Run, SaveOptions, Step, StepCache, Transfer, set_signal_report,
 };
+
+/// What the package in `python/` needs. It may change in any release.
+#[cfg(feature = "aten")]
+#[doc(hidden)]
+pub mod for_python {
+    pub use crate::aten::{Lowered, lowered_ops};
+    pub use crate::backend::cuda::{add_to_capture, prefer_libraries_in};
+    pub use crate::graph::port_addresses;
+    pub use crate::runtime::{BorrowedStep, HostNumber, Overwritten};
+
+    /// A tensor for a port, from as many bytes as it has.
+    pub fn host_tensor(port: &crate::Port, bytes: &[u8]) -> crate::HostTensor {
+        crate::HostTensor::from_bytes(port.dtype(), port.shape(), bytes.to_vec())
+    }
+}
 
 /// The manual's code is compiled and run with the other examples.
 #[cfg(doctest)]

@@ -47,6 +47,15 @@ impl Span {
         Self { bytes: 0..memory.len, memory }
     }
 
+    /// Memory that someone else owns.
+    ///
+    /// # Safety
+    /// It stays allocated for as long as anything uses the span.
+    pub unsafe fn borrowed(place: Place, address: usize, len: usize) -> Self {
+        // A slice of no bytes still needs an address.
+        Self::whole(Memory { place, address: if len == 0 { 256 } else { address }, len, free: None })
+    }
+
     pub fn slice(&self, offset: usize, len: usize) -> Self {
         assert!(offset + len <= self.len(), "a part lies inside its span");
         Self { memory: self.memory.clone(), bytes: self.bytes.start + offset..self.bytes.start + offset + len }

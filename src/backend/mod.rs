@@ -23,6 +23,7 @@ mod streams;
 mod timing;
 
 use std::any::Any;
+use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -122,6 +123,28 @@ pub(crate) trait Backend: Any + Send + Sync {
         unsafe { self.enqueue(stream_id, events, &[]) }.map(drop)
     }
 
+    /// On a GPU, makes a caller's `CUstream` the compute stream, behind all work on the present one.
+    ///
+    /// # Safety
+    /// The stream lives until another takes its place.
+    unsafe fn use_stream(&self, _stream: *mut c_void) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether the device can read the caller's host memory at `address` by itself.
+    fn is_pinned(&self, _address: usize) -> bool {
+        false
+    }
+
+    /// Queues a copy within the device on the compute stream. It needs no event, since the next launch follows it.
+    ///
+    /// # Safety
+    /// As for [`upload_feed`](Self::upload_feed).
+    unsafe fn copy_before_launch(&self, from: &Span, to: &Span) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.upload_feed(from, to) }
+    }
+
     /// Loads the kernel for [`OutputCopy`] ahead of time, so that no launch has to.
     fn prepare_output_copies(&self) -> Result<()> {
         Ok(())
@@ -158,6 +181,11 @@ pub(crate) trait Executable: Send + Sync {
 
     /// Waits for the last launch.
     fn wait(&self) -> Result<()>;
+
+    /// Stops the last launch, unless it has begun to commit or runs on a GPU. If that succeeds, it changes nothing.
+    fn cancel(&self) -> bool {
+        false
+    }
 
     /// Starts to time the replays of the program, in every frame. No replay may be in flight. `buffer_multiple` scales
     /// CUPTI's device buffers.

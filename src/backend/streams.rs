@@ -51,6 +51,8 @@ pub(crate) struct OutputCopy {
     pub to: Span,
     /// The boolean that says whether the output's `when` block was taken, if it is in one.
     pub taken: Option<Span>,
+    /// Whether a failed launch sets all bits of `to`, which makes floats NaN. A new tensor has no values to keep.
+    pub marks_failure: bool,
 }
 
 /// A contiguous copy. Each end is a place and an address.

@@ -122,6 +122,12 @@ impl CustomOutput<'_> {
     }
 }
 
+/// Where the inputs and then the outputs of a custom op lie.
+pub fn port_addresses(inputs: &[CustomInput<'_>], outputs: &mut [CustomOutput<'_>]) -> Vec<usize> {
+    let inputs = inputs.iter().map(|input| input.1.as_ptr() as usize);
+    inputs.chain(outputs.iter_mut().map(|output| output.1.as_mut_ptr() as usize)).collect()
+}
+
 impl CustomOp {
     /// An op that `cpu` computes on the CPU and on plug-ins. If that fails or panics, the engine is lost, as a GPU's is
     /// when a kernel faults. It may be given values that a check of the same launch is about to refuse. It must not

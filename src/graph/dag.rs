@@ -174,11 +174,11 @@ impl Dag {
         users.next().filter(|_| users.next().is_none())
     }
 
-    /// `root` and those of its ancestors that come no earlier than `first`, in order. The search goes on to the operands only
+    /// `roots` and those of their ancestors that come no earlier than `first`, in order. The search goes on to the operands only
     /// of nodes that `traverse` accepts. Its time does not depend on the rest of the graph.
-    pub fn ancestors_from(&self, first: NodeId, root: NodeId, traverse: impl Fn(&Node) -> bool) -> Vec<NodeId> {
+    pub fn ancestors_from(&self, first: NodeId, roots: &[NodeId], traverse: impl Fn(&Node) -> bool) -> Vec<NodeId> {
         let mut found = Vec::new();
-        let mut pending = BinaryHeap::from([root]);
+        let mut pending = BinaryHeap::from(roots.to_vec());
         while let Some(id) = pending.pop().filter(|&id| id >= first) {
             if found.last() != Some(&id) {
                 found.push(id);

@@ -32,6 +32,8 @@ mod variable;
 pub use blocks::{Mode, Precision};
 pub use coarse::Reduction;
 pub(crate) use coarse::*;
+#[cfg(feature = "aten")]
+pub use custom::port_addresses;
 pub(crate) use custom::{Custom, OnGpu};
 pub use custom::{CustomInput, CustomOp, CustomOutput, Kernel};
 pub(crate) use dag::{Dag, Node, NodeId, Origin, Phase, Round};

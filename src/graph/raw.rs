@@ -1,6 +1,7 @@
 //! Recording the closed set of ops directly, as a file gives them. Nothing here trusts its arguments.
 
-use super::{CheckKind, Graph, Misfit, Mistake, Op, Origin, Recorded, Tensor, TensorType, taken_flag};
+use super::trace::Borrowing;
+use super::{CheckKind, Dag, Graph, Misfit, Mistake, Op, Origin, Recorded, Tensor, TensorType, taken_flag};
 use crate::base::{DType, HostTensor};
 
 impl Graph {
@@ -36,6 +37,15 @@ impl Graph {
         let error = &mut self.state.borrow_mut().error;
         *error = error.take().map(|error| error.restated(subject()));
         result.filter(|_| error.is_none())
+    }
+
+    /// Says that the variables are another owner's; see [`Borrowing`].
+    pub(crate) fn borrow_variables(&self, device_inputs: Vec<bool>) {
+        self.state.borrow_mut().trace.borrowing = Some(Borrowing { device_inputs });
+    }
+
+    pub(crate) fn with_dag<R>(&self, look: impl FnOnce(&Dag) -> R) -> R {
+        look(&self.state.borrow().trace.dag)
     }
 
     /// How many nodes there are.

@@ -53,6 +53,8 @@ pub(super) struct GraphState {
     /// For each `set` in an open `when` block, the variable and its previous value.
     pub overwritten: Vec<(usize, NodeId)>,
     pub random_streams: u32,
+    /// The seed and the counter that random ops take in place of the engine's generator.
+    pub generator: Option<[NodeId; 2]>,
     /// The size of the tables of all resizings so far.
     pub tap_count: usize,
     pub recomputed: RecomputeLog,
@@ -216,7 +218,7 @@ impl Graph {
         self.attempt_from(origin, body)
     }
 
-    pub(super) fn attempt_from<T>(&self, origin: Origin, body: impl FnOnce() -> Recorded<T>) -> Option<T> {
+    pub(crate) fn attempt_from<T>(&self, origin: Origin, body: impl FnOnce() -> Recorded<T>) -> Option<T> {
         let mut value = None;
         self.attempt_boxed(origin, Box::new(|| body().map(|result| value = Some(result))));
         value
@@ -273,7 +275,7 @@ impl Graph {
     }
 
     /// Adds a node whose type and shape follow from its operands.
-    pub(super) fn apply(&self, op: impl Into<Op>, operands: &[Tensor<'_>]) -> Recorded<Tensor<'_>> {
+    pub(crate) fn apply(&self, op: impl Into<Op>, operands: &[Tensor<'_>]) -> Recorded<Tensor<'_>> {
         self.add_node(op.into(), None, &self.own_ids(operands)?)
     }
 

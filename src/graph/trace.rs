@@ -205,6 +205,14 @@ pub(crate) struct RowWrite {
     pub origin: Origin,
 }
 
+/// What is known of a step whose variables are PyTorch's tensors. Their owner may write them between launches, and they
+/// start at multiples of 16 bytes only. The step's outputs go to device memory.
+#[derive(Clone, Debug)]
+pub(crate) struct Borrowing {
+    /// For each input, whether it is fed from device memory.
+    pub device_inputs: Vec<bool>,
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Trace {
     pub dag: Dag,
@@ -219,6 +227,7 @@ pub(crate) struct Trace {
     pub checks: Vec<RecordedCheck>,
     /// Whether ranks capture it together even without a collective, so that its variables start as rank 0's.
     pub is_shared: bool,
+    pub borrowing: Option<Borrowing>,
     /// For each [`Op::SliceScatter`] that writes in place, the node whose buffer it shares. Only the compiler's last
     /// rewrite fills this.
     pub buffer_owners: HashMap<NodeId, NodeId>,
@@ -264,6 +273,7 @@ impl Trace {
         Self {
             dag,
             is_shared: self.is_shared,
+            borrowing: self.borrowing.clone(),
             buffer_owners: HashMap::new(),
             writes: writes.collect(),
             inputs: self.inputs.clone(),

@@ -31,6 +31,8 @@ pub use norm::{LayerNorm, RmsNorm};
 pub use parameters::Parameter;
 pub use pool::{AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d};
 pub use recurrent::{Gru, Lstm};
+#[cfg(feature = "aten")]
+pub(crate) use recurrent::{gru, lstm};
 pub(crate) use recurrent::{length_mask, scan};
 pub use rotary::Rotary;
 pub use sequential::Sequential;

@@ -12,7 +12,7 @@ const MAX_CELLS: usize = 1 << 16;
 /// the previous state. A state is `N` tensors, of which the first is the hidden state.
 type CellFn<const N: usize> = for<'g> fn(Tensor<'g>, Tensor<'g>, [Tensor<'g>; N]) -> [Tensor<'g>; N];
 
-fn gru<'g>(input: Tensor<'g>, hidden: Tensor<'g>, [state]: [Tensor<'g>; 1]) -> [Tensor<'g>; 1] {
+pub(crate) fn gru<'g>(input: Tensor<'g>, hidden: Tensor<'g>, [state]: [Tensor<'g>; 1]) -> [Tensor<'g>; 1] {
     let input = input.chunk(3, -1);
     let hidden = hidden.chunk(3, -1);
     let [reset, update] = [0, 1].map(|gate| (input[gate] + hidden[gate]).sigmoid());
@@ -20,7 +20,11 @@ fn gru<'g>(input: Tensor<'g>, hidden: Tensor<'g>, [state]: [Tensor<'g>; 1]) -> [
     [new + update * (state - new)]
 }
 
-fn lstm<'g>(input_gates: Tensor<'g>, hidden_gates: Tensor<'g>, [_, cell]: [Tensor<'g>; 2]) -> [Tensor<'g>; 2] {
+pub(crate) fn lstm<'g>(
+    input_gates: Tensor<'g>,
+    hidden_gates: Tensor<'g>,
+    [_, cell]: [Tensor<'g>; 2],
+) -> [Tensor<'g>; 2] {
     let gates = (input_gates + hidden_gates).chunk(4, -1);
     let cell = gates[1].sigmoid() * cell + gates[0].sigmoid() * gates[2].tanh();
     [gates[3].sigmoid() * cell.tanh(), cell]

@@ -43,5 +43,7 @@ pub use device::Device;
 pub use engine::Engine;
 pub use memory::{After, DeviceTensor, MemoryUse, Pinned};
 pub use ranks::Ranks;
+#[cfg(feature = "aten")]
+pub use replay::{BorrowedStep, HostNumber, Overwritten};
 pub use replay::{Execution, Run, Step, StepCache};
 pub use transfer::Transfer;

@@ -6,7 +6,7 @@ const LAYERS: [&[&str]; 8] = [
     &["base"],
     &["graph"],
     &["reference", "formats", "nn", "optim"],
-    &["compile", "onnx"],
+    &["compile", "onnx", "aten"],
     &["codegen"],
     &["backend"],
     &["runtime"],

@@ -1,4 +1,4 @@
-"""Records einsum, scans, norms, special functions, activations and losses. tests/api/mathematics.rs has the same cases."""
+"""Records einsum, scans, norms, special functions, activations and losses, for tests/api/mathematics.rs."""
 
 from functools import partial
 

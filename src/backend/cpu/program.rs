@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ptr::copy_nonoverlapping;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
@@ -117,10 +117,20 @@ impl Program for CpuProgram {
             .map(|from| from.value as usize..from.value as usize + from.bytes)
             .collect();
         let latch = bindings.latch.address();
+        let status = bindings.host.address();
+        let stage = Arc::new(AtomicU8::new(COMMITTING));
+        let shared_stage = stage.clone();
         let job = Arc::new(move || {
             let mut stopwatch = self.log.is_open().then(|| Stopwatch::new(self.plan.launches.len()));
             let mut reserved = self.reserved.bytes.lock();
             for call in &calls {
+                let next = if self.plan.launches[call.number].reads_latch() { COMMITTING } else { COMPUTING };
+                if shared_stage.compare_exchange(COMPUTING, next, Ordering::SeqCst, Ordering::SeqCst) == Err(CANCELLED)
+                {
+                    // SAFETY: as below. The checks of a cancelled launch do not count.
+                    unsafe { [latch, status].into_iter().for_each(|key| *(key as *mut u64) = 0) };
+                    return Ok(());
+                }
                 // SAFETY: the executable owns the memory and waits for the job, the worker runs one launch at a time, and the
                 // caller of `launch` keeps the host away.
                 unsafe {
@@ -133,6 +143,7 @@ impl Program for CpuProgram {
                     }
                 }
             }
+            _ = shared_stage.compare_exchange(COMPUTING, COMMITTING, Ordering::SeqCst, Ordering::SeqCst);
             if let Some(stopwatch) = stopwatch {
                 self.log.add(|| stopwatch.times);
             }
@@ -143,6 +154,7 @@ impl Program for CpuProgram {
             worker,
             log,
             ticket: AtomicU64::new(0),
+            stage,
             bindings,
             #[cfg(test)]
             copy_sources,
@@ -161,11 +173,17 @@ impl Program for CpuProgram {
     }
 }
 
+/// How far the last launch of an executable is. Only one that is still computing can be cancelled.
+const COMPUTING: u8 = 0;
+const COMMITTING: u8 = 1;
+const CANCELLED: u8 = 2;
+
 struct CpuExecutable {
     job: Job,
     worker: Arc<Worker>,
     log: Arc<Log<Times>>,
     ticket: AtomicU64,
+    stage: Arc<AtomicU8>,
     bindings: Bindings,
     #[cfg(test)]
     copy_sources: Vec<std::ops::Range<usize>>,
@@ -173,13 +191,16 @@ struct CpuExecutable {
 
 impl Executable for CpuExecutable {
     unsafe fn launch(&self, _: bool, output_copies: &[OutputCopy]) -> Result<()> {
+        self.stage.store(COMPUTING, Ordering::SeqCst);
         self.ticket.store(self.worker.submit(self.job.clone())?, Ordering::Release);
         if !output_copies.is_empty() {
             let output_copies = output_copies.to_vec();
             let latch = self.bindings.latch.address();
+            let stage = self.stage.clone();
             // SAFETY: the launch before has written the outputs and the latch, and the caller keeps the host away.
             let copy_outputs = move || unsafe {
-                for OutputCopy { from, to, taken } in output_copies.iter().filter(|_| *(latch as *const u64) == 0) {
+                let has_succeeded = || *(latch as *const u64) == 0 && stage.load(Ordering::SeqCst) != CANCELLED;
+                for OutputCopy { from, to, taken, .. } in output_copies.iter().filter(|_| has_succeeded()) {
                     if taken.as_ref().is_none_or(|taken| taken.bytes()[0] != 0) {
                         to.store(0, from.bytes());
                     }
@@ -197,6 +218,10 @@ impl Executable for CpuExecutable {
 
     fn wait(&self) -> Result<()> {
         self.worker.wait(self.ticket.load(Ordering::Acquire))
+    }
+
+    fn cancel(&self) -> bool {
+        self.stage.compare_exchange(COMPUTING, CANCELLED, Ordering::SeqCst, Ordering::SeqCst).is_ok()
     }
 
     fn start_timer(&self, _: usize) -> Result<Box<dyn Timer>> {

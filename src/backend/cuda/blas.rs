@@ -18,7 +18,8 @@ use super::driver::{CudaContext, enter};
 use super::handles::CudaStream;
 use super::libraries::{LibrarySpec, TURING, Version, functions, newest_usable_major};
 use crate::base::{DType, Error, Result};
-use crate::compile::{Arg, Gemm, GemmArgs, GemmOutputs, Launch, MatrixLayout, TakesArgs, gcd};
+use crate::compile::{Arg, Gemm, GemmArgs, GemmOutputs, Launch, MatrixLayout, Space, TakesArgs, VECTOR_BYTES, gcd};
+use crate::graph::Trace;
 
 /// Any of the library's handles and descriptors, or a matrix's address.
 type LtHandle = *mut c_void;
@@ -170,20 +171,24 @@ pub(super) struct GemmProblem {
     gemm: Gemm,
     /// The alignment in bytes of the left, right and result matrices.
     alignments: [u32; 3],
+    /// What all addresses are multiples of, if they start a buffer.
+    buffer_alignment: u32,
     scratch: usize,
 }
 
 impl GemmProblem {
-    pub fn new(gemm: Gemm, launch: &Launch) -> Self {
+    pub fn new(gemm: Gemm, launch: &Launch, trace: &Trace) -> Self {
+        let reads_variable = launch.regions().any(|region| matches!(region.space, Space::Variable(_)));
+        let buffer_alignment = if trace.borrowing.is_some() && reads_variable { VECTOR_BYTES as u32 } else { 256 };
         let GemmArgs { left, right, result, scratch, .. } = gemm.args(&launch.args);
         let start = |arg: &Arg| arg.region().expect("it is a matrix").bytes.start;
         let starts = [left, right, result].each_ref().map(start);
         let batch_strides = [gemm.left.batch_stride, gemm.right.batch_stride, gemm.m * gemm.n];
         let alignments = [0, 1, 2].map(|i| {
             let stride_bytes = if gemm.batch > 1 { batch_strides[i] * gemm.dtype.size() } else { 0 };
-            gcd(gcd(256, starts[i] as i64), stride_bytes as i64) as u32
+            gcd(gcd(buffer_alignment.into(), starts[i] as i64), stride_bytes as i64) as u32
         });
-        Self { gemm, alignments, scratch: scratch.bytes() }
+        Self { gemm, alignments, buffer_alignment, scratch: scratch.bytes() }
     }
 }
 
@@ -265,7 +270,7 @@ impl LtMatmul {
         let layouts = [layout(right, k, n)?, layout(left, m, k)?, layout(result, m, n)?];
 
         // The heuristic looks only at the alignment of the bias and of the second result, which both start a buffer.
-        let descriptor = matmul_descriptor(f, &problem.gemm, 256, 256)?;
+        let descriptor = matmul_descriptor(f, &problem.gemm, problem.buffer_alignment.into(), 256)?;
 
         let [left_alignment, right_alignment, result_alignment] = problem.alignments;
         // SAFETY: it writes one handle.
@@ -393,7 +398,7 @@ mod tests {
         g.output("y", x.matmul(x));
         let plan = crate::compile::plan(&g.trace()?, crate::compile::Target::Sm(90).into());
         let problem = plan.launches.iter().find_map(|launch| match launch.work.op()? {
-            crate::compile::OpWork::Gemm(gemm) => Some(GemmProblem::new(*gemm, launch)),
+            crate::compile::OpWork::Gemm(gemm) => Some(GemmProblem::new(*gemm, launch, &plan.trace)),
             _ => None,
         });
         let matmul = LtMatmul::plan(open_mock(version, capability, status, ids)?, problem.unwrap())?;

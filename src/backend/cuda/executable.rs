@@ -165,27 +165,28 @@ impl CudaExecutable {
 impl Executable for CudaExecutable {
     unsafe fn launch(&self, after_feeds: bool, output_copies: &[OutputCopy]) -> Result<()> {
         let streams = &self.program.streams;
+        let compute = streams.compute();
         streams.context.bind()?;
         if after_feeds {
             self.feeds_done.record(&streams.feeds)?;
-            streams.compute.wait_event(&self.feeds_done)?;
+            compute.wait_event(&self.feeds_done)?;
         }
         let queued = match &self.mode {
             LaunchMode::Graph(graph) => {
                 self.program.log.add(|| graph.clone());
                 // SAFETY: `Self` owns all that the graph points at, and waits for it when dropped.
-                unsafe { call!(cuGraphLaunch(graph.instance.raw(), streams.compute.raw())) }
+                unsafe { call!(cuGraphLaunch(graph.instance.raw(), compute.raw())) }
             }
             LaunchMode::Stream(calls) => calls.iter().try_for_each(|(number, args)| {
                 // SAFETY: the arguments were made for this launch, and `Self` owns the code and the memory.
-                unsafe { self.program.launch_on(*number, args, &streams.compute) }
+                unsafe { self.program.launch_on(*number, args, &compute) }
             }),
         };
         // SAFETY: the caller keeps the output copies' memory allocated until the launch has finished.
-        let queued = queued
-            .and_then(|()| unsafe { streams.copy_outputs(output_copies, &self.bindings.latch, &streams.compute) });
+        let queued =
+            queued.and_then(|()| unsafe { streams.copy_outputs(output_copies, &self.bindings.latch, &compute) });
         // Even a launch that failed halfway has to be waited for.
-        queued.and(self.finished.record(&streams.compute))
+        queued.and(self.finished.record(&compute))
     }
 
     fn is_finished(&self) -> Result<bool> {

@@ -59,6 +59,47 @@ fn stop_frees_at_exit() {
     });
 }
 
+/// Adds a caller's `CUgraph` to the capture that `stream` is in, between copies into and out of the memory that it uses.
+/// A copy is a source, a destination and a number of bytes. It is for the closure of a
+/// [`stream_work`](crate::CustomOp::stream_work), in which Refrain already holds its lock on the driver.
+///
+/// # Safety
+/// The handles are alive, and the memory stays allocated for as long as the captured graph does.
+pub unsafe fn add_to_capture(stream: *mut c_void, graph: *mut c_void, copies: [&[[u64; 3]]; 2]) -> Result<()> {
+    let stream = stream.cast();
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut parent = null_mut();
+    let mut after = null();
+    let mut count = 0;
+    let mut node = null_mut();
+    let replace = sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES as u32;
+    let check = |status| super::driver::check(status, "adding PyTorch's kernel to the graph");
+    // SAFETY: passed on from the caller. The list of dependencies is used before the next call on the stream.
+    unsafe {
+        let copy = |&[from, to, bytes]: &[u64; 3]| check(sys::cuMemcpyDtoDAsync_v2(to, from, bytes as usize, stream));
+        copies[0].iter().try_for_each(copy)?;
+        let edges = null_mut();
+        check(sys::cuStreamGetCaptureInfo_v3(
+            stream,
+            &mut status,
+            null_mut(),
+            &mut parent,
+            &mut after,
+            edges,
+            &mut count,
+        ))?;
+        check(sys::cuGraphAddChildGraphNode(
+            &mut node,
+            parent,
+            if count == 0 { null() } else { after },
+            count,
+            graph.cast(),
+        ))?;
+        check(sys::cuStreamUpdateCaptureDependencies_v2(stream, &mut node, null(), 1, replace))?;
+        copies[1].iter().try_for_each(copy)
+    }
+}
+
 impl<'a> ExternalStream<'a> {
     /// `what` names the public call in errors. It fails unless the stream's capture state matches `must_be_capturing`.
     ///

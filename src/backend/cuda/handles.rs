@@ -176,7 +176,14 @@ impl CudaFunction {
     /// `args` is the kernel's one parameter, a struct of 64-bit words. The memory that it points at stays valid while
     /// the kernel may run.
     pub unsafe fn launch(&self, args: &[u64], stream: &CudaStream) -> Result<()> {
-        let &Self { blocks, threads, shared, .. } = self;
+        // SAFETY: passed on from the caller.
+        unsafe { self.launch_blocks(self.blocks, args, stream) }
+    }
+
+    /// # Safety
+    /// As for [`launch`](Self::launch), for a kernel that works with any number of blocks.
+    pub unsafe fn launch_blocks(&self, blocks: u32, args: &[u64], stream: &CudaStream) -> Result<()> {
+        let &Self { threads, shared, .. } = self;
         let mut pointers = [args.as_ptr().cast_mut().cast()];
         let function = self.raw();
         let args = pointers.as_mut_ptr();

@@ -31,6 +31,7 @@ mod search_path;
 mod streams;
 mod timer;
 
+use std::ffi::c_void;
 use std::sync::Arc;
 
 use cudarc::driver::sys;
@@ -39,6 +40,8 @@ pub(crate) use self::cupti::scale_trace_buffers;
 use self::driver::{CudaContext, call};
 pub(crate) use self::driver::{describe, device_count};
 pub(crate) use self::external_stream::ExternalStream;
+#[cfg(feature = "aten")]
+pub use self::external_stream::add_to_capture;
 use self::graph::CudaGraph;
 #[cfg(test)]
 pub(crate) use self::graph::DURING_CAPTURE;
@@ -48,6 +51,8 @@ pub(crate) use self::nvrtc::cross_compile;
 use self::program::CudaProgram;
 #[cfg(test)]
 pub(crate) use self::program::WITHOUT_CUBLAS_ALGORITHMS;
+#[cfg(feature = "aten")]
+pub use self::search_path::prefer_libraries_in;
 use self::streams::CudaStreams;
 use super::{Backend, CopyOp, EventRef, Memory, Place, Program, Span, StreamId, Transport};
 use crate::base::{Error, RandomFill, Result};
@@ -172,6 +177,24 @@ impl Backend for Cuda {
     unsafe fn enqueue(&self, stream_id: StreamId, after: &[EventRef], ops: &[CopyOp]) -> Result<EventRef> {
         // SAFETY: passed on from the caller.
         unsafe { self.0.enqueue(stream_id, after, ops) }
+    }
+
+    unsafe fn use_stream(&self, stream: *mut c_void) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.0.use_for_launches(stream.cast()) }
+    }
+
+    fn is_pinned(&self, address: usize) -> bool {
+        let mut kind = 0_u32;
+        let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+        // SAFETY: it writes one integer. For memory that the driver does not know, it fails.
+        let known = unsafe { call!(cuPointerGetAttribute((&raw mut kind).cast(), attribute, address as u64)) };
+        known.is_ok() && kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32
+    }
+
+    unsafe fn copy_before_launch(&self, from: &Span, to: &Span) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.0.enqueue_op(&CopyOp::Memcpy { from: from.clone(), to: to.clone() }, &self.0.compute()) }
     }
 
     fn prepare_output_copies(&self) -> Result<()> {

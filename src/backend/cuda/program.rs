@@ -171,7 +171,7 @@ fn plan_calls(
     let own_kernel = |source| load_kernels(&[source], streams).map(|mut kernels| LaunchCode::Kernel(kernels.remove(0)));
     let calls = plan.launches.iter().map(|launch| {
         let code: &LaunchCode = match launch.work.op() {
-            Some(OpWork::Gemm(gemm)) => match gemms.entry(GemmProblem::new(*gemm, launch)) {
+            Some(OpWork::Gemm(gemm)) => match gemms.entry(GemmProblem::new(*gemm, launch, &plan.trace)) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
                     let planned = LtMatmul::plan(CublasLt::get(context)?, *entry.key())?;
@@ -220,6 +220,6 @@ impl Program for CudaProgram {
 
     unsafe fn recast(&self, from: &Span, to: &Span, dtype: DType) -> Result<()> {
         // SAFETY: the caller keeps the spans and the program alive.
-        unsafe { self.recast_on(from, to, dtype, &self.streams.compute) }
+        unsafe { self.recast_on(from, to, dtype, &self.streams.compute()) }
     }
 }

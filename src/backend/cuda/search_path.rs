@@ -3,6 +3,14 @@
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+static PREFERRED: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Puts `directories` before all others, so that a process uses only the libraries that its PyTorch has brought.
+pub fn prefer_libraries_in(directories: Vec<PathBuf>) {
+    _ = PREFERRED.set(directories);
+}
 
 /// Where to look, in order. `None` stands for the system's own search path.
 pub(super) fn directories(env_var: &impl Fn(&str) -> Option<OsString>) -> Vec<Option<PathBuf>> {
@@ -10,7 +18,8 @@ pub(super) fn directories(env_var: &impl Fn(&str) -> Option<OsString>) -> Vec<Op
     let env_paths = |name: &str| -> Vec<_> {
         std::env::split_paths(&env_var(name).unwrap_or_default()).filter(|path| path.is_absolute()).collect()
     };
-    let mut found: Vec<_> = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env_path).flat_map(toolkit).collect();
+    let mut found = Vec::from_iter(PREFERRED.get().into_iter().flatten().cloned().map(Some));
+    found.extend(["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env_path).flat_map(toolkit));
     found.push(None);
     found.extend(env_path("CONDA_PREFIX").into_iter().flat_map(toolkit));
 

@@ -3,16 +3,18 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use super::driver::{CudaContext, call};
 use super::handles::{CudaEvent, CudaFunction, CudaStream, NO_LATCH, kernel_params};
 use super::program::load_kernels;
 use crate::backend::{self, CopyOp, EventRef, OutputCopy, Span, StreamId};
-use crate::base::Result;
+use crate::base::{Error, Result, Site};
 use crate::codegen::{CopyOutputArgs, GatherRowsArgs, Helper};
 
 type EventPool = Arc<Mutex<Vec<CudaEvent>>>;
@@ -20,7 +22,7 @@ type EventPool = Arc<Mutex<Vec<CudaEvent>>>;
 pub(super) struct CudaStreams {
     pub context: &'static CudaContext,
     /// The stream of all launches.
-    pub compute: Arc<CudaStream>,
+    compute: Mutex<Arc<CudaStream>>,
     pub feeds: Arc<CudaStream>,
     /// Copies that the host blocks on. They have their own stream, so that they do not wait for queued launches.
     pub blocking_copies: CudaStream,
@@ -72,7 +74,7 @@ impl Drop for PooledEvent {
 
 impl CudaStreams {
     pub fn new(context: &'static CudaContext) -> Result<Self> {
-        let compute = CudaStream::new(context)?.into();
+        let compute = Mutex::new(CudaStream::new(context)?.into());
         let feeds = CudaStream::new(context)?.into();
         let blocking_copies = CudaStream::new(context)?;
         Ok(Self {
@@ -86,9 +88,33 @@ impl CudaStreams {
         })
     }
 
+    pub fn compute(&self) -> Arc<CudaStream> {
+        self.compute.lock().clone()
+    }
+
+    /// # Safety
+    /// As for [`Backend::use_stream`](backend::Backend::use_stream).
+    pub unsafe fn use_for_launches(&self, raw: sys::CUstream) -> Result<()> {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        self.context.bind()?;
+        // SAFETY: the caller vouches for the stream, and the call writes one value.
+        unsafe { call!(cuStreamIsCapturing(raw, &mut status))? };
+        if status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+            return Err(Error::CaptureInProgress { what: "a launch".to_owned(), at: Site::caller() });
+        }
+        let mut compute = self.compute.lock();
+        if compute.raw() != raw {
+            // SAFETY: as above. A borrowed handle destroys nothing when it is dropped.
+            let stream = ManuallyDrop::into_inner(unsafe { CudaStream::borrowed(self.context, raw) });
+            self.wait_events(&stream, &[self.record_event(&compute)?])?;
+            *compute = Arc::new(stream);
+        }
+        Ok(())
+    }
+
     fn stream(&self, stream_id: StreamId) -> Result<Arc<CudaStream>> {
         Ok(match (stream_id, self.other_streams.lock().entry(stream_id)) {
-            (StreamId::Compute, _) => self.compute.clone(),
+            (StreamId::Compute, _) => self.compute(),
             (StreamId::Feeds, _) => self.feeds.clone(),
             (_, Entry::Occupied(entry)) => entry.get().clone(),
             (_, Entry::Vacant(entry)) => entry.insert(CudaStream::new(self.context)?.into()).clone(),
@@ -159,15 +185,18 @@ impl CudaStreams {
     /// launch.
     pub unsafe fn copy_outputs(&self, output_copies: &[OutputCopy], latch: &Span, stream: &CudaStream) -> Result<()> {
         output_copies.iter().filter(|output_copy| output_copy.to.len() > 0).try_for_each(
-            |OutputCopy { from, to, taken }| {
+            |OutputCopy { from, to, taken, marks_failure }| {
                 let args = CopyOutputArgs {
                     from: from.address() as u64,
                     to: to.address() as u64,
                     bytes: to.len() as u64,
                     taken: taken.as_ref().map_or(0, Span::address) as u64,
+                    marks_failure: (*marks_failure).into(),
                 };
-                // SAFETY: these are the kernel's arguments.
-                unsafe { self.helper(Helper::CopyOutput)?.launch(&kernel_params(latch.address() as u64, args), stream) }
+                let kernel = self.helper(Helper::CopyOutput)?;
+                let blocks = to.len().div_ceil(16 * kernel.threads as usize).min(kernel.blocks as usize);
+                // SAFETY: these are the kernel's arguments, and each of its threads loops over what is left.
+                unsafe { kernel.launch_blocks(blocks as u32, &kernel_params(latch.address() as u64, args), stream) }
             },
         )
     }

@@ -22,11 +22,14 @@ template <bool TO_TABLE> INLINE void move(u64 table, In indices, u64 packed, u64
 #undef IN
 }
 
-// Both addresses are 16-byte aligned. `taken` may be null. It may be in host memory, so only one thread per block reads
-// it.
-INLINE void copy_output(const Latch* latch, const u8* from, u8* to, u64 bytes, const u8* taken) {
-  if (__syncthreads_or(threadIdx.x == 0 && first() < bytes && (latch->key != 0 || (taken && *taken == 0)))) return;
-  for (u64 i = first(); i < bytes / 16; i += stride()) ((uint4*)to)[i] = ((const uint4*)from)[i];
-  if (first() < bytes % 16) to[bytes - 1 - first()] = from[bytes - 1 - first()];
+// `from` is 16-byte aligned. `taken` may be null. It may be in host memory, so only one thread per block reads it.
+template <class Args> INLINE void copy_output(const Latch* latch, const Args& args) {
+  const u8 *from = args.from.template as<u8>(), *taken = args.taken.template as<u8>();
+  u8* to = args.to.template as<u8>();
+  const bool skips = __syncthreads_or(threadIdx.x == 0 && (latch->key != 0 || (taken && *taken == 0)));
+  if (skips && !args.marks_failure) return;
+  const u64 vectors = !skips && args.to.address % 16 == 0 ? args.bytes / 16 : 0;
+  for (u64 i = first(); i < vectors; i += stride()) ((uint4*)to)[i] = ((const uint4*)from)[i];
+  for (u64 i = 16 * vectors + first(); i < args.bytes; i += stride()) to[i] = skips ? 0xff : from[i];
 }
 }  // namespace rows

@@ -25,6 +25,7 @@ kernel_args! {
         bytes: Number,
         /// A boolean that has to be true.
         taken: OptionalIn,
+        marks_failure: Number,
     }
 }
 
@@ -51,6 +52,6 @@ pub(super) fn gather_rows() -> KernelSource {
 }
 
 pub(super) fn copy_output() -> KernelSource {
-    let call = "rows::copy_output(params.latch, args.from.as<u8>(), args.to.as<u8>(), args.bytes, args.taken.as<u8>())";
+    let call = "rows::copy_output(params.latch, args)";
     kernel("copy_output", <CopyOutputArgs>::SIGNATURE, BLOCKS, call)
 }

@@ -18,9 +18,10 @@ pub(in crate::compile) const ALIGNMENT: usize = 256;
 /// stall the kernel. A copy node is no better for small ones, since it queues behind the uploads of other launches.
 const SMALL_BYTES: usize = 16 << 10;
 
-/// Whether the kernels read an input of this size where it lies in the pinned frame.
-pub(in crate::compile) fn is_read_from_host(bytes: usize) -> bool {
-    bytes <= SMALL_BYTES
+/// Whether the kernels read the input with this number where it lies in the pinned frame.
+pub(in crate::compile) fn is_read_from_host(trace: &Trace, input: usize) -> bool {
+    let comes_from_device = trace.borrowing.as_ref().is_some_and(|borrowing| borrowing.device_inputs[input]);
+    trace.inputs[input].bytes() <= SMALL_BYTES && !comes_from_device
 }
 
 /// How a value gets from the host to the kernels, or back. The numbers are offsets in the frame.
@@ -63,16 +64,16 @@ impl FrameLayout {
         let mut copied = |port: &Port| Delivery::Copied { device: append(&mut device, port.bytes(), ALIGNMENT) };
 
         let outputs = trace.outputs.iter().map(|(port, _)| {
-            if port.bytes() <= SMALL_BYTES {
+            if port.bytes() <= SMALL_BYTES && trace.borrowing.is_none() {
                 Delivery::InLaunch { host: append(&mut host, port.bytes(), VECTOR_BYTES) }
             } else {
                 copied(port)
             }
         });
         let outputs = outputs.collect();
-        let inputs = staging.iter_mut().zip(&trace.inputs).map(|(offset, port)| {
+        let inputs = staging.iter_mut().zip(&trace.inputs).zip(0..).map(|((offset, port), number)| {
             *offset = append(&mut host, port.bytes(), ALIGNMENT);
-            if is_read_from_host(port.bytes()) { Delivery::InLaunch { host: *offset } } else { copied(port) }
+            if is_read_from_host(trace, number) { Delivery::InLaunch { host: *offset } } else { copied(port) }
         });
         let inputs = inputs.collect();
         Self { upload, scalars, inputs, staging, outputs, host_bytes: host, device_bytes: device }

@@ -30,7 +30,8 @@ pub(in crate::compile) fn lower(trace: &Trace, machine: Machine, log: &mut RuleL
 
 /// A small input stays in pinned host memory. One copy to the device keeps each kernel from reading it over PCIe.
 fn materialize_input(rewriter: &mut Rewriter<'_>, node: &Node, _: &[NodeId]) -> Option<NodeId> {
-    if !matches!(node.op, Op::Input(_)) || rewriter.machine == Machine::Cpu || !is_read_from_host(node.bytes()) {
+    let Op::Input(number) = node.op else { return None };
+    if rewriter.machine == Machine::Cpu || !is_read_from_host(rewriter.trace, number) {
         return None;
     }
     // `add` would apply this rule again.

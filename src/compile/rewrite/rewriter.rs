@@ -19,6 +19,7 @@ pub(super) type RewriteRule = (&'static str, fn(&mut Rewriter<'_>, node: &Node, 
 type NodeKey = (Op, DType, Shape, SmallVec<[NodeId; 3]>, Round);
 
 pub(super) struct Rewriter<'a> {
+    pub trace: &'a Trace,
     pub old: &'a Dag,
     /// The DAG that is being built. All operands that a rule sees are its nodes.
     pub dag: Dag,
@@ -34,7 +35,16 @@ pub(super) struct Rewriter<'a> {
 impl<'a> Rewriter<'a> {
     pub fn new(trace: &'a Trace, machine: Machine, log: &'a mut RuleLog) -> Self {
         let new_ids = vec![NodeId::end(); trace.dag.len()];
-        Self { old: &trace.dag, dag: Dag::default(), machine, log, more_rules: &[], new_ids, existing: HashMap::new() }
+        Self {
+            trace,
+            old: &trace.dag,
+            dag: Dag::default(),
+            machine,
+            log,
+            more_rules: &[],
+            new_ids,
+            existing: HashMap::new(),
+        }
     }
 
     pub fn with_rules(self, more_rules: &'static [RewriteRule]) -> Self {

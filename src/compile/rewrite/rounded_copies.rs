@@ -22,7 +22,8 @@ struct NewCopy {
 pub(in crate::compile) fn rounded_copies(trace: &Trace, _: Machine, log: &mut RuleLog) -> Option<Trace> {
     let old = &trace.dag;
     let casts: HashMap<_, _> = old.ids().filter_map(|id| Some((id, rounded_parameter(trace, id)?))).collect();
-    if casts.is_empty() {
+    // Nothing would say when the owner of a borrowed parameter has written it.
+    if casts.is_empty() || trace.borrowing.is_some() {
         return None;
     }
     let mut dag = Dag::default();

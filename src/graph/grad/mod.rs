@@ -12,7 +12,7 @@ pub(super) use custom::CustomRule;
 
 use self::sum::{Contribution, GradAccumulator};
 use super::recompute::Recomputation;
-use super::{Graph, Mistake, Node, NodeId, Op, Origin, Phase, Recorded, Tensor, Var};
+use super::{Graph, Mistake, Node, NodeId, Op, Origin, Phase, Recorded, Tensor, Var, View};
 
 /// What a gradient can be taken for: a [`Tensor`], or a [`Var`], whose gradient sums over its reads.
 pub trait Wrt<'g>: sealed::IntoSource<'g> {}
@@ -135,7 +135,7 @@ impl<'g> Tensor<'g> {
         let positions: HashMap<_, _> = targets.iter().enumerate().map(|(i, target)| (target.first, i)).collect();
         let mut nodes = vec![Vec::new(); targets.len()];
         let Some(&first) = positions.keys().min() else { return Ok(nodes) };
-        for id in state.trace.dag.ancestors_from(first, self.id()?, traverse) {
+        for id in state.trace.dag.ancestors_from(first, &[self.id()?], traverse) {
             let position = state.recomputed.with_originals(id).find_map(|original| {
                 let of_variable =
                     || positions.get(state.first_reads.get(&original)?).filter(|&&i| targets[i].variable.is_some());
@@ -148,18 +148,51 @@ impl<'g> Tensor<'g> {
 
     /// Records the backward pass, and returns the gradient of each of `wanted` that it reaches.
     pub(super) fn backward(self, wanted: &HashSet<NodeId>) -> Recorded<HashMap<NodeId, Self>> {
-        let graph = self.graph();
-        let between = graph.nodes_between(wanted, self.id()?);
+        self.graph().backward(&[(self, self.ones_like())], wanted)
+    }
+
+    /// The same value as a new node, whose gradient includes none of this tensor's other uses.
+    pub(crate) fn fresh(self) -> Recorded<Self> {
+        self.graph().push(Op::View(View::Reshape), self.dtype(), &self.dims()?, &[self])
+    }
+}
+
+impl Graph {
+    /// The gradient of each of `inputs`, or zeros, given some results and the gradient of each.
+    pub(crate) fn vjp<'g>(
+        &'g self,
+        seeds: &[(Tensor<'g>, Tensor<'g>)],
+        inputs: &[Tensor<'g>],
+    ) -> Recorded<Vec<Tensor<'g>>> {
+        let seeds = seeds.iter().filter(|(result, _)| result.dtype().is_float());
+        let seeds =
+            seeds.map(|&(result, gradient)| Ok((result, gradient.cast(result.dtype()).reshape_to(&result.dims()?)?)));
+        let wanted =
+            inputs.iter().filter(|input| input.dtype().is_float()).map(|input| input.id()).collect::<Recorded<_>>()?;
+        let found = self.backward(&seeds.collect::<Recorded<Vec<_>>>()?, &wanted)?;
+        inputs.iter().map(|input| Ok(found.get(&input.id()?).copied().unwrap_or_else(|| input.zeros_like()))).collect()
+    }
+
+    /// `seeds` are the results that the pass starts from, each with its gradient.
+    fn backward<'g>(
+        &'g self,
+        seeds: &[(Tensor<'g>, Tensor<'g>)],
+        wanted: &HashSet<NodeId>,
+    ) -> Recorded<HashMap<NodeId, Tensor<'g>>> {
+        let roots = seeds.iter().map(|(result, _)| result.id()).collect::<Recorded<Vec<_>>>()?;
+        let between = self.nodes_between(wanted, &roots);
         let leads_to_wanted = |id: NodeId| between.binary_search(&id).is_ok();
         let mut pending: BTreeMap<NodeId, GradAccumulator<'g>> = BTreeMap::new();
-        pending.entry(self.id()?).or_default().add(Contribution::Dense(self.ones_like()));
+        for (&root, &(_, gradient)) in roots.iter().zip(seeds) {
+            pending.entry(root).or_default().add(Contribution::Dense(gradient));
+        }
         let mut found = HashMap::new();
-        let mut recomputation = Recomputation::new(graph);
+        let mut recomputation = Recomputation::new(self);
         while let Some((id, contributions)) = pending.pop_last() {
-            let node = graph.state.borrow().trace.dag[id].clone();
-            let operands = graph.state.borrow().trace.dag.operands(id);
+            let node = self.state.borrow().trace.dag[id].clone();
+            let operands = self.state.borrow().trace.dag.operands(id);
             let round = recomputation.move_to(id)?.unwrap_or(node.round);
-            graph.with_provenance(Origin { phase: Phase::Backward, ..node.origin.clone() }, round, || {
+            self.with_provenance(Origin { phase: Phase::Backward, ..node.origin.clone() }, round, || {
                 let result = recomputation.value_of(id);
                 let gradient = contributions.total(result)?;
                 if wanted.contains(&id) {
@@ -169,7 +202,7 @@ impl<'g> Tensor<'g> {
                 let mut vjp = rules::Vjp::new(&node.op, result, gradient, &tensors);
                 if node.op == Op::WithGrad && operands.iter().any(|&operand| leads_to_wanted(operand)) {
                     let is_wanted = |input: usize| leads_to_wanted(operands[1 + input]);
-                    vjp.custom = graph.apply_custom_rule(id, gradient, &tensors[1..], result, is_wanted)?;
+                    vjp.custom = self.apply_custom_rule(id, gradient, &tensors[1..], result, is_wanted)?;
                 }
                 let mut positions = Vec::from_iter(0..operands.len());
                 // A slice of the gradient is read before it is cleared, so that the clearing can be done in place.
@@ -189,14 +222,12 @@ impl<'g> Tensor<'g> {
         }
         Ok(found)
     }
-}
 
-impl Graph {
-    /// The nodes through which a gradient can flow from `root` to one of `targets`, in order.
-    fn nodes_between(&self, targets: &HashSet<NodeId>, root: NodeId) -> Vec<NodeId> {
+    /// The nodes through which a gradient can flow from `roots` to one of `targets`, in order.
+    fn nodes_between(&self, targets: &HashSet<NodeId>, roots: &[NodeId]) -> Vec<NodeId> {
         let dag = &self.state.borrow().trace.dag;
         let mut between = Vec::new();
-        for id in dag.ancestors_from(targets.iter().copied().min().unwrap_or(root), root, carries_gradient) {
+        for id in dag.ancestors_from(targets.iter().copied().min().unwrap_or(NodeId::end()), roots, carries_gradient) {
             let leads_on = || dag.operands(id).iter().any(|operand| between.binary_search(operand).is_ok());
             if targets.contains(&id) || (carries_gradient(&dag[id]) && leads_on()) {
                 between.push(id);

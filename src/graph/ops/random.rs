@@ -35,6 +35,20 @@ impl Graph {
         Ok((stream, generator))
     }
 
+    /// Records `body` with a seed and a counter of the caller's. Its random ops take the streams from `first_stream` on.
+    pub(crate) fn with_generator<R>(
+        &self,
+        [seed, counter]: [Tensor<'_>; 2],
+        first_stream: u32,
+        body: impl FnOnce() -> Recorded<R>,
+    ) -> Recorded<R> {
+        self.state.borrow_mut().generator = Some([seed.id()?, counter.id()?]);
+        self.state.borrow_mut().random_streams = first_stream;
+        let result = body();
+        self.state.borrow_mut().generator = None;
+        result
+    }
+
     /// The probability of a dropout as `f64`, or `None` if it drops nothing.
     pub(in crate::graph) fn dropout_probability<'g>(&'g self, p: Term<'g>) -> Recorded<Option<Tensor<'g>>> {
         if let Some(p) = p.literal().filter(|p| !(0.0..=1.0).contains(p)) {
@@ -61,6 +75,9 @@ impl Graph {
     /// The generator's seed, and its counter at the start of the launch. The generator is ordinary state, so it
     /// advances only if the launch commits.
     fn generator(&self, first_use: bool) -> Recorded<[Tensor<'_>; 2]> {
+        if let Some(given) = self.state.borrow().generator {
+            return Ok(given.map(|id| Tensor::new(self, id)));
+        }
         let declare = |name: &str| {
             self.variable(
                 Port { name: name.to_owned(), dtype: DType::I64, shape: Shape::new() },

@@ -102,7 +102,7 @@ impl<'g> Tensor<'g> {
     }
 
     /// Scatters by checked indices, which have the shape of `values` or one axis.
-    pub(super) fn merged(self, axis: usize, indices: Self, values: Self, merge: Merge) -> Recorded<Self> {
+    pub(crate) fn merged(self, axis: usize, indices: Self, values: Self, merge: Merge) -> Recorded<Self> {
         let graph = self.graph();
         let dtype = self.dtype();
         let size = self.size(axis);

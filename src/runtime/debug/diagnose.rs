@@ -24,6 +24,8 @@ pub(in crate::runtime) struct NonFiniteLaunch {
     pub plan: Arc<Plan>,
     pub check: usize,
     pub feeds: SavedFeeds,
+    /// The variables, if the engine does not own them.
+    pub borrowed: Option<Vec<crate::backend::Span>>,
 }
 
 /// The first op of a launch that made a NaN or an infinity; see [`Engine::diagnose`].
@@ -115,7 +117,8 @@ impl Engine {
 
         let mut findings = vec![0; dag.len()];
         if !probed.is_empty() {
-            let mut step = self.build(compile::plan(&with_probes(trace, &probed), self.backend().machine()), None)?;
+            let plan = compile::plan(&with_probes(trace, &probed), self.backend().machine());
+            let mut step = self.build_on(plan, None, failure.borrowed.clone())?;
             step.restore_feeds(&failure.feeds)?;
             probed
                 .iter()

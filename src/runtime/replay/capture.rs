@@ -86,6 +86,17 @@ impl Engine {
     /// Compiles a plan, allocates its memory and binds its frames. With an `order`, its launches run one by one.
     #[track_caller]
     pub(crate) fn build(&self, plan: Plan, order: Option<&[usize]>) -> Result<Step> {
+        self.build_on(plan, order, None)
+    }
+
+    /// [`build`](Self::build). If there is `borrowed` memory for the variables, the engine neither owns nor knows them.
+    #[track_caller]
+    pub(in crate::runtime) fn build_on(
+        &self,
+        plan: Plan,
+        order: Option<&[usize]>,
+        borrowed: Option<Vec<Span>>,
+    ) -> Result<Step> {
         drop(self.queue()?);
         let plan = Arc::new(plan);
         let allocator = &self.0.allocator;
@@ -101,7 +112,13 @@ impl Engine {
         // Finished launches may be the last owners of memory that this build needs.
         queue.retire_finished()?;
         let existing = plan.trace.variables.iter().map(|variable| queue.variables.find_declared(variable));
-        let existing = existing.collect::<Result<Vec<_>>>()?;
+        let stored = |(memory, Variable { port, role, .. }): (&Span, &Variable)| {
+            Some(StoredVariable { port: port.clone(), role: *role, memory: memory.clone() })
+        };
+        let existing: Vec<_> = match &borrowed {
+            Some(spans) => spans.iter().zip(&plan.trace.variables).map(stored).collect(),
+            None => existing.collect::<Result<_>>()?,
+        };
         let pending = queue.variables.pending.clone();
         drop(queue);
         let new_variables: Vec<_> = plan
@@ -149,7 +166,7 @@ impl Engine {
         let frames = frames.collect::<Result<_>>()?;
 
         let mut queue = self.queue()?;
-        for (stored, variable) in variables.into_iter().zip(&plan.trace.variables) {
+        for (stored, variable) in variables.into_iter().zip(&plan.trace.variables).filter(|_| borrowed.is_none()) {
             queue.variables.add_aliases(variable);
             match variable.original() {
                 Some(original) => queue.variables.rounded_copies.insert(stored, original),
@@ -236,7 +253,7 @@ fn load_target(variable: &Variable) -> Option<LoadTarget<'_>> {
 
 /// Compiles the kernels for each GPU that `REFRAIN_CROSS_COMPILE` lists, such as `sm_80,sm_90`.
 #[track_caller]
-fn cross_compile(trace: &Trace) -> Result<()> {
+pub(super) fn cross_compile(trace: &Trace) -> Result<()> {
     const VARIABLE: &str = "REFRAIN_CROSS_COMPILE";
     let listed = std::env::var_os(VARIABLE).unwrap_or_default();
     for name in listed.to_string_lossy().split(',').map(str::trim).filter(|name| !name.is_empty()) {

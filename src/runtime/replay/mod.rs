@@ -7,8 +7,11 @@
 //! - `queue`: the engine's launches in flight, and what happens when one fails
 //! - `prints`: shows what a launch has printed
 //! - `run`: `Run`, the results of one launch
+//! - `borrowed`: a step on PyTorch's tensors and stream
 //! - `step_cache`: `StepCache`, an LRU cache of steps for varying shapes
 
+#[cfg(feature = "aten")]
+mod borrowed;
 mod capture;
 mod initial_values;
 mod prints;
@@ -18,6 +21,8 @@ mod run;
 mod step;
 mod step_cache;
 
+#[cfg(feature = "aten")]
+pub use borrowed::{BorrowedStep, HostNumber, Overwritten};
 pub(super) use capture::BuildState;
 pub use capture::Execution;
 pub(super) use queue::{LaunchQueue, mark_device_lost};

@@ -4,11 +4,11 @@
 //! retires all later launches as discarded, and queues no more. The error is kept until some call has returned it, and
 //! only then is the latch cleared.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, OnceLock};
 
 use super::ring::{Frame, OutputTargets, Ring};
-use crate::backend::{Backend, Span, StreamId, latch, signals};
+use crate::backend::{Backend, OutputCopy, Span, StreamId, latch, signals};
 use crate::base::{Error, Result};
 use crate::runtime::debug::NonFiniteLaunch;
 use crate::runtime::interop::ExternalLaunch;
@@ -24,6 +24,15 @@ pub(in crate::runtime) type LaunchOutcome = OnceLock<Result<Vec<Vec<u8>>>>;
 pub(in crate::runtime) struct LaunchTensors {
     pub _device_feeds: Vec<Span>,
     pub targets: OutputTargets,
+    /// Copies of outputs, by their numbers, to memory that the stream of the launch itself orders.
+    pub borrowed: Vec<(usize, OutputCopy)>,
+}
+
+impl LaunchTensors {
+    /// The numbers of the outputs that have gone to tensors.
+    fn copied_outputs(&self) -> HashSet<usize> {
+        self.targets.keys().chain(self.borrowed.iter().map(|(number, _)| number)).copied().collect()
+    }
 }
 
 struct InFlight {
@@ -109,6 +118,12 @@ impl LaunchQueue {
         self.launched
     }
 
+    /// The first launch that is not known to have succeeded, and whether it has failed.
+    pub fn first_unsettled(&self) -> (u64, bool) {
+        let in_flight = self.in_flight.front().map_or(self.launched + 1, |first| first.number);
+        (self.failure.as_ref().map_or(in_flight, |failure| failure.launch), self.failure.is_some())
+    }
+
     /// Passes `result` on, and marks the device as lost if it is an error.
     pub fn or_device_lost<T>(&self, result: Result<T>) -> Result<T> {
         result.map_err(|error| mark_device_lost(&self.lost, error))
@@ -130,13 +145,14 @@ impl LaunchQueue {
         let rounded_copies = &mut self.variables.rounded_copies;
         self.external_launches.iter().for_each(|external| external.mark_copies_stale(rounded_copies));
         let Frame { executable, bindings } = &ring.frames[frame];
-        let output_copies = ring.output_copies(bindings, &tensors.targets);
+        let mut output_copies = ring.output_copies(bindings, &tensors.targets);
+        output_copies.extend(tensors.borrowed.iter().map(|(_, copy)| copy.clone()));
         // SAFETY: `&mut self` excludes other launches, the caller leaves the frame alone, and the host touches
         // variables only when the queue is empty. `in_flight` keeps the output targets alive.
         let mut launch = || unsafe {
             rounded_copies.recast_stale(ring).and_then(|()| executable.launch(after_feeds, &output_copies))
         };
-        let queued = if output_copies.is_empty() {
+        let queued = if tensors.targets.is_empty() {
             launch()
         } else {
             let targets: Vec<_> = tensors.targets.values().map(|target| &**target).collect();
@@ -210,8 +226,10 @@ impl LaunchQueue {
                 if matches!(error, Error::NotFinite { .. }) && check < ring.plan.trace.checks.len() {
                     // SAFETY: as above.
                     let feeds = unsafe { ring.read_feeds(frame, &*self.backend) };
+                    let borrowed =
+                        ring.plan.trace.borrowing.is_some().then(|| ring.frames[frame].bindings.variables.to_vec());
                     self.non_finite_launch = feeds.ok().map(|feeds| {
-                        Arc::new(NonFiniteLaunch { launch: number, plan: ring.plan.clone(), check, feeds })
+                        Arc::new(NonFiniteLaunch { launch: number, plan: ring.plan.clone(), check, feeds, borrowed })
                     });
                 }
                 let failure = FailedLaunch { error: error.clone(), launch: number };
@@ -222,7 +240,7 @@ impl LaunchQueue {
             // The `Run` has been dropped, so nobody needs the outputs.
             (None, None) if Arc::strong_count(&outcome) == 1 => return,
             // SAFETY: as above.
-            (None, None) => unsafe { ring.read_outputs(frame, &tensors.targets, &*self.backend) },
+            (None, None) => unsafe { ring.read_outputs(frame, &tensors.copied_outputs(), &*self.backend) },
         };
         _ = outcome.set(result);
     }

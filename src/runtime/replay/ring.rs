@@ -3,7 +3,7 @@
 //! A memcpy node reads its source when it runs and not when it is queued, so the host cannot reuse one buffer while
 //! launches are in flight. Each launch in flight therefore has its own frame, and each frame has its own executable.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::backend::latch::{self, FailedCheck};
@@ -49,7 +49,12 @@ impl Ring {
         let output = |number: usize| bindings.io_span(layout.outputs[number], outputs[number].0.bytes());
         let copies = targets.iter().map(|(&number, target)| {
             let flag = self.output_numbers.get(&taken_flag(&outputs[number].0.name));
-            OutputCopy { from: output(number), to: target.span.clone(), taken: flag.copied().map(output) }
+            OutputCopy {
+                from: output(number),
+                to: target.span.clone(),
+                taken: flag.copied().map(output),
+                marks_failure: false,
+            }
         });
         copies.collect()
     }
@@ -63,18 +68,18 @@ impl Ring {
         latch::decode(unsafe { self.frames[frame].bindings.host.bytes() })
     }
 
-    /// The bytes of each output of the frame's launch. Outputs that went to `targets` are left empty.
+    /// The bytes of each output of the frame's launch. Those that have been `copied` to tensors are left empty.
     ///
     /// # Safety
     /// As for [`failed_check`](Self::failed_check).
     pub unsafe fn read_outputs(
         &self,
         frame: usize,
-        targets: &OutputTargets,
+        copied: &HashSet<usize>,
         backend: &dyn Backend,
     ) -> Result<Vec<Vec<u8>>> {
         let outputs = self.plan.trace.outputs.iter().map(|(port, _)| port).zip(&self.plan.frame.outputs);
-        let results = outputs.enumerate().map(|(number, (port, &delivery))| match targets.contains_key(&number) {
+        let results = outputs.enumerate().map(|(number, (port, &delivery))| match copied.contains(&number) {
             true => Ok(Vec::new()),
             // SAFETY: passed on from the caller.
             false => unsafe { self.frames[frame].read_port(port, delivery, backend) },

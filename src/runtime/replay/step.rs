@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::queue::LaunchTensors;
 use super::ring::{Frame, OutputTargets, Ring, SavedFeeds};
-use crate::backend::{CopyOp, Span, StreamId, nvtx};
+use crate::backend::{CopyOp, OutputCopy, Place, Span, StreamId, nvtx};
 use crate::base::{DType, Element, Error, HostTensor, Number, Result, Site, Value, bytes_of};
 use crate::compile::{Delivery, Plan};
 use crate::graph::{Port, Trace, is_reserved};
@@ -21,9 +21,9 @@ pub struct Step {
     pub(in crate::runtime) engine: Engine,
     pub(in crate::runtime) ring: Arc<Ring>,
     /// For each frame, the number of its last launch.
-    last_launches: Vec<u64>,
+    pub(super) last_launches: Vec<u64>,
     /// The frame of the next launch.
-    next_frame: usize,
+    pub(super) next_frame: usize,
     scalar_numbers: HashMap<String, usize>,
     input_numbers: HashMap<String, usize>,
     /// The scalars, laid out as at the start of a frame's upload.
@@ -83,12 +83,41 @@ impl Step {
             let reason = format!("{value} does not fit {dtype}");
             return Err(Error::argument(what, reason));
         };
-        value.write(
-            dtype,
-            &mut self.scalar_bytes[plan.frame.scalars[number] - plan.frame.upload.start..][..dtype.size()],
-        );
-        self.is_set[number] = true;
+        self.set_number(number, Number(value));
         Ok(())
+    }
+
+    /// Sets the scalar with this number to a value that fits its type.
+    pub(super) fn set_number(&mut self, number: usize, Number(value): Number) {
+        let Plan { trace, frame, .. } = &*self.ring.plan;
+        let dtype = trace.scalars[number].dtype;
+        value.write(dtype, &mut self.scalar_bytes[frame.scalars[number] - frame.upload.start..][..dtype.size()]);
+        self.is_set[number] = true;
+    }
+
+    /// Feeds the input with this number from memory that the engine does not own. It returns whether the device reads host
+    /// memory there, which it does on the stream of the feeds. Device memory is read on the stream of the launches.
+    ///
+    /// # Safety
+    /// The next frame's last launch is retired. `address` has the input's bytes, and keeps them until they have been read.
+    pub(super) unsafe fn feed_address(&mut self, number: usize, address: usize, is_on_device: bool) -> Result<bool> {
+        let to = self.input_span(number);
+        let backend = self.engine.backend();
+        let is_large = matches!(self.ring.plan.frame.inputs[number], Delivery::Copied { .. });
+        let place = if is_on_device { Place::Device } else { Place::Pinned };
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let from = Span::borrowed(place, address, to.len());
+            if is_on_device {
+                backend.copy_before_launch(&from, &to)?;
+            } else if is_large && backend.is_pinned(address) {
+                return self.upload_input(number, &from).map(|()| true);
+            } else {
+                self.stage(number, from.bytes())?;
+            }
+        }
+        self.is_fed[number] = true;
+        Ok(false)
     }
 
     /// Copies an input's elements, in row-major order, for the next launch. The last feed wins.
@@ -164,6 +193,12 @@ impl Step {
     /// Inputs then stay fed.
     #[track_caller]
     pub fn replay(&mut self) -> Result<Run> {
+        self.replay_with(Vec::new())
+    }
+
+    /// [`replay`](Self::replay), which also copies some outputs, by their numbers, to memory that the engine does not own.
+    #[track_caller]
+    pub(super) fn replay_with(&mut self, borrowed: Vec<(usize, OutputCopy)>) -> Result<Run> {
         let _range = nvtx::range!("replay");
         let mut queue = self.engine.queue_after(self.last_launches[self.next_frame])?;
         queue.retire_finished()?;
@@ -179,7 +214,8 @@ impl Step {
         let outcome = Arc::default();
         let device_outputs = self.targets.keys().copied().collect();
         let device_feeds = self.device_feeds.iter_mut().filter_map(Option::take).collect();
-        let tensors = LaunchTensors { _device_feeds: device_feeds, targets: std::mem::take(&mut self.targets) };
+        let tensors =
+            LaunchTensors { _device_feeds: device_feeds, targets: std::mem::take(&mut self.targets), borrowed };
         // SAFETY: every use of the frame first waits for its entry in `last_launches` to be retired.
         let number =
             unsafe { queue.launch(&self.ring, self.next_frame, self.has_async_feeds, tensors, Arc::clone(&outcome))? };

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::base::DType;
 use crate::base::random::DIGITS;
-use crate::graph::{Backprop, Op, Recorded, Tensor, Term, View};
+use crate::graph::{Backprop, Op, Recorded, Tensor, Term};
 
 /// The gradient of the operand at `position`.
 pub(super) fn rule<'g>(op: AttentionOp, node: Backprop<'_, 'g>, position: usize) -> Recorded<Option<Tensor<'g>>> {
@@ -20,7 +20,7 @@ pub(super) fn rule<'g>(op: AttentionOp, node: Backprop<'_, 'g>, position: usize)
         // Differentiating with respect to a copy of the operand keeps its other uses out of this gradient.
         let original = operands[position];
         let mut operands = operands.to_vec();
-        operands[position] = graph.push(Op::View(View::Reshape), original.dtype(), &original.dims()?, &[original])?;
+        operands[position] = original.fresh()?;
         let composed = graph.with_precision(op.precision, || composed(op, named(&operands)))?;
         let copy = operands[position].id()?;
         return Ok((composed * gradient.cast(wide)).sum_all().backward(&[copy].into())?.remove(&copy));

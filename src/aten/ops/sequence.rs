@@ -1,0 +1,65 @@
+//! Attention and recurrent layers. They arrive whole, with their tensors as `inputs`, and Refrain differentiates them.
+
+use super::Lower::{Many, One};
+use super::OpTable;
+use crate::aten::call::Call;
+use crate::graph::{AttentionOptions, Mistake, Recorded, Tensor, Term};
+use crate::nn;
+
+pub(super) const OPS: OpTable = &[("attention", One(attention)), ("recurrent", Many(recurrent))];
+
+fn attention<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
+    let [Some(q), Some(k), Some(v), mask] = c.optionals("inputs")[..] else {
+        return Err(Mistake::argument("attention takes queries, keys, values and a mask"));
+    };
+    let scale = c.literal("scale").map(Term::of);
+    let dropout = c.literal("dropout").filter(|&p| p > 0.0).map(Term::of);
+    AttentionOptions { causal: c.flag("is_causal")?, mask, scale, dropout }.apply([q, k, v])
+}
+
+/// The inputs are the sequence, each part of the state, and the weights of each layer and direction in turn.
+fn recurrent<'g>(c: &Call<'g>) -> Recorded<Vec<Tensor<'g>>> {
+    let graph = c.graph;
+    let cell = c.text("cell").unwrap_or_default();
+    let inputs = c.tensors("inputs")?;
+    let (initial, weights) = inputs[1..].split_at(if cell == "lstm" { 2 } else { 1 });
+    let directions = 1 + usize::from(c.flag("bidirectional")?);
+    let time_axis = usize::from(c.flag("batch_first")?);
+    let has_biases = c.flag("has_biases")?;
+    let wide = inputs[0].dtype().wide();
+    let mut x = inputs[0];
+    let mut final_states = Vec::new();
+    let mut cells = weights.chunks(weights.len() / (c.size("layers")? * directions)).enumerate();
+    for layer in 0..c.size("layers")? {
+        x = if layer > 0 && c.float("dropout")? > 0.0 { x.dropout(c.float("dropout")?) } else { x };
+        let mut outputs = Vec::new();
+        for (number, weights) in cells.by_ref().take(directions) {
+            let product = |x: Tensor<'g>, weight: Tensor<'g>| x.cast(weight.dtype()).matmul(weight.t()).cast(wide);
+            let affine = |x: Tensor<'g>, which: usize| {
+                let projected = product(x, weights[which]);
+                if has_biases { projected + weights[2 + which].cast(wide) } else { projected }
+            };
+            let projection = weights.get(if has_biases { 4 } else { 2 });
+            let input_gates = affine(x, 0);
+            let state = initial.iter().map(|part| part.select(0, number).cast(wide)).collect();
+            let (hidden, state) = nn::scan(state, x.size(time_axis), number % directions == 1, None, &|step, state| {
+                let given = input_gates.select(time_axis, step);
+                let own = affine(state[0], 1);
+                match cell {
+                    "lstm" => {
+                        let [hidden, memory] = nn::lstm(given, own, [state[0], state[1]]);
+                        vec![projection.map_or(hidden, |&weight| product(hidden, weight)), memory]
+                    }
+                    "gru" => nn::gru(given, own, [state[0]]).into(),
+                    "rnn_tanh" => vec![(given + own).tanh()],
+                    _ => vec![(given + own).relu()],
+                }
+            });
+            outputs.push(graph.stack(&hidden, time_axis));
+            final_states.push(state);
+        }
+        x = graph.concat(&outputs, -1);
+    }
+    let stacked = |part: usize| graph.stack(&Vec::from_iter(final_states.iter().map(|state| state[part])), 0);
+    Ok([x].into_iter().chain((0..initial.len()).map(stacked)).collect())
+}
