@@ -1,0 +1,7 @@
+"""Replays an unmodified PyTorch training step as one CUDA graph. The manual's page is docs/python.md."""
+
+from ._engines import sync
+from ._errors import CaptureError, LaunchError, RecordingWarning
+from ._step import Step, capture, require_finite
+
+__all__ = ["CaptureError", "LaunchError", "RecordingWarning", "Step", "capture", "require_finite", "sync"]

@@ -1,0 +1,221 @@
+"""From tensors to Python numbers and back, and the functions of `math`, such that the numbers stay live."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._errors import Restart
+from ._memory import storage_id
+from ._numbers import Live, as_float, compute, live, truncated
+from ._patching import Patch, while_recording
+from ._recorder import Recorder
+from ._tape import HOST, View, temporary
+
+# A longer `tolist` gives plain numbers.
+_MOST_LIVE_ITEMS = 256
+_MATH = "sqrt exp expm1 log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh erf erfc lgamma".split()
+
+
+def _item(recorder: Recorder, view: View, find: Callable[[], Any] | None = None) -> Any:
+    buffer = view.buffer
+    if view.dtype == torch.bool or view.dtype.is_complex or (buffer.is_constant and buffer.hint is None):
+        if find is None or view.dtype.is_complex:
+            return recorder.decide(view)
+        recorder.assume(view, find())
+        return find()
+    number = temporary(torch.float64 if view.dtype.is_floating_point else torch.int64)
+    recorder.emit("clone", {"self": view}, [number])
+    if buffer.hint is None:
+        return live(recorder, number, find)
+    with recorder.paused():
+        hint = buffer.hint.item()
+    # An optimizer counts steps for each parameter. While the counts are equal, one chain of arithmetic serves them all.
+    key = ("item", repr(hint), sys._getframe(3).f_code, recorder.places.here())
+    first = recorder.known.get(key)
+    if first is None or first[0] is buffer or hint != hint:
+        recorder.known[key] = (buffer, live(recorder, number, hint, is_on_host=True))
+        return recorder.known[key][1]
+    is_same = temporary(torch.bool)
+    recorder.emit("eq", {"self": number, "other": first[1].view}, [is_same])
+    recorder.emit("assume", {"self": is_same})
+    return first[1]
+
+
+def item(recorder: Recorder, original: Any, tensor: Tensor) -> Any:
+    if tensor.numel() != 1 or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return original(tensor)
+    with recorder.paused():
+        view = recorder.tape.view_of(tensor)
+    return _item(recorder, view)
+
+
+def _values(recorder: Recorder, tensor: Tensor, reason: str) -> Tensor:
+    with recorder.paused():
+        view = recorder.tape.view_of(tensor)
+    if not view.buffer.is_constant or view.buffer.hint is not None:
+        recorder.use_once(reason)
+    return recorder.evaluate([view])[0]
+
+
+def _plainly(name: str, reason: str) -> Callable[..., Any]:
+    def method(recorder: Recorder, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        values = _values(recorder, tensor, reason)
+        with recorder.paused():
+            return getattr(values, name)(*args, **kwargs)
+
+    return method
+
+
+def _numpy(recorder: Recorder, original: Any, tensor: Tensor, **kwargs: Any) -> Any:
+    array = _plainly("numpy", "reads a tensor with NumPy")(recorder, original, tensor, **kwargs)
+    # It is a copy, so a write would not reach the tensor.
+    array.flags.writeable = False
+    return array
+
+
+def _tolist(recorder: Recorder, original: Any, tensor: Tensor) -> Any:
+    if tensor.numel() > _MOST_LIVE_ITEMS:
+        return _plainly("tolist", "reads a large tensor with `tolist`")(recorder, original, tensor)
+    with recorder.paused():
+        whole = recorder.tape.view_of(tensor)
+        copy = temporary(whole.dtype, whole.shape)
+        recorder.emit("clone", {"self": whole}, [copy])
+
+    @functools.cache
+    def values() -> list[Any]:
+        [found] = recorder.evaluate([copy])
+        with recorder.paused():
+            return found.flatten().tolist()
+
+    def nested(offset: int, axis: int) -> Any:
+        if axis == len(copy.shape):
+            return _item(recorder, View(copy.buffer, copy.dtype, offset, (), ()), lambda: values()[offset])
+        return [nested(offset + position * copy.strides[axis], axis + 1) for position in range(copy.shape[axis])]
+
+    return nested(0, 0)
+
+
+def _converted(recorder: Recorder, original: Any, tensor: Tensor) -> Any:
+    recorder.on_conversion(sys._getframe(2))
+    return original(tensor)
+
+
+def _has_recorded(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return any(map(_has_recorded, data))
+    return isinstance(data, Tensor) or (isinstance(data, Live) and not data.recorder.is_finished)
+
+
+def _sample(data: Any) -> Any:
+    """`data` with plain numbers of the same types."""
+    if isinstance(data, list | tuple):
+        return [_sample(part) for part in data]
+    if isinstance(data, Tensor):
+        return torch.zeros((), dtype=data.dtype, device=HOST)
+    return data.kind(0) if isinstance(data, Live) else data
+
+
+def _tensor(recorder: Recorder, original: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(data, Tensor) or not _has_recorded(data):
+        return original(data, *args, **kwargs)
+    with recorder.paused():
+        like = original(_sample(data), *args, **kwargs)
+
+    def built(part: Any) -> Tensor:
+        if isinstance(part, list | tuple):
+            return torch.stack([built(each) for each in part])
+        if isinstance(part, Tensor):
+            return part.detach().reshape(()).to(like.device, like.dtype)
+        if isinstance(part, Live):
+            return part.tensor(like.dtype, like.device)
+        return torch.full((), part, dtype=like.dtype, device=like.device)
+
+    return built(data).requires_grad_(like.requires_grad)
+
+
+def _data_ptr(recorder: Recorder, original: Any, tensor: Tensor) -> Any:
+    """Libraries compare addresses and check their alignment. No memory lies at one with these high bits."""
+    if not recorder.tape.is_placeholder(tensor):
+        return original(tensor)
+    return (1 << 62) + (storage_id(tensor) % (1 << 40) << 20) + int(tensor.storage_offset()) * tensor.element_size()
+
+
+def _number(x: Any) -> Any:
+    return x.item() if isinstance(x, Tensor) else x
+
+
+def _math(name: str) -> Callable[..., Any]:
+    def function(recorder: Recorder, original: Any, *args: Any) -> Any:
+        x, *others = (as_float(_number(arg)) for arg in args)
+        if not any(isinstance(arg, Live) for arg in (x, *others)):
+            return original(*args)
+        if name == "pow":
+            return x ** others[0]
+        if name == "isfinite":
+            return abs(x) < math.inf
+        op = "abs" if name == "fabs" else name
+        result = compute(op, original, bool if name.startswith("is") else float, self=x)
+        return result / math.log(others[0]) if others else result
+
+    return function
+
+
+class _Conversion(type):
+    """Stands in for `float` or `int` among a module's globals."""
+
+    builtin: type
+
+    def __call__(cls, x: Any = 0, *args: Any) -> Any:
+        x = _number(x)
+        if not isinstance(x, Live):
+            return cls.builtin(x, *args)
+        return as_float(x) if cls.builtin is float else truncated(x)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.builtin)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.builtin
+
+    def __hash__(cls) -> int:
+        return hash(cls.builtin)
+
+
+_STAND_INS = {kind.__name__: _Conversion(kind.__name__, (kind,), {"builtin": kind}) for kind in (float, int)}
+_MATH_NAMES = (*_MATH, "log", "pow", "fabs", "isnan", "isinf", "isfinite")
+_MATH_STAND_INS = {id(getattr(math, name)): while_recording(getattr(math, name), _math(name)) for name in _MATH_NAMES}
+
+
+def stand_ins(namespace: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
+    """The globals to set in a module, for those of `names` that would make a live number plain."""
+    found = {name: _STAND_INS[name] for name in names & _STAND_INS.keys() if name not in namespace}
+    imported = {name: _MATH_STAND_INS.get(id(namespace.get(name))) for name in names}
+    return found | {name: function for name, function in imported.items() if function is not None}
+
+
+def restart_with_stand_ins(shadowed: dict[int, tuple[dict[str, Any], dict[str, Any]]], frame: FrameType) -> None:
+    """Notes the globals that the next attempt has to replace for `frame`, if there are new ones."""
+    wanted = stand_ins(frame.f_globals, frozenset(frame.f_code.co_names))
+    if wanted:
+        shadowed.setdefault(id(frame.f_globals), (frame.f_globals, {}))[1].update(wanted)
+        raise Restart
+
+
+def patches() -> Iterator[Patch]:
+    yield Tensor, "item", item
+    yield Tensor, "tolist", _tolist
+    yield Tensor, "numpy", _numpy
+    yield Tensor, "data_ptr", _data_ptr
+    yield Tensor, "__repr__", _plainly("__repr__", "prints a tensor")
+    yield Tensor, "__float__", _converted
+    yield Tensor, "__int__", _converted
+    yield torch, "tensor", _tensor
+    yield torch, "as_tensor", _tensor
+    for name in _MATH_NAMES:
+        yield math, name, _math(name)

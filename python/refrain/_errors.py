@@ -1,0 +1,57 @@
+"""The exceptions, and the user's line for their messages."""
+
+import functools
+import os
+import sys
+import sysconfig
+from types import FrameType
+
+import torch
+
+_PACKAGES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+
+
+class CaptureError(RuntimeError):
+    """The function cannot be recorded. Nothing has changed."""
+
+    __module__ = "refrain"
+
+
+class LaunchError(RuntimeError):
+    """A launch has failed a check. It has changed nothing, and neither have the launches that were queued after it."""
+
+    __module__ = "refrain"
+
+
+class RecordingWarning(UserWarning):
+    """A function is recorded again and again. Its results are right, but its calls are slow."""
+
+    __module__ = "refrain"
+
+
+class Restart(BaseException):
+    """The recording has learned something that it needed earlier. Like an interrupt, it passes `except Exception`."""
+
+
+@functools.cache
+def is_library_file(file: str) -> bool:
+    """Whether a file belongs to PyTorch, to Refrain or to Python. Other packages count as the user's code."""
+    return file.startswith(_PACKAGES) or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
+
+
+def user_frame() -> FrameType:
+    """The innermost frame of the user's code."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and is_library_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def user_line() -> str:
+    frame = user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def refusal(reason: str) -> CaptureError:
+    return CaptureError(f"{user_line()}: {reason}")

@@ -1,0 +1,94 @@
+"""A finished recording, and its replay."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._gradients import Gradients
+from ._launcher import Launcher, Undo
+from ._signatures import Shape
+from ._templates import Template, Values
+
+# A call's result if the graph does not hold for it.
+MISS: Any = object()
+
+
+def take_back(undo: Undo) -> None:
+    while undo:
+        function, *args = undo.pop()
+        function(*args)
+
+
+@dataclass(eq=False)
+class Graph:
+    guards: _native.Guards
+    # Leaves that have to be these ints, or tensors at these addresses.
+    fixed: list[tuple[int, Any]]
+    readers: list[Callable[[list[Any], Undo], bool]]
+    gradients: Gradients
+    launcher: Launcher
+    outputs: list[tuple[Shape, torch.device]]
+    number_count: int
+    # What the function does to Python's objects.
+    effects: list[Callable[[Values, Undo], None]]
+    result: Template
+    # Autograd has to learn that these have been written.
+    written: list[Tensor]
+    program: _native.Program
+    device: torch.device
+
+    def replay(self, arguments: list[Any]) -> Any:
+        if not self.guards.hold():
+            return MISS
+        leaves = arguments.copy()
+        undo: Undo = []
+        try:
+            for read in self.readers:
+                if not read(leaves, undo):
+                    return MISS
+            for leaf, expected in self.fixed:
+                if leaves[leaf] is not expected and not _is_same(leaves[leaf], expected):
+                    return MISS
+            result = self.launch(leaves, undo) if self.gradients.prepare() else MISS
+            if result is not MISS:
+                undo = []
+            return result
+        except Interrupted as interrupted:
+            undo = []
+            raise interrupted.args[0] from None
+        finally:
+            take_back(undo)
+
+    def launch(self, leaves: list[Any], undo: Undo) -> Any:
+        """Afterwards `undo` belongs to the engine, unless this raises or gives `MISS`."""
+        tensors = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            for (dtype, shape, strides), device in self.outputs
+        ]
+        numbers = self.launcher.launch(leaves, [tensor.data_ptr() for tensor in tensors], undo)
+        if numbers is None:
+            return MISS
+        values = Values(leaves, tensors, numbers)
+        if self.written:
+            torch._C._increment_version(self.written)  # type: ignore[attr-defined]
+        if self.gradients.changing:
+            self.gradients.update(undo)
+        for effect in self.effects:
+            effect(values, undo)
+        if len(numbers) > self.number_count:
+            raise Interrupted(numbers[-1])
+        return self.result(values)
+
+
+class Interrupted(BaseException):
+    """A signal's exception, after a launch that has been completed."""
+
+
+def _is_same(found: Any, expected: Any) -> bool:
+    if isinstance(expected, Tensor):
+        return not expected.requires_grad and bool(found.data_ptr() == expected.data_ptr())
+    return bool(found == expected)

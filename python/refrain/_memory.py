@@ -1,0 +1,121 @@
+"""Storages with no memory, and all that Refrain knows about the layout of PyTorch's C++ objects.
+
+A guard compares the bytes of a tensor's `TensorImpl`, since asking PyTorch for the same facts takes ten times as long.
+The positions are found on a sample tensor at import, which fails if they are not as expected.
+"""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from . import _native
+
+_C: Any = torch._C
+_WORD = 8
+# Both objects start with a pointer to their virtual functions, and their reference counts.
+_COUNTS = 1
+_FIRST_FIELD = 2
+# A `StorageImpl` goes on with four words of `DataPtr`, its size and its flags.
+_MEMORY_FIELDS = range(_FIRST_FIELD, 8)
+NO_MEMORY = "this tensor has no memory, since refrain.capture is recording it; use PyTorch's ops to read it"
+
+
+def _words(address: int, count: int) -> Any:
+    return (ctypes.c_uint64 * count).from_address(address)
+
+
+def _calibrate() -> tuple[int, int]:
+    """The number of words of a `TensorImpl` to compare, and the position of a storage's allocator."""
+    sample = torch.empty(3, 5, device="cpu")
+    storage = sample.untyped_storage()
+    tensor_words = _words(sample._cdata, 32)
+    storage_words = _words(storage._cdata, 10)
+    keys = _C._dispatch_keys(sample).raw_repr()
+    last = next((position for position in range(32) if tensor_words[position] == keys), None)
+    found = (tensor_words[_FIRST_FIELD], storage_words[_FIRST_FIELD], storage_words[6])
+    if last is None or found != (storage._cdata, storage.data_ptr(), storage.nbytes()):
+        raise ImportError(f"this version of Refrain does not know the tensors of PyTorch {torch.__version__}")
+    return last + 1 - _FIRST_FIELD, 8 if storage_words[8] else 9
+
+
+_TENSOR_WORDS, _ALLOCATOR = _calibrate()
+
+
+def guard_layout(guards: _native.Guards, tensor: Tensor) -> None:
+    """Guards a tensor's memory, type, sizes and strides. The caller keeps the tensor and its storage alive."""
+    guards.add_words(tensor._cdata + _FIRST_FIELD * _WORD, _TENSOR_WORDS)
+    guards.add_words(storage_id(tensor) + _FIRST_FIELD * _WORD, 1)
+
+
+def guard_references(guards: _native.Guards, tensor: Tensor) -> None:
+    """Guards the number of references to a tensor from C++, and to its storage."""
+    guards.add_words(tensor._cdata + _COUNTS * _WORD, 1)
+    guards.add_words(storage_id(tensor) + _COUNTS * _WORD, 1)
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(_C._storage_address(tensor))
+
+
+def storage_users(storage: UntypedStorage) -> int:
+    return int(_C._storage_Use_Count(storage._cdata))
+
+
+def swap_memory(a: UntypedStorage, b: UntypedStorage) -> None:
+    """Exchanges the memory of two storages of one size, under all tensors that use them."""
+    left = _words(a._cdata, 10)
+    right = _words(b._cdata, 10)
+    for position in (*_MEMORY_FIELDS, _ALLOCATOR):
+        left[position], right[position] = right[position], left[position]
+
+
+def storage_at(address: int, size: int, device: torch.device) -> UntypedStorage:
+    """A storage that does not own its memory."""
+    storage: UntypedStorage = _C._construct_storage_from_data_pointer(address, device, size)
+    return storage
+
+
+def tensor_on(
+    storage: UntypedStorage, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int = 0
+) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def placeholder(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], device: torch.device) -> Tensor:
+    """An ordinary tensor, but with no memory: PyTorch can take views of it and differentiate it, and nothing else."""
+    storage = storage_at(0, span(shape, strides) * dtype.itemsize, device)
+    tensor = tensor_on(storage, dtype, shape, strides)
+    if storage.nbytes():
+        _C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_MEMORY)
+    return tensor
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from a view's first to its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def memory_shape(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
+    """The sizes of a view in the order of memory, if it has each element of its span once."""
+    expected = 1
+    sizes = []
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride != expected:
+            return None
+        expected *= size
+        sizes.append(size)
+    return tuple(shape) if tuple(strides) == row_major(shape) else tuple(reversed(sizes))
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """A tensor's strides if it has no gaps or repeats, and otherwise those of its contiguous copy."""
+    strides = tensor.stride()
+    return strides if memory_shape(tensor.shape, strides) is not None else row_major(tensor.shape)

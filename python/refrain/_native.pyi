@@ -1,0 +1,74 @@
+"""The Rust half of the package, in `python/src`. Memory is passed by address, and the caller keeps it alive."""
+
+from collections.abc import Callable, Sequence
+from os import PathLike
+from typing import Any
+
+def lowered_ops() -> list[str]:
+    """The ATen ops that Refrain has, without overloads or the `_` of in-place forms."""
+
+def prefer_libraries_in(directories: Sequence[PathLike[str]]) -> None: ...
+def run_command(args: Sequence[str]) -> int: ...
+
+class Engine:
+    def __init__(self, device: str) -> None: ...
+    def sync(self) -> None: ...
+
+class Program:
+    """A recording in the JSON of `src/aten/program.rs`, with the kernels of PyTorch's that it calls."""
+
+    def __init__(self, json: str, kernels: Sequence[Any]) -> None: ...
+    def dump(self, engine: Engine, extension: str, title: str) -> str: ...
+    def save(self, path: str | PathLike[str]) -> None: ...
+    def profile(
+        self,
+        engine: Engine,
+        extension: str,
+        title: str,
+        variables: Sequence[bytes],
+        inputs: Sequence[bytes],
+        scalars: Sequence[float],
+    ) -> str: ...
+
+class Executable:
+    def __init__(
+        self,
+        engine: Engine,
+        program: Program,
+        variables: Sequence[tuple[int, int, bool]],
+        scalars: Sequence[int],
+        input_sizes: Sequence[tuple[int, bool]],
+        owner: object,
+    ) -> None:
+        """A variable is an address, a size and whether it is written. A scalar is a host address, or 0 if passed."""
+
+    def has_aliases(self, inputs: Sequence[int]) -> bool:
+        """Whether one of these inputs shares memory with other memory of the program, and either is written."""
+
+    def launch(
+        self,
+        numbers: Sequence[float],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        stream: int,
+        undo: list[tuple[Any, ...]],
+        keep: object,
+    ) -> list[Any] | None:
+        """Returns the results that are numbers, and after them an interrupt that came too late to stop the launch.
+
+        `None` means that the recording does not hold for this call, and that nothing has changed. If the launch fails,
+        each `(function, *args)` of `undo` is called, from the last to the first.
+        """
+
+class Guards:
+    """Values that have to stay the same object, or an equal number, string or tuple. `any` marks one that need not."""
+
+    @staticmethod
+    def same(found: object, expected: object) -> bool: ...
+    def add_dict(self, dict: dict[Any, Any], keys: list[Any], values: list[Any], any: object) -> None: ...
+    def add_list(self, list: list[Any], values: list[Any], any: object) -> None: ...
+    def add_attribute(self, object: object, name: str, value: object) -> None: ...
+    def add_unowned_attribute(self, object: object, name: str, value_id: int) -> None: ...
+    def add_call(self, function: Callable[..., Any], args: tuple[Any, ...], result: object) -> None: ...
+    def add_words(self, address: int, count: int) -> None: ...
+    def hold(self) -> bool: ...

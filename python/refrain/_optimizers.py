@@ -1,0 +1,89 @@
+"""Optimizers and schedulers during a recording."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from ._errors import Restart
+from ._launcher import Undo
+from ._patching import Patch
+from ._recorder import Recorder
+from ._trees import refill
+from ._world import World
+
+
+def _one_by_one(single: Any, recorder: Recorder, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Refrain fuses the updates itself, so it takes each optimizer in its plainest form."""
+    return single(*args, **kwargs)
+
+
+def _scaled_step(recorder: Recorder, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only the fused kernels unscale and skip by themselves."""
+    if not vars(optimizer).get("_step_supports_amp_scaling"):
+        return original(scaler, optimizer, *args, **kwargs)
+    optimizer._step_supports_amp_scaling = False
+    try:
+        return original(scaler, optimizer, *args, **kwargs)
+    finally:
+        optimizer._step_supports_amp_scaling = True
+
+
+def _state_of(scheduler: Any) -> list[dict[str, Any]]:
+    inner = [state for each in getattr(scheduler, "_schedulers", ()) for state in _state_of(each)]
+    return [vars(scheduler), *scheduler.optimizer.param_groups, *inner]
+
+
+def _step_on_host(scheduler: LRScheduler, leaves: list[Any], undo: Undo) -> bool:
+    undo.extend((refill, state, state.copy(), {}) for state in _state_of(scheduler))
+    scheduler.step()
+    return True
+
+
+def _scheduler_step(world: World, recorder: Recorder, original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    """A scheduler's `step()` is plain Python on plain numbers, so it really runs in every call, before the launch.
+
+    The hyperparameters are read both before and after it, so each op gets the value that it would have seen.
+    """
+    states = {id(state) for state in _state_of(scheduler)}
+    slots = [slot for container in world.containers if id(container.owner) in states for slot in container.slots]
+    has_tensors = any(isinstance(group["lr"], Tensor) for group in scheduler.optimizer.param_groups)
+    if args or kwargs or has_tensors or any(slot.differs_from(slot.given) for slot in slots):
+        return original(scheduler, *args, **kwargs)
+    with recorder.paused():
+        for slot in slots:
+            slot.set(slot.old)
+        reader = functools.partial(_step_on_host, scheduler)
+        reader(recorder.leaves, recorder.undo)
+        recorder.readers.append(reader)
+        newly_live = [slot for slot in slots if slot.is_used and not slot.is_live and slot.differs_from(slot.old)]
+        for slot in slots:
+            slot.old = slot.given = slot.get()
+        if newly_live:
+            world.live.update((slot.identity, slot.owner) for slot in newly_live)
+            raise Restart
+        for slot in slots:
+            if slot.is_live:
+                world.give_stand_in(slot)
+    return None
+
+
+def _subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_subclasses, kind.__subclasses__()))
+
+
+def patches(world: World) -> Iterator[Patch]:
+    for name, module in list(sys.modules.items()):
+        algorithm = name.removeprefix("torch.optim.")
+        single = vars(module).get(f"_single_tensor_{algorithm}") if algorithm != name else None
+        for variant in (f"_multi_tensor_{algorithm}", f"_fused_{algorithm}") if single else ():
+            if variant in vars(module):
+                yield module, variant, functools.partial(_one_by_one, single)
+    yield torch.amp.GradScaler, "step", _scaled_step
+    for kind in _subclasses(LRScheduler):
+        if "step" in vars(kind) and kind.__module__.startswith("torch."):
+            yield kind, "step", functools.partial(_scheduler_step, world)

@@ -1,0 +1,157 @@
+"""How a later call builds the function's result, and the new values that the function stores in Python's objects."""
+
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _selection
+from ._errors import CaptureError
+from ._memory import dense_strides, row_major
+from ._numbers import Live
+from ._recorder import Recorder
+from ._signatures import Shape
+from ._slots import ABSENT
+from ._tape import View
+from ._trees import MAX_DEPTH, is_container, is_value, join, split
+from ._world import World
+
+
+class Values(NamedTuple):
+    leaves: list[Any]
+    tensors: list[Tensor]
+    numbers: list[Any]
+
+
+Template = Callable[[Values], Any]
+
+
+class Unknown(Exception):
+    """A value is an object that the function may have made, and that Refrain cannot make again."""
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, results: list[Tensor]) -> Tensor:
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise CaptureError("no gradient flows back into a captured function; call `backward` inside it")
+
+
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class Templates:
+    """It collects the results that the program has to give. `leaves` maps the id of each stand-in to its leaf."""
+
+    def __init__(self, recorder: Recorder, world: World, leaves: dict[int, int]) -> None:
+        self.recorder = recorder
+        self.world = world
+        self.leaves = leaves
+        self.tensors: list[tuple[str, View, Shape, torch.device]] = []
+        self.numbers: list[tuple[str, View]] = []
+        self.known: dict[int, tuple[Any, Template]] = {}
+
+    def of(self, value: Any, name: str, is_stored: bool, depth: int = 0) -> Template:
+        """With `is_stored`, it raises `Unknown` for an object that it would otherwise give again as it is."""
+        if id(value) in self.leaves:
+            leaf = self.leaves[id(value)]
+            return lambda values: values.leaves[leaf]
+        if id(value) not in self.known:
+            self.known[id(value)] = value, self._new(value, name, is_stored, depth)
+        return self.known[id(value)][1]
+
+    def _new(self, value: Any, name: str, is_stored: bool, depth: int) -> Template:
+        if type(value) is _selection.Selection:
+            _selection.escape()
+        if isinstance(value, Live):
+            if value.recorder is not self.recorder:
+                return _constant(value.hint)
+            number = len(self.numbers)
+            self.numbers.append((name, value.view))
+            return lambda values: values.numbers[number]
+        if is_value(value) or value is ABSENT or id(value) in self.world.objects:
+            return _constant(value)
+        if isinstance(value, Tensor):
+            return self._tensor(value, name, is_stored)
+        if depth > MAX_DEPTH:
+            raise CaptureError(f"`{name}` contains itself, or is nested more than {MAX_DEPTH} levels deep")
+        if not is_container(value) and not self._holds_recorded(value, set()):
+            if is_stored:
+                raise Unknown
+            return _constant(value)
+        kind = type(value)
+        items, attributes = self.parts(value, name, is_stored, depth)
+        if kind is tuple:
+            return lambda values: tuple([item(values) for item in items.values()])
+        return lambda values: join(kind, built(items, values), built(attributes, values))
+
+    def parts(self, value: Any, name: str, is_stored: bool, depth: int = 0) -> list[dict[Any, Template]]:
+        return [
+            {
+                key: self.of(item, f"{name}.{key if is_value(key) else 'item'}", is_stored, depth + 1)
+                for key, item in part.items()
+            }
+            for part in split(value)
+        ]
+
+    def _holds_recorded(self, value: Any, seen: set[int]) -> bool:
+        if isinstance(value, Live | Tensor):
+            return isinstance(value, Live) or self.recorder.tape.is_placeholder(value)
+        is_code = isinstance(value, type | types.ModuleType | types.FunctionType)
+        if is_code or id(value) in seen or id(value) in self.world.objects or len(seen) > MAX_DEPTH**2:
+            return False
+        seen.add(id(value))
+        return any(self._holds_recorded(item, seen) for part in split(value) for item in part.values())
+
+    def _tensor(self, tensor: Tensor, name: str, is_stored: bool) -> Template:
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise CaptureError(f"`{name}` is a {type(tensor).__name__}, which a graph cannot give; give a plain tensor")
+        view = self.recorder.tape.view_of(tensor)
+        if is_stored and view.buffer.memory is not None and view.buffer.owner is None:
+            return _constant(tensor)
+        number = self.add_output(view, name, dense_strides(tensor))
+        finishes: list[Callable[[Tensor], Tensor]] = []
+        if tensor.is_conj() or tensor.is_neg():
+            finishes.append(torch.conj if tensor.is_conj() else torch.neg)
+        if type(tensor) is not Tensor:
+            finishes.append(lambda x, kind=type(tensor): x.as_subclass(kind))  # type: ignore[misc]
+        if tensor.requires_grad and tensor.is_leaf:
+            finishes.append(Tensor.requires_grad_)
+        elif tensor.requires_grad and not self.recorder.places.has_run_backward:
+            finishes.append(lambda x: _NoBackward.apply(_ANCHOR, [x]))  # type: ignore[no-any-return]
+        if not finishes:
+            return lambda values: values.tensors[number]
+
+        def finished(values: Values) -> Tensor:
+            result = values.tensors[number]
+            for finish in finishes:
+                result = finish(result)
+            return result
+
+        return finished
+
+    def add_output(self, view: View, name: str, strides: tuple[int, ...]) -> int:
+        """The program gives the elements in the order of the new tensor's memory."""
+        order = (
+            sorted(range(len(strides)), key=lambda axis: -strides[axis])
+            if strides != row_major(view.shape)
+            else range(len(strides))
+        )
+        ordered = view._replace(
+            shape=tuple(view.shape[axis] for axis in order), strides=tuple(view.strides[axis] for axis in order)
+        )
+        self.tensors.append((name, ordered, Shape(view.dtype, view.shape, strides), view.buffer.device))
+        return len(self.tensors) - 1
+
+
+def built(templates: dict[Any, Template], values: Values) -> dict[Any, Any]:
+    return {key: template(values) for key, template in templates.items()}
+
+
+def _constant(value: Any) -> Template:
+    return lambda _: value
