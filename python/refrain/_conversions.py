@@ -187,7 +187,22 @@ class _Conversion(type):
         return hash(cls.builtin)
 
 
-_STAND_INS = {kind.__name__: _Conversion(kind.__name__, (kind,), {"builtin": kind}) for kind in (float, int)}
+def _extreme(op: str, recorder: Recorder, builtin: Any, *args: Any, **kwargs: Any) -> Any:
+    """`max` and `min` of numbers, with no branch."""
+    if len(args) < 2 or kwargs or not all(isinstance(arg, int | float) for arg in args):
+        return builtin(*args, **kwargs)
+    kind = float if any(isinstance(arg, float) for arg in args) else int
+    if not any(isinstance(arg, Live) for arg in args):
+        return builtin(args)
+    numbers = [as_float(arg) if kind is float else arg for arg in args]
+    return functools.reduce(lambda left, right: compute(op, builtin, kind, self=left, other=right), numbers)
+
+
+_STAND_INS: dict[str, Any] = {
+    **{kind.__name__: _Conversion(kind.__name__, (kind,), {"builtin": kind}) for kind in (float, int)},
+    "max": while_recording(max, functools.partial(_extreme, "maximum")),
+    "min": while_recording(min, functools.partial(_extreme, "minimum")),
+}
 _MATH_NAMES = (*_MATH, "log", "pow", "fabs", "isnan", "isinf", "isfinite")
 _MATH_STAND_INS = {id(getattr(math, name)): while_recording(getattr(math, name), _math(name)) for name in _MATH_NAMES}
 

@@ -141,8 +141,18 @@ def _repeat_interleave(_: OpOverload, repeats: Tensor, *, output_size: int | Non
     return torch.searchsorted(repeats.cumsum(0), positions, right=True).to(repeats.dtype)
 
 
+@_decomposes("bincount")
+def _bincount(_: OpOverload, x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    """With a `minlength`, that is the length. A value past it fails the launch, as an index out of range."""
+    if minlength == 0:
+        return NotImplemented
+    ones = torch.ones_like(x, dtype=torch.int64)
+    counts = ones if weights is None else weights if weights.dtype == torch.float32 else weights.double()
+    return counts.new_zeros(minlength).index_add(0, x.long(), counts)
+
+
 @_decomposes("index_put", "_index_put_impl", "_unsafe_index_put")
-def _put_under_mask(
+def put_under_mask(
     func: OpOverload, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False, *_: Any
 ) -> Any:
     """`x[mask] = values`, without the positions of the mask, whose number depends on its values."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._decompositions import put_under_mask
 from ._errors import refusal, user_line
 from ._numbers import Live, LiveInt
 from ._patching import Patch
@@ -94,6 +95,10 @@ def _setitem(recorder: Recorder, original: Any, x: Tensor, index: Any, value: An
         target.copy_(
             torch.where(mask.to(x.device).reshape(mask.shape + (1,) * (target.dim() - mask.dim())), rows, target)
         )
+        return
+    if isinstance(value, Tensor) and value.requires_grad and len(parts) == 1 and _leading_mask(recorder, x, parts) is not None:
+        # Autograd has to see the masked form, since its own gradient of the values would be `gradient[mask]`.
+        put_under_mask(torch.ops.aten.index_put_.default, x, list(parts), value)
         return
     found = _live_positions(recorder, x, parts)
     if found is None:

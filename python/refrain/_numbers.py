@@ -4,6 +4,7 @@ Arithmetic on one is recorded, so each call computes it anew. A comparison gives
 assumption that later calls give the same. One that outlives the recording acts as the number that it turned out to be.
 """
 
+import dis
 import math
 import operator
 import sys
@@ -260,6 +261,12 @@ def truncated(number: Any) -> Any:
     return number if isinstance(number, int) else compute("trunc", math.trunc, int, self=number)
 
 
+def _is_inside_call(frame: Any, *names: str) -> bool:
+    """Whether `frame` is calling a function, and mentions one of these."""
+    code = frame.f_code
+    return dis.opname[code.co_code[frame.f_lasti]] != "COMPARE_OP" and any(name in code.co_names for name in names)
+
+
 def _binary(op: str, function: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[[Live, Any], Any]:
     def method(self: Live, other: Any) -> Any:
         if isinstance(other, Tensor):
@@ -267,6 +274,8 @@ def _binary(op: str, function: Callable[[Any, Any], Any], is_reflected: bool) ->
         other = other.item() if hasattr(type(other), "dtype") and getattr(other, "shape", None) == () else other
         if not isinstance(other, int | float):
             return function(other, self.fixed()) if is_reflected else function(self.fixed(), other)
+        if op in ("lt", "gt") and _is_inside_call(sys._getframe(1), "min", "max"):
+            keep_live(sys._getframe(1), self.recorder)
         left, right = (other, self) if is_reflected else (self, other)
         if op == "pow":
             is_whole = isinstance(left, int) and type(right) is int and right >= 0
