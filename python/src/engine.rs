@@ -44,6 +44,11 @@ impl Engine {
         Ok(Self { inner, journal: Mutex::default() })
     }
 
+    fn counters(&self) -> PyResult<(u64, usize)> {
+        let (launches, _) = BorrowedStep::first_unsettled(&self.inner).map_err(capture_error)?;
+        Ok((launches, self.inner.memory().device))
+    }
+
     pub fn sync(&self, py: Python<'_>) -> PyResult<()> {
         let last = self.journal.lock().back().map_or(0, |entry| entry.launch);
         self.wait_for(py, last)?;
