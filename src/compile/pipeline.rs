@@ -107,6 +107,7 @@ impl Pipeline<'_> {
 
         if let Machine::Gpu(gpu) = self.machine {
             let commit_reads: Vec<_> = commits.reads.iter().map(|&node| Buffer::of(trace, node)).collect();
+            schedule.body = launch::pack_casts(&trace.dag, schedule.body);
             schedule.body = launch::pack_reductions(schedule.body, &commit_reads, gpu);
             self.finished("multi-tensor", || Snapshot::Launches(schedule.launches()));
             schedule.body = launch::fuse_rows(&trace.dag, schedule.body, gpu);

@@ -1,19 +1,43 @@
-//! The `multi-tensor` pass: packs the reductions of many tensors that one launch waits for, such as the squares of all
-//! gradients before their norm, into one launch.
+//! The `multi-tensor` pass: packs launches that do the same to many tensors into one.
 //!
-//! The pack runs just before that launch. A reduction is put off until then only if that keeps next to no memory alive,
-//! which holds for gradients, since the optimizer reads them later anyway. A long reduction has several stages, so the
-//! pass repeats: each round packs the stage before the one that the last round packed.
+//! **Casts of variables** to 16 bits run together at the start. A step has these if its weights are PyTorch's, which can
+//! have no rounded copies. Apart, each would be a branch of the graph, and would cost the matmul that reads it its PDL edge.
+//!
+//! **Reductions** that one launch waits for, such as the squares of all gradients before their norm, run just before that
+//! launch. A reduction is put off until then only if that keeps next to no memory alive, which holds for gradients, since
+//! the optimizer reads them later anyway. A long reduction has several stages, so this repeats: each round packs the stage
+//! before the one that the last round packed.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::assemble::pack;
-use crate::compile::{Buffer, Destination, GpuSpec, Launch, Region, Work};
+use crate::base::DType;
+use crate::compile::{Buffer, Destination, GpuSpec, Launch, Region, Space, Work};
+use crate::graph::{Dag, NodeId, Op, Round};
 
 /// Fewer do as well on branches of the graph, or in a launch of horizontal fusion.
 const MIN_MEMBERS: usize = 8;
 /// More stages than any reduction is split into.
 const MAX_ROUNDS: usize = 4;
+
+pub(in crate::compile) fn pack_casts(dag: &Dag, launches: Vec<Launch<Buffer>>) -> Vec<Launch<Buffer>> {
+    let rounds_variable = |id: NodeId| {
+        let source = dag.through_views(id).last().unwrap_or(id);
+        dag[source].op == Op::Cast
+            && matches!(dag[dag.operand(source)].op, Op::Read(_))
+            && matches!(dag[id].dtype, DType::BF16 | DType::F16)
+            && dag[id].count() <= dag[source].count()
+    };
+    let is_cast = |launch: &Launch<Buffer>| {
+        matches!(&launch.work, Work::Fused(kernels) if kernels.as_single().is_some())
+            && launch.guard.is_empty()
+            && launch.round(dag) == Round::NONE
+            && launch.results.iter().all(|(result, _)| result.to == Destination::Realized && rounds_variable(result.node))
+            && launch.regions().all(|region| region.written || matches!(region.space, Buffer::Fixed(Space::Variable(_))))
+    };
+    let (casts, others): (Vec<_>, Vec<_>) = launches.into_iter().partition(is_cast);
+    pack(casts).into_iter().chain(others).collect()
+}
 
 /// `commit_reads` are the buffers that the updates of variables read after all of `launches`.
 pub(in crate::compile) fn pack_reductions(

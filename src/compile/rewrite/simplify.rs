@@ -3,11 +3,14 @@
 //! Its rules are exact, and the same for every machine. Every later pass that rebuilds the graph applies them too.
 //! Afterwards the only empty nodes are literals, and none of those is an operand.
 
+use std::iter::successors;
+
 use super::RuleLog;
 use super::rewriter::{RewriteRule, Rewriter};
 use crate::base::{DType, HostTensor, Shape, Value};
 use crate::compile::Machine;
-use crate::graph::{Binary, Coarse, Node, NodeId, Op, Trace, Unary, View};
+use crate::compile::ops::strides::unreshaped;
+use crate::graph::{Binary, Coarse, Compare, Node, NodeId, Op, Reduce, Trace, Unary, View};
 use crate::reference;
 
 /// Ops on constants are folded if no tensor in them has more elements than this.
@@ -27,6 +30,7 @@ pub(super) const RULES: &[RewriteRule] = &[
     ("double-negation", double_negation),
     ("cast-round-trip", cast_round_trip),
     ("decided-select", decided_select),
+    ("sum-of-one-hot", sum_of_one_hot),
     ("merge-views", merge_views),
     ("cast-before-views", cast_before_views),
     ("collective-before-permute", collective_before_permute),
@@ -144,6 +148,42 @@ fn decided_select(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId])
         return Some(a);
     }
     literal(&rewriter.dag[condition]).map(|condition| if condition.is_true() { a } else { b })
+}
+
+/// `sum(select(label == position, value, 0))` along the positions is `value`, if the label is one of them. PyTorch's gradient
+/// of `cross_entropy` takes this sum, which would cost a pass over the logits.
+fn sum_of_one_hot(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+    let (Op::Reduce { kind: Reduce::Sum, axes }, &[terms]) = (&node.op, operands) else { return None };
+    let dag = &rewriter.dag;
+    let axis = Some(axes.start).filter(|_| axes.len() == 1)?;
+    let len = dag[terms].shape[axis];
+    let mut casts = Vec::from_iter(successors(Some(terms), |&x| (dag[x].op == Op::Cast).then(|| dag.operand(x))));
+    let select = casts.pop()?;
+    let (Op::Select, &[is_label, value, otherwise]) = (&dag[select].op, &dag.operands(select)[..]) else { return None };
+    let (Op::Compare(Compare::Eq), &[a, b]) = (&dag[is_label].op, &dag.operands(is_label)[..]) else { return None };
+    let unbroadcast = |x: NodeId| if dag[x].op == Op::View(View::Broadcast) { dag.operand(x) } else { x };
+    let is_uniform = |x: NodeId| literal(&dag[x]).is_some() || dag[unbroadcast(x)].shape[axis] == 1;
+    let is_position = |x: NodeId| {
+        let aligned = unbroadcast(x);
+        dag[unreshaped(dag, aligned)].op == Op::Iota && dag[aligned].count() == len && dag[aligned].shape[axis] == len
+    };
+    let (label, _) = [(a, b), (b, a)].into_iter().find(|&(label, other)| is_uniform(label) && is_position(other))?;
+    if !is_uniform(value) || literal(&dag[otherwise]).is_none_or(Value::is_true) || dag[label].dtype != DType::I64 {
+        return None;
+    }
+
+    let mut shape = dag[terms].shape.clone();
+    shape[axis] = 1;
+    let [label, value] = [label, value].map(|x| rewriter.view(node, View::Slice { axis, start: 0, step: 1 }, &shape, x));
+    let value = casts.into_iter().rev().fold(value, |value, cast| rewriter.cast(node, rewriter.dag[cast].dtype, value));
+    let [before_first, end, zero] = [(-1, DType::I64), (len as i64, DType::I64), (0, node.dtype)]
+        .map(|(number, dtype)| rewriter.declare(node, Op::Literal(Value::Int(number).cast(dtype)), dtype, &shape, &[]));
+    let bounds = [[before_first, label], [label, end]].map(|pair| rewriter.apply(node, Op::Compare(Compare::Lt), &pair));
+    let is_inside = rewriter.apply(node, Op::Binary(Binary::And), &bounds);
+    // As in the sum, adding a zero turns -0 into 0.
+    let value = rewriter.apply(node, Op::Binary(Binary::Add), &[value, zero]);
+    let sum = rewriter.apply(node, Op::Select, &[is_inside, value, zero]);
+    Some(rewriter.reshape(node, &node.shape, sum))
 }
 
 /// Two reshapes or two broadcasts are one, and a permute cancels its inverse. Other pairs of permutes stay apart, so
