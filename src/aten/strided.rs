@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 
 use super::program::StridedView;
-use crate::base::{DType, shape};
+use crate::base::{DType, gcd, shape};
 use crate::graph::{Merge, Op, Recorded, Tensor};
 
 /// All elements of a buffer: a tensor with no axis of size 1, and the stride of each of its axes in memory.
@@ -26,10 +26,6 @@ struct AxisSlice {
     start: usize,
     len: usize,
     step: usize,
-}
-
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 /// The order that puts these strides from the largest to the smallest.

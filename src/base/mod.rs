@@ -21,7 +21,7 @@ pub(crate) use host::{bytes_of, values_of};
 pub use memory::address_limit;
 pub(crate) use memory::zeroed_bytes;
 pub use number::Number;
-pub(crate) use number::Value;
+pub(crate) use number::{Value, gcd};
 pub(crate) use shape::Shape;
 pub use site::Site;
 pub(crate) use site::{Label, Printable};

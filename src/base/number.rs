@@ -3,11 +3,17 @@
 use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::ops::Rem;
 
 use half::{bf16, f16};
 
 use super::DType;
 use super::dtype::sealed::ElementBytes;
+
+/// The greatest common divisor.
+pub(crate) fn gcd<T: Copy + Default + PartialEq + Rem<Output = T>>(a: T, b: T) -> T {
+    if b == T::default() { a } else { gcd(b, a % b) }
+}
 
 /// One element of any type: floats as `f64`, integers and booleans as `i64`.
 ///

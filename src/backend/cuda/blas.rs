@@ -17,8 +17,8 @@ use parking_lot::Mutex;
 use super::driver::{CudaContext, enter};
 use super::handles::CudaStream;
 use super::libraries::{LibrarySpec, TURING, Version, functions, newest_usable_major};
-use crate::base::{DType, Error, Result};
-use crate::compile::{Arg, Gemm, GemmArgs, GemmOutputs, Launch, MatrixLayout, Space, TakesArgs, VECTOR_BYTES, gcd};
+use crate::base::{DType, Error, Result, gcd};
+use crate::compile::{Arg, Gemm, GemmArgs, GemmOutputs, Launch, MatrixLayout, Space, TakesArgs, VECTOR_BYTES};
 use crate::graph::Trace;
 
 /// Any of the library's handles and descriptors, or a matrix's address.

@@ -1,10 +1,11 @@
 //! Generated GEMMs, which instantiate the template in `gemm.cuh`.
 
+use crate::base::gcd;
 use crate::codegen::cpp::CppType;
 use crate::codegen::entry::declare_args;
 use crate::codegen::mma;
 use crate::codegen::writer::{CodeWriter, emit};
-use crate::compile::{ArgList, Gemm, GemmTiling, GeneratedGemm, GeneratedGemmArgs, MatrixLayout, VECTOR_BYTES, gcd};
+use crate::compile::{ArgList, Gemm, GemmTiling, GeneratedGemm, GeneratedGemmArgs, MatrixLayout, VECTOR_BYTES};
 
 /// Writes the template, which all GEMMs of a launch share.
 pub(super) fn include(code: &mut CodeWriter) {

@@ -1,8 +1,9 @@
 //! The kernels of a scatter, from `scatter.cuh`.
 
 use super::{LaneTemplates, THREADS};
+use crate::base::gcd;
 use crate::codegen::entry::KernelSource;
-use crate::compile::{ScatterChunks, ScatterKernel, TakesArgs, VECTOR_BYTES, gcd};
+use crate::compile::{ScatterChunks, ScatterKernel, TakesArgs, VECTOR_BYTES};
 
 /// The columns of a block that searches the indices, as in `scatter.cuh`.
 const SEARCH_COLUMNS: usize = 128;
@@ -37,7 +38,7 @@ pub(super) fn chunks(chunks @ ScatterChunks(kernel): &ScatterChunks) -> KernelSo
 
 /// The columns that a thread of a sorted scatter takes.
 fn vector(kernel: &ScatterKernel) -> usize {
-    gcd(kernel.lanes.inner as i64, (VECTOR_BYTES / kernel.dtype.size()) as i64) as usize
+    gcd(kernel.lanes.inner, VECTOR_BYTES / kernel.dtype.size())
 }
 
 fn sorted_sizes(kernel: &ScatterKernel, chunk: usize) -> [usize; 7] {

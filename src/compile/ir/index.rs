@@ -8,6 +8,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::ValueId;
+use crate::base::gcd;
 use crate::base::shape;
 use crate::graph::View;
 
@@ -230,10 +231,6 @@ impl Index {
             sum + value * factor
         })
     }
-}
-
-pub(crate) fn gcd(a: i64, b: i64) -> i64 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ pub(crate) use args::{Arg, ArgKind, ArgKinds, ArgList, MAX_ARGS, Signature, Take
 pub(crate) use buffer::{Buffer, Region, Space};
 pub(super) use frame::{ALIGNMENT, append, is_read_from_host};
 pub(crate) use frame::{Delivery, FrameLayout, STATUS_BYTES};
-pub(crate) use index::{Atom, Index, gcd};
+pub(crate) use index::{Atom, Index};
 pub(crate) use kernel::{Effect, Expr, FusedKernel, KernelValue, LoopLevel, POINT, Param, STEP, VECTOR_BYTES, ValueId};
 pub(super) use kernel::{map_lanes, own_position};
 pub(crate) use launch::{Assignment, Destination, FusionStop, Guard, Launch};

@@ -3,6 +3,7 @@
 //! The methods for matmuls, attention, convolutions, sorts and collectives are with their ops, in `coarse/`.
 
 mod activation;
+mod bits;
 mod create;
 mod cumulative;
 mod einsum;

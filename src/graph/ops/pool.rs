@@ -3,7 +3,7 @@
 //! The backward pass has a custom rule, in which each input element gathers from the windows that cover it. That fuses
 //! like any elementwise op, whereas differentiating the forward gathers would need a scatter-add.
 
-use crate::base::{DType, Dims, shape};
+use crate::base::{DType, Dims, gcd, shape};
 use crate::graph::{Graph, Mistake, Recorded, Tensor, Term, per_axis};
 
 /// A pooling's settings as the user gave them, not yet validated.
@@ -42,10 +42,6 @@ struct PoolAxis {
 /// Two rulers of one length have `count` and `parts` divisions. The most of the first kind that overlap one of the second.
 fn most_overlapping(count: usize, parts: usize) -> usize {
     (count + parts - gcd(count, parts)).div_ceil(parts)
-}
-
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 impl PoolAxis {

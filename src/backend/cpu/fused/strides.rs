@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::tiling::TileRanges;
-use crate::compile::{Atom, Expr, FusedKernel, Index, POINT, STEP, ValueId, gcd};
+use crate::base::gcd;
+use crate::compile::{Atom, Expr, FusedKernel, Index, POINT, STEP, ValueId};
 
 /// A shorter strided span costs more than a gather of its elements.
 const MIN_SPAN: usize = 8;
@@ -162,7 +163,7 @@ struct StrideAnalysis<'a> {
 
 /// The period of something that jumps wherever either of two things with these periods does.
 fn common_period(a: usize, b: usize) -> usize {
-    gcd(a as i64, b as i64) as usize
+    gcd(a, b)
 }
 
 impl<'a> StrideAnalysis<'a> {

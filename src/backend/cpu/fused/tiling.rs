@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::registers::CHUNK;
+use crate::base::gcd;
 use crate::base::shape::Lanes;
-use crate::compile::{LoopLevel, POINT, STEP, gcd};
+use crate::compile::{LoopLevel, POINT, STEP};
 
 /// The elements of a tile, unless one lane is longer. A few registers of this size fit the L1 cache.
 const TILE_LEN: usize = 1024;
@@ -48,7 +49,7 @@ impl KernelTiling {
             // An elementwise kernel.
             Lanes { len: 1, .. } => {
                 let long_periods = periods.filter(|&period| period >= MIN_TILE_LEN);
-                let period = long_periods.fold(all_points as i64, |a, b| gcd(a, b as i64)) as usize;
+                let period = long_periods.fold(all_points, gcd);
                 // Only whole chunks are read in place.
                 let min_period = if period.is_multiple_of(CHUNK) { MIN_TILE_LEN } else { TILE_LEN / 2 };
                 group_len = if period >= min_period { period } else { all_points };
@@ -57,7 +58,7 @@ impl KernelTiling {
             // A row kernel. If enough rows fit, a tile is a whole number of chunks.
             Lanes { len, inner: 1, .. } => {
                 let max_rows = (TILE_LEN / len).max(1);
-                let row_multiple = CHUNK / gcd(len as i64, CHUNK as i64) as usize;
+                let row_multiple = CHUNK / gcd(len, CHUNK);
                 let rows = if max_rows >= row_multiple { max_rows - max_rows % row_multiple } else { max_rows };
                 return Self { lanes, group_len: all_points, points: rows.min(all_points), steps: len };
             }
