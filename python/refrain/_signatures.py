@@ -14,7 +14,7 @@ from ._tape import HOST, View
 
 _VIEWS_WITHOUT_A_MARK = frozenset("_unsafe_view unsafe_split unsafe_split_with_sizes set".split())
 # These read nothing of `self` but its type and shape.
-_OVERWRITING = frozenset("copy fill zero normal normal_functional uniform exponential".split())
+_OVERWRITING = frozenset("copy fill zero normal normal_functional log_normal uniform exponential geometric cauchy".split())
 _MOST_SHAPES = 1 << 14
 
 

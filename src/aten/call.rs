@@ -159,6 +159,11 @@ impl<'g> Call<'g> {
         }
     }
 
+    /// An operand in the result's own type.
+    pub fn exact(&self, name: &str) -> Recorded<Tensor<'g>> {
+        Ok(self.tensor(name)?.cast(self.dtype()))
+    }
+
     /// An operand in the type that the op computes in: that of the result, but `f32` for a 16-bit float.
     pub fn wide(&self, name: &str) -> Recorded<Tensor<'g>> {
         Ok(self.tensor(name)?.cast(self.dtype().wide()))

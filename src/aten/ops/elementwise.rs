@@ -31,16 +31,12 @@ pub(super) const OPS: OpTable = &[
     ("clamp clamp_min clamp_max", One(clamp)),
     ("exp2", One(|c| Ok((c.wide("self")?.cast(DType::F64) * LN_2).exp()))),
     ("round", One(round)),
-    ("where", One(|c| Ok(c.tensor("condition")?.cast(DType::Bool).if_else(exact(c, "self")?, exact(c, "other")?)))),
-    ("masked_fill", One(|c| Ok(c.tensor("mask")?.if_else(exact(c, "value")?, c.x()?)))),
+    ("where", One(|c| Ok(c.tensor("condition")?.cast(DType::Bool).if_else(c.exact("self")?, c.exact("other")?)))),
+    ("masked_fill", One(|c| Ok(c.tensor("mask")?.if_else(c.exact("value")?, c.x()?)))),
     ("logical_not", One(|c| Ok(c.x()?.logical_not()))),
     ("logical_and", One(|c| Ok(c.x()?.logical_and(c.tensor("other")?)))),
     ("logical_or", One(|c| Ok(c.x()?.logical_or(c.tensor("other")?)))),
     ("logical_xor", One(|c| Ok(c.x()?.logical_xor(c.tensor("other")?)))),
-    ("bitwise_not", One(|c| Ok(if c.dtype() == DType::Bool { !c.x()? } else { -c.wide("self")? - 1 }))),
-    ("bitwise_and", One(|c| bitwise(c, |a, b| a & b))),
-    ("bitwise_or", One(|c| bitwise(c, |a, b| a | b))),
-    ("bitwise_xor", One(|c| bitwise(c, |a, b| a ^ b))),
     ("neg", One(|c| Ok(-c.x()?))),
     method!("floor_divide", floor_divide with other),
     method!("remainder", remainder with other),
@@ -97,14 +93,9 @@ fn operand<'g>(c: &Call<'g>, name: &str) -> Recorded<Tensor<'g>> {
     Ok(if c.dtype().is_float() && !x.dtype().is_float() { x.cast(c.dtype().wide()) } else { x })
 }
 
-/// An operand in the result's own type.
-fn exact<'g>(c: &Call<'g>, name: &str) -> Recorded<Tensor<'g>> {
-    Ok(c.tensor(name)?.cast(c.dtype()))
-}
-
 fn scaled<'g>(c: &Call<'g>, name: &str, factor: &str) -> Recorded<Term<'g>> {
     if c.literal(factor) == Some(1.0) || !c.has(factor) {
-        return if c.dtype() == DType::Bool { exact(c, name).map(Term::Tensor) } else { c.term(name) };
+        return if c.dtype() == DType::Bool { c.exact(name).map(Term::Tensor) } else { c.term(name) };
     }
     Ok(Term::Tensor(c.wide(name)? * c.wide(factor)?))
 }
@@ -142,9 +133,9 @@ fn power<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
 }
 
 fn clamp<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
-    let x = exact(c, "self")?;
-    let x = if c.has("min") { x.maximum(exact(c, "min")?) } else { x };
-    Ok(if c.has("max") { x.minimum(exact(c, "max")?) } else { x })
+    let x = c.exact("self")?;
+    let x = if c.has("min") { x.maximum(c.exact("min")?) } else { x };
+    Ok(if c.has("max") { x.minimum(c.exact("max")?) } else { x })
 }
 
 fn round<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
@@ -154,19 +145,4 @@ fn round<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
         decimals if decimals > 0.0 => (x * 10_f64.powf(decimals)).round() / 10_f64.powf(decimals),
         decimals => (x / 10_f64.powf(-decimals)).round() * 10_f64.powf(-decimals),
     })
-}
-
-/// Applies a logical op to booleans, or to each bit of integers.
-fn bitwise<'g>(c: &Call<'g>, op: fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>) -> Recorded<Tensor<'g>> {
-    if c.dtype() == DType::Bool {
-        return Ok(op(exact(c, "self")?, exact(c, "other")?));
-    }
-    // The last place is that of the sign, and wraps to the least integer.
-    let places =
-        c.graph.constant(&Vec::from_iter((0..64).map(|bit| 1_i64 << bit)), [64]).slice(0, ..8 * c.dtype().size());
-    let bits = |name| {
-        let x = c.wide(name)?.unsqueeze(-1);
-        Ok(places.lt(0).if_else(x.lt(0), (x.floor_divide(places) % 2).eq(1)))
-    };
-    Ok(op(bits("self")?, bits("other")?).if_else(places, 0).sum(-1))
 }

@@ -4,13 +4,16 @@
 //! shape that convert to PyTorch's. An op that is missing here is decomposed by PyTorch, or runs PyTorch's own kernel.
 
 mod activation;
+mod bits;
 mod create;
+mod distance;
 mod elementwise;
 mod image;
 mod index;
 mod linear;
 mod loss;
 mod norm;
+mod random;
 mod reduce;
 mod sequence;
 mod shape;
@@ -34,13 +37,16 @@ type OpTable = &'static [(&'static str, Lower)];
 static OPS: LazyLock<HashMap<&str, Lower>> = LazyLock::new(|| {
     let tables = [
         activation::OPS,
+        bits::OPS,
         create::OPS,
+        distance::OPS,
         elementwise::OPS,
         image::OPS,
         index::OPS,
         linear::OPS,
         loss::OPS,
         norm::OPS,
+        random::OPS,
         reduce::OPS,
         sequence::OPS,
         shape::OPS,

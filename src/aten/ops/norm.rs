@@ -15,6 +15,8 @@ pub(super) const OPS: OpTable = &[
     ("native_group_norm_backward", Many(group_backward)),
     ("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training", Many(batch)),
     ("native_batch_norm_backward", Many(batch_backward)),
+    ("_weight_norm_interface", Many(weight)),
+    ("_weight_norm_interface_backward", Many(weight_backward)),
 ];
 
 /// An argument in the wide type of the input, and in this shape.
@@ -154,4 +156,25 @@ fn batch_backward<'g>(c: &Call<'g>) -> Recorded<Vec<Tensor<'g>>> {
     let samples = (shape[0] * shape[2]) as f64;
     let centred = if trains { gradient - bias / samples - normalised * (weight / samples) } else { gradient };
     Ok(vec![centred * weighted(c, scale, &each)?, weight, bias])
+}
+
+/// The axes that a weight norm sums over.
+fn all_but_dim(c: &Call<'_>, direction: Tensor<'_>) -> Recorded<Vec<usize>> {
+    let kept = direction.axis(c.int("dim")?)?;
+    Ok((0..direction.ndim()).filter(|&axis| axis != kept).collect())
+}
+
+fn weight<'g>(c: &Call<'g>) -> Recorded<Vec<Tensor<'g>>> {
+    let direction = c.wide("v")?;
+    let norms = direction.square().sum_keepdim(all_but_dim(c, direction)?).sqrt();
+    Ok(vec![direction * (c.wide("g")?.reshape_to(&norms.dims()?)? / norms), norms])
+}
+
+fn weight_backward<'g>(c: &Call<'g>) -> Recorded<Vec<Tensor<'g>>> {
+    let direction = c.wide("saved_v")?;
+    let gradient = c.wide("grad_w")?;
+    let along = (gradient * direction).sum_keepdim(all_but_dim(c, direction)?);
+    let norms = c.wide("saved_norms")?.reshape_to(&along.dims()?)?;
+    let scale = c.wide("saved_g")?.reshape_to(&along.dims()?)? / norms;
+    Ok(vec![scale * (gradient - direction * (along / norms.square())), along / norms])
 }

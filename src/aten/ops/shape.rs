@@ -26,6 +26,8 @@ pub(super) const OPS: OpTable = &[
     ("slice_backward", One(|c| slice_backward(c, c.tensor("grad_output")?, c.int("start")?))),
     ("select_backward", One(|c| slice_backward(c, c.tensor("grad_output")?.unsqueeze(c.int("dim")?), c.int("index")?))),
     ("unfold_backward", One(unfold_backward)),
+    ("im2col", One(|c| patches(c, c.x()?))),
+    ("col2im", One(|c| c.gradient(c.graph.zeros(c.dtype(), c.shape()), c.x()?, &|x| patches(c, x)))),
 ];
 
 fn parts<'g>(c: &Call<'g>) -> Recorded<Vec<Tensor<'g>>> {
@@ -85,4 +87,19 @@ fn slice_backward<'g>(c: &Call<'g>, gradient: Tensor<'g>, start: i64) -> Recorde
 fn unfold_backward<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
     let input = at_least_1d(c.graph.zeros(c.dtype(), c.shape()));
     c.gradient(input, c.tensor("grad_in")?, &|x| Ok(x.unfold(c.int("dim")?, c.size("size")?, c.size("step")?)))
+}
+
+/// Images `[.., channels, height, width]` as `[.., channels * elements of a patch, patches]`.
+fn patches<'g>(c: &Call<'g>, mut x: Tensor<'g>) -> Recorded<Tensor<'g>> {
+    let height = x.ndim() - 2;
+    for side in 0..2 {
+        let setting = |name| Ok(c.ints(name)?.into_iter().cycle().nth(side).unwrap_or(1) as usize);
+        let dilation = setting("dilation")?;
+        x = x.pad(height + side, setting("padding")?, setting("padding")?, 0);
+        x = x.unfold(height + side, dilation * (setting("kernel_size")? - 1) + 1, setting("stride")?);
+        x = x.slice_step(-1, .., dilation);
+    }
+    let x = x.permute(Vec::from_iter((0..height).chain([height + 2, height + 3, height, height + 1]))).flatten(-2);
+    let dims = x.dims()?;
+    x.reshape_to(&[&dims[..height - 1], &[dims[height - 1] * dims[height] * dims[height + 1], x.size(-1)]].concat())
 }
