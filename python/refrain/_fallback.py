@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ._memory import row_major, storage_at, tensor_on
+from ._memory import memory_shape, row_major, storage_at, tensor_on
 from ._program import DTYPES, stored_type
 from ._recorder import Recorder
 from ._signatures import Shape, Signature, call_by_names
@@ -29,6 +29,7 @@ class Kernel:
     def __init__(
         self, name: str, compute: Callable[[list[Tensor]], Sequence[Tensor]], inputs: list[Shape], outputs: list[Shape]
     ) -> None:
+        self.op = name
         self.name = f"PyTorch's {name}"
         self.compute = compute
         self.input_shapes = inputs
@@ -135,7 +136,7 @@ def record_op(
     written: list[View | None],
     device: torch.device,
 ) -> None:
-    if op.is_random:
+    if op.is_random and named.get("dropout_p") != 0:
         return recorder.refuse(str(func), "draws random numbers that Refrain lacks; draw them outside, as an argument")
     if op.name.startswith(("c10d", "_c10d")) or not any(written) or torch.Tag.data_dependent_output in func.tags:
         return recorder.refuse(str(func), "does more than compute tensors; call it outside the function")
@@ -148,14 +149,16 @@ def record_op(
         return [hollow(item) for item in value] if type(value) is list else value
 
     pattern = {key: hollow(value) for key, value in named.items()}
+    strides = [view.strides if memory_shape(view.shape, view.strides) else row_major(view.shape) for view in operands]
     is_wanted = [view is not None for view in written]
 
     def compute(inputs: list[Tensor]) -> list[Tensor]:
-        remaining = iter(inputs)
+        remaining = zip(inputs, strides, strict=True)
 
         def filled(key: str, value: Any) -> Any:
             if value is Tensor:
-                tensor = next(remaining).conj() if key in conjugated else next(remaining)
+                tensor = _in_layout(*next(remaining))
+                tensor = tensor.conj() if key in conjugated else tensor
                 return tensor.clone() if key in op.written else tensor
             return [filled(key, item) for item in value] if type(value) is list else value
 
@@ -164,8 +167,13 @@ def record_op(
         results += flat_tensors([given[key] for key in op.written if key not in op.returns])
         return [result for result, wanted in zip(results, is_wanted, strict=True) if wanted and result is not None]
 
-    identity = (func, repr(pattern), frozenset(conjugated))
+    identity = (func, repr(pattern), frozenset(conjugated), *strides)
     record(recorder, str(func), identity, compute, operands, [view for view in written if view is not None], device)
+
+
+def _in_layout(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Some kernels insist on a layout, as `_scaled_mm` does on a column-major operand."""
+    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
 
 
 def flat_tensors(results: Any) -> list[Tensor | None]:

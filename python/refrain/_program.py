@@ -11,7 +11,9 @@ import torch
 from . import _native
 from ._engines import engine_for
 from ._errors import CaptureError
+from ._labels import label_of
 from ._memory import memory_shape, span
+from ._small_integers import widened
 from ._tape import HOST, Buffer, Call, Place, View
 
 DTYPES = {
@@ -72,6 +74,7 @@ class Program:
     regions: list[Region] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.calls = widened(self.calls)
         views = dict.fromkeys(view for call in self.calls for view in (*call.operands(), *call.results) if view)
         views.update(dict.fromkeys(view for _, view, _ in self.results))
         self.device = _device_of({view.buffer.device for view in views})
@@ -130,6 +133,7 @@ class Program:
         calls = [
             {
                 "op": call.op,
+                "label": label_of(call),
                 "args": {name: self._argument(value) for name, value in call.args.items()},
                 "results": [view and self._numbers[view] for view in call.results],
                 "place": places.setdefault(call.place, len(places)),

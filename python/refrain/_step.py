@@ -14,12 +14,14 @@ from . import _inspection
 from ._arguments import Lessons
 from ._assembly import Assembly
 from ._changes import Watched
+from ._check import Verdict, check
 from ._engines import LOCK, sync
 from ._errors import CaptureError, LaunchError, RecordingWarning, Restart, user_line
 from ._graph import MISS, Graph, Interrupted
 from ._recorder import active
 from ._recording import Recording, argument_names
 from ._trees import flatten
+from ._trial import Trial
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -202,12 +204,12 @@ class Step(Generic[P, R]):
     def profile(self, path: str | os.PathLike[str], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Like `dump`, with the time of each launch for these arguments. It trains a copy, and changes nothing."""
         with LOCK:
-            _inspection.profile(self.__wrapped__, self._lessons, args, kwargs, path, self._title)
+            _inspection.profile(Trial(self.__wrapped__, self._lessons, args, kwargs), path, self._title)
 
-    def check(self, *args: P.args, **kwargs: P.kwargs) -> "_inspection.Verdict":
+    def check(self, *args: P.args, **kwargs: P.kwargs) -> Verdict:
         """Compares one call with the plain function, and names the first op that differs. It changes nothing."""
         with LOCK:
-            return _inspection.check(self.__wrapped__, self._lessons, args, kwargs)
+            return check(Trial(self.__wrapped__, self._lessons, args, kwargs), Step)
 
     def _repr_html_(self) -> str | None:
         return None if self._last is None else _inspection.inline_viewer(self._last, self._title)

@@ -59,6 +59,8 @@ class Place(NamedTuple):
     is_backward: bool
     round: int
     tf32: bool
+    # In the backward pass, the name of autograd's node. Only `_labels.py` reads it.
+    node: str = ""
 
 
 @dataclass(slots=True)
@@ -68,7 +70,6 @@ class Call:
     args: dict[str, Any]
     results: Sequence[View | None]
     place: Place
-    # PyTorch's own op, for `Step.check`.
     func: Any = None
 
     def operands(self) -> Iterator[View]:
@@ -99,8 +100,7 @@ class Tape:
 
     def view_of(self, tensor: Tensor) -> View:
         if tensor.layout is not torch.strided:
-            advice = "keep its indices and values as dense tensors, and use `index_add`"
-            raise refusal(f"a tensor of layout {tensor.layout} cannot be captured; {advice}")
+            raise layout_refusal(tensor)
         buffer = self.buffers.get(storage_id(tensor)) or self._adopt(tensor)
         return View(buffer, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
@@ -151,6 +151,12 @@ class Tape:
                 needed.update(operand.buffer for operand in call.operands())
                 calls.append(call)
         return calls[::-1]
+
+
+def layout_refusal(tensor: Tensor) -> Exception:
+    advice = "keep its indices and values as dense tensors, and use `index_add`"
+    use = "only as a matrix that multiplies a dense one, and needs no gradient"
+    return refusal(f"a tensor of layout {tensor.layout} can be captured {use}; {advice}")
 
 
 def temporary(dtype: torch.dtype, shape: Sequence[int] = (), device: torch.device = HOST) -> View:

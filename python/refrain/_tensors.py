@@ -74,7 +74,10 @@ class UserTensors:
 
     def _restore_gradient(self, parameter: Tensor) -> None:
         before = self.gradients[id(parameter)]
-        parameter.grad = before.tensor if isinstance(before, GradientMemory) else before
+        gradient = before.tensor if isinstance(before, GradientMemory) else before
+        # Even `None` would give the tensor autograd's metadata, and so fail the guards of other graphs.
+        if parameter.grad is not gradient:
+            parameter.grad = gradient
 
     def finish(self, guards: Guards, name_of: Any) -> list[Use]:
         """Turns new gradients and new `.data` into writes to fixed memory, and takes them off the tensors."""

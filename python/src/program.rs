@@ -7,10 +7,10 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use refrain::for_python::{Lowered, add_to_capture, host_tensor, port_addresses};
 use refrain::inspect::{Dump, Feeds, Format, Profiler, Stage};
-use refrain::{CustomOp, DType, Number};
+use refrain::{CustomOp, DType, Error, Number};
 
 use crate::capture_error;
-use crate::engine::Engine;
+use crate::engine::{Engine, LaunchError};
 
 /// One of PyTorch's kernels, as `refrain/_fallback.py` describes it.
 #[derive(FromPyObject)]
@@ -42,9 +42,7 @@ fn format_of(extension: &str) -> PyResult<Format> {
         ".dot" => Ok(Format::Dot),
         ".json" => Ok(Format::Json),
         ".html" => Ok(Format::Html),
-        _ => Err(PyValueError::new_err(format!(
-            "the extension is {extension:?}, and has to be .html, .txt, .json or .dot"
-        ))),
+        _ => Err(PyValueError::new_err(extension.to_owned())),
     }
 }
 
@@ -127,6 +125,13 @@ impl Program {
             let own = refrain::Engine::new(engine.inner.device().clone())?;
             Ok(Profiler::new().title(title).run(&own, graph, &feeds)?.render(format))
         };
-        py.detach(profile).map_err(capture_error)
+        py.detach(profile).map_err(|error| match error {
+            Error::Discarded { .. }
+            | Error::IndexOutOfRange { .. }
+            | Error::NotFinite { .. }
+            | Error::DivisionByZero { .. }
+            | Error::RequirementFailed { .. } => LaunchError::new_err(error.to_string()),
+            _ => capture_error(error),
+        })
     }
 }

@@ -101,7 +101,7 @@ impl<'g> Lowering<'g> {
     fn lower(&mut self, recorded: &'g RecordedCall) {
         let graph = self.graph;
         let place = &self.program.places[recorded.place];
-        let origin = self.program.origin(recorded.place, &recorded.op);
+        let origin = self.program.origin(recorded.place, &recorded.label);
         let precision = if place.tf32 { Precision::Tf32 } else { Precision::Strict };
         let lower = || {
             let results = self.results_of(recorded)?;

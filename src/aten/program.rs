@@ -90,6 +90,8 @@ pub(super) struct SourcePlace {
 pub(super) struct RecordedCall {
     /// ATen's name, without an overload or the `_` of an in-place op.
     pub op: String,
+    /// Its name in dumps and errors. In the backward pass, that of the op whose gradient it is part of.
+    pub label: String,
     /// By the names in the op's schema. `call.rs` reads them.
     pub args: Map<String, Json>,
     /// The view that each result is written to, if there is one.
@@ -106,14 +108,14 @@ fn dtype<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DType, D::Error> 
 }
 
 impl Program {
-    pub fn origin(&self, place: usize, op: &str) -> Origin {
+    pub fn origin(&self, place: usize, label: &str) -> Origin {
         let SourcePlace { file, line, module, is_backward, round, .. } = &self.places[place];
         let phase = match (is_backward, round) {
             (true, _) => Phase::Backward,
             (false, 0) => Phase::Forward,
             (false, _) => Phase::Recomputed,
         };
-        let call = Label::Shared(op.trim_start_matches('_').into());
+        let call = Label::Shared(label.into());
         Origin { call, scope: Arc::from(&**module), site: Site::new(Arc::from(&**file), *line), phase }
     }
 
