@@ -100,6 +100,7 @@ class Assembly:
 
     def _check_arguments(self) -> None:
         """Some tensors cannot be copied in, as only the finished recording shows."""
+        names = []
         for leaf, stand_in, name in self.arguments.tensors:
             tensor = self.recorder.leaves[leaf]
             if stand_in.is_leaf and stand_in.grad is not None and not tensor.is_leaf:
@@ -109,7 +110,9 @@ class Assembly:
             is_changed = buffer.leaf != leaf or Shape.of(stand_in)[1:] != (tuple(tensor.shape), dense_strides(tensor))
             has_gaps = buffer.writes > 0 and dense_strides(tensor) != tensor.stride()
             if is_changed or has_gaps or (tensor.requires_grad and id(tensor) in self.world.objects):
-                self._take_by_reference([name])
+                names.append(name)
+        if names:
+            self._take_by_reference(names)
 
     def _argument_effects(self) -> None:
         for leaf, stand_in, name in self.arguments.tensors:

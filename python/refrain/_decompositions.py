@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from . import _rare_ops
 from ._recorder import active
 from ._signatures import signature_of
 
@@ -16,7 +17,7 @@ aten = torch.ops.aten
 _OWN: dict[str, Callable[..., Any]] = {}
 
 
-def _decomposes(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def decomposes(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """The function gets the op and its arguments. It may return `NotImplemented`."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,11 +32,13 @@ def own(name: str) -> Callable[..., Any] | None:
 
 
 @functools.cache
-def pytorchs(func: OpOverload) -> Callable[..., Any] | None:
+def general(func: OpOverload) -> Callable[..., Any] | None:
     """A function that gives the op's results. For an in-place or `out=` form, it gives those of the plain one."""
     from torch._decomp import decomposition_table
 
     op = signature_of(func)
+    if op.name in _rare_ops.OPS and not op.written:
+        return _rare_ops.OPS[op.name]
     if op.name.startswith("prims."):
         return getattr(func, "impl_aten", None) or getattr(func, "prim_impl", None)
     if not op.written:
@@ -87,7 +90,7 @@ def _foreach(func: OpOverload, tensors: list[Tensor], *args: Any, **kwargs: Any)
     return None if op.written else results
 
 
-@_decomposes("_amp_foreach_non_finite_check_and_unscale")
+@decomposes("_amp_foreach_non_finite_check_and_unscale")
 def _unscale(_: OpOverload, gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     # The largest magnitude is NaN or infinite if any element is.
     norms = [torch.linalg.vector_norm(x, torch.inf).float() for x in gradients if x.numel()]
@@ -96,7 +99,7 @@ def _unscale(_: OpOverload, gradients: list[Tensor], found_inf: Tensor, inverse_
         gradient.mul_(inverse_scale.reshape(()))
 
 
-@_decomposes("_amp_update_scale")
+@decomposes("_amp_update_scale")
 def _update_scale(
     _: OpOverload, scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
 ) -> Tensor:
@@ -107,32 +110,32 @@ def _update_scale(
     return scale.copy_(torch.where(has_overflowed, scale * backoff, grown))
 
 
-@_decomposes("_assert_async")
+@decomposes("_assert_async")
 def _assert(_: OpOverload, condition: Tensor, message: str = "torch._assert_async has failed") -> None:
     require(condition, message)
 
 
-@_decomposes("_linalg_check_errors")
+@decomposes("_linalg_check_errors")
 def _check_info(_: OpOverload, info: Tensor, api_name: str, *, is_matrix: bool) -> None:
     require(info == 0, f"{api_name} has failed on its input")
 
 
-@_decomposes("equal")
+@decomposes("equal")
 def _equal(_: OpOverload, x: Tensor, other: Tensor) -> bool:
     return x.shape == other.shape and bool((x == other).all())
 
 
-@_decomposes("allclose")
+@decomposes("allclose")
 def _allclose(_: OpOverload, x: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> bool:
     return bool(torch.isclose(x, other, *args, **kwargs).all())
 
 
-@_decomposes("_pin_memory")
+@decomposes("_pin_memory")
 def _pin(_: OpOverload, x: Tensor, device: Any = None) -> Tensor:
     return x.clone()
 
 
-@_decomposes("repeat_interleave")
+@decomposes("repeat_interleave")
 def _repeat_interleave(_: OpOverload, repeats: Tensor, *, output_size: int | None = None) -> Any:
     if output_size is None:
         return NotImplemented
@@ -141,7 +144,7 @@ def _repeat_interleave(_: OpOverload, repeats: Tensor, *, output_size: int | Non
     return torch.searchsorted(repeats.cumsum(0), positions, right=True).to(repeats.dtype)
 
 
-@_decomposes("bincount")
+@decomposes("bincount")
 def _bincount(_: OpOverload, x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
     """With a `minlength`, that is the length. A value past it fails the launch, as an index out of range."""
     if minlength == 0:
@@ -151,7 +154,7 @@ def _bincount(_: OpOverload, x: Tensor, weights: Tensor | None = None, minlength
     return counts.new_zeros(minlength).index_add(0, x.long(), counts)
 
 
-@_decomposes("index_put", "_index_put_impl", "_unsafe_index_put")
+@decomposes("index_put", "_index_put_impl", "_unsafe_index_put")
 def put_under_mask(
     func: OpOverload, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False, *_: Any
 ) -> Any:
@@ -181,7 +184,7 @@ def put_under_mask(
     return x.copy_(result) if signature_of(func).written else result
 
 
-@_decomposes("random")
+@decomposes("random")
 def _random(func: OpOverload, x: Tensor, *args: Any, generator: torch.Generator | None = None) -> Tensor:
     low, high = ((0, None), (0, *args), args)[len(args)]
     if high is None and x.is_floating_point():
@@ -190,3 +193,10 @@ def _random(func: OpOverload, x: Tensor, *args: Any, generator: torch.Generator 
         high = 2 if x.dtype == torch.bool else min(torch.iinfo(x.dtype).max + 1, 2**63 - 1)
     drawn = torch.randint(low, high, x.shape, generator=generator, device=x.device)
     return x.copy_(drawn) if signature_of(func).written else drawn.to(x.dtype)
+
+
+@decomposes("masked_select")
+def _masked_select(_: OpOverload, x: Tensor, mask: Tensor, **out: Tensor) -> Any:
+    """Indexing can be captured if the mask is the same in every call."""
+    x, mask = torch.broadcast_tensors(x, mask)
+    return NotImplemented if out or mask.dtype != torch.bool else aten.index(x.flatten(), [mask.flatten()])

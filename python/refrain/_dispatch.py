@@ -14,7 +14,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import _decompositions, _fallback, _native, _whole_ops
+from . import _cells, _complex, _ctc, _decompositions, _fallback, _native, _sparse, _whole_ops  # noqa: F401
 from ._errors import refusal
 from ._memory import dense_strides, row_major, span
 from ._numbers import Live, Node
@@ -24,6 +24,7 @@ from ._random import RandomStreams
 from ._recorder import Recorder
 from ._selection import SHAPE_ADVICE
 from ._signatures import Shape, Signature, call_by_names, result_shapes, signature_of
+from ._small_integers import WIDER
 from ._tape import HOST, View
 
 _LOWERED = frozenset(_native.lowered_ops())
@@ -86,6 +87,8 @@ class Dispatcher(TorchDispatchMode):
         if op.is_composite:
             with self.resumed():
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if _sparse.is_involved(name, args):
+            return self._expand(func, _sparse.dispatch, (self.recorder, name, func, *args), kwargs)
         if op.is_view:
             return self._view(func, args, kwargs)
         if name.startswith("profiler."):
@@ -117,7 +120,9 @@ class Dispatcher(TorchDispatchMode):
         written = [None if tensor is None else self.tape.view_of(tensor) for tensor in targets]
         if name in _UNINITIALISED or (written and not any(view and 0 not in view.shape for view in written)):
             pass
-        elif any(view and view.dtype not in DTYPES for view in (*operands, *written)):
+        elif _complex.can_compute(name, targets):
+            self._expand(func, _complex.compute, (name, *targets), given)
+        elif any(view and view.dtype not in DTYPES and view.dtype not in WIDER for view in (*operands, *written)):
             self._fall_back(func, op, given, written, device)
         elif is_lowered:
             self._lower(func, op, named, written, device)
@@ -194,7 +199,7 @@ class Dispatcher(TorchDispatchMode):
 
     def _decompose(self, func: OpOverload, op: Signature, given: dict[str, Any], targets: list[Tensor | None]) -> bool:
         """Records the op as other ops, if PyTorch knows how, and copies their results to `targets`."""
-        function = None if func in self.decomposing else _decompositions.pytorchs(func)
+        function = None if func in self.decomposing else _decompositions.general(func)
         if function is None:
             return False
         arguments = func._schema.arguments
@@ -219,6 +224,10 @@ class Dispatcher(TorchDispatchMode):
 
     def _view(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         source = self.tape.view_of(args[0])
+        if func is torch.ops.aten.as_strided.default and len(args) > 3 and source.buffer.leaf is not None:
+            if self.recorder.leaves[source.buffer.leaf].storage_offset():
+                name = source.buffer.name
+                raise refusal(f"`as_strided` counts from the start of the storage under `{name}`; pass `{name}.clone()`")
         if func is not torch.ops.aten.view.dtype or args[1] == source.dtype:
             return func(*args, **kwargs)
         # The graph's values have one type each, so the same bits in another type are a copy.

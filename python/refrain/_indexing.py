@@ -96,7 +96,12 @@ def _setitem(recorder: Recorder, original: Any, x: Tensor, index: Any, value: An
             torch.where(mask.to(x.device).reshape(mask.shape + (1,) * (target.dim() - mask.dim())), rows, target)
         )
         return
-    if isinstance(value, Tensor) and value.requires_grad and len(parts) == 1 and _leading_mask(recorder, x, parts) is not None:
+    if (
+        isinstance(value, Tensor)
+        and value.requires_grad
+        and len(parts) == 1
+        and _leading_mask(recorder, x, parts) is not None
+    ):
         # Autograd has to see the masked form, since its own gradient of the values would be `gradient[mask]`.
         put_under_mask(torch.ops.aten.index_put_.default, x, list(parts), value)
         return
@@ -111,6 +116,23 @@ def _setitem(recorder: Recorder, original: Any, x: Tensor, index: Any, value: An
     target.index_copy_(axis, positions, values if is_slice else values.unsqueeze(axis))
 
 
+def _masked_select(recorder: Recorder, original: Any, input: Tensor, mask: Tensor, **out: Any) -> Any:
+    if out or not isinstance(input, Tensor) or not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        return original(input, mask, **out)
+    x, mask = torch.broadcast_tensors(input, mask)
+    return x.flatten()[mask.flatten()]
+
+
+def _tensor_split(recorder: Recorder, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch would read a tensor of positions straight from its memory."""
+    if len(args) > 1 and isinstance(args[1], Tensor):
+        args = (args[0], _plain(args[1].tolist()), *args[2:])
+    return original(*args, **kwargs)
+
+
 def patches() -> Iterator[Patch]:
     yield Tensor, "__getitem__", _getitem
     yield Tensor, "__setitem__", _setitem
+    for owner in (torch, Tensor):
+        yield owner, "masked_select", _masked_select
+        yield owner, "tensor_split", _tensor_split

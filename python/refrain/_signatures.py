@@ -10,11 +10,14 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-from ._tape import HOST, View
+from ._tape import HOST, View, layout_refusal
 
 _VIEWS_WITHOUT_A_MARK = frozenset("_unsafe_view unsafe_split unsafe_split_with_sizes set".split())
 # These read nothing of `self` but its type and shape.
-_OVERWRITING = frozenset("copy fill zero normal normal_functional log_normal uniform exponential geometric cauchy".split())
+_OVERWRITING = frozenset(
+    "copy fill zero normal normal_functional log_normal uniform exponential geometric cauchy".split()
+)
+_DYNAMIC_WITHOUT_A_TAG = frozenset(["_unique"])
 _MOST_SHAPES = 1 << 14
 
 
@@ -65,9 +68,10 @@ def signature_of(func: OpOverload) -> Signature:
         returns=tuple(map(argument_for, schema.returns)),
         is_view=namespace == "aten"
         and (func.is_view or torch.Tag.inplace_view in func.tags or name in _VIEWS_WITHOUT_A_MARK),
-        is_composite=has_kernel(DispatchKey.CompositeImplicitAutograd) and not has_kernel(DispatchKey.CPU),
+        is_composite=has_kernel(DispatchKey.CompositeImplicitAutograd)
+        and not (has_kernel(DispatchKey.CPU) or has_kernel(DispatchKey.CUDA)),
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
-        has_dynamic_shape=torch.Tag.dynamic_output_shape in func.tags,
+        has_dynamic_shape=torch.Tag.dynamic_output_shape in func.tags or name in _DYNAMIC_WITHOUT_A_TAG,
         ignores_self=name in _OVERWRITING or name.endswith("_like") or name.startswith("new_"),
     )
 
@@ -112,6 +116,8 @@ def call_by_names(func: Any, named: dict[str, Any]) -> Any:
 def _shapes(result: Any) -> Any:
     if isinstance(result, list | tuple):
         return [_shapes(item) for item in result]
+    if isinstance(result, Tensor) and result.layout is not torch.strided:
+        raise layout_refusal(result)
     return Shape.of(result) if isinstance(result, Tensor) else result
 
 
