@@ -13,10 +13,11 @@ from torch import Tensor
 from ._labels import forward_op_of, op_label
 from ._memory import storage_id
 from ._numbers import Live
-from ._observers import TOLERANCES, Differs, PlainObserver, RecordingObserver, distance, has_contents, norm
+from ._observers import Differs, PlainObserver, RecordingObserver
 from ._program import DTYPES
 from ._recorder import Recorder, active
 from ._recording import Recording, _without_fused_kernels
+from ._rounding import TOLERANCES, distance, has_contents, norm
 from ._tape import HOST, View
 from ._trees import MAX_DEPTH, is_container, is_input, is_value, mapped, split
 from ._trial import Trial, taken_back
@@ -79,8 +80,9 @@ def check(trial: Trial, step_type: type) -> Verdict:
         try:
             with contextlib.suppress(Differs), _plain_surroundings(recording, step_type), plain:
                 result = trial.function(*_own_containers(trial.args), **_own_containers(trial.kwargs))
-            if (difference := plain.first_difference()) is None:
+            if not plain.differences:
                 return _compare_outcomes(recording, outcome, result, plain)
+            difference = plain.differences[0]
             place = difference.op.place
             name = f"gradient of {forward_op_of(place.node)}" if place.node else op_label(difference.op.name)
             note = "" if difference.is_certain else "; the cause may be an op just before it, which has no counterpart"

@@ -1,15 +1,14 @@
 """Two dispatch modes that see the same function: one while it is recorded, and one while PyTorch runs it.
 
-The first notes each op with its results. The second finds the twin of each op among those, compares the two results, and
-then goes on with Refrain's. So rounding never adds up from op to op, and both runs have the same random numbers.
+The first notes each op with its results. The second finds the twin of each op among those, compares the two results,
+and then goes on with Refrain's. So rounding never adds up from op to op, and both runs have the same random numbers.
 
 Twins have the same line, name and shapes, and operands that come from twins. Some ops have none, since PyTorch splits
-attention, recurrent layers and masked selections in its own way. What those compute is compared at the next op that has.
+attention, recurrent layers and masked selections in its own way. Their work is compared at the next op that has one.
 """
 
 import collections
 import math
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,19 +17,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ._memory import storage_id
-from ._places import Places, allows_tf32
-from ._program import DTYPES
+from ._places import Places
 from ._recorder import Recorder
-from ._signatures import Signature, call_by_names, signature_of
+from ._rounding import comparable, error_of, has_contents, is_random, tensors_in, tolerance_of, written_names
+from ._signatures import Signature, signature_of
 from ._tape import HOST, Place, View, temporary
-
-# How far a result may be from PyTorch's, relative to its norm.
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 2e-2}
-_TF32_TOLERANCE = 4e-3
-_PRODUCTS = re.compile("mm|mv|conv|attention")
 
 
 @dataclass(eq=False)
@@ -54,25 +48,6 @@ class Difference(NamedTuple):
 
 class Differs(BaseException):
     """Ends the plain run at a certain difference."""
-
-
-def distance(found: Tensor, expected: Tensor) -> float:
-    """The norm of the difference. Equal infinities do not count, and neither do two NaNs."""
-    found, expected = found.to(HOST).double(), expected.to(HOST).double()
-    is_equal = (found == expected) | (found.isnan() & expected.isnan())
-    return float((found - expected).masked_fill(is_equal, 0).nan_to_num(math.inf, math.inf, math.inf).norm())
-
-
-def norm(tensor: Tensor) -> float:
-    return float(tensor.to(HOST).double().nan_to_num(0, 0, 0).norm())
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.layout is torch.strided and x.numel() > 0]
-
-
-def _is_random(op: Signature, given: dict[str, Any]) -> bool:
-    return op.is_random and not any(given.get(name) == 0 for name in ("dropout", "dropout_p"))
 
 
 class _Observer(TorchDispatchMode):
@@ -114,21 +89,11 @@ class _Observer(TorchDispatchMode):
         self.sources[storage_id(copy)] = self.source_of(original)
 
     def note_writes(self, op: Signature, given: dict[str, Any], result: Any, source: Any) -> list[Tensor]:
-        written = _tensors([result, [given[name] for name in op.written]])
+        written = tensors_in([result, [given[name] for name in written_names(op, given)]])
         for tensor in written:
             self._pinned.append(StorageWeakRef(tensor.untyped_storage()))
             self.sources[storage_id(tensor)] = source
         return written
-
-    @staticmethod
-    def comparable(op: Signature, given: dict[str, Any], place: Place, result: Any) -> tuple[Any, list[Tensor]]:
-        """The key of an op, and its results without those that only a particular kernel needs for its gradient."""
-        results = _tensors(result)
-        results = results if place.is_backward or _is_random(op, given) else results[:1]
-        if "empty" in op.name or "resize" in op.name or any(x.dtype not in DTYPES or x.is_meta for x in results):
-            results = []
-        shapes = [(x.dtype, x.shape) for x in results] + [x.shape for x in _tensors(given) if x.dim() > 0]
-        return (place.file, place.line, op.name, *shapes), results
 
 
 class RecordingObserver(_Observer):
@@ -154,14 +119,14 @@ class RecordingObserver(_Observer):
         if recorder.is_paused:
             return run()
         with recorder.paused():
-            pairs = [(tensor, self.source_of(tensor)) for tensor in _tensors(given)]
+            pairs = [(tensor, self.source_of(tensor)) for tensor in tensors_in(given)]
             # A live number is a tensor in this run alone.
             sources = [source for tensor, source in pairs if source is not None or tensor.dim() > 0]
             observed = Observed(len(recorder.tape.calls), op.name, recorder.places.here(), sources, [])
         result = run()
         with recorder.paused():
             self.note_writes(op, given, result, observed)
-            key, results = self.comparable(op, given, place, result)
+            key, results = comparable(op, given, place, result)
             observed.results = [self.snapshot(recorder.tape.view_of(tensor)) for tensor in results]
         if results:
             self.by_key[key].append(observed)
@@ -185,7 +150,9 @@ class PlainObserver(_Observer):
         self.compared = 0
         # The number of the last twin. Only a certain pair may come out of order.
         self.position = -1
+        # An uncertain pair may be no twins at all. It is dropped if its op, or one that uses its result, agrees later.
         self.differences: list[Difference] = []
+        self.suspects: dict[Any, frozenset[Observed]] = {}
 
     def save(self, storage: UntypedStorage) -> None:
         if storage._cdata not in self.saved and storage._cdata not in self.sources and storage.device.type != "meta":
@@ -202,36 +169,43 @@ class PlainObserver(_Observer):
     def note_copy(self, original: Tensor, copy: Tensor) -> None:
         super().note_copy(original, copy)
         self.drift[storage_id(copy)] = self.drift.get(storage_id(original), 0.0)
+        self.suspects[storage_id(copy)] = self.suspects.get(storage_id(original), frozenset())
 
     def _shared(self, sources: list[Any]) -> list[Any]:
         """Those that both runs have."""
         return [each for each in sources if (each.has_twin if type(each) is Observed else each in self.external)]
 
     def observe(self, func: Any, op: Signature, given: dict[str, Any], place: Place, run: Callable[[], Any]) -> Any:
-        operands = _tensors(given)
+        operands = tensors_in(given)
         for tensor in operands:
             self.save(tensor.untyped_storage())
         ids = list(map(storage_id, operands))
         sources = self._shared(list(map(self.source_of, operands)))
         drift = max((self.drift.get(key, 0.0) for key in ids), default=0.0)
-        before = given | {name: tree_map_only(Tensor, Tensor.clone, given[name]) for name in op.written}
+        before = given | {name: tree_map_only(Tensor, Tensor.clone, given[name]) for name in written_names(op, given)}
         result = run()
 
-        key, results = self.comparable(op, given, place, result)
-        tolerance = math.inf if _is_random(op, given) else max(drift, _tolerance(op, operands + _tensors(result)))
+        key, results = comparable(op, given, place, result)
+        tolerance = math.inf if is_random(op, given) else max(drift, tolerance_of(op, operands + tensors_in(result)))
+        suspects = frozenset().union(*(self.suspects.get(each, ()) for each in ids))
         twin = self._candidate(key, sources)
-        if twin is not None and (error := _error(func, before, results, twin.values, tolerance)):
+        if twin is not None and (error := error_of(func, before, place, results, twin.values, tolerance)):
             self.differences.append(Difference(twin, error, self._is_certain(twin)))
             if self._is_certain(twin):
                 raise Differs
+            suspects |= {twin}
             twin = None
+        elif twin is not None and tolerance < math.inf:
+            self.compared += 1
+            self.differences = [each for each in self.differences if each.op not in suspects | {twin}]
+            suspects = frozenset()
         written = self.note_writes(op, given, result, twin)
         # Python's numbers come from the ops that give no tensor.
         for each in map(storage_id, written) if written else [float]:
             self.drift[each] = max(self.drift.get(each, 0.0), tolerance if twin is None else drift)
+            self.suspects[each] = suspects
         if twin is not None:
             self.by_key[key].remove(twin)
-            self.compared += tolerance < math.inf
             self._go_on_with(twin, results)
         return result
 
@@ -251,40 +225,3 @@ class PlainObserver(_Observer):
         self.position = twin.number
         twin.has_twin = True
         twin.values = []
-
-    def first_difference(self) -> Difference | None:
-        """An uncertain pair does not count if the recorded op has found its real twin later."""
-        return next((each for each in self.differences if not each.op.has_twin), None)
-
-
-def _tolerance(op: Signature, tensors: list[Tensor]) -> float:
-    is_tf32 = _PRODUCTS.search(op.name) and any(x.is_cuda for x in tensors) and allows_tf32(op.name)
-    return max([_TF32_TOLERANCE if is_tf32 else 0.0, *(TOLERANCES.get(x.dtype, 0.0) for x in tensors)])
-
-
-def _error(func: Any, given: dict[str, Any], results: list[Tensor], values: list[Tensor], tolerance: float) -> float:
-    """The relative error of the first of `values` that rounding does not explain, or 0."""
-    for number, (result, value) in enumerate(zip(results, values, strict=True)):
-        excess = distance(value, result) - tolerance * norm(result) if tolerance < math.inf else 0.0
-        if excess > 0 and not (tolerance > 0 and excess <= _sensitivity(func, given, tolerance, number, result)):
-            return distance(value, result) / (norm(result) or 1.0)
-    return 0.0
-
-
-def has_contents(storage: UntypedStorage, contents: UntypedStorage) -> bool:
-    now, then = (torch.empty(0, dtype=torch.uint8, device=x.device).set_(x).to(HOST) for x in (storage, contents))
-    return torch.equal(now, then)
-
-
-def _sensitivity(func: Any, given: dict[str, Any], tolerance: float, number: int, result: Tensor) -> float:
-    """How far a result moves when the operands move by `tolerance`. Where terms cancel, that is far beyond its norm."""
-    generator = torch.Generator().manual_seed(0)
-
-    def moved(x: Tensor) -> Tensor:
-        if not x.is_floating_point() or x.layout is not torch.strided:
-            return x.clone()
-        noise = torch.randn(x.shape, dtype=torch.float64, generator=generator, device=HOST)
-        return torch.empty_like(x).copy_(x * (1 + tolerance * noise).to(x.device))
-
-    others = (_tensors(call_by_names(func, tree_map_only(Tensor, moved, given)))[number] for _ in range(4))
-    return max(distance(other.where(other.isfinite(), result), result) for other in others)

@@ -46,7 +46,8 @@ class Places:
             place = Place(frame.f_code.co_filename, frame.f_lineno or 0, module, False, 0, False)
         # Autograd has made the op's node just before the op runs.
         self._forward.setdefault(_C._autograd._get_sequence_nr() - 1, place)
-        return Place(*place[:3], is_backward, self._rounds if is_recomputed else 0, tf32, node.name() if is_backward else "")
+        name = node.name() if is_backward else ""
+        return Place(*place[:3], is_backward, self._rounds if is_recomputed else 0, tf32, name)
 
 
 def allows_tf32(op: str) -> bool:

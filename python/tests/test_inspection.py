@@ -156,7 +156,7 @@ def test_a_modules_name_stays_text(trained, tmp_path):
     page = dumped(trainer.step, tmp_path / "plan.html")
     assert Page(page).tags == Page(dumped(trained.step, tmp_path / "usual.html")).tags
     assert len(Page(trainer.step._repr_html_()).tags) == 1
-    assert any(HOSTILE in "".join(node["scope"]) for node in report_in(page)["nodes"])
+    assert any(HOSTILE in "/".join(node["scope"]) for node in report_in(page)["nodes"])
     assert not any("alert" in kernel["source"] for kernel in report_in(page)["kernels"])
     outside_strings = re.sub(r'"(\\.|[^"\\])*"', "", dumped(trainer.step, tmp_path / "plan.dot"))
     assert "alert" not in outside_strings

@@ -225,8 +225,8 @@ impl UserCall {
 fn scope(origin: &Origin) -> Vec<String> {
     const MAX_DEPTH: usize = 16;
     // PyTorch joins the names of modules by dots.
-    let separator = if origin.site.file().ends_with(".py") { '.' } else { '/' };
-    origin.scope.splitn(MAX_DEPTH, separator).filter(|part| !part.is_empty()).map(str::to_owned).collect()
+    let separators: &[char] = if origin.site.file().ends_with(".py") { &['/', '.'] } else { &['/'] };
+    origin.scope.splitn(MAX_DEPTH, separators).filter(|part| !part.is_empty()).map(str::to_owned).collect()
 }
 
 fn pass(origin: &Origin) -> &'static str {
