@@ -46,8 +46,7 @@ class Watched:
             if not slot.is_live:
                 slot.guard(guards)
         for state in world.opaque:
-            if state.is_guarded:
-                guards.add_call(state.is_unchanged, (), True)
+            state.guard(guards)
 
     def drop_unguarded(self) -> None:
         for slot in self.world.slots():

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ._launcher import Undo
-from ._memory import guard_layout, guard_references, memory_shape, storage_users, swap_memory, tensor_on
+from ._memory import guard_field, guard_layout, guard_references, memory_shape, storage_users, swap_memory, tensor_on
 from ._native import Guards
 from ._signatures import Shape
 
@@ -136,10 +136,7 @@ class Gradients:
         for use in self.uses:
             if use.memory is not None and use.is_replaced:
                 guard_references(self.unchanged, use.memory.tensor)
-            if use.memory is None or not use.was_present:
-                self.unchanged.add_attribute(use.parameter, "grad", None)
-            else:
-                self.unchanged.add_unowned_attribute(use.parameter, "grad", id(use.memory.tensor))
+            guard_field(self.unchanged, use.parameter, "grad")
             if use.memory is not None:
                 guard_layout(self.unchanged, use.memory.tensor)
         # Python's own counts are read last, when no variable here refers to a gradient.

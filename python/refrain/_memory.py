@@ -6,7 +6,8 @@ The positions are found on a sample tensor at import, which fails if they are no
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from . import _native
 
 _C: Any = torch._C
 _WORD = 8
-# Both objects start with a pointer to their virtual functions, and their reference counts.
+# Both objects start with a pointer to their virtual functions, and their reference counts. A Python object has as many
+# words in front of its pointer to the `TensorImpl`.
 _COUNTS = 1
 _FIRST_FIELD = 2
 # A `StorageImpl` goes on with four words of `DataPtr`, its size and its flags.
@@ -42,13 +44,53 @@ def _calibrate() -> tuple[int, int]:
     return last + 1 - _FIRST_FIELD, 8 if storage_words[8] else 9
 
 
+def _changed_word(address: int, count: int, change: Callable[[], object]) -> int:
+    """The offset in bytes of the first word that `change` writes."""
+    before = list(_words(address, count))
+    change()
+    return next(_WORD * position for position, word in enumerate(_words(address, count)) if word != before[position])
+
+
+def _calibrate_fields() -> tuple[int, dict[str, int], dict[str, int]]:
+    """Offsets: of the `AutogradMeta` in a `TensorImpl`, of some fields in that, and of others in the Python object."""
+    sample = torch.empty(1, device="cpu")
+    meta = _changed_word(sample._cdata, _FIRST_FIELD + _TENSOR_WORDS, sample.requires_grad_)
+
+    def offsets(address: int, count: int, **values: Any) -> dict[str, int]:
+        return {name: _changed_word(address, count, partial(setattr, sample, name, values[name])) for name in values}
+
+    in_object = offsets(id(sample), 5, _backward_hooks={}, _post_accumulate_grad_hooks={})
+    in_meta = offsets(_words(sample._cdata + meta, 1)[0], 20, grad=torch.empty(1, device="cpu"), requires_grad=False)
+    return meta, in_meta, in_object
+
+
 _TENSOR_WORDS, _ALLOCATOR = _calibrate()
+with torch.inference_mode(False):
+    _AUTOGRAD_META, _META_FIELDS, _OBJECT_FIELDS = _calibrate_fields()
 
 
 def guard_layout(guards: _native.Guards, tensor: Tensor) -> None:
     """Guards a tensor's memory, type, sizes and strides. The caller keeps the tensor and its storage alive."""
+    _guard_identity(guards, tensor)
     guards.add_words(tensor._cdata + _FIRST_FIELD * _WORD, _TENSOR_WORDS)
     guards.add_words(storage_id(tensor) + _FIRST_FIELD * _WORD, 1)
+
+
+def _guard_identity(guards: _native.Guards, tensor: Tensor) -> None:
+    """`torch.utils.swap_tensors` gives a Python object another `TensorImpl`, and the old one may then be freed."""
+    guards.add_words(id(tensor) + _FIRST_FIELD * _WORD, 1)
+
+
+def guard_field(guards: _native.Guards, tensor: Tensor, name: str) -> bool:
+    """Guards an attribute of a tensor as it is now, if it is one whose place is known. The caller keeps both alive."""
+    if name in _OBJECT_FIELDS:
+        guards.add_words(id(tensor) + _OBJECT_FIELDS[name], 1)
+    elif name in _META_FIELDS:
+        _guard_identity(guards, tensor)
+        guards.add_words(tensor._cdata + _AUTOGRAD_META, 1)
+        if meta := _words(tensor._cdata + _AUTOGRAD_META, 1)[0]:
+            guards.add_words(meta + _META_FIELDS[name], 1)
+    return name in _OBJECT_FIELDS or name in _META_FIELDS
 
 
 def guard_references(guards: _native.Guards, tensor: Tensor) -> None:

@@ -2,11 +2,15 @@
 
 import collections
 import functools
+import gc
 import operator
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
+from ._memory import guard_field
 from ._native import Guards
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
@@ -52,7 +56,7 @@ class Slot:
         return functools.partial(operator.getitem, self.owner, self.key)
 
     def guard(self, guards: Guards) -> None:
-        guards.add_call(dict.get, (self.owner, self.key, ABSENT), self.old)
+        guards.add_item(self.owner, self.key, self.old, ABSENT)
 
     def differs_from(self, value: Any) -> bool:
         now = self.get()
@@ -81,7 +85,10 @@ class Attribute(Slot):
 
     def guard(self, guards: Guards) -> None:
         if isinstance(self.owner, type):
-            guards.add_call(vars(self.owner).get, (self.key, ABSENT), self.old)
+            # `vars` gives only a proxy of the dict.
+            guards.add_item(gc.get_referents(vars(self.owner))[0], self.key, self.old, ABSENT)
+        elif isinstance(self.owner, Tensor) and self.get() is self.old and guard_field(guards, self.owner, self.key):
+            pass
         elif self.old is ABSENT:
             guards.add_call(self.get, (), ABSENT)
         else:
@@ -138,6 +145,13 @@ class Opaque:
         self.put = put
         self.is_guarded = is_guarded
         self.old = take()
+
+    def guard(self, guards: Guards) -> None:
+        # Each of PyTorch's modules has an empty set.
+        if isinstance(self.take, functools.partial) and self.take.func is list and not self.old:
+            guards.add_empty(*self.take.args)
+        elif self.is_guarded:
+            guards.add_call(self.is_unchanged, (), True)
 
     def is_unchanged(self) -> bool:
         now = self.take()

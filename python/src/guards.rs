@@ -1,31 +1,46 @@
 //! The checks that the Python objects which a recording has read are as they were. They run before every launch, on tens of
-//! thousands of values for a large model, so most compare one pointer.
+//! thousands of values for a large model, so most compare one pointer, and a dict is compared only after a change.
 
+use std::collections::HashMap;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, ffi};
 
-/// A key or an index, with the value that it has to have, if any.
+use crate::dict_watcher;
+
+/// A key, with the value that it has to have, if any.
 type Entry = (Py<PyAny>, Option<Py<PyAny>>);
+
+struct DictGuard {
+    dict: Py<PyDict>,
+    /// All of its entries in order, if its keys are guarded.
+    entries: Option<Vec<Entry>>,
+    /// Single keys. Here, one with no value has to be absent.
+    items: Vec<Entry>,
+}
 
 #[pyclass(module = "refrain._native")]
 #[derive(Default)]
 pub struct Guards {
-    empty_dicts: Vec<Py<PyDict>>,
-    /// Each dict and list has this many of `entries`, in order.
-    dicts: Vec<(Py<PyDict>, usize)>,
+    dicts: Vec<DictGuard>,
+    /// The number of each of those, by its address.
+    dict_numbers: HashMap<usize, usize>,
+    /// One more than the position in the watcher's log at which all dicts have last held, or 0.
+    dicts_held_at: AtomicU64,
+    /// Collections that have to be empty.
+    empty: Vec<Py<PyAny>>,
+    /// Each list has this many of `list_entries`, in order.
     lists: Vec<(Py<PyList>, usize)>,
-    dict_entries: Vec<Entry>,
     list_entries: Vec<Option<Py<PyAny>>>,
     /// An object, a name, and a value.
     attributes: Vec<[Py<PyAny>; 3]>,
-    /// The same, with the address of a value that the guard must not refer to.
-    unowned_attributes: Vec<([Py<PyAny>; 2], usize)>,
     /// A function, its arguments, and its result.
     calls: Vec<(Py<PyAny>, Py<PyTuple>, Py<PyAny>)>,
-    /// Each address has this many of `words`, in order.
+    /// Each address has this many of `words`, in order. A span may be readable only if those before it hold.
     spans: Vec<(usize, usize)>,
     words: Vec<u64>,
 }
@@ -73,13 +88,20 @@ impl Guards {
         gives(Ok(found), &expected)
     }
 
-    fn add_dict(&mut self, dict: Py<PyDict>, keys: Vec<Py<PyAny>>, values: Vec<Py<PyAny>>, any: Py<PyAny>) {
-        if keys.is_empty() {
-            return self.empty_dicts.push(dict);
-        }
-        self.dicts.push((dict, keys.len()));
-        self.dict_entries
-            .extend(keys.into_iter().zip(values).map(|(key, value)| (key, (!value.is(&any)).then_some(value))));
+    fn add_dict(&mut self, dict: Bound<'_, PyDict>, keys: Vec<Py<PyAny>>, values: Vec<Py<PyAny>>, any: Py<PyAny>) {
+        let entries = keys.into_iter().zip(values).map(|(key, value)| (key, (!value.is(&any)).then_some(value)));
+        let guard = self.guard_of(dict);
+        // An earlier guard on the whole dict still has to hold.
+        let earlier = guard.entries.replace(entries.collect()).into_iter().flatten();
+        guard.items.extend(earlier.filter(|(_, value)| value.is_some()));
+    }
+
+    fn add_item(&mut self, dict: Bound<'_, PyDict>, key: Py<PyAny>, value: Py<PyAny>, absent: Py<PyAny>) {
+        self.guard_of(dict).items.push((key, (!value.is(&absent)).then_some(value)));
+    }
+
+    fn add_empty(&mut self, collection: Py<PyAny>) {
+        self.empty.push(collection);
     }
 
     fn add_list(&mut self, list: Py<PyList>, values: Vec<Py<PyAny>>, any: Py<PyAny>) {
@@ -89,10 +111,6 @@ impl Guards {
 
     fn add_attribute(&mut self, object: Py<PyAny>, name: Py<PyAny>, value: Py<PyAny>) {
         self.attributes.push([object, name, value]);
-    }
-
-    fn add_unowned_attribute(&mut self, object: Py<PyAny>, name: Py<PyAny>, value_id: usize) {
-        self.unowned_attributes.push(([object, name], value_id));
     }
 
     fn add_call(&mut self, function: Py<PyAny>, args: Py<PyTuple>, result: Py<PyAny>) {
@@ -106,27 +124,27 @@ impl Guards {
     }
 
     fn hold(&self, py: Python<'_>) -> bool {
-        self.empty_dicts.iter().all(|dict| dict.bind(py).is_empty())
-            && self.dicts_hold(py)
+        self.dicts_hold(py)
+            && self.empty.iter().all(|collection| collection.bind(py).is_empty().unwrap_or(false))
             && self.lists_hold(py)
             && self.attributes.iter().all(|[object, name, value]| gives(attribute(py, object, name), value))
-            && self.unowned_attributes.iter().all(|([object, name], id)| {
-                attribute(py, object, name).is_ok_and(|found| found.as_ptr() as usize == *id)
-            })
             && self.calls.iter().all(|(function, args, result)| gives(function.bind(py).call1(args.bind(py)), result))
             && self.words_hold()
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        self.empty_dicts.iter().chain(self.dicts.iter().map(|(dict, _)| dict)).try_for_each(|dict| visit.call(dict))?;
+        for DictGuard { dict, entries, items } in &self.dicts {
+            visit.call(dict)?;
+            let mut pairs = entries.iter().flatten().chain(items);
+            pairs.try_for_each(|(key, value)| visit.call(key).and_then(|()| visit.call(value)))?;
+        }
         self.lists.iter().try_for_each(|(list, _)| visit.call(list))?;
-        self.dict_entries.iter().try_for_each(|(key, value)| visit.call(key).and_then(|()| visit.call(value)))?;
         self.list_entries
             .iter()
             .flatten()
             .chain(self.attributes.iter().flatten())
+            .chain(&self.empty)
             .try_for_each(|each| visit.call(each))?;
-        self.unowned_attributes.iter().flat_map(|(pair, _)| pair).try_for_each(|each| visit.call(each))?;
         self.calls.iter().try_for_each(|(function, args, result)| {
             visit.call(function)?;
             visit.call(args)?;
@@ -139,21 +157,51 @@ impl Guards {
     }
 }
 
+impl DictGuard {
+    fn holds(&self, py: Python<'_>) -> bool {
+        let dict = self.dict.bind(py);
+        let mut position = 0;
+        let mut key = null_mut();
+        let mut value = null_mut();
+        // SAFETY: the thread is attached, and the dict keeps its key and value alive while they are compared.
+        let mut is_next = |(own_key, own_value): &Entry| unsafe {
+            ffi::PyDict_Next(dict.as_ptr(), &mut position, &mut key, &mut value) != 0
+                && matches(py, key, own_key)
+                && own_value.as_ref().is_none_or(|own| matches(py, value, own))
+        };
+        let has_item = |(key, expected): &Entry| match (dict.get_item(key), expected) {
+            (Ok(Some(found)), Some(expected)) => gives(Ok(found), expected),
+            (found, expected) => matches!(found, Ok(None)) && expected.is_none(),
+        };
+        self.entries.as_ref().is_none_or(|entries| entries.len() == dict.len() && entries.iter().all(&mut is_next))
+            && self.items.iter().all(has_item)
+    }
+}
+
 impl Guards {
+    fn guard_of(&mut self, dict: Bound<'_, PyDict>) -> &mut DictGuard {
+        *self.dicts_held_at.get_mut() = 0;
+        let number = *self.dict_numbers.entry(dict.as_ptr().addr()).or_insert_with(|| {
+            dict_watcher::watch(&dict);
+            self.dicts.push(DictGuard { dict: dict.unbind(), entries: None, items: Vec::new() });
+            self.dicts.len() - 1
+        });
+        &mut self.dicts[number]
+    }
+
     fn dicts_hold(&self, py: Python<'_>) -> bool {
-        let mut entries = self.dict_entries.iter();
-        self.dicts.iter().all(|(dict, len)| {
-            let mut position = 0;
-            let mut key = null_mut();
-            let mut value = null_mut();
-            dict.bind(py).len() == *len
-                // SAFETY: the thread is attached, and the dict keeps its key and value alive while they are compared.
-                && entries.by_ref().take(*len).all(|(own_key, own_value)| unsafe {
-                    ffi::PyDict_Next(dict.as_ptr(), &mut position, &mut key, &mut value) != 0
-                        && matches(py, key, own_key)
-                        && own_value.as_ref().is_none_or(|own| matches(py, value, own))
-                })
-        })
+        let (position, changed) = dict_watcher::changed_since(py, self.dicts_held_at.load(Relaxed).checked_sub(1));
+        let hold = match changed {
+            Some(changed) => changed
+                .iter()
+                .filter_map(|dict| self.dict_numbers.get(dict))
+                .all(|&number| self.dicts[number].holds(py)),
+            None => self.dicts.iter().all(|guard| guard.holds(py)),
+        };
+        if hold {
+            self.dicts_held_at.store(position + 1, Relaxed);
+        }
+        hold
     }
 
     fn lists_hold(&self, py: Python<'_>) -> bool {

@@ -4,6 +4,7 @@
 
 #[path = "../../src/bin/refrain/command.rs"]
 mod command;
+mod dict_watcher;
 mod engine;
 mod executable;
 mod guards;
