@@ -1,7 +1,7 @@
 //! The `commit` pass: groups the updates of variables, which are all made in place at the end of a launch.
 //!
 //! Updates that read each other's variables element by element, as a weight and its moments do, share a kernel, in which
-//! all loads come before all stores. Any other read of a changing variable would race with its update, so it is made
+//! all loads come before all stores. So do those that read one gradient, as a weight and a stored `.grad` do. Any other read of a changing variable would race with its update, so it is made
 //! earlier, into a snapshot. An update that replaces a slice of its variable writes only that, in a kernel of its own.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -46,30 +46,40 @@ pub(in crate::compile) fn group_updates(context: KernelContext<'_>) -> Commits {
     let table_operands = trace.writes.iter().flat_map(|write| [write.rows, write.values]);
     let mut snapshots: BTreeMap<_, _> = table_operands.map(|node| (node, Guard::new())).collect();
 
+    let mut first_readers = HashMap::new();
+    let mut siblings = Vec::new();
     for (update, (assignment, guard)) in updates.iter().enumerate() {
         let lanes = assignment.lanes(dag);
         let count = dag[assignment.node].count();
         for (node, index) in context.probe(*assignment, lanes, guard).loads {
-            let Op::Read(variable) = dag[node].op else { continue };
+            let is_at_own_position = dag[node].count() == count && index == own_position(lanes, count).0;
+            let Op::Read(variable) = dag[node].op else {
+                if count > 1 && dag[node].count() >= count && writes_all(update) {
+                    siblings.push([*first_readers.entry((node, index, count)).or_insert(update), update]);
+                }
+                continue;
+            };
             let Some(&writer) = update_of.get(&variable) else { continue };
             let reading = leaders[update];
             let writing = leaders[writer];
-            let is_elementwise = writes_all(update)
-                && writes_all(writer)
-                && dag[node].count() == count
-                && index == own_position(lanes, count).0;
+            let is_elementwise = writes_all(update) && writes_all(writer) && is_at_own_position;
             // Joining an update that happens more often would make this one lose its guard.
             let fits = groups[&writing].guard.starts_with(&groups[&reading].guard)
                 && groups[&reading].members.len() + groups[&writing].members.len() <= MAX_TOGETHER;
             if is_elementwise && reading != writing && fits {
-                let moved = groups.remove(&writing).unwrap_or_default().members;
-                moved.iter().for_each(|&member| leaders[member] = reading);
-                groups.entry(reading).or_default().members.extend(moved);
+                merge(&mut groups, &mut leaders, writing, reading);
             } else if !is_elementwise || reading != writing {
                 let smaller = if dag[node].count() <= count { node } else { assignment.node };
                 // Any update that reads the node will take it from the snapshot, so its guard is theirs too.
                 snapshots.entry(smaller).or_insert_with(|| guard.clone());
             }
+        }
+    }
+    for pair in siblings {
+        let [first, second] = pair.map(|update| leaders[update]);
+        let members = groups[&first].members.len() + groups[&second].members.len();
+        if first != second && groups[&first].guard == groups[&second].guard && members <= MAX_TOGETHER {
+            merge(&mut groups, &mut leaders, second, first);
         }
     }
 
@@ -80,6 +90,12 @@ pub(in crate::compile) fn group_updates(context: KernelContext<'_>) -> Commits {
     let mut commits = Commits { groups: groups.collect(), snapshots, reads: BTreeSet::new() };
     commits.find_reads(context);
     commits
+}
+
+fn merge(groups: &mut BTreeMap<usize, UpdateGroup>, leaders: &mut [usize], from: usize, into: usize) {
+    let moved = groups.remove(&from).unwrap_or_default().members;
+    moved.iter().for_each(|&member| leaders[member] = into);
+    groups.entry(into).or_default().members.extend(moved);
 }
 
 /// What an update stores, beneath up to `max_gates` gates. An update that a shut gate turns into "keep the old value" is

@@ -15,7 +15,7 @@ const MAX_SHARED_WORK: usize = 32;
 /// Bounds on one inlined expression. They keep kernels small, and recursion over them shallow.
 const LIMITS: ExprSize = ExprSize { work: 96, loads: 26, depth: 96, reshapes: 3 };
 
-/// The size of a node's expression, down to realized nodes. A shared operand counts once for each path.
+/// The size of a node's expression, down to realized nodes. A shared operand's work counts once for each path.
 #[derive(Clone, Copy, Default)]
 struct ExprSize {
     work: usize,
@@ -35,6 +35,9 @@ impl ExprSize {
 #[derive(Clone, Default)]
 struct Inlining {
     size: ExprSize,
+    /// The realized nodes and the rearranged values that it reads at its own position, with the loads of each. A kernel
+    /// computes each of them once, however many paths lead there.
+    sources: SmallVec<[(NodeId, usize); 4]>,
     /// Whether a view or a gather has moved its elements since the last reshape.
     rearranged: bool,
     /// Up to two of the realized nodes that it reads at full size, and not through a broadcast.
@@ -147,11 +150,15 @@ fn combine(dag: &Dag, id: NodeId, operands: &[NodeId], inlinings: &[Inlining], r
         if operands[..position].contains(&operand) {
             continue;
         }
-        let one_load = ExprSize { loads: 1, ..ExprSize::default() };
-        let load = Inlining { size: one_load, rearranged: false, full_reads: [operand][..].into() };
+        let load =
+            Inlining { sources: [(operand, 1)][..].into(), full_reads: [operand][..].into(), ..Inlining::default() };
         let part = if realized[operand.index()] { &load } else { &inlinings[operand.index()] };
         sum.size.work += part.size.work;
-        sum.size.loads += part.size.loads;
+        for source in &part.sources {
+            if !(dag[id].op.is_elementwise() && sum.sources.contains(source)) {
+                sum.sources.push(*source);
+            }
+        }
         sum.size.depth = sum.size.depth.max(part.size.depth + 1);
         sum.size.reshapes = sum.size.reshapes.max(part.size.reshapes);
         sum.rearranged |= part.rearranged;
@@ -160,6 +167,10 @@ fn combine(dag: &Dag, id: NodeId, operands: &[NodeId], inlinings: &[Inlining], r
                 sum.full_reads.push(*read);
             }
         }
+    }
+    sum.size.loads = sum.sources.iter().map(|(_, loads)| loads).sum();
+    if !dag[id].op.is_elementwise() {
+        sum.sources = SmallVec::from_iter((sum.size.loads > 0).then_some((id, sum.size.loads)));
     }
     match dag[id].op {
         Op::View(View::Reshape) => sum.size.reshapes += usize::from(std::mem::take(&mut sum.rearranged)),

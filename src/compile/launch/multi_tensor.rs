@@ -32,8 +32,13 @@ pub(in crate::compile) fn pack_casts(dag: &Dag, launches: Vec<Launch<Buffer>>) -
         matches!(&launch.work, Work::Fused(kernels) if kernels.as_single().is_some())
             && launch.guard.is_empty()
             && launch.round(dag) == Round::NONE
-            && launch.results.iter().all(|(result, _)| result.to == Destination::Realized && rounds_variable(result.node))
-            && launch.regions().all(|region| region.written || matches!(region.space, Buffer::Fixed(Space::Variable(_))))
+            && launch
+                .results
+                .iter()
+                .all(|(result, _)| result.to == Destination::Realized && rounds_variable(result.node))
+            && launch
+                .regions()
+                .all(|region| region.written || matches!(region.space, Buffer::Fixed(Space::Variable(_))))
     };
     let (casts, others): (Vec<_>, Vec<_>) = launches.into_iter().partition(is_cast);
     pack(casts).into_iter().chain(others).collect()

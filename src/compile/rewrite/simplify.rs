@@ -174,11 +174,13 @@ fn sum_of_one_hot(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId])
 
     let mut shape = dag[terms].shape.clone();
     shape[axis] = 1;
-    let [label, value] = [label, value].map(|x| rewriter.view(node, View::Slice { axis, start: 0, step: 1 }, &shape, x));
+    let [label, value] =
+        [label, value].map(|x| rewriter.view(node, View::Slice { axis, start: 0, step: 1 }, &shape, x));
     let value = casts.into_iter().rev().fold(value, |value, cast| rewriter.cast(node, rewriter.dag[cast].dtype, value));
     let [before_first, end, zero] = [(-1, DType::I64), (len as i64, DType::I64), (0, node.dtype)]
         .map(|(number, dtype)| rewriter.declare(node, Op::Literal(Value::Int(number).cast(dtype)), dtype, &shape, &[]));
-    let bounds = [[before_first, label], [label, end]].map(|pair| rewriter.apply(node, Op::Compare(Compare::Lt), &pair));
+    let bounds =
+        [[before_first, label], [label, end]].map(|pair| rewriter.apply(node, Op::Compare(Compare::Lt), &pair));
     let is_inside = rewriter.apply(node, Op::Binary(Binary::And), &bounds);
     // As in the sum, adding a zero turns -0 into 0.
     let value = rewriter.apply(node, Op::Binary(Binary::Add), &[value, zero]);
