@@ -1,33 +1,42 @@
 """Stand-ins for what may differ in each call: the arguments, and the values of the live slots."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
+from ._arrays import Array
+from ._decoys import Decoy, Labels, Log, Source, can_be_log
+from ._draws import Generator
+from ._errors import refusal
 from ._launcher import Undo
+from ._lessons import Real
 from ._memory import dense_strides
 from ._numbers import live
 from ._recorder import Recorder
 from ._slots import Path, Slot
-from ._trees import Parts, flatten, is_container, is_input, is_number, mapped, plain_number, split
-from ._world import World
+from ._states import is_generator, is_large_array
+from ._trees import (
+    Parts,
+    Same,
+    flatten,
+    is_array,
+    is_container,
+    is_input,
+    is_labels,
+    is_number,
+    is_value,
+    mapped,
+    plain_number,
+    split,
+    tensor_of,
+)
+from ._world import World, is_source
 
-
-@dataclass
-class Lessons:
-    """What earlier recordings of a function have shown."""
-
-    # Slots whose values change between calls, by identity, with their owners.
-    live_slots: dict[Any, Any] = field(default_factory=dict)
-    # The first value of each argument that is an int, or `None` once it has changed.
-    ints: dict[str, int | None] = field(default_factory=dict)
-    # Lines whose indices have to be fixed, since they take views that are written.
-    fixed_lines: set[Any] = field(default_factory=set)
-    # For the id of a module's globals: those, and the stand-ins for `float` and the like.
-    shadowed: dict[int, tuple[dict[str, Any], dict[str, Any]]] = field(default_factory=dict)
+_NUMPY_ADVICE = "do NumPy's part outside the function, or use a tensor"
 
 
 class SlotReader:
@@ -38,66 +47,120 @@ class SlotReader:
         self.keys: list[Any] = []
 
     def __call__(self, leaves: list[Any], undo: Undo) -> bool:
-        return [flatten(get(), leaves) for get in self.getters] == self.keys
+        return [flatten(get(), leaves, 1) for get in self.getters] == self.keys
+
+
+class Copy(NamedTuple):
+    """The function gets a copy of each container, with stand-ins in it. The parts are those before the call."""
+
+    leaf: int
+    name: str
+    copy: Any
+    parts: Parts
+    real_parts: Parts
 
 
 class Arguments:
-    """It adds leaves in the order of `flatten`. A tensor whose name is in `by_reference` is treated as the user's state."""
+    """It adds leaves in the order of `flatten`. What has its name in `by_reference` is treated as the user's state."""
 
     world: World
 
-    def __init__(self, recorder: Recorder, lessons: Lessons, by_reference: set[str]) -> None:
+    def __init__(self, recorder: Recorder, by_reference: set[str]) -> None:
         self.recorder = recorder
-        self.lessons = lessons
+        self.lessons = recorder.lessons
         self.by_reference = by_reference
         # Leaves that the recording holds for only as they are.
         self.fixed: list[tuple[int, Any]] = []
         self.tensors: list[tuple[int, Tensor, str]] = []
-        self.containers: list[tuple[int, Any, Parts]] = []
+        self.containers: list[Copy] = []
+        # The decoys that stand for leaves.
+        self.decoys: list[tuple[int, Decoy]] = []
+        self.has_arrays = False
 
-    def for_slot(self, slot: Slot) -> Any:
+    def for_slot(self, slot: Slot, has_hyperparameters: bool) -> Any:
+        """What the function finds in a slot. If that is not the real value, a reader takes the place of the guard."""
+        value, lessons = slot.old, self.lessons
+        may_be_live = has_hyperparameters or (bool(lessons.live_slots) and slot.route in lessons.live_slots)
+        if may_be_live and _can_vary(value):
+            return self.live_slot(slot)
+        if is_value(value) or isinstance(value, Tensor | torch.nn.Module | dict):
+            return value
+        decoy = self._decoy(slot)
+        if decoy is None:
+            return value
+        slot.is_live = True
+        self.decoys.append((len(self.recorder.leaves), decoy))
+        self.recorder.leaves.append(value)
+        self.recorder.readers.append(functools.partial(_read_object, slot.reader(), type(value), _identity(decoy)))
+        return decoy
+
+    def live_slot(self, slot: Slot) -> Any:
         readers = self.recorder.readers
         reader = readers[-1] if readers and isinstance(readers[-1], SlotReader) else SlotReader()
         if not reader.getters:
             readers.append(reader)
         reader.getters.append(slot.reader())
-        reader.keys.append(flatten(slot.old, []))
+        reader.keys.append(flatten(slot.old, [], 1))
+        slot.is_live = True
         return self.stand_in(slot.old, slot.path, ints_are_live=True)
 
-    def stand_in(self, value: Any, path: Path, ints_are_live: bool = False) -> Any:
-        leaves = self.recorder.leaves
+    def _decoy(self, slot: Slot) -> Decoy | None:
+        value, recorder = slot.old, self.recorder
+        if is_source(value):
+            return Source(recorder, value, self.world.text(slot.path))
+        is_log = can_be_log(value) and bool(self.lessons.logs) and slot.route in self.lessons.logs
+        if not (is_log or is_large_array(value) or is_generator(value)):
+            return None
+        name = self.world.text(slot.path)
+        if not self.recorder.may_use_decoy(name):
+            return None
+        if is_generator(value):
+            self.world.add(value, slot.path)
+            return Generator(self, value, name)
+        return (Log if is_log else Decoy)(recorder, value, name)
+
+    def stand_in(self, value: Any, path: Path, ints_are_live: bool = False, is_drawn: bool = False) -> Any:
         if is_number(value):
-            return self._number(plain_number(value), self.world.text(path), ints_are_live)
+            return self._number(value, self.world.text(path), ints_are_live or is_drawn)
         if is_input(value):
             return self._tensor(value, path)
-        if not is_container(value):
-            self.world.visit(value, path)
-            return value
-        leaf = len(leaves)
-        if not isinstance(value, tuple):
-            leaves.append(value)
-        copy = mapped(value, lambda key, item: self.stand_in(item, (path, key), ints_are_live))
-        if not isinstance(value, tuple):
-            self.containers.append((leaf, copy, split(copy)))
-        return copy
+        if is_array(value):
+            return self._array(value, path, is_drawn)
+        if is_labels(value):
+            return self._labels(value, path)
+        if is_container(value):
+            return self._container(value, path, ints_are_live or is_drawn)
+        self.world.add(value, path)
+        return value
 
-    def _number(self, value: float, name: str, ints_are_live: bool) -> Any:
-        if isinstance(value, int) and not ints_are_live:
-            if self.lessons.ints.setdefault(name, value) == value:
-                self._fix(value)
-                return value
+    def _has_changed(self, name: str, value: Any) -> bool:
+        if self.lessons.ints.setdefault(name, value) != value:
             self.lessons.ints[name] = None
-        return live(self.recorder, self.recorder.add_number(value, name), value, is_on_host=True)
+        return self.lessons.ints[name] is None
 
-    def _fix(self, value: Any) -> None:
-        self.fixed.append((len(self.recorder.leaves), value))
-        self.recorder.leaves.append(value)
+    def _fix(self, leaf: Any, expected: Any) -> None:
+        self.fixed.append((len(self.recorder.leaves), expected))
+        self.recorder.leaves.append(leaf)
+
+    def _number(self, value: Any, name: str, ints_are_live: bool) -> Any:
+        number = plain_number(value)
+        is_live = isinstance(number, float) or ints_are_live or self._has_changed(name, number)
+        if not is_live or Real.of(type(number)) in self.recorder.real:
+            self._fix(number, number)
+            return value
+        stand_in = live(self.recorder, self.recorder.add_number(number, name), number, is_on_host=True)
+        stand_in.source = name
+        stand_in.numpy_type = type(value) if isinstance(value, numpy.number) else None
+        return stand_in
 
     def _tensor(self, tensor: Tensor, path: Path) -> Tensor:
         name = self.world.text(path)
-        if name in self.by_reference or tensor.device.type not in ("cpu", "cuda"):
-            self._fix(tensor)
-            self.world.visit(tensor, path)
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise refusal(f"`{name}` comes from a transform of `torch.func`; put the transform inside the function")
+        is_marked = bool(vars(tensor) or tensor._backward_hooks)
+        if name in self.by_reference or is_marked or tensor.device.type not in ("cpu", "cuda"):
+            self._fix(tensor, Same(tensor) if is_marked or tensor.requires_grad else tensor)
+            self.world.add(tensor, path)
             return tensor
         with torch.inference_mode(tensor.is_inference()):
             stand_in = self.recorder.add_input(tensor, dense_strides(tensor), name)
@@ -105,3 +168,58 @@ class Arguments:
             stand_in.requires_grad_(tensor.requires_grad)
         self.tensors.append((len(self.recorder.leaves) - 1, stand_in, name))
         return stand_in
+
+    def _array(self, array: Any, path: Path, is_drawn: bool) -> Any:
+        name = self.world.text(path)
+        with self.recorder.paused():
+            tensor = tensor_of(array)
+            if self.recorder.may_use_decoy(name) and name not in self.by_reference:
+                self.has_arrays = True
+                return Array(self.recorder, self._tensor(tensor, path), name)
+        self.recorder.leaves.append(tensor)
+        self.recorder.single_use = self.recorder.single_use or f"NumPy computes on `{name}`; {_NUMPY_ADVICE}"
+        if not is_drawn:
+            self.world.add(array, path)
+        return array
+
+    def _labels(self, labels: Any, path: Path) -> Any:
+        name = self.world.text(path)
+        if not self.recorder.may_use_decoy(name):
+            self._fix(labels, labels[:])
+            self.world.add(labels, path)
+            return labels
+        self.decoys.append((len(self.recorder.leaves), Labels(self.recorder, labels, name)))
+        self.recorder.leaves.append(labels)
+        return self.decoys[-1][1]
+
+    def _container(self, value: Any, path: Path, ints_are_live: bool) -> Any:
+        leaves = self.recorder.leaves
+        leaf, name = len(leaves), self.world.text(path)
+        if name in self.by_reference and not isinstance(value, tuple):
+            self.fixed.append((leaf, Same(value)))
+            flatten(value, leaves, 1)
+            self.world.add(value, path)
+            return value
+        if not isinstance(value, tuple):
+            leaves.append(value)
+        if isinstance(value, list | tuple) and all(type(item) is int for item in value):
+            ints_are_live |= self._has_changed(name, tuple(value))
+        self.world.add(type(value), None)
+        copy = mapped(value, lambda key, item: self.stand_in(item, (path, key), ints_are_live))
+        if not isinstance(value, tuple):
+            self.containers.append(Copy(leaf, name, copy, split(copy), split(value)))
+        return copy
+
+
+def _can_vary(value: Any) -> bool:
+    return is_number(value) or is_input(value) or is_array(value) or is_container(value)
+
+
+def _identity(decoy: Decoy) -> Any:
+    """A generator's draws are bound to the one object."""
+    return decoy._real if type(decoy) is Generator else None
+
+
+def _read_object(get: Callable[[], Any], kind: type, only: Any, leaves: list[Any], undo: Undo) -> bool:
+    leaves.append(get())
+    return type(leaves[-1]) is kind and (only is None or leaves[-1] is only)

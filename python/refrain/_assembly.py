@@ -5,15 +5,18 @@ as the function left it, and the launch fills in its tensors and numbers. Such a
 optimizer gets its state in the first step.
 """
 
+import collections
 import functools
 import gc
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from . import _numbers
-from ._changes import Watched, is_data
+from ._changes import Watched, learn_from_contents, learn_from_filling, learn_live
+from ._decoys import Log
 from ._errors import CaptureError, Restart
 from ._gradients import Gradients
 from ._graph import Graph
@@ -26,7 +29,7 @@ from ._signatures import Shape
 from ._slots import Slot
 from ._tape import Buffer, Call, View
 from ._templates import Template, Templates, Unknown, Values, built
-from ._trees import refill, split
+from ._trees import Parts, refill, split
 
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "zero": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 
@@ -37,7 +40,8 @@ class Assembly:
         self.recorder = recording.recorder
         self.world = recording.world
         self.arguments = arguments = recording.arguments
-        leaves = {id(stand_in): leaf for leaf, stand_in, _ in (*arguments.tensors, *arguments.containers)}
+        leaves = {id(each[1]): each[0] for each in (*arguments.tensors, *arguments.decoys)}
+        leaves |= {id(each.copy): each.leaf for each in arguments.containers}
         self.templates = Templates(self.recorder, self.world, leaves)
         self.effects: list[Any] = []
         self.guards = Guards()
@@ -51,9 +55,11 @@ class Assembly:
         recording = self.recording
         recorder = self.recorder
         self._check_arguments()
+        self._check_containers()
         result = self.templates.of(recording.result, "result", is_stored=False)
         recording.result = None
         self._argument_effects()
+        self._appends()
         self._slot_effects()
         uses = recording.tensors.finish(self.guards, self.world.name)
         recorder.random.finish()
@@ -114,28 +120,53 @@ class Assembly:
         if names:
             self._take_by_reference(names)
 
+    def _check_containers(self) -> None:
+        """A copy will not do for a container that the function reaches in another way too, and can tell from it."""
+        objects, leaves = self.world.objects, self.recorder.leaves
+        counts = collections.Counter(id(leaves[each.leaf]) for each in self.arguments.containers)
+        kinds = {type(leaves[each.leaf]) for each in self.arguments.containers} - {dict, list}
+        others = {id(value): type(value) for value, _ in objects.values() if type(value) in kinds} if kinds else {}
+        for each in self.arguments.containers:
+            real = leaves[each.leaf]
+            is_changed = _differs(each.copy, each.parts) or _differs(real, each.real_parts)
+            if id(real) in others or (is_changed and (id(real) in objects or counts[id(real)] > 1)):
+                self._take_by_reference([each.name])
+            if type(real) in others.values():
+                self.recorder.readers.append(functools.partial(_is_none_of, others, each.leaf))
+        for leaf, decoy in self.arguments.decoys:
+            if type(decoy) is Log and id(leaves[leaf]) in objects:
+                decoy._give_up()
+
+    def _appends(self) -> None:
+        for log, item in self.recorder.appended:
+            try:
+                template = self.templates.of(item, log._name, is_stored=True)
+            except Unknown:
+                log._give_up()
+            self.effects.append(functools.partial(_append, self.templates.leaves[id(log)], template))
+        self.recorder.appended.clear()
+
     def _argument_effects(self) -> None:
         for leaf, stand_in, name in self.arguments.tensors:
             if stand_in.is_leaf and stand_in.requires_grad != self.recorder.leaves[leaf].requires_grad:
-                self.effects.append(
-                    functools.partial(
-                        _set_attribute, leaf, "requires_grad", self.templates.of(stand_in.requires_grad, name, True)
-                    )
-                )
+                self._attribute_effect(leaf, stand_in, name, "requires_grad")
             if stand_in.is_leaf and stand_in.grad is not None:
-                self.effects.append(
-                    functools.partial(
-                        _set_attribute, leaf, "grad", self.templates.of(stand_in.grad, f"{name}.grad", True)
-                    )
-                )
-        for leaf, copy, before in self.arguments.containers:
-            pairs = list(zip(split(copy), before, strict=True))
-            if any(list(now) != list(old) or any(now[key] is not old[key] for key in now) for now, old in pairs):
-                self.effects.append(functools.partial(_refill, leaf, self.templates.parts(copy, "argument", False)))
+                self._attribute_effect(leaf, stand_in, name, "grad")
+            for attribute in vars(stand_in):
+                self._attribute_effect(leaf, stand_in, name, attribute)
+        for each in self.arguments.containers:
+            if _differs(each.copy, each.parts):
+                parts = self.templates.parts(each.copy, each.name, is_stored=False)
+                self.effects.append(functools.partial(_refill, each.leaf, parts))
+
+    def _attribute_effect(self, leaf: int, stand_in: Tensor, name: str, attribute: str) -> None:
+        template = self.templates.of(getattr(stand_in, attribute), f"{name}.{attribute}", is_stored=False)
+        self.effects.append(functools.partial(_set_attribute, leaf, attribute, template))
 
     def _slot_effects(self) -> None:
         world = self.world
         slots = list(world.single_slots.values())
+        states = [state for state in world.states if not state.is_unchanged()]
         for container in list(world.containers):
             if not container.has_other_keys():
                 slots += container.slots
@@ -145,11 +176,16 @@ class Assembly:
             for slot in container.slots:
                 if slot.given is not slot.old and slot.get() is slot.given:
                     slot.set(slot.old)
-        for state in world.opaque:
-            if not state.is_unchanged():
-                self.use_once(
-                    f"it changes {'' if state.path and ' ' in str(state.path[1]) else 'the state of '}{world.text(state.path)}"
-                )
+        for state in states:
+            self.use_once(f"it changes the state of `{world.text(state.path)}`")
+        changed = [owner for owner, _ in self.left_changed] + [state.owner for state in states]
+        learn_from_contents(world, self.recorder.lessons, changed)
+        learn_from_filling(
+            world, self.recorder.lessons, [each.owner for each in world.containers if each.owner and not each.slots]
+        )
+        if world.large_array is not None:
+            advice = "make a tensor of it outside the function"
+            self.use_once(f"the array `{world.text(world.large_array)}` is too large to compare in each call; {advice}")
         for slot in slots:
             if slot.differs_from(slot.given):
                 self._slot_effect(slot)
@@ -161,8 +197,7 @@ class Assembly:
     def _slot_effect(self, slot: Slot) -> None:
         name = self.world.text(slot.path)
         new = slot.get()
-        if not slot.is_live and is_data(slot.old) and is_data(new):
-            self.world.live[slot.identity] = slot.owner
+        if not slot.is_live and learn_live(slot, self.recorder.lessons):
             self.use_once(f"it changes `{name}`")
         try:
             self.effects.append(functools.partial(_set_slot, slot, self.templates.of(new, name, is_stored=True)))
@@ -198,6 +233,7 @@ class Assembly:
         self.templates.known.clear()
         self.arguments.tensors.clear()
         self.arguments.containers.clear()
+        self.arguments.decoys.clear()
         recorder.known.clear()
         recorder.places.forget_nodes()
         self.world.close()
@@ -206,8 +242,10 @@ class Assembly:
             buffers = recorder.tape.buffers.values()
             return [each for each in buffers if each.size and each.placeholder and not each.placeholder.expired()]
 
-        if escaped() or _numbers.alive:
+        if escaped() or _numbers.alive or recorder.decoys:
             gc.collect()
+        for decoy in list(recorder.decoys.values()):
+            decoy._give_up()
         buffers = escaped()
         if buffers or _numbers.alive:
             self.use_once("it keeps a tensor or a number of the step where Refrain cannot store the next one")
@@ -257,13 +295,39 @@ class Assembly:
         return True
 
 
+def _differs(container: Any, before: Parts) -> bool:
+    pairs = zip(split(container), before, strict=True)
+    return any(list(now) != list(old) or any(now[key] is not old[key] for key in now) for now, old in pairs)
+
+
+def _is_none_of(ids: dict[int, type], leaf: int, leaves: list[Any], undo: Undo) -> bool:
+    return id(leaves[leaf]) not in ids
+
+
+def _append(leaf: int, template: Template, values: Values, undo: Undo) -> None:
+    log = values.leaves[leaf]
+    if type(log) is not list and len(log) == log.maxlen:
+        undo.append((log.extendleft, list(itertools.islice(log, 1))))
+    item = template(values)
+    log.append(item)
+    undo.append((_take_out, log, item))
+
+
+def _take_out(log: Any, item: Any) -> None:
+    """The user may have changed the list since."""
+    for position in reversed(range(len(log))):
+        if log[position] is item:
+            del log[position]
+            return
+
+
 def _set_slot(slot: Slot, template: Template, values: Values, undo: Undo) -> None:
     undo.append((slot.set, slot.get()))
     slot.set(template(values))
 
 
 def _set_attribute(leaf: int, name: str, template: Template, values: Values, undo: Undo) -> None:
-    undo.append((setattr, values.leaves[leaf], name, getattr(values.leaves[leaf], name)))
+    undo.append((setattr, values.leaves[leaf], name, getattr(values.leaves[leaf], name, None)))
     setattr(values.leaves[leaf], name, template(values))
 
 

@@ -7,23 +7,27 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
-from ._errors import Restart
+from ._arrays import Array, can_be_array
+from ._errors import Restart, user_line
+from ._lessons import Real
 from ._memory import storage_id
-from ._numbers import Live, as_float, compute, live, truncated
+from ._numbers import FUNCTIONS, Live, as_float, compute, extreme, live, truncated
 from ._patching import Patch, while_recording
-from ._recorder import Recorder
+from ._recorder import Recorder, active
 from ._tape import HOST, View, temporary
 
 # A longer `tolist` gives plain numbers.
 _MOST_LIVE_ITEMS = 256
-_MATH = "sqrt exp expm1 log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh erf erfc lgamma".split()
 
 
 def _item(recorder: Recorder, view: View, find: Callable[[], Any] | None = None) -> Any:
     buffer = view.buffer
+    if Real.of(float if view.dtype.is_floating_point else int) in recorder.real:
+        return recorder.decide(view)
     if view.dtype == torch.bool or view.dtype.is_complex or (buffer.is_constant and buffer.hint is None):
         if find is None or view.dtype.is_complex:
             return recorder.decide(view)
@@ -73,10 +77,24 @@ def _plainly(name: str, reason: str) -> Callable[..., Any]:
 
 
 def _numpy(recorder: Recorder, original: Any, tensor: Tensor, **kwargs: Any) -> Any:
+    if kwargs.get("force"):
+        tensor = tensor.detach().cpu()
+    if tensor.requires_grad or not tensor.is_cpu:
+        return original(tensor)
+    name = f"the array of {user_line()}"
+    with recorder.paused():
+        varies = not recorder.tape.view_of(tensor).buffer.is_constant
+    if varies and can_be_array(tensor) and recorder.may_use_decoy(name):
+        return Array(recorder, tensor, name)
     array = _plainly("numpy", "reads a tensor with NumPy")(recorder, original, tensor, **kwargs)
     # It is a copy, so a write would not reach the tensor.
     array.flags.writeable = False
     return array
+
+
+def _as_array(recorder: Recorder, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """NumPy's own code calls this, and needs a real array."""
+    return numpy.array(_plainly("numpy", "reads a tensor with NumPy")(recorder, original, tensor), *args)
 
 
 def _tolist(recorder: Recorder, original: Any, tensor: Tensor) -> Any:
@@ -118,7 +136,7 @@ def _sample(data: Any) -> Any:
         return [_sample(part) for part in data]
     if isinstance(data, Tensor):
         return torch.zeros((), dtype=data.dtype, device=HOST)
-    return data.kind(0) if isinstance(data, Live) else data
+    return (data.numpy_type or data.kind)(0) if isinstance(data, Live) else data
 
 
 def _tensor(recorder: Recorder, original: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
@@ -137,6 +155,13 @@ def _tensor(recorder: Recorder, original: Any, data: Any, *args: Any, **kwargs: 
         return torch.full((), part, dtype=like.dtype, device=like.device)
 
     return built(data).requires_grad_(like.requires_grad)
+
+
+def _new_tensor(recorder: Recorder, original: Any, like: Tensor, data: Any, **kwargs: Any) -> Any:
+    if isinstance(data, Tensor) or not (_has_recorded(data) or type(data) is Array):
+        return original(like, data, **kwargs)
+    given = {key: value for key, value in kwargs.items() if value is not None}
+    return torch.tensor(data, **{"dtype": like.dtype, "device": like.device, **given})
 
 
 def _data_ptr(recorder: Recorder, original: Any, tensor: Tensor) -> Any:
@@ -172,7 +197,7 @@ class _Conversion(type):
     builtin: type
 
     def __call__(cls, x: Any = 0, *args: Any) -> Any:
-        x = _number(x)
+        x = _number(x) if active() is not None else x
         if not isinstance(x, Live):
             return cls.builtin(x, *args)
         return as_float(x) if cls.builtin is float else truncated(x)
@@ -187,36 +212,22 @@ class _Conversion(type):
         return hash(cls.builtin)
 
 
-def _extreme(op: str, recorder: Recorder, builtin: Any, *args: Any, **kwargs: Any) -> Any:
-    """`max` and `min` of numbers, with no branch."""
+def _extreme(recorder: Recorder, builtin: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) < 2 or kwargs or not all(isinstance(arg, int | float) for arg in args):
         return builtin(*args, **kwargs)
-    kind = float if any(isinstance(arg, float) for arg in args) else int
-    if not any(isinstance(arg, Live) for arg in args):
-        return builtin(args)
-    numbers = [as_float(arg) if kind is float else arg for arg in args]
-    return functools.reduce(lambda left, right: compute(op, builtin, kind, self=left, other=right), numbers)
+    return functools.reduce(functools.partial(extreme, builtin), args)
 
 
 _STAND_INS: dict[str, Any] = {
     **{kind.__name__: _Conversion(kind.__name__, (kind,), {"builtin": kind}) for kind in (float, int)},
-    "max": while_recording(max, functools.partial(_extreme, "maximum")),
-    "min": while_recording(min, functools.partial(_extreme, "minimum")),
+    **{builtin.__name__: while_recording(builtin, _extreme) for builtin in (max, min)},
 }
-_MATH_NAMES = (*_MATH, "log", "pow", "fabs", "isnan", "isinf", "isfinite")
-_MATH_STAND_INS = {id(getattr(math, name)): while_recording(getattr(math, name), _math(name)) for name in _MATH_NAMES}
-
-
-def stand_ins(namespace: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
-    """The globals to set in a module, for those of `names` that would make a live number plain."""
-    found = {name: _STAND_INS[name] for name in names & _STAND_INS.keys() if name not in namespace}
-    imported = {name: _MATH_STAND_INS.get(id(namespace.get(name))) for name in names}
-    return found | {name: function for name, function in imported.items() if function is not None}
 
 
 def restart_with_stand_ins(shadowed: dict[int, tuple[dict[str, Any], dict[str, Any]]], frame: FrameType) -> None:
     """Notes the globals that the next attempt has to replace for `frame`, if there are new ones."""
-    wanted = stand_ins(frame.f_globals, frozenset(frame.f_code.co_names))
+    names = _STAND_INS.keys() & frame.f_code.co_names
+    wanted = {name: _STAND_INS[name] for name in names if name not in frame.f_globals}
     if wanted:
         shadowed.setdefault(id(frame.f_globals), (frame.f_globals, {}))[1].update(wanted)
         raise Restart
@@ -226,11 +237,13 @@ def patches() -> Iterator[Patch]:
     yield Tensor, "item", item
     yield Tensor, "tolist", _tolist
     yield Tensor, "numpy", _numpy
+    yield Tensor, "__array__", _as_array
+    yield Tensor, "new_tensor", _new_tensor
     yield Tensor, "data_ptr", _data_ptr
     yield Tensor, "__repr__", _plainly("__repr__", "prints a tensor")
     yield Tensor, "__float__", _converted
     yield Tensor, "__int__", _converted
     yield torch, "tensor", _tensor
     yield torch, "as_tensor", _tensor
-    for name in _MATH_NAMES:
+    for name in (*FUNCTIONS, "pow", "fabs", "isfinite"):
         yield math, name, _math(name)

@@ -4,12 +4,16 @@ import functools
 import os
 import sys
 import sysconfig
+import threading
+import traceback
 from types import FrameType
 
 import torch
 
 _PACKAGES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+# Its `first` is the first refusal of this thread's recording, which counts even if the function catches it.
+refusals = threading.local()
 
 
 class CaptureError(RuntimeError):
@@ -53,5 +57,13 @@ def user_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+def line_of(error: BaseException) -> str:
+    """The innermost line of the user's code that an exception has passed."""
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return next((f"{file}:{line}" for file, line in reversed(places) if not is_library_file(file)), user_line())
+
+
 def refusal(reason: str) -> CaptureError:
-    return CaptureError(f"{user_line()}: {reason}")
+    error = CaptureError(f"{user_line()}: {reason}")
+    vars(refusals).setdefault("first", error.args[0])
+    return error

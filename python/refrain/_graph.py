@@ -12,6 +12,7 @@ from ._gradients import Gradients
 from ._launcher import Launcher, Undo
 from ._signatures import Shape
 from ._templates import Template, Values
+from ._trees import Same
 
 # A call's result if the graph does not hold for it.
 MISS: Any = object()
@@ -26,7 +27,7 @@ def take_back(undo: Undo) -> None:
 @dataclass(eq=False)
 class Graph:
     guards: _native.Guards
-    # Leaves that have to be these ints, or tensors at these addresses.
+    # Leaves that have to be equal to these values, or tensors at these addresses.
     fixed: list[tuple[int, Any]]
     readers: list[Callable[[list[Any], Undo], bool]]
     gradients: Gradients
@@ -90,5 +91,7 @@ class Interrupted(BaseException):
 
 def _is_same(found: Any, expected: Any) -> bool:
     if isinstance(expected, Tensor):
-        return not expected.requires_grad and bool(found.data_ptr() == expected.data_ptr())
-    return bool(found == expected)
+        return bool(found.data_ptr() == expected.data_ptr())
+    if type(expected) is Same:
+        return found is expected.value
+    return found == expected if type(expected) in (list, tuple) else _native.Guards.same(found, expected)

@@ -12,10 +12,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from ._decoys import Decoy
+from ._errors import user_line
+from ._lessons import Real
 from ._recorder import Recorder
 from ._tape import HOST, View, temporary
 
@@ -27,18 +31,35 @@ _ELEMENTWISE = frozenset(
     """add sub subtract mul multiply div divide true_divide truediv floor_divide floordiv remainder mod fmod pow
     eq ne lt le gt ge where lerp masked_fill fill copysign xlogy""".split()
 )
+# The functions of one float that `math`, NumPy and PyTorch call by one name, as far as they have them.
+FUNCTIONS = """sqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh erf erfc lgamma isnan
+isinf""".split()
+_FULL = ("full", "full_like", "new_full")
+# NumPy's functions of numbers that Python has too. The others get plain values.
+_UFUNCS = {"absolute": "abs", "negative": "neg", "subtract": "sub", "multiply": "mul", "divide": "truediv"} | {
+    "power": "pow",
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "add": "add",
+}
 
 
 class Live:
     """`hint` is the value in this call, or a function that finds it, or `None` if only the device knows it."""
 
     kind: type
+    # The name of the argument or slot that it comes from, and its type there if that is NumPy's.
+    source = "a number"
+    numpy_type: type | None = None
 
     def __init__(self, recorder: Recorder, view: View, hint: Any) -> None:
         self.recorder = recorder
         self.view = view
         self.hint = hint
         alive[id(self)] = self
+        recorder.stand_ins |= Real.of(self.kind)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -62,6 +83,8 @@ class Live:
             recorder.known["fixed", self.view] = None
             if self.kind is int or _is_on_host(self):
                 recorder.assume(self.view, value)
+                if recorder.first_fixed is None and self.source != Live.source:
+                    recorder.first_fixed = f"{user_line()} needs the plain value of `{self.source}`, which changes"
             else:
                 recorder.use_once("needs a float of the step as a plain number")
         return value
@@ -80,7 +103,13 @@ class Live:
         name = getattr(func, "__name__", "").strip("_")
         tensors = [arg for arg in args if isinstance(arg, Tensor) and arg.dtype != torch.bool]
         is_elementwise = name in _ELEMENTWISE or (name[:1] in "ri" and name[1:] in _ELEMENTWISE)
-        takes_floats = "full" in name and isinstance((kwargs or {}).get("fill_value", args[-1]), float)
+        fill = (kwargs or {}).get("fill_value", args[-1]) if name in _FULL else None
+        if type(fill) is LiveInt and not fill.recorder.is_finished:
+            given = args if "fill_value" in (kwargs or {}) else args[:-1]
+            result = func(*given, **{**(kwargs or {}), "fill_value": 0})
+            result.detach().fill_(fill.tensor())
+            return result
+        takes_floats = isinstance(fill, float)
         takes_floats |= name.startswith(("add", "clamp", "clip", "sub", "foreach")) and _is_float(tensors)
 
         def operand(arg: Any) -> Any:
@@ -100,6 +129,31 @@ class Live:
 
         kwargs = {key: operand(arg) if key == "other" else tree_map(scalar, arg) for key, arg in (kwargs or {}).items()}
         return func(*map(operand, args), **kwargs)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        name = ufunc.__name__
+        numbers = [arg.item() if getattr(arg, "shape", None) == () else arg for arg in args]
+        if method == "__call__" and not kwargs and all(isinstance(each, int | float) for each in numbers):
+            if name in _UFUNCS:
+                return getattr(operator, _UFUNCS[name])(*numbers)
+            if name in ("maximum", "minimum"):
+                return compute(name, lambda *both: ufunc(*both).item(), _kind_of(numbers), **_pair(numbers))
+            if name in FUNCTIONS:
+                kind = bool if name.startswith("is") else float
+                return compute(name, lambda x: ufunc(x).item(), kind, self=as_float(numbers[0]))
+        return getattr(ufunc, method)(*plain(args), **plain(kwargs))
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if func is numpy.clip and len(args) == 3 and not kwargs and all(isinstance(each, int | float) for each in args):
+            return numpy.minimum(numpy.maximum(args[0], args[1]), args[2])
+        return func(*plain(args), **plain(kwargs))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return numpy.array(self.fixed(), dtype or self.numpy_type)
+
+    def item(self) -> "Live":
+        """As for NumPy's numbers."""
+        return self
 
     def __bool__(self) -> bool:
         return bool(self != 0)
@@ -162,12 +216,30 @@ class Live:
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other  # type: ignore[operator]
 
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
 
 class LiveInt(Live):
     kind = int
 
     def __index__(self) -> int:
         return int(self.fixed())
+
+    def __invert__(self) -> Any:
+        return -self - 1
+
+    def __lshift__(self, other: Any) -> Any:
+        return self * 2**other
+
+    def __rlshift__(self, other: Any) -> Any:
+        return other * 2**self  # type: ignore[operator]
+
+    def __rshift__(self, other: Any) -> Any:
+        return self // 2**other
+
+    def __rrshift__(self, other: Any) -> Any:
+        return other // 2**self  # type: ignore[operator]
 
 
 class LiveFloat(Live, torch.SymFloat):  # type: ignore[misc]
@@ -215,6 +287,35 @@ class Node:
         return lambda *others: Node(function(self.number, *(other.number for other in others)))
 
 
+def plain(value: Any) -> Any:
+    """A tree with the plain value of each live number."""
+    return tree_map(lambda each: each.fixed() if isinstance(each, Live) else each, value)
+
+
+def _kind_of(numbers: Any) -> type:
+    return float if any(isinstance(each, float) for each in numbers) else int
+
+
+def _pair(numbers: Any) -> dict[str, Any]:
+    return dict(zip(("self", "other"), map(as_float, numbers) if _kind_of(numbers) is float else numbers, strict=True))
+
+
+def extreme(builtin: Any, best: Any, other: Any) -> Any:
+    """`max` or `min` of two numbers, with no branch. Like Python's, it gives the first if either is NaN."""
+    pair = _pair([other, best])
+    lives = [each for each in pair.values() if isinstance(each, Live) and not each.recorder.is_finished]
+    if not lives:
+        return builtin(plain([best, other]))
+    recorder = lives[0].recorder
+    recorded = {name: each.view if any(each is one for one in lives) else plain(each) for name, each in pair.items()}
+    is_better, result = temporary(torch.bool), temporary(lives[0].view.dtype)
+    recorder.emit("gt" if builtin is max else "lt", recorded, [is_better])
+    recorder.emit("where", {"condition": is_better, **recorded}, [result])
+    is_on_host = all(map(_is_on_host, lives))
+    hint = builtin(getattr(each, "hint", each) for each in reversed(pair.values())) if is_on_host else None
+    return live(recorder, result, hint, is_on_host)
+
+
 def _is_float(tensors: list[Tensor]) -> bool:
     return bool(tensors) and tensors[0].is_floating_point()
 
@@ -250,6 +351,7 @@ def compute(op: str, function: Callable[..., Any], kind: type, /, **args: Any) -
                 recorder.assume(view, hint)
         else:
             recorder.known[key] = live(recorder, view, hint if hint is None else kind(hint), is_on_host)
+            recorder.known[key].source = lives[0].source
     return recorder.known[key]
 
 
@@ -271,16 +373,22 @@ def _binary(op: str, function: Callable[[Any, Any], Any], is_reflected: bool) ->
     def method(self: Live, other: Any) -> Any:
         if isinstance(other, Tensor):
             return NotImplemented
+        if issubclass(type(other), Decoy):
+            return NotImplemented
         other = other.item() if hasattr(type(other), "dtype") and getattr(other, "shape", None) == () else other
-        if not isinstance(other, int | float):
+        if not isinstance(other, int | float) or (type(other) is int and abs(other) >= 2**63):
             return function(other, self.fixed()) if is_reflected else function(self.fixed(), other)
         if op in ("lt", "gt") and _is_inside_call(sys._getframe(1), "min", "max"):
             keep_live(sys._getframe(1), self.recorder)
         left, right = (other, self) if is_reflected else (self, other)
+        is_whole = _kind_of([left, right]) is int and op != "div" and (op != "pow" or right >= 0)
+        if is_whole and op in ("mul", "pow") and _is_on_host(left) and _is_on_host(right):
+            # Python's ints have no limit.
+            if not abs(function(as_float(left), as_float(right))) < 2.0**62:
+                return function(*plain([left, right]))
+        kind = int if is_whole else float
         if op == "pow":
-            is_whole = isinstance(left, int) and type(right) is int and right >= 0
-            return compute(op, function, int if is_whole else float, self=left, exponent=right)
-        kind = float if op == "div" or isinstance(left, float) or isinstance(right, float) else int
+            return compute(op, function, kind, self=left, exponent=right)
         if kind is float:
             left, right = as_float(left), as_float(right)
         return compute(op, function, bool if op in _COMPARISONS else kind, self=left, other=right)
@@ -293,6 +401,9 @@ _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floo
 for _name, _op in (_ARITHMETIC | {"mod": "remainder", "pow": "pow"}).items():
     setattr(Live, f"__{_name}__", _binary(_op, getattr(operator, _name), False))
     setattr(Live, f"__r{_name}__", _binary(_op, getattr(operator, _name), True))
+for _name in ("and", "or", "xor"):
+    for _prefix in ("", "r"):
+        setattr(LiveInt, f"__{_prefix}{_name}__", _binary(f"bitwise_{_name}", getattr(operator, f"__{_name}__"), False))
 for _name in _COMPARISONS:
     setattr(Live, f"__{_name}__", _binary(_name, getattr(operator, _name), False))
 

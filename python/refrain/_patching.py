@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -23,10 +24,24 @@ def while_recording(original: Any, replacement: Callable[..., Any]) -> Callable[
 
 
 @contextlib.contextmanager
-def patched(patches: Iterable[Patch]) -> Iterator[None]:
+def patched(patches: Iterable[Patch]) -> Iterator[dict[int, Any]]:
+    """Gives the new functions of modules by the ids of the old ones, for code that has imported those by name."""
     with contextlib.ExitStack() as stack:
+        originals: dict[tuple[Any, str], Any] = {}
         for owner, name, replacement in patches:
-            own = vars(owner).get(name, _ABSENT)
-            setattr(owner, name, while_recording(getattr(owner, name), replacement))
-            stack.callback(*((delattr, owner, name) if own is _ABSENT else (setattr, owner, name, own)))
+            originals.setdefault((owner, name), getattr(owner, name))
+            stack.enter_context(replaced(owner, name, while_recording(getattr(owner, name), replacement)))
+        yield {id(old): getattr(*place) for place, old in originals.items() if isinstance(place[0], types.ModuleType)}
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
         yield
+    finally:
+        if own is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)

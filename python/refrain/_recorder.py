@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -12,11 +13,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ._errors import user_line
 from ._launcher import Launcher, Undo
+from ._lessons import Lessons, Real
 from ._places import Places
 from ._program import DTYPES, Program
 from ._tape import HOST, Buffer, Call, Tape, View, temporary
 
 if TYPE_CHECKING:
+    from ._decoys import Decoy, Log
     from ._random import RandomStreams
 
 _thread = threading.local()
@@ -33,8 +36,10 @@ class Recorder:
     # It is told of code that is about to make a live number plain.
     on_conversion: Callable[[FrameType], None]
 
-    def __init__(self, tape: Tape, places: Places) -> None:
+    def __init__(self, tape: Tape, places: Places, lessons: Lessons) -> None:
         self.tape = tape
+        self.lessons = lessons
+        self.real = lessons.real
         self.places = places
         # The tensors and numbers of this call.
         self.leaves: list[Any] = []
@@ -50,6 +55,13 @@ class Recorder:
         self.refused: dict[str, str] = {}
         # Results of arithmetic on live numbers, by op and operands.
         self.known: dict[Any, Any] = {}
+        # Where the function has first needed the plain value of a live number.
+        self.first_fixed: str | None = None
+        # The decoys that something still refers to, and what the function has appended to those of lists.
+        self.decoys: weakref.WeakValueDictionary[int, Decoy] = weakref.WeakValueDictionary()
+        self.appended: list[tuple[Log, Any]] = []
+        # The kinds of things that the function has got stand-ins for.
+        self.stand_ins = Real.NOTHING
 
     @contextlib.contextmanager
     def activated(self) -> Iterator[None]:
@@ -76,6 +88,9 @@ class Recorder:
 
     def use_once(self, reason: str) -> None:
         self.single_use = self.single_use or f"{user_line()} {reason}"
+
+    def may_use_decoy(self, name: str) -> bool:
+        return Real.OBJECTS not in self.real and name not in self.lessons.needed
 
     def refuse(self, op: str, reason: str) -> None:
         self.refused.setdefault(op, f"{user_line()}: {op} {reason}")

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
+import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -12,13 +13,14 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from . import _conversions, _indexing, _numbers, _optimizers, _triton, _whole_ops
-from ._arguments import Arguments, Lessons
+from . import _arrays, _conversions, _draws, _indexing, _numbers, _optimizers, _outside, _triton, _whole_ops
+from ._arguments import Arguments
 from ._dispatch import Dispatcher
-from ._errors import CaptureError, is_library_file
+from ._errors import CaptureError, Restart, line_of, refusals
 from ._graph import take_back
+from ._lessons import Lessons, Real
 from ._memory import NO_MEMORY
-from ._patching import Patch, patched
+from ._patching import Patch, patched, replaced
 from ._places import Places
 from ._random import RandomStreams
 from ._recorder import Recorder
@@ -32,15 +34,16 @@ class Recording:
         self.function = function
         self.lessons = lessons
         places = Places(getattr(inspect.unwrap(function), "__code__", None))
-        self.recorder = recorder = Recorder(Tape(fixed=lessons.fixed_lines), places)
+        self.recorder = recorder = Recorder(Tape(fixed=lessons.fixed_lines), places, lessons)
         recorder.random = RandomStreams(recorder)
         recorder.on_conversion = functools.partial(_conversions.restart_with_stand_ins, lessons.shadowed)
-        self.arguments = Arguments(recorder, lessons, by_reference)
-        self.world = self.arguments.world = World(lessons.live_slots, self.arguments.for_slot)
+        self.arguments = Arguments(recorder, by_reference)
+        self.world = self.arguments.world = World(self.arguments.for_slot)
         self.tensors = UserTensors(recorder)
         self.world.on_tensor = self.tensors.add
         places.name_of = self.world.name
         recorder.tape.on_new_storage = self._met
+        self.settings = _outside.Settings()
         self.result: Any = None
 
     def _met(self, tensor: torch.Tensor) -> None:
@@ -51,29 +54,56 @@ class Recording:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         recorder = self.recorder
         _numbers.alive.clear()
-        self.world.add_globals_of_pytorch()
-        self.world.visit(self.function, (None, "self"))
-        names = argument_names(self.function, len(args))
-        stand_ins = [self.arguments.stand_in(arg, (None, name)) for arg, name in zip(args, names, strict=True)]
-        keywords = {name: self.arguments.stand_in(arg, (None, name)) for name, arg in kwargs.items()}
+        vars(refusals).clear()
+        self.lessons.real = Real.NOTHING
         try:
-            with self._surroundings():
-                self.result = self.function(*stand_ins, **keywords)
+            self._call(args, kwargs)
+        except Restart:
+            self.lessons.real = recorder.real
+            raise
         except Exception as error:
             if NO_MEMORY in str(error):
-                raise CaptureError(f"code outside PyTorch's dispatcher reads a tensor; {_CUSTOM_OP_ADVICE}") from error
-            if not recorder.refused:
+                raise CaptureError(f"{line_of(error)}: {_READS_MEMORY}") from error
+            if isinstance(error, CaptureError):
                 raise
+            if not recorder.refused and not vars(refusals):
+                self._try_with_real_values(error)
+                raise
+        if vars(refusals):
+            raise CaptureError(refusals.first)
         if recorder.refused:
             raise CaptureError("these ops cannot be captured:\n" + "\n".join(recorder.refused.values()))
+        if self.settings.have_changed():
+            recorder.single_use = recorder.single_use or "it leaves a setting of PyTorch's changed, such as grad mode"
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with patched(self._patches()) as self.world.patched:
+            names = argument_names(self.function, len(args))
+            stand_ins = [self.arguments.stand_in(arg, (None, name)) for arg, name in zip(args, names, strict=True)]
+            keywords = {name: self.arguments.stand_in(arg, (None, name)) for name, arg in kwargs.items()}
+            self.world.add_globals_of_pytorch()
+            self.world.visit(self.function, (None, getattr(self.function, "__name__", "self")))
+            with self._surroundings():
+                self.result = self.function(*stand_ins, **keywords)
+
+    def _try_with_real_values(self, error: Exception) -> None:
+        real = self.recorder.real.after_failure(self.recorder.stand_ins)
+        if real is not None:
+            reason = f"{type(error).__name__}: {str(error).partition(os.linesep)[0][:200]}"
+            self.lessons.real = real
+            self.lessons.last_failure = f"{line_of(error)} needs a plain value, which changes ({reason})"
+            raise Restart from error
 
     def restore(self) -> None:
         self.recorder.is_finished = True
         self.result = None
         self.world.restore()
+        tape = self.recorder.tape
+        self.world.clear_caches_that_hold(lambda each: isinstance(each, torch.Tensor) and tape.is_placeholder(each))
         self.tensors.restore()
         take_back(self.recorder.undo)
         self.recorder.random.restore()
+        self.settings.restore_grad_mode()
 
     @contextlib.contextmanager
     def _surroundings(self) -> Iterator[None]:
@@ -87,7 +117,8 @@ class Recording:
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(_whole_ops.taken_whole())
-            stack.enter_context(patched(self._patches()))
+            for name, constructor in _arrays.constructors().items() if self.arguments.has_arrays else ():
+                stack.enter_context(replaced(torch, name, constructor))
             stack.enter_context(self._shadowed())
             stack.enter_context(recorder.activated())
             stack.enter_context(Dispatcher(recorder, recorder.random))
@@ -106,12 +137,8 @@ class Recording:
             if not self.world.has_entered(frame.f_code) and frame.f_globals.get("__package__") != __package__:
                 with recorder.paused():
                     self.world.enter(frame)
-        elif event == "c_call":
-            owner = getattr(arg, "__self__", None)
-            if owner is time and arg.__name__ != "sleep" and not is_library_file(frame.f_code.co_filename):
-                recorder.use_once("reads the clock")
-            elif type(owner) is torch.Generator and arg.__name__ in ("manual_seed", "seed"):
-                recorder.random.note_seeding()
+        elif event == "c_call" and arg.__name__ in _outside.WATCHED_NAMES:
+            _outside.note_call(recorder, frame, arg)
 
     @contextlib.contextmanager
     def _shadowed(self) -> Iterator[None]:
@@ -127,8 +154,13 @@ class Recording:
     def _patches(self) -> Iterator[Patch]:
         yield from _conversions.patches()
         yield from _indexing.patches()
-        yield from _optimizers.patches(self.world)
+        yield from _arrays.patches()
+        yield from _draws.patches(self.arguments)
+        yield from _optimizers.patches(self.arguments)
+        yield from _outside.patches(self.world)
         yield from _triton.patches()
+        # A module is imported only once, so what it makes has to be real, and must not be taken back.
+        yield vars(importlib)["_bootstrap"], "_find_and_load", _really
         yield torch.nn.Module, "_call_impl", _call_module
         yield torch.utils.checkpoint._recomputation_hook, "__enter__", _recompute
         yield torch.utils.checkpoint, "detach_variable", _recompute
@@ -136,7 +168,10 @@ class Recording:
             yield owner, "set_rng_state", _really
 
 
-_CUSTOM_OP_ADVICE = "register its kernel with `torch.library.custom_op`, or call it outside the function"
+_READS_MEMORY = (
+    "code outside PyTorch's dispatcher reads a tensor; "
+    "register its kernel with `torch.library.custom_op`, or call it outside the function"
+)
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:

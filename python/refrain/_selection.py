@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ._decompositions import require
-from ._errors import refusal
+from ._errors import CaptureError, refusal, user_line
 
 SHAPE_ADVICE = (
     "keep the full shape and mask it, as in `torch.where(mask, x, 0).sum() / mask.sum()` for `x[mask].mean()`, "
@@ -34,6 +34,7 @@ class Selection:
 
     def __init__(self, rows: Tensor, mask: Tensor) -> None:
         self.mask = mask
+        self.line = user_line()
         self.rows = torch.where(self._along(rows), rows, rows.detach()) if rows.requires_grad else rows
 
     def _along(self, rows: Tensor) -> Tensor:
@@ -77,8 +78,9 @@ def _refuse(use: str) -> NoReturn:
     raise refusal(f"`x[mask]` has a shape that depends on values, and feeds {use}; {SHAPE_ADVICE}")
 
 
-def escape() -> NoReturn:
-    _refuse("a result or the function's state")
+def escape(selection: Selection) -> NoReturn:
+    use = "feeds a result or the function's state"
+    raise CaptureError(f"{selection.line}: `x[mask]` has a shape that depends on values, and {use}; {SHAPE_ADVICE}")
 
 
 def _apply(name: str, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Snapshots of the places in Python's objects that a function may read or write, and the guards on them."""
 
 import collections
+import dataclasses
 import functools
 import gc
 import operator
@@ -19,6 +20,8 @@ _ANY = object()
 
 # A parent and a key, which `World.name` turns into text when it is needed.
 Path = tuple[Any, Any] | None
+# The keys of a path, from the last to the first. It stays the same when an object on the way is replaced.
+Route = tuple[str | int | None, ...]
 
 
 class Slot:
@@ -37,6 +40,15 @@ class Slot:
     def identity(self) -> tuple[int, Any]:
         return id(self.owner), self.key if isinstance(self.key, str | int) else id(self.key)
 
+    @property
+    def route(self) -> Route:
+        keys = []
+        path = self.path
+        while path is not None:
+            path, key = path
+            keys.append(key if type(key) is str or type(key) is int else None)
+        return tuple(keys)
+
     def get(self) -> Any:
         if isinstance(self.owner, dict):
             return dict.get(self.owner, self.key, ABSENT)
@@ -49,6 +61,11 @@ class Slot:
             dict.__setitem__(self.owner, self.key, value)
         else:
             self.owner[self.key] = value
+
+    def give(self, stand_in: Any) -> None:
+        if stand_in is not self.given:
+            self.given = stand_in
+            self.set(stand_in)
 
     def reader(self) -> Callable[[], Any]:
         if isinstance(self.owner, dict):
@@ -77,6 +94,9 @@ class Attribute(Slot):
     def set(self, value: Any) -> None:
         if value is ABSENT:
             delattr(self.owner, self.key)
+        elif dataclasses.is_dataclass(type(self.owner)):
+            # It may be frozen.
+            object.__setattr__(self.owner, self.key, value)
         else:
             setattr(self.owner, self.key, value)
 
@@ -132,29 +152,3 @@ class Container:
             guards.add_dict(self.owner, [slot.key for slot in self.slots], values, _ANY)
         else:
             guards.add_list(self.owner, values, _ANY)
-
-
-class Opaque:
-    """An object whose state can only be taken and put back as a whole: a set, a NumPy array, a random generator."""
-
-    def __init__(
-        self, path: Path, take: Callable[[], Any], put: Callable[[Any], object], is_guarded: bool = True
-    ) -> None:
-        self.path = path
-        self.take = take
-        self.put = put
-        self.is_guarded = is_guarded
-        self.old = take()
-
-    def guard(self, guards: Guards) -> None:
-        # Each of PyTorch's modules has an empty set.
-        if isinstance(self.take, functools.partial) and self.take.func is list and not self.old:
-            guards.add_empty(*self.take.args)
-        elif self.is_guarded:
-            guards.add_call(self.is_unchanged, (), True)
-
-    def is_unchanged(self) -> bool:
-        now = self.take()
-        if isinstance(now, list):
-            return len(now) == len(self.old) and all(map(Guards.same, now, self.old))
-        return bool(now == self.old)

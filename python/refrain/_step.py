@@ -1,9 +1,11 @@
 """The decorator, and its cache of graphs."""
 
 import functools
+import inspect
 import os
 import types
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
@@ -11,16 +13,16 @@ import torch
 from torch import Tensor
 
 from . import _inspection
-from ._arguments import Lessons
 from ._assembly import Assembly
-from ._changes import Watched
+from ._changes import Data, Watched
 from ._check import Verdict, check
 from ._engines import LOCK, sync
 from ._errors import CaptureError, LaunchError, RecordingWarning, Restart, user_line
 from ._graph import MISS, Graph, Interrupted
+from ._lessons import Lessons
 from ._recorder import active
 from ._recording import Recording, argument_names
-from ._trees import flatten
+from ._trees import Same, data_classes, flatten
 from ._trial import Trial
 
 P = ParamSpec("P")
@@ -31,19 +33,9 @@ R = TypeVar("R")
 _MOST_ATTEMPTS = 32
 _MOST_WRONG_BRANCHES = 2
 
-_C: Any = torch._C
-# The settings around a call that change which ops PyTorch calls, or how they round.
-_SETTINGS: list[tuple[Callable[..., Any], tuple[Any, ...]]] = [
-    (torch.is_grad_enabled, ()),
-    (torch.is_inference_mode_enabled, ()),
-    (torch.get_default_dtype, ()),
-    (_C._is_any_autocast_enabled, ()),
-    (_C._len_torch_function_stack, ()),
-]
-_AUTOCAST = [
-    (get, (device,)) for get in (torch.is_autocast_enabled, torch.get_autocast_dtype) for device in ("cpu", "cuda")
-]
-_TF32 = [(_C._get_fp32_precision_getter, ("cuda", family)) for family in ("matmul", "conv", "rnn")]
+_steps: "weakref.WeakSet[Step[Any, Any]]" = weakref.WeakSet()
+# In a forked child, the graphs of its parent. They must be neither launched nor dropped.
+_inherited: list[Any] = []
 
 
 class _Cached(NamedTuple):
@@ -56,25 +48,33 @@ class Step(Generic[P, R]):
     """A function under `capture`. Call it as before."""
 
     __wrapped__: Callable[P, R]
+    # The `__dict__` is the user's, as a function's is, and is guarded like any other.
+    __slots__ = (
+        *("_title", "_max_graphs", "_lessons", "_changed_once", "_replaced_once", "_by_key", "_cached", "_last"),
+        *("_recordings", "_allowance", "__dict__", "__weakref__"),
+    )
 
     def __init__(self, function: Callable[P, R], max_graphs: int) -> None:
         functools.update_wrapper(self, function, updated=())
         self._title = getattr(function, "__name__", type(function).__name__)
         self._max_graphs = max_graphs
         self._lessons = Lessons()
-        self._changed_once: dict[Any, Any] = {}
+        self._changed_once: dict[Any, int] = {}
+        self._replaced_once: set[tuple[Any, int]] = set()
         # The graphs for each key, and all of them. In both, the one that was used last comes first.
         self._by_key: dict[Any, list[Graph]] = {}
         self._cached: list[_Cached] = []
         self._last: Graph | None = None
         self._recordings = 0
-        self._has_warned = False
+        # It warns at the recording after this many.
+        self._allowance = max_graphs
+        _steps.add(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if active() is not None:
             return self.__wrapped__(*args, **kwargs)
         leaves: list[Any] = []
-        key = flatten(args, leaves), tuple([(name, flatten(arg, leaves)) for name, arg in kwargs.items()])
+        key = flatten(args, leaves), tuple([(name, flatten(arg, leaves, 1)) for name, arg in kwargs.items()])
         with LOCK:
             for graph in self._by_key.get(key, ()):
                 result: R = graph.replay(leaves)
@@ -91,9 +91,14 @@ class Step(Generic[P, R]):
         self._by_key[key].sort(key=lambda each: each is not graph)
 
     def _record(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _inherited:
+            advice = "start it with the method `spawn`, or fork before the first call"
+            raise CaptureError(f"a forked process cannot go on with the engine of its parent; {advice}")
         # An earlier launch may yet fail, and take back values that the recording would read.
         sync()
         cause = self._learn_from_miss(key, args, kwargs)
+        if self._learn_classes(key):
+            return self(*args, **kwargs)
         by_reference: set[str] = set()
         wrong_branches = 0
         for _ in range(_MOST_ATTEMPTS):
@@ -104,8 +109,6 @@ class Step(Generic[P, R]):
                 graph, _, watched = Assembly(recording).assemble()
                 recorder.is_finished = True
                 result = graph.launch(recorder.leaves, recorder.undo) if graph.gradients.prepare() else MISS
-                # If this launch fails, only the recording can take back what it has left changed.
-                sync()
             except Restart:
                 recording.restore()
                 continue
@@ -115,7 +118,13 @@ class Step(Generic[P, R]):
                 recording.restore()
                 raise
             if result is not MISS:
-                self._keep(key, graph, watched, recorder.single_use, cause)
+                try:
+                    sync()
+                except LaunchError:
+                    # Only the recording can take back what it has left changed. After an interrupt, the step stands.
+                    recording.restore()
+                    raise
+                self._keep(key, graph, watched, recording, cause)
                 return result
             recording.restore()
             wrong_branches += 1
@@ -124,40 +133,51 @@ class Step(Generic[P, R]):
         advice = "a value may lie within rounding of a threshold; use `torch.where` in place of the branch"
         raise CaptureError(f"`{self._title}` takes another branch in each recording: {advice}")
 
-    def _learn_from_miss(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        """Returns why no graph holds for this call."""
+    def _learn_from_miss(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """Returns why no graph holds for this call, unless it is a number or a branch."""
         alike = [cached for cached in self._cached if cached.key == key]
-        cause = "it takes another branch, or a number that decides a shape or a plain value has changed"
+        cause = None
         if alike:
-            cause = alike[0].watched.describe() or cause
-            alike[0].watched.learn(self._changed_once)
+            cause = alike[0].watched.describe()
+            alike[0].watched.learn(self._lessons, self._changed_once)
         elif self._cached:
             names = [*argument_names(self.__wrapped__, len(args)), *kwargs]
             old = self._cached[0].key
             pairs = zip(names, (*key[0], *key[1]), (*old[0], *old[1]), strict=False)
             name = next((name for name, new, before in pairs if new != before), "its list")
-            cause = f"the argument `{name}` keeps changing its shape, type, layout or identity"
-        self._set_cached([cached for cached in self._cached if not cached.watched.has_lost_memory()])
+            cause = f"the argument `{name}` keeps changing its shape, type, layout, value or identity"
+        # A graph keeps its tensors alive, so it goes when they are replaced. If they come back, the next one stays.
+        replaced = [cached.watched.replaced_state() - self._replaced_once for cached in self._cached]
+        self._replaced_once.update(*replaced)
+        graphs = zip(self._cached, replaced, strict=True)
+        self._set_cached([cached for cached, slots in graphs if not slots and not cached.watched.has_lost_memory()])
         return cause
 
-    def _keep(self, key: Any, graph: Graph, watched: Watched, single_use: str | None, cause: str) -> None:
+    def _learn_classes(self, key: Any) -> bool:
+        """Looks for a batch of the user's own class, where the last call had another one."""
+        old = {type(each): each for cached in self._cached[:1] for each in _objects_in(cached.key)}
+        found = [Data(each) for each in _objects_in(key) if old.get(type(each), each) is not each]
+        classes = {kind for data in found if data.is_data for kind in data.classes if kind not in data_classes}
+        data_classes.update(classes)
+        return bool(classes)
+
+    def _keep(self, key: Any, graph: Graph, watched: Watched, recording: Recording, cause: str | None) -> None:
+        recorder = recording.recorder
         self._last = graph
-        if single_use is None:
-            has_autocast = _C._is_any_autocast_enabled()
-            for get, args in _SETTINGS + _AUTOCAST * has_autocast + _TF32 * (graph.device.type == "cuda"):
-                graph.guards.add_call(get, args, get(*args))
+        if recorder.single_use is None:
+            recording.settings.guard(graph.guards, graph.device)
             watched.drop_unguarded()
             self._set_cached([_Cached(key, graph, watched), *self._cached][: self._max_graphs])
         else:
             # It is kept only for dumps, and so that the next recording finds its compilation.
             graph.effects.clear()
+            # The first recording of a training step only makes the optimizer's state.
+            self._allowance += self._recordings == 0
         self._recordings += 1
-        # The first recording of a training step only makes the optimizer's state.
-        if self._recordings > self._max_graphs + (single_use is not None) and not self._has_warned:
-            self._has_warned = True
-            message = (
-                f"`{self._title}` has been recorded {self._recordings} times, which is slow: {single_use or cause}"
-            )
+        if self._recordings == self._allowance + 1:
+            failure = self._lessons.last_failure if recorder.real else None
+            cause = failure or recorder.single_use or cause or recorder.first_fixed or "it keeps taking other branches"
+            message = f"`{self._title}` has been recorded {self._recordings} times, which is slow: {cause}"
             warnings.warn(message, RecordingWarning, stacklevel=4)
 
     def _set_cached(self, cached: list[_Cached]) -> None:
@@ -215,6 +235,22 @@ class Step(Generic[P, R]):
         return None if self._last is None else _inspection.inline_viewer(self._last, self._title)
 
 
+def _objects_in(key: Any) -> list[Any]:
+    if type(key) is tuple:
+        return [each for part in key for each in _objects_in(part)]
+    return [key.value] if type(key) is Same else []
+
+
+def _leave_graphs_to_parent() -> None:
+    for step in _steps:
+        if step._last is not None:
+            _inherited.append((step._last, step._cached))
+            step._set_cached([])
+
+
+os.register_at_fork(after_in_child=_leave_graphs_to_parent)
+
+
 @overload
 def capture(function: Callable[P, R], /, *, max_graphs: int = 8) -> Step[P, R]: ...
 @overload
@@ -230,6 +266,11 @@ def capture(function: Any = None, /, *, max_graphs: int = 8) -> Any:
         return functools.partial(capture, max_graphs=max_graphs)
     if not callable(function):
         raise TypeError(f"capture takes a function, not {type(function).__name__}; options go by name")
+    if any(
+        test(function)
+        for test in (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    ):
+        raise TypeError("capture takes a function that runs to its end, not a generator or a coroutine")
     return Step(function, max_graphs)
 
 

@@ -4,10 +4,12 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
 from . import _selection
+from ._arrays import Array
 from ._errors import CaptureError
 from ._memory import dense_strides, row_major
 from ._numbers import Live
@@ -15,7 +17,7 @@ from ._recorder import Recorder
 from ._signatures import Shape
 from ._slots import ABSENT
 from ._tape import View
-from ._trees import MAX_DEPTH, is_container, is_value, join, split
+from ._trees import MAX_DEPTH, is_container, is_plain_object, is_value, join, split
 from ._world import World
 
 
@@ -67,7 +69,10 @@ class Templates:
 
     def _new(self, value: Any, name: str, is_stored: bool, depth: int) -> Template:
         if type(value) is _selection.Selection:
-            _selection.escape()
+            _selection.escape(value)
+        if type(value) is Array:
+            tensor = self.of(value._tensor.detach(), name, is_stored=False)
+            return lambda values: tensor(values).numpy()
         if isinstance(value, Live):
             if value.recorder is not self.recorder:
                 return _constant(value.hint)
@@ -78,11 +83,17 @@ class Templates:
             return _constant(value)
         if isinstance(value, Tensor):
             return self._tensor(value, name, is_stored)
+        if type(value) is numpy.ndarray and not value.dtype.hasobject and not is_stored:
+            fixed = value.copy()
+            return lambda _: fixed.copy()
         if depth > MAX_DEPTH:
             raise CaptureError(f"`{name}` contains itself, or is nested more than {MAX_DEPTH} levels deep")
-        if not is_container(value) and not self._holds_recorded(value, set()):
+        if not is_container(value) and not is_plain_object(value) and not self._holds_recorded(value, set()):
             if is_stored:
                 raise Unknown
+            if not isinstance(value, type | types.ModuleType):
+                reason = f"`{name}` is a new {type(value).__name__}; make that outside the function"
+                self.recorder.single_use = self.recorder.single_use or reason
             return _constant(value)
         kind = type(value)
         items, attributes = self.parts(value, name, is_stored, depth)

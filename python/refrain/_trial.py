@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ._arguments import Lessons
 from ._engines import sync
 from ._errors import CaptureError, Restart
+from ._lessons import Lessons
 from ._recording import Recording
 
 T = TypeVar("T")

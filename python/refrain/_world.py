@@ -4,12 +4,15 @@ A profiling hook sees each piece of code just before it first runs. The globals 
 and so is each attribute with a name that the code mentions. Dicts, lists and modules of PyTorch's are followed whole.
 """
 
-import argparse
 import collections
+import contextlib
+import contextvars
 import dis
 import functools
-import pickle
-import random
+import gc
+import io
+import operator
+import queue
 import sys
 import types
 import weakref
@@ -19,22 +22,39 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from ._errors import CaptureError, is_library_file
-from ._slots import ABSENT, Attribute, Container, Opaque, Path, Slot
+from ._decoys import Decoy, source_error
+from ._draws import GLOBAL_GENERATORS
+from ._errors import is_library_file, refusal
+from ._recorder import active
+from ._slots import ABSENT, Attribute, Container, Path, Slot
+from ._states import GeneratorState, State, is_large_array, state_of
 from ._trees import is_value
 
 _MODULE_PARTS = frozenset(["_modules", "_parameters", "_buffers"])
-_COMPUTED_NAMES = frozenset(["getattr", "setattr", "hasattr", "vars", "__dict__"])
-_PLAIN_OBJECTS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+# The parts of Python's library whose objects hold the user's values, rather than their own affairs.
+_HOLDERS = ("types", "argparse", "collections", "configparser", "contextlib", "functools", "weakref", "_thread")
+_CACHE = type(functools.cache(len))
+_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _SCHEDULER_STATE = frozenset(["last_epoch", "_step_count", "_last_lr"])
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _MOST_SLOTS = 2_000_000
 
 
-@functools.cache
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")))
+@functools.lru_cache(4096)
+def _globals_and_imports(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    instructions = list(dis.get_instructions(code))
+    names = dict.fromkeys(each.argval for each in instructions if each.opname.endswith("_GLOBAL"))
+    return tuple(names), tuple(each.argval for each in instructions if each.opname == "IMPORT_NAME")
+
+
+def is_source(value: object) -> bool:
+    """Whether it is an iterator or a queue. A file is not, since a function may write its log to one."""
+    kind = value.__class__ if type(value) in weakref.ProxyTypes else type(value)
+    if issubclass(kind, queue.Queue | queue.SimpleQueue) or kind.__module__ == "multiprocessing.queues":
+        return True
+    return hasattr(kind, "__next__") and not (issubclass(kind, io.IOBase) or hasattr(kind, "write"))
 
 
 def _is_from(kind: type, *packages: str) -> bool:
@@ -47,16 +67,20 @@ def _is_standard(kind: type) -> bool:
 
 
 class World:
-    """`make_live` gives the stand-in for a slot's value. It is used for hyperparameters, and for the `live` slots."""
+    """`stand_in` gives what the function is to find in a slot, and is told whether that holds hyperparameters."""
 
-    def __init__(self, live: dict[Any, Any], make_live: Callable[[Slot], Any]) -> None:
-        self.live = live
-        self.make_live = make_live
+    def __init__(self, stand_in: Callable[[Slot, bool], Any]) -> None:
+        self.stand_in = stand_in
+        # The patched functions, by the ids of the real ones.
+        self.patched: dict[int, Any] = {}
         self.objects: dict[int, tuple[Any, Path]] = {}
         self.containers: list[Container] = []
         # The slots that belong to none of those.
         self.single_slots: dict[tuple[int, Any], Slot] = {}
-        self.opaque: list[Opaque] = []
+        self.states: list[State] = []
+        self.generators: dict[int, GeneratorState] = {}
+        self.caches: list[Any] = []
+        self.large_array: Path = None
         self.on_tensor: Callable[[Tensor], None] = lambda _: None
         self.slot_count = 0
         self._always_live: set[tuple[int, Any]] = set()
@@ -67,6 +91,9 @@ class World:
         self._attributes: dict[int, list[Slot]] = {}
         self._queue: collections.deque[tuple[Any, Path]] = collections.deque()
         self._texts: dict[int, str] = {}
+        # These stand in for the builtins that read an attribute by a computed name.
+        self._builtins: dict[str, Any] = {each.__name__: self._naming(each) for each in (getattr, hasattr, setattr)}
+        self._builtins["vars"] = self._vars
 
     def slots(self) -> Iterator[Slot]:
         yield from self.single_slots.values()
@@ -78,44 +105,86 @@ class World:
             for name, hooks in vars(module).items():
                 if name.startswith("_global_") and name.endswith("_hooks"):
                     self.visit(hooks, (None, name))
-        self.opaque.append(Opaque((None, "Python's random generator"), random.getstate, random.setstate, False))
-        self.opaque.append(
-            _numpy_state((None, "NumPy's random generator"), numpy.random.get_state, numpy.random.set_state)
-        )
+        for module, generator in GLOBAL_GENERATORS.items():
+            self.visit(generator, (None, module.__name__))
 
     def enter(self, frame: types.FrameType) -> None:
         """Code is about to run for the first time in this recording."""
         code = self._code[id(frame.f_code)] = frame.f_code
-        names = {*code.co_names, *(each for each in code.co_consts if type(each) is str), id(code)} - self._names
-        self._names |= names
-        for name in sorted(names & self._waiting.keys(), key=str):
+        self.mention(*code.co_names, *(each for each in code.co_consts if type(each) is str), id(code))
+        if is_library_file(code.co_filename):
+            return
+        names, imports = _globals_and_imports(code)
+        for name in names:
+            slot = self.global_slot(frame.f_globals, name)
+            if name in self._builtins and slot.get() is ABSENT:
+                slot.give(self._builtins[name])
+        if "globals" in names:
+            self.add(frame.f_globals, None)
+        for name in imports:
+            for module in (name, f"{frame.f_globals.get('__package__')}.{name}".rstrip(".")):
+                self.add(sys.modules.get(module), (None, module))
+        self.drain()
+        if "__dict__" in code.co_names:
+            for value in (*frame.f_locals.values(), *map(frame.f_globals.get, names)):
+                named = [slot.old for slot in self._attributes.get(id(value), ()) if slot.key in code.co_names]
+                for each in (value, *named):
+                    self._use_attributes(each)
+
+    def mention(self, *names: Any) -> None:
+        """Follows the attributes with these names, and the code with these ids."""
+        self._use_name(*names)
+        self.drain()
+
+    def _use_name(self, *names: Any) -> None:
+        new = set(names) - self._names
+        self._names |= new
+        for name in sorted(new & self._waiting.keys(), key=str):
             for follow in self._waiting.pop(name):
                 follow()
-        if not is_library_file(code.co_filename):
-            for name in _global_names(code):
-                self._use_single(Slot, frame.f_globals, name, (None, name))
-        self._drain()
-        if not is_library_file(code.co_filename) and _COMPUTED_NAMES.intersection(code.co_names):
-            for value in (*frame.f_locals.values(), *map(frame.f_globals.get, _global_names(code))):
-                for slot in self._attributes.get(id(value), ()):
-                    self._use(slot)
-            self._drain()
 
-    def global_slot(self, namespace: dict[str, Any], name: str) -> Slot:
+    def _naming(self, builtin: Callable[..., Any]) -> Callable[..., Any]:
+        def function(owner: Any, name: str, /, *rest: Any) -> Any:
+            if type(name) is str and name not in self._names and (recorder := active()) is not None:
+                with recorder.paused():
+                    self.mention(name)
+            return builtin(owner, name, *rest)
+
+        return function
+
+    def _vars(self, *owners: Any) -> Any:
+        if owners and (recorder := active()) is not None:
+            with recorder.paused():
+                self._use_attributes(owners[0])
+        return vars(*owners) if owners else sys._getframe(1).f_locals
+
+    def _use_attributes(self, owner: Any) -> None:
+        for slot in self._attributes.get(id(owner), ()):
+            self._use(slot)
+        self.drain()
+
+    def global_slot(self, namespace: dict[Any, Any], name: Any) -> Slot:
         self._use_single(Slot, namespace, name, (None, name))
         return self.single_slots[id(namespace), name]
 
     def has_entered(self, code: types.CodeType) -> bool:
         return id(code) in self._code
 
-    def visit(self, value: Any, path: Path) -> None:
+    def add(self, value: Any, path: Path) -> None:
+        """Has the next `drain` visit `value`. A visit may add leaves, so none may begin among those of another value."""
         self._queue.append((value, path))
-        self._drain()
 
-    def _drain(self) -> None:
+    def visit(self, value: Any, path: Path) -> None:
+        self.add(value, path)
+        self.drain()
+
+    def drain(self) -> None:
         while self._queue:
             value, path = self._queue.popleft()
-            if is_value(value) or value is ABSENT:
+            if type(value) in weakref.ProxyTypes:
+                self._follow_proxy(value, path)
+                continue
+            if is_value(value) or value is ABSENT or issubclass(type(value), Decoy):
                 continue
             if id(value) not in self.objects:
                 self.objects[id(value)] = value, path
@@ -126,94 +195,109 @@ class World:
                 if not (old and old[0] and old[0][1] in ("_parameters", "_buffers")):
                     self.objects[id(value)] = value, path
 
+    def _follow_proxy(self, proxy: Any, path: Path) -> None:
+        with contextlib.suppress(ReferenceError, AttributeError):
+            self.add(proxy.__repr__.__self__, path)
+
     def _expand(self, value: Any, path: Path) -> None:
         kind = type(value)
         if isinstance(value, Tensor):
-            self._tensor(value, path)
-        elif isinstance(value, dict | list):
-            for slot in self._container(value, path):
-                self._use(slot)
-        elif isinstance(value, tuple | set | collections.deque):
-            self._queue.extend((item, (path, position)) for position, item in enumerate(value))
-            if isinstance(value, set | collections.deque):
-                self.opaque.append(Opaque(path, functools.partial(list, value), functools.partial(_refill, value)))
-        elif isinstance(value, types.FunctionType):
-            self._after(id(value.__code__), functools.partial(self._function, value))
-        elif isinstance(value, types.MethodType):
-            self._queue += (value.__self__, path and path[0] or (None, "self")), (value.__func__, path)
-        elif isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, types.ModuleType):
-            self._queue.append((value.__self__, path))
-        elif isinstance(value, functools.partial):
-            self._queue += (value.func, path), (value.args, path), (value.keywords, path)
-        elif isinstance(value, staticmethod | classmethod | property):
-            self._queue.append((value.fget if isinstance(value, property) else value.__func__, path))
-        elif isinstance(value, weakref.ref):
-            self._queue.append((value(), path))
-        elif isinstance(value, types.ModuleType):
-            if (
-                not is_library_file(vars(value).get("__file__") or "<frozen ")
-                and value.__name__ != "numpy"
-                or value.__name__ == "__main__"
-            ):
+            return self._tensor(value, path)
+        if isinstance(value, types.ModuleType):
+            is_own = not is_library_file(vars(value).get("__file__") or "<frozen ") and value.__name__ != "numpy"
+            if is_own or value.__name__ == "__main__":
                 self._by_name(Slot, vars(value), vars(value), path)
-            return
-        elif isinstance(value, type):
+            return None
+        if isinstance(value, type):
             if not _is_standard(value) and not _is_from(value, "torch", "numpy", "refrain"):
                 self._by_name(Attribute, value, vars(value), (None, value.__name__))
                 self._queue.extend((base, None) for base in value.__bases__)
-            return
-        elif self._whole_state(value, path):
-            return
-        elif hasattr(kind, "__next__") and not _is_from(kind, "_io", "tempfile", "codecs", "_pytest"):
-            advice = "take its next item outside, and pass that as an argument"
-            raise CaptureError(
-                f"the function reaches the iterator `{self.text(path)}`, which a replay cannot advance; {advice}"
-            )
-        if _is_from(kind, "refrain"):
-            self._queue.append((getattr(value, "__wrapped__", None), path))
-        elif isinstance(value, _PLAIN_OBJECTS) or not (_is_standard(kind) or _is_from(kind, "tqdm")):
+            return None
+        if is_source(value):
+            raise source_error(self.text(path))
+        if isinstance(value, types.FunctionType):
+            self._after(id(value.__code__), functools.partial(self._function, value))
+            return None if is_library_file(value.__code__.co_filename) else self._object(value, path)
+        self._contents(value, path)
+        if is_large_array(value):
+            self.large_array = path
+        if (state := state_of(value, path)) is not None:
+            self.states.append(state)
+            if isinstance(state, GeneratorState):
+                self.generators[id(value)] = state
+        elif _is_from(kind, "refrain"):
+            self.add(getattr(value, "__wrapped__", None), path)
+            # A captured function keeps Refrain's attributes in its slots, and the user's in its dict.
+            if "__dict__" in getattr(kind, "__slots__", ()):
+                self._object(value, path)
+        elif (_is_from(kind, *_HOLDERS) or not _is_standard(kind)) and not _is_from(kind, "tqdm"):
             self._object(value, path)
+        return None
 
-    def _whole_state(self, value: Any, path: Path) -> bool:
-        if isinstance(value, numpy.ndarray):
-            put = functools.partial(_refill_array, value)
-            self.opaque.append(Opaque(path, lambda: (value.shape, value.tobytes()), put))
-        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            self.opaque.append(Opaque(path, value.getstate, value.setstate, False))
-        elif isinstance(value, numpy.random.RandomState):
-            self.opaque.append(_numpy_state(path, value.get_state, value.set_state))
-        elif isinstance(value, numpy.random.Generator):
-            bits = value.bit_generator
-            self.opaque.append(_numpy_state(path, lambda: bits.state, functools.partial(setattr, bits, "state")))
-        else:
-            return False
-        return True
+    def _contents(self, value: Any, path: Path) -> None:
+        """Follows what an object holds beside its attributes."""
+        held: Any = ()
+        if type(value) is dict and "__builtins__" in value:
+            self._by_name(Slot, value, value, None)
+        elif isinstance(value, dict | list):
+            for slot in self._container(value, path):
+                self._use(slot)
+            held = [key for key in dict.keys(value) if type(key) is not str] if isinstance(value, dict) else ()
+        elif isinstance(value, tuple | set | collections.deque):
+            self._queue.extend((item, (path, position)) for position, item in enumerate(value))
+        elif isinstance(value, types.MethodType):
+            self.add(value.__self__, (path and path[0]) or (None, "self"))
+            held = [value.__func__]
+        elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
+            held = [] if isinstance(value.__self__, types.ModuleType) else [value.__self__]
+        elif isinstance(value, functools.partial):
+            held = [value.func, value.args, value.keywords]
+        elif isinstance(value, staticmethod | classmethod | property):
+            held = [value.fget, value.fset] if isinstance(value, property) else [value.__func__]
+        elif isinstance(value, weakref.ref):
+            held = [value()]
+        elif isinstance(value, contextvars.ContextVar):
+            held = [value.get(None)]
+        elif isinstance(value, operator.attrgetter):
+            for name in value.__reduce__()[1]:
+                self._use_name(*name.split("."))
+        elif isinstance(value, _VIEWS):
+            held = gc.get_referents(value)
+        elif isinstance(value, _CACHE):
+            self.caches.append(value)
+            held = _cached(value)
+        self._queue.extend((each, path) for each in held)
 
     def _tensor(self, tensor: Tensor, path: Path) -> None:
         self.on_tensor(tensor)
-        if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+        # A model has thousands of buffers and optimizer states, and nobody trains or annotates those.
+        is_bulk = bool(path and path[0] and (path[0][1] == "_buffers" or isinstance(path[0][1], Tensor)))
+        if tensor.requires_grad or not is_bulk:
             for name in ("requires_grad", *_TENSOR_HOOKS):
                 self._use_single(Attribute, tensor, name, (path, name))
+            self._object(tensor, path)
+        nodes, seen = [tensor.grad_fn], set()
+        while nodes:
+            # A backward pass may go on to the leaves that this tensor was computed from.
+            if (node := nodes.pop()) is not None and node not in seen:
+                seen.add(node)
+                nodes += [each for each, _ in node.next_functions]
+                self.add(getattr(node, "variable", None), (path, "leaf"))
 
     def _function(self, function: types.FunctionType) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._use_single(Attribute, cell, "cell_contents", (None, name))
         path = (None, function.__name__)
         self._queue += (function.__defaults__, path), (function.__kwdefaults__, path)
-        self._by_name(Slot, vars(function), vars(function), path)
 
     def _object(self, value: Any, path: Path) -> None:
-        self._queue.append((type(value), None))
-        for kind in type(value).__mro__ if not _is_from(type(value), "torch", "numpy") else ():
-            members = [name for name, member in vars(kind).items() if isinstance(member, types.MemberDescriptorType)]
-            self._by_name(Attribute, value, members if "__slots__" in vars(kind) else (), path)
-        # Reading `__dict__` of a tensor would create it.
-        attributes = (
-            None
-            if isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter)
-            else getattr(value, "__dict__", None)
-        )
-        if type(attributes) is not dict or (isinstance(value, Tensor) and not attributes):
+        self.add(type(value), None)
+        for kind in type(value).__mro__:
+            if "__slots__" in vars(kind) and not _is_from(kind, "torch", "numpy", "refrain"):
+                members = [name for name, each in vars(kind).items() if isinstance(each, types.MemberDescriptorType)]
+                self._by_name(Attribute, value, members, path)
+        attributes = getattr(value, "__dict__", None)
+        if type(attributes) is not dict or id(attributes) in self.objects:
             return
         if isinstance(value, torch.optim.Optimizer):
             self._always_live.update(
@@ -223,13 +307,16 @@ class World:
             self._always_live.update(
                 (id(attributes), key) for key in _SCHEDULER_STATE if _has_numbers(attributes.get(key))
             )
+        if isinstance(value, torch.amp.GradScaler):
+            self._always_live.add((id(attributes), "_per_optimizer_states"))
         self.objects[id(attributes)] = attributes, path
         slots = self._attributes[id(value)] = self._container(attributes, path)
         is_module = isinstance(value, torch.nn.Module)
+        is_whole = isinstance(value, collections.UserDict | collections.UserList)
         for slot in slots:
-            # A module's code may compute the names of its attributes.
+            # PyTorch's code may compute the names of a module's attributes.
             is_simple = is_module and (slot.key in _MODULE_PARTS or is_value(slot.old) or isinstance(slot.old, Tensor))
-            if is_simple or slot.key in self._names or isinstance(value, collections.UserDict | collections.UserList):
+            if is_simple or is_whole or slot.key in self._names:
                 self._use(slot)
             else:
                 self._waiting[slot.key].append(functools.partial(self._use, slot))
@@ -238,9 +325,7 @@ class World:
         self.slot_count += len(owner)
         if self.slot_count > _MOST_SLOTS:
             advice = "pass what it needs of that as an argument"
-            raise CaptureError(
-                f"the function reaches over {_MOST_SLOTS} Python values, as in `{self.text(path)}`; {advice}"
-            )
+            raise refusal(f"the function reaches over {_MOST_SLOTS} Python values, as in `{self.text(path)}`; {advice}")
         self.containers.append(Container(owner, path))
         return self.containers[-1].slots
 
@@ -264,19 +349,14 @@ class World:
         if slot.is_used:
             return
         slot.is_used = True
-        if (
-            slot.old is not ABSENT
-            and (slot.identity in self.live or slot.identity in self._always_live)
-            and not slot.differs_from(slot.old)
-        ):
-            slot.is_live = True
-            self.give_stand_in(slot)
-        else:
-            self._queue.append((slot.old, slot.path))
-
-    def give_stand_in(self, slot: Slot) -> None:
-        slot.given = self.make_live(slot)
-        slot.set(slot.given)
+        if slot.old is ABSENT:
+            return
+        if slot.get() is slot.old:
+            # In a class, a function of Python's would become a method.
+            patched = None if isinstance(slot.owner, type) else self.patched.get(id(slot.old))
+            slot.give(patched or self.stand_in(slot, slot.identity in self._always_live))
+        if not slot.is_live:
+            self.add(slot.old, slot.path)
 
     def restore(self) -> None:
         """Takes back all that the function has changed."""
@@ -286,9 +366,14 @@ class World:
         for slot in self.slots():
             if slot.get() is not slot.old:
                 slot.set(slot.old)
-        for state in self.opaque:
+        for state in self.states:
             if not state.is_unchanged():
                 state.put(state.old)
+
+    def clear_caches_that_hold(self, is_wrong: Callable[[Any], bool]) -> None:
+        for cache in self.caches:
+            if any(map(is_wrong, tree_leaves(_cached(cache)))):
+                cache.cache_clear()
 
     def name(self, value: object) -> str:
         """An object's name in dumps, such as `model.layers.0.weight`."""
@@ -314,9 +399,12 @@ class World:
         return "tensor" if known is None or (known[1] and known[1][1] is key) else self.text(known[1])
 
     def close(self) -> None:
-        """Drops what only the recording needed. Some of it refers back to the world."""
+        """Drops what only the recording needed. Some of it refers back to the world, or to the call's arguments."""
         self._waiting.clear()
         self._attributes.clear()
+        self._builtins.clear()
+        self.patched = {}
+        del self.stand_in, self.on_tensor
 
 
 def _has_numbers(value: Any) -> bool:
@@ -325,14 +413,6 @@ def _has_numbers(value: Any) -> bool:
     return isinstance(value, int | float | numpy.number) and not isinstance(value, bool)
 
 
-def _refill(collection: Any, items: list[Any]) -> None:
-    collection.clear()
-    (collection.update if isinstance(collection, set) else collection.extend)(items)
-
-
-def _refill_array(array: Any, state: tuple[Any, bytes]) -> None:
-    array[...] = numpy.frombuffer(state[1], array.dtype).reshape(state[0])
-
-
-def _numpy_state(path: Path, get: Callable[[], Any], put: Callable[[Any], object]) -> Opaque:
-    return Opaque(path, lambda: pickle.dumps(get()), lambda state: put(pickle.loads(state)), False)
+def _cached(cache: Any) -> list[Any]:
+    """The function and the results of a `functools.lru_cache`. Its own tables must not be guarded or restored."""
+    return [each for part in gc.get_referents(cache) for each in (part.values() if type(part) is dict else [part])]

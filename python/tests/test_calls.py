@@ -258,6 +258,12 @@ def test_code_that_needs_plain_numbers_gets_them(capture):
     return [step(randn(2), a) for a in (0.5, 0.125, 0.5, 0.125, 0.5)]
 
 
+@beside_plain(3)
+def test_an_int_that_pytorch_needs_plain_leaves_the_floats_live(capture):
+    step = capture(lambda x, shift, a: x.roll(shift) * a)
+    return [step(randn(4), number % 2, number / 2) for number in range(8)]
+
+
 @pytest.mark.parametrize("kind", [numpy.float32, numpy.float64, numpy.int64, numpy.uint8])
 @beside_plain(2)
 def test_a_numpy_scalar_is_a_live_number(capture, kind):
@@ -267,18 +273,18 @@ def test_a_numpy_scalar_is_a_live_number(capture, kind):
 
 CONVERSIONS = {
     "from_numpy": torch.from_numpy,
-    "tensor": torch.tensor,
+    "tensor": lambda array: torch.tensor(array),
     "as_tensor": lambda array: torch.as_tensor(array, dtype=torch.float32, device=DEVICE),
     "FloatTensor": lambda array: torch.FloatTensor(array),
     "prepared": lambda array: torch.tensor((array[1:, None] / 255 - 1).astype("float32").reshape(len(array) - 1, -1).T),
-    "operand": lambda array: torch.ones(3, 2) * torch.from_numpy(numpy.asarray(array)),
+    "index": lambda array: torch.arange(200.0)[array.astype(int)],
 }
 
 
 @pytest.mark.parametrize("name", CONVERSIONS)
 @beside_plain(1)
 def test_a_numpy_array_is_an_input(capture, name):
-    convert = CONVERSIONS[name] if name != "from_numpy" else lambda array: torch.from_numpy(array)
+    convert = CONVERSIONS[name]
     step = capture(lambda arrays: convert(arrays["x"]).to(DEVICE) * 2)
     return [step({"x": numpy.random.randint(200, size=(3, 2)).astype(numpy.uint8)}) for _ in range(4)]
 

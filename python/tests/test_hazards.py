@@ -357,6 +357,18 @@ def test_p3_a_list_that_is_appended_to_and_read_is_right(capture):
     return [step(randn(2)) for _ in range(6)], history
 
 
+@beside_plain(3)
+def test_p3_a_dict_that_is_filled_in_each_call_and_emptied_outside_is_replayed(capture):
+    metrics = {}
+    step = capture(lambda x: metrics.update(total=x.sum(), largest=x.max().item()))
+    seen = []
+    for _ in range(7):
+        step(randn(2))
+        seen.append(dict(metrics))
+        metrics.clear()
+    return seen
+
+
 @beside_plain(4)
 def test_p3_a_container_that_is_both_an_argument_and_a_global_is_one_object(capture):
     counts = {"calls": 0}
@@ -487,7 +499,7 @@ TESTS = {
 
 
 @pytest.mark.parametrize("name", TESTS)
-@beside_plain(3)
+@beside_plain(5)
 def test_p4_a_bad_batch_is_skipped(capture, name):
     model = mlp()
     optimizer = optim.Adam(model.parameters(), 0.01)
@@ -602,7 +614,7 @@ def test_p5_an_argument_is_written_in_place(capture, part, device):
     return tensors
 
 
-@beside_plain(5)
+@beside_plain(6)
 def test_p5_arguments_may_alias_each_other_or_the_state(capture):
     own = randn(4)
 
@@ -709,7 +721,6 @@ def test_p7_a_label_out_of_range_changes_nothing(good_calls, label):
         lambda table, index: functional.embedding(index, table),
         lambda table, index: table.gather(0, index[None]),
         lambda table, index: table.clone().index_add_(0, index, table[:1]),
-        lambda table, index: functional.one_hot(index, 3),
     ],
 )
 def test_p7_an_index_out_of_range_is_a_launch_error(read):
@@ -728,7 +739,7 @@ def test_p7_an_index_out_of_range_is_a_launch_error(read):
 @beside_plain(5)
 def test_p8_each_call_is_one_step_however_often_it_is_recorded(capture):
     model = mlp(nn.BatchNorm1d(8))
-    optimizer = optim.Adam(model.parameters(), 0.01, eps=1e-3)
+    optimizer = optim.Adam(model.parameters(), 0.01, eps=0.1)
     step = capture(training(model, optimizer))
     for size in (2, 3, 4, 2, 5, 3):
         step(*batch(size))

@@ -116,7 +116,7 @@ def test_a_moving_average_of_the_weights(capture, way):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@beside_plain(4)
+@beside_plain(5)
 def test_a_grad_scaler_skips_the_steps_that_overflow(capture, fused):
     model = mlp()
     optimizer = optim.AdamW(model.parameters(), 0.01, fused=fused)
@@ -287,7 +287,7 @@ def test_mixup_with_numbers_drawn_on_the_host(capture, source):
         "random": lambda: (random.random(), random.betavariate(0.4, 0.4), torch.arange(6).flip(0)),
         "numpy": lambda: (numpy.random.rand(), numpy.random.beta(0.4, 0.4), numpy.random.permutation(6)),
         "Generator": lambda: (generator.random(), generator.beta(0.4, 0.4), generator.permutation(6)),
-        "Random": lambda: (own.random(), own.uniform(0, 1), torch.arange(6).roll(own.randint(1, 1))),
+        "Random": lambda: (own.random(), own.uniform(0, 1), (torch.arange(6) + own.randint(1, 5)) % 6),
     }[source]
 
     @capture

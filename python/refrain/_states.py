@@ -1,0 +1,96 @@
+"""Objects whose state can only be taken and put back as a whole: sets, NumPy arrays, random generators and the like."""
+
+import array
+import collections
+import contextvars
+import functools
+import pickle
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+
+from ._native import Guards
+from ._slots import ABSENT, Path
+
+# To compare a larger array in each call would take milliseconds.
+_MOST_COMPARED_BYTES = 1 << 24
+
+
+class State:
+    is_guarded = True
+
+    def __init__(self, owner: Any, path: Path, take: Callable[[], Any], put: Callable[[Any], object]) -> None:
+        self.owner = owner
+        self.path = path
+        self.take = take
+        self.put = put
+        self.old = take()
+
+    def is_unchanged(self) -> bool:
+        now = self.take()
+        if isinstance(now, list):
+            return len(now) == len(self.old) and all(map(Guards.same, now, self.old))
+        return bool(now == self.old)
+
+    def guard(self, guards: Guards) -> None:
+        # Each of PyTorch's modules has an empty set.
+        if isinstance(self.owner, set | collections.deque) and not self.old:
+            guards.add_empty(self.owner)
+        elif self.is_guarded:
+            guards.add_call(self.is_unchanged, (), True)
+
+
+class GeneratorState(State):
+    """`get` and `set` are the quick forms of `take` and `put`, for a state that need not be compared."""
+
+    is_guarded = False
+
+    def __init__(self, generator: Any, path: Path) -> None:
+        self.get: Callable[[], Any]
+        self.set: Callable[[Any], object]
+        if isinstance(generator, random.Random):
+            self.get, self.set = generator.getstate, generator.setstate
+        elif isinstance(generator, numpy.random.RandomState):
+            self.get, self.set = functools.partial(generator.get_state, legacy=False), generator.set_state
+        else:
+            self.get = functools.partial(getattr, generator.bit_generator, "state")
+            self.set = functools.partial(setattr, generator.bit_generator, "state")
+        get, put = self.get, self.set
+        super().__init__(generator, path, lambda: pickle.dumps(get()), lambda state: put(pickle.loads(state)))
+
+    def return_to(self, state: Any) -> None:
+        self.set(state)
+        self.old = self.take()
+
+
+def is_generator(value: object) -> bool:
+    is_seeded = isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
+    return is_seeded or isinstance(value, numpy.random.RandomState | numpy.random.Generator)
+
+
+def is_large_array(value: object) -> bool:
+    return isinstance(value, numpy.ndarray) and value.nbytes > _MOST_COMPARED_BYTES
+
+
+def state_of(value: Any, path: Path) -> State | None:
+    if isinstance(value, numpy.ndarray) and (value.flags.writeable or not is_large_array(value)):
+        return State(value, path, lambda: (value.shape, value.tobytes()), functools.partial(_refill_array, value))
+    if isinstance(value, set | collections.deque | bytearray | array.array):
+        return State(value, path, functools.partial(list, value), functools.partial(_refill, value))
+    if isinstance(value, contextvars.ContextVar):
+        return State(value, path, lambda: [value.get(ABSENT)], lambda old: old[0] is ABSENT or value.set(old[0]))
+    return GeneratorState(value, path) if is_generator(value) else None
+
+
+def _refill(collection: Any, items: list[Any]) -> None:
+    if isinstance(collection, array.array):
+        del collection[:]
+    else:
+        collection.clear()
+    (collection.update if isinstance(collection, set) else collection.extend)(items)
+
+
+def _refill_array(target: Any, state: tuple[Any, bytes]) -> None:
+    target[...] = numpy.frombuffer(state[1], target.dtype).reshape(state[0])
