@@ -101,6 +101,8 @@ class Live:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").strip("_")
+        if name.startswith("sym_"):
+            return func(*plain(args))
         tensors = [arg for arg in args if isinstance(arg, Tensor) and arg.dtype != torch.bool]
         is_elementwise = name in _ELEMENTWISE or (name[:1] in "ri" and name[1:] in _ELEMENTWISE)
         fill = (kwargs or {}).get("fill_value", args[-1]) if name in _FULL else None
@@ -261,14 +263,25 @@ class Node:
     def __init__(self, number: Any) -> None:
         self.number = number
 
+    def is_bool(self) -> bool:
+        """A comparison has been decided, under an assumption."""
+        return type(self.number) is bool
+
     def is_float(self) -> bool:
-        return True
+        return not self.is_bool()
 
     def is_int(self) -> bool:
         return False
 
-    is_bool = is_nested_int = is_constant = is_int
-    has_hint = is_symbolic = is_float
+    def has_hint(self) -> bool:
+        return True
+
+    def guard_bool(self, *_: object) -> bool:
+        return bool(self.number)
+
+    is_nested_int = is_constant = is_int
+    is_symbolic = has_hint
+    bool_ = expect_true = guard_or_false = guard_or_true = guard_size_oblivious = statically_known_true = guard_bool
 
     def guard_float(self, *_: object) -> float:
         return float(self.number.fixed() if isinstance(self.number, Live) else self.number)
