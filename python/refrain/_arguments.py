@@ -149,7 +149,7 @@ class Arguments:
             self._fix(number, number)
             return value
         stand_in = live(self.recorder, self.recorder.add_number(number, name), number, is_on_host=True)
-        stand_in.source = name
+        stand_in.source = f"`{name}`"
         stand_in.numpy_type = type(value) if isinstance(value, numpy.number) else None
         return stand_in
 

@@ -1,7 +1,7 @@
 """NumPy arrays that go into a graph or come out of it.
 
-The function gets a decoy with a placeholder behind it. That is enough to reshape, convert and scale the array, to make a
-tensor of it, and to return it. NumPy's other work needs the real array, and so a recording for each call.
+The function gets a decoy with a placeholder behind it. That is enough to reshape, convert and scale the array, to make
+a tensor of it, and to return it. NumPy's other work needs the real array, and so a recording for each call.
 """
 
 import functools
@@ -70,6 +70,9 @@ class Array(Decoy):
 
     def tolist(self) -> Any:
         return self._tensor.tolist()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tolist() if self.ndim == 1 else map(self._like, self._tensor.unbind()))
 
     def __getitem__(self, index: Any) -> Any:
         parts = index if type(index) is tuple else (index,)

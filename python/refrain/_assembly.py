@@ -1,8 +1,8 @@
 """Turns a recording into a graph, and launches that for the call which was recorded.
 
-What the function has stored in Python's objects becomes an effect, which each replay repeats. What cannot be repeated stays
-as the function left it, and the launch fills in its tensors and numbers. Such a graph serves that one call. This is how an
-optimizer gets its state in the first step.
+What the function has stored in Python's objects becomes an effect, which each replay repeats. What cannot be repeated
+stays as the function left it, and the launch fills in its tensors and numbers. Such a graph serves that one call. This
+is how an optimizer gets its state in the first step.
 """
 
 import collections
@@ -40,11 +40,13 @@ class Assembly:
         self.recorder = recording.recorder
         self.world = recording.world
         self.arguments = arguments = recording.arguments
-        leaves = {id(each[1]): each[0] for each in (*arguments.tensors, *arguments.decoys)}
+        leaves = {id(stand_in): leaf for leaf, stand_in, _ in arguments.tensors}
+        leaves |= {id(decoy): leaf for leaf, decoy in arguments.decoys}
         leaves |= {id(each.copy): each.leaf for each in arguments.containers}
         self.templates = Templates(self.recorder, self.world, leaves)
         self.effects: list[Any] = []
         self.guards = Guards()
+        self.known_logs = len(self.recorder.lessons.logs)
         # Containers in which live numbers may be left.
         self.left_changed: list[Any] = []
 
@@ -67,6 +69,7 @@ class Assembly:
         self._keep_what_escaped()
 
         templates = self.templates
+        self.effects[:0] = templates.finish()
         results = [(name, view, "new") for name, view, _, _ in templates.tensors]
         results += [(name, view, "number") for name, view in templates.numbers]
         program = Program(recorder.tape.calls, results, recorder.places.origin)
@@ -244,6 +247,9 @@ class Assembly:
 
         if escaped() or _numbers.alive or recorder.decoys:
             gc.collect()
+        if recorder.decoys and len(recorder.lessons.logs) > self.known_logs:
+            # They may lie in a list that the next attempt will take for a log.
+            raise Restart
         for decoy in list(recorder.decoys.values()):
             decoy._give_up()
         buffers = escaped()
@@ -281,7 +287,7 @@ class Assembly:
 
     def _starts_as_state(self, buffer: Buffer, storage: UntypedStorage, first: Call | None) -> bool:
         """A tensor that starts with a fixed value really gets it now. The program is then that of the later steps."""
-        view = first and first.results[0]
+        view = None if first is None else first.results[0]
         if first is None or view is None or buffer.leaf is not None or any(first.operands()):
             return False
         value = _FILLS.get(first.op, first.args.get("fill_value"))

@@ -32,7 +32,7 @@ _MOST_PARTS = 4096
 
 
 def _parts(value: Any, depth: int = 0) -> Iterator[Any]:
-    """A value and all that it holds. A dict whose keys are objects, such as an optimizer's state, ends in `object()`."""
+    """A value and all that it holds. An item whose key is an object, as in an optimizer's state, gives `object()`."""
     yield value
     if not issubclass(type(value), Decoy) and (is_container(value) or is_plain_object(value)):
         for part in split(value):
@@ -71,7 +71,7 @@ def learn_from_contents(world: World, lessons: Lessons, changed: list[Any]) -> N
 
 
 def learn_from_filling(world: World, lessons: Lessons, filled: list[Any]) -> None:
-    """These dicts were empty. One that is so again and again is scratch space, unlike a cache or an optimizer's state."""
+    """These were empty. A dict that is so again and again is scratch space, unlike a cache or an optimizer's state."""
     ids = {id(each) for each in filled if isinstance(each, dict) and all(map(is_value, each))}
     routes = {slot.route for slot in world.slots() if id(slot.old) in ids and None not in slot.route} if ids else set()
     lessons.live_slots |= routes & lessons.filled

@@ -1,8 +1,10 @@
 """From tensors to Python numbers and back, and the functions of `math`, such that the numbers stay live."""
 
+import copy
 import functools
 import math
 import sys
+import types
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -12,13 +14,17 @@ import torch
 from torch import Tensor
 
 from ._arrays import Array, can_be_array
-from ._errors import Restart, user_line
+from ._bytecode import facts_of
+from ._decoys import Decoy
+from ._errors import Restart, is_library_file, user_line
 from ._lessons import Real
 from ._memory import storage_id
 from ._numbers import FUNCTIONS, Live, as_float, compute, extreme, live, truncated
 from ._patching import Patch, while_recording
 from ._recorder import Recorder, active
+from ._slots import ABSENT
 from ._tape import HOST, View, temporary
+from ._world import World
 
 # A longer `tolist` gives plain numbers.
 _MOST_LIVE_ITEMS = 256
@@ -102,19 +108,19 @@ def _tolist(recorder: Recorder, original: Any, tensor: Tensor) -> Any:
         return _plainly("tolist", "reads a large tensor with `tolist`")(recorder, original, tensor)
     with recorder.paused():
         whole = recorder.tape.view_of(tensor)
-        copy = temporary(whole.dtype, whole.shape)
-        recorder.emit("clone", {"self": whole}, [copy])
+        kept = temporary(whole.dtype, whole.shape)
+        recorder.emit("clone", {"self": whole}, [kept])
 
     @functools.cache
     def values() -> list[Any]:
-        [found] = recorder.evaluate([copy])
+        [found] = recorder.evaluate([kept])
         with recorder.paused():
             return found.flatten().tolist()
 
     def nested(offset: int, axis: int) -> Any:
-        if axis == len(copy.shape):
-            return _item(recorder, View(copy.buffer, copy.dtype, offset, (), ()), lambda: values()[offset])
-        return [nested(offset + position * copy.strides[axis], axis + 1) for position in range(copy.shape[axis])]
+        if axis == len(kept.shape):
+            return _item(recorder, View(kept.buffer, kept.dtype, offset, (), ()), lambda: values()[offset])
+        return [nested(offset + position * kept.strides[axis], axis + 1) for position in range(kept.shape[axis])]
 
     return nested(0, 0)
 
@@ -219,18 +225,88 @@ def _extreme(recorder: Recorder, builtin: Any, *args: Any, **kwargs: Any) -> Any
 
 
 _STAND_INS: dict[str, Any] = {
-    **{kind.__name__: _Conversion(kind.__name__, (kind,), {"builtin": kind}) for kind in (float, int)},
+    **{
+        kind.__name__: _Conversion(kind.__name__, (kind,), {"builtin": kind, "dtype": numpy.dtype(kind)})
+        for kind in (float, int)
+    },
     **{builtin.__name__: while_recording(builtin, _extreme) for builtin in (max, min)},
 }
 
 
-def restart_with_stand_ins(shadowed: dict[int, tuple[dict[str, Any], dict[str, Any]]], frame: FrameType) -> None:
+class _Type(type):
+    """Stands in for `type` among a module's globals."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_stand_in = len(args) == 1 and issubclass(type(args[0]), Live | Decoy)
+        return args[0].__class__ if is_stand_in else type(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, type)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, type)
+
+
+_TYPE = _Type("type", (type,), {"__class_getitem__": classmethod(types.GenericAlias)})
+
+
+def _exact(frame: FrameType) -> str:
+    return f"the types of {frame.f_globals.get('__name__')}"
+
+
+def enter(recorder: Recorder, world: World, frame: FrameType) -> None:
+    """Code that compares types with `float` or `int` needs the real ones, and has to take a live number for one."""
+    if is_library_file(frame.f_code.co_filename) or not facts_of(frame.f_code).compares_number_types:
+        return
+    recorder.lessons.needed.add(_exact(frame))
+    _, names = recorder.lessons.shadowed.get(id(frame.f_globals), (None, {}))
+    if [names.pop(name) for name in ("float", "int") if name in names]:
+        raise Restart
+    slot = world.global_slot(frame.f_globals, "type")
+    if slot.get() is ABSENT:
+        slot.give(_TYPE)
+
+
+def restart_with_stand_ins(recorder: Recorder, frame: FrameType) -> None:
     """Notes the globals that the next attempt has to replace for `frame`, if there are new ones."""
     names = _STAND_INS.keys() & frame.f_code.co_names
+    names -= {"float", "int"} if _exact(frame) in recorder.lessons.needed else set()
     wanted = {name: _STAND_INS[name] for name in names if name not in frame.f_globals}
-    if wanted:
-        shadowed.setdefault(id(frame.f_globals), (frame.f_globals, {}))[1].update(wanted)
+    if wanted and Real.OBJECTS not in recorder.real:
+        recorder.lessons.shadowed.setdefault(id(frame.f_globals), (frame.f_globals, {}))[1].update(wanted)
         raise Restart
+
+
+def _deep_copy(recorder: Recorder, original: Any, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    """PyTorch's own would copy the storage."""
+    if not tensor.is_leaf or type(tensor) is not Tensor:
+        return original(tensor, memo)  # type: ignore[no-any-return]
+    new = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    new.grad = copy.deepcopy(tensor.grad, memo)
+    vars(new).update(copy.deepcopy(vars(tensor), memo))
+    return new
+
+
+def _with_live_index(recorder: Recorder, original: Any, x: Tensor, index: Any, *value: Any) -> Any:
+    """PyTorch takes the value of an integer tensor with no axes, as if it were an int."""
+
+    def converted(part: Any) -> Any:
+        is_scalar = type(part) is Tensor and part.dim() == 0 and part.dtype in (torch.int64, torch.int32)
+        return part.item() if is_scalar and not torch._C._functorch.is_functorch_wrapped_tensor(part) else part
+
+    return original(x, tuple(map(converted, index)) if type(index) is tuple else converted(index), *value)
+
+
+def _with_live_factor(recorder: Recorder, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch takes the value of a tensor that is given as a factor, as an optimizer's rate may be."""
+    for name in ("alpha", "value"):
+        if type(kwargs.get(name)) is Tensor and kwargs[name].dim() == 0 and not kwargs[name].requires_grad:
+            kwargs[name] = kwargs[name].item()
+    return original(*args, **kwargs)
+
+
+def _is_tensor_like(recorder: Recorder, original: Any, value: Any) -> bool:
+    return not isinstance(value, Live) and original(value)
 
 
 def patches() -> Iterator[Patch]:
@@ -239,6 +315,13 @@ def patches() -> Iterator[Patch]:
     yield Tensor, "numpy", _numpy
     yield Tensor, "__array__", _as_array
     yield Tensor, "new_tensor", _new_tensor
+    yield Tensor, "__deepcopy__", _deep_copy
+    yield Tensor, "__getitem__", _with_live_index
+    yield Tensor, "__setitem__", _with_live_index
+    for name in ("add", "sub", "addcmul", "addcdiv"):
+        for owner, form in ((torch, name), (Tensor, name), (Tensor, f"{name}_")):
+            yield owner, form, _with_live_factor
+    yield torch.distributions.utils, "is_tensor_like", _is_tensor_like
     yield Tensor, "data_ptr", _data_ptr
     yield Tensor, "__repr__", _plainly("__repr__", "prints a tensor")
     yield Tensor, "__float__", _converted

@@ -16,6 +16,8 @@ class Decoy:
     # What the object's place in the cache's key already tells.
     _told: frozenset[str] = frozenset()
 
+    _recorder: Recorder
+
     def __init__(self, recorder: Recorder, real: Any, name: str) -> None:
         vars(self).update(_recorder=recorder, _real=real, _name=name)
         recorder.decoys[id(self)] = self
@@ -74,10 +76,10 @@ class Log(Decoy):
     """A list or a deque that is only appended to. Each replay appends its own values."""
 
     def append(self, item: Any) -> None:
-        if active() is self._recorder:
-            self._recorder.appended.append((self, item))
-        else:
+        if active() is None:
             self._real.append(item)
+        else:
+            self._recorder.appended.append((self, item))
 
     def extend(self, items: Any) -> None:
         for item in items:

@@ -8,9 +8,10 @@ import threading
 import traceback
 from types import FrameType
 
+import numpy
 import torch
 
-_PACKAGES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_PACKAGES = tuple(os.path.dirname(file) + os.sep for file in (numpy.__file__, torch.__file__, __file__))
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 # Its `first` is the first refusal of this thread's recording, which counts even if the function catches it.
 refusals = threading.local()
@@ -40,8 +41,12 @@ class Restart(BaseException):
 
 @functools.cache
 def is_library_file(file: str) -> bool:
-    """Whether a file belongs to PyTorch, to Refrain or to Python. Other packages count as the user's code."""
+    """Whether a file belongs to PyTorch, NumPy, Refrain or Python. Other packages count as the user's code."""
     return file.startswith(_PACKAGES) or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
+
+
+def _is_own_file(file: str) -> bool:
+    return not is_library_file(file) and "-packages" not in file
 
 
 def user_frame() -> FrameType:
@@ -64,6 +69,9 @@ def line_of(error: BaseException) -> str:
 
 
 def refusal(reason: str) -> CaptureError:
-    error = CaptureError(f"{user_line()}: {reason}")
+    frames = [frame for frame, _ in traceback.walk_stack(user_frame())]
+    own = next((each for each in frames if _is_own_file(each.f_code.co_filename)), frames[0])
+    caller = "" if own is frames[0] else f" (called from {own.f_code.co_filename}:{own.f_lineno})"
+    error = CaptureError(f"{user_line()}{caller}: {reason}")
     vars(refusals).setdefault("first", error.args[0])
     return error

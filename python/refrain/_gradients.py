@@ -87,8 +87,8 @@ class GradientMemory:
         GradientMemory.epoch = object()
 
     def _references(self) -> tuple[int, ...]:
-        storage = self.tensor.untyped_storage()
-        return sys.getrefcount(self.tensor), self.tensor._use_count(), storage_users(storage)
+        owners = self.tensor._use_count()  # type: ignore[attr-defined]
+        return sys.getrefcount(self.tensor), owners, storage_users(self.tensor.untyped_storage())
 
 
 _UNSHARED = GradientMemory(torch.empty(0), torch.empty(1, device="cpu"))._references()

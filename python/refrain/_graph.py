@@ -75,7 +75,7 @@ class Graph:
             return MISS
         values = Values(leaves, tensors, numbers)
         if self.written:
-            torch._C._increment_version(self.written)  # type: ignore[attr-defined]
+            torch._C._increment_version(self.written)
         if self.gradients.changing:
             self.gradients.update(undo)
         for effect in self.effects:

@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ._decoys import Decoy
-from ._errors import user_line
 from ._lessons import Real
 from ._recorder import Recorder
 from ._tape import HOST, View, temporary
@@ -83,8 +82,7 @@ class Live:
             recorder.known["fixed", self.view] = None
             if self.kind is int or _is_on_host(self):
                 recorder.assume(self.view, value)
-                if recorder.first_fixed is None and self.source != Live.source:
-                    recorder.first_fixed = f"{user_line()} needs the plain value of `{self.source}`, which changes"
+                recorder.note_decision(f"needs the plain value of {self.source}")
             else:
                 recorder.use_once("needs a float of the step as a plain number")
         return value
@@ -157,7 +155,7 @@ class Live:
         """As for NumPy's numbers."""
         return self
 
-    def __bool__(self) -> bool:
+    def __bool__(self: Any) -> bool:
         return bool(self != 0)
 
     def __int__(self) -> int:
@@ -216,7 +214,7 @@ class Live:
         return compute("round", round, float, self=self, decimals=digits)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
         return other // self, other % self
@@ -244,16 +242,16 @@ class LiveInt(Live):
         return other // 2**self  # type: ignore[operator]
 
 
-class LiveFloat(Live, torch.SymFloat):  # type: ignore[misc]
+class LiveFloat(Live, torch.SymFloat):
     """PyTorch's C++ takes a `SymFloat` wherever it takes a `Scalar`, and hands it to the dispatch mode."""
 
     kind = float
 
     @property
-    def node(self) -> "Node":  # type: ignore[override]
+    def node(self) -> "Node":
         return Node(self)
 
-    def is_integer(self) -> bool:
+    def is_integer(self: Any) -> bool:
         return bool(self % 1 == 0)
 
 
@@ -393,12 +391,15 @@ def _binary(op: str, function: Callable[[Any, Any], Any], is_reflected: bool) ->
             return function(other, self.fixed()) if is_reflected else function(self.fixed(), other)
         if op in ("lt", "gt") and _is_inside_call(sys._getframe(1), "min", "max"):
             keep_live(sys._getframe(1), self.recorder)
-        left, right = (other, self) if is_reflected else (self, other)
+        pair: tuple[Any, Any] = (other, self) if is_reflected else (self, other)
+        left, right = pair
         is_whole = _kind_of([left, right]) is int and op != "div" and (op != "pow" or right >= 0)
         if is_whole and op in ("mul", "pow") and _is_on_host(left) and _is_on_host(right):
             # Python's ints have no limit.
             if not abs(function(as_float(left), as_float(right))) < 2.0**62:
                 return function(*plain([left, right]))
+        if op in ("div", "floor_divide", "remainder") and _is_on_host(right) and right == 0:
+            raise ZeroDivisionError("division by zero")
         kind = int if is_whole else float
         if op == "pow":
             return compute(op, function, kind, self=left, exponent=right)
@@ -422,6 +423,6 @@ for _name in _COMPARISONS:
 
 
 def keep_live(frame: Any, recorder: Recorder) -> None:
-    """Python's `float` and `int` only give plain numbers. `_conversions.py` replaces them where they meet a live one."""
+    """Python's `float` and `int` only give plain numbers. `_conversions.py` replaces them where need be."""
     if not recorder.is_finished and not recorder.is_paused:
         recorder.on_conversion(frame)

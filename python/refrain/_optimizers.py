@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
 from ._arguments import Arguments
@@ -99,7 +99,7 @@ def patches(arguments: Arguments) -> Iterator[Patch]:
         for variant in (f"_multi_tensor_{algorithm}", f"_fused_{algorithm}") if single else ():
             if variant in vars(module):
                 yield module, variant, functools.partial(_one_by_one, single)
-    yield torch.amp.GradScaler, "step", _scaled_step
+    yield GradScaler, "step", _scaled_step
     for kind in _subclasses(LRScheduler):
         if "step" in vars(kind) and kind.__module__.startswith("torch."):
             yield kind, "step", functools.partial(_scheduler_step, arguments)

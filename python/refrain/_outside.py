@@ -1,4 +1,4 @@
-"""What a function may read beside Python's objects: PyTorch's settings, the environment, files, the clock and entropy."""
+"""What a function may read beside Python's objects: settings, the environment, files, the clock and entropy."""
 
 import dataclasses
 import datetime
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ._errors import is_library_file, refusal
+from ._errors import is_library_file
 from ._native import Guards
 from ._patching import Patch
 from ._recorder import Recorder
@@ -85,11 +85,6 @@ def _fields(world: World, recorder: Recorder, original: Any, owner: Any) -> Any:
     return fields
 
 
-def _save(recorder: Recorder, original: Any, *args: Any, **kwargs: Any) -> Any:
-    raise refusal("`torch.save` and pickling read tensors that the step has yet to write; save them between calls")
-
-
 def patches(world: World) -> Iterator[Patch]:
     yield type(os.environ), "__getitem__", functools.partial(_variable, world)
     yield dataclasses, "fields", functools.partial(_fields, world)
-    yield torch, "save", _save

@@ -55,8 +55,8 @@ class Recorder:
         self.refused: dict[str, str] = {}
         # Results of arithmetic on live numbers, by op and operands.
         self.known: dict[Any, Any] = {}
-        # Where the function has first needed the plain value of a live number.
-        self.first_fixed: str | None = None
+        # The lines at which Python has needed a value that may change.
+        self.decisions: dict[str, str] = {}
         # The decoys that something still refers to, and what the function has appended to those of lists.
         self.decoys: weakref.WeakValueDictionary[int, Decoy] = weakref.WeakValueDictionary()
         self.appended: list[tuple[Log, Any]] = []
@@ -88,6 +88,9 @@ class Recorder:
 
     def use_once(self, reason: str) -> None:
         self.single_use = self.single_use or f"{user_line()} {reason}"
+
+    def note_decision(self, what: str) -> None:
+        self.decisions.setdefault(user_line(), what)
 
     def may_use_decoy(self, name: str) -> bool:
         return Real.OBJECTS not in self.real and name not in self.lessons.needed
@@ -144,6 +147,8 @@ class Recorder:
             value = tensor.item()
         if view.dtype in DTYPES and (view.buffer.hint is not None or not view.dtype.is_floating_point):
             self.assume(view, value)
+            if not view.buffer.is_constant:
+                self.note_decision("branches on a tensor")
         elif not view.buffer.is_constant:
             self.use_once("needs a float of the step as a plain number")
         return value

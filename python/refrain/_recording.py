@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from . import _arrays, _conversions, _draws, _indexing, _numbers, _optimizers, _outside, _triton, _whole_ops
+from . import _arrays, _conversions, _draws, _indexing, _numbers, _optimizers, _outside, _refusals, _triton, _whole_ops
 from ._arguments import Arguments
 from ._dispatch import Dispatcher
 from ._errors import CaptureError, Restart, line_of, refusals
@@ -36,7 +36,7 @@ class Recording:
         places = Places(getattr(inspect.unwrap(function), "__code__", None))
         self.recorder = recorder = Recorder(Tape(fixed=lessons.fixed_lines), places, lessons)
         recorder.random = RandomStreams(recorder)
-        recorder.on_conversion = functools.partial(_conversions.restart_with_stand_ins, lessons.shadowed)
+        recorder.on_conversion = functools.partial(_conversions.restart_with_stand_ins, recorder)
         self.arguments = Arguments(recorder, by_reference)
         self.world = self.arguments.world = World(self.arguments.for_slot)
         self.tensors = UserTensors(recorder)
@@ -137,6 +137,7 @@ class Recording:
             if not self.world.has_entered(frame.f_code) and frame.f_globals.get("__package__") != __package__:
                 with recorder.paused():
                     self.world.enter(frame)
+                    _conversions.enter(recorder, self.world, frame)
         elif event == "c_call" and arg.__name__ in _outside.WATCHED_NAMES:
             _outside.note_call(recorder, frame, arg)
 
@@ -144,7 +145,10 @@ class Recording:
     def _shadowed(self) -> Iterator[None]:
         """The world takes its snapshots of these globals first, so that it guards the real ones."""
         with contextlib.ExitStack() as stack:
-            for namespace, stand_ins in self.lessons.shadowed.values():
+            for namespace, stand_ins in (
+                self.lessons.shadowed.values() if Real.OBJECTS not in self.recorder.real else ()
+            ):
+                self.recorder.stand_ins |= Real.OBJECTS
                 for name, stand_in in stand_ins.items():
                     slot = self.world.global_slot(namespace, name)
                     stack.callback(slot.set, slot.old)
@@ -152,12 +156,14 @@ class Recording:
             yield
 
     def _patches(self) -> Iterator[Patch]:
-        yield from _conversions.patches()
+        # A later patch of a function runs before an earlier one.
         yield from _indexing.patches()
+        yield from _conversions.patches()
         yield from _arrays.patches()
         yield from _draws.patches(self.arguments)
         yield from _optimizers.patches(self.arguments)
         yield from _outside.patches(self.world)
+        yield from _refusals.patches()
         yield from _triton.patches()
         # A module is imported only once, so what it makes has to be real, and must not be taken back.
         yield vars(importlib)["_bootstrap"], "_find_and_load", _really
@@ -186,9 +192,10 @@ def argument_names(function: Callable[..., Any], count: int) -> list[str]:
 @contextlib.contextmanager
 def _without_fused_kernels() -> Iterator[None]:
     """With these on, PyTorch would pick a library's kernel before the op gets to the dispatch mode."""
-    switches = [
+    switches: list[tuple[Any, Any]] = [
         (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
         (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
+        (torch._C._get_graph_executor_optimize, torch._C._set_graph_executor_optimize),
         (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
     ]
     with contextlib.ExitStack() as stack:

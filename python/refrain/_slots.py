@@ -25,7 +25,7 @@ Route = tuple[str | int | None, ...]
 
 
 class Slot:
-    """An item of a dict or a list. `given` is what the function finds there: `old`, or a stand-in if the slot is live."""
+    """An item of a dict or a list. `given` is what the function finds there: `old`, or a stand-in."""
 
     __slots__ = ("given", "is_live", "is_used", "key", "old", "owner", "path")
 

@@ -176,7 +176,8 @@ class Step(Generic[P, R]):
         self._recordings += 1
         if self._recordings == self._allowance + 1:
             failure = self._lessons.last_failure if recorder.real else None
-            cause = failure or recorder.single_use or cause or recorder.first_fixed or "it keeps taking other branches"
+            decisions = "; ".join(f"{line} {what}" for line, what in list(recorder.decisions.items())[:3])
+            cause = failure or recorder.single_use or cause or decisions or "it keeps taking other branches"
             message = f"`{self._title}` has been recorded {self._recordings} times, which is slow: {cause}"
             warnings.warn(message, RecordingWarning, stacklevel=4)
 

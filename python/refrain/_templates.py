@@ -1,5 +1,8 @@
 """How a later call builds the function's result, and the new values that the function stores in Python's objects."""
 
+import dataclasses
+import functools
+import math
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -47,6 +50,23 @@ class _NoBackward(torch.autograd.Function):
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
+@dataclasses.dataclass(slots=True)
+class _Wanted:
+    view: View
+    name: str
+    strides: tuple[int, ...]
+    # Its position among the tensors of a call.
+    number: int = -1
+
+    def is_whole(self) -> bool:
+        view = self.view
+        return view.strides == self.strides and math.prod(view.shape) * view.dtype.itemsize == view.buffer.size
+
+
+def _add_view(whole: int, layout: tuple[Any, ...], values: Values, undo: Any) -> None:
+    values.tensors.append(values.tensors[whole].as_strided(*layout))
+
+
 class Templates:
     """It collects the results that the program has to give. `leaves` maps the id of each stand-in to its leaf."""
 
@@ -56,6 +76,7 @@ class Templates:
         self.leaves = leaves
         self.tensors: list[tuple[str, View, Shape, torch.device]] = []
         self.numbers: list[tuple[str, View]] = []
+        self._wanted: list[_Wanted] = []
         self.known: dict[int, tuple[Any, Template]] = {}
 
     def of(self, value: Any, name: str, is_stored: bool, depth: int = 0) -> Template:
@@ -125,26 +146,48 @@ class Templates:
         view = self.recorder.tape.view_of(tensor)
         if is_stored and view.buffer.memory is not None and view.buffer.owner is None:
             return _constant(tensor)
-        number = self.add_output(view, name, dense_strides(tensor))
+        wanted = _Wanted(view, name, dense_strides(tensor))
+        self._wanted.append(wanted)
         finishes: list[Callable[[Tensor], Tensor]] = []
         if tensor.is_conj() or tensor.is_neg():
             finishes.append(torch.conj if tensor.is_conj() else torch.neg)
         if type(tensor) is not Tensor:
-            finishes.append(lambda x, kind=type(tensor): x.as_subclass(kind))  # type: ignore[misc]
+            finishes.append(functools.partial(Tensor.as_subclass, cls=type(tensor)))
         if tensor.requires_grad and tensor.is_leaf:
             finishes.append(Tensor.requires_grad_)
         elif tensor.requires_grad and not self.recorder.places.has_run_backward:
-            finishes.append(lambda x: _NoBackward.apply(_ANCHOR, [x]))  # type: ignore[no-any-return]
+            finishes.append(lambda x: _NoBackward.apply(_ANCHOR, [x]))
         if not finishes:
-            return lambda values: values.tensors[number]
+            return lambda values: values.tensors[wanted.number]
 
         def finished(values: Values) -> Tensor:
-            result = values.tensors[number]
+            result = values.tensors[wanted.number]
             for finish in finishes:
                 result = finish(result)
             return result
 
         return finished
+
+    def finish(self) -> list[Callable[[Values, Any], None]]:
+        """Makes an output of each tensor, unless it is a view of another. Returns the effects that take those views."""
+        wholes = {(each.view.buffer, each.view.dtype): each for each in reversed(self._wanted) if each.is_whole()}
+        views = []
+        for each in self._wanted:
+            whole = wholes.get((each.view.buffer, each.view.dtype), each)
+            if whole is each:
+                each.number = self.add_output(each.view, each.name, each.strides)
+            else:
+                views.append((each, whole))
+        for number, (each, _) in enumerate(views, len(self.tensors)):
+            each.number = number
+        effects: list[Callable[[Values, Any], None]] = [
+            functools.partial(_add_view, whole.number, (each.view.shape, each.view.strides, each.view.offset))
+            for each, whole in views
+        ]
+        # The templates live on, and must not keep the recording's buffers.
+        for each in self._wanted:
+            del each.view
+        return effects
 
     def add_output(self, view: View, name: str, strides: tuple[int, ...]) -> int:
         """The program gives the elements in the order of the new tensor's memory."""

@@ -128,7 +128,7 @@ class UserTensors:
             return Use(parameter, memory, True, now is not None, False)
         if now is before:
             guards.add_attribute(parameter, "grad", before)
-            self.add(before)
+            self.add(self.gradients[id(parameter)])
             return None
         if now is None or not self.tape.is_placeholder(now) or (before is not None and memory is None):
             self.recorder.single_use = self.recorder.single_use or f"it sets `{name}.grad` to other memory"

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import numbers
+import pathlib
 import sys
 import types
 import weakref
@@ -26,7 +27,19 @@ ARRAY_TYPES = {
 data_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 _VALUES = (
-    *(str, bytes, int, float, complex, range, frozenset, enum.Enum, types.NoneType, types.EllipsisType),
+    *(
+        str,
+        bytes,
+        int,
+        float,
+        complex,
+        range,
+        frozenset,
+        enum.Enum,
+        pathlib.PurePath,
+        types.NoneType,
+        types.EllipsisType,
+    ),
     *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, numpy.number, numpy.bool_, numpy.dtype),
 )
 _CONTAINERS = (tuple, list, dict, collections.UserDict, types.SimpleNamespace)

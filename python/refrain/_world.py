@@ -1,13 +1,12 @@
 """The Python objects that a function reaches, found while it is recorded.
 
-A profiling hook sees each piece of code just before it first runs. The globals and the closure of that code are followed,
-and so is each attribute with a name that the code mentions. Dicts, lists and modules of PyTorch's are followed whole.
+A profiling hook sees each piece of code just before it first runs. The globals and the closure of that code are
+followed, and so is each attribute whose name the code mentions. Dicts, lists and PyTorch's modules are followed whole.
 """
 
 import collections
 import contextlib
 import contextvars
-import dis
 import functools
 import gc
 import io
@@ -22,8 +21,10 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.utils._pytree import tree_leaves
 
+from ._bytecode import facts_of
 from ._decoys import Decoy, source_error
 from ._draws import GLOBAL_GENERATORS
 from ._errors import is_library_file, refusal
@@ -36,17 +37,10 @@ _MODULE_PARTS = frozenset(["_modules", "_parameters", "_buffers"])
 # The parts of Python's library whose objects hold the user's values, rather than their own affairs.
 _HOLDERS = ("types", "argparse", "collections", "configparser", "contextlib", "functools", "weakref", "_thread")
 _CACHE = type(functools.cache(len))
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _SCHEDULER_STATE = frozenset(["last_epoch", "_step_count", "_last_lr"])
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _MOST_SLOTS = 2_000_000
-
-
-@functools.lru_cache(4096)
-def _globals_and_imports(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    instructions = list(dis.get_instructions(code))
-    names = dict.fromkeys(each.argval for each in instructions if each.opname.endswith("_GLOBAL"))
-    return tuple(names), tuple(each.argval for each in instructions if each.opname == "IMPORT_NAME")
 
 
 def is_source(value: object) -> bool:
@@ -114,7 +108,7 @@ class World:
         self.mention(*code.co_names, *(each for each in code.co_consts if type(each) is str), id(code))
         if is_library_file(code.co_filename):
             return
-        names, imports = _globals_and_imports(code)
+        names, imports, _ = facts_of(code)
         for name in names:
             slot = self.global_slot(frame.f_globals, name)
             if name in self._builtins and slot.get() is ABSENT:
@@ -171,7 +165,7 @@ class World:
         return id(code) in self._code
 
     def add(self, value: Any, path: Path) -> None:
-        """Has the next `drain` visit `value`. A visit may add leaves, so none may begin among those of another value."""
+        """Has the next `drain` visit `value`. A visit may add leaves, which must not land among another value's."""
         self._queue.append((value, path))
 
     def visit(self, value: Any, path: Path) -> None:
@@ -204,8 +198,7 @@ class World:
         if isinstance(value, Tensor):
             return self._tensor(value, path)
         if isinstance(value, types.ModuleType):
-            is_own = not is_library_file(vars(value).get("__file__") or "<frozen ") and value.__name__ != "numpy"
-            if is_own or value.__name__ == "__main__":
+            if not is_library_file(vars(value).get("__file__") or "<frozen ") or value.__name__ == "__main__":
                 self._by_name(Slot, vars(value), vars(value), path)
             return None
         if isinstance(value, type):
@@ -219,6 +212,15 @@ class World:
             self._after(id(value.__code__), functools.partial(self._function, value))
             return None if is_library_file(value.__code__.co_filename) else self._object(value, path)
         self._contents(value, path)
+        if isinstance(value, torch.jit.ScriptModule):
+            # Its attributes lie in C++.
+            self._use_single(Attribute, value, "training", (path, "training"))
+            parts = (
+                *value.named_parameters(recurse=False),
+                *value.named_buffers(recurse=False),
+                *value.named_children(),
+            )
+            self._queue.extend((part, (path, name)) for name, part in parts)
         if is_large_array(value):
             self.large_array = path
         if (state := state_of(value, path)) is not None:
@@ -269,6 +271,8 @@ class World:
         self._queue.extend((each, path) for each in held)
 
     def _tensor(self, tensor: Tensor, path: Path) -> None:
+        if torch.nn.parameter.is_lazy(tensor):
+            return self._use_single(Attribute, tensor, "__class__", path)
         self.on_tensor(tensor)
         # A model has thousands of buffers and optimizer states, and nobody trains or annotates those.
         is_bulk = bool(path and path[0] and (path[0][1] == "_buffers" or isinstance(path[0][1], Tensor)))
@@ -307,7 +311,7 @@ class World:
             self._always_live.update(
                 (id(attributes), key) for key in _SCHEDULER_STATE if _has_numbers(attributes.get(key))
             )
-        if isinstance(value, torch.amp.GradScaler):
+        if isinstance(value, GradScaler):
             self._always_live.add((id(attributes), "_per_optimizer_states"))
         self.objects[id(attributes)] = attributes, path
         slots = self._attributes[id(value)] = self._container(attributes, path)

@@ -202,6 +202,9 @@ FORMULAS = {
     "builtins": lambda x, a: x * max(a, 0.5) + min(1, a) + float(a) + int(a * 4) + sum([a, a]),
     "tensors": lambda x, a: x + torch.tensor([a, 1, a], device=DEVICE) + torch.full_like(x, a) + x.new_tensor(a),
     "masks": lambda x, a: torch.where(x > a, a, x).masked_fill(x < -a, a),
+    "distribution": lambda x, a: torch.distributions.Normal(x, a).log_prob(x * 2),
+    "factor": lambda x, a: x.add(x, alpha=torch.tensor(a)).addcmul(x, x, value=x.sum()),
+    "exact_type": lambda x, a: x * float(a > 0) * (a if type(a) is float else 7),
     "reflected": lambda x, a: a / (x.abs() + 1) + a**x + (a - x),
 }
 
@@ -216,7 +219,7 @@ def test_a_float_is_live(capture, name):
 INTEGER_FORMULAS = {
     "arithmetic": lambda x, n: (x * n + n // 2 - n % 3, n / 4, 2**n, n**2, divmod(7, n)),
     "bits": lambda x, n: (x * (n & 1), n | 8, n ^ 5, n << 2, n >> 1, ~n),
-    "index": lambda x, n: x[n] + x[n : n + 2].sum(),
+    "index": lambda x, n: x[n] + x[n : n + 2].sum() + x[x.argmax()],
     "tensors": lambda x, n: (torch.full((2,), n, device=DEVICE), torch.tensor(n), torch.arange(8, device=DEVICE) < n),
 }
 
@@ -262,6 +265,13 @@ def test_code_that_needs_plain_numbers_gets_them(capture):
 def test_an_int_that_pytorch_needs_plain_leaves_the_floats_live(capture):
     step = capture(lambda x, shift, a: x.roll(shift) * a)
     return [step(randn(4), number % 2, number / 2) for number in range(8)]
+
+
+def test_a_division_by_a_live_zero_raises():
+    step = refrain.capture(lambda x, count: x * (1 / count))
+    step(randn(1), 2.0)
+    with pytest.raises(ZeroDivisionError):
+        step(randn(1), 0.0)
 
 
 @pytest.mark.parametrize("kind", [numpy.float32, numpy.float64, numpy.int64, numpy.uint8])

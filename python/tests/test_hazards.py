@@ -85,6 +85,18 @@ def test_p1_a_change_to_the_model_or_the_optimizer_is_seen(capture, name):
     return losses, state(model, optimizer)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@beside_plain(4)
+def test_p1_the_mode_of_a_scripted_module_is_seen(capture):
+    model = torch.jit.script(mlp(nn.BatchNorm1d(8)))
+    step = capture(training(model, optim.SGD(model.parameters(), 0.1)))
+    losses = []
+    for is_training in (True, True, True, False, False, True):
+        model.train(is_training)
+        losses.append(step(*batch()))
+    return losses, state(model)
+
+
 SCALE = 0.0
 
 
@@ -434,15 +446,43 @@ def test_p3_an_iterator_is_refused_if_the_function_advances_it(make):
     assert next(parts["source"]) == 0
 
 
-def test_p3_a_queue_and_torch_save_are_refused():
+def test_p3_a_queue_is_refused():
     waiting = queue.Queue()
     waiting.put(1)
     with pytest.raises(refrain.CaptureError, match="`waiting`"):
         refrain.capture(lambda x: x * waiting.get())(randn(1))
     assert waiting.qsize() == 1
-    weight = randn(2)
-    with pytest.raises(refrain.CaptureError, match="torch.save.*between calls"):
-        refrain.capture(lambda: torch.save(weight.add_(1), io.BytesIO()))()
+
+
+@pytest.mark.parametrize(
+    ("step", "advice"),
+    [
+        (lambda x: torch.save(x.add_(1), io.BytesIO()), "between calls"),
+        (lambda x: threading.Thread(target=x.zero_).start(), "another thread"),
+        (lambda x, lazy=nn.LazyLinear(1, device=DEVICE): lazy(x), "run the model once"),  # noqa: B008
+        (lambda x: nn.utils.rnn.pack_padded_sequence(x, x[0].gt(0).long().cpu() + 1), "padded batch"),
+    ],
+    ids=["save", "thread", "lazy", "packed"],
+)
+def test_p3_what_no_graph_can_stand_for_is_refused(step, advice):
+    with pytest.raises(refrain.CaptureError, match=f"{line_of(step, 'lambda')}.*{advice}"):
+        refrain.capture(step)(randn(2, 2))
+
+
+@beside_plain(4)
+def test_p3_the_function_may_keep_a_deep_copy_or_arrays(capture):
+    model, kept = mlp(), types.SimpleNamespace(weights=None, outputs=[], labels=[])
+    train = training(model, optim.SGD(model.parameters(), 0.1))
+
+    @capture
+    def step(x, y):
+        train(x, y)
+        kept.weights = copy.deepcopy(model.state_dict())
+        kept.outputs.append(model(x).detach().cpu().numpy())
+        kept.labels.extend(y.cpu().numpy())
+
+    history = [step(*each) or kept.weights for each in batches(8)]
+    return history, kept.outputs, list(map(int, kept.labels))
 
 
 def test_p3_a_refusal_counts_even_if_the_function_catches_it():
@@ -629,6 +669,20 @@ def test_p5_arguments_may_alias_each_other_or_the_state(capture):
     return [step(*pair) for pair in pairs], x, y, own
 
 
+@beside_plain(4)
+def test_p5_results_and_new_state_that_are_views_of_each_other_stay_so(capture):
+    holder = Holder()
+
+    @capture
+    def step(x):
+        holder.last = x * 2
+        return holder.last.T[0], holder.last.flatten()
+
+    results = [step(randn(2, 3)) for _ in range(5)]
+    holder.last.add_(1)
+    return results
+
+
 # P6: a shape that depends on values is refused, unless it can be masked.
 
 
@@ -796,6 +850,24 @@ def test_p8_what_the_first_call_makes_is_real(capture):
         return x + table(len(x)) + holder.first
 
     return [step(randn(3)) for _ in range(4)], table(3), holder.first
+
+
+def test_p8_a_cache_keeps_nothing_of_a_recording_that_raises():
+    @functools.cache
+    def table(size):
+        return torch.ones(size, device=DEVICE)
+
+    with pytest.raises(refrain.CaptureError):
+        refrain.capture(lambda x: (x * table(2)).nonzero())(randn(2))
+    assert table(2).tolist() == [1, 1]
+
+
+def test_p8_a_module_that_a_recording_imports_is_real(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("import torch\nTABLE = torch.ones(2)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        refrain.capture(lambda: __import__("imported_late").TABLE * (1 // 0))()
+    assert sys.modules.pop("imported_late").TABLE.tolist() == [1, 1]
 
 
 # P9: recording again and again is reported.

@@ -1,5 +1,6 @@
 """Small models and batches, and a decorator for tests that run one loop both plainly and captured."""
 
+import copy
 import functools
 import inspect
 import random
@@ -74,7 +75,7 @@ def state(model, *optimizers):
     for number, optimizer in enumerate(optimizers):
         for key, values in optimizer.state_dict()["state"].items():
             tensors |= {f"{number}.{key}.{name}": value for name, value in values.items()}
-    return {name: tensor.clone() for name, tensor in tensors.items()}
+    return copy.deepcopy(tensors)
 
 
 def assert_identical(found, expected):
