@@ -114,6 +114,7 @@ mod manual {
         ops "../docs/ops.md"
         performance "../docs/performance.md"
         plugins "../docs/plugins.md"
+        python "../docs/python.md"
         pytorch "../docs/pytorch.md"
         recording "../docs/recording.md"
         replay "../docs/replay.md"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -52,9 +53,11 @@ class Verdict:
 
 
 class _ObservedFunction:
+    __wrapped__: Callable[..., Any]
+    observer: RecordingObserver
+
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = function
-        self.observer: RecordingObserver
+        functools.update_wrapper(self, function, updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recorder = active()
