@@ -146,9 +146,10 @@ def _repeat_interleave(_: OpOverload, repeats: Tensor, *, output_size: int | Non
 
 @decomposes("bincount")
 def _bincount(_: OpOverload, x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
-    """With a `minlength`, that is the length. A value past it fails the launch, as an index out of range."""
+    """With a `minlength`, that is the length. A value past it fails the launch."""
     if minlength == 0:
         return NotImplemented
+    require(x < minlength, "the length of `bincount` depends on values; give it a `minlength` above the largest")
     ones = torch.ones_like(x, dtype=torch.int64)
     counts = ones if weights is None else weights if weights.dtype == torch.float32 else weights.double()
     return counts.new_zeros(minlength).index_add(0, x.long(), counts)

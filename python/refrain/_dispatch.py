@@ -111,6 +111,9 @@ class Dispatcher(TorchDispatchMode):
             return self._dynamic_shape(func, op, given, named, device)
 
         shapes = result_shapes(func, named, device)
+        if not op.returns:
+            self._fitted([given[key] for key in op.outs], shapes)
+            shapes = []
         results = [
             self._result(given, argument, shape, device) for argument, shape in zip(op.returns, shapes, strict=True)
         ]
@@ -150,11 +153,16 @@ class Dispatcher(TorchDispatchMode):
 
     def _result(self, given: dict[str, Any], argument: str | None, shape: Any, device: torch.device) -> Any:
         if argument is not None:
-            tensor = given[argument]
-            return self._resize(tensor, shape.shape) if type(shape) is Shape and tensor.shape != shape.shape else tensor
+            return self._fitted(given[argument], shape)
         if type(shape) is list:
             return [self._result(given, None, item, device) for item in shape]
         return self.tape.new_tensor(*shape, device) if type(shape) is Shape else shape
+
+    def _fitted(self, written: Any, shape: Any) -> Any:
+        """Resizes a tensor that an op writes, or a list of them."""
+        if type(shape) is list:
+            return [self._fitted(*pair) for pair in zip(written, shape, strict=True)]
+        return self._resize(written, shape.shape) if type(shape) is Shape and written.shape != shape.shape else written
 
     def _lower(
         self, func: OpOverload, op: Signature, named: dict[str, Any], written: list[View | None], device: torch.device
@@ -227,7 +235,7 @@ class Dispatcher(TorchDispatchMode):
         if func is torch.ops.aten.as_strided.default and len(args) > 3 and source.buffer.leaf is not None:
             if self.recorder.leaves[source.buffer.leaf].storage_offset():
                 name = source.buffer.name
-                raise refusal(f"`as_strided` counts from the start of the storage under `{name}`; pass `{name}.clone()`")
+                raise refusal(f"`as_strided` counts from the start of the storage of `{name}`; pass `{name}.clone()`")
         if func is not torch.ops.aten.view.dtype or args[1] == source.dtype:
             return func(*args, **kwargs)
         # The graph's values have one type each, so the same bits in another type are a copy.
@@ -248,7 +256,8 @@ class Dispatcher(TorchDispatchMode):
         if kept[0] > 0:
             start = self.tape.view_of(grown)._replace(shape=kept, strides=(1,))
             self.recorder.emit("copy", {"src": view._replace(shape=kept, strides=(1,))}, [start])
-        return tensor.set_(grown.untyped_storage(), 0, shape, strides)
+        tensor.data = grown
+        return tensor
 
     def constant(self, tensor: Tensor) -> Tensor:
         """A placeholder for a tensor that PyTorch has just made from Python's values."""

@@ -149,7 +149,7 @@ def record_op(
         return [hollow(item) for item in value] if type(value) is list else value
 
     pattern = {key: hollow(value) for key, value in named.items()}
-    strides = [view.strides if memory_shape(view.shape, view.strides) else row_major(view.shape) for view in operands]
+    strides = list(map(_like_strides, operands))
     is_wanted = [view is not None for view in written]
 
     def compute(inputs: list[Tensor]) -> list[Tensor]:
@@ -171,8 +171,16 @@ def record_op(
     record(recorder, str(func), identity, compute, operands, [view for view in written if view is not None], device)
 
 
+def _like_strides(view: View) -> tuple[int, ...]:
+    """The view's strides, or others with small gaps if it has gaps or repeats.
+
+    A kernel may insist on a layout. Some factorize the transpose if, and only if, their operand is contiguous.
+    """
+    is_dense = 0 in view.shape or memory_shape(view.shape, view.strides) is not None
+    return view.strides if is_dense else tuple(2 * stride for stride in row_major(view.shape))
+
+
 def _in_layout(x: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """Some kernels insist on a layout, as `_scaled_mm` does on a column-major operand."""
     return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
 
 

@@ -101,7 +101,8 @@ def _abstract(value: Any) -> Any:
 def _concrete(value: Any, device: torch.device) -> Any:
     if type(value) is Shape:
         tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=device)
-        return tensor if device.type == "meta" else torch.ones_like(tensor)
+        # An integer may be an index.
+        return tensor if device.type == "meta" else torch.full_like(tensor, value.dtype.is_floating_point)
     if type(value) is tuple:
         return value[1] if value and isinstance(value[0], type) else [_concrete(item, device) for item in value]
     return device if type(value) is torch.device else value
@@ -131,19 +132,22 @@ def _infer(func: OpOverload, abstract: tuple[Any, ...], device: torch.device, de
         named["pin_memory"] = None
     result = call_by_names(func, named)
     shapes: list[Any] = _shapes([result] if len(func._schema.returns) == 1 else result or [])
-    return shapes
+    return shapes if func._schema.returns else _shapes([named[name] for name in signature_of(func).outs])
 
 
 _META = torch.device("meta")
 
 
 def result_shapes(func: OpOverload, named: dict[str, Any], device: torch.device) -> list[Any]:
-    """For each result: a `Shape`, a list of them, or a plain value. It raises PyTorch's error for bad arguments."""
+    """For each result: a `Shape`, a list of them, or a plain value. It raises PyTorch's error for bad arguments.
+
+    For an op that returns nothing, they are those of its `out=` arguments.
+    """
     abstract = tuple(map(_abstract, named.values()))
     try:
         return _infer(func, abstract, _META, torch.get_default_dtype())
     except Exception as error:
-        # Without a rule for shapes, the op runs on ones. So does one that PyTorch's real kernel is more lenient with.
+        # Without a rule for shapes, the op runs on stand-ins. So does one whose real kernel is more lenient.
         try:
             with torch.random.fork_rng([]):
                 has_host_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), "CPU")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import random
 import re
 import warnings
@@ -20,6 +21,10 @@ import refrain
 REFUSALS = re.compile("depends on values|of layout torch.sparse|start of the storage|cannot run inside a CUDA graph")
 # On a GPU, each step is a compilation, so many samples share one.
 SAMPLES_OF_A_STEP = 24
+# The types and shapes of their later results differ between devices. Only the gradients read them.
+SAVING_STATISTICS = {"native_layer_norm", "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"}
+# Which of equal elements they pick is unspecified, and so are their positions and gradients.
+SORTING = {"kthvalue", "topk", "sort", "msort", "median", "nanmedian"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Variant:
     dtype: torch.dtype
     # "tensors": they are the step's arguments. "live": so are the sample's numbers.
     # "strided": the tensors have gaps, and are the user's own memory. "in_place": the op's in-place form.
+    # "out": its `out=` form, on tensors that have to grow.
+    # "twice": the gradients of the gradients too. "reference": more samples, with extreme values and mixed types.
     form: str = "tensors"
 
     def __str__(self):
@@ -59,17 +66,22 @@ def run(op, form, arguments, seeds):
         x = tree_map_only(Tensor, torch.clone, x)
         op.inplace_variant(x, *args, **kwargs)
         results = x
+    elif form == "out":
+        results = tree_map_only(Tensor, lambda like: like.new_empty(0), op(x, *args, **kwargs))
+        op(x, *args, **kwargs, out=results)
     elif op.op is getattr(torch._C._VariableFunctions, op.name, None):
         # As users call it, since a recording replaces a few of these functions.
         results = getattr(torch, op.name, op)(x, *args, **kwargs)
     else:
         results = op(x, *args, **kwargs)
-    if op.name.lstrip("_").startswith("native_batch_norm") and not args[4]:
-        # Outside training, the saved statistics are unused, and their shapes differ between devices.
-        results = results[0]
+    results = results[0] if op.name in SAVING_STATISTICS else results
     inputs = [x for x in tree_leaves(arguments) if is_differentiable(x)]
     outputs = [x for x in tree_leaves(results) if is_differentiable(x)]
-    gradients = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True) if seeds and inputs else ()
+    if not seeds or not inputs:
+        return tree_leaves(results), ()
+    gradients = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, create_graph=form == "twice")
+    if again := [x for x in gradients if is_differentiable(x)]:
+        gradients += torch.autograd.grad(again, inputs, [x.detach() for x in again], allow_unused=True)
     return tree_leaves(results), gradients
 
 
@@ -87,7 +99,12 @@ class Case:
         )
         before = generator.get_state()
         results, _ = self.run(copied(self.arguments), None)
-        self.has_fixed_values = torch.equal(generator.get_state(), before) and "empty" not in op.name
+        # How many of the results and gradients have values that PyTorch specifies.
+        self.specified = math.inf
+        if "empty" in op.name or not torch.equal(generator.get_state(), before):
+            self.specified = 0
+        elif op.name in SORTING and not sample.kwargs.get("stable") and len(sample.input.unique()) < sample.input.numel():
+            self.specified = 1
         seeds = [torch.randn_like(x) for x in tree_leaves(results) if is_differentiable(x)]
         with contextlib.suppress(RuntimeError):
             self.run(copied(self.arguments), seeds)
@@ -109,7 +126,7 @@ class Case:
             return
         kinds = [(x.dtype, x.shape, x.device) for x in (ours, theirs)]
         assert kinds[0] == kinds[1], f"{kinds[0]}, not {kinds[1]}"
-        if not self.has_fixed_values:
+        if number >= self.specified:
             return
         try:
             torch.testing.assert_close(ours, theirs, equal_nan=True)
@@ -143,7 +160,8 @@ def cases_of(op, variant, most):
     """A seeded choice among the samples that plain PyTorch runs."""
     torch.manual_seed(0)
     needs_grad = op.supports_autograd and variant.dtype in op.supported_backward_dtypes(DEVICE.type)
-    samples = list(op.sample_inputs(DEVICE.type, variant.dtype, requires_grad=needs_grad))
+    generate = op.reference_inputs if variant.form == "reference" else op.sample_inputs
+    samples = list(generate(DEVICE.type, variant.dtype, requires_grad=needs_grad and variant.form != "out"))
     random.Random(f"{op.full_name} {variant}").shuffle(samples)
     cases = []
     for sample in samples:
@@ -173,7 +191,7 @@ def captured(cases, form, plan):
 
 
 def outcomes(cases, form, plan):
-    """For each case: the set of PyTorch's kernels in its step, or `None` if it is refused. It raises for a wrong one."""
+    """For each case: PyTorch's kernels in its step, or `None` if it is refused. It raises for a wrong one."""
     try:
         found, kernels = captured(cases, form, plan)
         for case, results in zip(cases, found, strict=True):
@@ -181,7 +199,7 @@ def outcomes(cases, form, plan):
         return [kernels] * len(cases)
     except Exception as error:
         if len(cases) == 1:
-            if isinstance(error, refrain.CaptureError) and REFUSALS.search(str(error)):
+            if isinstance(error, refrain.CaptureError | refrain.LaunchError) and REFUSALS.search(str(error)):
                 return [None]
             raise AssertionError(f"{type(error).__name__}: {error}\n{cases[0].sample.summary()}") from error
         half = len(cases) // 2

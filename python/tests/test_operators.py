@@ -6,6 +6,7 @@ and `REFRAIN_SAMPLES=8` runs 8 in each. `REFRAIN_SHARD=3/16` takes every 16th op
 
 import collections
 import os
+import re
 
 import pytest
 import torch
@@ -24,11 +25,11 @@ OTHER_TYPES = "float64 bfloat16 float16 int32 int16 int8 uint8 bool".split()
 VARIANTS = {Variant(torch.float32): 6, Variant(torch.int64): 2}
 if SAMPLES:
     others = [Variant(getattr(torch, name)) for name in OTHER_TYPES]
-    others += [Variant(torch.float32, form) for form in ("strided", "live", "in_place")]
+    others += [Variant(torch.float32, form) for form in ("strided", "live", "in_place", "out", "twice", "reference")]
     VARIANTS = dict.fromkeys([*VARIANTS, *others], None if SAMPLES == "all" else int(SAMPLES))
 
 FOREACH = [
-    op for name, ops in vars(database).items() if name.startswith("foreach_") and type(ops) is list for op in ops
+    op for name, ops in vars(database).items() if re.fullmatch("foreach_.*_db", name) for op in ops
 ]
 # The jiterator compiles CUDA source text, outside PyTorch's dispatcher.
 OPS = [op for op in database.op_db + FOREACH if not op.name.startswith("jiterator")][SHARD::SHARDS]
@@ -36,7 +37,9 @@ KINDS = ("lowered", "with PyTorch's kernels", "refused")
 
 
 def applies(op, variant):
-    return op.supports_dtype(variant.dtype, DEVICE.type) and (variant.form != "in_place" or op.inplace_variant)
+    needs = {"in_place": op.inplace_variant, "out": op.supports_out, "reference": op.reference_inputs_func}
+    has_form = op.supports_gradgrad if variant.form == "twice" else needs.get(variant.form, True)
+    return has_form and op.supports_dtype(variant.dtype, DEVICE.type)
 
 
 @pytest.fixture(scope="module")

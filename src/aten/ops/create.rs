@@ -16,7 +16,7 @@ pub(super) const OPS: OpTable = &[
     ("fill", One(|c| c.tensor("value"))),
     ("scalar_tensor", One(|c| c.tensor("s"))),
     ("arange", One(arange)),
-    ("linspace", One(|c| Ok(c.graph.linspace(c.dtype(), c.term("start")?, c.term("end")?, c.size("steps")?)))),
+    ("linspace", One(linspace)),
     ("eye", One(|c| Ok(c.graph.arange(c.shape()[0]).unsqueeze(1).eq(c.graph.arange(c.shape()[1]))))),
 ];
 
@@ -30,4 +30,10 @@ fn arange<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
         values = values.cast(dtype) + c.tensor("start")?.cast(dtype);
     }
     Ok(values)
+}
+
+/// For integers, the ends are truncated first.
+fn linspace<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
+    let end = |name| if c.dtype().is_float() { c.tensor(name) } else { c.wide(name) };
+    Ok(c.graph.linspace(c.dtype(), end("start")?, end("end")?, c.size("steps")?))
 }

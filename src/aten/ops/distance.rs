@@ -3,12 +3,11 @@
 use super::Lower::One;
 use super::OpTable;
 use crate::aten::call::Call;
-use crate::base::DType;
 use crate::graph::{Recorded, Tensor};
 
 pub(super) const OPS: OpTable = &[
     ("_cdist_forward", One(|c| distances(c, differences(c, ["x1", "x2"])?))),
-    ("_cdist_backward", One(|c| backward(c, differences(c, ["x1", "x2"])?, c.wide("cdist")?, c.wide("grad")?))),
+    ("_cdist_backward", One(between_sets_backward)),
     ("_pdist_forward", One(within_one_set)),
     ("_pdist_backward", One(within_one_set_backward)),
 ];
@@ -40,6 +39,13 @@ fn backward<'g>(
     Ok((slopes * gradient).sum(-2))
 }
 
+fn between_sets_backward<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
+    if c.tensor("grad")?.numel() == 0 {
+        return Ok(c.graph.zeros(c.dtype(), []));
+    }
+    backward(c, differences(c, ["x1", "x2"])?, c.wide("cdist")?, c.wide("grad")?)
+}
+
 /// The position of the pair `(row, row + 1)` in the list of all pairs `(i, j)` with `i < j`.
 fn first_pair(row: Tensor<'_>, rows: usize) -> Tensor<'_> {
     (row * (-row + (2 * rows as i64 - 1))).floor_divide(2)
@@ -56,7 +62,7 @@ fn within_one_set<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
 fn within_one_set_backward<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
     let count = c.shape()[0];
     if count < 2 {
-        return Ok(c.graph.zeros(DType::F32, []));
+        return Ok(c.graph.zeros(c.dtype(), []));
     }
     let rows = c.graph.arange(count);
     let [first, second] = [rows.unsqueeze(1).minimum(rows), rows.unsqueeze(1).maximum(rows)];

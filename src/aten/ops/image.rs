@@ -3,6 +3,7 @@
 use super::Lower::{Many, One};
 use super::{OpTable, along_axis};
 use crate::aten::call::Call;
+use crate::base::DType;
 use crate::graph::{ConvOptions, GridPadding, Interpolation, Pooling, Recorded, Resizing, Tensor};
 
 pub(super) const OPS: OpTable = &[
@@ -11,14 +12,14 @@ pub(super) const OPS: OpTable = &[
     ("max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d", Many(max_pool)),
     ("max_pool2d_with_indices_backward max_pool3d_with_indices_backward", One(|c| pool_backward(c, Pooling::max))),
     ("adaptive_max_pool2d_backward adaptive_max_pool3d_backward", One(|c| pool_backward(c, Pooling::max))),
-    ("avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d", One(|c| pooling(c, c.shape())?.mean(c.x()?))),
+    ("avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d", One(mean_pool)),
     ("avg_pool2d_backward avg_pool3d_backward", One(|c| pool_backward(c, Pooling::mean))),
     ("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward", One(|c| pool_backward(c, Pooling::mean))),
     (
         "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
         _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
         _upsample_bilinear2d_aa _upsample_bicubic2d_aa",
-        One(|c| resize(c, c.x()?)),
+        One(resize_forward),
     ),
     (
         "upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
@@ -30,6 +31,11 @@ pub(super) const OPS: OpTable = &[
     ("grid_sampler_2d grid_sampler_3d", One(sample)),
     ("grid_sampler_2d_backward grid_sampler_3d_backward", Many(|c| gradients(c, ["input", "grid"], sample))),
 ];
+
+/// On the CPU, PyTorch takes images of integers too. The results are exact up to 2^48.
+fn as_float(x: Tensor<'_>) -> Tensor<'_> {
+    if x.dtype().is_float() { x } else { x.cast(DType::F64) }
+}
 
 /// The gradients of `forward` for two of its arguments.
 fn gradients<'g>(
@@ -51,7 +57,7 @@ fn correlation<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
         c.size("groups")?,
     );
     let options = if c.flag("transposed")? { options.transposed(c.ints("output_padding")?) } else { options };
-    options.apply(c.tensor("input")?, weight)
+    options.apply(as_float(c.tensor("input")?), as_float(weight))
 }
 
 fn convolution<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
@@ -84,13 +90,24 @@ fn pooling(c: &Call<'_>, pooled: &[usize]) -> Recorded<Pooling> {
 
 fn max_pool<'g>(c: &Call<'g>) -> Recorded<Vec<Tensor<'g>>> {
     let pooling = pooling(c, c.shape())?;
-    Ok(vec![pooling.max(c.x()?)?, pooling.argmax(c.x()?)?])
+    Ok(vec![pooling.max(as_float(c.x()?))?, pooling.argmax(as_float(c.x()?))?])
+}
+
+fn mean_pool<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
+    let means = pooling(c, c.shape())?.mean(as_float(c.x()?))?;
+    // A mean of integers is truncated, so a whole one must not lie a rounding below its value.
+    Ok(if c.dtype().is_float() { means } else { means * (1.0 + 4.0 * f64::EPSILON) })
 }
 
 fn pool_backward<'g>(c: &Call<'g>, pool: fn(&Pooling, Tensor<'g>) -> Recorded<Tensor<'g>>) -> Recorded<Tensor<'g>> {
     let gradient = c.tensor("grad_output")?;
     let pooling = pooling(c, &gradient.dims()?)?;
     c.gradient(c.x()?, gradient, &|x| pool(&pooling, x))
+}
+
+fn resize_forward<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
+    let resized = resize(c, as_float(c.x()?))?;
+    Ok(if c.dtype() == DType::U8 { (resized + 0.5).clamp(0, 255) } else { resized })
 }
 
 fn resize<'g>(c: &Call<'g>, x: Tensor<'g>) -> Recorded<Tensor<'g>> {
