@@ -8,6 +8,7 @@ import itertools
 from pathlib import Path
 
 import timm
+import timm.data
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
@@ -43,7 +44,8 @@ def main() -> None:
     loader = DataLoader(training, args.batch, shuffle=True, drop_last=True, num_workers=2, pin_memory=device == "cuda")
 
     model = timm.create_model(args.model, pretrained=True, num_classes=classes).to(device)
-    normalize = transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+    config = timm.data.resolve_model_data_config(model)
+    normalize = transforms.Normalize(config["mean"], config["std"])
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=2e-3, total_steps=args.steps)
 

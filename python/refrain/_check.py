@@ -178,9 +178,10 @@ def _difference(found: Any, expected: Any, plain: PlainObserver) -> tuple[float,
     if not isinstance(found, Tensor) or not isinstance(expected, Tensor | int | float):
         is_same = found == expected if is_value(found) and is_value(expected) else type(found) is type(expected)
         return 0.0 if is_same or (found != found and expected != expected) else math.inf, 0.0
-    is_number = not isinstance(expected, Tensor)
-    drift = plain.drift.get(float if is_number else storage_id(expected), 0.0)
-    expected = torch.tensor(expected, dtype=found.dtype, device=HOST) if is_number else expected.detach()
+    if isinstance(expected, Tensor):
+        drift, expected = plain.drift.get(storage_id(expected), 0.0), expected.detach()
+    else:
+        drift, expected = plain.drift.get(float, 0.0), torch.tensor(expected, dtype=found.dtype, device=HOST)
     if (found.dtype, found.shape) != (expected.dtype, expected.shape):
         return math.inf, 0.0
     return distance(found, expected) / (norm(expected) or 1.0), max(drift, TOLERANCES.get(found.dtype, 0.0))
