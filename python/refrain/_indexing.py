@@ -107,7 +107,8 @@ def _setitem(recorder: Recorder, original: Any, x: Tensor, index: Any, value: An
         return
     found = _live_positions(recorder, x, parts)
     if found is None:
-        original(x, _plain(index), value)
+        # Later versions of PyTorch look at the memory of a value with no axes.
+        original(x, _plain(index), value[None] if isinstance(value, Tensor) and value.dim() == 0 else value)
         return
     axis, positions, is_slice = found
     target = x[tuple(slice(None) if _is_live(part) else part for part in parts)]

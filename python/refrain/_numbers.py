@@ -49,6 +49,8 @@ class Live:
     """`hint` is the value in this call, or a function that finds it, or `None` if only the device knows it."""
 
     kind: type
+    # It hides the property of this name that `SymFloat` has in later versions of PyTorch.
+    hint: Any = None
     # The name of the argument or slot that it comes from, and its type there if that is NumPy's.
     source = "a number"
     numpy_type: type | None = None

@@ -85,6 +85,7 @@ def test_p1_a_change_to_the_model_or_the_optimizer_is_seen(capture, name):
     return losses, state(model, optimizer)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this version of PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @beside_plain(4)
 def test_p1_the_mode_of_a_scripted_module_is_seen(capture):
@@ -708,6 +709,7 @@ def _assigned(x, y):
     x[y == 1] = 0
     x[y == 2] = x[y == 2] * 3
     x[x < -1] += 1
+    x[x > 2] = x.detach().mean()
     return x.square().sum()
 
 
