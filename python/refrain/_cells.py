@@ -1,4 +1,4 @@
-"""The fused recurrent cells that PyTorch calls on a GPU, as for packed sequences."""
+"""The fused recurrent cells that PyTorch calls on a GPU, as for an LSTM under `torch.func`."""
 
 from typing import Any
 

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from . import _rare_ops
 from ._recorder import active
-from ._signatures import signature_of
+from ._signatures import ONLY_BY_KERNEL, signature_of
 
 aten = torch.ops.aten
 
@@ -37,6 +37,8 @@ def general(func: OpOverload) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
     op = signature_of(func)
+    if op.name in ONLY_BY_KERNEL:
+        return None
     if op.name in _rare_ops.OPS and not op.written:
         return _rare_ops.OPS[op.name]
     if op.name.startswith("prims."):

@@ -163,7 +163,8 @@ def record_op(
             return [filled(key, item) for item in value] if type(value) is list else value
 
         given = {key: filled(key, value) for key, value in pattern.items()}
-        results = flat_tensors([call_by_names(func, given)] if op.returns else [])
+        returned = call_by_names(func, given)
+        results = flat_tensors([returned] if op.returns else [])
         results += flat_tensors([given[key] for key in op.written if key not in op.returns])
         return [result for result, wanted in zip(results, is_wanted, strict=True) if wanted and result is not None]
 

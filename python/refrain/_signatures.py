@@ -18,6 +18,8 @@ _OVERWRITING = frozenset(
     "copy fill zero normal normal_functional log_normal uniform exponential geometric cauchy".split()
 )
 _DYNAMIC_WITHOUT_A_TAG = frozenset(["_unique"])
+# PyTorch's decomposition, which is also its rule for shapes, differs from its kernel for some arguments.
+ONLY_BY_KERNEL = frozenset(["multi_margin_loss", "multilabel_margin_loss_forward"])
 _MOST_SHAPES = 1 << 14
 
 
@@ -145,7 +147,9 @@ def result_shapes(func: OpOverload, named: dict[str, Any], device: torch.device)
     """
     abstract = tuple(map(_abstract, named.values()))
     try:
-        return _infer(func, abstract, _META, torch.get_default_dtype())
+        return _infer(
+            func, abstract, HOST if signature_of(func).name in ONLY_BY_KERNEL else _META, torch.get_default_dtype()
+        )
     except Exception as error:
         # Without a rule for shapes, the op runs on stand-ins. So does one whose real kernel is more lenient.
         try:

@@ -25,6 +25,8 @@ SAMPLES_OF_A_STEP = 24
 SAVING_STATISTICS = {"native_layer_norm", "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"}
 # Which of equal elements they pick is unspecified, and so are their positions and gradients.
 SORTING = {"kthvalue", "topk", "sort", "msort", "median", "nanmedian"}
+# In C++, the integer of a NaN or an infinity is undefined.
+TO_INTEGERS = {"long", "int", "short", "char", "byte"}
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,9 @@ def run(op, form, arguments, seeds):
     if not seeds or not inputs:
         return tree_leaves(results), ()
     gradients = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, create_graph=form == "twice")
-    if again := [x for x in gradients if is_differentiable(x)]:
-        gradients += torch.autograd.grad(again, inputs, [x.detach() for x in again], allow_unused=True)
+    if form == "twice":
+        penalty = sum(x.abs().square().sum() for x in (*gradients, *inputs) if x is not None)
+        gradients += torch.autograd.grad(penalty, inputs)
     return tree_leaves(results), gradients
 
 
@@ -103,7 +106,11 @@ class Case:
         self.specified = math.inf
         if "empty" in op.name or not torch.equal(generator.get_state(), before):
             self.specified = 0
-        elif op.name in SORTING and not sample.kwargs.get("stable") and len(sample.input.unique()) < sample.input.numel():
+        elif op.name in TO_INTEGERS and not sample.input.isfinite().all():
+            self.specified = 0
+        elif (
+            op.name in SORTING and not sample.kwargs.get("stable") and len(sample.input.unique()) < sample.input.numel()
+        ):
             self.specified = 1
         seeds = [torch.randn_like(x) for x in tree_leaves(results) if is_differentiable(x)]
         with contextlib.suppress(RuntimeError):
@@ -161,7 +168,12 @@ def cases_of(op, variant, most):
     torch.manual_seed(0)
     needs_grad = op.supports_autograd and variant.dtype in op.supported_backward_dtypes(DEVICE.type)
     generate = op.reference_inputs if variant.form == "reference" else op.sample_inputs
-    samples = list(generate(DEVICE.type, variant.dtype, requires_grad=needs_grad and variant.form != "out"))
+    # The gradient at a NaN differs even between PyTorch's scalar and vectorized loops.
+    needs_grad = needs_grad and variant.form not in ("out", "reference")
+    samples = []
+    # One generator of PyTorch's fails part of the way.
+    with contextlib.suppress(TypeError):
+        samples.extend(generate(DEVICE.type, variant.dtype, requires_grad=needs_grad))
     random.Random(f"{op.full_name} {variant}").shuffle(samples)
     cases = []
     for sample in samples:

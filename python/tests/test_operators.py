@@ -28,11 +28,16 @@ if SAMPLES:
     others += [Variant(torch.float32, form) for form in ("strided", "live", "in_place", "out", "twice", "reference")]
     VARIANTS = dict.fromkeys([*VARIANTS, *others], None if SAMPLES == "all" else int(SAMPLES))
 
-FOREACH = [
-    op for name, ops in vars(database).items() if re.fullmatch("foreach_.*_db", name) for op in ops
-]
+FOREACH = [op for name, ops in vars(database).items() if re.fullmatch("foreach_.*_db", name) for op in ops]
 # The jiterator compiles CUDA source text, outside PyTorch's dispatcher.
 OPS = [op for op in database.op_db + FOREACH if not op.name.startswith("jiterator")][SHARD::SHARDS]
+# Differences that come from how PyTorch behaves while it is traced.
+KNOWN = {
+    "masked.prod-float16": "its gradient of a product takes running products, which overflow",
+    "linalg.matrix_rank-float32-out": "it does not write to `out`",
+    "linalg.matrix_rank.hermitian-float32-out": "it does not write to `out`",
+    "_foreach_pow-bool": "its rule for shapes gives `mask ** True` the type int64, and its kernel bool",
+}
 KINDS = ("lowered", "with PyTorch's kernels", "refused")
 
 
@@ -40,6 +45,11 @@ def applies(op, variant):
     needs = {"in_place": op.inplace_variant, "out": op.supports_out, "reference": op.reference_inputs_func}
     has_form = op.supports_gradgrad if variant.form == "twice" else needs.get(variant.form, True)
     return has_form and op.supports_dtype(variant.dtype, DEVICE.type)
+
+
+def case(op, variant):
+    name = f"{op.full_name}-{variant}"
+    return pytest.param(op, variant, id=name, marks=[pytest.mark.xfail(reason=KNOWN[name])] if name in KNOWN else [])
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +65,7 @@ def tally(pytestconfig):
         print()
 
 
-@pytest.mark.parametrize(
-    ("op", "variant"),
-    [pytest.param(op, each, id=f"{op.full_name}-{each}") for op in OPS for each in VARIANTS if applies(op, each)],
-)
+@pytest.mark.parametrize(("op", "variant"), [case(op, each) for op in OPS for each in VARIANTS if applies(op, each)])
 def test_samples_match_plain_pytorch(op, variant, tally, tmp_path):
     outcomes = check(op, variant, VARIANTS[variant], tmp_path / "plan.txt")
     if not outcomes:
