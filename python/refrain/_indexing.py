@@ -66,7 +66,8 @@ def _getitem(recorder: Recorder, original: Any, x: Tensor, index: Any) -> Any:
     mask = _leading_mask(recorder, x, parts)
     if mask is not None:
         rows = x.reshape(-1, *x.shape[mask.dim() :])
-        return Selection(rows[(slice(None), *parts[1:])], mask.flatten().to(x.device))
+        others = (slice(None), *parts[1:])
+        return Selection(rows[others], mask.flatten().to(x.device))
     found = _live_positions(recorder, x, parts)
     if found is None:
         return original(x, _plain(index))

@@ -138,6 +138,8 @@ class Recording:
                 with recorder.paused():
                     self.world.enter(frame)
                     _conversions.enter(recorder, self.world, frame)
+                # Before 3.13, Python writes this snapshot back to the frame's cells. Reading it brings it up to date.
+                _ = frame.f_locals
         elif event == "c_call" and arg.__name__ in _outside.WATCHED_NAMES:
             _outside.note_call(recorder, frame, arg)
 
