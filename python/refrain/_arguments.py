@@ -18,8 +18,9 @@ from ._memory import dense_strides
 from ._numbers import live
 from ._recorder import Recorder
 from ._slots import Path, Slot
-from ._states import is_generator, is_large_array
+from ._states import is_generator, is_large_array, refill_collection
 from ._trees import (
+    FLATTENER,
     Parts,
     Same,
     flatten,
@@ -31,6 +32,7 @@ from ._trees import (
     is_value,
     mapped,
     plain_number,
+    refill,
     split,
     tensor_of,
 )
@@ -47,7 +49,7 @@ class SlotReader:
         self.keys: list[Any] = []
 
     def __call__(self, leaves: list[Any], undo: Undo) -> bool:
-        return [flatten(get(), leaves, 1) for get in self.getters] == self.keys
+        return FLATTENER.read(self.getters, self.keys, leaves)
 
 
 class Copy(NamedTuple):
@@ -76,6 +78,8 @@ class Arguments:
         # The decoys that stand for leaves.
         self.decoys: list[tuple[int, Decoy]] = []
         self.has_arrays = False
+        # How to put back the containers that the world does not know, since the function has got stand-ins for them.
+        self.restorers: list[Callable[[], object]] = []
 
     def for_slot(self, slot: Slot, has_hyperparameters: bool) -> Any:
         """What the function finds in a slot. If that is not the real value, a reader takes the place of the guard."""
@@ -117,6 +121,8 @@ class Arguments:
         if is_generator(value):
             self.world.add(value, slot.path)
             return Generator(self, value, name)
+        if is_log:
+            self.restorers.append(functools.partial(refill_collection, value, list(value)))
         return (Log if is_log else Decoy)(recorder, value, name)
 
     def stand_in(self, value: Any, path: Path, ints_are_live: bool = False, is_drawn: bool = False) -> Any:
@@ -208,6 +214,7 @@ class Arguments:
         copy = mapped(value, lambda key, item: self.stand_in(item, (path, key), ints_are_live))
         if not isinstance(value, tuple):
             self.containers.append(Copy(leaf, name, copy, split(copy), split(value)))
+            self.restorers.append(functools.partial(refill, value, *split(value)))
         return copy
 
 

@@ -20,16 +20,17 @@ from ._decoys import Log
 from ._errors import CaptureError, Restart
 from ._gradients import Gradients
 from ._graph import Graph
-from ._launcher import Launcher, Undo
+from ._launcher import Ports, Undo
 from ._memory import dense_strides, storage_id, swap_memory
-from ._native import Guards
+from ._native import Guards, Launcher
 from ._program import Program, stored_type
 from ._recording import Recording
 from ._signatures import Shape
 from ._slots import Slot
+from ._states import refill_collection
 from ._tape import Buffer, Call, View
 from ._templates import Template, Templates, Unknown, Values, built
-from ._trees import Parts, refill, split
+from ._trees import Parts, is_container, refill, split
 
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "zero": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 
@@ -73,25 +74,25 @@ class Assembly:
         results = [(name, view, "new") for name, view, _, _ in templates.tensors]
         results += [(name, view, "number") for name, view in templates.numbers]
         program = Program(recorder.tape.calls, results, recorder.places.origin)
-        launcher = Launcher(program, recorder.leaves)
-        if launcher.executable.has_aliases(launcher.addresses(recorder.leaves)):
-            self._take_by_reference([region.buffer.name for region in program.inputs if region.buffer.leaf is not None])
         written = {region.buffer for region in program.regions if region.is_written}
+        trained = [each for each in recording.tensors.snapshots if each.requires_grad and not each.has_moved()]
+        changed = [each.tensor for each in trained if recorder.tape.buffers.get(each.storage._cdata) in written]
+        outputs = [
+            functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+            for _, _, (dtype, shape, strides), device in templates.tensors
+        ]
+        launcher = Launcher(Ports(program, recorder.leaves, outputs, changed))
+        if launcher.has_aliases(recorder.leaves):
+            self._take_by_reference([region.buffer.name for region in program.inputs if region.buffer.leaf is not None])
         graph = Graph(
             guards=self.guards,
             fixed=self.arguments.fixed,
             readers=recorder.readers,
             gradients=Gradients(uses),
             launcher=launcher,
-            outputs=[(shape, device) for _, _, shape, device in templates.tensors],
             number_count=len(templates.numbers),
             effects=self.effects,
             result=result,
-            written=[
-                each.tensor
-                for each in recording.tensors.snapshots
-                if each.requires_grad and recorder.tape.buffers.get(each.storage._cdata) in written
-            ],
             program=program.native(),
             device=program.device,
         )
@@ -143,10 +144,11 @@ class Assembly:
     def _appends(self) -> None:
         for log, item in self.recorder.appended:
             try:
-                template = self.templates.of(item, log._name, is_stored=True)
+                template = self.templates.of(item, log._name, is_stored=type(log) is Log)
             except Unknown:
                 log._give_up()
-            self.effects.append(functools.partial(_append, self.templates.leaves[id(log)], template))
+            add = _append if type(log) is Log else _put
+            self.effects.append(functools.partial(add, self.templates.leaves[id(log)], template))
         self.recorder.appended.clear()
 
     def _argument_effects(self) -> None:
@@ -181,8 +183,8 @@ class Assembly:
                     slot.set(slot.old)
         for state in states:
             self.use_once(f"it changes the state of `{world.text(state.path)}`")
-        changed = [owner for owner, _ in self.left_changed] + [state.owner for state in states]
-        learn_from_contents(world, self.recorder.lessons, changed)
+            self.left_changed.append((state.owner, state.path))
+        learn_from_contents(world, self.recorder.lessons, [owner for owner, _ in self.left_changed])
         learn_from_filling(
             world, self.recorder.lessons, [each.owner for each in world.containers if each.owner and not each.slots]
         )
@@ -319,6 +321,10 @@ def _append(leaf: int, template: Template, values: Values, undo: Undo) -> None:
     undo.append((_take_out, log, item))
 
 
+def _put(leaf: int, template: Template, values: Values, undo: Undo) -> None:
+    values.leaves[leaf].put(template(values))
+
+
 def _take_out(log: Any, item: Any) -> None:
     """The user may have changed the list since."""
     for position in reversed(range(len(log))):
@@ -347,11 +353,11 @@ def _fill(storage: UntypedStorage, output: int, values: Values, undo: Undo) -> N
 
 
 def _resolve(number: _numbers.Live, template: Template, values: Values, undo: Undo) -> None:
-    number.hint = template(values)
+    number.settle(template(values))
 
 
 def _make_plain(roots: list[Any], values: Values, undo: Undo) -> None:
-    """Replaces live numbers by their values, in the dicts and lists that the function has left changed."""
+    """Replaces live numbers by their values, in the containers that the function has left changed."""
     seen = set()
 
     def plain(value: Any) -> Any:
@@ -360,11 +366,17 @@ def _make_plain(roots: list[Any], values: Values, undo: Undo) -> None:
         if type(value) is tuple:
             items = tuple(map(plain, value))
             return value if all(new is old for new, old in zip(items, value, strict=True)) else items
-        if isinstance(value, dict | list) and id(value) not in seen:
-            seen.add(id(value))
-            for key, item in split(value)[0].items():
-                if (new := plain(item)) is not item:
-                    value[key] = new
+        if id(value) in seen:
+            return value
+        seen.add(id(value))
+        if isinstance(value, set | collections.deque):
+            refill_collection(value, list(map(plain, value)))
+        elif isinstance(value, dict | list) or (is_container(value) and not isinstance(value, tuple)):
+            before = split(value)
+            items, attributes = ({plain(key): plain(item) for key, item in part.items()} for part in before)
+            pairs = [pair for part in before for pair in part.items()]
+            if any(plain(each) is not each for pair in pairs for each in pair):
+                refill(value, items, attributes)
         return value
 
     plain(roots)

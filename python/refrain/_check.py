@@ -176,7 +176,7 @@ def _difference(found: Any, expected: Any, plain: PlainObserver) -> tuple[float,
         saved = plain.saved.get(storage_id(expected)) if is_real else None
         return 0.0 if saved is None or has_contents(*saved) else math.inf, 0.0
     if not isinstance(found, Tensor) or not isinstance(expected, Tensor | int | float):
-        is_same = found == expected if is_value(found) and is_value(expected) else type(found) is type(expected)
+        is_same = found == expected if is_value(found) and is_value(expected) else found.__class__ is type(expected)
         return 0.0 if is_same or (found != found and expected != expected) else math.inf, 0.0
     if isinstance(expected, Tensor):
         drift, expected = plain.drift.get(storage_id(expected), 0.0), expected.detach()

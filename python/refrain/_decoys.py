@@ -95,7 +95,17 @@ def can_be_log(value: object) -> bool:
 
 
 class Source(Decoy):
-    """An iterator or a queue. What the function took from it could not be put back, so any use is refused."""
+    """An iterator or a queue. What the function took from it could not be put back, so that is refused."""
+
+    def put(self, item: Any, *args: Any, **kwargs: Any) -> None:
+        """The item goes into the queue after the launch."""
+        if active() is None:
+            self._real.put(item, *args, **kwargs)
+        else:
+            self._recorder.appended.append((self, item))
+
+    def put_nowait(self, item: Any) -> None:
+        self.put(item, False)
 
     def _give_up(self) -> None:
         raise source_error(self._name)

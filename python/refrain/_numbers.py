@@ -8,6 +8,7 @@ import dis
 import math
 import operator
 import sys
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,8 @@ from ._tape import HOST, View, temporary
 
 # The live numbers of the recording in progress that something still refers to.
 alive: "weakref.WeakValueDictionary[int, Live]" = weakref.WeakValueDictionary()
+
+_FINISHED: Any = types.SimpleNamespace(is_finished=True)
 
 # Functions of PyTorch's in which a tensor with no axes may stand for a number.
 _ELEMENTWISE = frozenset(
@@ -75,6 +78,11 @@ class Live:
             with self.recorder.paused():
                 self.hint = tensor.item()
         return self.hint
+
+    def settle(self, value: Any) -> None:
+        """Gives a number that has outlived its recording its value, and lets go of the recording."""
+        self.hint = value
+        self.recorder = _FINISHED
 
     def fixed(self) -> Any:
         """The value as a plain number. The recording holds only for that value."""

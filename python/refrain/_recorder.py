@@ -1,6 +1,7 @@
 """The state of the recording in progress, which the dispatch mode and the patched functions add to."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -12,14 +13,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ._errors import user_line
-from ._launcher import Launcher, Undo
+from ._launcher import Undo, peek
 from ._lessons import Lessons, Real
 from ._places import Places
 from ._program import DTYPES, Program
 from ._tape import HOST, Buffer, Call, Tape, View, temporary
 
 if TYPE_CHECKING:
-    from ._decoys import Decoy, Log
+    from ._decoys import Decoy
     from ._random import RandomStreams
 
 _thread = threading.local()
@@ -57,9 +58,9 @@ class Recorder:
         self.known: dict[Any, Any] = {}
         # The lines at which Python has needed a value that may change.
         self.decisions: dict[str, str] = {}
-        # The decoys that something still refers to, and what the function has appended to those of lists.
+        # The decoys that something still refers to, and what the function has added to those of lists and queues.
         self.decoys: weakref.WeakValueDictionary[int, Decoy] = weakref.WeakValueDictionary()
-        self.appended: list[tuple[Log, Any]] = []
+        self.appended: list[tuple[Decoy, Any]] = []
         # The kinds of things that the function has got stand-ins for.
         self.stand_ins = Real.NOTHING
 
@@ -125,9 +126,8 @@ class Recorder:
             pairs = zip(views, copies, strict=True)
             calls = self.tape.calls_for(views) + [Call("clone", {"self": view}, [copy], place) for view, copy in pairs]
             program = Program(calls, [("value", copy, "new") for copy in copies], self.places.origin, commits=False)
-            values = [torch.empty(view.shape, dtype=view.dtype, device=HOST) for view in views]
-            Launcher(program, self.leaves).peek(self.leaves, values)
-            return values
+            outputs = [functools.partial(torch.empty, view.shape, dtype=view.dtype, device=HOST) for view in views]
+            return peek(program, self.leaves, outputs)
 
     def assume(self, view: View, value: float) -> None:
         """Makes the recording hold only for calls in which the one element of `view` has this value."""

@@ -97,6 +97,8 @@ class Recording:
     def restore(self) -> None:
         self.recorder.is_finished = True
         self.result = None
+        for restore in self.arguments.restorers:
+            restore()
         self.world.restore()
         tape = self.recorder.tape
         self.world.clear_caches_that_hold(lambda each: isinstance(each, torch.Tensor) and tape.is_placeholder(each))

@@ -78,13 +78,13 @@ def state_of(value: Any, path: Path) -> State | None:
     if isinstance(value, numpy.ndarray) and (value.flags.writeable or not is_large_array(value)):
         return State(value, path, lambda: (value.shape, value.tobytes()), functools.partial(_refill_array, value))
     if isinstance(value, set | collections.deque | bytearray | array.array):
-        return State(value, path, functools.partial(list, value), functools.partial(_refill, value))
+        return State(value, path, functools.partial(list, value), functools.partial(refill_collection, value))
     if isinstance(value, contextvars.ContextVar):
         return State(value, path, lambda: [value.get(ABSENT)], lambda old: old[0] is ABSENT or value.set(old[0]))
     return GeneratorState(value, path) if is_generator(value) else None
 
 
-def _refill(collection: Any, items: list[Any]) -> None:
+def refill_collection(collection: Any, items: list[Any]) -> None:
     if isinstance(collection, array.array):
         del collection[:]
     else:

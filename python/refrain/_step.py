@@ -22,7 +22,7 @@ from ._graph import MISS, Graph, Interrupted
 from ._lessons import Lessons
 from ._recorder import active
 from ._recording import Recording, argument_names
-from ._trees import Same, data_classes, flatten
+from ._trees import FLATTENER, Same, data_classes
 from ._trial import Trial
 
 P = ParamSpec("P")
@@ -74,7 +74,11 @@ class Step(Generic[P, R]):
         if active() is not None:
             return self.__wrapped__(*args, **kwargs)
         leaves: list[Any] = []
-        key = flatten(args, leaves), tuple([(name, flatten(arg, leaves, 1)) for name, arg in kwargs.items()])
+        positional = FLATTENER.arguments(args, leaves)
+        key = (
+            positional,
+            tuple(zip(kwargs, FLATTENER.arguments(tuple(kwargs.values()), leaves), strict=True)) if kwargs else (),
+        )
         with LOCK:
             for graph in self._by_key.get(key, ()):
                 result: R = graph.replay(leaves)
@@ -195,7 +199,7 @@ class Step(Generic[P, R]):
         """A method has a step of its own for each object, which lives as long as the object."""
         if instance is None or isinstance(self.__wrapped__, types.MethodType | torch.nn.Module):
             return self
-        if not hasattr(instance, "__dict__"):
+        if isinstance(instance, type) or not hasattr(instance, "__dict__"):
             return types.MethodType(self, instance)
         name = f"_refrain_{getattr(self, '__qualname__', self._title)}"
         step = vars(instance).get(name)

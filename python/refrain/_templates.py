@@ -5,7 +5,7 @@ import functools
 import math
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
@@ -24,7 +24,8 @@ from ._trees import MAX_DEPTH, is_container, is_plain_object, is_value, join, sp
 from ._world import World
 
 
-class Values(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Values:
     leaves: list[Any]
     tensors: list[Tensor]
     numbers: list[Any]
@@ -77,6 +78,7 @@ class Templates:
         self.tensors: list[tuple[str, View, Shape, torch.device]] = []
         self.numbers: list[tuple[str, View]] = []
         self._wanted: list[_Wanted] = []
+        self._open: set[int] = set()
         self.known: dict[int, tuple[Any, Template]] = {}
 
     def of(self, value: Any, name: str, is_stored: bool, depth: int = 0) -> Template:
@@ -85,7 +87,13 @@ class Templates:
             leaf = self.leaves[id(value)]
             return lambda values: values.leaves[leaf]
         if id(value) not in self.known:
-            self.known[id(value)] = value, self._new(value, name, is_stored, depth)
+            if id(value) in self._open or depth > MAX_DEPTH:
+                return self._unknown(value, f"`{name}` contains itself, or is nested too deeply", is_stored)
+            self._open.add(id(value))
+            try:
+                self.known[id(value)] = value, self._new(value, name, is_stored, depth)
+            finally:
+                self._open.remove(id(value))
         return self.known[id(value)][1]
 
     def _new(self, value: Any, name: str, is_stored: bool, depth: int) -> Template:
@@ -107,20 +115,22 @@ class Templates:
         if type(value) is numpy.ndarray and not value.dtype.hasobject and not is_stored:
             fixed = value.copy()
             return lambda _: fixed.copy()
-        if depth > MAX_DEPTH:
-            raise CaptureError(f"`{name}` contains itself, or is nested more than {MAX_DEPTH} levels deep")
-        if not is_container(value) and not is_plain_object(value) and not self._holds_recorded(value, set()):
-            if is_stored:
-                raise Unknown
-            if not isinstance(value, type | types.ModuleType):
-                reason = f"`{name}` is a new {type(value).__name__}; make that outside the function"
-                self.recorder.single_use = self.recorder.single_use or reason
+        if isinstance(value, type | types.ModuleType):
             return _constant(value)
+        if not is_container(value) and not is_plain_object(value) and not self._holds_recorded(value, set()):
+            reason = f"`{name}` is a new {type(value).__name__}; make that outside the function"
+            return self._unknown(value, reason, is_stored)
         kind = type(value)
         items, attributes = self.parts(value, name, is_stored, depth)
         if kind is tuple:
             return lambda values: tuple([item(values) for item in items.values()])
         return lambda values: join(kind, built(items, values), built(attributes, values))
+
+    def _unknown(self, value: Any, reason: str, is_stored: bool) -> Template:
+        if is_stored:
+            raise Unknown
+        self.recorder.single_use = self.recorder.single_use or reason
+        return _constant(value)
 
     def parts(self, value: Any, name: str, is_stored: bool, depth: int = 0) -> list[dict[Any, Template]]:
         return [

@@ -232,7 +232,10 @@ class World:
             # A captured function keeps Refrain's attributes in its slots, and the user's in its dict.
             if "__dict__" in getattr(kind, "__slots__", ()):
                 self._object(value, path)
-        elif (_is_from(kind, *_HOLDERS) or not _is_standard(kind)) and not _is_from(kind, "tqdm"):
+        elif kind in (collections.OrderedDict, collections.Counter) or _is_from(kind, "tqdm"):
+            # The attributes of these are not the user's.
+            pass
+        elif _is_from(kind, *_HOLDERS) or not _is_standard(kind):
             self._object(value, path)
         return None
 

@@ -406,6 +406,17 @@ def test_a_result_that_python_made_is_new_in_each_call(capture):
     return [(x, numbers.pop(), list(generator)) for x, numbers, generator in results]
 
 
+def test_a_result_may_contain_itself():
+    @refrain.capture
+    def step(x):
+        node = Own(x * 2, None)
+        node.second = node
+        return node
+
+    for x in (randn(2), randn(2)):
+        assert_identical(step(x).second.second.first, x * 2)
+
+
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="streams need a GPU")
 def test_results_are_ordered_on_the_current_stream():
     step = refrain.capture(lambda x: x + 1)

@@ -447,12 +447,47 @@ def test_p3_an_iterator_is_refused_if_the_function_advances_it(make):
     assert next(parts["source"]) == 0
 
 
-def test_p3_a_queue_is_refused():
+def test_p3_a_queue_may_be_filled_but_not_emptied():
     waiting = queue.Queue()
-    waiting.put(1)
+    step = refrain.capture(lambda x: waiting.put(x.sum().item()))
+    for number in range(3):
+        step(torch.full((2,), number, device=DEVICE))
+    assert [waiting.get(), waiting.get(), recordings(step)] == [0, 2, 1]
     with pytest.raises(refrain.CaptureError, match="`waiting`"):
         refrain.capture(lambda x: x * waiting.get())(randn(1))
-    assert waiting.qsize() == 1
+    assert waiting.get_nowait() == 4
+
+
+def test_p3_what_stays_in_pythons_containers_is_plain():
+    kept = types.SimpleNamespace(table={}, recent=collections.deque(), seen=set())
+
+    @refrain.capture
+    def step(number, x):
+        kept.table[number] = Settings(x.item())
+        kept.recent.append((x.item(), len(kept.recent)))
+        kept.seen.add(number)
+
+    for number in range(3):
+        step(number, randn(1))
+    floats = [each.scale for each in kept.table.values()] + [value for value, _ in kept.recent]
+    assert list(map(type, [*kept.table, *kept.seen, *floats])) == [int] * 6 + [float] * 6
+
+
+def test_p3_a_check_leaves_logs_and_counters_as_they_were():
+    kept = types.SimpleNamespace(log=[], totals={"calls": 0})
+
+    @refrain.capture
+    def step(x):
+        kept.log.append(x.sum())
+        kept.totals["calls"] += 1 + random.random() // 2
+        return (x * 2).cpu().numpy()
+
+    for _ in range(4):
+        kept.totals = {"calls": 0.0}
+        step(randn(2))
+    before = len(kept.log), dict(kept.totals), random.getstate()
+    assert step.check(randn(2)).op is None
+    assert (len(kept.log), kept.totals, random.getstate()) == before
 
 
 @pytest.mark.parametrize(
