@@ -102,9 +102,13 @@ pub(crate) struct Bindings {
     pub latch: Span,
     /// A pinned byte that the host sets before it aborts the collectives. Only a plan with collectives has one.
     pub abort_flag: Option<Span>,
+    /// Pinned memory with [`COPY_BYTES`](Self::COPY_BYTES) for each input and output. Only a borrowed step has it.
+    pub copy_table: Option<Span>,
 }
 
 impl Bindings {
+    pub const COPY_BYTES: usize = 40;
+
     /// A launch's arguments as addresses and numbers.
     pub(super) fn resolve(&self, launch: &Launch) -> Vec<u64> {
         let resolved = launch.args.iter().map(|arg| match arg {

@@ -136,15 +136,6 @@ pub(crate) trait Backend: Any + Send + Sync {
         false
     }
 
-    /// Queues a copy within the device on the compute stream. It needs no event, since the next launch follows it.
-    ///
-    /// # Safety
-    /// As for [`upload_feed`](Self::upload_feed).
-    unsafe fn copy_before_launch(&self, from: &Span, to: &Span) -> Result<()> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.upload_feed(from, to) }
-    }
-
     /// Loads the kernel for [`OutputCopy`] ahead of time, so that no launch has to.
     fn prepare_output_copies(&self) -> Result<()> {
         Ok(())
@@ -168,6 +159,14 @@ pub(crate) trait Program: Any + Send + Sync {
 
 /// A plan bound to the memory of one frame. Dropping it waits for its last launch.
 pub(crate) trait Executable: Send + Sync {
+    /// Has the next launch start with the copy of the input with this number from device memory, if it can.
+    ///
+    /// # Safety
+    /// The last launch has finished, and `from` keeps its bytes until the next one has read them.
+    unsafe fn copies_input(&self, _input: usize, _from: &Span, _to: &Span) -> bool {
+        false
+    }
+
     /// Queues one run of the plan. With `after_feeds`, it first waits for all feeds started so far. The launch counts
     /// as finished only once its `output_copies` are.
     ///

@@ -20,7 +20,7 @@ use std::collections::HashSet;
 
 pub(crate) use self::entry::{KernelSource, PRELUDE};
 pub(crate) use self::ops::{direct_conv, plain_gemm};
-pub(crate) use self::support::{CopyOutputArgs, DrawArgs, FillArgs, GatherRowsArgs, Helper, RecastArgs};
+pub(crate) use self::support::{CopyListArgs, CopyOutputArgs, DrawArgs, FillArgs, GatherRowsArgs, Helper, RecastArgs};
 use crate::compile::{GpuSpec, Plan, Work};
 
 /// Each distinct kernel of a plan, in order of first use. A plan for the CPU has none.

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::copy_table::CopyTable;
 use super::driver::call;
 use super::graph::{CudaGraph, CudaNode, GraphExec};
 use super::handles::{CudaEvent, CudaStream};
@@ -11,10 +12,10 @@ use super::program::{CudaProgram, LaunchCode, LibraryCall};
 use super::timer::CudaTimer;
 use super::{conditional, memsets};
 use crate::backend::nvtx::stage;
-use crate::backend::{Bindings, Executable, OutputCopy, Timer};
+use crate::backend::{Bindings, Executable, OutputCopy, Span, Timer};
 use crate::base::{Error, Result};
 use crate::codegen::Helper;
-use crate::compile::{ArgList, UploadArgs};
+use crate::compile::{ArgList, OpWork, UploadArgs};
 
 /// An instantiated graph. The graph that it came from is not kept, since that takes a lot of host memory.
 pub(super) struct Instantiated {
@@ -48,6 +49,10 @@ pub(super) fn arguments(program: &CudaProgram, bindings: &Bindings, number: usiz
 /// Builds the plan's CUDA graph, which is valid while `program` and `bindings` live. `stream` must be idle.
 fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Result<(CudaGraph, NodeTable)> {
     let launches = &program.plan.launches;
+    let mut graph = CudaGraph::new(program.streams.context)?;
+    let copy_table = CopyTable::of(program, bindings);
+    // SAFETY: the executable owns the program and the memory.
+    let start = Vec::from_iter(copy_table.as_ref().map_or(Ok(None), |table| unsafe { table.add_inputs(&mut graph) })?);
     // `final_nodes` holds the last nodes of each launch so far. Inside a conditional node, `body` is the first launch
     // of its body. Edges from earlier launches are then left out, since none may enter a body.
     let add_launch = |graph: &mut CudaGraph,
@@ -62,6 +67,7 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
             final_nodes,
             launch.after.iter().filter(|&&before| before >= first && Some(before) != pdl_predecessor),
         );
+        let after = if launch.after.is_empty() && body.is_none() { start.clone() } else { after };
         let args = arguments(program, bindings, number);
         // SAFETY: the code was made for this launch, and the executable owns it and the memory.
         let (last, count, blocks) = unsafe {
@@ -83,6 +89,10 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
                 LaunchCode::Library(library) => {
                     let count_before = graph.node_count()?;
                     let mut last = graph.add_captured(library, &args, &after, stream)?;
+                    // A user's op, such as a kernel of PyTorch's, may add a child graph.
+                    if matches!(launch.work.op(), Some(OpWork::Custom(_))) && body.is_none() {
+                        nodes.add_child(number, graph.nested_node_count(count_before)?);
+                    }
                     // Memsets in a conditional body stay. The device launches a body, so they cost the host nothing,
                     // and removing one would change how the driver numbers the nodes.
                     let fill = program.helpers.get(&Helper::Fill).filter(|_| body.is_none());
@@ -100,9 +110,9 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
         nodes.add(number, count, blocks, body.is_some());
         Ok(())
     };
-    let mut graph = CudaGraph::new(program.streams.context)?;
     let mut final_nodes = Vec::new();
     let mut nodes = NodeTable::default();
+    nodes.add_others(start.len());
     for (mut range, is_conditional) in conditional::runs(&program.plan) {
         let first = range.start;
         if !(is_conditional && program.has_conditional_nodes) {
@@ -113,6 +123,7 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
             &final_nodes,
             launches[range.clone()].iter().flat_map(|launch| &launch.after).filter(|&&before| before < first),
         );
+        let after = if after.is_empty() { start.clone() } else { after };
         let conditions = bindings.guard(&launches[first]);
         let decide = &program.helpers[&Helper::SetConditional { conditions: conditions.len() }];
         let body = |graph: &mut CudaGraph| {
@@ -121,7 +132,14 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
         // SAFETY: as in `add_launch`.
         let node = unsafe { graph.add_conditional(decide, &conditions, &after, body)? };
         final_nodes[first..].fill(vec![node]);
-        nodes.add_conditional();
+        nodes.add_others(2);
+    }
+    if let Some(table) = copy_table {
+        let followed: HashSet<_> = launches.iter().flat_map(|launch| &launch.after).collect();
+        let sinks = Vec::from_iter((0..launches.len()).filter(|number| !followed.contains(number)));
+        let after = if sinks.is_empty() { start } else { final_nodes_of(&final_nodes, sinks.iter()) };
+        // SAFETY: as for the inputs.
+        nodes.add_others(unsafe { table.add_outputs(&mut graph, &after)? }.iter().count());
     }
     Ok((graph, nodes))
 }
@@ -163,7 +181,17 @@ impl CudaExecutable {
 }
 
 impl Executable for CudaExecutable {
-    unsafe fn launch(&self, after_feeds: bool, output_copies: &[OutputCopy]) -> Result<()> {
+    unsafe fn copies_input(&self, input: usize, from: &Span, to: &Span) -> bool {
+        let table = CopyTable::of(&self.program, &self.bindings);
+        // SAFETY: passed on from the caller.
+        table.map(|table| unsafe { table.set_input(input, from.clone(), to.clone()) }).is_some()
+    }
+
+    unsafe fn launch(&self, after_feeds: bool, mut output_copies: &[OutputCopy]) -> Result<()> {
+        if let Some(table) = CopyTable::of(&self.program, &self.bindings) {
+            // SAFETY: the caller has waited for the frame's last launch.
+            unsafe { table.set_outputs(std::mem::take(&mut output_copies)) };
+        }
         let streams = &self.program.streams;
         let compute = streams.compute();
         streams.context.bind()?;

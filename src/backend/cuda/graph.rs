@@ -39,11 +39,24 @@ impl CudaGraph {
     /// `args` is the kernel's one parameter, a struct of 64-bit words. The memory that it points at, and the nodes in
     /// `after`, are valid for this graph's lifetime.
     pub unsafe fn add_kernel(&mut self, function: &CudaFunction, args: &[u64], after: &[CudaNode]) -> Result<CudaNode> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.add_kernel_blocks(function, function.blocks, args, after) }
+    }
+
+    /// # Safety
+    /// As for [`add_kernel`](Self::add_kernel), and the kernel is right with this many blocks.
+    pub unsafe fn add_kernel_blocks(
+        &mut self,
+        function: &CudaFunction,
+        blocks: u32,
+        args: &[u64],
+        after: &[CudaNode],
+    ) -> Result<CudaNode> {
         let mut node = null_mut();
         let mut pointers = [args.as_ptr().cast_mut().cast()];
         let params = sys::CUDA_KERNEL_NODE_PARAMS {
             func: function.raw(),
-            gridDimX: function.blocks,
+            gridDimX: blocks,
             gridDimY: 1,
             gridDimZ: 1,
             blockDimX: function.threads,
@@ -234,6 +247,28 @@ impl CudaGraph {
     pub unsafe fn add_edge(&mut self, earlier: CudaNode, later: CudaNode) -> Result<()> {
         // SAFETY: passed on from the caller.
         unsafe { call!(cuGraphAddDependencies_v2(self.current as sys::CUgraph, &earlier, &later, null(), 1)) }
+    }
+
+    /// The number of nodes in the child graphs among this graph's nodes from the `first` on.
+    pub fn nested_node_count(&self, first: usize) -> Result<usize> {
+        let mut count = self.node_count()?;
+        let mut nodes = vec![null_mut(); count];
+        let mut total = 0;
+        // SAFETY: each call writes only what it is given, and the graph owns its children.
+        unsafe {
+            call!(cuGraphGetNodes(self.current as sys::CUgraph, nodes.as_mut_ptr(), &mut count))?;
+            for &node in &nodes[first..] {
+                let mut kind = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
+                let mut child = null_mut();
+                call!(cuGraphNodeGetType(node, &mut kind))?;
+                if kind == sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_GRAPH {
+                    call!(cuGraphChildGraphNodeGetGraph(node, &mut child))?;
+                    call!(cuGraphGetNodes(child, null_mut(), &mut count))?;
+                    total += count;
+                }
+            }
+        }
+        Ok(total)
     }
 
     /// The number of nodes in the graph or body that is being added to.

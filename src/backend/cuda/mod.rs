@@ -13,6 +13,7 @@
 mod blas;
 mod cache;
 mod conditional;
+mod copy_table;
 mod cupti;
 mod custom;
 mod dnn;
@@ -190,11 +191,6 @@ impl Backend for Cuda {
         // SAFETY: it writes one integer. For memory that the driver does not know, it fails.
         let known = unsafe { call!(cuPointerGetAttribute((&raw mut kind).cast(), attribute, address as u64)) };
         known.is_ok() && kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32
-    }
-
-    unsafe fn copy_before_launch(&self, from: &Span, to: &Span) -> Result<()> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.0.enqueue_op(&CopyOp::Memcpy { from: from.clone(), to: to.clone() }, &self.0.compute()) }
     }
 
     fn prepare_output_copies(&self) -> Result<()> {

@@ -7,7 +7,7 @@
 
 #[derive(Clone, Copy)]
 pub(super) struct NodeInfo {
-    /// `None` for a conditional node, and for the kernel that sets its condition.
+    /// `None` for a conditional node, for the kernel that sets its condition, and for the copies of a borrowed step.
     pub launch: Option<usize>,
     /// The width of the grid, if it is a generated kernel.
     pub blocks: Option<u32>,
@@ -31,9 +31,9 @@ impl NodeTable {
         self.add(launch, count, None, true);
     }
 
-    /// Notes a conditional node, and the kernel that sets its condition.
-    pub fn add_conditional(&mut self) {
-        self.outer.extend([NodeInfo { launch: None, blocks: None }; 2]);
+    /// Notes `count` nodes that belong to no launch.
+    pub fn add_others(&mut self, count: usize) {
+        self.outer.extend(std::iter::repeat_n(NodeInfo { launch: None, blocks: None }, count));
     }
 
     /// The launch of each node that runs in every replay.

@@ -76,8 +76,9 @@ pub(super) fn helpers(plan: &Plan, has_conditional_nodes: bool) -> Vec<Helper> {
     let copies = plan.trace.variables.iter().filter(|variable| variable.role == Role::Copy);
     let recasts = copies.map(|copy| Helper::Recast(copy.port.dtype));
     let fill = plan.launches.iter().any(|launch| launch.work.is_library_call()).then_some(Helper::Fill);
+    let copies = plan.trace.borrowing.is_some().then_some(Helper::CopyList);
     let mut all = Vec::new();
-    for helper in conditional::helpers(plan).filter(|_| has_conditional_nodes).chain(recasts).chain(fill) {
+    for helper in conditional::helpers(plan).filter(|_| has_conditional_nodes).chain(recasts).chain(fill).chain(copies) {
         all.extend((!all.contains(&helper)).then_some(helper));
     }
     all

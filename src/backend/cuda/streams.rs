@@ -185,14 +185,8 @@ impl CudaStreams {
     /// launch.
     pub unsafe fn copy_outputs(&self, output_copies: &[OutputCopy], latch: &Span, stream: &CudaStream) -> Result<()> {
         output_copies.iter().filter(|output_copy| output_copy.to.len() > 0).try_for_each(
-            |OutputCopy { from, to, taken, marks_failure }| {
-                let args = CopyOutputArgs {
-                    from: from.address() as u64,
-                    to: to.address() as u64,
-                    bytes: to.len() as u64,
-                    taken: taken.as_ref().map_or(0, Span::address) as u64,
-                    marks_failure: (*marks_failure).into(),
-                };
+            |copy @ OutputCopy { to, .. }| {
+                let args = CopyOutputArgs::from(copy);
                 let kernel = self.helper(Helper::CopyOutput)?;
                 let blocks = to.len().div_ceil(16 * kernel.threads as usize).min(kernel.blocks as usize);
                 // SAFETY: these are the kernel's arguments, and each of its threads loops over what is left.

@@ -17,6 +17,8 @@ pub(crate) enum Helper {
     GatherRows,
     /// Copies an output, unless the latch is set. It takes [`CopyOutputArgs`](super::CopyOutputArgs).
     CopyOutput,
+    /// Makes a list of such copies. It takes [`CopyListArgs`](super::CopyListArgs).
+    CopyList,
     /// Stands for a memset node. It takes [`FillArgs`].
     Fill,
     /// Draws a variable's initial values. It takes [`DrawArgs`].
@@ -90,6 +92,7 @@ impl Helper {
             Self::Recast(dtype) => recast(dtype),
             Self::GatherRows => rows::gather_rows(),
             Self::CopyOutput => rows::copy_output(),
+            Self::CopyList => rows::copy_list(),
             Self::Fill => fill(),
             Self::Draw => draw(),
         }

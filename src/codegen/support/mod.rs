@@ -7,4 +7,4 @@ mod rows;
 pub(crate) use self::helper::{DrawArgs, FillArgs, Helper, RecastArgs};
 pub(super) use self::latch::{apply_vote, cast_vote, report};
 pub(super) use self::rows::write_rows;
-pub(crate) use self::rows::{CopyOutputArgs, GatherRowsArgs};
+pub(crate) use self::rows::{CopyListArgs, CopyOutputArgs, GatherRowsArgs};

@@ -22,14 +22,43 @@ template <bool TO_TABLE> INLINE void move(u64 table, In indices, u64 packed, u64
 #undef IN
 }
 
-// `from` is 16-byte aligned. `taken` may be null. It may be in host memory, so only one thread per block reads it.
+// Copies the whole words among `bytes`, and returns their bytes.
+template <class Word> INLINE u64 copy_words(u64 from, u64 to, u64 bytes) {
+#pragma unroll 4
+  for (u64 i = first(); i < bytes / sizeof(Word); i += stride()) ((Word*)to)[i] = ((const Word*)from)[i];
+  return bytes / sizeof(Word) * sizeof(Word);
+}
+
+// With `marks`, it sets all bits instead.
+INLINE void copy(u64 from, u64 to, u64 bytes, bool marks) {
+  const u64 done = marks                 ? 0
+                   : (from | to) % 16 == 0 ? copy_words<uint4>(from, to, bytes)
+                   : (from | to) % 4 == 0  ? copy_words<u32>(from, to, bytes)
+                                           : 0;
+  for (u64 i = done + first(); i < bytes; i += stride()) ((u8*)to)[i] = marks ? 0xff : ((const u8*)from)[i];
+}
+
+// `taken` may be null. It may be in host memory, so only one thread per block reads it.
 template <class Args> INLINE void copy_output(const Latch* latch, const Args& args) {
-  const u8 *from = args.from.template as<u8>(), *taken = args.taken.template as<u8>();
-  u8* to = args.to.template as<u8>();
+  const u8* taken = args.taken.template as<u8>();
   const bool skips = __syncthreads_or(threadIdx.x == 0 && (latch->key != 0 || (taken && *taken == 0)));
-  if (skips && !args.marks_failure) return;
-  const u64 vectors = !skips && args.to.address % 16 == 0 ? args.bytes / 16 : 0;
-  for (u64 i = first(); i < vectors; i += stride()) ((uint4*)to)[i] = ((const uint4*)from)[i];
-  for (u64 i = 16 * vectors + first(); i < args.bytes; i += stride()) to[i] = skips ? 0xff : from[i];
+  if (!skips || args.marks_failure) copy(args.from.address, args.to.address, args.bytes, skips);
+}
+
+// A block fetches many entries at once, since each trip over PCIe takes a microsecond.
+template <class Args> INLINE void copy_list(const Latch* latch, const Args& args) {
+  struct Entry { u64 from, to, bytes, taken, marks_failure; };
+  constexpr u32 WORDS = sizeof(Entry) / sizeof(u64), AT_ONCE = 48;
+  __shared__ Entry entries[AT_ONCE];
+  const bool skips = args.obeys_latch && latch->key != 0;
+  for (u64 start = 0; start < args.count; start += AT_ONCE) {
+    const u32 count = args.count - start < AT_ONCE ? args.count - start : AT_ONCE;
+    if (threadIdx.x < count * WORDS) ((u64*)entries)[threadIdx.x] = args.entries.template as<u64>()[start * WORDS + threadIdx.x];
+    __syncthreads();
+    for (const Entry* entry = entries; entry < entries + count; ++entry) {
+      if (!skips || entry->marks_failure) copy(entry->from, entry->to, entry->bytes, skips);
+    }
+    __syncthreads();
+  }
 }
 }  // namespace rows

@@ -29,6 +29,15 @@ kernel_args! {
     }
 }
 
+kernel_args! {
+    struct CopyListArgs {
+        /// The [`CopyOutputArgs`] of each copy, in host memory.
+        entries: In,
+        count: Number,
+        obeys_latch: Number,
+    }
+}
+
 fn kernel(name: &str, args: Signature, blocks: usize, statement: &str) -> KernelSource {
     EntryPoint::named(args).include(include_str!("rows.cuh")).finish(name, [blocks, THREADS], |code| {
         emit!(code, "const auto& args = params.args;");
@@ -54,4 +63,8 @@ pub(super) fn gather_rows() -> KernelSource {
 pub(super) fn copy_output() -> KernelSource {
     let call = "rows::copy_output(params.latch, args)";
     kernel("copy_output", <CopyOutputArgs>::SIGNATURE, BLOCKS, call)
+}
+
+pub(super) fn copy_list() -> KernelSource {
+    kernel("copy_list", <CopyListArgs>::SIGNATURE, BLOCKS, "rows::copy_list(params.latch, args)")
 }

@@ -74,7 +74,6 @@ impl BorrowedStep {
         let is_for_host = |&(source, destination): &(ResultSource, Destination)| {
             matches!(source, ResultSource::Output(_)) && !matches!(destination, Destination::New | Destination::InPlace)
         };
-        engine.backend().prepare_output_copies()?;
         Ok(Self {
             step: engine.build_on(plan, None, Some(spans))?,
             inputs: lowered.inputs.clone(),

@@ -151,6 +151,7 @@ impl Engine {
         let still_pending = pending
             .remaining_after(&new_variables.iter().filter_map(|variable| load_target(variable)).collect::<Vec<_>>())?;
         let variables = self.allocate_variables(&plan.trace, existing, &pending)?;
+        let copy_table_bytes = (plan.trace.inputs.len() + plan.trace.outputs.len()) * Bindings::COPY_BYTES;
         let frames = (0..ring::frame_count(&plan)).map(|_| {
             let bindings = Bindings {
                 workspace: Span::whole(workspace.clone()),
@@ -160,6 +161,7 @@ impl Engine {
                 frame: allocator.alloc_unpooled(Place::Device, plan.frame.device_bytes)?,
                 latch: self.0.latch.clone(),
                 abort_flag: group.map(|group| group.abort_flag().clone()),
+                copy_table: borrowed.as_ref().map(|_| allocator.pinned.alloc_zeroed(copy_table_bytes)).transpose()?,
             };
             Ok(Frame { executable: program.clone().bind(bindings.clone(), order)?, bindings })
         });

@@ -109,7 +109,9 @@ impl Step {
         unsafe {
             let from = Span::borrowed(place, address, to.len());
             if is_on_device {
-                backend.copy_before_launch(&from, &to)?;
+                if !self.frame().executable.copies_input(number, &from, &to) {
+                    backend.upload_feed(&from, &to)?;
+                }
             } else if is_large && backend.is_pinned(address) {
                 return self.upload_input(number, &from).map(|()| true);
             } else {
