@@ -49,11 +49,12 @@ def time_steps(step: Callable[[int], None], finish: Callable[[], float]) -> Row:
         return (time.perf_counter() - begin) / count
 
     def host_seconds(i: int) -> float:
-        """With nothing in flight, a call waits neither for the device nor for room in a queue."""
+        """The host then spins for one step's time, so that no call has to wait for the device or for room in a queue."""
         begin = time.perf_counter()
         step(i)
         taken = time.perf_counter() - begin
-        finish()
+        while time.perf_counter() - begin < taken + 1e-6 * rounds[2]:
+            pass
         return taken
 
     count = max(5, int(0.25 / seconds_per_step(10)))

@@ -5,7 +5,7 @@ Each workload and side is a process of its own, and prints one JSON line. A tabl
 It needs the package `refrain`, torchvision, timm and transformers.
 
   step_us         the median of five rounds of steps; min_us and max_us are the extremes
-  host_us         the host's time in one call, with nothing in flight
+  host_us         the host's time in one call that need not wait for the device
   first_step_s    from the model on the host until a call has replayed; it depends on what the kernel caches hold
   peak_mib        device memory in the steady state, PyTorch's and Refrain's together
   launches        the kernels and copies of Refrain's plan; pytorch_nodes of them are PyTorch's own kernels

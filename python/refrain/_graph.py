@@ -9,8 +9,7 @@ from torch import Tensor
 
 from . import _native
 from ._gradients import Gradients
-from ._launcher import Launcher, Undo
-from ._signatures import Shape
+from ._launcher import Undo
 from ._templates import Template, Values
 from ._trees import Same
 
@@ -31,14 +30,11 @@ class Graph:
     fixed: list[tuple[int, Any]]
     readers: list[Callable[[list[Any], Undo], bool]]
     gradients: Gradients
-    launcher: Launcher
-    outputs: list[tuple[Shape, torch.device]]
+    launcher: _native.Launcher
     number_count: int
     # What the function does to Python's objects.
     effects: list[Callable[[Values, Undo], None]]
     result: Template
-    # Autograd has to learn that these have been written.
-    written: list[Tensor]
     program: _native.Program
     device: torch.device
 
@@ -66,16 +62,11 @@ class Graph:
 
     def launch(self, leaves: list[Any], undo: Undo) -> Any:
         """Afterwards `undo` belongs to the engine, unless this raises or gives `MISS`."""
-        tensors = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for (dtype, shape, strides), device in self.outputs
-        ]
-        numbers = self.launcher.launch(leaves, [tensor.data_ptr() for tensor in tensors], undo)
-        if numbers is None:
+        launched = self.launcher.launch(leaves, undo)
+        if launched is None:
             return MISS
+        tensors, numbers = launched
         values = Values(leaves, tensors, numbers)
-        if self.written:
-            torch._C._increment_version(self.written)
         if self.gradients.changing:
             self.gradients.update(undo)
         for effect in self.effects:

@@ -8,7 +8,7 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -23,6 +23,7 @@ _COUNTS = 1
 _FIRST_FIELD = 2
 # A `StorageImpl` goes on with four words of `DataPtr`, its size and its flags.
 _MEMORY_FIELDS = range(_FIRST_FIELD, 8)
+_UNKNOWN_LAYOUT = f"this version of Refrain does not know the tensors of PyTorch {torch.__version__}"
 NO_MEMORY = "this tensor has no memory, since refrain.capture is recording it; use PyTorch's ops to read it"
 
 
@@ -40,7 +41,7 @@ def _calibrate() -> tuple[int, int]:
     last = next((position for position in range(32) if tensor_words[position] == keys), None)
     found = (tensor_words[_FIRST_FIELD], storage_words[_FIRST_FIELD], storage_words[6])
     if last is None or found != (storage._cdata, storage.data_ptr(), storage.nbytes()):
-        raise ImportError(f"this version of Refrain does not know the tensors of PyTorch {torch.__version__}")
+        raise ImportError(_UNKNOWN_LAYOUT)
     return last + 1 - _FIRST_FIELD, 8 if storage_words[8] else 9
 
 
@@ -64,9 +65,28 @@ def _calibrate_fields() -> tuple[int, dict[str, int], dict[str, int]]:
     return meta, in_meta, in_object
 
 
-_TENSOR_WORDS, _ALLOCATOR = _calibrate()
-with torch.inference_mode(False):
-    _AUTOGRAD_META, _META_FIELDS, _OBJECT_FIELDS = _calibrate_fields()
+class Positions(NamedTuple):
+    """The fields of `Positions` in `python/src/leaves.rs`."""
+
+    implementation: int
+    autograd_meta: int
+    rank: int
+    element_type: int
+    dispatch_keys: int
+
+
+def _calibrate_positions() -> Positions:
+    sample = torch.empty(3, 7, device="cpu")
+    keys = _FIRST_FIELD + _TENSOR_WORDS - 1
+    words = list(_words(sample._cdata, keys))
+    rank = next(position for position in range(keys) if words[position : position + 3] == [2, 3, 7])
+    torch._C._increment_version([sample])
+    version = ctypes.c_uint32.from_address(version_address(sample)).value
+    # Five sizes and five strides follow the rank, and then the offset and the number of elements.
+    found = (_words(id(sample), 3)[_FIRST_FIELD], words[rank + 6 : rank + 8], words[rank + 12], version)
+    if found != (sample._cdata, [7, 1], 21, 1):
+        raise ImportError(_UNKNOWN_LAYOUT)
+    return Positions(_FIRST_FIELD, _AUTOGRAD_META // _WORD, rank, rank + 13, keys)
 
 
 def guard_layout(guards: _native.Guards, tensor: Tensor) -> None:
@@ -97,6 +117,11 @@ def guard_references(guards: _native.Guards, tensor: Tensor) -> None:
     """Guards the number of references to a tensor from C++, and to its storage."""
     guards.add_words(tensor._cdata + _COUNTS * _WORD, 1)
     guards.add_words(storage_id(tensor) + _COUNTS * _WORD, 1)
+
+
+def version_address(tensor: Tensor) -> int:
+    """The address of the counter behind `tensor._version`. `guard_layout` guards that it stays."""
+    return int(_words(tensor._cdata + _VERSION_COUNTER * _WORD, 1)[0] + _FIRST_FIELD * _WORD)
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -161,3 +186,11 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     """A tensor's strides if it has no gaps or repeats, and otherwise those of its contiguous copy."""
     strides = tensor.stride()
     return strides if memory_shape(tensor.shape, strides) is not None else row_major(tensor.shape)
+
+
+with torch.inference_mode(False):
+    _TENSOR_WORDS, _ALLOCATOR = _calibrate()
+    _AUTOGRAD_META, _META_FIELDS, _OBJECT_FIELDS = _calibrate_fields()
+    # The pointer to the `ExtraMeta` lies between the two.
+    _VERSION_COUNTER = _AUTOGRAD_META // _WORD + 2
+    POSITIONS = _calibrate_positions()

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any
 
+from ._launcher import Ports
+from ._memory import Positions
+
 def lowered_ops() -> list[str]:
     """The ATen ops that Refrain has, without overloads or the `_` of in-place forms."""
 
@@ -44,23 +47,27 @@ class Executable:
     ) -> None:
         """A variable is an address, a size and whether it is written. A scalar is a host address, or 0 if passed."""
 
-    def has_aliases(self, inputs: Sequence[int]) -> bool:
-        """Whether one of these inputs shares memory with other memory of the program, and either is written."""
+class Launcher:
+    executable: Executable
+    def __init__(self, ports: Ports) -> None: ...
+    def has_aliases(self, leaves: list[Any]) -> bool:
+        """Whether an input shares memory with other memory of the program, and either is written."""
 
-    def launch(
-        self,
-        numbers: Sequence[float],
-        inputs: Sequence[int],
-        outputs: Sequence[int],
-        stream: int,
-        undo: list[tuple[Any, ...]],
-        keep: object,
-    ) -> list[Any] | None:
-        """Returns the results that are numbers, and after them an interrupt that came too late to stop the launch.
+    def launch(self, leaves: list[Any], undo: list[tuple[Any, ...]]) -> list[list[Any]] | None:
+        """Returns two lists: the results that are tensors, and those that are numbers.
 
-        `None` means that the recording does not hold for this call, and that nothing has changed. If the launch fails,
-        each `(function, *args)` of `undo` is called, from the last to the first.
+        An interrupt that came too late to stop the launch follows the numbers. `None` means that the recording does not
+        hold for this call, and that nothing has changed. If the launch fails, each `(function, *args)` of `undo` is
+        called, from the last to the first.
         """
+
+class Flattener:
+    """It gives what `flatten` would, and is quicker for floats, tensors and tuples."""
+
+    def __init__(self, flatten: Callable[..., Any], tensor_type: type, positions: Positions) -> None: ...
+    def arguments(self, args: tuple[Any, ...], leaves: list[Any]) -> tuple[Any, ...]: ...
+    def read(self, getters: list[Callable[[], Any]], keys: list[Any], leaves: list[Any]) -> bool:
+        """Adds the leaves of what the getters give, and says whether that has these keys."""
 
 class Guards:
     """Values that have to stay the same object, or an equal number, string or tuple. `any` marks one that need not."""

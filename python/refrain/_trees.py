@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from ._errors import CaptureError
+from ._memory import POSITIONS
+from ._native import Flattener
 
 MAX_DEPTH = 64
 
@@ -199,6 +201,9 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
             leaves.append(value)
         return kind, *[(key, flatten(item, leaves, depth + 1)) for part in split(value) for key, item in part.items()]
     return (kind, value) if is_value(value) else Same(value)
+
+
+FLATTENER = Flattener(flatten, Tensor, POSITIONS)
 
 
 def plain_number(value: Any) -> float:

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 
 class _Recorded(torch.autograd.Function):
-    """An op if `counts` has one entry, and otherwise a derivative of it. `Recordings` in `src/aten/call.rs` lowers it."""
+    """An op if `counts` has one entry, and otherwise its derivative. `Recordings` in `src/aten/call.rs` lowers it."""
 
     @staticmethod
     def forward(ctx: Any, args: dict[str, Any], counts: list[int], shapes: list[Any], *inputs: Tensor | None) -> Any:
@@ -105,6 +105,19 @@ def _is_transformed() -> bool:
     return bool(torch._C._are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
 
 
+@functools.cache
+def _cudnn_type(device: torch.device, given: torch.dtype, wanted: torch.dtype) -> torch.dtype:
+    """Under autocast, some versions of PyTorch run cuDNN's recurrent layers in `float16` whichever type is `wanted`."""
+    x = torch.zeros(1, 1, 1, dtype=given, device=device)
+    weights = [torch.zeros(1, 1, dtype=torch.float32, device=device) for _ in range(2)]
+    with contextlib.ExitStack() as stack, torch.autocast("cuda", wanted), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+        torch._C._set_cudnn_enabled(True)
+        found = torch.rnn_tanh(x, x, weights, False, 1, 0.0, False, False, False)[0].dtype
+    return found if found == torch.float16 else wanted
+
+
 def _recurrent(func: OpOverload, *args: Any) -> Any:
     recorder = active()
     # The other overload takes packed sequences.
@@ -114,7 +127,11 @@ def _recurrent(func: OpOverload, *args: Any) -> Any:
     states = list(state) if isinstance(state, list | tuple) else [state]
     inputs = [x, *states, *weights]
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-        inputs = [each.to(torch.get_autocast_dtype(x.device.type)) for each in inputs]
+        narrow = torch.get_autocast_dtype(x.device.type)
+        if x.is_cuda:
+            with recorder.paused():
+                narrow = _cudnn_type(x.device, x.dtype, narrow)
+        inputs = [each.to(narrow) for each in inputs]
     dtype = inputs[0].dtype
     shapes = [_dense(dtype, *x.shape[:2], states[0].shape[2] * (1 + bidirectional))]
     shapes += [_dense(dtype, *part.shape) for part in states]

@@ -51,18 +51,17 @@ impl Executable {
         variables.sort_by_key(|(range, _)| range.start);
         Ok(Self { step: Some(step), engine, variables, input_sizes, owner })
     }
+}
 
-    fn has_aliases(&self, inputs: Vec<usize>) -> bool {
-        self.aliases(&inputs)
-    }
-
+impl Executable {
+    /// Returns the results that are numbers, as `Launcher.launch` in `refrain/_native.pyi` says.
     #[allow(clippy::too_many_arguments)]
-    fn launch<'py>(
+    pub fn launch<'py>(
         &mut self,
         py: Python<'py>,
-        numbers: Vec<Bound<'py, PyAny>>,
-        inputs: Vec<usize>,
-        outputs: Vec<usize>,
+        numbers: &[Bound<'py, PyAny>],
+        inputs: &[usize],
+        outputs: &[usize],
         stream: usize,
         undo: Py<PyList>,
         keep: Py<PyAny>,
@@ -72,7 +71,7 @@ impl Executable {
             Err(_) => x.extract().map(HostNumber::Int).or_else(|_| x.extract().map(HostNumber::Float)),
         };
         let numbers = numbers.iter().map(number).collect::<PyResult<Vec<_>>>()?;
-        let has_aliases = self.aliases(&inputs);
+        let has_aliases = self.aliases(inputs);
         let engine = self.engine.get();
         let step = self.step.as_mut().expect("only `drop` takes it");
         if has_aliases || !step.accepts(&numbers) {
@@ -81,7 +80,7 @@ impl Executable {
         engine.wait_for(py, step.blocking_launch())?;
         // SAFETY: the package passes tensors of the program's sizes, and PyTorch's current stream. `keep` holds the inputs
         // that are read after this call.
-        let launched = unsafe { step.launch(&inputs, &outputs, stream as *mut c_void) };
+        let launched = unsafe { step.launch(inputs, outputs, stream as *mut c_void) };
         let (run, overwritten) = launched.map_err(|error| engine.failure(py, &error))?;
         engine.note(JournalEntry {
             launch: run.number(),
@@ -95,7 +94,7 @@ impl Executable {
             step.cancel();
         }
         // SAFETY: these are the outputs of the launch.
-        let finish = || unsafe { step.finish(&run, &outputs) };
+        let finish = || unsafe { step.finish(&run, outputs) };
         let finished = if interrupt.is_some() { py.detach(finish) } else { finish() };
         match (finished, interrupt) {
             (Ok(numbers), interrupt) => {
@@ -114,11 +113,9 @@ impl Executable {
             (Err(error), None) => Err(engine.failure(py, &error)),
         }
     }
-}
 
-impl Executable {
     /// Whether an input shares memory with a variable or another input, and the program writes to one of the two.
-    fn aliases(&self, inputs: &[usize]) -> bool {
+    pub fn aliases(&self, inputs: &[usize]) -> bool {
         let extents =
             || inputs.iter().zip(&self.input_sizes).map(|(&start, &(len, written))| (start..start + len, written));
         extents().enumerate().any(|(number, (input, is_written))| {

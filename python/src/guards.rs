@@ -12,6 +12,9 @@ use pyo3::{PyTraverseError, PyVisit, ffi};
 
 use crate::dict_watcher;
 
+/// The words lie all over the heap, and have often left the cache during a long step. They are fetched this far ahead.
+const SPANS_AHEAD: usize = 24;
+
 /// A key, with the value that it has to have, if any.
 type Entry = (Py<PyAny>, Option<Py<PyAny>>);
 
@@ -66,6 +69,15 @@ fn is_equal(found: &Bound<'_, PyAny>, expected: &Bound<'_, PyAny>) -> bool {
 unsafe fn matches(py: Python<'_>, found: *mut ffi::PyObject, expected: &Py<PyAny>) -> bool {
     // SAFETY: passed on from the caller.
     found == expected.as_ptr() || is_equal(&unsafe { Bound::from_borrowed_ptr(py, found) }, expected.bind(py))
+}
+
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+fn prefetch((address, words): (usize, usize)) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (address & !63..address + 8 * words).step_by(64) {
+        // SAFETY: a prefetch cannot fault.
+        unsafe { std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line as *const i8) };
+    }
 }
 
 fn gives(result: PyResult<Bound<'_, PyAny>>, expected: &Py<PyAny>) -> bool {
@@ -215,7 +227,8 @@ impl Guards {
 
     fn words_hold(&self) -> bool {
         let mut words = &self.words[..];
-        self.spans.iter().all(|&(address, count)| {
+        self.spans.iter().enumerate().all(|(number, &(address, count))| {
+            self.spans.get(number + SPANS_AHEAD).into_iter().for_each(|&span| prefetch(span));
             // SAFETY: as in `add_words`.
             words.split_off(..count) == Some(unsafe { std::slice::from_raw_parts(address as *const u64, count) })
         })

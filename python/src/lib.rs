@@ -8,6 +8,8 @@ mod dict_watcher;
 mod engine;
 mod executable;
 mod guards;
+mod launcher;
+mod leaves;
 mod program;
 
 use std::ffi::OsString;
@@ -53,6 +55,10 @@ mod _native {
     use super::executable::Executable;
     #[pymodule_export]
     use super::guards::Guards;
+    #[pymodule_export]
+    use super::launcher::Launcher;
+    #[pymodule_export]
+    use super::leaves::Flattener;
     #[pymodule_export]
     use super::program::Program;
     #[pymodule_export]
