@@ -73,9 +73,7 @@ def _foreach(func: OpOverload, tensors: list[Tensor], *args: Any, **kwargs: Any)
     if name == "norm":
         return [torch.linalg.vector_norm(x, given["ord"], dtype=given["dtype"]) for x in tensors]
     # For tensors, these two take a number too.
-    name = {"maximum": "clamp_min", "minimum": "clamp_max"}.get(name.rstrip("_"), name.rstrip("_")) + "_" * len(
-        op.written
-    )
+    name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")
     if not hasattr(Tensor, name):
         return NotImplemented
     if isinstance(given.get("scalars"), Tensor):
@@ -85,7 +83,7 @@ def _foreach(func: OpOverload, tensors: list[Tensor], *args: Any, **kwargs: Any)
         operands = {
             key: value[position] if isinstance(value, list) else value for key, value in given.items() if key != "self"
         }
-        options = {"alpha": operands.pop("alpha")} if "alpha" in operands else {}
+        options = {key: operands.pop(key) for key in ("alpha", "memory_format") if key in operands}
         if name.startswith("addc"):
             options["value"] = operands.popitem()[1]
         results.append(getattr(x, name)(*operands.values(), **options))

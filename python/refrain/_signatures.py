@@ -19,7 +19,9 @@ _OVERWRITING = frozenset(
 )
 _DYNAMIC_WITHOUT_A_TAG = frozenset(["_unique"])
 # PyTorch's decomposition, which is also its rule for shapes, differs from its kernel for some arguments.
-ONLY_BY_KERNEL = frozenset(["multi_margin_loss", "multilabel_margin_loss_forward"])
+ONLY_BY_KERNEL = frozenset(
+    "multi_margin_loss multilabel_margin_loss_forward _scaled_dot_product_flash_attention_for_cpu".split()
+)
 _MOST_SHAPES = 1 << 14
 
 

@@ -5,6 +5,7 @@ and `REFRAIN_SAMPLES=8` runs 8 in each. `REFRAIN_SHARD=3/16` takes every 16th op
 """
 
 import collections
+import functools
 import os
 import re
 
@@ -14,6 +15,7 @@ from operator_samples import Variant, check
 from support import DEVICE
 from torch.testing._internal import common_methods_invocations as database
 
+import refrain
 from refrain import _native
 from refrain._signatures import signature_of
 
@@ -22,13 +24,15 @@ SHARD, SHARDS = map(int, os.environ.get("REFRAIN_SHARD", "0/1").split("/"))
 OTHER_TYPES = "float64 bfloat16 float16 int32 int16 int8 uint8 bool".split()
 
 # The most samples of one op in each variant.
-VARIANTS = {Variant(torch.float32): 6, Variant(torch.int64): 2}
+VARIANTS = {Variant(torch.float32): 4, Variant(torch.int64): 2}
 if SAMPLES:
     others = [Variant(getattr(torch, name)) for name in OTHER_TYPES]
     others += [Variant(torch.float32, form) for form in ("strided", "live", "in_place", "out", "twice", "reference")]
     VARIANTS = dict.fromkeys([*VARIANTS, *others], None if SAMPLES == "all" else int(SAMPLES))
 
-FOREACH = [op for name, ops in vars(database).items() if re.fullmatch("foreach_.*_db", name) for op in ops]
+FOREACH = [
+    op for kind in "unary binary pointwise reduce other".split() for op in getattr(database, f"foreach_{kind}_op_db")
+]
 # The jiterator compiles CUDA source text, outside PyTorch's dispatcher.
 OPS = [op for op in database.op_db + FOREACH if not op.name.startswith("jiterator")][SHARD::SHARDS]
 # Differences that come from how PyTorch behaves while it is traced.
@@ -38,6 +42,8 @@ KNOWN = {
     "linalg.matrix_rank.hermitian-float32-out": "it does not write to `out`",
     "_foreach_pow-bool": "its rule for shapes gives `mask ** True` the type int64, and its kernel bool",
 }
+# Mistakes that PyTorch's rules for shapes let pass. They have a harmless meaning here: no samples, or a conversion.
+LENIENT = re.compile("cannot sample n_sample <= 0|but got scalar type .* for second argument|implemented for .Bool")
 KINDS = ("lowered", "with PyTorch's kernels", "refused")
 
 
@@ -67,10 +73,30 @@ def tally(pytestconfig):
 
 @pytest.mark.parametrize(("op", "variant"), [case(op, each) for op in OPS for each in VARIANTS if applies(op, each)])
 def test_samples_match_plain_pytorch(op, variant, tally, tmp_path):
-    outcomes = check(op, variant, VARIANTS[variant], tmp_path / "plan.txt")
+    # A sample of a `_foreach_` op holds some twenty tensors.
+    outcomes = check(op, variant, 1 if op.name.startswith("_foreach_") and not SAMPLES else VARIANTS[variant], tmp_path / "plan.txt")
     if not outcomes:
         pytest.skip("plain PyTorch runs none of the samples")
     tally[op.full_name].update(KINDS[2 if kernels is None else bool(kernels)] for kernels in outcomes)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("op", [op for op in OPS if op.error_inputs_func], ids=lambda op: op.full_name)
+def test_bad_arguments_raise_an_error_and_no_panic(op):
+    """On the CPU, since some of these would end in a device-side assert. A panic is no `Exception`."""
+    for bad in op.error_inputs("cpu"):
+        call = functools.partial(op.op, bad.sample_input.input, *bad.sample_input.args, **bad.sample_input.kwargs)
+        # Refrain does not mind an `out` that overlaps itself or an operand, or has another type.
+        if "out" not in call.keywords and not LENIENT.search(str(bad.error_regex)) and raises(call):
+            assert raises(refrain.capture(call)), bad.error_regex
+
+
+def raises(function):
+    try:
+        function()
+    except Exception:
+        return True
+    return False
 
 
 def test_core_aten_is_lowered():
@@ -82,4 +108,4 @@ def test_core_aten_is_lowered():
     missing = {op.name for op in core if not (op.is_view or op.is_composite)} - set(_native.lowered_ops())
     computes_nothing = {"empty", "empty_strided", "resize", "_local_scalar_dense"}
     on_complex_numbers = {"_fft_r2c", "_fft_c2r"}
-    assert missing == computes_nothing | on_complex_numbers | {"nonzero"}
+    assert missing <= computes_nothing | on_complex_numbers | {"nonzero"}

@@ -21,6 +21,11 @@ fn distances<'g>(c: &Call<'g>, differences: Tensor<'g>) -> Recorded<Tensor<'g>> 
     Ok(if differences.size(-1) == 0 { differences.sum(-1) } else { differences.norm(c.float("p")?, -1) })
 }
 
+/// It depends on the version of PyTorch.
+fn gradient_name(c: &Call<'_>) -> &'static str {
+    if c.has("grad") { "grad" } else { "grad_output" }
+}
+
 /// The gradient of the first set of rows. Where a distance has no derivative, it gives 0.
 fn backward<'g>(
     c: &Call<'g>,
@@ -40,10 +45,10 @@ fn backward<'g>(
 }
 
 fn between_sets_backward<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
-    if c.tensor("grad")?.numel() == 0 {
+    if c.tensor(gradient_name(c))?.numel() == 0 {
         return Ok(c.graph.zeros(c.dtype(), []));
     }
-    backward(c, differences(c, ["x1", "x2"])?, c.wide("cdist")?, c.wide("grad")?)
+    backward(c, differences(c, ["x1", "x2"])?, c.wide("cdist")?, c.wide(gradient_name(c))?)
 }
 
 /// The position of the pair `(row, row + 1)` in the list of all pairs `(i, j)` with `i < j`.
@@ -68,5 +73,5 @@ fn within_one_set_backward<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
     let [first, second] = [rows.unsqueeze(1).minimum(rows), rows.unsqueeze(1).maximum(rows)];
     let pairs = (first_pair(first, count) + second - first - 1).flatten(0);
     let square = |name| Ok(first.eq(second).flatten(0).if_else(0, c.wide(name)?.gather_unchecked(0, pairs)?));
-    backward(c, differences(c, ["self", "self"])?, square("pdist")?, square("grad")?)
+    backward(c, differences(c, ["self", "self"])?, square("pdist")?, square(gradient_name(c))?)
 }

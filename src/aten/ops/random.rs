@@ -8,7 +8,7 @@ use super::Lower::{Many, One};
 use super::OpTable;
 use crate::aten::call::{Call, at_least_1d};
 use crate::base::DType;
-use crate::graph::{Recorded, Tensor, Term};
+use crate::graph::{Mistake, Recorded, Tensor, Term};
 
 /// All tries fail for fewer than one draw in 10^8, which then gets a value at the centre of its distribution.
 const GAMMA_TRIES: usize = 7;
@@ -45,6 +45,9 @@ fn uniform<'g>(c: &Call<'g>) -> Tensor<'g> {
 
 /// A value that rounds up to the open end of the range goes to its other end.
 fn between<'g>(c: &Call<'g>, low: &str, high: &str) -> Recorded<Tensor<'g>> {
+    if c.literal(low).zip(c.literal(high)).is_some_and(|(low, high)| low > high) {
+        return Err(Mistake::argument(format!("`{low}` is above `{high}`")));
+    }
     let drawn = (uniform(c) * (c.wide(high)? - c.wide(low)?) + c.wide(low)?).cast(c.dtype());
     Ok(drawn.eq(c.exact(high)?).if_else(c.exact(low)?, drawn))
 }
