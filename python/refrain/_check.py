@@ -8,9 +8,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
+from ._arrays import Array
 from ._labels import forward_op_of, op_label
 from ._memory import storage_id
 from ._numbers import Live
@@ -20,8 +22,9 @@ from ._recorder import Recorder, active
 from ._recording import Recording, _without_fused_kernels
 from ._rounding import TOLERANCES, distance, has_contents, norm
 from ._tape import HOST, View
-from ._trees import MAX_DEPTH, is_container, is_input, is_value, mapped, split
+from ._trees import ARRAY_TYPES, MAX_DEPTH, is_container, is_input, is_value, mapped, split
 from ._trial import Trial, taken_back
+from ._whole_ops import with_cudnns_types
 
 # Refrain computes the values to compare in launches of about this many bytes of results.
 _LAUNCH_BYTES = 1 << 30
@@ -107,7 +110,11 @@ def _outcome(recording: Recording, result: Any) -> dict[Any, Any]:
     """The leaves of the result by their names, and the user's tensors and their gradients by identity."""
 
     def leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-        if is_container(value) and depth < MAX_DEPTH:
+        if type(value) is Array:
+            yield name, value._tensor
+        elif type(value) is numpy.ndarray and value.dtype in ARRAY_TYPES:
+            yield name, torch.from_numpy(value.copy())
+        elif is_container(value) and depth < MAX_DEPTH:
             for part in split(value):
                 for key, item in part.items():
                     yield from leaves(f"{name}.{key if is_value(key) else 'item'}", item, depth + 1)
@@ -204,6 +211,7 @@ def _plain_surroundings(recording: Recording, step_type: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(_without_fused_kernels())
+        stack.enter_context(with_cudnns_types())
         stack.callback(torch.clear_autocast_cache)
         stack.callback(setattr, step_type, "__call__", captured)
         step_type.__call__ = call

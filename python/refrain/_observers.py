@@ -143,6 +143,7 @@ class PlainObserver(_Observer):
     def __init__(self, recorded: RecordingObserver) -> None:
         super().__init__()
         self.by_key = recorded.by_key
+        self.tf32_lines = {call.place[:2] for call in recorded.recorder.tape.calls if call.place.tf32}
         self.external = {source for op in recorded.all() for source in op.sources if type(source) is int}
         self.saved: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
         # The tolerance of the ops with no twin that have gone into a storage. After a random one it is infinite.
@@ -186,7 +187,8 @@ class PlainObserver(_Observer):
         result = run()
 
         key, results = comparable(op, given, place, result)
-        tolerance = math.inf if is_random(op, given) else max(drift, tolerance_of(op, operands + tensors_in(result)))
+        own = tolerance_of(op, operands + tensors_in(result), (place.file, place.line) in self.tf32_lines)
+        tolerance = math.inf if is_random(op, given) else max(drift, own)
         suspects = frozenset().union(*(self.suspects.get(each, ()) for each in ids))
         twin = self._candidate(key, sources)
         if twin is not None and (error := error_of(func, before, place, results, twin.values, tolerance)):

@@ -20,7 +20,9 @@ from ._trees import refill
 
 def _one_by_one(single: Any, recorder: Recorder, original: Any, *args: Any, **kwargs: Any) -> Any:
     """Refrain fuses the updates itself, so it takes each optimizer in its plainest form."""
-    return single(*args, **kwargs)
+    # For many tensors at once, SGD adds Nesterov's momentum to `.grad` itself.
+    writes_gradients = kwargs.get("nesterov") and original.__name__ == "_multi_tensor_sgd"
+    return (original if writes_gradients else single)(*args, **kwargs)
 
 
 def _scaled_step(recorder: Recorder, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -55,11 +55,15 @@ def comparable(op: Signature, given: dict[str, Any], place: Place, result: Any) 
     if "empty" in op.name or "resize" in op.name or any(x.dtype not in DTYPES or x.is_meta for x in results):
         results = []
     shapes = [(x.dtype, x.shape) for x in results] + [x.shape for x in tensors_in(given) if x.dim() > 0]
-    return (place.file, place.line, op.name, *shapes), results
+    # The weights of a recurrent layer on a GPU lie in one storage.
+    weights = [x for x in tensors_in(given) if isinstance(x if x._base is None else x._base, torch.nn.Parameter)]
+    return (place.file, place.line, op.name, *shapes, *filter(None, map(Tensor.storage_offset, weights))), results
 
 
-def tolerance_of(op: Signature, tensors: list[Tensor]) -> float:
-    is_tf32 = _PRODUCTS.search(op.name) and any(x.is_cuda for x in tensors) and allows_tf32(op.name)
+def tolerance_of(op: Signature, tensors: list[Tensor], line_has_tf32: bool) -> float:
+    """A convolution or a recurrent layer may use TF32, and yet be strict matmuls in the plain run."""
+    is_product = _PRODUCTS.search(op.name) and any(x.is_cuda for x in tensors)
+    is_tf32 = is_product and (line_has_tf32 or allows_tf32(op.name))
     return max([_TF32_TOLERANCE if is_tf32 else 0.0, *(TOLERANCES.get(x.dtype, 0.0) for x in tensors)])
 
 

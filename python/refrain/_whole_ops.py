@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from ._places import allows_tf32
 from ._recorder import Recorder, active
@@ -105,6 +107,15 @@ def _is_transformed() -> bool:
     return bool(torch._C._are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
 
 
+def _is_autocast(x: Tensor) -> bool:
+    return torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
+
+
+def _autocast_type(x: Tensor) -> torch.dtype:
+    wanted = torch.get_autocast_dtype(x.device.type)
+    return _cudnn_type(x.device, x.dtype, wanted) if x.is_cuda else wanted
+
+
 @functools.cache
 def _cudnn_type(device: torch.device, given: torch.dtype, wanted: torch.dtype) -> torch.dtype:
     """Under autocast, some versions of PyTorch run cuDNN's recurrent layers in `float16` whichever type is `wanted`."""
@@ -114,8 +125,8 @@ def _cudnn_type(device: torch.device, given: torch.dtype, wanted: torch.dtype) -
         warnings.simplefilter("ignore")
         stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
         torch._C._set_cudnn_enabled(True)
-        found = torch.rnn_tanh(x, x, weights, False, 1, 0.0, False, False, False)[0].dtype
-    return found if found == torch.float16 else wanted
+        found = _plainly(aten.rnn_tanh.input, x, x, weights, False, 1, 0.0, False, False, False)[0].dtype
+    return torch.float16 if found == torch.float16 else wanted
 
 
 def _recurrent(func: OpOverload, *args: Any) -> Any:
@@ -126,11 +137,9 @@ def _recurrent(func: OpOverload, *args: Any) -> Any:
     x, state, weights, has_biases, layers, dropout, trains, bidirectional, batch_first = args
     states = list(state) if isinstance(state, list | tuple) else [state]
     inputs = [x, *states, *weights]
-    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-        narrow = torch.get_autocast_dtype(x.device.type)
-        if x.is_cuda:
-            with recorder.paused():
-                narrow = _cudnn_type(x.device, x.dtype, narrow)
+    if _is_autocast(x):
+        with recorder.paused():
+            narrow = _autocast_type(x)
         inputs = [each.to(narrow) for each in inputs]
     dtype = inputs[0].dtype
     shapes = [_dense(dtype, *x.shape[:2], states[0].shape[2] * (1 + bidirectional))]
@@ -173,14 +182,33 @@ OPS: dict[str, Callable[..., Any]] = {
 }
 
 
-@contextlib.contextmanager
-def taken_whole() -> Iterator[None]:
+def _recurrent_in_one_type(func: OpOverload, x: Tensor, state: Any, weights: list[Tensor], *settings: Any) -> Any:
+    if not _is_autocast(x):
+        return _plainly(func, x, state, weights, *settings)
+    with _disable_current_modes():
+        narrow = _autocast_type(x)
+    operands = tree_map_only(Tensor, lambda each: each.to(narrow), (x, state, weights))
+    with torch.autocast("cuda", enabled=False):
+        return _plainly(func, *operands, *settings)
+
+
+def taken_whole() -> contextlib.AbstractContextManager[None]:
     """Under `inference_mode` there is no autograd, and these ops reach the dispatch mode whole."""
+    return _replaced(OPS, ("AutogradCPU", "AutogradCUDA"))
+
+
+def with_cudnns_types() -> contextlib.AbstractContextManager[None]:
+    """Has PyTorch's own recurrent layers round as cuDNN's would, while that is turned off."""
+    return _replaced(dict.fromkeys(_RECURRENT, _recurrent_in_one_type), ("AutogradCUDA",))
+
+
+@contextlib.contextmanager
+def _replaced(functions: dict[str, Callable[..., Any]], keys: tuple[str, ...]) -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for name, function in OPS.items():
+            for name, function in functions.items():
                 func = getattr(getattr(aten, name), "input" if name in _RECURRENT else "default")
-                for key in ("AutogradCPU", "AutogradCUDA"):
+                for key in keys:
                     library.impl(func, functools.partial(function, func), key)
         yield

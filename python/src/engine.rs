@@ -114,11 +114,7 @@ impl Engine {
         for JournalEntry { overwritten, undo, _owners, .. } in failed.into_iter().rev() {
             // SAFETY: `_owners` has kept the host tensors alive.
             unsafe { overwritten.restore() };
-            for action in undo.bind(py).iter().rev() {
-                let action = action.cast_into::<PyTuple>()?;
-                action.get_item(0)?.call1(action.get_slice(1, action.len()))?;
-            }
-            undo.bind(py).del_slice(0, usize::MAX)?;
+            take_back(undo.bind(py))?;
         }
         Ok(())
     }
@@ -138,4 +134,13 @@ impl Engine {
             diagnosis.flatten().map_or_else(|| error.to_string(), |diagnosis| format!("{error}; {diagnosis}"));
         self.roll_back(py, launch).err().unwrap_or_else(|| LaunchError::new_err(message))
     }
+}
+
+/// Calls each `(function, *args)` of `undo` from the last to the first, and empties it.
+pub fn take_back(undo: &Bound<'_, PyList>) -> PyResult<()> {
+    for action in undo.iter().rev() {
+        let action = action.cast_into::<PyTuple>()?;
+        action.get_item(0)?.call1(action.get_slice(1, action.len()))?;
+    }
+    undo.del_slice(0, usize::MAX)
 }

@@ -9,7 +9,7 @@ use pyo3::types::{PyFloat, PyList};
 use refrain::for_python::{BorrowedStep, HostNumber};
 
 use crate::capture_error;
-use crate::engine::{Engine, JournalEntry};
+use crate::engine::{Engine, JournalEntry, take_back};
 use crate::program::Program;
 
 /// An address or a size in bytes, and whether the program writes there.
@@ -81,7 +81,9 @@ impl Executable {
         // SAFETY: the package passes tensors of the program's sizes, and PyTorch's current stream. `keep` holds the inputs
         // that are read after this call.
         let launched = unsafe { step.launch(inputs, outputs, stream as *mut c_void) };
-        let (run, overwritten) = launched.map_err(|error| engine.failure(py, &error))?;
+        // An earlier launch has failed. What this call has changed so far, such as a scheduler, is taken back first.
+        let fail = |error| take_back(undo.bind(py)).err().unwrap_or_else(|| engine.failure(py, &error));
+        let (run, overwritten) = launched.map_err(fail)?;
         engine.note(JournalEntry {
             launch: run.number(),
             overwritten,

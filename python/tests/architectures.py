@@ -12,7 +12,11 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "nu
 
 
 def classifier(model, *shape, pick=lambda output: output):
-    return model, lambda: (torch.randn(shape), torch.randint(5, shape[:1])), lambda x, y: F.cross_entropy(pick(model(x)), y)
+    return (
+        model,
+        lambda: (torch.randn(shape), torch.randint(5, shape[:1])),
+        lambda x, y: F.cross_entropy(pick(model(x)), y),
+    )
 
 
 def segmenter(model, side, pick=lambda output: output):
@@ -36,7 +40,9 @@ def padding_mask():
 
 def language(model, is_padded=False):
     def batch():
-        return {"input_ids": tokens(3, 12), "labels": tokens(3, 12)} | ({"attention_mask": padding_mask()} if is_padded else {})
+        return {"input_ids": tokens(3, 12), "labels": tokens(3, 12)} | (
+            {"attention_mask": padding_mask()} if is_padded else {}
+        )
 
     return by_name(model, batch)
 
@@ -63,7 +69,9 @@ def deeplab():
     backbone = nn.Sequential(nn.Conv2d(3, 8, 3, stride=2), nn.BatchNorm2d(8), nn.ReLU())
     pyramid = models.segmentation.deeplabv3.ASPP(8, [1, 2, 3], 8)
     body = models._utils.IntermediateLayerGetter(backbone, {"2": "out"})
-    return segmenter(models.segmentation.DeepLabV3(body, nn.Sequential(pyramid, nn.Conv2d(8, 5, 1))), 16, lambda out: out["out"])
+    return segmenter(
+        models.segmentation.DeepLabV3(body, nn.Sequential(pyramid, nn.Conv2d(8, 5, 1))), 16, lambda out: out["out"]
+    )
 
 
 def encoder():
@@ -103,7 +111,9 @@ def wav2vec2():
 
 def clip():
     text = SIZES | {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
-    config = hf.CLIPConfig(text_config=text, vision_config=SIZES | {"image_size": 16, "patch_size": 8}, projection_dim=8)
+    config = hf.CLIPConfig(
+        text_config=text, vision_config=SIZES | {"image_size": 16, "patch_size": 8}, projection_dim=8
+    )
     return by_name(
         hf.CLIPModel(config),
         lambda: {"input_ids": tokens(3, 7), "pixel_values": torch.randn(3, 3, 16, 16), "return_loss": True},
@@ -121,7 +131,11 @@ def gcn():
             x = x.index_add(0, target, x[source]) * scale[:, None]
         return F.cross_entropy(x[is_training], y[is_training])
 
-    return layers, lambda: (torch.randn(20, 6), torch.randint(20, (2, 50)), torch.randint(5, (20,)), torch.rand(20) < 0.6), loss
+    return (
+        layers,
+        lambda: (torch.randn(20, 6), torch.randint(20, (2, 50)), torch.randint(5, (20,)), torch.rand(20) < 0.6),
+        loss,
+    )
 
 
 def bags():
@@ -152,11 +166,15 @@ ARCHITECTURES = {
     "efficientnet": lambda: from_timm("test_efficientnet", 64),
     "densenet": lambda: classifier(models.DenseNet(4, (2, 2), 8, 2, num_classes=5), 4, 3, 32, 32),
     "convnext": lambda: from_timm("convnext_atto", depths=(1, 1, 1, 1), dims=(8, 8, 16, 16)),
-    "swin": lambda: classifier(models.SwinTransformer([2, 2], 8, [2, 2], [1, 2], [4, 4], 2.0, 0.0, 0.0, 0.0, 5), 2, 3, 16, 16),
+    "swin": lambda: classifier(
+        models.SwinTransformer([2, 2], 8, [2, 2], [1, 2], [4, 4], 2.0, 0.0, 0.0, 0.0, 5), 2, 3, 16, 16
+    ),
     "vit": lambda: from_timm("vit_tiny_patch16_224", img_size=32, embed_dim=48, depth=2),
     "unet": lambda: segmenter(UNet(), 16),
     "deeplab": deeplab,
-    "lstm": lambda: classifier(nn.LSTM(6, 8, 2, batch_first=True, bidirectional=True), 3, 7, 6, pick=lambda out: out[0][:, -1]),
+    "lstm": lambda: classifier(
+        nn.LSTM(6, 8, 2, batch_first=True, bidirectional=True), 3, 7, 6, pick=lambda out: out[0][:, -1]
+    ),
     "gru": lambda: classifier(nn.GRU(6, 8, 2, batch_first=True), 3, 7, 6, pick=lambda out: out[1][-1]),
     "encoder": encoder,
     "bert": lambda: language(hf.BertForMaskedLM(hf.BertConfig(vocab_size=VOCABULARY, **SIZES)), is_padded=True),
@@ -167,7 +185,9 @@ ARCHITECTURES = {
     "whisper": whisper,
     "wav2vec2": wav2vec2,
     "clip": clip,
-    "mamba": lambda: language(hf.MambaForCausalLM(hf.MambaConfig(vocab_size=VOCABULARY, hidden_size=16, state_size=4, num_hidden_layers=1))),
+    "mamba": lambda: language(
+        hf.MambaForCausalLM(hf.MambaConfig(vocab_size=VOCABULARY, hidden_size=16, state_size=4, num_hidden_layers=1))
+    ),
     "mixtral": lambda: language(decoder(hf.MixtralConfig, num_local_experts=4, output_router_logits=True)),
     "gcn": gcn,
     "embedding-bag": bags,

@@ -8,7 +8,9 @@ from torch import nn, optim
 DENSE = [
     name
     for name, kind in vars(optim).items()
-    if isinstance(kind, type) and issubclass(kind, optim.Optimizer) and name not in ("Optimizer", "LBFGS", "SparseAdam", "Muon")
+    if isinstance(kind, type)
+    and issubclass(kind, optim.Optimizer)
+    and name not in ("Optimizer", "LBFGS", "SparseAdam", "Muon")
 ]
 VARIANTS = [
     ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
@@ -37,7 +39,9 @@ class Lion(optim.Optimizer):
                 if not state:
                     state.update(average=torch.zeros_like(p), steps=0)
                 state["steps"] += 1
-                p.add_((fast * state["average"] + (1 - fast) * p.grad).tanh(), alpha=-group["lr"] / state["steps"] ** 0.5)
+                p.add_(
+                    (fast * state["average"] + (1 - fast) * p.grad).tanh(), alpha=-group["lr"] / state["steps"] ** 0.5
+                )
                 state["average"] = slow * state["average"] + (1 - slow) * p.grad
 
 
@@ -59,7 +63,9 @@ def training(make_optimizer, make_scheduler, bias=True):
 
         losses = []
         for _ in range(9):
-            losses.append(step(torch.randn(16, 6).to(DEVICE, torch.float64), torch.randn(16, 3).to(DEVICE, torch.float64)))
+            losses.append(
+                step(torch.randn(16, 6).to(DEVICE, torch.float64), torch.randn(16, 3).to(DEVICE, torch.float64))
+            )
             scheduler.step()
         assert not hasattr(step, "dump") or recordings(step) <= 3
         return losses, model.state_dict(), optimizer.state_dict()["state"]
@@ -87,3 +93,23 @@ def test_a_users_own_optimizer_is_live_too():
 @pytest.mark.parametrize("make", [optim.AdamW, optim.SGD, optim.RMSprop], ids=lambda kind: kind.__name__)
 def test_one_cycle_changes_the_rate_and_the_momentum(make):
     run_both(training(make, lambda optimizer: optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=12)))
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_nesterov_leaves_the_gradients_as_pytorch_does(foreach):
+    def loop(decorator):
+        model = nn.Linear(3, 2).to(DEVICE)
+        optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9, nesterov=True, foreach=foreach)
+
+        @decorator
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+
+        for number in range(12):
+            optimizer.param_groups[0].update(lr=0.01 / (1 + number), momentum=0.9 - number / 100)
+            step(torch.randn(4, 3, device=DEVICE))
+        return [(each, each.grad) for each in model.parameters()]
+
+    run_both(loop)
