@@ -83,7 +83,7 @@ def _foreach(func: OpOverload, tensors: list[Tensor], *args: Any, **kwargs: Any)
         operands = {
             key: value[position] if isinstance(value, list) else value for key, value in given.items() if key != "self"
         }
-        options = {key: operands.pop(key) for key in ("alpha", "memory_format") if key in operands}
+        options: dict[str, Any] = {key: operands.pop(key) for key in ("alpha", "memory_format") if key in operands}
         if name.startswith("addc"):
             options["value"] = operands.popitem()[1]
         results.append(getattr(x, name)(*operands.values(), **options))
@@ -155,6 +155,11 @@ def _bincount(_: OpOverload, x: Tensor, weights: Tensor | None = None, minlength
     return counts.new_zeros(minlength).index_add(0, x.long(), counts)
 
 
+def positions_of(index: Tensor | None) -> tuple[Tensor | None, ...]:
+    """A mask as one index for each of its axes."""
+    return index.nonzero().unbind(1) if index is not None and index.dtype in (torch.bool, torch.uint8) else (index,)
+
+
 @decomposes("index_put", "_index_put_impl", "_unsafe_index_put")
 def put_under_mask(
     func: OpOverload, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False, *_: Any
@@ -164,11 +169,7 @@ def put_under_mask(
     if not masks:
         return NotImplemented
     if sum(index is not None for index in indices) > 1:
-        positions = [
-            part
-            for each in indices
-            for part in (each.nonzero().unbind(1) if any(each is mask for mask in masks) else [each])
-        ]
+        positions = [part for each in indices for part in positions_of(each)]
         return func(x, positions, values, accumulate)
     first = next(axis for axis, index in enumerate(indices) if index is not None)
     mask = masks[0].bool().to(x.device)

@@ -176,7 +176,7 @@ class Dispatcher(TorchDispatchMode):
             args |= self.random.next_op(device, named.get("generator"))
         hint = None if op.is_random or device != HOST else self._hint(func, named, written)
         tf32 = op.name in _PRODUCTS and device != HOST and allows_tf32(op.name)
-        self.recorder.emit(op.name, args, written, func, tf32)
+        self.recorder.emit(op.name, args, written, tf32)
         if hint is not None and written[0] is not None:
             written[0].buffer.hint = hint
 
@@ -284,7 +284,8 @@ class Dispatcher(TorchDispatchMode):
             masks = [view for view in _views(named["indices"]) if _is_mask(view)]
             if all(mask.buffer.is_constant for mask in masks):
                 with self.resumed():
-                    return func(given["self"], [axis for index in given["indices"] for axis in _positions(index)])
+                    positions = map(_decompositions.positions_of, given["indices"])
+                    return func(given["self"], [axis for index in positions for axis in index])
         operands = [view for value in named.values() for view in _views(value)]
         if op.name == "index" or op.outs or not all(view.buffer.is_constant for view in operands):
             self.recorder.refuse(str(func), f"gives a shape that depends on values; {SHAPE_ADVICE}")
@@ -308,10 +309,6 @@ def _views(value: Any) -> list[View]:
 
 def _is_mask(view: View) -> bool:
     return view.dtype in (torch.bool, torch.uint8)
-
-
-def _positions(index: Tensor | None) -> tuple[Tensor | None, ...]:
-    return index.nonzero().unbind(1) if index is not None and index.dtype in (torch.bool, torch.uint8) else (index,)
 
 
 def _with_live_numbers(value: Any) -> Any:

@@ -9,13 +9,18 @@ import warnings
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
 import torch
 from support import DEVICE
 from torch import Tensor
-from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import refrain
+
+pytest.importorskip("expecttest", reason="PyTorch's operator samples need the package expecttest")
+# The import would forbid all other tests to set the flags of `torch.backends`.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal import common_methods_invocations as database
 
 # The only reasons for which a sample may be refused.
 REFUSALS = re.compile("depends on values|of layout torch.sparse|start of the storage|cannot run inside a CUDA graph")
@@ -97,14 +102,12 @@ class Case:
         self.sample = sample.noncontiguous() if variant.form == "strided" else sample
         self.arguments = (self.sample.input, self.sample.args, self.sample.kwargs)
         self.seeds = None
-        generator = (
-            torch.cuda.default_generators[DEVICE.index or 0] if DEVICE.type == "cuda" else torch.default_generator
-        )
-        before = generator.get_state()
+        random_state = torch.cuda.get_rng_state if DEVICE.type == "cuda" else torch.get_rng_state
+        before = random_state()
         results, _ = self.run(copied(self.arguments), None)
         # How many of the results and gradients have values that PyTorch specifies.
         self.specified = math.inf
-        if "empty" in op.name or not torch.equal(generator.get_state(), before):
+        if "empty" in op.name or not torch.equal(random_state(), before):
             self.specified = 0
         elif op.name in TO_INTEGERS and not sample.input.isfinite().all():
             self.specified = 0
@@ -223,7 +226,7 @@ def outcomes(cases, form, plan):
 
 def check(op, variant, most, plan):
     # The samples of random ops would seed each call, and so hide that they are random.
-    unseeded = mock.patch.object(common_methods_invocations, "wrapper_set_seed", lambda f, *args, **kw: f(*args, **kw))
+    unseeded = mock.patch.object(database, "wrapper_set_seed", lambda f, *args, **kw: f(*args, **kw))
     with unseeded, warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         warnings.simplefilter("ignore")
         cases = cases_of(op, variant, most)

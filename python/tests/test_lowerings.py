@@ -182,15 +182,30 @@ def test_the_fused_cells_of_a_gpu(is_lowered_like, cell, gates, has_bias):
 def test_the_other_forms_that_a_gpu_calls(is_lowered_like):
     def on_a_gpu(x, weight):
         results = [aten._softmax(x.half(), 1, True), aten._log_softmax(x.half(), 1, True)]
-        results += [aten._fused_rms_norm(x, [4], weight, 1e-5)[0], aten.native_dropout(x, 0.0, True)[0]]
+        results += [aten.native_dropout(x, 0.0, True)[0]]
         return [*results, aten.cudnn_batch_norm(x, weight, weight, None, None, True, 0.1, 1e-5)[0]]
 
     def expected(x, weight):
         results = [x.half().float().softmax(1), x.half().float().log_softmax(1)]
-        results += [functional.rms_norm(x, [4], weight, 1e-5), x]
+        results += [x]
         return [*results, functional.batch_norm(x, None, None, weight, weight, training=True)]
 
     is_lowered_like(on_a_gpu, randn(5, 4), randn(4, requires_grad=True), expected=expected)
+
+
+@pytest.mark.parametrize("shape", [(4,), (3, 4)])
+def test_the_fused_rms_norm_of_a_gpu(is_lowered_like, shape):
+    # Without autograd, the op reaches a recording whole on the CPU too.
+    @torch.inference_mode()
+    def fused(x, weight, gradient):
+        result, scale = aten._fused_rms_norm(x, shape, weight, 1e-5)
+        return result, *aten._fused_rms_norm_backward(gradient, x, shape, scale, weight, [True, True])
+
+    def expected(x, weight, gradient):
+        result, backward = torch.func.vjp(lambda x, weight: functional.rms_norm(x, shape, weight, 1e-5), x, weight)
+        return result, *backward(gradient)
+
+    is_lowered_like(fused, randn(2, 3, 4), randn(*shape), randn(2, 3, 4), expected=expected)
 
 
 def test_a_direct_call_of_a_fused_optimizer():

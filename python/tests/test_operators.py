@@ -11,9 +11,8 @@ import re
 
 import pytest
 import torch
-from operator_samples import Variant, check
+from operator_samples import Variant, check, database
 from support import DEVICE
-from torch.testing._internal import common_methods_invocations as database
 
 import refrain
 from refrain import _native
@@ -74,7 +73,9 @@ def tally(pytestconfig):
 @pytest.mark.parametrize(("op", "variant"), [case(op, each) for op in OPS for each in VARIANTS if applies(op, each)])
 def test_samples_match_plain_pytorch(op, variant, tally, tmp_path):
     # A sample of a `_foreach_` op holds some twenty tensors.
-    outcomes = check(op, variant, 1 if op.name.startswith("_foreach_") and not SAMPLES else VARIANTS[variant], tmp_path / "plan.txt")
+    outcomes = check(
+        op, variant, 1 if op.name.startswith("_foreach_") and not SAMPLES else VARIANTS[variant], tmp_path / "plan.txt"
+    )
     if not outcomes:
         pytest.skip("plain PyTorch runs none of the samples")
     tally[op.full_name].update(KINDS[2 if kernels is None else bool(kernels)] for kernels in outcomes)
