@@ -82,10 +82,8 @@ class Recorder:
         finally:
             self.is_paused = was_paused
 
-    def emit(
-        self, op: str, args: dict[str, Any], results: Sequence[View | None] = (), func: Any = None, tf32: bool = False
-    ) -> None:
-        self.tape.append(Call(op, args, results, self.places.here(tf32), func))
+    def emit(self, op: str, args: dict[str, Any], results: Sequence[View | None] = (), tf32: bool = False) -> None:
+        self.tape.append(Call(op, args, results, self.places.here(tf32)))
 
     def use_once(self, reason: str) -> None:
         self.single_use = self.single_use or f"{user_line()} {reason}"

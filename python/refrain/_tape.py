@@ -70,7 +70,6 @@ class Call:
     args: dict[str, Any]
     results: Sequence[View | None]
     place: Place
-    func: Any = None
 
     def operands(self) -> Iterator[View]:
         for value in self.args.values():

@@ -39,7 +39,7 @@ class _Recorded(torch.autograd.Function):
             operands = {"inputs": [None if x is None else tape.view_of(x) for x in inputs], "counts": counts}
             written = [None if result is None else tape.view_of(result) for result in results]
             tf32 = device != HOST and allows_tf32(args["op"])
-            recorder.emit("recorded" if len(counts) == 1 else "vjp", args | operands, written, None, tf32)
+            recorder.emit("recorded" if len(counts) == 1 else "vjp", args | operands, written, tf32)
         return tuple(results)
 
     @staticmethod

@@ -3,10 +3,11 @@
 import inspect
 import random
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE
+from support import DEVICE, recordings
 from torch import nn
 from trainer import Trainer, assert_unchanged
 
@@ -147,3 +148,26 @@ def test_bad_input_fails_in_refrain_before_pytorch_sees_it():
     with pytest.raises(refrain.LaunchError, match="nll_loss"):
         trainer.step.check(x, labels())
     torch.testing.assert_close(trainer.state(), before, rtol=0, atol=0)
+
+
+def test_numpy_arrays_logs_and_draws_on_the_host(tmp_path):
+    losses = []
+    generator = numpy.random.default_rng(0)
+
+    @refrain.capture
+    def step(x, scale):
+        total = (torch.from_numpy(x).to(DEVICE) * generator.beta(1, 1) * scale).sum()
+        losses.append(total)
+        return total.expand(2).cpu().numpy()
+
+    x = numpy.ones(3, "float32")
+    for scale in range(3):
+        step(x, scale)
+    before = generator.bit_generator.state, recordings(step)
+    verdict = step.check(x, 5)
+    assert verdict, str(verdict)
+    step.profile(tmp_path / "profile.txt", x, 5)
+    assert (len(losses), generator.bit_generator.state) == (3, before[0])
+    step(x, 6)
+    assert (len(losses), recordings(step)) == (4, before[1])
+    assert not refrain.capture(lambda x: differently(x.sin, x.cos)().cpu().numpy()).check(torch.ones(2, device=DEVICE))
