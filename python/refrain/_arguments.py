@@ -74,6 +74,7 @@ class Arguments:
         # Leaves that the recording holds for only as they are.
         self.fixed: list[tuple[int, Any]] = []
         self.tensors: list[tuple[int, Tensor, str]] = []
+        self._positions: dict[int, int] = {}
         self.containers: list[Copy] = []
         # The decoys that stand for leaves.
         self.decoys: list[tuple[int, Decoy]] = []
@@ -168,6 +169,14 @@ class Arguments:
             self._fix(tensor, Same(tensor) if is_marked or tensor.requires_grad else tensor)
             self.world.add(tensor, path)
             return tensor
+        leaves = self.recorder.leaves
+        if id(tensor) in self._positions:
+            # A tensor that is passed twice has one stand-in, and so one gradient.
+            leaf, stand_in, _ = self.tensors[self._positions[id(tensor)]]
+            self.recorder.readers.append(functools.partial(_are_one, leaf, len(leaves)))
+            leaves.append(tensor)
+            return stand_in
+        self._positions[id(tensor)] = len(self.tensors)
         with torch.inference_mode(tensor.is_inference()):
             stand_in = self.recorder.add_input(tensor, dense_strides(tensor), name)
             stand_in = stand_in if type(tensor) is Tensor else stand_in.as_subclass(type(tensor))
@@ -216,6 +225,10 @@ class Arguments:
             self.containers.append(Copy(leaf, name, copy, split(copy), split(value)))
             self.restorers.append(functools.partial(refill, value, *split(value)))
         return copy
+
+
+def _are_one(first: int, second: int, leaves: list[Any], undo: Undo) -> bool:
+    return leaves[first] is leaves[second]
 
 
 def _can_vary(value: Any) -> bool:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ._decoys import Decoy
+from ._errors import user_frame
 from ._numbers import Live
 from ._patching import Patch
 from ._recorder import Recorder
@@ -72,6 +73,9 @@ class Array(Decoy):
         return self._tensor.tolist()
 
     def __iter__(self) -> Iterator[Any]:
+        # Any other reader, such as `torch.Tensor(array)`, would go on to ask for each element's value.
+        if "extend" not in user_frame().f_code.co_names:
+            self._give_up()
         return iter(self.tolist() if self.ndim == 1 else map(self._like, self._tensor.unbind()))
 
     def __getitem__(self, index: Any) -> Any:
@@ -146,6 +150,10 @@ class _Constructor:
         return isinstance(instance, self.kind)
 
 
+def _type(recorder: Recorder, original: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(*(arg.kind if type(arg) is _Constructor else arg for arg in args), **kwargs)
+
+
 def constructors() -> dict[str, Any]:
     return {name: _Constructor(getattr(torch, name)) for name in ("FloatTensor", "LongTensor", "BoolTensor")}
 
@@ -154,5 +162,6 @@ def patches() -> Iterator[Patch]:
     yield torch, "from_numpy", _from_numpy
     yield torch, "as_tensor", _as_tensor
     yield torch, "tensor", _tensor
+    yield Tensor, "type", _type
     yield Tensor, "__getitem__", _indexed
     yield Tensor, "__setitem__", _indexed

@@ -152,6 +152,11 @@ class Assembly:
         self.recorder.appended.clear()
 
     def _argument_effects(self) -> None:
+        trained = [
+            leaf for leaf, stand_in, _ in self.arguments.tensors if stand_in.is_leaf and stand_in.grad is not None
+        ]
+        if len(trained) > 1:
+            self.recorder.readers.append(lambda leaves, _: len({id(leaves[leaf]) for leaf in trained}) == len(trained))
         for leaf, stand_in, name in self.arguments.tensors:
             if stand_in.is_leaf and stand_in.requires_grad != self.recorder.leaves[leaf].requires_grad:
                 self._attribute_effect(leaf, stand_in, name, "requires_grad")

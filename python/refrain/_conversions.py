@@ -291,6 +291,8 @@ def _with_live_index(recorder: Recorder, original: Any, x: Tensor, index: Any, *
     """PyTorch takes the value of an integer tensor with no axes, as if it were an int."""
 
     def converted(part: Any) -> Any:
+        if type(part) is slice:
+            return slice(converted(part.start), converted(part.stop), converted(part.step))
         is_scalar = type(part) is Tensor and part.dim() == 0 and part.dtype in (torch.int64, torch.int32)
         return part.item() if is_scalar and not torch._C._functorch.is_functorch_wrapped_tensor(part) else part
 

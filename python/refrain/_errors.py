@@ -45,7 +45,8 @@ def is_library_file(file: str) -> bool:
     return file.startswith(_PACKAGES) or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
 
 
-def _is_own_file(file: str) -> bool:
+def is_own_file(file: str) -> bool:
+    """Whether a file is of the user's own project, and not of an installed package."""
     return not is_library_file(file) and "-packages" not in file
 
 
@@ -70,7 +71,7 @@ def line_of(error: BaseException) -> str:
 
 def refusal(reason: str) -> CaptureError:
     frames = [frame for frame, _ in traceback.walk_stack(user_frame())]
-    own = next((each for each in frames if _is_own_file(each.f_code.co_filename)), frames[0])
+    own = next((each for each in frames if is_own_file(each.f_code.co_filename)), frames[0])
     caller = "" if own is frames[0] else f" (called from {own.f_code.co_filename}:{own.f_lineno})"
     error = CaptureError(f"{user_line()}{caller}: {reason}")
     vars(refusals).setdefault("first", error.args[0])

@@ -132,7 +132,7 @@ class Container:
 
     def has_other_keys(self) -> bool:
         keys = self._keys()
-        if len(keys) != len(self.slots):
+        if len(keys) != len(self.slots) or (self.order and not all(map(Guards.same, self.owner, self.order))):
             return True
         return isinstance(self.owner, dict) and not all(map(Guards.same, keys, (slot.key for slot in self.slots)))
 
@@ -148,6 +148,8 @@ class Container:
 
     def guard(self, guards: Guards) -> None:
         values = [slot.old if slot.is_used and not slot.is_live else _ANY for slot in self.slots]
+        if self.order and len(self.order) > 1:
+            guards.add_call(tuple, (self.owner,), tuple(self.order))
         if isinstance(self.owner, dict):
             guards.add_dict(self.owner, [slot.key for slot in self.slots], values, _ANY)
         else:

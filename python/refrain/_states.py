@@ -1,11 +1,14 @@
 """Objects whose state can only be taken and put back as a whole: sets, NumPy arrays, random generators and the like."""
 
 import array
+import builtins
 import collections
 import contextvars
 import functools
+import gc
 import pickle
 import random
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +66,32 @@ class GeneratorState(State):
     def return_to(self, state: Any) -> None:
         self.set(state)
         self.old = self.take()
+
+
+class Names(State):
+    """The names that a class or a module defines. Their values have slots of their own."""
+
+    def __init__(self, owner: Any, path: Path) -> None:
+        super().__init__(owner, path, functools.partial(_names_of, owner), functools.partial(_drop_other_names, owner))
+
+    def guard(self, guards: Guards) -> None:
+        # `vars` of a class gives only a proxy of its dict. A dict's first field is its length.
+        [names] = gc.get_referents(vars(self.owner)) if isinstance(self.owner, type) else [vars(self.owner)]
+        guards.add_words(id(names) + object.__basicsize__, 1)
+
+
+def _names_of(owner: Any) -> list[str]:
+    """It omits builtins, which a recording shadows for a while, and modules, which an import adds only once."""
+    return [
+        name
+        for name, value in list(vars(owner).items())
+        if not issubclass(type(value), types.ModuleType) and (isinstance(owner, type) or name not in vars(builtins))
+    ]
+
+
+def _drop_other_names(owner: Any, names: list[str]) -> None:
+    for name in set(_names_of(owner)).difference(names):
+        delattr(owner, name)
 
 
 def is_generator(value: object) -> bool:

@@ -13,6 +13,7 @@ import io
 import operator
 import queue
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -27,10 +28,10 @@ from torch.utils._pytree import tree_leaves
 from ._bytecode import facts_of
 from ._decoys import Decoy, source_error
 from ._draws import GLOBAL_GENERATORS
-from ._errors import is_library_file, refusal
+from ._errors import is_library_file, is_own_file, refusal
 from ._recorder import active
 from ._slots import ABSENT, Attribute, Container, Path, Slot
-from ._states import GeneratorState, State, is_large_array, state_of
+from ._states import GeneratorState, Names, State, is_large_array, state_of
 from ._trees import is_value
 
 _MODULE_PARTS = frozenset(["_modules", "_parameters", "_buffers"])
@@ -200,10 +201,15 @@ class World:
         if isinstance(value, types.ModuleType):
             if not is_library_file(vars(value).get("__file__") or "<frozen ") or value.__name__ == "__main__":
                 self._by_name(Slot, vars(value), vars(value), path)
+            if is_own_file(vars(value).get("__file__") or "<frozen ") and value.__name__ != "__main__":
+                self.states.append(Names(value, path))
             return None
         if isinstance(value, type):
             if not _is_standard(value) and not _is_from(value, "torch", "numpy", "refrain"):
                 self._by_name(Attribute, value, vars(value), (None, value.__name__))
+                # A class of an installed package adds names to itself as it goes, for its own ends.
+                if is_own_file(getattr(sys.modules.get(value.__module__), "__file__", None) or ""):
+                    self.states.append(Names(value, (None, value.__name__)))
                 self._queue.extend((base, None) for base in value.__bases__)
             return None
         if is_source(value):
@@ -235,7 +241,7 @@ class World:
         elif kind in (collections.OrderedDict, collections.Counter) or _is_from(kind, "tqdm"):
             # The attributes of these are not the user's.
             pass
-        elif _is_from(kind, *_HOLDERS) or not _is_standard(kind):
+        elif _is_from(kind, *_HOLDERS) or kind is threading.Event or not _is_standard(kind):
             self._object(value, path)
         return None
 
@@ -295,6 +301,9 @@ class World:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._use_single(Attribute, cell, "cell_contents", (None, name))
         path = (None, function.__name__)
+        if is_own_file(function.__code__.co_filename):
+            # A notebook's `%autoreload` replaces it.
+            self._use_single(Attribute, function, "__code__", path)
         self._queue += (function.__defaults__, path), (function.__kwdefaults__, path)
 
     def _object(self, value: Any, path: Path) -> None:

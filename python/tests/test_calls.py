@@ -219,7 +219,7 @@ def test_a_float_is_live(capture, name):
 INTEGER_FORMULAS = {
     "arithmetic": lambda x, n: (x * n + n // 2 - n % 3, n / 4, 2**n, n**2, divmod(7, n)),
     "bits": lambda x, n: (x * (n & 1), n | 8, n ^ 5, n << 2, n >> 1, ~n),
-    "index": lambda x, n: x[n] + x[n : n + 2].sum() + x[x.argmax()],
+    "index": lambda x, n: x[n] + x[n : n + 2].sum() + x[x.argmax()] + x[(i := x[:4].argmin()) : i + 2].sum(),
     "tensors": lambda x, n: (torch.full((2,), n, device=DEVICE), torch.tensor(n), torch.arange(8, device=DEVICE) < n),
 }
 
@@ -286,6 +286,7 @@ CONVERSIONS = {
     "tensor": lambda array: torch.tensor(array),
     "as_tensor": lambda array: torch.as_tensor(array, dtype=torch.float32, device=DEVICE),
     "FloatTensor": lambda array: torch.FloatTensor(array),
+    "type": lambda array: torch.from_numpy(array).type(torch.FloatTensor),
     "prepared": lambda array: torch.tensor((array[1:, None] / 255 - 1).astype("float32").reshape(len(array) - 1, -1).T),
     "index": lambda array: torch.arange(200.0)[array.astype(int)],
 }
@@ -308,6 +309,12 @@ def test_numpy_may_compute_on_an_argument_and_write_to_it(capture):
 
     arrays = [numpy.random.rand(3) for _ in range(4)]
     return [step(array) for array in arrays], arrays
+
+
+@beside_plain(3)
+def test_the_old_constructor_takes_an_array_too(capture):
+    step = capture(lambda array: torch.Tensor(array).to(DEVICE) * 2)
+    return [step(numpy.random.rand(30, 3)) for _ in range(3)]
 
 
 @beside_plain(1)

@@ -216,6 +216,38 @@ def test_p1_what_was_absent_is_seen_when_it_appears(capture):
     return results
 
 
+@beside_plain(2)
+def test_p1_a_name_that_a_module_of_the_users_gains_is_seen(capture):
+    module = types.ModuleType("own")
+    module.__file__ = __file__
+    exec("def scale(owner): return getattr(owner, 'factor', 1)", vars(module))
+    step = capture(lambda x: x * module.scale(module))
+    results = [step(randn(2)) for _ in range(3)]
+    module.factor = 3
+    return results, step(randn(2)), "getattr" in vars(module)
+
+
+@beside_plain(5)
+def test_p1_new_code_and_a_new_order_are_seen(capture):
+    class Derived(Holder):
+        pass
+
+    def formula(x):
+        return x * 2
+
+    table = collections.OrderedDict(first=2, second=3)
+    step = capture(lambda x: formula(x) * next(iter(table.values())) + Derived.shared)
+    results = [step(randn(2))]
+    for change in (
+        lambda: setattr(Derived, "shared", 7),
+        lambda: setattr(formula, "__code__", (lambda x: x * 5).__code__),
+        lambda: table.move_to_end("first"),
+    ):
+        change()
+        results.append(step(randn(2)))
+    return results
+
+
 @beside_plain(4)
 def test_p1_requires_grad_of_a_plain_tensor_is_seen(capture):
     weight, other = randn(2), randn(2).requires_grad_()
@@ -717,6 +749,15 @@ def test_p5_results_and_new_state_that_are_views_of_each_other_stay_so(capture):
     results = [step(randn(2, 3)) for _ in range(5)]
     holder.last.add_(1)
     return results
+
+
+@beside_plain(2)
+def test_p5_an_argument_that_is_passed_twice_gets_both_gradients(capture):
+    step = capture(lambda a, b: (a * 2 + b * 3).sum().backward())
+    pairs = [(randn(2).requires_grad_(), randn(2).requires_grad_()) for _ in range(4)]
+    for (a, b), is_twice in zip(pairs, (False, True, False, True), strict=True):
+        step(a, a if is_twice else b)
+    return [(a.grad, b.grad) for a, b in pairs]
 
 
 # P6: a shape that depends on values is refused, unless it can be masked.

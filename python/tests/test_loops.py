@@ -411,7 +411,7 @@ def test_a_trainer_keeps_its_metrics_in_python(capture):
 
 def test_a_resumed_run_repeats_an_unbroken_one_bit_for_bit():
     data = batches(8)
-    generator = torch.default_generator if DEVICE.type == "cpu" else torch.cuda.default_generators[0]
+    generator = torch.default_generator if data[0][0].is_cpu else torch.cuda.default_generators[0]
 
     def start(seed):
         torch.manual_seed(seed)
