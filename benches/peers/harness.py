@@ -49,7 +49,7 @@ def time_steps(step: Callable[[int], None], finish: Callable[[], float]) -> Row:
         return (time.perf_counter() - begin) / count
 
     def host_seconds(i: int) -> float:
-        """The host then spins for one step's time, so that no call has to wait for the device or for room in a queue."""
+        """The host then spins for one step's time, so that no call waits for the device or for room in a queue."""
         begin = time.perf_counter()
         step(i)
         taken = time.perf_counter() - begin

@@ -48,8 +48,9 @@ if len(rows) < 10 or len(names) < 2:
     parser.error("the data needs at least 10 rows and 2 labels")
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-model = transformers.AutoModelForSequenceClassification.from_pretrained(args.model, id2label=dict(enumerate(names)))
-model.to(device)
+model = transformers.AutoModelForSequenceClassification.from_pretrained(
+    args.model, id2label=dict(enumerate(names)), ignore_mismatched_sizes=True
+).to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 scheduler = transformers.get_linear_schedule_with_warmup(optimizer, args.steps // 10, args.steps)
 
