@@ -117,14 +117,15 @@ class Arguments:
         if not (is_log or is_large_array(value) or is_generator(value)):
             return None
         name = self.world.text(slot.path)
-        if not self.recorder.may_use_decoy(name):
+        if not self.recorder.may_use_decoy(name) or name in self.by_reference:
             return None
         if is_generator(value):
             self.world.add(value, slot.path)
             return Generator(self, value, name)
         if is_log:
             self.restorers.append(functools.partial(refill_collection, value, list(value)))
-        return (Log if is_log else Decoy)(recorder, value, name)
+            return Log(recorder, value, name, self.by_reference)
+        return Decoy(recorder, value, name)
 
     def stand_in(self, value: Any, path: Path, ints_are_live: bool = False, is_drawn: bool = False) -> Any:
         if is_number(value):

@@ -8,13 +8,12 @@ is how an optimizer gets its state in the first step.
 import collections
 import functools
 import gc
-import itertools
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from . import _numbers
+from . import _effects, _numbers
 from ._changes import Watched, learn_from_contents, learn_from_filling, learn_live
 from ._decoys import Log
 from ._errors import CaptureError, Restart
@@ -27,10 +26,9 @@ from ._program import Program, stored_type
 from ._recording import Recording
 from ._signatures import Shape
 from ._slots import Slot
-from ._states import refill_collection
 from ._tape import Buffer, Call, View
-from ._templates import Template, Templates, Unknown, Values, built
-from ._trees import Parts, is_container, refill, split
+from ._templates import Templates, Unknown
+from ._trees import Parts, split
 
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "zero": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 
@@ -147,7 +145,7 @@ class Assembly:
                 template = self.templates.of(item, log._name, is_stored=type(log) is Log)
             except Unknown:
                 log._give_up()
-            add = _append if type(log) is Log else _put
+            add = _effects.append if type(log) is Log else _effects.put
             self.effects.append(functools.partial(add, self.templates.leaves[id(log)], template))
         self.recorder.appended.clear()
 
@@ -167,11 +165,11 @@ class Assembly:
         for each in self.arguments.containers:
             if _differs(each.copy, each.parts):
                 parts = self.templates.parts(each.copy, each.name, is_stored=False)
-                self.effects.append(functools.partial(_refill, each.leaf, parts))
+                self.effects.append(functools.partial(_effects.refill_argument, each.leaf, parts))
 
     def _attribute_effect(self, leaf: int, stand_in: Tensor, name: str, attribute: str) -> None:
         template = self.templates.of(getattr(stand_in, attribute), f"{name}.{attribute}", is_stored=False)
-        self.effects.append(functools.partial(_set_attribute, leaf, attribute, template))
+        self.effects.append(functools.partial(_effects.set_attribute, leaf, attribute, template))
 
     def _slot_effects(self) -> None:
         world = self.world
@@ -210,7 +208,9 @@ class Assembly:
         if not slot.is_live and learn_live(slot, self.recorder.lessons):
             self.use_once(f"it changes `{name}`")
         try:
-            self.effects.append(functools.partial(_set_slot, slot, self.templates.of(new, name, is_stored=True)))
+            self.effects.append(
+                functools.partial(_effects.set_slot, slot, self.templates.of(new, name, is_stored=True))
+            )
             slot.set(slot.old)
             # The function may have read the old value under a name that it computed.
             slot.is_used = True
@@ -284,13 +284,15 @@ class Assembly:
                 )
             else:
                 self.effects.append(
-                    functools.partial(_fill, storage, self.templates.add_output(whole, buffer.name or "kept", (1,)))
+                    functools.partial(
+                        _effects.fill, storage, self.templates.add_output(whole, buffer.name or "kept", (1,))
+                    )
                 )
         recorder.tape.calls = [call for call in recorder.tape.calls if id(call) not in dropped]
         for number in list(_numbers.alive.values()):
-            self.effects.append(functools.partial(_resolve, number, self.templates.of(number, "kept", True)))
+            self.effects.append(functools.partial(_effects.resolve, number, self.templates.of(number, "kept", True)))
         if _numbers.alive:
-            self.effects.append(functools.partial(_make_plain, [value for value, _ in self.left_changed]))
+            self.effects.append(functools.partial(_effects.make_plain, [value for value, _ in self.left_changed]))
 
     def _starts_as_state(self, buffer: Buffer, storage: UntypedStorage, first: Call | None) -> bool:
         """A tensor that starts with a fixed value really gets it now. The program is then that of the later steps."""
@@ -315,73 +317,3 @@ def _differs(container: Any, before: Parts) -> bool:
 
 def _is_none_of(ids: dict[int, type], leaf: int, leaves: list[Any], undo: Undo) -> bool:
     return id(leaves[leaf]) not in ids
-
-
-def _append(leaf: int, template: Template, values: Values, undo: Undo) -> None:
-    log = values.leaves[leaf]
-    if type(log) is not list and len(log) == log.maxlen:
-        undo.append((log.extendleft, list(itertools.islice(log, 1))))
-    item = template(values)
-    log.append(item)
-    undo.append((_take_out, log, item))
-
-
-def _put(leaf: int, template: Template, values: Values, undo: Undo) -> None:
-    values.leaves[leaf].put(template(values))
-
-
-def _take_out(log: Any, item: Any) -> None:
-    """The user may have changed the list since."""
-    for position in reversed(range(len(log))):
-        if log[position] is item:
-            del log[position]
-            return
-
-
-def _set_slot(slot: Slot, template: Template, values: Values, undo: Undo) -> None:
-    undo.append((slot.set, slot.get()))
-    slot.set(template(values))
-
-
-def _set_attribute(leaf: int, name: str, template: Template, values: Values, undo: Undo) -> None:
-    undo.append((setattr, values.leaves[leaf], name, getattr(values.leaves[leaf], name, None)))
-    setattr(values.leaves[leaf], name, template(values))
-
-
-def _refill(leaf: int, parts: list[dict[Any, Template]], values: Values, undo: Undo) -> None:
-    undo.append((refill, values.leaves[leaf], *split(values.leaves[leaf])))
-    refill(values.leaves[leaf], *(built(part, values) for part in parts))
-
-
-def _fill(storage: UntypedStorage, output: int, values: Values, undo: Undo) -> None:
-    swap_memory(storage, values.tensors[output].untyped_storage())
-
-
-def _resolve(number: _numbers.Live, template: Template, values: Values, undo: Undo) -> None:
-    number.settle(template(values))
-
-
-def _make_plain(roots: list[Any], values: Values, undo: Undo) -> None:
-    """Replaces live numbers by their values, in the containers that the function has left changed."""
-    seen = set()
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, _numbers.Live):
-            return value.hint
-        if type(value) is tuple:
-            items = tuple(map(plain, value))
-            return value if all(new is old for new, old in zip(items, value, strict=True)) else items
-        if id(value) in seen:
-            return value
-        seen.add(id(value))
-        if isinstance(value, set | collections.deque):
-            refill_collection(value, list(map(plain, value)))
-        elif isinstance(value, dict | list) or (is_container(value) and not isinstance(value, tuple)):
-            before = split(value)
-            items, attributes = ({plain(key): plain(item) for key, item in part.items()} for part in before)
-            pairs = [pair for part in before for pair in part.items()]
-            if any(plain(each) is not each for pair in pairs for each in pair):
-                refill(value, items, attributes)
-        return value
-
-    plain(roots)

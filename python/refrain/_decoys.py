@@ -75,6 +75,15 @@ class Labels(Decoy):
 class Log(Decoy):
     """A list or a deque that is only appended to. Each replay appends its own values."""
 
+    def __init__(self, recorder: Recorder, real: Any, name: str, by_reference: set[str]) -> None:
+        super().__init__(recorder, real, name)
+        vars(self)["_by_reference"] = by_reference
+
+    def _give_up(self) -> None:
+        """Only for this call, since a function may read its log once in many steps."""
+        self._by_reference.add(self._name)
+        raise Restart
+
     def append(self, item: Any) -> None:
         if active() is None:
             self._real.append(item)

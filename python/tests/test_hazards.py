@@ -402,6 +402,22 @@ def test_p3_a_list_that_is_appended_to_and_read_is_right(capture):
     return [step(randn(2)) for _ in range(6)], history
 
 
+@beside_plain(7)
+def test_p3_a_log_that_is_read_now_and_then_is_replayed_in_between(capture):
+    kept = types.SimpleNamespace(losses=[], means=[])
+
+    @capture
+    def step(number, x):
+        kept.losses.append(x.sum().item())
+        if number % 8 == 7:
+            kept.means.append(sum(kept.losses) / len(kept.losses))
+            kept.losses = []
+
+    for number in range(27):
+        step(number, randn(2))
+    return vars(kept)
+
+
 @beside_plain(3)
 def test_p3_a_dict_that_is_filled_in_each_call_and_emptied_outside_is_replayed(capture):
     metrics = {}
