@@ -1,7 +1,7 @@
 """PyTorch's own kernels as nodes of the graph, for ops that Refrain lacks.
 
-On the CPU the node calls back into Python. On a GPU the kernel is captured once, on memory of its own, and becomes a child
-graph between copies in and out.
+On the CPU the node calls back into Python. On a GPU the kernel is captured once, on memory of its own, and becomes a
+child graph between copies in and out.
 """
 
 import math

@@ -33,7 +33,7 @@ _executables: "weakref.WeakValueDictionary[Any, _native.Executable]" = weakref.W
 
 
 def stored_type(dtype: torch.dtype) -> torch.dtype:
-    """The type that Refrain holds `dtype` in. Several such elements may make one, and only PyTorch computes on those."""
+    """The type that Refrain holds `dtype` in. Several such elements may make one, which only PyTorch can use."""
     return dtype if dtype in DTYPES else dtype.to_real() if dtype.to_real() in DTYPES else torch.uint8
 
 
@@ -48,7 +48,7 @@ def _stored(view: View) -> View:
 
 @dataclass(eq=False)
 class Region:
-    """Bytes that are one buffer of the program: a whole placeholder, or the user's memory that some views overlap in."""
+    """One buffer of the program: a whole placeholder, or the user's memory that some views overlap in."""
 
     buffer: Buffer
     dtype: torch.dtype

@@ -1,8 +1,8 @@
 """Random ops follow PyTorch's generators.
 
-A call takes one key from each generator that it uses, and each of its random ops has a stream of its own under that key.
-While a function is recorded, each random op also advances the real generator, and its state is mapped to the op's stream.
-So an op that runs after `set_rng_state`, as under `checkpoint`, draws the numbers that it drew before.
+A call takes one key from each generator that it uses, and each of its random ops has a stream of its own under that
+key. While a function is recorded, each random op also advances the real generator, and its state is mapped to the op's
+stream. So an op that runs after `set_rng_state`, as under `checkpoint`, draws the numbers that it drew before.
 """
 
 import functools

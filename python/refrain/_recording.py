@@ -28,6 +28,9 @@ from ._tape import Tape
 from ._tensors import UserTensors
 from ._world import World
 
+# A recording starts again when it learns how to treat a line or an argument, and when its own branch check fails.
+MOST_ATTEMPTS = 32
+
 
 class Recording:
     def __init__(self, function: Callable[..., Any], lessons: Lessons, by_reference: set[str]) -> None:

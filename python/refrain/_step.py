@@ -21,7 +21,7 @@ from ._errors import CaptureError, LaunchError, RecordingWarning, Restart, user_
 from ._graph import MISS, Graph, Interrupted
 from ._lessons import Lessons
 from ._recorder import active
-from ._recording import Recording, argument_names
+from ._recording import MOST_ATTEMPTS, Recording, argument_names
 from ._trees import FLATTENER, Same, data_classes
 from ._trial import Trial
 
@@ -29,8 +29,6 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
-# A recording starts again when it learns how to treat a line or an argument, and when its own branch check fails.
-_MOST_ATTEMPTS = 32
 _MOST_WRONG_BRANCHES = 2
 
 _steps: "weakref.WeakSet[Step[Any, Any]]" = weakref.WeakSet()
@@ -105,7 +103,7 @@ class Step(Generic[P, R]):
             return self(*args, **kwargs)
         by_reference: set[str] = set()
         wrong_branches = 0
-        for _ in range(_MOST_ATTEMPTS):
+        for _ in range(MOST_ATTEMPTS):
             recording = Recording(self.__wrapped__, self._lessons, by_reference)
             recorder = recording.recorder
             try:

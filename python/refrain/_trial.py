@@ -9,11 +9,9 @@ from typing import Any, TypeVar
 from ._engines import sync
 from ._errors import CaptureError, Restart
 from ._lessons import Lessons
-from ._recording import Recording
+from ._recording import MOST_ATTEMPTS, Recording
 
 T = TypeVar("T")
-
-_MOST_ATTEMPTS = 32
 
 
 @dataclasses.dataclass
@@ -28,7 +26,7 @@ class Trial:
         sync()
         lessons = Lessons(**{name: copy.copy(value) for name, value in vars(self.lessons).items()})
         by_reference: set[str] = set()
-        for _ in range(_MOST_ATTEMPTS):
+        for _ in range(MOST_ATTEMPTS):
             recording = Recording(self.function, lessons, by_reference)
             with contextlib.suppress(Restart), taken_back(recording):
                 recording.run(self.args, self.kwargs)

@@ -25,14 +25,15 @@ def _run(recorder: Recorder, original: Any, kernel: Any, *args: Any, **kwargs: A
             view.buffer: View(view.buffer, view.dtype, 0, (view.buffer.size // view.dtype.itemsize,), (1,))
             for view in views.values()
         }
-        layouts = {
-            key: (list(whole).index(view.buffer), view.shape, view.strides, view.offset) for key, view in views.items()
-        }
+        storages = list(whole)
+        layouts = {key: (storages.index(view.buffer), view[2:]) for key, view in views.items()}
         count = len(args)
 
         def compute(inputs: list[Tensor]) -> list[Tensor]:
             copies = [x.clone() for x in inputs]
-            filled = plain | {key: copies[number].as_strided(*layout) for key, (number, *layout) in layouts.items()}
+            filled: dict[Any, Any] = dict(plain)
+            for key, (number, (offset, shape, strides)) in layouts.items():
+                filled[key] = copies[number].as_strided(shape, strides, offset)
             original(kernel, *(filled.pop(position) for position in range(count)), **filled)
             return copies
 

@@ -35,7 +35,7 @@ class _Recorded(torch.autograd.Function):
         device = next(x.device for x in inputs if x is not None)
         with recorder.paused():
             tape = recorder.tape
-            results = [shape and tape.new_tensor(*shape, device) for shape in shapes]
+            results = [each and tape.new_tensor(each.dtype, each.shape, each.strides, device) for each in shapes]
             operands = {"inputs": [None if x is None else tape.view_of(x) for x in inputs], "counts": counts}
             written = [None if result is None else tape.view_of(result) for result in results]
             tf32 = device != HOST and allows_tf32(args["op"])
