@@ -32,6 +32,10 @@ _UNINITIALISED = frozenset("empty empty_like empty_strided empty_permuted new_em
 _PRODUCTS = frozenset("mm bmm mv addmm addmv baddbmm _grouped_mm convolution _convolution convolution_backward".split())
 # Their numbers decide a shape, or the form of the lowering.
 _NEED_FIXED_NUMBERS = frozenset("arange linalg_vector_norm var std var_mean std_mean histc".split())
+# On bytes, PyTorch's kernels round and clamp after each axis, in a fixed point of their own.
+_SMOOTH_RESIZES = frozenset(
+    "upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa".split()
+)
 # A larger tensor of literals is copied in at each call, so that its values do not make a program of their own.
 _MOST_INLINE_ELEMENTS = 64
 
@@ -127,6 +131,8 @@ class Dispatcher(TorchDispatchMode):
             self._expand(func, _complex.compute, (name, *targets), given)
         elif any(view and view.dtype not in DTYPES and view.dtype not in WIDER for view in (*operands, *written)):
             self._fall_back(func, op, given, written, device)
+        elif name in _SMOOTH_RESIZES and operands[0].dtype == torch.uint8:
+            self._fall_back(func, op, given, written, device)
         elif is_lowered:
             self._lower(func, op, named, written, device)
         elif not self._decompose(func, op, given, targets):
@@ -153,6 +159,8 @@ class Dispatcher(TorchDispatchMode):
 
     def _result(self, given: dict[str, Any], argument: str | None, shape: Any, device: torch.device) -> Any:
         if argument is not None:
+            if argument == "self" and type(shape) is Shape and given["self"].shape != shape.shape:
+                raise refusal(f"an op in place would grow its tensor to {list(shape.shape)}; use its plain form")
             return self._fitted(given[argument], shape)
         if type(shape) is list:
             return [self._result(given, None, item, device) for item in shape]

@@ -23,7 +23,9 @@ with torch.backends.__allow_nonbracketed_mutation():
     from torch.testing._internal import common_methods_invocations as database
 
 # The only reasons for which a sample may be refused.
-REFUSALS = re.compile("depends on values|of layout torch.sparse|start of the storage|cannot run inside a CUDA graph")
+REFUSALS = re.compile(
+    "depends on values|of layout torch.sparse|start of the storage|would grow|cannot run inside a CUDA graph"
+)
 # On a GPU, each step is a compilation, so many samples share one.
 SAMPLES_OF_A_STEP = 24
 # The types and shapes of their later results differ between devices. Only the gradients read them.

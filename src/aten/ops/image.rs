@@ -19,7 +19,7 @@ pub(super) const OPS: OpTable = &[
         "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
         _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
         _upsample_bilinear2d_aa _upsample_bicubic2d_aa",
-        One(resize_forward),
+        One(|c| resize(c, c.x()?)),
     ),
     (
         "upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
@@ -103,11 +103,6 @@ fn pool_backward<'g>(c: &Call<'g>, pool: fn(&Pooling, Tensor<'g>) -> Recorded<Te
     let gradient = c.tensor("grad_output")?;
     let pooling = pooling(c, &gradient.dims()?)?;
     c.gradient(c.x()?, gradient, &|x| pool(&pooling, x))
-}
-
-fn resize_forward<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
-    let resized = resize(c, as_float(c.x()?))?;
-    Ok(if c.dtype() == DType::U8 { (resized + 0.5).clamp(0, 255) } else { resized })
 }
 
 fn resize<'g>(c: &Call<'g>, x: Tensor<'g>) -> Recorded<Tensor<'g>> {
