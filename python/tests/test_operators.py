@@ -36,7 +36,7 @@ FOREACH = [
 OPS = [op for op in database.op_db + FOREACH if not op.name.startswith("jiterator")][SHARD::SHARDS]
 # Differences that come from how PyTorch behaves while it is traced.
 KNOWN = {
-    "masked.prod-float16": "its gradient of a product takes running products, which overflow",
+    "masked.prod-float16": "its gradient of a product takes another formula, which stays finite where this overflows",
     "linalg.matrix_rank-float32-out": "it does not write to `out`",
     "linalg.matrix_rank.hermitian-float32-out": "it does not write to `out`",
     "_foreach_pow-bool": "its rule for shapes gives `mask ** True` the type int64, and its kernel bool",
