@@ -58,8 +58,11 @@ class Kernel:
                 if output.numel() > 0:
                     output.copy_(value)
 
-    def capture(self, device: torch.device) -> None:
-        """Raises if the kernel cannot be captured, as when it waits for the device."""
+    def capture(self, device: torch.device, examples: dict[int, Tensor]) -> None:
+        """Raises if the kernel cannot be captured, as when it waits for the device.
+
+        It first runs the kernel on zeros, and on the `examples` for the inputs with those numbers.
+        """
         self.device = device
         stream = torch.cuda.Stream(device)
         stream.wait_stream(torch.cuda.current_stream(device))
@@ -67,6 +70,8 @@ class Kernel:
         with torch.cuda.stream(stream):
             inputs = [torch.zeros(shape.shape, dtype=shape.dtype, device=device) for shape in self.input_shapes]
             outputs = [torch.zeros(shape.shape, dtype=shape.dtype, device=device) for shape in self.output_shapes]
+            for number, example in examples.items():
+                inputs[number].copy_(example)
             has_run = torch.ones(1, dtype=torch.bool, device=device)
             self._run(inputs, outputs)
             # A wait inside a capture would leave PyTorch's allocator in a bad state, so a dry run looks for one first.
@@ -116,9 +121,12 @@ def record(
     kernel = _kernels.get(key)
     if kernel is None:
         kernel = Kernel(name, compute, inputs, outputs)
+        # A zero is no valid pivot, and a bad index would end the process's use of the GPU.
+        indices = {number: view for number, view in enumerate(operands) if view.dtype in (torch.int32, torch.int64)}
+        values = recorder.evaluate(list(indices.values())) if indices and device != HOST else []
         try:
             if device != HOST:
-                kernel.capture(device)
+                kernel.capture(device, dict(zip(indices, values, strict=True)))
         except RuntimeError as error:
             reason = str(error).splitlines()[0]
             return recorder.refuse(name, f"cannot run inside a CUDA graph ({reason}); call it outside the function")

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use super::program::{AtenBuffer, BufferKind, Program, StridedView};
+use super::program::{AtenBuffer, AtenProgram, BufferKind, StridedView};
 use super::strided::Contents;
 use crate::base::HostTensor;
 use crate::graph::{Graph, Init, Recorded, Tensor, Var};
 
 pub(super) struct Buffers<'g> {
     graph: &'g Graph,
-    program: &'g Program,
+    program: &'g AtenProgram,
     states: Vec<BufferState<'g>>,
 }
 
@@ -25,7 +25,7 @@ struct BufferState<'g> {
 
 impl<'g> Buffers<'g> {
     /// Declares the graph's variables, inputs and scalars, each kind in the order of the buffers.
-    pub fn declare(graph: &'g Graph, program: &'g Program, values: &[&[u8]]) -> Self {
+    pub fn declare(graph: &'g Graph, program: &'g AtenProgram, values: &[&[u8]]) -> Self {
         let mut values = values.iter();
         let declare = |AtenBuffer { kind, name, dtype, shape }: &AtenBuffer| {
             let mut next_init = || {

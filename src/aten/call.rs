@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 
 use super::buffers::Buffers;
 use super::ops;
-use super::program::{Program, RecordedCall};
+use super::program::{AtenProgram, RecordedCall};
 use crate::base::{DType, Value};
 use crate::graph::{Graph, Mistake, NodeId, Recorded, Tensor, TensorType, Term};
 
@@ -76,7 +76,7 @@ fn expected(what: &str, name: &str) -> Mistake {
 impl<'g> Call<'g> {
     pub fn new(
         graph: &'g Graph,
-        program: &Program,
+        program: &AtenProgram,
         recorded: &'g RecordedCall,
         buffers: &mut Buffers<'g>,
     ) -> Recorded<Self> {

@@ -20,8 +20,8 @@ use self::call::{Call, Recordings};
 pub(crate) use self::host::HostProgram;
 use self::host::HostValues;
 pub use self::ops::lowered_ops;
-pub(crate) use self::program::{BufferKind, Destination};
-use self::program::{Program, RecordedCall};
+use self::program::{AtenProgram, RecordedCall};
+pub(crate) use self::program::{BufferKind, ResultUse};
 use crate::base::{Error, Result};
 use crate::graph::{CustomOp, Graph, Mistake, Mode, NodeId, Precision, Recorded, Round, Tensor};
 
@@ -35,7 +35,7 @@ pub struct Lowered {
     /// The kind of each input.
     pub(crate) inputs: Vec<BufferKind>,
     pub(crate) host: HostProgram,
-    pub(crate) results: Vec<(ResultSource, Destination)>,
+    pub(crate) results: Vec<(ResultSource, ResultUse)>,
     /// Whether a launch may turn out to take another branch.
     pub(crate) has_branches: bool,
 }
@@ -51,7 +51,7 @@ pub(crate) enum ResultSource {
 /// What the calls of one recording share.
 struct Lowering<'g> {
     graph: &'g Graph,
-    program: &'g Program,
+    program: &'g AtenProgram,
     fallbacks: &'g [CustomOp],
     buffers: Buffers<'g>,
     recordings: Recordings<'g>,
@@ -65,7 +65,7 @@ impl Lowered {
     /// Lowers the JSON of a recording. `fallbacks` are its calls of PyTorch's own kernels, and `values` has the bytes of
     /// each variable, for a graph that an engine is to own.
     pub fn new(json: &str, fallbacks: &[CustomOp], values: &[&[u8]]) -> Result<Self> {
-        let program: Program =
+        let program: AtenProgram =
             serde_json::from_str(json).map_err(|error| Error::argument("a recording", error.to_string()))?;
         let graph = Graph::new();
         graph.borrow_variables(program.inputs().map(|kind| kind == BufferKind::Input).collect());
@@ -153,7 +153,7 @@ impl<'g> Lowering<'g> {
         Ok(results)
     }
 
-    fn finish(&mut self) -> Recorded<(HostProgram, Vec<(ResultSource, Destination)>)> {
+    fn finish(&mut self) -> Recorded<(HostProgram, Vec<(ResultSource, ResultUse)>)> {
         if self.program.commits {
             self.buffers.commit();
         }
@@ -161,7 +161,7 @@ impl<'g> Lowering<'g> {
         let mut results = Vec::new();
         for (name, view, destination) in &self.program.results {
             let value = self.buffers.read(*view)?;
-            let is_number = matches!(destination, Destination::Number | Destination::Scalar(_));
+            let is_number = matches!(destination, ResultUse::Number | ResultUse::Scalar(_));
             let source = if is_number && self.host_values.contains(value)? {
                 on_host.push(value.id()?);
                 ResultSource::Host(on_host.len() - 1)

@@ -11,14 +11,14 @@ use crate::base::{DType, Label, Site};
 use crate::graph::{Origin, Phase};
 
 #[derive(Deserialize)]
-pub(super) struct Program {
+pub(super) struct AtenProgram {
     pub buffers: Vec<AtenBuffer>,
     pub views: Vec<StridedView>,
     /// The first is the function itself.
     pub places: Vec<SourcePlace>,
     pub calls: Vec<RecordedCall>,
     /// A name, a view, and where it goes.
-    pub results: Vec<(String, usize, Destination)>,
+    pub results: Vec<(String, usize, ResultUse)>,
     /// A program that only looks at values leaves the variables as they are.
     pub commits: bool,
 }
@@ -53,7 +53,7 @@ pub(crate) enum BufferKind {
 /// Where a result goes.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Destination {
+pub(crate) enum ResultUse {
     /// A new tensor on the step's device.
     New,
     /// A tensor there, which keeps its values if the launch fails.
@@ -107,7 +107,7 @@ fn dtype<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DType, D::Error> 
     dtype_named(<&str>::deserialize(deserializer)?).ok_or_else(|| serde::de::Error::custom("unknown element type"))
 }
 
-impl Program {
+impl AtenProgram {
     pub fn origin(&self, place: usize, label: &str) -> Origin {
         let SourcePlace { file, line, module, is_backward, round, .. } = &self.places[place];
         let phase = match (is_backward, round) {

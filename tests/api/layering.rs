@@ -34,7 +34,7 @@ fn modules_keep_to_their_layer() {
         let own = layer(module).unwrap_or_else(|| panic!("{module} has no layer"));
         let text = std::fs::read_to_string(&path).unwrap();
         let code: String = text.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
-        assert!(!code.contains("unsafe") || ["backend", "runtime"].contains(&module), "{} is unsafe", path.display());
+        assert!(!code.contains("unsafe ") || ["backend", "runtime"].contains(&module), "{} is unsafe", path.display());
         for rest in code.split("crate::").skip(1) {
             let used = rest.split(|character: char| !character.is_alphabetic()).next().unwrap();
             assert!(

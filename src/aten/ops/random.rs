@@ -67,7 +67,7 @@ fn least_normal(dtype: DType) -> f64 {
     match dtype {
         DType::F64 => f64::MIN_POSITIVE,
         DType::F16 => half::f16::MIN_POSITIVE.into(),
-        _ => f32::MIN_POSITIVE.into(),
+        DType::F32 | DType::BF16 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => f32::MIN_POSITIVE.into(),
     }
 }
 
@@ -126,12 +126,7 @@ fn log_gamma_variate<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
 
 /// As in PyTorch, no share is 0 or 1.
 fn dirichlet<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
-    let digits = match c.dtype() {
-        DType::F64 => f64::MANTISSA_DIGITS,
-        DType::F32 => f32::MANTISSA_DIGITS,
-        DType::F16 => half::f16::MANTISSA_DIGITS,
-        _ => half::bf16::MANTISSA_DIGITS,
-    };
+    let digits = crate::base::random::precision(c.dtype());
     let shares = at_least_1d(log_gamma_variate(c)?).softmax(-1);
     Ok(shares.clamp(least_normal(c.dtype()), 1.0 - 0.5_f64.powi(digits as i32)))
 }

@@ -78,7 +78,8 @@ pub(super) fn helpers(plan: &Plan, has_conditional_nodes: bool) -> Vec<Helper> {
     let fill = plan.launches.iter().any(|launch| launch.work.is_library_call()).then_some(Helper::Fill);
     let copies = plan.trace.borrowing.is_some().then_some(Helper::CopyList);
     let mut all = Vec::new();
-    for helper in conditional::helpers(plan).filter(|_| has_conditional_nodes).chain(recasts).chain(fill).chain(copies) {
+    for helper in conditional::helpers(plan).filter(|_| has_conditional_nodes).chain(recasts).chain(fill).chain(copies)
+    {
         all.extend((!all.contains(&helper)).then_some(helper));
     }
     all

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::copy_nonoverlapping;
 
-use crate::aten::{BufferKind, Destination, HostProgram, Lowered, OTHER_BRANCH, ResultSource};
+use crate::aten::{BufferKind, HostProgram, Lowered, OTHER_BRANCH, ResultSource, ResultUse};
 use crate::backend::{OutputCopy, Place, Span};
 use crate::base::{DType, Error, Number, Result, Value};
 use crate::runtime::{Engine, Run, Step};
@@ -14,7 +14,7 @@ pub struct BorrowedStep {
     step: Step,
     inputs: Vec<BufferKind>,
     host: HostProgram,
-    results: Vec<(ResultSource, Destination)>,
+    results: Vec<(ResultSource, ResultUse)>,
     /// For each scalar, the address of the host tensor that holds it, or 0 if the caller passes it.
     scalar_addresses: Vec<usize>,
     scalars: Vec<Value>,
@@ -71,8 +71,8 @@ impl BorrowedStep {
         let spans =
             variables.iter().zip(sizes).map(|(&address, len)| unsafe { Span::borrowed(Place::Device, address, len) });
         let spans = spans.collect();
-        let is_for_host = |&(source, destination): &(ResultSource, Destination)| {
-            matches!(source, ResultSource::Output(_)) && !matches!(destination, Destination::New | Destination::InPlace)
+        let is_for_host = |&(source, destination): &(ResultSource, ResultUse)| {
+            matches!(source, ResultSource::Output(_)) && !matches!(destination, ResultUse::New | ResultUse::InPlace)
         };
         Ok(Self {
             step: engine.build_on(plan, None, Some(spans))?,
@@ -141,14 +141,14 @@ impl BorrowedStep {
             reads_host_memory |= is_uploading && kind == BufferKind::HostInput;
         }
         let bindings = &ring.frames[step.next_frame].bindings;
-        let tensors = self.results.iter().filter(|(_, to)| !matches!(to, Destination::Number | Destination::Scalar(_)));
+        let tensors = self.results.iter().filter(|(_, to)| !matches!(to, ResultUse::Number | ResultUse::Scalar(_)));
         let copies = tensors.zip(outputs).filter_map(|(&(source, destination), &address)| {
             let ResultSource::Output(number) = source else { return None };
             let from = bindings.io_span(ring.plan.frame.outputs[number], ring.plan.trace.outputs[number].0.bytes());
             // SAFETY: the caller has vouched for the output.
             let to = unsafe { Span::borrowed(Place::Device, address, from.len()) };
-            let copy = OutputCopy { from, to, taken: None, marks_failure: destination == Destination::New };
-            (destination != Destination::Host).then_some((number, copy))
+            let copy = OutputCopy { from, to, taken: None, marks_failure: destination == ResultUse::New };
+            (destination != ResultUse::Host).then_some((number, copy))
         });
         let borrowed: Vec<_> = copies.collect();
         let mut replay = || step.replay_with(borrowed.clone());
@@ -161,7 +161,7 @@ impl BorrowedStep {
         let run = run?;
         let mut overwritten = Overwritten::default();
         for &(source, destination) in &self.results {
-            if let (ResultSource::Host(result), Destination::Scalar(scalar)) = (source, destination) {
+            if let (ResultSource::Host(result), ResultUse::Scalar(scalar)) = (source, destination) {
                 let dtype = ring.plan.trace.scalars[scalar].dtype;
                 let address = self.scalar_addresses[scalar];
                 overwritten.0.push((address, dtype, self.scalars[scalar]));
@@ -183,10 +183,10 @@ impl BorrowedStep {
         let mut numbers = Vec::new();
         for &(source, destination) in &self.results {
             let address = match destination {
-                Destination::New | Destination::InPlace => outputs.next().and(None),
-                Destination::Host => outputs.next().copied(),
-                Destination::Scalar(scalar) => Some(self.scalar_addresses[scalar]),
-                Destination::Number => {
+                ResultUse::New | ResultUse::InPlace => outputs.next().and(None),
+                ResultUse::Host => outputs.next().copied(),
+                ResultUse::Scalar(scalar) => Some(self.scalar_addresses[scalar]),
+                ResultUse::Number => {
                     let value = match source {
                         ResultSource::Host(result) => self.host.result(result),
                         ResultSource::Output(number) => {
