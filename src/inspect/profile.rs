@@ -140,6 +140,7 @@ impl Profile {
                 time_us: microseconds(durations[id]),
                 bytes_per_s: per_second(launch.bytes),
                 flops_per_s: per_second(launch.flops),
+                floor_us: plan.machine.gpu().map(|gpu| microseconds(gpu.floor_ns(&plan.launches[id]) as u64)),
             });
         }
         let step_us = microseconds(span(&median));

@@ -128,6 +128,15 @@ pub(super) fn profile(report: &Report) -> String {
         .filter_map(|node| Some((node, node.launch.as_ref()?, node.launch.as_ref()?.time?)))
         .collect();
     timed.sort_by(|a, b| b.2.time_us.total_cmp(&a.2.time_us));
+    let excesses = Vec::from_iter(timed.iter().filter_map(|(_, _, time)| time.excess_us()));
+    if !excesses.is_empty() {
+        let lost: f64 = excesses.iter().sum();
+        _ = writeln!(
+            text,
+            "{lost:.1} us of it over the floors of the launches that are far from theirs (!): {}",
+            excesses.len()
+        );
+    }
     let mut by_scope = std::collections::BTreeMap::<_, (f64, usize)>::new();
     for (node, _, time) in &timed {
         let total = by_scope.entry((node.scope.first(), node.pass)).or_default();
@@ -147,15 +156,17 @@ pub(super) fn profile(report: &Report) -> String {
     })) {
         _ = writeln!(text, "{line}");
     }
-    _ = writeln!(text, "\n{:>10} {:>6} {:>9} {:>9}  launch", "us", "%", "GB/s", "GFLOP/s");
+    _ = writeln!(text, "\n{:>10} {:>6} {:>9} {:>9} {:>9}   launch", "us", "%", "floor us", "GB/s", "GFLOP/s");
     for (ReportNode { id, title, calls, .. }, launch, time) in &timed {
         let mark = if launch.critical { '*' } else { ' ' };
         let call = calls.last().map_or(String::new(), |call| format!(": {}", call.label_with_site()));
+        let far = if time.excess_us().is_some() { '!' } else { ' ' };
+        let floor = time.floor_us.map_or("-".to_owned(), |floor| format!("{floor:.1}"));
         let bytes = time.bytes_per_s / 1e9;
         let flops = time.flops_per_s / 1e9;
         _ = writeln!(
             text,
-            "{:>10.1} {:>6.1} {bytes:>9.1} {flops:>9.1} {mark}#{id} {title}{call}",
+            "{:>10.1} {:>6.1} {floor:>9} {bytes:>9.1} {flops:>9.1} {far}{mark}#{id} {title}{call}",
             time.time_us,
             share(time.time_us)
         );

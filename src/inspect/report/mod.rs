@@ -150,6 +150,16 @@ pub(super) struct LaunchTime {
     pub time_us: f64,
     pub bytes_per_s: f64,
     pub flops_per_s: f64,
+    /// On a GPU, what the best kernel for its bytes and its arithmetic would take.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub floor_us: Option<f64>,
+}
+
+impl LaunchTime {
+    /// The time that it takes beyond its floor, if that is too much to put down to a library's start or to other launches.
+    pub fn excess_us(&self) -> Option<f64> {
+        self.floor_us.filter(|floor| self.time_us > 3.0 * floor + 5.0).map(|floor| self.time_us - floor)
+    }
 }
 
 /// One call by the user, with the ops that come from it.

@@ -427,10 +427,11 @@ class Panel {
   }
 
   /** @param {StepNode} node */
-  work({ id, bytes = 0, flops = 0, time_us, start_us, bytes_per_s, flops_per_s }) {
+  work({ id, bytes = 0, flops = 0, time_us, start_us, floor_us, bytes_per_s, flops_per_s }) {
     const ran = time_us !== undefined;
     return figures(
       ran && [format.time(time_us), `from ${format.time(start_us ?? 0)}`],
+      floor_us !== undefined && [format.time(floor_us), "at best"],
       ran && [format.bandwidth(bytes_per_s ?? 0), "achieved"],
       ran && [`${format.flops(flops_per_s ?? 0)}/s`, "achieved"],
       !ran && !!this.step.report.profile && ["not run", "in any replay"],

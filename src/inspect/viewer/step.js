@@ -12,7 +12,8 @@
  *   id: number, kind: string, title: string, scope: string[], pass: Pass, calls: Call[], after: Edge[],
  *   given?: string, critical?: boolean, conditions?: Access[], reads?: Access[], writes?: Access[], stops?: Edge[],
  *   kernel?: number | null, bytes?: number, flops?: number,
- *   start_us?: number, time_us?: number, bytes_per_s?: number | null, flops_per_s?: number | null,
+ *   start_us?: number, time_us?: number, floor_us?: number,
+ *   bytes_per_s?: number | null, flops_per_s?: number | null,
  * }} StepNode
  * @typedef {{
  *   target: string, ops: number, launches: number, critical_path: number, kernels: number, distinct_kernels: number,
