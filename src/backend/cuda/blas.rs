@@ -185,7 +185,8 @@ impl GemmProblem {
         let starts = [left, right, result].each_ref().map(start);
         let batch_strides = [gemm.left.batch_stride, gemm.right.batch_stride, gemm.m * gemm.n];
         let alignments = [0, 1, 2].map(|i| {
-            let stride_bytes = if gemm.batch > 1 { batch_strides[i] * gemm.dtype.size() } else { 0 };
+            let size = [gemm.dtype, gemm.dtype, gemm.result_dtype][i].size();
+            let stride_bytes = if gemm.batch > 1 { batch_strides[i] * size } else { 0 };
             gcd(gcd(buffer_alignment.into(), starts[i] as i64), stride_bytes as i64) as u32
         });
         Self { gemm, alignments, buffer_alignment, scratch: scratch.bytes() }
@@ -252,7 +253,8 @@ impl LtMatmul {
         let Gemm { batch, m, n, k, left, right, .. } = problem.gemm;
         let Ok(batches) = i32::try_from(batch) else { return Ok(None) };
         let (data, ..) = types(&problem.gemm);
-        let layout = |matrix: MatrixLayout, rows: usize, columns: usize| {
+        let (result_data, ..) = types(&Gemm { dtype: problem.gemm.result_dtype, ..problem.gemm });
+        let layout = |data: Data, matrix: MatrixLayout, rows: usize, columns: usize| {
             let inner = if matrix.column_major { rows } else { columns };
             let outer = if matrix.column_major { columns } else { rows };
             // SAFETY: it writes one handle.
@@ -267,7 +269,7 @@ impl LtMatmul {
                 )
         };
         let result = MatrixLayout { column_major: false, leading_dim: n, batch_stride: m * n };
-        let layouts = [layout(right, k, n)?, layout(left, m, k)?, layout(result, m, n)?];
+        let layouts = [layout(data, right, k, n)?, layout(data, left, m, k)?, layout(result_data, result, m, n)?];
 
         // The heuristic looks only at the alignment of the bias and of the second result, which both start a buffer.
         let descriptor = matmul_descriptor(f, &problem.gemm, problem.buffer_alignment.into(), 256)?;

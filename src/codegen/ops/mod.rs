@@ -26,8 +26,8 @@ pub(super) fn generate(op: &OpWork, gpu: GpuSpec) -> Option<KernelSource> {
         OpWork::Conv(kernel) => conv::generate(kernel),
         OpWork::Scan(kernel) => Some(scan(kernel, gpu)),
         OpWork::Scatter(kernel) => Some(scatter::scatter(kernel)),
-        OpWork::ScatterChunks(kernel) => Some(scatter::chunks(kernel)),
         OpWork::Sort(kernel) => Some(sort(kernel)),
+        OpWork::SortedScatter(kernel) => Some(scatter::sorted(kernel, gpu)),
         OpWork::SumSplits(kernel) => Some(conv::sum_splits(kernel)),
         OpWork::Collective(_) | OpWork::Custom(_) | OpWork::Gemm(_) => None,
     }
@@ -69,8 +69,19 @@ fn scan(kernel: &ScanKernel, gpu: GpuSpec) -> KernelSource {
 }
 
 fn sort(pass: &SortPass) -> KernelSource {
-    let SortPass { dtype, lanes, descending, from, to, kept } = *pass;
+    let SortPass { dtype, lanes, descending, items, group, merges, is_first, .. } = *pass;
     let templates = LaneTemplates { text: include_str!("sort.cuh"), args: pass.signature() };
-    let sizes = [lanes.outer, lanes.len, lanes.inner, from, to, kept, descending.into()];
-    templates.instantiate("sort_pass", dtype, &sizes, pass.runs_of(from).elements().div_ceil(THREADS))
+    let sizes = [lanes.points(), lanes.inner, items, group, pass.run(), pass.items_left(), pass.item_bytes()];
+    let numbers = [&sizes[..], &[descending, is_first, pass.is_last()].map(usize::from)].concat();
+    let groups = lanes.points() * pass.groups();
+    if merges {
+        return templates.instantiate("merge_runs", dtype, &numbers, groups * pass.run().div_ceil(SortPass::TILE));
+    }
+    let slots = group.next_power_of_two();
+    templates.instantiate(
+        "sort_tiles",
+        dtype,
+        &[&[slots], &numbers[..]].concat(),
+        groups.div_ceil(SortPass::TILE / slots),
+    )
 }

@@ -55,7 +55,8 @@ template <class P> INLINE void plain_gemm(const GemmArgs& args) {
         if (P::ADDEND) sum += P::widen(args.addend.as<T>()[at]);
         if (P::GELU && P::KEEPS_SUM) args.second_result.as<T>()[at] = P::narrow(sum);
         if (P::GELU) sum = sum / (1 + exp(-P::GELU_SCALE * (sum + P::GELU_CUBIC * sum * sum * sum)));
-        args.result.as<T>()[at] = P::narrow(sum);
+        if (P::WIDE_RESULT) args.result.as<typename P::Wide>()[at] = sum;
+        else args.result.as<T>()[at] = P::narrow(sum);
         if (P::ROW_SUMS && column == 0) args.second_result.as<T>()[row] = P::narrow(row_sums[i]);
       }
     }

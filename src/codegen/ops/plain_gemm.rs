@@ -32,6 +32,7 @@ pub(crate) fn plain_gemm(gemm: &Gemm) -> KernelSource {
         ("RIGHT_STEP", right_step),
     ];
     let flags = [
+        ("WIDE_RESULT", gemm.result_dtype != dtype),
         ("BIAS", bias),
         ("ADDEND", addend),
         ("GELU", matches!(outputs, GemmOutputs::Gelu | GemmOutputs::GeluAndSum)),

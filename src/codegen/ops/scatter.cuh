@@ -1,5 +1,5 @@
 // Scatters, described here for a sum; FOLD may be another. None uses an atomic, so the order of every sum is fixed.
-// `Args` is `ScatterArgs` or `ScatterChunksArgs`.
+// `Args` is `ScatterArgs` or `SortedScatterArgs`.
 constexpr u32 COLUMNS = 128;
 // Up to this many indices, the two levels of a sorted scatter keep every sum short.
 constexpr u64 MAX_SHORT_LEN = 1 << 16;
@@ -63,63 +63,96 @@ INLINE void scatter_rows(const Args& args) {
   args.result.template as<T>()[(outer * SIZE + row) * INNER + first + threadIdx.x] = total;
 }
 
-// Adds the rows `at(first)` to `at(end - 1)` of a column of vectors, WIDTH apart, in order.
-template <u64 WIDTH, class Sum, class T, int VECTOR, class At>
-INLINE void add_rows(Sum (&sum)[VECTOR], const Vec<T, VECTOR>* column, u64 first, u64 end, At at) {
-#pragma unroll 8
-  for (u64 step = first; step < end; ++step) {
-    const Vec<T, VECTOR> term = column[at(step) * WIDTH];
+template <class T, u32 FOLD, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE, class Args> INLINE void scatter_fill(const Args& args) {
 #pragma unroll
-    for (u32 j = 0; j < VECTOR; ++j) sum[j].include(term.at[j]);
+  for (u32 j = 0; j < 4; ++j) {
+    const u64 id = ((u64)blockIdx.x * 4 + j) * THREADS + threadIdx.x;
+    if (id < OUTER * SIZE * INNER) args.result.template as<T>()[id] = identity<T, FOLD>();
   }
 }
 
-template <class T, u32 FOLD, bool LONG, int VECTOR> INLINE Vec<T, VECTOR> totals(const Running<T, FOLD, LONG> (&sum)[VECTOR]) {
-  Vec<T, VECTOR> all;
-#pragma unroll
-  for (u32 j = 0; j < VECTOR; ++j) all.at[j] = sum[j].total();
-  return all;
+// No index repeats within a lane.
+template <class T, u32 FOLD, u64 OUTER, u64 LEN, u64 INNER, u64 SIZE, bool SHARED, class Args>
+INLINE void scatter_unique(const Args& args) {
+  const u64 id = (u64)blockIdx.x * THREADS + threadIdx.x;
+  if (id >= OUTER * LEN * INNER) return;
+  const u64 row = args.indices.template as<i64>()[SHARED ? id / INNER % LEN : id];
+  const T value = fold<FOLD>(identity<T, FOLD>(), args.values.template as<T>()[id]);
+  if (row < SIZE) args.result.template as<T>()[(id / INNER / LEN * SIZE + row) * INNER + id % INNER] = value;
 }
 
-// The first step of a scatter whose indices are sorted: `order` is their argsort. A row has WIDTH vectors of VECTOR
-// values. It finds where each row starts in that order, and adds up each CHUNK of the order that belongs to a single
-// row.
-template <class T, u32 FOLD, u64 OUTER, u64 LEN, u64 WIDTH, u64 SIZE, u64 CHUNK, int VECTOR, class Args>
+// A sum of vectors of VECTOR values that SHARING neighbouring threads take together.
+template <class T, u32 FOLD, bool LONG, u32 SHARING, int VECTOR> struct SharedSum {
+  Running<T, FOLD, LONG> sum[VECTOR];
+
+  // Adds the rows `at(first)` to `at(end - 1)` of a column of vectors, which lie WIDTH apart.
+  template <u64 WIDTH, class At> METHOD void add(const Vec<T, VECTOR>* column, u64 first, u64 end, At at) {
+#pragma unroll 4
+    for (u64 step = first + threadIdx.x % SHARING; step < end; step += SHARING) {
+      const Vec<T, VECTOR> term = column[at(step) * WIDTH];
+#pragma unroll
+      for (u32 j = 0; j < VECTOR; ++j) sum[j].include(term.at[j]);
+    }
+  }
+
+  // Each thread of the warp has to call it.
+  METHOD void store(Vec<T, VECTOR>* to, bool is_wanted) const {
+    Vec<T, VECTOR> all;
+#pragma unroll
+    for (u32 j = 0; j < VECTOR; ++j) {
+      all.at[j] = sum[j].total();
+#pragma unroll
+      for (u32 mask = 1; mask < SHARING; mask *= 2) all.at[j] = fold<FOLD>(all.at[j], __shfl_xor_sync(~0u, all.at[j], mask));
+    }
+    if (is_wanted && threadIdx.x % SHARING == 0) *to = all;
+  }
+};
+
+// The row of the source that holds a value. It is clamped, as in a gather.
+template <u64 ROWS, class Args> INLINE u64 source_row(const Args& args, u64 step) {
+  const i64 row = args.rows.template as<i64>()[step];
+  return row < 0 ? 0 : smaller(row, ROWS - 1);
+}
+
+// The first launch of a sorted scatter. A row has WIDTH vectors. It finds where each row starts among the indices, and
+// adds up each CHUNK of the values that belongs to a single row.
+template <class T, u32 FOLD, u64 OUTER, u64 LEN, u64 WIDTH, u64 ROWS, u64 SIZE, u64 CHUNK, u32 SHARING, int VECTOR, class Args>
 INLINE void scatter_chunks(const Args& args) {
-  const u64 id = (u64)blockIdx.x * THREADS + threadIdx.x;
+  const u64 thread = (u64)blockIdx.x * THREADS + threadIdx.x;
   const i64* indices = args.indices.template as<i64>();
-  const u64* order = args.order.template as<u64>();
-  if (id <= SIZE) {
+  if (thread <= SIZE) {
     u64 low = 0, high = LEN;
     while (low < high) {
       const u64 middle = (low + high) / 2;
-      if (indices[order[middle]] < (i64)id) low = middle + 1; else high = middle;
+      if (indices[middle] < (i64)thread) low = middle + 1; else high = middle;
     }
-    args.row_starts.template as<u64>()[id] = low;
+    args.row_starts.template as<u64>()[thread] = low;
   }
   if constexpr (LEN >= CHUNK) {
-    const u64 first = id / WIDTH % (LEN / CHUNK) * CHUNK, outer = id / WIDTH / (LEN / CHUNK);
-    if (outer >= OUTER || indices[order[first]] != indices[order[first + CHUNK - 1]]) return;
-    Running<T, FOLD, (LEN > MAX_SHORT_LEN)> sum[VECTOR];
-    const auto* column = args.values.template as<Vec<T, VECTOR>>() + outer * LEN * WIDTH + id % WIDTH;
-    add_rows<WIDTH>(sum, column, first, first + CHUNK, [&](u64 step) { return order[step]; });
-    args.chunk_sums.template as<Vec<T, VECTOR>>()[id] = totals(sum);
+    const u64 id = thread / SHARING, first = id / WIDTH % (LEN / CHUNK) * CHUNK, outer = id / WIDTH / (LEN / CHUNK);
+    const bool is_wanted = outer < OUTER && indices[first] == indices[first + CHUNK - 1];
+    SharedSum<T, FOLD, (LEN > MAX_SHORT_LEN), SHARING, VECTOR> sum;
+    const auto* column = args.source.template as<Vec<T, VECTOR>>() + outer * ROWS * WIDTH + id % WIDTH;
+    if (is_wanted) sum.template add<WIDTH>(column, first, first + CHUNK, [&](u64 step) { return source_row<ROWS>(args, step); });
+    sum.store(args.chunk_sums.template as<Vec<T, VECTOR>>() + id, is_wanted);
   }
 }
 
-// A thread owns a vector of the result. It adds the sums of its row's whole chunks, and the values before and after them.
-template <class T, u32 FOLD, u64 OUTER, u64 LEN, u64 WIDTH, u64 SIZE, u64 CHUNK, int VECTOR, class Args>
+// The second launch. For a vector of the result, it adds its row's whole chunks, and the values before and after them.
+template <class T, u32 FOLD, u64 OUTER, u64 LEN, u64 WIDTH, u64 ROWS, u64 SIZE, u64 CHUNK, u32 SHARING, int VECTOR, class Args>
 INLINE void scatter_sorted(const Args& args) {
-  const u64 id = (u64)blockIdx.x * THREADS + threadIdx.x, row = id / WIDTH % SIZE, outer = id / WIDTH / SIZE;
-  if (outer >= OUTER) return;
-  const u64 first = args.row_starts.template as<u64>()[row], end = args.row_starts.template as<u64>()[row + 1];
-  const u64 head = smaller((first + CHUNK - 1) / CHUNK * CHUNK, end), tail = head + (end - head) / CHUNK * CHUNK;
-  const auto* values = args.values.template as<Vec<T, VECTOR>>() + outer * LEN * WIDTH + id % WIDTH;
-  const auto* chunks = args.chunk_sums.template as<Vec<T, VECTOR>>() + outer * (LEN / CHUNK) * WIDTH + id % WIDTH;
-  const auto ordered = [&](u64 step) { return args.order.template as<u64>()[step]; };
-  Running<T, FOLD, (LEN > MAX_SHORT_LEN)> sum[VECTOR];
-  add_rows<WIDTH>(sum, values, first, head, ordered);
-  add_rows<WIDTH>(sum, chunks, head / CHUNK, tail / CHUNK, [](u64 chunk) { return chunk; });
-  add_rows<WIDTH>(sum, values, tail, end, ordered);
-  args.result.template as<Vec<T, VECTOR>>()[id] = totals(sum);
+  const u64 id = ((u64)blockIdx.x * THREADS + threadIdx.x) / SHARING, row = id / WIDTH % SIZE, outer = id / WIDTH / SIZE;
+  SharedSum<T, FOLD, (LEN > MAX_SHORT_LEN), SHARING, VECTOR> sum;
+  if (outer < OUTER) {
+    // Indices that an untaken `when` block has left stale are in no order.
+    const u64 end = args.row_starts.template as<u64>()[row + 1], first = smaller(args.row_starts.template as<u64>()[row], end);
+    const u64 head = smaller((first + CHUNK - 1) / CHUNK * CHUNK, end), tail = head + (end - head) / CHUNK * CHUNK;
+    const auto* values = args.source.template as<Vec<T, VECTOR>>() + outer * ROWS * WIDTH + id % WIDTH;
+    const auto* chunks = args.chunk_sums.template as<Vec<T, VECTOR>>() + outer * (LEN / CHUNK) * WIDTH + id % WIDTH;
+    const auto looked_up = [&](u64 step) { return source_row<ROWS>(args, step); };
+    sum.template add<WIDTH>(values, first, head, looked_up);
+    sum.template add<WIDTH>(chunks, head / CHUNK, tail / CHUNK, [](u64 chunk) { return chunk; });
+    sum.template add<WIDTH>(values, tail, end, looked_up);
+  }
+  sum.store(args.result.template as<Vec<T, VECTOR>>() + id, outer < OUTER);
 }

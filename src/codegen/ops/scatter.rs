@@ -3,45 +3,40 @@
 use super::{LaneTemplates, THREADS};
 use crate::base::gcd;
 use crate::codegen::entry::KernelSource;
-use crate::compile::{ScatterChunks, ScatterKernel, TakesArgs, VECTOR_BYTES};
+use crate::compile::{GpuSpec, ScatterForm, ScatterKernel, SortedScatterKernel, TakesArgs, VECTOR_BYTES};
 
 /// The columns of a block that searches the indices, as in `scatter.cuh`.
 const SEARCH_COLUMNS: usize = 128;
+const WARP: usize = 32;
+/// Threads share a sum only if each then has this many terms.
+const MIN_TERMS: usize = 4;
 
 pub(super) fn scatter(kernel: &ScatterKernel) -> KernelSource {
-    let ScatterKernel { fold, dtype, lanes, size, shared_indices, compensated, chunk } = *kernel;
+    let ScatterKernel { form, fold, dtype, lanes, size, shared_indices, compensated } = *kernel;
     let templates = LaneTemplates { text: include_str!("scatter.cuh"), args: kernel.signature() };
     let sizes = [fold as usize, lanes.outer, lanes.len, lanes.inner, size];
-    match chunk {
-        Some(chunk) => {
-            let threads = lanes.points() / vector(kernel) * size;
-            templates.instantiate("scatter_sorted", dtype, &sorted_sizes(kernel, chunk), threads.div_ceil(THREADS))
+    let with = |flag: bool| [&sizes[..], &[flag.into()]].concat();
+    let (function, numbers, threads) = match form {
+        ScatterForm::Fill => ("scatter_fill", sizes.into(), (lanes.points() * size).div_ceil(4)),
+        ScatterForm::Unique => ("scatter_unique", with(shared_indices), lanes.elements()),
+        ScatterForm::Folding if shared_indices => {
+            ("scatter_rows", sizes.into(), lanes.outer * size * lanes.inner.div_ceil(SEARCH_COLUMNS) * THREADS)
         }
-        None if shared_indices => {
-            let blocks = lanes.outer * size * lanes.inner.div_ceil(SEARCH_COLUMNS);
-            templates.instantiate("scatter_rows", dtype, &sizes, blocks)
-        }
-        None => {
-            let numbers = [&sizes[..], &[compensated.into()]].concat();
-            templates.instantiate("scatter_lanes", dtype, &numbers, lanes.points().div_ceil(THREADS))
-        }
-    }
+        ScatterForm::Folding => ("scatter_lanes", with(compensated), lanes.points()),
+    };
+    templates.instantiate(function, dtype, &numbers, threads.div_ceil(THREADS))
 }
 
-pub(super) fn chunks(chunks @ ScatterChunks(kernel): &ScatterChunks) -> KernelSource {
-    let ScatterKernel { dtype, lanes, size, chunk, .. } = *kernel;
-    let chunk = chunk.expect("only a sorted scatter has chunks");
-    let templates = LaneTemplates { text: include_str!("scatter.cuh"), args: chunks.signature() };
-    let threads = (lanes.points() / vector(kernel) * (lanes.len / chunk)).max(size + 1);
-    templates.instantiate("scatter_chunks", dtype, &sorted_sizes(kernel, chunk), threads.div_ceil(THREADS))
-}
-
-/// The columns that a thread of a sorted scatter takes.
-fn vector(kernel: &ScatterKernel) -> usize {
-    gcd(kernel.lanes.inner, VECTOR_BYTES / kernel.dtype.size())
-}
-
-fn sorted_sizes(kernel: &ScatterKernel, chunk: usize) -> [usize; 7] {
-    let lanes = kernel.lanes;
-    [kernel.fold as usize, lanes.outer, lanes.len, lanes.inner / vector(kernel), kernel.size, chunk, vector(kernel)]
+pub(super) fn sorted(kernel: &SortedScatterKernel, gpu: GpuSpec) -> KernelSource {
+    let SortedScatterKernel { is_first, fold, dtype, lanes, source_rows, size, chunk } = *kernel;
+    let templates = LaneTemplates { text: include_str!("scatter.cuh"), args: kernel.signature() };
+    let vector = gcd(lanes.inner, VECTOR_BYTES / dtype.size());
+    let (rows, terms) = if is_first { (lanes.len / chunk, chunk) } else { (size, lanes.len / size) };
+    let sums = lanes.points() / vector * rows;
+    // If the sums are too few to fill the GPU, several threads share each.
+    let sharing = 1 << (gpu.latency_bound_elements() / sums.max(1)).min(terms / MIN_TERMS).clamp(1, WARP).ilog2();
+    let numbers =
+        [fold as usize, lanes.outer, lanes.len, lanes.inner / vector, source_rows, size, chunk, sharing, vector];
+    let (function, searches) = if is_first { ("scatter_chunks", size + 1) } else { ("scatter_sorted", 0) };
+    templates.instantiate(function, dtype, &numbers, (sums * sharing).max(searches).div_ceil(THREADS))
 }

@@ -9,10 +9,12 @@
 //! Nothing here is measured at run time. Equal programs therefore get equal plans, and equal bits, on GPUs of one model.
 
 mod device;
+mod library_gemm;
 mod target;
 mod time;
 mod work;
 
 pub(crate) use device::{GpuSpec, Machine};
+pub(super) use library_gemm::{FUSED_SPLITS, LIBRARY_SPLIT_DEPTH, LIBRARY_SPLITS};
 pub use target::Target;
 pub(super) use time::iterations;

@@ -7,20 +7,20 @@ use super::device::H100;
 use crate::base::DType;
 use crate::base::shape::Lanes;
 use crate::compile::{
-    Gemm, GemmTiling, GeneratedGemm, GpuSpec, KernelSequence, Launch, MERGED_THREADS, OpKernel, Work,
+    Gemm, GemmTiling, GeneratedGemm, GpuSpec, KernelSequence, Launch, MERGED_THREADS, OpKernel, SortPass, Work,
 };
 use crate::graph::Cost;
 
 /// Starting a kernel and waiting for its end, in a CUDA graph.
-const LAUNCH_NS: usize = 700;
+pub(super) const LAUNCH_NS: usize = 700;
 /// One trip of a fused kernel's threads to memory and back.
-const STAGE_NS: usize = 400;
+pub(super) const STAGE_NS: usize = 400;
 /// Each further element of a lane that a thread takes, with the loads in flight together.
 const ITERATION_NS: usize = 30;
 /// The trips that the kernel of a coarse op makes one after another, however small it is.
 const OP_STAGES: usize = 4;
 /// The smallest call of cuBLASLt or cuDNN.
-const LIBRARY_NS: usize = 4500;
+pub(super) const LIBRARY_NS: usize = 4500;
 /// The share of the peak bandwidth that a large copy reaches, in percent.
 const BANDWIDTH_REACHED: usize = 90;
 
@@ -51,7 +51,7 @@ impl GpuSpec {
     }
 
     /// The multiply-adds of a GEMM in one clock of one multiprocessor.
-    fn gemm_rate(self, dtype: DType, tf32: bool) -> usize {
+    pub(super) fn gemm_rate(self, dtype: DType, tf32: bool) -> usize {
         match dtype {
             DType::F64 => self.rates.f64,
             DType::F32 if tf32 => self.rates.tf32,
@@ -85,16 +85,6 @@ impl GpuSpec {
         self.at_clock(500 + issue + blocks.div_ceil(self.multiprocessors) * each_wave + l2_traffic + crowding)
     }
 
-    /// The least that cuBLASLt takes for a GEMM on tensor cores, however small, together with a launch for the epilogue
-    /// that a generated kernel would have fused. `None` for a GEMM that does not run on tensor cores.
-    pub fn library_gemm_ns(self, gemm: &Gemm) -> Option<usize> {
-        match gemm.dtype {
-            DType::F32 if gemm.tf32 => Some(self.at_clock(7500 + gemm.k.min(2048))),
-            DType::BF16 | DType::F16 => Some(self.at_clock(3900)),
-            DType::F32 | DType::F64 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => None,
-        }
-    }
-
     /// A sequence that is bound by latency.
     pub fn sequence_ns(self, sequence: &KernelSequence) -> usize {
         let start = match sequence.gemm {
@@ -107,7 +97,7 @@ impl GpuSpec {
 
     /// The time in which the GPU's memory can move the bytes of `cost`, or its arithmetic can do the operations, whichever
     /// is longer. `matmul_type` is as in [`OpKernel::matmul_type`](crate::compile::OpKernel::matmul_type).
-    fn roofline_ns(self, cost: Cost, matmul_type: Option<(DType, bool)>) -> usize {
+    pub(super) fn roofline_ns(self, cost: Cost, matmul_type: Option<(DType, bool)>) -> usize {
         let rate = matmul_type.map_or(self.rates.f32, |(dtype, tf32)| self.gemm_rate(dtype, tf32));
         let memory = cost.bytes * 100 / (BANDWIDTH_REACHED * self.bandwidth) as u128;
         let arithmetic = cost.flops * 1000 / (2 * rate * self.multiprocessors * self.clock_mhz) as u128;
@@ -117,19 +107,38 @@ impl GpuSpec {
 
     /// Any launch, as its latency and then its roofline. That is enough to tell a long path through a plan from a short one.
     pub fn launch_ns(self, launch: &Launch) -> usize {
-        let mut matmul_type = None;
         let latency = match &launch.work {
             Work::Sequences(sequences) => {
-                matmul_type = sequences.iter().find_map(|sequence| sequence.gemm?.gemm.matmul_type());
                 sequences.iter().map(|sequence| self.sequence_ns(sequence)).max().unwrap_or(0)
             }
             Work::Op(op) => {
-                matmul_type = op.matmul_type();
                 self.at_clock(if op.is_library_call() { LIBRARY_NS } else { LAUNCH_NS + OP_STAGES * STAGE_NS })
             }
             _ => self.at_clock(LAUNCH_NS + STAGE_NS),
         };
-        latency + self.roofline_ns(launch.cost(), matmul_type)
+        latency + self.roofline_ns(launch.cost(), matmul_type(&launch.work))
+    }
+
+    /// What the best kernel for a launch would take: one trip to memory, and its roofline.
+    pub fn floor_ns(self, launch: &Launch) -> usize {
+        self.at_clock(LAUNCH_NS + STAGE_NS) + self.roofline_ns(launch.cost(), matmul_type(&launch.work))
+    }
+
+    /// Whether a scatter whose lanes have their own indices is faster if all of those are sorted, than with a thread for
+    /// each lane. That thread clears `size` places, and then waits for memory at each value.
+    pub fn sorts_scatter(self, lanes: Lanes, size: usize) -> bool {
+        let moving = |bytes: usize| self.roofline_ns(Cost { bytes: bytes as u128, flops: 0 }, None);
+        let passes = 4 + lanes.elements().div_ceil(SortPass::TILE).next_power_of_two().ilog2() as usize;
+        let each_pass = self.at_clock(LAUNCH_NS + OP_STAGES * STAGE_NS) + moving(lanes.elements().saturating_mul(32));
+        let sorted = passes * each_pass + moving(lanes.points().saturating_mul(size).saturating_mul(32));
+        self.at_clock(lanes.len.min(u32::MAX as usize) * STAGE_NS + size.min(u32::MAX as usize) * ITERATION_NS) > sorted
+    }
+}
+
+fn matmul_type(work: &Work) -> Option<(DType, bool)> {
+    match work {
+        Work::Sequences(sequences) => sequences.iter().find_map(|sequence| sequence.gemm?.gemm.matmul_type()),
+        _ => work.op()?.matmul_type(),
     }
 }
 

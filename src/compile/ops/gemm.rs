@@ -4,6 +4,7 @@ use super::lowering::{LoweredOp, within};
 use super::strides::matrix;
 use super::{GemmTiling, OpKernel, OpNode, flags, precision_name};
 use crate::base::{DType, shape};
+use crate::compile::cost::{LIBRARY_SPLIT_DEPTH, LIBRARY_SPLITS};
 use crate::compile::ir::ALIGNMENT;
 use crate::compile::{
     ArgList, Buffer, GeneratedGemm, GeneratedGemmArgs, KernelSequence, Launch, Machine, VECTOR_BYTES, Work, kernel_args,
@@ -16,6 +17,8 @@ pub(crate) struct Gemm {
     pub dtype: DType,
     /// That of the right operand in memory. On the CPU it may have 16 bits where `dtype` is `f32`.
     pub right_dtype: DType,
+    /// On a GPU it may be `f32` where `dtype` has 16 bits.
+    pub result_dtype: DType,
     pub tf32: bool,
     pub batch: usize,
     pub m: usize,
@@ -65,15 +68,31 @@ pub(crate) struct MatrixLayout {
 impl Gemm {
     /// The GEMM that gives the sum of a matmul, with or without an epilogue.
     pub(in crate::compile) fn of(dag: &Dag, id: NodeId, machine: Machine) -> Self {
-        let dtype = dag[id].dtype;
-        let operands = dag.operands(id);
+        Self::with_operands(dag, &dag[id].op, [0, 1].map(|side| dag.operands(id)[side]), machine).0
+    }
+
+    /// The GEMM of `op` on these matrices, and the two that it reads. TF32 holds any 16-bit float, so a GPU takes two
+    /// operands that have been widened from one such type as they were.
+    pub(in crate::compile) fn with_operands(
+        dag: &Dag,
+        op: &Op,
+        operands: [NodeId; 2],
+        machine: Machine,
+    ) -> (Self, [NodeId; 2]) {
+        let result_dtype = dag[operands[0]].dtype;
+        let sources = operands.map(|x| if dag[x].op == Op::Cast { dag.operand(x) } else { x });
+        let is_widened = matches!(sources.map(|x| dag[x].dtype), [DType::BF16, DType::BF16] | [DType::F16, DType::F16]);
+        let takes_sources = is_widened && op.is_matmul() && machine.uses_tf32(op.precision(), result_dtype);
+        let operands = if takes_sources { sources } else { operands };
+        let dtype = dag[operands[0]].dtype;
         let [batch @ .., m, k] = &dag[operands[0]].shape[..] else { unreachable!("the node was admitted") };
-        let [left, right] = [operands[0], operands[1]].map(|operand| matrix(dag, operand));
-        let epilogue = epilogue(&dag[id].op);
-        Self {
+        let [left, right] = operands.map(|operand| matrix(dag, operand));
+        let epilogue = epilogue(op);
+        let gemm = Self {
             dtype,
             right_dtype: dtype,
-            tf32: machine.uses_tf32(dag[id].op.precision(), dtype),
+            result_dtype,
+            tf32: machine.uses_tf32(op.precision(), dtype),
             batch: shape::count(batch),
             m: *m,
             n: dag[operands[1]].shape[batch.len() + 1],
@@ -84,7 +103,8 @@ impl Gemm {
             bias: epilogue.is_some_and(|op| op.bias),
             addend: epilogue.is_some_and(|op| op.addend),
             outputs: GemmOutputs::Sum,
-        }
+        };
+        (gemm, operands)
     }
 
     /// The bytes of cuBLASLt's workspace. A GEMM with a large `k` and a small result needs room for the partial sums of
@@ -94,7 +114,11 @@ impl Gemm {
         const SMALL_RESULT_BYTES: usize = 4 << 20;
         const MAX_BYTES: usize = 32 << 20;
         let result = self.batch * self.m * self.n * self.dtype.wide().size();
-        let splits = if result <= SMALL_RESULT_BYTES { (self.k / 128).min(16).min(MAX_BYTES / result) } else { 1 };
+        let splits = if result <= SMALL_RESULT_BYTES {
+            (self.k / LIBRARY_SPLIT_DEPTH).min(LIBRARY_SPLITS).min(MAX_BYTES / result)
+        } else {
+            1
+        };
         (MIN_BYTES + if splits > 1 { splits * result } else { 0 }).next_multiple_of(ALIGNMENT)
     }
 }
@@ -117,8 +141,10 @@ pub(super) fn lower(node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
             [None, Some(gelu), _] => (GemmOutputs::Gelu, Some(gelu), None),
             [sum, None, None] => (GemmOutputs::Sum, sum, None),
         };
-    let mut gemm = Gemm { outputs, ..Gemm::of(node.dag, node.id, node.machine) };
-    let [left, mut right] = [0, 1].map(|position| matrix(node.dag, node.operands[position]));
+    let matrices = [node.operands[0], node.operands[1]];
+    let (gemm, matrices) = Gemm::with_operands(node.dag, &node.result().op, matrices, node.machine);
+    let mut gemm = Gemm { outputs, ..gemm };
+    let [left, mut right] = matrices.map(|operand| matrix(node.dag, operand));
     if let Some(narrow) = narrow_source(node, &gemm, right.node) {
         right.node = narrow;
         gemm.right_dtype = node.dag[narrow].dtype;
@@ -187,7 +213,13 @@ impl OpKernel for Gemm {
         let batch = if batch > 1 { format!("{batch} of ") } else { String::new() };
         let gelu = matches!(outputs, GemmOutputs::Gelu | GemmOutputs::GeluAndSum);
         let row_sums = outputs == GemmOutputs::SumAndRowSums;
-        let epilogue = flags([(bias, "bias"), (addend, "addend"), (gelu, "gelu"), (row_sums, "row sums")]);
+        let epilogue = flags([
+            (bias, "bias"),
+            (addend, "addend"),
+            (gelu, "gelu"),
+            (row_sums, "row sums"),
+            (self.result_dtype != dtype, "into f32"),
+        ]);
         format!("{} {batch}{m} x {k} x {n}{epilogue}", precision_name(dtype, tf32))
     }
 

@@ -10,6 +10,7 @@ mod lowering;
 mod scan;
 mod scatter;
 mod sort;
+mod sorted_scatter;
 pub(super) mod strides;
 
 use std::ops::Deref;
@@ -23,8 +24,10 @@ pub(crate) use self::gemm_tiling::GemmTiling;
 pub(super) use self::lowering::OpLowering;
 use self::lowering::OpNode;
 pub(crate) use self::scan::{ScanArgs, ScanKernel};
-pub(crate) use self::scatter::{ScatterArgs, ScatterChunks, ScatterKernel};
+pub(super) use self::scatter::has_unique_indices;
+pub(crate) use self::scatter::{ScatterArgs, ScatterForm, ScatterKernel};
 pub(crate) use self::sort::{SortArgs, SortPass};
+pub(crate) use self::sorted_scatter::{SortedScatterArgs, SortedScatterKernel};
 use super::{ArgKinds, Buffer, Launch, Work};
 use crate::base::DType;
 use crate::graph::Coarse;
@@ -40,6 +43,7 @@ fn lower(op: &Coarse, node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
         Coarse::Epilogue(_) | Coarse::Matmul(_) => gemm::lower(node),
         Coarse::Scan(op) => scan::lower(op, node),
         Coarse::Scatter(op) => scatter::lower(op, node),
+        Coarse::SortedScatter(op) => sorted_scatter::lower(op, node),
     }
 }
 
@@ -78,8 +82,8 @@ op_kernels! {
     Gemm(Gemm),
     Scan(ScanKernel),
     Scatter(ScatterKernel),
-    ScatterChunks(ScatterChunks),
     Sort(SortPass),
+    SortedScatter(SortedScatterKernel),
     SumSplits(SumSplits),
 }
 

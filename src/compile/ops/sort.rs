@@ -1,73 +1,102 @@
 //! Sorts: one launch on the CPU, and the passes of a merge sort on a GPU.
+//!
+//! The first pass sorts tiles, and each later one merges pairs of runs. For a top-k, a pass keeps only the first `k` of
+//! each run. If that leaves a small part of a tile, the next pass sorts tiles of what is left, which gets there sooner.
 
 use super::{OpKernel, OpNode};
 use crate::base::DType;
 use crate::base::shape::Lanes;
-use crate::compile::{Arg, Buffer, Launch, Machine, kernel_args};
+use crate::compile::ir::ALIGNMENT;
+use crate::compile::{Buffer, Launch, Machine, kernel_args};
 use crate::graph::Argsort;
 
-/// The length of the sorted runs after a GPU's first pass.
-const FIRST_RUN: usize = 128;
-/// A GPU finds an element's rank by a binary search of each run that it is merged with, so a pass merges only so many.
-const MERGED_RUNS: usize = 16;
-
-/// One pass of a merge sort of each lane. It turns sorted runs of `from` positions into runs of `to`, and keeps only
-/// the first `kept` positions of each run.
+/// One pass over each lane. It puts each `group` of its items in order, and keeps the first `kept` of those.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct SortPass {
     pub dtype: DType,
+    /// The keys of the whole sort.
     pub lanes: Lanes,
     pub descending: bool,
-    pub from: usize,
-    pub to: usize,
     pub kept: usize,
+    /// The items of a lane that it takes.
+    pub items: usize,
+    pub group: usize,
+    /// Whether a group is two sorted runs.
+    pub merges: bool,
+    pub is_first: bool,
 }
 
 kernel_args! {
     struct SortArgs for SortPass {
         keys: In,
-        /// `i64` positions, in sorted runs.
-        order: Out,
-        /// The result of the pass before, unless this is the first.
-        previous_order: OptionalIn,
+        /// Items, or from the last pass their `i64` positions.
+        sorted: Out,
+        /// The items of the pass before, unless this is the first.
+        previous: OptionalIn,
     }
 }
 
 impl SortPass {
-    /// The layout of the positions when they are in runs of this length.
-    pub fn runs_of(self, run: usize) -> Lanes {
-        Lanes { len: self.lanes.len.div_ceil(run) * self.kept.min(run), ..self.lanes }
+    /// The items that a block of a GPU sorts at once, as in `sort.cuh`.
+    pub const TILE: usize = 2048;
+
+    /// The size of a key together with its position.
+    pub fn item_bytes(self) -> usize {
+        if self.dtype == DType::F32 && self.lanes.len < u32::MAX as usize { 8 } else { 16 }
+    }
+
+    pub fn is_last(self) -> bool {
+        self.group >= self.items
+    }
+
+    pub fn groups(self) -> usize {
+        self.items.div_ceil(self.group)
+    }
+
+    /// The length of the runs that it leaves, but for the last.
+    pub fn run(self) -> usize {
+        self.kept.min(self.group)
+    }
+
+    pub fn items_left(self) -> usize {
+        self.items / self.group * self.run() + self.run().min(self.items % self.group)
+    }
+
+    /// The passes that sort these keys.
+    pub fn all(dtype: DType, lanes: Lanes, descending: bool, kept: usize, machine: Machine) -> Vec<Self> {
+        let items = lanes.len;
+        let group = if machine == Machine::Cpu { items } else { items.min(Self::TILE) };
+        let first = Self { dtype, lanes, descending, kept, items, group, merges: false, is_first: true };
+        let next = |pass: &Self| {
+            let items = pass.items_left();
+            let merges = 2 * pass.run() > Self::TILE / 2;
+            let group = if merges { 2 * pass.run() } else { items.min(Self::TILE) };
+            (!pass.is_last()).then_some(Self { items, group, merges, is_first: false, ..*pass })
+        };
+        std::iter::successors(Some(first), next).collect()
     }
 }
 
+/// The passes alternate between two halves of the scratch memory.
 pub(super) fn lower(&Argsort { axis, descending }: &Argsort, node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
     let keys = node.operand(0);
     let lanes = Lanes::along(&keys.shape, axis);
-    let kept = node.result().shape[axis];
-    let sort = SortPass { dtype: keys.dtype, lanes, descending, from: 1, to: lanes.len, kept };
-    passes(sort, node, node.read(node.operands[0]), node.written(node.id))
-}
-
-/// The launches that together do `sort`. They alternate between two halves at the start of the node's scratch memory.
-pub(super) fn passes(sort: SortPass, node: &OpNode<'_>, keys: Arg<Buffer>, order: Arg<Buffer>) -> Vec<Launch<Buffer>> {
-    let first_run = if node.machine == Machine::Cpu { sort.to } else { FIRST_RUN };
-    let growing = std::iter::successors(Some(first_run), |run| Some(run * MERGED_RUNS));
-    // The length of the runs before each pass, and after the last.
-    let runs: Vec<_> = [1].into_iter().chain(growing.take_while(|&run| run < sort.to)).chain([sort.to]).collect();
-    let last = runs.len() - 1;
-    let bytes = |run: usize| sort.runs_of(run).elements() * DType::I64.size();
-    let half = runs[1..last].iter().map(|&run| bytes(run)).max().unwrap_or(0);
-    let order_after = |pass: usize, written| {
-        let start = (pass + 1) % 2 * half;
-        node.scratch(start..start + bytes(runs[pass]), written)
+    let passes = SortPass::all(keys.dtype, lanes, descending, node.result().shape[axis], node.machine);
+    let bytes = |pass: SortPass| lanes.points() * pass.items_left() * pass.item_bytes();
+    let items_after = |number: usize, written| {
+        let start = number % 2 * bytes(passes[0]).next_multiple_of(ALIGNMENT);
+        node.scratch(start..start + bytes(passes[number]), written)
     };
-    let launches = (1..=last).map(|pass| {
+    let launches = passes.iter().enumerate().map(|(number, &pass)| {
         let args = SortArgs {
-            keys: keys.clone(),
-            order: if pass == last { order.clone() } else { order_after(pass, true) },
-            previous_order: (pass > 1).then(|| order_after(pass - 1, false)).into(),
+            keys: node.read(node.operands[0]),
+            sorted: if pass.is_last() { node.written(node.id) } else { items_after(number, true) },
+            previous: number.checked_sub(1).map(|before| items_after(before, false)).into(),
         };
-        node.side_launch(SortPass { from: runs[pass - 1], to: runs[pass], ..sort }, args)
+        let unread = if pass.is_first { 0 } else { args.keys.bytes() };
+        let mut launch = node.side_launch(pass, args);
+        launch.op_cost.bytes -= unread as u128;
+        launch
     });
     launches.collect()
 }
@@ -78,7 +107,7 @@ impl OpKernel for SortPass {
     }
 
     fn details(&self) -> String {
-        format!("{} into runs of {}", self.lanes, self.to)
+        format!("{} into runs of {}", self.lanes, self.run().min(self.items))
     }
 
     fn why_unfused(&self) -> &'static str {

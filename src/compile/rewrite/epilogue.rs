@@ -14,7 +14,6 @@ use std::collections::{HashMap, HashSet};
 use smallvec::SmallVec;
 
 use super::RuleLog;
-use super::lower::split_k_factor;
 use super::rewriter::Rewriter;
 use crate::base::shape::Lanes;
 use crate::base::{DType, Value};
@@ -82,7 +81,7 @@ impl EpilogueFinder<'_> {
             return;
         }
         let gemm = Gemm::of(dag, matmul, machine);
-        if machine.gpu().and_then(|gpu| split_k_factor(gpu, dtype, [gemm.m, gemm.n, gemm.k])).is_some() {
+        if gemm.dtype != dtype || machine.gpu().and_then(|gpu| gpu.split_depth(&gemm)).is_some() {
             return;
         }
         let op = Epilogue { part: EpiloguePart::Sum, precision: op.precision, bias: false, addend: false };

@@ -4,16 +4,16 @@
 
 use super::RuleLog;
 use super::rewriter::{RewriteRule, Rewriter};
-use crate::base::DType;
-use crate::base::shape::{self, Lanes};
+use super::scatters::{flatten_scatter, scatter_as_compare, sort_scatter};
+use super::split_k::split_k;
+use crate::base::shape::Lanes;
+use crate::compile::Machine;
+use crate::compile::cost::FUSED_SPLITS;
 use crate::compile::ir::is_read_from_host;
-use crate::compile::{GpuSpec, Machine};
-use crate::graph::{Coarse, Compare, Fold, Node, NodeId, Op, Reduce, Scatter, Trace, View};
+use crate::graph::{Node, NodeId, Op, Reduce, Trace, View};
 
 /// A column reduction of up to this many rows is written out as elementwise ops, which fuse into their users.
-const MAX_UNROLLED_ROWS: usize = 8;
-/// A scatter of up to this many values a lane becomes comparisons, which fuse.
-const MAX_COMPARED_INDICES: usize = 4;
+const MAX_UNROLLED_ROWS: usize = FUSED_SPLITS;
 
 const RULES: &[RewriteRule] = &[
     ("materialize-input", materialize_input),
@@ -22,6 +22,8 @@ const RULES: &[RewriteRule] = &[
     ("unroll-reduction", unroll_reduction),
     ("widen-on-cpu", widen_on_cpu),
     ("scatter-as-compare", scatter_as_compare),
+    ("flatten-scatter", flatten_scatter),
+    ("sort-scatter", sort_scatter),
 ];
 
 pub(in crate::compile) fn lower(trace: &Trace, machine: Machine, log: &mut RuleLog) -> Option<Trace> {
@@ -37,30 +39,6 @@ fn materialize_input(rewriter: &mut Rewriter<'_>, node: &Node, _: &[NodeId]) -> 
     // `add` would apply this rule again.
     let input = rewriter.dag.push(node.clone(), &[]);
     Some(rewriter.apply(node, Op::Materialize, &[input]))
-}
-
-/// The split-K factor of an `m` by `k` by `n` matmul. A deep matmul with a small result would leave most of a GPU
-/// idle. Only `f32` is split, since 16-bit partial sums would each be rounded.
-pub(super) fn split_k_factor(gpu: GpuSpec, dtype: DType, [m, n, k]: [usize; 3]) -> Option<usize> {
-    let max_partial_sums = 16 * gpu.latency_bound_elements();
-    let fits = |&splits: &usize| k.is_multiple_of(4 * splits) && m.saturating_mul(n) <= max_partial_sums / splits;
-    let pays = dtype == DType::F32 && (2048..=16384).contains(&k);
-    (2..=MAX_UNROLLED_ROWS).rev().find(fits).filter(|_| pays)
-}
-
-/// Split-K: a deep matmul becomes a batch of shallow ones, and a sum that fuses into its users.
-fn split_k(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
-    let (Op::Coarse(Coarse::Matmul(op)), &[left, right], &[m, n]) = (&node.op, operands, &node.shape[..]) else {
-        return None;
-    };
-    let k = rewriter.dag[left].shape[1];
-    let splits = split_k_factor(rewriter.machine.gpu()?, node.dtype, [m, n, k])?;
-    let left = rewriter.reshape(node, &[m, splits, k / splits], left);
-    let left = rewriter.permute(node, &[1, 0, 2], left);
-    let right = rewriter.reshape(node, &[splits, k / splits, n], right);
-    let partial_sums = rewriter.apply(node, *op, &[left, right]);
-    let sum = rewriter.apply(node, Op::Reduce { kind: Reduce::Sum, axes: 0..1 }, &[partial_sums]);
-    Some(rewriter.reshape(node, &node.shape, sum))
 }
 
 /// The longest chunk in which a lane is reduced first, if it is too long to do at once.
@@ -143,37 +121,4 @@ fn widened(rewriter: &mut Rewriter<'_>, at: &Node, x: NodeId) -> NodeId {
     let Op::View(view @ View::Permute(_)) = op else { return rewriter.cast(at, dtype.wide(), x) };
     let source = rewriter.cast(at, dtype.wide(), rewriter.dag.operand(x));
     rewriter.view(at, view, &shape, source)
-}
-
-/// A scatter of very few values becomes a reduction of `select(index == position, value, identity)`.
-fn scatter_as_compare(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
-    let (&Op::Coarse(Coarse::Scatter(Scatter { axis, fold })), &[values, indices]) = (&node.op, operands) else {
-        return None;
-    };
-    let kind = match fold {
-        Fold::Sum => Reduce::Sum,
-        Fold::Max => Reduce::Max,
-        Fold::Prod => return None,
-    };
-    let Lanes { outer, len, inner } = Lanes::along(&rewriter.dag[values].shape, axis);
-    let size = node.shape[axis];
-    let pairs = [outer, len, size, inner];
-    if len > MAX_COMPARED_INDICES || !shape::is_legal(&pairs) {
-        return None;
-    }
-    let positions = rewriter.declare(node, Op::Iota, DType::I64, &[size], &[]);
-    let value_shape = [outer, len, 1, inner];
-    let index_shape = if rewriter.dag[indices].shape.len() == 1 { [1, len, 1, 1] } else { value_shape };
-    let mut for_each_pair = |x: NodeId, shape: [usize; 4]| {
-        let aligned = rewriter.reshape(node, &shape, x);
-        rewriter.view(node, View::Broadcast, &pairs, aligned)
-    };
-    let values = for_each_pair(values, value_shape);
-    let indices = for_each_pair(indices, index_shape);
-    let positions = for_each_pair(positions, [1, 1, size, 1]);
-    let hits = rewriter.apply(node, Op::Compare(Compare::Eq), &[indices, positions]);
-    let identity = rewriter.declare(node, Op::Literal(kind.identity(node.dtype)), node.dtype, &pairs, &[]);
-    let terms = rewriter.apply(node, Op::Select, &[hits, values, identity]);
-    let folded = rewriter.apply(node, Op::Reduce { kind, axes: 1..2 }, &[terms]);
-    Some(rewriter.reshape(node, &node.shape, folded))
 }

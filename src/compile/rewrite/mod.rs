@@ -7,8 +7,10 @@ mod join_sums;
 mod lower;
 mod rewriter;
 mod rounded_copies;
+mod scatters;
 mod simplify;
 mod slice_chains;
+mod split_k;
 mod table_writes;
 
 pub(super) use self::epilogue::epilogues;

@@ -15,6 +15,7 @@ mod fold;
 mod matmul;
 mod scan;
 mod scatter;
+mod sorted_scatter;
 
 use std::iter::Sum;
 use std::ops::{Add, Deref};
@@ -30,6 +31,7 @@ pub(crate) use self::fold::Fold;
 pub(crate) use self::matmul::Matmul;
 pub(crate) use self::scan::{Scan, ScanKind};
 pub(crate) use self::scatter::Scatter;
+pub(crate) use self::sorted_scatter::SortedScatter;
 use super::infer::{Declared, Inferred};
 use super::naive::{ErrorModel, Evaluated};
 use super::settings::{Setting, SettingReader};
@@ -87,6 +89,7 @@ coarse_ops! {
     Matmul(Matmul),
     Scan(Scan),
     Scatter(Scatter),
+    SortedScatter(SortedScatter),
 }
 
 /// All that is known of a coarse op without a device.

@@ -1,5 +1,6 @@
 //! Tests that need the plan, the arena or the reference. The rest use the public API, in `tests/`.
 
+mod any_size;
 mod composed_ops;
 mod fallbacks;
 mod generator;

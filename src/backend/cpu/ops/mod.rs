@@ -98,10 +98,9 @@ pub(super) unsafe fn run(op: &OpWork, args: &[CpuArg], addresses: &[usize], cont
             OpWork::Custom(call) => custom::run(call, addresses)?,
             OpWork::Gemm(gemm) => typed!(floats gemm.dtype, gemm::run(team, gemm, gemm.args(addresses))),
             OpWork::Scatter(kernel) => typed!(numbers kernel.dtype, scatter::run(kernel, kernel.args(addresses))),
-            // Only a GPU's plan has it, and the scatter that follows needs none of it here.
-            OpWork::ScatterChunks(_) => {}
-            OpWork::Sort(pass) => {
-                typed!(numbers pass.dtype, sort::run(team, pass, pass.args(addresses), context.reserved))
+            OpWork::Sort(pass) => sort::run(team, pass, pass.args(addresses), context.reserved),
+            OpWork::SortedScatter(kernel) => {
+                typed!(numbers kernel.dtype, scatter::sorted(kernel, kernel.args(addresses)))
             }
             OpWork::SumSplits(kernel) => typed!(floats kernel.dtype, conv::sum_splits(kernel, kernel.args(addresses))),
         }

@@ -3,7 +3,7 @@
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use crate::backend::cpu::math::Numeric;
-use crate::compile::{ScatterArgs, ScatterKernel};
+use crate::compile::{ScatterArgs, ScatterKernel, SortedScatterArgs, SortedScatterKernel};
 use crate::graph::Fold;
 
 /// # Safety
@@ -40,6 +40,30 @@ pub(super) unsafe fn run<T: Numeric>(kernel: &ScatterKernel, args: ScatterArgs<u
             } else {
                 row.for_each(|(folded, &term)| *folded = folded.fold(fold, term));
             }
+        }
+    }
+}
+
+/// Only a GPU's plan has a sorted scatter. Its second launch does all the work here.
+///
+/// # Safety
+/// See [the module above](super).
+pub(super) unsafe fn sorted<T: Numeric>(kernel: &SortedScatterKernel, args: SortedScatterArgs<usize>) {
+    let SortedScatterKernel { is_first: false, fold, dtype, lanes, source_rows, size, .. } = *kernel else { return };
+    // SAFETY: the kernel gives the sizes of its operands and of its result, which overlaps none of them.
+    let (source, [rows, indices], sums) = unsafe {
+        (
+            from_raw_parts(args.source as *const T, lanes.points() * source_rows),
+            [args.rows, args.indices].map(|list| from_raw_parts(list as *const i64, lanes.len)),
+            from_raw_parts_mut(args.result as *mut T, lanes.points() * size),
+        )
+    };
+    sums.fill(T::from_value(fold.identity(dtype)));
+    let width = lanes.inner;
+    for (source, sums) in source.chunks_exact(source_rows * width).zip(sums.chunks_exact_mut(size * width)) {
+        for (&row, &index) in rows.iter().zip(indices).filter(|(_, index)| (0..size as i64).contains(index)) {
+            let terms = &source[row.clamp(0, source_rows as i64 - 1) as usize * width..][..width];
+            sums[index as usize * width..].iter_mut().zip(terms).for_each(|(sum, &term)| *sum = sum.fold(fold, term));
         }
     }
 }

@@ -1,71 +1,93 @@
-//! Sorts.
+//! Sorts. A key's bits are changed so that they compare as an unsigned number, and its position follows them.
 
-use std::slice::{from_raw_parts, from_raw_parts_mut};
+use bytemuck::Pod;
 
-use crate::backend::cpu::math::Numeric;
 use crate::backend::cpu::scratch::ScratchTasks;
 use crate::backend::cpu::team::Team;
+use crate::base::DType;
+use crate::base::shape::Lanes;
 use crate::compile::{SortArgs, SortPass};
-use crate::graph::scalar::nan_last;
 
 /// The fewest keys that are worth a task.
 const MIN_TASK_KEYS: usize = 1 << 10;
 
-/// A key, at the start of the first word, and its position.
-type SortEntry = [u64; 2];
-
-/// The blocks that one task sorts. A block is the lanes that have one outer index.
-fn task_blocks(pass: &SortPass) -> usize {
-    MIN_TASK_KEYS.div_ceil(pass.lanes.len * pass.lanes.inner)
+fn task_lanes(pass: &SortPass) -> usize {
+    MIN_TASK_KEYS.div_ceil(pass.lanes.len)
 }
 
-/// Each task needs room for the entries of one run.
+/// Each task needs room for the items of one lane.
 pub(super) fn tasks(pass: &SortPass) -> ScratchTasks {
-    let bytes = pass.to.min(pass.lanes.len) * size_of::<SortEntry>();
-    ScratchTasks { count: pass.lanes.outer.div_ceil(task_blocks(pass)), bytes, is_parallel: true }
+    let bytes = pass.lanes.len * pass.item_bytes();
+    ScratchTasks { count: pass.lanes.points().div_ceil(task_lanes(pass)), bytes, is_parallel: true }
 }
 
-/// Sorts each run afresh, so it needs nothing from the pass before.
+/// NaN is the largest, and adding a zero makes both zeros equal.
+fn float_order(x: f64) -> u64 {
+    let bits = if x.is_nan() { u64::MAX >> 1 } else { (x + 0.0).to_bits() };
+    if bits >> 63 == 1 { !bits } else { bits | 1 << 63 }
+}
+
+fn narrow_float_order(x: f32) -> u64 {
+    let bits = if x.is_nan() { u32::MAX >> 1 } else { (x + 0.0).to_bits() };
+    u64::from(if bits >> 31 == 1 { !bits } else { bits | 1 << 31 })
+}
+
+/// The last pass sorts the keys afresh, so the others have nothing to do.
 ///
 /// # Safety
 /// See [the module above](super).
-pub(super) unsafe fn run<T: Numeric>(team: &Team, pass: &SortPass, args: SortArgs<usize>, reserved: &mut [u8]) {
-    let lanes = pass.lanes;
-    let runs = pass.runs_of(pass.to);
-    let kept = pass.kept.min(pass.to);
-    let block_keys = lanes.len * lanes.inner;
-    let block_positions = runs.len * runs.inner;
-    let key = |entry: &SortEntry| bytemuck::cast_slice::<u64, T>(entry)[0];
-    let compare = |a: &SortEntry, b: &SortEntry| {
-        if pass.descending { nan_last(key(b), key(a)) } else { nan_last(key(a), key(b)) }.then(a[1].cmp(&b[1]))
-    };
-    let sort_block = |block: usize, entries: &mut [SortEntry]| {
-        // SAFETY: the keys have `lanes.outer` such blocks.
-        let keys = unsafe { from_raw_parts((args.keys as *const T).add(block * block_keys), block_keys) };
-        // SAFETY: so has the result, which does not overlap them, and one task has the block.
-        let result =
-            unsafe { from_raw_parts_mut((args.order as *mut i64).add(block * block_positions), block_positions) };
-        for inner in 0..lanes.inner {
-            for first in (0..lanes.len).step_by(pass.to) {
-                let steps = first..lanes.len.min(first + pass.to);
-                let mut order = &mut entries[..steps.len()];
-                for (entry, step) in order.iter_mut().zip(steps) {
-                    *entry = [0, step as u64];
-                    bytemuck::cast_slice_mut(entry)[0] = keys[step * lanes.inner + inner];
-                }
-                if kept < order.len() {
-                    order = order.select_nth_unstable_by(kept, compare).0;
-                }
-                order.sort_unstable_by(compare);
-                for (slot, &[_, step]) in (first / pass.to * kept..).zip(&*order) {
-                    result[slot * runs.inner + inner] = step as i64;
-                }
-            }
+pub(super) unsafe fn run(team: &Team, pass: &SortPass, args: SortArgs<usize>, reserved: &mut [u8]) {
+    if !pass.is_last() {
+        return;
+    }
+    let flip = if pass.descending { u64::MAX } else { 0 };
+    // SAFETY: `sort_lanes` asks only for the elements of the keys, which have the pass's type.
+    let key = |element: usize| unsafe {
+        flip ^ match pass.dtype {
+            DType::F32 => narrow_float_order(*(args.keys as *const f32).add(element)),
+            DType::F64 => float_order(*(args.keys as *const f64).add(element)),
+            DType::I64 => *(args.keys as *const u64).add(element) ^ 1 << 63,
+            DType::BF16 | DType::F16 | DType::I32 | DType::U8 | DType::Bool => unreachable!("it is widened"),
         }
     };
-    let task_blocks = task_blocks(pass);
+    // SAFETY: passed on from the caller.
+    unsafe {
+        if pass.item_bytes() == size_of::<u64>() {
+            let item = |element, step| key(element) << 32 | step;
+            sort_lanes(team, pass, args.sorted, reserved, item, |item| item & u64::from(u32::MAX));
+        } else {
+            sort_lanes(team, pass, args.sorted, reserved, |element, step| [key(element), step], |[_, step]| step);
+        }
+    }
+}
+
+/// # Safety
+/// `result` has `pass.kept` positions for each lane, which nothing else touches.
+unsafe fn sort_lanes<Item: Pod + Ord>(
+    team: &Team,
+    pass: &SortPass,
+    result: usize,
+    reserved: &mut [u8],
+    item: impl Fn(usize, u64) -> Item + Sync,
+    position: impl Fn(Item) -> u64 + Sync,
+) {
+    let lanes = pass.lanes;
+    let kept = Lanes { len: pass.kept, ..lanes };
+    let task_lanes = task_lanes(pass);
     tasks(pass).run(team, reserved, |task, scratch| {
-        let blocks = task * task_blocks..lanes.outer.min((task + 1) * task_blocks);
-        blocks.for_each(|block| sort_block(block, bytemuck::cast_slice_mut(scratch)));
+        for point in task * task_lanes..lanes.points().min((task + 1) * task_lanes) {
+            let mut items = &mut bytemuck::cast_slice_mut::<_, Item>(scratch)[..lanes.len];
+            let first = lanes.position(point, 0);
+            items.iter_mut().enumerate().for_each(|(step, own)| *own = item(first + step * lanes.inner, step as u64));
+            if kept.len < lanes.len {
+                items = items.select_nth_unstable(kept.len).0;
+            }
+            items.sort_unstable();
+            let first = kept.position(point, 0);
+            for (step, &own) in items.iter().enumerate() {
+                // SAFETY: the element lies in the result, and only this task has its lane.
+                unsafe { (result as *mut u64).add(first + step * lanes.inner).write(position(own)) };
+            }
+        }
     });
 }

@@ -1,0 +1,110 @@
+//! How long cuBLASLt takes for a GEMM, and from that, whether to split a deep one.
+//!
+//! A block of the library owns a tile of the result and walks all of `k`. So a deep GEMM with a small result leaves most
+//! of a GPU idle. The library splits `k` well by itself only for aligned 16-bit operands, and for shallow ones in TF32.
+
+use super::time::{LAUNCH_NS, LIBRARY_NS, STAGE_NS};
+use crate::base::DType;
+use crate::compile::{Gemm, GemmTiling, GpuSpec, Machine, MatrixLayout, VECTOR_BYTES};
+use crate::graph::Cost;
+
+/// The sides of the library's usual tiles.
+const TILE_SIDES: [usize; 2] = [64, 128];
+/// The blocks of the library that hide each other's latency on one multiprocessor.
+const RESIDENT_BLOCKS: usize = 2;
+/// Up to this depth, the time of a small TF32 GEMM hardly grows.
+const SHALLOW_TF32: usize = 2048;
+/// The library's own split-K gets a workspace for this many parts, each at least this deep.
+pub(in crate::compile) const LIBRARY_SPLITS: usize = 16;
+pub(in crate::compile) const LIBRARY_SPLIT_DEPTH: usize = 128;
+/// Our parts are multiples of this, which keeps them aligned.
+const DEPTH_UNIT: usize = 32;
+const MAX_SPLITS: usize = 512;
+/// Up to this many partial sums are added by the kernel that uses the result.
+pub(in crate::compile) const FUSED_SPLITS: usize = 8;
+
+/// Whether every row of the operands and of the result starts at a multiple of 16 bytes.
+fn is_aligned(gemm: &Gemm) -> bool {
+    let strides = [gemm.left, gemm.right].map(|side| [side.leading_dim, side.batch_stride]);
+    let starts_vector = |elements: &usize| (elements * gemm.dtype.size()).is_multiple_of(VECTOR_BYTES);
+    gemm.aligned == [true; 2] && strides.as_flattened().iter().chain([&gemm.n]).all(starts_vector)
+}
+
+impl GpuSpec {
+    /// The least that cuBLASLt takes for a GEMM on tensor cores, together with a launch for the epilogue that a
+    /// generated kernel would have fused. `None` for a GEMM that does not run on tensor cores.
+    pub fn library_gemm_ns(self, gemm: &Gemm) -> Option<usize> {
+        match gemm.dtype {
+            DType::F32 if gemm.tf32 => Some(self.at_clock(7500 + gemm.k.min(SHALLOW_TF32))),
+            DType::BF16 | DType::F16 if is_aligned(gemm) => Some(self.at_clock(3900)),
+            DType::BF16 | DType::F16 => Some(self.at_clock(3900) + self.main_loop_ns(gemm)),
+            DType::F32 | DType::F64 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => None,
+        }
+    }
+
+    /// The time in which the library's blocks walk `k`, with the tiles that suit the GEMM best.
+    fn main_loop_ns(self, gemm: &Gemm) -> usize {
+        let is_narrow = gemm.dtype != gemm.dtype.wide();
+        // The share of the peak rate in percent, and the picoseconds that a block alone takes for each step of `k`.
+        let (percent, step_ps) = match (is_narrow, gemm.tf32) {
+            (true, _) if is_aligned(gemm) => (70, 4000),
+            (true, _) => (15, 30_000),
+            (false, true) => (35, 20_000),
+            (false, false) => (70, 30_000),
+        };
+        let with_tile = |side: usize| {
+            let tiles = gemm.batch * gemm.m.div_ceil(side) * gemm.n.div_ceil(side);
+            let most_splits = if is_narrow && is_aligned(gemm) && gemm.batch == 1 { LIBRARY_SPLITS } else { 1 };
+            let splits = (self.multiprocessors / tiles).min(gemm.k / LIBRARY_SPLIT_DEPTH).clamp(1, most_splits);
+            let waves = (tiles * splits).div_ceil(self.multiprocessors);
+            let tile_ps =
+                side * side * 100_000_000 / (self.gemm_rate(gemm.dtype, gemm.tf32) * percent * self.clock_mhz);
+            let ps = (waves * tile_ps).max(waves.div_ceil(RESIDENT_BLOCKS) * self.at_clock(step_ps));
+            ps.saturating_mul(gemm.k / splits) / 1000
+        };
+        TILE_SIDES.map(with_tile).into_iter().fold(u32::MAX as usize, usize::min)
+    }
+
+    /// A GEMM by the kernel that it would get.
+    fn gemm_ns(self, gemm: &Gemm) -> usize {
+        let operands = gemm.batch as u128 * (gemm.m + gemm.n) as u128 * gemm.k as u128 * gemm.dtype.size() as u128;
+        let own = match GemmTiling::choose(gemm, Machine::Gpu(self)) {
+            Some(tiling) => self.generated_gemm_ns(gemm, tiling),
+            None => self.at_clock(LIBRARY_NS) + self.main_loop_ns(gemm),
+        };
+        own.max(self.roofline_ns(Cost { bytes: operands, flops: 0 }, None))
+    }
+
+    /// The depth of the parts, if a GEMM is clearly faster as a batch of those and a sum. A shallower part may be left over.
+    pub fn split_depth(self, gemm: &Gemm) -> Option<usize> {
+        let Gemm { m, n, k, .. } = *gemm;
+        let fills_gpu = m.div_ceil(TILE_SIDES[1]) * n.div_ceil(TILE_SIDES[1]) >= self.multiprocessors;
+        if fills_gpu || k < 4 * DEPTH_UNIT || (gemm.tf32 && k < SHALLOW_TF32) {
+            return None;
+        }
+        let launch_ns = self.at_clock(LAUNCH_NS + STAGE_NS);
+        let split_ns = |depth: usize| {
+            let batch = k / depth;
+            let parts = |side: MatrixLayout, is_along_k: bool| MatrixLayout {
+                batch_stride: depth * if is_along_k { 1 } else { side.leading_dim },
+                ..side
+            };
+            let left = parts(gemm.left, !gemm.left.column_major);
+            let right = parts(gemm.right, gemm.right.column_major);
+            let partial_sums = Cost { bytes: (2 * batch * m * n * gemm.dtype.wide().size()) as u128, flops: 0 };
+            let launches = usize::from(batch > FUSED_SPLITS) * 2 + usize::from(k % depth > 0) * 2;
+            self.gemm_ns(&Gemm { batch, k: depth, left, right, ..*gemm })
+                + self.roofline_ns(partial_sums, None)
+                + launches * launch_ns
+        };
+        let unsplit_ns = self.gemm_ns(gemm);
+        if unsplit_ns < 2 * self.at_clock(LIBRARY_NS) {
+            return None;
+        }
+        let counts = (1..=MAX_SPLITS.ilog2()).flat_map(|power| [1 << power, 3 << (power - 1)]);
+        let depths = counts.map(|count| k / count / DEPTH_UNIT * DEPTH_UNIT).filter(|&depth| depth > 0);
+        let (ns, depth) = depths.map(|depth| (split_ns(depth), depth)).min()?;
+        // The model of the library is rough.
+        (4 * ns < 3 * unsplit_ns).then_some(depth)
+    }
+}
