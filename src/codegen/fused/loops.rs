@@ -119,6 +119,10 @@ impl<'a> LoopWriter<'a> {
                 let steps = lanes.len / if self.has_vector_of_points() { 1 } else { vector };
                 (STEP, step.clone(), vec![bound(&step, steps, lane_threads)])
             }
+            _ if let Some(transposition) = self.tiling.transposition => {
+                let (number, conditions) = transposition.vector_number();
+                (POINT, number, conditions)
+            }
             BlockShare::GemmTile { .. } => {
                 let holds = format!("Tile::holds(({in_block}) * {vector})");
                 (POINT, format!("Tile::position(({in_block}) * {vector}) / {vector}"), vec![Some(holds)])

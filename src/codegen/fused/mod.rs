@@ -6,6 +6,7 @@
 //! | `loops.rs`, `reduction.rs` | Its loops: the map, and the row and column reductions |
 //! | `expr.rs` | Its scalar expressions |
 //! | `tiling.rs`, `vectorize.rs`, `prefetch.rs` | Its threads, its vector accesses and its early loads |
+//! | `transposition.rs` | The tiles of a map over a transposed operand |
 //! | `sequence.rs`, `gemm.rs` | Launches from row fusion and horizontal fusion, and generated GEMMs |
 
 mod body;
@@ -16,6 +17,7 @@ mod prefetch;
 mod reduction;
 mod sequence;
 mod tiling;
+mod transposition;
 mod vectorize;
 
 use std::collections::HashMap;

@@ -1,5 +1,6 @@
 //! How a fused kernel's loops are spread over blocks and threads.
 
+use super::transposition::Transposition;
 use super::vectorize::{Vectorizer, vector_counter};
 use crate::compile::{FusedKernel, GpuSpec, STEP};
 
@@ -35,6 +36,8 @@ pub(super) struct ThreadTiling {
     /// The vector width: the neighbouring elements that a thread takes at once.
     pub vector: usize,
     pub blocks: usize,
+    /// Set for a map whose blocks take tiles, and not ranges of the points.
+    pub transposition: Option<Transposition>,
 }
 
 impl ThreadTiling {
@@ -52,7 +55,15 @@ impl ThreadTiling {
         let vector = Vectorizer::choose_width(kernel, row_len, block_rows * columns / threads);
         let groups = if lanes.len == 1 { threads } else { block_rows };
         let iterations = (block_rows * columns / vector).div_ceil(threads);
-        Self { share, groups, lane_threads: threads / groups, iterations, vector, blocks: rows.div_ceil(block_rows) }
+        Self {
+            share,
+            groups,
+            lane_threads: threads / groups,
+            iterations,
+            vector,
+            blocks: rows.div_ceil(block_rows),
+            transposition: None,
+        }
     }
 
     /// A kernel that is bound by latency spreads over as many threads as it can. A larger one takes vectors.
@@ -70,6 +81,12 @@ impl ThreadTiling {
         let vector = Vectorizer::choose_width(kernel, if is_row { len } else { lanes.points() }, max_vector);
         let all_groups = if is_row { lanes.points() } else { lanes.points() / vector };
 
+        let tiled = [vector, 1].into_iter().find_map(|vector| Some((vector, Transposition::of(kernel, vector)?)));
+        if let Some((vector, tiles)) = tiled.filter(|_| len == 1 && is_large) {
+            let transposition = Some(tiles);
+            let [groups, iterations] = [Transposition::THREADS, Transposition::ITERATIONS];
+            return Self { share, groups, lane_threads: 1, iterations, vector, blocks: tiles.blocks(), transposition };
+        }
         if len == 1 {
             let iterations = match vector {
                 _ if lanes.elements() <= 4 * gpu.latency_bound_elements() => 1,
@@ -77,7 +94,15 @@ impl ThreadTiling {
                 _ => 2,
             };
             let blocks = all_groups.div_ceil(MAP_THREADS * iterations);
-            return Self { share, groups: MAP_THREADS, lane_threads: 1, iterations, vector, blocks };
+            return Self {
+                share,
+                groups: MAP_THREADS,
+                lane_threads: 1,
+                iterations,
+                vector,
+                blocks,
+                transposition: None,
+            };
         }
         let without_vectors = len.div_ceil(if is_large { 4 } else { 2 }).next_power_of_two();
         let (min_groups, lane_threads) = if is_row {
@@ -98,7 +123,15 @@ impl ThreadTiling {
         };
         let groups = min_groups.max(MIN_THREADS / lane_threads);
         let iterations = (if is_row { len / vector } else { len }).div_ceil(lane_threads);
-        Self { share, groups, lane_threads, iterations, vector, blocks: all_groups.div_ceil(groups) }
+        Self {
+            share,
+            groups,
+            lane_threads,
+            iterations,
+            vector,
+            blocks: all_groups.div_ceil(groups),
+            transposition: None,
+        }
     }
 
     pub fn threads(self) -> usize {

@@ -12,8 +12,8 @@ use crate::graph::Cost;
 const TILE_SIDES: [usize; 2] = [64, 128];
 /// The blocks of the library that hide each other's latency on one multiprocessor.
 const RESIDENT_BLOCKS: usize = 2;
-/// Up to this depth, the time of a small TF32 GEMM hardly grows.
-const SHALLOW_TF32: usize = 2048;
+/// Up to this depth, the time of a small GEMM hardly grows if it is generated, or in TF32.
+const SHALLOW_DEPTH: usize = 2048;
 /// The library's own split-K gets a workspace for this many parts, each at least this deep.
 pub(in crate::compile) const LIBRARY_SPLITS: usize = 16;
 pub(in crate::compile) const LIBRARY_SPLIT_DEPTH: usize = 128;
@@ -35,7 +35,7 @@ impl GpuSpec {
     /// generated kernel would have fused. `None` for a GEMM that does not run on tensor cores.
     pub fn library_gemm_ns(self, gemm: &Gemm) -> Option<usize> {
         match gemm.dtype {
-            DType::F32 if gemm.tf32 => Some(self.at_clock(7500 + gemm.k.min(SHALLOW_TF32))),
+            DType::F32 if gemm.tf32 => Some(self.at_clock(7500 + gemm.k.min(SHALLOW_DEPTH))),
             DType::BF16 | DType::F16 if is_aligned(gemm) => Some(self.at_clock(3900)),
             DType::BF16 | DType::F16 => Some(self.at_clock(3900) + self.main_loop_ns(gemm)),
             DType::F32 | DType::F64 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => None,
@@ -79,7 +79,8 @@ impl GpuSpec {
     pub fn split_depth(self, gemm: &Gemm) -> Option<usize> {
         let Gemm { m, n, k, .. } = *gemm;
         let fills_gpu = m.div_ceil(TILE_SIDES[1]) * n.div_ceil(TILE_SIDES[1]) >= self.multiprocessors;
-        if fills_gpu || k < 4 * DEPTH_UNIT || (gemm.tf32 && k < SHALLOW_TF32) {
+        let is_generated = || GemmTiling::choose(gemm, Machine::Gpu(self)).is_some();
+        if fills_gpu || k < 4 * DEPTH_UNIT || (k < SHALLOW_DEPTH && (gemm.tf32 || is_generated())) {
             return None;
         }
         let launch_ns = self.at_clock(LAUNCH_NS + STAGE_NS);
@@ -97,14 +98,17 @@ impl GpuSpec {
                 + self.roofline_ns(partial_sums, None)
                 + launches * launch_ns
         };
+        // The model of the library is rough, so a GEMM that it would get has to be slow, and to gain much.
         let unsplit_ns = self.gemm_ns(gemm);
-        if unsplit_ns < 2 * self.at_clock(LIBRARY_NS) {
-            return None;
-        }
-        let counts = (1..=MAX_SPLITS.ilog2()).flat_map(|power| [1 << power, 3 << (power - 1)]);
+        let limit_ns = match is_generated() {
+            true => unsplit_ns,
+            false if unsplit_ns < 4 * self.at_clock(LIBRARY_NS) => return None,
+            false => unsplit_ns / 4 * 3,
+        };
+        let many = (FUSED_SPLITS.ilog2()..MAX_SPLITS.ilog2()).flat_map(|power| [3 << (power - 1), 2 << power]);
+        let counts = (2..=FUSED_SPLITS).chain(many);
         let depths = counts.map(|count| k / count / DEPTH_UNIT * DEPTH_UNIT).filter(|&depth| depth > 0);
         let (ns, depth) = depths.map(|depth| (split_ns(depth), depth)).min()?;
-        // The model of the library is rough.
-        (4 * ns < 3 * unsplit_ns).then_some(depth)
+        (ns < limit_ns).then_some(depth)
     }
 }

@@ -1,4 +1,4 @@
-//! Deep matmuls, long sorts and large scatters, whose plans for a GPU take forms that small graphs never reach.
+//! Deep matmuls, long sorts, large scatters and transposes, whose plans for a GPU take forms that small graphs never reach.
 
 use std::collections::HashSet;
 
@@ -52,7 +52,7 @@ fn deep_matmuls_are_split_with_wide_partial_sums() {
         (DType::F16, Precision::Strict),
     ];
     for ((dtype, precision), [m, k, n]) in
-        types.into_iter().flat_map(|each| [[3, 20_011, 24], [70, 8200, 33]].map(|sizes| (each, sizes)))
+        types.into_iter().flat_map(|each| [[3, 20_011, 24], [70, 40_200, 33]].map(|sizes| (each, sizes)))
     {
         let g = Graph::new();
         let [a, b] =
@@ -145,5 +145,22 @@ fn narrow_skewed_and_elementwise_scatters_agree_with_the_reference() {
         if dtype == DType::F64 {
             assert_plans_agree(&g);
         }
+    }
+}
+
+#[test]
+fn maps_over_transposed_operands_agree_with_the_reference() {
+    for (dtype, [batch, rows, columns]) in
+        [(DType::F32, [3, 301, 170]), (DType::BF16, [1, 1056, 128]), (DType::F64, [40, 200, 17])]
+    {
+        let g = Graph::new();
+        let state = |name, shape| g.state(name, dtype, shape, Init::Normal { mean: 0.0, std: 1.0 }).get();
+        let [a, b] = ["a", "b"].map(|name| state(name, [batch, columns, rows]));
+        let x = state("x", [batch, rows, columns]);
+        g.output("alone", x.transpose(1, 2));
+        g.data("beside others", dtype, a.shape(), Init::Zeros).set(a * b + x.transpose(1, 2));
+        let plan = checked(&g, false);
+        let sources = crate::codegen::generate_all(&plan);
+        assert_eq!(sources.iter().filter(|(_, source)| source.code.contains("threadIdx.x / 128 * 4")).count(), 2);
     }
 }
