@@ -42,7 +42,7 @@ fn what_does_not_fit_is_an_error_at_capture() {
         |g| _ = g.param("w", DType::F32, [1 << 27], NORMAL),
         |g| g.output("y", g.uniform(DType::F32, [1 << 24]).argsort(0).amax_all()),
         |g| g.output("y", g.randperm(1 << 24).amax_all()),
-        |g| g.output("y", g.uniform(DType::F32, [1 << 24]).topk(2, 0).0),
+        |g| g.output("y", g.uniform(DType::F32, [1 << 25]).topk(2, 0).0),
         |g| {
             let w = g.param("filters", DType::F32, [2048, 2048, 2, 2], Init::Zeros);
             let y = g.input("x", DType::F32, [8, 2048, 2, 2]).conv2d(w.get(), 1, 0, 1, 1);

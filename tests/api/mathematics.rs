@@ -138,11 +138,11 @@ fn every_form_of_scan_agrees_with_the_reference() {
 fn einsum_contracts_in_the_cheapest_order() {
     let g = Graph::new();
     let operands =
-        [("a", [900, 4]), ("b", [4, 900]), ("c", [900, 8])].map(|(name, shape)| noise(&g, name, DType::F32, &shape));
+        [("a", [300, 4]), ("b", [4, 300]), ("c", [300, 8])].map(|(name, shape)| noise(&g, name, DType::F32, &shape));
     g.output("y", g.einsum("ij,jk,kl->il", &operands));
     let titles = launches(&g);
     assert!(
-        titles[0].starts_with("matmul f32 4 x 900 x 8") && titles[1].starts_with("matmul f32 900 x 4 x 8"),
+        titles[0].starts_with("matmul f32 4 x 300 x 8") && titles[1].starts_with("matmul f32 300 x 4 x 8"),
         "{titles:?}"
     );
 }

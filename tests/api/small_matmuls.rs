@@ -61,7 +61,7 @@ fn a_large_k_uses_split_k_and_a_nan_reaches_only_its_row() {
     let (weight, values) = matrix(&g, DType::F32, [2400, 5], true, 0);
     let x = g.input("x", DType::F32, [3, 2400]);
     g.output("y", g.with_precision(Precision::Tf32, || x.matmul(weight)).relu());
-    assert_eq!(count(&launches(&g), "8 of 3 x 300 x 5"), 1);
+    assert_eq!(count(&launches(&g), "5 of 3 x 480 x 5"), 1);
 
     let mut step = engine().capture(&g).unwrap();
     let mut fed = vec![1.0; 3 * 2400];

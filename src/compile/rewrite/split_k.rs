@@ -5,7 +5,7 @@
 
 use super::rewriter::Rewriter;
 use crate::compile::Gemm;
-use crate::graph::{Binary, Coarse, Matmul, Node, NodeId, Op, Precision, Reduce, View};
+use crate::graph::{Binary, Coarse, Matmul, Node, NodeId, Op, Precision, Reduce, Round, View};
 
 pub(super) fn split_k(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
     let (&Op::Coarse(Coarse::Matmul(op)), &[left, right], &[m, n]) = (&node.op, operands, &node.shape[..]) else {
@@ -37,5 +37,8 @@ pub(super) fn split_k(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[Node
         let rest = multiply(rewriter, rest);
         sum = rewriter.apply(node, Op::Binary(Binary::Add), &[sum, rest]);
     }
-    Some(rewriter.cast(node, node.dtype, sum))
+    let result = rewriter.cast(node, node.dtype, sum);
+    // Fused into its users, the sum would keep its terms alive, and for a weight's gradient until the step ends.
+    let saves_memory = node.round != Round::NONE || rewriter.dag[partial_sums].bytes() > gpu.negligible_bytes();
+    Some(if saves_memory { rewriter.apply(node, Op::Materialize, &[result]) } else { result })
 }

@@ -19,8 +19,8 @@ fn checked(g: &Graph, cpu_can: bool) -> Plan {
     let h100 = Machine::from(Target::Sm(90));
     for machine in HashSet::from([own, if cpu_can && own == Machine::Cpu { h100 } else { own }]) {
         let engine = engine();
-        let mut step = engine.build(plan(&trace, machine), None).unwrap();
-        let verdict = Check::new().steps(1).run_step(&engine, &mut step, &Feeds::new(g).unwrap()).unwrap();
+        let step = if machine == own { engine.capture(g) } else { engine.build(plan(&trace, machine), None) };
+        let verdict = Check::new().steps(1).run_step(&engine, &mut step.unwrap(), &Feeds::new(g).unwrap()).unwrap();
         assert!(verdict.mismatch().is_none(), "{verdict}");
     }
     plan(&trace, h100)
