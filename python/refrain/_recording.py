@@ -179,6 +179,8 @@ class Recording:
         yield torch.utils.checkpoint, "detach_variable", _recompute
         for owner in (torch.cuda, torch.cuda.random):
             yield owner, "set_rng_state", _really
+        for name in {"ScriptFunction", "ScriptMethod"} & vars(torch._C).keys():
+            yield getattr(torch._C, name), "__call__", _op_by_op
 
 
 _READS_MEMORY = (
@@ -218,6 +220,14 @@ def _call_module(recorder: Recorder, original: Any, module: torch.nn.Module, /, 
         return original(module, *args, **kwargs)
     finally:
         recorder.places.modules.pop()
+
+
+def _op_by_op(recorder: Recorder, original: Any, scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """After a few calls TorchScript fuses kernels of its own, which would read the placeholders' memory."""
+    with contextlib.ExitStack() as stack, torch.jit.optimized_execution(False):
+        scripted._debug_flush_compilation_cache()
+        stack.callback(scripted._debug_flush_compilation_cache)
+        return original(scripted, *args, **kwargs)
 
 
 def _recompute(recorder: Recorder, original: Any, *args: Any) -> Any:

@@ -205,7 +205,7 @@ class World:
                 self.states.append(Names(value, path))
             return None
         if isinstance(value, type):
-            if not _is_standard(value) and not _is_from(value, "torch", "numpy", "refrain"):
+            if not _is_standard(value) and not _is_from(value, "torch", "numpy", "refrain", "triton"):
                 self._by_name(Attribute, value, vars(value), (None, value.__name__))
                 # A class of an installed package adds names to itself as it goes, for its own ends.
                 if is_own_file(getattr(sys.modules.get(value.__module__), "__file__", None) or ""):
@@ -238,7 +238,7 @@ class World:
             # A captured function keeps Refrain's attributes in its slots, and the user's in its dict.
             if "__dict__" in getattr(kind, "__slots__", ()):
                 self._object(value, path)
-        elif kind in (collections.OrderedDict, collections.Counter) or _is_from(kind, "tqdm"):
+        elif kind in (collections.OrderedDict, collections.Counter) or _is_from(kind, "tqdm", "triton"):
             # The attributes of these are not the user's.
             pass
         elif _is_from(kind, *_HOLDERS) or kind is threading.Event or not _is_standard(kind):
