@@ -74,7 +74,7 @@ fn capture(case: &str) -> Result<(Engine, Step)> {
     let y = g.with_precision(precision, || forward(&g, words[0], &sizes, &x));
     let total = (y * noise(&g, "above", dtype, &y.shape())).sum_all();
     for (i, result) in x.iter().map(|&x| total.grad(x)).chain([y]).enumerate() {
-        g.data(&format!("result{i}"), dtype, result.shape(), Init::Zeros).set(result);
+        g.data(format!("result{i}"), dtype, result.shape(), Init::Zeros).set(result);
     }
     let engine = Engine::new(Device::best()?)?;
     engine.capture(&g).map(|step| (engine, step))

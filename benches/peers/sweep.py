@@ -111,7 +111,9 @@ def peer(layer: str, sizes: list[int], device: str) -> tuple[list[tuple[int, ...
             if layer == "scatter":
                 return [(count, width)], lambda x: x.new_zeros(rows, width).index_add(0, index, x)
             each = index[:, None].expand(count, width)
-            return [each.shape], lambda x: x.new_zeros(rows, width).scatter_reduce(0, each, x, "amax", include_self=False)
+            return [each.shape], lambda x: x.new_zeros(rows, width).scatter_reduce(
+                0, each, x, "amax", include_self=False
+            )
         case "layer-norm", [rows, width]:
             return [(rows, width), (width,)], lambda x, gain: F.layer_norm(x, (width,), gain)
         case "max-pool", [batch, channels, side]:

@@ -104,7 +104,7 @@ fn embedding_backward<'g>(c: &Call<'g>, gradient: Tensor<'g>) -> Recorded<Tensor
     let mut gradient = gradient.reshape_to(&[indices.numel(), width])?;
     if c.flag("scale_grad_by_freq")? {
         let counts = indices.ones_like().scatter_add_zeros(0, indices, rows)?;
-        gradient = gradient / counts.gather_unchecked(0, indices)?.unsqueeze(1);
+        gradient /= counts.gather_unchecked(0, indices)?.unsqueeze(1);
     }
     // A scatter drops what has an index out of range.
     let padding = c.int("padding_idx")?;
