@@ -192,7 +192,7 @@ def main() -> None:
     layers = args.layer or LAYERS
     cases = [draw_case(layers[number % len(layers)], args.device) for number in range(args.count)]
     lines = [" ".join([layer, precision, *map(str, sizes)]) for layer, precision, sizes in cases]
-    manifest = Path(__file__).resolve().parents[2] / "Cargo.toml"
+    manifest = str(Path(__file__).resolve().parents[2] / "Cargo.toml")
     command = [args.binary] if args.binary else ["cargo", "bench", "--manifest-path", manifest, "--bench", "sweep"]
     environment = os.environ | {"REFRAIN_DEVICE": args.device}
     results = subprocess.check_output(command, input="\n".join(lines), text=True, env=environment).splitlines()
