@@ -5,7 +5,6 @@ child graph between copies in and out.
 """
 
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from ._cuda_graphs import captured
 from ._memory import memory_shape, row_major, storage_at, tensor_on
 from ._program import DTYPES, stored_type
 from ._recorder import Recorder
@@ -66,29 +66,13 @@ class Kernel:
         self.device = device
         stream = torch.cuda.Stream(device)
         stream.wait_stream(torch.cuda.current_stream(device))
-        graph = torch.cuda.CUDAGraph(keep_graph=True)
         with torch.cuda.stream(stream):
             inputs = [torch.zeros(shape.shape, dtype=shape.dtype, device=device) for shape in self.input_shapes]
             outputs = [torch.zeros(shape.shape, dtype=shape.dtype, device=device) for shape in self.output_shapes]
             for number, example in examples.items():
                 inputs[number].copy_(example)
             has_run = torch.ones(1, dtype=torch.bool, device=device)
-            self._run(inputs, outputs)
-            # A wait inside a capture would leave PyTorch's allocator in a bad state, so a dry run looks for one first.
-            mode = torch.cuda.get_sync_debug_mode()
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                torch.cuda.set_sync_debug_mode("error")
-                try:
-                    self._run(inputs, outputs)
-                finally:
-                    torch.cuda.set_sync_debug_mode(mode)
-            stream.synchronize()
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._run(inputs, outputs)
-            finally:
-                graph.capture_end()
+            graph = captured(lambda: self._run(inputs, outputs), stream)
         self.memory = [x for x in (*inputs, *outputs, has_run) if x.numel() > 0]
         self.graph = graph
         self.captured = graph.raw_cuda_graph(), [x.data_ptr() for x in self.memory]

@@ -22,9 +22,10 @@ pytest.importorskip("expecttest", reason="PyTorch's operator samples need the pa
 with torch.backends.__allow_nonbracketed_mutation():
     from torch.testing._internal import common_methods_invocations as database
 
-# The only reasons for which a sample may be refused.
+# The only reasons for which a sample may be refused. On a GPU, PyTorch gives some number for an integer divided by 0.
 REFUSALS = re.compile(
     "depends on values|of layout torch.sparse|start of the storage|would grow|cannot run inside a CUDA graph"
+    + "|the integer divisor at .* is zero" * (DEVICE.type == "cuda")
 )
 # On a GPU, each step is a compilation, so many samples share one.
 SAMPLES_OF_A_STEP = 24
@@ -95,6 +96,10 @@ def run(op, form, arguments, seeds):
     return tree_leaves(results), gradients
 
 
+def random_state():
+    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if DEVICE.type == "cuda" else [])])
+
+
 class Case:
     """One sample, with what plain PyTorch makes of it. It raises if PyTorch does."""
 
@@ -104,7 +109,6 @@ class Case:
         self.sample = sample.noncontiguous() if variant.form == "strided" else sample
         self.arguments = (self.sample.input, self.sample.args, self.sample.kwargs)
         self.seeds = None
-        random_state = torch.cuda.get_rng_state if DEVICE.type == "cuda" else torch.get_rng_state
         before = random_state()
         results, _ = self.run(copied(self.arguments), None)
         # How many of the results and gradients have values that PyTorch specifies.

@@ -82,3 +82,17 @@ def test_a_triton_kernel_is_a_node(tmp_path):
 
     run_both(loop)
     assert "Triton kernel scale_and_shift" in (tmp_path / "plan.txt").read_text()
+
+
+def test_a_kernel_that_breaks_its_capture_is_refused_and_does_no_harm():
+    @torch.library.custom_op("refrain_tests::waits", mutates_args=())
+    def waits(x: torch.Tensor) -> torch.Tensor:
+        torch.cuda.current_stream().query()
+        return x + 1
+
+    waits.register_fake(torch.empty_like)
+    with pytest.raises(refrain.CaptureError, match="cannot run inside a CUDA graph"):
+        refrain.capture(lambda x: waits(x))(torch.ones(3, device=DEVICE))
+    x = torch.randn(8, device=DEVICE)
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(refrain.capture(lambda x: torch.fft.rfft(x).abs())(x), torch.fft.rfft(x).abs())
