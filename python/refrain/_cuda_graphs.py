@@ -61,7 +61,7 @@ def _allocates(graph: torch.cuda.CUDAGraph) -> bool:
     nodes = (ctypes.c_void_p * count.value)()
     driver.cuGraphGetNodes(handle, nodes, ctypes.byref(count))
 
-    def kind_of(node: int) -> int:
+    def kind_of(node: int | None) -> int:
         kind = ctypes.c_int()
         driver.cuGraphNodeGetType(ctypes.c_void_p(node), ctypes.byref(kind))
         return kind.value

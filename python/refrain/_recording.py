@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.jit._fuser import optimized_execution
 
 from . import _arrays, _conversions, _draws, _indexing, _numbers, _optimizers, _outside, _refusals, _triton, _whole_ops
 from ._arguments import Arguments
@@ -224,7 +225,7 @@ def _call_module(recorder: Recorder, original: Any, module: torch.nn.Module, /, 
 
 def _op_by_op(recorder: Recorder, original: Any, scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
     """After a few calls TorchScript fuses kernels of its own, which would read the placeholders' memory."""
-    with contextlib.ExitStack() as stack, torch.jit.optimized_execution(False):
+    with contextlib.ExitStack() as stack, optimized_execution(False):
         scripted._debug_flush_compilation_cache()
         stack.callback(scripted._debug_flush_compilation_cache)
         return original(scripted, *args, **kwargs)
