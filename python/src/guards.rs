@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, ffi};
@@ -80,8 +81,8 @@ fn prefetch((address, words): (usize, usize)) {
     }
 }
 
-fn gives(result: PyResult<Bound<'_, PyAny>>, expected: &Py<PyAny>) -> bool {
-    result.is_ok_and(|found| found.is(expected) || is_equal(&found, expected.bind(found.py())))
+fn gives(found: &Bound<'_, PyAny>, expected: &Py<PyAny>) -> bool {
+    found.is(expected) || is_equal(found, expected.bind(found.py()))
 }
 
 fn attribute<'py>(py: Python<'py>, object: &Py<PyAny>, name: &Py<PyAny>) -> PyResult<Bound<'py, PyAny>> {
@@ -97,7 +98,7 @@ impl Guards {
 
     #[staticmethod]
     fn same(found: Bound<'_, PyAny>, expected: Py<PyAny>) -> bool {
-        gives(Ok(found), &expected)
+        gives(&found, &expected)
     }
 
     fn add_dict(&mut self, dict: Bound<'_, PyDict>, keys: Vec<Py<PyAny>>, values: Vec<Py<PyAny>>, any: Py<PyAny>) {
@@ -135,13 +136,22 @@ impl Guards {
         self.words.extend(unsafe { std::slice::from_raw_parts(address as *const u64, count) });
     }
 
-    fn hold(&self, py: Python<'_>) -> bool {
-        self.dicts_hold(py)
-            && self.empty.iter().all(|collection| collection.bind(py).is_empty().unwrap_or(false))
-            && self.lists_hold(py)
-            && self.attributes.iter().all(|[object, name, value]| gives(attribute(py, object, name), value))
-            && self.calls.iter().all(|(function, args, result)| gives(function.bind(py).call1(args.bind(py)), result))
-            && self.words_hold()
+    fn hold(&self, py: Python<'_>) -> PyResult<bool> {
+        let are_empty = || self.empty.iter().all(|collection| collection.bind(py).is_empty().unwrap_or(false));
+        if !(self.dicts_hold(py) && are_empty() && self.lists_hold(py)) {
+            return Ok(false);
+        }
+        let attributes = self.attributes.iter().map(|[object, name, value]| (attribute(py, object, name), value));
+        let calls = self.calls.iter().map(|(function, args, result)| (function.bind(py).call1(args.bind(py)), result));
+        for (found, expected) in attributes.chain(calls) {
+            match found {
+                // Ctrl-C may arrive while a guard runs Python code.
+                Err(interrupt) if !interrupt.is_instance_of::<PyException>(py) => return Err(interrupt),
+                Ok(found) if gives(&found, expected) => {}
+                _ => return Ok(false),
+            }
+        }
+        Ok(self.words_hold())
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -182,7 +192,7 @@ impl DictGuard {
                 && own_value.as_ref().is_none_or(|own| matches(py, value, own))
         };
         let has_item = |(key, expected): &Entry| match (dict.get_item(key), expected) {
-            (Ok(Some(found)), Some(expected)) => gives(Ok(found), expected),
+            (Ok(Some(found)), Some(expected)) => gives(&found, expected),
             (found, expected) => matches!(found, Ok(None)) && expected.is_none(),
         };
         self.entries.as_ref().is_none_or(|entries| entries.len() == dict.len() && entries.iter().all(&mut is_next))
@@ -221,7 +231,7 @@ impl Guards {
         self.lists.iter().all(|(list, len)| {
             let list = list.bind(py);
             let mut pairs = list.iter().zip(entries.by_ref().take(*len));
-            list.len() == *len && pairs.all(|(found, own)| own.as_ref().is_none_or(|own| gives(Ok(found), own)))
+            list.len() == *len && pairs.all(|(found, own)| own.as_ref().is_none_or(|own| gives(&found, own)))
         })
     }
 

@@ -1071,6 +1071,8 @@ def test_p10_a_wait_obeys_ctrl_c_workers_fork_and_exit_is_clean():
             for [x] in torch.utils.data.DataLoader(data, 256, num_workers=1, multiprocessing_context="fork"):
                 step(x)
         assert calls.item() == 4
+        # A job that a shell has put in the background starts with the signal ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             while True:
@@ -1094,3 +1096,13 @@ def test_p10_a_wait_obeys_ctrl_c_workers_fork_and_exit_is_clean():
     command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(script)]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "True\n", "")
+
+
+def test_p10_an_interrupt_inside_a_guard_is_not_lost():
+    def interrupted():
+        raise KeyboardInterrupt
+
+    guards = refrain._native.Guards()
+    guards.add_call(interrupted, (), None)
+    with pytest.raises(KeyboardInterrupt):
+        guards.hold()
