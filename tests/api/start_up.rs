@@ -68,6 +68,7 @@ fn a_bad_value_is_an_error_that_names_it() {
         ("REFRAIN_DEVICES", "cdua:1"),
         ("REFRAIN_THREADS", "0"),
         ("REFRAIN_THREADS", "1000000"),
+        ("REFRAIN_SIMD", "sse9"),
         ("REFRAIN_LOG", "loud"),
         ("REFRAIN_MEMORY_BUDGET", "-1"),
         ("REFRAIN_MEMORY_BUDGET", "99999999999TiB"),

@@ -10,6 +10,7 @@ mod ops;
 mod program;
 mod scratch;
 mod sequence;
+mod simd;
 mod streams;
 mod support;
 mod team;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 pub(crate) use self::mailbox::Mailbox;
 use self::program::CpuProgram;
+pub(crate) use self::simd::{SimdLimit, limit_simd};
 use self::streams::CpuStreams;
 pub(crate) use self::worker::{set_threads, thread_count};
 use super::streams::RawCopy;

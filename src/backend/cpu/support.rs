@@ -18,7 +18,7 @@ pub(super) unsafe fn draw(team: &Team, to: &Span, fill: &RandomFill) {
         let start = task * TASK_BYTES;
         // SAFETY: passed on from the caller, and no other task has these bytes.
         let bytes = unsafe { from_raw_parts_mut((to.address() + start) as *mut u8, TASK_BYTES.min(to.len() - start)) };
-        pulp::Arch::new().dispatch(DrawTask { fill, first: start / fill.dtype.size(), bytes });
+        super::simd::dispatch(DrawTask { fill, first: start / fill.dtype.size(), bytes });
     });
 }
 

@@ -6,6 +6,7 @@
 //! other threads' ranges.
 
 use std::any::Any;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering};
@@ -20,6 +21,15 @@ use crate::base::{Error, Result};
 
 /// How long a helper thread spins before it parks.
 const SPIN_TIME: Duration = Duration::from_micros(500);
+
+/// With more tasks than threads, a thread that finishes early can steal work from a late one.
+pub(super) const TASKS_PER_THREAD: usize = 8;
+
+/// One of `parts` even parts of `0..count`.
+pub(super) fn share(count: usize, parts: usize, part: usize) -> Range<usize> {
+    let start = |part: usize| count / parts * part + count % parts * part / parts;
+    start(part)..start(part + 1)
+}
 
 type TaskFn<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -72,6 +82,17 @@ impl Team {
     /// thread runs them all.
     pub fn for_each(&self, count: usize, task: impl Fn(usize) + Sync) {
         self.run_parallel(count, &task);
+    }
+
+    /// How many tasks to cut `work` into, if none is to have less than `least`.
+    pub fn task_count(&self, work: usize, least: usize) -> usize {
+        (work / least).clamp(1, TASKS_PER_THREAD * self.size())
+    }
+
+    /// Like [`for_each`](Self::for_each) for many small items, of which each of up to `tasks` tasks takes a [`share`].
+    pub fn for_each_share(&self, count: usize, tasks: usize, item: impl Fn(usize) + Sync) {
+        let tasks = tasks.min(count);
+        self.for_each(tasks, |task| share(count, tasks, task).for_each(&item));
     }
 
     fn run_parallel(&self, count: usize, task: TaskFn<'_>) {

@@ -9,8 +9,8 @@ use crate::base::shape::{Lanes, POSITION_BITS};
 use crate::base::{DType, Value, random};
 use crate::compile::ir::own_position;
 use crate::compile::{
-    Arg, Assignment, Atom, Buffer, Destination, Effect, Expr, FusedKernel, FusedKernels, Guard, Index, KernelValue,
-    Launch, LoopLevel, POINT, Param, Region, VECTOR_BYTES, ValueId, Work,
+    Arg, Assignment, Atom, Buffer, Destination, Effect, Expr, FusedKernel, FusedKernels, Guard, Index, Launch, Param,
+    Region, VECTOR_BYTES, ValueId, Work,
 };
 use crate::graph::{Binary, Coarse, Compare, NodeId, Op, Trace};
 
@@ -303,20 +303,6 @@ impl KernelBuilder<'_> {
 
     /// The value of `expr`, which is added unless the kernel has it already.
     fn push(&mut self, expr: Expr, dtype: DType) -> ValueId {
-        let values = &mut self.kernel.values;
-        *self.exprs.entry((expr, dtype)).or_insert_with_key(|(expr, _)| {
-            let mut level =
-                expr.operands().iter().map(|&operand| values[operand].level).max().unwrap_or(LoopLevel::Uniform);
-            if let Some(index) = expr.index() {
-                index.visit(&mut |atom| {
-                    if let Atom::Axis { axis, .. } = atom {
-                        level = level.max(if *axis == POINT { LoopLevel::Point } else { LoopLevel::Element });
-                    }
-                });
-            }
-            let level = if matches!(expr, Expr::Reduce(..)) { LoopLevel::Point } else { level };
-            values.push(KernelValue { expr: expr.clone(), dtype, level });
-            values.len() - 1
-        })
+        *self.exprs.entry((expr, dtype)).or_insert_with_key(|(expr, _)| self.kernel.push(expr.clone(), dtype))
     }
 }

@@ -188,13 +188,18 @@ impl Index {
 
     /// The same expression, with an index in place of each loop counter.
     pub fn substituted(&self, counters: &[Self]) -> Self {
+        self.rewritten(counters, &|value| value)
+    }
+
+    /// Like [`substituted`](Self::substituted), and with another number for each of the kernel's values.
+    pub fn rewritten(&self, counters: &[Self], renumbered: &dyn Fn(ValueId) -> ValueId) -> Self {
         self.terms.iter().fold(Self::default().shifted(self.offset), |sum, (atom, factor)| {
             let term = match atom {
                 Atom::Axis { axis, .. } => counters[*axis].clone(),
                 Atom::Digit { of, divisor, size } => {
-                    of.substituted(counters).div_rem(*divisor as usize).0.div_rem(*size as usize).1
+                    of.rewritten(counters, renumbered).div_rem(*divisor as usize).0.div_rem(*size as usize).1
                 }
-                Atom::Value { .. } => Self::atom(atom.clone()),
+                &Atom::Value { value, size } => Self::atom(Atom::Value { value: renumbered(value), size }),
             };
             sum.plus(&term, *factor)
         })

@@ -6,7 +6,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{ArgKind, ArgKinds, Index};
+use super::{ArgKind, ArgKinds, Atom, Index};
 use crate::base::shape::Lanes;
 use crate::base::{DType, Value};
 use crate::graph::{Binary, Compare, Reduce, Unary};
@@ -191,6 +191,22 @@ impl FusedKernel {
             accumulator: None,
             prefetchable: Vec::new(),
         }
+    }
+
+    /// Adds a value, at the level of the innermost loop that it depends on.
+    pub fn push(&mut self, expr: Expr, dtype: DType) -> ValueId {
+        let operand_levels = expr.operands().into_iter().map(|operand| self.values[operand].level);
+        let mut level = operand_levels.max().unwrap_or(LoopLevel::Uniform);
+        if let Some(index) = expr.index() {
+            index.visit(&mut |atom| {
+                if let Atom::Axis { axis, .. } = atom {
+                    level = level.max(if *axis == POINT { LoopLevel::Point } else { LoopLevel::Element });
+                }
+            });
+        }
+        let level = if matches!(expr, Expr::Reduce(..)) { LoopLevel::Point } else { level };
+        self.values.push(KernelValue { expr, dtype, level });
+        self.values.len() - 1
     }
 
     /// For each value, how many passes over a lane have to end before it is known.

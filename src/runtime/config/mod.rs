@@ -24,10 +24,11 @@ const FLAG_PREFIX: &str = "--refrain-";
 const MAX_THREADS: usize = 1024;
 
 /// Each setting's key, which follows `--refrain-` in its flag, and its environment variable.
-const SETTINGS: [(&str, &str); 8] = [
+const SETTINGS: [(&str, &str); 9] = [
     ("device", "REFRAIN_DEVICE"),
     ("devices", "REFRAIN_DEVICES"),
     ("threads", "REFRAIN_THREADS"),
+    ("simd", "REFRAIN_SIMD"),
     ("log", "REFRAIN_LOG"),
     ("memory-budget", "REFRAIN_MEMORY_BUDGET"),
     ("signal-report", "REFRAIN_SIGNAL_REPORT"),
@@ -82,6 +83,11 @@ impl Config {
     /// The threads of the CPU back end, from 1 to 1,024.
     pub fn threads(self, count: usize) -> Self {
         self.with("threads", count.to_string())
+    }
+
+    /// The widest instructions that the CPU back end may use: `avx512`, `avx2` or `baseline`.
+    pub fn simd(self, limit: &str) -> Self {
+        self.with("simd", limit)
     }
 
     /// Prints `tracing` events up to this level to stderr, unless the program has a subscriber of its own. The levels
@@ -156,6 +162,7 @@ impl Config {
         let (selection, skipped) = self.parsed("devices", |list| Selection::parse(list, is_kind))?.unwrap_or_default();
         let rayon_threads = || std::env::var("RAYON_NUM_THREADS").ok()?.parse().ok();
         let threads = self.parsed("threads", |text| values::count(text, MAX_THREADS))?.or_else(rayon_threads);
+        let simd_limit = self.parsed("simd", values::simd_limit)?;
         let level = self.parsed("log", values::level)?;
         let is_reported = self.parsed("signal-report", values::switch)?;
         let memory_budget = self.parsed("memory-budget", values::bytes)?;
@@ -166,6 +173,7 @@ impl Config {
         })?;
 
         threads.into_iter().for_each(cpu::set_threads);
+        simd_limit.into_iter().for_each(cpu::limit_simd);
         is_reported.into_iter().for_each(set_signal_report);
         if let Some(level) = level {
             let subscriber = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).finish();

@@ -5,6 +5,8 @@ use std::num::NonZeroUsize;
 
 use tracing::level_filters::LevelFilter;
 
+use crate::backend::cpu::SimdLimit;
+
 /// The listed numbers of each kind of device. A kind that is not named has all of its devices selected.
 #[derive(Default)]
 pub(super) struct Selection(BTreeMap<String, Vec<usize>>);
@@ -45,6 +47,15 @@ pub(super) fn switch(text: &str) -> Result<bool, String> {
         "1" | "true" | "on" | "yes" => Ok(true),
         "0" | "false" | "off" | "no" => Ok(false),
         _ => Err("expected true or false".to_owned()),
+    }
+}
+
+pub(super) fn simd_limit(text: &str) -> Result<SimdLimit, String> {
+    match text {
+        "baseline" => Ok(SimdLimit::Baseline),
+        "avx2" => Ok(SimdLimit::Avx2),
+        "avx512" => Ok(SimdLimit::Avx512),
+        _ => Err("expected avx512, avx2 or baseline".to_owned()),
     }
 }
 

@@ -5,14 +5,13 @@ use std::marker::PhantomData;
 use half::{bf16, f16};
 use pulp::Simd;
 
-use super::super::math::{Float, Numeric, reduce_row};
+use super::super::math::{Float, Numeric};
+use super::super::simd::{self, vectorized};
 use super::bytecode::Instruction;
 use super::registers::{Registers, typed};
-use super::simd::{self, vectorized};
-use super::tiling::TileRanges;
 use crate::base::{DType, random};
-use crate::compile::{Expr, POINT, STEP};
-use crate::graph::{Binary, Compare, Reduce, Unary, scalar};
+use crate::compile::Expr;
+use crate::graph::{Binary, Compare, Unary, scalar};
 
 /// Computes the first `len` elements of the result.
 pub(super) fn compute(expr: &Expr, instruction: &Instruction, registers: &mut Registers<'_>, len: usize) {
@@ -167,63 +166,5 @@ fn compare<T: Numeric>(op: Compare, registers: &mut Registers<'_>, to: usize, fr
         Compare::Ne => registers.zip(to, from, len, |a: T, b: T| u8::from(a != b)),
         Compare::Lt => registers.zip(to, from, len, |a: T, b: T| u8::from(a < b)),
         Compare::Le => registers.zip(to, from, len, |a: T, b: T| u8::from(a <= b)),
-    }
-}
-
-/// Reduces the lane of each point in a tile. In a column kernel, a total carries over from the lane's earlier tiles.
-pub(super) fn reduce(
-    kind: Reduce,
-    instruction: &Instruction,
-    registers: &mut Registers<'_>,
-    tile: &TileRanges,
-    is_column: bool,
-) {
-    let points = tile[POINT].len();
-    let steps = tile[STEP].len();
-    let from = instruction.operands[0];
-    typed!(F32 | F64 | I64: instruction.dtype, |T| {
-        registers.materialize::<T>(from, points * steps);
-        let identity = T::from_value(kind.identity(instruction.dtype));
-        vectorized!(registers.write(
-            instruction.result,
-            points,
-            #[inline(always)]
-            |registers, totals: &mut [T]| {
-                let terms = registers.elements(from, points * steps);
-                if is_column && tile[STEP].start == 0 {
-                    totals.fill(identity);
-                }
-                let row_identity = (!is_column).then_some(identity);
-                match kind {
-                    Reduce::Sum => accumulate(totals, terms, steps, row_identity, Numeric::plus),
-                    Reduce::Max => accumulate(totals, terms, steps, row_identity, Numeric::maximum),
-                    Reduce::Min => accumulate(totals, terms, steps, row_identity, Numeric::minimum),
-                }
-            },
-        ))
-    })
-}
-
-/// Given the identity of `op`, it sets each total to the reduction of a row of `terms`. Without one, it folds a column of
-/// `terms` into each total.
-#[inline(always)]
-fn accumulate<T: Numeric>(
-    totals: &mut [T],
-    terms: &[T],
-    steps: usize,
-    row_identity: Option<T>,
-    op: impl Fn(T, T) -> T,
-) {
-    let points = totals.len();
-    if let Some(identity) = row_identity {
-        for (point, total) in totals.iter_mut().enumerate() {
-            *total = reduce_row(&terms[point * steps..][..steps], identity, &op);
-        }
-        return;
-    }
-    for step in 0..steps {
-        for (total, &term) in totals.iter_mut().zip(&terms[step * points..][..points]) {
-            *total = op(*total, term);
-        }
     }
 }

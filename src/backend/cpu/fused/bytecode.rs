@@ -8,6 +8,8 @@ use std::collections::HashMap;
 
 use smallvec::SmallVec;
 
+use super::cost::Cycles;
+use super::loop_nest;
 use super::registers::RegisterLayout;
 use super::strides::IndexWalker;
 use super::superinstruction::{self, Superinstruction};
@@ -15,6 +17,9 @@ use super::tiling::KernelTiling;
 use super::translate::{Translator, VirtualRegister};
 use crate::base::DType;
 use crate::compile::{Expr, FusedKernel, LoopLevel, POINT, ValueId};
+
+/// For a quicker kernel, trying other loops costs more than they could save in many replays.
+const MIN_TUNED_CYCLES: usize = 1 << 12;
 
 /// When an instruction runs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,12 +33,17 @@ pub(super) enum TilePhase {
     AfterLane,
 }
 
+impl TilePhase {
+    pub const ALL: [Self; 4] = [Self::Prologue, Self::BeforeLane, Self::Body, Self::AfterLane];
+}
+
 pub(in crate::backend::cpu) struct Bytecode {
     pub(super) guard: Vec<usize>,
     pub(super) tiling: KernelTiling,
     pub(super) layout: RegisterLayout,
     /// The instructions of each [`TilePhase`].
     pub(super) phases: [Vec<Instruction>; 4],
+    pub(super) cycles: Cycles,
 }
 
 /// `result` and `operands` are virtual registers until [`allocate_registers`] has run, and real ones after it.
@@ -57,16 +67,17 @@ pub(super) enum Action {
     Superinstruction(Superinstruction),
     /// Repeats a value that has this smaller level.
     Broadcast(LoopLevel),
+    /// Copies a row kernel's first row, which is all that its prologue computes, to each row of a tile.
+    RepeatRow,
     /// Evaluates the index, and adds each of the last operands times its factor.
     Position {
         index: StridedIndex,
         lookup_factors: Vec<i64>,
     },
-    /// With `may_borrow`, the register may point into the buffer and hold no copy.
     Load {
         buffer: BufferParam,
         addressing: Addressing,
-        may_borrow: bool,
+        borrowable: Borrowable,
     },
     /// The first operand is the value.
     Store {
@@ -74,6 +85,16 @@ pub(super) enum Action {
         addressing: Addressing,
     },
     Check,
+}
+
+/// Which elements of a buffer a register may point at, in place of holding a copy. They do not change while it is in use.
+#[derive(Clone, Copy)]
+pub(super) enum Borrowable {
+    Never,
+    /// Only those of its own tile, since other tasks write the others.
+    OwnElements,
+    /// Also those that pad the tile to whole chunks.
+    AnyElements,
 }
 
 #[derive(Clone, Copy)]
@@ -89,6 +110,27 @@ pub(super) enum Addressing {
     Indirect {
         offset: i64,
     },
+    /// Each row of the tile has the same spans of `len` elements, at `offsets` from its base. The last operand holds the bases.
+    RowSpans {
+        stride: i64,
+        len: usize,
+        offsets: Box<[i64]>,
+    },
+    /// Each row has the same positions from its base, plus `offset`. The last two operands hold those, and the bases.
+    RowTable {
+        offset: i64,
+    },
+}
+
+impl Addressing {
+    /// The distance between the neighbours in a span, if it has spans.
+    pub fn stride(&self) -> Option<i64> {
+        match self {
+            Self::Strided(index) => Some(index.walker.inner.stride),
+            Self::RowSpans { stride, .. } => Some(*stride),
+            Self::Indirect { .. } | Self::RowTable { .. } => None,
+        }
+    }
 }
 
 /// An index that moves at a constant stride for many elements at a time.
@@ -103,16 +145,32 @@ impl Instruction {
         !matches!(self.action, Action::Store { .. } | Action::Check)
     }
 
+    /// Which of the operands is the table of an [`Addressing::RowTable`].
+    pub fn row_table(&self) -> Option<usize> {
+        matches!(self.addressing()?, Addressing::RowTable { .. }).then(|| self.operands.len() - 2)
+    }
+
+    fn addressing(&self) -> Option<&Addressing> {
+        let (Action::Load { addressing, .. } | Action::Store { addressing, .. }) = &self.action else { return None };
+        Some(addressing)
+    }
+
     /// For a strided load or store with the points innermost, the number of points between the jumps of its index.
     fn period(&self) -> Option<usize> {
-        let (Action::Load { addressing, .. } | Action::Store { addressing, .. }) = &self.action else { return None };
-        let Addressing::Strided(StridedIndex { walker, .. }) = addressing else { return None };
+        let Addressing::Strided(StridedIndex { walker, .. }) = self.addressing()? else { return None };
         (walker.inner_counter == POINT).then_some(walker.inner.period)
     }
 }
 
 impl Bytecode {
     pub fn new(kernel: &FusedKernel) -> Self {
+        let plain = Self::with_own_loops(kernel);
+        let others = if plain.cycles.total() < MIN_TUNED_CYCLES { Vec::new() } else { loop_nest::alternatives(kernel) };
+        let all = [plain].into_iter().chain(others.iter().map(Self::with_own_loops));
+        all.min_by_key(|bytecode| bytecode.cycles.total()).expect("there is the plain one")
+    }
+
+    fn with_own_loops(kernel: &FusedKernel) -> Self {
         let Translator { virtual_registers, mut phases, is_streaming, .. } = Translator::translate(kernel);
         let mut use_counts = vec![0; virtual_registers.len()];
         for &operand in phases.iter().flatten().flat_map(|instruction| &instruction.operands) {
@@ -126,26 +184,8 @@ impl Bytecode {
         let tiling = KernelTiling::new(kernel.lanes, periods, is_streaming, compute_loops);
         let layout = allocate_registers(&mut phases, &virtual_registers, &tiling);
         superinstruction::merge_groups(&mut phases[TilePhase::Body as usize], groups);
-        Self { guard: kernel.guard.clone(), tiling, layout, phases }
-    }
-
-    /// An estimate of the kernel's time, in instructions times elements.
-    pub(super) fn work(&self) -> usize {
-        /// Starting an instruction costs as much as this many elements.
-        const DISPATCH_COST: usize = 128;
-        let elements = |instruction: &Instruction| match instruction.level {
-            LoopLevel::Uniform => 0,
-            LoopLevel::Point if !matches!(instruction.action, Action::Compute(Expr::Reduce(..))) => {
-                self.tiling.lanes.points()
-            }
-            _ => self.tiling.lanes.elements(),
-        };
-        let weight = |instruction: &Instruction| match &instruction.action {
-            Action::Superinstruction(superinstruction) => superinstruction.len().div_ceil(2),
-            _ => 1,
-        };
-        let instructions = self.phases.iter().flatten();
-        instructions.map(|instruction| weight(instruction) * elements(instruction) + DISPATCH_COST).sum()
+        let bytecode = Self { guard: kernel.guard.clone(), tiling, layout, phases, cycles: Cycles::default() };
+        Self { cycles: Cycles::of(&bytecode), ..bytecode }
     }
 }
 

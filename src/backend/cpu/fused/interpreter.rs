@@ -5,12 +5,13 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::super::math::Numeric;
-use super::access::TileAccess;
-use super::bytecode::{Action, Bytecode, Instruction, TilePhase};
+use super::super::simd::{vectorized, write_each};
+use super::access::AddressedBuffer;
+use super::bytecode::{Action, Borrowable, Bytecode, Instruction, TilePhase};
+use super::positions::{SpanList, TileAccess, TileSpan};
 use super::registers::{RegisterFile, Registers, typed};
-use super::simd::vectorized;
 use super::tiling::TileRanges;
-use super::{CpuArg, Latch, arithmetic};
+use super::{CpuArg, Latch, arithmetic, reduction};
 use crate::base::DType;
 use crate::base::Value;
 use crate::compile::{Expr, LoopLevel, POINT, STEP};
@@ -32,8 +33,14 @@ pub(super) unsafe fn run(
     }
     let tiling = bytecode.tiling;
     let mut register_file = RegisterFile::new(&bytecode.layout, scratch);
-    let mut interpreter = TileInterpreter { bytecode, args, latch, registers: register_file.registers() };
-    interpreter.run(TilePhase::Prologue, [0..tiling.points, 0..tiling.steps]);
+    let mut interpreter = TileInterpreter {
+        bytecode,
+        args,
+        latch,
+        registers: register_file.registers(),
+        spans: [TileSpan::default(); _],
+    };
+    interpreter.run(TilePhase::Prologue, tiling.prologue_tile());
     for points in tiling.point_ranges(tiles) {
         interpreter.run(TilePhase::BeforeLane, [points.clone(), 0..tiling.steps]);
         let mut first_step = 0;
@@ -52,6 +59,7 @@ struct TileInterpreter<'a, 'l> {
     args: &'a [CpuArg],
     latch: &'a Latch<'l>,
     registers: Registers<'a>,
+    spans: SpanList,
 }
 
 impl TileInterpreter<'_, '_> {
@@ -81,9 +89,7 @@ impl TileInterpreter<'_, '_> {
                 let value = Value::read(dtype, &self.args[*param].value.to_le_bytes()[..dtype.size()]);
                 typed!(dtype, |T| registers.splat(result, T::from_value(value)))
             }
-            Action::Compute(Expr::Reduce(kind, _)) => {
-                arithmetic::reduce(*kind, instruction, registers, tile, is_column)
-            }
+            Action::Compute(Expr::Reduce(kind, _)) => reduction::reduce(*kind, instruction, registers, tile, is_column),
             Action::Compute(expr) => arithmetic::compute(expr, instruction, registers, len),
             Action::Superinstruction(superinstruction) => superinstruction.compute(registers, len),
             Action::Broadcast(from_level) => typed!(dtype, |T| {
@@ -94,34 +100,39 @@ impl TileInterpreter<'_, '_> {
                     vectorized!(broadcast_points::<T>(registers, result, from, tile, is_column))
                 }
             }),
-            Action::Position { index, lookup_factors } => {
-                vectorized!(access.position(registers, index, lookup_factors))
-            }
-            Action::Load { buffer, addressing, may_borrow } => {
-                let arg = &self.args[buffer.param];
+            Action::RepeatRow => typed!(dtype, |T| match registers.splat_value::<T>(operands[0]) {
+                Some(value) => registers.splat(result, value),
+                None => registers.write::<T>(result, self.bytecode.tiling.points * len, |registers, rows| {
+                    let row = registers.elements(operands[0], len);
+                    rows.chunks_exact_mut(len).for_each(|to| to.copy_from_slice(row));
+                }),
+            }),
+            Action::Position { index, lookup_factors } => access.position(registers, index, lookup_factors),
+            Action::Load { buffer, addressing, borrowable } => {
+                let from = AddressedBuffer { buffer: self.args[buffer.param], addressing };
                 macro_rules! load {
-                    ($may_borrow:expr, $widen:expr) => {
-                        vectorized!(access.load(registers, *arg, addressing, $may_borrow, $widen))
+                    ($borrowable:expr, $widen:expr) => {
+                        access.load(registers, &mut self.spans, from, $borrowable, $widen)
                     };
                 }
                 // SAFETY: see the type. Only the kernel's own stores change borrowed memory, and they come later.
                 unsafe {
                     match buffer.dtype {
-                        DType::BF16 => load!(false, bf16::to_f32),
-                        DType::F16 => load!(false, f16::to_f32),
-                        DType::I32 => load!(false, |x: i32| i64::from(x)),
-                        DType::U8 => load!(false, |x: u8| i64::from(x)),
-                        DType::Bool => load!(false, |x: u8| u8::from(x != 0)),
-                        DType::F32 => load!(*may_borrow, |x: u32| x),
-                        DType::F64 | DType::I64 => load!(*may_borrow, |x: u64| x),
+                        DType::BF16 => load!(Borrowable::Never, bf16::to_f32),
+                        DType::F16 => load!(Borrowable::Never, f16::to_f32),
+                        DType::I32 => load!(Borrowable::Never, |x: i32| i64::from(x)),
+                        DType::U8 => load!(Borrowable::Never, |x: u8| i64::from(x)),
+                        DType::Bool => load!(Borrowable::Never, |x: u8| u8::from(x != 0)),
+                        DType::F32 => load!(*borrowable, |x: u32| x),
+                        DType::F64 | DType::I64 => load!(*borrowable, |x: u64| x),
                     }
                 }
             }
             Action::Store { buffer, addressing } => {
-                let arg = &self.args[buffer.param];
+                let to = AddressedBuffer { buffer: self.args[buffer.param], addressing };
                 macro_rules! store {
                     ($narrow:expr) => {
-                        vectorized!(access.store(registers, *arg, addressing, $narrow))
+                        access.store(registers, &mut self.spans, to, $narrow)
                     };
                 }
                 // SAFETY: see the type.
@@ -165,7 +176,10 @@ fn broadcast_points<T: bytemuck::Pod>(
             for row in 0..if is_column { steps } else { points } {
                 match is_column {
                     true => to[row * points..][..points].copy_from_slice(values),
-                    false => to[row * steps..][..steps].fill(values[row]),
+                    false => {
+                        let value = values[row];
+                        write_each(&mut to[row * steps..][..steps], |_| value)
+                    }
                 }
             }
         },

@@ -3,9 +3,13 @@
 mod access;
 mod arithmetic;
 mod bytecode;
+mod cost;
 mod interpreter;
+mod loop_nest;
+mod positions;
+mod reduction;
 mod registers;
-mod simd;
+mod rows;
 mod strides;
 mod superinstruction;
 mod tiling;
@@ -18,14 +22,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 pub(super) use self::bytecode::Bytecode;
+use self::cost::Cycles;
 use super::scratch::ScratchTasks;
-use super::team::Team;
+use super::team::{TASKS_PER_THREAD, Team, share};
 use crate::compile::FusedKernel;
 
-/// The least work that is worth a task, in instructions times elements: a few microseconds.
-const MIN_TASK_WORK: usize = 1 << 16;
-/// With more tasks than threads, a thread that finishes early can steal work from a late one.
-const TASKS_PER_THREAD: usize = 8;
+/// The least work that is worth a task, in cycles: a few microseconds.
+const MIN_TASK_WORK: usize = 1 << 13;
 
 /// An argument of a launch: an address with the size of its buffer, or a number.
 #[derive(Clone, Copy)]
@@ -63,17 +66,19 @@ impl Tasks {
         let translate =
             |kernel: &'a Arc<FusedKernel>| cache.entry(kernel).or_insert_with(|| Bytecode::new(kernel).into()).clone();
         let bytecodes: Vec<_> = kernels.iter().map(translate).collect();
-        let total_work: usize = bytecodes.iter().map(|bytecode| bytecode.work()).sum();
+        let total_work: usize = bytecodes.iter().map(|bytecode| bytecode.cycles.tiles).sum();
         let task_work = MIN_TASK_WORK.max(total_work / (threads * TASKS_PER_THREAD));
         let mut tasks = Vec::new();
         let mut first_arg = 0;
         for (bytecode, kernel) in bytecodes.iter().zip(kernels) {
             let tile_count = bytecode.tiling.count();
-            let shards = bytecode.work().div_ceil(task_work);
+            let Cycles { prologue, tiles: work } = bytecode.cycles;
+            // Each task repeats the prologue, so a long one is worth only a task for each thread.
+            let shards = work.div_ceil(task_work).min(threads.max(work / (TASKS_PER_THREAD * prologue).max(1)));
             let shards = if shards > threads { shards - shards % threads } else { shards }.clamp(1, tile_count);
             for shard in 0..shards {
                 let thread = if shards < threads { tasks.len() % threads } else { shard * threads / shards };
-                let tiles = tile_count * shard / shards..tile_count * (shard + 1) / shards;
+                let tiles = share(tile_count, shards, shard);
                 tasks.push((thread, TileTask { bytecode: bytecode.clone(), first_arg, tiles }));
             }
             first_arg += kernel.params.len();

@@ -48,7 +48,7 @@ impl IndexWalker {
     pub fn new(kernel: &FusedKernel, index: Index, inner_counter: usize) -> Self {
         let mut analysis = StrideAnalysis::new(kernel, inner_counter);
         let inner = analysis.stride(&index);
-        let outer = StrideAnalysis::new(kernel, other_counter(inner_counter)).stride(&index);
+        let outer = stride_along(kernel, &index, other_counter(inner_counter));
         let extent = [kernel.lanes.points(), kernel.lanes.len][inner_counter];
         // The longest pattern is tried first. One helps only if the spans are short, and shorter than it.
         let whole_counter = (extent <= MAX_WHOLE_PATTERN).then_some(extent);
@@ -129,10 +129,14 @@ fn until_jump(counts: Range<usize>, period: usize) -> (usize, usize) {
     counts.start.checked_rem(period).map_or((0, counts.len()), |phase| (phase, counts.len().min(period - phase)))
 }
 
+pub(super) fn stride_along(kernel: &FusedKernel, index: &Index, counter: usize) -> PeriodicStride {
+    StrideAnalysis::new(kernel, counter).stride(index)
+}
+
 /// Whether the spans of `index` are so short that a gather or a scatter is faster.
 pub(super) fn needs_gather(kernel: &FusedKernel, index: &Index, inner_counter: usize) -> bool {
-    let PeriodicStride { stride, period } = StrideAnalysis::new(kernel, inner_counter).stride(index);
-    let min_span = if matches!(stride, 0 | 1) { MIN_SPAN } else { 4 * MIN_SPAN };
+    let PeriodicStride { stride, period } = stride_along(kernel, index, inner_counter);
+    let min_span = if stride.abs() <= 1 { MIN_SPAN } else { 4 * MIN_SPAN };
     (1..min_span).contains(&period)
 }
 

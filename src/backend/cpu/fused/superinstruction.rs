@@ -7,9 +7,9 @@
 use pulp::Simd;
 use smallvec::SmallVec;
 
+use super::super::simd;
 use super::bytecode::{Action, Instruction};
 use super::registers::{CHUNK, ChunkReader, Registers};
-use super::simd;
 use crate::base::DType;
 use crate::compile::{Expr, LoopLevel};
 use crate::graph::{Binary, Unary};

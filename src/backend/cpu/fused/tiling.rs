@@ -9,6 +9,8 @@ use crate::compile::{LoopLevel, POINT, STEP};
 
 /// The elements of a tile, unless one lane is longer. A few registers of this size fit the L1 cache.
 const TILE_LEN: usize = 1024;
+/// A row kernel also has instructions for its points, which need more than a few rows to pay.
+const ROW_TILE_LEN: usize = 2 * TILE_LEN;
 /// An elementwise kernel with this few compute loops gains little from L1, and more from fewer, longer loads and stores.
 const FEW_LOOPS: usize = 3;
 const LONG_TILE_LEN: usize = 4 * TILE_LEN;
@@ -57,7 +59,7 @@ impl KernelTiling {
             }
             // A row kernel. If enough rows fit, a tile is a whole number of chunks.
             Lanes { len, inner: 1, .. } => {
-                let max_rows = (TILE_LEN / len).max(1);
+                let max_rows = (ROW_TILE_LEN / len).max(1);
                 let row_multiple = CHUNK / gcd(len, CHUNK);
                 let rows = if max_rows >= row_multiple { max_rows - max_rows % row_multiple } else { max_rows };
                 return Self { lanes, group_len: all_points, points: rows.min(all_points), steps: len };
@@ -74,13 +76,18 @@ impl KernelTiling {
         }
         let tiles_per_group = group_len.div_ceil(max_points);
         let points = group_len.div_ceil(tiles_per_group).next_multiple_of(CHUNK).min(group_len);
-        let steps = if is_streaming { (TILE_LEN / points).clamp(1, lanes.len) } else { lanes.len };
+        let steps = if is_streaming { (ROW_TILE_LEN / points).clamp(1, lanes.len) } else { lanes.len };
         Self { lanes, group_len, points, steps }
     }
 
     /// The number of tiles along the points.
     pub fn count(&self) -> usize {
         self.lanes.points() / self.group_len * self.group_len.div_ceil(self.points)
+    }
+
+    /// What the prologue computes. In a row kernel it would be the same in every row, so one row stands for all.
+    pub fn prologue_tile(&self) -> TileRanges {
+        [0..if self.lanes.len > 1 && self.lanes.inner == 1 { 1 } else { self.points }, 0..self.steps]
     }
 
     /// The points of each tile whose index is in `tiles`.

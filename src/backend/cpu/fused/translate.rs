@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use smallvec::{SmallVec, smallvec};
 
-use super::bytecode::{Action, Addressing, BufferParam, Instruction, StridedIndex, TilePhase};
+use super::bytecode::{Action, Addressing, Borrowable, BufferParam, Instruction, StridedIndex, TilePhase};
+use super::rows::{ColumnSpans, RowAnalysis};
 use super::strides::{IndexWalker, needs_gather, split_lookups};
 use super::tiling::inner_counter;
 use crate::base::DType;
@@ -21,8 +22,9 @@ pub(super) struct VirtualRegister {
 pub(super) struct Translator<'a> {
     kernel: &'a FusedKernel,
     pub is_streaming: bool,
-    /// The values that effects read. These cannot borrow memory, which an earlier store may have overwritten by then.
+    /// The values that effects read. These cannot borrow memory that an earlier store may have overwritten by then.
     effect_operands: HashSet<ValueId>,
+    rows: RowAnalysis<'a>,
     pub virtual_registers: Vec<VirtualRegister>,
     /// The virtual register that holds a value, broadcast to some level.
     value_registers: HashMap<(ValueId, LoopLevel), usize>,
@@ -38,6 +40,7 @@ impl<'a> Translator<'a> {
             kernel,
             is_streaming: can_stream(kernel),
             effect_operands: kernel.effects.iter().flat_map(Effect::operands).collect(),
+            rows: RowAnalysis::new(kernel),
             virtual_registers: Vec::new(),
             value_registers: HashMap::new(),
             position_registers: HashMap::new(),
@@ -45,7 +48,28 @@ impl<'a> Translator<'a> {
         };
         (0..kernel.values.len()).for_each(|id| translator.emit_value(id));
         kernel.effects.iter().for_each(|effect| translator.emit_effect(effect));
+        if kernel.lanes.len > 1 && kernel.lanes.inner == 1 {
+            translator.repeat_rows();
+        }
         translator
+    }
+
+    /// Gives a row kernel's body whole tiles of what the prologue has computed for one row.
+    fn repeat_rows(&mut self) {
+        let mut body = std::mem::take(&mut self.phases[TilePhase::Body as usize]);
+        let mut repeated = HashMap::new();
+        for instruction in &mut body {
+            let table = instruction.row_table();
+            for (_, operand) in instruction.operands.iter_mut().enumerate().filter(|&(number, _)| Some(number) != table)
+            {
+                let VirtualRegister { dtype, level, phase } = self.virtual_registers[*operand];
+                if phase == TilePhase::Prologue && level == LoopLevel::Element {
+                    let repeat = || self.emit(Action::RepeatRow, dtype, level, smallvec![*operand], false);
+                    *operand = *repeated.entry(*operand).or_insert_with(repeat);
+                }
+            }
+        }
+        self.phases[TilePhase::Body as usize] = body;
     }
 
     fn emit_value(&mut self, id: ValueId) {
@@ -58,7 +82,7 @@ impl<'a> Translator<'a> {
             Expr::Load { param, index } => {
                 let buffer = self.buffer(*param);
                 let addressing = self.addressing(index, level, &mut operands);
-                let action = Action::Load { buffer, addressing, may_borrow: !self.effect_operands.contains(&id) };
+                let action = Action::Load { buffer, addressing, borrowable: self.borrowable(id, *param) };
                 self.emit(action, dtype, level, operands, self.depends_on_tile(index, level))
             }
             expr => {
@@ -137,6 +161,16 @@ impl<'a> Translator<'a> {
         result
     }
 
+    fn borrowable(&self, id: ValueId, param: usize) -> Borrowable {
+        let is_overwritten = matches!(self.kernel.params[param], Param::Buffer { written: true, .. })
+            || self.kernel.in_place.iter().any(|&[loaded, _]| loaded == param);
+        match (is_overwritten, self.effect_operands.contains(&id)) {
+            (false, _) => Borrowable::AnyElements,
+            (true, false) => Borrowable::OwnElements,
+            (true, true) => Borrowable::Never,
+        }
+    }
+
     fn buffer(&self, param: usize) -> BufferParam {
         let Param::Buffer { dtype, .. } = self.kernel.params[param] else { unreachable!("only buffers are indexed") };
         BufferParam { param, dtype }
@@ -164,16 +198,33 @@ impl<'a> Translator<'a> {
 
     /// Also adds the registers that the access reads to `operands`.
     fn addressing(&mut self, index: &Index, level: LoopLevel, operands: &mut SmallVec<[usize; 3]>) -> Addressing {
+        let offset = index.offset();
+        if let Some([base, columns]) = self.rows.split(index).filter(|_| level == LoopLevel::Element) {
+            let addressing = match self.rows.spans(&columns.clone().shifted(offset)) {
+                Some(ColumnSpans { stride, len, offsets }) => Addressing::RowSpans { stride, len, offsets },
+                None => {
+                    operands.push(self.positions(columns, level));
+                    Addressing::RowTable { offset }
+                }
+            };
+            operands.push(self.positions(base, LoopLevel::Point));
+            return addressing;
+        }
         if !needs_gather(self.kernel, index, inner_counter(self.kernel.lanes, level)) {
             return Addressing::Strided(self.strided_index(index.clone(), level, operands));
         }
-        // Indices that differ only in their offset, such as the elements of a pooling window, share their positions.
-        let key = (index.clone().shifted(-index.offset()), level);
+        operands.push(self.positions(index.clone().shifted(-offset), level));
+        Addressing::Indirect { offset }
+    }
+
+    /// The register with the positions of an index whose offset is 0. Indices that differ only in their offset, such as
+    /// the elements of a pooling window, thus share it.
+    fn positions(&mut self, index: Index, level: LoopLevel) -> usize {
+        let key = (index, level);
         let cached = self.position_registers.get(&key).copied();
         let positions = cached.unwrap_or_else(|| self.emit_position(&key.0, level));
         self.position_registers.insert(key, positions);
-        operands.push(positions);
-        Addressing::Indirect { offset: index.offset() }
+        positions
     }
 }
 

@@ -8,6 +8,7 @@ use pulp::Simd;
 use super::gemm::{COLUMN_UNIT, CpuGemm, MatrixPtr, SimdFloat, Triangle};
 use crate::backend::cpu::math::reduce_row;
 use crate::backend::cpu::scratch::Scratch;
+use crate::backend::cpu::simd;
 use crate::backend::cpu::team::Team;
 use crate::base::random::{self, DIGITS};
 use crate::compile::{AttentionArgs, AttentionKernel, AttentionPass, HeadsLayout};
@@ -44,7 +45,7 @@ pub(super) unsafe fn run<T: SimdFloat>(team: &Team, kernel: &AttentionKernel, ar
         let first_row = task % tiles * TILE_SIDE;
         let rows = first_row..result_rows.min(first_row + TILE_SIDE);
         let scratch = Scratch::<T>::new(2 * TILE_SIDE.min(kernel.queries) * TILE_SIDE.min(kernel.keys));
-        pulp::Arch::new().dispatch(AttentionTask { launch: &launch, batch, head, rows, scratch });
+        simd::dispatch(AttentionTask { launch: &launch, batch, head, rows, scratch });
     });
 }
 

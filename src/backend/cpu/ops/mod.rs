@@ -9,12 +9,11 @@ mod attention;
 mod conv;
 mod custom;
 pub(super) mod gemm;
-mod im2col;
 mod scan;
 mod scatter;
 mod sort;
 
-use self::im2col::Im2colBlock;
+use self::conv::DenseConv;
 use super::fused::CpuArg;
 use super::mailbox::Mailbox;
 use super::team::Team;
@@ -45,7 +44,7 @@ macro_rules! typed {
 pub(super) struct PreparedOp {
     /// The size of [`OpContext::reserved`].
     pub reserved_bytes: usize,
-    im2col: Vec<Im2colBlock>,
+    dense_conv: Option<DenseConv>,
 }
 
 impl PreparedOp {
@@ -56,9 +55,7 @@ impl PreparedOp {
                 let bytes = Bucket::args(&launch.args).map(|args| args.operand.bytes()).sum();
                 mailbox.into_iter().try_for_each(|mailbox| mailbox.reserve(bytes))?;
             }
-            Some(OpWork::Conv(kernel)) => {
-                prepared = Self { reserved_bytes: conv::reserved_bytes(team, kernel), im2col: conv::blocks(kernel)? };
-            }
+            Some(OpWork::Conv(kernel)) => prepared = conv::prepare(team, kernel)?,
             Some(OpWork::Sort(pass)) => prepared.reserved_bytes = sort::tasks(pass).reserved_bytes(team),
             _ => {}
         }

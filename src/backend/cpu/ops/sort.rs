@@ -10,6 +10,8 @@ use crate::compile::{SortArgs, SortPass};
 
 /// The fewest keys that are worth a task.
 const MIN_TASK_KEYS: usize = 1 << 10;
+/// A top-k looks at no fewer items at once.
+const MIN_CANDIDATES: usize = 64;
 
 fn task_lanes(pass: &SortPass) -> usize {
     MIN_TASK_KEYS.div_ceil(pass.lanes.len)
@@ -76,12 +78,9 @@ unsafe fn sort_lanes<Item: Pod + Ord>(
     let task_lanes = task_lanes(pass);
     tasks(pass).run(team, reserved, |task, scratch| {
         for point in task * task_lanes..lanes.points().min((task + 1) * task_lanes) {
-            let mut items = &mut bytemuck::cast_slice_mut::<_, Item>(scratch)[..lanes.len];
+            let room = &mut bytemuck::cast_slice_mut::<_, Item>(scratch)[..lanes.len];
             let first = lanes.position(point, 0);
-            items.iter_mut().enumerate().for_each(|(step, own)| *own = item(first + step * lanes.inner, step as u64));
-            if kept.len < lanes.len {
-                items = items.select_nth_unstable(kept.len).0;
-            }
+            let items = least(room, kept.len, |step| item(first + step * lanes.inner, step as u64));
             items.sort_unstable();
             let first = kept.position(point, 0);
             for (step, &own) in items.iter().enumerate() {
@@ -90,4 +89,29 @@ unsafe fn sort_lanes<Item: Pod + Ord>(
             }
         }
     });
+}
+
+/// The `count` least of a lane's items, in any order. `room` has the lane's length.
+///
+/// A long lane passes through a short list of candidates. Whenever that is full it is cut to `count`, and later items
+/// have to be less than the first that was cut.
+fn least<Item: Pod + Ord>(room: &mut [Item], count: usize, item: impl Fn(usize) -> Item) -> &mut [Item] {
+    let len = room.len();
+    let candidates = &mut room[..len.min((2 * count).max(MIN_CANDIDATES))];
+    candidates.iter_mut().enumerate().for_each(|(step, own)| *own = item(step));
+    let mut filled = candidates.len();
+    let mut step = filled;
+    while filled > count {
+        let bound = *candidates[..filled].select_nth_unstable(count).1;
+        filled = count;
+        while step < len && filled < candidates.len() {
+            let next = item(step);
+            if next < bound {
+                candidates[filled] = next;
+                filled += 1;
+            }
+            step += 1;
+        }
+    }
+    &mut candidates[..count]
 }

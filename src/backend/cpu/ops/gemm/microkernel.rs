@@ -8,6 +8,7 @@ use pulp::Simd;
 use super::{CpuGemm, MatrixPtr};
 use crate::backend::cpu::cache::{LINE, prefetch, prefetch_for_write};
 use crate::backend::cpu::math::Float;
+use crate::backend::cpu::simd::{fold_into, for_each_piece, outlined, piece};
 
 /// The rows of a full strip and of a full register tile, which BLIS calls `MR`.
 pub(super) const STRIP_ROWS: usize = 6;
@@ -95,7 +96,8 @@ impl<T: SimdFloat, S: Simd, const VECTORS: usize> Microkernel<'_, T, S, VECTORS>
         let strip: [_; R] =
             std::hint::black_box(std::array::from_fn(|row| self.strip.element(row, self.k_range.start)));
         // This makes the loop a function of its own, which has all the registers to itself.
-        self.simd.vectorize(
+        outlined(
+            self.simd,
             #[inline(always)]
             || {
                 for (panel_index, first_column) in (0..columns).step_by(VECTORS * vector_len).enumerate() {
@@ -105,6 +107,7 @@ impl<T: SimdFloat, S: Simd, const VECTORS: usize> Microkernel<'_, T, S, VECTORS>
                         match (columns - first_column).div_ceil(vector_len) {
                             1 => self.store(first_column, self.accumulate::<R, 1>(strip, first_column)),
                             2 if VECTORS > 2 => self.store(first_column, self.accumulate::<R, 2>(strip, first_column)),
+                            3 if VECTORS > 3 => self.store(first_column, self.accumulate::<R, 3>(strip, first_column)),
                             _ => self.store(first_column, self.accumulate::<R, VECTORS>(strip, first_column)),
                         }
                     }
@@ -204,13 +207,17 @@ impl<T: SimdFloat, S: Simd, const VECTORS: usize> Microkernel<'_, T, S, VECTORS>
 /// As for [`CpuGemm::run`].
 #[inline(never)]
 unsafe fn store_edge_tile<T: SimdFloat>(gemm: &CpuGemm<T>, first_column: usize, sums: &[T], width: usize) {
-    for (row, sums) in sums.chunks_exact(width).enumerate() {
-        for (column, &sum) in (first_column..gemm.n).zip(sums) {
-            // SAFETY: the element lies within the result and the addends.
+    for_each_piece!(gemm.n - first_column, |column, N| {
+        for row in 0..gemm.m {
+            let address = |matrix: MatrixPtr<T>| {
+                matrix.start.wrapping_add(row * matrix.row_stride + first_column + column).cast::<[T; N]>()
+            };
+            let mut results = piece::<T, N>(sums, row * width + column).map(|sum| sum * gemm.alpha);
+            // SAFETY: the elements lie within the result and the addends.
             unsafe {
-                let addends = gemm.addends.iter().flatten().map(|addend| addend.element(row, column).read());
-                gemm.out.element(row, column).write(addends.fold(sum * gemm.alpha, T::plus));
+                gemm.addends.iter().flatten().for_each(|&addend| fold_into(&mut results, &*address(addend), T::plus));
+                address(gemm.out).write(results);
             }
         }
-    }
+    });
 }

@@ -18,8 +18,10 @@ use pulp::Simd;
 
 pub(super) use self::microkernel::SimdFloat;
 use self::microkernel::{Microkernel, STRIP_ROWS};
+pub(super) use self::pack::transpose;
 use crate::backend::cpu::scratch::Scratch;
-use crate::backend::cpu::team::Team;
+use crate::backend::cpu::simd;
+use crate::backend::cpu::team::{Team, share};
 use crate::base::DType;
 use crate::compile::{Gemm, GemmArgs, GemmOutputs, MatrixLayout};
 
@@ -33,6 +35,10 @@ const MAX_UNPACKED_BYTES: usize = 16 << 10;
 const BLOCK_M: usize = 8 * STRIP_ROWS;
 /// The fewest multiply-adds that are worth another thread.
 const MIN_THREAD_WORK: usize = 1 << 17;
+/// With no more multiply-adds than this, a GEMM takes less time element by element than it would to pack.
+const MAX_TINY_WORK: usize = 128;
+/// So does one with no more than this for each of its rows, or for each step of `k`. A vector would be nearly empty.
+const MAX_THIN_WORK: usize = 2;
 /// With this many rows, a task spends little of its time on packing panels.
 const EFFICIENT_TASK_ROWS: usize = 512;
 /// Tasks get columns in multiples of this, which fill a cache line.
@@ -165,7 +171,7 @@ impl<T: SimdFloat> CpuGemm<T> {
     /// # Safety
     /// The matrices have their sizes. Nothing else touches `out`, or writes the other matrices.
     pub unsafe fn run(&self) {
-        pulp::Arch::new().dispatch(GemmCall(self));
+        simd::dispatch(GemmCall(self));
     }
 
     /// # Safety
@@ -202,6 +208,24 @@ impl<T: SimdFloat> CpuGemm<T> {
         });
     }
 
+    /// Computes one element after another.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn run_scalar(&self) {
+        for row in 0..self.m {
+            for column in 0..self.n {
+                // SAFETY: passed on from the caller.
+                unsafe {
+                    let terms = (0..self.k).map(|k| *self.left.element(row, k) * *self.right.element(k, column));
+                    let addends = self.addends.iter().flatten().map(|addend| *addend.element(row, column));
+                    *self.out.element(row, column) =
+                        addends.fold(terms.fold(T::zeroed(), T::plus) * self.alpha, T::plus);
+                }
+            }
+        }
+    }
+
     /// The cache-blocking loops, around a microkernel that is `VECTORS` vectors wide.
     ///
     /// # Safety
@@ -230,13 +254,13 @@ impl<T: SimdFloat> CpuGemm<T> {
                 }
                 let right = block.right.offset(k_range.start, 0);
                 // SAFETY: these rows and columns lie within the right operand.
-                unsafe { pack::panels(right, [depth, columns.len()], panel_width, panels) };
+                unsafe { pack::panels(right, [depth, columns.len()], [panel_width, T::vector_len::<S>()], panels) };
                 for row_block in blocks(m, BLOCK_M) {
                     let left = block.left.offset(row_block.start, k_range.start);
                     let strips = &mut strips[if packs_left_once { row_block.start * depth } else { 0 }..];
                     if packs_left && !(packs_left_once && columns.start > 0) {
                         // SAFETY: these rows and columns lie within the left operand.
-                        unsafe { pack::panels(left.t(), [depth, row_block.len()], STRIP_ROWS, strips) };
+                        unsafe { pack::panels(left.t(), [depth, row_block.len()], [STRIP_ROWS, 1], strips) };
                     }
                     for rows in blocks(row_block.len(), STRIP_ROWS) {
                         let strip = match packs_left {
@@ -307,6 +331,13 @@ pub(in crate::backend::cpu) unsafe fn run<T: SimdFloat>(team: &Team, matmul: &Ge
         DType::F32 | DType::F64 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => {}
     }
     let gemm = |i: usize| one_of_batch::<T>(matmul, args, i);
+    if m * n * k <= MAX_TINY_WORK.max(MAX_THIN_WORK * m.max(k)) {
+        let tasks = team.task_count(batch * m * n * k, MIN_THREAD_WORK / COLUMN_UNIT);
+        let parts = (tasks / batch).clamp(1, m);
+        let part = |i: usize| gemm(i / parts).sub_gemm(share(m, parts, i % parts), 0..n);
+        // SAFETY: as below, and each part has its own rows.
+        return team.for_each_share(batch * parts, tasks, |i| unsafe { part(i).run_scalar() });
+    }
     // SAFETY: the caller's memory holds `batch` matrices with these strides, and each `i` has its own result. A matmul
     // with addends has a batch of 1.
     unsafe {

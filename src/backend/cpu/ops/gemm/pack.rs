@@ -2,12 +2,14 @@
 
 use super::{MatrixPtr, SimdFloat, blocks};
 use crate::backend::cpu::cache::prefetch;
+use crate::backend::cpu::simd::for_each_piece;
 
 /// The side of the squares in which a block is copied, so that the reads and the writes each use a whole cache line before
 /// it is evicted.
 const SQUARE_SIDE: usize = 8;
 
-/// Writes the columns of `from` as row-major panels of `depth` rows and `width` columns. The last is padded with zeros.
+/// Writes the columns of `from` as row-major panels of `depth` rows and `width` columns. The last is padded with
+/// zeros to a whole number of `unit` columns.
 ///
 /// # Safety
 /// `from` has this many rows and columns, and nothing writes it.
@@ -15,12 +17,17 @@ const SQUARE_SIDE: usize = 8;
 pub(super) unsafe fn panels<T: SimdFloat>(
     from: MatrixPtr<T>,
     [depth, columns]: [usize; 2],
-    width: usize,
+    [width, unit]: [usize; 2],
     to: &mut [T],
 ) {
     let full_panels = columns / width;
     let to = &mut to[..depth * columns.next_multiple_of(width)];
-    to[full_panels * width * depth..].fill(T::from_i64(0));
+    let rest = columns % width;
+    if !rest.is_multiple_of(unit) {
+        for row in to[full_panels * width * depth..].chunks_exact_mut(width) {
+            row[rest - rest % unit..][..unit].fill(T::zeroed());
+        }
+    }
     let start = to.as_mut_ptr();
     let panel = |index: usize| MatrixPtr::row_major(start.wrapping_add(index * width * depth), width);
     // SAFETY: each copy stays within `from`, and within a panel of `to`.
@@ -39,11 +46,10 @@ pub(super) unsafe fn panels<T: SimdFloat>(
                 }
             }
         }
-        if full_panels * width < columns {
-            for row in 0..depth {
-                from.element(row, full_panels * width)
-                    .copy_to_nonoverlapping(panel(full_panels).element(row, 0), columns % width);
-            }
+        for row in 0..if rest > 0 { depth } else { 0 } {
+            let from = from.element(row, full_panels * width);
+            let to = panel(full_panels).element(row, 0);
+            for_each_piece!(rest, |column, N| from.add(column).copy_to_nonoverlapping(to.add(column), N));
         }
     }
 }
@@ -53,7 +59,11 @@ pub(super) unsafe fn panels<T: SimdFloat>(
 /// # Safety
 /// Both matrices have this many rows and columns.
 #[inline(always)]
-unsafe fn transpose<T: SimdFloat>(from: MatrixPtr<T>, [rows, columns]: [usize; 2], to: MatrixPtr<T>) {
+pub(in crate::backend::cpu::ops) unsafe fn transpose<T: SimdFloat>(
+    from: MatrixPtr<T>,
+    [rows, columns]: [usize; 2],
+    to: MatrixPtr<T>,
+) {
     // SAFETY: passed on from the caller.
     unsafe {
         let [done_rows, done_columns] = transpose_simd(from, [rows, columns], to);

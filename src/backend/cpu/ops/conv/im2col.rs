@@ -3,7 +3,9 @@
 
 use std::ops::Range;
 
+use super::inside;
 use crate::backend::cpu::math::Float;
+use crate::backend::cpu::simd::{fold_into, for_each_piece, piece, piece_mut, vectorized};
 use crate::base::{Result, memory};
 use crate::compile::ConvKernel;
 
@@ -38,9 +40,7 @@ impl Im2colBlock {
         for filter_element in 0..filter_height * filter_width {
             let dy = filter_element / filter_width * op.dilation[0];
             let dx = filter_element % filter_width * op.dilation[1];
-            // In the output columns `left..right`, this filter element reads the image and not its padding.
-            let [left, right] =
-                [0, width].map(|edge| (edge + op.padding[1]).saturating_sub(dx).div_ceil(stride).min(out_width));
+            let Range { start: left, end: right } = inside(conv, 1, filter_element % filter_width);
             for out_row in out_pixels.start / out_width..out_pixels.end.div_ceil(out_width) {
                 let in_row = (out_row * op.stride[0] + dy).checked_sub(op.padding[0]);
                 let first = (out_row * out_width + left).max(out_pixels.start);
@@ -62,7 +62,8 @@ impl Im2colBlock {
         Ok(Self { out_pixels, channel_pixels: height * width, channel_len, stride, spans, padding })
     }
 
-    pub fn im2col<T: Float>(&self, image: &[T], columns: &mut [T]) {
+    /// Each pixel has `N` samples.
+    pub fn im2col<T: Float, const N: usize>(&self, image: &[[T; N]], columns: &mut [[T; N]]) {
         for (channel, rows) in columns.chunks_exact_mut(self.channel_len).enumerate() {
             for (span, first_pixel) in &self.spans {
                 let to = &mut rows[span.clone()];
@@ -72,24 +73,33 @@ impl Im2colBlock {
                     stride => to.iter_mut().enumerate().for_each(|(i, to)| *to = from[i * stride]),
                 }
             }
-            self.padding.iter().for_each(|&element| rows[element] = T::from_i64(0));
+            self.padding.iter().for_each(|&element| rows[element] = [T::zeroed(); N]);
         }
     }
 
     /// Adds each element of `columns` to its pixel of `image`. It zeroes the padding in `columns` first.
-    pub fn col2im<T: Float>(&self, columns: &mut [T], image: &mut [T]) {
-        for (channel, rows) in columns.chunks_exact_mut(self.channel_len).enumerate() {
-            self.padding.iter().for_each(|&element| rows[element] = T::from_i64(0));
+    pub fn col2im<T: Float, const N: usize>(&self, columns: &mut [[T; N]], image: &mut [[T; N]]) {
+        vectorized!(for (channel, rows) in columns.chunks_exact_mut(self.channel_len).enumerate() {
+            for &element in &self.padding {
+                rows[element] = [T::zeroed(); N];
+            }
             for (span, first_pixel) in &self.spans {
                 let terms = &rows[span.clone()];
                 let sums = &mut image[channel * self.channel_pixels + first_pixel..];
-                match self.stride {
-                    1 => sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = *sum + term),
-                    stride => {
-                        terms.iter().enumerate().for_each(|(i, &term)| sums[i * stride] = sums[i * stride] + term)
-                    }
+                if self.stride == 1 {
+                    let sums = sums.as_flattened_mut();
+                    let terms = terms.as_flattened();
+                    for_each_piece!(terms.len(), |at, M| fold_into::<T, M>(
+                        piece_mut(sums, at),
+                        piece(terms, at),
+                        T::plus
+                    ));
+                    continue;
+                }
+                for (i, term) in terms.iter().enumerate() {
+                    fold_into(&mut sums[i * self.stride], term, T::plus);
                 }
             }
-        }
+        })
     }
 }

@@ -1,0 +1,73 @@
+//! Convolutions: a direct kernel for depthwise ones, and im2col with a GEMM for all others.
+
+mod dense;
+mod depthwise;
+mod im2col;
+mod interleave;
+
+use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+pub(super) use self::dense::DenseConv;
+use super::gemm::SimdFloat;
+use super::{OpContext, PreparedOp};
+use crate::backend::cpu::math::Float;
+use crate::backend::cpu::team::Team;
+use crate::base::{Result, shape};
+use crate::compile::{ConvArgs, ConvKernel, SumSplits, SumSplitsArgs};
+
+pub(super) fn prepare(team: &Team, conv: &ConvKernel) -> Result<PreparedOp> {
+    if depthwise::applies(conv) {
+        return Ok(PreparedOp { reserved_bytes: depthwise::reserved_bytes(team, conv), dense_conv: None });
+    }
+    let dense = DenseConv::new(conv)?;
+    Ok(PreparedOp { reserved_bytes: dense.reserved_bytes(team), dense_conv: Some(dense) })
+}
+
+/// # Safety
+/// As in [`ops`](crate::backend::cpu::ops).
+pub(super) unsafe fn run<T: SimdFloat>(conv: &ConvKernel, args: ConvArgs<usize>, context: OpContext<'_>) {
+    let addresses = conv.op.part.arrange(args.result, [args.first, args.second]);
+    let weight_len = shape::count(&conv.weight);
+    // SAFETY: passed on from the caller. A split weight gradient has `splits` times the weight's elements.
+    unsafe {
+        match &context.prepared.dense_conv {
+            Some(dense) => dense.run::<T>(context.team, addresses, context.reserved),
+            None => depthwise::run::<T>(context.team, conv, addresses, context.reserved),
+        }
+        // A GPU's plan may ask for several partial sums. The first has the total, and the others get zeros.
+        if conv.splits > 1 {
+            from_raw_parts_mut(args.result as *mut T, conv.splits * weight_len)[weight_len..].fill(T::zeroed());
+        }
+    }
+}
+
+/// The output positions along `axis` (0 for the height) at which this element of the filter reads the image, and not its
+/// padding.
+fn inside(conv: &ConvKernel, axis: usize, element: usize) -> Range<usize> {
+    let op = conv.op;
+    let [start, end] = [0, conv.input[2 + axis]].map(|edge| {
+        let distance = (edge + op.padding[axis]).saturating_sub(element * op.dilation[axis]);
+        distance.div_ceil(op.stride[axis]).min(conv.output[2 + axis])
+    });
+    start..end
+}
+
+/// # Safety
+/// As in [`ops`](crate::backend::cpu::ops).
+pub(super) unsafe fn sum_splits<T: Float>(&SumSplits { splits, count, .. }: &SumSplits, args: SumSplitsArgs<usize>) {
+    // SAFETY: the buffers have these sizes, and they do not overlap.
+    unsafe {
+        add_partial_sums(
+            from_raw_parts(args.partial_sums as *const T, splits * count),
+            from_raw_parts_mut(args.result as *mut T, count),
+        )
+    }
+}
+
+fn add_partial_sums<T: Float>(partial_sums: &[T], total: &mut [T]) {
+    total.copy_from_slice(&partial_sums[..total.len()]);
+    for partial_sum in partial_sums.chunks_exact(total.len()).skip(1) {
+        total.iter_mut().zip(partial_sum).for_each(|(sum, &term)| *sum = *sum + term);
+    }
+}
