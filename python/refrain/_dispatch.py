@@ -114,6 +114,10 @@ class Dispatcher(TorchDispatchMode):
         if op.has_dynamic_shape and not (is_lowered and not any(map(_is_mask, _views(named.get("indices"))))):
             return self._dynamic_shape(func, op, given, named, device)
 
+        if "philox_seed" in named and named.get("dropout_p"):
+            # The kernel reads that seed on the host, so it cannot even run on stand-ins.
+            raise refusal(f"{func} {_fallback.DRAWS}")
+
         shapes = result_shapes(func, named, device)
         if not op.returns:
             self._fitted([given[key] for key in op.outs], shapes)

@@ -20,6 +20,8 @@ from ._recorder import Recorder
 from ._signatures import Shape, Signature, call_by_names
 from ._tape import HOST, View
 
+DRAWS = "draws random numbers that Refrain lacks; draw them outside, as an argument"
+
 _kernels: "weakref.WeakValueDictionary[Any, Kernel]" = weakref.WeakValueDictionary()
 
 
@@ -129,7 +131,7 @@ def record_op(
     device: torch.device,
 ) -> None:
     if op.is_random and named.get("dropout_p") != 0:
-        return recorder.refuse(str(func), "draws random numbers that Refrain lacks; draw them outside, as an argument")
+        return recorder.refuse(str(func), DRAWS)
     if op.name.startswith(("c10d", "_c10d")) or not any(written) or torch.Tag.data_dependent_output in func.tags:
         return recorder.refuse(str(func), "does more than compute tensors; call it outside the function")
     operands: list[View] = []

@@ -77,7 +77,7 @@ impl Executable {
         if has_aliases || !step.accepts(&numbers) {
             return Ok(None);
         }
-        engine.wait_for(py, step.blocking_launch())?;
+        step.blocking_launch().map_or(Ok(()), |launch| engine.wait_for(py, launch))?;
         // SAFETY: the package passes tensors of the program's sizes, and PyTorch's current stream. `keep` holds the inputs
         // that are read after this call.
         let launched = unsafe { step.launch(inputs, outputs, stream as *mut c_void) };

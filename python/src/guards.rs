@@ -131,7 +131,10 @@ impl Guards {
     }
 
     fn add_words(&mut self, address: usize, count: usize) {
-        self.spans.push((address, count));
+        match self.spans.last_mut() {
+            Some((start, words)) if *start + 8 * *words == address => *words += count,
+            _ => self.spans.push((address, count)),
+        }
         // SAFETY: the package passes words inside an object that it keeps alive.
         self.words.extend(unsafe { std::slice::from_raw_parts(address as *const u64, count) });
     }
@@ -240,7 +243,9 @@ impl Guards {
         self.spans.iter().enumerate().all(|(number, &(address, count))| {
             self.spans.get(number + SPANS_AHEAD).into_iter().for_each(|&span| prefetch(span));
             // SAFETY: as in `add_words`.
-            words.split_off(..count) == Some(unsafe { std::slice::from_raw_parts(address as *const u64, count) })
+            let found = unsafe { std::slice::from_raw_parts(address as *const u64, count) };
+            // Most spans have a word or two, for which a call of `memcmp` would take several times as long.
+            words.split_off(..count).is_some_and(|expected| expected.iter().zip(found).all(|(a, b)| a == b))
         })
     }
 }

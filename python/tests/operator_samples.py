@@ -25,12 +25,13 @@ with torch.backends.__allow_nonbracketed_mutation():
 # The only reasons for which a sample may be refused. On a GPU, PyTorch gives some number for an integer divided by 0.
 REFUSALS = re.compile(
     "depends on values|of layout torch.sparse|start of the storage|would grow|cannot run inside a CUDA graph"
-    + "|the integer divisor at .* is zero" * (DEVICE.type == "cuda")
+    + "|the integer divisor at .* is zero|_attention_(forward|backward).default draws random" * (DEVICE.type == "cuda")
 )
 # On a GPU, each step is a compilation, so many samples share one.
 SAMPLES_OF_A_STEP = 24
 # The types and shapes of their later results differ between devices. Only the gradients read them.
 SAVING_STATISTICS = {"native_layer_norm", "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"}
+SAVING_STATISTICS |= {"torch.ops.aten._efficient_attention_forward", "torch.ops.aten._flash_attention_forward"}
 # Which of equal elements they pick is unspecified, and so are their positions and gradients.
 SORTING = {"kthvalue", "topk", "sort", "msort", "median", "nanmedian"}
 # In C++, the integer of a NaN or an infinity is undefined.

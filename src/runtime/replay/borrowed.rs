@@ -90,9 +90,10 @@ impl BorrowedStep {
         self.waits
     }
 
-    /// The launch that has to end before the next one can be queued.
-    pub fn blocking_launch(&self) -> u64 {
-        self.step.last_launches[self.step.next_frame]
+    /// The launch that has to end before the next one can be queued, unless it is known to have. This asks no driver.
+    pub fn blocking_launch(&self) -> Option<u64> {
+        let launch = self.step.last_launches[self.step.next_frame];
+        self.step.engine.queue().ok()?.find(launch).map(|_| launch)
     }
 
     /// Takes the scalars of the next launch, and says whether the recording holds for them. `numbers` are those that no
