@@ -1,10 +1,11 @@
 //! Owned blocks of memory, and the addresses that a plan's arguments resolve to.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::Place;
-use crate::compile::{Arg, Delivery, Launch, Region, Space};
+use crate::compile::{Arg, Buffer, Delivery, Launch, Region, Space};
 
 /// One allocation. It never moves, and is freed when dropped.
 pub(crate) struct Memory {
@@ -104,6 +105,8 @@ pub(crate) struct Bindings {
     pub abort_flag: Option<Span>,
     /// Pinned memory with [`COPY_BYTES`](Self::COPY_BYTES) for each input and output. Only a borrowed step has it.
     pub copy_table: Option<Span>,
+    /// All of [`Plan::bypasses`](crate::compile::Plan::bypasses), or none. These buffers then lie in their variables.
+    pub bypasses: HashMap<Buffer, (usize, usize)>,
 }
 
 impl Bindings {
@@ -111,21 +114,31 @@ impl Bindings {
 
     /// A launch's arguments as addresses and numbers.
     pub(super) fn resolve(&self, launch: &Launch) -> Vec<u64> {
+        let mut addresses = self.addresses(launch);
         let resolved = launch.args.iter().map(|arg| match arg {
             Arg::Number(number) => *number,
             Arg::Absent => 0,
-            Arg::Memory(region) => self.address(region),
+            Arg::Memory(_) => addresses.next().expect("it is a region"),
         });
         resolved.collect()
     }
 
     /// The addresses of the booleans in a launch's guard.
     pub(super) fn guard(&self, launch: &Launch) -> Vec<u64> {
-        launch.guard.iter().map(|region| self.address(region)).collect()
+        self.addresses(launch).skip(launch.buffers.len() - launch.guard.len()).collect()
     }
 
-    fn address(&self, region: &Region) -> u64 {
-        self.span(region).address() as u64
+    /// Whether the launch is a commit whose results are in their variables already.
+    pub(super) fn skips(&self, launch: &Launch) -> bool {
+        !launch.bypassed.is_empty() && !self.bypasses.is_empty()
+    }
+
+    fn addresses(&self, launch: &Launch) -> impl Iterator<Item = u64> {
+        let spans = launch.regions().zip(&launch.buffers).map(|(region, buffer)| match self.bypasses.get(buffer) {
+            Some(&(variable, start)) => self.variables[variable].slice(region.bytes.start - start, region.bytes.len()),
+            None => self.span(region),
+        });
+        spans.map(|span| span.address() as u64)
     }
 
     /// Where the kernels find an input or a scalar, or leave an output.

@@ -67,10 +67,11 @@ impl Pipeline<'_> {
 
     /// From a graph to a simpler one, in the forms that the machine runs best.
     fn rewrite(&mut self, recorded: &Trace) -> Trace {
-        let passes: [(&str, rewrite::RewritePass); 7] = [
+        let passes: [(&str, rewrite::RewritePass); 8] = [
             ("table-writes", rewrite::table_writes),
             ("simplify", rewrite::simplify),
             ("join-sums", rewrite::join_sums),
+            ("pad-matmuls", rewrite::pad_matmuls),
             ("epilogues", rewrite::epilogues),
             ("lower", rewrite::lower),
             ("rounded-copies", rewrite::rounded_copies),

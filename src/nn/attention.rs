@@ -2,9 +2,9 @@ use crate::graph::{AttentionOptions, Operand, Tensor, Term};
 
 /// Scaled dot-product attention: `softmax(q kᵀ / sqrt(d) + mask) v`.
 ///
-/// With heads of up to 128 elements this is one fused op, whose memory is linear in the sequence length. It reads
-/// slices of a packed QKV projection in place, and its gradient is deterministic. Wider heads, a scale that differs
-/// between keys, the gradient of a mask and second derivatives all materialize the score matrix.
+/// With heads of up to 128 elements, or 256 in 16 bits, this is one fused op, whose memory is linear in the sequence
+/// length. It reads slices of a packed QKV projection in place, and its gradient is deterministic. Wider heads, a scale
+/// that differs between keys, the gradient of a mask and second derivatives all materialize the score matrix.
 ///
 /// ```
 /// # use refrain::{DType, Graph, nn::Attention};

@@ -204,7 +204,7 @@ impl Engine {
     pub(super) fn queue_after(&self, launch: u64) -> Result<MutexGuard<'_, LaunchQueue>> {
         let mut queue = self.queue()?;
         if let Some((ring, frame)) = queue.find(launch) {
-            let finished = MutexGuard::unlocked(&mut queue, move || ring.frames[frame].executable.wait());
+            let finished = MutexGuard::unlocked(&mut queue, move || ring.frames[frame].wait());
             queue.or_device_lost(finished)?;
             queue.retire_through(launch)?;
         }

@@ -92,6 +92,21 @@ fn every_precision_agrees_with_the_reference() {
 }
 
 #[test]
+fn wide_heads_are_fused_in_16_bits() {
+    let cases = [
+        ([1, 2, 1, 75, 70, 256, 256], true, Mask::None, Precision::Bf16),
+        ([1, 1, 1, 40, 130, 200, 136], false, Mask::Padding, Precision::F16),
+    ];
+    for (sizes, causal, mask, precision) in cases {
+        let g = Graph::new();
+        let (all @ [q, k, v], mask) = operands(&g, DType::F32, sizes, mask);
+        g.output("all", with_gradients(g.with_precision(precision, || fused(causal, mask).apply(q, k, v)), &all));
+        assert!(!crate::support::launches(&g).iter().any(|title| title.contains("matmul")), "{sizes:?}");
+        assert_agrees(&format!("{sizes:?}"), &g);
+    }
+}
+
+#[test]
 fn dropout_keeps_its_share_and_both_passes_drop_the_same_weights() {
     const KEYS: usize = 100;
     let g = Graph::new();

@@ -58,7 +58,7 @@ fn sorted_scatters_agree_with_the_reference() {
     let g = Graph::new();
     // Few rows that repeat, many that are mostly empty, and single columns on a middle axis.
     for (number, (outer, len, size, width, dtype)) in
-        [(1, 5000, 3, 8, DType::F32), (1, 70, 40_000, 6, DType::F64), (3, 2049, 40, 1, DType::I64)]
+        [(1, 5000, 3, 1024, DType::F32), (1, 70, 40_000, 6, DType::F64), (3, 2049, 40, 1, DType::F64)]
             .into_iter()
             .enumerate()
     {

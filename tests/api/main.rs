@@ -4,6 +4,7 @@
 
 mod address_limit;
 mod attention;
+mod bypass;
 mod caches;
 mod checkpoints;
 mod clipping;
@@ -12,6 +13,7 @@ mod conditionals;
 mod conventions;
 mod convolutions;
 mod corpus;
+mod cpu_kernels;
 mod custom_ops;
 mod data_set_command;
 mod diagnosis;

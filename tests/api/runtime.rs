@@ -116,8 +116,8 @@ fn steps_share_a_workspace_and_give_their_memory_back() {
     let start = engine.memory();
     let mut steps = vec![matmul_of_ones(&engine, 64), matmul_of_ones(&engine, 512)];
     let with_two = engine.memory().device;
-    steps.push(matmul_of_ones(&engine, 500));
-    assert!(engine.memory().device - with_two < 500 * 500, "the third step fits the second one's workspace");
+    steps.push(matmul_of_ones(&engine, 256));
+    assert!(engine.memory().device - with_two < 256 * 256, "the third step fits the second one's workspace");
 
     let built = engine.memory();
     let runs: Vec<_> =
@@ -126,7 +126,7 @@ fn steps_share_a_workspace_and_give_their_memory_back() {
     drop(steps);
     assert_eq!(
         runs.iter().map(|run| run.item::<f32>("y").unwrap()).collect::<Vec<_>>(),
-        [64.0, 512.0, 500.0].repeat(10)
+        [64.0, 512.0, 256.0].repeat(10)
     );
     assert_eq!((engine.memory().device, engine.memory().pinned), (start.device, start.pinned));
 }

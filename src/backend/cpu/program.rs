@@ -101,7 +101,8 @@ impl Program for CpuProgram {
     fn bind(self: Arc<Self>, bindings: Bindings, order: Option<&[usize]>) -> Result<Box<dyn Executable>> {
         let _stage = stage!("instantiate");
         let order = order.map_or_else(|| (0..self.plan.launches.len()).collect(), <[usize]>::to_vec);
-        let calls = order.into_iter().map(|number| {
+        let order = order.into_iter().filter(|&number| !bindings.skips(&self.plan.launches[number]));
+        let calls = order.map(|number| {
             let launch = &self.plan.launches[number];
             let values = bindings.resolve(launch);
             let args = values.iter().zip(&launch.args).map(|(&value, arg)| CpuArg { value, bytes: arg.bytes() });

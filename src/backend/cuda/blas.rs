@@ -1,6 +1,6 @@
 //! Matmuls through cuBLASLt.
 //!
-//! The algorithm is the heuristic's first sound choice for the shape, never the result of autotuning. It may not reduce with
+//! The algorithm is the heuristic's first sound choice that fits the plan's workspace, never the result of autotuning. It may not reduce with
 //! atomics, so results are bitwise reproducible.
 
 use std::collections::BTreeMap;
@@ -56,7 +56,10 @@ const LIBRARY: LibrarySpec =
 
 /// `INVALID_VALUE`, `ARCH_MISMATCH` and `NOT_SUPPORTED`, by which the heuristic says that it cannot do a matmul.
 const CANNOT_DO: [c_int; 3] = [7, 8, 15];
-/// How many of the heuristic's choices are looked at, where some may be faulty.
+/// NVIDIA's advice for Hopper. Offered any less, the heuristic overlooks its best kernels, even those that need no workspace,
+/// and its choice can be 20 times as slow. So it is offered this much, and a choice that needs more than there is gets skipped.
+const ADVISED_WORKSPACE: usize = 32 << 20;
+/// How many of the heuristic's choices are looked at, if the first is faulty or does not fit.
 const CHOICES: usize = 32;
 
 /// The id of an algorithm that can give wrong results with this library and GPU.
@@ -275,48 +278,53 @@ impl LtMatmul {
         let descriptor = matmul_descriptor(f, &problem.gemm, problem.buffer_alignment.into(), 256)?;
 
         let [left_alignment, right_alignment, result_alignment] = problem.alignments;
-        // SAFETY: it writes one handle.
-        let create = |raw| unsafe { (f.cublasLtMatmulPreferenceCreate)(raw) };
-        let preference =
-            LtDescriptor::new(create, f.cublasLtMatmulPreferenceSetAttribute, f.cublasLtMatmulPreferenceDestroy)?
-                .with(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES as u32, problem.scratch as u64)?
-                .with(
-                    CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK as u32,
-                    sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32,
-                )?
-                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES as u32, right_alignment)?
-                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES as u32, left_alignment)?
-                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES as u32, result_alignment)?
-                .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES as u32, result_alignment)?;
-
         let [a, b, c] = layouts.each_ref().map(LtDescriptor::raw);
-        // SAFETY: all zeros are a valid result.
-        let mut choices: [sys::cublasLtMatmulHeuristicResult_t; CHOICES] = unsafe { std::mem::zeroed() };
-        let wanted = if blas.faulty_algorithm.is_some() { CHOICES } else { 1 };
-        let mut found = 0;
-        // The library loads its kernels while it chooses among them, which calls the driver.
-        let _entered = enter();
-        // SAFETY: the descriptors are alive, and there is room for the results that are asked for.
-        let status = unsafe {
-            (f.cublasLtMatmulAlgoGetHeuristic)(
-                blas.handle as LtHandle,
-                descriptor.raw(),
-                a,
-                b,
-                c,
-                c,
-                preference.raw(),
-                wanted as c_int,
-                choices.as_mut_ptr(),
-                &mut found,
-            )
+        let choose = |workspace: usize, wanted: usize| -> Result<Option<sys::cublasLtMatmulAlgo_t>> {
+            // SAFETY: it writes one handle.
+            let create = |raw| unsafe { (f.cublasLtMatmulPreferenceCreate)(raw) };
+            let preference =
+                LtDescriptor::new(create, f.cublasLtMatmulPreferenceSetAttribute, f.cublasLtMatmulPreferenceDestroy)?
+                    .with(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES as u32, workspace as u64)?
+                    .with(
+                        CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK as u32,
+                        sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32,
+                    )?
+                    .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES as u32, right_alignment)?
+                    .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES as u32, left_alignment)?
+                    .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES as u32, result_alignment)?
+                    .with(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES as u32, result_alignment)?;
+            // SAFETY: all zeros are a valid result.
+            let mut choices: [sys::cublasLtMatmulHeuristicResult_t; CHOICES] = unsafe { std::mem::zeroed() };
+            let mut found = 0;
+            // The library loads its kernels while it chooses among them, which calls the driver.
+            let _entered = enter();
+            // SAFETY: the descriptors are alive, and there is room for the results that are asked for.
+            let status = unsafe {
+                (f.cublasLtMatmulAlgoGetHeuristic)(
+                    blas.handle as LtHandle,
+                    descriptor.raw(),
+                    a,
+                    b,
+                    c,
+                    c,
+                    preference.raw(),
+                    wanted as c_int,
+                    choices.as_mut_ptr(),
+                    &mut found,
+                )
+            };
+            if CANNOT_DO.contains(&status) {
+                return Ok(None);
+            }
+            check(status, "choosing an algorithm")?;
+            let fitting = choices[..found as usize].iter().filter(|choice| choice.workspaceSize <= problem.scratch);
+            Ok(fitting.map(|choice| choice.algo).find(|algo| blas.is_sound(algo)))
         };
-        if CANNOT_DO.contains(&status) {
-            return Ok(None);
-        }
-        check(status, "choosing an algorithm")?;
-        let algorithm = choices[..found as usize].iter().map(|choice| choice.algo).find(|algo| blas.is_sound(algo));
-        Ok(algorithm.map(|algorithm| Self { blas, problem, layouts, algorithm }))
+        // Asking for many choices takes longer, and the first nearly always does.
+        let offered = ADVISED_WORKSPACE.max(problem.scratch);
+        let attempts = [(offered, 1), (offered, CHOICES), (problem.scratch, CHOICES)];
+        let algorithm = attempts.into_iter().find_map(|(workspace, wanted)| choose(workspace, wanted).transpose());
+        Ok(algorithm.transpose()?.map(|algorithm| Self { blas, problem, layouts, algorithm }))
     }
 
     /// Queues the matmul on `stream`.
@@ -373,6 +381,9 @@ mod tests {
 
     const MOCK: LibrarySpec = LibrarySpec { stem: "librefrain_mock_cublas", ..LIBRARY };
 
+    /// The mock's algorithm that needs a workspace of 1 MiB.
+    const GREEDY: u64 = 99;
+
     /// A library whose heuristic returns `status` and offers the algorithms `ids`.
     fn open_mock(version: u32, capability: u32, status: c_int, ids: &[u64]) -> Result<&'static CublasLt> {
         let list: String = ids.iter().map(|id| format!("{id}, ")).collect();
@@ -383,10 +394,14 @@ mod tests {
              int cublasLtMatmulAlgoGetHeuristic(
                  void* h, void* op, void* a, void* b, void* c, void* d, void* p, int wanted, u64* results, int* found) {{
                static const u64 ids[] = {{{list}0}};
-               for (*found = 0; *found < wanted && ids[*found]; ++*found) results[*found * {words}] = ids[*found];
+               for (*found = 0; *found < wanted && ids[*found]; ++*found) {{
+                 results[*found * {words}] = ids[*found];
+                 results[*found * {words} + {workspace}] = (ids[*found] == {GREEDY}) << 20;
+               }}
                return {status};
              }}",
             words = size_of::<sys::cublasLtMatmulHeuristicResult_t>() / 8,
+            workspace = std::mem::offset_of!(sys::cublasLtMatmulHeuristicResult_t, workspaceSize) / 8,
         );
         let root = tempfile::tempdir().unwrap();
         build_mock(root.path(), &format!("lib/{}.so", MOCK.stem), &source, Functions::NAMES);
@@ -421,6 +436,12 @@ mod tests {
             assert_eq!(chosen(version, capability, 0, &[66, 66, 21]), Ok(Some(expected)), "{version} {capability}");
         }
         assert_eq!(chosen(130_100, 100, 0, &[66]), Ok(None));
+    }
+
+    #[test]
+    fn a_choice_that_needs_more_workspace_than_the_plan_has_is_skipped() {
+        assert_eq!(chosen(130_100, 90, 0, &[GREEDY, 21]), Ok(Some(21)));
+        assert_eq!(chosen(130_100, 90, 0, &[GREEDY]), Ok(None));
     }
 
     #[test]

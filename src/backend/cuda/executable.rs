@@ -62,6 +62,10 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
                       number: usize| {
         let first = body.unwrap_or(0);
         let launch = &launches[number];
+        if bindings.skips(launch) {
+            final_nodes.push(final_nodes_of(final_nodes, launch.after.iter()));
+            return Ok(());
+        }
         let pdl_predecessor = launch.pdl_after.filter(|&before| final_nodes[before].len() == 1);
         let after = final_nodes_of(
             final_nodes,

@@ -13,7 +13,7 @@ use super::cpp::CppType;
 use super::entry::{EntryPoint, KernelSource};
 use super::writer::emit;
 use crate::base::DType;
-use crate::compile::{GpuSpec, OpWork, ScanKernel, Signature, SortPass, TakesArgs};
+use crate::compile::{GpuSpec, OpWork, ScanKernel, Signature, SortMethod, SortPass, TakesArgs};
 use crate::graph::ScanKind;
 
 /// The threads of a block, as in `lanes.cuh`.
@@ -24,7 +24,7 @@ pub(super) fn generate(op: &OpWork, gpu: GpuSpec) -> Option<KernelSource> {
     match op {
         OpWork::Attention(kernel) => Some(attention::generate(kernel, gpu)),
         OpWork::Conv(kernel) => conv::generate(kernel),
-        OpWork::Scan(kernel) => Some(scan(kernel, gpu)),
+        OpWork::Scan(kernel) => Some(scan(kernel)),
         OpWork::Scatter(kernel) => Some(scatter::scatter(kernel)),
         OpWork::Sort(kernel) => Some(sort(kernel)),
         OpWork::SortedScatter(kernel) => Some(scatter::sorted(kernel, gpu)),
@@ -52,36 +52,33 @@ impl LaneTemplates {
     }
 }
 
-fn scan(kernel: &ScanKernel, gpu: GpuSpec) -> KernelSource {
-    let ScanKernel { kind, dtype, lanes } = *kernel;
+fn scan(kernel: &ScanKernel) -> KernelSource {
+    let ScanKernel { kind, reversed, dtype, lanes, chunk, only_totals } = *kernel;
     let templates = LaneTemplates { text: include_str!("scan.cuh"), args: kernel.signature() };
     let (function, fold) = match kind {
-        ScanKind::Fold(fold) => ("fold", Some(fold as usize)),
-        ScanKind::Linear => ("linear", None),
+        ScanKind::Fold(fold) => ("scan_fold", Some(fold as usize)),
+        ScanKind::Linear => ("scan_linear", None),
     };
-    let numbers = Vec::from_iter([lanes.outer, lanes.len, lanes.inner].into_iter().chain(fold));
-    // A block for each lane pays once a lane is long, and lanes are contiguous or few.
-    if lanes.len > 64 && (lanes.inner == 1 || lanes.points() < 8 * gpu.blocks_to_fill()) {
-        templates.instantiate(&format!("{function}_by_block"), dtype, &numbers, lanes.points())
-    } else {
-        templates.instantiate(&format!("{function}_by_thread"), dtype, &numbers, lanes.points().div_ceil(THREADS))
-    }
+    let flags = [kernel.width() > 1, reversed, only_totals].map(usize::from);
+    let numbers = Vec::from_iter(fold.into_iter().chain([lanes.outer, lanes.len, lanes.inner, chunk]).chain(flags));
+    templates.instantiate(function, dtype, &numbers, (kernel.chunks() * kernel.width()).div_ceil(THREADS))
 }
 
 fn sort(pass: &SortPass) -> KernelSource {
-    let SortPass { dtype, lanes, descending, items, group, merges, is_first, .. } = *pass;
+    let SortPass { dtype, lanes, descending, items, group, method, is_first, .. } = *pass;
     let templates = LaneTemplates { text: include_str!("sort.cuh"), args: pass.signature() };
     let sizes = [lanes.points(), lanes.inner, items, group, pass.run(), pass.items_left(), pass.item_bytes()];
     let numbers = [&sizes[..], &[descending, is_first, pass.is_last()].map(usize::from)].concat();
     let groups = lanes.points() * pass.groups();
-    if merges {
-        return templates.instantiate("merge_runs", dtype, &numbers, groups * pass.run().div_ceil(SortPass::TILE));
+    match method {
+        SortMethod::Select => templates.instantiate("select_least", dtype, &numbers, groups),
+        SortMethod::Merge => {
+            templates.instantiate("merge_runs", dtype, &numbers, groups * pass.run().div_ceil(SortPass::TILE))
+        }
+        SortMethod::Sort => {
+            let slots = group.next_power_of_two();
+            let numbers = [&[slots], &numbers[..]].concat();
+            templates.instantiate("sort_tiles", dtype, &numbers, groups.div_ceil(SortPass::TILE / slots))
+        }
     }
-    let slots = group.next_power_of_two();
-    templates.instantiate(
-        "sort_tiles",
-        dtype,
-        &[&[slots], &numbers[..]].concat(),
-        groups.div_ceil(SortPass::TILE / slots),
-    )
 }

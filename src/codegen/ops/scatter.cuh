@@ -14,7 +14,7 @@ INLINE void scatter_lanes(const Args& args) {
   const i64* indices = args.indices.template as<i64>() + lane_start<LEN, INNER>(lane);
   T* sums = args.result.template as<T>() + lane_start<SIZE, INNER>(lane);
   if constexpr (COMPENSATED) {
-    T* excesses = args.excesses.template as<T>() + lane_start<SIZE, INNER>(lane);
+    T* excesses = args.scratch.template as<T>() + lane_start<SIZE, INNER>(lane);
     for (u64 row = 0; row < SIZE; ++row) sums[row * INNER] = excesses[row * INNER] = 0;
     for (u64 step = 0; step < LEN; ++step) {
       const u64 row = indices[step * INNER];
@@ -85,13 +85,23 @@ INLINE void scatter_unique(const Args& args) {
 template <class T, u32 FOLD, bool LONG, u32 SHARING, int VECTOR> struct SharedSum {
   Running<T, FOLD, LONG> sum[VECTOR];
 
-  // Adds the rows `at(first)` to `at(end - 1)` of a column of vectors, which lie WIDTH apart.
-  template <u64 WIDTH, class At> METHOD void add(const Vec<T, VECTOR>* column, u64 first, u64 end, At at) {
-#pragma unroll 4
-    for (u64 step = first + threadIdx.x % SHARING; step < end; step += SHARING) {
-      const Vec<T, VECTOR> term = column[at(step) * WIDTH];
+  // Adds the rows `at(first)` to `at(end - 1)` of a column of vectors, which lie WIDTH apart. They are about TERMS.
+  template <u64 WIDTH, u64 TERMS, class At> METHOD void add(const Vec<T, VECTOR>* column, u64 first, u64 end, At at) {
+    constexpr u32 BATCH = TERMS < 4 * SHARING ? 2 : TERMS < 16 * SHARING || VECTOR > 1 ? 4 : 8;
+    // The loads of a batch are in flight together.
+    for (u64 step = first + threadIdx.x % SHARING; step < end; step += BATCH * SHARING) {
+      u64 rows[BATCH];
+      Vec<T, VECTOR> terms[BATCH];
 #pragma unroll
-      for (u32 j = 0; j < VECTOR; ++j) sum[j].include(term.at[j]);
+      for (u32 k = 0; k < BATCH; ++k) rows[k] = step + k * SHARING < end ? at(step + k * SHARING) : 0;
+#pragma unroll
+      for (u32 k = 0; k < BATCH; ++k) {
+        if (step + k * SHARING < end) terms[k] = column[rows[k] * WIDTH];
+      }
+#pragma unroll
+      for (u32 k = 0; k < BATCH * VECTOR; ++k) {
+        if (step + k / VECTOR * SHARING < end) sum[k % VECTOR].include(terms[k / VECTOR].at[k % VECTOR]);
+      }
     }
   }
 
@@ -133,7 +143,7 @@ INLINE void scatter_chunks(const Args& args) {
     const bool is_wanted = outer < OUTER && indices[first] == indices[first + CHUNK - 1];
     SharedSum<T, FOLD, (LEN > MAX_SHORT_LEN), SHARING, VECTOR> sum;
     const auto* column = args.source.template as<Vec<T, VECTOR>>() + outer * ROWS * WIDTH + id % WIDTH;
-    if (is_wanted) sum.template add<WIDTH>(column, first, first + CHUNK, [&](u64 step) { return source_row<ROWS>(args, step); });
+    if (is_wanted) sum.template add<WIDTH, CHUNK>(column, first, first + CHUNK, [&](u64 step) { return source_row<ROWS>(args, step); });
     sum.store(args.chunk_sums.template as<Vec<T, VECTOR>>() + id, is_wanted);
   }
 }
@@ -150,9 +160,9 @@ INLINE void scatter_sorted(const Args& args) {
     const auto* values = args.source.template as<Vec<T, VECTOR>>() + outer * ROWS * WIDTH + id % WIDTH;
     const auto* chunks = args.chunk_sums.template as<Vec<T, VECTOR>>() + outer * (LEN / CHUNK) * WIDTH + id % WIDTH;
     const auto looked_up = [&](u64 step) { return source_row<ROWS>(args, step); };
-    sum.template add<WIDTH>(values, first, head, looked_up);
-    sum.template add<WIDTH>(chunks, head / CHUNK, tail / CHUNK, [](u64 chunk) { return chunk; });
-    sum.template add<WIDTH>(values, tail, end, looked_up);
+    sum.template add<WIDTH, LEN / SIZE>(values, first, head, looked_up);
+    sum.template add<WIDTH, LEN / SIZE / CHUNK>(chunks, head / CHUNK, tail / CHUNK, [](u64 chunk) { return chunk; });
+    sum.template add<WIDTH, LEN / SIZE>(values, tail, end, looked_up);
   }
   sum.store(args.result.template as<Vec<T, VECTOR>>() + id, outer < OUTER);
 }

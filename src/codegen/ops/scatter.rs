@@ -1,9 +1,9 @@
-//! The kernels of a scatter, from `scatter.cuh`.
+//! The kernels of a scatter, from `scatter.cuh` and `atomic_scatter.cuh`.
 
 use super::{LaneTemplates, THREADS};
 use crate::base::gcd;
 use crate::codegen::entry::KernelSource;
-use crate::compile::{GpuSpec, ScatterForm, ScatterKernel, SortedScatterKernel, TakesArgs, VECTOR_BYTES};
+use crate::compile::{AtomicPass, GpuSpec, ScatterForm, ScatterKernel, SortedScatterKernel, TakesArgs, VECTOR_BYTES};
 
 /// The columns of a block that searches the indices, as in `scatter.cuh`.
 const SEARCH_COLUMNS: usize = 128;
@@ -17,12 +17,27 @@ pub(super) fn scatter(kernel: &ScatterKernel) -> KernelSource {
     let sizes = [fold as usize, lanes.outer, lanes.len, lanes.inner, size];
     let with = |flag: bool| [&sizes[..], &[flag.into()]].concat();
     let (function, numbers, threads) = match form {
+        ScatterForm::Atomic(pass) => return atomic(kernel, pass),
         ScatterForm::Fill => ("scatter_fill", sizes.into(), (lanes.points() * size).div_ceil(4)),
         ScatterForm::Unique => ("scatter_unique", with(shared_indices), lanes.elements()),
         ScatterForm::Folding if shared_indices => {
             ("scatter_rows", sizes.into(), lanes.outer * size * lanes.inner.div_ceil(SEARCH_COLUMNS) * THREADS)
         }
         ScatterForm::Folding => ("scatter_lanes", with(compensated), lanes.points()),
+    };
+    templates.instantiate(function, dtype, &numbers, threads.div_ceil(THREADS))
+}
+
+fn atomic(kernel: &ScatterKernel, pass: AtomicPass) -> KernelSource {
+    let ScatterKernel { fold, dtype, lanes, size, shared_indices, .. } = *kernel;
+    let templates = LaneTemplates { text: include_str!("atomic_scatter.cuh"), args: kernel.signature() };
+    let sizes = [fold as usize, lanes.outer, lanes.len, lanes.inner, size];
+    let numbers = [&sizes[..], &[shared_indices.into(), kernel.replicas(), kernel.measures().into()]].concat();
+    let (function, threads) = match pass {
+        AtomicPass::Clear => ("scatter_clear", kernel.replicas() * kernel.results()),
+        AtomicPass::Measure => ("scatter_measure", lanes.elements()),
+        AtomicPass::Accumulate => ("scatter_accumulate", lanes.elements()),
+        AtomicPass::Finish => ("scatter_finish", kernel.results()),
     };
     templates.instantiate(function, dtype, &numbers, threads.div_ceil(THREADS))
 }

@@ -1,4 +1,4 @@
-// The passes of a merge sort of each lane.
+// The passes of a merge sort of each lane, and of a radix select that may come before them.
 //
 // An item is a key's bits, changed so that they compare as an unsigned number, and then its position. So no two items are
 // equal, and any way to sort them is stable. A block holds TILE items in shared memory, and runs a bitonic network on them.
@@ -20,12 +20,15 @@ template <> struct Item<8> {
   u64 bits;
   INLINE Item of(u64 key, u64 position) { return {key << 32 | (u32)position}; }
   METHOD u64 position() const { return (u32)bits; }
+  // Its bytes, from the most significant on.
+  METHOD u32 digit(u32 number) const { return bits >> (56 - 8 * number) & 255; }
   METHOD bool operator<(Item other) const { return bits < other.bits; }
 };
 template <> struct alignas(16) Item<16> {
   u64 key, place;
   INLINE Item of(u64 key, u64 position) { return {key, position}; }
   METHOD u64 position() const { return place; }
+  METHOD u32 digit(u32 number) const { return (number < 8 ? key : place) >> (56 - number % 8 * 8) & 255; }
   METHOD bool operator<(Item other) const { return key < other.key || (key == other.key && place < other.place); }
 };
 
@@ -115,6 +118,63 @@ struct Pass {
     });
   }
 
+  // A block keeps the least RUN_OUT of a group. Digit by digit, it counts the items that are still undecided, takes those
+  // below the digit at which it would have enough, and drops those above. Their order varies, but a sort follows.
+  INLINE void select(const SortArgs& args) {
+    constexpr u32 EACH = (GROUP + THREADS - 1) / THREADS;
+    const u64 lane = blockIdx.x % POINTS, group = blockIdx.x / POINTS;
+    const u32 count = smaller(GROUP, IN - group * GROUP), thread = threadIdx.x % 32;
+    __shared__ Vec<u32, 4> counts[BYTES][64];
+    __shared__ u32 stored;
+    I own[EACH];
+    u32 undecided = 0, taken = 0, wanted = smaller(RUN_OUT, count);
+#pragma unroll
+    for (u32 j = 0; j < EACH; ++j) {
+      const u32 step = j * THREADS + threadIdx.x;
+      own[j] = load(args, lane, group * GROUP + smaller(step, count - 1));
+      undecided |= (step < count) << j;
+    }
+    for (u32 each = threadIdx.x; each < BYTES * 64; each += THREADS) counts[each / 64][each % 64] = {};
+    if (threadIdx.x == 0) stored = 0;
+    __syncthreads();
+    for (u32 number = 0; number < BYTES; ++number) {
+#pragma unroll
+      for (u32 j = 0; j < EACH; ++j) {
+        if (undecided >> j & 1) atomicAdd((u32*)counts[number] + own[j].digit(number), 1);
+      }
+      __syncthreads();
+      // Each warp finds that digit by itself, with eight counts for each thread.
+      const Vec<u32, 4> mine[] = {counts[number][2 * thread], counts[number][2 * thread + 1]};
+      u32 total = 0;
+#pragma unroll
+      for (u32 k = 0; k < 8; ++k) total += mine[k / 4].at[k % 4];
+      u32 below = total;
+#pragma unroll
+      for (u32 back = 1; back < 32; back *= 2) below += __shfl_up_sync(~0u, below, back) * (thread >= back);
+      const u32 finder = __ffs(__ballot_sync(~0u, below >= wanted)) - 1;
+      below -= total;
+      u32 limit = 8 * thread;
+#pragma unroll
+      for (u32 k = 0; k < 7; ++k) {
+        if (limit == 8 * thread + k && below + mine[k / 4].at[k % 4] < wanted) below += mine[k / 4].at[k % 4], ++limit;
+      }
+      limit = __shfl_sync(~0u, limit, finder), wanted -= __shfl_sync(~0u, below, finder);
+      const bool is_done = ((u32*)counts[number])[limit] == wanted;
+#pragma unroll
+      for (u32 j = 0; j < EACH; ++j) {
+        const u32 digit = own[j].digit(number);
+        taken |= (digit < limit + is_done) << j & undecided;
+        undecided &= ~((u32)(digit != limit) << j);
+      }
+      if (is_done) break;
+    }
+    u32 slot = taken == 0 ? 0 : atomicAdd(&stored, __popc(taken));
+#pragma unroll
+    for (u32 j = 0; j < EACH; ++j) {
+      if (taken >> j & 1) store(args, lane, group * RUN_OUT + slot++, own[j]);
+    }
+  }
+
   // A group is two sorted runs. A block finds the part of each that belongs to its tile of the result, and merges those.
   INLINE void merge(const SortArgs& args) {
     constexpr u64 TILES = (RUN_OUT + TILE - 1) / TILE;
@@ -157,4 +217,5 @@ struct Pass {
 };
 
 template <class T, u64 RUN, u64... SIZES> INLINE void sort_tiles(const SortArgs& args) { Pass<T, SIZES...>::template sort<RUN>(args); }
+template <class T, u64... SIZES> INLINE void select_least(const SortArgs& args) { Pass<T, SIZES...>::select(args); }
 template <class T, u64... SIZES> INLINE void merge_runs(const SortArgs& args) { Pass<T, SIZES...>::merge(args); }

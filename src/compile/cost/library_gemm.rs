@@ -1,7 +1,8 @@
-//! How long cuBLASLt takes for a GEMM, and from that, whether to split a deep one.
+//! How long cuBLASLt takes for a GEMM, and from that, whether to split a deep one or to pad an odd one.
 //!
 //! A block of the library owns a tile of the result and walks all of `k`. So a deep GEMM with a small result leaves most
-//! of a GPU idle. The library splits `k` well by itself only for aligned 16-bit operands, and for shallow ones in TF32.
+//! of a GPU idle, unless `k` is split. The library's own split is about as fast as ours, given the workspace for it. Ours
+//! also serves generated GEMMs, and its last sum fuses with the users.
 
 use super::time::{LAUNCH_NS, LIBRARY_NS, STAGE_NS};
 use crate::base::DType;
@@ -14,9 +15,9 @@ const TILE_SIDES: [usize; 2] = [64, 128];
 const RESIDENT_BLOCKS: usize = 2;
 /// Up to this depth, the time of a small GEMM hardly grows if it is generated, or in TF32.
 const SHALLOW_DEPTH: usize = 2048;
-/// The library's own split-K gets a workspace for this many parts, each at least this deep.
-pub(in crate::compile) const LIBRARY_SPLITS: usize = 16;
-pub(in crate::compile) const LIBRARY_SPLIT_DEPTH: usize = 128;
+/// The library's own split-K of aligned 16-bit operands has up to this many parts of this depth, or more of eight times it.
+const LIBRARY_SPLITS: usize = 16;
+const LIBRARY_SPLIT_DEPTH: usize = 128;
 /// Our parts are multiples of this, which keeps them aligned.
 const DEPTH_UNIT: usize = 32;
 const MAX_SPLITS: usize = 512;
@@ -30,7 +31,51 @@ fn is_aligned(gemm: &Gemm) -> bool {
     gemm.aligned == [true; 2] && strides.as_flattened().iter().chain([&gemm.n]).all(starts_vector)
 }
 
+fn is_narrow(gemm: &Gemm) -> bool {
+    gemm.dtype != gemm.dtype.wide()
+}
+
+/// The share of the peak rate that the library reaches, in percent.
+fn percent_of_peak(gemm: &Gemm, is_aligned: bool) -> usize {
+    match (is_narrow(gemm), gemm.tf32, is_aligned) {
+        (true, _, true) | (false, false, _) => 70,
+        (true, _, false) => 15,
+        (false, true, true) => 35,
+        (false, true, false) => 18,
+    }
+}
+
+/// The room for the partial sums of the library's own split-K. On 3,500 random GEMMs, cuBLASLt 13 rarely asked for more.
+pub(in crate::compile) fn partial_sum_bytes(gemm: &Gemm) -> usize {
+    const MIB: usize = 1 << 20;
+    const SHALLOWEST_PART: usize = 48;
+    let result = gemm.batch * gemm.m * gemm.n * gemm.dtype.wide().size();
+    let shallow = (gemm.k / LIBRARY_SPLIT_DEPTH).min(LIBRARY_SPLITS);
+    // The most parts, the most bytes of all, and the largest result that gains by a split.
+    let [splits, bytes, largest] = match (is_narrow(gemm), gemm.tf32, is_aligned(gemm)) {
+        _ if gemm.batch > 1 => [shallow, 32 * MIB, 4 * MIB],
+        (true, _, true) => [shallow.max(gemm.k / (8 * LIBRARY_SPLIT_DEPTH)), 32 * MIB, 4 * MIB],
+        (false, true, true) => [gemm.k / SHALLOWEST_PART, 16 * MIB, 4 * MIB],
+        _ => [gemm.k / SHALLOWEST_PART, 32 * MIB, 16 * MIB],
+    };
+    let splits = splits.min(MAX_SPLITS).min(bytes / result);
+    if splits > 1 && result <= largest { splits * result } else { 0 }
+}
+
 impl GpuSpec {
+    /// Whether the GEMM with `padded` sizes is faster, even if the padded operands and the result have to be copied.
+    pub fn pads_gemm(self, gemm: &Gemm, padded: &Gemm) -> bool {
+        let matrices = |gemm: &Gemm| [[gemm.m, gemm.k], [gemm.k, gemm.n], [gemm.m, gemm.n]];
+        let changed = matrices(padded).into_iter().zip(matrices(gemm)).filter(|(new, old)| new != old);
+        let copied: u128 =
+            changed.map(|([rows, columns], _)| gemm.batch as u128 * rows as u128 * columns as u128).sum();
+        let copying = Cost { bytes: 2 * copied * gemm.dtype.size() as u128, flops: 0 };
+        let flops = [gemm.batch, gemm.m, gemm.n, gemm.k].map(|size| size as u128).into_iter().product::<u128>() * 2;
+        let at_peak = self.roofline_ns(Cost { bytes: 0, flops }, Some((gemm.dtype, gemm.tf32)));
+        let [odd, aligned] = [false, true].map(|is_aligned| at_peak * 100 / percent_of_peak(gemm, is_aligned));
+        copied > 0 && self.has_mma() && odd > aligned + self.roofline_ns(copying, None) + 2 * self.at_clock(LIBRARY_NS)
+    }
+
     /// The least that cuBLASLt takes for a GEMM on tensor cores, together with a launch for the epilogue that a
     /// generated kernel would have fused. `None` for a GEMM that does not run on tensor cores.
     pub fn library_gemm_ns(self, gemm: &Gemm) -> Option<usize> {
@@ -44,13 +89,13 @@ impl GpuSpec {
 
     /// The time in which the library's blocks walk `k`, with the tiles that suit the GEMM best.
     fn main_loop_ns(self, gemm: &Gemm) -> usize {
-        let is_narrow = gemm.dtype != gemm.dtype.wide();
-        // The share of the peak rate in percent, and the picoseconds that a block alone takes for each step of `k`.
-        let (percent, step_ps) = match (is_narrow, gemm.tf32) {
-            (true, _) if is_aligned(gemm) => (70, 4000),
-            (true, _) => (15, 30_000),
-            (false, true) => (35, 20_000),
-            (false, false) => (70, 30_000),
+        let is_narrow = is_narrow(gemm);
+        let percent = percent_of_peak(gemm, is_aligned(gemm) || gemm.tf32);
+        // The picoseconds that a block alone takes for each step of `k`.
+        let step_ps = match (is_narrow, gemm.tf32) {
+            (true, _) if is_aligned(gemm) => 4000,
+            (false, true) => 20_000,
+            _ => 30_000,
         };
         let with_tile = |side: usize| {
             let tiles = gemm.batch * gemm.m.div_ceil(side) * gemm.n.div_ceil(side);

@@ -5,16 +5,19 @@
 //! | `device.rs` | What the GPU has: multiprocessors, shared memory, bandwidth and rates |
 //! | `work.rs` | How many bytes and floating-point operations a launch needs |
 //! | `time.rs` | How long it takes, and how much work fills the GPU |
+//! | `library_gemm.rs`, `scatter.rs` | The same for cuBLASLt's matmuls, and for each way to scatter |
 //!
 //! Nothing here is measured at run time. Equal programs therefore get equal plans, and equal bits, on GPUs of one model.
 
 mod device;
 mod library_gemm;
+mod scatter;
 mod target;
 mod time;
 mod work;
 
 pub(crate) use device::{GpuSpec, Machine};
-pub(super) use library_gemm::{FUSED_SPLITS, LIBRARY_SPLIT_DEPTH, LIBRARY_SPLITS};
+pub(super) use library_gemm::{FUSED_SPLITS, partial_sum_bytes};
+pub(super) use scatter::atomic_replicas;
 pub use target::Target;
 pub(super) use time::iterations;

@@ -7,7 +7,7 @@ use super::device::H100;
 use crate::base::DType;
 use crate::base::shape::Lanes;
 use crate::compile::{
-    Gemm, GemmTiling, GeneratedGemm, GpuSpec, KernelSequence, Launch, MERGED_THREADS, OpKernel, SortPass, Work,
+    Gemm, GemmTiling, GeneratedGemm, GpuSpec, KernelSequence, Launch, MERGED_THREADS, OpKernel, Work,
 };
 use crate::graph::Cost;
 
@@ -16,9 +16,9 @@ pub(super) const LAUNCH_NS: usize = 700;
 /// One trip of a fused kernel's threads to memory and back.
 pub(super) const STAGE_NS: usize = 400;
 /// Each further element of a lane that a thread takes, with the loads in flight together.
-const ITERATION_NS: usize = 30;
+pub(super) const ITERATION_NS: usize = 30;
 /// The trips that the kernel of a coarse op makes one after another, however small it is.
-const OP_STAGES: usize = 4;
+pub(super) const OP_STAGES: usize = 4;
 /// The smallest call of cuBLASLt or cuDNN.
 pub(super) const LIBRARY_NS: usize = 4500;
 /// The share of the peak bandwidth that a large copy reaches, in percent.
@@ -122,16 +122,6 @@ impl GpuSpec {
     /// What the best kernel for a launch would take: one trip to memory, and its roofline.
     pub fn floor_ns(self, launch: &Launch) -> usize {
         self.at_clock(LAUNCH_NS + STAGE_NS) + self.roofline_ns(launch.cost(), matmul_type(&launch.work))
-    }
-
-    /// Whether a scatter whose lanes have their own indices is faster if all of those are sorted, than with a thread for
-    /// each lane. That thread clears `size` places, and then waits for memory at each value.
-    pub fn sorts_scatter(self, lanes: Lanes, size: usize) -> bool {
-        let moving = |bytes: usize| self.roofline_ns(Cost { bytes: bytes as u128, flops: 0 }, None);
-        let passes = 4 + lanes.elements().div_ceil(SortPass::TILE).next_power_of_two().ilog2() as usize;
-        let each_pass = self.at_clock(LAUNCH_NS + OP_STAGES * STAGE_NS) + moving(lanes.elements().saturating_mul(32));
-        let sorted = passes * each_pass + moving(lanes.points().saturating_mul(size).saturating_mul(32));
-        self.at_clock(lanes.len.min(u32::MAX as usize) * STAGE_NS + size.min(u32::MAX as usize) * ITERATION_NS) > sorted
     }
 }
 

@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::builder::KernelBuilder;
+use super::bypass::{self, Bypass};
 use super::{KernelContext, guards};
 use crate::compile::ir::own_position;
 use crate::compile::{Assignment, Buffer, Destination, Guard, Space};
@@ -18,6 +19,8 @@ const MAX_TOGETHER: usize = 16;
 pub(crate) struct Commits {
     /// Updates that share a kernel. No group reads what another writes.
     pub groups: Vec<(Guard, Vec<Assignment>)>,
+    /// The groups that only copy a result, and that it can bypass.
+    pub bypassed: BTreeSet<usize>,
     /// The nodes that are copied before any update.
     pub snapshots: BTreeMap<NodeId, Guard>,
     /// The realized nodes that the updates read.
@@ -46,20 +49,25 @@ pub(in crate::compile) fn group_updates(context: KernelContext<'_>) -> Commits {
     let table_operands = trace.writes.iter().flat_map(|write| [write.rows, write.values]);
     let mut snapshots: BTreeMap<_, _> = table_operands.map(|node| (node, Guard::new())).collect();
 
+    let bypasses = bypass::choose(context, &updates);
     let mut first_readers = HashMap::new();
     let mut siblings = Vec::new();
     for (update, (assignment, guard)) in updates.iter().enumerate() {
+        if let Some(bypass) = bypasses[update] {
+            snapshots.extend((bypass == Bypass::Snapshot).then(|| (assignment.node, Guard::new())));
+            continue;
+        }
         let lanes = assignment.lanes(dag);
         let count = dag[assignment.node].count();
         for (node, index) in context.probe(*assignment, lanes, guard).loads {
             let is_at_own_position = dag[node].count() == count && index == own_position(lanes, count).0;
-            let Op::Read(variable) = dag[node].op else {
+            let writer = if let Op::Read(variable) = dag[node].op { update_of.get(&variable) } else { None };
+            let Some(&writer) = writer else {
                 if count > 1 && dag[node].count() >= count && writes_all(update) {
                     siblings.push([*first_readers.entry((node, index, count)).or_insert(update), update]);
                 }
                 continue;
             };
-            let Some(&writer) = update_of.get(&variable) else { continue };
             let reading = leaders[update];
             let writing = leaders[writer];
             let is_elementwise = writes_all(update) && writes_all(writer) && is_at_own_position;
@@ -83,11 +91,13 @@ pub(in crate::compile) fn group_updates(context: KernelContext<'_>) -> Commits {
         }
     }
 
+    let bypassed = groups.keys().zip(0..).filter(|&(&leader, _)| bypasses[leader].is_some());
+    let bypassed = bypassed.map(|(_, group)| group).collect();
     let groups = groups.into_values().map(|UpdateGroup { guard, members }| {
         let assignments = members.into_iter().map(|update| assignment(trace, update, guard.len()).0).collect();
         (guard, assignments)
     });
-    let mut commits = Commits { groups: groups.collect(), snapshots, reads: BTreeSet::new() };
+    let mut commits = Commits { groups: groups.collect(), bypassed, snapshots, reads: BTreeSet::new() };
     commits.find_reads(context);
     commits
 }

@@ -4,11 +4,13 @@
 //! |---|---|
 //! | `realize.rs` | Which nodes are computed once. Every other node is inlined into each of its users |
 //! | `commit.rs` | Which updates of variables share a kernel |
+//! | `bypass.rs` | Which updates need no commit in a replay that cannot fail |
 //! | `fuse.rs`, `groups.rs` | Which realized nodes share a kernel |
 //! | `guards.rs` | Which work an untaken `when` block lets a launch skip |
 //! | `builder.rs` | The expressions of one kernel |
 
 mod builder;
+mod bypass;
 mod commit;
 mod fuse;
 mod groups;

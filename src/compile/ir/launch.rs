@@ -28,6 +28,8 @@ pub(crate) struct Launch<S = Space> {
     pub buffers: Vec<Buffer>,
     /// For nodes that it reads from another launch, why the two are not fused. Only an explained plan has these.
     pub stops: Vec<(NodeId, FusionStop)>,
+    /// Set for a commit that a replay can bypass: each buffer that it copies, with the number of its variable.
+    pub bypassed: Vec<(Buffer, usize)>,
     /// The launches that it waits for.
     pub after: Vec<usize>,
     /// The one among `after` that may still be running when this one starts, by PDL.
@@ -46,6 +48,7 @@ impl<S> Launch<S> {
             op_cost: Cost::default(),
             buffers: Vec::new(),
             stops: Vec::new(),
+            bypassed: Vec::new(),
             after: Vec::new(),
             pdl_after: None,
         }
@@ -59,6 +62,7 @@ impl<S> Launch<S> {
         self.results.extend(other.results);
         self.op_cost = self.op_cost + other.op_cost;
         self.stops.extend(other.stops);
+        self.bypassed.extend(other.bypassed);
     }
 
     /// The memory of its arguments, and then of its guard.

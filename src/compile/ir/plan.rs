@@ -36,6 +36,17 @@ impl Plan {
         }
     }
 
+    /// Whether a replay can set the latch.
+    pub fn can_fail(&self) -> bool {
+        self.launches.iter().any(Launch::may_set_latch)
+    }
+
+    /// The buffers that can bypass the commit, each with the number of its variable and with its own offset.
+    pub fn bypasses(&self) -> HashMap<Buffer, (usize, usize)> {
+        let copies = self.launches.iter().flat_map(|launch| &launch.bypassed);
+        copies.map(|&(buffer, variable)| (buffer, (variable, self.places[&buffer].1))).collect()
+    }
+
     /// Each launch of collectives, in the order in which they run.
     pub fn buckets(&self) -> impl Iterator<Item = &Bucket> {
         self.launches.iter().filter_map(|launch| launch.work.bucket())

@@ -25,7 +25,9 @@ pub(in crate::compile) fn assemble(
 ) -> Vec<Launch<Buffer>> {
     let trace = context.trace;
     let vote = vote(&body);
-    let mut updates = pack((0..commits.groups.len()).map(|group| commits.kernel(context, group).finish(true)));
+    let commit = |group| commits.kernel(context, group).finish(true);
+    let mut updates = pack((0..commits.groups.len()).filter(|group| !commits.bypassed.contains(group)).map(commit));
+    updates.extend(pack(commits.bypassed.iter().map(|&group| bypassed(commit(group)))));
     if !trace.checks.is_empty() || !vote.is_empty() {
         add_report(&mut updates, machine);
     }
@@ -40,6 +42,15 @@ pub(in crate::compile) fn assemble(
         launch.nodes.dedup();
     }
     launches
+}
+
+/// Notes what a commit copies, so that a replay can bypass it.
+fn bypassed(copy: Launch<Buffer>) -> Launch<Buffer> {
+    let [from, Buffer::Fixed(Space::Variable(to))] = Vec::from_iter(copy.regions().map(|region| region.space))[..]
+    else {
+        unreachable!("it copies one buffer into a variable")
+    };
+    Launch { bypassed: vec![(from, to)], ..copy }
 }
 
 fn upload(frame: &FrameLayout) -> Option<Launch<Buffer>> {

@@ -132,12 +132,12 @@ fn with_addresses(launch: Launch<Buffer>, places: &Places) -> Launch {
         Region { space, bytes: start + bytes.start..start + bytes.end, written }
     };
     let buffers = launch.regions().map(|region| region.space).collect();
-    let Launch { work, args, guard, checks, nodes, results, op_cost, stops, .. } = launch;
+    let Launch { work, args, guard, checks, nodes, results, op_cost, stops, bypassed, .. } = launch;
     let args = args.into_iter().map(|arg| match arg {
         Arg::Memory(region) => Arg::Memory(placed(region)),
         Arg::Number(number) => Arg::Number(number),
         Arg::Absent => Arg::Absent,
     });
     let guard = guard.into_iter().map(placed).collect();
-    Launch { guard, checks, nodes, results, op_cost, buffers, stops, ..Launch::new(work, args.collect()) }
+    Launch { guard, checks, nodes, results, op_cost, buffers, stops, bypassed, ..Launch::new(work, args.collect()) }
 }

@@ -4,7 +4,7 @@ use super::lowering::{LoweredOp, within};
 use super::strides::matrix;
 use super::{GemmTiling, OpKernel, OpNode, flags, precision_name};
 use crate::base::{DType, shape};
-use crate::compile::cost::{LIBRARY_SPLIT_DEPTH, LIBRARY_SPLITS};
+use crate::compile::cost::partial_sum_bytes;
 use crate::compile::ir::ALIGNMENT;
 use crate::compile::{
     ArgList, Buffer, GeneratedGemm, GeneratedGemmArgs, KernelSequence, Launch, Machine, VECTOR_BYTES, Work, kernel_args,
@@ -111,15 +111,7 @@ impl Gemm {
     /// split-K. Any other needs next to nothing.
     fn scratch_bytes(&self) -> usize {
         const MIN_BYTES: usize = 4 << 10;
-        const SMALL_RESULT_BYTES: usize = 4 << 20;
-        const MAX_BYTES: usize = 32 << 20;
-        let result = self.batch * self.m * self.n * self.dtype.wide().size();
-        let splits = if result <= SMALL_RESULT_BYTES {
-            (self.k / LIBRARY_SPLIT_DEPTH).min(LIBRARY_SPLITS).min(MAX_BYTES / result)
-        } else {
-            1
-        };
-        (MIN_BYTES + if splits > 1 { splits * result } else { 0 }).next_multiple_of(ALIGNMENT)
+        (MIN_BYTES + partial_sum_bytes(self)).next_multiple_of(ALIGNMENT)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Sorts: one launch on the CPU, and the passes of a merge sort on a GPU.
 //!
 //! The first pass sorts tiles, and each later one merges pairs of runs. For a top-k, a pass keeps only the first `k` of
-//! each run. If that leaves a small part of a tile, the next pass sorts tiles of what is left, which gets there sooner.
+//! each run. If `k` is small, passes of a radix select come first, which find the least `k` of each group without sorting.
 
 use super::{OpKernel, OpNode};
 use crate::base::DType;
@@ -21,9 +21,17 @@ pub(crate) struct SortPass {
     /// The items of a lane that it takes.
     pub items: usize,
     pub group: usize,
-    /// Whether a group is two sorted runs.
-    pub merges: bool,
+    pub method: SortMethod,
     pub is_first: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum SortMethod {
+    /// It leaves what it keeps in no order.
+    Select,
+    Sort,
+    /// A group is two sorted runs.
+    Merge,
 }
 
 kernel_args! {
@@ -40,13 +48,18 @@ impl SortPass {
     /// The items that a block of a GPU sorts at once, as in `sort.cuh`.
     pub const TILE: usize = 2048;
 
+    /// The most items that a block selects from. It holds them in registers.
+    const MAX_SELECTED_FROM: usize = 4096;
+    /// Up to here, a block sorts several groups in the time in which it would select from one.
+    const MAX_ALWAYS_SORTED: usize = 512;
+
     /// The size of a key together with its position.
     pub fn item_bytes(self) -> usize {
         if self.dtype == DType::F32 && self.lanes.len < u32::MAX as usize { 8 } else { 16 }
     }
 
     pub fn is_last(self) -> bool {
-        self.group >= self.items
+        self.method != SortMethod::Select && self.group >= self.items
     }
 
     pub fn groups(self) -> usize {
@@ -64,14 +77,22 @@ impl SortPass {
 
     /// The passes that sort these keys.
     pub fn all(dtype: DType, lanes: Lanes, descending: bool, kept: usize, machine: Machine) -> Vec<Self> {
-        let items = lanes.len;
-        let group = if machine == Machine::Cpu { items } else { items.min(Self::TILE) };
-        let first = Self { dtype, lanes, descending, kept, items, group, merges: false, is_first: true };
+        let in_no_order = |items: usize| {
+            let group = items.div_ceil(items.div_ceil(Self::MAX_SELECTED_FROM));
+            match machine {
+                Machine::Cpu => (SortMethod::Sort, items),
+                _ if items > Self::MAX_ALWAYS_SORTED && 3 * kept <= group => (SortMethod::Select, group),
+                _ => (SortMethod::Sort, items.min(Self::TILE)),
+            }
+        };
+        let (method, group) = in_no_order(lanes.len);
+        let first = Self { dtype, lanes, descending, kept, items: lanes.len, group, method, is_first: true };
         let next = |pass: &Self| {
             let items = pass.items_left();
-            let merges = 2 * pass.run() > Self::TILE / 2;
-            let group = if merges { 2 * pass.run() } else { items.min(Self::TILE) };
-            (!pass.is_last()).then_some(Self { items, group, merges, is_first: false, ..*pass })
+            // Merging short runs in pairs takes more passes than sorting what is left afresh.
+            let merges = pass.method != SortMethod::Select && 2 * pass.run() > Self::TILE / 2;
+            let (method, group) = if merges { (SortMethod::Merge, 2 * pass.run()) } else { in_no_order(items) };
+            (!pass.is_last()).then_some(Self { items, group, method, is_first: false, ..*pass })
         };
         std::iter::successors(Some(first), next).collect()
     }
@@ -107,6 +128,9 @@ impl OpKernel for SortPass {
     }
 
     fn details(&self) -> String {
+        if self.method == SortMethod::Select {
+            return format!("{}, selecting {} of each {}", self.lanes, self.kept, self.group);
+        }
         format!("{} into runs of {}", self.lanes, self.run().min(self.items))
     }
 

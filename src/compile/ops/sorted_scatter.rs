@@ -44,7 +44,7 @@ pub(super) fn lower(&SortedScatter(fold): &SortedScatter, node: &OpNode<'_>) -> 
     let len = node.operand(1).count();
     let lanes = Lanes { len, ..source };
     // A row then adds the values of up to two chunks one by one, and the sums of all others.
-    let chunk = (len.isqrt() / 2).next_power_of_two().max(16);
+    let chunk = (len.isqrt() / 4).next_power_of_two().max(16);
     let mut end = 0;
     let sizes = [(size + 1) * DType::I64.size(), lanes.points() * len.div_ceil(chunk) * dtype.size()];
     let scratch = sizes.map(|bytes| append(&mut end, bytes, ALIGNMENT)..end);

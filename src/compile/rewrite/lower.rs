@@ -4,24 +4,28 @@
 
 use super::RuleLog;
 use super::rewriter::{RewriteRule, Rewriter};
-use super::scatters::{flatten_scatter, scatter_as_compare, sort_scatter};
+use super::scatters::{compact_scatter, flatten_scatter, scatter_as_compare, sort_scatter};
 use super::split_k::split_k;
 use crate::base::shape::Lanes;
 use crate::compile::Machine;
 use crate::compile::cost::FUSED_SPLITS;
 use crate::compile::ir::is_read_from_host;
-use crate::graph::{Node, NodeId, Op, Reduce, Trace, View};
+use crate::graph::{Coarse, Node, NodeId, Op, Reduce, Scan, Trace, View};
 
 /// A column reduction of up to this many rows is written out as elementwise ops, which fuse into their users.
 const MAX_UNROLLED_ROWS: usize = FUSED_SPLITS;
+/// The neighbouring columns that the CPU reduces well together.
+const CPU_COLUMNS: usize = 128;
 
 const RULES: &[RewriteRule] = &[
     ("materialize-input", materialize_input),
     ("split-k", split_k),
     ("split-reduction", split_reduction),
     ("unroll-reduction", unroll_reduction),
+    ("reverse-scan", reverse_scan),
     ("widen-on-cpu", widen_on_cpu),
     ("scatter-as-compare", scatter_as_compare),
+    ("compact-scatter", compact_scatter),
     ("flatten-scatter", flatten_scatter),
     ("sort-scatter", sort_scatter),
 ];
@@ -55,22 +59,35 @@ fn max_chunk(lanes: Lanes, machine: Machine) -> Option<usize> {
     }
 }
 
+/// How many chunks take their rows in turn. On the CPU, that makes narrow columns wide enough for its vectors.
+fn interleaved_chunks(Lanes { len, inner, .. }: Lanes, chunk: usize, machine: Machine) -> usize {
+    if machine != Machine::Cpu || inner == 1 {
+        return 1;
+    }
+    let chunks = len / chunk;
+    let most = (CPU_COLUMNS / inner).clamp(1, chunks);
+    (most.div_ceil(4)..=most).rev().find(|&count| chunks.is_multiple_of(count)).unwrap_or(most)
+}
+
 /// A long reduction becomes one over chunks, and one over the chunks' results.
 fn split_reduction(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
     let (kind, lanes) = as_reduction(rewriter, node, operands)?;
     let Lanes { outer, len, inner } = lanes;
     let longest = max_chunk(lanes, rewriter.machine)?;
     let chunk = (longest / 2..=longest).rev().find(|&chunk| len.is_multiple_of(chunk)).unwrap_or(longest);
-    let chunks = len / chunk;
+    let interleaved = interleaved_chunks(lanes, chunk, rewriter.machine);
+    let chunks = len / chunk / interleaved * interleaved;
+    let rest = len - chunks * chunk;
     let reduce = Op::Reduce { kind, axes: 1..2 };
 
     let flat = rewriter.reshape(node, &[outer, len, inner], operands[0]);
     let whole_chunks = rows(rewriter, node, flat, 0, chunks * chunk);
-    let whole_chunks = rewriter.reshape(node, &[outer * chunks, chunk, inner], whole_chunks);
+    let whole_chunks =
+        rewriter.reshape(node, &[outer * chunks / interleaved, chunk, interleaved * inner], whole_chunks);
     let partial = rewriter.apply(node, reduce.clone(), &[whole_chunks]);
     let mut remaining = vec![rewriter.reshape(node, &[outer, chunks, inner], partial)];
-    if len % chunk > 0 {
-        remaining.push(rows(rewriter, node, flat, chunks * chunk, len % chunk));
+    if rest > 0 {
+        remaining.push(rows(rewriter, node, flat, chunks * chunk, rest));
     }
     let results = remaining.into_iter().map(|x| rewriter.apply(node, reduce.clone(), &[x])).collect();
     combine(rewriter, node, kind, results)
@@ -102,6 +119,20 @@ fn rows(rewriter: &mut Rewriter<'_>, at: &Node, x: NodeId, start: usize, count: 
 fn combine(rewriter: &mut Rewriter<'_>, node: &Node, kind: Reduce, partial: Vec<NodeId>) -> Option<NodeId> {
     let total = partial.into_iter().reduce(|a, b| rewriter.apply(node, Op::Binary(kind.combine()), &[a, b]))?;
     Some(rewriter.reshape(node, &node.shape, total))
+}
+
+/// A scan between two flips, such as the gradient of a running sum, becomes one that runs from the end.
+fn reverse_scan(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+    let dag = &rewriter.dag;
+    let scanned = *operands.first()?;
+    let (&Op::Coarse(Coarse::Scan(scan)), &[flipped]) = (&dag[scanned].op, &dag.operands(scanned)[..]) else {
+        return None;
+    };
+    let len = dag[scanned].shape[scan.axis];
+    let flip = Op::View(View::Slice { axis: scan.axis, start: len.checked_sub(1)?, step: -1 });
+    let source = (node.op == flip && dag[flipped].op == flip).then(|| dag.operand(flipped))?;
+    let are_whole = dag[source].shape == node.shape;
+    are_whole.then(|| rewriter.apply(node, Scan { reversed: !scan.reversed, ..scan }, &[source]))
 }
 
 /// The CPU has no 16-bit matmul, attention or convolution, so it computes them in `f32`.

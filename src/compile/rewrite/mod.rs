@@ -5,6 +5,7 @@
 mod epilogue;
 mod join_sums;
 mod lower;
+mod pad_matmuls;
 mod rewriter;
 mod rounded_copies;
 mod scatters;
@@ -16,6 +17,7 @@ mod table_writes;
 pub(super) use self::epilogue::epilogues;
 pub(super) use self::join_sums::join_sums;
 pub(super) use self::lower::lower;
+pub(super) use self::pad_matmuls::pad_matmuls;
 pub(super) use self::rounded_copies::rounded_copies;
 pub(super) use self::simplify::simplify;
 pub(super) use self::slice_chains::slice_chains;

@@ -3,13 +3,14 @@
 //! | Rule | Makes |
 //! |---|---|
 //! | `scatter-as-compare` | Comparisons that fuse, from a scatter of very few values |
-//! | `flatten-scatter` | One list of indices, where each lane has its own and too few threads would have work |
+//! | `compact-scatter` | A scatter into one row for each index, and a gather from that, which fuses with the users |
+//! | `flatten-scatter` | One list of indices, where each lane has its own and sorting is fastest |
 //! | `sort-scatter` | A sort of the indices and a [`SortedScatter`]. Scatters by the same indices then share the sort |
 
 use super::rewriter::Rewriter;
 use crate::base::shape::{self, Lanes};
 use crate::base::{DType, Value};
-use crate::compile::ops::has_unique_indices;
+use crate::compile::ops::ScatterMethod;
 use crate::compile::ops::strides::unreshaped;
 use crate::graph::{
     Argsort, Binary, Coarse, Compare, Fold, Node, NodeId, Op, Reduce, Role, Scatter, SortedScatter, View,
@@ -17,15 +18,16 @@ use crate::graph::{
 
 /// A scatter of up to this many values a lane becomes comparisons, which fuse.
 const MAX_COMPARED_INDICES: usize = 4;
-/// A GPU searches the indices only up to these limits: on their number, and on that times the number of rows.
-const MAX_SEARCHED_INDICES: usize = 2048;
-const MAX_SEARCHED_PAIRS: usize = 1 << 21;
 /// Up to here an `f32` holds each integer, and sorts in half the bytes.
 const MAX_FLOAT_INDEX: usize = 1 << 24;
 
 fn as_scatter(node: &Node, operands: &[NodeId]) -> Option<(Scatter, NodeId, NodeId)> {
     let (&Op::Coarse(Coarse::Scatter(op)), &[values, indices]) = (&node.op, operands) else { return None };
     Some((op, values, indices))
+}
+
+fn sorts(rewriter: &Rewriter<'_>, node: &Node, op: Scatter, operands: [NodeId; 2]) -> bool {
+    ScatterMethod::choose(&rewriter.dag, op, operands, node.shape[op.axis], rewriter.machine) == ScatterMethod::Sorted
 }
 
 /// A scatter of very few values becomes a reduction of `select(index == position, value, identity)`.
@@ -59,21 +61,57 @@ pub(super) fn scatter_as_compare(rewriter: &mut Rewriter<'_>, node: &Node, opera
     Some(rewriter.reshape(node, &node.shape, folded))
 }
 
+/// Most rows of a large table's gradient are zero. Each of the others gets the place of the last index that names it.
+pub(super) fn compact_scatter(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+    let (op @ Scatter { axis, fold }, values, indices) = as_scatter(node, operands)?;
+    let value_shape = rewriter.dag[values].shape.clone();
+    let lanes @ Lanes { outer, len, inner } = Lanes::along(&value_shape, axis);
+    let size = node.shape[axis];
+    if rewriter.dag[indices].count() != len || !rewriter.machine.gpu()?.compacts_scatter(lanes, size, node.dtype) {
+        return None;
+    }
+    let indices = rewriter.reshape(node, &[len], indices);
+    let positions = rewriter.declare(node, Op::Iota, DType::I64, &[len], &[]);
+    let last = Scatter { axis: 0, fold: Fold::Max };
+    let places = rewriter.declare(node, last.into(), DType::I64, &[size], &[positions, indices]);
+    let own_places = rewriter.apply(node, Op::Gather { axis: 0 }, &[places, indices]);
+    let own_places = if_inside(rewriter, node, indices, size, own_places);
+    let compact = rewriter.declare(node, op.into(), node.dtype, &value_shape, &[values, own_places]);
+
+    let shape = [outer, size, inner];
+    let compact = rewriter.reshape(node, &[outer, len, inner], compact);
+    let rows = rewriter.apply(node, Op::Gather { axis: 1 }, &[compact, places]);
+    let nowhere = rewriter.declare(node, Op::Literal(Value::Int(-1)), DType::I64, &[size], &[]);
+    let is_named = rewriter.apply(node, Op::Compare(Compare::Lt), &[nowhere, places]);
+    let is_named = rewriter.reshape(node, &[1, size, 1], is_named);
+    let is_named = rewriter.view(node, View::Broadcast, &shape, is_named);
+    let identity = rewriter.declare(node, Op::Literal(fold.identity(node.dtype)), node.dtype, &shape, &[]);
+    let result = rewriter.apply(node, Op::Select, &[is_named, rows, identity]);
+    Some(rewriter.reshape(node, &node.shape, result))
+}
+
+/// `new_indices` where `indices` are below `size`. Elsewhere it gives an index that a scatter skips, as it would have.
+fn if_inside(rewriter: &mut Rewriter<'_>, at: &Node, indices: NodeId, size: usize, new_indices: NodeId) -> NodeId {
+    let shape = rewriter.dag[indices].shape.clone();
+    let [outside, end] =
+        [-1, size as i64].map(|number| rewriter.declare(at, Op::Literal(Value::Int(number)), DType::I64, &shape, &[]));
+    let bounds = [[outside, indices], [indices, end]].map(|pair| rewriter.apply(at, Op::Compare(Compare::Lt), &pair));
+    let is_inside = rewriter.apply(at, Op::Binary(Binary::And), &bounds);
+    rewriter.apply(at, Op::Select, &[is_inside, new_indices, outside])
+}
+
 /// Each index becomes the position of its element in the whole result.
 pub(super) fn flatten_scatter(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
     let (op @ Scatter { axis, fold }, values, indices) = as_scatter(node, operands)?;
     let lanes @ Lanes { outer, len, inner } = Lanes::along(&rewriter.dag[values].shape, axis);
     let size = node.shape[axis];
     let is_shared = rewriter.dag[indices].count() == len;
-    if is_shared
-        || has_unique_indices(&rewriter.dag, op, indices)
-        || !rewriter.machine.gpu()?.sorts_scatter(lanes, size)
-    {
+    if is_shared || !sorts(rewriter, node, op, [values, indices]) {
         return None;
     }
     let shape = [outer, len, inner];
     let indices = rewriter.reshape(node, &shape, indices);
-    let [outside, end, row, block] = [-1, size as i64, inner as i64, (size * inner) as i64]
+    let [row, block] = [inner as i64, (size * inner) as i64]
         .map(|number| rewriter.declare(node, Op::Literal(Value::Int(number)), DType::I64, &shape, &[]));
     let [block_number, column] = [[outer, 1, 1], [1, 1, inner]].map(|aligned| {
         let positions = rewriter.declare(node, Op::Iota, DType::I64, &[shape::count(&aligned)], &[]);
@@ -83,9 +121,7 @@ pub(super) fn flatten_scatter(rewriter: &mut Rewriter<'_>, node: &Node, operands
     let mut binary = |op, a, b| rewriter.apply(node, Op::Binary(op), &[a, b]);
     let terms = [binary(Binary::Mul, block_number, block), binary(Binary::Mul, indices, row), column];
     let position = terms.into_iter().reduce(|a, b| binary(Binary::Add, a, b))?;
-    let bounds = [[outside, indices], [indices, end]].map(|pair| rewriter.apply(node, Op::Compare(Compare::Lt), &pair));
-    let is_inside = rewriter.apply(node, Op::Binary(Binary::And), &bounds);
-    let position = rewriter.apply(node, Op::Select, &[is_inside, position, outside]);
+    let position = if_inside(rewriter, node, indices, size, position);
     let flat = [values, position].map(|x| rewriter.reshape(node, &[lanes.elements()], x));
     let scattered = rewriter.declare(node, Scatter { axis: 0, fold }.into(), node.dtype, &[node.count()], &flat);
     Some(rewriter.reshape(node, &node.shape, scattered))
@@ -93,11 +129,9 @@ pub(super) fn flatten_scatter(rewriter: &mut Rewriter<'_>, node: &Node, operands
 
 pub(super) fn sort_scatter(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
     let (op @ Scatter { axis, fold }, values, indices) = as_scatter(node, operands)?;
-    rewriter.machine.gpu()?;
     let lanes @ Lanes { outer, len, inner } = Lanes::along(&rewriter.dag[values].shape, axis);
     let size = node.shape[axis];
-    let is_small = len <= MAX_SEARCHED_INDICES && len * size <= MAX_SEARCHED_PAIRS;
-    if is_small || rewriter.dag[indices].count() != len || has_unique_indices(&rewriter.dag, op, indices) {
+    if rewriter.dag[indices].count() != len || !sorts(rewriter, node, op, [values, indices]) {
         return None;
     }
     let indices = rewriter.reshape(node, &[len], indices);

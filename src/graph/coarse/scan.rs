@@ -8,7 +8,7 @@ use crate::graph::naive::{ErrorModel, Evaluated, elements};
 use crate::graph::scalar::CompensatedSum;
 use crate::graph::{Node, Recorded, Setting, SettingReader, Tensor};
 
-/// The most roundings in a running sum, however long it is. A GPU has these within one block's scan, and what a back end
+/// The most roundings in a running sum, however long it is. A GPU has these within a warp's scan, and what a back end
 /// carries along the lane is more exact than the type.
 const MAX_ROUNDINGS: usize = 20;
 
@@ -16,6 +16,8 @@ const MAX_ROUNDINGS: usize = 20;
 pub(crate) struct Scan {
     pub axis: usize,
     pub kind: ScanKind,
+    /// Whether it runs from the end of the axis. Only the compiler makes such a scan, and only of a fold.
+    pub reversed: bool,
 }
 
 /// Products and recurrences of floats are carried in `f64`.
@@ -42,12 +44,12 @@ impl ScanKind {
 impl Tensor<'_> {
     /// The running fold of this tensor, which has a wide type.
     pub(in crate::graph) fn scan(self, axis: usize, fold: Fold) -> Recorded<Self> {
-        self.graph().apply(Scan { axis, kind: ScanKind::Fold(fold) }, &[self])
+        self.graph().apply(Scan { axis, kind: ScanKind::Fold(fold), reversed: false }, &[self])
     }
 
     /// A [`ScanKind::Linear`] with these terms.
     pub(in crate::graph) fn linear_recurrence(self, axis: usize, factors: Self) -> Recorded<Self> {
-        self.graph().apply(Scan { axis, kind: ScanKind::Linear }, &[self, factors])
+        self.graph().apply(Scan { axis, kind: ScanKind::Linear, reversed: false }, &[self, factors])
     }
 
     /// Each element's predecessor along `axis`. The first element gets `first`.
@@ -73,17 +75,18 @@ impl Scan {
         let mut results: Vec<_> = operands[0].1.iter().copied().map(number).collect();
         let mut running = CompensatedSum::default();
         for (point, step) in elements(lanes) {
-            let position = lanes.position(point, step);
+            let at = |step: usize| lanes.position(point, if self.reversed { lanes.len - 1 - step } else { step });
+            let position = at(step);
             if step == 0 {
                 running = CompensatedSum::default();
             }
             results[position] = match (self.kind, results[position]) {
                 (ScanKind::Fold(Fold::Sum), Value::Float(term)) => Value::Float(running.add(term)),
                 (_, term) if step == 0 => term,
-                (ScanKind::Fold(fold), term) => fold.apply(results[position - lanes.inner], term),
+                (ScanKind::Fold(fold), term) => fold.apply(results[at(step - 1)], term),
                 (ScanKind::Linear, term) => {
                     let factor = number(operands[1].1[position]).float();
-                    Value::Float(factor * results[position - lanes.inner].float() + term.float())
+                    Value::Float(factor * results[at(step - 1)].float() + term.float())
                 }
             };
         }
@@ -125,11 +128,11 @@ impl CoarseOp for Scan {
     }
 
     fn read<R: SettingReader>(word: usize, settings: &mut R) -> Result<Self, R::Error> {
-        Ok(Self { axis: settings.axis()?, kind: ScanKind::ALL[word] })
+        Ok(Self { axis: settings.axis()?, kind: ScanKind::ALL[word], reversed: false })
     }
 
     fn settings(&self) -> Vec<(&'static str, Setting)> {
-        vec![("axis", Setting::Integer(self.axis))]
+        [("axis", Setting::Integer(self.axis))].into_iter().chain(Setting::flag("reversed", self.reversed)).collect()
     }
 
     fn gradient<'g>(&self, node: Backprop<'_, 'g>, position: usize) -> Recorded<Option<Tensor<'g>>> {

@@ -1,6 +1,6 @@
 //! Writing and accumulating at indices that are a tensor. An index out of range fails the launch.
 //!
-//! Where indices repeat, the result is the same on each run: sums have a fixed order, and the last of several writes wins.
+//! Where indices repeat, the result is the same on each run, and the last of several writes wins.
 
 use crate::base::{DType, Dim};
 use crate::graph::{Fold, Mistake, Operand, Recorded, Reduction, Tensor, Term};
@@ -31,7 +31,7 @@ impl<'g> Tensor<'g> {
     }
 
     /// Adds each of `values` at the place that [`gather`](Self::gather) would take it from.
-    /// The order of the additions is fixed.
+    /// Each run gives the same bits.
     #[track_caller]
     pub fn scatter_add(self, axis: impl Dim, indices: Self, values: Self) -> Self {
         let merge = Merge::Reduce(Reduction::Sum, true);
@@ -64,7 +64,7 @@ impl<'g> Tensor<'g> {
         self.graph().call("scatter_reduce", || self.scatter_elements(self.axis(axis)?, indices, values, merge))
     }
 
-    /// Adds slice `i` of `values` to slice `indices[i]` along `axis`. The order of the additions is fixed.
+    /// Adds slice `i` of `values` to slice `indices[i]` along `axis`. Each run gives the same bits.
     #[track_caller]
     pub fn index_add(self, axis: impl Dim, indices: Self, values: Self) -> Self {
         let merge = Merge::Reduce(Reduction::Sum, true);

@@ -20,7 +20,9 @@ pub(in crate::inspect) fn launch_title<S>(launch: &Launch<S>) -> (&'static str, 
         Work::ApplyVote => ("report", "the other ranks to the latch".to_owned()),
         Work::Report => ("report", "the latch".to_owned()),
     };
-    (kind, format!("{kind} {details}{}", if launch.checks.is_empty() { "" } else { ", with checks" }))
+    let checks = if launch.checks.is_empty() { "" } else { ", with checks" };
+    let bypass = if launch.bypassed.is_empty() { "" } else { ", only behind a replay that can fail" };
+    (kind, format!("{kind} {details}{checks}{bypass}"))
 }
 
 /// The passes that have joined work into a launch.

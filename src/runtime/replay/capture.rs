@@ -152,6 +152,7 @@ impl Engine {
             .remaining_after(&new_variables.iter().filter_map(|variable| load_target(variable)).collect::<Vec<_>>())?;
         let variables = self.allocate_variables(&plan.trace, existing, &pending)?;
         let copy_table_bytes = (plan.trace.inputs.len() + plan.trace.outputs.len()) * Bindings::COPY_BYTES;
+        let bypasses = order.is_none().then(|| plan.bypasses()).filter(|bypasses| !bypasses.is_empty());
         let frames = (0..ring::frame_count(&plan)).map(|_| {
             let bindings = Bindings {
                 workspace: Span::whole(workspace.clone()),
@@ -162,8 +163,11 @@ impl Engine {
                 latch: self.0.latch.clone(),
                 abort_flag: group.map(|group| group.abort_flag().clone()),
                 copy_table: borrowed.as_ref().map(|_| allocator.pinned.alloc_zeroed(copy_table_bytes)).transpose()?,
+                bypasses: HashMap::new(),
             };
-            Ok(Frame { executable: program.clone().bind(bindings.clone(), order)?, bindings })
+            let bypassing = bypasses.clone().map(|bypasses| Bindings { bypasses, ..bindings.clone() });
+            let bypassing = bypassing.map(|bindings| program.clone().bind(bindings, None)).transpose()?;
+            Ok(Frame { executable: program.clone().bind(bindings.clone(), order)?, bypassing, bindings })
         });
         let frames = frames.collect::<Result<_>>()?;
 
@@ -186,6 +190,7 @@ impl Engine {
             self.clone(),
             Ring {
                 step: builds.step_count,
+                can_fail: plan.can_fail(),
                 plan,
                 output_numbers,
                 frames,

@@ -144,7 +144,9 @@ impl LaunchQueue {
         signals::note_launch(&ring.label, self.launched + 1);
         let rounded_copies = &mut self.variables.rounded_copies;
         self.external_launches.iter().for_each(|external| external.mark_copies_stale(rounded_copies));
-        let Frame { executable, bindings } = &ring.frames[frame];
+        let Frame { executable, bypassing, bindings } = &ring.frames[frame];
+        let stays_clear = || self.failure.is_none() && !self.in_flight.iter().any(|earlier| earlier.ring.can_fail);
+        let executable = bypassing.as_ref().filter(|_| stays_clear()).unwrap_or(executable);
         let mut output_copies = ring.output_copies(bindings, &tensors.targets);
         output_copies.extend(tensors.borrowed.iter().map(|(_, copy)| copy.clone()));
         // SAFETY: `&mut self` excludes other launches, the caller leaves the frame alone, and the host touches
@@ -183,7 +185,7 @@ impl LaunchQueue {
     /// Retires the launches up to `number`, waiting for them if need be.
     pub fn retire_through(&mut self, number: u64) -> Result<()> {
         while let Some(next) = self.in_flight.front().filter(|next| next.number <= number || self.failure.is_some()) {
-            let finished = next.ring.frames[next.frame].executable.wait();
+            let finished = next.ring.frames[next.frame].wait();
             self.or_device_lost(finished)?;
             self.retire_first();
         }
@@ -193,7 +195,7 @@ impl LaunchQueue {
     /// Retires the launches that have finished. It waits only if one of them has failed.
     pub fn retire_finished(&mut self) -> Result<()> {
         while let Some(next) = self.in_flight.front().filter(|_| self.failure.is_none()) {
-            let finished = next.ring.frames[next.frame].executable.is_finished();
+            let finished = next.ring.frames[next.frame].is_finished();
             if !self.or_device_lost(finished)? {
                 break;
             }

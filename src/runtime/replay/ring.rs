@@ -17,8 +17,10 @@ use crate::runtime::memory::TrackedBuffer;
 pub(in crate::runtime) type OutputTargets = BTreeMap<usize, Arc<TrackedBuffer>>;
 
 pub(in crate::runtime) struct Frame {
-    /// Declared first, so that it is dropped first. Dropping it waits for its launch, which uses `bindings`.
+    /// Declared before `bindings`, so that it is dropped first. Dropping it waits for its launch, which uses `bindings`.
     pub executable: Box<dyn Executable>,
+    /// The same, but its results bypass the commit. It must not run behind a launch that may still fail.
+    pub bypassing: Option<Box<dyn Executable>>,
     pub bindings: Bindings,
 }
 
@@ -32,6 +34,7 @@ pub(in crate::runtime) struct Ring {
     pub program: Arc<dyn Program>,
     pub has_collectives: bool,
     pub has_prints: bool,
+    pub can_fail: bool,
     /// The step's name in the report of a fatal signal.
     pub label: Arc<str>,
 }
@@ -112,6 +115,19 @@ pub(in crate::runtime) struct SavedFeeds {
 }
 
 impl Frame {
+    fn executables(&self) -> impl Iterator<Item = &dyn Executable> {
+        self.bypassing.iter().chain([&self.executable]).map(|executable| &**executable)
+    }
+
+    /// Waits for the frame's last launch.
+    pub fn wait(&self) -> Result<()> {
+        self.executables().try_for_each(Executable::wait)
+    }
+
+    pub fn is_finished(&self) -> Result<bool> {
+        self.executables().try_fold(true, |all, executable| Ok(all && executable.is_finished()?))
+    }
+
     /// # Safety
     /// Nothing writes the frame.
     pub(super) unsafe fn read_port(&self, port: &Port, delivery: Delivery, backend: &dyn Backend) -> Result<Vec<u8>> {

@@ -1,12 +1,14 @@
-//! Deep matmuls, long sorts, large scatters and transposes, whose plans for a GPU take forms that small graphs never reach.
+//! Deep matmuls, long sorts and scans, large scatters and transposes, whose plans for a GPU take forms that small graphs never reach.
 
 use std::collections::HashSet;
 
 use super::engine;
 use crate::base::DType;
-use crate::compile::{Machine, OpWork, Plan, Target, Work, plan};
+use crate::compile::{AtomicPass, Machine, OpWork, Plan, ScatterForm, SortMethod, Target, Work, plan};
 use crate::graph::{Graph, Init, Precision, Reduction, Tensor};
 use crate::inspect::{Check, Feeds};
+
+const ACCUMULATES: ScatterForm = ScatterForm::Atomic(AtomicPass::Accumulate);
 
 fn noise<'g>(g: &'g Graph, name: &str, dtype: DType, shape: &[usize]) -> Tensor<'g> {
     g.state(name, DType::F32, shape, Init::Normal { mean: 0.0, std: 100.0 }).get().cast(dtype)
@@ -141,10 +143,118 @@ fn narrow_skewed_and_elementwise_scatters_agree_with_the_reference() {
         g.output("elements", base.scatter_add(1, each, values));
         g.output("maxima", base.scatter_reduce(1, each, values, Reduction::Max, false));
         let plan = checked(&g, true);
-        assert_eq!(count(&plan, |op| matches!(op, OpWork::Scatter(_))), 0);
+        let by_atomics = count(
+            &plan,
+            |op| matches!(op, OpWork::Scatter(kernel) if kernel.form == ACCUMULATES && kernel.dtype == dtype),
+        );
+        assert_eq!(by_atomics > 0, dtype != DType::F64);
+        assert_eq!(count(&plan, |op| matches!(op, OpWork::Scatter(kernel) if kernel.form == ScatterForm::Folding)), 0);
         if dtype == DType::F64 {
             assert_plans_agree(&g);
         }
+    }
+}
+
+#[test]
+fn large_matmuls_of_odd_sizes_are_padded() {
+    let g = Graph::new();
+    let [rows, inputs, outputs] = [1500, 1001, 2047];
+    // Small integers give the same sums in any order and precision.
+    let small = |shape: [usize; 2]| (g.arange(shape[0] * shape[1]) % 7 - 3).cast(DType::F32).reshape(shape);
+    let [x, w, above] = [[rows, inputs], [outputs, inputs], [rows, outputs]].map(small);
+    g.with_precision(Precision::Tf32, || {
+        let products = [x.matmul(w.t()), above.matmul(w), above.t().matmul(x)];
+        products.into_iter().enumerate().for_each(|(number, product)| g.output(number.to_string(), product));
+    });
+    let trace = g.trace().unwrap();
+    let for_h100 = plan(&trace, Target::Sm(90).into());
+    assert_eq!(count(&for_h100, |op| matches!(op, OpWork::Gemm(gemm) if gemm.k % 4 == 0 && gemm.n % 4 == 0)), 3);
+    let cpu = crate::Engine::new(crate::Device::cpu()).unwrap();
+    let padded = if engine().device().is_cuda() { engine().capture(&g) } else { cpu.build(for_h100, None) };
+    let [plain, padded] = [cpu.capture(&g), padded].map(|step| step.unwrap().replay().unwrap());
+    assert!(["0", "1", "2"].iter().all(|name| plain.vec::<f32>(name) == padded.vec::<f32>(name)));
+}
+
+#[test]
+fn a_scatter_into_a_large_table_stores_only_the_rows_that_it_names() {
+    let g = Graph::new();
+    let [len, size, width] = [300, 9000, 260];
+    let indices = g.arange(len) * g.arange(len) % 1500 * 6;
+    let values = noise(&g, "values", DType::F64, &[len, width]);
+    g.output("sums", g.zeros(DType::F64, [size, width]).index_add(0, indices, values).sum(1));
+    let plan = checked(&g, true);
+    assert!(plan.workspace_bytes < size * width, "{}", plan.workspace_bytes);
+    assert_plans_agree(&g);
+}
+
+#[test]
+fn a_small_top_k_selects_before_it_sorts() {
+    for (dtype, shape, k) in
+        [(DType::F32, [2, 30_001, 1], 200), (DType::F64, [3, 700, 2], 9), (DType::I64, [1, 4097, 1], 600)]
+    {
+        let g = Graph::new();
+        let x = noise(&g, "x", dtype, &shape);
+        let with_ties = (x.cast(DType::F32) / 150.0).round();
+        [("distinct", x), ("with ties", with_ties)].into_iter().for_each(|(name, x)| g.output(name, x.topk(k, 1).1));
+        let plan = checked(&g, true);
+        assert_eq!(
+            count(&plan, |op| matches!(op, OpWork::Sort(pass) if pass.is_first && pass.method == SortMethod::Select)),
+            2
+        );
+    }
+}
+
+#[test]
+fn atomic_scatters_keep_each_rows_own_scale_and_what_is_not_finite() {
+    let [inf, nan, max] = [f32::INFINITY, f32::NAN, f32::MAX];
+    let rows = [
+        [1e30, 2e30],
+        [1e-30, 2e-30],
+        [1e-45, 3e-45],
+        [-1.0, -1e-7],
+        [max, max],
+        [max, -max],
+        [inf, -5.0],
+        [-inf, -inf],
+        [inf, -inf],
+        [nan, inf],
+    ];
+    const REPEATS: usize = 300;
+    let values = rows.as_flattened().repeat(REPEATS);
+    let size = rows.len() * REPEATS;
+    let g = Graph::new();
+    let values = g.data("values", DType::F32, [2 * size], Init::values(&values)).get();
+    let indices = g.arange(2 * size).floor_divide(2);
+    let base = g.zeros(DType::F32, [size]);
+    g.output("sums", base.index_add(0, indices, values));
+    g.output("maxima", base.scatter_reduce(0, indices, values, Reduction::Max, false));
+    let plan = plan(&g.trace().unwrap(), Target::Sm(90).into());
+    assert!(count(&plan, |op| matches!(op, OpWork::Scatter(kernel) if kernel.form == ACCUMULATES)) >= 2);
+    let run = engine().capture(&g).unwrap().replay().unwrap();
+    let [sums, maxima] = ["sums", "maxima"].map(|name| run.vec::<f32>(name).unwrap());
+    for ((sum, maximum), &[a, b]) in sums.into_iter().zip(maxima).zip(rows.iter().cycle()) {
+        let exact = [a + b, if a.is_nan() { a } else { a.max(b) }];
+        assert_eq!(format!("{:?}", [sum, maximum]), format!("{exact:?}"), "{a} and {b}");
+    }
+}
+
+#[test]
+fn scans_of_few_long_lanes_are_cut_into_chunks() {
+    let shapes = [([1, 40_001, 1], true), ([2, 5000, 3], true), ([2, 1500, 9], true), ([70, 300, 2], false)];
+    for ((shape, is_cut), dtype) in
+        shapes.into_iter().flat_map(|each| [DType::F32, DType::F64].map(|dtype| (each, dtype)))
+    {
+        let g = Graph::new();
+        let x = noise(&g, "x", dtype, &shape);
+        let above = noise(&g, "above", dtype, &shape);
+        for (name, y) in [("sum", x.cumsum(1)), ("product", (x / 1e5 + 1.0).cumprod(1))] {
+            g.output(name, y);
+            g.output(format!("gradient of the {name}"), (y * above).sum_all().grad(x));
+        }
+        g.output("maxima", x.cummax(1).0);
+        let plan = checked(&g, true);
+        assert_eq!(count(&plan, |op| matches!(op, OpWork::Scan(scan) if scan.only_totals)) > 0, is_cut);
+        assert_eq!(count(&plan, |op| matches!(op, OpWork::Scan(scan) if scan.reversed && !scan.only_totals)), 1);
     }
 }
 

@@ -89,12 +89,12 @@ pub(super) unsafe fn run(op: &OpWork, args: &[CpuArg], addresses: &[usize], cont
             }
             OpWork::Collective(bucket) => context.mailbox.expect("a plan with collectives has ranks").run(bucket, args),
             OpWork::Conv(kernel) => typed!(floats kernel.dtype, conv::run(kernel, kernel.args(addresses), context)),
-            OpWork::Scan(kernel) => typed!(numbers kernel.dtype, scan::run(kernel, kernel.args(addresses))),
+            OpWork::Scan(kernel) => typed!(numbers kernel.dtype, scan::run(team, kernel, kernel.args(addresses))),
             // A user's code is spared the values that a check has refused.
             OpWork::Custom(_) if context.has_failed => {}
             OpWork::Custom(call) => custom::run(call, addresses)?,
             OpWork::Gemm(gemm) => typed!(floats gemm.dtype, gemm::run(team, gemm, gemm.args(addresses))),
-            OpWork::Scatter(kernel) => typed!(numbers kernel.dtype, scatter::run(kernel, kernel.args(addresses))),
+            OpWork::Scatter(kernel) => typed!(numbers kernel.dtype, scatter::run(team, kernel, kernel.args(addresses))),
             OpWork::Sort(pass) => sort::run(team, pass, pass.args(addresses), context.reserved),
             OpWork::SortedScatter(kernel) => {
                 typed!(numbers kernel.dtype, scatter::sorted(kernel, kernel.args(addresses)))

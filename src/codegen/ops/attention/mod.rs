@@ -34,7 +34,7 @@ pub(super) fn generate(kernel: &AttentionKernel, gpu: GpuSpec) -> KernelSource {
 
     let [first, second] = kernel.results.map(|result| result.is_some());
     // If the accumulators of both of a key's gradients would spill, the kernel computes one after the other.
-    let is_too_wide = kernel.dtype == DType::F64 && kernel.key_size + kernel.value_size > 128;
+    let is_too_wide = kernel.key_size + kernel.value_size > if kernel.dtype == DType::F64 { 128 } else { 256 };
     let (name, calls) = match kernel.pass {
         AttentionPass::Forward => ("attention", vec![format!("forward<{first}, {}>", kernel.statistics)]),
         AttentionPass::Queries => ("attention_dq", vec![format!("queries<{first}>")]),

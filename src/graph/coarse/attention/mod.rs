@@ -11,8 +11,10 @@ use crate::graph::infer::{Declared, Inferred, Misfit, require};
 use crate::graph::naive::{ErrorModel, Evaluated, floats};
 use crate::graph::{Node, Precision, Recorded, Setting, SettingReader, Tensor, TensorType};
 
-/// The largest head size of a query, a key or a value.
-const MAX_HEAD_SIZE: usize = 128;
+/// The largest head size of a query, a key or a value. With any more, the kernel's tiles would not fit every GPU.
+fn max_head_size(dtype: DType) -> usize {
+    if dtype == DType::F64 { 128 } else { 256 }
+}
 
 /// Attention over tensors of `[batch, positions, heads, size]`. Query heads may share key heads (grouped-query).
 ///
@@ -133,8 +135,8 @@ impl CoarseOp for AttentionOp {
     }
 
     fn signature(&self) -> &'static str {
-        "takes q, k and v of one float type and [batch, positions, heads, at most 128]; for a gradient, that of the \
-         output, the statistics and delta; then any mask; then, with `stream`, an i64[]"
+        "takes q, k and v of one float type and [batch, positions, heads, at most 256, or 128 in f64]; for a \
+         gradient, that of the output, the statistics and delta; then any mask; then, with `stream`, an i64[]"
     }
 
     fn result_type(&self, operands: &[&Node], _: Declared<'_>) -> Inferred {
@@ -150,7 +152,7 @@ impl CoarseOp for AttentionOp {
         require(dtype.is_float() && self.scale.float().is_finite() && shape::is_legal(&scores))?;
         require(k.is(dtype, &[batch, keys, kv_heads, key_size]) && v.is(dtype, &[batch, keys, kv_heads, value_size]))?;
         require(kv_heads > 0 && heads.is_multiple_of(kv_heads))?;
-        require([key_size, value_size].iter().all(|size| (1..=MAX_HEAD_SIZE).contains(size)))?;
+        require([key_size, value_size].iter().all(|size| (1..=max_head_size(dtype)).contains(size)))?;
         require(mask.is_none_or(|mask| mask.is(DType::Bool, &scores) || mask.is(wide, &scores)))?;
         if let Some(backward) = backward {
             require(backward.output_gradient.is(dtype, &output))?;
