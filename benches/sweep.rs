@@ -9,7 +9,7 @@ use refrain::{DType, Device, Engine, Graph, Init, Precision, Reduction, Result, 
 
 /// A round of replays takes about this long, so that a cliff does not hold up the sweep.
 const ROUND_SECONDS: f64 = 0.01;
-const MOST_REPLAYS: usize = 20;
+const MOST_REPLAYS: usize = 200;
 
 fn noise<'g>(g: &'g Graph, name: &str, dtype: DType, shape: &[usize]) -> Tensor<'g> {
     g.state(name, dtype, shape, Init::Uniform { low: -1.0, high: 1.0 }).get()
