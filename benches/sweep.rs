@@ -1,9 +1,11 @@
 //! Times single layers, forward and backward, for `peers/sweep.py`, which draws their sizes and runs the peer.
 //!
 //! It reads one case a line: a layer, a precision and the sizes. For each it prints the microseconds, or the error as a string.
+//! With `--profile`, it prints the time of each launch instead.
 
 use std::time::Instant;
 
+use refrain::inspect::{Feeds, Format, Profiler};
 use refrain::nn::Attention;
 use refrain::{DType, Device, Engine, Graph, Init, Precision, Reduction, Result, Step, Tensor};
 
@@ -63,7 +65,7 @@ fn forward<'g>(g: &'g Graph, layer: &str, sizes: &[usize], x: &[Tensor<'g>]) -> 
 }
 
 /// The step stores the layer's result, and the gradient of each operand for a random gradient of that.
-fn capture(case: &str) -> Result<(Engine, Step)> {
+fn record(case: &str) -> Graph {
     let words = Vec::from_iter(case.split(' '));
     let sizes = Vec::from_iter(words[2..].iter().map(|word| word.parse().expect("a size")));
     let dtype = if words[1] == "bf16" { DType::BF16 } else { DType::F32 };
@@ -76,8 +78,20 @@ fn capture(case: &str) -> Result<(Engine, Step)> {
     for (i, result) in x.iter().map(|&x| total.grad(x)).chain([y]).enumerate() {
         g.data(format!("result{i}"), dtype, result.shape(), Init::Zeros).set(result);
     }
+    g
+}
+
+fn capture(case: &str) -> Result<(Engine, Step)> {
     let engine = Engine::new(Device::best()?)?;
-    engine.capture(&g).map(|step| (engine, step))
+    engine.capture(&record(case)).map(|step| (engine, step))
+}
+
+fn profile(case: &str) -> Result<String> {
+    let graph = record(case);
+    let profiler = Profiler::new().title(case);
+    let device = Device::best()?;
+    profiler.prepare(&device)?;
+    Ok(profiler.run(&Engine::new(device)?, &graph, &Feeds::new(&graph)?)?.render(Format::Text))
 }
 
 fn microseconds(case: &str) -> Result<f64> {
@@ -92,9 +106,12 @@ fn microseconds(case: &str) -> Result<f64> {
 }
 
 fn main() -> Result<()> {
+    let cases = Vec::from_iter(std::io::stdin().lines().map(|line| line.expect("a line of text")));
+    if std::env::args().any(|arg| arg == "--profile") {
+        return cases.iter().try_for_each(|case| profile(case).map(|text| println!("{case}\n{text}")));
+    }
     // It keeps the device's context alive between cases.
     let engine = Engine::new(Device::best()?)?;
-    let cases = Vec::from_iter(std::io::stdin().lines().map(|line| line.expect("a line of text")));
     // Side by side, these captures fill the cache of kernels far sooner.
     if engine.device().target() != refrain::Target::Cpu {
         std::thread::scope(|scope| {
