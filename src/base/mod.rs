@@ -10,6 +10,7 @@ mod number;
 pub(crate) mod random;
 pub(crate) mod shape;
 mod site;
+mod sort;
 
 pub use dims::{Bounds, Dim, Dims, IntoShape};
 pub(crate) use draw::{Distribution, RandomFill, Truncation};
@@ -25,3 +26,4 @@ pub(crate) use number::{Value, gcd};
 pub(crate) use shape::Shape;
 pub use site::Site;
 pub(crate) use site::{Label, Printable};
+pub(crate) use sort::SharedSort;

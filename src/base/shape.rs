@@ -69,6 +69,7 @@ impl Lanes {
     }
 
     /// The row-major position of element `step` of lane `point`.
+    #[inline]
     pub fn position(self, point: usize, step: usize) -> usize {
         (point / self.inner * self.len + step) * self.inner + point % self.inner
     }

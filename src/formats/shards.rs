@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::safetensors::SafetensorsReader;
 use super::{folder_of, has_extension, read_file};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, SharedSort};
 
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
 /// As much as the header of one file may have.
@@ -46,7 +46,7 @@ impl Shards {
         let entries = folder.read_dir().map_err(failed)?.map(|entry| entry.map(|entry| entry.path()));
         let mut paths = entries.collect::<Result<Vec<_>, _>>().map_err(failed)?;
         paths.retain(|path| !name_of(path).starts_with('.'));
-        paths.sort();
+        paths.order_by(Ord::cmp);
         let indexes: Vec<_> = paths.iter().filter(|path| name_of(path).ends_with(INDEX_SUFFIX)).collect();
         let ambiguous = |first: &Path, second: &Path| {
             invalid(

@@ -10,7 +10,7 @@ use super::floats::Float8;
 use super::npz::{self, NpzReader};
 use super::safetensors::{self, SafetensorsReader, StoredTensor};
 use super::{TENSOR_FORMATS, has_extension, npy, replace_file, tensor_proto};
-use crate::base::{DType, Error, HostTensor, Result, shape, zeroed_bytes};
+use crate::base::{DType, Error, HostTensor, Result, SharedSort, shape, zeroed_bytes};
 use crate::graph::Port;
 
 impl HostTensor {
@@ -76,7 +76,7 @@ impl HostTensor {
             ))));
         }
         // Larger element types come first, so that every tensor is aligned for readers that memory-map the file.
-        tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
+        tensors.order_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
         let port = |(key, tensor): &(&String, &Self)| Port {
             name: (*key).clone(),
             dtype: tensor.dtype(),

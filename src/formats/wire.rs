@@ -40,9 +40,14 @@ fn read_number(wire: WireType, bytes: &mut &[u8]) -> Result<u64> {
 
 /// Calls `visit` with the tag and the value of each field of a message. Groups, which may nest 100 deep, are skipped.
 pub(crate) fn for_each_field<'a>(
-    mut bytes: &'a [u8],
+    bytes: &'a [u8],
     mut visit: impl FnMut(u32, WireField<'a>) -> Result<()>,
 ) -> Result<()> {
+    visit_fields(bytes, &mut visit)
+}
+
+/// It is compiled once for all kinds of message.
+fn visit_fields<'a>(mut bytes: &'a [u8], visit: &mut dyn FnMut(u32, WireField<'a>) -> Result<()>) -> Result<()> {
     while !bytes.is_empty() {
         match decode_key(&mut bytes).map_err(malformed)? {
             (tag, wire @ (WireType::StartGroup | WireType::EndGroup)) => {

@@ -1,6 +1,8 @@
 //! What the reference implementations of the ops share. They are naive on purpose: kernels are tested against them.
 
-use rayon::prelude::*;
+use std::ops::Range;
+use std::panic::resume_unwind;
+use std::thread;
 
 use super::{Epilogue, Node};
 use crate::base::shape::Lanes;
@@ -10,6 +12,8 @@ use crate::base::{DType, Value};
 pub(crate) const TF32_ERROR: f64 = 2.0 / 1024.0;
 /// The least work that runs in parallel. The compiler never folds a constant this large, so planning starts no thread.
 const PARALLEL_WORK: usize = 1 << 15;
+/// Threads are started for each op, so more would cost more than most ops take.
+const MAX_THREADS: usize = 16;
 
 /// An operand's node, and its elements in row-major order.
 pub(crate) type Evaluated<'a> = (&'a Node, &'a [Value]);
@@ -53,11 +57,17 @@ impl Spacing {
 
 /// Computes `count` results, in parallel if `work` is large enough.
 pub(crate) fn tabulate<T: Send>(count: usize, work: usize, result: impl Fn(usize) -> T + Send + Sync) -> Vec<T> {
+    let part = |range: Range<usize>| Vec::from_iter(range.map(&result));
     if work < PARALLEL_WORK {
-        (0..count).map(result).collect()
-    } else {
-        (0..count).into_par_iter().map(result).collect()
+        return part(0..count);
     }
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    let len = count.div_ceil(threads).max(1);
+    thread::scope(|scope| {
+        let parts = (0..count).step_by(len).map(|start| scope.spawn(move || part(start..count.min(start + len))));
+        let parts = Vec::from_iter(parts);
+        parts.into_iter().flat_map(|part| part.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
+    })
 }
 
 pub(crate) fn floats(numbers: impl IntoIterator<Item = f64>) -> Vec<Value> {

@@ -1,7 +1,7 @@
 //! A finished recording: the DAG, with its inputs, outputs, variables, updates and checks.
 
 use super::{Dag, Init, NodeId, Op, Origin};
-use crate::base::{DType, Error, Shape, Site, shape};
+use crate::base::{DType, Error, Shape, SharedSort, Site, shape};
 use std::collections::HashMap;
 
 /// The variable that holds the generator's seed.
@@ -147,7 +147,7 @@ impl TiedNames {
     pub fn merge(&mut self, other: &Self) {
         for (own, other) in [(&mut self.certain, &other.certain), (&mut self.possible, &other.possible)] {
             own.extend_from_slice(other);
-            own.sort();
+            own.order_by(Ord::cmp);
             own.dedup();
         }
     }

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::report::{LaunchTime, ProfileSummary, Report};
 use super::{Feeds, Format, text};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, SharedSort};
 use crate::compile::{self, Plan};
 use crate::graph::Graph;
 use crate::runtime::{Device, Engine, Execution, Timings};
@@ -120,7 +120,7 @@ impl Profile {
         let span = |replay: &[Option<Range<u64>>]| replay.iter().flatten().map(|time| time.end).max().unwrap_or(0);
         let max_launches = replays.iter().map(|replay| launches_run(replay)).max();
         replays.retain(|replay| Some(launches_run(replay)) == max_launches);
-        replays.sort_by_key(|replay| span(replay));
+        replays.order_by_key(|replay| span(replay));
         let median = replays[replays.len() / 2].clone();
         let durations = (0..median.len()).map(|launch| {
             let mut times: Vec<_> =
@@ -179,7 +179,7 @@ impl Profile {
             .zip(&self.median)
             .filter_map(|(node, time)| Some((node, node.launch.as_ref()?, time.as_ref()?)))
             .collect();
-        timed.sort_by_key(|(node, _, time)| (time.start, node.id));
+        timed.order_by_key(|(node, _, time)| (time.start, node.id));
         // Events in one row (a `tid`) must not overlap, so each takes the first row that is free.
         let mut ends = Vec::<u64>::new();
         let mut events = Vec::new();

@@ -1,5 +1,6 @@
 //! Plans, kernels and profiles as plain text. A graph's text is its `.rfn` file.
 
+use crate::base::SharedSort;
 use std::fmt::Write;
 
 use super::report::{KernelReport, Report, ReportAccess, ReportEdge, ReportNode, RuleUse, Summary, UserCall};
@@ -127,7 +128,7 @@ pub(super) fn profile(report: &Report) -> String {
         .iter()
         .filter_map(|node| Some((node, node.launch.as_ref()?, node.launch.as_ref()?.time?)))
         .collect();
-    timed.sort_by(|a, b| b.2.time_us.total_cmp(&a.2.time_us));
+    timed.order_by(|a, b| b.2.time_us.total_cmp(&a.2.time_us));
     let excesses = Vec::from_iter(timed.iter().filter_map(|(_, _, time)| time.excess_us()));
     if !excesses.is_empty() {
         let lost: f64 = excesses.iter().sum();
@@ -144,7 +145,7 @@ pub(super) fn profile(report: &Report) -> String {
         total.1 += 1;
     }
     let mut by_scope = Vec::from_iter(by_scope);
-    by_scope.sort_by(|a, b| b.1.0.total_cmp(&a.1.0));
+    by_scope.order_by(|a, b| b.1.0.total_cmp(&a.1.0));
     let share = |time: f64| 100.0 * time / measured.busy_us.max(f64::MIN_POSITIVE);
     _ = writeln!(text, "\n{:>10} {:>6} {:>9}  scope", "us", "%", "launches");
     for line in listed(by_scope.iter().map(|((scope, pass), (time, count))| {

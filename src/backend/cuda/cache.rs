@@ -2,6 +2,7 @@
 //!
 //! The cache only saves time: if an entry is damaged, or cannot be read or written, the kernel is compiled again.
 
+use crate::base::SharedSort;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
@@ -62,7 +63,7 @@ fn prune(directory: &Path, limit: u64) {
     if total <= limit {
         return;
     }
-    entries.sort();
+    entries.order_by(Ord::cmp);
     for (_, bytes, path) in entries {
         if total > limit / 2 && std::fs::remove_file(path).is_ok() {
             total -= bytes;

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::cache::Cache;
 use super::conditional;
 use super::libraries::{LibrarySpec, NEWEST_MAJOR, Rejection, TURING, Version, functions, newest_usable_major};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, SharedSort};
 use crate::codegen::{self, Helper, KernelSource};
 use crate::compile::{CustomCall, OpWork, Plan};
 
@@ -125,7 +125,7 @@ impl Nvrtc {
         tracing::info!(kernels = sources.len(), compiled = missing.len(), "NVRTC");
 
         // The longest go first, so that none of them is left to run alone at the end.
-        missing.sort_by_key(|(_, _, text)| std::cmp::Reverse(text.len()));
+        missing.order_by_key(|(_, _, text)| std::cmp::Reverse(text.len()));
         let next = AtomicUsize::new(0);
         let compiled = Mutex::new(Vec::new());
         let work = || {

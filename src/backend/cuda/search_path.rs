@@ -1,5 +1,6 @@
 //! The directories that may hold NVIDIA's libraries: toolkits, conda environments, and the packages of each Python.
 
+use crate::base::SharedSort;
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -71,7 +72,7 @@ fn managed_pythons(root: &Path, env_var: &impl Fn(&str) -> Option<OsString>) -> 
         .unwrap_or_default();
     // pyenv's folder, and that of asdf and mise.
     let mut pythons = ["versions", "installs/python"].map(|folder| entries(&root.join(folder), "")).concat();
-    pythons.sort_by_cached_key(|python| {
+    pythons.order_by_key(|python| {
         let version = python.file_name().unwrap_or_default().to_string_lossy();
         // `3.12` selects `3.12.4` too.
         let is_named = |name| version.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
@@ -85,6 +86,6 @@ pub(super) fn entries(directory: &Path, prefix: &str) -> Vec<PathBuf> {
     let all = directory.read_dir().into_iter().flatten().flatten();
     let mut found: Vec<_> =
         all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|entry| entry.path()).collect();
-    found.sort_by(|a, b| b.cmp(a));
+    found.order_by(|a, b| b.cmp(a));
     found
 }

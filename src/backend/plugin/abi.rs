@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
-use crate::base::{Error, Printable, Result};
+use crate::base::{Error, Printable, Result, SharedSort};
 
 const VERSION: u32 = 1;
 const HOST_ADDRESSABLE: u32 = 1;
@@ -97,7 +97,7 @@ fn load_folder(folder: &Path) -> Vec<Result<Plugin>> {
         Err(error) => return vec![Err(Error::io("list the plug-ins in", folder, &error))],
     };
     paths.retain(|path| path.extension().is_some_and(|extension| extension == "so") && !path.is_dir());
-    paths.sort();
+    paths.order_by(Ord::cmp);
     let mut plugins = Vec::<Result<Plugin>>::new();
     for path in paths {
         let is_taken =

@@ -8,6 +8,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::KernelContext;
+use crate::base::SharedSort;
 use crate::base::shape::Lanes;
 use crate::compile::ir::own_position;
 use crate::compile::{Assignment, Buffer, Destination, FusionStop, Guard};
@@ -80,7 +81,7 @@ impl FusionGroup {
     pub fn assignments(&self) -> Vec<Assignment> {
         let GroupKind::Kernel { assignments, .. } = &self.kind else { return Vec::new() };
         let mut sorted = assignments.clone();
-        sorted.sort_by_key(|&(sequence, _)| sequence);
+        sorted.order_by_key(|&(sequence, _)| sequence);
         sorted.into_iter().map(|(_, assignment)| assignment).collect()
     }
 }
@@ -220,7 +221,7 @@ impl<'a> FusionGroups<'a> {
         let mut deepest: Vec<_> =
             dependencies.iter().copied().filter(|&other| self.groups[other].level + 1 == level).collect();
         // Reductions go first: they fix the loops, in which maps of two sizes can then find a place.
-        deepest.sort_by_key(|&other| self.groups[other].lanes().is_none_or(|lanes| lanes.len <= 1));
+        deepest.order_by_key(|&other| self.groups[other].lanes().is_none_or(|lanes| lanes.len <= 1));
         let mut id = alone;
         let mut waits_for_one = false;
         for other in deepest {

@@ -5,6 +5,7 @@
 
 use smallvec::SmallVec;
 
+use crate::base::SharedSort;
 use crate::compile::ops::OpLowering;
 use crate::graph::{Binary, Dag, NodeId, Op, Round, Trace, Unary, View};
 
@@ -64,7 +65,7 @@ pub(in crate::compile) fn realize(trace: &Trace, ops: &OpLowering) -> Vec<bool> 
         let mut inlining = Inlining::default();
         if is_fusible(&dag[id].op) {
             let mut operands = dag.operands(id);
-            operands.sort_by_key(|x| inlinings[x.index()].size.work + inlinings[x.index()].size.depth);
+            operands.order_by_key(|x| inlinings[x.index()].size.work + inlinings[x.index()].size.depth);
             inlining = combine(dag, id, &operands, &inlinings, &realized);
             for &largest in operands.iter().rev() {
                 if !inlining.size.fits(LIMITS) {

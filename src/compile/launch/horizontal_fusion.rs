@@ -9,6 +9,7 @@
 use std::cmp::Reverse;
 
 use super::merge::Merger;
+use crate::base::SharedSort;
 use crate::compile::cost::iterations;
 use crate::compile::{Buffer, GpuSpec, KernelSequence, Launch, MERGED_THREADS};
 use crate::graph::{Dag, Op};
@@ -47,7 +48,7 @@ pub(in crate::compile) fn fuse_horizontally(
     order.retain(|&number| !merger.launch(number).regions().any(|region| is_scalar(region.space)));
     // The launch with the longest way ahead of it comes first, and so do its blocks.
     let peers = |number: usize| (sections[number], levels[number]);
-    order.sort_by_key(|&number| (peers(number), Reverse(heights[number])));
+    order.order_by_key(|&number| (peers(number), Reverse(heights[number])));
     for candidates in order.chunk_by(|&a, &b| peers(a) == peers(b)) {
         let mut heads = Vec::new();
         for &number in candidates {

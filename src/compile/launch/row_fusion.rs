@@ -8,6 +8,7 @@
 //! has a lower level than the sequence's first launch. Levels then still rise along every edge, so there is no cycle.
 
 use super::merge::Merger;
+use crate::base::SharedSort;
 use crate::compile::{Arg, Buffer, FusedKernel, GeneratedGemm, GpuSpec, Index, KernelSequence, Launch, STEP};
 use crate::graph::Dag;
 
@@ -20,7 +21,7 @@ pub(in crate::compile) fn fuse_rows(dag: &Dag, launches: Vec<Launch<Buffer>>, gp
     let mut levels = Vec::<usize>::new();
     for number in 0..merger.len() {
         let mut predecessors = Vec::from_iter(merger.predecessors(number));
-        predecessors.sort_by_key(|&head| levels[head]);
+        predecessors.order_by_key(|&head| levels[head]);
         levels.push(predecessors.last().map_or(0, |&head| levels[head] + 1));
         if let Some((&head, others)) = predecessors.split_last()
             && others.last().is_none_or(|&other| levels[other] < levels[head])

@@ -3,6 +3,7 @@
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10};
 
 use super::sum::Contribution;
+use crate::base::SharedSort;
 use crate::graph::{Backprop, Binary, Op, Recorded, Reduce, Tensor, Unary, View};
 
 /// The vector-Jacobian product of one forward node with the gradient of its result.
@@ -152,7 +153,7 @@ fn view<'g>(view: &View, x: Tensor<'g>, g: Tensor<'g>) -> Recorded<Contribution<
         View::Reshape => g.reshape_to(&dims)?,
         View::Permute(ref order) => {
             let mut inverse: Vec<_> = (0..order.len()).collect();
-            inverse.sort_by_key(|&axis| order[axis]);
+            inverse.order_by_key(|&axis| order[axis]);
             g.permute(inverse)
         }
         View::Broadcast => {

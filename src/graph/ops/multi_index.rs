@@ -3,7 +3,7 @@
 //! The indexed axes are merged into one, and the indices into positions along it. That makes one gather or scatter.
 
 use super::scatter::Merge;
-use crate::base::{DType, Shape, shape};
+use crate::base::{DType, Shape, SharedSort, shape};
 use crate::graph::{CheckKind, Mistake, Operand, Recorded, Reduction, Tensor, Term};
 
 /// A tensor as `[before, indexed, after]`, with the positions that some indices name on its middle axis.
@@ -79,7 +79,7 @@ impl<'g> Tensor<'g> {
         }
         let values = values.expand_to(&selected)?.reshape_to(&[data.size(0), positions.numel(), data.size(2)])?;
         let mut inverse = Vec::from_iter(0..order.len());
-        inverse.sort_by_key(|&axis| order[axis]);
+        inverse.order_by_key(|&axis| order[axis]);
         let permuted = Vec::from_iter(order.iter().map(|&axis| self.size(axis)));
         Ok(data.merged(1, positions, values, merge)?.reshape_to(&permuted)?.permute(inverse))
     }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use serde::Serialize;
 
 use crate::base::shape::Lanes;
-use crate::base::{DType, Error, Result, Value, values_of};
+use crate::base::{DType, Error, Result, SharedSort, Value, values_of};
 use crate::compile::{Assignment, Buffer, Destination, Launch, Plan, Region, RowWrites, Space, TakesArgs, Work};
 use crate::graph::{Dag, NodeId, Op};
 use crate::inspect::Feeds;
@@ -99,7 +99,7 @@ impl LaunchReference<'_> {
             else {
                 // Stored values and leaves are evaluated last, so that they are not kept alive all the way down a
                 // chain.
-                operands.sort_by_key(|x| !(self.stored.contains_key(x) || dag.is_leaf(*x)));
+                operands.order_by_key(|x| !(self.stored.contains_key(x) || dag.is_leaf(*x)));
                 pending.extend([id].into_iter().chain(operands));
                 continue;
             };

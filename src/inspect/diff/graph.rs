@@ -9,6 +9,7 @@ use std::collections::{HashMap, HashSet};
 use similar::{Algorithm, DiffOp};
 
 use super::{Change, ChangeSide};
+use crate::base::SharedSort;
 use crate::formats::rfn::{Detail, Fragment, Listing, Statement};
 use crate::graph::{Phase, Round, Trace};
 use crate::inspect::text::shortened;
@@ -51,7 +52,7 @@ fn stream_names(listing: &Listing) -> HashMap<u32, String> {
         .filter_map(|Statement { stream, origin, round, .. }| Some(((*stream)?, *round, &origin.scope)));
     let mut streams: Vec<_> = streams.collect();
     let mut counts = HashMap::new();
-    streams.sort();
+    streams.order_by(Ord::cmp);
     streams.dedup_by_key(|&mut (stream, ..)| stream);
     streams
         .into_iter()
@@ -202,7 +203,7 @@ pub(super) fn changes(traces: &[Trace; 2]) -> Vec<(String, Change)> {
         positions[i] = i.checked_sub(1).map_or(0, |before| positions[before]);
         changed.push([Some(i), None]);
     }
-    changed.sort_by_key(|&[before, after]| (after.or(before.map(|before| positions[before])), after));
+    changed.order_by_key(|&[before, after]| (after.or(before.map(|before| positions[before])), after));
 
     let described = changed.into_iter().map(|[before, after]| {
         let positions = [before.map(|i| old[i].position), after.map(|i| new[i].position)];

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use super::{Change, ChangeSide, SummaryChange};
+use crate::base::SharedSort;
 use crate::compile::{self, Target};
 use crate::graph::Trace;
 use crate::inspect::report::{Report, ReportNode, Summary};
@@ -24,7 +25,7 @@ pub(super) fn changes(traces: &[Trace; 2], target: Target) -> (Vec<SummaryChange
     for by_code in [true, false] {
         let key = |side: usize, node: &ReportNode| {
             let mut calls: Vec<_> = node.calls.iter().map(|call| call.label.clone()).collect();
-            calls.sort();
+            calls.order_by(Ord::cmp);
             calls.dedup();
             (node.scope.clone(), node.kind, calls, by_code.then_some(&plans[side].launches[node.id].work))
         };

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use super::{ArenaEntry, ReportAccess, WorkspaceBlock};
+use crate::base::SharedSort;
 use crate::compile::{Buffer, Delivery, Launch, Plan, Region, STATUS_BYTES, Space, Work};
 use crate::graph::{NodeId, Op, Phase, Port};
 
@@ -155,7 +156,7 @@ pub(super) fn arena_entries(plan: &Plan) -> Vec<ArenaEntry> {
     });
     let mut entries: Vec<_> =
         status.into_iter().chain(scalars).chain(inputs).chain(outputs).filter(|entry| entry.bytes > 0).collect();
-    entries.sort_by_key(|entry| entry.offset);
+    entries.order_by_key(|entry| entry.offset);
     for (number, launch) in plan.launches.iter().enumerate() {
         for Range { start, end } in
             launch.regions().filter(|region| region.space == Space::Host).map(|region| &region.bytes)

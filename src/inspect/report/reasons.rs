@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::ReportEdge;
 use super::memory::describe;
+use crate::base::SharedSort;
 use crate::base::shape::Lanes;
 use crate::compile::{Buffer, FusionStop, Launch, Plan, Space};
 
@@ -11,7 +12,7 @@ use crate::compile::{Buffer, FusionStop, Launch, Plan, Space};
 pub(super) fn edges(plan: &Plan, number: usize) -> Vec<ReportEdge> {
     let launch = &plan.launches[number];
     let mut regions: Vec<_> = launch.regions().zip(launch.buffers.iter().copied()).collect();
-    regions.sort_by_key(|(region, _)| (region.space, region.bytes.start));
+    regions.order_by_key(|(region, _)| (region.space, region.bytes.start));
     // The running maximum of the regions' ends, so that a binary search finds the first that can overlap another.
     let ends = regions.iter().scan(None, |max_end, (region, _)| {
         *max_end = (*max_end).max(Some((region.space, region.bytes.end)));

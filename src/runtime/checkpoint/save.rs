@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::Path;
 
 use super::SaveOptions;
-use crate::base::{DType, Error, Result, Site, shape, zeroed_bytes};
+use crate::base::{DType, Error, Result, SharedSort, Site, shape, zeroed_bytes};
 use crate::formats::safetensors::{self, ReadError, StoredTensor};
 use crate::formats::{floats, replace_file};
 use crate::graph::Port;
@@ -115,7 +115,7 @@ impl Engine {
             return Err(refused("`only` accepts no variable".to_owned()));
         }
         // Larger element types first, so that every tensor is aligned for readers that map the file.
-        tensors.sort_by_key(|(port, ..)| (Reverse(port.dtype.size()), port.name.clone()));
+        tensors.order_by_key(|(port, ..)| (Reverse(port.dtype.size()), port.name.clone()));
 
         let failed = |error| Error::io("write", path, &error);
         replace_file(path, |file| {

@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use crate::base::{DType, Error, Result};
+use crate::base::{DType, Error, Result, SharedSort};
 use crate::compile::{self, Bucket, Buffer, Plan};
 use crate::graph::{Graph, Init, Role, Trace, Variable};
 use crate::runtime::{Engine, Step};
@@ -41,7 +41,7 @@ fn fingerprint(recorded: &Trace, plan: &Plan) -> [i64; ASPECTS.len()] {
     let nodes: Vec<_> =
         results.filter_map(|buffer| if let Buffer::Node(id) = buffer { Some(id) } else { None }).collect();
     let mut order = Vec::from_iter(0..nodes.len());
-    order.sort_by_key(|&index| nodes[index]);
+    order.order_by_key(|&index| nodes[index]);
     (launches.map(|launch| &launch.work).collect::<Vec<_>>(), order).hash(plan_hasher);
     hashers.map(|hasher| hasher.finish() as i64)
 }
