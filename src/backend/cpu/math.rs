@@ -6,6 +6,7 @@ use bytemuck::Pod;
 use pulp::Simd;
 
 use super::functions;
+use super::simd::fold_into;
 use crate::base::Value;
 use crate::graph::Fold;
 
@@ -84,29 +85,25 @@ numbers! {
 /// Reduces a row with several interleaved accumulators, which vectorises. Their number is fixed, so the order of a sum does
 /// not depend on the SIMD width.
 #[inline(always)]
-pub(super) fn reduce_row<T: Numeric>(row: &[T], identity: T, op: impl Fn(T, T) -> T) -> T {
+pub(super) fn reduce_row<T: Numeric>(row: &[T], identity: T, op: impl Fn(T, T) -> T + Copy) -> T {
     const ACCUMULATORS: usize = 16;
     /// Each accumulator starts anew after this many terms, so that a long row is summed in two levels.
     const BLOCK: usize = 64;
-    let accumulate = |totals: &mut [T], terms: &[T]| {
-        for (total, &term) in totals.iter_mut().zip(terms) {
-            *total = op(*total, term);
-        }
-    };
     let mut totals = [identity; ACCUMULATORS];
     let (chunks, tail) = row.as_chunks::<ACCUMULATORS>();
     for block in chunks.chunks(BLOCK) {
         let mut partial = [identity; ACCUMULATORS];
         for terms in block {
-            accumulate(&mut partial, terms);
+            fold_into(&mut partial, terms, op);
         }
-        accumulate(&mut totals, &std::hint::black_box(partial));
+        fold_into(&mut totals, &std::hint::black_box(partial), op);
     }
     // Without this barrier, LLVM would give the loop above the narrow vectors of the tree reduction below.
     let mut totals = std::hint::black_box(totals);
     for width in [8, 4, 2, 1] {
-        let (low, high) = totals.split_at_mut(width);
-        accumulate(low, high);
+        for i in 0..width {
+            totals[i] = op(totals[i], totals[width + i]);
+        }
     }
     tail.iter().fold(totals[0], |total, &term| op(total, term))
 }
@@ -118,39 +115,23 @@ pub(super) trait Float:
     fn abs(self) -> Self;
     fn sqrt(self) -> Self;
     fn exp<S: Simd>(self) -> Self;
-    fn expm1<S: Simd>(self) -> Self;
-    fn log<S: Simd>(self) -> Self;
-    fn log1p<S: Simd>(self) -> Self;
-    fn tanh<S: Simd>(self) -> Self;
-    fn erf<S: Simd>(self) -> Self;
 }
 
 macro_rules! floats {
-    ($($method:ident: $double:expr;)*) => {
-        floats!(@one f32: $($method = functions::$method::<S>),*);
-        floats!(@one f64: $($method = $double),*);
-    };
-    (@one $type:ty: $($method:ident = $function:expr),*) => {
+    ($($type:ty: $exp:expr;)*) => {$(
         impl Float for $type {
             const ONE: Self = 1.0;
             #[inline(always)]
             fn abs(self) -> Self { self.abs() }
             #[inline(always)]
             fn sqrt(self) -> Self { self.sqrt() }
-            $(
-                #[inline(always)]
-                fn $method<S: Simd>(self) -> Self { $function(self) }
-            )*
+            #[inline(always)]
+            fn exp<S: Simd>(self) -> Self { $exp(self) }
         }
-    };
+    )*};
 }
 
-// Each function with its `f64` version. The `f32` version has the same name in `functions`.
 floats! {
-    exp: f64::exp;
-    expm1: f64::exp_m1;
-    log: f64::ln;
-    log1p: f64::ln_1p;
-    tanh: f64::tanh;
-    erf: libm::erf;
+    f32: functions::exp::<S>;
+    f64: f64::exp;
 }

@@ -1,13 +1,12 @@
 //! Runs a plan's launches one by one.
 
-use std::collections::HashMap;
 use std::ptr::copy_nonoverlapping;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::fused::{CpuArg, Latch, Tasks};
+use super::fused::{BytecodeCache, CpuArg, Latch, Tasks};
 use super::mailbox::Mailbox;
 use super::ops::{self, OpContext, PreparedOp};
 use super::timer::{CpuTimer, Stopwatch};
@@ -35,7 +34,7 @@ impl CpuProgram {
     /// Allocates all that the launches need besides the plan's own buffers.
     pub fn new(plan: Arc<Plan>, worker: Arc<Worker>, mailbox: Option<Arc<Mailbox>>) -> Result<Self> {
         let _stage = stage!("generate");
-        let mut known = HashMap::new();
+        let mut known = BytecodeCache::default();
         let tasks = plan.launches.iter().map(|launch| match &launch.work {
             Work::Fused(kernels) => Tasks::new(&kernels.members, &mut known, worker.team.size()),
             _ => Tasks::default(),

@@ -1,9 +1,7 @@
 //! Runs the kernel sequences of a GPU's plan, stage by stage, so that tests can check that plan without a GPU. No
 //! plan for the CPU has a sequence, so nothing is reserved for one.
 
-use std::collections::HashMap;
-
-use super::fused::{CpuArg, Latch, Tasks};
+use super::fused::{BytecodeCache, CpuArg, Latch, Tasks};
 use super::ops;
 use super::team::Team;
 use crate::base::{DType, Result, memory};
@@ -30,7 +28,7 @@ pub(super) unsafe fn run(team: &Team, sequences: &[KernelSequence], args: &[CpuA
             unsafe { ops::gemm::run::<f32>(team, gemm, gemm_args) };
         }
         for (stage, (_, first)) in sequence.stages.chunks(1).zip(sequence.stages_with_args()) {
-            let tasks = Tasks::new(stage, &mut HashMap::new(), team.size());
+            let tasks = Tasks::new(stage, &mut BytecodeCache::default(), team.size());
             let mut reserved = memory::zeroed_bytes(tasks.scratch.reserved_bytes(team))?;
             // SAFETY: passed on from the caller, and `sums` is still alive.
             unsafe { tasks.run(team, &args[first..], latch, &mut reserved) };

@@ -3,6 +3,9 @@
 //! Code gets those instructions only if it is inlined into a function that enables them, so it is compiled once for each
 //! instruction set. Kernels therefore dispatch each small group of loops on its own, and everything around
 //! them is compiled once. LLVM's time grows faster than a function's size, so keep the groups small.
+//!
+//! A few of the standard library's generic functions are not inlined across codegen units, and then have no SIMD either:
+//! an array's `map` and `from_fn`, a slice's `fill`, `zip`, and a call through `&impl Fn`. Inner loops count instead.
 
 use std::sync::OnceLock;
 
@@ -30,11 +33,44 @@ pub(crate) fn limit_simd(limit: SimdLimit) {
     });
 }
 
+/// One for which there is more than portable code: the JIT, and gathers that permute.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum InstructionSet {
+    Avx2,
+    Avx512,
+}
+
+impl InstructionSet {
+    /// The one that kernels use, if it is among these. The JIT knows only Unix's calling convention.
+    pub fn current() -> Option<Self> {
+        match arch() {
+            #[cfg(all(target_arch = "x86_64", unix))]
+            Arch::V3(_) => Some(Self::Avx2),
+            #[cfg(all(target_arch = "x86_64", unix))]
+            Arch::V4(_) => Some(Self::Avx512),
+            _ => None,
+        }
+    }
+
+    /// The `f32`s of a vector.
+    #[inline(always)]
+    pub fn vector_len(self) -> usize {
+        match self {
+            Self::Avx2 => 8,
+            Self::Avx512 => 16,
+        }
+    }
+}
+
+fn arch() -> Arch {
+    *ARCH.get_or_init(Arch::new)
+}
+
 /// Calls the version of `op` for this machine. Everything that `op` calls in a loop must be `#[inline(always)]`.
 // Inlining would merge the versions without SIMD into one huge caller.
 #[inline(never)]
 pub(super) fn dispatch(op: impl pulp::WithSimd<Output = ()>) {
-    ARCH.get_or_init(Arch::new).dispatch(op)
+    arch().dispatch(op)
 }
 
 /// [`dispatch`] within code that knows its instruction set. `body` becomes a function of its own.
@@ -110,6 +146,13 @@ pub(super) fn write_each<T: Pod>(to: &mut [T], value: impl Fn(usize) -> T) {
         }
     } else {
         to.iter_mut().enumerate().for_each(|(i, element)| *element = value(i));
+    }
+}
+
+#[inline(always)]
+pub(super) fn fill<T: Copy>(to: &mut [T], value: T) {
+    for element in to {
+        *element = value;
     }
 }
 

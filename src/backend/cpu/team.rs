@@ -92,7 +92,11 @@ impl Team {
     /// Like [`for_each`](Self::for_each) for many small items, of which each of up to `tasks` tasks takes a [`share`].
     pub fn for_each_share(&self, count: usize, tasks: usize, item: impl Fn(usize) + Sync) {
         let tasks = tasks.min(count);
-        self.for_each(tasks, |task| share(count, tasks, task).for_each(&item));
+        self.for_each(tasks, |task| {
+            for number in share(count, tasks, task) {
+                item(number);
+            }
+        });
     }
 
     fn run_parallel(&self, count: usize, task: TaskFn<'_>) {

@@ -16,6 +16,8 @@ use crate::graph::{Coarse, Node, NodeId, Op, Reduce, Scan, Trace, View};
 const MAX_UNROLLED_ROWS: usize = FUSED_SPLITS;
 /// The neighbouring columns that the CPU reduces well together.
 const CPU_COLUMNS: usize = 128;
+/// This many fill its vectors well enough as they are.
+const CPU_WIDE_COLUMNS: usize = 24;
 
 const RULES: &[RewriteRule] = &[
     ("materialize-input", materialize_input),
@@ -61,7 +63,7 @@ fn max_chunk(lanes: Lanes, machine: Machine) -> Option<usize> {
 
 /// How many chunks take their rows in turn. On the CPU, that makes narrow columns wide enough for its vectors.
 fn interleaved_chunks(Lanes { len, inner, .. }: Lanes, chunk: usize, machine: Machine) -> usize {
-    if machine != Machine::Cpu || inner == 1 {
+    if machine != Machine::Cpu || inner == 1 || inner >= CPU_WIDE_COLUMNS {
         return 1;
     }
     let chunks = len / chunk;

@@ -38,12 +38,18 @@ impl TileAccess<'_> {
         let Some(stride) = addressing.stride() else {
             return registers.write(result, len, |registers, to| {
                 let (bases, table, offset) = self.tables(registers, addressing);
-                for (base, to) in bases.iter().zip(to.chunks_exact_mut(table.len())) {
-                    for (slot, entry) in to.iter_mut().zip(table) {
+                let gather_row = |base: i64, row: &mut [R]| {
+                    for (i, slot) in row[..table.len()].iter_mut().enumerate() {
                         // SAFETY: the position lies in the buffer.
-                        *slot = widen(unsafe { memory.add(checked(base + offset + entry, limit)).read() });
+                        *slot = widen(unsafe { memory.add(checked(base + offset + table[i], limit)).read() });
                     }
-                }
+                };
+                let Some(windows) = self.windows(registers, addressing) else {
+                    return (0..bases.len()).for_each(|row| gather_row(bases[row], &mut to[row * table.len()..]));
+                };
+                let skip = &mut |row: usize, words: &mut [u32]| gather_row(bases[row], bytemuck::cast_slice_mut(words));
+                // SAFETY: only a load that may borrow any element has windows.
+                unsafe { windows.gather(buffer, bases, offset, bytemuck::cast_slice_mut(to), skip) }
             });
         };
         // If one span covers the tile, the register can be a splat or a borrow, and nothing is copied.
@@ -89,7 +95,7 @@ impl TileAccess<'_> {
             match uncopied {
                 Some(position) if stride == 0 => registers.splat(result, widen(memory.add(position).read())),
                 Some(position) => registers.borrow(result, memory.add(position), padded_len),
-                None => registers.write::<R>(result, len, |_, _| {}),
+                None => registers.pad::<R>(result, len),
             }
         }
     }
@@ -111,10 +117,10 @@ impl TileAccess<'_> {
         let values = registers.elements::<R>(value, self.len());
         let Some(stride) = addressing.stride() else {
             let (bases, table, offset) = self.tables(registers, addressing);
-            for (base, values) in bases.iter().zip(values.chunks_exact(table.len())) {
-                for (entry, &value) in table.iter().zip(values) {
+            for (row, base) in bases.iter().enumerate() {
+                for (i, &value) in values[row * table.len()..][..table.len()].iter().enumerate() {
                     // SAFETY: the position lies in the buffer.
-                    unsafe { memory.add(checked(base + offset + entry, limit)).write(narrow(value)) };
+                    unsafe { memory.add(checked(base + offset + table[i], limit)).write(narrow(value)) };
                 }
             }
             return;

@@ -1,10 +1,9 @@
 //! Arithmetic on whole registers. Each op is matched outside its loop, so that the loop vectorises.
 
-use std::marker::PhantomData;
-
 use half::{bf16, f16};
 use pulp::Simd;
 
+use super::super::functions;
 use super::super::math::{Float, Numeric};
 use super::super::simd::{self, vectorized};
 use super::bytecode::Instruction;
@@ -66,28 +65,27 @@ fn unary(op: Unary, dtype: DType, registers: &mut Registers<'_>, to: usize, from
     match dtype {
         DType::Bool => vectorized!(registers.map(to, [from], len, |x: u8| x ^ 1)),
         DType::I64 => registers.zip_scalar(to, [from; 2], len, |x, _| scalar::unary_int(op, x)),
-        DType::F32 => simd::dispatch(FloatUnary::<f32> { op, registers, to, from, len, element: PhantomData }),
-        DType::F64 => simd::dispatch(FloatUnary::<f64> { op, registers, to, from, len, element: PhantomData }),
+        DType::F32 => simd::dispatch(SingleUnary { op, registers, to, from, len }),
+        DType::F64 => vectorized!(float_unary::<f64>(op, registers, to, from, len)),
         DType::BF16 | DType::F16 | DType::I32 | DType::U8 => unreachable!("a register holds a wide type"),
     }
 }
 
 /// Not a closure, since the transcendental functions need to know whether the instruction set has FMA.
-struct FloatUnary<'a, 'r, T> {
+struct SingleUnary<'a, 'r> {
     op: Unary,
     registers: &'a mut Registers<'r>,
     to: usize,
     from: usize,
     len: usize,
-    element: PhantomData<T>,
 }
 
-impl<T: Float> pulp::WithSimd for FloatUnary<'_, '_, T> {
+impl pulp::WithSimd for SingleUnary<'_, '_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, _: S) {
-        let Self { op, registers, to, from, len, .. } = self;
+        let Self { op, registers, to, from, len } = self;
         macro_rules! map {
             (|$x:ident| $value:expr) => {
                 registers.map(
@@ -95,27 +93,36 @@ impl<T: Float> pulp::WithSimd for FloatUnary<'_, '_, T> {
                     [from],
                     len,
                     #[inline(always)]
-                    |$x: T| $value,
+                    |$x: f32| $value,
                 )
             };
         }
-        let zero = T::from_i64(0);
-        let one = T::ONE;
         match op {
-            Unary::Neg => map!(|x| -x),
-            Unary::Abs => map!(|x| x.abs()),
-            Unary::Sign => map!(|x| if x > zero { one } else { zero } - if x < zero { one } else { zero }),
-            Unary::Sqrt => map!(|x| x.sqrt()),
-            Unary::Rsqrt => map!(|x| one / x.sqrt()),
-            Unary::Exp => map!(|x| x.exp::<S>()),
-            Unary::Tanh => map!(|x| x.tanh::<S>()),
-            Unary::Expm1 => map!(|x| x.expm1::<S>()),
-            Unary::Log => map!(|x| x.log::<S>()),
-            Unary::Log1p => map!(|x| x.log1p::<S>()),
-            Unary::Erf => map!(|x| x.erf::<S>()),
-            Unary::Sigmoid => map!(|x| one / (one + (-x).exp::<S>())),
-            _ => scalar_unary::<T>(op, registers, to, from, len),
+            Unary::Exp => map!(|x| functions::exp::<S>(x)),
+            Unary::Tanh => map!(|x| functions::tanh::<S>(x)),
+            Unary::Expm1 => map!(|x| functions::expm1::<S>(x)),
+            Unary::Log => map!(|x| functions::log::<S>(x)),
+            Unary::Log1p => map!(|x| functions::log1p::<S>(x)),
+            Unary::Erf => map!(|x| functions::erf::<S>(x)),
+            Unary::Sigmoid => map!(|x| 1.0 / (1.0 + functions::exp::<S>(-x))),
+            _ => float_unary::<f32>(op, registers, to, from, len),
         }
+    }
+}
+
+#[inline(always)]
+fn float_unary<T: Float>(op: Unary, registers: &mut Registers<'_>, to: usize, from: usize, len: usize) {
+    let zero = T::from_i64(0);
+    let one = T::ONE;
+    match op {
+        Unary::Neg => registers.map(to, [from], len, T::neg),
+        Unary::Abs => registers.map(to, [from], len, T::abs),
+        Unary::Sign => {
+            registers.map(to, [from], len, |x: T| if x > zero { one } else { zero } - if x < zero { one } else { zero })
+        }
+        Unary::Sqrt => registers.map(to, [from], len, T::sqrt),
+        Unary::Rsqrt => registers.map(to, [from], len, |x: T| one / x.sqrt()),
+        _ => scalar_unary::<T>(op, registers, to, from, len),
     }
 }
 

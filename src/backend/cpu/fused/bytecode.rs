@@ -5,16 +5,21 @@
 //! no per-element value depends on a reduction. It reads long rows a few at a time, and keeps running totals.
 
 use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::super::simd::InstructionSet;
 use super::cost::Cycles;
+use super::jit::{self, CodeCache, CompiledLoop, MachineCode};
 use super::loop_nest;
 use super::registers::RegisterLayout;
 use super::strides::IndexWalker;
 use super::superinstruction::{self, Superinstruction};
 use super::tiling::KernelTiling;
 use super::translate::{Translator, VirtualRegister};
+use super::windows::TableShape;
 use crate::base::DType;
 use crate::compile::{Expr, FusedKernel, LoopLevel, POINT, ValueId};
 
@@ -37,12 +42,14 @@ impl TilePhase {
     pub const ALL: [Self; 4] = [Self::Prologue, Self::BeforeLane, Self::Body, Self::AfterLane];
 }
 
-pub(in crate::backend::cpu) struct Bytecode {
+pub(super) struct Bytecode {
     pub(super) guard: Vec<usize>,
     pub(super) tiling: KernelTiling,
     pub(super) layout: RegisterLayout,
     /// The instructions of each [`TilePhase`].
     pub(super) phases: [Vec<Instruction>; 4],
+    /// That of each [`CompiledLoop`].
+    pub(super) code: Vec<Arc<MachineCode>>,
     pub(super) cycles: Cycles,
 }
 
@@ -55,7 +62,7 @@ pub(super) struct Instruction {
     pub dtype: DType,
     /// The type of the first operand, or of the result if there is no operand.
     pub operand_dtype: DType,
-    /// Unused in a store or a check.
+    /// Unused in a store, a check or a loop.
     pub result: usize,
     pub operands: SmallVec<[usize; 3]>,
 }
@@ -65,10 +72,14 @@ pub(super) enum Action {
     Compute(Expr),
     /// It lists its own registers, so the instruction has no operands.
     Superinstruction(Superinstruction),
+    /// Several instructions as machine code. It lists its own results.
+    Loop(CompiledLoop),
     /// Repeats a value that has this smaller level.
     Broadcast(LoopLevel),
     /// Copies a row kernel's first row, which is all that its prologue computes, to each row of a tile.
     RepeatRow,
+    /// Describes the [windows](super::windows) of the table that is its operand.
+    FindWindows(TableShape),
     /// Evaluates the index, and adds each of the last operands times its factor.
     Position {
         index: StridedIndex,
@@ -116,9 +127,11 @@ pub(super) enum Addressing {
         len: usize,
         offsets: Box<[i64]>,
     },
-    /// Each row has the same positions from its base, plus `offset`. The last two operands hold those, and the bases.
+    /// Each row has the same positions from its base, plus `offset`. The last two operands hold those, and the bases. With
+    /// `windows`, the operand before them describes the table's.
     RowTable {
         offset: i64,
+        windows: Option<TableShape>,
     },
 }
 
@@ -142,12 +155,31 @@ pub(super) struct StridedIndex {
 
 impl Instruction {
     pub fn has_result(&self) -> bool {
-        !matches!(self.action, Action::Store { .. } | Action::Check)
+        !matches!(self.action, Action::Store { .. } | Action::Check | Action::Loop(_))
     }
 
-    /// Which of the operands is the table of an [`Addressing::RowTable`].
-    pub fn row_table(&self) -> Option<usize> {
-        matches!(self.addressing()?, Addressing::RowTable { .. }).then(|| self.operands.len() - 2)
+    pub fn is_reduction(&self) -> bool {
+        matches!(self.action, Action::Compute(Expr::Reduce(..)))
+    }
+
+    /// The level of the elements that it goes through.
+    pub fn loop_level(&self) -> LoopLevel {
+        if self.is_reduction() { LoopLevel::Element } else { self.level }
+    }
+
+    fn results_mut(&mut self) -> &mut [usize] {
+        let count = usize::from(self.has_result());
+        match &mut self.action {
+            Action::Loop(compiled) => &mut compiled.results,
+            _ => &mut std::slice::from_mut(&mut self.result)[..count],
+        }
+    }
+
+    /// Which of the operands are the table of an [`Addressing::RowTable`], and its windows.
+    pub fn row_table(&self) -> Range<usize> {
+        let Some(Addressing::RowTable { windows, .. }) = self.addressing() else { return 0..0 };
+        let bases = self.operands.len() - 1;
+        bases - 1 - usize::from(windows.is_some())..bases
     }
 
     fn addressing(&self) -> Option<&Addressing> {
@@ -163,30 +195,52 @@ impl Instruction {
 }
 
 impl Bytecode {
-    pub fn new(kernel: &FusedKernel) -> Self {
-        let plain = Self::with_own_loops(kernel);
+    /// With an instruction set, which the machine has to have, it compiles what loops it can.
+    pub(super) fn new(kernel: &FusedKernel, set: Option<InstructionSet>, cache: &mut CodeCache) -> Self {
+        let translate = |kernel| Self::with_own_loops(kernel, set);
+        let plain = translate(kernel);
         let others = if plain.cycles.total() < MIN_TUNED_CYCLES { Vec::new() } else { loop_nest::alternatives(kernel) };
-        let all = [plain].into_iter().chain(others.iter().map(Self::with_own_loops));
-        all.min_by_key(|bytecode| bytecode.cycles.total()).expect("there is the plain one")
+        let all = [plain].into_iter().chain(others.iter().map(translate));
+        let best = all.min_by_key(|bytecode| bytecode.cycles.total()).expect("there is the plain one");
+        let code = best.phases[TilePhase::Body as usize].iter().filter_map(|instruction| match &instruction.action {
+            Action::Loop(compiled) => Some(cache.get(compiled, set?)),
+            _ => None,
+        });
+        match code.collect() {
+            Ok(code) => Self { code, ..best },
+            Err(error) => {
+                tracing::debug!(%error, "no executable memory, so a kernel is interpreted");
+                Self::new(kernel, None, cache)
+            }
+        }
     }
 
-    fn with_own_loops(kernel: &FusedKernel) -> Self {
-        let Translator { virtual_registers, mut phases, is_streaming, .. } = Translator::translate(kernel);
-        let mut use_counts = vec![0; virtual_registers.len()];
-        for &operand in phases.iter().flatten().flat_map(|instruction| &instruction.operands) {
-            use_counts[operand] += 1;
+    fn with_own_loops(kernel: &FusedKernel, set: Option<InstructionSet>) -> Self {
+        let Translator { virtual_registers, mut phases, is_streaming, .. } = Translator::translate(kernel, set);
+        let periods = Vec::from_iter(phases.iter().flatten().filter_map(Instruction::period));
+        let tiling = |compute_loops| KernelTiling::new(kernel.lanes, &periods, is_streaming, compute_loops);
+        if set.is_some() {
+            jit::form_loops(kernel, &tiling(0), &mut phases, virtual_registers.len());
         }
+        let use_counts = use_counts(&phases, virtual_registers.len());
         let body = &mut phases[TilePhase::Body as usize];
         let groups = superinstruction::find_groups(body, &use_counts);
-        let computes = body.iter().filter(|instruction| matches!(instruction.action, Action::Compute(_))).count();
-        let compute_loops = computes - groups.iter().map(|group| group.len() - 1).sum::<usize>();
-        let periods = phases.iter().flatten().filter_map(Instruction::period);
-        let tiling = KernelTiling::new(kernel.lanes, periods, is_streaming, compute_loops);
+        let computes =
+            body.iter().filter(|instruction| matches!(instruction.action, Action::Compute(_) | Action::Loop(_)));
+        let tiling = tiling(computes.count() - groups.iter().map(|group| group.len() - 1).sum::<usize>());
         let layout = allocate_registers(&mut phases, &virtual_registers, &tiling);
         superinstruction::merge_groups(&mut phases[TilePhase::Body as usize], groups);
-        let bytecode = Self { guard: kernel.guard.clone(), tiling, layout, phases, cycles: Cycles::default() };
+        let guard = kernel.guard.clone();
+        let bytecode = Self { guard, tiling, layout, phases, code: Vec::new(), cycles: Cycles::default() };
         Self { cycles: Cycles::of(&bytecode), ..bytecode }
     }
+}
+
+/// How often each virtual register is an operand.
+pub(super) fn use_counts(phases: &[Vec<Instruction>; 4], register_count: usize) -> Vec<usize> {
+    let mut counts = vec![0; register_count];
+    phases.iter().flatten().flat_map(|instruction| &instruction.operands).for_each(|&operand| counts[operand] += 1);
+    counts
 }
 
 /// Linear-scan register allocation. A register is reused after its value's last use, unless a later phase reads the value.
@@ -225,11 +279,11 @@ fn allocate_registers(
         if matches!(instruction.action, Action::Compute(_)) {
             dead.drain(..).for_each(|(class, register)| free.entry(class).or_default().push(register));
         }
-        if instruction.has_result() {
-            let (dtype, level) = class(instruction.result);
+        for result in instruction.results_mut() {
+            let (dtype, level) = class(*result);
             let reused = free.get_mut(&(dtype, level)).and_then(Vec::pop);
-            assigned[instruction.result] = reused.unwrap_or_else(|| layout.add(dtype, tiling.capacity(level)));
-            instruction.result = assigned[instruction.result];
+            assigned[*result] = reused.unwrap_or_else(|| layout.add(dtype, tiling.capacity(level)));
+            *result = assigned[*result];
         }
         dead.into_iter().for_each(|(class, register)| free.entry(class).or_default().push(register));
     }

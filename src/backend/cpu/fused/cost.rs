@@ -4,8 +4,9 @@ use std::cell::Cell;
 
 use super::bytecode::{Action, Addressing, Bytecode, Instruction, TilePhase};
 use super::strides::IndexWalker;
-use super::tiling::TileRanges;
+use super::tiling::{TileRanges, inner_counter};
 use crate::base::DType;
+use crate::base::shape::Lanes;
 use crate::compile::{Expr, LoopLevel, POINT, STEP};
 use crate::graph::Binary;
 
@@ -15,6 +16,15 @@ const EVALUATION: f64 = 40.0;
 const SPAN: f64 = 6.0;
 /// For each byte of a vectorised loop.
 const VECTOR_BYTE: f64 = 0.025;
+/// In a compiled loop: to find an argument, and for each element of an op. An element of an argument counts as this many
+/// bytes, and a row's partial vector as this many elements.
+const LOOP_ARG: f64 = 15.0;
+const LOOP_OP: f64 = 0.02;
+const LOOP_STREAM_BYTES: f64 = 2.0;
+const LOOP_TAIL: f64 = 8.0;
+/// To gather through windows, and to find them, in vectorised loops.
+const WINDOW_PASSES: f64 = 3.0;
+const WINDOW_SEARCH_PASSES: f64 = 20.0;
 /// For each element that is moved on its own, and for each division of integers.
 const SCALAR_MOVE: f64 = 1.0;
 const DIVISION: f64 = 10.0;
@@ -40,7 +50,9 @@ impl Cycles {
             let tile =
                 if phase == TilePhase::Prologue { tiling.prologue_tile() } else { [0..tiling.points, 0..tiling.steps] };
             let instructions = bytecode.phases[phase as usize].iter();
-            instructions.map(|instruction| DISPATCH + instruction_cycles(instruction, &tile, each_byte)).sum::<f64>()
+            instructions
+                .map(|instruction| DISPATCH + instruction_cycles(instruction, tiling.lanes, &tile, each_byte))
+                .sum::<f64>()
         });
         let tile = before + body * tiling.lanes.len.div_ceil(tiling.steps) as f64 + after;
         Self { prologue: prologue as usize, tiles: (tile * tiling.count() as f64) as usize }
@@ -51,13 +63,11 @@ impl Cycles {
     }
 }
 
-fn instruction_cycles(instruction: &Instruction, tile: &TileRanges, each_byte: f64) -> f64 {
-    let tile = match instruction.level {
+fn instruction_cycles(instruction: &Instruction, lanes: Lanes, tile: &TileRanges, each_byte: f64) -> f64 {
+    let tile = match instruction.loop_level() {
         LoopLevel::Uniform => return 0.0,
-        LoopLevel::Point if !matches!(instruction.action, Action::Compute(Expr::Reduce(..))) => {
-            [tile[POINT].clone(), 0..1]
-        }
-        _ => tile.clone(),
+        LoopLevel::Point => [tile[POINT].clone(), 0..1],
+        LoopLevel::Element => tile.clone(),
     };
     let [points, steps] = [POINT, STEP].map(|counter| tile[counter].len() as f64);
     let elements = points * steps;
@@ -71,6 +81,15 @@ fn instruction_cycles(instruction: &Instruction, tile: &TileRanges, each_byte: f
         Action::Compute(Expr::Reduce(..)) | Action::Broadcast(_) => one_pass + SPAN * points.min(steps),
         Action::Compute(_) | Action::RepeatRow | Action::Check => one_pass,
         Action::Superinstruction(superinstruction) => one_pass * superinstruction.len().div_ceil(2) as f64,
+        Action::Loop(compiled) => {
+            let row_len = tile[inner_counter(lanes, instruction.level)].len() as f64;
+            let rows = if compiled.has_rows { elements / row_len } else { 1.0 };
+            let args = compiled.arg_count() as f64;
+            let each_element =
+                compiled.stream_count() as f64 * each_byte * LOOP_STREAM_BYTES + compiled.op_count() as f64 * LOOP_OP;
+            args * LOOP_ARG + rows * (SPAN + args) + (elements + rows * LOOP_TAIL) * each_element
+        }
+        Action::FindWindows(_) => WINDOW_SEARCH_PASSES * one_pass,
         Action::Position { index, lookup_factors } => {
             walk_cycles(&index.walker, &tile, false).0 + one_pass * (1 + 2 * lookup_factors.len()) as f64
         }
@@ -83,7 +102,8 @@ fn instruction_cycles(instruction: &Instruction, tile: &TileRanges, each_byte: f
             }
             Addressing::RowSpans { stride, offsets, .. } => points * offsets.len() as f64 * SPAN + moves(*stride),
             Addressing::Indirect { .. } => elements * SCALAR_MOVE,
-            Addressing::RowTable { .. } => points * SPAN + elements * SCALAR_MOVE,
+            Addressing::RowTable { windows: Some(_), .. } => 2.0 * points * SPAN + WINDOW_PASSES * one_pass,
+            Addressing::RowTable { windows: None, .. } => points * SPAN + elements * SCALAR_MOVE,
         },
     }
 }

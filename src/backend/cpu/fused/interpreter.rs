@@ -10,7 +10,7 @@ use super::access::AddressedBuffer;
 use super::bytecode::{Action, Borrowable, Bytecode, Instruction, TilePhase};
 use super::positions::{SpanList, TileAccess, TileSpan};
 use super::registers::{RegisterFile, Registers, typed};
-use super::tiling::TileRanges;
+use super::tiling::{TileRanges, inner_counter};
 use super::{CpuArg, Latch, arithmetic, reduction};
 use crate::base::DType;
 use crate::base::Value;
@@ -68,9 +68,11 @@ impl TileInterpreter<'_, '_> {
         if instructions.is_empty() {
             return;
         }
+        let points = tile[POINT].len();
+        let steps = tile[STEP].len();
         // Both are indexed by `LoopLevel`: the part of the tile that a value covers, and its number of elements.
         let tiles = [[0..1, 0..1], [tile[POINT].clone(), 0..1], tile];
-        let lens = tiles.each_ref().map(|[points, steps]| points.len() * steps.len());
+        let lens = [1, points, points * steps];
         for instruction in instructions {
             self.execute(instruction, &tiles, &lens);
         }
@@ -92,6 +94,14 @@ impl TileInterpreter<'_, '_> {
             Action::Compute(Expr::Reduce(kind, _)) => reduction::reduce(*kind, instruction, registers, tile, is_column),
             Action::Compute(expr) => arithmetic::compute(expr, instruction, registers, len),
             Action::Superinstruction(superinstruction) => superinstruction.compute(registers, len),
+            Action::Loop(compiled) => {
+                let inner = inner_counter(self.bytecode.tiling.lanes, level);
+                let row_len = if compiled.has_rows { access.tile[inner].len() } else { len };
+                // SAFETY: see the type.
+                unsafe {
+                    access.run_loop(compiled, &self.bytecode.code[compiled.number], row_len, registers, self.args)
+                }
+            }
             Action::Broadcast(from_level) => typed!(dtype, |T| {
                 let from = operands[0];
                 if lens[*from_level as usize] == 1 || registers.splat_value::<T>(from).is_some() {
@@ -107,6 +117,12 @@ impl TileInterpreter<'_, '_> {
                     rows.chunks_exact_mut(len).for_each(|to| to.copy_from_slice(row));
                 }),
             }),
+            Action::FindWindows(shape) => {
+                registers.materialize::<i64>(operands[0], len);
+                registers.write(result, shape.description_len(), |registers, description| {
+                    vectorized!(shape.find_windows(registers.elements(operands[0], len), description))
+                })
+            }
             Action::Position { index, lookup_factors } => access.position(registers, index, lookup_factors),
             Action::Load { buffer, addressing, borrowable } => {
                 let from = AddressedBuffer { buffer: self.args[buffer.param], addressing };

@@ -5,6 +5,7 @@ mod arithmetic;
 mod bytecode;
 mod cost;
 mod interpreter;
+mod jit;
 mod loop_nest;
 mod positions;
 mod reduction;
@@ -12,8 +13,11 @@ mod registers;
 mod rows;
 mod strides;
 mod superinstruction;
+#[cfg(test)]
+mod tests;
 mod tiling;
 mod translate;
+mod windows;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -21,10 +25,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-pub(super) use self::bytecode::Bytecode;
+use self::bytecode::Bytecode;
 use self::cost::Cycles;
+use self::jit::CodeCache;
 use super::scratch::ScratchTasks;
+use super::simd::InstructionSet;
 use super::team::{TASKS_PER_THREAD, Team, share};
+use crate::base::SharedSort;
 use crate::compile::FusedKernel;
 
 /// The least work that is worth a task, in cycles: a few microseconds.
@@ -39,6 +46,20 @@ pub(super) struct CpuArg {
 
 /// The latch: the inverted key of the first failed check, or 0, and that check's witness.
 pub(super) type Latch<'a> = Mutex<&'a mut [u64; 2]>;
+
+/// Lets equal kernels share their bytecode, and equal loops their machine code.
+#[derive(Default)]
+pub(super) struct BytecodeCache<'a> {
+    bytecodes: HashMap<&'a FusedKernel, Arc<Bytecode>>,
+    code: CodeCache,
+}
+
+impl<'a> BytecodeCache<'a> {
+    fn get(&mut self, kernel: &'a FusedKernel) -> Arc<Bytecode> {
+        let translate = || Bytecode::new(kernel, InstructionSet::current(), &mut self.code).into();
+        self.bytecodes.entry(kernel).or_insert_with(translate).clone()
+    }
+}
 
 /// The kernels of one launch, cut into tasks for the threads.
 #[derive(Default)]
@@ -57,15 +78,8 @@ struct TileTask {
 }
 
 impl Tasks {
-    /// Equal kernels share their bytecode through `cache`.
-    pub fn new<'a>(
-        kernels: &'a [Arc<FusedKernel>],
-        cache: &mut HashMap<&'a FusedKernel, Arc<Bytecode>>,
-        threads: usize,
-    ) -> Self {
-        let translate =
-            |kernel: &'a Arc<FusedKernel>| cache.entry(kernel).or_insert_with(|| Bytecode::new(kernel).into()).clone();
-        let bytecodes: Vec<_> = kernels.iter().map(translate).collect();
+    pub fn new<'a>(kernels: &'a [Arc<FusedKernel>], cache: &mut BytecodeCache<'a>, threads: usize) -> Self {
+        let bytecodes: Vec<_> = kernels.iter().map(|kernel| cache.get(kernel)).collect();
         let total_work: usize = bytecodes.iter().map(|bytecode| bytecode.cycles.tiles).sum();
         let task_work = MIN_TASK_WORK.max(total_work / (threads * TASKS_PER_THREAD));
         let mut tasks = Vec::new();
@@ -84,7 +98,7 @@ impl Tasks {
             first_arg += kernel.params.len();
         }
         // A thread gets the same rows of each large kernel as of a matmul, since they may still be in its cache.
-        tasks.sort_by_key(|&(thread, _)| thread);
+        tasks.order_by_key(|&(thread, _)| thread);
         let bytes = bytecodes.iter().map(|bytecode| bytecode.layout.bytes).max().unwrap_or(0);
         let scratch = ScratchTasks { count: tasks.len(), bytes, is_parallel: total_work > MIN_TASK_WORK };
         Self { tasks: tasks.into_iter().map(|(_, task)| task).collect(), scratch }

@@ -5,6 +5,7 @@ use super::bytecode::{Addressing, Instruction, StridedIndex};
 use super::registers::Registers;
 use super::strides::IndexSegment;
 use super::tiling::TileRanges;
+use super::windows::Windows;
 use crate::compile::{POINT, STEP};
 
 /// Neighbouring elements of a register, whose positions follow from the first at a constant stride.
@@ -53,7 +54,8 @@ impl TileAccess<'_> {
 
     /// Writes out the operands that list positions, should they be splats.
     pub fn materialize_positions(&self, registers: &mut Registers<'_>, addressing: &Addressing) {
-        let [rows, steps] = [POINT, STEP].map(|counter| self.tile[counter].len());
+        let rows = self.tile[POINT].len();
+        let steps = self.tile[STEP].len();
         let lens: &[usize] = match addressing {
             Addressing::Strided(_) => &[],
             Addressing::Indirect { .. } => &[self.len()],
@@ -68,14 +70,21 @@ impl TileAccess<'_> {
     /// For an addressing without a stride, the positions are each of the bases plus each of the table's entries, in that
     /// order, plus the offset. It returns those three.
     pub fn tables<'r>(&self, registers: &'r Registers<'_>, addressing: &Addressing) -> (&'r [i64], &'r [i64], i64) {
-        let [rows, steps] = [POINT, STEP].map(|counter| self.tile[counter].len());
+        let rows = self.tile[POINT].len();
+        let steps = self.tile[STEP].len();
         match *addressing {
             Addressing::Indirect { offset } => (&[0], self.listed(registers, 1, self.len()), offset),
-            Addressing::RowTable { offset } => {
+            Addressing::RowTable { offset, .. } => {
                 (self.listed(registers, 1, rows), self.listed(registers, 2, steps), offset)
             }
             Addressing::Strided(_) | Addressing::RowSpans { .. } => unreachable!("it has a stride"),
         }
+    }
+
+    /// Those of the addressing's table, if it has any.
+    pub fn windows<'r>(&self, registers: &'r Registers<'_>, addressing: &Addressing) -> Option<Windows<'r>> {
+        let Addressing::RowTable { windows: Some(shape), .. } = *addressing else { return None };
+        shape.windows(self.listed(registers, 3, shape.description_len()))
     }
 
     /// For an addressing with this `stride`, visits the spans that cover the tile. Each lies within `0..limit`, and within
@@ -134,8 +143,9 @@ impl TileAccess<'_> {
                         |IndexSegment { elements, first, phase }| match &walker.pattern {
                             Some(pattern) => {
                                 let origin = first - pattern[phase];
-                                for (slot, offset) in positions[elements].iter_mut().zip(&pattern[phase..]) {
-                                    *slot = origin + offset;
+                                let offsets = &pattern[phase..][..elements.len()];
+                                for (i, slot) in positions[elements].iter_mut().enumerate() {
+                                    *slot = origin + offsets[i];
                                 }
                             }
                             None => {

@@ -1,7 +1,7 @@
 //! Reductions of a register. The order of a sum depends on the lengths alone, and not on the SIMD width.
 
 use super::super::math::{Numeric, reduce_row};
-use super::super::simd::{fold_into, for_each_piece, piece, piece_mut, vectorized};
+use super::super::simd::{fill, fold_into, for_each_piece, piece, piece_mut, vectorized};
 use super::bytecode::Instruction;
 use super::registers::{Registers, typed};
 use super::tiling::TileRanges;
@@ -32,7 +32,7 @@ pub(super) fn reduce(
         registers.write(instruction.result, points, |registers, totals: &mut [T]| {
             let terms = registers.elements(from, points * steps);
             if is_column && tile[STEP].start == 0 {
-                totals.fill(identity);
+                fill(totals, identity);
             }
             match kind {
                 Reduce::Sum => accumulate(totals, terms, is_column, identity, Numeric::plus),
@@ -49,8 +49,8 @@ fn accumulate<T: Numeric>(totals: &mut [T], terms: &[T], is_column: bool, identi
     match steps {
         _ if is_column => vectorized!(fold_columns(totals, terms, op)),
         ..ACCUMULATORS => {
-            for (total, row) in totals.iter_mut().zip(terms.chunks_exact(steps)) {
-                *total = row.iter().fold(identity, |total, &term| op(total, term));
+            for (point, total) in totals.iter_mut().enumerate() {
+                *total = terms[point * steps..][..steps].iter().fold(identity, |total, &term| op(total, term));
             }
         }
         ACCUMULATORS..=MAX_SHORT_ROW => vectorized!(reduce_short_rows(totals, terms, steps, identity, op)),
@@ -61,13 +61,13 @@ fn accumulate<T: Numeric>(totals: &mut [T], terms: &[T], is_column: bool, identi
 }
 
 #[inline(always)]
-fn fold_columns<T: Numeric>(totals: &mut [T], terms: &[T], op: impl Fn(T, T) -> T) {
+fn fold_columns<T: Numeric>(totals: &mut [T], terms: &[T], op: impl Fn(T, T) -> T + Copy) {
     let points = totals.len();
     for_each_piece!(points, |first, N| {
         let mut own = *piece::<T, N>(totals, first);
         let mut at = first;
         while at < terms.len() {
-            fold_into(&mut own, piece(terms, at), &op);
+            fold_into(&mut own, piece(terms, at), op);
             at += points;
         }
         *piece_mut(totals, first) = own;
@@ -75,7 +75,13 @@ fn fold_columns<T: Numeric>(totals: &mut [T], terms: &[T], op: impl Fn(T, T) -> 
 }
 
 #[inline(always)]
-fn reduce_short_rows<T: Numeric>(totals: &mut [T], terms: &[T], steps: usize, identity: T, op: impl Fn(T, T) -> T) {
+fn reduce_short_rows<T: Numeric>(
+    totals: &mut [T],
+    terms: &[T],
+    steps: usize,
+    identity: T,
+    op: impl Fn(T, T) -> T + Copy,
+) {
     // A row's last vector overlaps the one before, so only its end counts.
     let repeated = ACCUMULATORS - (steps - 1) % ACCUMULATORS - 1;
     let mut partial = [[identity; ACCUMULATORS]; SHORT_ROWS_AT_ONCE];
@@ -87,22 +93,23 @@ fn reduce_short_rows<T: Numeric>(totals: &mut [T], terms: &[T], steps: usize, id
                 *term = op(identity, std::hint::select_unpredictable((i as u32) < repeated as u32, identity, *term));
             }
             for terms in row[..steps - 1].as_chunks().0 {
-                fold_into(&mut own, terms, &op);
+                fold_into(&mut own, terms, op);
             }
             *partial = own;
         }
-        let quarters: [T; 4 * SHORT_ROWS_AT_ONCE] = fold_pairs(partial.as_flattened(), &op);
-        let halves: [T; 2 * SHORT_ROWS_AT_ONCE] = fold_pairs(&quarters, &op);
-        let wholes: [T; SHORT_ROWS_AT_ONCE] = fold_pairs(&halves, &op);
+        let quarters: [T; 4 * SHORT_ROWS_AT_ONCE] = fold_pairs(partial.as_flattened(), op);
+        let halves: [T; 2 * SHORT_ROWS_AT_ONCE] = fold_pairs(&quarters, op);
+        let wholes: [T; SHORT_ROWS_AT_ONCE] = fold_pairs(&halves, op);
         totals.copy_from_slice(&wholes[..totals.len()]);
     }
 }
 
 #[inline(always)]
-fn fold_pairs<T: Numeric, const N: usize>(terms: &[T], op: &impl Fn(T, T) -> T) -> [T; N] {
+fn fold_pairs<T: Numeric, const N: usize>(terms: &[T], op: impl Fn(T, T) -> T) -> [T; N] {
     let mut results = [T::zeroed(); N];
-    for (result, &[a, b]) in results.iter_mut().zip(terms.as_chunks().0) {
-        *result = op(a, b);
+    let pairs = piece::<_, N>(terms.as_chunks::<2>().0, 0);
+    for i in 0..N {
+        results[i] = op(pairs[i][0], pairs[i][1]);
     }
     results
 }

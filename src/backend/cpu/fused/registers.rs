@@ -10,12 +10,15 @@ use bytemuck::Pod;
 use smallvec::{SmallVec, smallvec};
 
 use super::super::cache::LINE;
+use super::super::simd::fill;
 use crate::base::DType;
 
 /// The elements that a loop takes at once.
 pub(super) const CHUNK: usize = 32;
 /// The bytes in front of each register that hold a splat's chunk. They also spread the registers over the cache's sets.
 const SPLAT_BYTES: usize = CHUNK * size_of::<u64>();
+/// With AVX2, a compiled loop may read and write this many booleans beyond a value's end.
+const BOOL_OVERRUN: usize = 7;
 
 /// Where each register is in a thread's scratch memory.
 #[derive(Default)]
@@ -28,6 +31,7 @@ pub(super) struct RegisterLayout {
 impl RegisterLayout {
     /// Returns the number of a new register.
     pub fn add(&mut self, dtype: DType, len: usize) -> usize {
+        let len = if dtype == DType::Bool { len + BOOL_OVERRUN } else { len };
         let size = (len.next_multiple_of(CHUNK) * dtype.size()).next_multiple_of(LINE);
         self.registers.push([self.bytes + SPLAT_BYTES, size]);
         self.bytes += SPLAT_BYTES + size;
@@ -209,7 +213,7 @@ impl Registers<'_> {
         if let Some(value) = self.splat_value::<T>(register) {
             // A value that outlives the tile has to serve a longer tile as well.
             let len = len.max(self.layout[register][1] / size_of::<T>());
-            self.write(register, len, |_, elements| elements.fill(value));
+            self.write(register, len, |_, elements| fill(elements, value));
         }
     }
 
@@ -221,18 +225,24 @@ impl Registers<'_> {
         unsafe { std::slice::from_raw_parts(start.cast(), len) }
     }
 
-    /// Lets `fill` set `len` elements of `to`, from other registers or from what `to` held.
+    /// Completes a value whose `len` elements were written at its [`destination`](Self::destination).
     #[inline(always)]
-    pub fn write<T: Pod>(&mut self, to: usize, len: usize, fill: impl FnOnce(&Self, &mut [T])) {
+    pub fn pad<T: Pod>(&mut self, register: usize, len: usize) {
+        self.write::<T>(register, len, |_, _| {})
+    }
+
+    /// Lets `set` write `len` elements of `to`, from other registers or from what `to` held.
+    #[inline(always)]
+    pub fn write<T: Pod>(&mut self, to: usize, len: usize, set: impl FnOnce(&Self, &mut [T])) {
         let (start, chunks) = self.destination::<T>(to, len, false);
         let splat_slot = ValueLocation { start: self.locations[to].start.wrapping_sub(SPLAT_BYTES), bytes: 0 };
         let location = std::mem::replace(&mut self.locations[to], splat_slot);
         // SAFETY: `destination` checked the length, and no location points into the register meanwhile.
         let (elements, padding) =
             unsafe { std::slice::from_raw_parts_mut(start, chunks) }.as_flattened_mut().split_at_mut(len);
-        fill(self, elements);
+        set(self, elements);
         if !padding.is_empty() {
-            padding.fill(elements[0]);
+            fill(padding, elements[0]);
         }
         self.locations[to] = location;
     }

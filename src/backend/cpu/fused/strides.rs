@@ -30,7 +30,7 @@ pub(super) struct IndexWalker {
     /// The counter that varies fastest in a register: [`POINT`] or [`STEP`].
     pub inner_counter: usize,
     pub inner: PeriodicStride,
-    outer: PeriodicStride,
+    pub outer: PeriodicStride,
     /// A table of the index's offsets from its value at the table's start. They repeat along the inner counter.
     pub pattern: Option<Box<[i64]>>,
 }

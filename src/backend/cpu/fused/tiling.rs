@@ -43,14 +43,14 @@ impl KernelTiling {
     /// Each of `periods` is the number of points between the jumps of a load's or a store's index. A tile that lies between
     /// two jumps can read its operands in place. A streaming kernel takes its lanes a few steps at a time. `compute_loops`
     /// is the number of arithmetic loops over a tile.
-    pub fn new(lanes: Lanes, periods: impl Iterator<Item = usize>, is_streaming: bool, compute_loops: usize) -> Self {
+    pub fn new(lanes: Lanes, periods: &[usize], is_streaming: bool, compute_loops: usize) -> Self {
         let all_points = lanes.points();
         let group_len;
         let max_points;
         match lanes {
             // An elementwise kernel.
             Lanes { len: 1, .. } => {
-                let long_periods = periods.filter(|&period| period >= MIN_TILE_LEN);
+                let long_periods = periods.iter().copied().filter(|&period| period >= MIN_TILE_LEN);
                 let period = long_periods.fold(all_points, gcd);
                 // Only whole chunks are read in place.
                 let min_period = if period.is_multiple_of(CHUNK) { MIN_TILE_LEN } else { TILE_LEN / 2 };
@@ -105,6 +105,17 @@ impl KernelTiling {
             }
             points
         })
+    }
+
+    /// Whether no tile has values of `counter` on both sides of a multiple of `period`. A period of 0 has none.
+    pub fn avoids_jumps(&self, counter: usize, period: usize) -> bool {
+        let all_points = self.lanes.points();
+        if counter == STEP {
+            return period >= self.lanes.len || period.is_multiple_of(self.steps);
+        }
+        // A map's tiles may still grow.
+        let is_on_a_grid = self.lanes.len > 1 && self.group_len == all_points && period.is_multiple_of(self.points);
+        period >= all_points || period.is_multiple_of(self.group_len) || is_on_a_grid
     }
 
     /// The most elements that a value of this level has in a tile.

@@ -8,6 +8,8 @@ use super::bytecode::{Action, Addressing, Borrowable, BufferParam, Instruction, 
 use super::rows::{ColumnSpans, RowAnalysis};
 use super::strides::{IndexWalker, needs_gather, split_lookups};
 use super::tiling::inner_counter;
+use super::windows::TableShape;
+use crate::backend::cpu::simd::InstructionSet;
 use crate::base::DType;
 use crate::compile::{Atom, Effect, Expr, FusedKernel, Index, LoopLevel, POINT, Param, ValueId};
 
@@ -21,6 +23,7 @@ pub(super) struct VirtualRegister {
 
 pub(super) struct Translator<'a> {
     kernel: &'a FusedKernel,
+    set: Option<InstructionSet>,
     pub is_streaming: bool,
     /// The values that effects read. These cannot borrow memory that an earlier store may have overwritten by then.
     effect_operands: HashSet<ValueId>,
@@ -30,20 +33,24 @@ pub(super) struct Translator<'a> {
     value_registers: HashMap<(ValueId, LoopLevel), usize>,
     /// The virtual register that holds the positions of an index whose offset is 0.
     position_registers: HashMap<(Index, LoopLevel), usize>,
+    /// The virtual register that describes the windows of the table in another.
+    window_registers: HashMap<(usize, TableShape), usize>,
     pub phases: [Vec<Instruction>; 4],
 }
 
 impl<'a> Translator<'a> {
     /// Translates a whole kernel into instructions on virtual registers.
-    pub fn translate(kernel: &'a FusedKernel) -> Self {
+    pub fn translate(kernel: &'a FusedKernel, set: Option<InstructionSet>) -> Self {
         let mut translator = Self {
             kernel,
+            set,
             is_streaming: can_stream(kernel),
             effect_operands: kernel.effects.iter().flat_map(Effect::operands).collect(),
             rows: RowAnalysis::new(kernel),
             virtual_registers: Vec::new(),
             value_registers: HashMap::new(),
             position_registers: HashMap::new(),
+            window_registers: HashMap::new(),
             phases: Default::default(),
         };
         (0..kernel.values.len()).for_each(|id| translator.emit_value(id));
@@ -60,7 +67,8 @@ impl<'a> Translator<'a> {
         let mut repeated = HashMap::new();
         for instruction in &mut body {
             let table = instruction.row_table();
-            for (_, operand) in instruction.operands.iter_mut().enumerate().filter(|&(number, _)| Some(number) != table)
+            for (_, operand) in
+                instruction.operands.iter_mut().enumerate().filter(|&(number, _)| !table.contains(&number))
             {
                 let VirtualRegister { dtype, level, phase } = self.virtual_registers[*operand];
                 if phase == TilePhase::Prologue && level == LoopLevel::Element {
@@ -81,8 +89,15 @@ impl<'a> Translator<'a> {
             Expr::Position(index) => self.emit_position(index, level),
             Expr::Load { param, index } => {
                 let buffer = self.buffer(*param);
-                let addressing = self.addressing(index, level, &mut operands);
-                let action = Action::Load { buffer, addressing, borrowable: self.borrowable(id, *param) };
+                let borrowable = self.borrowable(id, *param);
+                let mut addressing = self.addressing(index, level, &mut operands);
+                // A window has more elements than the table names, and they are not converted.
+                if let (Addressing::RowTable { windows, .. }, Borrowable::AnyElements) = (&mut addressing, borrowable)
+                    && buffer.dtype == dtype
+                {
+                    *windows = self.add_windows(dtype, &mut operands);
+                }
+                let action = Action::Load { buffer, addressing, borrowable };
                 self.emit(action, dtype, level, operands, self.depends_on_tile(index, level))
             }
             expr => {
@@ -204,7 +219,7 @@ impl<'a> Translator<'a> {
                 Some(ColumnSpans { stride, len, offsets }) => Addressing::RowSpans { stride, len, offsets },
                 None => {
                     operands.push(self.positions(columns, level));
-                    Addressing::RowTable { offset }
+                    Addressing::RowTable { offset, windows: None }
                 }
             };
             operands.push(self.positions(base, LoopLevel::Point));
@@ -215,6 +230,19 @@ impl<'a> Translator<'a> {
         }
         operands.push(self.positions(index.clone().shifted(-offset), level));
         Addressing::Indirect { offset }
+    }
+
+    /// If the table that is the first of a load's `operands` can have windows, puts their description in front of it.
+    fn add_windows(&mut self, dtype: DType, operands: &mut SmallVec<[usize; 3]>) -> Option<TableShape> {
+        let table = operands[0];
+        let is_fixed = self.virtual_registers[table].phase == TilePhase::Prologue;
+        let shape = TableShape::new(self.set?, self.kernel.lanes.len, dtype.size()).filter(|_| is_fixed)?;
+        let cached = self.window_registers.get(&(table, shape)).copied();
+        let find = || self.emit(Action::FindWindows(shape), DType::I64, LoopLevel::Element, smallvec![table], false);
+        let windows = cached.unwrap_or_else(find);
+        self.window_registers.insert((table, shape), windows);
+        operands.insert(0, windows);
+        Some(shape)
     }
 
     /// The register with the positions of an index whose offset is 0. Indices that differ only in their offset, such as

@@ -8,7 +8,7 @@ use pulp::Simd;
 use super::gemm::{COLUMN_UNIT, CpuGemm, MatrixPtr, SimdFloat, Triangle};
 use crate::backend::cpu::math::reduce_row;
 use crate::backend::cpu::scratch::Scratch;
-use crate::backend::cpu::simd;
+use crate::backend::cpu::simd::{self, fill};
 use crate::backend::cpu::team::Team;
 use crate::base::random::{self, DIGITS};
 use crate::compile::{AttentionArgs, AttentionKernel, AttentionPass, HeadsLayout};
@@ -150,8 +150,8 @@ impl AttentionLaunch<'_> {
             for (query, row) in tile.queries.clone().zip(scores.chunks_exact_mut(width)) {
                 if let Some(mask) = self.kernel.mask {
                     let start = tile.batch * mask.strides[0] + tile.head * mask.strides[1] + query * mask.strides[2];
-                    for (key, score) in tile.keys.clone().zip(row.iter_mut()) {
-                        let offset = start + key * mask.strides[3];
+                    for (i, score) in row.iter_mut().enumerate() {
+                        let offset = start + (tile.keys.start + i) * mask.strides[3];
                         *score = match mask.additive {
                             true => *score + *(self.args.mask as *const T).add(offset),
                             false if *(self.args.mask as *const u8).add(offset) == 0 => masked,
@@ -165,9 +165,13 @@ impl AttentionLaunch<'_> {
                     // The masked scores are all in the last unit, where a select on whole vectors can set them.
                     if let Some(last) = row[..computed].last_chunk_mut::<KEY_UNIT>().filter(|_| visible < computed) {
                         let visible = (visible + KEY_UNIT - computed) as u32;
-                        *last = std::array::from_fn(|i| if (i as u32) < visible { last[i] } else { masked });
+                        let mut scores = *last;
+                        for (i, score) in scores.iter_mut().enumerate() {
+                            *score = std::hint::select_unpredictable((i as u32) < visible, *score, masked);
+                        }
+                        *last = scores;
                     } else {
-                        row[visible.min(computed)..computed].fill(masked);
+                        fill(&mut row[visible.min(computed)..computed], masked);
                     }
                 }
             }
@@ -188,8 +192,8 @@ impl AttentionLaunch<'_> {
         let sizes = [self.kernel.queries, self.kernel.keys];
         let scale = T::from_f64(DIGITS as f64 / (DIGITS as f64 - threshold as f64));
         for (query, row) in tile.queries.clone().zip(elements.chunks_exact_mut(tile.keys.len())) {
-            for (key, element) in tile.keys.clone().zip(row) {
-                let is_kept = random::score_digit(bits, head, sizes, [query, key]) >= threshold;
+            for (i, element) in row.iter_mut().enumerate() {
+                let is_kept = random::score_digit(bits, head, sizes, [query, tile.keys.start + i]) >= threshold;
                 *element = *element * if is_kept { scale } else { T::from_i64(0) };
             }
         }
@@ -238,7 +242,7 @@ impl AttentionLaunch<'_> {
                     for score in computed {
                         *score = (*score - shift).exp::<S>();
                     }
-                    skipped.fill(zero);
+                    fill(skipped, zero);
                 }
                 for (i, row) in scores.chunks_exact(width).take(height).enumerate() {
                     row_sum[i] = row_sum[i] * rescale[i] + reduce_row(row, zero, T::plus);
@@ -292,11 +296,12 @@ impl AttentionLaunch<'_> {
                 // The dot product of the query's output and that output's gradient.
                 let delta = *(self.args.delta as *const T).add(index);
                 let computed = self.computed_keys(tile, query);
-                probs[computed..].fill(T::from_i64(0));
-                score_grads[computed..].fill(T::from_i64(0));
-                for (prob, grad) in probs[..computed].iter_mut().zip(score_grads) {
+                fill(&mut probs[computed..], T::from_i64(0));
+                fill(&mut score_grads[computed..], T::from_i64(0));
+                let grads = &mut score_grads[..computed];
+                for (key, prob) in probs[..computed].iter_mut().enumerate() {
                     *prob = (*prob - row_max).exp::<S>() * inverse_sum;
-                    *grad = *prob * (*grad - delta);
+                    grads[key] = *prob * (grads[key] - delta);
                 }
             }
             if self.kernel.pass == AttentionPass::Keys {

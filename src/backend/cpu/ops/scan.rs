@@ -95,9 +95,10 @@ impl<T: Numeric> Scanner<'_, T> {
             }
             let states = &mut SmallVec::<[S; COLUMNS]>::from_elem(start, columns.len())[..];
             for row in (0..len).map(|step| (first + first_row).wrapping_add(step.wrapping_mul(stride))) {
-                let elements = output(row, states.len()).iter_mut().zip(&self.input[row..]);
-                for (column, (state, (result, &element))) in states.iter_mut().zip(elements).enumerate() {
-                    *result = step(state, element, row + column);
+                let results = output(row, states.len());
+                let elements = &self.input[row..][..states.len()];
+                for (column, state) in states.iter_mut().enumerate() {
+                    results[column] = step(state, elements[column], row + column);
                 }
             }
         });

@@ -5,7 +5,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use crate::backend::cpu::cache::{LINE, prefetch};
 use crate::backend::cpu::math::Numeric;
-use crate::backend::cpu::simd::{for_each_piece, piece, piece_mut, vectorized};
+use crate::backend::cpu::simd::{fold_into, for_each_piece, piece, piece_mut, vectorized};
 use crate::backend::cpu::team::{Team, share};
 use crate::base::shape::Lanes;
 use crate::compile::{ScatterArgs, ScatterKernel, SortedScatterArgs, SortedScatterKernel};
@@ -14,7 +14,10 @@ use crate::graph::Fold;
 /// The fewest elements, of the values and the result, that are worth a task.
 const MIN_TASK_ELEMENTS: usize = 1 << 13;
 /// A task picks its own indices out of this many at a time.
-const BLOCK_INDICES: usize = 128;
+const BLOCK_INDICES: usize = 256;
+/// The start of a row is prefetched this many rows ahead. The hardware finds the rest.
+const ROWS_AHEAD: usize = 4;
+const PREFETCHED_BYTES: usize = 4 * LINE;
 
 /// # Safety
 /// See [the module above](super).
@@ -46,97 +49,148 @@ pub(super) unsafe fn run<T: Numeric>(team: &Team, kernel: &ScatterKernel, args: 
         let excesses = if compensated { own(args.scratch) } else { &mut [] };
         results.fill(identity);
         excesses.fill(T::from_i64(0));
-        let mut part = Part { fold, rows: rows.clone(), width: inner, results, excesses };
         let values = &values[matrix * len * inner..][..len * inner];
-        match (shared_indices, inner) {
-            (true, 1) => part.take_elements(values, indices),
-            (true, _) => part.take_rows(values, indices),
-            (false, _) => part.take_elements(values, &indices[matrix * values.len()..][..values.len()]),
+        let indices = if shared_indices { indices } else { &indices[matrix * values.len()..][..values.len()] };
+        let part = Part { rows: rows.clone(), width: inner, values, indices };
+        match fold {
+            _ if compensated => part.fold(Compensated { results, excesses }),
+            Fold::Sum => part.fold(Plain { results, op: T::plus }),
+            Fold::Prod => part.fold(Plain { results, op: T::times }),
+            Fold::Max => part.fold(Plain { results, op: T::maximum }),
         }
     });
 }
 
-/// Some rows of one matrix of the result.
+/// Some rows of one matrix of the result, and all of that matrix's values.
 struct Part<'a, T> {
-    fold: Fold,
     rows: Range<usize>,
     width: usize,
-    results: &'a mut [T],
-    /// For Kahan's summation, how far rounding has put each result above its true sum. Otherwise it is empty.
-    excesses: &'a mut [T],
+    values: &'a [T],
+    /// There is one for each value, or for each row of them.
+    indices: &'a [i64],
 }
 
 impl<T: Numeric> Part<'_, T> {
-    /// Calls `take` with the numbers of some indices that name a row of this part. Those are picked without a branch,
-    /// which could not be predicted.
-    fn for_own_indices(&mut self, indices: &[i64], take: impl Fn(&mut Self, &[usize])) {
+    fn fold(&self, mut totals: impl Totals<T>) {
         let mut numbers = [0; BLOCK_INDICES];
-        for (block, indices) in indices.chunks(BLOCK_INDICES).enumerate() {
-            let mut count = 0;
-            for (number, &index) in (block * BLOCK_INDICES..).zip(indices) {
-                numbers[count] = number;
-                count += usize::from((index as usize).wrapping_sub(self.rows.start) < self.rows.len());
+        for first in (0..self.indices.len()).step_by(BLOCK_INDICES) {
+            let numbers = self.own_indices(first, &mut numbers);
+            if self.indices.len() == self.values.len() {
+                self.take_elements(numbers, &mut totals);
+            } else {
+                let totals = &mut totals;
+                vectorized!(self.take_rows(numbers, totals));
             }
-            take(self, &numbers[..count]);
         }
     }
 
-    /// Each value has an index.
-    fn take_elements(&mut self, values: &[T], indices: &[i64]) {
-        self.for_own_indices(indices, |part, numbers| {
-            let mut row_start = numbers.first().map_or(0, |first| first - first % part.width);
-            for &number in numbers {
-                if part.width > 1 && number - row_start >= part.width {
-                    row_start = number - number % part.width;
-                }
-                let column = if part.width > 1 { number - row_start } else { 0 };
-                part.take((indices[number] as usize - part.rows.start) * part.width + column, [values[number]]);
-            }
-        });
+    /// The numbers of the indices in a block that name a row of this part. They are picked without a branch, which could not
+    /// be predicted.
+    #[inline(never)]
+    fn own_indices<'n>(&self, first: usize, numbers: &'n mut [usize; BLOCK_INDICES]) -> &'n [usize] {
+        let mut count = 0;
+        for (offset, &index) in self.indices[first..].iter().take(BLOCK_INDICES).enumerate() {
+            numbers[count % BLOCK_INDICES] = first + offset;
+            count += usize::from((index as usize).wrapping_sub(self.rows.start) < self.rows.end - self.rows.start);
+        }
+        &numbers[..count]
     }
 
-    /// Each row of the values has an index.
-    fn take_rows(&mut self, values: &[T], indices: &[i64]) {
-        self.for_own_indices(indices, |part, numbers| {
-            let width = part.width;
-            let first_row = part.rows.start;
-            let place = move |number: usize| (indices[number] as usize - first_row) * width;
-            if width * size_of::<T>() <= 4 * LINE {
-                numbers.iter().for_each(|&number| prefetch(part.results.as_ptr().wrapping_add(place(number))));
+    #[inline(never)]
+    fn take_elements(&self, numbers: &[usize], totals: &mut impl Totals<T>) {
+        let Self { width, values, indices, .. } = *self;
+        let mut row_start = numbers.first().map_or(0, |first| first - first % width);
+        for &number in numbers {
+            if width > 1 && number - row_start >= width {
+                row_start = number - number % width;
             }
-            vectorized!(for &number in numbers {
-                let row = &values[number * width..][..width];
-                let place = place(number);
-                for_each_piece!(width, |column, N| part.take(place + column, *piece::<T, N>(row, column)));
-            })
-        });
+            let column = if width > 1 { number - row_start } else { 0 };
+            totals.row((indices[number] as usize - self.rows.start) * width + column, 1).take(0, [values[number]]);
+        }
     }
 
-    /// Folds `terms` into the results from `place` on.
+    #[inline(always)]
+    fn take_rows(&self, numbers: &[usize], totals: &mut impl Totals<T>) {
+        let Self { width, values, indices, .. } = *self;
+        let place = |number: usize| (indices[number] as usize - self.rows.start) * width;
+        for (turn, &number) in numbers.iter().enumerate() {
+            // Neither the rows of the values nor those of the result follow one another.
+            let ahead = numbers[(turn + ROWS_AHEAD).min(numbers.len() - 1)];
+            for column in (0..width.min(PREFETCHED_BYTES / size_of::<T>())).step_by(LINE / size_of::<T>()) {
+                prefetch(values.as_ptr().wrapping_add(ahead * width + column));
+                totals.prefetch(place(ahead) + column);
+            }
+            let terms = &values[number * width..][..width];
+            let mut row = totals.row(place(number), width);
+            for_each_piece!(width, |column, N| row.take(column, *piece::<T, N>(terms, column)));
+        }
+    }
+}
+
+/// Running results, which values are folded into.
+trait Totals<T> {
+    /// The `len` of them from `start` on.
+    fn row(&mut self, start: usize, len: usize) -> impl Totals<T>;
+    fn prefetch(&self, place: usize);
+    /// Folds `terms` into those from `place` on.
+    fn take<const N: usize>(&mut self, place: usize, terms: [T; N]);
+}
+
+struct Plain<'a, T, Op> {
+    results: &'a mut [T],
+    op: Op,
+}
+
+impl<T: Numeric, Op: Fn(T, T) -> T + Copy> Totals<T> for Plain<'_, T, Op> {
+    #[inline(always)]
+    fn row(&mut self, start: usize, len: usize) -> impl Totals<T> {
+        Plain { results: &mut self.results[start..][..len], op: self.op }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, place: usize) {
+        prefetch(self.results.as_ptr().wrapping_add(place));
+    }
+
     #[inline(always)]
     fn take<const N: usize>(&mut self, place: usize, terms: [T; N]) {
-        let results = piece_mut::<T, N>(self.results, place);
-        let before = *results;
-        let mut after = before;
-        if self.excesses.is_empty() {
-            match self.fold {
-                Fold::Sum => (0..N).for_each(|i| after[i] = before[i].plus(terms[i])),
-                Fold::Prod => (0..N).for_each(|i| after[i] = before[i].times(terms[i])),
-                Fold::Max => (0..N).for_each(|i| after[i] = before[i].maximum(terms[i])),
-            }
-        } else {
-            let excesses = piece_mut::<T, N>(self.excesses, place);
-            let mut excess = *excesses;
-            for i in 0..N {
-                let term = terms[i].minus(excess[i]);
-                after[i] = before[i].plus(term);
-                let rounding = after[i].minus(before[i]).minus(term);
-                // The difference is NaN unless the rounding is finite.
-                excess[i] = if rounding.minus(rounding).is_nan() { T::from_i64(0) } else { rounding };
-            }
-            *excesses = excess;
+        fold_into(piece_mut(self.results, place), &terms, self.op);
+    }
+}
+
+/// Kahan's summation.
+struct Compensated<'a, T> {
+    results: &'a mut [T],
+    /// How far rounding has put each result above its true sum.
+    excesses: &'a mut [T],
+}
+
+impl<T: Numeric> Totals<T> for Compensated<'_, T> {
+    #[inline(always)]
+    fn row(&mut self, start: usize, len: usize) -> impl Totals<T> {
+        Compensated { results: &mut self.results[start..][..len], excesses: &mut self.excesses[start..][..len] }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, place: usize) {
+        prefetch(self.results.as_ptr().wrapping_add(place));
+        prefetch(self.excesses.as_ptr().wrapping_add(place));
+    }
+
+    #[inline(always)]
+    fn take<const N: usize>(&mut self, place: usize, terms: [T; N]) {
+        let mut sums = *piece::<T, N>(self.results, place);
+        let mut excesses = *piece::<T, N>(self.excesses, place);
+        for i in 0..N {
+            let term = terms[i].minus(excesses[i]);
+            let sum = sums[i].plus(term);
+            let rounding = sum.minus(sums[i]).minus(term);
+            sums[i] = sum;
+            // The difference is NaN unless the rounding is finite.
+            excesses[i] = if rounding.minus(rounding).is_nan() { T::from_i64(0) } else { rounding };
         }
-        *results = after;
+        *piece_mut(self.results, place) = sums;
+        *piece_mut(self.excesses, place) = excesses;
     }
 }
 

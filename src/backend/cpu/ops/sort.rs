@@ -24,11 +24,13 @@ pub(super) fn tasks(pass: &SortPass) -> ScratchTasks {
 }
 
 /// NaN is the largest, and adding a zero makes both zeros equal.
+#[inline]
 fn float_order(x: f64) -> u64 {
     let bits = if x.is_nan() { u64::MAX >> 1 } else { (x + 0.0).to_bits() };
     if bits >> 63 == 1 { !bits } else { bits | 1 << 63 }
 }
 
+#[inline]
 fn narrow_float_order(x: f32) -> u64 {
     let bits = if x.is_nan() { u32::MAX >> 1 } else { (x + 0.0).to_bits() };
     u64::from(if bits >> 31 == 1 { !bits } else { bits | 1 << 31 })

@@ -92,9 +92,12 @@ impl<T: SimdFloat, S: Simd, const VECTORS: usize> Microkernel<'_, T, S, VECTORS>
     unsafe fn run_rows<const R: usize>(&self) {
         let vector_len = T::vector_len::<S>();
         let columns = self.gemm.n;
+        let mut strip = [std::ptr::null_mut(); R];
+        for row in 0..R {
+            strip[row] = self.strip.element(row, self.k_range.start);
+        }
         // Hiding that the rows are evenly spaced makes LLVM index them all with one offset, which takes fewer instructions.
-        let strip: [_; R] =
-            std::hint::black_box(std::array::from_fn(|row| self.strip.element(row, self.k_range.start)));
+        let strip = std::hint::black_box(strip);
         // This makes the loop a function of its own, which has all the registers to itself.
         outlined(
             self.simd,
@@ -212,7 +215,8 @@ unsafe fn store_edge_tile<T: SimdFloat>(gemm: &CpuGemm<T>, first_column: usize, 
             let address = |matrix: MatrixPtr<T>| {
                 matrix.start.wrapping_add(row * matrix.row_stride + first_column + column).cast::<[T; N]>()
             };
-            let mut results = piece::<T, N>(sums, row * width + column).map(|sum| sum * gemm.alpha);
+            let mut results = *piece::<T, N>(sums, row * width + column);
+            fold_into(&mut results, &[gemm.alpha; N], T::times);
             // SAFETY: the elements lie within the result and the addends.
             unsafe {
                 gemm.addends.iter().flatten().for_each(|&addend| fold_into(&mut results, &*address(addend), T::plus));

@@ -2,7 +2,7 @@
 
 use super::{MatrixPtr, SimdFloat, blocks};
 use crate::backend::cpu::cache::prefetch;
-use crate::backend::cpu::simd::for_each_piece;
+use crate::backend::cpu::simd::{fill, for_each_piece};
 
 /// The side of the squares in which a block is copied, so that the reads and the writes each use a whole cache line before
 /// it is evicted.
@@ -25,7 +25,7 @@ pub(super) unsafe fn panels<T: SimdFloat>(
     let rest = columns % width;
     if !rest.is_multiple_of(unit) {
         for row in to[full_panels * width * depth..].chunks_exact_mut(width) {
-            row[rest - rest % unit..][..unit].fill(T::zeroed());
+            fill(&mut row[rest - rest % unit..][..unit], T::zeroed());
         }
     }
     let start = to.as_mut_ptr();
