@@ -142,7 +142,7 @@ class Gradients:
         # Python's own counts are read last, when no variable here refers to a gradient.
         for use in self.uses:
             if use.memory is not None and use.is_replaced:
-                self.unchanged.add_words(id(use.memory.tensor), 1)
+                self.unchanged.add_words(id(use.memory.tensor), 1, 0)
         self.epoch = GradientMemory.epoch
         return True
 

@@ -92,31 +92,31 @@ def _calibrate_positions() -> Positions:
 def guard_layout(guards: _native.Guards, tensor: Tensor) -> None:
     """Guards a tensor's memory, type, sizes and strides. The caller keeps the tensor and its storage alive."""
     _guard_identity(guards, tensor)
-    guards.add_words(tensor._cdata + _FIRST_FIELD * _WORD, _TENSOR_WORDS)
-    guards.add_words(storage_id(tensor) + _FIRST_FIELD * _WORD, 1)
+    guards.add_words(tensor._cdata + _FIRST_FIELD * _WORD, _TENSOR_WORDS, 1)
+    guards.add_words(storage_id(tensor) + _FIRST_FIELD * _WORD, 1, 2)
 
 
 def _guard_identity(guards: _native.Guards, tensor: Tensor) -> None:
     """`torch.utils.swap_tensors` gives a Python object another `TensorImpl`, and the old one may then be freed."""
-    guards.add_words(id(tensor) + _FIRST_FIELD * _WORD, 1)
+    guards.add_words(id(tensor) + _FIRST_FIELD * _WORD, 1, 0)
 
 
 def guard_field(guards: _native.Guards, tensor: Tensor, name: str) -> bool:
     """Guards an attribute of a tensor as it is now, if it is one whose place is known. The caller keeps both alive."""
     if name in _OBJECT_FIELDS:
-        guards.add_words(id(tensor) + _OBJECT_FIELDS[name], 1)
+        guards.add_words(id(tensor) + _OBJECT_FIELDS[name], 1, 0)
     elif name in _META_FIELDS:
         _guard_identity(guards, tensor)
-        guards.add_words(tensor._cdata + _AUTOGRAD_META, 1)
+        guards.add_words(tensor._cdata + _AUTOGRAD_META, 1, 1)
         if meta := _words(tensor._cdata + _AUTOGRAD_META, 1)[0]:
-            guards.add_words(meta + _META_FIELDS[name], 1)
+            guards.add_words(meta + _META_FIELDS[name], 1, 2)
     return name in _OBJECT_FIELDS or name in _META_FIELDS
 
 
 def guard_references(guards: _native.Guards, tensor: Tensor) -> None:
-    """Guards the number of references to a tensor from C++, and to its storage."""
-    guards.add_words(tensor._cdata + _COUNTS * _WORD, 1)
-    guards.add_words(storage_id(tensor) + _COUNTS * _WORD, 1)
+    """Guards the number of references to a tensor from C++, and to its storage. It needs `guard_layout` too."""
+    guards.add_words(tensor._cdata + _COUNTS * _WORD, 1, 1)
+    guards.add_words(storage_id(tensor) + _COUNTS * _WORD, 1, 2)
 
 
 def version_address(tensor: Tensor) -> int:

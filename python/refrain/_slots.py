@@ -6,6 +6,7 @@ import functools
 import gc
 import operator
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -111,6 +112,9 @@ class Attribute(Slot):
             pass
         elif self.old is ABSENT:
             guards.add_call(self.get, (), ABSENT)
+        elif isinstance(self.owner, types.CellType) and self.key == "cell_contents":
+            # They are the cell's only field.
+            guards.add_cell(self.owner, object.__basicsize__, self.key, self.old)
         else:
             guards.add_attribute(self.owner, sys.intern(self.key), self.old)
 

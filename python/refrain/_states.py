@@ -40,7 +40,8 @@ class State:
     def guard(self, guards: Guards) -> None:
         # Each of PyTorch's modules has an empty set.
         if isinstance(self.owner, set | collections.deque) and not self.old:
-            guards.add_empty(self.owner)
+            # The length is a deque's first field, and a set's second.
+            guards.add_field(self.owner, object.__basicsize__ + (8 if isinstance(self.owner, set) else 0))
         elif self.is_guarded:
             guards.add_call(self.is_unchanged, (), True)
 
@@ -77,7 +78,7 @@ class Names(State):
     def guard(self, guards: Guards) -> None:
         # `vars` of a class gives only a proxy of its dict. A dict's first field is its length.
         [names] = gc.get_referents(vars(self.owner)) if isinstance(self.owner, type) else [vars(self.owner)]
-        guards.add_words(id(names) + object.__basicsize__, 1)
+        guards.add_field(names, object.__basicsize__)
 
 
 def _names_of(owner: Any) -> list[str]:

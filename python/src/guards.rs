@@ -12,9 +12,7 @@ use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, ffi};
 
 use crate::dict_watcher;
-
-/// The words lie all over the heap, and have often left the cache during a long step. They are fetched this far ahead.
-const SPANS_AHEAD: usize = 24;
+use crate::words::{self, WordGuards};
 
 /// A key, with the value that it has to have, if any.
 type Entry = (Py<PyAny>, Option<Py<PyAny>>);
@@ -35,18 +33,18 @@ pub struct Guards {
     dict_numbers: HashMap<usize, usize>,
     /// One more than the position in the watcher's log at which all dicts have last held, or 0.
     dicts_held_at: AtomicU64,
-    /// Collections that have to be empty.
-    empty: Vec<Py<PyAny>>,
     /// Each list has this many of `list_entries`, in order.
     lists: Vec<(Py<PyList>, usize)>,
     list_entries: Vec<Option<Py<PyAny>>>,
     /// An object, a name, and a value.
     attributes: Vec<[Py<PyAny>; 3]>,
+    /// The same for the contents of a closure's cell, after the address of the pointer to them.
+    cells: Vec<(usize, [Py<PyAny>; 3])>,
     /// A function, its arguments, and its result.
     calls: Vec<(Py<PyAny>, Py<PyTuple>, Py<PyAny>)>,
-    /// Each address has this many of `words`, in order. A span may be readable only if those before it hold.
-    spans: Vec<(usize, usize)>,
-    words: Vec<u64>,
+    words: WordGuards,
+    /// Objects that have some of those words.
+    owners: Vec<Py<PyAny>>,
 }
 
 /// Whether a recording that has read `expected` holds for `found`, which is another object.
@@ -70,15 +68,6 @@ fn is_equal(found: &Bound<'_, PyAny>, expected: &Bound<'_, PyAny>) -> bool {
 unsafe fn matches(py: Python<'_>, found: *mut ffi::PyObject, expected: &Py<PyAny>) -> bool {
     // SAFETY: passed on from the caller.
     found == expected.as_ptr() || is_equal(&unsafe { Bound::from_borrowed_ptr(py, found) }, expected.bind(py))
-}
-
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-fn prefetch((address, words): (usize, usize)) {
-    #[cfg(target_arch = "x86_64")]
-    for line in (address & !63..address + 8 * words).step_by(64) {
-        // SAFETY: a prefetch cannot fault.
-        unsafe { std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line as *const i8) };
-    }
 }
 
 fn gives(found: &Bound<'_, PyAny>, expected: &Py<PyAny>) -> bool {
@@ -113,8 +102,10 @@ impl Guards {
         self.guard_of(dict).items.push((key, (!value.is(&absent)).then_some(value)));
     }
 
-    fn add_empty(&mut self, collection: Py<PyAny>) {
-        self.empty.push(collection);
+    fn add_field(&mut self, owner: Py<PyAny>, offset: usize) {
+        // SAFETY: the package passes an offset inside the object, which `owners` keeps alive.
+        unsafe { self.words.add(owner.as_ptr().addr() + offset, 1, 0) };
+        self.owners.push(owner);
     }
 
     fn add_list(&mut self, list: Py<PyList>, values: Vec<Py<PyAny>>, any: Py<PyAny>) {
@@ -126,25 +117,28 @@ impl Guards {
         self.attributes.push([object, name, value]);
     }
 
+    fn add_cell(&mut self, cell: Py<PyAny>, offset: usize, name: Py<PyAny>, value: Py<PyAny>) {
+        self.cells.push((cell.as_ptr().addr() + offset, [cell, name, value]));
+    }
+
     fn add_call(&mut self, function: Py<PyAny>, args: Py<PyTuple>, result: Py<PyAny>) {
         self.calls.push((function, args, result));
     }
 
-    fn add_words(&mut self, address: usize, count: usize) {
-        match self.spans.last_mut() {
-            Some((start, words)) if *start + 8 * *words == address => *words += count,
-            _ => self.spans.push((address, count)),
-        }
-        // SAFETY: the package passes words inside an object that it keeps alive.
-        self.words.extend(unsafe { std::slice::from_raw_parts(address as *const u64, count) });
+    fn add_words(&mut self, address: usize, count: usize, depth: usize) {
+        // SAFETY: the package passes words inside an object that it keeps alive, and guards the pointers that lead there.
+        unsafe { self.words.add(address, count, depth) };
     }
 
     fn hold(&self, py: Python<'_>) -> PyResult<bool> {
-        let are_empty = || self.empty.iter().all(|collection| collection.bind(py).is_empty().unwrap_or(false));
-        if !(self.dicts_hold(py) && are_empty() && self.lists_hold(py)) {
+        if !(self.dicts_hold(py) && self.lists_hold(py)) {
             return Ok(false);
         }
-        let attributes = self.attributes.iter().map(|[object, name, value]| (attribute(py, object, name), value));
+        // SAFETY: the address is inside the cell, which the guard keeps alive.
+        let has_other_object = |(address, [.., value]): &&(usize, [Py<PyAny>; 3])| unsafe { words::read(*address) } != value.as_ptr() as u64;
+        let attributes =
+            self.attributes.iter().chain(self.cells.iter().filter(has_other_object).map(|(_, guard)| guard));
+        let attributes = attributes.map(|[object, name, value]| (attribute(py, object, name), value));
         let calls = self.calls.iter().map(|(function, args, result)| (function.bind(py).call1(args.bind(py)), result));
         for (found, expected) in attributes.chain(calls) {
             match found {
@@ -154,7 +148,7 @@ impl Guards {
                 _ => return Ok(false),
             }
         }
-        Ok(self.words_hold())
+        Ok(self.words.hold())
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -168,7 +162,8 @@ impl Guards {
             .iter()
             .flatten()
             .chain(self.attributes.iter().flatten())
-            .chain(&self.empty)
+            .chain(self.cells.iter().flat_map(|(_, guard)| guard))
+            .chain(&self.owners)
             .try_for_each(|each| visit.call(each))?;
         self.calls.iter().try_for_each(|(function, args, result)| {
             visit.call(function)?;
@@ -235,17 +230,6 @@ impl Guards {
             let list = list.bind(py);
             let mut pairs = list.iter().zip(entries.by_ref().take(*len));
             list.len() == *len && pairs.all(|(found, own)| own.as_ref().is_none_or(|own| gives(&found, own)))
-        })
-    }
-
-    fn words_hold(&self) -> bool {
-        let mut words = &self.words[..];
-        self.spans.iter().enumerate().all(|(number, &(address, count))| {
-            self.spans.get(number + SPANS_AHEAD).into_iter().for_each(|&span| prefetch(span));
-            // SAFETY: as in `add_words`.
-            let found = unsafe { std::slice::from_raw_parts(address as *const u64, count) };
-            // Most spans have a word or two, for which a call of `memcmp` would take several times as long.
-            words.split_off(..count).is_some_and(|expected| expected.iter().zip(found).all(|(a, b)| a == b))
         })
     }
 }

@@ -11,6 +11,7 @@ mod guards;
 mod launcher;
 mod leaves;
 mod program;
+mod words;
 
 use std::ffi::OsString;
 use std::path::PathBuf;

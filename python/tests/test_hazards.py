@@ -205,6 +205,18 @@ def test_p1_a_number_is_seen_wherever_it_lies(name, monkeypatch):
         assert step(torch.ones(1, device=DEVICE)).item() == value
 
 
+@pytest.mark.parametrize(("kind", "add"), [(set, set.add), (collections.deque, collections.deque.append)])
+def test_p1_an_empty_collection_is_seen_to_fill(kind, add):
+    items = kind()
+    step = refrain.capture(lambda x: x + len(items))
+    for _ in range(2):
+        for count in (0, 0, 1):
+            if count:
+                add(items, 7)
+            assert step(torch.ones(1, device=DEVICE)).item() == 1 + count
+        items.clear()
+
+
 @beside_plain(4)
 def test_p1_what_was_absent_is_seen_when_it_appears(capture):
     weight, holder, table = nn.Parameter(randn(2), False), Holder(), {}

@@ -7,7 +7,7 @@ pub(super) const LINE: usize = 64;
 
 /// Prefetches a cache line that the hardware prefetcher would miss.
 #[inline(always)]
-pub(super) fn prefetch<T>(address: *const T) {
+pub(crate) fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has SSE, and a prefetch touches nothing, wherever it points.
     unsafe {

@@ -20,6 +20,8 @@ mod worker;
 use std::alloc::Layout;
 use std::sync::Arc;
 
+#[cfg(feature = "aten")]
+pub(crate) use self::cache::prefetch;
 pub(crate) use self::mailbox::Mailbox;
 use self::program::CpuProgram;
 pub(crate) use self::simd::{SimdLimit, limit_simd};

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::ptr::copy_nonoverlapping;
 
 use crate::aten::{BufferKind, HostProgram, Lowered, OTHER_BRANCH, ResultSource, ResultUse};
+use crate::backend::cpu::prefetch;
 use crate::backend::{OutputCopy, Place, Span};
 use crate::base::{DType, Error, Number, Result, Value};
 use crate::runtime::{Engine, Run, Step};
@@ -103,6 +104,8 @@ impl BorrowedStep {
             HostNumber::Float(x) => Value::Float(x),
             HostNumber::Int(x) => Value::Int(x),
         });
+        // An optimizer's step counts lie all over the heap. This way, their cache misses overlap.
+        self.scalar_addresses.iter().for_each(|&address| prefetch(address as *const u8));
         self.scalars.clear();
         for (port, &address) in self.step.ring.plan.trace.scalars.iter().zip(&self.scalar_addresses) {
             self.scalars.push(match address {
