@@ -113,7 +113,7 @@ class Attribute(Slot):
         elif self.old is ABSENT:
             guards.add_call(self.get, (), ABSENT)
         elif isinstance(self.owner, types.CellType) and self.key == "cell_contents":
-            # They are the cell's only field.
+            # The pointer to the contents is a cell's only field.
             guards.add_cell(self.owner, object.__basicsize__, self.key, self.old)
         else:
             guards.add_attribute(self.owner, sys.intern(self.key), self.old)

@@ -38,7 +38,7 @@ pub struct Guards {
     list_entries: Vec<Option<Py<PyAny>>>,
     /// An object, a name, and a value.
     attributes: Vec<[Py<PyAny>; 3]>,
-    /// The same for the contents of a closure's cell, after the address of the pointer to them.
+    /// Such guards on closure cells. Each has the address of the cell's pointer, which is quicker to read than the attribute.
     cells: Vec<(usize, [Py<PyAny>; 3])>,
     /// A function, its arguments, and its result.
     calls: Vec<(Py<PyAny>, Py<PyTuple>, Py<PyAny>)>,

@@ -72,6 +72,14 @@ fn layers_agree_with_the_reference_in_each_instruction_set() {
 }
 
 #[test]
+fn a_narrower_last_tile_keeps_the_spacing_of_its_rows() {
+    let g = Graph::new();
+    let x = noise(&g, "x", DType::F32, &[2, 64, 128]);
+    g.output("sums", x.permute([1, 0, 2]).reshape([64, 256]).narrow(1, 0, 200).square().sum(0));
+    assert_agrees("columns that end inside a block", &g);
+}
+
+#[test]
 fn the_number_of_threads_changes_no_bit() {
     if role().is_none() {
         let digests = ["1", "3"].map(|threads| {

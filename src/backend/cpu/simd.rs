@@ -5,7 +5,7 @@
 //! them is compiled once. LLVM's time grows faster than a function's size, so keep the groups small.
 //!
 //! A few of the standard library's generic functions are not inlined across codegen units, and then have no SIMD either:
-//! an array's `map` and `from_fn`, a slice's `fill`, `zip`, and a call through `&impl Fn`. Inner loops count instead.
+//! an array's `map` and `from_fn`, a slice's `fill`, `zip`, and a call through `&impl Fn`. So inner loops use plain indices.
 
 use std::sync::OnceLock;
 
@@ -33,7 +33,7 @@ pub(crate) fn limit_simd(limit: SimdLimit) {
     });
 }
 
-/// One for which there is more than portable code: the JIT, and gathers that permute.
+/// An instruction set for which there is more than portable code: the JIT, and gathers that permute.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum InstructionSet {
     Avx2,

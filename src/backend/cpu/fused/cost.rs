@@ -16,13 +16,14 @@ const EVALUATION: f64 = 40.0;
 const SPAN: f64 = 6.0;
 /// For each byte of a vectorised loop.
 const VECTOR_BYTE: f64 = 0.025;
-/// In a compiled loop: to find an argument, and for each element of an op. An element of an argument counts as this many
-/// bytes, and a row's partial vector as this many elements.
+/// In a compiled loop: to find an argument, and for each element of an op.
 const LOOP_ARG: f64 = 15.0;
 const LOOP_OP: f64 = 0.02;
+/// To load or store an element there costs as much as this many bytes of a vectorised loop.
 const LOOP_STREAM_BYTES: f64 = 2.0;
+/// The elements that a row's partial vector wastes.
 const LOOP_TAIL: f64 = 8.0;
-/// To gather through windows, and to find them, in vectorised loops.
+/// To gather through windows and to find them, as multiples of a vectorised loop.
 const WINDOW_PASSES: f64 = 3.0;
 const WINDOW_SEARCH_PASSES: f64 = 20.0;
 /// For each element that is moved on its own, and for each division of integers.

@@ -131,7 +131,7 @@ impl TileInterpreter<'_, '_> {
                         access.load(registers, &mut self.spans, from, $borrowable, $widen)
                     };
                 }
-                // SAFETY: see the type. Only the kernel's own stores change borrowed memory, and they come later.
+                // SAFETY: see the type. Only the kernel's own stores change borrowed memory, and they come after its users.
                 unsafe {
                     match buffer.dtype {
                         DType::BF16 => load!(Borrowable::Never, bf16::to_f32),

@@ -1,4 +1,5 @@
 //! Reductions of a register. The order of a sum depends on the lengths alone, and not on the SIMD width.
+//! The JIT reduces most rows of `f32` itself, in an order of its own.
 
 use super::super::math::{Numeric, reduce_row};
 use super::super::simd::{fill, fold_into, for_each_piece, piece, piece_mut, vectorized};

@@ -2,7 +2,7 @@
 //!
 //! An instruction on its own pays for its loads and its store, and stalls alone on memory or on the divider. A
 //! superinstruction takes a few vectors through all of its micro-ops, with the latest result in an accumulator that stays
-//! in machine registers, so those stalls overlap. Each op still rounds on its own. They serve where the JIT does not.
+//! in machine registers, so those stalls overlap. Each op still rounds on its own. Superinstructions matter only where there is no JIT.
 
 use pulp::Simd;
 use smallvec::SmallVec;

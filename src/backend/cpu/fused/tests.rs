@@ -5,6 +5,7 @@ use parking_lot::Mutex;
 
 use super::bytecode::{Action, Bytecode};
 use super::jit::CodeCache;
+use super::windows::TableShape;
 use super::{CpuArg, interpreter};
 use crate::backend::cpu::scratch::Scratch;
 use crate::backend::cpu::simd::InstructionSet;
@@ -27,16 +28,23 @@ struct RandomKernel {
 impl RandomKernel {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
-        let mut size = |most: f64| most.powf(random.f64()) as usize + 1;
+        let mut size = |most: f64| most.powf(1.1 * random.f64() - 0.1).ceil() as usize;
         let lanes = match seed % 3 {
             0 => Lanes { outer: size(40.0) * size(150.0), len: 1, inner: 1 },
             1 => Lanes { outer: size(60.0), len: size(if seed % 10 == 1 { 3000.0 } else { 200.0 }), inner: 1 },
-            _ => Lanes { outer: size(4.0), len: size(50.0), inner: size(150.0) },
+            _ => Lanes { outer: size(4.0), len: size(50.0), inner: size(400.0) },
         };
         let mut this = Self { random, kernel: FusedKernel::empty(lanes), lens: Vec::new(), loads: Vec::new() };
         let updated = this.layout(0);
         let param = this.param(&updated, DType::F32, true);
-        this.load(param, updated.clone());
+        let loaded = if this.random.bool() { param } else { this.param(&updated, DType::F32, false) };
+        this.kernel.in_place.extend((loaded != param).then_some([loaded, param]));
+        this.load(loaded, updated.clone());
+        if this.random.usize(..4) == 0 {
+            let lane_start = [Index::axis(POINT, lanes.points()), Index::default()];
+            // A column kernel may stream, and then stores the start of a lane before it has read the rest.
+            (lanes.inner == 1).then(|| this.load(loaded, updated.rewritten(&lane_start, &|id| id)));
+        }
         this.push(Expr::Compare(Compare::Lt, 0, 0), DType::Bool);
         for _ in 0..this.random.usize(1..120) {
             this.add_value();
@@ -56,6 +64,12 @@ impl RandomKernel {
         let level = if lanes.len == 1 { LoopLevel::Point } else { LoopLevel::Element };
         let effects = stores.into_iter().map(|(param, index, value)| Effect::Store { param, index, value, level });
         this.kernel.effects = effects.collect();
+        let for_points = (0..this.kernel.values.len()).filter(|&id| this.kernel.values[id].level <= LoopLevel::Point);
+        if let Some(value) = this.random.choice(Vec::from_iter(for_points)) {
+            let index = Index::axis(POINT, lanes.points());
+            let param = this.param(&index, this.kernel.values[value].dtype, true);
+            this.kernel.effects.push(Effect::Store { param, index, value, level: LoopLevel::Point });
+        }
         this
     }
 
@@ -80,7 +94,7 @@ impl RandomKernel {
         index
     }
 
-    /// Each axis is read in order, backwards, as a broadcast, or with repeats or gaps as in a resize.
+    /// Each axis is read in order, backwards, as a broadcast, in blocks, or with repeats or gaps as in a resize.
     fn random_index(&mut self) -> Index {
         let mut index = Index::default().shifted(self.random.i64(0..3));
         let mut stride = 1;
@@ -89,6 +103,13 @@ impl RandomKernel {
                 0 | 1 => continue,
                 2 => (Index::default().plus(&axis, -1).shifted(size as i64 - 1), size),
                 3 => (Index::default().plus(&axis, self.random.i64(1..20)).div_rem(3).0, 7 * size),
+                4 => {
+                    // A block of this axis lies beyond all the rest, as after a transpose.
+                    let block = self.random.choice([8, 32, 96, 128]).unwrap();
+                    let (high, low) = axis.div_rem(block);
+                    index = index.plus(&high, 1 << 12);
+                    (low, block)
+                }
                 _ => (axis, size),
             };
             index = index.plus(&position, stride as i64);
@@ -113,7 +134,7 @@ impl RandomKernel {
         let dtype = self.kernel.params[param].dtype();
         let loaded = self.push(Expr::Load { param, index }, dtype);
         let loaded = if dtype == DType::F64 { self.push(Expr::Convert(loaded), DType::F32) } else { loaded };
-        self.loads.push(loaded);
+        self.loads.extend((dtype != DType::Bool).then_some(loaded));
     }
 
     fn any(&mut self, dtype: DType) -> ValueId {
@@ -133,18 +154,18 @@ impl RandomKernel {
     fn add_value(&mut self) {
         use Binary::*;
         let [a, b] = [(); 2].map(|()| self.any(DType::F32));
-        let [p, q] = [(); 2].map(|()| self.any(DType::Bool));
+        let [p, q, r] = [(); 3].map(|()| self.any(DType::Bool));
         let random = &mut self.random;
         let unary = random.choice([Unary::Neg, Unary::Abs, Unary::Sqrt, Unary::Rsqrt, Unary::Tanh]).unwrap();
         let compare = random.choice([Compare::Eq, Compare::Ne, Compare::Lt, Compare::Le]).unwrap();
         let (expr, dtype) = match random.usize(..20) {
             0..4 => {
-                let dtype = if random.usize(..6) == 0 { DType::F64 } else { DType::F32 };
+                let dtype = [DType::F64, DType::Bool].get(random.usize(..8)).copied().unwrap_or(DType::F32);
                 let index = self.random_index();
                 let param = self.param(&index, dtype, false);
                 return self.load(param, index);
             }
-            // The loaded numbers are halves, so the order of a sum does not show.
+            // If the loaded numbers are halves, the order of a sum does not show.
             4 | 5 if self.kernel.lanes.len > 1 => {
                 let kind = random.choice([Reduce::Sum, Reduce::Max, Reduce::Min]).unwrap();
                 (Expr::Reduce(kind, *random.choice(&self.loads).unwrap()), DType::F32)
@@ -154,8 +175,13 @@ impl RandomKernel {
             9 | 10 => (Expr::Compare(compare, a, b), DType::Bool),
             11 => (Expr::Select(p, a, b), DType::F32),
             12 => {
-                let logic =
-                    [Expr::Binary(And, p, q), Expr::Binary(Or, p, q), Expr::Unary(Unary::Not, p), Expr::Convert(a)];
+                let logic = [
+                    Expr::Binary(And, p, q),
+                    Expr::Binary(Or, p, q),
+                    Expr::Unary(Unary::Not, p),
+                    Expr::Convert(a),
+                    Expr::Select(q, p, r),
+                ];
                 (random.choice(logic).unwrap(), DType::Bool)
             }
             _ => (Expr::Binary(random.choice([Add, Sub, Mul, Div, Max, Min]).unwrap(), a, b), DType::F32),
@@ -163,17 +189,17 @@ impl RandomKernel {
         self.push(expr, dtype);
     }
 
-    /// The bits of each buffer after a run. All NaNs count as one.
-    fn run(&self, bytecode: &Bytecode) -> Vec<Vec<u64>> {
+    /// The bits of each buffer after a run on multiples of `unit`. All NaNs count as one.
+    fn run(&self, bytecode: &Bytecode, unit: f64) -> Vec<Vec<u64>> {
         let mut random = Rng::with_seed(0);
         let mut number = || match random.usize(..2000) {
             0 => random.choice([f64::NAN, f64::INFINITY, f64::NEG_INFINITY]).unwrap(),
-            _ => f64::from(random.i8(-20..=20)) / 2.0,
+            _ => f64::from(random.i8(-20..=20)) * unit,
         };
         let buffers = self.kernel.params.iter().zip(&self.lens).map(|(param, &len)| match param.dtype() {
             DType::F32 => Vec::from_iter((0..len + GAP).flat_map(|_| (number() as f32).to_le_bytes())),
             DType::F64 => Vec::from_iter((0..len + GAP).flat_map(|_| number().to_le_bytes())),
-            DType::Bool => vec![7; len + GAP],
+            DType::Bool => Vec::from_iter((0..len + GAP).map(|_| 7 * u8::from(number() > 0.0))),
             DType::BF16 | DType::F16 | DType::I32 | DType::I64 | DType::U8 => unreachable!("no kernel here has one"),
         });
         let mut buffers = Vec::from_iter(buffers);
@@ -182,11 +208,14 @@ impl RandomKernel {
             value: bytes.as_mut_ptr() as u64,
             bytes: len * param.dtype().size(),
         });
-        let args = Vec::from_iter(args);
+        let mut args = Vec::from_iter(args);
+        self.kernel.in_place.iter().for_each(|&[loaded, stored]| args[loaded] = args[stored]);
         let mut latch = [0; 2];
         let mut scratch = Scratch::new(bytecode.layout.bytes);
-        // SAFETY: each argument has a buffer of its own.
-        unsafe { interpreter::run(bytecode, 0..bytecode.tiling.count(), &args, &Mutex::new(&mut latch), &mut scratch) };
+        for tile in (0..bytecode.tiling.count()).rev() {
+            // SAFETY: each argument has a buffer, which only a pair that is in place shares.
+            unsafe { interpreter::run(bytecode, tile..tile + 1, &args, &Mutex::new(&mut latch), &mut scratch) };
+        }
         let bits = |(bytes, param): (&Vec<u8>, &Param)| {
             let elements =
                 bytes.chunks(param.dtype().size()).map(|element| match Value::read(param.dtype(), element) {
@@ -222,17 +251,38 @@ fn instruction_sets() -> &'static [InstructionSet] {
 
 #[test]
 fn compiled_loops_and_windows_change_no_bit() {
-    for &set in instruction_sets() {
-        let mut cache = CodeCache::default();
-        let mut with_windows = 0;
-        for seed in 0..300 {
-            let case = RandomKernel::new(seed);
-            let [interpreted, compiled] = [None, Some(set)].map(|set| Bytecode::new(&case.kernel, set, &mut cache));
-            assert!(interpreted.code.is_empty() && !compiled.code.is_empty(), "seed {seed}");
-            assert!(case.run(&interpreted) == case.run(&compiled), "seed {seed}, vectors of {}", set.vector_len());
+    let sets = instruction_sets();
+    let mut caches = [CodeCache::default(), CodeCache::default()];
+    let mut loops = 0;
+    let mut with_windows = 0;
+    for seed in 0..300 {
+        let case = RandomKernel::new(seed);
+        let expected = case.run(&Bytecode::new(&case.kernel, None, &mut CodeCache::default()), 0.5);
+        let mut rounded = Vec::new();
+        for (&set, cache) in sets.iter().zip(&mut caches) {
+            let compiled = Bytecode::new(&case.kernel, Some(set), cache);
+            loops += compiled.code.len();
+            assert!(case.run(&compiled, 0.5) == expected, "seed {seed}, vectors of {}", set.vector_len());
+            rounded.push(case.run(&compiled, 0.1));
             with_windows +=
                 compiled.phases[0].iter().filter(|first| matches!(first.action, Action::FindWindows(_))).count();
         }
-        assert!(with_windows > 20, "{with_windows}");
+        assert!(rounded.first() == rounded.last(), "seed {seed}: the width of a vector changes a sum");
+    }
+    assert!(loops >= 300 * sets.len() && with_windows >= 20 * sets.len(), "{loops} loops, {with_windows} windows");
+}
+
+#[test]
+fn a_table_has_windows_if_its_neighbours_are_near() {
+    for &set in instruction_sets() {
+        for (stride, element_size, expected) in
+            [(1, 4, true), (3, 4, true), (2, 8, true), (20, 4, false), (1 << 40, 8, false)]
+        {
+            let table = Vec::from_iter((0..50).map(|entry| entry * stride));
+            let shape = TableShape::new(set, table.len(), element_size).unwrap();
+            let mut description = vec![0; shape.description_len()];
+            shape.find_windows(&table, &mut description);
+            assert_eq!(shape.windows(&description).is_some(), expected, "a stride of {stride}");
+        }
     }
 }

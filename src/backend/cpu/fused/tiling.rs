@@ -107,13 +107,18 @@ impl KernelTiling {
         })
     }
 
+    /// Whether this is a column kernel in which a group's last tile has fewer points than the others.
+    pub fn has_narrower_tiles(&self) -> bool {
+        self.lanes.inner > 1 && !self.group_len.is_multiple_of(self.points)
+    }
+
     /// Whether no tile has values of `counter` on both sides of a multiple of `period`. A period of 0 has none.
     pub fn avoids_jumps(&self, counter: usize, period: usize) -> bool {
         let all_points = self.lanes.points();
         if counter == STEP {
             return period >= self.lanes.len || period.is_multiple_of(self.steps);
         }
-        // A map's tiles may still grow.
+        // The JIT asks before the length of a map's tiles is final, so there only the groups count.
         let is_on_a_grid = self.lanes.len > 1 && self.group_len == all_points && period.is_multiple_of(self.points);
         period >= all_points || period.is_multiple_of(self.group_len) || is_on_a_grid
     }

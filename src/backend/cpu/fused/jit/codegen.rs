@@ -172,7 +172,7 @@ impl LoopCoder<'_> {
     }
 
     fn finish_reductions(&mut self) {
-        /// These exchange the halves of four parts, and their neighbours.
+        /// The immediates of a shuffle that turn `abcd` into `cdab`, and into `badc`.
         const HALVES: u8 = 0b01_00_11_10;
         const NEIGHBOURS: u8 = 0b10_11_00_01;
         for (reduction, &op) in self.body.ops.iter().enumerate() {

@@ -56,7 +56,7 @@ impl<'a> Definitions<'a> {
         &self.phases[phase as usize][position]
     }
 
-    /// The length of a tile's rows at this level, if it has several.
+    /// The length of the widest tile's rows at this level, if it has several.
     fn row_len(&self, level: LoopLevel) -> Option<usize> {
         let KernelTiling { lanes, points, steps, .. } = *self.tiling;
         let [len, rows] = if inner_counter(lanes, level) == STEP { [steps, points] } else { [points, steps] };
@@ -162,7 +162,8 @@ pub(super) fn lower(definitions: &Definitions<'_>, group: &[usize], uses: &[usiz
             ArgPlace::Constant(_) => false,
             ArgPlace::Result(_) => form.is_scalar,
             ArgPlace::Operand { has_rows, .. } => has_rows == form.is_scalar,
-            ArgPlace::Buffer { pitch, .. } => pitch != if form.is_scalar { 0 } else { row_len as i64 },
+            ArgPlace::Buffer { pitch, .. } if form.is_scalar => pitch != 0,
+            ArgPlace::Buffer { pitch, .. } => pitch != row_len as i64 || definitions.tiling.has_narrower_tiles(),
         });
     }
     let action = Action::Loop(compiled);

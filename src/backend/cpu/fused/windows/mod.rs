@@ -3,10 +3,14 @@
 //! A *window* is a vector's worth of memory. Each vector of a row's result takes its words of 32 bits from a few windows,
 //! which is several times as fast as moving them one by one, or as the machine's own gather.
 
-use super::super::simd::{InstructionSet, fill, piece, piece_mut};
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use super::super::simd::{InstructionSet, fill, piece};
 use super::CpuArg;
 
-/// The counts in front of the lists of [`Windows`].
+/// A description is a register that holds the fields of [`Windows`]: `count`, `first` and `reach` as its header, and then
+/// `picks` and `starts`.
 const HEADER_LEN: usize = 3;
 /// The most words of a vector.
 const MAX_WORDS: usize = 16;
@@ -138,51 +142,7 @@ impl Windows<'_> {
         to: &mut [u32],
         skip: &mut dyn FnMut(usize, &mut [u32]),
     ) {
-        use std::arch::x86_64::*;
-
-        macro_rules! rows {
-            ($feature:literal, $width:literal, |$picks:ident, $windows:ident| $words:expr) => {{
-                #[target_feature(enable = $feature)]
-                unsafe fn gather_row<const COUNT: usize>(windows: &Windows<'_>, from: *const u32, to: &mut [u32]) {
-                    let last = to.len() - $width;
-                    let picks = windows.picks.as_chunks::<$width>().0;
-                    let starts = &windows.starts.as_chunks::<{ $width / 2 }>().0[..picks.len()];
-                    for vector in 0..picks.len() {
-                        let $picks = picks[vector];
-                        let starts = &starts[vector][..if COUNT > 0 { COUNT } else { windows.count }];
-                        // SAFETY: passed on from the caller.
-                        let $windows = starts
-                            .iter()
-                            .map(|&start| unsafe { from.add(start as usize).cast::<[u32; $width]>().read() });
-                        *piece_mut::<_, $width>(to, last.min(vector * $width)) = bytemuck::cast($words);
-                    }
-                }
-                [gather_row::<0>, gather_row::<1>, gather_row::<2>, gather_row::<3>, gather_row::<4>]
-            }};
-        }
-        // A later window overwrites the words whose picks reach it.
-        let by_count: [unsafe fn(&Windows<'_>, *const u32, &mut [u32]); 5] = match self.shape.set {
-            InstructionSet::Avx2 => rows!("avx2", 8, |picks, windows| {
-                let picks = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(picks)));
-                let mut words = _mm256_setzero_si256();
-                for (number, window) in windows.enumerate() {
-                    let picked = _mm256_permutevar8x32_epi32(bytemuck::cast(window), picks);
-                    let is_reached = _mm256_cmpgt_epi32(picks, _mm256_set1_epi32(8 * number as i32 - 1));
-                    words = if number == 0 { picked } else { _mm256_blendv_epi8(words, picked, is_reached) };
-                }
-                words
-            }),
-            InstructionSet::Avx512 => rows!("avx512f", 16, |picks, windows| {
-                let picks = _mm512_cvtepu8_epi32(bytemuck::cast(picks));
-                let mut words = _mm512_setzero_si512();
-                for (number, window) in windows.enumerate() {
-                    let is_reached = _mm512_cmpge_epu32_mask(picks, _mm512_set1_epi32(16 * number as i32));
-                    words = _mm512_mask_permutexvar_epi32(words, is_reached, picks, bytemuck::cast(window));
-                }
-                words
-            }),
-        };
-        let gather_row = by_count.get(self.count).unwrap_or(&by_count[0]);
+        let gather_row = x86::row_gatherer(self.shape.set, self.count);
         let words = self.shape.words();
         for (number, base) in bases.iter().enumerate() {
             let row = &mut to[number * words..][..words];
