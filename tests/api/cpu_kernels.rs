@@ -80,6 +80,21 @@ fn a_narrower_last_tile_keeps_the_spacing_of_its_rows() {
 }
 
 #[test]
+fn a_deep_convolution_takes_its_channels_in_blocks() {
+    for (batch, channels, groups) in [(2, 45, 1), (16, 46, 2)] {
+        let g = Graph::new();
+        let x = noise(&g, "x", DType::F32, &[batch, channels, 6, 5]);
+        let weight = noise(&g, "weight", DType::F32, &[4, channels / groups, 5, 5]);
+        let y = x.conv2d(weight, 1, 2, 1, groups);
+        let total = (y * noise(&g, "above", DType::F32, &y.shape())).sum_all();
+        for (name, result) in [("y", y), ("dx", total.grad(x)), ("dw", total.grad(weight))] {
+            g.output(name, result);
+        }
+        assert_agrees(&format!("{groups} groups"), &g);
+    }
+}
+
+#[test]
 fn the_number_of_threads_changes_no_bit() {
     if role().is_none() {
         let digests = ["1", "3"].map(|threads| {

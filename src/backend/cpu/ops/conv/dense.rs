@@ -1,5 +1,5 @@
-//! Convolution as im2col and a GEMM. The output pixels are taken a block at a time, so that the im2col matrix stays in the
-//! cache. Where that is faster, several samples are interleaved and taken as one.
+//! Convolution as im2col and a GEMM. The output pixels and the input channels are taken a block at a time, so that the
+//! im2col matrix stays in the cache. Where that is faster, several samples are interleaved and taken as one.
 
 use std::slice::from_raw_parts_mut;
 
@@ -14,7 +14,7 @@ use crate::compile::ConvKernel;
 use crate::graph::ConvPart;
 
 /// The usual number of elements in one block's im2col matrix.
-const BLOCK_ELEMENTS: usize = 1 << 17;
+const BLOCK_ELEMENTS: usize = 1 << 16;
 /// Large filters get a larger matrix, up to this size, so that it has [`EFFICIENT_COLUMNS`].
 const MAX_BLOCK_ELEMENTS: usize = 1 << 22;
 /// The columns that make a block's GEMM efficient.
@@ -28,6 +28,8 @@ pub(in crate::backend::cpu::ops) struct DenseConv {
     conv: ConvKernel,
     /// The samples that are taken as one: 1 or [`INTERLEAVED`].
     samples: usize,
+    /// The input channels of a block.
+    channels: usize,
     blocks: Vec<Im2colBlock>,
 }
 
@@ -59,14 +61,22 @@ fn interleaves(conv: &ConvKernel) -> bool {
 impl DenseConv {
     pub fn new(conv: &ConvKernel) -> Result<Self> {
         let samples = if interleaves(conv) { INTERLEAVED } else { 1 };
-        let depth = conv.depth();
+        let taps = shape::count(&conv.weight[2..]);
+        let most_channels = (BLOCK_ELEMENTS / EFFICIENT_COLUMNS / taps).max(1);
+        let channels = conv.weight[1].div_ceil(conv.weight[1].div_ceil(most_channels));
+        let depth = channels * taps;
         let out_pixels = shape::count(&conv.output[2..]);
         let columns = (BLOCK_ELEMENTS / depth).max(EFFICIENT_COLUMNS.min(MAX_BLOCK_ELEMENTS / depth));
         let even_pixels = out_pixels.div_ceil(out_pixels.div_ceil((columns / samples).max(1)));
         let unit = if columns < EFFICIENT_COLUMNS { 1 } else { EFFICIENT_COLUMNS / 2 / samples };
         let pixels = even_pixels.next_multiple_of(unit);
         let block_at = |start: usize| Im2colBlock::new(conv, start..out_pixels.min(start + pixels));
-        Ok(Self { conv: *conv, samples, blocks: (0..out_pixels).step_by(pixels).map(block_at).collect::<Result<_>>()? })
+        Ok(Self {
+            conv: *conv,
+            samples,
+            channels,
+            blocks: (0..out_pixels).step_by(pixels).map(block_at).collect::<Result<_>>()?,
+        })
     }
 
     /// The elements of one group of one sample, in the input and in the output.
@@ -83,7 +93,8 @@ impl DenseConv {
         let units = conv.input[0].div_ceil(self.samples);
         let count = if conv.op.part == ConvPart::Weight { BATCH_SHARDS.min(units) } else { units * conv.op.groups };
         let images = if self.samples > 1 { self.group_lens().iter().sum() } else { 0 };
-        let bytes = (conv.depth() * self.blocks[0].out_pixels.len() + images) * self.samples * conv.dtype.size();
+        let depth = self.channels * shape::count(&conv.weight[2..]);
+        let bytes = (depth * self.blocks[0].out_pixels.len() + images) * self.samples * conv.dtype.size();
         ScratchTasks { count, bytes, is_parallel: count >= team.size() }
     }
 
@@ -186,8 +197,9 @@ impl DenseConv {
     ) {
         let conv = &self.conv;
         let part = conv.op.part;
-        let depth = conv.depth();
+        let taps = shape::count(&conv.weight[2..]);
         let filters = conv.weight[0] / conv.op.groups;
+        let channels = conv.weight[1];
         let [image_len, output_len] = self.group_lens();
         // SAFETY: passed on from the caller, and `columns` has `depth` rows of `width`.
         unsafe {
@@ -195,7 +207,13 @@ impl DenseConv {
             if part == ConvPart::Input {
                 from_raw_parts_mut(image, image_len).fill([T::zeroed(); N]);
             }
-            for block in &self.blocks {
+            let firsts = || (0..channels).step_by(self.channels);
+            for (block, first) in self.blocks.iter().flat_map(|block| firsts().map(move |first| (block, first))) {
+                let count = self.channels.min(channels - first);
+                let depth = count * taps;
+                let weights = weights.offset(0, first * taps);
+                let image = image.add(first * (image_len / channels));
+                let image_len = count * (image_len / channels);
                 let columns = &mut scratch[..depth * block.out_pixels.len()];
                 let width = block.out_pixels.len() * N;
                 let output =
@@ -209,7 +227,7 @@ impl DenseConv {
                 block.im2col(std::slice::from_raw_parts(image, image_len), columns);
                 let columns = MatrixPtr::from_slice(columns.as_flattened_mut(), width);
                 run(if part == ConvPart::Output {
-                    CpuGemm::new([output, weights, columns], [filters, width, depth])
+                    CpuGemm::new([output, weights, columns], [filters, width, depth]).accumulate(first > 0)
                 } else {
                     CpuGemm::new([weights, output, columns.t()], [filters, depth, width]).accumulate(true)
                 });

@@ -9,6 +9,9 @@ use crate::backend::cpu::simd::{fold_into, for_each_piece, piece, piece_mut, vec
 use crate::base::{Result, memory};
 use crate::compile::ConvKernel;
 
+/// A vectorised loop goes through this many flags in the time that one element is zeroed on its own.
+const FLAGS_PER_STORE: usize = 8;
+
 /// The copies that im2col makes for a block of output pixels. They are the same for every channel and sample.
 pub(super) struct Im2colBlock {
     pub out_pixels: Range<usize>,
@@ -24,6 +27,8 @@ pub(super) struct Im2colBlock {
     /// A channel's matrix elements that are zero padding. A span continues over them if its later pixels stay on the
     /// stride. So if the output is as wide as the input, each filter element has a single span.
     padding: Vec<usize>,
+    /// The same as a flag for each element, if so many are padding that a pass over all is faster. Otherwise it is empty.
+    is_padding: Vec<bool>,
 }
 
 impl Im2colBlock {
@@ -59,7 +64,24 @@ impl Im2colBlock {
             }
         }
         memory::extend(&mut padding, done..channel_len)?;
-        Ok(Self { out_pixels, channel_pixels: height * width, channel_len, stride, spans, padding })
+        let mut is_padding = Vec::new();
+        if padding.len() * FLAGS_PER_STORE > channel_len {
+            memory::extend(&mut is_padding, std::iter::repeat_n(false, channel_len))?;
+            padding.iter().for_each(|&element| is_padding[element] = true);
+        }
+        Ok(Self { out_pixels, channel_pixels: height * width, channel_len, stride, spans, padding, is_padding })
+    }
+
+    /// `rows` are those of one channel.
+    fn zero_padding<T: Float, const N: usize>(&self, rows: &mut [[T; N]]) {
+        if N > 1 || self.is_padding.is_empty() {
+            return self.padding.iter().for_each(|&element| rows[element] = [T::zeroed(); N]);
+        }
+        let is_padding = &self.is_padding[..];
+        let elements = &mut rows.as_flattened_mut()[..is_padding.len()];
+        vectorized!(for i in 0..is_padding.len().min(elements.len()) {
+            elements[i] = std::hint::select_unpredictable(is_padding[i], T::zeroed(), elements[i]);
+        })
     }
 
     /// Each pixel has `N` samples.
@@ -73,16 +95,14 @@ impl Im2colBlock {
                     stride => to.iter_mut().enumerate().for_each(|(i, to)| *to = from[i * stride]),
                 }
             }
-            self.padding.iter().for_each(|&element| rows[element] = [T::zeroed(); N]);
+            self.zero_padding(rows);
         }
     }
 
     /// Adds each element of `columns` to its pixel of `image`. It zeroes the padding in `columns` first.
     pub fn col2im<T: Float, const N: usize>(&self, columns: &mut [[T; N]], image: &mut [[T; N]]) {
         vectorized!(for (channel, rows) in columns.chunks_exact_mut(self.channel_len).enumerate() {
-            for &element in &self.padding {
-                rows[element] = [T::zeroed(); N];
-            }
+            self.zero_padding(rows);
             for (span, first_pixel) in &self.spans {
                 let terms = &rows[span.clone()];
                 let sums = &mut image[channel * self.channel_pixels + first_pixel..];

@@ -39,6 +39,10 @@ const MIN_THREAD_WORK: usize = 1 << 17;
 const MAX_TINY_WORK: usize = 128;
 /// So does one with no more than this for each of its rows, or for each step of `k`. A vector would be nearly empty.
 const MAX_THIN_WORK: usize = 2;
+/// A GEMM of many rows is computed column by column if a row has no more multiply-adds and results than this together.
+const MAX_TALL_ROW_WORK: usize = 12;
+/// The rows that it takes at a time, and the fewest that it has.
+const TALL_BLOCK_ROWS: usize = 64;
 /// With this many rows, a task spends little of its time on packing panels.
 const EFFICIENT_TASK_ROWS: usize = 512;
 /// Tasks get columns in multiples of this, which fill a cache line.
@@ -83,7 +87,7 @@ impl<T> MatrixPtr<T> {
 
     /// The submatrix whose first element is at `row` and `column`.
     #[inline(always)]
-    fn offset(self, row: usize, column: usize) -> Self {
+    pub fn offset(self, row: usize, column: usize) -> Self {
         Self { start: self.element(row, column), ..self }
     }
 
@@ -226,6 +230,33 @@ impl<T: SimdFloat> CpuGemm<T> {
         }
     }
 
+    /// Like [`run_scalar`](Self::run_scalar), with the rows innermost, so that the loops over few columns and terms cost little.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn run_tall(&self) {
+        for rows in blocks(self.m, TALL_BLOCK_ROWS) {
+            for column in 0..self.n {
+                let mut sums = [T::zeroed(); TALL_BLOCK_ROWS];
+                let sums = &mut sums[..rows.len()];
+                // SAFETY: passed on from the caller.
+                unsafe {
+                    for k in 0..self.k {
+                        let left = self.left.offset(rows.start, k);
+                        let right = *self.right.element(k, column);
+                        sums.iter_mut().enumerate().for_each(|(row, sum)| *sum = *sum + *left.element(row, 0) * right);
+                    }
+                    sums.iter_mut().for_each(|sum| *sum = *sum * self.alpha);
+                    for addend in self.addends.iter().flatten().map(|addend| addend.offset(rows.start, column)) {
+                        sums.iter_mut().enumerate().for_each(|(row, sum)| *sum = *sum + *addend.element(row, 0));
+                    }
+                    let out = self.out.offset(rows.start, column);
+                    sums.iter().enumerate().for_each(|(row, &sum)| *out.element(row, 0) = sum);
+                }
+            }
+        }
+    }
+
     /// The cache-blocking loops, around a microkernel that is `VECTORS` vectors wide.
     ///
     /// # Safety
@@ -331,12 +362,14 @@ pub(in crate::backend::cpu) unsafe fn run<T: SimdFloat>(team: &Team, matmul: &Ge
         DType::F32 | DType::F64 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => {}
     }
     let gemm = |i: usize| one_of_batch::<T>(matmul, args, i);
-    if m * n * k <= MAX_TINY_WORK.max(MAX_THIN_WORK * m.max(k)) {
+    let is_tall = m >= TALL_BLOCK_ROWS && n * (k + 1) <= MAX_TALL_ROW_WORK;
+    if is_tall || m * n * k <= MAX_TINY_WORK.max(MAX_THIN_WORK * m.max(k)) {
+        let run = if is_tall { CpuGemm::run_tall } else { CpuGemm::run_scalar };
         let tasks = team.task_count(batch * m * n * k, MIN_THREAD_WORK / COLUMN_UNIT);
         let parts = (tasks / batch).clamp(1, m);
         let part = |i: usize| gemm(i / parts).sub_gemm(share(m, parts, i % parts), 0..n);
         // SAFETY: as below, and each part has its own rows.
-        return team.for_each_share(batch * parts, tasks, |i| unsafe { part(i).run_scalar() });
+        return team.for_each_share(batch * parts, tasks, |i| unsafe { run(&part(i)) });
     }
     // SAFETY: the caller's memory holds `batch` matrices with these strides, and each `i` has its own result. A matmul
     // with addends has a batch of 1.

@@ -65,13 +65,14 @@ fn matmuls_of_small_integers_are_exact_at_every_vector_width() {
         let found = unsafe {
             [
                 results_of(&|gemm| gemm.run()),
+                results_of(&|gemm| gemm.run_tall()),
                 results_of(&|gemm| gemm.run_blocked::<_, 2>(Scalar)),
                 results_of(&|gemm| gemm.run_blocked::<_, 4>(Scalar128b)),
                 results_of(&|gemm| gemm.run_blocked::<_, 4>(Scalar512b)),
             ]
         };
         let expected = results_of(&naive);
-        assert_eq!(found.map(|found| found == expected), [true; 4], "{sizes:?}");
+        assert_eq!(found.map(|found| found == expected), [true; 5], "{sizes:?}");
     }
     for sizes in shapes() {
         check::<f32>(sizes);
