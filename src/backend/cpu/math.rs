@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use pulp::Simd;
 
 use super::functions;
-use super::simd::fold_into;
+use super::simd::{fold_into, piece};
 use crate::base::Value;
 use crate::graph::Fold;
 
@@ -99,13 +99,16 @@ pub(super) fn reduce_row<T: Numeric>(row: &[T], identity: T, op: impl Fn(T, T) -
         fold_into(&mut totals, &std::hint::black_box(partial), op);
     }
     // Without this barrier, LLVM would give the loop above the narrow vectors of the tree reduction below.
-    let mut totals = std::hint::black_box(totals);
-    for width in [8, 4, 2, 1] {
-        for i in 0..width {
-            totals[i] = op(totals[i], totals[width + i]);
-        }
-    }
-    tail.iter().fold(totals[0], |total, &term| op(total, term))
+    let totals = std::hint::black_box(totals);
+    let [a, b] = fold_halves(&fold_halves::<T, 4>(&fold_halves::<T, 8>(&totals, op), op), op);
+    tail.iter().fold(op(a, b), |total, &term| op(total, term))
+}
+
+#[inline(always)]
+fn fold_halves<T: Numeric, const HALF: usize>(terms: &[T], op: impl Fn(T, T) -> T) -> [T; HALF] {
+    let mut totals = *piece(terms, 0);
+    fold_into(&mut totals, piece(terms, HALF), op);
+    totals
 }
 
 pub(super) trait Float:

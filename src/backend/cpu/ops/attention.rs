@@ -298,10 +298,11 @@ impl AttentionLaunch<'_> {
                 let computed = self.computed_keys(tile, query);
                 fill(&mut probs[computed..], T::from_i64(0));
                 fill(&mut score_grads[computed..], T::from_i64(0));
+                let probs = &mut probs[..computed];
                 let grads = &mut score_grads[..computed];
-                for (key, prob) in probs[..computed].iter_mut().enumerate() {
-                    *prob = (*prob - row_max).exp::<S>() * inverse_sum;
-                    grads[key] = *prob * (grads[key] - delta);
+                for key in 0..computed {
+                    probs[key] = (probs[key] - row_max).exp::<S>() * inverse_sum;
+                    grads[key] = probs[key] * (grads[key] - delta);
                 }
             }
             if self.kernel.pass == AttentionPass::Keys {

@@ -95,12 +95,20 @@ impl<T: Numeric> Scanner<'_, T> {
             }
             let states = &mut SmallVec::<[S; COLUMNS]>::from_elem(start, columns.len())[..];
             for row in (0..len).map(|step| (first + first_row).wrapping_add(step.wrapping_mul(stride))) {
-                let results = output(row, states.len());
-                let elements = &self.input[row..][..states.len()];
-                for (column, state) in states.iter_mut().enumerate() {
-                    results[column] = step(state, elements[column], row + column);
-                }
+                scan_row(states, &self.input[row..], output(row, columns.len()), |state, x, column| {
+                    step(state, x, row + column)
+                });
             }
         });
+    }
+}
+
+/// As arguments, the slices are known not to overlap, so the loop vectorises without a check.
+#[inline(always)]
+fn scan_row<S, T: Copy>(states: &mut [S], elements: &[T], results: &mut [T], step: impl Fn(&mut S, T, usize) -> T) {
+    let elements = &elements[..states.len()];
+    let results = &mut results[..states.len()];
+    for column in 0..states.len() {
+        results[column] = step(&mut states[column], elements[column], column);
     }
 }

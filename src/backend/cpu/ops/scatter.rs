@@ -5,6 +5,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use crate::backend::cpu::cache::{LINE, prefetch};
 use crate::backend::cpu::math::Numeric;
+use crate::backend::cpu::scratch::Scratch;
 use crate::backend::cpu::simd::{fold_into, for_each_piece, piece, piece_mut, vectorized};
 use crate::backend::cpu::team::{Team, share};
 use crate::base::shape::Lanes;
@@ -13,6 +14,8 @@ use crate::graph::Fold;
 
 /// The fewest elements, of the values and the result, that are worth a task.
 const MIN_TASK_ELEMENTS: usize = 1 << 13;
+/// A part of up to this size is folded in the thread's own memory, and then copied.
+const MAX_PRIVATE_BYTES: usize = 32 << 10;
 /// A task picks its own indices out of this many at a time.
 const BLOCK_INDICES: usize = 256;
 /// The start of a row is prefetched this many rows ahead. The hardware finds the rest.
@@ -45,8 +48,14 @@ pub(super) unsafe fn run<T: Numeric>(team: &Team, kernel: &ScatterKernel, args: 
         let own = |address: usize| unsafe {
             from_raw_parts_mut((address as *mut T).add((matrix * size + rows.start) * inner), rows.len() * inner)
         };
-        let results = own(args.result);
-        let excesses = if compensated { own(args.scratch) } else { &mut [] };
+        // A few rows are written all the time, so a cache line that two parts share would go back and forth between cores.
+        let len_of_part = rows.len() * inner;
+        let mut private = (parts > 1 && len_of_part * size_of::<T>() <= MAX_PRIVATE_BYTES)
+            .then(|| Scratch::<T>::new(2 * len_of_part));
+        let (results, excesses) = match &mut private {
+            Some(private) => private.split_at_mut(len_of_part),
+            None => (own(args.result), if compensated { own(args.scratch) } else { &mut [] }),
+        };
         results.fill(identity);
         excesses.fill(T::from_i64(0));
         let values = &values[matrix * len * inner..][..len * inner];
@@ -57,6 +66,9 @@ pub(super) unsafe fn run<T: Numeric>(team: &Team, kernel: &ScatterKernel, args: 
             Fold::Sum => part.fold(Plain { results, op: T::plus }),
             Fold::Prod => part.fold(Plain { results, op: T::times }),
             Fold::Max => part.fold(Plain { results, op: T::maximum }),
+        }
+        if let Some(private) = private {
+            own(args.result).copy_from_slice(&private[..len_of_part]);
         }
     });
 }
@@ -122,7 +134,11 @@ impl<T: Numeric> Part<'_, T> {
             }
             let terms = &values[number * width..][..width];
             let mut row = totals.row(place(number), width);
-            for_each_piece!(width, |column, N| row.take(column, *piece::<T, N>(terms, column)));
+            for_each_piece!(width, |column, N| {
+                row.take(column, *piece::<T, N>(terms, column));
+                // A piece is a vector already. Without this barrier, LLVM would interleave sixteen of them.
+                std::hint::black_box(());
+            });
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Turns a group of instructions into one loop.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 
 use smallvec::SmallVec;
 
@@ -16,7 +17,7 @@ use crate::graph::{Binary, Compare, Reduce, Unary};
 const MIN_ROW_LEN: usize = 8;
 
 /// The interpreter reduces longer rows, in two levels, which rounds less.
-const MAX_REDUCED_ROW_LEN: usize = 1024;
+const REDUCED_ROW_LENS: RangeInclusive<usize> = MIN_ROW_LEN..=1024;
 
 /// A kernel's instructions, and which of them computes each virtual register.
 pub(super) struct Definitions<'a> {
@@ -105,7 +106,7 @@ pub(super) fn can_compile(definitions: &Definitions<'_>, instruction: &Instructi
         Action::Compute(Expr::Select(..)) => true,
         Action::Compute(Expr::Reduce(..)) => {
             let Lanes { len, inner, .. } = definitions.tiling.lanes;
-            instruction.dtype == DType::F32 && inner == 1 && (MIN_ROW_LEN..=MAX_REDUCED_ROW_LEN).contains(&len)
+            instruction.dtype == DType::F32 && inner == 1 && REDUCED_ROW_LENS.contains(&len)
         }
         _ => false,
     };
