@@ -11,7 +11,7 @@ use super::call::{ArgRows, LoopFrame, SpillSlot};
 use super::vector_loop::{ArgForm, MAX_VECTORS, VectorBinary, VectorLoop, VectorOp};
 use crate::backend::cpu::simd::InstructionSet::{self, Avx2, Avx512};
 use crate::base::DType;
-use crate::graph::{Compare, Reduce};
+use crate::graph::Compare;
 
 /// Vector registers that are not allocated: two for within an op, and one for AVX2's mask of a partial vector.
 const TEMPORARY: [u8; 2] = [0, 1];
@@ -134,7 +134,7 @@ impl LoopCoder<'_> {
             self.release(value);
             match op {
                 VectorOp::Store { arg, .. } => self.store(arg, from[0]),
-                VectorOp::Reduce { kind, .. } => self.accumulate(kind, value, from[0]),
+                VectorOp::Reduce { op, .. } => self.accumulate(op, value, from[0]),
                 _ => {
                     let to = self.allocate(value, op);
                     self.compute(op, to, &from);
@@ -155,11 +155,11 @@ impl LoopCoder<'_> {
         }
     }
 
-    fn accumulate(&mut self, kind: Reduce, reduction: usize, terms: u8) {
+    fn accumulate(&mut self, op: VectorBinary, reduction: usize, terms: u8) {
         let [first, last] =
             [self.accumulators[reduction][0], *self.accumulators[reduction].last().expect("it has one")];
         let [_, totals] = TEMPORARY;
-        self.combine(kind, totals, [first, terms]);
+        self.binary(op, totals, [first, terms]);
         let code = &mut self.code;
         match (code.set, self.is_tail) {
             (Avx2, true) => code.vector(VBLENDVPS, first, first, Register(totals)).immediate(TAIL_VECTOR << 4),
@@ -176,7 +176,7 @@ impl LoopCoder<'_> {
         const HALVES: u8 = 0b01_00_11_10;
         const NEIGHBOURS: u8 = 0b10_11_00_01;
         for (reduction, &op) in self.body.ops.iter().enumerate() {
-            let VectorOp::Reduce { kind, arg, .. } = op else { continue };
+            let VectorOp::Reduce { op, arg, .. } = op else { continue };
             let totals = self.accumulators[reduction][0];
             let others = self.accumulators[reduction].get(1).or(self.free.last()).copied().expect("one is free");
             for fold in 0..4 {
@@ -190,27 +190,11 @@ impl LoopCoder<'_> {
                     _ => code.vector(VPERMILPS, others, 0, Register(totals)).immediate([HALVES, NEIGHBOURS][fold - 2]),
                 }
                 // VEX reaches only the first 16 registers.
-                self.combine(kind, if fold == 3 { TEMPORARY[1] } else { totals }, [totals, others]);
+                self.binary(op, if fold == 3 { TEMPORARY[1] } else { totals }, [totals, others]);
             }
             let to = self.address(arg);
             self.code.vex(VMOVSS_STORE, [TEMPORARY[1], 0], to, false);
         }
-    }
-
-    /// A maximum or a minimum keeps a NaN.
-    fn combine(&mut self, kind: Reduce, to: u8, [a, b]: [u8; 2]) {
-        let opcode = match kind {
-            Reduce::Sum => {
-                self.code.vector(VADDPS, to, a, Register(b));
-                return;
-            }
-            Reduce::Max => VMAXPS,
-            Reduce::Min => VMINPS,
-        };
-        let [is_nan, extreme] = TEMPORARY;
-        self.compare(Compare::Ne, is_nan, [a, a]);
-        self.code.vector(opcode, extreme, a, Register(b));
-        self.select(to, [is_nan, a, extreme]);
     }
 
     /// Frees the registers of the values that no op after `op` uses.
@@ -259,11 +243,23 @@ impl LoopCoder<'_> {
         match op {
             VectorOp::Load { arg } => self.load(arg, to),
             VectorOp::Sqrt(_) => _ = self.code.vector(VSQRTPS, to, 0, Register(from[0])),
-            VectorOp::Binary(op, ..) => _ = self.code.vector(binary_opcode(op), to, from[0], Register(from[1])),
+            VectorOp::Binary(op, ..) => self.binary(op, to, [from[0], from[1]]),
             VectorOp::Compare(op, ..) => self.compare(op, to, [from[0], from[1]]),
             VectorOp::Select(..) => self.select(to, [from[0], from[1], from[2]]),
             VectorOp::Store { .. } | VectorOp::Reduce { .. } => unreachable!("it gives no vector"),
         }
+    }
+
+    fn binary(&mut self, op: VectorBinary, to: u8, [a, b]: [u8; 2]) {
+        if !matches!(op, VectorBinary::Max | VectorBinary::Min) {
+            self.code.vector(binary_opcode(op), to, a, Register(b));
+            return;
+        }
+        // The machine's instructions give `b` if either is NaN.
+        let [is_nan, extreme] = TEMPORARY;
+        self.compare(Compare::Ne, is_nan, [a, a]);
+        self.code.vector(binary_opcode(op), extreme, a, Register(b));
+        self.select(to, [is_nan, a, extreme]);
     }
 
     fn compare(&mut self, op: Compare, to: u8, [a, b]: [u8; 2]) {

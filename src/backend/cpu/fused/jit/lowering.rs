@@ -218,7 +218,8 @@ impl LoopBuilder<'_> {
         let identity = self.arg(SCALAR, ArgPlace::Constant(identity));
         let place = self.result(result);
         let arg = self.arg(SCALAR, place);
-        self.push(VectorOp::Reduce { kind, value, identity, arg });
+        let op = vector_binary(kind.combine(), DType::F32).expect("it can be compiled");
+        self.push(VectorOp::Reduce { op, value, identity, arg });
     }
 
     fn constant(&mut self, value: &'static f32) -> usize {
@@ -273,16 +274,7 @@ impl LoopBuilder<'_> {
             Expr::Unary(Unary::Rsqrt, _) => {
                 VectorOp::Binary(VectorBinary::Div, self.constant(&1.0), self.push(VectorOp::Sqrt(x)))
             }
-            Expr::Binary(op, ..) => {
-                let plain = VectorOp::Binary(vector_binary(op, dtype).expect("it can be compiled"), x, from[1]);
-                match op {
-                    Binary::Max | Binary::Min => {
-                        let is_nan = self.push(VectorOp::Compare(Compare::Ne, x, x));
-                        VectorOp::Select(is_nan, x, self.push(plain))
-                    }
-                    _ => plain,
-                }
-            }
+            Expr::Binary(op, ..) => VectorOp::Binary(vector_binary(op, dtype).expect("it can be compiled"), x, from[1]),
             Expr::Compare(op, ..) => VectorOp::Compare(op, x, from[1]),
             Expr::Select(..) => VectorOp::Select(x, from[1], from[2]),
             Expr::Convert(_) if dtype == DType::Bool => VectorOp::Compare(Compare::Ne, x, self.constant(&0.0)),

@@ -4,7 +4,7 @@
 
 use crate::base::DType;
 use crate::compile::Index;
-use crate::graph::{Compare, Reduce};
+use crate::graph::Compare;
 
 /// The most instructions that become one loop.
 pub(super) const MAX_INSTRUCTIONS: usize = 48;
@@ -58,7 +58,7 @@ pub(super) enum VectorOp {
     ///
     /// Element `i` goes to accumulator `i % 16`, whatever the vectors' width, and those are folded in half until one is left.
     Reduce {
-        kind: Reduce,
+        op: VectorBinary,
         value: usize,
         identity: usize,
         arg: usize,
@@ -75,7 +75,7 @@ pub(super) enum VectorBinary {
     Sub,
     Mul,
     Div,
-    /// These two give their second operand if either is NaN.
+    /// These two give NaN if either operand is.
     Max,
     Min,
     And,
