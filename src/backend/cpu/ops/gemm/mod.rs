@@ -37,7 +37,7 @@ const BLOCK_M: usize = 8 * STRIP_ROWS;
 const MIN_THREAD_WORK: usize = 1 << 17;
 /// With no more multiply-adds than this, a GEMM takes less time element by element than it would to pack.
 const MAX_TINY_WORK: usize = 128;
-/// So does one with no more than this for each of its rows, or for each step of `k`. A vector would be nearly empty.
+/// So does one with no more than this for each step of `k`. A vector would be nearly empty.
 const MAX_THIN_WORK: usize = 2;
 /// A GEMM of many rows is computed column by column if a row has no more multiply-adds and results than this together.
 const MAX_TALL_ROW_WORK: usize = 12;
@@ -363,7 +363,7 @@ pub(in crate::backend::cpu) unsafe fn run<T: SimdFloat>(team: &Team, matmul: &Ge
     }
     let gemm = |i: usize| one_of_batch::<T>(matmul, args, i);
     let is_tall = m >= TALL_BLOCK_ROWS && n * (k + 1) <= MAX_TALL_ROW_WORK;
-    if is_tall || m * n * k <= MAX_TINY_WORK.max(MAX_THIN_WORK * m.max(k)) {
+    if is_tall || m * n * k <= MAX_TINY_WORK.max(MAX_THIN_WORK * k) {
         let run = if is_tall { CpuGemm::run_tall } else { CpuGemm::run_scalar };
         let tasks = team.task_count(batch * m * n * k, MIN_THREAD_WORK / COLUMN_UNIT);
         let parts = (tasks / batch).clamp(1, m);
