@@ -2,13 +2,14 @@
 //!
 //! The cache only saves time: if an entry is damaged, or cannot be read or written, the kernel is compiled again.
 
-use crate::base::SharedSort;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 use etcetera::BaseStrategy;
 use sha2::{Digest, Sha256};
+
+use crate::base::SharedSort;
 
 /// Beyond this size, the oldest entries are removed until the cache is at most half as large.
 const MAX_CACHE_BYTES: u64 = 512 << 20;

@@ -1,10 +1,11 @@
 //! The directories that may hold NVIDIA's libraries: toolkits, conda environments, and the packages of each Python.
 
-use crate::base::SharedSort;
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+
+use crate::base::SharedSort;
 
 static PREFERRED: OnceLock<Vec<PathBuf>> = OnceLock::new();
 

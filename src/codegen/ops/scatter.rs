@@ -18,7 +18,7 @@ pub(super) fn scatter(kernel: &ScatterKernel) -> KernelSource {
     let with = |flag: bool| [&sizes[..], &[flag.into()]].concat();
     let (function, numbers, threads) = match form {
         ScatterForm::Atomic(pass) => return atomic(kernel, pass),
-        ScatterForm::Fill => ("scatter_fill", sizes.into(), (lanes.points() * size).div_ceil(4)),
+        ScatterForm::Fill => ("scatter_fill", sizes.into(), kernel.results().div_ceil(4)),
         ScatterForm::Unique => ("scatter_unique", with(shared_indices), lanes.elements()),
         ScatterForm::Folding if shared_indices => {
             ("scatter_rows", sizes.into(), lanes.outer * size * lanes.inner.div_ceil(SEARCH_COLUMNS) * THREADS)

@@ -18,6 +18,6 @@ mod work;
 
 pub(crate) use device::{GpuSpec, Machine};
 pub(super) use library_gemm::{FUSED_SPLITS, partial_sum_bytes};
-pub(super) use scatter::atomic_replicas;
+pub(super) use scatter::{atomic_measures, atomic_replicas};
 pub use target::Target;
 pub(super) use time::iterations;

@@ -25,6 +25,11 @@ pub(in crate::compile) fn atomic_replicas(elements: usize) -> usize {
     (REPLICATED_ELEMENTS / elements.max(1)).clamp(1, MAX_REPLICAS)
 }
 
+/// Whether an atomic scatter has to find the range of its terms, in a pass of its own.
+pub(in crate::compile) fn atomic_measures(fold: Fold, dtype: DType) -> bool {
+    fold == Fold::Sum && dtype.is_float()
+}
+
 impl GpuSpec {
     fn moving_ns(self, elements: usize, bytes_each: usize) -> usize {
         self.roofline_ns(Cost { bytes: elements as u128 * bytes_each as u128, flops: 0 }, None)
@@ -69,7 +74,7 @@ impl GpuSpec {
             return None;
         }
         let results = lanes.points() * size;
-        let passes = if fold == Fold::Sum && dtype.is_float() { 2 } else { 1 };
+        let passes = if atomic_measures(fold, dtype) { 2 } else { 1 };
         let neighbours = if shared { lanes.inner } else { 1 };
         let sectors = lanes.elements() / neighbours * (neighbours * size_of::<u64>()).div_ceil(SECTOR_BYTES);
         // A warp joins its values for one place first.

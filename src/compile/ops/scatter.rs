@@ -5,7 +5,7 @@
 use super::{OpKernel, OpNode};
 use crate::base::DType;
 use crate::base::shape::Lanes;
-use crate::compile::cost::atomic_replicas;
+use crate::compile::cost::{atomic_measures, atomic_replicas};
 use crate::compile::{Arg, Buffer, Launch, Machine, kernel_args};
 use crate::graph::{Argsort, Coarse, Cost, Dag, Fold, NodeId, Op, Scatter};
 
@@ -93,7 +93,7 @@ impl ScatterKernel {
 
     /// Whether an atomic scatter has to find the range of its terms.
     pub fn measures(self) -> bool {
-        self.fold == Fold::Sum && self.dtype.is_float()
+        atomic_measures(self.fold, self.dtype)
     }
 
     /// Whether it is the last launch of its scatter.

@@ -3,6 +3,8 @@
 //! cuBLASLt's fast kernels need every row to start at a multiple of 16 bytes. Without that, as with a vocabulary of 50,257,
 //! a 16-bit matmul takes about four times as long. The padding and the slice mostly fuse with their neighbours.
 
+use std::collections::HashMap;
+
 use super::RuleLog;
 use super::rewriter::Rewriter;
 use crate::base::Value;
@@ -16,8 +18,9 @@ pub(in crate::compile) fn pad_matmuls(trace: &Trace, machine: Machine, log: &mut
         let gemm = dag[id].op.is_matmul().then(|| Gemm::of(dag, id, machine))?;
         Some(with_aligned_sizes(gemm)).filter(|padded| gpu.pads_gemm(&gemm, padded))
     };
+    let padded = HashMap::<_, _>::from_iter(dag.ids().filter_map(|id| Some((id, padded_gemm(id)?))));
     let replace = |rewriter: &mut Rewriter<'_>, id: NodeId| {
-        let Gemm { m, n, k, left, right, .. } = padded_gemm(id)?;
+        let Gemm { m, n, k, left, right, .. } = *padded.get(&id)?;
         let node = &dag[id];
         rewriter.log.fired("pad-matmul", node);
         let operands = [(0, left, [m, k]), (1, right, [k, n])].map(|(position, layout, sides)| {
@@ -32,7 +35,7 @@ pub(in crate::compile) fn pad_matmuls(trace: &Trace, machine: Machine, log: &mut
         }
         Some(result)
     };
-    dag.ids().any(|id| padded_gemm(id).is_some()).then(|| Rewriter::new(trace, machine, log).rebuild(trace, replace))
+    (!padded.is_empty()).then(|| Rewriter::new(trace, machine, log).rebuild(trace, replace))
 }
 
 /// Rounds up each size along which an operand or the result is contiguous. It leaves the layouts as they were.
