@@ -45,7 +45,7 @@ fn what_does_not_fit_is_an_error_at_capture() {
         |g| g.output("y", g.uniform(DType::F32, [1 << 25]).topk(2, 0).0),
         |g| {
             let w = g.param("filters", DType::F32, [2048, 2048, 2, 2], Init::Zeros);
-            let y = g.input("x", DType::F32, [64, 2048, 2, 2]).conv2d(w.get(), 1, 0, 1, 1);
+            let y = g.input("x", DType::F32, [64, 2048, 9, 9]).conv2d(w.get(), 1, 0, 1, 1);
             w.set(y.tanh().sum_all().grad(w.get()));
         },
     ];

@@ -1,6 +1,7 @@
 //! Convolution as im2col and a GEMM. The output pixels and the input channels are taken a block at a time, so that the
 //! im2col matrix stays in the cache. Where that is faster, several samples are interleaved and taken as one.
 
+use std::ops::RangeInclusive;
 use std::slice::from_raw_parts_mut;
 
 use super::super::gemm::{COLUMN_UNIT, CpuGemm, MatrixPtr, SimdFloat};
@@ -19,8 +20,11 @@ const BLOCK_ELEMENTS: usize = 1 << 16;
 const MAX_BLOCK_ELEMENTS: usize = 1 << 22;
 /// The columns that make a block's GEMM efficient.
 const EFFICIENT_COLUMNS: usize = 128;
-/// The weight gradient is summed over this many shards of the batch, so that the number of threads changes no bit.
-const BATCH_SHARDS: usize = 8;
+/// The weight gradient is summed over shards of the batch, whose number does not depend on that of the threads, so that they
+/// change no bit.
+const BATCH_SHARDS: RangeInclusive<usize> = 2..=8;
+/// With fewer output pixels, a shard spends much of its time on clearing its partial sum and adding it to the others.
+const SHARD_PIXELS: usize = 512;
 /// The samples that are interleaved.
 const INTERLEAVED: usize = 8;
 
@@ -91,7 +95,9 @@ impl DenseConv {
     fn tasks(&self, team: &Team) -> ScratchTasks {
         let conv = &self.conv;
         let units = conv.input[0].div_ceil(self.samples);
-        let count = if conv.op.part == ConvPart::Weight { BATCH_SHARDS.min(units) } else { units * conv.op.groups };
+        let pixels = conv.output[0] * shape::count(&conv.output[2..]);
+        let shards = (pixels / SHARD_PIXELS).clamp(*BATCH_SHARDS.start(), *BATCH_SHARDS.end());
+        let count = if conv.op.part == ConvPart::Weight { shards.min(units) } else { units * conv.op.groups };
         let images = if self.samples > 1 { self.group_lens().iter().sum() } else { 0 };
         let depth = self.channels * shape::count(&conv.weight[2..]);
         let bytes = (depth * self.blocks[0].out_pixels.len() + images) * self.samples * conv.dtype.size();
