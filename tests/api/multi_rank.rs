@@ -1,6 +1,8 @@
 //! Runs a test as several ranks: as threads on the CPU, and as processes over NCCL on a GPU.
 
+use std::net::{SocketAddr, TcpListener};
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use refrain::{Device, Engine, Ranks, Target};
@@ -65,10 +67,18 @@ pub fn run_ranks(count: usize, body: impl Fn(Join) + Sync) {
     });
 }
 
+/// One that the system would not give to another test before the ranks listen there: its port is below the ephemeral ones.
+fn free_address() -> SocketAddr {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next = || 20_000 + (std::process::id() * 64 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000;
+    let mut addresses = std::iter::repeat_with(next).map(|port| SocketAddr::from(([127, 0, 0, 1], port as u16)));
+    addresses.find(|address| TcpListener::bind(address).is_ok()).unwrap()
+}
+
 /// NCCL lets ranks share a GPU if it takes them for different hosts. They listen on loopback only.
 fn in_processes(count: usize) {
     let test = std::thread::current().name().unwrap().to_owned();
-    let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let address = free_address();
     let start = |rank: usize| {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["--exact", &test, "--nocapture"]).stdout(Stdio::piped());
