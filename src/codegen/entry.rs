@@ -50,6 +50,8 @@ pub(super) struct EntryPoint {
     /// The blocks that have to fit on a multiprocessor at once, which limits their registers.
     pub min_resident_blocks: Option<usize>,
     pub shared_bytes: usize,
+    /// The blocks of a cluster, which can read each other's shared memory.
+    pub cluster: usize,
 }
 
 impl EntryPoint {
@@ -57,13 +59,13 @@ impl EntryPoint {
     pub fn named(signature: Signature) -> Self {
         let mut code = CodeWriter::default();
         declare_args(&mut code, signature);
-        Self { code, args_type: signature.name.to_owned(), min_resident_blocks: None, shared_bytes: 0 }
+        Self { code, args_type: signature.name.to_owned(), min_resident_blocks: None, shared_bytes: 0, cluster: 1 }
     }
 
     /// A kernel whose arguments are an array, as the parameters of fused kernels are.
     pub fn listed(count: usize) -> Self {
         let args_type = format!("u64[{count}]");
-        Self { code: CodeWriter::default(), args_type, min_resident_blocks: None, shared_bytes: 0 }
+        Self { code: CodeWriter::default(), args_type, min_resident_blocks: None, shared_bytes: 0, cluster: 1 }
     }
 
     /// Adds the text of a `.cuh` file.
@@ -89,9 +91,10 @@ impl EntryPoint {
         [blocks, threads]: [usize; 2],
         body: impl FnOnce(&mut CodeWriter),
     ) -> KernelSource {
-        let Self { mut code, args_type, min_resident_blocks, shared_bytes } = self;
+        let Self { mut code, args_type, min_resident_blocks, shared_bytes, cluster } = self;
         let resident = min_resident_blocks.map_or(String::new(), |blocks| format!(", {blocks}"));
-        emit!(code, "extern \"C\" __global__ void __launch_bounds__({threads}{resident})");
+        let cluster = if cluster > 1 { format!(" __cluster_dims__({cluster}, 1, 1)") } else { String::new() };
+        emit!(code, "extern \"C\" __global__ void __launch_bounds__({threads}{resident}){cluster}");
         code.block(format_args!("{name}(const __grid_constant__ Params<{args_type}> params)"), body);
         code.note_generator();
         let (code, generators) = code.finish();

@@ -6,6 +6,7 @@ typedef unsigned short u16;
 typedef unsigned char u8;
 #define INLINE static __device__ __forceinline__
 #define METHOD __device__ __forceinline__
+#define EACH(index, count) _Pragma("unroll") for (u32 index = 0; index < (count); ++index)
 
 // `key` is the complement of the least key of a failed check, or 0 if none has failed.
 struct Latch { u64 key; i64 witness; u32 lock; };
@@ -54,6 +55,12 @@ INLINE float round_bf16(float x) {
 INLINE u16 to_bf16(float x) { return __float_as_uint(round_bf16(x)) >> 16; }
 INLINE float from_f16(u16 bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
 INLINE u16 to_f16(float x) { u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits; }
+template <bool BF16> INLINE u32 to_16_bit_pair(float low, float high) {
+  u32 pair;
+  if (BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
 // Tensor cores would drop the low bits of an f32 rather than round them.
 INLINE u32 to_tf32(float x) {
   u32 bits = __float_as_uint(x);

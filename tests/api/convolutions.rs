@@ -6,7 +6,9 @@ use refrain::{DType, Graph, Mode, Precision, Tensor};
 use crate::support::{assert_agrees, launches, noise, run_once};
 
 /// The input, the weight, and the stride, padding, dilation and groups.
-const CASES: [([usize; 4], [usize; 4], [usize; 4]); 7] = [
+type Case = ([usize; 4], [usize; 4], [usize; 4]);
+
+const CASES: [Case; 7] = [
     ([1, 30, 1, 700], [2, 30, 1, 41], [2, 0, 1, 1]),
     ([5, 1, 12, 12], [16, 1, 3, 3], [1, 1, 1, 1]),
     ([3, 6, 9, 11], [12, 1, 5, 3], [2, 2, 2, 6]),
@@ -16,17 +18,22 @@ const CASES: [([usize; 4], [usize; 4], [usize; 4]); 7] = [
     ([1, 3, 40, 45], [4, 3, 7, 7], [1, 3, 1, 1]),
 ];
 
-fn with_gradients(
+fn with_gradients(g: &Graph, dtype: DType, case: Case) {
+    with_named_gradients(g, &format!("{:?}", case.0), dtype, case);
+}
+
+fn with_named_gradients(
     g: &Graph,
+    case: &str,
     dtype: DType,
-    (input, weight, [stride, padding, dilation, groups]): ([usize; 4], [usize; 4], [usize; 4]),
+    (input, weight, [stride, padding, dilation, groups]): Case,
 ) {
-    let x = noise(g, &format!("x {input:?}"), dtype, &input);
-    let w = noise(g, &format!("w {input:?}"), dtype, &weight);
+    let x = noise(g, &format!("x {case}"), dtype, &input);
+    let w = noise(g, &format!("w {case}"), dtype, &weight);
     let y = x.conv2d(w, stride, padding, dilation, groups);
-    let loss = (y * noise(g, &format!("y {input:?}"), y.dtype(), &y.shape())).sum_all();
+    let loss = (y * noise(g, &format!("y {case}"), y.dtype(), &y.shape())).sum_all();
     for (name, result) in [("y", y), ("dx", loss.grad(x)), ("dw", loss.grad(w))] {
-        g.output(format!("{name} {input:?}"), result);
+        g.output(format!("{name} {case}"), result);
     }
 }
 
@@ -61,16 +68,56 @@ fn small_tf32_convolutions_agree_in_every_implicit_gemm_tiling() {
 }
 
 #[test]
-fn gradients_repeat_bit_for_bit() {
-    let gradients = || {
+fn convolutions_with_their_channels_last_agree_with_the_reference() {
+    let dense = [
+        ([5, 64, 13, 11], [72, 64, 3, 3], [1, 1, 1, 1]),
+        ([3, 24, 17, 20], [136, 24, 3, 2], [2, 1, 1, 1]),
+        ([2, 3, 45, 38], [20, 3, 7, 7], [2, 3, 1, 1]),
+        ([2, 16, 20, 21], [8, 16, 3, 3], [1, 4, 3, 1]),
+        ([2, 16, 20, 21], [8, 16, 3, 3], [2, 1, 2, 1]),
+        ([4, 40, 9, 9], [48, 40, 1, 1], [3, 0, 1, 1]),
+        ([6, 264, 2, 2], [80, 264, 3, 3], [1, 1, 1, 1]),
+        ([40, 8, 32, 32], [8, 8, 3, 3], [1, 1, 1, 1]),
+        ([3, 3, 16, 24], [10, 3, 4, 4], [4, 0, 1, 1]),
+        ([3, 20, 7, 7], [12, 20, 1, 1], [1, 0, 1, 1]),
+        ([2, 32, 9, 9], [48, 16, 3, 3], [1, 1, 1, 2]),
+        ([3, 18, 11, 9], [30, 6, 3, 3], [2, 1, 1, 3]),
+    ];
+    let depthwise = [
+        ([3, 96, 14, 15], [96, 1, 7, 7], [1, 3, 1, 96]),
+        ([4, 140, 13, 19], [140, 1, 3, 3], [2, 1, 1, 140]),
+        ([2, 7, 23, 18], [7, 1, 5, 4], [3, 4, 2, 7]),
+        ([2, 6, 1, 90], [6, 1, 1, 31], [1, 0, 1, 6]),
+        ([1, 10, 3, 3], [10, 1, 3, 3], [1, 0, 1, 10]),
+    ];
+    for precision in [Precision::Tf32, Precision::Bf16, Precision::F16] {
         let g = Graph::new();
-        g.with_precision(Precision::Tf32, || {
-            with_gradients(&g, DType::F32, ([64, 32, 14, 14], [64, 32, 3, 3], [1, 1, 1, 1]))
-        });
-        let run = run_once(&g);
-        ["dx", "dw"].map(|name| run.vec::<f32>(&format!("{name} [64, 32, 14, 14]")).unwrap())
-    };
-    assert!(gradients() == gradients());
+        for (number, case) in dense.into_iter().chain(depthwise).enumerate() {
+            g.with_precision(precision, || with_named_gradients(&g, &number.to_string(), DType::F32, case));
+        }
+        let titles = launches(&g);
+        let convolutions =
+            Vec::from_iter(titles.iter().filter(|title| title.starts_with("conv") && !title.contains("sum of")));
+        // Two cases are matmuls.
+        assert_eq!(convolutions.len(), 3 * (dense.len() + depthwise.len() - 2));
+        assert!(convolutions.iter().all(|title| title.contains("NHWC")), "{convolutions:?}");
+        assert_agrees(&format!("{precision:?}"), &g);
+    }
+}
+
+#[test]
+fn gradients_repeat_bit_for_bit() {
+    let dense = ([64, 32, 14, 14], [64, 32, 3, 3], [1, 1, 1, 1]);
+    let depthwise = ([64, 32, 14, 14], [32, 1, 7, 7], [1, 3, 1, 32]);
+    for (precision, case) in [(Precision::Tf32, dense), (Precision::Bf16, dense), (Precision::Bf16, depthwise)] {
+        let gradients = || {
+            let g = Graph::new();
+            g.with_precision(precision, || with_gradients(&g, DType::F32, case));
+            let run = run_once(&g);
+            ["dx", "dw"].map(|name| run.vec::<f32>(&format!("{name} [64, 32, 14, 14]")).unwrap())
+        };
+        assert!(gradients() == gradients(), "{precision:?}");
+    }
 }
 
 #[test]

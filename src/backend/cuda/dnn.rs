@@ -15,7 +15,7 @@ use super::handles::CudaStream;
 use super::libraries::{LibrarySpec, Rejection, TURING, Version, functions, newest_usable_major};
 use crate::base::{DType, Error, Result};
 use crate::compile::{ArgList, ConvArgs, ConvKernel};
-use crate::graph::ConvPart;
+use crate::graph::{ConvLayout, ConvPart};
 
 /// Any of the library's handles and descriptors, or a tensor's address.
 type DnnHandle = *mut c_void;
@@ -181,9 +181,11 @@ impl DnnConv {
         const TENSOR_OP_MATH: c_int = 1;
         const FMA_MATH: c_int = 3;
         const NCHW: c_int = 0;
+        const NHWC: c_int = 1;
         const CORRELATION: c_int = 1;
         let f = &dnn.functions;
         let op = conv.op;
+        let format = if op.layout == ConvLayout::ChannelsFirst { NCHW } else { NHWC };
         let (data, compute, math) = match conv.dtype {
             DType::F64 => (DOUBLE, DOUBLE, DEFAULT_MATH),
             DType::F16 => (HALF, FLOAT, TENSOR_OP_MATH),
@@ -201,14 +203,14 @@ impl DnnConv {
             [op.padding, op.stride, op.dilation].map(|pair| pair.map(|value| value as c_int));
         // SAFETY: the descriptor is made, set and destroyed by the functions for tensors.
         let tensor = |[n, c, h, w]: [c_int; 4]| unsafe {
-            let set = |raw| (f.cudnnSetTensor4dDescriptor)(raw, NCHW, data, n, c, h, w) == 0;
+            let set = |raw| (f.cudnnSetTensor4dDescriptor)(raw, format, data, n, c, h, w) == 0;
             DnnDescriptor::new(f.cudnnCreateTensorDescriptor, f.cudnnDestroyTensorDescriptor, set)
         };
         let x = tensor(input)?;
         // SAFETY: the descriptor is made, set and destroyed by the functions for filters.
         let w = unsafe {
             let [k, c, r, s] = weight;
-            let set = |raw| (f.cudnnSetFilter4dDescriptor)(raw, data, NCHW, k, c, r, s) == 0;
+            let set = |raw| (f.cudnnSetFilter4dDescriptor)(raw, data, format, k, c, r, s) == 0;
             DnnDescriptor::new(f.cudnnCreateFilterDescriptor, f.cudnnDestroyFilterDescriptor, set)?
         };
         let y = tensor(output)?;

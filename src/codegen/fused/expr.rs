@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::vectorize::{AccessPattern, Vectorizer};
 use crate::base::DType;
 use crate::codegen::cpp::{Cpp, CppType, Infix};
 use crate::compile::{Atom, Effect, Expr, FusedKernel, Index, POINT, ValueId};
@@ -25,6 +26,7 @@ pub(super) fn counter_name(counter: usize) -> &'static str {
 
 pub(super) struct ExprPrinter<'a> {
     kernel: &'a FusedKernel,
+    pub vectorizer: Vectorizer<'a>,
     /// For each value.
     pub registers: Vec<Register>,
     /// The registers that hold what some loads give, as it lies in memory.
@@ -32,8 +34,13 @@ pub(super) struct ExprPrinter<'a> {
 }
 
 impl<'a> ExprPrinter<'a> {
-    pub fn new(kernel: &'a FusedKernel) -> Self {
-        Self { kernel, registers: vec![Register::Scalar; kernel.values.len()], preloaded: HashMap::new() }
+    pub fn new(kernel: &'a FusedKernel, vector: usize) -> Self {
+        Self {
+            kernel,
+            vectorizer: Vectorizer::new(kernel, vector),
+            registers: vec![Register::Scalar; kernel.values.len()],
+            preloaded: HashMap::new(),
+        }
     }
 
     /// The register that holds a value.
@@ -59,12 +66,17 @@ impl<'a> ExprPrinter<'a> {
         }
     }
 
-    /// The arithmetic is unsigned: a negative term wraps, and the sum comes out right.
     pub fn index(&self, index: &Index) -> Cpp {
+        self.index_at(index, false)
+    }
+
+    /// At the current element, or `at_start` of its vector. The arithmetic is unsigned: a negative term wraps, and the sum
+    /// comes out right.
+    fn index_at(&self, index: &Index, at_start: bool) -> Cpp {
         let has_offset = index.offset() != 0 || index.terms().is_empty();
         let mut sum = has_offset.then(|| Cpp::atom(format_args!("idx({})", index.offset()), CppType::Index));
         for (atom, factor) in index.terms() {
-            let atom = self.atom(atom);
+            let atom = self.atom(atom, at_start);
             let term = if factor.abs() == 1 { atom } else { atom.with_number(Infix::Mul, factor.unsigned_abs()) };
             sum = Some(match (sum, *factor < 0) {
                 (None, false) => term,
@@ -76,12 +88,25 @@ impl<'a> ExprPrinter<'a> {
         sum.expect("it has an offset or a term")
     }
 
-    fn atom(&self, atom: &Atom) -> Cpp {
+    fn atom(&self, atom: &Atom, at_start: bool) -> Cpp {
+        let pattern = self.vectorizer.of_atom(atom);
         match *atom {
+            Atom::Axis { axis, .. } if at_start && pattern == AccessPattern::Contiguous => {
+                Cpp::atom(format_args!("{}0", counter_name(axis)), CppType::Index)
+            }
+            // NVRTC would divide again for each element of a vector.
+            Atom::Digit { .. } if !at_start && self.vectorizer.is_vector() && pattern != AccessPattern::Strided => {
+                let start = self.atom(atom, true);
+                if pattern == AccessPattern::Broadcast {
+                    start
+                } else {
+                    start.infix(Infix::Add, &Cpp::atom("j", CppType::Index))
+                }
+            }
             Atom::Axis { axis, .. } => Cpp::atom(counter_name(axis), CppType::Index),
             Atom::Value { value, .. } => self.name(value).cast(CppType::Index),
             Atom::Digit { ref of, divisor, size } => {
-                let number = self.index(of);
+                let number = self.index_at(of, at_start);
                 let quotient = if divisor > 1 { number.with_number(Infix::Div, divisor as u64) } else { number };
                 if atom.wraps() { quotient.with_number(Infix::Rem, size as u64) } else { quotient }
             }

@@ -3,10 +3,12 @@
 //! In the generated code, `i` counts a thread's iterations and `j` the elements of a vector. `v3` is the kernel's value
 //! 3, `l3` a vector that is loaded for it, `f3` what was prefetched for it, and `s0` the vector that effect 0 stores.
 
+use std::ops::Range;
+
 use super::expr::{ExprPrinter, binary, counter_name};
 use super::prefetch::Prefetch;
-use super::tiling::{BlockShare, MAX_KEPT_ELEMENTS, ThreadTiling};
-use super::vectorize::{AccessPattern, Vectorizer, vector_counter};
+use super::tiling::{BlockShare, ThreadTiling};
+use super::vectorize::{AccessPattern, vector_counter};
 use crate::base::DType;
 use crate::codegen::cpp::{Cpp, CppType, Infix};
 use crate::codegen::writer::{CodeWriter, emit};
@@ -16,7 +18,6 @@ pub(super) struct LoopWriter<'a> {
     pub kernel: &'a FusedKernel,
     pub printer: ExprPrinter<'a>,
     pub tiling: ThreadTiling,
-    vectorizer: Vectorizer<'a>,
 }
 
 /// Straight-line code for one element, or for each element of a vector.
@@ -38,7 +39,7 @@ fn vector_type(dtype: DType, len: usize) -> String {
 
 impl<'a> LoopWriter<'a> {
     pub fn new(kernel: &'a FusedKernel, tiling: ThreadTiling) -> Self {
-        Self { kernel, printer: ExprPrinter::new(kernel), tiling, vectorizer: Vectorizer::new(kernel, tiling.vector) }
+        Self { kernel, printer: ExprPrinter::new(kernel, tiling.vector), tiling }
     }
 
     /// The map template: each thread computes the whole kernel for a few points.
@@ -105,7 +106,7 @@ impl<'a> LoopWriter<'a> {
     }
 
     /// Writes `body` for each of a thread's iterations that lies within the kernel, with its counter defined.
-    pub fn iterate(&self, code: &mut CodeWriter, body: impl FnOnce(&mut CodeWriter)) {
+    pub fn iterate(&self, code: &mut CodeWriter, body: impl Fn(&mut CodeWriter)) {
         let lanes = self.kernel.lanes;
         let ThreadTiling { share, groups, lane_threads, iterations, vector, .. } = self.tiling;
         // The test that `number` is below `end`, unless a loop in steps of `stride` ends there anyway.
@@ -137,18 +138,34 @@ impl<'a> LoopWriter<'a> {
                 (POINT, point.clone(), vec![bound(&in_block, per_block, groups), bound(&point, total, per_block)])
             }
         };
-        emit!(code, "#pragma unroll {}", if iterations * vector <= MAX_KEPT_ELEMENTS { iterations } else { 4 });
-        code.block(format_args!("for (idx i = 0; i < {iterations}; ++i)"), |code| {
-            code.if_all(&Vec::from_iter(conditions.into_iter().flatten()), |code| {
-                self.define_counter(code, counter, &number);
-                body(code);
+        let conditions = Vec::from_iter(conditions.into_iter().flatten());
+        let is_unrolled = self.tiling.is_unrolled(lanes);
+        let is_column = lanes.len > 1 && lanes.inner > 1;
+        let unrolled = match (is_unrolled, is_column && iterations > 16) {
+            (true, _) => iterations,
+            (false, true) => 8,
+            (false, false) => 4,
+        };
+        let write = |code: &mut CodeWriter, range: Range<usize>, conditions: &[String]| {
+            emit!(code, "#pragma unroll {unrolled}");
+            code.block(format_args!("for (idx i = {}; i < {}; ++i)", range.start, range.end), |code| {
+                code.if_all(conditions, |code| {
+                    self.define_counter(code, counter, &number);
+                    body(code);
+                });
             });
-        });
+        };
+        // A test in each iteration would keep its loads from starting together with the next one's. Only the last needs it.
+        let untested = if is_column && !is_unrolled && !conditions.is_empty() { iterations - 1 } else { 0 };
+        if untested > 0 {
+            write(code, 0..untested, &[]);
+        }
+        write(code, untested..iterations, &conditions);
     }
 
     /// How many elements an access moves at once for a whole vector, unless it goes element by element.
     fn access_width(&self, is_vector: bool, param: usize, index: &Index) -> Option<usize> {
-        match self.vectorizer.of_access(param, index) {
+        match self.printer.vectorizer.of_access(param, index) {
             AccessPattern::Contiguous if is_vector => Some(self.tiling.vector),
             AccessPattern::Broadcast if is_vector => Some(1),
             _ => None,
@@ -250,7 +267,7 @@ impl<'a> LoopWriter<'a> {
             once.into_iter().for_each(|prefetch| load(code, prefetch));
             if !repeated.is_empty() {
                 self.iterate(code, |code| {
-                    self.for_elements(code, vector > 1, |code| repeated.into_iter().for_each(|own| load(code, own)));
+                    self.for_elements(code, vector > 1, |code| repeated.iter().for_each(|own| load(code, own)));
                 });
             }
             if is_before_wait {

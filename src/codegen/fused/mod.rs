@@ -7,11 +7,13 @@
 //! | `expr.rs` | Its scalar expressions |
 //! | `tiling.rs`, `vectorize.rs`, `prefetch.rs` | Its threads, its vector accesses and its early loads |
 //! | `transposition.rs` | The tiles of a map over a transposed operand |
+//! | `hoist.rs` | The loops of a map that uses a value for each channel |
 //! | `sequence.rs`, `gemm.rs` | Launches from row fusion and horizontal fusion, and generated GEMMs |
 
 mod body;
 mod expr;
 mod gemm;
+mod hoist;
 mod loops;
 mod prefetch;
 mod reduction;
@@ -33,12 +35,14 @@ pub(super) fn generate(kernels: &FusedKernels, gpu: GpuSpec) -> KernelSource {
     let FusedKernels { members, commits, reports } = kernels;
     let arg_count: usize = members.iter().map(|kernel| kernel.params.len()).sum();
     let mut entry = EntryPoint::listed(arg_count + usize::from(*reports));
+    let hoisted = kernels.as_single().and_then(|kernel| hoist::hoisted(kernel, gpu));
     // Equal members share a body.
     let mut bodies: Vec<KernelBody<'_>> = Vec::new();
     let mut body_numbers: HashMap<&FusedKernel, usize> = HashMap::new();
     let mut table = Vec::new();
     let mut blocks = 0;
     for (kernel, first_arg) in kernels.members_with_args() {
+        let kernel = hoisted.as_ref().unwrap_or(kernel);
         let body = *body_numbers.entry(kernel).or_insert_with(|| {
             let share = BlockShare::Free { max_threads: if members.len() > 1 { MERGED_THREADS } else { MAX_THREADS } };
             bodies.push(KernelBody::define(&mut entry.code, bodies.len(), kernel, share, gpu));

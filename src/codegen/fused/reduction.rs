@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::expr::Register;
 use super::loops::{LoopWriter, Statements};
 use super::prefetch::Prefetch;
-use super::tiling::{MAX_KEPT_ELEMENTS, ThreadTiling, WARP};
+use super::tiling::{ThreadTiling, WARP};
 use crate::codegen::cpp::{Cpp, CppType};
 use crate::codegen::writer::{CodeWriter, emit};
 use crate::compile::{Effect, Expr, FusedKernel, LoopLevel, POINT, ValueId};
@@ -67,12 +67,12 @@ impl LoopWriter<'_> {
     pub fn reduction(mut self, code: &mut CodeWriter, prefetched: &[Prefetch<'_>]) {
         code.note_generator();
         let kernel = self.kernel;
-        let ThreadTiling { iterations, vector, .. } = self.tiling;
+        let vector = self.tiling.vector;
         let of_points = self.has_vector_of_points();
         let tests_live = self.define_point(code);
         self.prefetch(code, prefetched);
 
-        let (passes, kept) = passes(kernel, iterations * vector <= MAX_KEPT_ELEMENTS);
+        let (passes, kept) = passes(kernel, self.tiling.is_unrolled(kernel.lanes));
         self.declare_arrays(code, &kept);
         let last = passes.iter().rposition(LanePass::has_loop);
         for (number, pass) in passes.iter().enumerate() {

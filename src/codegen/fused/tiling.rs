@@ -2,6 +2,7 @@
 
 use super::transposition::Transposition;
 use super::vectorize::{Vectorizer, vector_counter};
+use crate::base::shape::Lanes;
 use crate::compile::{FusedKernel, GpuSpec, STEP};
 
 pub(super) const WARP: usize = 32;
@@ -12,6 +13,10 @@ const MIN_THREADS: usize = 128;
 /// A thread keeps values in registers between two passes over a lane if it has at most this many elements of the lane.
 /// With more, it computes them again.
 pub(super) const MAX_KEPT_ELEMENTS: usize = 16;
+/// A thread that has a whole column of up to this many rows to itself unrolls it, and keeps its values too.
+const MAX_UNROLLED_LEN: usize = 9;
+/// From this many loads for each column on, a small column kernel gains from more and narrower blocks.
+const HEAVY_COLUMN_LOADS: usize = 384;
 
 /// What one block takes of a kernel.
 #[derive(Clone, Copy)]
@@ -114,12 +119,23 @@ impl ThreadTiling {
                 _ => vectors,
             };
             (1, wanted.clamp(vectors.min(WARP), max_threads))
+        } else if len <= MAX_UNROLLED_LEN && all_groups >= MAP_THREADS * gpu.blocks_to_fill() {
+            // Short lanes that fill the GPU, such as the windows of a pool, need no exchange between threads.
+            (MAP_THREADS, 1)
         } else if vector == 1 {
-            let columns = all_groups.next_power_of_two().min(WARP);
+            // A few blocks with many loads each would wait for their paths to the L2 cache. Eight columns still fill a sector.
+            // Half of the GPU stays free, since such a kernel often runs beside the critical path.
+            let is_heavy = max_threads == MAX_THREADS
+                && kernel.accesses().count() * len >= HEAVY_COLUMN_LOADS
+                && all_groups <= 4 * gpu.blocks_to_fill();
+            let columns = all_groups.next_power_of_two().min(if is_heavy { 8 } else { WARP });
             let fills_gpu = all_groups >= 256 * gpu.blocks_to_fill();
             (columns, without_vectors.min(if fills_gpu { 8 } else { max_threads.min(512) / columns }))
         } else {
-            (64 / vector, without_vectors.min(16))
+            // A block takes fewer columns, and more rows at once, if that is what fills the GPU.
+            let columns =
+                [64, 32].into_iter().find(|columns| lanes.points() >= columns * gpu.blocks_to_fill()).unwrap_or(16);
+            (columns / vector, without_vectors.min(1024 / columns))
         };
         let groups = min_groups.max(MIN_THREADS / lane_threads);
         let iterations = (if is_row { len / vector } else { len }).div_ceil(lane_threads);
@@ -132,6 +148,12 @@ impl ThreadTiling {
             blocks: all_groups.div_ceil(groups),
             transposition: None,
         }
+    }
+
+    /// Whether a thread's loop is unrolled, so that values can stay in registers from one pass to the next.
+    pub fn is_unrolled(self, lanes: Lanes) -> bool {
+        let has_column = lanes.inner > 1 && self.lane_threads == 1 && self.iterations <= MAX_UNROLLED_LEN;
+        has_column || self.iterations * self.vector <= MAX_KEPT_ELEMENTS
     }
 
     pub fn threads(self) -> usize {

@@ -76,6 +76,10 @@ impl<'a> Vectorizer<'a> {
         [8, 4, 2].into_iter().filter(|&width| width <= max && extent.is_multiple_of(width)).find(pays).unwrap_or(1)
     }
 
+    pub fn is_vector(&self) -> bool {
+        self.width > 1
+    }
+
     pub fn of_access(&self, param: usize, index: &Index) -> AccessPattern {
         match (self.of_index(index), self.kernel.params[param]) {
             (AccessPattern::Contiguous, Param::Buffer { aligned: false, .. }) => AccessPattern::Strided,
@@ -100,7 +104,7 @@ impl<'a> Vectorizer<'a> {
         }
     }
 
-    fn of_atom(&self, atom: &Atom) -> AccessPattern {
+    pub fn of_atom(&self, atom: &Atom) -> AccessPattern {
         match atom {
             Atom::Axis { axis, .. } if *axis == vector_counter(self.kernel.lanes) => AccessPattern::Contiguous,
             Atom::Axis { .. } => AccessPattern::Broadcast,

@@ -23,12 +23,12 @@ const THREADS: usize = 256;
 pub(super) fn generate(op: &OpWork, gpu: GpuSpec) -> Option<KernelSource> {
     match op {
         OpWork::Attention(kernel) => Some(attention::generate(kernel, gpu)),
-        OpWork::Conv(kernel) => conv::generate(kernel),
+        OpWork::Conv(kernel) => conv::generate(kernel, gpu),
         OpWork::Scan(kernel) => Some(scan(kernel)),
         OpWork::Scatter(kernel) => Some(scatter::scatter(kernel)),
         OpWork::Sort(kernel) => Some(sort(kernel)),
         OpWork::SortedScatter(kernel) => Some(scatter::sorted(kernel, gpu)),
-        OpWork::SumSplits(kernel) => Some(conv::sum_splits(kernel)),
+        OpWork::SumSplits(kernel) => Some(conv::sum_splits(kernel, gpu)),
         OpWork::Collective(_) | OpWork::Custom(_) | OpWork::Gemm(_) => None,
     }
 }

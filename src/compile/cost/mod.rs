@@ -5,10 +5,11 @@
 //! | `device.rs` | What the GPU has: multiprocessors, shared memory, bandwidth and rates |
 //! | `work.rs` | How many bytes and floating-point operations a launch needs |
 //! | `time.rs` | How long it takes, and how much work fills the GPU |
-//! | `library_gemm.rs`, `scatter.rs` | The same for cuBLASLt's matmuls, and for each way to scatter |
+//! | `library_gemm.rs`, `conv.rs`, `scatter.rs` | The same for cuBLASLt's matmuls, for convolutions, and for each way to scatter |
 //!
 //! Nothing here is measured at run time. Equal programs therefore get equal plans, and equal bits, on GPUs of one model.
 
+mod conv;
 mod device;
 mod library_gemm;
 mod scatter;

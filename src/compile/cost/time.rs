@@ -45,6 +45,11 @@ impl GpuSpec {
         self.bandwidth * LIBRARY_NS
     }
 
+    /// The multiply-adds that the GPU can do without tensor cores in half of that time.
+    pub fn negligible_terms(self) -> usize {
+        self.rates.f32 * self.multiprocessors * self.clock_mhz * LIBRARY_NS / 2000
+    }
+
     /// What takes `ns` on an H100, and a fixed number of clocks everywhere.
     pub fn at_clock(self, ns: usize) -> usize {
         ns * H100.clock_mhz / self.clock_mhz

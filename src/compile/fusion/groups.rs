@@ -210,8 +210,16 @@ impl<'a> FusionGroups<'a> {
         if id == alone {
             let previous_slice = previous_slice.map(|other| self.current(other));
             id = self.join_sibling(alone, &full_reads, previous_slice.filter(|other| !dependencies.contains(other)));
+        } else if reduces && lanes.inner > 1 {
+            // Column reductions that each have a producer of their own can still share a pass over memory.
+            let reads =
+                Vec::from_iter(self.groups[id].reads.iter().copied().filter(|&node| dag[node].count() >= full_size));
+            id = self.join_sibling(id, &reads, None);
         }
-        full_reads.into_iter().for_each(|node| self.readers.entry(node).or_default().push(id));
+        for node in full_reads {
+            let readers = self.readers.entry(node).or_default();
+            readers.extend((readers.last() != Some(&id)).then_some(id));
+        }
         id
     }
 

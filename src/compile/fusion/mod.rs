@@ -23,4 +23,4 @@ pub(super) use self::commit::group_updates;
 pub(super) use self::fuse::fuse;
 pub(crate) use self::groups::FusionGroups;
 pub(super) use self::groups::{FusionGroup, GroupId, GroupKind};
-pub(super) use self::realize::realize;
+pub(super) use self::realize::{realize, sources};

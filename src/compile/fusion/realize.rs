@@ -3,10 +3,14 @@
 //! Every other node is inlined into each of its users, and so computed again by each. A realized node is stored in memory
 //! only if `fuse` leaves one of its users in another kernel.
 
+use std::iter::successors;
+
 use smallvec::SmallVec;
 
-use crate::base::SharedSort;
+use crate::base::shape::Lanes;
+use crate::base::{DType, SharedSort};
 use crate::compile::ops::OpLowering;
+use crate::compile::ops::strides::unreshaped;
 use crate::graph::{Binary, Dag, NodeId, Op, Round, Trace, Unary, View};
 
 /// The most work, in simple ops, that is repeated for each element of a broadcast.
@@ -41,11 +45,11 @@ struct Inlining {
     sources: SmallVec<[(NodeId, usize); 4]>,
     /// Whether a view or a gather has moved its elements since the last reshape.
     rearranged: bool,
-    /// Up to two of the realized nodes that it reads at full size, and not through a broadcast.
-    full_reads: SmallVec<[NodeId; 2]>,
+    /// Up to three of the realized nodes that it reads at full size, and not through a broadcast.
+    full_reads: SmallVec<[NodeId; 3]>,
 }
 
-/// How a node is used, looking through views.
+/// How a node is used, looking through views and widening casts.
 #[derive(Clone, Copy, Default)]
 struct Demand {
     /// How often an element is used, on average. Slices that lie side by side count as one use.
@@ -69,22 +73,85 @@ pub(in crate::compile) fn realize(trace: &Trace, ops: &OpLowering) -> Vec<bool> 
             inlining = combine(dag, id, &operands, &inlinings, &realized);
             for &largest in operands.iter().rev() {
                 if !inlining.size.fits(LIMITS) {
-                    realized[largest.index()] = true;
+                    // A widened value is stored as it was.
+                    let is_widening = dag[largest].op == Op::Cast && is_transparent(dag, largest);
+                    let stored = if is_widening && !realized[dag.operand(largest).index()] {
+                        dag.operand(largest)
+                    } else {
+                        largest
+                    };
+                    realized[stored.index()] = true;
+                    if stored != largest {
+                        inlinings[largest.index()] = combine(dag, largest, &[stored], &inlinings, &realized);
+                    }
                     inlining = combine(dag, id, &operands, &inlinings, &realized);
                 }
             }
         }
         let Demand { uses, broadcast, before_commit } = demands[id.index()];
-        // Recomputing from one tensor moves no more bytes than storing the result would.
-        let is_costly = inlining.size.work > MAX_SHARED_WORK || (inlining.full_reads.len() > 1 && dag[id].count() > 1);
-        let pays =
-            (broadcast && inlining.size.work > MAX_BROADCAST_WORK) || (uses > 1.01 && before_commit && is_costly);
-        realized[id.index()] |= pays && !matches!(dag[id].op, Op::View(_));
+        // Recomputing from one tensor moves no more bytes than storing the result would. A second is free if the users read it anyway.
+        let is_costly = || match inlining.full_reads[..] {
+            [a, b] if is_read_by_a_user(dag, id, [a, b]) => {
+                inlining.size.work > MAX_SHARED_WORK * dag[id].dtype.size() / 2
+            }
+            ref reads => inlining.size.work > MAX_SHARED_WORK || (reads.len() > 1 && dag[id].count() > 1),
+        };
+        let pays = (broadcast && inlining.size.work > MAX_BROADCAST_WORK)
+            || (before_commit && ((uses > 1.01 && is_costly()) || narrows_reduction(dag, id)));
+        let pays = pays || (broadcast && is_mean_of_columns(dag, id));
+        realized[id.index()] |= pays && !is_transparent(dag, id);
         inlinings.push(inlining);
     }
     // The views between an op's result and the concat that it is written into take place in that op's kernel.
     ops.written_into_concats().for_each(|(node, result)| realized[node.index()] = node == result);
     realized
+}
+
+/// Whether it is better to store the operand of `id` than its result: it is a view, or widens 16-bit floats.
+fn is_transparent(dag: &Dag, id: NodeId) -> bool {
+    match dag[id].op {
+        Op::View(_) => true,
+        Op::Cast => dag[id].dtype == DType::F32 && dag[dag.operand(id)].dtype.size() == 2,
+        _ => false,
+    }
+}
+
+/// `id`, and then the tensors that it is a cheap function of: each is the only full-sized operand of the one before.
+pub(in crate::compile) fn sources(dag: &Dag, id: NodeId) -> impl Iterator<Item = NodeId> {
+    const MAX_OPS: usize = 12;
+    let source = |&x: &NodeId| {
+        (dag[x].op.is_elementwise() || dag[x].op == Op::View(View::Reshape)).then_some(())?;
+        let mut full =
+            dag.operands(x).into_iter().filter(|&x| !matches!(dag[x].op, Op::Literal(_) | Op::View(View::Broadcast)));
+        full.next().filter(|_| full.next().is_none())
+    };
+    successors(Some(id), source).take(MAX_OPS)
+}
+
+/// Whether `id` is multiplied with a function of one of `reads`, as a gradient is with a norm's normalised input.
+fn is_read_by_a_user(dag: &Dag, id: NodeId, reads: [NodeId; 2]) -> bool {
+    let mut pending = vec![id];
+    while let Some(x) = pending.pop() {
+        let products = dag.users(x).filter(|&user| dag[user].op == Op::Binary(Binary::Mul));
+        let factors = products.flat_map(|product| dag.operands(product));
+        if factors.flat_map(|factor| sources(dag, factor)).any(|source| reads.contains(&source)) {
+            return true;
+        }
+        pending.extend(dag.users(x).filter(|&user| matches!(dag[user].op, Op::Cast | Op::View(View::Reshape))));
+    }
+    false
+}
+
+/// Whether `id` divides the sums of columns. Its users could not share that division along a vector, as they can for rows.
+fn is_mean_of_columns(dag: &Dag, id: NodeId) -> bool {
+    let sums = (dag[id].op == Op::Binary(Binary::Div)).then(|| unreshaped(dag, dag.operand(id)));
+    sums.is_some_and(|sums| matches!(&dag[sums].op, Op::Reduce { axes, .. } if Lanes::across(&dag[sums].shape, axes.clone()).inner > 1))
+}
+
+/// Whether `id` narrows the result of a reduction that has no other use, so that storing it moves fewer bytes.
+fn narrows_reduction(dag: &Dag, id: NodeId) -> bool {
+    let is_wider = |x: NodeId| matches!(dag[x].op, Op::Reduce { .. }) && dag[x].dtype.size() > dag[id].dtype.size();
+    dag[id].op == Op::Cast && is_wider(dag.operand(id)) && dag.only_user(dag.operand(id)).is_some()
 }
 
 /// Whether a fused kernel can compute the op from expressions for its operands.
@@ -133,7 +200,7 @@ fn demands(trace: &Trace, realized: &[bool]) -> Vec<Demand> {
         for operand in operands {
             let demand = &mut demands[operand.index()];
             demand.before_commit |= user.before_commit || realized[id.index()];
-            if matches!(dag[id].op, Op::View(_)) && !realized[id.index()] {
+            if is_transparent(dag, id) && !realized[id.index()] {
                 demand.uses += user.uses * (dag[id].count() as f64 / dag[operand].count() as f64).min(1.0);
                 demand.broadcast |= user.broadcast || dag[id].op == Op::View(View::Broadcast);
             } else {
@@ -164,7 +231,7 @@ fn combine(dag: &Dag, id: NodeId, operands: &[NodeId], inlinings: &[Inlining], r
         sum.size.reshapes = sum.size.reshapes.max(part.size.reshapes);
         sum.rearranged |= part.rearranged;
         for read in &part.full_reads {
-            if sum.full_reads.len() < 2 && !sum.full_reads.contains(read) {
+            if sum.full_reads.len() < 3 && !sum.full_reads.contains(read) {
                 sum.full_reads.push(*read);
             }
         }

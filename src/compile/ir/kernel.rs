@@ -252,7 +252,7 @@ pub(in crate::compile) fn map_lanes(count: usize) -> Lanes {
 
 /// The row-major position of the current iteration, in a tensor of `count` elements: one for each point, or one for
 /// each step of each point.
-pub(in crate::compile) fn own_position(lanes: Lanes, count: usize) -> (Index, LoopLevel) {
+pub(crate) fn own_position(lanes: Lanes, count: usize) -> (Index, LoopLevel) {
     let point = Index::axis(POINT, lanes.points());
     if count == lanes.points() {
         return (point, LoopLevel::Point);

@@ -3,9 +3,13 @@
 use std::collections::{BTreeSet, HashSet};
 
 use crate::compile::fusion::{Commits, FusionGroup, FusionGroups, GroupId, GroupKind, KernelContext};
+use crate::compile::memory::LARGE_BYTES;
 use crate::compile::ops::OpLowering;
 use crate::compile::{Buffer, Destination, Launch, Region};
 use crate::graph::{Dag, NodeId};
+
+/// A result whose first user comes this many groups later is not used soon.
+const FAR: usize = 16;
 
 pub(in crate::compile) struct LaunchSchedule {
     /// Kernels that compute single numbers from what the step starts with, such as Adam's bias corrections. They go
@@ -76,7 +80,8 @@ pub(in crate::compile) fn schedule(
 /// since the user's program made them near their uses.
 ///
 /// Some groups go as early as they can. Outputs and checks do, since they only end the lives of values. A collective and
-/// the kernel before it do, so that it overlaps the work that follows.
+/// the kernel before it do, so that it overlaps the work that follows. A coarse op whose result is much larger than its
+/// operands, and is not used soon, goes as late as it can.
 fn order(groups: &FusionGroups<'_>, dag: &Dag) -> Vec<GroupId> {
     let count = groups.groups.len();
     let mut waiting = vec![0_usize; count];
@@ -91,7 +96,14 @@ fn order(groups: &FusionGroups<'_>, dag: &Dag) -> Vec<GroupId> {
         }
         _ => is_collective(id),
     };
-    let priority = |id: GroupId| (!is_urgent(id), id);
+    let grows = |group: &FusionGroup| {
+        let read: usize = group.reads.iter().map(|&node| dag[node].bytes()).sum();
+        matches!(group.kind, GroupKind::Unfused(node) if dag[node].bytes() >= (2 * read).max(LARGE_BYTES))
+    };
+    let priority = |id: GroupId| {
+        let first_user = groups.users(id).min().filter(|&user| user > id + FAR && grows(&groups.groups[id]));
+        ((!is_urgent(id), first_user.unwrap_or(id)), id)
+    };
     let mut ready: BTreeSet<_> = (0..count).filter(|&id| waiting[id] == 0).map(priority).collect();
     let mut order = Vec::with_capacity(count);
     while let Some((_, id)) = ready.pop_first() {

@@ -13,7 +13,7 @@ pub(super) use self::place::place;
 use super::Machine;
 use crate::graph::Dag;
 
-const LARGE_BYTES: usize = 8 << 20;
+pub(super) const LARGE_BYTES: usize = 8 << 20;
 /// A workspace may grow to this size before even a large buffer takes bytes that would serialise a branch.
 const SPARE_BYTES: usize = 96 << 20;
 

@@ -17,7 +17,10 @@ use std::ops::Deref;
 
 pub(crate) use self::attention::{AttentionArgs, AttentionKernel, AttentionPass, HeadsLayout};
 pub(crate) use self::collective::{Bucket, CollectiveArgs};
-pub(crate) use self::conv::{ConvArgs, ConvKernel, ConvTile, SumSplits, SumSplitsArgs};
+pub(super) use self::conv::ImplicitGemm;
+pub(crate) use self::conv::{
+    ConvArgs, ConvKernel, ConvMethod, ConvTile, DepthwiseTiling, Im2colTiling, SumSplits, SumSplitsArgs,
+};
 pub(crate) use self::custom::CustomCall;
 pub(crate) use self::gemm::{Gemm, GemmArgs, GemmOutputs, MatrixLayout};
 pub(crate) use self::gemm_tiling::GemmTiling;

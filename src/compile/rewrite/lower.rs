@@ -3,6 +3,7 @@
 //! Splitting a sum changes its order, in a way that depends only on the shapes and the machine.
 
 use super::RuleLog;
+use super::deviations::one_pass_deviations;
 use super::rewriter::{RewriteRule, Rewriter};
 use super::scatters::{compact_scatter, flatten_scatter, scatter_as_compare, sort_scatter};
 use super::split_k::split_k;
@@ -14,6 +15,8 @@ use crate::graph::{Coarse, Node, NodeId, Op, Reduce, Scan, Trace, View};
 
 /// A column reduction of up to this many rows is written out as elementwise ops, which fuse into their users.
 const MAX_UNROLLED_ROWS: usize = FUSED_SPLITS;
+/// The most rows of a column that a GPU sums at once.
+pub(super) const MAX_GPU_CHUNK: usize = 2048;
 /// The neighbouring columns that the CPU reduces well together.
 const CPU_COLUMNS: usize = 128;
 /// This many fill its vectors well enough as they are.
@@ -22,6 +25,7 @@ const CPU_WIDE_COLUMNS: usize = 24;
 const RULES: &[RewriteRule] = &[
     ("materialize-input", materialize_input),
     ("split-k", split_k),
+    ("one-pass-deviations", one_pass_deviations),
     ("split-reduction", split_reduction),
     ("unroll-reduction", unroll_reduction),
     ("reverse-scan", reverse_scan),
@@ -56,9 +60,18 @@ fn max_chunk(lanes: Lanes, machine: Machine) -> Option<usize> {
         (Machine::Cpu, _) => (len > 64).then_some(32),
         // One block reduces a row, so a few long rows would leave most of the GPU idle.
         (Machine::Gpu(gpu), 1) => (len > 1 << 13 && lanes.points() < 2 * gpu.blocks_to_fill()).then_some(1 << 12),
-        (Machine::Gpu(gpu), _) => (len > 256 && lanes.points() < 256 * gpu.blocks_to_fill())
-            .then(|| len.div_ceil(MAX_UNROLLED_ROWS).clamp(64, 256)),
+        // Chunks that are few enough to unroll save a launch. They grow to that end while their blocks still fill the GPU.
+        (Machine::Gpu(gpu), _) => (len > 256 && lanes.points() < 256 * gpu.blocks_to_fill()).then(|| {
+            let filling = lanes.elements() / (512 * gpu.blocks_to_fill());
+            len.div_ceil(MAX_UNROLLED_ROWS).clamp(64, filling.clamp(256, MAX_GPU_CHUNK))
+        }),
     }
+}
+
+/// The chunk in which a lane is reduced first. It divides the lane, if one of nearly the longest size does.
+pub(super) fn chunk_len(lanes: Lanes, machine: Machine) -> Option<usize> {
+    let longest = max_chunk(lanes, machine)?;
+    Some((longest / 2..=longest).rev().find(|&chunk| lanes.len.is_multiple_of(chunk)).unwrap_or(longest))
 }
 
 /// How many chunks take their rows in turn. On the CPU, that makes narrow columns wide enough for its vectors.
@@ -75,8 +88,7 @@ fn interleaved_chunks(Lanes { len, inner, .. }: Lanes, chunk: usize, machine: Ma
 fn split_reduction(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
     let (kind, lanes) = as_reduction(rewriter, node, operands)?;
     let Lanes { outer, len, inner } = lanes;
-    let longest = max_chunk(lanes, rewriter.machine)?;
-    let chunk = (longest / 2..=longest).rev().find(|&chunk| len.is_multiple_of(chunk)).unwrap_or(longest);
+    let chunk = chunk_len(lanes, rewriter.machine)?;
     let interleaved = interleaved_chunks(lanes, chunk, rewriter.machine);
     let chunks = len / chunk / interleaved * interleaved;
     let rest = len - chunks * chunk;
@@ -112,13 +124,13 @@ fn as_reduction(rewriter: &Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Op
 }
 
 /// A slice of the middle one of three axes.
-fn rows(rewriter: &mut Rewriter<'_>, at: &Node, x: NodeId, start: usize, count: usize) -> NodeId {
+pub(super) fn rows(rewriter: &mut Rewriter<'_>, at: &Node, x: NodeId, start: usize, count: usize) -> NodeId {
     let shape = [rewriter.dag[x].shape[0], count, rewriter.dag[x].shape[2]];
     rewriter.view(at, View::Slice { axis: 1, start, step: 1 }, &shape, x)
 }
 
 /// The result of the reduction `node`, from partial results.
-fn combine(rewriter: &mut Rewriter<'_>, node: &Node, kind: Reduce, partial: Vec<NodeId>) -> Option<NodeId> {
+pub(super) fn combine(rewriter: &mut Rewriter<'_>, node: &Node, kind: Reduce, partial: Vec<NodeId>) -> Option<NodeId> {
     let total = partial.into_iter().reduce(|a, b| rewriter.apply(node, Op::Binary(kind.combine()), &[a, b]))?;
     Some(rewriter.reshape(node, &node.shape, total))
 }

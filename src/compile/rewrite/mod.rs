@@ -2,10 +2,13 @@
 //!
 //! No rule changes a result's bits, apart from the order of a sum and the roundings that an epilogue saves.
 
+mod deviations;
 mod epilogue;
 mod join_sums;
+mod layout;
 mod lower;
 mod pad_matmuls;
+mod relu_masks;
 mod rewriter;
 mod rounded_copies;
 mod scatters;
@@ -16,8 +19,10 @@ mod table_writes;
 
 pub(super) use self::epilogue::epilogues;
 pub(super) use self::join_sums::join_sums;
+pub(super) use self::layout::layout;
 pub(super) use self::lower::lower;
 pub(super) use self::pad_matmuls::pad_matmuls;
+pub(super) use self::relu_masks::relu_masks;
 pub(super) use self::rounded_copies::rounded_copies;
 pub(super) use self::simplify::simplify;
 pub(super) use self::slice_chains::slice_chains;

@@ -18,6 +18,10 @@ pub(super) type RewriteRule = (&'static str, fn(&mut Rewriter<'_>, node: &Node, 
 /// What makes two nodes the same, for common subexpression elimination.
 type NodeKey = (Op, DType, Shape, SmallVec<[NodeId; 3]>, Round);
 
+fn key(node: &Node, operands: &[NodeId]) -> NodeKey {
+    (node.op.clone(), node.dtype, node.shape.clone(), operands.into(), node.round)
+}
+
 pub(super) struct Rewriter<'a> {
     pub trace: &'a Trace,
     pub old: &'a Dag,
@@ -79,7 +83,7 @@ impl<'a> Rewriter<'a> {
     pub fn add(&mut self, node: Node, operands: &[NodeId]) -> NodeId {
         debug_assert!(self.dag.admits(&node, operands), "ill-formed node {node:?}");
         let node = if operands.is_empty() { node.outside_rounds() } else { node };
-        let key = (node.op.clone(), node.dtype, node.shape.clone(), operands.into(), node.round);
+        let key = key(&node, operands);
         if let Some(&id) = self.existing.get(&key) {
             if !operands.is_empty() {
                 self.log.fired("common-subexpression", &node);
@@ -94,6 +98,11 @@ impl<'a> Rewriter<'a> {
         let id = rewritten.unwrap_or_else(|| self.dag.push(node, operands));
         self.existing.insert(key, id);
         id
+    }
+
+    /// [`add`](Self::add) without the rules, for a node that is in its final form.
+    pub fn add_as_is(&mut self, node: Node, operands: &[NodeId]) -> NodeId {
+        *self.existing.entry(key(&node, operands)).or_insert_with(|| self.dag.push(node, operands))
     }
 
     /// Adds an op whose type follows from its operands. It gets the origin and the round of `at`.

@@ -24,7 +24,7 @@ pub(crate) use self::argsort::Argsort;
 pub(crate) use self::attention::{AttentionOp, AttentionOptions, AttentionPart, repeat_kv_heads, scores};
 pub(crate) use self::collective::Collective;
 pub use self::collective::Reduction;
-pub(crate) use self::conv::{Conv, ConvOptions, ConvPart, MAX_SPACING, per_axis};
+pub(crate) use self::conv::{Conv, ConvLayout, ConvOptions, ConvPart, MAX_SPACING, per_axis};
 pub(crate) use self::custom::CustomPart;
 pub(crate) use self::epilogue::{Epilogue, EpiloguePart};
 pub(crate) use self::fold::Fold;

@@ -199,7 +199,9 @@ fn pool_backward<'g>(axes: &[PoolAxis], gradient: Tensor<'g>, argmax: Option<Ten
             covers = covers & covers_axis;
         }
         if let Some(argmax) = argmax {
-            covers = covers & gather_covering(axes, argmax)?.eq(kernel_index.cast(argmax.dtype()));
+            // One small table then says which maximum, if any, each window must have.
+            let none: usize = axes.iter().map(|axis| axis.kernel_size).product();
+            covers = gather_covering(axes, argmax)?.eq(covers.if_else(kernel_index, none as i64).cast(argmax.dtype()));
         }
         Ok(covers.if_else(gather_covering(axes, gradient)?, 0).sum(Vec::from_iter(0..rank)))
     })
@@ -277,7 +279,14 @@ impl Pooling {
     pub fn max<'g>(&self, x: Tensor<'g>) -> Recorded<Tensor<'g>> {
         self.apply(x, |_, axes, x| {
             let (all, along) = unfold_all(&axes, x, Term::of(f64::NEG_INFINITY))?;
-            let argmax = all.argmax(along).cast(if all.size(along) <= 256 { DType::U8 } else { DType::I64 });
+            let argmax = match all.size(along) {
+                // As floats, the positions take half the registers that `i64` would.
+                size @ ..=255 => {
+                    let is_maximum = all.eq(all.amax_keepdim(along)) | all.isnan();
+                    is_maximum.if_else(all.positions(along)?.cast(DType::F32), size as f64).amin(along).cast(DType::U8)
+                }
+                _ => all.argmax(along),
+            };
             Ok(all.amax(along).with_grad([x, argmax], move |gradient, [_, argmax], _| {
                 [pool_backward(&axes, gradient, Some(argmax)), argmax]
             }))

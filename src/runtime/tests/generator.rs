@@ -231,6 +231,7 @@ impl<'g> GraphGenerator<'g> {
         }
         match kind {
             22 if self.float == DType::F32 && item.exact && self.chance(2) => self.tensor_core_conv(),
+            21 if self.float != DType::F64 && self.chance(2) => self.image_net(),
             20.. if item.tensor.ndim() > 0 && item.tensor.numel() > 0 => self.recurrent_steps(item),
             0..=5 => self.elementwise(item),
             6 | 7 if self.float == DType::F64 => self.smooth(item),

@@ -1,9 +1,11 @@
 //! Tests that need the plan, the arena or the reference. The rest use the public API, in `tests/`.
 
 mod any_size;
+mod channels_last;
 mod composed_ops;
 mod fallbacks;
 mod generator;
+mod image_ops;
 mod internals;
 mod random_graphs;
 mod timing;

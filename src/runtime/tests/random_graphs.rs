@@ -10,7 +10,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::{engine, generator, random_topological_order};
 use crate::base::{DType, Error, HostTensor, Result, Value, values_of};
-use crate::compile::{GeneratedGemm, GpuSpec, Machine, OpWork, Plan, Target, Work, plan};
+use crate::compile::{ConvMethod, GeneratedGemm, GpuSpec, Machine, OpWork, Plan, Target, Work, plan};
 use crate::graph::{CoarseOp, Graph, Trace, taken_flag};
 use crate::inspect::{Check, Diff, Dump, Feeds, Stage};
 use crate::reference::Interpreter;
@@ -175,7 +175,15 @@ fn templates(plan: &Plan) -> impl Iterator<Item = String> {
     for launch in &plan.launches {
         found.extend(launch.pdl_after.map(|_| "pdl".to_owned()));
         if let Some(OpWork::Conv(conv)) = launch.work.op() {
-            found.extend(conv.tile.map(|_| format!("{} as an implicit GEMM", conv.op.name())));
+            let method = match conv.method {
+                ConvMethod::Library => "cuDNN",
+                ConvMethod::Direct => "direct",
+                ConvMethod::Mma(_) => "mma",
+                ConvMethod::Im2col(_) if conv.tf32 => "im2col in TF32",
+                ConvMethod::Im2col(_) => "wgmma",
+                ConvMethod::Depthwise(_) => "depthwise",
+            };
+            found.push(format!("{}, {method}", conv.op.name()));
         }
         let Work::Sequences(sequences) = &launch.work else { continue };
         for sequence in sequences {
@@ -212,10 +220,11 @@ fn the_usual_graphs_reach_every_template() {
         ["matmul, then row", "row, then map", "map, then row", "pdl", "operand that is not prefetchable", "batch"];
     let horizontal_fusions = ["matmul", "map", "row", "column"].map(|first| format!("{first}, fused horizontally"));
     let wanted = BTreeSet::from_iter(
-        layouts
-            .chain(joins.map(str::to_owned))
-            .chain(horizontal_fusions)
-            .chain(["conv", "conv_transpose", "conv_weight"].map(|op| format!("{op} as an implicit GEMM"))),
+        layouts.chain(joins.map(str::to_owned)).chain(horizontal_fusions).chain(
+            ["conv", "conv_transpose", "conv_weight"]
+                .into_iter()
+                .flat_map(|op| ["mma", "im2col in TF32", "wgmma", "depthwise"].map(|method| format!("{op}, {method}"))),
+        ),
     );
     assert_eq!(Vec::from_iter(wanted.difference(&found.borrow())), [""; 0]);
 }

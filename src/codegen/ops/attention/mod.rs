@@ -6,7 +6,6 @@
 mod tiling;
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
 use self::tiling::{AttentionTiling, Instructions};
 use crate::base::{DType, Value};
@@ -121,7 +120,6 @@ fn describe_tensors(code: &mut CodeWriter, kernel: &AttentionKernel) {
 }
 
 fn define_matmuls(code: &mut CodeWriter, kernel: &AttentionKernel, tiling: &AttentionTiling) {
-    let element = &kernel.dtype.to_string();
     match tiling.instructions {
         Instructions::Fma => emit!(code, "{}", include_str!("fma.cuh")),
         Instructions::Mma => {
@@ -132,33 +130,10 @@ fn define_matmuls(code: &mut CodeWriter, kernel: &AttentionKernel, tiling: &Atte
         Instructions::Wgmma => {
             emit!(code, "{}", include_str!("fragments.cuh"));
             for width in BTreeSet::from(tiling.widths(kernel)) {
-                define_wgmma(code, element, width, true);
+                mma::define_wgmma(code, kernel.dtype, width, None, true);
             }
-            define_wgmma(code, element, tiling.step, false);
+            mma::define_wgmma(code, kernel.dtype, tiling.step, Some(false), false);
             emit!(code, "{}", include_str!("wgmma.cuh"));
         }
     }
-}
-
-/// Defines `wgmma` for sums of `width` columns. With `is_weighted_sum` it multiplies a fragment by a tile, and otherwise a tile
-/// by the transpose of another. Inline assembly names each register, so a template cannot do this.
-fn define_wgmma(code: &mut CodeWriter, element: &str, width: usize, is_weighted_sum: bool) {
-    let list = |range: Range<usize>, item: fn(usize) -> String| range.map(item).collect::<Vec<_>>().join(", ");
-    let places = |range| list(range, |place| format!("%{place}"));
-    let sums = width / 2;
-    let right = sums;
-    let add = sums + 1;
-    let left = sums + 2;
-    let (left_type, left_places, left_inputs, layouts) = if is_weighted_sum {
-        ("Fragment", format!("{{{}}}", places(left..left + 4)), list(0..4, |i| format!(r#""r"(left.at[{i}])"#)), "1")
-    } else {
-        ("u64", format!("%{left}"), r#""l"(left)"#.to_owned(), "0, 0")
-    };
-    code.block(format_args!("INLINE void wgmma(Strip<{width}>& sums, {left_type} left, u64 right, u32 add)"), |code| {
-        emit!(code, r#"asm volatile("{{ .reg .pred add; setp.ne.u32 add, %{add}, 0; ""#);
-        emit!(code, r#"  "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} ""#);
-        emit!(code, r#"  "{{{}}}, {left_places}, %{right}, add, 1, 1, {layouts}; }}""#, places(0..sums));
-        emit!(code, "  : {}", list(0..sums, |e| format!(r#""+f"(sums.at[{e}])"#)));
-        emit!(code, r#"  : "l"(right), "r"(add), {left_inputs} : "memory");"#);
-    });
 }

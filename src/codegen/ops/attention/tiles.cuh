@@ -1,6 +1,4 @@
 // Where rows live: tensors in global memory, tiles in shared memory and strips in registers.
-#define EACH(index, count) _Pragma("unroll") for (u32 index = 0; index < (count); ++index)
-
 constexpr u32 THREADS = WARPS * 32, ROWS = WARPS * 16, GROUP = HEADS / KV_HEADS;
 // The elements in 16 bytes of a tile.
 constexpr u32 CHUNK = 16 / sizeof(Stored);
@@ -11,12 +9,7 @@ extern __shared__ __align__(1024) u8 memory[];
 
 INLINE float widen(u16 x) { return BF16 ? from_bf16(x) : from_f16(x); }
 INLINE u16 narrow(float x) { return BF16 ? to_bf16(x) : to_f16(x); }
-INLINE u32 narrow_pair(float low, float high) {
-  u32 pair;
-  if (BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
+INLINE u32 narrow_pair(float low, float high) { return to_16_bit_pair<BF16>(low, high); }
 
 // The shuffle tells the compiler that the value is uniform across the warp.
 INLINE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }

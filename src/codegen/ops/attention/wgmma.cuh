@@ -1,5 +1,5 @@
 // The tile matmuls of `passes.cuh` on the tensor cores of sm_90, for bf16 and f16. Four warps issue each together,
-// and it runs asynchronously until they wait for it. `mod.rs` writes `wgmma` for each width in use.
+// and it runs asynchronously until they wait for it. `codegen/mma.rs` writes `wgmma` for each width in use.
 
 static_assert(WARPS == 4 && PREFETCH && !HELD);
 

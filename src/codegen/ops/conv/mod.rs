@@ -1,4 +1,6 @@
-//! Generated convolutions. Each instantiates a template from `direct.cuh` or `implicit_gemm.cuh`.
+//! Generated convolutions. Those in NCHW instantiate a template from `direct.cuh` or `implicit_gemm.cuh`.
+
+mod channels_last;
 
 use super::THREADS;
 use crate::base::{DType, shape};
@@ -6,12 +8,18 @@ use crate::codegen::cpp::{Cpp, CppType};
 use crate::codegen::entry::{EntryPoint, KernelSource};
 use crate::codegen::mma;
 use crate::codegen::writer::emit;
-use crate::compile::{ConvKernel, ConvTile, SumSplits, TakesArgs};
-use crate::graph::ConvPart;
+use crate::compile::{ConvKernel, ConvMethod, ConvTile, GpuSpec, SumSplits, TakesArgs};
+use crate::graph::{ConvLayout, ConvPart};
 
 /// The kernel for `conv`, unless cuDNN does it.
-pub(super) fn generate(conv: &ConvKernel) -> Option<KernelSource> {
-    if conv.is_direct() { Some(direct_conv(conv)) } else { conv.tile.map(|tile| implicit_gemm(conv, tile)) }
+pub(super) fn generate(conv: &ConvKernel, gpu: GpuSpec) -> Option<KernelSource> {
+    match conv.method {
+        ConvMethod::Library => None,
+        ConvMethod::Direct => Some(direct_conv(conv)),
+        ConvMethod::Mma(tile) => Some(implicit_gemm(conv, tile)),
+        ConvMethod::Im2col(tiling) => Some(channels_last::im2col(conv, tiling, gpu)),
+        ConvMethod::Depthwise(tiling) => Some(channels_last::depthwise(conv, tiling)),
+    }
 }
 
 /// Constants of the templates' `P`, as `NAME = 1, OTHER = 2`.
@@ -55,7 +63,7 @@ pub(crate) fn direct_conv(conv: &ConvKernel) -> KernelSource {
         (&["N", "G", "C", "F"][..], &[input[0], op.groups, weight[1], group_filters][..]),
         (&["H", "W", "KH", "KW", "OH", "OW"], &[&input[2..], &weight[2..], &output[2..]].concat()),
         (&["SY", "SX", "PY", "PX", "DY", "DX"], &[op.stride, op.padding, op.dilation].concat()),
-        (&["SPLITS", "BLOCK"], &[splits, block]),
+        (&["SPLITS", "BLOCK", "CHANNELS_LAST"], &[splits, block, (op.layout == ConvLayout::ChannelsLast).into()]),
     ] {
         emit!(code, "  static constexpr Index {};", constants(names, values, ""));
     }
@@ -104,28 +112,35 @@ fn implicit_gemm(conv: &ConvKernel, tile: ConvTile) -> KernelSource {
     entry.finish(&name, grid, |code| emit!(code, "implicit_gemm::{template}<P>(params.args);"))
 }
 
-/// A block adds up 32 elements. Its warps take the splits in turn, and then combine their sums.
-pub(super) fn sum_splits(kernel: &SumSplits) -> KernelSource {
+/// A block adds up 32 vectors. Its warps take the splits in turn, and then combine their sums.
+pub(super) fn sum_splits(kernel: &SumSplits, gpu: GpuSpec) -> KernelSource {
     let SumSplits { dtype, splits, count } = *kernel;
-    let sum = Cpp::atom("sum", dtype.wide());
-    let wide = sum.ty();
-    let warps = THREADS / 32;
-    EntryPoint::named(kernel.signature()).finish("sum_splits", [count.div_ceil(32), THREADS], |code| {
+    let fills_gpu = count >= 4 * 32 * 2 * gpu.blocks_to_fill();
+    let width = if fills_gpu && count.is_multiple_of(4) && dtype != DType::F64 { 4 } else { 1 };
+    let vectors = count / width;
+    let sum = Cpp::atom("sum.at[j]", dtype.wide());
+    let wide = format!("Vec<{}, {width}>", sum.ty());
+    let narrow = format!("Vec<{}, {width}>", CppType::from(dtype));
+    let warps = (THREADS / 32).min(splits.div_ceil(width));
+    EntryPoint::named(kernel.signature()).finish("sum_splits", [vectors.div_ceil(32), 32 * warps], |code| {
         emit!(
             code,
-            "const u64 warp = threadIdx.x / 32, lane = threadIdx.x % 32, element = (u64)blockIdx.x * 32 + lane;"
+            "const u64 warp = threadIdx.x / 32, lane = threadIdx.x % 32, vector = (u64)blockIdx.x * 32 + lane;"
         );
-        emit!(code, "{wide} sum = 0;");
-        emit!(code, "#pragma unroll 16");
+        emit!(code, "{wide} sum = {{}};");
+        emit!(code, "const auto add = [&]({wide} terms) {{ EACH(j, {width}) {sum} += terms.at[j]; }};");
+        emit!(code, "#pragma unroll {}", 16 / width);
         code.block(format_args!("for (u64 split = warp; split < {splits}; split += {warps})"), |code| {
-            let position = format!("split * {count} + (element < {count} ? element : 0)");
-            emit!(code, "sum += params.args.partial_sums.as<{wide}>()[{position}];");
+            let position = format!("split * {vectors} + (vector < {vectors} ? vector : 0)");
+            emit!(code, "add(params.args.partial_sums.as<{wide}>()[{position}]);");
         });
         emit!(code, "__shared__ {wide} partial[{warps}][32];");
         emit!(code, "partial[warp][lane] = sum;");
         emit!(code, "__syncthreads();");
-        emit!(code, "if (warp > 0 || element >= {count}) return;");
-        emit!(code, "for (u32 other = 1; other < {warps}; ++other) sum += partial[other][lane];");
-        emit!(code, "params.args.result.as<{}>()[element] = {};", CppType::from(dtype), sum.narrowed(dtype));
+        emit!(code, "if (warp > 0 || vector >= {vectors}) return;");
+        emit!(code, "for (u32 other = 1; other < {warps}; ++other) add(partial[other][lane]);");
+        emit!(code, "{narrow} result;");
+        emit!(code, "EACH(j, {width}) result.at[j] = {};", sum.narrowed(dtype));
+        emit!(code, "params.args.result.as<{narrow}>()[vector] = result;");
     })
 }

@@ -1,10 +1,13 @@
 //! Convolution over two axes, and its two gradients.
 
+mod layout;
 mod record;
 
+pub(crate) use self::layout::ConvLayout;
 pub(crate) use self::record::{ConvOptions, per_axis};
 use super::{Backprop, CoarseOp, Cost};
 use crate::base::Value;
+use crate::base::shape::count;
 use crate::graph::infer::{Declared, Inferred, Misfit, exactly, require};
 use crate::graph::naive::{ErrorModel, Evaluated, floats};
 use crate::graph::{Node, Precision, Recorded, Setting, SettingReader, Tensor, TensorType};
@@ -15,11 +18,11 @@ pub(crate) const MAX_SPACING: usize = 1 << 20;
 /// One of the three derivatives of `sum(output * correlate(input, weight))`: the forward convolution, the data
 /// gradient or the weight gradient. The gradient of each is one of the other two.
 ///
-/// The input and the output are NCHW, and the weight is `[output channels, input channels of a group, height, width]`.
-/// The operands are the two of these that are not the result, in that order.
+/// The operands are the two of the input, the weight and the output that are not the result, in that order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Conv {
     pub part: ConvPart,
+    pub layout: ConvLayout,
     pub precision: Precision,
     pub stride: [usize; 2],
     pub padding: [usize; 2],
@@ -66,17 +69,26 @@ impl Conv {
         Some((input + 2 * self.padding[axis]).checked_sub(span)? / self.stride[axis] + 1)
     }
 
+    /// The sizes of the input, the weight and the output of an admitted node, with their axes in PyTorch's order.
+    pub fn sizes(&self, result: &Node, operands: [&Node; 2]) -> [[usize; 4]; 3] {
+        let nodes = self.part.arrange(result, operands);
+        self.layout.unpermuted(nodes.map(|node| node.dims().expect("the node was admitted")))
+    }
+
     /// The shape of the forward convolution's result.
     fn output_shape(&self, input: &[usize], weight: &[usize]) -> Option<[usize; 4]> {
-        let &[batch, channels, height, width] = input else { return None };
-        let &[filters, group_channels, filter_height, filter_width] = weight else { return None };
+        let [input, weight, _] = self.layout.unpermuted([input.try_into().ok()?, weight.try_into().ok()?, [0; 4]]);
+        let [batch, channels, height, width] = input;
+        let [filters, group_channels, filter_height, filter_width] = weight;
         let fits = self.stride.iter().chain(&self.dilation).all(|step| (1..=MAX_SPACING).contains(step))
             && self.padding.iter().all(|&margin| margin <= MAX_SPACING)
             && self.groups > 0
             && group_channels.checked_mul(self.groups) == Some(channels)
             && filters.is_multiple_of(self.groups);
         fits.then_some(())?;
-        Some([batch, filters, self.output_size(0, height, filter_height)?, self.output_size(1, width, filter_width)?])
+        let output =
+            [batch, filters, self.output_size(0, height, filter_height)?, self.output_size(1, width, filter_width)?];
+        Some(self.layout.orders()[2].map(|axis| output[axis]))
     }
 }
 
@@ -105,9 +117,8 @@ impl CoarseOp for Conv {
     }
 
     fn cost(&self, operands: &[&Node], results: &[&Node]) -> Cost {
-        let [_, weight, output] = self.part.arrange(results[0], [operands[0], operands[1]]);
-        let filter_elements = weight.count() / weight.shape[0].max(1);
-        Cost::of_moving(operands, results).with_flops(2 * output.count() as u128 * filter_elements as u128)
+        let [_, weight, output] = self.sizes(results[0], [operands[0], operands[1]]);
+        Cost::of_moving(operands, results).with_flops(2 * count(&output) as u128 * count(&weight[1..]) as u128)
     }
 
     fn words() -> Vec<&'static str> {
@@ -117,6 +128,7 @@ impl CoarseOp for Conv {
     fn read<R: SettingReader>(word: usize, settings: &mut R) -> Result<Self, R::Error> {
         Ok(Self {
             part: ConvPart::ALL[word],
+            layout: ConvLayout::ChannelsFirst,
             stride: settings.pair("stride")?.unwrap_or([1; 2]),
             padding: settings.pair("padding")?.unwrap_or([0; 2]),
             dilation: settings.pair("dilation")?.unwrap_or([1; 2]),
@@ -132,6 +144,7 @@ impl CoarseOp for Conv {
             pair("padding", self.padding, 0),
             pair("dilation", self.dilation, 1),
             (self.groups != 1).then_some(("groups", Setting::Integer(self.groups))),
+            self.layout.name().map(|name| ("layout", Setting::Word(name))),
             Setting::precision(self.precision),
         ];
         settings.into_iter().flatten().collect()
@@ -147,28 +160,33 @@ impl CoarseOp for Conv {
     }
 
     fn evaluate(&self, operands: &[Evaluated<'_>], result: &Node) -> Vec<Value> {
-        let [(input, x), (weight, w), (output, y)] = self.part.arrange((result, &[][..]), [operands[0], operands[1]]);
-        let dims = |node: &Node| node.dims::<4>().expect("the node was admitted");
-        let [_, channels, height, width] = dims(input);
-        let [filters, group_channels, filter_height, filter_width] = dims(weight);
-        let [.., out_height, out_width] = dims(output);
+        let [x, w, y] = self.part.arrange(&[][..], [operands[0].1, operands[1].1]);
+        let sizes @ [input, weight, output] = self.sizes(result, [operands[0].0, operands[1].0]);
+        let [in_x, in_w, in_y] = self.layout.strides(sizes);
+        let at = |strides: &[usize; 4], [a, b, c, d]: [usize; 4]| {
+            a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3]
+        };
+        let [.., height, width] = input;
+        let [filters, group_channels, filter_height, filter_width] = weight;
+        let [.., out_height, out_width] = output;
         let filter_elements = group_channels * filter_height * filter_width;
         let source = |axis: usize, out: usize, offset: usize, size: usize| {
             let padded = out * self.stride[axis] + offset * self.dilation[axis];
             padded.checked_sub(self.padding[axis]).filter(|&position| position < size)
         };
         let mut sums = vec![0.0; result.count()];
-        for at_y in 0..output.count() {
-            let sample = at_y / (filters * out_height * out_width);
-            let filter = at_y / (out_height * out_width) % filters;
+        for number in 0..count(&output) {
+            let sample = number / (filters * out_height * out_width);
+            let filter = number / (out_height * out_width) % filters;
+            let (out_row, out_column) = (number / out_width % out_height, number % out_width);
+            let at_y = at(&in_y, [sample, filter, out_row, out_column]);
+            let first_channel = filter / (filters / self.groups) * group_channels;
             for element in 0..filter_elements {
-                let group = filter / (filters / self.groups);
-                let channel = group * group_channels + element / (filter_height * filter_width);
-                let row = source(0, at_y / out_width % out_height, element / filter_width % filter_height, height);
-                let column = source(1, at_y % out_width, element % filter_width, width);
-                let plane = (sample * channels + channel) * height;
-                let at_x = row.zip(column).map(|(row, column)| (plane + row) * width + column);
-                let at_w = filter * filter_elements + element;
+                let channel = element / (filter_height * filter_width);
+                let (down, across) = (element / filter_width % filter_height, element % filter_width);
+                let pixel = source(0, out_row, down, height).zip(source(1, out_column, across, width));
+                let at_x = pixel.map(|(row, column)| at(&in_x, [sample, first_channel + channel, row, column]));
+                let at_w = at(&in_w, [filter, channel, down, across]);
                 // Padding is a zero, so an infinity beside it gives NaN.
                 let pixel = || at_x.map_or(0.0, |at| x[at].float());
                 match (self.part, at_x) {
@@ -183,11 +201,11 @@ impl CoarseOp for Conv {
     }
 
     fn error_model(&self, operands: &[Evaluated<'_>], result: &Node, _: bool) -> ErrorModel {
-        let [_, weight, output] = self.part.arrange(result, [operands[0].0, operands[1].0]);
+        let [_, weight, output] = self.sizes(result, [operands[0].0, operands[1].0]);
         let depth = match self.part {
-            ConvPart::Output => weight.count() / weight.shape[0].max(1),
-            ConvPart::Input => weight.count() / weight.shape[1].max(1) / self.groups,
-            ConvPart::Weight => output.count() / output.shape[1].max(1),
+            ConvPart::Output => count(&weight[1..]),
+            ConvPart::Input => weight[0] / self.groups * count(&weight[2..]),
+            ConvPart::Weight => output[0] * count(&output[2..]),
         };
         ErrorModel::Dot { depth }
     }

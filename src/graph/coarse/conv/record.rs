@@ -3,7 +3,7 @@
 //! The op has two axes. One over a single axis is recorded with a height of 1. One over more has its first axis unfolded:
 //! the windows join the batch, and the kernel's elements join the channels.
 
-use super::{Conv, ConvPart, MAX_SPACING};
+use super::{Conv, ConvLayout, ConvPart, MAX_SPACING};
 use crate::base::Dims;
 use crate::graph::{Mistake, Operand, Recorded, Taps, Tensor, Term};
 
@@ -153,6 +153,7 @@ fn convolve_2d<'g>(mut x: Tensor<'g>, w: Tensor<'g>, axes: [ConvAxis; 2], groups
     let graph = x.graph();
     let op = Conv {
         part: ConvPart::Output,
+        layout: ConvLayout::ChannelsFirst,
         precision: graph.precision().of_matmuls(),
         stride: axes.map(|axis| axis.stride),
         padding: axes.map(|axis| axis.padding),

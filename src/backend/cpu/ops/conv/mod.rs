@@ -1,5 +1,6 @@
 //! Convolutions: a direct kernel for depthwise ones, and im2col with a GEMM for all others.
 
+mod channels_last;
 mod dense;
 mod depthwise;
 mod im2col;
@@ -15,6 +16,7 @@ use crate::backend::cpu::math::Float;
 use crate::backend::cpu::team::Team;
 use crate::base::{Result, shape};
 use crate::compile::{ConvArgs, ConvKernel, SumSplits, SumSplitsArgs};
+use crate::graph::ConvLayout;
 
 pub(super) fn prepare(team: &Team, conv: &ConvKernel) -> Result<PreparedOp> {
     if depthwise::applies(conv) {
@@ -31,9 +33,14 @@ pub(super) unsafe fn run<T: SimdFloat>(conv: &ConvKernel, args: ConvArgs<usize>,
     let weight_len = shape::count(&conv.weight);
     // SAFETY: passed on from the caller. A split weight gradient has `splits` times the weight's elements.
     unsafe {
-        match &context.prepared.dense_conv {
+        let mut run = |addresses| match &context.prepared.dense_conv {
             Some(dense) => dense.run::<T>(context.team, addresses, context.reserved),
             None => depthwise::run::<T>(context.team, conv, addresses, context.reserved),
+        };
+        if conv.op.layout == ConvLayout::ChannelsFirst {
+            run(addresses);
+        } else {
+            channels_last::run::<T>(conv, addresses, &mut run);
         }
         // A GPU's plan may ask for several partial sums. The first has the total, and the others get zeros.
         if conv.splits > 1 {
