@@ -67,9 +67,11 @@ impl Pipeline<'_> {
 
     /// From a graph to a simpler one, in the forms that the machine runs best.
     fn rewrite(&mut self, recorded: &Trace) -> Trace {
-        let passes: [(&str, rewrite::RewritePass); 10] = [
+        let passes: [(&str, rewrite::RewritePass); 12] = [
             ("table-writes", rewrite::table_writes),
             ("simplify", rewrite::simplify),
+            ("attention", rewrite::attention),
+            ("crop-filters", rewrite::crop_filters),
             ("relu-masks", rewrite::relu_masks),
             ("layout", rewrite::layout),
             ("join-sums", rewrite::join_sums),

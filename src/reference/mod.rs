@@ -4,7 +4,7 @@
 //! compiler folds constants with it too. A coarse op has its reference in its own file, under `graph/coarse/`.
 
 use crate::base::shape::{self, Lanes};
-use crate::base::{Value, random};
+use crate::base::{Shape, Value, random};
 use crate::graph::naive::{Evaluated, elements, lookups, tabulate};
 use crate::graph::{Node, Op, View, scalar};
 
@@ -19,6 +19,12 @@ pub(crate) use launch::Interpreter;
 /// The elements of `node`, which must not be an input, a scalar or a variable.
 pub(crate) fn evaluate(node: &Node, operands: &[Evaluated<'_>]) -> Vec<Value> {
     evaluate_with_work(node.count(), node, operands)
+}
+
+/// One element of an elementwise op.
+pub(crate) fn evaluate_element(node: &Node, operands: &[Value]) -> Value {
+    let single = Node { shape: Shape::new(), ..node.clone() };
+    evaluate(&single, &Vec::from_iter(operands.iter().map(|value| (&single, std::slice::from_ref(value)))))[0]
 }
 
 /// [`evaluate`] on the calling thread only, for any op but a matmul or an attention.

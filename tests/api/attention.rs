@@ -51,7 +51,10 @@ fn composed<'g>([q, k, v]: [Tensor<'g>; 3], causal: bool, mask: Option<Tensor<'g
         scores = if mask.dtype() == DType::Bool { mask.if_else(scores, f64::NEG_INFINITY) } else { scores + mask };
     }
     let future = g.arange(k.size(2)).gt(g.arange(q.size(2)).unsqueeze(1));
-    if causal { scores.masked_fill(future, f64::NEG_INFINITY) } else { scores }.softmax(-1).matmul(v)
+    let weights = if causal { scores.masked_fill(future, f64::NEG_INFINITY) } else { scores }.softmax(-1);
+    // As an output, they keep the compiler from fusing these ops too.
+    g.output("weights", weights);
+    weights.matmul(v)
 }
 
 /// The result, and its gradient for each operand, in one tensor.

@@ -3,7 +3,7 @@
 use refrain::nn::{AvgPool2d, BatchNorm, Conv1d, Conv2d, ConvTranspose2d, GroupNorm, Layer, MaxPool2d};
 use refrain::{DType, Graph, Mode, Precision, Tensor};
 
-use crate::support::{assert_agrees, launches, noise, run_once};
+use crate::support::{assert_agrees, assert_close, launches, noise, run_once};
 
 /// The input, the weight, and the stride, padding, dilation and groups.
 type Case = ([usize; 4], [usize; 4], [usize; 4]);
@@ -47,6 +47,38 @@ fn every_precision_agrees_with_the_reference() {
         assert!(launches(&g).iter().any(|title| title.starts_with("conv sum of")));
         assert_agrees(&format!("{dtype} in {precision:?}"), &g);
     }
+}
+
+#[test]
+fn a_filter_that_overhangs_its_image_is_cropped() {
+    let cases: [Case; 7] = [
+        ([3, 4, 1, 1], [5, 4, 3, 3], [1, 1, 1, 1]),
+        ([3, 4, 2, 2], [5, 4, 3, 3], [2, 1, 1, 1]),
+        ([2, 6, 5, 9], [4, 3, 3, 3], [1, 6, 6, 2]),
+        ([2, 3, 2, 3], [3, 1, 7, 7], [1, 3, 1, 3]),
+        ([2, 3, 3, 4], [2, 3, 7, 6], [3, 4, 1, 1]),
+        ([2, 3, 1, 2], [2, 3, 2, 4], [1, 3, 2, 1]),
+        ([4, 3, 5, 2], [2, 3, 5, 2], [2, 0, 1, 1]),
+    ];
+    for case in cases {
+        let results = |margin: usize| {
+            let (input, weight, [stride, padding, dilation, groups]) = case;
+            let g = Graph::new();
+            let [x, w] = [("x", input), ("w", weight)].map(|(name, shape)| noise(&g, name, DType::F64, &shape));
+            let padded = x.pad(2, margin, margin, 0).pad(3, margin, margin, 0);
+            let y = padded.conv2d(w, stride, padding - margin, dilation, groups);
+            let loss = y.sin().sum_all();
+            g.output("all", g.concat(&[y, loss.grad(x), loss.grad(w)].map(|part| part.flatten(0)), 0));
+            run_once(&g).vec("all").unwrap()
+        };
+        assert_close(&format!("{case:?}"), &results(0), &results(case.2[1]), 1e-12);
+        let g = Graph::new();
+        with_gradients(&g, DType::F64, case);
+        assert_agrees(&format!("{case:?}"), &g);
+    }
+    let g = Graph::new();
+    cases[..2].iter().for_each(|&case| with_gradients(&g, DType::F32, case));
+    assert!(!launches(&g).iter().any(|title| title.starts_with("conv")));
 }
 
 #[test]

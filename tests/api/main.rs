@@ -9,6 +9,7 @@ mod caches;
 mod checkpoints;
 mod clipping;
 mod command;
+mod composed_attention;
 mod conditionals;
 mod conventions;
 mod convolutions;

@@ -1,7 +1,7 @@
 //! How long a convolution in NHWC takes in each tiling of our implicit GEMM.
 //!
-//! The constants for 16 bits are fitted to 700 timings of 22 shapes on an H100, which they miss by 13% on average. Those for TF32
-//! are estimates.
+//! The constants for 16 bits are fitted to 700 timings of 22 shapes on an H100. Those for TF32, and the weight gradient's
+//! time for addressing, are estimates.
 
 use super::device::H100;
 use super::time::{LAUNCH_NS, STAGE_NS};

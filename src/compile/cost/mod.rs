@@ -6,9 +6,11 @@
 //! | `work.rs` | How many bytes and floating-point operations a launch needs |
 //! | `time.rs` | How long it takes, and how much work fills the GPU |
 //! | `library_gemm.rs`, `conv.rs`, `scatter.rs` | The same for cuBLASLt's matmuls, for convolutions, and for each way to scatter |
+//! | `attention.rs` | Whether attention is better fused |
 //!
 //! Nothing here is measured at run time. Equal programs therefore get equal plans, and equal bits, on GPUs of one model.
 
+mod attention;
 mod conv;
 mod device;
 mod library_gemm;
@@ -17,6 +19,7 @@ mod target;
 mod time;
 mod work;
 
+pub(super) use attention::AttentionSizes;
 pub(crate) use device::{GpuSpec, Machine};
 pub(super) use library_gemm::{FUSED_SPLITS, partial_sum_bytes};
 pub(super) use scatter::{atomic_measures, atomic_replicas};

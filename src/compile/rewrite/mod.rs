@@ -1,7 +1,9 @@
 //! The passes from a graph to a graph. Each rewrite is a named rule, which `refrain dump --stage simplified` lists.
 //!
-//! No rule changes a result's bits, apart from the order of a sum and the roundings that an epilogue saves.
+//! No rule changes a result's bits, apart from the order of a sum and the roundings that an epilogue or fused attention saves.
 
+mod attention;
+mod crop_filters;
 mod deviations;
 mod epilogue;
 mod join_sums;
@@ -17,6 +19,8 @@ mod slice_chains;
 mod split_k;
 mod table_writes;
 
+pub(super) use self::attention::attention;
+pub(super) use self::crop_filters::crop_filters;
 pub(super) use self::epilogue::epilogues;
 pub(super) use self::join_sums::join_sums;
 pub(super) use self::layout::layout;

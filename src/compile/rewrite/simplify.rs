@@ -7,7 +7,7 @@ use std::iter::successors;
 
 use super::RuleLog;
 use super::rewriter::{RewriteRule, Rewriter};
-use crate::base::{DType, HostTensor, Shape, Value};
+use crate::base::{DType, HostTensor, Value};
 use crate::compile::Machine;
 use crate::compile::ops::strides::unreshaped;
 use crate::graph::{Binary, Coarse, Compare, Node, NodeId, Op, Reduce, Trace, Unary, View};
@@ -33,6 +33,7 @@ pub(super) const RULES: &[RewriteRule] = &[
     ("sum-of-one-hot", sum_of_one_hot),
     ("merge-views", merge_views),
     ("cast-before-views", cast_before_views),
+    ("add-before-slices", add_before_slices),
     ("collective-before-permute", collective_before_permute),
 ];
 
@@ -75,13 +76,7 @@ fn fold_literals(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) 
         return None;
     }
     let values: Vec<_> = operands.iter().map(|&id| literal(&rewriter.dag[id])).collect::<Option<_>>()?;
-    let value = if node.op.is_elementwise() {
-        let single = Node { shape: Shape::new(), ..node.clone() };
-        let arguments: Vec<_> = values.iter().map(|value| (&single, std::slice::from_ref(value))).collect();
-        reference::evaluate(&single, &arguments)[0]
-    } else {
-        values[0]
-    };
+    let value = if node.op.is_elementwise() { reference::evaluate_element(node, &values) } else { values[0] };
     Some(rewriter.like(node, Op::Literal(value), &[]))
 }
 
@@ -222,6 +217,24 @@ fn cast_before_views(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeI
         let Node { op, shape, .. } = rewriter.dag[view].clone();
         rewriter.declare(node, op, node.dtype, &shape, &[inner])
     }))
+}
+
+/// The sum of one slice of two tensors of different lengths is that slice of their sum. The gradients of concats that grow from
+/// one another, as in a DenseNet, then take one addition for each concat, and not one for each of its operands.
+fn add_before_slices(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+    let dag = &rewriter.dag;
+    let (Op::Binary(Binary::Add), &[a, b]) = (&node.op, operands) else { return None };
+    let slice @ Op::View(View::Slice { axis, step: 1, .. }) = dag[a].op.clone() else { return None };
+    let sources = (dag[b].op == slice).then(|| [a, b].map(|x| dag.operand(x)))?;
+    let [first, second] = sources.map(|x| dag[x].shape[axis]);
+    let mut shape = node.shape.clone();
+    shape[axis] = first.min(second);
+    // A wide read would keep a loop's `slice_scatter`s from writing in place.
+    let is_filled = sources.iter().any(|&x| matches!(dag[x].op, Op::SliceScatter { .. }));
+    (first != second && shape != node.shape && !is_filled).then_some(())?;
+    let terms = sources.map(|x| rewriter.view(node, View::Slice { axis, start: 0, step: 1 }, &shape, x));
+    let sum = rewriter.declare(node, node.op.clone(), node.dtype, &shape, &terms);
+    Some(rewriter.like(node, slice, &[sum]))
 }
 
 /// `all_reduce(permute(x))` is `permute(all_reduce(x))`, which saves a copy of a transposed gradient.

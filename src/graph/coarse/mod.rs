@@ -21,7 +21,10 @@ use std::iter::Sum;
 use std::ops::{Add, Deref};
 
 pub(crate) use self::argsort::Argsort;
-pub(crate) use self::attention::{AttentionOp, AttentionOptions, AttentionPart, repeat_kv_heads, scores};
+pub(crate) use self::attention::{
+    AttentionOp, AttentionOperands, AttentionOptions, AttentionPart, BackwardOperands, max_fused_head_size,
+    repeat_kv_heads, scores,
+};
 pub(crate) use self::collective::Collective;
 pub use self::collective::Reduction;
 pub(crate) use self::conv::{Conv, ConvLayout, ConvOptions, ConvPart, MAX_SPACING, per_axis};

@@ -121,7 +121,8 @@ impl ConvKernel {
                 Im2colTiling::choose(self, gpu).map(|(tiling, splits)| (ConvMethod::Im2col(tiling), splits))?
             }
             ConvLayout::ChannelsFirst
-                if self.has_small_filters() && (!self.has_tensor_cores(gpu) || self.is_small(gpu)) =>
+                if self.has_small_filters()
+                    && (self.op.groups > 1 || !self.has_tensor_cores(gpu) || self.is_small(gpu)) =>
             {
                 (ConvMethod::Direct, of_batch(8 * gpu.blocks_to_fill() / (filters * channels)))
             }

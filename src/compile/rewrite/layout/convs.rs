@@ -5,8 +5,9 @@ use std::collections::HashSet;
 use super::{Channels, Layouts, Rewriter};
 use crate::base::shape::Lanes;
 use crate::base::{DType, Value};
+use crate::compile::rewrite::crop_filters::as_matmul;
 use crate::compile::{ConvKernel, ConvMethod, DepthwiseTiling, GpuSpec, Machine, VECTOR_BYTES};
-use crate::graph::{Coarse, Compare, Conv, ConvLayout, ConvPart, Dag, Matmul, Node, NodeId, Op, View};
+use crate::graph::{Coarse, Compare, Conv, ConvLayout, ConvPart, Dag, Node, NodeId, Op, View};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Form {
@@ -108,12 +109,7 @@ impl Layouts {
         let matrices = [(x, [pixels, conv.depth()]), (w, [filters, conv.depth()]), (y, [pixels, filters])];
         let given =
             Vec::from_iter(matrices.into_iter().filter_map(|(x, sides)| Some(rewriter.reshape(node, &sides, x?))));
-        let operands = match conv.op.part {
-            ConvPart::Input => [given[1], given[0]],
-            ConvPart::Weight => [rewriter.permute(node, &[1, 0], given[1]), given[0]],
-            ConvPart::Output => [given[0], rewriter.permute(node, &[1, 0], given[1])],
-        };
-        let mut result = rewriter.apply(node, Matmul { precision: conv.op.precision }, &operands);
+        let mut result = as_matmul(rewriter, node, conv.op, [given[0], given[1]]);
         match (conv.op.part, form) {
             (ConvPart::Output, _) => return self.recorded(rewriter, node, result, Channels::of_image(conv.output)),
             (ConvPart::Input, Form::Pointwise) => {

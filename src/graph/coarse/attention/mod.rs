@@ -16,6 +16,11 @@ fn max_head_size(dtype: DType) -> usize {
     if dtype == DType::F64 { 128 } else { 256 }
 }
 
+/// The largest head size at which the fused op pays. In `f32`, the tiles of wider heads leave room for too few warps.
+pub(crate) fn max_fused_head_size(dtype: DType) -> usize {
+    if dtype.size() == 2 { max_head_size(dtype) } else { 128 }
+}
+
 /// Attention over tensors of `[batch, positions, heads, size]`. Query heads may share key heads (grouped-query).
 ///
 /// A score is `scale * q · k`, plus the mask if that is a float. It is negative infinity where the mask is
@@ -93,7 +98,7 @@ pub(crate) struct DropoutOperands<T> {
 }
 
 impl<T: Copy> AttentionOperands<T> {
-    fn list(self) -> Vec<T> {
+    pub fn list(self) -> Vec<T> {
         let mut list = vec![self.q, self.k, self.v];
         list.extend(self.backward.iter().flat_map(|own| [own.output_gradient, own.statistics, own.delta]));
         list.extend(self.mask);

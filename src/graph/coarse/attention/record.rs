@@ -1,6 +1,6 @@
 //! Records attention: as the fused op where that fits, and otherwise as matmuls and a softmax.
 
-use super::{AttentionOp, AttentionOperands, AttentionPart, DropoutOperands, max_head_size};
+use super::{AttentionOp, AttentionOperands, AttentionPart, DropoutOperands, max_fused_head_size};
 use crate::base::random::DIGITS;
 use crate::base::{DType, Value, shape};
 use crate::graph::{Mistake, Recorded, Tensor, Term};
@@ -54,8 +54,7 @@ impl<'g> AttentionOptions<'g> {
         let q = expanded(q, heads)?;
         let k = expanded(k, kv_heads)?;
         let v = expanded(v, kv_heads)?;
-        // In `f32`, the tiles of the widest heads leave room for too few warps.
-        let widest = max_head_size(if q.dtype().size() == 2 { q.dtype() } else { DType::F64 });
+        let widest = max_fused_head_size(q.dtype());
         let fits = kv_heads > 0 && [size, value_size].iter().all(|size| (1..=widest).contains(size));
         let output = match scale.literal() {
             Some(scale) if !scale.is_finite() => return Err(Mistake::argument(format!("the scale is {scale}"))),

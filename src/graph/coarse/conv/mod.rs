@@ -64,7 +64,7 @@ impl ConvPart {
 
 impl Conv {
     /// The size of the output on one spatial axis, unless the filter is too large for the input.
-    fn output_size(&self, axis: usize, input: usize, filter: usize) -> Option<usize> {
+    pub fn output_size(&self, axis: usize, input: usize, filter: usize) -> Option<usize> {
         let span = filter.checked_sub(1)? * self.dilation[axis] + 1;
         Some((input + 2 * self.padding[axis]).checked_sub(span)? / self.stride[axis] + 1)
     }

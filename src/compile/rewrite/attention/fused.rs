@@ -1,0 +1,218 @@
+//! Builds the fused op, and its gradients, in place of composed attention.
+
+use super::causal::Triangles;
+use super::composed::{Composed, Mask};
+use super::matcher::{Matrices, transposing};
+use crate::base::{DType, Shape, Value, shape};
+use crate::compile::cost::AttentionSizes;
+use crate::compile::rewrite::rewriter::Rewriter;
+use crate::graph::{
+    AttentionOp, AttentionOperands, AttentionPart, BackwardOperands, Binary, Compare, Node, NodeId, Op, Reduce, Unary,
+    View,
+};
+
+/// Swaps the heads and the positions.
+const SWAP_HEADS: &[usize] = &[0, 2, 1, 3];
+
+pub(super) struct FusedAttention {
+    composed: Composed,
+    /// It is built with the first result.
+    forward: Option<Forward>,
+}
+
+#[derive(Clone, Copy)]
+struct Forward {
+    op: AttentionOp,
+    operands: AttentionOperands<NodeId>,
+    output: NodeId,
+    statistics: NodeId,
+    /// `[batch, queries, heads, 1]`: the rows in which a mask has replaced every score by one finite number.
+    is_uniform: Option<NodeId>,
+}
+
+impl FusedAttention {
+    pub fn new(composed: Composed) -> Self {
+        Self { composed, forward: None }
+    }
+
+    /// What stands for one of [`Composed::replaced`].
+    pub fn replacement(&mut self, rewriter: &mut Rewriter<'_>, id: NodeId) -> NodeId {
+        let old = rewriter.old;
+        let composed = &self.composed;
+        let Some(part) = composed.results.iter().position(|result| result.is_some_and(|result| result.node == id))
+        else {
+            let unscaled = old.operands(id).into_iter().find(|&x| !matches!(old[x].op, Op::Literal(_)));
+            return rewriter.new_id(unscaled.expect("it scales a gradient"));
+        };
+        let sizes = composed.sizes;
+        let forward = *self.forward.get_or_insert_with(|| {
+            Builder { rewriter: &mut *rewriter, at: &old[composed.scores], sizes }.forward(composed)
+        });
+        let mut builder = Builder { rewriter, at: &old[id], sizes };
+        let result = match composed.output_gradient.filter(|_| part > 0) {
+            Some(given) => builder.gradients(forward, given)[part - 1],
+            None => forward.output,
+        };
+        let mut result = rewriter.permute(&old[id], SWAP_HEADS, result);
+        if composed.results[part].is_some_and(|result| result.is_transposed) {
+            result = rewriter.permute(&old[id], &transposing(4), result);
+        }
+        rewriter.reshape(&old[id], &old[id].shape, result)
+    }
+}
+
+struct Builder<'r, 'a> {
+    rewriter: &'r mut Rewriter<'a>,
+    /// A matmul of the composed form.
+    at: &'a Node,
+    sizes: AttentionSizes,
+}
+
+impl Builder<'_, '_> {
+    fn forward(&mut self, composed: &Composed) -> Forward {
+        let AttentionSizes { queries, keys, .. } = self.sizes;
+        let mut q = self.heads(composed.q.matrices, queries);
+        let [k, v] = [composed.k.matrices, composed.v].map(|x| self.heads(x, keys));
+        let (mask, is_uniform) = self.mask(composed);
+        // Equal scores come from a query of zeros, which also adds nothing to the keys' gradient.
+        if let Some(is_uniform) = is_uniform {
+            q = self.filled(q, is_uniform, 0.0);
+        }
+        let op = AttentionOp {
+            part: AttentionPart::Output,
+            precision: self.at.op.precision().expect("a matmul has one"),
+            scale: Value::Float(composed.ops.scale),
+            causal: false,
+            masked: mask.is_some(),
+            stream: None,
+        };
+        let operands = AttentionOperands { q, k, v, backward: None, mask, dropout: None };
+        let [mut output, statistics] = [AttentionPart::Output, AttentionPart::Statistics]
+            .map(|part| self.rewriter.apply(self.at, AttentionOp { part, ..op }, &operands.list()));
+        let may_see_no_key = mask.is_some_and(|mask| !Triangles::of(&self.rewriter.dag, mask).shows_earlier_keys());
+        if composed.gives_nan && is_uniform.is_none() && may_see_no_key {
+            let shape = self.of_scores(1);
+            let reciprocal =
+                self.rewriter.view(self.at, View::Slice { axis: 3, start: 1, step: 1 }, &shape, statistics);
+            let zero = self.literal_like(reciprocal, 0.0);
+            let sees_no_key = self.rewriter.apply(self.at, Op::Compare(Compare::Eq), &[reciprocal, zero]);
+            let sees_no_key = self.rewriter.permute(self.at, SWAP_HEADS, sees_no_key);
+            output = self.filled(output, sees_no_key, f64::NAN);
+        }
+        Forward { op, operands, output, statistics, is_uniform }
+    }
+
+    /// Those of the queries, the keys and the values. They are made together, since the last two share a launch.
+    fn gradients(&mut self, forward: Forward, given: Matrices) -> [NodeId; 3] {
+        let at = self.at;
+        let output_gradient = self.heads(given, self.sizes.queries);
+        let factors = [output_gradient, forward.output].map(|x| self.rewriter.cast(at, at.dtype.wide(), x));
+        let products = self.rewriter.apply(at, Op::Binary(Binary::Mul), &factors);
+        let products = self.rewriter.permute(at, SWAP_HEADS, products);
+        let delta = self.rewriter.apply(at, Op::Reduce { kind: Reduce::Sum, axes: 3..4 }, &[products]);
+        let delta = self.rewriter.reshape(at, &self.of_scores(1)[..3], delta);
+        let backward = Some(BackwardOperands { output_gradient, statistics: forward.statistics, delta });
+        let operands = AttentionOperands { backward, ..forward.operands }.list();
+        let [dq, dk, dv] = [AttentionPart::QueryGradient, AttentionPart::KeyGradient, AttentionPart::ValueGradient]
+            .map(|part| self.rewriter.apply(at, AttentionOp { part, ..forward.op }, &operands));
+        [forward.is_uniform.map_or(dq, |is_uniform| self.filled(dq, is_uniform, 0.0)), dk, dv]
+    }
+
+    /// Matrices of the old graph as `[batch, positions, heads, size]`.
+    fn heads(&mut self, matrices: Matrices, positions: usize) -> NodeId {
+        let AttentionSizes { batch, heads, .. } = self.sizes;
+        let x = self.rewriter.cast(self.at, self.at.dtype, self.rewriter.new_id(matrices.node));
+        let size = self.rewriter.dag[x].count() / (batch * heads * positions);
+        let (shape, order) = if matrices.is_transposed {
+            ([batch, heads, size, positions], &[0, 3, 1, 2][..])
+        } else {
+            ([batch, heads, positions, size], SWAP_HEADS)
+        };
+        let x = self.rewriter.reshape(self.at, &shape, x);
+        self.rewriter.permute(self.at, order, x)
+    }
+
+    /// The op's mask, and [`Forward::is_uniform`]. Biases and masks are combined before they are broadcast.
+    fn mask(&mut self, composed: &Composed) -> (Option<NodeId>, Option<NodeId>) {
+        let at = self.at;
+        let old = self.rewriter.old;
+        let ops = &composed.ops;
+        let Some(first) = ops.addends().next() else { return (None, None) };
+        let mut visible = None;
+        for &Mask { node, keeps_if } in &ops.masks {
+            let mask = self.unbroadcast(node);
+            let mask = if keeps_if { mask } else { self.rewriter.apply(at, Op::Unary(Unary::Not), &[mask]) };
+            visible =
+                Some(visible.map_or(mask, |visible| self.broadcasting(Op::Binary(Binary::And), &[visible, mask])));
+        }
+        let mut total = None;
+        for &(node, scale) in &ops.biases {
+            let bias = self.unbroadcast(node);
+            let bias = self.rewriter.cast(at, at.dtype.wide(), bias);
+            let scale = self.literal_like(bias, scale);
+            let bias = self.rewriter.apply(at, Op::Binary(Binary::Mul), &[bias, scale]);
+            total = Some(total.map_or(bias, |total| self.broadcasting(Op::Binary(Binary::Add), &[total, bias])));
+        }
+        let expanded = |builder: &mut Self, x, columns| {
+            let mut shape = old[first].shape.clone();
+            *shape.last_mut().expect("scores are matrices") = columns;
+            let x = builder.rewriter.view(at, View::Broadcast, &shape, x);
+            builder.rewriter.reshape(at, &builder.of_scores(columns), x)
+        };
+        let keys = self.sizes.keys;
+        let mask = match (visible, total) {
+            (Some(visible), Some(total)) => {
+                let hidden = self.literal_like(total, f64::NEG_INFINITY);
+                self.broadcasting(Op::Select, &[visible, total, hidden])
+            }
+            _ => visible.or(total).expect("there is an addend"),
+        };
+        let whole = expanded(self, mask, keys);
+        if ops.fill.is_none_or(f64::is_infinite) || Triangles::of(&self.rewriter.dag, whole).shows_earlier_keys() {
+            return (Some(whole), None);
+        }
+        let rank = old[first].shape.len();
+        let counts = self.rewriter.cast(at, DType::I64, mask);
+        let counts = self.rewriter.apply(at, Op::Reduce { kind: Reduce::Sum, axes: rank - 1..rank }, &[counts]);
+        let zero = self.literal_like(counts, 0.0);
+        let is_uniform = self.rewriter.apply(at, Op::Compare(Compare::Eq), &[counts, zero]);
+        let mask = self.broadcasting(Op::Binary(Binary::Or), &[mask, is_uniform]);
+        let is_uniform = expanded(self, is_uniform, 1);
+        (Some(expanded(self, mask, keys)), Some(self.rewriter.permute(at, SWAP_HEADS, is_uniform)))
+    }
+
+    /// The shape of the scores, with this many columns.
+    fn of_scores(&self, columns: usize) -> [usize; 4] {
+        [self.sizes.batch, self.sizes.heads, self.sizes.queries, columns]
+    }
+
+    /// A node of the old graph, before any broadcast, also one beneath a cast.
+    fn unbroadcast(&mut self, x: NodeId) -> NodeId {
+        let old = self.rewriter.old;
+        let uncast = if old[x].op == Op::Cast { old.operand(x) } else { x };
+        if old[uncast].op != Op::View(View::Broadcast) {
+            return self.rewriter.new_id(x);
+        }
+        self.rewriter.cast(self.at, old[x].dtype, self.rewriter.new_id(old.operand(uncast)))
+    }
+
+    /// An elementwise op on operands of one rank.
+    fn broadcasting(&mut self, op: Op, operands: &[NodeId]) -> NodeId {
+        let common =
+            operands.iter().try_fold(Shape::new(), |common, &x| shape::broadcast(&common, &self.rewriter.dag[x].shape));
+        let common = common.expect("all broadcast to one shape");
+        let operands =
+            Vec::from_iter(operands.iter().map(|&x| self.rewriter.view(self.at, View::Broadcast, &common, x)));
+        self.rewriter.apply(self.at, op, &operands)
+    }
+
+    fn literal_like(&mut self, x: NodeId, value: f64) -> NodeId {
+        let Node { dtype, shape, .. } = self.rewriter.dag[x].clone();
+        self.rewriter.declare(self.at, Op::Literal(Value::Float(value).cast(dtype)), dtype, &shape, &[])
+    }
+
+    fn filled(&mut self, x: NodeId, rows: NodeId, value: f64) -> NodeId {
+        let value = self.literal_like(x, value);
+        self.broadcasting(Op::Select, &[rows, value, x])
+    }
+}

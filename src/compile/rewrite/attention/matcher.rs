@@ -1,0 +1,104 @@
+//! Takes ops on batches of matrices apart, whatever casts and reshapes stand between them.
+
+use smallvec::SmallVec;
+
+use crate::graph::{Binary, Dag, NodeId, Op, Reduce, View};
+
+/// The most casts and views that are looked through at once.
+const MAX_BETWEEN: usize = 12;
+
+/// A batch of matrices, as the last two axes of a node or as their transposes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Matrices {
+    pub node: NodeId,
+    pub is_transposed: bool,
+}
+
+impl Matrices {
+    pub fn t(self) -> Self {
+        Self { is_transposed: !self.is_transposed, ..self }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Matcher<'d>(pub &'d Dag);
+
+impl Matcher<'_> {
+    /// The operand of a cast or a view that leaves each element where it is in its matrix, or that repeats a column.
+    fn unwrapped(self, x: NodeId) -> Option<NodeId> {
+        let dag = self.0;
+        let source = matches!(dag[x].op, Op::Cast | Op::View(_)).then(|| dag.operand(x))?;
+        let [to, from] = [x, source].map(|id| &dag[id]);
+        let is_wrapper = match to.op {
+            Op::Cast => to.dtype.is_float() && to.dtype.wide() == from.dtype.wide(),
+            Op::View(View::Reshape) => self.sides(x).is_some() && self.sides(x) == self.sides(source),
+            Op::View(View::Broadcast) => to.shape.split_last()?.1 == from.shape.split_last()?.1,
+            _ => false,
+        };
+        is_wrapper.then_some(source)
+    }
+
+    /// What `x` is beneath such casts and views.
+    pub fn core(self, x: NodeId) -> NodeId {
+        (0..MAX_BETWEEN).try_fold(x, |x, _| self.unwrapped(x).ok_or(x)).unwrap_or_else(|core| core)
+    }
+
+    /// The rows and columns of each matrix.
+    pub fn sides(self, x: NodeId) -> Option<[usize; 2]> {
+        self.0[x].shape.last_chunk().copied()
+    }
+
+    /// An operand of a matmul, beneath its transposes and the reshapes of its batch.
+    pub fn matrices(self, x: NodeId) -> Matrices {
+        let mut found = Matrices { node: x, is_transposed: false };
+        for _ in 0..MAX_BETWEEN {
+            match &self.0[found.node].op {
+                Op::View(View::Reshape) if self.unwrapped(found.node).is_some() => {}
+                Op::View(View::Permute(order)) if **order == *transposing(order.len()) => found = found.t(),
+                _ => break,
+            }
+            found.node = self.0.operand(found.node);
+        }
+        found
+    }
+
+    /// The cores of the operands of `x`, if it is `op`.
+    pub fn operands<const N: usize>(self, x: NodeId, op: Op) -> Option<[NodeId; N]> {
+        let x = Some(self.core(x)).filter(|&x| self.0[x].op == op)?;
+        <[_; N]>::try_from(&self.0.operands(x)[..]).ok().map(|operands| operands.map(|operand| self.core(operand)))
+    }
+
+    pub fn binary(self, x: NodeId, op: Binary) -> Option<[NodeId; 2]> {
+        self.operands(x, Op::Binary(op))
+    }
+
+    /// The `y` for which `x` is `known * y`.
+    pub fn cofactor(self, x: NodeId, known: NodeId) -> Option<NodeId> {
+        let [a, b] = self.binary(x, Binary::Mul)?;
+        (a == known).then_some(b).or((b == known).then_some(a))
+    }
+
+    /// What `x` reduces along its last axis.
+    pub fn reduced(self, x: NodeId, kind: Reduce) -> Option<NodeId> {
+        let rank = self.0[self.core(x)].shape.len();
+        self.operands(x, Op::Reduce { kind, axes: rank.checked_sub(1)?..rank }).map(|[rows]| rows)
+    }
+
+    pub fn number(self, x: NodeId) -> Option<f64> {
+        if let Op::Literal(value) = self.0[x].op { Some(value.float()) } else { None }
+    }
+
+    /// `(y, factor)`, if `x` multiplies or divides `y` by a literal.
+    pub fn scaled(self, x: NodeId) -> Option<(NodeId, f64)> {
+        if let Some([y, divisor]) = self.binary(x, Binary::Div) {
+            return Some((y, 1.0 / self.number(divisor)?));
+        }
+        let [a, b] = self.binary(x, Binary::Mul)?;
+        [(a, b), (b, a)].into_iter().find_map(|(y, factor)| Some((y, self.number(factor)?)))
+    }
+}
+
+/// The order of axes that swaps the last two.
+pub(super) fn transposing(rank: usize) -> SmallVec<[usize; 4]> {
+    (0..rank - 2).chain([rank - 1, rank - 2]).collect()
+}
