@@ -26,4 +26,4 @@ pub(crate) use number::{Value, gcd};
 pub(crate) use shape::Shape;
 pub use site::Site;
 pub(crate) use site::{Label, Printable};
-pub(crate) use sort::SharedSort;
+pub(crate) use sort::{SharedSort, inserted};

@@ -32,6 +32,13 @@ impl<T> SharedSort<T> for [T] {
     }
 }
 
+/// As `collect` into a B-tree, which would compile a sort for each type of element.
+pub(crate) fn inserted<T, Tree: Default + Extend<T>>(items: impl IntoIterator<Item = T>) -> Tree {
+    let mut tree = Tree::default();
+    tree.extend(items);
+    tree
+}
+
 #[inline(never)]
 fn sorted_positions(len: usize, compare: &dyn Fn(usize, usize) -> Ordering) -> SmallVec<[usize; 8]> {
     let mut positions = SmallVec::from_iter(0..len);

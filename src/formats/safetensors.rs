@@ -17,7 +17,7 @@ use serde_json::json;
 
 use super::floats::{self, Float8, Overflow};
 use super::foreign;
-use crate::base::{DType, Error, Result, zeroed_bytes};
+use crate::base::{DType, Error, Result, inserted, zeroed_bytes};
 use crate::graph::Port;
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian, and are read as they are");
@@ -62,7 +62,8 @@ pub(crate) fn header<'a>(
         notes.insert(VERSION_KEY.to_owned(), VERSION.to_string());
     }
     let metadata = json!(notes);
-    let mut entries = BTreeMap::from([(METADATA_KEY, metadata)]);
+    let mut entries = BTreeMap::new();
+    entries.insert(METADATA_KEY, metadata);
     let mut end = 0;
     for port in ports {
         let dtype = DTYPES.iter().find(|(ours, _)| *ours == port.dtype).map(|(_, theirs)| theirs);
@@ -156,12 +157,12 @@ impl SafetensorsReader {
         }
         let is_complete = metadata_value(VERSION_KEY)
             .map(|_| metadata_value(COMPLETE_KEY).is_none_or(|complete| complete != "false"));
-        let tensors: BTreeMap<_, _> = header.tensors().into_iter().map(|(key, info)| (key, info.clone())).collect();
+        let tensors: BTreeMap<_, _> = inserted(header.tensors().into_iter().map(|(key, info)| (key, info.clone())));
         let notes = header.metadata().iter().flatten();
         let aliases = notes.filter(|&(name, key)| {
             tensors.contains_key(key) && ![FORMAT_KEY, VERSION_KEY, COMPLETE_KEY].contains(&name.as_str())
         });
-        let aliases = aliases.map(|(name, key)| (name.clone(), key.clone())).collect();
+        let aliases = inserted(aliases.map(|(name, key)| (name.clone(), key.clone())));
         let contents = TensorBytes::InFile { file: file.into(), start: 8 + header_bytes, stamp };
         Ok(Self { path: path.to_owned(), contents, tensors, aliases, is_complete })
     }

@@ -1,12 +1,12 @@
 //! Finds the safetensors files of a checkpoint that is given as a file, as an index of shards, or as a folder.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use super::safetensors::SafetensorsReader;
 use super::{folder_of, has_extension, read_file};
-use crate::base::{Error, Result, SharedSort};
+use crate::base::{Error, Result, SharedSort, inserted};
 
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
 /// As much as the header of one file may have.
@@ -79,7 +79,9 @@ impl Shards {
     fn of_index(path: &Path) -> Result<Self> {
         let ShardIndex { weight_map } = serde_json::from_slice(&read_file(path, MAX_INDEX_BYTES)?)
             .map_err(|error| invalid(path, format!("it is no JSON index of safetensors shards: {error}")))?;
-        let names = Vec::from_iter(weight_map.values().collect::<BTreeSet<_>>());
+        let mut names = Vec::from_iter(weight_map.values());
+        names.order_by(Ord::cmp);
+        names.dedup();
         let mut files = Vec::new();
         for name in &names {
             if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
@@ -88,7 +90,7 @@ impl Shards {
             files.push(folder_of(path).join(name));
         }
         let listed = weight_map.iter().map(|(key, name)| (key.clone(), names.partition_point(|other| *other < name)));
-        Self::of_files(path, &files, &listed.collect())
+        Self::of_files(path, &files, &inserted(listed))
     }
 
     /// Opens `paths`. A key may be in only one of them, unless `listed` says which one supplies it.

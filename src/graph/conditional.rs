@@ -1,7 +1,7 @@
 //! `when` blocks. Their ops are pure like any others; only their effects are conditional, through [`Op::Gate`].
 
 use super::{Graph, Mistake, NodeId, Op, Operand, Recorded, Tensor, Term};
-use crate::base::Value;
+use crate::base::{SharedSort, Value};
 
 /// How deep `when` blocks may nest.
 const MAX_DEPTH: usize = 32;
@@ -48,7 +48,7 @@ impl Graph {
 
         // Each variable that the block set keeps its earlier value if the block is not taken.
         let mut overwritten = self.state.borrow_mut().overwritten.split_off(earlier_sets);
-        overwritten.sort_unstable();
+        overwritten.order_by(Ord::cmp);
         overwritten.dedup_by_key(|&mut (variable, _)| variable);
         self.attempt("when", || {
             overwritten.into_iter().try_for_each(|(variable, before)| {

@@ -134,9 +134,9 @@ impl Dag {
 
     pub fn operands(&self, id: NodeId) -> SmallVec<[NodeId; 3]> {
         let edges = self.0.edges_directed(id, Direction::Incoming);
-        let mut operands: SmallVec<[_; 3]> = edges.map(|edge| (*edge.weight(), edge.source())).collect();
-        operands.sort_unstable();
-        operands.into_iter().map(|(_, operand)| operand).collect()
+        let mut operands = SmallVec::from_elem(id, edges.clone().count());
+        edges.for_each(|edge| operands[*edge.weight() as usize] = edge.source());
+        operands
     }
 
     pub fn nodes(&self, ids: &[NodeId]) -> SmallVec<[&Node; 3]> {

@@ -7,6 +7,7 @@ use std::fmt::Write;
 
 use super::report::{RuleUse, launch_title};
 use super::text::{self, listed};
+use crate::base::SharedSort;
 use crate::base::shape::Lanes;
 use crate::compile::{self, Arg, Assignment, Buffer, Commits, Destination, Launch, Machine, Plan, Snapshot, Space};
 use crate::formats::rfn::{Detail, Listing};
@@ -152,7 +153,7 @@ impl PassPrinter {
     fn places(&self, plan: &Plan) -> String {
         let placed = plan.places.iter().filter(|(buffer, _)| !matches!(buffer, Buffer::Fixed(_)));
         let mut placed: Vec<_> = placed.map(|(&buffer, &place)| (place, buffer)).collect();
-        placed.sort_unstable();
+        placed.order_by(Ord::cmp);
         let lines = placed.into_iter().map(|((space, offset), buffer)| {
             format!("  {:<10}{offset:>12}  {}\n", space_name(space), self.buffer(buffer))
         });

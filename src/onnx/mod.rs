@@ -41,7 +41,7 @@ use std::sync::Arc;
 pub use input::{Input, Size};
 
 use self::file::{Initializer, InitializerRole, OnnxFile, OnnxValueId};
-use crate::base::{Error, HostTensor, IntoShape, Result, Site};
+use crate::base::{Error, HostTensor, IntoShape, Result, Site, inserted};
 use crate::graph::{Graph, Mistake, Mode, Origin, Owner, Port, Tensor, TiedNames};
 use crate::nn::Layer;
 
@@ -200,7 +200,7 @@ impl Model {
     #[track_caller]
     pub fn size(mut self, name: &str, size: usize) -> Result<Self> {
         let declared = self.file.inputs.iter().flat_map(|(_, input)| input.shape().unwrap_or_default());
-        let names: BTreeSet<_> = declared.filter_map(Size::name).collect();
+        let names: BTreeSet<_> = inserted(declared.filter_map(Size::name));
         if !names.contains(name) {
             return Err(Error::unknown("size", name, names, Site::caller()));
         }

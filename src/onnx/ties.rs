@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::file::{OnnxFile, OnnxValueId};
+use crate::base::inserted;
 use crate::graph::TiedNames;
 
 /// With more dropped parameters than this, none is offered as a possible name.
@@ -11,7 +12,7 @@ const MAX_POSSIBLE_NAMES: usize = 64;
 /// The aliases of each initializer that has any.
 pub(super) fn find(file: &OnnxFile) -> HashMap<OnnxValueId, TiedNames> {
     let kept: BTreeSet<_> = file.initializers.iter().map(|initializer| initializer.value).collect();
-    let mut dropped: BTreeSet<_> = file.declared_parameters.iter().map(String::as_str).collect();
+    let mut dropped: BTreeSet<_> = inserted(file.declared_parameters.iter().map(String::as_str));
     kept.iter().for_each(|&value| _ = dropped.remove(&*file.names[value]));
 
     let mut ties = HashMap::<_, TiedNames>::new();

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::file::{Attribute, OnnxFile, OnnxNode, OnnxValueId};
 use super::ops::{InputUse, TrainingSwitch};
-use crate::base::HostTensor;
+use crate::base::{HostTensor, inserted};
 
 /// Whether any node acts as in training when no mode is set. One that an input of the model switches does not count.
 pub(super) fn is_in_training_mode(file: &OnnxFile) -> bool {
@@ -50,7 +50,7 @@ pub(super) fn warnings(file: &OnnxFile, is_frozen: impl Fn(OnnxValueId) -> bool)
             )
         }),
     ];
-    let lost_options: BTreeSet<_> = file.nodes.iter().filter_map(|node| node.lost_option).collect();
+    let lost_options: BTreeSet<_> = inserted(file.nodes.iter().filter_map(|node| node.lost_option));
     let lost = lost_options.into_iter().map(|option| {
         describe(file, |node| node.lost_option == Some(option))
             .map(|nodes| format!("in {nodes}, PyTorch's exporter has written {option}"))

@@ -3,7 +3,6 @@
 //! The algorithm is the heuristic's first sound choice that fits the plan's workspace, never the result of autotuning. It may not reduce with
 //! atomics, so results are bitwise reproducible.
 
-use std::collections::BTreeMap;
 use std::ffi::{OsString, c_int, c_void};
 use std::ops::Range;
 use std::ptr::null_mut;
@@ -88,9 +87,9 @@ pub(super) struct CublasLt {
 
 impl CublasLt {
     pub fn get(context: &'static CudaContext) -> Result<&'static Self> {
-        static LOADED: Mutex<BTreeMap<usize, &CublasLt>> = Mutex::new(BTreeMap::new());
+        static LOADED: Mutex<Vec<(usize, &CublasLt)>> = Mutex::new(Vec::new());
         let mut loaded = LOADED.lock();
-        if let Some(blas) = loaded.get(&(context.raw() as usize)) {
+        if let Some((_, blas)) = loaded.iter().find(|(known, _)| *known == context.raw() as usize) {
             return Ok(blas);
         }
         let mut blas =
@@ -101,7 +100,7 @@ impl CublasLt {
         // SAFETY: it writes one handle, which is never destroyed.
         check(unsafe { (blas.functions.cublasLtCreate)(&mut handle) }, "creating a handle")?;
         blas.handle = handle as usize;
-        Ok(loaded.entry(context.raw() as usize).or_insert(Box::leak(Box::new(blas))))
+        Ok(loaded.push_mut((context.raw() as usize, Box::leak(Box::new(blas)))).1)
     }
 
     /// The library, with no handle yet.

@@ -3,7 +3,6 @@
 //! Only its implicit-GEMM algorithms are used, in a fixed order of preference. They use no atomics, so results are
 //! bitwise reproducible, and no Winograd or FFT transforms, so strict precision means what it does elsewhere.
 
-use std::collections::BTreeMap;
 use std::ffi::{CStr, OsString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
@@ -77,9 +76,9 @@ pub(super) struct Cudnn {
 
 impl Cudnn {
     pub fn get(context: &'static CudaContext) -> Result<&'static Self> {
-        static LOADED: Mutex<BTreeMap<usize, &Cudnn>> = Mutex::new(BTreeMap::new());
+        static LOADED: Mutex<Vec<(usize, &Cudnn)>> = Mutex::new(Vec::new());
         let mut loaded = LOADED.lock();
-        if let Some(dnn) = loaded.get(&(context.raw() as usize)) {
+        if let Some((_, dnn)) = loaded.iter().find(|(known, _)| *known == context.raw() as usize) {
             return Ok(dnn);
         }
         // cuDNN opens cuBLASLt by its bare name, which finds pip's copy only if that is loaded already.
@@ -92,7 +91,7 @@ impl Cudnn {
         // SAFETY: it writes one handle, which is never destroyed.
         functions.check(unsafe { (functions.cudnnCreate)(&mut handle) }, "creating a handle")?;
         let dnn = Box::leak(Box::new(Self { functions, handle: Mutex::new(handle as usize) }));
-        Ok(loaded.entry(context.raw() as usize).or_insert(dnn))
+        Ok(loaded.push_mut((context.raw() as usize, dnn)).1)
     }
 }
 

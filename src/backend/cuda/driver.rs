@@ -1,6 +1,5 @@
 //! Finds the driver and its devices, and turns its status codes into errors.
 
-use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -215,9 +214,9 @@ pub(super) struct CudaContext {
 
 impl CudaContext {
     pub fn get(ordinal: usize) -> Result<&'static Self> {
-        static CONTEXTS: Mutex<BTreeMap<usize, &CudaContext>> = Mutex::new(BTreeMap::new());
+        static CONTEXTS: Mutex<Vec<(usize, &CudaContext)>> = Mutex::new(Vec::new());
         let mut contexts = CONTEXTS.lock();
-        if let Some(context) = contexts.get(&ordinal) {
+        if let Some((_, context)) = contexts.iter().find(|(known, _)| *known == ordinal) {
             return Ok(context);
         }
         let DeviceProperties { device, gpu, .. } = describe(ordinal)?;
@@ -227,7 +226,7 @@ impl CudaContext {
         HAS_CONTEXT.store(true, Ordering::Relaxed);
         let context =
             Self { raw: raw as usize, gpu, driver: start()?, process: Process::current(), exclusive: Mutex::new(()) };
-        Ok(contexts.entry(ordinal).or_insert(Box::leak(Box::new(context))))
+        Ok(contexts.push_mut((ordinal, Box::leak(Box::new(context)))).1)
     }
 
     pub fn raw(&self) -> sys::CUcontext {

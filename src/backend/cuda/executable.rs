@@ -86,7 +86,7 @@ fn build(program: &CudaProgram, bindings: &Bindings, stream: &CudaStream) -> Res
                 // NCCL identifies a capture by its graph, and would mistake a second capture into the same graph for
                 // the first. So each collective is captured into a child graph.
                 LaunchCode::Library(library) if let LibraryCall::Collective(communicator, bucket) = &**library => {
-                    let child = communicator.capture(bucket, args, bindings.clone())?;
+                    let child = communicator.capture(bucket, args, Box::new(bindings.clone()))?;
                     nodes.add_child(number, child.node_count()?);
                     (vec![graph.add_child(&child, &after)?], 1, None)
                 }

@@ -158,7 +158,7 @@ impl Communicator {
         for op in [Collective::AllGather, Collective::AllReduce(Reduction::Max), Collective::Broadcast { root: 0 }] {
             let bucket = Bucket { op, tensors: vec![(DType::I64, VOTE_WORDS)] };
             // SAFETY: the memory has room for the operand, and for a result from every rank.
-            unsafe { self.capture(&bucket, args.into_list(), memory.clone())? };
+            unsafe { self.capture(&bucket, args.into_list(), Box::new(memory.clone()))? };
         }
         Ok(())
     }
@@ -175,7 +175,7 @@ impl Communicator {
         self: &Arc<Self>,
         bucket: &Bucket,
         args: Vec<u64>,
-        owner: impl Send + 'static,
+        owner: Box<dyn Send>,
     ) -> Result<CudaGraph> {
         let mut graph = CudaGraph::new(self.context)?;
         let stream = CudaStream::new(self.context)?;

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::builder::KernelBuilder;
 use super::bypass::{self, Bypass};
 use super::{KernelContext, guards};
+use crate::base::inserted;
 use crate::compile::ir::own_position;
 use crate::compile::{Assignment, Buffer, Destination, Guard, Space};
 use crate::graph::{NodeId, Op, Trace};
@@ -45,9 +46,9 @@ pub(in crate::compile) fn group_updates(context: KernelContext<'_>) -> Commits {
     // Each group is known by one of its members, its leader.
     let mut leaders: Vec<_> = (0..updates.len()).collect();
     let alone = |update: usize| (update, UpdateGroup { guard: updates[update].1.clone(), members: vec![update] });
-    let mut groups: BTreeMap<_, _> = (0..updates.len()).map(alone).collect();
+    let mut groups: BTreeMap<_, _> = inserted((0..updates.len()).map(alone));
     let table_operands = trace.writes.iter().flat_map(|write| [write.rows, write.values]);
-    let mut snapshots: BTreeMap<_, _> = table_operands.map(|node| (node, Guard::new())).collect();
+    let mut snapshots: BTreeMap<_, _> = inserted(table_operands.map(|node| (node, Guard::new())));
 
     let bypasses = bypass::choose(context, &updates);
     let mut first_readers = HashMap::new();

@@ -5,7 +5,8 @@
 //! deepest dependencies, or groups of its own level. No path can leave such a group and come back to the assignment, so
 //! the groups stay acyclic without any search.
 
-use std::collections::{BTreeSet, HashMap};
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap, HashMap};
 
 use super::KernelContext;
 use crate::base::SharedSort;
@@ -373,11 +374,11 @@ impl<'a> FusionGroups<'a> {
 
     /// Lifts a group to `level`, and its users above it.
     fn raise(&mut self, id: GroupId, level: usize) {
-        let mut pending = BTreeSet::from([(level, id)]);
-        while let Some((level, id)) = pending.pop_first() {
+        let mut pending = BinaryHeap::from([Reverse((level, id))]);
+        while let Some(Reverse((level, id))) = pending.pop() {
             if self.groups[id].level < level {
                 self.groups[id].level = level;
-                pending.extend(self.users(id).map(|user| (level + 1, user)));
+                pending.extend(self.users(id).map(|user| Reverse((level + 1, user))));
             }
         }
     }

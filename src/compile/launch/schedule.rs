@@ -1,6 +1,7 @@
 //! The `schedule` pass: turns the fusion groups into launches, in an order in which they can run one by one.
 
-use std::collections::{BTreeSet, HashSet};
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashSet};
 
 use crate::compile::fusion::{Commits, FusionGroup, FusionGroups, GroupId, GroupKind, KernelContext};
 use crate::compile::memory::LARGE_BYTES;
@@ -102,11 +103,11 @@ fn order(groups: &FusionGroups<'_>, dag: &Dag) -> Vec<GroupId> {
     };
     let priority = |id: GroupId| {
         let first_user = groups.users(id).min().filter(|&user| user > id + FAR && grows(&groups.groups[id]));
-        ((!is_urgent(id), first_user.unwrap_or(id)), id)
+        Reverse(((!is_urgent(id), first_user.unwrap_or(id)), id))
     };
-    let mut ready: BTreeSet<_> = (0..count).filter(|&id| waiting[id] == 0).map(priority).collect();
+    let mut ready = BinaryHeap::from_iter((0..count).filter(|&id| waiting[id] == 0).map(priority));
     let mut order = Vec::with_capacity(count);
-    while let Some((_, id)) = ready.pop_first() {
+    while let Some(Reverse((_, id))) = ready.pop() {
         order.push(id);
         for user in groups.users(id) {
             waiting[user] -= 1;

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::RuleLog;
 use super::rewriter::Rewriter;
-use crate::base::DType;
 use crate::base::shape::Lanes;
+use crate::base::{DType, SharedSort};
 use crate::compile::Machine;
 use crate::graph::{Binary, Coarse, Dag, Node, NodeId, Op, Precision, Reduce, Round, Trace, View};
 
@@ -66,7 +66,7 @@ fn find(trace: &Trace) -> HashMap<NodeId, Terms> {
             }
         }
         for mut group in candidates.into_values() {
-            group.sort_unstable();
+            group.order_by(Ord::cmp);
             if group.len() >= MIN_TERMS {
                 terms.groups.push(group.into_iter().map(|(core, _)| core).collect());
             } else {

@@ -2,7 +2,7 @@
 
 use super::{Backprop, CoarseOp};
 use crate::base::shape::Lanes;
-use crate::base::{DType, Dim, Value};
+use crate::base::{DType, Dim, SharedSort, Value};
 use crate::graph::infer::{Declared, Inferred, Misfit, exactly, is_wide_number, require};
 use crate::graph::naive::{ErrorModel, Evaluated};
 use crate::graph::{Mistake, Node, Recorded, Setting, SettingReader, Tensor, TensorType, scalar};
@@ -96,7 +96,7 @@ impl CoarseOp for Argsort {
         for point in 0..lanes.points() {
             let compare = |a, b| scalar::order(keys[lanes.position(point, a)], keys[lanes.position(point, b)]);
             let mut order = Vec::from_iter(0..lanes.len);
-            order.sort_by(|&a, &b| if self.descending { compare(b, a) } else { compare(a, b) });
+            order.order_by(|&a, &b| if self.descending { compare(b, a) } else { compare(a, b) });
             (0..kept.len).for_each(|step| positions[kept.position(point, step)] = Value::Int(order[step] as i64));
         }
         positions

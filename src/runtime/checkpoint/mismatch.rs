@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::source::{LoadSource, LoadTarget, mismatch};
-use crate::base::{Error, nearest};
+use crate::base::{Error, inserted, nearest};
 
 impl LoadSource {
     /// The error for a variable that the checkpoint has to supply, and does not.
@@ -35,7 +35,7 @@ impl LoadSource {
     }
 
     fn wanted_keys(&self, targets: &[LoadTarget<'_>]) -> BTreeSet<String> {
-        targets.iter().flat_map(|&target| self.keys_of(target)).collect()
+        inserted(targets.iter().flat_map(|&target| self.keys_of(target)))
     }
 
     fn no_key(&self, target: LoadTarget<'_>, targets: &[LoadTarget<'_>]) -> String {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::LoadReport;
 use super::source::{HeldKey, LoadSource, LoadTarget, Supply, mismatch, read_value};
-use crate::base::{Result, zeroed_bytes};
+use crate::base::{Result, inserted, zeroed_bytes};
 use crate::formats::safetensors::StoredTensor;
 use crate::graph::is_reserved;
 
@@ -111,7 +111,7 @@ impl PendingTensors {
         let selected = self.sources.iter().rev().flat_map(|source| {
             source.keys.iter().filter(|(key, held)| held.taken_by.is_some() || source.options.keys.may_select(key))
         });
-        selected.collect()
+        inserted(selected)
     }
 
     /// Adds what remains of a later load. Its tensors replace earlier ones of the same key and shape.

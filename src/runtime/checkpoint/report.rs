@@ -5,6 +5,7 @@ use std::fmt;
 
 use super::options::Keys;
 use super::source::{LoadSource, LoadTarget};
+use crate::base::inserted;
 use crate::graph::is_reserved;
 
 /// How many names a line of the report's text shows.
@@ -60,8 +61,8 @@ impl LoadReport {
     /// The report of a load that has met no variable yet.
     pub(super) fn new(source: &LoadSource, repeated: BTreeSet<String>) -> Self {
         let stored = source.keys.iter().filter(|(key, held)| **key == held.tensor.key && !is_reserved(key));
-        let unused = stored.map(|(key, _)| key.clone()).collect();
-        let repeated = repeated.into_iter().filter(|key| !is_reserved(key)).collect();
+        let unused = inserted(stored.map(|(key, _)| key.clone()));
+        let repeated = inserted(repeated.into_iter().filter(|key| !is_reserved(key)));
         Self { unused, repeated, selections: vec![source.options.keys.clone()], ..Self::default() }
     }
 

@@ -3,7 +3,7 @@
 use parking_lot::Mutex;
 
 use crate::backend::{EventRef, Span, StreamId};
-use crate::base::Result;
+use crate::base::{Result, SharedSort};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::runtime) enum BufferAccess {
@@ -70,7 +70,7 @@ impl TrackedBuffer {
         let reads = reads.iter().map(|&buffer| (buffer, BufferAccess::Read));
         let mut accesses: Vec<_> = writes.chain(reads).collect();
         // Locking in order of address avoids deadlocks. The sort is stable, so a buffer in both lists stays a write.
-        accesses.sort_by_key(|&(buffer, _)| std::ptr::from_ref(buffer));
+        accesses.order_by_key(|&(buffer, _)| std::ptr::from_ref(buffer));
         accesses.dedup_by_key(|&mut (buffer, _)| std::ptr::from_ref(buffer));
         let locked: Vec<_> = accesses.into_iter().map(|(buffer, access)| (buffer.uses.lock(), access)).collect();
         let event = enqueue(locked.iter().flat_map(|(uses, access)| uses.dependencies(*access)).collect())?;
