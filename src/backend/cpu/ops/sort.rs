@@ -12,6 +12,8 @@ use crate::compile::{SortArgs, SortPass};
 const MIN_TASK_KEYS: usize = 1 << 10;
 /// A top-k looks at no fewer items at once.
 const MIN_CANDIDATES: usize = 64;
+/// Up to this many items, counting those that are less than each is faster than sorting, since it has no branches.
+const MAX_COUNTED: usize = 20;
 
 fn task_lanes(pass: &SortPass) -> usize {
     MIN_TASK_KEYS.div_ceil(pass.lanes.len)
@@ -83,9 +85,14 @@ unsafe fn sort_lanes<Item: Pod + Ord>(
             let room = &mut bytemuck::cast_slice_mut::<_, Item>(scratch)[..lanes.len];
             let first = lanes.position(point, 0);
             let items = least(room, kept.len, |step| item(first + step * lanes.inner, step as u64));
-            items.sort_unstable();
+            let is_short = items.len() <= MAX_COUNTED;
+            if !is_short {
+                items.sort_unstable();
+            }
             let first = kept.position(point, 0);
             for (step, &own) in items.iter().enumerate() {
+                // No two items are equal, since each holds its position.
+                let step = if is_short { items.iter().filter(|&&other| other < own).count() } else { step };
                 // SAFETY: the element lies in the result, and only this task has its lane.
                 unsafe { (result as *mut u64).add(first + step * lanes.inner).write(position(own)) };
             }
