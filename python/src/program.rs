@@ -88,6 +88,7 @@ impl Program {
 
     fn dump(&self, py: Python<'_>, engine: &Engine, extension: &str, title: &str) -> PyResult<String> {
         let dump = Dump::new(Stage::Plan).format(format_of(extension)?).device(engine.inner.device()).title(title);
+        let dump = dump.memory_budget(engine.inner.memory_budget()).of_borrowed_variables();
         py.detach(|| dump.render(self.lower(&[])?.graph())).map_err(capture_error)
     }
 

@@ -179,10 +179,11 @@ pub enum Error {
     #[non_exhaustive]
     CommunicatorEnded { cause: Box<Error> },
 
-    /// Memory ran out. Both figures are in bytes. The engine stays usable.
-    #[error("out of memory: {needed} bytes are needed and {available} are available")]
+    /// Memory ran out. All figures are in bytes. The engine stays usable. For a step that does not fit, `largest` has the
+    /// names and the sizes of its largest buffers.
+    #[error("out of memory: {needed} bytes are needed and {available} are available{}", list_buffers(largest))]
     #[non_exhaustive]
-    OutOfMemory { needed: usize, available: usize },
+    OutOfMemory { needed: usize, available: usize, largest: Vec<(String, usize)> },
 
     /// The device that was asked for does not exist.
     #[error("no device {name:?}: {reason}")]
@@ -244,7 +245,16 @@ pub enum ProtoFault {
     TooLarge,
 }
 
+fn list_buffers(largest: &[(String, usize)]) -> String {
+    let buffers = Vec::from_iter(largest.iter().map(|(name, bytes)| format!("{name} ({bytes})")));
+    if buffers.is_empty() { String::new() } else { format!("; the step's largest buffers are {}", buffers.join(", ")) }
+}
+
 impl Error {
+    pub(crate) fn out_of_memory(needed: usize, available: usize) -> Self {
+        Self::OutOfMemory { needed, available, largest: Vec::new() }
+    }
+
     /// The message without its trailing `(at file:line)`, for callers that show the location in another way.
     pub(crate) fn without_place(&self) -> String {
         let message = self.to_string();

@@ -29,7 +29,7 @@ pub(crate) fn available() -> Option<usize> {
 
 /// The [`Error::OutOfMemory`] for a failed allocation of `needed` bytes.
 pub(crate) fn exhausted(needed: usize) -> Error {
-    Error::OutOfMemory { needed, available: available().filter(|&available| available < needed).unwrap_or(0) }
+    Error::out_of_memory(needed, available().filter(|&available| available < needed).unwrap_or(0))
 }
 
 /// Fails if a large allocation of `needed` bytes would not fit. Linux overcommits memory and kills the process later,

@@ -9,7 +9,7 @@
 //! | `ops/` | The launches of each coarse op |
 //! | `fusion/` | Which ops share a kernel, and that kernel's scalar expressions |
 //! | `launch/` | The list of launches, and the merging of small ones |
-//! | `memory/` | The bytes of each buffer |
+//! | `memory/` | The bytes of each buffer, and recomputation under a memory budget |
 //! | `deps/` | The edges between launches, and PDL |
 //! | `cost/` | The description of the device, and the cost model on it |
 //! | `verify/` | The invariants of a finished plan |
@@ -30,5 +30,5 @@ pub(crate) use cost::{GpuSpec, Machine};
 pub(crate) use fusion::Commits;
 pub(crate) use ir::*;
 pub(crate) use ops::*;
-pub(crate) use pipeline::{Snapshot, explained, observed, plan, simplified};
+pub(crate) use pipeline::{Snapshot, WorkspaceLimit, budgeted, explained, observed, plan, simplified};
 pub(crate) use rewrite::Firing;

@@ -3,7 +3,7 @@
 //! `refrain dump --stage passes` prints what each pass leaves behind, and `tests/passes/` has a folder for each.
 
 use super::fusion::{self, Commits, FusionGroups, KernelContext};
-use super::memory::{self, Aliases};
+use super::memory::{self, Aliases, ReusePolicy};
 use super::ops::OpLowering;
 use super::rewrite::{self, Firing, RuleLog};
 use super::{Buffer, FrameLayout, Launch, Machine, Plan, deps, launch, verify};
@@ -28,19 +28,27 @@ pub(crate) enum Snapshot<'a> {
 /// Is called after each pass, with the pass's name.
 type Observer<'o> = &'o mut dyn FnMut(&'static str, Snapshot<'_>);
 
+/// Gives the bytes that a memory budget leaves for the workspace, beside all else that a plan needs.
+pub(crate) type WorkspaceLimit<'l> = Option<&'l dyn Fn(&Plan) -> usize>;
+
 /// Plans `recorded` for `machine`.
 pub(crate) fn plan(recorded: &Trace, machine: Machine) -> Plan {
-    Pipeline { machine, observer: None }.run(recorded)
+    budgeted(recorded, machine, None)
 }
 
-/// The same plan, with the reason for each place where fusion stopped.
-pub(crate) fn explained(recorded: &Trace, machine: Machine) -> Plan {
-    observed(recorded, machine, &mut |_, _| {})
+/// The same, with as much recomputation as the limit calls for. The plan passes the limit if none is enough.
+pub(crate) fn budgeted(recorded: &Trace, machine: Machine, limit: WorkspaceLimit<'_>) -> Plan {
+    Pipeline { machine, observer: None }.run(recorded, limit)
+}
+
+/// [`budgeted`], with the reason for each place where fusion stopped.
+pub(crate) fn explained(recorded: &Trace, machine: Machine, limit: WorkspaceLimit<'_>) -> Plan {
+    observed(recorded, machine, limit, &mut |_, _| {})
 }
 
 /// [`explained`], which shows `observer` what each pass leaves behind.
-pub(crate) fn observed(recorded: &Trace, machine: Machine, observer: Observer<'_>) -> Plan {
-    Pipeline { machine, observer: Some(observer) }.run(recorded)
+pub(crate) fn observed(recorded: &Trace, machine: Machine, limit: WorkspaceLimit<'_>, observer: Observer<'_>) -> Plan {
+    Pipeline { machine, observer: Some(observer) }.run(recorded, limit)
 }
 
 /// Only the passes that rewrite the graph.
@@ -54,12 +62,12 @@ struct Pipeline<'o> {
 }
 
 impl Pipeline<'_> {
-    fn run(mut self, recorded: &Trace) -> Plan {
+    fn run(mut self, recorded: &Trace, limit: WorkspaceLimit<'_>) -> Plan {
         let _span = tracing::info_span!("plan", target = %self.machine.target(), nodes = recorded.dag.len()).entered();
         let trace = tracing::debug_span!("simplify").in_scope(|| self.rewrite(recorded));
         let frame = FrameLayout::new(&trace);
         let launches = tracing::debug_span!("fuse").in_scope(|| self.make_launches(&trace, &frame));
-        let mut plan = tracing::debug_span!("place").in_scope(|| self.place(trace, frame, launches));
+        let mut plan = tracing::debug_span!("place").in_scope(|| self.place(trace, frame, launches, limit));
         tracing::debug_span!("order").in_scope(|| self.order(&mut plan));
         debug_assert_eq!(verify::verify(&plan), Ok(()));
         plan
@@ -131,8 +139,31 @@ impl Pipeline<'_> {
     }
 
     /// Gives each buffer its bytes.
-    fn place(&mut self, trace: Trace, frame: FrameLayout, mut launches: Vec<Launch<Buffer>>) -> Plan {
-        let reuse = memory::ReusePolicy::new(&trace.dag, self.machine);
+    fn place(
+        &mut self,
+        trace: Trace,
+        frame: FrameLayout,
+        mut launches: Vec<Launch<Buffer>>,
+        limit: WorkspaceLimit<'_>,
+    ) -> Plan {
+        let machine = self.machine;
+        let mut reuse = ReusePolicy::new(&trace.dag, machine);
+        let trial = |launches: &[Launch<Buffer>], reuse| {
+            let mut launches = launches.to_vec();
+            let aliases = memory::write_in_place(&trace.dag, &mut launches, reuse);
+            memory::place(trace.clone(), frame.clone(), launches, &aliases, reuse, machine)
+        };
+
+        if let Some(limit) = limit
+            && let plan = trial(&launches, reuse)
+            && plan.workspace_bytes > limit(&plan)
+        {
+            reuse = ReusePolicy::SAVING;
+            launches = memory::recompute(&trace, launches, limit(&plan), machine, &|launches| {
+                trial(launches, reuse).workspace_bytes
+            });
+        }
+        self.finished("recompute", || Snapshot::Launches(launches.iter().collect()));
 
         let aliases = memory::write_in_place(&trace.dag, &mut launches, reuse);
         self.finished("in-place", || Snapshot::Aliases(&aliases));

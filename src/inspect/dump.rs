@@ -3,7 +3,7 @@
 use super::report::{Report, RuleUse};
 use super::{dot, json, passes, text, viewer};
 use crate::base::{Error, Result};
-use crate::compile::{self, Machine, Snapshot, Target};
+use crate::compile::{self, Machine, Snapshot, Target, WorkspaceLimit};
 use crate::formats::rfn::{Detail, Listing};
 use crate::graph::{Graph, Trace};
 use crate::runtime::Device;
@@ -49,6 +49,9 @@ pub struct Dump {
     format: Format,
     machine: Machine,
     ranks: usize,
+    memory_budget: Option<usize>,
+    /// Whether the variables count towards the budget.
+    owns_variables: bool,
     source_lines: bool,
     brief: bool,
     title: String,
@@ -62,6 +65,8 @@ impl Dump {
             format: Format::Text,
             machine: Target::Sm(90).into(),
             ranks: 1,
+            memory_budget: None,
+            owns_variables: true,
             source_lines: true,
             brief: false,
             title: String::new(),
@@ -89,6 +94,19 @@ impl Dump {
         Self { ranks: ranks.max(1), ..self }
     }
 
+    /// Makes the plan for an empty engine with this [memory budget](crate::Engine::set_memory_budget). The dump then says what
+    /// is recomputed, and what that costs.
+    pub fn memory_budget(self, bytes: Option<usize>) -> Self {
+        Self { memory_budget: bytes, ..self }
+    }
+
+    /// Leaves the variables out of the budget, since they are PyTorch's memory.
+    #[cfg(feature = "aten")]
+    #[doc(hidden)]
+    pub fn of_borrowed_variables(self) -> Self {
+        Self { owns_variables: false, ..self }
+    }
+
     /// Sets whether ops show the line that recorded them. Without, a dump survives edits elsewhere.
     pub fn source_lines(self, source_lines: bool) -> Self {
         Self { source_lines, ..self }
@@ -114,7 +132,8 @@ impl Dump {
             Stage::Graph => (Report::of_graph(&self.listing(&trace), self.source_lines), text::plan),
             Stage::Simplified => return Ok(self.simplified(&trace.for_rank(0, self.ranks)?)),
             Stage::Passes if self.format == Format::Text => {
-                return Ok(passes::render(&trace.for_rank(0, self.ranks)?, self.machine, self.source_lines));
+                let trace = trace.for_rank(0, self.ranks)?;
+                return Ok(self.with_limit(|limit| passes::render(&trace, self.machine, limit, self.source_lines)));
             }
             Stage::Passes => return Err(Error::argument("dump", "the passes have only the text format")),
             Stage::Plan => (self.plan(trace)?, text::plan),
@@ -134,7 +153,16 @@ impl Dump {
     }
 
     fn plan(&self, trace: Trace) -> Result<Report> {
-        Ok(Report::of_plan(&compile::explained(&trace.for_rank(0, self.ranks)?, self.machine), self.source_lines))
+        let trace = trace.for_rank(0, self.ranks)?;
+        Ok(Report::of_plan(
+            &self.with_limit(|limit| compile::explained(&trace, self.machine, limit)),
+            self.source_lines,
+        ))
+    }
+
+    fn with_limit<T>(&self, plan: impl FnOnce(WorkspaceLimit<'_>) -> T) -> T {
+        let Some(budget) = self.memory_budget else { return plan(None) };
+        plan(Some(&|plan| budget.saturating_sub(plan.bytes_beside_workspace(|_| self.owns_variables))))
     }
 
     fn simplified(&self, trace: &Trace) -> String {

@@ -9,16 +9,18 @@ use super::report::{RuleUse, launch_title};
 use super::text::{self, listed};
 use crate::base::SharedSort;
 use crate::base::shape::Lanes;
-use crate::compile::{self, Arg, Assignment, Buffer, Commits, Destination, Launch, Machine, Plan, Snapshot, Space};
+use crate::compile::{
+    self, Arg, Assignment, Buffer, Commits, Destination, Launch, Machine, Plan, Snapshot, Space, WorkspaceLimit,
+};
 use crate::formats::rfn::{Detail, Listing};
 use crate::graph::{NodeId, Op, Trace};
 
 /// A section for each pass, which starts with `== name`. A pass that changes nothing has only that line.
-pub(super) fn render(recorded: &Trace, machine: Machine, source_lines: bool) -> String {
+pub(super) fn render(recorded: &Trace, machine: Machine, limit: WorkspaceLimit<'_>, source_lines: bool) -> String {
     let mut printer = PassPrinter { trace: Trace::default(), names: HashMap::new() };
     let mut text = format!("the passes for {}, in order\n", machine.target());
     let mut previous = String::new();
-    compile::observed(recorded, machine, &mut |pass, snapshot| {
+    compile::observed(recorded, machine, limit, &mut |pass, snapshot| {
         let section = match snapshot {
             Snapshot::Graph(trace, firings) => {
                 let listing = Listing::new(trace, Detail::Brief);
@@ -82,7 +84,8 @@ impl PassPrinter {
         match buffer {
             Buffer::Node(id) => self.name(id),
             Buffer::Snapshot(id) => format!("snapshot of {}", self.name(id)),
-            Buffer::Scratch(id) => format!("scratch of {}", self.name(id)),
+            Buffer::Repeated { node, is_scratch: false, .. } => format!("recomputed {}", self.name(node)),
+            Buffer::Scratch(id) | Buffer::Repeated { node: id, .. } => format!("scratch of {}", self.name(id)),
             Buffer::Output(number) => format!("output {:?}", self.trace.outputs[number].0.name),
             Buffer::Fixed(Space::Variable(number)) => format!("variable {:?}", self.trace.variables[number].port.name),
             Buffer::Fixed(space) => space_name(space).to_owned(),

@@ -25,21 +25,30 @@ pub(super) fn calls(calls: &[UserCall]) -> Vec<String> {
 
 /// A table of the rules that fired, as comments of a `.rfn` file.
 pub(super) fn rules(rules: &[RuleUse]) -> String {
+    let width = rules.iter().map(|used| used.rule.len()).fold(27, usize::max);
     let rows = rules.iter().map(|RuleUse { pass, rule, times, op, call }| {
         let place = if call.split(' ').next() == Some(op) { call.clone() } else { format!("{op} of {call}") };
-        format!("# {pass:<16}{rule:<27}{times:>6}  {place}\n")
+        format!("# {pass:<16}{rule:<width$}{times:>6}  {place}\n")
     });
-    let heading = format!("# {:<16}{:<27}{:>6}  first on\n", "pass", "rule", "times");
+    let heading = format!("# {:<16}{:<width$}{:>6}  first on\n", "pass", "rule", "times");
     if rules.is_empty() { "# no rule fired\n".to_owned() } else { heading + &rows.collect::<String>() }
 }
 
 pub(super) fn summary(summary: &Summary) -> String {
     let Summary { target, ops, launches, critical_path, kernels, distinct_kernels, products, .. } = summary;
+    let recomputation = summary.recomputation.iter().map(|cost| {
+        let percent = 100.0 * cost.added_share;
+        format!(
+            "to fit the memory budget, {} launches repeat earlier ones, which adds about {percent:.0}% to the time\n",
+            cost.launches
+        )
+    });
+    let recomputation = String::from_iter(recomputation);
     format!(
         "plan for {target}: {ops} ops in {launches} launches, {critical_path} on the critical path\n\
          {kernels} kernels ({distinct_kernels} distinct) and {products} matmuls\n\
          bytes: {} workspace ({} live at most), {} variables, {} constants\n\
-         each frame: {} bytes in the arena, {} on the device\n",
+         each frame: {} bytes in the arena, {} on the device\n{recomputation}",
         summary.workspace_bytes,
         summary.peak_live_bytes,
         summary.variable_bytes,

@@ -40,6 +40,7 @@ mod loading;
 mod loading_models;
 mod manual;
 mod mathematics;
+mod memory_budget;
 mod mistakes;
 mod mixed_precision;
 #[path = "../../examples/models/mod.rs"]

@@ -1,7 +1,7 @@
 //! File tests for the compiler's passes. They need no GPU.
 //!
 //! Each pass has a folder. A case there is a small `.rfn` file, and beside it a `.txt` file with what the pass made of
-//! it. A line `# target: cpu` or `# ranks: 2` changes the defaults, which are `sm_90` and one rank.
+//! it. A line `# target: cpu`, `# ranks: 2` or `# budget: 4096` changes the defaults, which are `sm_90`, one rank and no budget.
 //!
 //! `REFRAIN_UPDATE_GRAPHS=1 cargo passes` rewrites the snapshots. Read their diff before you commit it.
 
@@ -23,6 +23,7 @@ fn sections(case: &str) -> Vec<(String, String)> {
     };
     let ranks = setting("ranks").map_or(1, |ranks| ranks.parse().unwrap());
     let dump = Dump::new(Stage::Passes).target(target).ranks(ranks).source_lines(false);
+    let dump = dump.memory_budget(setting("budget").map(|bytes| bytes.parse().unwrap()));
     let text = dump.render(&Graph::parse(case).unwrap()).unwrap();
     let named = |section: &str| (section.split([':', '\n']).next().unwrap().to_owned(), format!("== {section}"));
     text.split("\n== ").skip(1).map(named).collect()
@@ -77,7 +78,7 @@ macro_rules! passes {
 passes! {
     table_writes simplify attention crop_filters relu_masks layout join_sums pad_matmuls epilogues lower rounded_copies slice_chains
     realize commit fuse schedule buckets multi_tensor row_fusion horizontal_fusion assemble literals
-    in_place place edges pdl
+    recompute in_place place edges pdl
 }
 
 #[test]

@@ -93,7 +93,7 @@ impl Backend for Cuda {
         };
         if status == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY {
             let available = if place == Place::Device { context.capacity()?[0] } else { 0 };
-            return Err(Error::OutOfMemory { needed: bytes, available });
+            return Err(Error::out_of_memory(bytes, available));
         }
         driver::check(status, "allocating memory")?;
         let address = if place == Place::Device { device as usize } else { host as usize };

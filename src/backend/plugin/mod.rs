@@ -127,7 +127,7 @@ impl Backend for PluginDevice {
         let mut address = 0;
         // SAFETY: it writes one integer.
         match unsafe { (plugin.functions.allocate)(ordinal, bytes, &mut address) } {
-            abi::OUT_OF_MEMORY => return Err(Error::OutOfMemory { needed: bytes, available: self.capacity()?[0] }),
+            abi::OUT_OF_MEMORY => return Err(Error::out_of_memory(bytes, self.capacity()?[0])),
             status => plugin.check(status, "allocate")?,
         }
         // SAFETY: `Memory` calls this once, when nothing uses the bytes any more.

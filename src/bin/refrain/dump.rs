@@ -106,6 +106,8 @@ impl DumpArgs {
         };
         let dump = inspect::Dump::new(stage).format(format).target(target).source_lines(!self.no_source_lines);
         let dump = if let Some(device) = &device { dump.device(device) } else { dump };
+        // An engine knows the budget that the flags and the environment give.
+        let dump = dump.memory_budget(Engine::new(Device::cpu())?.memory_budget());
         let brief = self.brief || self.out.is_none() && std::io::stdout().is_terminal();
         let text = dump.ranks(self.ranks).brief(brief).title(output::title(&self.graph)).render(&graph()?)?;
         output::write(self.out.as_deref(), &text, out)

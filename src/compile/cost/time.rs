@@ -7,7 +7,7 @@ use super::device::H100;
 use crate::base::DType;
 use crate::base::shape::Lanes;
 use crate::compile::{
-    Gemm, GemmTiling, GeneratedGemm, GpuSpec, KernelSequence, Launch, MERGED_THREADS, OpKernel, Work,
+    Gemm, GemmTiling, GeneratedGemm, GpuSpec, KernelSequence, Launch, MERGED_THREADS, Machine, OpKernel, Work,
 };
 use crate::graph::Cost;
 
@@ -23,6 +23,9 @@ pub(super) const OP_STAGES: usize = 4;
 pub(super) const LIBRARY_NS: usize = 4500;
 /// The share of the peak bandwidth that a large copy reaches, in percent.
 const BANDWIDTH_REACHED: usize = 90;
+/// About what two cores reach.
+const CPU_BYTES_PER_NS: u128 = 16;
+const CPU_FLOPS_PER_NS: u128 = 128;
 
 impl GpuSpec {
     /// About the fewest blocks that leave no multiprocessor idle.
@@ -111,7 +114,7 @@ impl GpuSpec {
     }
 
     /// Any launch, as its latency and then its roofline. That is enough to tell a long path through a plan from a short one.
-    pub fn launch_ns(self, launch: &Launch) -> usize {
+    pub fn launch_ns<S>(self, launch: &Launch<S>) -> usize {
         let latency = match &launch.work {
             Work::Sequences(sequences) => {
                 sequences.iter().map(|sequence| self.sequence_ns(sequence)).max().unwrap_or(0)
@@ -127,6 +130,15 @@ impl GpuSpec {
     /// What the best kernel for a launch would take: one trip to memory, and its roofline.
     pub fn floor_ns(self, launch: &Launch) -> usize {
         self.at_clock(LAUNCH_NS + STAGE_NS) + self.roofline_ns(launch.cost(), matmul_type(&launch.work))
+    }
+}
+
+impl Machine {
+    /// [`GpuSpec::launch_ns`]. The CPU's figure is rougher, and only ranks its launches.
+    pub fn launch_ns<S>(self, launch: &Launch<S>) -> usize {
+        let Cost { bytes, flops } = launch.cost();
+        let on_cpu = || LAUNCH_NS + (bytes / CPU_BYTES_PER_NS + flops / CPU_FLOPS_PER_NS).min(u32::MAX.into()) as usize;
+        self.gpu().map_or_else(on_cpu, |gpu| gpu.launch_ns(launch))
     }
 }
 

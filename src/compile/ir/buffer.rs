@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::graph::{NodeId, Op, Trace};
+use crate::graph::{Dag, NodeId, Op, Trace};
 
 /// Memory that has no address yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -13,6 +13,12 @@ pub(crate) enum Buffer {
     Snapshot(NodeId),
     /// The scratch memory of the launches that compute this node.
     Scratch(NodeId),
+    /// A node's value, or the scratch memory for it, as a repeated launch writes it again. `copy` tells the repeats apart.
+    Repeated {
+        node: NodeId,
+        is_scratch: bool,
+        copy: u32,
+    },
     Output(usize),
     /// A space that is laid out already.
     Fixed(Space),
@@ -25,6 +31,29 @@ impl Buffer {
             Op::Read(variable) => Self::Fixed(Space::Variable(variable)),
             _ => Self::Node(trace.buffer_owners.get(&id).copied().unwrap_or(id)),
         }
+    }
+
+    /// The node whose value it holds, unless it is a snapshot.
+    pub fn node(self) -> Option<NodeId> {
+        match self {
+            Self::Node(node) | Self::Repeated { node, is_scratch: false, .. } => Some(node),
+            _ => None,
+        }
+    }
+
+    /// Whether it is a computed value or scratch memory, which lie in the workspace.
+    pub fn is_temporary(self, dag: &Dag) -> bool {
+        match self {
+            Self::Node(id) => !matches!(dag[id].op, Op::Input(_) | Op::Scalar(_) | Op::Constant(_)),
+            Self::Snapshot(_) | Self::Scratch(_) | Self::Repeated { .. } => true,
+            Self::Output(_) | Self::Fixed(_) => false,
+        }
+    }
+
+    /// The same contents in other memory.
+    pub fn repeated(self, copy: usize) -> Self {
+        let (Self::Node(node) | Self::Scratch(node)) = self else { unreachable!("only these are computed again") };
+        Self::Repeated { node, is_scratch: self == Self::Scratch(node), copy: copy as u32 }
     }
 }
 

@@ -55,6 +55,11 @@ pub(in crate::compile) fn append(end: &mut usize, bytes: usize, alignment: usize
 }
 
 impl FrameLayout {
+    /// The frames of a step: enough to hide the host's work, but only two if they are large.
+    pub fn count(&self) -> usize {
+        if self.host_bytes.max(self.device_bytes) <= 64 << 20 { 4 } else { 2 }
+    }
+
     pub(in crate::compile) fn new(trace: &Trace) -> Self {
         let mut host = ALIGNMENT;
         let mut staging = vec![0; trace.inputs.len()];

@@ -30,6 +30,8 @@ pub(crate) struct Launch<S = Space> {
     pub stops: Vec<(NodeId, FusionStop)>,
     /// Set for a commit that a replay can bypass: each buffer that it copies, with the number of its variable.
     pub bypassed: Vec<(Buffer, usize)>,
+    /// Whether it repeats an earlier launch, whose results were dropped to fit a memory budget. It then lists no `results`.
+    pub is_repeat: bool,
     /// The launches that it waits for.
     pub after: Vec<usize>,
     /// The one among `after` that may still be running when this one starts, by PDL.
@@ -49,6 +51,7 @@ impl<S> Launch<S> {
             buffers: Vec::new(),
             stops: Vec::new(),
             bypassed: Vec::new(),
+            is_repeat: false,
             after: Vec::new(),
             pdl_after: None,
         }

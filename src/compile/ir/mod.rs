@@ -2,6 +2,7 @@
 
 mod args;
 mod buffer;
+mod buffer_names;
 mod frame;
 mod index;
 mod kernel;

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use super::{Arg, ArgList, Buffer, CastVoteArgs, FrameLayout, Launch, Space, Work};
-use crate::base::HostTensor;
+use crate::base::{HostTensor, SharedSort};
 use crate::compile::{Bucket, Machine};
-use crate::graph::Trace;
+use crate::graph::{Role, Trace, Variable};
 
 #[derive(Debug)]
 pub(crate) struct Plan {
@@ -34,6 +34,35 @@ impl Plan {
             Space::Frame => self.frame.device_bytes,
             Space::AbortFlag => 1,
         }
+    }
+
+    /// The device memory of its constants, its frames, and those of its variables that are `new`.
+    pub fn bytes_beside_workspace(&self, is_new: impl Fn(&Variable) -> bool) -> usize {
+        let variables = self.trace.variables.iter().filter(|variable| variable.role != Role::Table && is_new(variable));
+        let own = [self.constant_bytes, self.frame.count() * self.frame.device_bytes];
+        variables.map(|variable| variable.port.bytes()).chain(own).fold(0, usize::saturating_add)
+    }
+
+    /// The names and the bytes of its largest buffers on the device, largest first. Those with one name stand once.
+    pub fn largest_buffers(&self, count: usize) -> Vec<(String, usize)> {
+        let regions = self.launches.iter().flat_map(|launch| launch.regions().zip(&launch.buffers));
+        let mut sizes = Vec::from_iter(regions.filter_map(|(region, &buffer)| match region.space {
+            Space::Workspace | Space::Constants => Some((region.bytes.end - self.places[&buffer].1, buffer)),
+            Space::Variable(number) if self.trace.variables[number].role != Role::Table => {
+                Some((self.size_of(region.space), buffer))
+            }
+            _ => None,
+        }));
+        sizes.order_by(|a, b| b.0.cmp(&a.0));
+        let mut largest = Vec::<(String, usize)>::new();
+        for (bytes, buffer) in sizes.into_iter().filter(|(_, buffer)| !matches!(buffer, Buffer::Repeated { .. })) {
+            if largest.len() == count {
+                break;
+            }
+            let name = self.describe(buffer);
+            largest.extend(largest.iter().all(|(other, _)| *other != name).then_some((name, bytes)));
+        }
+        largest
     }
 
     /// Whether a replay can set the latch.

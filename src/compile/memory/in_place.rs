@@ -50,7 +50,7 @@ pub(in crate::compile) fn write_in_place(dag: &Dag, launches: &mut [Launch<Buffe
         // The buffer of a parameter and its type, if the kernel covers all of that buffer and it is worth reusing.
         let reusable = |param: usize| -> Option<(Buffer, DType)> {
             let region = launch.args[param].region()?;
-            let Buffer::Node(id) = region.space else { return None };
+            let id = region.space.node()?;
             let count = kernel.lanes.elements();
             let covers_all = count > 1 && dag[id].count() == count && region.bytes.len() == dag[id].bytes();
             let pays = covers_all && reuse.writes_in_place(region.bytes.len());
@@ -78,7 +78,7 @@ pub(in crate::compile) fn write_in_place(dag: &Dag, launches: &mut [Launch<Buffe
 
 /// Whether `buffer` holds a computed node, and only one of the launch's arguments is in it.
 fn is_private_temporary(dag: &Dag, launch: &Launch<Buffer>, buffer: Buffer) -> bool {
-    matches!(buffer, Buffer::Node(id) if !dag.is_leaf(id))
+    buffer.node().is_some_and(|id| !dag.is_leaf(id))
         && launch.regions().filter(|region| region.space == buffer).count() == 1
 }
 

@@ -5,11 +5,13 @@
 
 mod in_place;
 mod place;
+mod recompute;
 mod workspace;
 
 pub(crate) use self::in_place::Aliases;
 pub(super) use self::in_place::write_in_place;
 pub(super) use self::place::place;
+pub(super) use self::recompute::recompute;
 use super::Machine;
 use crate::graph::Dag;
 
@@ -29,6 +31,9 @@ pub(super) struct ReusePolicy {
 }
 
 impl ReusePolicy {
+    /// For a plan that would pass its budget.
+    pub const SAVING: Self = Self { saves_memory: true };
+
     pub fn new(dag: &Dag, machine: Machine) -> Self {
         Self { saves_memory: machine == Machine::Cpu || dag.recomputes() }
     }

@@ -79,7 +79,7 @@ fn fixed_place(
     match buffer {
         Buffer::Fixed(space) => Some((space, 0)),
         Buffer::Output(output) => Some(delivered(frame.outputs[output])),
-        Buffer::Snapshot(_) | Buffer::Scratch(_) => None,
+        Buffer::Snapshot(_) | Buffer::Scratch(_) | Buffer::Repeated { .. } => None,
         Buffer::Node(node) => match &trace.dag[node].op {
             Op::Scalar(scalar) => Some((Space::Frame, frame.scalars[*scalar] - frame.upload.start)),
             Op::Input(input) => Some(delivered(frame.inputs[*input])),
@@ -132,12 +132,23 @@ fn with_addresses(launch: Launch<Buffer>, places: &Places) -> Launch {
         Region { space, bytes: start + bytes.start..start + bytes.end, written }
     };
     let buffers = launch.regions().map(|region| region.space).collect();
-    let Launch { work, args, guard, checks, nodes, results, op_cost, stops, bypassed, .. } = launch;
+    let Launch { work, args, guard, checks, nodes, results, op_cost, stops, bypassed, is_repeat, .. } = launch;
     let args = args.into_iter().map(|arg| match arg {
         Arg::Memory(region) => Arg::Memory(placed(region)),
         Arg::Number(number) => Arg::Number(number),
         Arg::Absent => Arg::Absent,
     });
     let guard = guard.into_iter().map(placed).collect();
-    Launch { guard, checks, nodes, results, op_cost, buffers, stops, bypassed, ..Launch::new(work, args.collect()) }
+    Launch {
+        guard,
+        checks,
+        nodes,
+        results,
+        op_cost,
+        buffers,
+        stops,
+        bypassed,
+        is_repeat,
+        ..Launch::new(work, args.collect())
+    }
 }

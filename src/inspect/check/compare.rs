@@ -10,7 +10,6 @@ use crate::base::{DType, Error, Result, SharedSort, Value, values_of};
 use crate::compile::{Assignment, Buffer, Destination, Launch, Plan, Region, RowWrites, Space, TakesArgs, Work};
 use crate::graph::{Dag, NodeId, Op};
 use crate::inspect::Feeds;
-use crate::inspect::report::describe;
 use crate::reference::Bounded;
 use crate::runtime::Stepper;
 
@@ -189,7 +188,11 @@ fn leaf_values(plan: &Plan, stepper: &Stepper<'_>, feeds: &Feeds, step: usize) -
 /// The nodes, other than leaves, whose buffers a launch reads or writes.
 fn intermediates(plan: &Plan, launch: &Launch) -> impl Iterator<Item = NodeId> {
     launch.buffers.iter().filter_map(|buffer| match *buffer {
-        Buffer::Node(id) | Buffer::Snapshot(id) if !plan.trace.dag.is_leaf(id) => Some(id),
+        Buffer::Node(id) | Buffer::Snapshot(id) | Buffer::Repeated { node: id, is_scratch: false, .. }
+            if !plan.trace.dag.is_leaf(id) =>
+        {
+            Some(id)
+        }
         _ => None,
     })
 }
@@ -352,7 +355,7 @@ impl StepComparison<'_, '_> {
         self.stepper.launch(number)?;
         let table = Buffer::Fixed(region.space);
         if self.stepper.read(region)? != expected {
-            let what = describe(self.plan, table);
+            let what = self.plan.describe(table);
             return Err(EarlyExit::Mismatch(format!("it writes other bytes to {what} than its rows name")));
         }
         self.effects.retain(|earlier| earlier.buffer != table);
@@ -404,7 +407,7 @@ impl StepComparison<'_, '_> {
         let mut wrong = (0..total).filter(|&i| !expected.allows(i, found(i)));
         if let Some(first) = wrong.next() {
             let count = 1 + wrong.count();
-            let what = describe(self.plan, location.buffer);
+            let what = self.plan.describe(location.buffer);
             let found = found(first);
             let bound = expected.bound(first);
             let expected = expected.values[first];

@@ -151,7 +151,7 @@ fn compare_replay(
             _ => continue,
         };
         if replayed != bytes && wrong.is_none() {
-            let what = super::report::describe(plan, buffer);
+            let what = plan.describe(buffer);
             let reason = format!(
                 "{what} is right when launches run one by one, but differs in a whole replay, \
                  so this launch or one before it races"

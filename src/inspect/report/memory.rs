@@ -6,50 +6,8 @@ use std::ops::Range;
 use super::{ArenaEntry, ReportAccess, WorkspaceBlock};
 use crate::base::SharedSort;
 use crate::compile::{Buffer, Delivery, Launch, Plan, Region, STATUS_BYTES, Space, Work};
-use crate::graph::{NodeId, Op, Phase, Port};
 
 const STATUS: &str = "the status of the checks";
-
-fn port(kind: &str, port: &Port) -> String {
-    format!("{kind} {:?} {}{:?}", port.name, port.dtype, port.shape)
-}
-
-fn variable(plan: &Plan, number: usize) -> String {
-    let variable = &plan.trace.variables[number];
-    match variable.original() {
-        Some(name) => port("rounded copy of", &Port { name: name.to_owned(), ..variable.port.clone() }),
-        None => port(variable.role.name(), &variable.port),
-    }
-}
-
-fn node(plan: &Plan, id: NodeId) -> String {
-    let node = &plan.trace.dag[id];
-    match node.op {
-        Op::Input(number) => port("input", &plan.trace.inputs[number]),
-        Op::Scalar(number) => port("scalar", &plan.trace.scalars[number]),
-        Op::Read(number) => variable(plan, number),
-        _ => format!(
-            "{}{} {}{:?}",
-            if node.origin.phase == Phase::Backward { "gradient of " } else { "" },
-            &*node.origin.call,
-            node.dtype,
-            node.shape
-        ),
-    }
-}
-
-/// What a buffer holds. A computed value is named after the call that made it.
-pub(in crate::inspect) fn describe(plan: &Plan, buffer: Buffer) -> String {
-    match buffer {
-        Buffer::Node(id) => node(plan, id),
-        Buffer::Snapshot(id) => format!("a copy of {} from before the updates", node(plan, id)),
-        Buffer::Scratch(_) => "scratch memory".to_owned(),
-        Buffer::Output(number) => port("output", &plan.trace.outputs[number].0),
-        Buffer::Fixed(Space::Variable(number)) => variable(plan, number),
-        Buffer::Fixed(Space::AbortFlag) => "whether the communicator has ended".to_owned(),
-        Buffer::Fixed(_) => "the scalars".to_owned(),
-    }
-}
 
 /// The conditions, reads and writes of a launch, each once.
 pub(super) fn accesses(plan: &Plan, launch: &Launch) -> [Vec<ReportAccess>; 3] {
@@ -67,7 +25,7 @@ pub(super) fn accesses(plan: &Plan, launch: &Launch) -> [Vec<ReportAccess>; 3] {
             Space::Variable(_) => (bytes.len() < plan.size_of(*space)).then_some("bytes"),
         };
         if seen.insert((list, buffer, bytes.clone())) {
-            let what = if launch.work == Work::Report { STATUS.to_owned() } else { describe(plan, buffer) };
+            let what = if launch.work == Work::Report { STATUS.to_owned() } else { plan.describe(buffer) };
             lists[list].push(ReportAccess {
                 what,
                 place: name.map(|name| format!("{name}[{bytes:?}]")),
@@ -100,7 +58,7 @@ pub(super) fn blocks(plan: &Plan) -> Vec<WorkspaceBlock> {
         {
             let index = *indices.entry(buffer).or_insert_with(|| {
                 blocks.push(WorkspaceBlock {
-                    what: describe(plan, buffer),
+                    what: plan.describe(buffer),
                     offset: region.bytes.start,
                     bytes: 0,
                     first: number,
@@ -140,7 +98,7 @@ pub(super) fn arena_entries(plan: &Plan) -> Vec<ArenaEntry> {
     let status = (!trace.checks.is_empty() || plan.buckets().next().is_some())
         .then(|| entry(STATUS.to_owned(), 0, STATUS_BYTES, "written by"));
     let scalars = trace.scalars.iter().zip(&frame.scalars).map(|(declared, &offset)| {
-        entry(port("scalar", declared), offset, declared.bytes(), "read by the memcpy node")
+        entry(declared.describe("scalar"), offset, declared.bytes(), "read by the memcpy node")
     });
     let inputs = trace.inputs.iter().zip(&frame.inputs).zip(&frame.staging).map(|((declared, delivery), &offset)| {
         let route = if matches!(delivery, Delivery::InLaunch { .. }) {
@@ -148,10 +106,10 @@ pub(super) fn arena_entries(plan: &Plan) -> Vec<ArenaEntry> {
         } else {
             "read by the copy stream, before the launch"
         };
-        entry(port("input", declared), offset, declared.bytes(), route)
+        entry(declared.describe("input"), offset, declared.bytes(), route)
     });
     let outputs = trace.outputs.iter().zip(&frame.outputs).filter_map(|((declared, _), delivery)| match *delivery {
-        Delivery::InLaunch { host } => Some(entry(port("output", declared), host, declared.bytes(), "written by")),
+        Delivery::InLaunch { host } => Some(entry(declared.describe("output"), host, declared.bytes(), "written by")),
         Delivery::Copied { .. } => None,
     });
     let mut entries: Vec<_> =

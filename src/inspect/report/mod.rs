@@ -6,7 +6,6 @@ mod plan;
 mod reasons;
 mod title;
 
-pub(super) use memory::describe;
 use serde::Serialize;
 pub(super) use title::launch_title;
 
@@ -87,6 +86,16 @@ pub(super) struct Summary {
     pub constant_bytes: usize,
     pub arena_bytes: usize,
     pub frame_bytes: usize,
+    /// What a memory budget has cost, if it made the plan repeat launches.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recomputation: Option<RecomputationCost>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(super) struct RecomputationCost {
+    pub launches: usize,
+    /// Their time over that of the other launches, by the cost model.
+    pub added_share: f64,
 }
 
 #[derive(Clone, Debug, Serialize)]

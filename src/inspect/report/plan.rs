@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{
-    KernelReport, LaunchReport, Report, ReportNode, Summary, UserCall, VERSION, launch_title, memory, pass, reasons,
-    scope,
+    KernelReport, LaunchReport, RecomputationCost, Report, ReportNode, Summary, UserCall, VERSION, launch_title,
+    memory, pass, reasons, scope,
 };
 use crate::codegen;
 use crate::compile::{Destination, Launch, Machine, Plan, Work};
@@ -29,7 +29,13 @@ impl Report {
                 kind,
                 title,
                 scope: origin.map(scope).unwrap_or_default(),
-                pass: if launch.reads_latch() { "effect" } else { origin.map_or("input", pass) },
+                pass: if launch.reads_latch() {
+                    "effect"
+                } else if launch.is_repeat {
+                    "recomputed"
+                } else {
+                    origin.map_or("input", pass)
+                },
                 calls: calls(&ops, source_lines),
                 after: reasons::edges(plan, id),
                 given: None,
@@ -69,6 +75,7 @@ impl Report {
             constant_bytes: plan.constant_bytes,
             arena_bytes: plan.frame.host_bytes,
             frame_bytes: plan.frame.device_bytes,
+            recomputation: recomputation(plan),
         };
         let kernels = sources.into_iter().map(|(_, source)| KernelReport {
             name: source.name,
@@ -89,6 +96,14 @@ impl Report {
             ..Self::default()
         }
     }
+}
+
+fn recomputation(plan: &Plan) -> Option<RecomputationCost> {
+    let of_kind = |is_repeat: bool| plan.launches.iter().filter(move |launch| launch.is_repeat == is_repeat);
+    let [repeats, others] =
+        [true, false].map(|is_repeat| of_kind(is_repeat).map(|launch| plan.machine.launch_ns(launch)).sum::<usize>());
+    (repeats > 0)
+        .then(|| RecomputationCost { launches: of_kind(true).count(), added_share: repeats as f64 / others as f64 })
 }
 
 /// The origin and the name of each op that does work. A launch that only copies has those of what it copies.

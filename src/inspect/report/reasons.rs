@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::ReportEdge;
-use super::memory::describe;
 use crate::base::SharedSort;
 use crate::base::shape::Lanes;
 use crate::compile::{Buffer, FusionStop, Launch, Plan, Space};
@@ -31,18 +30,18 @@ pub(super) fn edges(plan: &Plan, number: usize) -> Vec<ReportEdge> {
         });
         let is_checked = launch.reads_latch() && earlier.may_set_latch();
         match overlaps.filter(|(old, _, new, _)| old.written || new.written).min_by_key(|(_, _, new, _)| new.written) {
-            Some((_, _, new, new_buffer)) if !new.written => format!("reads {}", describe(plan, new_buffer)),
+            Some((_, _, new, new_buffer)) if !new.written => format!("reads {}", plan.describe(new_buffer)),
             _ if is_checked => "needs the outcome of its checks".to_owned(),
             _ if launch.work.bucket().and(earlier.work.bucket()).is_some() => {
                 "all ranks run collectives in one order".to_owned()
             }
             Some((old, old_buffer, ..)) if matches!(old.space, Space::Variable(_)) => {
-                format!("updates {}, which that reads first", describe(plan, old_buffer))
+                format!("updates {}, which that reads first", plan.describe(old_buffer))
             }
             Some((_, old_buffer, _, new_buffer)) if old_buffer == new_buffer => {
-                format!("writes another part of {}", describe(plan, old_buffer))
+                format!("writes another part of {}", plan.describe(old_buffer))
             }
-            Some((_, old_buffer, ..)) => format!("reuses the bytes of {}", describe(plan, old_buffer)),
+            Some((_, old_buffer, ..)) => format!("reuses the bytes of {}", plan.describe(old_buffer)),
             None if launch.reads_latch() => "needs the outcome of the checks that it waits for".to_owned(),
             None => "needs some of the many launches that it waits for".to_owned(),
         }

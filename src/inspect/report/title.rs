@@ -22,7 +22,8 @@ pub(in crate::inspect) fn launch_title<S>(launch: &Launch<S>) -> (&'static str, 
     };
     let checks = if launch.checks.is_empty() { "" } else { ", with checks" };
     let bypass = if launch.bypassed.is_empty() { "" } else { ", only behind a replay that can fail" };
-    (kind, format!("{kind} {details}{checks}{bypass}"))
+    let repeat = if launch.is_repeat { ", recomputed" } else { "" };
+    (kind, format!("{kind} {details}{checks}{bypass}{repeat}"))
 }
 
 /// The passes that have joined work into a launch.

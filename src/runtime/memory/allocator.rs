@@ -96,10 +96,16 @@ impl Engine {
         Ok(())
     }
 
-    /// Limits [`MemoryUse::device`] to `bytes`, or lifts the limit. A capture or a tensor that would pass it gives
-    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory).
+    /// Limits [`MemoryUse::device`] to `bytes`, or lifts the limit. A step that would pass it recomputes some values
+    /// in place of keeping them, which changes no result. If that is not enough, or if a tensor would pass it, the
+    /// error is [`Error::OutOfMemory`](crate::Error::OutOfMemory).
     pub fn set_memory_budget(&self, bytes: Option<usize>) {
         self.0.allocator.device.set_budget(bytes.unwrap_or(usize::MAX));
+    }
+
+    /// The limit that [`set_memory_budget`](Self::set_memory_budget) or the [`Config`](crate::Config) has set.
+    pub fn memory_budget(&self) -> Option<usize> {
+        Some(self.0.allocator.device.budget()).filter(|&bytes| bytes < usize::MAX)
     }
 
     /// The bytes that the device can still give, to any process.

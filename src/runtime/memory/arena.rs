@@ -128,10 +128,18 @@ impl Arena {
         self.budget.store(bytes, Ordering::Relaxed);
     }
 
+    pub fn budget(&self) -> usize {
+        self.budget.load(Ordering::Relaxed)
+    }
+
+    pub fn unspent_budget(&self) -> usize {
+        self.budget().saturating_sub(self.allocated.read()[0])
+    }
+
     /// Fails if `needed` more bytes would exceed the budget.
     pub fn check_budget(&self, needed: usize) -> Result<()> {
-        let available = self.budget.load(Ordering::Relaxed).saturating_sub(self.allocated.read()[0]);
-        if needed <= available { Ok(()) } else { Err(Error::OutOfMemory { needed, available }) }
+        let available = self.unspent_budget();
+        if needed <= available { Ok(()) } else { Err(Error::out_of_memory(needed, available)) }
     }
 
     /// Uninitialised memory that goes back to the system when it is dropped.
@@ -189,7 +197,7 @@ impl Arena {
 
     /// Allocates from the back end. If that is out of memory, it releases all idle chunks and tries once more.
     fn reserve(&self, bytes: usize) -> Result<Span> {
-        let room = self.budget.load(Ordering::Relaxed).saturating_sub(self.allocated.read()[0].saturating_add(bytes));
+        let room = self.unspent_budget().saturating_sub(bytes);
         self.trim(MAX_IDLE_BYTES.min(room));
         let memory = self.backend.allocate(self.place, bytes).or_else(|error| match error {
             Error::OutOfMemory { .. } if self.trim(0) => self.backend.allocate(self.place, bytes),

@@ -66,7 +66,7 @@ impl BorrowedStep {
     pub unsafe fn new(engine: &Engine, lowered: &Lowered, variables: &[usize], scalars: Vec<usize>) -> Result<Self> {
         let trace = lowered.graph().trace()?;
         super::capture::cross_compile(&trace)?;
-        let plan = crate::compile::plan(&trace, engine.backend().machine());
+        let plan = engine.plan_within_budget(&trace, crate::compile::budgeted, true)?;
         let sizes = plan.trace.variables.iter().map(|variable| variable.port.bytes());
         // SAFETY: passed on from the caller.
         let spans =

@@ -1,13 +1,13 @@
 //! Builds a step from a graph. A build runs nothing, and a failed one leaves the engine unchanged.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 
 use super::initial_values::InitialValues;
-use super::ring::{self, Frame, Ring};
+use super::ring::{Frame, Ring};
 use crate::backend::{Bindings, Memory, Place, Span, cuda, nvtx};
 use crate::base::{Error, Result, Site};
-use crate::compile::{self, Machine, Plan, Target};
+use crate::compile::{self, Machine, Plan, Target, WorkspaceLimit};
 use crate::graph::{Graph, Port, Role, Trace, Variable, is_reserved, printed_label};
 use crate::runtime::checkpoint::{LoadTarget, PendingTensors};
 use crate::runtime::ranks::ProcessGroup;
@@ -24,6 +24,11 @@ pub enum Execution {
     /// One by one on a stream, with no capture. It is slower, and easier for debuggers to follow.
     Stream,
 }
+
+/// How many of a plan's buffers an [`Error::OutOfMemory`] names.
+const NAMED_BUFFERS: usize = 3;
+
+type Planner = fn(&Trace, Machine, WorkspaceLimit<'_>) -> Plan;
 
 /// What the builds of one engine share.
 #[derive(Default)]
@@ -46,17 +51,12 @@ impl Engine {
     /// [`capture`](Self::capture), with a choice of how the step is launched.
     #[track_caller]
     pub fn capture_with(&self, graph: &Graph, execution: Execution) -> Result<Step> {
-        self.capture_by(graph, execution, compile::plan)
+        self.capture_by(graph, execution, compile::budgeted)
     }
 
     /// [`capture_with`](Self::capture_with), with a choice of planner.
     #[track_caller]
-    pub(crate) fn capture_by(
-        &self,
-        graph: &Graph,
-        execution: Execution,
-        plan: fn(&Trace, Machine) -> Plan,
-    ) -> Result<Step> {
+    pub(crate) fn capture_by(&self, graph: &Graph, execution: Execution, plan: Planner) -> Result<Step> {
         let trace = graph.trace()?;
         let ranks = self.ranks();
         let recorded = (trace.has_collectives() || trace.is_shared).then(|| trace.clone());
@@ -74,13 +74,30 @@ impl Engine {
         let trace = trace.for_rank(ranks.rank(), ranks.count())?;
         cross_compile(&trace)?;
         let planning = nvtx::range!("plan");
-        let plan = plan(&trace, self.backend().machine());
+        let plan = self.plan_within_budget(&trace, plan, false)?;
         drop(planning);
         let order: Option<Vec<_>> = (execution == Execution::Stream).then(|| (0..plan.launches.len()).collect());
         match recorded.filter(|_| ranks.count() > 1) {
             Some(recorded) => self.build_with_ranks(&recorded, plan, order.as_deref()),
             None => self.build(plan, order.as_deref()),
         }
+    }
+
+    /// Plans `trace` to fit what is left of the memory budget. Variables that are `borrowed` take none of it.
+    pub(in crate::runtime) fn plan_within_budget(&self, trace: &Trace, plan: Planner, borrowed: bool) -> Result<Plan> {
+        let limit = |plan: &Plan| {
+            let shared = self.0.builds.lock().workspace.upgrade().map_or(0, |workspace| Span::whole(workspace).len());
+            let is_new = |variable: &Variable| {
+                !borrowed && self.queue().is_ok_and(|queue| matches!(queue.variables.find_declared(variable), Ok(None)))
+            };
+            self.0.allocator.device.unspent_budget().saturating_sub(plan.bytes_beside_workspace(is_new)).max(shared)
+        };
+        let has_budget = self.memory_budget().is_some();
+        if has_budget {
+            // Finished launches may be the last owners of memory.
+            self.queue()?.retire_finished()?;
+        }
+        Ok(plan(trace, self.backend().machine(), has_budget.then_some(&limit)))
     }
 
     /// Compiles a plan, allocates its memory and binds its frames. With an `order`, its launches run one by one.
@@ -131,18 +148,21 @@ impl Engine {
             .collect();
         let shared_workspace =
             builds.workspace.upgrade().filter(|workspace| Span::whole(workspace.clone()).len() >= plan.workspace_bytes);
-        let step_bytes = [
-            if shared_workspace.is_some() { 0 } else { plan.workspace_bytes },
-            plan.constant_bytes,
-            ring::frame_count(&plan) * plan.frame.device_bytes,
-        ];
-        let on_device = new_variables.iter().filter(|variable| place_of(variable) == Place::Device);
-        allocator.device.check_budget(
-            on_device.map(|variable| variable.port.bytes()).chain(step_bytes).fold(0, usize::saturating_add),
-        )?;
-
-        let workspace =
-            shared_workspace.map_or_else(|| allocator.device.alloc_unpooled(plan.workspace_bytes).map(Arc::new), Ok)?;
+        let new_names = HashSet::<_>::from_iter(new_variables.iter().map(|variable| &variable.port.name));
+        let needed = plan.bytes_beside_workspace(|variable| new_names.contains(&variable.port.name));
+        let workspace = match shared_workspace {
+            Some(shared) => allocator.device.check_budget(needed).map(|()| shared),
+            None => allocator
+                .device
+                .check_budget(needed.saturating_add(plan.workspace_bytes))
+                .and_then(|()| allocator.device.alloc_unpooled(plan.workspace_bytes).map(Arc::new)),
+        };
+        let workspace = workspace.map_err(|error| match error {
+            Error::OutOfMemory { needed, available, .. } => {
+                Error::OutOfMemory { needed, available, largest: plan.largest_buffers(NAMED_BUFFERS) }
+            }
+            other => other,
+        })?;
         let constants = allocator.alloc_unpooled(Place::Device, plan.constant_bytes)?;
         for (offset, values) in &plan.constants {
             // SAFETY: the memory is new, so no launch uses it.
@@ -153,7 +173,7 @@ impl Engine {
         let variables = self.allocate_variables(&plan.trace, existing, &pending)?;
         let copy_table_bytes = (plan.trace.inputs.len() + plan.trace.outputs.len()) * Bindings::COPY_BYTES;
         let bypasses = order.is_none().then(|| plan.bypasses()).filter(|bypasses| !bypasses.is_empty());
-        let frames = (0..ring::frame_count(&plan)).map(|_| {
+        let frames = (0..plan.frame.count()).map(|_| {
             let bindings = Bindings {
                 workspace: Span::whole(workspace.clone()),
                 constants: constants.clone(),

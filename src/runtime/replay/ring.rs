@@ -39,11 +39,6 @@ pub(in crate::runtime) struct Ring {
     pub label: Arc<str>,
 }
 
-/// The number of frames for a plan: enough to hide the host's work, but only two if they are large.
-pub(super) fn frame_count(plan: &Plan) -> usize {
-    if plan.frame.host_bytes.max(plan.frame.device_bytes) <= 64 << 20 { 4 } else { 2 }
-}
-
 impl Ring {
     /// The copies that write a launch's outputs to their `targets`.
     pub fn output_copies(&self, bindings: &Bindings, targets: &OutputTargets) -> Vec<OutputCopy> {

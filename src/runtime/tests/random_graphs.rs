@@ -10,7 +10,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::{engine, generator, random_topological_order};
 use crate::base::{DType, Error, HostTensor, Result, Value, values_of};
-use crate::compile::{ConvMethod, GeneratedGemm, GpuSpec, Machine, OpWork, Plan, Target, Work, plan};
+use crate::compile::{ConvMethod, GeneratedGemm, GpuSpec, Machine, OpWork, Plan, Target, Work, budgeted, plan};
 use crate::graph::{CoarseOp, Graph, Trace, taken_flag};
 use crate::inspect::{Check, Diff, Dump, Feeds, Stage};
 use crate::reference::Interpreter;
@@ -64,6 +64,10 @@ fn assert_same(what: &str, got: &HostTensor, want: &[Value], exact: bool) {
     }
 }
 
+fn in_half_the_memory(trace: &Trace, machine: Machine) -> Plan {
+    budgeted(trace, machine, Some(&|plan| plan.workspace_bytes / 2))
+}
+
 fn check(float: DType, seeds: &[u64]) -> Result<()> {
     let g = Graph::new();
     let exact = generator::record(&g, float, seeds);
@@ -85,7 +89,8 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
             ..gpu
         })
     });
-    let variants = [(own, 1), (own, 4), (other, 2), (other, 3)].into_iter().chain(smaller.map(|machine| (machine, 5)));
+    let variants =
+        [(own, 1), (own, 4), (other, 2), (other, 3), (other, 6)].into_iter().chain(smaller.map(|machine| (machine, 5)));
     for variant in variants.map(Some).chain([None]) {
         let engine = engine();
         engine.seed(SEED)?;
@@ -93,7 +98,7 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
             None => engine.capture(&g)?,
             Some((_, 1)) => engine.capture(&parsed)?,
             Some((machine, seed)) => {
-                let plan = plan(&trace, machine);
+                let plan = if seed == 6 { in_half_the_memory(&trace, machine) } else { plan(&trace, machine) };
                 let order = random_topological_order(&plan, seed);
                 engine.build(plan, Some(&order))?
             }
@@ -132,9 +137,12 @@ fn check(float: DType, seeds: &[u64]) -> Result<()> {
     // On a correct back end, `Check` must find no mismatch.
     let mut random_feeds = Feeds::new(&g)?;
     random_feeds.make_up()?;
-    for machine in HashSet::from([own, other]) {
+    let plans = HashSet::from([own, other]).into_iter().map(|machine| plan(&trace, machine));
+    let repeating =
+        Some(in_half_the_memory(&trace, own)).filter(|plan| plan.launches.iter().any(|launch| launch.is_repeat));
+    for plan in plans.chain(repeating) {
         let engine = engine();
-        match Check::new().run_step(&engine, &mut engine.build(plan(&trace, machine), None)?, &random_feeds) {
+        match Check::new().run_step(&engine, &mut engine.build(plan, None)?, &random_feeds) {
             Ok(verdict) => assert!(verdict.mismatch().is_none(), "{verdict}"),
             Err(error) => {
                 assert!(matches!(error, Error::IndexOutOfRange { .. } | Error::DivisionByZero { .. }), "{error}")
