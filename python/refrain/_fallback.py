@@ -109,6 +109,9 @@ def record(
         kernel = Kernel(name, compute, inputs, outputs)
         # A zero is no valid pivot, and a bad index would end the process's use of the GPU.
         indices = {number: view for number, view in enumerate(operands) if view.dtype in (torch.int32, torch.int64)}
+        if indices and recorder.refused:
+            # A refused op has left its results unwritten, and the recording is lost anyway.
+            return
         values = recorder.evaluate(list(indices.values())) if indices and device != HOST else []
         try:
             if device != HOST:

@@ -5,6 +5,7 @@ import torch
 from support import DEVICE, recordings, run_both
 
 import refrain
+from refrain._engines import engine_for
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cuda", reason="these need a GPU")
 
@@ -31,6 +32,19 @@ def test_device_batches_of_any_alignment_and_many_results():
         return [step(*(each[start : start + 60_001] for each in data)) for start in range(5)]
 
     run_both(loop)
+
+
+def test_launches_in_flight_share_one_copy_of_their_device_batches():
+    step = refrain.capture(lambda x, factor: x * factor)
+    batches = [torch.full((1 << 22,), float(number), device=DEVICE) for number in range(12)]
+    _, before = engine_for(batches[0].device).counters()
+    step(batches[0], 0.0)
+    step(batches[0], 1.0)
+    keep_busy()
+    results = [step(batch, float(number)) for number, batch in enumerate(batches)]
+    assert all((result == number**2).all() for number, result in enumerate(results))
+    # Each recording holds one batch and one result.
+    assert engine_for(batches[0].device).counters()[1] - before < 3 * recordings(step) * batches[0].nbytes
 
 
 def test_a_large_argument_is_written_in_place_and_a_large_result_is_whole():

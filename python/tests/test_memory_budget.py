@@ -34,7 +34,7 @@ def train(dump, **settings):
 
 def test_a_step_recomputes_to_fit_and_keeps_its_bits(tmp_path):
     losses, plain = train(tmp_path / "plain.json")
-    budget = plain["workspace_bytes"] * 3 // 4 + 8 * plain["frame_bytes"]
+    budget = plain["peak_live_bytes"] // 2 + 4 * plain["frame_bytes"]
     found, fitted = train(tmp_path / "fitted.json", REFRAIN_MEMORY_BUDGET=str(budget))
     assert found == losses
     assert "recomputation" not in plain and fitted["recomputation"]["launches"] > 0

@@ -7,7 +7,7 @@ use super::initial_values::InitialValues;
 use super::ring::{Frame, Ring};
 use crate::backend::{Bindings, Memory, Place, Span, cuda, nvtx};
 use crate::base::{Error, Result, Site};
-use crate::compile::{self, Machine, Plan, Target, WorkspaceLimit};
+use crate::compile::{self, Delivery, Machine, Plan, Target, WorkspaceLimit};
 use crate::graph::{Graph, Port, Role, Trace, Variable, is_reserved, printed_label};
 use crate::runtime::checkpoint::{LoadTarget, PendingTensors};
 use crate::runtime::ranks::ProcessGroup;
@@ -173,13 +173,19 @@ impl Engine {
         let variables = self.allocate_variables(&plan.trace, existing, &pending)?;
         let copy_table_bytes = (plan.trace.inputs.len() + plan.trace.outputs.len()) * Bindings::COPY_BYTES;
         let bypasses = order.is_none().then(|| plan.bypasses()).filter(|bypasses| !bypasses.is_empty());
+        let has_prints = plan.trace.outputs.iter().any(|(port, _)| printed_label(&port.name).is_some());
+        // A borrowed step's graph copies its device inputs and its outputs itself, and a result for the host is read before the
+        // next call. If no other stream touches the frames' device memory, one block can serve them all, as the workspace does.
+        let shares_frame = borrowed.is_some() && self.device().is_cuda() && !has_prints && !uploads_inputs(&plan);
+        let new_frame = || allocator.alloc_unpooled(Place::Device, plan.frame.device_bytes);
+        let shared_frame = shares_frame.then(new_frame).transpose()?;
         let frames = (0..plan.frame.count()).map(|_| {
             let bindings = Bindings {
                 workspace: Span::whole(workspace.clone()),
                 constants: constants.clone(),
                 variables: variables.iter().map(|stored| stored.memory.clone()).collect(),
                 host: allocator.pinned.alloc_zeroed(plan.frame.host_bytes)?,
-                frame: allocator.alloc_unpooled(Place::Device, plan.frame.device_bytes)?,
+                frame: shared_frame.clone().map_or_else(new_frame, Ok)?,
                 latch: self.0.latch.clone(),
                 abort_flag: group.map(|group| group.abort_flag().clone()),
                 copy_table: borrowed.as_ref().map(|_| allocator.pinned.alloc_zeroed(copy_table_bytes)).transpose()?,
@@ -205,7 +211,6 @@ impl Engine {
         let output_numbers = Arc::new(plan.trace.outputs.iter().map(|(port, _)| port.name.clone()).zip(0..).collect());
         let label = format!("step {} on {}, captured at {}", builds.step_count, self.device(), Site::caller());
         let label = format!("{label}, with {}", describe_ports(&plan.trace)).into();
-        let has_prints = plan.trace.outputs.iter().any(|(port, _)| printed_label(&port.name).is_some());
         Ok(Step::new(
             self.clone(),
             Ring {
@@ -255,6 +260,16 @@ impl Engine {
         }
         Ok(variables)
     }
+}
+
+/// Whether the copy stream brings any input of a borrowed step from the host.
+fn uploads_inputs(plan: &Plan) -> bool {
+    let on_device = plan.trace.borrowing.iter().flat_map(|borrowing| &borrowing.device_inputs);
+    plan.frame
+        .inputs
+        .iter()
+        .zip(on_device)
+        .any(|(delivery, is_on_device)| matches!(delivery, Delivery::Copied { .. }) && !is_on_device)
 }
 
 fn place_of(variable: &Variable) -> Place {
