@@ -50,6 +50,20 @@ fn every_precision_agrees_with_the_reference() {
 }
 
 #[test]
+fn few_filters_on_batches_of_small_images_agree() {
+    let cases = [
+        ([16, 7, 6, 5], [5, 7, 5, 5], [1, 2, 1, 1]),
+        ([31, 10, 7, 9], [9, 10, 3, 4], [2, 2, 1, 1]),
+        ([45, 17, 5, 5], [3, 17, 3, 3], [1, 3, 2, 1]),
+    ];
+    for dtype in [DType::F32, DType::F64] {
+        let g = Graph::new();
+        cases.into_iter().for_each(|case| with_gradients(&g, dtype, case));
+        assert_agrees(&format!("{dtype}"), &g);
+    }
+}
+
+#[test]
 fn a_filter_that_overhangs_its_image_is_cropped() {
     let cases: [Case; 7] = [
         ([3, 4, 1, 1], [5, 4, 3, 3], [1, 1, 1, 1]),

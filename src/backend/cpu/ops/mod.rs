@@ -13,7 +13,7 @@ mod scan;
 mod scatter;
 mod sort;
 
-use self::conv::DenseConv;
+use self::conv::PreparedConv;
 use super::fused::CpuArg;
 use super::mailbox::Mailbox;
 use super::team::Team;
@@ -44,7 +44,7 @@ macro_rules! typed {
 pub(super) struct PreparedOp {
     /// The size of [`OpContext::reserved`].
     pub reserved_bytes: usize,
-    dense_conv: Option<DenseConv>,
+    conv: Option<PreparedConv>,
 }
 
 impl PreparedOp {

@@ -18,6 +18,8 @@ const MIN_TASK_ELEMENTS: usize = 1 << 13;
 const MAX_PRIVATE_BYTES: usize = 32 << 10;
 /// A task picks its own indices out of this many at a time.
 const BLOCK_INDICES: usize = 256;
+/// So few are taken one by one, which costs less than setting up a block.
+const FEW_INDICES: usize = 32;
 /// The start of a row is prefetched this many rows ahead. The hardware finds the rest.
 const ROWS_AHEAD: usize = 4;
 const PREFETCHED_BYTES: usize = 4 * LINE;
@@ -84,6 +86,14 @@ struct Part<'a, T> {
 
 impl<T: Numeric> Part<'_, T> {
     fn fold(&self, mut totals: impl Totals<T>) {
+        if self.width == 1 && self.indices.len() <= FEW_INDICES {
+            for (&index, &value) in self.indices.iter().zip(self.values) {
+                if self.rows.contains(&(index as usize)) {
+                    totals.row(index as usize - self.rows.start, 1).take(0, [value]);
+                }
+            }
+            return;
+        }
         let mut numbers = [0; BLOCK_INDICES];
         for first in (0..self.indices.len()).step_by(BLOCK_INDICES) {
             let numbers = self.own_indices(first, &mut numbers);

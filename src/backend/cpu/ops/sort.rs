@@ -46,25 +46,46 @@ pub(super) unsafe fn run(team: &Team, pass: &SortPass, args: SortArgs<usize>, re
     if !pass.is_last() {
         return;
     }
-    let flip = if pass.descending { u64::MAX } else { 0 };
-    // SAFETY: `sort_lanes` asks only for the elements of the keys, which have the pass's type.
-    let key = |element: usize| unsafe {
-        flip ^ match pass.dtype {
-            DType::F32 => narrow_float_order(*(args.keys as *const f32).add(element)),
-            DType::F64 => float_order(*(args.keys as *const f64).add(element)),
-            DType::I64 => *(args.keys as *const u64).add(element) ^ 1 << 63,
+    // SAFETY: passed on from the caller, and `sort_lanes` asks only for the elements of the keys.
+    unsafe {
+        if pass.item_bytes() == size_of::<u64>() {
+            sort_lanes(
+                team,
+                pass,
+                args.sorted,
+                reserved,
+                #[inline(always)]
+                |element, step| key(pass, args.keys, element) << 32 | step,
+                |item| item & u64::from(u32::MAX),
+            );
+        } else {
+            sort_lanes(
+                team,
+                pass,
+                args.sorted,
+                reserved,
+                #[inline(always)]
+                |element, step| [key(pass, args.keys, element), step],
+                |[_, step]| step,
+            );
+        }
+    }
+}
+
+/// # Safety
+/// `keys` has this element, in the pass's type.
+#[inline(always)]
+unsafe fn key(pass: &SortPass, keys: usize, element: usize) -> u64 {
+    // SAFETY: passed on from the caller.
+    let ascending = unsafe {
+        match pass.dtype {
+            DType::F32 => narrow_float_order(*(keys as *const f32).add(element)),
+            DType::F64 => float_order(*(keys as *const f64).add(element)),
+            DType::I64 => *(keys as *const u64).add(element) ^ 1 << 63,
             DType::BF16 | DType::F16 | DType::I32 | DType::U8 | DType::Bool => unreachable!("it is widened"),
         }
     };
-    // SAFETY: passed on from the caller.
-    unsafe {
-        if pass.item_bytes() == size_of::<u64>() {
-            let item = |element, step| key(element) << 32 | step;
-            sort_lanes(team, pass, args.sorted, reserved, item, |item| item & u64::from(u32::MAX));
-        } else {
-            sort_lanes(team, pass, args.sorted, reserved, |element, step| [key(element), step], |[_, step]| step);
-        }
-    }
+    if pass.descending { !ascending } else { ascending }
 }
 
 /// # Safety

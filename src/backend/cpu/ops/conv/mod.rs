@@ -1,15 +1,17 @@
-//! Convolutions: a direct kernel for depthwise ones, and im2col with a GEMM for all others.
+//! Convolutions: direct kernels for depthwise ones and for few filters on small images, and im2col with a GEMM for all others.
 
 mod channels_last;
 mod dense;
 mod depthwise;
+mod direct;
 mod im2col;
 mod interleave;
 
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-pub(super) use self::dense::DenseConv;
+use self::dense::DenseConv;
+use self::direct::DirectConv;
 use super::gemm::SimdFloat;
 use super::{OpContext, PreparedOp};
 use crate::backend::cpu::math::Float;
@@ -18,12 +20,22 @@ use crate::base::{Result, shape};
 use crate::compile::{ConvArgs, ConvKernel, SumSplits, SumSplitsArgs};
 use crate::graph::ConvLayout;
 
+/// What a convolution has worked out for its shapes. A depthwise one needs nothing.
+pub(super) enum PreparedConv {
+    Direct(DirectConv),
+    Dense(DenseConv),
+}
+
 pub(super) fn prepare(team: &Team, conv: &ConvKernel) -> Result<PreparedOp> {
     if depthwise::applies(conv) {
-        return Ok(PreparedOp { reserved_bytes: depthwise::reserved_bytes(team, conv), dense_conv: None });
+        return Ok(PreparedOp { reserved_bytes: depthwise::reserved_bytes(team, conv), conv: None });
+    }
+    if direct::applies(conv) {
+        let direct = DirectConv::new(conv)?;
+        return Ok(PreparedOp { reserved_bytes: direct.reserved_bytes(), conv: Some(PreparedConv::Direct(direct)) });
     }
     let dense = DenseConv::new(conv)?;
-    Ok(PreparedOp { reserved_bytes: dense.reserved_bytes(team), dense_conv: Some(dense) })
+    Ok(PreparedOp { reserved_bytes: dense.reserved_bytes(team), conv: Some(PreparedConv::Dense(dense)) })
 }
 
 /// # Safety
@@ -33,8 +45,9 @@ pub(super) unsafe fn run<T: SimdFloat>(conv: &ConvKernel, args: ConvArgs<usize>,
     let weight_len = shape::count(&conv.weight);
     // SAFETY: passed on from the caller. A split weight gradient has `splits` times the weight's elements.
     unsafe {
-        let mut run = |addresses| match &context.prepared.dense_conv {
-            Some(dense) => dense.run::<T>(context.team, addresses, context.reserved),
+        let mut run = |addresses| match &context.prepared.conv {
+            Some(PreparedConv::Direct(direct)) => direct.run::<T>(context.team, addresses, context.reserved),
+            Some(PreparedConv::Dense(dense)) => dense.run::<T>(context.team, addresses, context.reserved),
             None => depthwise::run::<T>(context.team, conv, addresses, context.reserved),
         };
         if conv.op.layout == ConvLayout::ChannelsFirst {
