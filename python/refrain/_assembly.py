@@ -19,7 +19,7 @@ from ._decoys import Log
 from ._errors import CaptureError, Restart
 from ._gradients import Gradients
 from ._graph import Graph
-from ._launcher import Ports, Undo
+from ._launcher import Ports, Undo, allocator
 from ._memory import dense_strides, storage_id, swap_memory
 from ._native import Guards, Launcher
 from ._program import Program, stored_type
@@ -75,10 +75,7 @@ class Assembly:
         written = {region.buffer for region in program.regions if region.is_written}
         trained = [each for each in recording.tensors.snapshots if each.requires_grad and not each.has_moved()]
         changed = [each.tensor for each in trained if recorder.tape.buffers.get(each.storage._cdata) in written]
-        outputs = [
-            functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-            for _, _, (dtype, shape, strides), device in templates.tensors
-        ]
+        outputs = [allocator(shape, device) for _, _, shape, device in templates.tensors]
         launcher = Launcher(Ports(program, recorder.leaves, outputs, changed))
         if launcher.has_aliases(recorder.leaves):
             self._take_by_reference([region.buffer.name for region in program.inputs if region.buffer.leaf is not None])

@@ -10,7 +10,9 @@ from torch import Tensor
 from . import _native
 from ._memory import dense_strides, version_address
 from ._program import Program, Region
+from ._signatures import Shape
 
+_C: Any = torch._C
 Undo = list[tuple[Any, ...]]
 
 
@@ -29,7 +31,7 @@ class Ports:
     ) -> None:
         gpu = program.device.index
         self.executable = program.compile()
-        self.stream = None if gpu is None else functools.partial(torch._C._cuda_getCurrentRawStream, gpu)
+        self.stream = None if gpu is None else functools.partial(_C._cuda_getCurrentRawStream, gpu)
         self.numbers = [region.buffer.leaf or 0 for region in program.scalars if region.buffer.is_number]
         # A leaf, or else a fixed address.
         self.inputs = [_source(region) for region in program.inputs]
@@ -41,6 +43,14 @@ class Ports:
         self.read_later = [leaf for leaf in lazy if leaf is not None]
         self.outputs = list(outputs)
         self.versions = [version_address(tensor) for tensor in written if not tensor.is_inference()]
+
+
+def allocator(layout: Shape, device: torch.device) -> Callable[[], Tensor]:
+    """Inductor's own function skips PyTorch's dispatcher and takes half the time, but knows only the current GPU."""
+    dtype, shape, strides = layout
+    if device.type == "cuda" and torch.cuda.device_count() == 1:
+        return functools.partial(_C._dynamo.guards._empty_strided_cuda, tuple(shape), tuple(strides), dtype)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 def peek(program: Program, leaves: list[Any], outputs: Iterable[Callable[[], Tensor]]) -> list[Tensor]:

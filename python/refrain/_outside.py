@@ -15,7 +15,9 @@ import torch
 from ._errors import is_library_file
 from ._native import Guards
 from ._patching import Patch
+from ._places import precision_family
 from ._recorder import Recorder
+from ._tape import Call
 from ._world import World
 
 _C: Any = torch._C
@@ -51,9 +53,13 @@ class Settings:
     def restore_grad_mode(self) -> None:
         torch.set_grad_enabled(self.values[torch.is_grad_enabled, ()])
 
-    def guard(self, guards: Guards, device: torch.device) -> None:
+    def guard(self, guards: Guards, device: torch.device, calls: list[Call]) -> None:
+        """A setting for TF32 is slow to read, so it is guarded only if one of the `calls` may obey it."""
         has_autocast = self.values[_C._is_any_autocast_enabled, ()]
-        for get, args in _SETTINGS + _AUTOCAST * has_autocast + _TF32 * (device.type == "cuda"):
+        ops = {call.args["op"] if call.op == "recorded" else call.op for call in calls}
+        families = {"matmul", *map(precision_family, ops)}
+        tf32 = [(get, args) for get, args in _TF32 if args[1] in families or "fallback" in ops]
+        for get, args in _SETTINGS + _AUTOCAST * has_autocast + tf32 * (device.type == "cuda"):
             guards.add_call(get, args, self.values[get, args])
 
 

@@ -50,7 +50,11 @@ class Places:
         return Place(*place[:3], is_backward, self._rounds if is_recomputed else 0, tf32, name)
 
 
+def precision_family(op: str) -> str:
+    """Which of PyTorch's settings for TF32 this op obeys."""
+    return "conv" if "convolution" in op else "rnn" if op == "recurrent" else "matmul"
+
+
 def allows_tf32(op: str) -> bool:
     """What PyTorch's settings say for this op on a GPU."""
-    family = "conv" if "convolution" in op else "rnn" if op == "recurrent" else "matmul"
-    return bool(_C._get_fp32_precision_getter("cuda", family) == "tf32")
+    return bool(_C._get_fp32_precision_getter("cuda", precision_family(op)) == "tf32")

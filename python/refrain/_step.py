@@ -167,7 +167,7 @@ class Step(Generic[P, R]):
         recorder = recording.recorder
         self._last = graph
         if recorder.single_use is None:
-            recording.settings.guard(graph.guards, graph.device)
+            recording.settings.guard(graph.guards, graph.device, recorder.tape.calls)
             watched.drop_unguarded()
             self._set_cached([_Cached(key, graph, watched), *self._cached][: self._max_graphs])
         else:
