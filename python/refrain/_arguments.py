@@ -41,15 +41,8 @@ from ._world import World, is_source
 _NUMPY_ADVICE = "do NumPy's part outside the function, or use a tensor"
 
 
-class SlotReader:
+class SlotReader(functools.partial[bool]):
     """Reads live slots for a later call, and says whether their values have the recorded types and shapes."""
-
-    def __init__(self) -> None:
-        self.getters: list[Callable[[], Any]] = []
-        self.keys: list[Any] = []
-
-    def __call__(self, leaves: list[Any], undo: Undo) -> bool:
-        return FLATTENER.read(self.getters, self.keys, leaves)
 
 
 class Copy(NamedTuple):
@@ -101,11 +94,12 @@ class Arguments:
 
     def live_slot(self, slot: Slot) -> Any:
         readers = self.recorder.readers
-        reader = readers[-1] if readers and isinstance(readers[-1], SlotReader) else SlotReader()
-        if not reader.getters:
+        reader = readers[-1] if readers and isinstance(readers[-1], SlotReader) else SlotReader(FLATTENER.read, [], [])
+        getters, keys = reader.args
+        if not getters:
             readers.append(reader)
-        reader.getters.append(slot.reader())
-        reader.keys.append(flatten(slot.old, [], 1))
+        getters.append(slot.reader())
+        keys.append(flatten(slot.old, [], 1))
         slot.is_live = True
         return self.stand_in(slot.old, slot.path, ints_are_live=True)
 

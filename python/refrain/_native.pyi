@@ -66,7 +66,7 @@ class Flattener:
 
     def __init__(self, flatten: Callable[..., Any], tensor_type: type, positions: Positions) -> None: ...
     def arguments(self, args: tuple[Any, ...], leaves: list[Any]) -> tuple[Any, ...]: ...
-    def read(self, getters: list[Callable[[], Any]], keys: list[Any], leaves: list[Any]) -> bool:
+    def read(self, getters: list[Callable[[], Any]], keys: list[Any], leaves: list[Any], _undo: object) -> bool:
         """Adds the leaves of what the getters give, and says whether that has these keys."""
 
 class Guards:

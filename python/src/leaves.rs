@@ -50,6 +50,7 @@ impl Flattener {
         getters: &Bound<'py, PyList>,
         keys: &Bound<'py, PyList>,
         leaves: &Bound<'py, PyList>,
+        _undo: &Bound<'py, PyAny>,
     ) -> PyResult<bool> {
         for (get, expected) in getters.iter().zip(keys) {
             let key = self.key(&get.call0()?, leaves, 1)?;

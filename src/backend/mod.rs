@@ -131,6 +131,12 @@ pub(crate) trait Backend: Any + Send + Sync {
         Ok(())
     }
 
+    /// Does once what each call of a driver would have to do for this thread, until the result is dropped. Until then, the
+    /// thread must use no other device.
+    fn batch_calls(&self) -> Result<Option<Box<dyn std::any::Any>>> {
+        Ok(None)
+    }
+
     /// Whether the device can read the caller's host memory at `address` by itself.
     fn is_pinned(&self, _address: usize) -> bool {
         false

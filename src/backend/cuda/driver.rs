@@ -1,5 +1,6 @@
 //! Finds the driver and its devices, and turns its status codes into errors.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -50,6 +51,7 @@ impl RelaxedCaptureMode {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the call swaps one integer with the thread's current mode.
         let is_swapped = HAS_CONTEXT.load(Ordering::Relaxed)
+            && !IS_IN_BATCH.get()
             && unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) } == sys::CUresult::CUDA_SUCCESS;
         Self(is_swapped.then_some(mode))
     }
@@ -61,6 +63,30 @@ impl Drop for RelaxedCaptureMode {
             // SAFETY: as in `begin`.
             unsafe { sys::cuThreadExchangeStreamCaptureMode(mode) };
         }
+    }
+}
+
+thread_local! {
+    static IS_IN_BATCH: Cell<bool> = const { Cell::new(false) };
+}
+
+/// While it lives, this thread has its context and the relaxed capture mode, so no call has to set them again.
+pub(super) struct CallBatch {
+    _mode: RelaxedCaptureMode,
+}
+
+impl CallBatch {
+    pub fn begin(context: &CudaContext) -> Result<Self> {
+        let batch = Self { _mode: RelaxedCaptureMode::begin() };
+        context.bind()?;
+        IS_IN_BATCH.set(true);
+        Ok(batch)
+    }
+}
+
+impl Drop for CallBatch {
+    fn drop(&mut self) {
+        IS_IN_BATCH.set(false);
     }
 }
 
@@ -237,6 +263,9 @@ impl CudaContext {
     pub fn bind(&self) -> Result<()> {
         if !self.process.is_current() {
             return Err(Error::DeviceLost { reason: "CUDA cannot be used in a forked process".to_owned() });
+        }
+        if IS_IN_BATCH.get() {
+            return Ok(());
         }
         // SAFETY: the context is never released.
         unsafe { call!(cuCtxSetCurrent(self.raw())) }

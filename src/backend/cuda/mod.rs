@@ -185,6 +185,10 @@ impl Backend for Cuda {
         unsafe { self.0.use_for_launches(stream.cast()) }
     }
 
+    fn batch_calls(&self) -> Result<Option<Box<dyn std::any::Any>>> {
+        Ok(Some(Box::new(driver::CallBatch::begin(self.0.context)?)))
+    }
+
     fn is_pinned(&self, address: usize) -> bool {
         let mut kind = 0_u32;
         let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;

@@ -135,6 +135,7 @@ impl BorrowedStep {
         let engine = step.engine.clone();
         let backend = engine.backend();
         drop(engine.queue_after(step.last_launches[step.next_frame])?);
+        let _batch = backend.batch_calls()?;
         // SAFETY: passed on from the caller.
         unsafe { backend.use_stream(stream)? };
         self.scalars.iter().enumerate().for_each(|(number, &value)| step.set_number(number, Number(value)));
