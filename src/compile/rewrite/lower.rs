@@ -7,6 +7,7 @@ use super::deviations::one_pass_deviations;
 use super::rewriter::{RewriteRule, Rewriter};
 use super::scatters::{compact_scatter, flatten_scatter, scatter_as_compare, sort_scatter};
 use super::split_k::split_k;
+use crate::base::DType;
 use crate::base::shape::Lanes;
 use crate::compile::Machine;
 use crate::compile::cost::FUSED_SPLITS;
@@ -30,6 +31,7 @@ const RULES: &[RewriteRule] = &[
     ("unroll-reduction", unroll_reduction),
     ("reverse-scan", reverse_scan),
     ("widen-on-cpu", widen_on_cpu),
+    ("compare-bytes-as-floats", compare_bytes_as_floats),
     ("scatter-as-compare", scatter_as_compare),
     ("compact-scatter", compact_scatter),
     ("flatten-scatter", flatten_scatter),
@@ -158,6 +160,31 @@ fn widen_on_cpu(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -
     let wide: Vec<_> = operands.iter().map(|&x| widened(rewriter, node, x)).collect();
     let result = rewriter.declare(node, node.op.clone(), node.dtype.wide(), &node.shape, &wide);
     Some(rewriter.cast(node, node.dtype, result))
+}
+
+/// The CPU gathers and compares `f32`s by vectors, but bytes one by one. So bytes that are each compared several times, as
+/// the positions of a pool's maxima are, get widened first.
+fn compare_bytes_as_floats(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+    let dag = &rewriter.dag;
+    if rewriter.machine != Machine::Cpu || !matches!(node.op, Op::Compare(_)) || dag[operands[0]].dtype != DType::U8 {
+        return None;
+    }
+    let source = |&x: &NodeId| matches!(dag[x].op, Op::View(_) | Op::Gather { .. }).then(|| dag.operand(x));
+    let paths = [0, 1].map(|side| Vec::from_iter(std::iter::successors(Some(operands[side]), source)));
+    let gathers = paths.iter().flatten().any(|&x| matches!(dag[x].op, Op::Gather { .. }));
+    if !gathers || paths.iter().any(|path| 2 * dag[path[path.len() - 1]].count() > node.count()) {
+        return None;
+    }
+    let floats = paths.map(|mut path| {
+        let cast = rewriter.cast(node, DType::F32, path.pop().expect("it starts with the operand"));
+        let source = rewriter.apply(node, Op::Materialize, &[cast]);
+        path.into_iter().rev().fold(source, |data, old| {
+            let mut operands = rewriter.dag.operands(old);
+            operands[0] = data;
+            rewriter.add(Node { dtype: DType::F32, ..rewriter.dag[old].clone() }, &operands)
+        })
+    });
+    Some(rewriter.like(node, node.op.clone(), &floats))
 }
 
 /// `x` in its wide type. The cast goes beneath transposes, so that it is contiguous and a GEMM can take them as strides.
