@@ -78,6 +78,15 @@ pub(crate) fn fraction(bits: u64, precision: u32) -> f64 {
     (bits >> (64 - precision)) as i64 as f64 / (1_u64 << precision) as f64
 }
 
+/// The packed values that share one draw.
+pub(crate) const PACKED: usize = 4;
+
+/// The 16 bits with this number, from the lowest on, as a fraction in `[0, 1)`.
+#[inline(always)]
+pub(crate) fn packed_fraction(bits: u64, digit: u64) -> f32 {
+    f32::from((bits >> (16 * (digit % PACKED as u64))) as u16) / 65536.0
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

@@ -1,6 +1,6 @@
 //! The entry point of a kernel, and the struct of its arguments.
 //!
-//! Every kernel has one parameter, `params`, which holds the latch's address and then the launch's own arguments.
+//! Every kernel's first parameter, `params`, holds the latch's address and then the launch's own arguments.
 
 use super::writer::{CodeWriter, emit};
 use crate::compile::{ArgKind, Signature};
@@ -23,6 +23,19 @@ pub(crate) struct KernelSource {
     pub shared_bytes: usize,
     /// Whether it uses instructions that only this very architecture has, as `sm_90a` does.
     pub is_arch_specific: bool,
+    /// If there are any, they are the kernel's second parameter, `maps`.
+    pub tensor_maps: Vec<TensorMap>,
+}
+
+/// A matrix of 16-bit elements that a kernel loads by TMA, in boxes of 64 columns and with the swizzle of 128 bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TensorMap {
+    /// The argument that is its address.
+    pub arg: usize,
+    /// Its columns, which are contiguous, and its rows.
+    pub sizes: [usize; 2],
+    pub row_bytes: usize,
+    pub box_rows: usize,
 }
 
 impl KernelSource {
@@ -52,20 +65,28 @@ pub(super) struct EntryPoint {
     pub shared_bytes: usize,
     /// The blocks of a cluster, which can read each other's shared memory.
     pub cluster: usize,
+    pub tensor_maps: Vec<TensorMap>,
 }
 
 impl EntryPoint {
     /// A kernel whose arguments have names.
     pub fn named(signature: Signature) -> Self {
-        let mut code = CodeWriter::default();
-        declare_args(&mut code, signature);
-        Self { code, args_type: signature.name.to_owned(), min_resident_blocks: None, shared_bytes: 0, cluster: 1 }
+        let mut entry = Self { args_type: signature.name.to_owned(), ..Self::listed(0) };
+        declare_args(&mut entry.code, signature);
+        entry
     }
 
     /// A kernel whose arguments are an array, as the parameters of fused kernels are.
     pub fn listed(count: usize) -> Self {
         let args_type = format!("u64[{count}]");
-        Self { code: CodeWriter::default(), args_type, min_resident_blocks: None, shared_bytes: 0, cluster: 1 }
+        Self {
+            code: CodeWriter::default(),
+            args_type,
+            min_resident_blocks: None,
+            shared_bytes: 0,
+            cluster: 1,
+            tensor_maps: Vec::new(),
+        }
     }
 
     /// Adds the text of a `.cuh` file.
@@ -91,13 +112,27 @@ impl EntryPoint {
         [blocks, threads]: [usize; 2],
         body: impl FnOnce(&mut CodeWriter),
     ) -> KernelSource {
-        let Self { mut code, args_type, min_resident_blocks, shared_bytes, cluster } = self;
+        let Self { mut code, args_type, min_resident_blocks, shared_bytes, cluster, tensor_maps } = self;
         let resident = min_resident_blocks.map_or(String::new(), |blocks| format!(", {blocks}"));
         let cluster = if cluster > 1 { format!(" __cluster_dims__({cluster}, 1, 1)") } else { String::new() };
+        let mut maps = "";
+        if !tensor_maps.is_empty() {
+            emit!(code, "struct TensorMaps {{ TensorMap at[{}]; }};", tensor_maps.len());
+            maps = ", const __grid_constant__ TensorMaps maps";
+        }
         emit!(code, "extern \"C\" __global__ void __launch_bounds__({threads}{resident}){cluster}");
-        code.block(format_args!("{name}(const __grid_constant__ Params<{args_type}> params)"), body);
+        code.block(format_args!("{name}(const __grid_constant__ Params<{args_type}> params{maps})"), body);
         code.note_generator();
         let (code, generators) = code.finish();
-        KernelSource { name: name.to_owned(), code, generators, blocks, threads, shared_bytes, is_arch_specific: false }
+        KernelSource {
+            name: name.to_owned(),
+            code,
+            generators,
+            blocks,
+            threads,
+            shared_bytes,
+            is_arch_specific: false,
+            tensor_maps,
+        }
     }
 }

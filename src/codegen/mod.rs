@@ -2,7 +2,7 @@
 //!
 //! | Place | Writes |
 //! |---|---|
-//! | `fused/` | Fused kernels: maps, row and column reductions, and small GEMMs with their epilogues |
+//! | `fused/` | Fused kernels: maps, row and column reductions, and GEMMs with their epilogues |
 //! | `ops/` | The kernels of coarse ops, from templates in `.cuh` files |
 //! | `support/` | The kernels around a step: the latch, the ranks' vote, tables and copies |
 //! | `cpp.rs`, `writer.rs`, `entry.rs` | Typed expressions, indented text, and a kernel's entry point |
@@ -18,7 +18,7 @@ mod writer;
 
 use std::collections::HashSet;
 
-pub(crate) use self::entry::{KernelSource, PRELUDE};
+pub(crate) use self::entry::{KernelSource, PRELUDE, TensorMap};
 pub(crate) use self::ops::{direct_conv, plain_gemm};
 pub(crate) use self::support::{CopyListArgs, CopyOutputArgs, DrawArgs, FillArgs, GatherRowsArgs, Helper, RecastArgs};
 use crate::compile::{GpuSpec, Plan, Work};

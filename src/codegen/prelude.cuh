@@ -16,7 +16,9 @@ template <class Args> struct Params { Latch* latch; Args args; };
 struct In { u64 address; template <class T> METHOD const T* as() const { return (const T*)address; } };
 struct Out { u64 address; template <class T> METHOD T* as() const { return (T*)address; } };
 // Neighbouring elements, which are loaded or stored at once.
-template <class T, int N> struct alignas(sizeof(T) * N) Vec { T at[N]; };
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec { T at[N]; };
+// What TMA knows of a matrix. A kernel that uses it has these as a second parameter.
+struct alignas(64) TensorMap { u64 words[16]; };
 
 // Programmatic dependent launch (PDL): waits for the kernel before, if that may still be running, and only then lets the
 // next one start.
@@ -121,4 +123,8 @@ INLINE u64 random_bits(i64 seed, i64 counter, i64 position) {
 }
 template <class T, int PRECISION> INLINE T uniform(i64 seed, i64 counter, i64 position) {
   return (T)(random_bits(seed, counter, position) >> (64 - PRECISION)) * ((T)1 / (T)(1ull << PRECISION));
+}
+// The 16 bits become the end of the significand of 128, which spares a conversion.
+INLINE float packed_uniform(i64 seed, i64 counter, i64 position, u32 digit) {
+  return __uint_as_float(0x43000000 | (u16)(random_bits(seed, counter, position) >> 16 * digit)) - 128.0f;
 }

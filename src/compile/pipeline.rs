@@ -75,7 +75,7 @@ impl Pipeline<'_> {
 
     /// From a graph to a simpler one, in the forms that the machine runs best.
     fn rewrite(&mut self, recorded: &Trace) -> Trace {
-        let passes: [(&str, rewrite::RewritePass); 12] = [
+        let passes: [(&str, rewrite::RewritePass); 13] = [
             ("table-writes", rewrite::table_writes),
             ("simplify", rewrite::simplify),
             ("attention", rewrite::attention),
@@ -83,6 +83,7 @@ impl Pipeline<'_> {
             ("relu-masks", rewrite::relu_masks),
             ("layout", rewrite::layout),
             ("join-sums", rewrite::join_sums),
+            ("sibling-matmuls", rewrite::sibling_matmuls),
             ("pad-matmuls", rewrite::pad_matmuls),
             ("epilogues", rewrite::epilogues),
             ("lower", rewrite::lower),
@@ -109,7 +110,7 @@ impl Pipeline<'_> {
         let commits = fusion::group_updates(context);
         self.finished("commit", || Snapshot::Commits(&commits));
 
-        let groups = fusion::fuse(context, &ops, &commits);
+        let groups = fusion::fuse(context, &ops, &commits, self.machine);
         self.finished("fuse", || Snapshot::Groups(&groups));
 
         let mut schedule = launch::schedule(context, &ops, &commits, &groups, self.observer.is_some());
@@ -122,6 +123,7 @@ impl Pipeline<'_> {
             let commit_reads: Vec<_> = commits.reads.iter().map(|&node| Buffer::of(trace, node)).collect();
             schedule.body = launch::pack_casts(&trace.dag, schedule.body);
             schedule.body = launch::pack_reductions(schedule.body, &commit_reads, gpu);
+            schedule.body = launch::pack_column_sums(schedule.body, gpu);
             self.finished("multi-tensor", || Snapshot::Launches(schedule.launches()));
             schedule.body = launch::fuse_rows(&trace.dag, schedule.body, gpu);
             self.finished("row-fusion", || Snapshot::Launches(schedule.launches()));

@@ -94,8 +94,9 @@ impl Op {
                 as_declared(&|result| value.cast(result.dtype) == *value || value.float().is_nan())
             }
             (Self::Iota, []) => as_declared(&|result| result.dtype == DType::I64),
-            (Self::Uniform { .. }, [seed, counter]) => {
-                as_declared(&|result| result.dtype.is_float() && seed.is(DType::I64, &[]) && same(seed, counter))
+            (Self::Uniform { packed, .. }, [seed, counter]) => {
+                let has_bits = |dtype: DType| if *packed { dtype == DType::F32 } else { dtype.is_float() };
+                as_declared(&|result| has_bits(result.dtype) && seed.is(DType::I64, &[]) && same(seed, counter))
             }
             (Self::Detach | Self::Materialize, [x]) | (Self::WithGrad, [x, ..]) => Ok(x.tensor_type()),
             (Self::Cast, [x]) => Ok(TensorType::new(declared.get()?.dtype, &x.shape)),

@@ -22,6 +22,8 @@ pub(crate) enum Op {
     /// Uniform random numbers in `[0, 1)`. The operands are the generator's seed and counter.
     Uniform {
         stream: u32,
+        /// Whether each has only 16 bits, so that four neighbours share one draw of the generator.
+        packed: bool,
     },
     /// Its operand, with no gradient.
     Detach,
@@ -208,7 +210,7 @@ impl Op {
 
     /// The random stream that the op draws from, if it is a random op.
     pub fn stream(&self) -> Option<u32> {
-        if let Self::Uniform { stream } = *self { Some(stream) } else { self.coarse()?.stream() }
+        if let Self::Uniform { stream, .. } = *self { Some(stream) } else { self.coarse()?.stream() }
     }
 
     /// Whether each element comes from the same position of every operand.

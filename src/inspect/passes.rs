@@ -96,6 +96,7 @@ impl PassPrinter {
         let value = self.name(node);
         match to {
             Destination::Realized => value,
+            Destination::ColumnSums => format!("{value} as sums of columns"),
             Destination::ConcatSlice { concat, start, .. } => format!("{value} into {} at {start}", self.name(concat)),
             Destination::Copy(buffer) => format!("{value} into {}", self.buffer(buffer)),
             Destination::Slice { buffer, .. } => format!("{value} into a slice of {}", self.buffer(buffer)),

@@ -42,10 +42,13 @@ fn evaluate_with_work(work: usize, node: &Node, operands: &[Evaluated<'_>]) -> V
         Op::Constant(values) => values.values().collect(),
         Op::Literal(value) => each(&|_| *value),
         Op::Iota => each(&|i| Value::Int(i as i64)),
-        Op::Uniform { stream } => each(&|i| {
-            let bits =
-                random::bits(at(0, 0).int() as u64, at(1, 0).int() as u64, random::first_place(*stream) + i as u64);
-            Value::Float(random::fraction(bits, random::precision(node.dtype)))
+        Op::Uniform { stream, packed } => each(&|i| {
+            let [seed, counter] = [0, 1].map(|operand| at(operand, 0).int() as u64);
+            let bits = |place: usize| random::bits(seed, counter, random::first_place(*stream) + place as u64);
+            Value::Float(match packed {
+                true => random::packed_fraction(bits(i / random::PACKED), (i % random::PACKED) as u64).into(),
+                false => random::fraction(bits(i), random::precision(node.dtype)),
+            })
         }),
         Op::Detach | Op::Materialize | Op::WithGrad | Op::Cast => each(&|i| at(0, i)),
         Op::Unary(op) => each(&|i| scalar::unary(*op, at(0, i))),

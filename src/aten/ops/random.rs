@@ -84,7 +84,9 @@ fn multinomial<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
 
 fn dropout<'g>(c: &Call<'g>) -> Recorded<Vec<Tensor<'g>>> {
     let p = if c.literal("train") == Some(0.0) { 0.0 } else { c.float("p")? };
-    let is_kept = c.graph.uniform(DType::F32, c.shape()).ge(p);
+    // Packed values are cheap enough for the backward pass to draw them again. They round `p` up to a multiple of 2^-16.
+    let packed = p.min(1.0 - p) >= 1.0 / 256.0;
+    let is_kept = c.graph.uniform_from(None, packed, DType::F32, c.shape())?.ge(p);
     Ok(vec![is_kept.if_else(c.wide("input")? * if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 }, 0), is_kept])
 }
 

@@ -53,7 +53,8 @@ impl CudaGraph {
         after: &[CudaNode],
     ) -> Result<CudaNode> {
         let mut node = null_mut();
-        let mut pointers = [args.as_ptr().cast_mut().cast()];
+        let maps = function.tensor_maps(args)?;
+        let mut pointers = [args.as_ptr().cast_mut().cast(), maps.as_ptr().cast_mut().cast()];
         let params = sys::CUDA_KERNEL_NODE_PARAMS {
             func: function.raw(),
             gridDimX: blocks,

@@ -8,7 +8,7 @@ use cudarc::driver::sys;
 
 use super::driver::{CudaContext, call, check, enter, is_cupti_attached};
 use crate::base::{Error, Result};
-use crate::codegen::KernelSource;
+use crate::codegen::{KernelSource, TensorMap};
 use crate::compile::ArgList;
 
 /// A handle that is destroyed when dropped. The driver lets any thread use one.
@@ -131,6 +131,7 @@ pub(super) struct CudaFunction {
     pub threads: u32,
     /// The bytes of dynamic shared memory.
     pub shared: u32,
+    tensor_maps: Vec<TensorMap>,
 }
 
 impl CudaFunction {
@@ -148,6 +149,7 @@ impl CudaFunction {
             Self::named(context, cubin, &name, source.shared_bytes as u32).map(|function| Self {
                 blocks,
                 threads,
+                tensor_maps: source.tensor_maps.clone(),
                 ..function
             })
         }
@@ -168,12 +170,12 @@ impl CudaFunction {
                 let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
                 call!(cuFuncSetAttribute(raw, limit, shared as i32))?;
             }
-            Ok(Self { _module: module, raw: raw as usize, blocks: 1, threads: 1, shared })
+            Ok(Self { _module: module, raw: raw as usize, blocks: 1, threads: 1, shared, tensor_maps: Vec::new() })
         }
     }
 
     /// # Safety
-    /// `args` is the kernel's one parameter, a struct of 64-bit words. The memory that it points at stays valid while
+    /// `args` is the kernel's first parameter, a struct of 64-bit words. The memory that it points at stays valid while
     /// the kernel may run.
     pub unsafe fn launch(&self, args: &[u64], stream: &CudaStream) -> Result<()> {
         // SAFETY: passed on from the caller.
@@ -184,11 +186,38 @@ impl CudaFunction {
     /// As for [`launch`](Self::launch), for a kernel that works with any number of blocks.
     pub unsafe fn launch_blocks(&self, blocks: u32, args: &[u64], stream: &CudaStream) -> Result<()> {
         let &Self { threads, shared, .. } = self;
-        let mut pointers = [args.as_ptr().cast_mut().cast()];
+        let maps = self.tensor_maps(args)?;
+        let mut pointers = [args.as_ptr().cast_mut().cast(), maps.as_ptr().cast_mut().cast()];
         let function = self.raw();
         let args = pointers.as_mut_ptr();
         // SAFETY: the driver copies the argument during the call.
         unsafe { call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream.raw, args, null_mut())) }
+    }
+
+    /// The kernel's second parameter, for a launch with this first one.
+    pub fn tensor_maps(&self, params: &[u64]) -> Result<Vec<sys::CUtensorMap>> {
+        let encode = |map: &TensorMap| {
+            let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
+            // SAFETY: each list has an entry for each axis, or but the first for the strides. No device memory is touched.
+            unsafe {
+                call!(cuTensorMapEncodeTiled(
+                    &mut encoded,
+                    sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                    2,
+                    params[1 + map.arg] as *mut _,
+                    map.sizes.map(|size| size as u64).as_ptr(),
+                    [map.row_bytes as u64].as_ptr(),
+                    [64, map.box_rows as u32].as_ptr(),
+                    [1, 1].as_ptr(),
+                    sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                    sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                    sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
+                ))
+            }
+            .map(|()| encoded)
+        };
+        self.tensor_maps.iter().map(encode).collect()
     }
 
     pub fn raw(&self) -> sys::CUfunction {

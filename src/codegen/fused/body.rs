@@ -28,13 +28,12 @@ impl<'a> KernelBody<'a> {
         let tiling = ThreadTiling::new(kernel, share, gpu);
         let prefetched = prefetch::choose(kernel, tiling, gpu);
         let prefetches = !prefetched.is_empty();
-        let params = kernel.params.iter().enumerate().map(|(i, &param)| {
+        let params = parameters(kernel, |i| {
             // The compiler may move a load through a `__restrict__` pointer over a wait or a barrier.
-            let may_move = matches!(param, Param::Buffer { written: true, .. }) || kernel.prefetchable.contains(&i);
-            let is_restrict = may_move && !prefetches && !kernel.in_place.as_flattened().contains(&i);
-            format!(",\n    {} {}a{i}", param_type(param), if is_restrict { "__restrict__ " } else { "" })
+            let is_written = matches!(kernel.params[i], Param::Buffer { written: true, .. });
+            let may_move = is_written || kernel.prefetchable.contains(&i);
+            may_move && !prefetches && !kernel.in_place.as_flattened().contains(&i)
         });
-        let params: String = params.collect();
         let [template, before] = if prefetches { ["template <class F> ", ", F before"] } else { [""; 2] };
 
         let Lanes { outer, len, inner } = kernel.lanes;
@@ -43,8 +42,12 @@ impl<'a> KernelBody<'a> {
         code.block(head, |code| {
             emit!(code, "typedef {} idx;", index_type(kernel));
             kernel.guard.iter().for_each(|param| emit!(code, "if (!*a{param}) return;"));
-            let writer = LoopWriter::new(kernel, tiling);
-            if len == 1 { writer.map(code, &prefetched) } else { writer.reduction(code, &prefetched) }
+            let mut writer = LoopWriter::new(kernel, tiling);
+            match &kernel.column_sums {
+                Some(sums) => writer.rows_with_column_sums(code, sums, &prefetched),
+                None if len == 1 => writer.map(code, &prefetched),
+                None => writer.reduction(code, &prefetched),
+            }
         });
         emit!(code, "");
         Self { number, kernel, tiling, prefetches }
@@ -52,14 +55,26 @@ impl<'a> KernelBody<'a> {
 
     /// Statements that run the lambda `before`, and the kernel on the array `args`.
     pub fn call(&self, block: &str, latch: &str, args: &str, before: &str) -> String {
-        let params = self.kernel.params.iter().enumerate();
-        let args: String = params.map(|(i, &param)| format!(", ({}){args}[{i}]", param_type(param))).collect();
+        let args = arguments(self.kernel, args);
         if self.prefetches {
             format!("body{}({block}, {latch}, {before}{args})", self.number)
         } else {
             format!("{before}(); body{}({block}, {latch}{args})", self.number)
         }
     }
+}
+
+/// The declarations of a kernel's parameters, each after a comma.
+pub(super) fn parameters(kernel: &FusedKernel, is_restrict: impl Fn(usize) -> bool) -> String {
+    let declare = |(i, &param): (usize, &Param)| {
+        format!(",\n    {} {}a{i}", param_type(param), if is_restrict(i) { "__restrict__ " } else { "" })
+    };
+    kernel.params.iter().enumerate().map(declare).collect()
+}
+
+/// Their arguments from the array `args`, each after a comma.
+pub(super) fn arguments(kernel: &FusedKernel, args: &str) -> String {
+    kernel.params.iter().enumerate().map(|(i, &param)| format!(", ({}){args}[{i}]", param_type(param))).collect()
 }
 
 /// The distinct operations of a kernel, in order.
@@ -91,7 +106,7 @@ fn param_type(param: Param) -> String {
 }
 
 /// 32 bits, unless a position anywhere in the kernel can pass 2^31.
-fn index_type(kernel: &FusedKernel) -> CppType {
+pub(super) fn index_type(kernel: &FusedKernel) -> CppType {
     let accesses = kernel.accesses().map(|(_, index)| index);
     let mut largest = kernel.lanes.elements() as i64;
     for index in kernel.values.iter().filter_map(|value| value.expr.index()).chain(accesses) {

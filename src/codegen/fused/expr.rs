@@ -103,6 +103,14 @@ impl<'a> ExprPrinter<'a> {
                     start.infix(Infix::Add, &Cpp::atom("j", CppType::Index))
                 }
             }
+            // It would not see either that some neighbours share such a digit, and with it all that depends on that.
+            Atom::Digit { ref of, divisor, size } if !at_start && self.vectorizer.splits_vector(atom) => {
+                let within = Cpp::atom("j", CppType::Index).with_number(Infix::Div, divisor as u64);
+                if atom.wraps() {
+                    return within.with_number(Infix::Rem, size as u64);
+                }
+                self.index_at(of, true).with_number(Infix::Div, divisor as u64).infix(Infix::Add, &within)
+            }
             Atom::Axis { axis, .. } => Cpp::atom(counter_name(axis), CppType::Index),
             Atom::Value { value, .. } => self.name(value).cast(CppType::Index),
             Atom::Digit { ref of, divisor, size } => {
@@ -146,7 +154,10 @@ impl<'a> ExprPrinter<'a> {
                 name(a).infix(operator, &name(b))
             }
             Expr::Select(mask, a, b) => name(mask).select(&name(a), &name(b)),
-            Expr::Uniform { seed, counter, position, precision } => {
+            Expr::Uniform { seed, counter, position, digit: Some(digit), .. } => {
+                Cpp::call("packed_uniform", &[&name(seed), &name(counter), &name(position), &name(digit)], dtype)
+            }
+            Expr::Uniform { seed, counter, position, precision, digit: None } => {
                 let function = format!("uniform<{}, {precision}>", CppType::from(dtype));
                 Cpp::call(&function, &[&name(seed), &name(counter), &name(position)], dtype)
             }

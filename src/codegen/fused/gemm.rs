@@ -1,4 +1,4 @@
-//! Generated GEMMs, which instantiate the template in `gemm.cuh`.
+//! Small generated GEMMs, which instantiate the template in `gemm.cuh`.
 
 use crate::base::gcd;
 use crate::codegen::cpp::CppType;
@@ -14,9 +14,9 @@ pub(super) fn include(code: &mut CodeWriter) {
 }
 
 /// Defines `Tile`, a block's share of the GEMM, for the blocks from `first_block` on.
-pub(super) fn define(code: &mut CodeWriter, generated: &GeneratedGemm, first_block: usize) {
+pub(super) fn define(code: &mut CodeWriter, generated: &GeneratedGemm, tiling: GemmTiling, first_block: usize) {
     code.note_generator();
-    let GeneratedGemm { gemm, tiling, prefetchable } = *generated;
+    let GeneratedGemm { gemm, prefetchable, .. } = *generated;
     let Gemm { dtype, batch, m, n, k, left, right, aligned, .. } = gemm;
     let GemmTiling { warp_tile: [rm, rn], warps: [wm, wn, wk], slices_in_flight } = tiling;
     emit!(code, "struct P {{");

@@ -53,7 +53,7 @@ fn hoisted_loads(map: &FusedKernel, column: &FusedKernel) -> usize {
 }
 
 /// The same map in other loops.
-fn with_lanes(map: &FusedKernel, lanes: Lanes) -> FusedKernel {
+pub(super) fn with_lanes(map: &FusedKernel, lanes: Lanes) -> FusedKernel {
     let (position, level) = own_position(lanes, lanes.elements());
     let moved = |index: &Index| index.substituted(std::slice::from_ref(&position));
     let mut kernel = FusedKernel { lanes, values: Vec::new(), ..map.clone() };

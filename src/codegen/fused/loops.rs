@@ -1,7 +1,8 @@
 //! The loops of a fused kernel, and the map template. `reduction.rs` has the row and column templates.
 //!
 //! In the generated code, `i` counts a thread's iterations and `j` the elements of a vector. `v3` is the kernel's value
-//! 3, `l3` a vector that is loaded for it, `f3` what was prefetched for it, and `s0` the vector that effect 0 stores.
+//! 3, `l3` a vector that is loaded for it, `f3` what was prefetched for it, and `s0` the vector that effect 0 stores. `c2` holds
+//! the sums of columns for parameter 2.
 
 use std::ops::Range;
 
@@ -33,7 +34,7 @@ pub(super) struct Statements<'a> {
 }
 
 /// The prelude's type for `len` neighbouring elements.
-fn vector_type(dtype: DType, len: usize) -> String {
+pub(super) fn vector_type(dtype: DType, len: usize) -> String {
     format!("Vec<{}, {len}>", CppType::from(dtype))
 }
 
@@ -48,10 +49,7 @@ impl<'a> LoopWriter<'a> {
         let kernel = self.kernel;
         let ThreadTiling { groups, vector, .. } = self.tiling;
         self.prefetch(code, prefetched);
-        let accumulator = kernel.values.iter().position(|value| match value.expr {
-            Expr::Load { param, .. } => kernel.accumulator == Some(param),
-            _ => false,
-        });
+        let accumulator = kernel.accumulator_value();
         if let Some(id) = accumulator {
             let element = if vector > 1 { "j" } else { "0" };
             self.printer.preloaded.insert(id, Cpp::atom(format_args!("sums.at[{element}]"), DType::F32));
@@ -128,6 +126,7 @@ impl<'a> LoopWriter<'a> {
                 let holds = format!("Tile::holds(({in_block}) * {vector})");
                 (POINT, format!("Tile::position(({in_block}) * {vector}) / {vector}"), vec![Some(holds)])
             }
+            BlockShare::PersistentGemm => unreachable!("its epilogue has loops of its own"),
             BlockShare::Free { .. } | BlockShare::Rows { .. } => {
                 let total = lanes.points() / vector;
                 let per_block = match share {
@@ -156,7 +155,7 @@ impl<'a> LoopWriter<'a> {
             });
         };
         // A test in each iteration would keep its loads from starting together with the next one's. Only the last needs it.
-        let untested = if is_column && !is_unrolled && !conditions.is_empty() { iterations - 1 } else { 0 };
+        let untested = if lanes.len > 1 && !is_unrolled && !conditions.is_empty() { iterations - 1 } else { 0 };
         if untested > 0 {
             write(code, 0..untested, &[]);
         }
@@ -187,9 +186,10 @@ impl<'a> LoopWriter<'a> {
             Expr::Load { param, index } if !printer.preloaded.contains_key(&id) => whole(*param, index),
             _ => None,
         };
+        let is_summed = |param: &usize| self.kernel.summed_params().contains(param);
         let vector_store = |effect: &Effect| match effect {
-            Effect::Store { param, index, value, .. } => Some((whole(*param, index)?, *value)),
-            Effect::Check { .. } => None,
+            Effect::Store { param, index, value, .. } if !is_summed(param) => Some((whole(*param, index)?, *value)),
+            Effect::Store { .. } | Effect::Check { .. } => None,
         };
         for (id, (.., dtype, width)) in values.iter().filter_map(|&id| Some((id, vector_load(id)?))) {
             emit!(code, "{} l{id};", vector_type(dtype, width));
@@ -216,6 +216,18 @@ impl<'a> LoopWriter<'a> {
             let conditions = Vec::from_iter((tests_live && !effects.is_empty()).then(|| "live".to_owned()));
             code.if_all(&conditions, |code| {
                 for (number, effect) in effects.iter().enumerate() {
+                    if let Effect::Store { param, value, .. } = effect
+                        && is_summed(param)
+                    {
+                        let i = if matches!(self.tiling.share, BlockShare::PersistentGemm) { "0" } else { "i" };
+                        emit!(
+                            code,
+                            "c{param}[{i}].at[{}] += {};",
+                            if is_vector { "j" } else { "0" },
+                            printer.name(*value)
+                        );
+                        continue;
+                    }
                     let Some(((param, index, dtype, width), value)) = vector_store(effect) else {
                         emit!(code, "{}", printer.effect(effect));
                         continue;

@@ -8,13 +8,17 @@
 //! | `tiling.rs`, `vectorize.rs`, `prefetch.rs` | Its threads, its vector accesses and its early loads |
 //! | `transposition.rs` | The tiles of a map over a transposed operand |
 //! | `hoist.rs` | The loops of a map that uses a value for each channel |
-//! | `sequence.rs`, `gemm.rs` | Launches from row fusion and horizontal fusion, and generated GEMMs |
+//! | `column_sums.rs` | The loops of a row kernel that also sums columns |
+//! | `sequence.rs`, `gemm.rs` | Launches from row fusion and horizontal fusion, and small generated GEMMs |
+//! | `persistent_gemm.rs` | Large generated GEMMs, and the loops of their epilogues |
 
 mod body;
+mod column_sums;
 mod expr;
 mod gemm;
 mod hoist;
 mod loops;
+mod persistent_gemm;
 mod prefetch;
 mod reduction;
 mod sequence;

@@ -41,7 +41,8 @@ pub(super) fn choose<'a>(kernel: &'a FusedKernel, tiling: ThreadTiling, gpu: Gpu
     });
     let spare_registers = if matches!(tiling.share, BlockShare::GemmTile { .. }) { 40 } else { 64 };
     // In a larger kernel, other blocks hide a block's latency, and registers are better spent on having more of them.
-    let pays = lanes.elements() <= 4 * gpu.latency_bound_elements()
+    // Sums of columns leave room for few.
+    let pays = (lanes.elements() <= 4 * gpu.latency_bound_elements() || kernel.column_sums.is_some())
         && (lanes.inner == 1 || tiling.vector == 1)
         && kernel.guard.is_empty()
         && tiling.iterations * tiling.vector <= MAX_KEPT_ELEMENTS

@@ -64,7 +64,7 @@ fn passes(kernel: &FusedKernel, keeps: bool) -> (Vec<LanePass<'_>>, BTreeSet<Val
 }
 
 impl LoopWriter<'_> {
-    pub fn reduction(mut self, code: &mut CodeWriter, prefetched: &[Prefetch<'_>]) {
+    pub fn reduction(&mut self, code: &mut CodeWriter, prefetched: &[Prefetch<'_>]) {
         code.note_generator();
         let kernel = self.kernel;
         let vector = self.tiling.vector;
@@ -74,7 +74,7 @@ impl LoopWriter<'_> {
 
         let (passes, kept) = passes(kernel, self.tiling.is_unrolled(kernel.lanes));
         self.declare_arrays(code, &kept);
-        let last = passes.iter().rposition(LanePass::has_loop);
+        let last = passes.iter().rposition(LanePass::has_loop).filter(|_| kernel.column_sums.is_none());
         for (number, pass) in passes.iter().enumerate() {
             let (uniform, per_point): (Vec<_>, Vec<_>) =
                 pass.before.iter().partition(|&&id| kernel.values[id].level == LoopLevel::Uniform);
@@ -124,7 +124,7 @@ impl LoopWriter<'_> {
     }
 
     /// Declares the values that a thread has several of at once.
-    fn declare_arrays(&mut self, code: &mut CodeWriter, kept: &BTreeSet<ValueId>) {
+    pub fn declare_arrays(&mut self, code: &mut CodeWriter, kept: &BTreeSet<ValueId>) {
         let ThreadTiling { iterations, vector, .. } = self.tiling;
         for (id, value) in self.kernel.values.iter().enumerate() {
             let (register, sizes) = match value.level {

@@ -4,15 +4,17 @@
 
 use super::body::{KernelBody, operations};
 use super::tiling::{BlockShare, MAX_THREADS, ThreadTiling};
-use super::{gemm, kernel_name};
+use super::{gemm, kernel_name, persistent_gemm};
 use crate::codegen::entry::{EntryPoint, KernelSource};
 use crate::codegen::writer::{CodeWriter, emit};
-use crate::compile::{GpuSpec, KernelSequence, MERGED_THREADS};
+use crate::compile::{GemmMethod, GeneratedGemm, GpuSpec, KernelSequence, MERGED_THREADS};
 
 pub(in crate::codegen) fn generate_sequences(sequences: &[KernelSequence], gpu: GpuSpec) -> KernelSource {
+    if let Some(GeneratedGemm { gemm, method: GemmMethod::Persistent(tiling), .. }) = &sequences[0].gemm {
+        return persistent_gemm::generate(&sequences[0], gemm, *tiling, gpu);
+    }
     let mut entry = EntryPoint::listed(sequences.iter().map(KernelSequence::arg_count).sum());
-    entry.min_resident_blocks = Some(1);
-    if let Some(bytes) = sequences.iter().filter_map(|sequence| Some(sequence.gemm?.tiling.shared_bytes())).max() {
+    if let Some(bytes) = sequences.iter().filter_map(|sequence| Some(sequence.gemm?.small()?.shared_bytes())).max() {
         entry.shared_bytes = bytes;
         gemm::include(&mut entry.code);
     }
@@ -32,6 +34,7 @@ pub(in crate::codegen) fn generate_sequences(sequences: &[KernelSequence], gpu: 
         branches.push(format!("if (blockIdx.x < {first_block}) {{ if (threadIdx.x < {threads}) {call}; return; }}"));
     }
     let first = &sequences[0];
+    entry.min_resident_blocks = Some(if first.stages[0].column_sums.is_some() { MAX_THREADS / 2 / widest } else { 1 });
     let kind = if first.gemm.is_some() { "matmul" } else { first.stages[0].template() };
     let name =
         kernel_name(kind, first.stages.iter().flat_map(|stage| operations(stage)).filter(|&name| name != "copy"));
@@ -50,10 +53,10 @@ fn define(
 ) -> [usize; 2] {
     let free = BlockShare::Free { max_threads };
     // The GEMM decides the grid, or else the stage with the longest lanes.
-    let (block_rows, [blocks, threads]) = match &sequence.gemm {
-        Some(generated) => {
-            gemm::define(code, generated, first_block);
-            let tiling = generated.tiling;
+    let small_gemm = sequence.gemm.and_then(|generated| Some((generated, generated.small()?)));
+    let (block_rows, [blocks, threads]) = match small_gemm {
+        Some((generated, tiling)) => {
+            gemm::define(code, &generated, tiling, first_block);
             (tiling.block_tile()[0], [tiling.blocks(&generated.gemm), tiling.threads()])
         }
         None => {
@@ -63,9 +66,9 @@ fn define(
         }
     };
     let bodies = sequence.stages.iter().enumerate().map(|(number, stage)| {
-        let share = match (&sequence.gemm, sequence.rows) {
-            (Some(generated), _) if number == 0 => {
-                BlockShare::GemmTile { tile: generated.tiling.block_tile(), n: generated.gemm.n, threads }
+        let share = match (small_gemm, sequence.rows) {
+            (Some((generated, tiling)), _) if number == 0 => {
+                BlockShare::GemmTile { tile: tiling.block_tile(), n: generated.gemm.n, threads }
             }
             (_, Some(rows)) => BlockShare::Rows { block_rows, rows, threads },
             (_, None) => free,

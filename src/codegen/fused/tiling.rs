@@ -27,6 +27,8 @@ pub(super) enum BlockShare {
     Rows { block_rows: usize, rows: usize, threads: usize },
     /// The block's tile of a GEMM's result, which has `n` columns.
     GemmTile { tile: [usize; 2], n: usize, threads: usize },
+    /// One tile of a GEMM's result after another.
+    PersistentGemm,
 }
 
 #[derive(Clone, Copy)]
@@ -56,6 +58,7 @@ impl ThreadTiling {
                 (rows, row_len, [block_rows, row_len], threads)
             }
             BlockShare::GemmTile { tile, n, threads } => (tile[0], n, tile, threads),
+            BlockShare::PersistentGemm => unreachable!("its template decides that"),
         };
         let vector = Vectorizer::choose_width(kernel, row_len, block_rows * columns / threads);
         let groups = if lanes.len == 1 { threads } else { block_rows };
@@ -118,7 +121,12 @@ impl ThreadTiling {
                 _ if is_large => len.div_ceil(MAX_KEPT_ELEMENTS).next_power_of_two(),
                 _ => vectors,
             };
-            (1, wanted.clamp(vectors.min(WARP), max_threads))
+            // Smaller blocks leave a thread the registers for sums of columns. And if a row is read several times, they let
+            // one block compute while another waits for its first pass.
+            let is_read_again = all_groups >= 2 * gpu.blocks_to_fill() && kernel.reductions() > 1;
+            let is_read_again = is_read_again && len > MAX_THREADS * MAX_KEPT_ELEMENTS;
+            let most = if is_read_again || kernel.column_sums.is_some() { MAX_THREADS / 2 } else { MAX_THREADS };
+            (1, wanted.clamp(vectors.min(WARP), max_threads.min(most)))
         } else if len <= MAX_UNROLLED_LEN && all_groups >= MAP_THREADS * gpu.blocks_to_fill() {
             // Short lanes that fill the GPU, such as the windows of a pool, need no exchange between threads.
             (MAP_THREADS, 1)
@@ -137,7 +145,11 @@ impl ThreadTiling {
                 [64, 32].into_iter().find(|columns| lanes.points() >= columns * gpu.blocks_to_fill()).unwrap_or(16);
             (columns / vector, without_vectors.min(1024 / columns))
         };
-        let groups = min_groups.max(MIN_THREADS / lane_threads);
+        let summed_rows = kernel.column_sums.as_ref().map(|sums| sums.rows);
+        let groups = match summed_rows {
+            Some(rows) => (MAP_THREADS / lane_threads).clamp(1, rows),
+            None => min_groups.max(MIN_THREADS / lane_threads),
+        };
         let iterations = (if is_row { len / vector } else { len }).div_ceil(lane_threads);
         Self {
             share,
@@ -145,7 +157,7 @@ impl ThreadTiling {
             lane_threads,
             iterations,
             vector,
-            blocks: all_groups.div_ceil(groups),
+            blocks: all_groups.div_ceil(summed_rows.unwrap_or(groups)),
             transposition: None,
         }
     }

@@ -104,6 +104,13 @@ impl<'a> Vectorizer<'a> {
         }
     }
 
+    /// Whether `atom` is a digit of the position that cuts each vector into the same equal parts.
+    pub fn splits_vector(&self, atom: &Atom) -> bool {
+        let Atom::Digit { of, divisor, size } = atom else { return false };
+        let period = divisor * if atom.wraps() { *size } else { 1 };
+        self.is_vector() && self.width % period == 0 && self.of_index(of) == AccessPattern::Contiguous
+    }
+
     pub fn of_atom(&self, atom: &Atom) -> AccessPattern {
         match atom {
             Atom::Axis { axis, .. } if *axis == vector_counter(self.kernel.lanes) => AccessPattern::Contiguous,

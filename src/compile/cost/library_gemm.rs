@@ -6,7 +6,7 @@
 
 use super::time::{LAUNCH_NS, LIBRARY_NS, STAGE_NS};
 use crate::base::DType;
-use crate::compile::{Gemm, GemmTiling, GpuSpec, Machine, MatrixLayout, VECTOR_BYTES};
+use crate::compile::{Gemm, GemmTiling, GpuSpec, Machine, MatrixLayout};
 use crate::graph::Cost;
 
 /// The sides of the library's usual tiles.
@@ -23,13 +23,6 @@ const DEPTH_UNIT: usize = 32;
 const MAX_SPLITS: usize = 512;
 /// Up to this many partial sums are added by the kernel that uses the result.
 pub(in crate::compile) const FUSED_SPLITS: usize = 8;
-
-/// Whether every row of the operands and of the result starts at a multiple of 16 bytes.
-fn is_aligned(gemm: &Gemm) -> bool {
-    let strides = [gemm.left, gemm.right].map(|side| [side.leading_dim, side.batch_stride]);
-    let starts_vector = |elements: &usize| (elements * gemm.dtype.size()).is_multiple_of(VECTOR_BYTES);
-    gemm.aligned == [true; 2] && strides.as_flattened().iter().chain([&gemm.n]).all(starts_vector)
-}
 
 fn is_narrow(gemm: &Gemm) -> bool {
     gemm.dtype != gemm.dtype.wide()
@@ -52,7 +45,7 @@ pub(in crate::compile) fn partial_sum_bytes(gemm: &Gemm) -> usize {
     let result = gemm.batch * gemm.m * gemm.n * gemm.dtype.wide().size();
     let shallow = (gemm.k / LIBRARY_SPLIT_DEPTH).min(LIBRARY_SPLITS);
     // The most parts, the most bytes of all, and the largest result that gains by a split.
-    let [splits, bytes, largest] = match (is_narrow(gemm), gemm.tf32, is_aligned(gemm)) {
+    let [splits, bytes, largest] = match (is_narrow(gemm), gemm.tf32, gemm.is_aligned()) {
         _ if gemm.batch > 1 => [shallow, 32 * MIB, 4 * MIB],
         (true, _, true) => [shallow.max(gemm.k / (8 * LIBRARY_SPLIT_DEPTH)), 32 * MIB, 4 * MIB],
         (false, true, true) => [gemm.k / SHALLOWEST_PART, 16 * MIB, 4 * MIB],
@@ -81,7 +74,7 @@ impl GpuSpec {
     pub fn library_gemm_ns(self, gemm: &Gemm) -> Option<usize> {
         match gemm.dtype {
             DType::F32 if gemm.tf32 => Some(self.at_clock(7500 + gemm.k.min(SHALLOW_DEPTH))),
-            DType::BF16 | DType::F16 if is_aligned(gemm) => Some(self.at_clock(3900)),
+            DType::BF16 | DType::F16 if gemm.is_aligned() => Some(self.at_clock(3900)),
             DType::BF16 | DType::F16 => Some(self.at_clock(3900) + self.main_loop_ns(gemm)),
             DType::F32 | DType::F64 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => None,
         }
@@ -90,16 +83,16 @@ impl GpuSpec {
     /// The time in which the library's blocks walk `k`, with the tiles that suit the GEMM best.
     fn main_loop_ns(self, gemm: &Gemm) -> usize {
         let is_narrow = is_narrow(gemm);
-        let percent = percent_of_peak(gemm, is_aligned(gemm) || gemm.tf32);
+        let percent = percent_of_peak(gemm, gemm.is_aligned() || gemm.tf32);
         // The picoseconds that a block alone takes for each step of `k`.
         let step_ps = match (is_narrow, gemm.tf32) {
-            (true, _) if is_aligned(gemm) => 4000,
+            (true, _) if gemm.is_aligned() => 4000,
             (false, true) => 20_000,
             _ => 30_000,
         };
         let with_tile = |side: usize| {
             let tiles = gemm.batch * gemm.m.div_ceil(side) * gemm.n.div_ceil(side);
-            let most_splits = if is_narrow && is_aligned(gemm) && gemm.batch == 1 { LIBRARY_SPLITS } else { 1 };
+            let most_splits = if is_narrow && gemm.is_aligned() && gemm.batch == 1 { LIBRARY_SPLITS } else { 1 };
             let splits = (self.multiprocessors / tiles).min(gemm.k / LIBRARY_SPLIT_DEPTH).clamp(1, most_splits);
             let waves = (tiles * splits).div_ceil(self.multiprocessors);
             let tile_ps =

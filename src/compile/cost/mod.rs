@@ -6,6 +6,7 @@
 //! | `work.rs` | How many bytes and floating-point operations a launch needs |
 //! | `time.rs` | How long it takes, and how much work fills the GPU |
 //! | `library_gemm.rs`, `conv.rs`, `scatter.rs` | The same for cuBLASLt's matmuls, for convolutions, and for each way to scatter |
+//! | `persistent_gemm.rs` | The same for our own large matmuls, and what their epilogues should take |
 //! | `attention.rs` | Whether attention is better fused |
 //!
 //! Nothing here is measured at run time. Equal programs therefore get equal plans, and equal bits, on GPUs of one model.
@@ -14,6 +15,7 @@ mod attention;
 mod conv;
 mod device;
 mod library_gemm;
+mod persistent_gemm;
 mod scatter;
 mod target;
 mod time;

@@ -7,7 +7,8 @@ use super::device::H100;
 use crate::base::DType;
 use crate::base::shape::Lanes;
 use crate::compile::{
-    Gemm, GemmTiling, GeneratedGemm, GpuSpec, KernelSequence, Launch, MERGED_THREADS, Machine, OpKernel, Work,
+    Gemm, GemmMethod, GemmTiling, GeneratedGemm, GpuSpec, KernelSequence, Launch, MERGED_THREADS, Machine, OpKernel,
+    Work,
 };
 use crate::graph::Cost;
 
@@ -96,7 +97,12 @@ impl GpuSpec {
     /// A sequence that is bound by latency.
     pub fn sequence_ns(self, sequence: &KernelSequence) -> usize {
         let start = match sequence.gemm {
-            Some(GeneratedGemm { gemm, tiling, .. }) => self.generated_gemm_ns(&gemm, tiling),
+            Some(GeneratedGemm { gemm, method: GemmMethod::Small(tiling), .. }) => {
+                self.generated_gemm_ns(&gemm, tiling)
+            }
+            Some(GeneratedGemm { method: GemmMethod::Persistent(_), .. }) => {
+                self.at_clock(LAUNCH_NS + OP_STAGES * STAGE_NS)
+            }
             None => self.at_clock(LAUNCH_NS),
         };
         let stages = sequence.stages_after_epilogue().iter();

@@ -45,7 +45,8 @@ impl FusedKernel {
         }
         for effect in &self.effects {
             if let Effect::Store { param, level, .. } = effect {
-                cost.bytes += repeats(*level) * element_bytes(*param);
+                let sums = self.column_sums.as_ref().filter(|sums| sums.params.contains(param));
+                cost.bytes += repeats(*level) * element_bytes(*param) / sums.map_or(1, |sums| sums.rows as u128);
             }
         }
         cost

@@ -9,8 +9,8 @@ use crate::base::shape::{Lanes, POSITION_BITS};
 use crate::base::{DType, Value, random};
 use crate::compile::ir::own_position;
 use crate::compile::{
-    Arg, Assignment, Atom, Buffer, Destination, Effect, Expr, FusedKernel, FusedKernels, Guard, Index, Launch, Param,
-    Region, VECTOR_BYTES, ValueId, Work,
+    Arg, Assignment, Atom, Buffer, ColumnSums, Destination, Effect, Expr, FusedKernel, FusedKernels, Guard, Index,
+    KernelSequence, Launch, POINT, Param, Region, VECTOR_BYTES, ValueId, Work,
 };
 use crate::graph::{Binary, Coarse, Compare, NodeId, Op, Trace};
 
@@ -81,13 +81,16 @@ impl<'a> KernelContext<'a> {
 }
 
 impl KernelBuilder<'_> {
-    pub fn value_count(&self) -> usize {
-        self.kernel.values.len()
+    pub fn kernel(&self) -> &FusedKernel {
+        &self.kernel
     }
 
     /// Adds an assignment. Those that it depends on within the kernel must be there already. A node that is realized
     /// here is written to memory only if `stored`.
     pub fn add(&mut self, Assignment { node, to }: Assignment, stored: bool) {
+        if to == Destination::ColumnSums {
+            return self.add_column_sums(node);
+        }
         let trace = self.context.trace;
         let (position, level) = own_position(self.kernel.lanes, trace.dag[node].count());
         let value =
@@ -102,6 +105,7 @@ impl KernelBuilder<'_> {
                 }
                 (Buffer::Node(node), node, position)
             }
+            Destination::ColumnSums => unreachable!("they have been added"),
             Destination::Copy(buffer) => (buffer, node, position),
             Destination::ConcatSlice { concat, axis, start } => {
                 self.nodes.insert(concat);
@@ -128,8 +132,25 @@ impl KernelBuilder<'_> {
         self.kernel.effects.push(Effect::Store { param, index, value, level });
     }
 
+    fn add_column_sums(&mut self, sums: NodeId) {
+        let dag = &self.context.trace.dag;
+        let Lanes { len: rows, inner: columns, .. } = Assignment::realized(sums).lanes(dag);
+        let (index, level) = own_position(self.kernel.lanes, self.kernel.lanes.elements());
+        let value = self.element(dag.operand(sums), &index);
+        let (param, _) = self.access(Buffer::Node(sums), sums, Index::axis(POINT, dag[sums].count()), true);
+        self.kernel.column_sums.get_or_insert(ColumnSums { rows, columns, params: Vec::new() }).params.push(param);
+        self.kernel.effects.push(Effect::Store { param, index, value, level });
+        self.nodes.insert(sums);
+        self.results.push((Assignment::realized(sums), self.guard.clone()));
+    }
+
     pub fn finish(self, commits: bool) -> Launch<Buffer> {
-        let work = Work::Fused(FusedKernels { commits, ..FusedKernels::single(self.kernel) });
+        // No pass packs a sequence with other kernels, as it would a plain row kernel.
+        let work = if self.kernel.column_sums.is_some() && self.kernel.accumulator.is_none() {
+            Work::Sequences(vec![KernelSequence { gemm: None, stages: vec![self.kernel.into()], rows: None }])
+        } else {
+            Work::Fused(FusedKernels { commits, ..FusedKernels::single(self.kernel) })
+        };
         let nodes = self.nodes.into_iter().collect();
         Launch { checks: self.checks, results: self.results, nodes, ..Launch::new(work, self.args) }
     }
@@ -179,12 +200,16 @@ impl KernelBuilder<'_> {
                 let otherwise = at(2);
                 Expr::Select(self.element(operands[0], &Index::default()), taken, otherwise)
             }
-            Op::Uniform { stream } => Expr::Uniform {
-                seed: self.element(operands[0], &Index::default()),
-                counter: self.element(operands[1], &Index::default()),
-                position: self.offset_position(random::first_place(*stream), index.clone()),
-                precision: random::precision(node.dtype),
-            },
+            Op::Uniform { stream, packed } => {
+                let (place, digit) = index.div_rem(if *packed { random::PACKED } else { 1 });
+                Expr::Uniform {
+                    seed: self.element(operands[0], &Index::default()),
+                    counter: self.element(operands[1], &Index::default()),
+                    position: self.offset_position(random::first_place(*stream), place),
+                    precision: random::precision(node.dtype),
+                    digit: packed.then(|| self.push(Expr::Position(digit), DType::I64)),
+                }
+            }
             Op::View(view) => {
                 return self.element(operands[0], &index.through(view, &node.shape, &dag[operands[0]].shape));
             }

@@ -5,16 +5,17 @@ use std::collections::HashMap;
 use super::realize::is_fusible;
 use super::{Commits, FusionGroups, KernelContext, guards};
 use crate::compile::ops::OpLowering;
-use crate::compile::{Assignment, Buffer, Destination};
+use crate::compile::{Assignment, Buffer, Destination, Machine};
 use crate::graph::{Op, Trace, taken_flag};
 
 pub(in crate::compile) fn fuse<'a>(
     context: KernelContext<'a>,
     ops: &OpLowering,
     commits: &Commits,
+    machine: Machine,
 ) -> FusionGroups<'a> {
     let trace = context.trace;
-    let mut groups = FusionGroups::new(context);
+    let mut groups = FusionGroups::new(context, machine);
     let guards = guards::of_nodes(trace);
     let written_by_ops = ops.written_into_concats().collect();
     for (node, guard) in trace.dag.ids().zip(&guards).filter(|(node, _)| context.realized[node.index()]) {
@@ -27,8 +28,9 @@ pub(in crate::compile) fn fuse<'a>(
                 let Some(op) = ops.get(node) else { continue };
                 let mut guard = guard.clone();
                 op.parts.iter().for_each(|part| guards::weaken(&mut guard, &guards[part.index()]));
-                match op.generated {
-                    Some(_) => groups.add_generated_gemm(node, op.reads().collect(), &guard),
+                // A persistent GEMM cannot return early.
+                match op.generated.filter(|generated| guard.is_empty() || generated.persistent().is_none()) {
+                    Some(generated) => groups.add_generated_gemm(node, &generated, op.reads().collect(), &guard),
                     None => groups.add_unfused(&op.parts, op.reads().collect(), &guard),
                 }
             }
@@ -38,6 +40,7 @@ pub(in crate::compile) fn fuse<'a>(
     for (&node, guard) in &commits.snapshots {
         groups.add(Assignment { node, to: Destination::Copy(Buffer::Snapshot(node)) }, guard);
     }
+    groups.move_column_sums();
     groups
 }
 

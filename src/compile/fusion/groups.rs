@@ -12,11 +12,13 @@ use super::KernelContext;
 use crate::base::SharedSort;
 use crate::base::shape::Lanes;
 use crate::compile::ir::own_position;
-use crate::compile::{Assignment, Buffer, Destination, FusionStop, Guard};
-use crate::graph::{NodeId, Op, Round};
+use crate::compile::{
+    Assignment, Buffer, Destination, FusionStop, Gemm, GeneratedGemm, Guard, Machine, PersistentTiling,
+};
+use crate::graph::{NodeId, Op, Round, View};
 
 /// Bounds on a kernel, which keep it within a GPU's registers and shared memory.
-const LIMITS: KernelSize = KernelSize { values: 512, buffers: 64, reductions: 8 };
+pub(super) const LIMITS: KernelSize = KernelSize { values: 512, buffers: 64, reductions: 8, instructions: 0 };
 /// How many recent readers of a buffer a new reader tries to share a kernel with.
 const SIBLINGS_TRIED: usize = 4;
 
@@ -38,9 +40,11 @@ pub(in crate::compile) enum GroupKind {
 
 #[derive(Clone, Copy)]
 pub(in crate::compile) struct KernelSize {
-    values: usize,
-    buffers: usize,
-    reductions: usize,
+    pub values: usize,
+    pub buffers: usize,
+    pub reductions: usize,
+    /// For each element. Only the cost model bounds these.
+    pub instructions: usize,
 }
 
 pub(in crate::compile) struct FusionGroup {
@@ -48,9 +52,13 @@ pub(in crate::compile) struct FusionGroup {
     pub level: usize,
     pub guard: Guard,
     /// The latest round of recomputation that it depends on.
-    round: Round,
+    pub(super) round: Round,
     /// The matmul whose generated GEMM its kernel starts with.
     pub gemm: Option<NodeId>,
+    /// That GEMM, if it is a persistent one.
+    pub(super) persistent: Option<(Gemm, PersistentTiling)>,
+    /// Whether it is kept from a persistent GEMM: it makes a check, or it would fuse with a row kernel as well.
+    shuns_epilogues: bool,
     /// Whether it is a `slice_scatter` that overwrites its operand, which nothing may join.
     writes_in_place: bool,
     /// The realized nodes that it reads, some of which it may compute itself.
@@ -68,13 +76,15 @@ impl FusionGroup {
             guard: Guard::new(),
             round: Round::NONE,
             gemm: None,
+            persistent: None,
+            shuns_epilogues: false,
             writes_in_place: false,
             reads,
             users: Vec::new(),
         }
     }
 
-    fn lanes(&self) -> Option<Lanes> {
+    pub(super) fn lanes(&self) -> Option<Lanes> {
         if let GroupKind::Kernel { lanes, .. } = self.kind { Some(lanes) } else { None }
     }
 
@@ -88,22 +98,41 @@ impl FusionGroup {
 }
 
 pub(crate) struct FusionGroups<'a> {
-    context: KernelContext<'a>,
+    pub(super) context: KernelContext<'a>,
+    pub(super) machine: Machine,
     pub(in crate::compile) groups: Vec<FusionGroup>,
     producers: HashMap<NodeId, GroupId>,
-    readers: HashMap<NodeId, Vec<GroupId>>,
+    pub(super) readers: HashMap<NodeId, Vec<GroupId>>,
     /// For each node, the latest round of recomputation that it depends on.
     rounds: Vec<Round>,
+    /// For each node, whether elementwise ops lead from it to a reduction along rows.
+    feeds_rows: Vec<bool>,
 }
 
 impl<'a> FusionGroups<'a> {
-    pub(super) fn new(context: KernelContext<'a>) -> Self {
+    pub(super) fn new(context: KernelContext<'a>, machine: Machine) -> Self {
         let dag = &context.trace.dag;
         let mut rounds = Vec::<Round>::new();
         for id in dag.ids() {
             rounds.push(dag.operands(id).iter().map(|operand| rounds[operand.index()]).fold(dag[id].round, Round::max));
         }
-        Self { context, groups: Vec::new(), producers: HashMap::new(), readers: HashMap::new(), rounds }
+        let mut feeds_rows = vec![false; dag.len()];
+        for id in dag.ids().rev() {
+            let feeds = match &dag[id].op {
+                Op::Reduce { .. } => Assignment::realized(id).lanes(dag).inner == 1,
+                op => feeds_rows[id.index()] && (op.is_elementwise() || *op == Op::View(View::Reshape)),
+            };
+            dag.operands(id).iter().for_each(|operand| feeds_rows[operand.index()] |= feeds);
+        }
+        Self {
+            context,
+            machine,
+            groups: Vec::new(),
+            producers: HashMap::new(),
+            readers: HashMap::new(),
+            rounds,
+            feeds_rows,
+        }
     }
 
     /// The loops and the assignments of each fused kernel.
@@ -112,7 +141,7 @@ impl<'a> FusionGroups<'a> {
     }
 
     /// The group that `id` has become part of.
-    fn current(&self, mut id: GroupId) -> GroupId {
+    pub(super) fn current(&self, mut id: GroupId) -> GroupId {
         while let GroupKind::MergedInto(other) = self.groups[id].kind {
             id = other;
         }
@@ -136,11 +165,18 @@ impl<'a> FusionGroups<'a> {
     }
 
     /// Adds a generated GEMM that reads these realized nodes. It starts a kernel, which maps of its result may join.
-    pub(super) fn add_generated_gemm(&mut self, node: NodeId, mut reads: BTreeSet<NodeId>, guard: &[NodeId]) {
+    pub(super) fn add_generated_gemm(
+        &mut self,
+        node: NodeId,
+        generated: &GeneratedGemm,
+        mut reads: BTreeSet<NodeId>,
+        guard: &[NodeId],
+    ) {
         reads.extend(guard);
-        let size = KernelSize { values: 8, buffers: 1, reductions: 0 };
+        let size = KernelSize { values: 8, buffers: 1, reductions: 0, instructions: 0 };
         let id = self.push_kernel(Assignment::realized(node), size, &self.producers_of(&reads), reads, guard);
         self.groups[id].gemm = Some(node);
+        self.groups[id].persistent = generated.persistent().map(|tiling| (generated.gemm, tiling));
         self.producers.insert(node, id);
     }
 
@@ -204,9 +240,12 @@ impl<'a> FusionGroups<'a> {
         let full_size = lanes.elements().max(if dependencies.is_empty() { 2 } else { 1 });
         let full_reads: Vec<_> = reads.iter().copied().filter(|&node| dag[node].count() >= full_size).collect();
         let reduces = assignment.to == Destination::Realized && matches!(dag[assignment.node].op, Op::Reduce { .. });
-        let size = KernelSize { values: probe.value_count(), buffers: 1, reductions: reduces.into() };
+        let [values, instructions] = [probe.kernel().values.len(), probe.kernel().instructions()];
+        let size = KernelSize { values, buffers: 1, reductions: reduces.into(), instructions };
 
         let alone = self.push_kernel(assignment, size, &dependencies, reads, guard);
+        self.groups[alone].shuns_epilogues =
+            self.feeds_rows[assignment.node.index()] || matches!(assignment.to, Destination::Check(_));
         let mut id = self.join_producers(alone, assignment, &dependencies);
         if id == alone {
             let previous_slice = previous_slice.map(|other| self.current(other));
@@ -288,6 +327,13 @@ impl<'a> FusionGroups<'a> {
         if gemms == 2 || (gemms == 1 && a != b) {
             return Err(FusionStop::Gemm);
         }
+        if let Some((gemm, tiling)) = first.persistent.or(second.persistent) {
+            let instructions = a_size.instructions + b_size.instructions;
+            let pays = self.machine.gpu().is_some_and(|gpu| gpu.epilogue_pays(&gemm, tiling, instructions));
+            if !pays || first.shuns_epilogues || second.shuns_epilogues {
+                return Err(FusionStop::Gemm);
+            }
+        }
         // A map fits into a reduction's loops if it has one element for each point, or for each step of each point.
         let holds =
             |outer: Lanes, map: Lanes| map.len == 1 && [outer.points(), outer.elements()].contains(&map.points());
@@ -326,7 +372,7 @@ impl<'a> FusionGroups<'a> {
     }
 
     /// Whether, in these loops, `assignment` takes each value of `group` from the iteration that computes it.
-    fn reads_at_own_position(&self, assignment: Assignment, group: GroupId, lanes: Lanes) -> bool {
+    pub(super) fn reads_at_own_position(&self, assignment: Assignment, group: GroupId, lanes: Lanes) -> bool {
         let dag = &self.context.trace.dag;
         self.context.probe(assignment, lanes, &[]).loads.iter().all(|(node, index)| {
             self.producer(*node) != Some(group) || *index == own_position(lanes, dag[*node].count()).0
@@ -354,10 +400,12 @@ impl<'a> FusionGroups<'a> {
     }
 
     /// Moves group `from` into group `into`, whose level stays.
-    fn merge(&mut self, from: GroupId, into: GroupId, merged_lanes: Lanes) -> GroupId {
+    pub(super) fn merge(&mut self, from: GroupId, into: GroupId, merged_lanes: Lanes) -> GroupId {
         let mut moved = std::mem::replace(&mut self.groups[from], FusionGroup::new(GroupKind::MergedInto(into)));
         let kept = &mut self.groups[into];
         kept.gemm = kept.gemm.or(moved.gemm);
+        kept.persistent = kept.persistent.or(moved.persistent);
+        kept.shuns_epilogues |= moved.shuns_epilogues;
         kept.reads.append(&mut moved.reads);
         kept.users.append(&mut moved.users);
         if let GroupKind::Kernel { lanes, assignments, size } = &mut kept.kind
@@ -368,6 +416,7 @@ impl<'a> FusionGroups<'a> {
             size.values += added.values;
             size.buffers += added.buffers;
             size.reductions += added.reductions;
+            size.instructions += added.instructions;
         }
         into
     }
@@ -383,7 +432,7 @@ impl<'a> FusionGroups<'a> {
         }
     }
 
-    fn producers_of(&self, nodes: &BTreeSet<NodeId>) -> BTreeSet<GroupId> {
+    pub(super) fn producers_of(&self, nodes: &BTreeSet<NodeId>) -> BTreeSet<GroupId> {
         nodes.iter().filter_map(|&node| self.producer(node)).collect()
     }
 

@@ -6,11 +6,13 @@
 //! | `commit.rs` | Which updates of variables share a kernel |
 //! | `bypass.rs` | Which updates need no commit in a replay that cannot fail |
 //! | `fuse.rs`, `groups.rs` | Which realized nodes share a kernel |
+//! | `column_sums.rs` | Which sums of columns are taken by a kernel that has their terms anyway |
 //! | `guards.rs` | Which work an untaken `when` block lets a launch skip |
 //! | `builder.rs` | The expressions of one kernel |
 
 mod builder;
 mod bypass;
+mod column_sums;
 mod commit;
 mod fuse;
 mod groups;

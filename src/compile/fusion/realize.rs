@@ -8,7 +8,7 @@ use std::iter::successors;
 use smallvec::SmallVec;
 
 use crate::base::shape::Lanes;
-use crate::base::{DType, SharedSort};
+use crate::base::{DType, SharedSort, random};
 use crate::compile::ops::OpLowering;
 use crate::compile::ops::strides::unreshaped;
 use crate::graph::{Binary, Dag, NodeId, Op, Round, Trace, Unary, View};
@@ -244,6 +244,7 @@ fn combine(dag: &Dag, id: NodeId, operands: &[NodeId], inlinings: &[Inlining], r
         Op::View(View::Reshape) => sum.size.reshapes += usize::from(std::mem::take(&mut sum.rearranged)),
         Op::View(View::Broadcast) => sum = Inlining { rearranged: true, full_reads: SmallVec::new(), ..sum },
         Op::View(_) | Op::Gather { .. } => sum.rearranged = true,
+        Op::Uniform { .. } => sum.full_reads.clear(),
         _ => {}
     }
     sum.size.work += work(&dag[id].op);
@@ -254,7 +255,7 @@ fn combine(dag: &Dag, id: NodeId, operands: &[NodeId], inlinings: &[Inlining], r
 fn work(op: &Op) -> usize {
     match op {
         Op::Literal(_) | Op::Iota | Op::View(_) => 0,
-        Op::Uniform { .. } => 40,
+        Op::Uniform { packed, .. } => 40 / if *packed { random::PACKED } else { 1 },
         Op::Unary(Unary::Not | Unary::Neg | Unary::Abs) => 1,
         Op::Unary(_) | Op::Binary(Binary::Rem | Binary::Pow | Binary::Atan2) | Op::Gather { .. } => 5,
         Op::Binary(Binary::Div) | Op::SliceScatter { .. } => 3,

@@ -38,6 +38,22 @@ pub(crate) struct FusedKernel {
     pub accumulator: Option<usize>,
     /// The parameters that may be loaded before the launch has waited for its PDL predecessor.
     pub prefetchable: Vec<usize>,
+    pub column_sums: Option<ColumnSums>,
+}
+
+/// Stores of `f32`s at the kernel's own position that are added up instead. The kernel's elements are a matrix of `columns`,
+/// and each of `params` gets one row of sums for each chunk of `rows`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ColumnSums {
+    pub rows: usize,
+    pub columns: usize,
+    pub params: Vec<usize>,
+}
+
+impl ColumnSums {
+    /// What a row kernel can do: the lengths of its rows, and the rows of a chunk, which are a power of two.
+    pub const ROW_LENS: std::ops::RangeInclusive<usize> = 32..=8192;
+    pub const CHUNKS: [usize; 3] = [64, 32, 16];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -105,6 +121,8 @@ pub(crate) enum Expr {
         counter: ValueId,
         position: ValueId,
         precision: u32,
+        /// For a packed number, which 16 bits of that position's it takes instead.
+        digit: Option<ValueId>,
     },
     /// A reduction over all steps of the point's lane, in an order that is fixed for each back end.
     Reduce(Reduce, ValueId),
@@ -142,7 +160,10 @@ impl Expr {
             Self::Load { ref index, .. } | Self::Position(ref index) => index.values(),
             Self::Convert(x) | Self::Narrow(_, x) | Self::Unary(_, x) | Self::Reduce(_, x) => smallvec![x],
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => smallvec![a, b],
-            Self::Select(a, b, c) | Self::Uniform { seed: a, counter: b, position: c, .. } => smallvec![a, b, c],
+            Self::Select(a, b, c) => smallvec![a, b, c],
+            Self::Uniform { seed, counter, position, digit, .. } => {
+                [seed, counter, position].into_iter().chain(digit).collect()
+            }
         }
     }
 }
@@ -190,6 +211,7 @@ impl FusedKernel {
             in_place: Vec::new(),
             accumulator: None,
             prefetchable: Vec::new(),
+            column_sums: None,
         }
     }
 
@@ -229,6 +251,16 @@ impl FusedKernel {
             Effect::Store { param, index, .. } => Some((*param, index)),
             Effect::Check { .. } => None,
         }))
+    }
+
+    /// The load of the [`accumulator`](Self::accumulator).
+    pub fn accumulator_value(&self) -> Option<ValueId> {
+        let param = self.accumulator?;
+        self.values.iter().position(|value| matches!(value.expr, Expr::Load { param: own, .. } if own == param))
+    }
+
+    pub fn summed_params(&self) -> &[usize] {
+        self.column_sums.as_ref().map_or(&[], |sums| &sums.params)
     }
 
     pub fn reductions(&self) -> usize {

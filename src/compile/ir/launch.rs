@@ -126,6 +126,9 @@ pub(crate) enum Destination {
     Realized,
     /// Its slice of a concat's buffer.
     ConcatSlice { concat: NodeId, axis: usize, start: usize },
+    /// The node sums chunks of rows, and is realized by a kernel that has the loops of its terms: see
+    /// [`ColumnSums`](super::ColumnSums).
+    ColumnSums,
     /// All of an output, a snapshot or a variable.
     Copy(Buffer),
     /// The slice that this [`Op::SliceScatter`] replaces in place, in a variable or in the buffer of its chain.
@@ -145,6 +148,7 @@ impl Assignment {
             (Op::Reduce { axes, .. }, Destination::Realized) => {
                 Lanes::across(&dag[dag.operand(self.node)].shape, axes.clone())
             }
+            (_, Destination::ColumnSums) => map_lanes(dag[dag.operand(self.node)].count()),
             _ => map_lanes(dag[self.node].count()),
         }
     }
@@ -155,7 +159,7 @@ impl Assignment {
 pub(crate) enum FusionStop {
     /// One of the two is a coarse op with launches of its own.
     UnfusedOp,
-    /// One of the two starts with a generated GEMM, which only maps of its result can join.
+    /// One of the two starts with a generated GEMM, which only maps of its result can join, and only if that pays.
     Gemm,
     Concat,
     /// One of the two writes a slice in place, after all reads of the old value.

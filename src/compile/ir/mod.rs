@@ -18,11 +18,13 @@ pub(crate) use frame::{Delivery, FrameLayout, STATUS_BYTES};
 pub(crate) use index::{Atom, Index};
 pub(super) use kernel::map_lanes;
 pub(crate) use kernel::own_position;
-pub(crate) use kernel::{Effect, Expr, FusedKernel, KernelValue, LoopLevel, POINT, Param, STEP, VECTOR_BYTES, ValueId};
+pub(crate) use kernel::{
+    ColumnSums, Effect, Expr, FusedKernel, KernelValue, LoopLevel, POINT, Param, STEP, VECTOR_BYTES, ValueId,
+};
 pub(crate) use launch::{Assignment, Destination, FusionStop, Guard, Launch};
 pub(crate) use plan::Plan;
 pub(crate) use vote::{AbortReason, ApplyVoteArgs, CastVoteArgs, VOTE_WORDS};
 pub(crate) use work::{
-    FusedKernels, GeneratedGemm, GeneratedGemmArgs, KernelSequence, MERGED_THREADS, ReportArgs, RowWrites,
+    FusedKernels, GemmMethod, GeneratedGemm, GeneratedGemmArgs, KernelSequence, MERGED_THREADS, ReportArgs, RowWrites,
     RowWritesArgs, UploadArgs, Work,
 };

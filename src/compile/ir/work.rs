@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{ApplyVoteArgs, ArgKind, ArgKinds, ArgList, CastVoteArgs, FusedKernel, kernel_args};
-use crate::compile::{Bucket, Gemm, GemmTiling, OpWork};
+use crate::compile::{Bucket, Gemm, GemmTiling, OpWork, PersistentTiling};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Work {
@@ -174,9 +174,27 @@ impl ArgKinds for KernelSequence {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GeneratedGemm {
     pub gemm: Gemm,
-    pub tiling: GemmTiling,
+    pub method: GemmMethod,
     /// For the left and the right operand, as in [`FusedKernel::prefetchable`].
     pub prefetchable: [bool; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum GemmMethod {
+    /// For a GEMM that is bound by latency. Its launch may hold more stages and sequences.
+    Small(GemmTiling),
+    /// For a large one on `sm_90`. Its epilogue gets rounded results, and is all else that its launch holds.
+    Persistent(PersistentTiling),
+}
+
+impl GeneratedGemm {
+    pub fn small(&self) -> Option<GemmTiling> {
+        if let GemmMethod::Small(tiling) = self.method { Some(tiling) } else { None }
+    }
+
+    pub fn persistent(&self) -> Option<PersistentTiling> {
+        if let GemmMethod::Persistent(tiling) = self.method { Some(tiling) } else { None }
+    }
 }
 
 kernel_args! {

@@ -104,7 +104,10 @@ fn small_grid(sequence: &KernelSequence, gpu: GpuSpec) -> Option<SequenceGrid> {
         return None;
     }
     Some(match &sequence.gemm {
-        Some(gemm) => SequenceGrid { blocks: gemm.tiling.blocks(&gemm.gemm), threads: gemm.tiling.threads() },
+        Some(generated) => {
+            let tiling = generated.small()?;
+            SequenceGrid { blocks: tiling.blocks(&generated.gemm), threads: tiling.threads() }
+        }
         None => {
             let blocks = stages.map(|lanes| lanes.elements().div_ceil(MERGED_THREADS * iterations(lanes))).max()?;
             SequenceGrid { blocks, threads: MERGED_THREADS }

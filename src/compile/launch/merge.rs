@@ -42,7 +42,11 @@ impl Merger {
         let writes_in_place = launch.results.iter().any(|(result, _)| matches!(result.to, Destination::Slice { .. }));
         match &launch.work {
             _ if !launch.guard.is_empty() || writes_in_place => None,
-            Work::Sequences(sequences) => Some(sequences.clone()),
+            Work::Sequences(sequences) => {
+                let KernelSequence { gemm, stages, .. } = &sequences[0];
+                let is_large = gemm.is_some_and(|gemm| gemm.persistent().is_some()) || stages[0].column_sums.is_some();
+                (!is_large).then(|| sequences.clone())
+            }
             Work::Fused(kernels) => {
                 Some(vec![KernelSequence { gemm: None, stages: vec![kernels.as_single()?.clone()], rows: None }])
             }

@@ -13,6 +13,6 @@ pub(super) use self::assemble::assemble;
 pub(super) use self::buckets::bucket_all_reduces;
 pub(super) use self::horizontal_fusion::fuse_horizontally;
 pub(super) use self::literals::share_across_literals;
-pub(super) use self::multi_tensor::{pack_casts, pack_reductions};
+pub(super) use self::multi_tensor::{pack_casts, pack_column_sums, pack_reductions};
 pub(super) use self::row_fusion::fuse_rows;
 pub(super) use self::schedule::schedule;

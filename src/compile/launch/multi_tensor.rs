@@ -7,6 +7,8 @@
 //! launch. A reduction is put off until then only if that keeps next to no memory alive, which holds for gradients, since
 //! the optimizer reads them later anyway. A long reduction has several stages, so this repeats: each round packs the stage
 //! before the one that the last round packed.
+//!
+//! **Sums of columns** that a row kernel or a GEMM has begun are finished together, once one is needed or they hold much memory.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -32,16 +34,44 @@ pub(in crate::compile) fn pack_casts(dag: &Dag, launches: Vec<Launch<Buffer>>) -
         matches!(&launch.work, Work::Fused(kernels) if kernels.as_single().is_some())
             && launch.guard.is_empty()
             && launch.round(dag) == Round::NONE
-            && launch
-                .results
-                .iter()
-                .all(|(result, _)| result.to == Destination::Realized && rounds_variable(result.node))
+            && launch.results.iter().all(|(result, _)| {
+                matches!(result.to, Destination::Realized | Destination::ConcatSlice { .. })
+                    && rounds_variable(result.node)
+            })
             && launch
                 .regions()
                 .all(|region| region.written || matches!(region.space, Buffer::Fixed(Space::Variable(_))))
     };
     let (casts, others): (Vec<_>, Vec<_>) = launches.into_iter().partition(is_cast);
     pack(casts).into_iter().chain(others).collect()
+}
+
+pub(in crate::compile) fn pack_column_sums(launches: Vec<Launch<Buffer>>, gpu: GpuSpec) -> Vec<Launch<Buffer>> {
+    let mut partial_sums = HashSet::new();
+    let mut waiting: Vec<Launch<Buffer>> = Vec::new();
+    let mut ordered = Vec::new();
+    for launch in launches {
+        let regions = || waiting.iter().flat_map(Launch::regions);
+        let conflicts =
+            |own: &Region<_>| regions().any(|other| own.space == other.space && (own.written || other.written));
+        if launch.regions().any(conflicts)
+            || regions().map(|region| region.bytes.len()).sum::<usize>() > gpu.negligible_bytes()
+        {
+            ordered.extend(pack(waiting.drain(..)));
+        }
+        if let Work::Sequences(sequences) = &launch.work {
+            for (stage, first) in sequences[0].stages_with_args() {
+                let summed = stage.summed_params().iter().filter_map(|param| launch.args[first + param].region());
+                partial_sums.extend(summed.map(|region| region.space));
+            }
+        }
+        let is_last_stage = has_template(&launch, "column")
+            && launch.guard.is_empty()
+            && launch.regions().all(|region| region.written || partial_sums.contains(&region.space));
+        if is_last_stage { &mut waiting } else { &mut ordered }.push(launch);
+    }
+    ordered.extend(pack(waiting));
+    ordered
 }
 
 /// `commit_reads` are the buffers that the updates of variables read after all of `launches`.
@@ -75,7 +105,7 @@ fn choose(launches: &[Launch<Buffer>], commit_reads: &[Buffer], gpu: GpuSpec) ->
     for (number, launch) in launches.iter().enumerate().rev() {
         let (written, read): (Vec<&Region<_>>, Vec<_>) = launch.regions().partition(|region| region.written);
         let user = written.iter().filter_map(|region| next_reads.get(&region.space).copied()).min();
-        if let Some(user) = user.filter(|&user| is_row_kernel(launch) && launches[user].guard == launch.guard)
+        if let Some(user) = user.filter(|&user| has_template(launch, "row") && launches[user].guard == launch.guard)
             && !read.iter().any(|region| written_later.contains(&region.space))
         {
             let dies_sooner = |region: &&&Region<_>| {
@@ -103,6 +133,6 @@ fn choose(launches: &[Launch<Buffer>], commit_reads: &[Buffer], gpu: GpuSpec) ->
     packs
 }
 
-fn is_row_kernel(launch: &Launch<Buffer>) -> bool {
-    matches!(&launch.work, Work::Fused(kernels) if kernels.as_single().is_some_and(|kernel| kernel.template() == "row"))
+fn has_template(launch: &Launch<Buffer>, template: &str) -> bool {
+    matches!(&launch.work, Work::Fused(kernels) if kernels.as_single().is_some_and(|kernel| kernel.template() == template))
 }

@@ -9,7 +9,9 @@
 
 use super::merge::Merger;
 use crate::base::SharedSort;
-use crate::compile::{Arg, Buffer, FusedKernel, GeneratedGemm, GpuSpec, Index, KernelSequence, Launch, STEP};
+use crate::compile::{
+    Arg, Buffer, FusedKernel, GemmMethod, GeneratedGemm, GpuSpec, Index, KernelSequence, Launch, STEP,
+};
 use crate::graph::Dag;
 
 /// A few blocks must not be left with the work of many.
@@ -50,7 +52,7 @@ fn joined(dag: &Dag, merger: &Merger, first: usize, second: usize, gpu: GpuSpec)
     if sequence.stages.len() > MAX_STAGES || !is_one_round || !sequence.stages.iter().all(|stage| fits(stage)) {
         return None;
     }
-    if let Some(GeneratedGemm { gemm, tiling, .. }) = &mut sequence.gemm
+    if let Some(GeneratedGemm { gemm, method: GemmMethod::Small(tiling), .. }) = &mut sequence.gemm
         && sequence.rows.is_none()
     {
         *tiling = tiling.with_whole_rows(gemm, gpu).filter(|_| gemm.m == rows)?;
@@ -58,7 +60,8 @@ fn joined(dag: &Dag, merger: &Merger, first: usize, second: usize, gpu: GpuSpec)
     // Without a GEMM, a block takes no more short rows than make 256 elements.
     let longest = sequence.stages.iter().map(|stage| stage.lanes.len).max()?;
     let short_rows = 256 / longest.next_power_of_two().min(256);
-    let block_rows = sequence.gemm.map_or(short_rows, |gemm| gemm.tiling.block_tile()[0]).min(rows);
+    let block_rows =
+        sequence.gemm.and_then(|gemm| gemm.small()).map_or(short_rows, |tiling| tiling.block_tile()[0]).min(rows);
     if sequence.stages.iter().any(|stage| stage.lanes.elements() / rows * block_rows > MAX_BLOCK_ELEMENTS) {
         return None;
     }

@@ -1,13 +1,14 @@
-//! Matmuls. On a GPU a large one goes to cuBLASLt, and a small one gets a generated kernel that fuses with its users.
+//! Matmuls. On a GPU one goes to cuBLASLt, unless a generated kernel, which fuses with its users, is as fast.
 
 use super::lowering::{LoweredOp, within};
 use super::strides::matrix;
-use super::{GemmTiling, OpKernel, OpNode, flags, precision_name};
+use super::{GemmTiling, OpKernel, OpNode, PersistentTiling, flags, precision_name};
 use crate::base::{DType, shape};
 use crate::compile::cost::partial_sum_bytes;
 use crate::compile::ir::ALIGNMENT;
 use crate::compile::{
-    ArgList, Buffer, GeneratedGemm, GeneratedGemmArgs, KernelSequence, Launch, Machine, VECTOR_BYTES, Work, kernel_args,
+    ArgList, Buffer, GemmMethod, GeneratedGemm, GeneratedGemmArgs, KernelSequence, Launch, Machine, VECTOR_BYTES, Work,
+    kernel_args,
 };
 use crate::graph::{Coarse, Cost, Dag, Epilogue, EpiloguePart, NodeId, Op};
 
@@ -107,6 +108,13 @@ impl Gemm {
         (gemm, operands)
     }
 
+    /// Whether every row of the operands and of the result starts at a multiple of 16 bytes.
+    pub(in crate::compile) fn is_aligned(&self) -> bool {
+        let strides = [self.left, self.right].map(|side| [side.leading_dim, side.batch_stride]);
+        let starts_vector = |elements: &usize| (elements * self.dtype.size()).is_multiple_of(VECTOR_BYTES);
+        self.aligned == [true; 2] && strides.as_flattened().iter().chain([&self.n]).all(starts_vector)
+    }
+
     /// The bytes of cuBLASLt's workspace. A GEMM with a large `k` and a small result needs room for the partial sums of
     /// split-K. Any other needs next to nothing.
     fn scratch_bytes(&self) -> usize {
@@ -176,7 +184,11 @@ pub(super) fn generated(node: &OpNode<'_>) -> Option<GeneratedGemm> {
         return None;
     }
     let gemm = Gemm { bias: false, addend: false, ..Gemm::of(node.dag, node.id, node.machine) };
-    Some(GeneratedGemm { gemm, tiling: GemmTiling::choose(&gemm, node.machine)?, prefetchable: [false; 2] })
+    // A persistent GEMM rounds its results before any bias could be added.
+    let persistent = || PersistentTiling::choose(&gemm, node.machine).filter(|_| op.is_matmul());
+    let small = GemmTiling::choose(&gemm, node.machine).map(GemmMethod::Small);
+    let method = small.or_else(|| persistent().map(GemmMethod::Persistent))?;
+    Some(GeneratedGemm { gemm, method, prefetchable: [false; 2] })
 }
 
 impl LoweredOp {

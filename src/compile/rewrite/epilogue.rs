@@ -18,7 +18,7 @@ use super::rewriter::Rewriter;
 use crate::base::shape::Lanes;
 use crate::base::{DType, Value};
 use crate::compile::ops::strides::{matrix, unreshaped};
-use crate::compile::{Gemm, GemmTiling, GpuSpec, Machine};
+use crate::compile::{Gemm, GemmTiling, GpuSpec, Machine, PersistentTiling};
 use crate::graph::{Binary, Coarse, Dag, Epilogue, EpiloguePart, GELU_TANH, NodeId, Op, Reduce, Trace, Unary, View};
 
 /// The largest matrix whose rows a GEMM sums on the side. That saves launches, but the GEMMs that can do it are
@@ -81,7 +81,9 @@ impl EpilogueFinder<'_> {
             return;
         }
         let gemm = Gemm::of(dag, matmul, machine);
-        if gemm.dtype != dtype || machine.gpu().and_then(|gpu| gpu.split_depth(&gemm)).is_some() {
+        // A persistent GEMM fuses all of these by itself.
+        let is_persistent = PersistentTiling::choose(&gemm, machine).is_some();
+        if gemm.dtype != dtype || is_persistent || machine.gpu().and_then(|gpu| gpu.split_depth(&gemm)).is_some() {
             return;
         }
         let op = Epilogue { part: EpiloguePart::Sum, precision: op.precision, bias: false, addend: false };

@@ -2,16 +2,19 @@
 //!
 //! Splitting a sum changes its order, in a way that depends only on the shapes and the machine.
 
+use std::collections::BTreeSet;
+
 use super::RuleLog;
 use super::deviations::one_pass_deviations;
+use super::halves::halves_as_select;
 use super::rewriter::{RewriteRule, Rewriter};
 use super::scatters::{compact_scatter, flatten_scatter, scatter_as_compare, sort_scatter};
 use super::split_k::split_k;
 use crate::base::DType;
 use crate::base::shape::Lanes;
-use crate::compile::Machine;
 use crate::compile::cost::FUSED_SPLITS;
 use crate::compile::ir::is_read_from_host;
+use crate::compile::{ColumnSums, Gemm, Machine, PersistentTiling};
 use crate::graph::{Coarse, Node, NodeId, Op, Reduce, Scan, Trace, View};
 
 /// A column reduction of up to this many rows is written out as elementwise ops, which fuse into their users.
@@ -29,6 +32,7 @@ const RULES: &[RewriteRule] = &[
     ("one-pass-deviations", one_pass_deviations),
     ("split-reduction", split_reduction),
     ("unroll-reduction", unroll_reduction),
+    ("halves-as-select", halves_as_select),
     ("reverse-scan", reverse_scan),
     ("widen-on-cpu", widen_on_cpu),
     ("compare-bytes-as-floats", compare_bytes_as_floats),
@@ -76,6 +80,37 @@ pub(super) fn chunk_len(lanes: Lanes, machine: Machine) -> Option<usize> {
     Some((longest / 2..=longest).rev().find(|&chunk| lanes.len.is_multiple_of(chunk)).unwrap_or(longest))
 }
 
+/// The chunk for a large sum of columns that `fuse` is likely to move into a row kernel or a persistent GEMM.
+fn hosted_chunk(rewriter: &Rewriter<'_>, node: &Node, terms: NodeId, lanes: Lanes) -> Option<usize> {
+    /// How far back a matmul is looked for.
+    const MAX_VISITS: usize = 64;
+    let gpu = rewriter.machine.gpu()?;
+    let Lanes { outer, len: rows, inner: columns } = lanes;
+    let is_sum = matches!(node.op, Op::Reduce { kind: Reduce::Sum, .. }) && node.dtype == DType::F32;
+    if !is_sum || outer > 1 || columns == 1 || lanes.elements() <= 2 * gpu.latency_bound_elements() {
+        return None;
+    }
+    if ColumnSums::ROW_LENS.contains(&columns) && rewriter.reduces_rows(rows, columns) {
+        let fills_gpu = |&chunk: &usize| rows.is_multiple_of(chunk) && rows / chunk >= 2 * gpu.blocks_to_fill();
+        return ColumnSums::CHUNKS.into_iter().find(fills_gpu);
+    }
+    let dag = &rewriter.dag;
+    let chunk = Some(PersistentTiling::SUMMED_ROWS).filter(|&chunk| rows > chunk && rows.is_multiple_of(chunk))?;
+    // The latest of the results that the terms are made of is the only one whose kernel can have all of them.
+    let mut pending = BTreeSet::from([terms]);
+    for _ in 0..MAX_VISITS {
+        let id = pending.pop_last()?;
+        if dag[id].op.is_elementwise() || dag[id].op == Op::View(View::Reshape) {
+            pending.extend(dag.operands(id));
+        } else if dag[id].op.coarse().is_some() {
+            let is_matmul = dag[id].op.is_matmul() && dag[id].shape[..] == [rows, columns];
+            let gemm = is_matmul.then(|| Gemm::of(dag, id, rewriter.machine))?;
+            return PersistentTiling::choose(&gemm, rewriter.machine).map(|_| chunk);
+        }
+    }
+    None
+}
+
 /// How many chunks take their rows in turn. On the CPU, that makes narrow columns wide enough for its vectors.
 fn interleaved_chunks(Lanes { len, inner, .. }: Lanes, chunk: usize, machine: Machine) -> usize {
     if machine != Machine::Cpu || inner == 1 || inner >= CPU_WIDE_COLUMNS {
@@ -90,7 +125,8 @@ fn interleaved_chunks(Lanes { len, inner, .. }: Lanes, chunk: usize, machine: Ma
 fn split_reduction(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
     let (kind, lanes) = as_reduction(rewriter, node, operands)?;
     let Lanes { outer, len, inner } = lanes;
-    let chunk = chunk_len(lanes, rewriter.machine)?;
+    let hosted = hosted_chunk(rewriter, node, operands[0], lanes);
+    let chunk = hosted.or_else(|| chunk_len(lanes, rewriter.machine))?;
     let interleaved = interleaved_chunks(lanes, chunk, rewriter.machine);
     let chunks = len / chunk / interleaved * interleaved;
     let rest = len - chunks * chunk;
@@ -102,6 +138,12 @@ fn split_reduction(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]
         rewriter.reshape(node, &[outer * chunks / interleaved, chunk, interleaved * inner], whole_chunks);
     let partial = rewriter.apply(node, reduce.clone(), &[whole_chunks]);
     let mut remaining = vec![rewriter.reshape(node, &[outer, chunks, inner], partial)];
+    if hosted.is_some() && (MAX_UNROLLED_ROWS + 1..=MAX_GPU_CHUNK / 2).contains(&chunks) {
+        // Many such sums share a launch, so each need not fill the GPU.
+        let total = Node { op: reduce, shape: [outer, 1, inner][..].into(), ..node.clone() };
+        let total = rewriter.add_as_is(total, &remaining);
+        return Some(rewriter.reshape(node, &node.shape, total));
+    }
     if rest > 0 {
         remaining.push(rows(rewriter, node, flat, chunks * chunk, rest));
     }

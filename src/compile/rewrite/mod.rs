@@ -1,11 +1,12 @@
 //! The passes from a graph to a graph. Each rewrite is a named rule, which `refrain dump --stage simplified` lists.
 //!
-//! No rule changes a result's bits, apart from the order of a sum and the roundings that an epilogue or fused attention saves.
+//! No rule changes a result's bits, apart from the order of a sum and the roundings that an epilogue, a joined matmul or fused attention saves.
 
 mod attention;
 mod crop_filters;
 mod deviations;
 mod epilogue;
+mod halves;
 mod join_sums;
 mod layout;
 mod lower;
@@ -14,6 +15,7 @@ mod relu_masks;
 mod rewriter;
 mod rounded_copies;
 mod scatters;
+mod sibling_matmuls;
 mod simplify;
 mod slice_chains;
 mod split_k;
@@ -28,6 +30,7 @@ pub(super) use self::lower::lower;
 pub(super) use self::pad_matmuls::pad_matmuls;
 pub(super) use self::relu_masks::relu_masks;
 pub(super) use self::rounded_copies::rounded_copies;
+pub(super) use self::sibling_matmuls::sibling_matmuls;
 pub(super) use self::simplify::simplify;
 pub(super) use self::slice_chains::slice_chains;
 pub(super) use self::table_writes::table_writes;

@@ -3,13 +3,15 @@
 //! Whatever a rule makes goes through the rules too, and equal nodes are made only once. Only nodes that an output, a
 //! check or an update needs are added at all.
 
+use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
 
 use smallvec::SmallVec;
 
 use super::{RuleLog, simplify};
+use crate::base::shape::Lanes;
 use crate::base::{DType, Shape, Value};
-use crate::compile::Machine;
+use crate::compile::{Assignment, Machine};
 use crate::graph::{Dag, Node, NodeId, Op, Round, TensorType, Trace, View};
 
 /// A rule's name, and a function that gives the node to use in place of `node` on these operands, if the rule applies.
@@ -34,6 +36,7 @@ pub(super) struct Rewriter<'a> {
     /// What stands for each node of the old DAG, as far as it has been rebuilt.
     new_ids: Vec<NodeId>,
     existing: HashMap<NodeKey, NodeId>,
+    row_reductions: OnceCell<HashSet<Lanes>>,
 }
 
 impl<'a> Rewriter<'a> {
@@ -48,6 +51,7 @@ impl<'a> Rewriter<'a> {
             more_rules: &[],
             new_ids,
             existing: HashMap::new(),
+            row_reductions: OnceCell::new(),
         }
     }
 
@@ -56,9 +60,19 @@ impl<'a> Rewriter<'a> {
     }
 
     /// Rebuilds `trace`. For a pattern of many nodes, `replace` may give what stands for a node of the old DAG.
-    pub fn rebuild(mut self, trace: &Trace, mut replace: impl FnMut(&mut Self, NodeId) -> Option<NodeId>) -> Trace {
+    pub fn rebuild(self, trace: &Trace, mut replace: impl FnMut(&mut Self, NodeId) -> Option<NodeId>) -> Trace {
+        self.rebuild_in_order(trace, &Vec::from_iter(trace.dag.ids()), &mut replace)
+    }
+
+    /// The same, in another topological order of the nodes.
+    pub fn rebuild_in_order(
+        mut self,
+        trace: &Trace,
+        order: &[NodeId],
+        replace: &mut dyn FnMut(&mut Self, NodeId) -> Option<NodeId>,
+    ) -> Trace {
         let is_live = trace.dag.ancestors(trace.roots(), |_| true);
-        for id in trace.dag.ids() {
+        for &id in order {
             let node = &trace.dag[id];
             if !is_live[id.index()] {
                 self.log.fired("dead-code", node);
@@ -77,6 +91,12 @@ impl<'a> Rewriter<'a> {
     /// What stands for a node of the old DAG that has been rebuilt.
     pub fn new_id(&self, old: NodeId) -> NodeId {
         self.new_ids[old.index()]
+    }
+
+    /// Whether the old DAG reduces each row of a matrix of this size.
+    pub fn reduces_rows(&self, rows: usize, columns: usize) -> bool {
+        let all = || self.old.ids().map(|id| Assignment::realized(id).lanes(self.old)).collect();
+        self.row_reductions.get_or_init(all).contains(&Lanes { outer: rows, len: columns, inner: 1 })
     }
 
     /// A node that equals `node` on these operands.

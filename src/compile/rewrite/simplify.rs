@@ -111,10 +111,12 @@ fn no_op(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Optio
     changes_nothing.then_some(x)
 }
 
-/// `x * 1`, `x / 1`, `x - 0`, `x & true` and `x | false` are `x`. Adding a float zero is not: it turns -0 into 0.
+/// `x * 1`, `x / 1`, `x - 0`, `x + -0`, `x & true` and `x | false` are `x`. Adding 0 is not: it turns -0 into 0.
 fn neutral_element(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
     let is = |id: NodeId, number: i64| literal(&rewriter.dag[id]) == Some(Value::Int(number).cast(node.dtype));
+    let is_minus_zero = |id: NodeId| literal(&rewriter.dag[id]) == Some(Value::Float(-0.0));
     match (&node.op, operands) {
+        (Op::Binary(Binary::Add), &[x, zero] | &[zero, x]) if is_minus_zero(zero) => Some(x),
         (Op::Binary(Binary::Mul | Binary::Div | Binary::And), &[x, one]) if is(one, 1) => Some(x),
         (Op::Binary(Binary::Mul | Binary::And), &[one, x]) if is(one, 1) => Some(x),
         (Op::Binary(Binary::Sub | Binary::Or), &[x, zero]) if is(zero, 0) => Some(x),

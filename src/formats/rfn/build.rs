@@ -187,7 +187,11 @@ impl<'g, 't> GraphReader<'g, 't> {
             "constant" => Op::Constant(elements(dtype, &shape, arguments.require(keyword, "values")?)?),
             "uniform" => {
                 let stream = arguments.take("stream").map(Token::integer).transpose()?;
-                return self.report_at(keyword, graph.uniform_from(stream, dtype, &shape));
+                let packed = match arguments.take("packed") {
+                    Some(flag) => flag.text.parse().map_err(|_| flag.error("expected true or false"))?,
+                    None => false,
+                };
+                return self.report_at(keyword, graph.uniform_from(stream, packed, dtype, &shape));
             }
             _ => {
                 let name = arguments.take("name").map_or(Ok(target.text[1..].to_owned()), Token::string)?;

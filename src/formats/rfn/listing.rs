@@ -120,14 +120,17 @@ impl StatementWriter<'_> {
         rest.push(text(match &node.op {
             Op::Read(variable) => return self.variable(*variable),
             Op::Constant(values) => list(node.dtype, values, self.detail),
-            Op::Uniform { stream } if !has_default_stream => format!(" stream={stream}"),
+            Op::Uniform { stream, packed } => {
+                let stream = if has_default_stream { String::new() } else { format!(" stream={stream}") };
+                stream + if *packed { " packed=true" } else { "" }
+            }
             Op::View(View::Permute(order)) => format!(" order={order:?}"),
             Op::View(View::Slice { axis, start, step: 1 }) => format!(" axis={axis} start={start}"),
             Op::View(View::Slice { axis, start, step }) => format!(" axis={axis} start={start} step={step}"),
             Op::Concat { axis } | Op::Gather { axis } | Op::SliceScatter { axis } => format!(" axis={axis}"),
             Op::Reduce { axes, .. } => format!(" axes={:?}", Vec::from_iter(axes.clone())),
             Op::Coarse(op) => vocabulary::print_settings(op),
-            Op::Input(_) | Op::Scalar(_) | Op::Literal(_) | Op::Iota | Op::Uniform { .. } | Op::Detach => String::new(),
+            Op::Input(_) | Op::Scalar(_) | Op::Literal(_) | Op::Iota | Op::Detach => String::new(),
             Op::WithGrad | Op::Cast | Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select => String::new(),
             Op::Gate | Op::View(View::Reshape | View::Broadcast) | Op::Materialize => String::new(),
         }));
@@ -298,7 +301,7 @@ fn default_streams(dag: &Dag) -> Vec<bool> {
     let mut next_stream = 0;
     let mut is_default = Vec::new();
     for id in dag.ids() {
-        is_default.push(dag[id].op == Op::Uniform { stream: next_stream });
+        is_default.push(matches!(dag[id].op, Op::Uniform { stream, .. } if stream == next_stream));
         if let Some(stream) = dag[id].op.stream() {
             next_stream = next_stream.max(stream + 1);
         }
@@ -380,7 +383,7 @@ impl Listing {
             if let Some(port) = port.filter(|&port| *port != name) {
                 rest.insert(0, text(format!(" name={port:?}")));
             }
-            let stream = if let Op::Uniform { stream } = node.op { Some(stream) } else { None };
+            let stream = if let Op::Uniform { stream, .. } = node.op { Some(stream) } else { None };
             let defines = Some((name, format!("{}{:?}", node.dtype, node.shape)));
             Statement {
                 defines,

@@ -41,8 +41,14 @@ impl<'g> Tensor<'g> {
     /// The approximation of [`gelu`](Self::gelu) by `tanh`, as in GPT-2.
     #[track_caller]
     pub fn gelu_tanh(self) -> Self {
-        let [a, b] = GELU_TANH;
-        self.graph().call("gelu_tanh", || self.widened(|x| Ok(x * (a * (x + b * x.pow(3))).sigmoid())))
+        const A: f64 = GELU_TANH[0];
+        const B: f64 = GELU_TANH[1];
+        self.graph().call("gelu_tanh", || {
+            self.gated(
+                |x| (A * (x + B * x.pow(3))).sigmoid(),
+                |x, gate| gate * (1.0 - gate) * (A + (3.0 * A * B) * x.pow(2)),
+            )
+        })
     }
 
     /// `x * sigmoid(x)`.

@@ -11,16 +11,25 @@ impl Graph {
     #[doc(alias = "rand")]
     pub fn uniform(&self, dtype: DType, shape: impl IntoShape) -> Tensor<'_> {
         let shape = shape.into_shape();
-        self.call("uniform", || self.uniform_from(None, dtype, &shape))
+        self.call("uniform", || self.uniform_from(None, false, dtype, &shape))
     }
 
     /// Values from the given stream of the generator, or else from one that no op has used.
-    pub(crate) fn uniform_from(&self, stream: Option<u32>, dtype: DType, shape: &[usize]) -> Recorded<Tensor<'_>> {
+    pub(crate) fn uniform_from(
+        &self,
+        stream: Option<u32>,
+        packed: bool,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Recorded<Tensor<'_>> {
         if !dtype.is_float() {
             return Err(Mistake::dtype("a float type", dtype).advise("`randint` draws integers"));
         }
+        if packed && dtype != DType::F32 {
+            return Err(Mistake::dtype("f32 for packed values", dtype));
+        }
         let (stream, generator) = self.random_stream(stream)?;
-        self.push(Op::Uniform { stream }, dtype, shape, &generator)
+        self.push(Op::Uniform { stream, packed }, dtype, shape, &generator)
     }
 
     /// The given stream, or else one that no op has used, with the generator's seed and counter.

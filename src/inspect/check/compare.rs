@@ -322,7 +322,7 @@ impl StepComparison<'_, '_> {
                     checks.add(&expected);
                     continue;
                 }
-                Destination::Realized => ResultLocation::whole(Buffer::Node(node), node),
+                Destination::Realized | Destination::ColumnSums => ResultLocation::whole(Buffer::Node(node), node),
                 Destination::Copy(buffer) | Destination::Slice { buffer, .. } => ResultLocation::whole(buffer, node),
                 Destination::ConcatSlice { concat, axis, start } => {
                     ResultLocation { buffer: Buffer::Node(concat), owner: concat, slice: Some((axis, start)) }

@@ -85,7 +85,8 @@ fn explain(stop: Option<FusionStop>, plan: &Plan, writer: usize, reader: usize) 
             unfused_op.map_or("it has a launch of its own", |op| op.why_unfused()).to_owned()
         }
         Some(FusionStop::Gemm) => {
-            "a generated matmul starts its kernel, and only maps of its result can join that".to_owned()
+            "a generated matmul starts its kernel, and only maps of its result can join that, if they gain by it"
+                .to_owned()
         }
         Some(FusionStop::Concat) => {
             "a concat lies between them, whose slices are all written before it is read".to_owned()

@@ -49,7 +49,8 @@ fn fused(FusedKernels { members, commits, .. }: &FusedKernels) -> (&'static str,
         ([kernel], true) => ("commit", format!("map {}", kernel.lanes)),
         _ => {
             let elements: usize = members.iter().map(|kernel| kernel.lanes.elements()).sum();
-            let kind = if members[0].lanes.len > 1 { "row kernels" } else { "maps" };
+            let kind =
+                if members[0].lanes.len > 1 { format!("{} kernels", members[0].template()) } else { "maps".to_owned() };
             (if *commits { "commit" } else { "pack" }, format!("{} {kind} of {elements} elements", members.len()))
         }
     }
@@ -57,9 +58,13 @@ fn fused(FusedKernels { members, commits, .. }: &FusedKernels) -> (&'static str,
 
 fn sequence(sequence: &KernelSequence) -> (&'static str, String) {
     let (kind, first) = match (&sequence.gemm, &sequence.stages[0]) {
-        (Some(generated), _) => (generated.gemm.kind(), generated.gemm.details() + ", generated"),
+        (Some(generated), _) => {
+            let method = if generated.persistent().is_some() { ", persistent" } else { ", generated" };
+            (generated.gemm.kind(), generated.gemm.details() + method)
+        }
         (None, first) => (first.template(), first.lanes.to_string()),
     };
     let later = sequence.stages[1..].iter().map(|stage| format!(", then {} {}", stage.template(), stage.lanes));
-    (kind, first + &later.collect::<String>())
+    let sums = if sequence.stages[0].column_sums.is_some() { ", with sums of columns" } else { "" };
+    (kind, first + sums + &later.collect::<String>())
 }

@@ -7,6 +7,7 @@ mod fallbacks;
 mod generator;
 mod image_ops;
 mod internals;
+mod large_steps;
 mod random_graphs;
 mod timing;
 

@@ -94,7 +94,7 @@ fn dropout_factors<'g>(stream: u32, dropout: DropoutOperands<Tensor<'g>>, weight
     let query_blocks = dims[2].div_ceil(16);
     let key_blocks = dims[3].div_ceil(16);
     let draws = [dims[0], dims[1], query_blocks, 1, 8, key_blocks, 1, 8];
-    let fractions = graph.push(Op::Uniform { stream }, DType::F64, &draws, &[seed, counter])?;
+    let fractions = graph.push(Op::Uniform { stream, packed: false }, DType::F64, &draws, &[seed, counter])?;
     let shifts = graph.constant(&[1, 2, 3, 4].map(|digit| (DIGITS as f64).powi(digit)), [2, 1, 1, 2, 1]);
     let digits = (fractions * shifts).floor() % DIGITS;
     let digits = digits.reshape_to(&[dims[0], dims[1], 16 * query_blocks, 16 * key_blocks])?;

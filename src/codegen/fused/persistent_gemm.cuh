@@ -1,0 +1,183 @@
+// A GEMM of 16-bit floats for sm_90, whose blocks stay on the GPU and take one tile of the result after another.
+//
+// | Warps   | Role                                                                                         |
+// |---------|----------------------------------------------------------------------------------------------|
+// | 0 to 5  | Run the epilogue on the last tile, each on a square of 64 by 64 results in shared memory     |
+// | 7       | Loads the operands by TMA, into a ring of stages                                             |
+// | 8 to 15 | Multiply by `wgmma`, 64 rows for each four warps, and put the rounded results there          |
+//
+// So the tensor cores go on with the next tile while an epilogue computes and waits for memory. Tiles of 256 columns, and
+// clusters that share their loads, measure no faster.
+//
+// `P` has the sizes, and `wgmma` is defined for `Strip<P::COLUMNS>`.
+
+INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// An `mbarrier`. A wait names the parity of the phase that has to be complete.
+struct Barrier {
+  u32 address;
+  METHOD void init(u32 arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address), "r"(arrivals)); }
+  METHOD void arrive_as_warp() const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address) : "memory");
+  }
+  METHOD void expect(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address), "r"(bytes) : "memory");
+  }
+  METHOD void wait(u32 parity) const {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+                 :: "r"(address), "r"(parity) : "memory");
+  }
+};
+
+// Copies a box of a matrix to shared memory. What lies outside the matrix is zero.
+INLINE void load_box(u32 to, const TensorMap& map, u32 inner, u32 outer, Barrier loaded) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :: "r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(loaded.address) : "memory");
+}
+
+constexpr u32 ROWS = 128, DEPTH = 64, LOADING_WARP = 7, MATMUL_WARPS = 8;
+
+// One stage of an operand: LINES rows of the left one or columns of the right one, by DEPTH terms, in the swizzle of 128
+// bytes. Unless its terms are contiguous, it is a row of panels of 64 lines.
+template <u32 LINES, bool K_CONTIGUOUS> struct Operand {
+  static constexpr u32 BYTES = 2 * LINES * DEPTH, PANEL_BYTES = 2 * 64 * DEPTH;
+
+  INLINE void load(u32 to, const TensorMap& map, u32 line, u32 k, Barrier loaded) {
+    if (K_CONTIGUOUS) load_box(to, map, k, line, loaded);
+    else EACH(panel, LINES / 64) load_box(to + panel * PANEL_BYTES, map, line + 64 * panel, k, loaded);
+  }
+
+  // The matrix descriptor for 16 terms from `k` on. In units of 16 bytes it holds the address, the distance between
+  // panels and that between groups of 8 rows of a box.
+  INLINE u64 describe(u32 start, u32 line, u32 k) {
+    const u32 address = start / 16 % (1 << 14) + (128 * line + (K_CONTIGUOUS ? 2 : 128) * k) / 16;
+    return (u64)(1 << 30 | 1024 / 16) << 32 | (address + (PANEL_BYTES / 16 << 16));
+  }
+};
+
+template <class P> struct PersistentGemm {
+  static constexpr u32 COLUMNS = P::COLUMNS, STAGES = P::STAGES, PANELS = COLUMNS / 64;
+  typedef Operand<ROWS, P::LEFT_K_CONTIGUOUS> Left;
+  typedef Operand<COLUMNS, P::RIGHT_K_CONTIGUOUS> Right;
+  static constexpr u32 STAGE_BYTES = Left::BYTES + Right::BYTES, STEPS = (P::K + DEPTH - 1) / DEPTH;
+  // The rows of the results in shared memory are padded against bank conflicts.
+  static constexpr u32 PITCH = 2 * COLUMNS + 16, RESULTS = STAGES * STAGE_BYTES, BARRIERS = RESULTS + ROWS * PITCH;
+  static constexpr u32 DOWN = (P::M + ROWS - 1) / ROWS, ACROSS = (P::N + COLUMNS - 1) / COLUMNS;
+
+  INLINE u8* memory() {
+    extern __shared__ __align__(1024) u8 gemm_memory[];
+    return gemm_memory;
+  }
+  INLINE Barrier barrier(u32 number) { return {shared_address(memory()) + BARRIERS + 8 * number}; }
+  INLINE Barrier loaded(u32 stage) { return barrier(stage); }
+  INLINE Barrier multiplied(u32 stage) { return barrier(STAGES + stage); }
+  // For the upper and the lower half of the results.
+  INLINE Barrier stored(u32 half) { return barrier(2 * STAGES + half); }
+  INLINE Barrier finished(u32 half) { return barrier(2 * STAGES + 2 + half); }
+
+  // A block's place in its list of tiles. They go down a band of BAND tiles first, so that the L2 cache holds their operands.
+  struct Tile {
+    u32 number = blockIdx.x, parity = 0;
+    METHOD bool exists() const { return number < DOWN * ACROSS; }
+    METHOD void advance() { number += gridDim.x, parity ^= 1; }
+    METHOD u32 top() const { return number / (P::BAND * ACROSS) * P::BAND; }
+    METHOD u32 within() const { return number % (P::BAND * ACROSS); }
+    METHOD u32 height() const { return DOWN % P::BAND == 0 ? P::BAND : min(P::BAND, DOWN - top()); }
+    METHOD u32 row() const { return (top() + within() % height()) * ROWS; }
+    METHOD u32 column() const { return within() / height() * COLUMNS; }
+  };
+
+  // What a thread of the epilogue takes of a tile: 8 neighbouring results in each of 16 rows, which are 4 apart.
+  struct Share {
+    Tile tile;
+    INLINE u32 half() { return threadIdx.x / (32 * PANELS); }
+    INLINE u32 row_in_tile() { return 64 * half() + threadIdx.x % 32 / 8; }
+    INLINE u32 column_in_tile() { return threadIdx.x / 32 % PANELS * 64 + threadIdx.x % 8 * 8; }
+    METHOD u32 first_row() const { return tile.row() + row_in_tile(); }
+    METHOD u32 first_column() const { return tile.column() + column_in_tile(); }
+    METHOD void wait() const { stored(half()).wait(tile.parity); }
+    METHOD Vec<u16, 8> results(u32 step) const {
+      return *(const Vec<u16, 8>*)(memory() + RESULTS + (row_in_tile() + 4 * step) * PITCH + 2 * column_in_tile());
+    }
+    // From each thread's sums of its own rows to those of the square's 64.
+    METHOD void add_rows(Vec<float, 8>& sums) const {
+      EACH(j, 8) EACH(level, 2) sums.at[j] += __shfl_xor_sync(~0u, sums.at[j], 8 << level);
+    }
+  };
+
+  struct Stage {
+    u32 number = 0, parity = 0;
+    METHOD void advance() { if (++number == STAGES) number = 0, parity ^= 1; }
+    METHOD u32 start() const { return shared_address(memory()) + number * STAGE_BYTES; }
+  };
+
+  INLINE void load(const TensorMap& left, const TensorMap& right) {
+    Stage stage;
+    for (Tile tile; tile.exists(); tile.advance()) {
+      const u32 row = tile.row(), column = tile.column();
+      for (u32 step = 0; step < STEPS; ++step, stage.advance()) {
+        multiplied(stage.number).wait(stage.parity ^ 1);
+        loaded(stage.number).expect(STAGE_BYTES);
+        Left::load(stage.start(), left, row, step * DEPTH, loaded(stage.number));
+        Right::load(stage.start() + Left::BYTES, right, column, step * DEPTH, loaded(stage.number));
+      }
+    }
+  }
+
+  INLINE void multiply(u32 warp) {
+    const u32 lane = threadIdx.x % 32, half = warp / 4;
+    Strip<COLUMNS> sums;
+    Stage stage;
+    for (Tile tile; tile.exists(); tile.advance()) {
+      u32 last_stage = 0;
+#pragma unroll 1
+      for (u32 step = 0; step < STEPS; ++step, last_stage = stage.number, stage.advance()) {
+        loaded(stage.number).wait(stage.parity);
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        EACH(k, DEPTH / 16) {
+          const u64 right = Right::describe(stage.start() + Left::BYTES, 0, 16 * k);
+          wgmma(sums, Left::describe(stage.start(), 64 * half, 16 * k), right, step + k > 0);
+        }
+        asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 1;" ::: "memory");
+        if (step > 0) multiplied(last_stage).arrive_as_warp();
+      }
+      finished(half).wait(tile.parity ^ 1);
+      asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+      EACH(e, COLUMNS / 2) asm volatile("" : "+f"(sums.at[e]) :: "memory");
+      multiplied(last_stage).arrive_as_warp();
+
+      const u32 to = shared_address(memory()) + RESULTS + (16 * warp + lane % 16) * PITCH + lane / 16 * 16;
+      EACH(square, COLUMNS / 16) {
+        u32 pairs[4];
+        EACH(i, 4) pairs[i] = to_16_bit_pair<P::BF16>(sums.at[8 * square + 2 * i], sums.at[8 * square + 2 * i + 1]);
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                     :: "r"(to + 32 * square), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+      }
+      stored(half).arrive_as_warp();
+    }
+  }
+
+  // `epilogue(share)` has to call `share.wait()`.
+  template <class F> INLINE void run(const TensorMap& left, const TensorMap& right, F epilogue) {
+    const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (threadIdx.x == 0) {
+      asm volatile("prefetch.tensormap [%0];\nprefetch.tensormap [%1];" :: "l"(&left), "l"(&right));
+      EACH(stage, STAGES) loaded(stage).init(1), multiplied(stage).init(MATMUL_WARPS);
+      EACH(half, 2) stored(half).init(MATMUL_WARPS / 2), finished(half).init(PANELS);
+      asm volatile("fence.mbarrier_init.release.cluster;\nfence.proxy.async;" ::: "memory");
+    }
+    __syncthreads();
+    pdl_wait();
+    if (warp > LOADING_WARP) {
+      multiply(warp - LOADING_WARP - 1);
+    } else if (warp == LOADING_WARP) {
+      if (threadIdx.x % 32 == 0) load(left, right);
+    } else if (warp < 2 * PANELS) {
+      for (Share share; share.tile.exists(); share.tile.advance()) {
+        epilogue(share);
+        finished(share.half()).arrive_as_warp();
+      }
+    }
+  }
+};

@@ -1,0 +1,153 @@
+//! What only large transformers get: persistent GEMMs, hosted sums of columns, joined layers. A plan for an H100 with two
+//! multiprocessors has these at sizes that the reference interpreter can take, and a real GPU runs that plan as well.
+
+use super::engine;
+use crate::base::DType;
+use crate::compile::{GpuSpec, KernelSequence, Machine, Plan, Work, plan};
+use crate::graph::{Graph, Init, Op, Tensor};
+use crate::inspect::{Check, Feeds};
+use crate::{Device, Engine};
+
+fn noise<'g>(g: &'g Graph, name: &str, dtype: DType, shape: &[usize]) -> Tensor<'g> {
+    let std = (shape[shape.len() - 1] as f64).powf(-0.25);
+    g.state(name, dtype, shape, Init::Normal { mean: 0.0, std }).get()
+}
+
+fn small_gpu() -> Machine {
+    let own = engine().device().machine().gpu().unwrap_or(GpuSpec::tabled(90));
+    Machine::Gpu(GpuSpec { multiprocessors: 2, bandwidth: 50, ..own })
+}
+
+/// Asserts that each launch of the small GPU's plan is right, and that the outputs are those of the CPU's plan, which has
+/// none of the rewrites, within `tolerance` of the largest.
+fn compared(g: &Graph, tolerance: f32) -> Plan {
+    let trace = g.trace().unwrap();
+    let [reference, own] = [Engine::new(Device::cpu()).unwrap(), engine()];
+    [&reference, &own].iter().for_each(|engine| engine.seed(1).unwrap());
+    let mut steps = [reference.capture(g).unwrap(), own.build(plan(&trace, small_gpu()), None).unwrap()];
+    let runs = steps.each_mut().map(|step| step.replay().unwrap());
+    for (port, _) in &trace.outputs {
+        let [want, got] = runs.each_ref().map(|run| run.vec::<f32>(&port.name).unwrap());
+        let largest = want.iter().fold(0.0, |most, x| x.abs().max(most));
+        assert!(largest > 0.0, "{}", port.name);
+        let is_close = |(a, b): (&f32, &f32)| (a - b).abs() <= tolerance * largest;
+        assert_eq!(want.iter().zip(&got).find(|&pair| !is_close(pair)), None, "{}, up to {largest}", port.name);
+    }
+    let verdict = Check::new().run_step(&own, &mut steps[1], &Feeds::new(g).unwrap()).unwrap();
+    assert!(verdict.mismatch().is_none(), "{verdict}");
+    plan(&trace, small_gpu())
+}
+
+fn sequences(plan: &Plan) -> impl Iterator<Item = &KernelSequence> {
+    plan.launches
+        .iter()
+        .flat_map(|launch| if let Work::Sequences(sequences) = &launch.work { &sequences[..] } else { &[] })
+}
+
+fn persistent(plan: &Plan) -> Vec<&KernelSequence> {
+    sequences(plan).filter(|sequence| sequence.gemm.is_some_and(|gemm| gemm.persistent().is_some())).collect()
+}
+
+fn has_wgmma() -> bool {
+    let has = small_gpu().gpu().is_some_and(GpuSpec::has_wgmma);
+    if !has {
+        eprintln!("skipped: only sm_90 has persistent GEMMs");
+    }
+    has
+}
+
+#[test]
+fn persistent_gemms_take_every_layout_and_ragged_edges() {
+    let sizes = [[256, 384, 128], [248, 376, 120], [512, 128, 184], [376, 376, 56]];
+    for (number, [m, n, k]) in sizes.into_iter().cycle().take(8).enumerate().filter(|_| has_wgmma()) {
+        let dtype = if number % 3 == 2 { DType::F16 } else { DType::BF16 };
+        let g = Graph::new();
+        // Each operand is a part of a wider matrix.
+        let operand = |name, rows, columns, is_transposed: bool| {
+            let [outer, inner] = if is_transposed { [columns, rows] } else { [rows, columns] };
+            let part = noise(&g, name, dtype, &[outer, inner + 16]).narrow(1, 8, inner);
+            if is_transposed { part.t() } else { part }
+        };
+        let sums = operand("left", m, k, number >= 4).matmul(operand("right", k, n, number % 2 == 0));
+        let scaled = (sums + noise(&g, "bias", dtype, &[n])) * noise(&g, "scales", dtype, &[m, 1]);
+        g.output("y", scaled.cast(DType::F32) + noise(&g, "residual", DType::F32, &[m, n]));
+        let plan = compared(&g, 0.02);
+        assert_eq!((persistent(&plan).len(), plan.launches.len()), (1, 1), "case {number}");
+    }
+}
+
+#[test]
+fn an_epilogue_takes_an_activation_its_gradient_and_the_sums_for_the_bias() {
+    for [m, n, k] in [[256, 384, 192], [448, 184, 320]].into_iter().filter(|_| has_wgmma()) {
+        let g = Graph::new();
+        let [x, gradient] = ["x", "gradient"].map(|name| noise(&g, name, DType::BF16, &[m, k]));
+        let [up, down] = ["up", "down"].map(|name| noise(&g, name, DType::BF16, &[n, k]));
+        let bias = noise(&g, "bias", DType::BF16, &[n]);
+        let hidden = x.matmul(up.t()) + bias;
+        let is_kept = g.call("draw", || g.uniform_from(None, true, DType::F32, &[m, n])).ge(0.25);
+        let active = is_kept.if_else(hidden.relu(), 0);
+        let loss = (active * gradient.matmul(down.t())).sum_all();
+        for (name, value) in [("active", active), ("hidden", loss.grad(hidden)), ("bias", loss.grad(bias))] {
+            g.output(name, value.cast(DType::F32));
+        }
+        let plan = compared(&g, 0.02);
+        let sums = persistent(&plan).iter().map(|gemm| gemm.stages[0].summed_params().len()).sum::<usize>();
+        assert_eq!((persistent(&plan).len(), sums), (2, 1), "{m} by {n}");
+    }
+}
+
+#[test]
+fn a_norm_s_backward_pass_is_one_pass_over_memory() {
+    for [rows, columns] in [[384, 32], [512, 96], [96, 101], [80, 576], [48, 1032], [32, 2500], [32, 8192]] {
+        let g = Graph::new();
+        let [x, gradient] = ["x", "gradient"].map(|name| noise(&g, name, DType::F32, &[rows, columns]));
+        let [bias, scale, shift] = ["bias", "scale", "shift"].map(|name| noise(&g, name, DType::F32, &[columns]));
+        let loss = (((x + bias).layer_norm(1e-5) * scale + shift) * gradient).sum_all();
+        for (name, value) in [("x", x), ("bias", bias), ("scale", scale), ("shift", shift)] {
+            g.output(name, loss.grad(value));
+        }
+        let plan = compared(&g, 2e-5);
+        let hosted: usize = sequences(&plan).map(|sequence| sequence.stages[0].summed_params().len()).sum();
+        assert!(hosted >= 2, "{rows} by {columns}: {hosted}");
+    }
+}
+
+#[test]
+fn layers_that_share_their_input_become_one() {
+    for (is_transposed, is_gated) in [(true, false), (false, false), (true, true), (false, true)] {
+        let g = Graph::new();
+        let x = noise(&g, "x", DType::F32, &[4, 10, 16]);
+        let widths = if is_gated { [24, 24, 8] } else { [24, 8, 16] };
+        let mut trained = vec![x];
+        let [a, b, c] = [0, 1, 2].map(|number| {
+            let shape = if is_transposed { [widths[number], 16] } else { [16, widths[number]] };
+            let weight = noise(&g, &format!("weight{number}"), DType::F32, &shape);
+            let bias = noise(&g, &format!("bias{number}"), DType::F32, &[widths[number]]);
+            let y = x.matmul(if is_transposed { weight.t() } else { weight });
+            trained.extend([weight].into_iter().chain((number != 1).then_some(bias)));
+            if number != 1 { y + bias } else { y }
+        });
+        let first = if is_gated { (a.silu() * b).sum_all() } else { a.sin().sum_all() + b.cos().sum_all() };
+        let loss = first + c.tanh().sum_all() + x.square().sum_all();
+        g.output("loss", loss);
+        trained.iter().enumerate().for_each(|(number, &each)| g.output(&format!("gradient{number}"), loss.grad(each)));
+        let dag = compared(&g, 2e-5).trace.dag;
+        let matmuls = dag.ids().filter(|&id| dag[id].op.precision().is_some()).count();
+        assert_eq!(matmuls, if is_gated { 5 } else { 3 }, "{is_transposed}, {is_gated}");
+    }
+}
+
+#[test]
+fn swapping_the_halves_of_a_head_needs_no_buffer() {
+    let g = Graph::new();
+    let x = noise(&g, "x", DType::F32, &[2, 40, 3, 16]);
+    let [sin, gradient] =
+        [("sin", 1), ("gradient", 3)].map(|(name, heads)| noise(&g, name, DType::F32, &[heads, 40, 16]));
+    let heads = x.permute((0, 2, 1, 3));
+    let [low, high] = [0, 8].map(|start| heads.narrow(3, start, 8));
+    let rotated = heads + g.cat(&[-high, low], 3) * sin;
+    g.output("rotated", rotated);
+    g.output("gradient", (rotated * gradient).sum_all().grad(x));
+    let dag = compared(&g, 1e-6).trace.dag;
+    assert!(!dag.ids().any(|id| matches!(dag[id].op, Op::Concat { .. } | Op::SliceScatter { .. })));
+}
