@@ -51,7 +51,7 @@ impl Engine {
 
     pub fn sync(&self, py: Python<'_>) -> PyResult<()> {
         let last = self.journal.lock().back().map_or(0, |entry| entry.launch);
-        self.wait_for(py, last)?;
+        self.wait_for(py, last, &|| false)?;
         let result = py.detach(|| self.inner.sync()).map_err(|error| self.failure(py, &error));
         self.forget_settled();
         result
@@ -59,10 +59,12 @@ impl Engine {
 }
 
 impl Engine {
-    /// Waits until `launch` has ended, or one has failed. It releases the GIL, and obeys signals.
-    pub fn wait_for(&self, py: Python<'_>, launch: u64) -> PyResult<()> {
-        let is_pending =
-            || BorrowedStep::first_unsettled(&self.inner).is_ok_and(|(first, failed)| first <= launch && !failed);
+    /// Waits until `launch` has ended, or one has failed, or it `is_enough`. It releases the GIL, and obeys signals.
+    pub fn wait_for(&self, py: Python<'_>, launch: u64, is_enough: &(dyn Fn() -> bool + Sync)) -> PyResult<()> {
+        let is_pending = || {
+            !is_enough()
+                && BorrowedStep::first_unsettled(&self.inner).is_ok_and(|(first, failed)| first <= launch && !failed)
+        };
         if !is_pending() {
             return Ok(());
         }

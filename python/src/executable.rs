@@ -77,7 +77,7 @@ impl Executable {
         if has_aliases || !step.accepts(&numbers) {
             return Ok(None);
         }
-        step.blocking_launch().map_or(Ok(()), |launch| engine.wait_for(py, launch))?;
+        step.blocking_launch().map_or(Ok(()), |launch| engine.wait_for(py, launch, &|| false))?;
         // SAFETY: the package passes tensors of the program's sizes, and PyTorch's current stream. `keep` holds the inputs
         // that are read after this call.
         let launched = unsafe { step.launch(inputs, outputs, stream as *mut c_void) };
@@ -91,7 +91,8 @@ impl Executable {
             _owners: [self.owner.clone_ref(py), keep],
         });
 
-        let interrupt = if step.waits() { engine.wait_for(py, run.number()).err() } else { None };
+        let interrupt =
+            if step.waits() { engine.wait_for(py, run.number(), &|| step.has_passed()).err() } else { None };
         if interrupt.is_some() {
             step.cancel();
         }

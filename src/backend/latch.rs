@@ -7,6 +7,9 @@ use crate::compile::STATUS_BYTES;
 /// check has failed.
 pub(crate) const BYTES: usize = 24;
 
+/// A key that no check has. The host may put it into a frame's status, to see when the launch has copied the latch there.
+pub(crate) const UNREPORTED: u64 = 1;
+
 /// The first failed check of a launch.
 pub(crate) struct FailedCheck {
     /// The index in the trace's checks.

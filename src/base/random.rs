@@ -35,7 +35,8 @@ pub(crate) fn bits(seed: u64, draw_count: u64, position: u64) -> u64 {
 
 /// Attention dropout draws a 13-bit integer, a "digit", for each score and compares it with a threshold. The dropout
 /// probability is therefore a multiple of `1 / DIGITS`.
-pub(crate) const DIGITS: i64 = 1 << 13;
+pub(crate) const DIGITS: i64 = 1 << DIGIT_BITS;
+pub(crate) const DIGIT_BITS: u32 = 13;
 
 /// The dropout digit of the score at `[query, key]` in the `head`-th score matrix, whose shape is `sizes`.
 ///
@@ -78,13 +79,30 @@ pub(crate) fn fraction(bits: u64, precision: u32) -> f64 {
     (bits >> (64 - precision)) as i64 as f64 / (1_u64 << precision) as f64
 }
 
+/// Which elements of a random tensor share one draw of the generator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Packing {
+    None,
+    /// Four neighbours take [`NEIGHBOUR_BITS`] each, from the lowest on.
+    Neighbours,
+    /// The last two axes are queries and keys, and each element is its [`score_digit`] over [`DIGITS`]. Dropout by these
+    /// numbers drops the same weights whether or not attention is fused.
+    Scores,
+}
+
 /// The packed values that share one draw.
 pub(crate) const PACKED: usize = 4;
+pub(crate) const NEIGHBOUR_BITS: u32 = 16;
 
-/// The 16 bits with this number, from the lowest on, as a fraction in `[0, 1)`.
+/// Whether a dropout rate is far enough from 0 and 1 for the few bits of a packed value.
+pub(crate) fn is_worth_packing(p: f64) -> bool {
+    p.min(1.0 - p) >= 1.0 / 256.0
+}
+
+/// The `precision` bits from `shift` on, as a fraction in `[0, 1)`.
 #[inline(always)]
-pub(crate) fn packed_fraction(bits: u64, digit: u64) -> f32 {
-    f32::from((bits >> (16 * (digit % PACKED as u64))) as u16) / 65536.0
+pub(crate) fn packed_fraction(bits: u64, shift: u64, precision: u32) -> f32 {
+    f32::from(bits.wrapping_shr(shift as u32) as u16 & u16::MAX >> (16 - precision)) / (1 << precision) as f32
 }
 
 #[cfg(test)]

@@ -59,9 +59,18 @@ INLINE float from_f16(u16 bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) :
 INLINE u16 to_f16(float x) { u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits; }
 template <bool BF16> INLINE u32 to_16_bit_pair(float low, float high) {
   u32 pair;
+#if __CUDA_ARCH__ < 800
+  pair = BF16 ? to_bf16(low) | (u32)to_bf16(high) << 16 : to_f16(low) | (u32)to_f16(high) << 16;
+#else
   if (BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#endif
   return pair;
+}
+template <int N> INLINE Vec<u32, N / 2> to_bf16_pairs(const Vec<float, N>& x) {
+  Vec<u32, N / 2> rounded;
+  EACH(pair, N / 2) rounded.at[pair] = to_16_bit_pair<true>(x.at[2 * pair], x.at[2 * pair + 1]);
+  return rounded;
 }
 // Tensor cores would drop the low bits of an f32 rather than round them.
 INLINE u32 to_tf32(float x) {
@@ -78,11 +87,25 @@ template <class T> INLINE i64 to_i64(T x) { return x != x ? 0 : (i64)x; }
 template <class T> INLINE T add(T a, T b) { return a + b; }
 INLINE i64 add(i64 a, i64 b) { return (u64)a + (u64)b; }
 template <class T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
+// For a reduction, whose order decides between 0 and -0 anyway.
+template <class T> INLINE T larger(T a, T b) { return maximum(a, b); }
+#if __CUDA_ARCH__ >= 800
+INLINE float larger(float a, float b) { asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b)); return a; }
+#endif
 template <class T> INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> INLINE T sign(T x) { return (T)((x > 0) - (x < 0)); }
 INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 // The divisor is at least 1, so the hardware's reciprocal is within one unit in the last place.
 INLINE float sigmoid(float x) { asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + exp(-x))); return x; }
+// `Unary::approximation_error` bounds these three. The polynomial is a minimax fit of log2(erfc), and falls for ever.
+INLINE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x)); return x; }
+INLINE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+INLINE float fast_sigmoid(float x) { asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + fast_exp(-x))); return x; }
+INLINE float fast_erf_plus_one(float x) {
+  const float a = fabs(x), high = fma(fma(-0.0026093584f, a, 0.0284325965f), a, -0.14736706f);
+  const float tail = fast_exp2(fma(fma(high, a, -0.919046104f), a, -1.62782514f) * a);
+  return x < 0 ? tail : 2 - tail;
+}
 // CUDA does not promise that its `log2` and `log10` are exact at the powers of their base. These are.
 template <class T> INLINE T binary_log(T x) {
   const T y = log2(x), whole = rint(y);
@@ -124,7 +147,8 @@ INLINE u64 random_bits(i64 seed, i64 counter, i64 position) {
 template <class T, int PRECISION> INLINE T uniform(i64 seed, i64 counter, i64 position) {
   return (T)(random_bits(seed, counter, position) >> (64 - PRECISION)) * ((T)1 / (T)(1ull << PRECISION));
 }
-// The 16 bits become the end of the significand of 128, which spares a conversion.
-INLINE float packed_uniform(i64 seed, i64 counter, i64 position, u32 digit) {
-  return __uint_as_float(0x43000000 | (u16)(random_bits(seed, counter, position) >> 16 * digit)) - 128.0f;
+// The bits become the end of the significand of a power of two, which spares a conversion.
+template <int PRECISION> INLINE float packed_uniform(i64 seed, i64 counter, i64 position, u32 shift) {
+  u32 bits = (u32)(random_bits(seed, counter, position) >> shift) & ((1 << PRECISION) - 1);
+  return __uint_as_float((150 - PRECISION) << 23 | bits) - (float)(1 << (23 - PRECISION));
 }

@@ -66,7 +66,7 @@ impl Pipeline<'_> {
         let _span = tracing::info_span!("plan", target = %self.machine.target(), nodes = recorded.dag.len()).entered();
         let trace = tracing::debug_span!("simplify").in_scope(|| self.rewrite(recorded));
         let frame = FrameLayout::new(&trace);
-        let launches = tracing::debug_span!("fuse").in_scope(|| self.make_launches(&trace, &frame));
+        let launches = tracing::debug_span!("fuse").in_scope(|| self.make_launches(&trace, &frame, limit.is_some()));
         let mut plan = tracing::debug_span!("place").in_scope(|| self.place(trace, frame, launches, limit));
         tracing::debug_span!("order").in_scope(|| self.order(&mut plan));
         debug_assert_eq!(verify::verify(&plan), Ok(()));
@@ -75,7 +75,7 @@ impl Pipeline<'_> {
 
     /// From a graph to a simpler one, in the forms that the machine runs best.
     fn rewrite(&mut self, recorded: &Trace) -> Trace {
-        let passes: [(&str, rewrite::RewritePass); 13] = [
+        let passes: [(&str, rewrite::RewritePass); 15] = [
             ("table-writes", rewrite::table_writes),
             ("simplify", rewrite::simplify),
             ("attention", rewrite::attention),
@@ -83,12 +83,14 @@ impl Pipeline<'_> {
             ("relu-masks", rewrite::relu_masks),
             ("layout", rewrite::layout),
             ("join-sums", rewrite::join_sums),
+            ("logit-chunks", rewrite::logit_chunks),
             ("sibling-matmuls", rewrite::sibling_matmuls),
             ("pad-matmuls", rewrite::pad_matmuls),
             ("epilogues", rewrite::epilogues),
             ("lower", rewrite::lower),
             ("rounded-copies", rewrite::rounded_copies),
             ("slice-chains", rewrite::slice_chains),
+            ("activations", rewrite::activations),
         ];
         let mut rewritten = None;
         for (name, pass) in passes {
@@ -100,7 +102,7 @@ impl Pipeline<'_> {
     }
 
     /// From a graph to launches, in an order in which they can run one by one.
-    fn make_launches(&mut self, trace: &Trace, frame: &FrameLayout) -> Vec<Launch<Buffer>> {
+    fn make_launches(&mut self, trace: &Trace, frame: &FrameLayout, has_budget: bool) -> Vec<Launch<Buffer>> {
         let ops = OpLowering::new(trace, self.machine);
 
         let realized = fusion::realize(trace, &ops);
@@ -132,7 +134,7 @@ impl Pipeline<'_> {
             self.finished("horizontal-fusion", || Snapshot::Launches(schedule.launches()));
         }
 
-        let mut launches = launch::assemble(context, &commits, frame, schedule, self.machine);
+        let mut launches = launch::assemble(context, &commits, frame, schedule, self.machine, has_budget);
         self.finished("assemble", || Snapshot::Launches(launches.iter().collect()));
 
         launch::share_across_literals(&mut launches);

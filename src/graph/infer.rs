@@ -4,6 +4,7 @@
 //! nothing else to stay within their buffers. A coarse op's rule is in its own file.
 
 use super::{Dag, Node, NodeId, Op, Reduce, Unary, View};
+use crate::base::random::Packing;
 use crate::base::{DType, Shape, shape};
 
 /// The element type and the shape of a value.
@@ -94,9 +95,16 @@ impl Op {
                 as_declared(&|result| value.cast(result.dtype) == *value || value.float().is_nan())
             }
             (Self::Iota, []) => as_declared(&|result| result.dtype == DType::I64),
-            (Self::Uniform { packed, .. }, [seed, counter]) => {
-                let has_bits = |dtype: DType| if *packed { dtype == DType::F32 } else { dtype.is_float() };
-                as_declared(&|result| has_bits(result.dtype) && seed.is(DType::I64, &[]) && same(seed, counter))
+            (Self::Uniform { packing, .. }, [seed, counter]) => {
+                let has_bits =
+                    |dtype: DType| if *packing == Packing::None { dtype.is_float() } else { dtype == DType::F32 };
+                let has_axes = |rank: usize| *packing != Packing::Scores || rank >= 2;
+                as_declared(&|result| {
+                    has_bits(result.dtype)
+                        && has_axes(result.shape.len())
+                        && seed.is(DType::I64, &[])
+                        && same(seed, counter)
+                })
             }
             (Self::Detach | Self::Materialize, [x]) | (Self::WithGrad, [x, ..]) => Ok(x.tensor_type()),
             (Self::Cast, [x]) => Ok(TensorType::new(declared.get()?.dtype, &x.shape)),

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{Coarse, Precision};
+use crate::base::random::Packing;
 use crate::base::{DType, HostTensor, Shape, Value};
 
 /// What a node computes. Its type and shape are stored beside it.
@@ -22,8 +23,7 @@ pub(crate) enum Op {
     /// Uniform random numbers in `[0, 1)`. The operands are the generator's seed and counter.
     Uniform {
         stream: u32,
-        /// Whether each has only 16 bits, so that four neighbours share one draw of the generator.
-        packed: bool,
+        packing: Packing,
     },
     /// Its operand, with no gradient.
     Detach,
@@ -96,13 +96,14 @@ macro_rules! named {
 }
 
 named!(
-    /// `Round` takes halves to the even neighbour.
+    /// `Round` takes halves to the even neighbour. Only the compiler makes the fast ones: see [`Unary::approximation_error`].
     Unary {
         Not "not", Neg "neg", Abs "abs", Sign "sign", Floor "floor", Ceil "ceil", Round "round", Trunc "trunc",
         Exp "exp", Expm1 "expm1", Log "log", Log1p "log1p", Sqrt "sqrt", Rsqrt "rsqrt", Sin "sin", Cos "cos",
         Tan "tan", Asin "asin", Acos "acos", Atan "atan", Sinh "sinh", Cosh "cosh", Tanh "tanh", Erf "erf",
         Sigmoid "sigmoid", Log2 "log2", Log10 "log10",
-        Asinh "asinh", Acosh "acosh", Atanh "atanh", Erfc "erfc", Erfinv "erfinv", Lgamma "lgamma"
+        Asinh "asinh", Acosh "acosh", Atanh "atanh", Erfc "erfc", Erfinv "erfinv", Lgamma "lgamma",
+        FastExp "fast_exp", FastSigmoid "fast_sigmoid", FastErfPlusOne "fast_erf_plus_one"
     }
 );
 
@@ -120,6 +121,17 @@ named!(Compare { Eq "eq", Ne "ne", Lt "lt", Le "le" });
 named!(Reduce { Sum "sum", Max "amax", Min "amin" });
 
 impl Unary {
+    /// For an op that trades accuracy for speed, how far it may be from the exact `result` for `x`, besides rounding.
+    pub fn approximation_error(self, x: f64, result: f64) -> Option<f64> {
+        match self {
+            Self::FastExp | Self::FastSigmoid => {
+                Some(result * x.abs().min(128.0) * f64::from(f32::EPSILON) + f64::from(f32::MIN_POSITIVE))
+            }
+            Self::FastErfPlusOne => Some(2.5e-6),
+            _ => None,
+        }
+    }
+
     pub fn accepts(self, dtype: DType) -> bool {
         match self {
             Self::Not => dtype == DType::Bool,

@@ -61,7 +61,7 @@ pub(crate) fn unary_float(op: Unary, x: f64) -> f64 {
         Unary::Ceil => x.ceil(),
         Unary::Round => x.round_ties_even(),
         Unary::Trunc => x.trunc(),
-        Unary::Exp => x.exp(),
+        Unary::Exp | Unary::FastExp => x.exp(),
         Unary::Expm1 => x.exp_m1(),
         Unary::Log => x.ln(),
         Unary::Log1p => x.ln_1p(),
@@ -85,7 +85,8 @@ pub(crate) fn unary_float(op: Unary, x: f64) -> f64 {
         Unary::Erfc => libm::erfc(x),
         Unary::Erfinv => erfinv(x),
         Unary::Lgamma => libm::lgamma(x),
-        Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Unary::Sigmoid | Unary::FastSigmoid => 1.0 / (1.0 + (-x).exp()),
+        Unary::FastErfPlusOne => libm::erfc(-x),
     }
 }
 

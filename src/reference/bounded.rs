@@ -207,7 +207,9 @@ fn elementwise_bound(node: &Node, operands: &[(&Node, &Bounded)], position: usiz
         }
     };
     if node.dtype.is_float() {
-        deviation + ulps * ulp(node.dtype.wide(), value) + ulp(node.dtype, value)
+        let approximation =
+            if let Op::Unary(op) = node.op { op.approximation_error(a.float(), value.float()) } else { None };
+        deviation + approximation.unwrap_or(0.0) + ulps * ulp(node.dtype.wide(), value) + ulp(node.dtype, value)
     } else if deviation == 0.0 {
         0.0
     } else {

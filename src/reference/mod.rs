@@ -3,6 +3,7 @@
 //! Each op is computed in `f64` or `i64`, element by element, and then rounded to its type. The
 //! compiler folds constants with it too. A coarse op has its reference in its own file, under `graph/coarse/`.
 
+use crate::base::random::{DIGITS, NEIGHBOUR_BITS, PACKED, Packing};
 use crate::base::shape::{self, Lanes};
 use crate::base::{Shape, Value, random};
 use crate::graph::naive::{Evaluated, elements, lookups, tabulate};
@@ -42,12 +43,20 @@ fn evaluate_with_work(work: usize, node: &Node, operands: &[Evaluated<'_>]) -> V
         Op::Constant(values) => values.values().collect(),
         Op::Literal(value) => each(&|_| *value),
         Op::Iota => each(&|i| Value::Int(i as i64)),
-        Op::Uniform { stream, packed } => each(&|i| {
+        Op::Uniform { stream, packing } => each(&|i| {
             let [seed, counter] = [0, 1].map(|operand| at(operand, 0).int() as u64);
-            let bits = |place: usize| random::bits(seed, counter, random::first_place(*stream) + place as u64);
-            Value::Float(match packed {
-                true => random::packed_fraction(bits(i / random::PACKED), (i % random::PACKED) as u64).into(),
-                false => random::fraction(bits(i), random::precision(node.dtype)),
+            let bits = |place: u64| random::bits(seed, counter, random::first_place(*stream) + place);
+            Value::Float(match packing {
+                Packing::None => random::fraction(bits(i as u64), random::precision(node.dtype)),
+                Packing::Neighbours => {
+                    let shift = (i % PACKED) as u64 * u64::from(NEIGHBOUR_BITS);
+                    random::packed_fraction(bits((i / PACKED) as u64), shift, NEIGHBOUR_BITS).into()
+                }
+                Packing::Scores => {
+                    let sides @ [queries, keys] = *node.shape.last_chunk().expect("scores are matrices");
+                    random::score_digit(bits, i / (queries * keys), sides, [i / keys % queries, i % keys]) as f64
+                        / DIGITS as f64
+                }
             })
         }),
         Op::Detach | Op::Materialize | Op::WithGrad | Op::Cast => each(&|i| at(0, i)),

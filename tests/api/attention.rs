@@ -88,10 +88,27 @@ fn every_precision_agrees_with_the_reference() {
             let (all @ [q, k, v], mask) = operands(&g, DType::F32, sizes, mask);
             let attention = fused(causal, mask).dropout(if number / 2 == turn % 3 { 0.3 } else { 0.0 });
             let mixed = g.with_mode(Mode::Train, || g.with_precision(precision, || attention.apply(q, k, v)));
-            g.output("all", with_gradients(mixed, &all));
+            let sources = Vec::from_iter(all.into_iter().chain(mask.filter(|mask| mask.dtype() != DType::Bool)));
+            g.output("all", with_gradients(mixed, &sources));
             assert_agrees(&format!("{sizes:?} in {precision:?}"), &g);
         }
     }
+}
+
+#[test]
+fn the_gradient_of_a_shared_bias_is_summed_over_the_batch_as_it_is_computed() {
+    let g = Graph::new();
+    let (all @ [q, k, v], bias) = operands(&g, DType::F32, [96, 2, 1, 106, 104, 2, 2], Mask::Additive);
+    let bias = bias.unwrap();
+    let got = fused(true, Some(bias)).apply(q, k, v);
+    g.output("got", got.sin().sum_all().grad(bias).cast(DType::F64));
+    let scores = 96 * 2 * 106 * 104 * size_of::<f32>();
+    for target in [Target::Cpu, Target::Sm(90)] {
+        assert!(workspace(&g, target) < scores * 2 / 3, "{target}");
+    }
+    g.output("want", composed(all, true, Some(bias)).sin().sum_all().grad(bias).cast(DType::F64));
+    let run = run_once(&g);
+    assert_close("bias", &run.vec("got").unwrap(), &run.vec("want").unwrap(), 1e-4);
 }
 
 #[test]

@@ -131,12 +131,107 @@ fn a_recomputed_block_is_fused_too_and_keeps_its_bits() {
 }
 
 #[test]
+fn dropout_is_fused_and_drops_the_same_weights() {
+    for recomputes in [false, true] {
+        let record = |dtype, keeps_scores: bool| {
+            let g = Graph::new();
+            let all @ [q, k, v] = operands(&g, dtype);
+            let block = || {
+                let scores = q.matmul(k.t()) / 4;
+                if keeps_scores {
+                    g.output("scores", scores);
+                }
+                g.with_mode(Mode::Train, || scores.softmax(-1).dropout(0.3)).matmul(v)
+            };
+            output_with_gradients(if recomputes { g.recompute(block) } else { block() }, &all);
+            g
+        };
+        let [fused, kept] = [false, true].map(|keeps| record(DType::F64, keeps));
+        assert_eq!(verdict(&fused, Target::Cpu), "fuse-attention");
+        assert_close("dropout", &results(&fused), &results(&kept), 1e-12);
+        assert_agrees("unfused", &kept);
+        let rounded = record(DType::BF16, false);
+        assert_eq!(verdict(&rounded, Target::Sm(90)), "fuse-attention");
+        assert_agrees("fused", &rounded);
+    }
+}
+
+#[test]
+fn a_trained_bias_gets_its_gradient_without_stored_scores() {
+    for shape in [&[3, QUERIES, KEYS][..], &[QUERIES, KEYS], &[2, 1, QUERIES, KEYS]] {
+        let record = |dtype, keeps_scores: bool| {
+            let g = Graph::new();
+            let [q, k, v] = operands(&g, dtype);
+            let bias = noise(&g, "bias", dtype, shape);
+            let scores = ((q.matmul(k.t()) + bias) / 4).masked_fill(later_keys(&g), f64::NEG_INFINITY);
+            if keeps_scores {
+                g.output("scores", scores);
+            }
+            output_with_gradients(scores.softmax(-1).matmul(v), &[q, k, v, bias]);
+            g
+        };
+        let [fused, kept] = [false, true].map(|keeps| record(DType::F64, keeps));
+        assert_eq!(verdict(&fused, Target::Cpu), "fuse-attention", "{shape:?}");
+        assert_close(&format!("{shape:?}"), &results(&fused), &results(&kept), 1e-12);
+        assert_agrees(&format!("{shape:?}"), &record(DType::BF16, false));
+    }
+}
+
+#[test]
+fn a_mask_may_split_the_batch_into_windows() {
+    let record = |keeps_scores: bool| {
+        let g = Graph::new();
+        let [q, k, v] = ["q", "k", "v"].map(|name| noise(&g, name, DType::F64, &[8, 3, 9, 4]));
+        let bias = noise(&g, "bias", DType::F64, &[3, 9, 9]);
+        let windows = (q.matmul(k.t()) + bias).reshape([2, 4, 3, 9, 9]) + noise(&g, "mask", DType::F64, &[4, 1, 9, 9]);
+        if keeps_scores {
+            g.output("scores", windows);
+        }
+        output_with_gradients(windows.reshape([8, 3, 9, 9]).softmax(-1).matmul(v), &[q, k, v, bias]);
+        g
+    };
+    assert_eq!(verdict(&record(false), Target::Cpu), "fuse-attention");
+    assert_close("windows", &results(&record(false)), &results(&record(true)), 1e-12);
+}
+
+#[test]
+fn repeated_key_heads_are_read_in_place() {
+    for (is_composed, repeats_neighbours) in [(true, true), (false, true), (true, false)] {
+        let record = |keeps_scores: bool| {
+            let g = Graph::new();
+            let q = noise(&g, "q", DType::F64, &[2, QUERIES, 6, 16]).transpose(1, 2);
+            let [k, v] = ["k", "v"].map(|name| noise(&g, name, DType::F64, &[2, KEYS, 2, 16]));
+            let [keys, values] = [k, v].map(|x| {
+                let (axis, shape) =
+                    if repeats_neighbours { (2, [2, 2, 3, KEYS, 16]) } else { (1, [2, 3, 2, KEYS, 16]) };
+                x.transpose(1, 2).unsqueeze(axis).broadcast_to(shape).reshape([2, 6, KEYS, 16])
+            });
+            let scores = q.matmul(keys.t()) / 4;
+            if keeps_scores {
+                g.output("scores", scores);
+            }
+            let mixed = match is_composed || keeps_scores {
+                true => scores.softmax(-1).matmul(values),
+                false => refrain::nn::Attention::new().apply(q, keys, values),
+            };
+            output_with_gradients(mixed, &[q, k, v]);
+            g
+        };
+        let listing = Dump::new(Stage::Simplified).target(Target::Cpu).render(&record(false)).unwrap();
+        for rule in ["repeated-heads", "sum-of-repeats"] {
+            assert_eq!(listing.contains(rule), repeats_neighbours, "{rule}: {listing}");
+        }
+        assert_close("repeats", &results(&record(false)), &results(&record(true)), 1e-12);
+    }
+}
+
+#[test]
 fn the_dump_says_why_attention_is_not_fused() {
     type Weights = for<'g> fn(Tensor<'g>) -> Tensor<'g>;
     let cases: [(Weights, &str); 6] = [
         (|scores| scores.tanh().softmax(-1), "an op is no scale, bias or mask"),
         (|scores| scores.masked_fill(later_keys(scores.graph()), -3).softmax(-1), "an op is no scale, bias or mask"),
-        (|scores| scores.softmax(-1).dropout(0.1), "weights are dropped out"),
+        (|scores| scores.softmax(-1).dropout(0.001), "the dropout is not attention's"),
         (|scores| scores.softmax(-1).square(), "scores have another use"),
         (|scores| scores.with_grad([scores], |above, _, _| [above * 2]).softmax(-1), "the gradient is not attention's"),
         (|scores| scores.softmax(-1), "matmuls are faster"),

@@ -8,6 +8,7 @@ use super::Lower::{Many, One};
 use super::OpTable;
 use crate::aten::call::{Call, at_least_1d};
 use crate::base::DType;
+use crate::base::random::{self, Packing};
 use crate::graph::{Mistake, Recorded, Tensor, Term};
 
 /// All tries fail for fewer than one draw in 10^8, which then gets a value at the centre of its distribution.
@@ -85,8 +86,11 @@ fn multinomial<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
 fn dropout<'g>(c: &Call<'g>) -> Recorded<Vec<Tensor<'g>>> {
     let p = if c.literal("train") == Some(0.0) { 0.0 } else { c.float("p")? };
     // Packed values are cheap enough for the backward pass to draw them again. They round `p` up to a multiple of 2^-16.
-    let packed = p.min(1.0 - p) >= 1.0 / 256.0;
-    let is_kept = c.graph.uniform_from(None, packed, DType::F32, c.shape())?.ge(p);
+    let (packing, rate) = match c.tensor("input")?.rate_for_scores(p) {
+        Some(rate) => (Packing::Scores, rate),
+        None => (if random::is_worth_packing(p) { Packing::Neighbours } else { Packing::None }, p),
+    };
+    let is_kept = c.graph.uniform_from(None, packing, DType::F32, c.shape())?.ge(rate);
     Ok(vec![is_kept.if_else(c.wide("input")? * if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 }, 0), is_kept])
 }
 
@@ -128,7 +132,7 @@ fn log_gamma_variate<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
 
 /// As in PyTorch, no share is 0 or 1.
 fn dirichlet<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
-    let digits = crate::base::random::precision(c.dtype());
+    let digits = random::precision(c.dtype());
     let shares = at_least_1d(log_gamma_variate(c)?).softmax(-1);
     Ok(shares.clamp(least_normal(c.dtype()), 1.0 - 0.5_f64.powi(digits as i32)))
 }

@@ -154,10 +154,11 @@ impl<'a> ExprPrinter<'a> {
                 name(a).infix(operator, &name(b))
             }
             Expr::Select(mask, a, b) => name(mask).select(&name(a), &name(b)),
-            Expr::Uniform { seed, counter, position, digit: Some(digit), .. } => {
-                Cpp::call("packed_uniform", &[&name(seed), &name(counter), &name(position), &name(digit)], dtype)
+            Expr::Uniform { seed, counter, position, precision, shift: Some(shift) } => {
+                let function = format!("packed_uniform<{precision}>");
+                Cpp::call(&function, &[&name(seed), &name(counter), &name(position), &name(shift)], dtype)
             }
-            Expr::Uniform { seed, counter, position, precision, digit: None } => {
+            Expr::Uniform { seed, counter, position, precision, shift: None } => {
                 let function = format!("uniform<{}, {precision}>", CppType::from(dtype));
                 Cpp::call(&function, &[&name(seed), &name(counter), &name(position)], dtype)
             }

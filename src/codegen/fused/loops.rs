@@ -14,6 +14,7 @@ use crate::base::DType;
 use crate::codegen::cpp::{Cpp, CppType, Infix};
 use crate::codegen::writer::{CodeWriter, emit};
 use crate::compile::{Effect, Expr, FusedKernel, Index, LoopLevel, POINT, STEP, ValueId};
+use crate::graph::Reduce;
 
 pub(super) struct LoopWriter<'a> {
     pub kernel: &'a FusedKernel,
@@ -191,11 +192,17 @@ impl<'a> LoopWriter<'a> {
             Effect::Store { param, index, value, .. } if !is_summed(param) => Some((whole(*param, index)?, *value)),
             Effect::Store { .. } | Effect::Check { .. } => None,
         };
+        // One instruction rounds and packs two elements.
+        let unrounded = |value: ValueId, dtype: DType, width: usize| match self.kernel.values[value].expr {
+            Expr::Narrow(DType::BF16, x) if dtype == DType::BF16 && width > 1 && values.contains(&x) => Some(x),
+            _ => None,
+        };
         for (id, (.., dtype, width)) in values.iter().filter_map(|&id| Some((id, vector_load(id)?))) {
             emit!(code, "{} l{id};", vector_type(dtype, width));
         }
         for (number, effect) in effects.iter().enumerate() {
-            if let Some(((.., dtype, width), _)) = vector_store(effect) {
+            if let Some(((.., dtype, width), value)) = vector_store(effect) {
+                let dtype = if unrounded(value, dtype, width).is_some() { DType::F32 } else { dtype };
                 emit!(code, "{} s{number};", vector_type(dtype, width));
             }
         }
@@ -234,6 +241,11 @@ impl<'a> LoopWriter<'a> {
                     };
                     let first = printer.element(param, &index.infix(Infix::Sub, &Cpp::atom("j", CppType::Index)));
                     let last = self.tiling.vector - 1;
+                    if let Some(x) = unrounded(value, dtype, width) {
+                        emit!(code, "s{number}.at[j] = {};", printer.name(x));
+                        emit!(code, "if (j == {last}) *(Vec<u32, {}>*)&{first} = to_bf16_pairs(s{number});", width / 2);
+                        continue;
+                    }
                     emit!(code, "s{number}.at[j] = {};", printer.name(value).stored_as(dtype));
                     emit!(code, "if (j == {last}) *({}*)&{first} = s{number};", vector_type(dtype, width));
                 }
@@ -245,7 +257,11 @@ impl<'a> LoopWriter<'a> {
     pub fn accumulate(&self, code: &mut CodeWriter, reduction: ValueId, term: &Cpp) {
         let Expr::Reduce(kind, _) = self.kernel.values[reduction].expr else { unreachable!("it is a reduction") };
         let total = self.printer.name(reduction);
-        emit!(code, "{total} = {};", binary(kind.combine(), &total, term));
+        let combined = match kind {
+            Reduce::Max => Cpp::call("larger", &[&total, term], total.dtype()),
+            Reduce::Sum | Reduce::Min => binary(kind.combine(), &total, term),
+        };
+        emit!(code, "{total} = {combined};");
     }
 
     /// Starts the loads that may come before the PDL wait, runs the lambda `before`, and starts the other loads.

@@ -3,7 +3,7 @@
 use super::transposition::Transposition;
 use super::vectorize::{Vectorizer, vector_counter};
 use crate::base::shape::Lanes;
-use crate::compile::{FusedKernel, GpuSpec, STEP};
+use crate::compile::{ColumnSums, FusedKernel, GpuSpec, STEP};
 
 pub(super) const WARP: usize = 32;
 pub(super) const MAX_THREADS: usize = 1024;
@@ -139,6 +139,9 @@ impl ThreadTiling {
             let columns = all_groups.next_power_of_two().min(if is_heavy { 8 } else { WARP });
             let fills_gpu = all_groups >= 256 * gpu.blocks_to_fill();
             (columns, without_vectors.min(if fills_gpu { 8 } else { max_threads.min(512) / columns }))
+        } else if len <= ColumnSums::CHUNKS[0] && lanes.points() >= 512 * gpu.blocks_to_fill() {
+            // Many short columns. More threads for each would spend their time on adding up each other's few rows.
+            (WARP, without_vectors.min(4))
         } else {
             // A block takes fewer columns, and more rows at once, if that is what fills the GPU.
             let columns =

@@ -15,7 +15,9 @@ const LIBRARY_PERCENT: usize = 95;
 const NARROW_TILE_PERCENT: usize = 96;
 /// The femtoseconds that each instruction takes for each element on an H100: in an epilogue's few warps, and in a map.
 const EPILOGUE_FS: u128 = 65;
-const MAP_FS: u128 = 40;
+const MAP_FS: u128 = 50;
+/// The share of their own time for which the tensor cores keep an epilogue from the registers, in percent.
+const CONTENDED_PERCENT: usize = 55;
 
 impl GpuSpec {
     fn sustained_ns(self, gemm: &Gemm, [m, n, k]: [usize; 3]) -> usize {
@@ -45,7 +47,7 @@ impl GpuSpec {
     }
 
     /// Whether a map with this many [`instructions`](FusedKernel::instructions) is faster in the epilogue than after it. There
-    /// it runs more slowly, but beside the tensor cores, apart from the last tile.
+    /// it runs more slowly, but partly beside the tensor cores, and the results need no trip through memory.
     pub fn epilogue_pays(self, gemm: &Gemm, tiling: PersistentTiling, instructions: usize) -> bool {
         let elements = gemm.m as u128 * gemm.n as u128;
         let at_rate = |fs: u128| {
@@ -53,7 +55,8 @@ impl GpuSpec {
             self.at_clock(on_h100) * H100.multiprocessors / self.multiprocessors
         };
         let [gemm_ns, epilogue_ns] = [self.persistent_gemm_ns(gemm, tiling), at_rate(EPILOGUE_FS)];
-        let fused_ns = gemm_ns.max(epilogue_ns) + gemm_ns.min(epilogue_ns) / tiling.waves(gemm, self);
+        let last_tile_ns = epilogue_ns / tiling.waves(gemm, self);
+        let fused_ns = (gemm_ns + last_tile_ns).max(epilogue_ns + gemm_ns * CONTENDED_PERCENT / 100);
         let moving_ns = self.roofline_ns(Cost { bytes: 2 * elements * gemm.dtype.size() as u128, flops: 0 }, None);
         fused_ns <= gemm_ns + self.at_clock(LAUNCH_NS + STAGE_NS) + moving_ns.max(at_rate(MAP_FS))
     }
@@ -64,9 +67,11 @@ impl FusedKernel {
     pub(in crate::compile) fn instructions(&self) -> usize {
         let each = |expr: &Expr| match expr {
             Expr::Unary(Unary::Not | Unary::Neg | Unary::Abs, _) => 0,
-            Expr::Unary(Unary::Exp | Unary::Sigmoid, _) | Expr::Binary(Binary::Div, ..) => 9,
+            Expr::Unary(Unary::FastExp, _) => 2,
+            Expr::Unary(Unary::FastSigmoid, _) => 4,
+            Expr::Unary(Unary::Exp | Unary::FastErfPlusOne | Unary::Sigmoid, _) | Expr::Binary(Binary::Div, ..) => 9,
             Expr::Unary(..) | Expr::Binary(Binary::Rem | Binary::Pow | Binary::Atan2, ..) => 20,
-            Expr::Uniform { digit, .. } => 48 / if digit.is_some() { random::PACKED } else { 1 },
+            Expr::Uniform { shift, .. } => 48 / if shift.is_some() { random::PACKED } else { 1 },
             _ => 1,
         };
         let varying = self.values.iter().filter(|value| value.level != LoopLevel::Uniform);

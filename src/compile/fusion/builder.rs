@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::random_bits::RandomBits;
 use crate::base::shape::{Lanes, POSITION_BITS};
 use crate::base::{DType, Value, random};
 use crate::compile::ir::own_position;
@@ -200,14 +201,14 @@ impl KernelBuilder<'_> {
                 let otherwise = at(2);
                 Expr::Select(self.element(operands[0], &Index::default()), taken, otherwise)
             }
-            Op::Uniform { stream, packed } => {
-                let (place, digit) = index.div_rem(if *packed { random::PACKED } else { 1 });
+            Op::Uniform { stream, packing } => {
+                let RandomBits { place, shift, precision } = RandomBits::of(node, *packing, index);
                 Expr::Uniform {
                     seed: self.element(operands[0], &Index::default()),
                     counter: self.element(operands[1], &Index::default()),
                     position: self.offset_position(random::first_place(*stream), place),
-                    precision: random::precision(node.dtype),
-                    digit: packed.then(|| self.push(Expr::Position(digit), DType::I64)),
+                    precision,
+                    shift: shift.map(|shift| self.push(Expr::Position(shift), DType::I64)),
                 }
             }
             Op::View(view) => {

@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 
 use super::groups::{FusionGroups, GroupId, GroupKind, LIMITS};
-use crate::base::DType;
 use crate::base::shape::Lanes;
+use crate::base::{DType, SharedSort};
 use crate::compile::{Assignment, ColumnSums, Destination, PersistentTiling};
 use crate::graph::{Op, Reduce};
 
@@ -22,16 +22,20 @@ impl FusionGroups<'_> {
             let dependencies =
                 BTreeSet::from_iter(self.producers_of(&group.reads).into_iter().filter(|&own| own != id));
             let readers = group.reads.iter().filter_map(|node| self.readers.get(node)).flatten();
-            let mut hosts = dependencies.iter().copied().chain(readers.map(|&reader| self.current(reader)));
+            let mut hosts =
+                Vec::from_iter(dependencies.iter().copied().chain(readers.map(|&reader| self.current(reader))));
+            // A row kernel has the instructions to spare.
+            hosts.order_by_key(|&host| self.groups[host].persistent.is_some());
             // The host's level stays, so all that the sums wait for has to lie below it, and all their users above.
             let is_in_order = |host: GroupId| {
                 let level = self.groups[host].level;
                 level <= group.level && dependencies.iter().all(|&own| own == host || self.groups[own].level < level)
             };
-            let Some(host) = hosts.find(|&host| is_in_order(host) && self.can_host(host, id, lanes, &moved)) else {
+            let Some(host) =
+                hosts.into_iter().find(|&host| is_in_order(host) && self.can_host(host, id, lanes, &moved))
+            else {
                 continue;
             };
-            drop(hosts);
             // Its assignments may read the host's, and so have to come after them.
             let last = self.groups.len() * (1 + self.groups[id].level);
             if let GroupKind::Kernel { assignments, .. } = &mut self.groups[id].kind {

@@ -12,6 +12,7 @@ use super::KernelContext;
 use crate::base::SharedSort;
 use crate::base::shape::Lanes;
 use crate::compile::ir::own_position;
+use crate::compile::memory::LARGE_BYTES;
 use crate::compile::{
     Assignment, Buffer, Destination, FusionStop, Gemm, GeneratedGemm, Guard, Machine, PersistentTiling,
 };
@@ -246,6 +247,10 @@ impl<'a> FusionGroups<'a> {
         let alone = self.push_kernel(assignment, size, &dependencies, reads, guard);
         self.groups[alone].shuns_epilogues =
             self.feeds_rows[assignment.node.index()] || matches!(assignment.to, Destination::Check(_));
+        let is_copy = dag[assignment.node].op == Op::Materialize && dag[assignment.node].bytes() >= LARGE_BYTES;
+        if let Some(id) = is_copy.then(|| self.join_deeper_reader(alone, &full_reads)).flatten() {
+            return id;
+        }
         let mut id = self.join_producers(alone, assignment, &dependencies);
         if id == alone {
             let previous_slice = previous_slice.map(|other| self.current(other));
@@ -301,6 +306,19 @@ impl<'a> FusionGroups<'a> {
         let id = self.merge(alone, other, lanes);
         self.raise(id, level.max(self.groups[id].level));
         id
+    }
+
+    /// Lets the last reader of a new group's operands compute it too, or else leaves it by itself, if that reader is deeper. The
+    /// `activations` pass relies on this.
+    fn join_deeper_reader(&mut self, alone: GroupId, reads: &[NodeId]) -> Option<GroupId> {
+        let reader = self.current(*self.readers.get(reads.last()?)?.last()?);
+        let level = self.groups[reader].level;
+        (level > self.groups[alone].level).then_some(())?;
+        if let GroupKind::Kernel { size, .. } = &mut self.groups[alone].kind {
+            // It shares all but its last ops.
+            size.instructions = size.instructions.min(3);
+        }
+        Some(self.fit(alone, reader).map_or(alone, |lanes| self.merge(alone, reader, lanes)))
     }
 
     /// The loops of a kernel that holds both groups, if there is one.

@@ -17,6 +17,7 @@ mod commit;
 mod fuse;
 mod groups;
 mod guards;
+mod random_bits;
 mod realize;
 
 pub(super) use self::builder::KernelContext;

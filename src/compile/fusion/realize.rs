@@ -98,7 +98,7 @@ pub(in crate::compile) fn realize(trace: &Trace, ops: &OpLowering) -> Vec<bool> 
         };
         let pays = (broadcast && inlining.size.work > MAX_BROADCAST_WORK)
             || (before_commit && ((uses > 1.01 && is_costly()) || narrows_reduction(dag, id)));
-        let pays = pays || (broadcast && is_mean_of_columns(dag, id));
+        let pays = pays || (broadcast && is_mean_of_columns(dag, id)) || (uses > 1.01 && adds_bias(dag, ops, id));
         realized[id.index()] |= pays && !is_transparent(dag, id);
         inlinings.push(inlining);
     }
@@ -140,6 +140,18 @@ fn is_read_by_a_user(dag: &Dag, id: NodeId, reads: [NodeId; 2]) -> bool {
         pending.extend(dag.users(x).filter(|&user| matches!(dag[user].op, Op::Cast | Op::View(View::Reshape))));
     }
     false
+}
+
+/// Whether `id` adds a bias to a persistent GEMM's result, and can be stored in its place.
+fn adds_bias(dag: &Dag, ops: &OpLowering, id: NodeId) -> bool {
+    let is_persistent = |x: NodeId| ops.get(x).and_then(|op| op.generated?.persistent()).is_some();
+    let is_result = |x: NodeId| {
+        [x, unreshaped(dag, x)].iter().all(|&x| dag.only_user(x).is_some()) && is_persistent(unreshaped(dag, x))
+    };
+    let operands = dag.operands(id);
+    dag[id].op == Op::Binary(Binary::Add)
+        && operands.iter().any(|&x| dag[x].op == Op::View(View::Broadcast))
+        && operands.into_iter().any(is_result)
 }
 
 /// Whether `id` divides the sums of columns. Its users could not share that division along a vector, as they can for rows.
@@ -255,7 +267,7 @@ fn combine(dag: &Dag, id: NodeId, operands: &[NodeId], inlinings: &[Inlining], r
 fn work(op: &Op) -> usize {
     match op {
         Op::Literal(_) | Op::Iota | Op::View(_) => 0,
-        Op::Uniform { packed, .. } => 40 / if *packed { random::PACKED } else { 1 },
+        Op::Uniform { packing, .. } => 40 / if *packing == random::Packing::Neighbours { random::PACKED } else { 1 },
         Op::Unary(Unary::Not | Unary::Neg | Unary::Abs) => 1,
         Op::Unary(_) | Op::Binary(Binary::Rem | Binary::Pow | Binary::Atan2) | Op::Gather { .. } => 5,
         Op::Binary(Binary::Div) | Op::SliceScatter { .. } => 3,

@@ -121,8 +121,8 @@ pub(crate) enum Expr {
         counter: ValueId,
         position: ValueId,
         precision: u32,
-        /// For a packed number, which 16 bits of that position's it takes instead.
-        digit: Option<ValueId>,
+        /// For a packed number, where its bits start among that position's.
+        shift: Option<ValueId>,
     },
     /// A reduction over all steps of the point's lane, in an order that is fixed for each back end.
     Reduce(Reduce, ValueId),
@@ -161,8 +161,8 @@ impl Expr {
             Self::Convert(x) | Self::Narrow(_, x) | Self::Unary(_, x) | Self::Reduce(_, x) => smallvec![x],
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => smallvec![a, b],
             Self::Select(a, b, c) => smallvec![a, b, c],
-            Self::Uniform { seed, counter, position, digit, .. } => {
-                [seed, counter, position].into_iter().chain(digit).collect()
+            Self::Uniform { seed, counter, position, shift, .. } => {
+                [seed, counter, position].into_iter().chain(shift).collect()
             }
         }
     }

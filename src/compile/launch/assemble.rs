@@ -3,7 +3,10 @@
 //! ```text
 //! upload of the scalars | single numbers | body | the ranks' vote | writes to tables | report and commit
 //! ```
+//!
+//! In a large step, `early_commits.rs` moves parts of the commit into the body.
 
+use super::early_commits::take_early;
 use super::schedule::LaunchSchedule;
 use crate::base::DType;
 use crate::compile::fusion::{Commits, KernelContext};
@@ -16,24 +19,34 @@ use crate::graph::{Collective, Cost, Reduction, RowWrite, Trace};
 /// The most arguments of one packed launch: half of the 32 KiB that CUDA allows a kernel.
 const MAX_PACKED_ARGS: usize = 2048;
 
+/// With `may_repeat`, a later pass may repeat launches of the body, which then have to find the variables unchanged.
 pub(in crate::compile) fn assemble(
     context: KernelContext<'_>,
     commits: &Commits,
     frame: &FrameLayout,
     LaunchSchedule { numbers, body }: LaunchSchedule,
     machine: Machine,
+    may_repeat: bool,
 ) -> Vec<Launch<Buffer>> {
     let trace = context.trace;
     let vote = vote(&body);
     let commit = |group| commits.kernel(context, group).finish(true);
-    let mut updates = pack((0..commits.groups.len()).filter(|group| !commits.bypassed.contains(group)).map(commit));
+    let mut updates = (0..commits.groups.len()).filter(|group| !commits.bypassed.contains(group)).map(commit).collect();
+    let early =
+        machine.gpu().filter(|_| vote.is_empty() && !may_repeat).map(|gpu| take_early(&body, &mut updates, gpu));
+    let mut early = early.unwrap_or_default();
+    early.values_mut().for_each(|updates| *updates = pack(updates.drain(..)));
+    let mut updates = pack(updates);
     updates.extend(pack(commits.bypassed.iter().map(|&group| bypassed(commit(group)))));
     if !trace.checks.is_empty() || !vote.is_empty() {
-        add_report(&mut updates, machine);
+        add_report(early.values_mut().next().unwrap_or(&mut updates), machine);
     }
     let mut launches = Vec::from_iter(upload(frame));
     launches.extend(pack(numbers));
-    launches.extend(body);
+    for (number, launch) in body.into_iter().enumerate() {
+        launches.push(launch);
+        launches.extend(early.remove(&number).unwrap_or_default());
+    }
     launches.extend(vote);
     launches.extend(trace.writes.iter().map(|write| write_rows(trace, write)));
     launches.extend(updates);

@@ -2,6 +2,7 @@
 
 mod assemble;
 mod buckets;
+mod early_commits;
 mod horizontal_fusion;
 mod literals;
 mod merge;

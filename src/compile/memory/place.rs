@@ -108,9 +108,10 @@ fn place_temporaries(
         for buffer in buffers() {
             places.entry(buffer).or_insert_with(|| {
                 let bytes = temporaries[&buffer].bytes;
-                let takes_any = reuse.takes_any_bytes(bytes, workspace.size);
-                let is_finished = |user| takes_any || user + WINDOW < number || ancestry.precedes(user, number);
-                (Space::Workspace, workspace.take(bytes, is_finished))
+                let is_finished = |user| user + WINDOW < number || ancestry.precedes(user, number);
+                let takes_any = reuse.takes_any_bytes(bytes, workspace.size)
+                    && (reuse.saves_memory || !workspace.has(bytes, &is_finished));
+                (Space::Workspace, workspace.take(bytes, &|user| takes_any || is_finished(user)))
             });
         }
         for buffer in buffers() {

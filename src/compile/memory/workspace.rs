@@ -17,14 +17,8 @@ pub(super) struct Workspace {
 
 impl Workspace {
     /// Takes the smallest run of free blocks that fits and whose users are all `finished`, or else grows.
-    pub fn take(&mut self, bytes: usize, finished: impl Fn(usize) -> bool) -> usize {
-        let mut runs: Vec<Range<usize>> = Vec::new();
-        for block in self.free.iter().filter(|block| block.users.iter().rev().all(|&user| finished(user))) {
-            match runs.last_mut() {
-                Some(run) if run.end == block.bytes.start => run.end = block.bytes.end,
-                _ => runs.push(block.bytes.clone()),
-            }
-        }
+    pub fn take(&mut self, bytes: usize, finished: &dyn Fn(usize) -> bool) -> usize {
+        let runs = self.runs(finished);
         let fitting = runs.iter().filter(|run| run.len() >= bytes).min_by_key(|run| run.len());
         let start = fitting.or(runs.last().filter(|run| run.end == self.size)).map_or(self.size, |run| run.start);
         let end = start + bytes;
@@ -36,6 +30,22 @@ impl Workspace {
             !block.bytes.is_empty()
         });
         start
+    }
+
+    /// Whether [`take`](Self::take) need not grow.
+    pub fn has(&self, bytes: usize, finished: &dyn Fn(usize) -> bool) -> bool {
+        self.runs(finished).iter().any(|run| run.len() >= bytes)
+    }
+
+    fn runs(&self, finished: &dyn Fn(usize) -> bool) -> Vec<Range<usize>> {
+        let mut runs: Vec<Range<usize>> = Vec::new();
+        for block in self.free.iter().filter(|block| block.users.iter().rev().all(|&user| finished(user))) {
+            match runs.last_mut() {
+                Some(run) if run.end == block.bytes.start => run.end = block.bytes.end,
+                _ => runs.push(block.bytes.clone()),
+            }
+        }
+        runs
     }
 
     pub fn give_back(&mut self, bytes: Range<usize>, users: Vec<usize>) {

@@ -1,4 +1,4 @@
-//! Attention: one launch for the forward pass, one for the queries' gradient, and one for the keys' and values'.
+//! Attention: one launch for the forward pass, one for the queries' gradient, one for the keys' and values', and one for a mask's.
 //!
 //! Each reads its operands through their views. Gradients of a packed QKV projection are written straight into their
 //! concat.
@@ -57,7 +57,7 @@ kernel_args! {
         statistics: OptionalInOrOut,
         output_gradient: OptionalIn,
         delta: OptionalIn,
-        /// The output, the queries' gradient or the keys' gradient.
+        /// The output, or the gradient of the queries, the keys or the mask.
         result: OptionalOut,
         /// The values' gradient.
         second_result: OptionalOut,
@@ -72,6 +72,10 @@ pub(crate) enum AttentionPass {
     Queries,
     /// Computes the gradients of the keys and of the values.
     Keys,
+    /// Computes the gradient of the scores, summed over each `items` of the batch, as a row-major `result`.
+    Mask {
+        items: usize,
+    },
 }
 
 /// The memory layout of `[batch, positions, heads, size]`. The last axis is contiguous.
@@ -113,6 +117,7 @@ pub(super) fn lower(op: &AttentionOp, node: &OpNode<'_>) -> Vec<Launch<Buffer>> 
         AttentionPart::KeyGradient | AttentionPart::ValueGradient => {
             (AttentionPass::Keys, [AttentionPart::KeyGradient, AttentionPart::ValueGradient].map(result))
         }
+        AttentionPart::MaskGradient { items } => (AttentionPass::Mask { items }, [None, None]),
     };
     let [q, k, v] = [operands.q, operands.k, operands.v].map(operand);
     let output_gradient = operands.backward.map(|backward| operand(backward.output_gradient));
@@ -160,7 +165,7 @@ pub(super) fn lower(op: &AttentionOp, node: &OpNode<'_>) -> Vec<Launch<Buffer>> 
         statistics: statistics.into(),
         output_gradient: arg(output_gradient),
         delta: operands.backward.map(|backward| node.read(backward.delta)).into(),
-        result: arg(result),
+        result: if matches!(pass, AttentionPass::Mask { .. }) { node.written(node.id) } else { arg(result) },
         second_result: arg(second_result),
     };
     vec![node.launch(kernel, args)]
@@ -203,7 +208,8 @@ pub(super) fn concat_writes(trace: &Trace) -> HashMap<NodeId, ConcatWrite> {
         for operand in dag.operands(concat) {
             let mut path: Vec<_> = dag.through_views(operand).take(MAX_PATH).collect();
             path.reverse();
-            if attention_part(&dag[path[0]].op).is_some_and(|part| part != AttentionPart::Statistics)
+            if attention_part(&dag[path[0]].op)
+                .is_some_and(|part| !matches!(part, AttentionPart::Statistics | AttentionPart::MaskGradient { .. }))
                 && path.iter().all(|id| dag.only_user(*id).is_some() && !roots.contains(id))
                 && let Some(slice) = strides::heads_in_concat(dag, &path, concat, axis, start)
             {
@@ -227,6 +233,7 @@ impl OpKernel for AttentionKernel {
             AttentionPass::Forward => "",
             AttentionPass::Queries => "dq ",
             AttentionPass::Keys => "dk dv ",
+            AttentionPass::Mask { .. } => "dmask ",
         };
         let options = flags([(self.causal, "causal"), (self.mask.is_some(), "mask"), (self.dropout, "dropout")]);
         format!("{pass}{} {} of {queries} x {key_size} x {keys}{options}", precision_name(dtype, tf32), batch * heads)

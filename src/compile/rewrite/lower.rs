@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 
 use super::RuleLog;
 use super::deviations::one_pass_deviations;
+use super::fast_functions::fast_function;
 use super::halves::halves_as_select;
 use super::rewriter::{RewriteRule, Rewriter};
 use super::scatters::{compact_scatter, flatten_scatter, scatter_as_compare, sort_scatter};
@@ -14,8 +15,9 @@ use crate::base::DType;
 use crate::base::shape::Lanes;
 use crate::compile::cost::FUSED_SPLITS;
 use crate::compile::ir::is_read_from_host;
+use crate::compile::ops::strides::unreshaped;
 use crate::compile::{ColumnSums, Gemm, Machine, PersistentTiling};
-use crate::graph::{Coarse, Node, NodeId, Op, Reduce, Scan, Trace, View};
+use crate::graph::{AttentionOp, AttentionPart, Coarse, Node, NodeId, Op, Reduce, Scan, Trace, View};
 
 /// A column reduction of up to this many rows is written out as elementwise ops, which fuse into their users.
 const MAX_UNROLLED_ROWS: usize = FUSED_SPLITS;
@@ -29,9 +31,12 @@ const CPU_WIDE_COLUMNS: usize = 24;
 const RULES: &[RewriteRule] = &[
     ("materialize-input", materialize_input),
     ("split-k", split_k),
+    ("sum-mask-gradient", sum_mask_gradient),
     ("one-pass-deviations", one_pass_deviations),
     ("split-reduction", split_reduction),
     ("unroll-reduction", unroll_reduction),
+    ("fast-function", fast_function),
+    ("permute-before-concat", permute_before_concat),
     ("halves-as-select", halves_as_select),
     ("reverse-scan", reverse_scan),
     ("widen-on-cpu", widen_on_cpu),
@@ -55,6 +60,32 @@ fn materialize_input(rewriter: &mut Rewriter<'_>, node: &Node, _: &[NodeId]) -> 
     // `add` would apply this rule again.
     let input = rewriter.dag.push(node.clone(), &[]);
     Some(rewriter.apply(node, Op::Materialize, &[input]))
+}
+
+/// The gradient of a bias that a whole batch of attention shares is summed as it is computed, in as few parts as fill the machine.
+fn sum_mask_gradient(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+    /// The scores that a block or a task takes.
+    const TILE: usize = 64 * 64;
+    const CPU_TASKS: usize = 32;
+    let (Reduce::Sum, Lanes { outer: 1, len, inner }) = as_reduction(rewriter, node, operands)? else { return None };
+    let each = unreshaped(&rewriter.dag, operands[0]);
+    let whole = rewriter.dag[each].clone();
+    let Op::Coarse(Coarse::Attention(op @ AttentionOp { part: AttentionPart::MaskGradient { items: 1 }, .. })) =
+        whole.op
+    else {
+        return None;
+    };
+    let batch = whole.shape[0];
+    let wanted = TILE * rewriter.machine.gpu().map_or(CPU_TASKS, |gpu| 2 * gpu.blocks_to_fill());
+    let most = batch.min(whole.count() / wanted);
+    let items = (2..=most).rev().find(|&items| batch.is_multiple_of(items) && len.is_multiple_of(batch))?;
+    let op = AttentionOp { part: AttentionPart::MaskGradient { items }, ..op };
+    let parts = rewriter.apply(&whole, op, &rewriter.dag.operands(each));
+    let parts = rewriter.reshape(node, &[len / items, inner], parts);
+    let total = rewriter.apply(node, Op::Reduce { kind: Reduce::Sum, axes: 0..1 }, &[parts]);
+    // Fused into its users, the sum would keep its parts alive.
+    let total = rewriter.apply(node, Op::Materialize, &[total]);
+    Some(rewriter.reshape(node, &node.shape, total))
 }
 
 /// The longest chunk in which a lane is reduced first, if it is too long to do at once.
@@ -177,6 +208,20 @@ pub(super) fn rows(rewriter: &mut Rewriter<'_>, at: &Node, x: NodeId, start: usi
 pub(super) fn combine(rewriter: &mut Rewriter<'_>, node: &Node, kind: Reduce, partial: Vec<NodeId>) -> Option<NodeId> {
     let total = partial.into_iter().reduce(|a, b| rewriter.apply(node, Op::Binary(kind.combine()), &[a, b]))?;
     Some(rewriter.reshape(node, &node.shape, total))
+}
+
+/// A permuted concat of attention's gradients becomes a concat of their permutes, which attention's kernels write straight into.
+fn permute_before_concat(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
+    let dag = &rewriter.dag;
+    let (Op::View(View::Permute(order)), &[concat]) = (&node.op, operands) else { return None };
+    // A matmul takes a transposed matrix as it lies.
+    let (&Op::Concat { axis }, 3..) = (&dag[concat].op, order.len()) else { return None };
+    let is_attention = |x: NodeId| matches!(dag[x].op, Op::Coarse(Coarse::Attention(_)));
+    let parts =
+        Some(dag.operands(concat)).filter(|parts| parts.iter().all(|&x| dag.through_views(x).any(is_attention)))?;
+    let axis = order.iter().position(|&own| own == axis)?;
+    let parts = Vec::from_iter(parts.into_iter().map(|x| rewriter.permute(node, order, x)));
+    Some(rewriter.apply(node, Op::Concat { axis }, &parts))
 }
 
 /// A scan between two flips, such as the gradient of a running sum, becomes one that runs from the end.

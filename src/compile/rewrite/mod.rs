@@ -1,14 +1,18 @@
 //! The passes from a graph to a graph. Each rewrite is a named rule, which `refrain dump --stage simplified` lists.
 //!
-//! No rule changes a result's bits, apart from the order of a sum and the roundings that an epilogue, a joined matmul or fused attention saves.
+//! No rule changes a result's bits, apart from the order of a sum and the roundings that an epilogue, a joined matmul or fused attention saves,
+//! and the last bits of a function of 16-bit floats (`fast_functions.rs`).
 
+mod activations;
 mod attention;
 mod crop_filters;
 mod deviations;
 mod epilogue;
+mod fast_functions;
 mod halves;
 mod join_sums;
 mod layout;
+mod logit_chunks;
 mod lower;
 mod pad_matmuls;
 mod relu_masks;
@@ -21,11 +25,13 @@ mod slice_chains;
 mod split_k;
 mod table_writes;
 
+pub(super) use self::activations::activations;
 pub(super) use self::attention::attention;
 pub(super) use self::crop_filters::crop_filters;
 pub(super) use self::epilogue::epilogues;
 pub(super) use self::join_sums::join_sums;
 pub(super) use self::layout::layout;
+pub(super) use self::logit_chunks::logit_chunks;
 pub(super) use self::lower::lower;
 pub(super) use self::pad_matmuls::pad_matmuls;
 pub(super) use self::relu_masks::relu_masks;

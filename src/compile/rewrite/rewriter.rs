@@ -4,7 +4,8 @@
 //! check or an update needs are added at all.
 
 use std::cell::OnceCell;
-use std::collections::{HashMap, HashSet};
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap, HashSet};
 
 use smallvec::SmallVec;
 
@@ -157,6 +158,28 @@ impl<'a> Rewriter<'a> {
     pub fn cast(&mut self, at: &Node, dtype: DType, operand: NodeId) -> NodeId {
         self.declare(at, Op::Cast, dtype, &self.dag[operand].shape.clone(), &[operand])
     }
+}
+
+/// The nodes as near to their old order as they can be, if each also has to follow those that `more` gives for it.
+pub(super) fn order_with(dag: &Dag, more: &dyn Fn(NodeId) -> Vec<NodeId>) -> Option<Vec<NodeId>> {
+    let mut waiting = vec![0_usize; dag.len()];
+    let mut users = vec![Vec::new(); dag.len()];
+    for id in dag.ids() {
+        for earlier in dag.operands(id).into_iter().chain(more(id)) {
+            waiting[id.index()] += 1;
+            users[earlier.index()].push(id.index());
+        }
+    }
+    let mut ready = BinaryHeap::from_iter((0..dag.len()).filter(|&number| waiting[number] == 0).map(Reverse));
+    let mut order = Vec::with_capacity(dag.len());
+    while let Some(Reverse(number)) = ready.pop() {
+        order.push(NodeId::new(number));
+        for &user in &users[number] {
+            waiting[user] -= 1;
+            ready.extend((waiting[user] == 0).then_some(Reverse(user)));
+        }
+    }
+    (order.len() == dag.len()).then_some(order)
 }
 
 /// Drops updates that change nothing, and checks that cannot fail or that repeat an earlier one.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::syntax::{LineCursor, Parsed, StatementArgs, SyntaxError, Token};
 use super::vocabulary::{self, element};
 use super::{MAX_BYTES, VERSION, number, too_large};
+use crate::base::random::Packing;
 use crate::base::{DType, Error, HostTensor, Label, Result, Shape, Site, Value, nearest, shape};
 use crate::graph::{
     CheckKind, Fan, Graph, Init, Misfit, Mistake, Op, Origin, Phase, Recorded, Role, Round, Table, Tensor, TensorType,
@@ -187,11 +188,13 @@ impl<'g, 't> GraphReader<'g, 't> {
             "constant" => Op::Constant(elements(dtype, &shape, arguments.require(keyword, "values")?)?),
             "uniform" => {
                 let stream = arguments.take("stream").map(Token::integer).transpose()?;
-                let packed = match arguments.take("packed") {
-                    Some(flag) => flag.text.parse().map_err(|_| flag.error("expected true or false"))?,
-                    None => false,
+                let packing = match arguments.take("packing") {
+                    None => Packing::None,
+                    Some(word) if word.text == "neighbours" => Packing::Neighbours,
+                    Some(word) if word.text == "scores" => Packing::Scores,
+                    Some(word) => return Err(word.error("expected neighbours or scores")),
                 };
-                return self.report_at(keyword, graph.uniform_from(stream, packed, dtype, &shape));
+                return self.report_at(keyword, graph.uniform_from(stream, packing, dtype, &shape));
             }
             _ => {
                 let name = arguments.take("name").map_or(Ok(target.text[1..].to_owned()), Token::string)?;

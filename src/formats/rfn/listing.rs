@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::syntax::is_name_char;
 use super::{VERSION, number, vocabulary};
+use crate::base::random::Packing;
 use crate::base::{DType, HostTensor, Value};
 use crate::graph::{
     CheckKind, DRAWS, Dag, Init, NodeId, Op, Origin, Phase, Round, SEED, Trace, View, printed_label, taken_flag,
@@ -120,9 +121,14 @@ impl StatementWriter<'_> {
         rest.push(text(match &node.op {
             Op::Read(variable) => return self.variable(*variable),
             Op::Constant(values) => list(node.dtype, values, self.detail),
-            Op::Uniform { stream, packed } => {
+            Op::Uniform { stream, packing } => {
                 let stream = if has_default_stream { String::new() } else { format!(" stream={stream}") };
-                stream + if *packed { " packed=true" } else { "" }
+                stream
+                    + match packing {
+                        Packing::None => "",
+                        Packing::Neighbours => " packing=neighbours",
+                        Packing::Scores => " packing=scores",
+                    }
             }
             Op::View(View::Permute(order)) => format!(" order={order:?}"),
             Op::View(View::Slice { axis, start, step: 1 }) => format!(" axis={axis} start={start}"),

@@ -15,7 +15,7 @@ const WITH_SETTINGS: [&str; 5] = ["permute", "slice", "concat", "gather", "slice
 fn plain_ops() -> impl Iterator<Item = Op> {
     let others = [Op::Detach, Op::Cast, Op::Select, Op::Gate, Op::View(View::Reshape), Op::View(View::Broadcast)];
     (Binary::ALL.iter().copied().map(Op::Binary).chain(others))
-        .chain(Unary::ALL.iter().copied().map(Op::Unary))
+        .chain(Unary::ALL.iter().copied().filter(|op| op.approximation_error(0.0, 0.0).is_none()).map(Op::Unary))
         .chain(Compare::ALL.iter().copied().map(Op::Compare))
 }
 

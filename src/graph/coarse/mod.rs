@@ -22,8 +22,8 @@ use std::ops::{Add, Deref};
 
 pub(crate) use self::argsort::Argsort;
 pub(crate) use self::attention::{
-    AttentionOp, AttentionOperands, AttentionOptions, AttentionPart, BackwardOperands, max_fused_head_size,
-    repeat_kv_heads, scores,
+    AttentionOp, AttentionOperands, AttentionOptions, AttentionPart, BackwardOperands, DropoutOperands,
+    max_fused_head_size, repeat_kv_heads, scores,
 };
 pub(crate) use self::collective::Collective;
 pub use self::collective::Reduction;

@@ -107,6 +107,7 @@ fn unary<'g>(op: Unary, x: Tensor<'g>, y: Tensor<'g>, g: Tensor<'g>) -> Option<T
         Unary::Acosh => of_operand(|[g, x]| g * ((x - 1) * (x + 1)).rsqrt()),
         Unary::Atanh => of_operand(|[g, x]| g / ((1.0 - x) * (1.0 + x))),
         Unary::Sigmoid => of_result(|[g, y]| g * (y * (1.0 - y))),
+        Unary::FastExp | Unary::FastSigmoid | Unary::FastErfPlusOne => unreachable!("no recording has it"),
     })
 }
 

@@ -2,8 +2,11 @@
 
 use std::f64::consts::TAU;
 
-use crate::base::{DType, IntoShape, Shape, random};
-use crate::graph::{DRAWS, Graph, Init, Mistake, Op, Operand, Port, Recorded, Role, SEED, Tensor, Term};
+use crate::base::random::{self, DIGITS, Packing};
+use crate::base::{DType, IntoShape, Shape};
+use crate::graph::{
+    Binary, DRAWS, Graph, Init, Mistake, NodeId, Op, Operand, Port, Recorded, Role, SEED, Tensor, Term, Unary, View,
+};
 
 impl Graph {
     /// Values drawn uniformly from `[0, 1)`.
@@ -11,25 +14,28 @@ impl Graph {
     #[doc(alias = "rand")]
     pub fn uniform(&self, dtype: DType, shape: impl IntoShape) -> Tensor<'_> {
         let shape = shape.into_shape();
-        self.call("uniform", || self.uniform_from(None, false, dtype, &shape))
+        self.call("uniform", || self.uniform_from(None, Packing::None, dtype, &shape))
     }
 
     /// Values from the given stream of the generator, or else from one that no op has used.
     pub(crate) fn uniform_from(
         &self,
         stream: Option<u32>,
-        packed: bool,
+        packing: Packing,
         dtype: DType,
         shape: &[usize],
     ) -> Recorded<Tensor<'_>> {
         if !dtype.is_float() {
             return Err(Mistake::dtype("a float type", dtype).advise("`randint` draws integers"));
         }
-        if packed && dtype != DType::F32 {
+        if packing != Packing::None && dtype != DType::F32 {
             return Err(Mistake::dtype("f32 for packed values", dtype));
         }
+        if packing == Packing::Scores && shape.len() < 2 {
+            return Err(Mistake::argument("scores need an axis of queries and one of keys"));
+        }
         let (stream, generator) = self.random_stream(stream)?;
-        self.push(Op::Uniform { stream, packed }, dtype, shape, &generator)
+        self.push(Op::Uniform { stream, packing }, dtype, shape, &generator)
     }
 
     /// The given stream, or else one that no op has used, with the generator's seed and counter.
@@ -108,18 +114,41 @@ impl<'g> Tensor<'g> {
     ///
     /// Under [`Mode::Eval`](crate::Mode::Eval) it returns its input. Outside any
     /// [`with_mode`](Graph::with_mode) it is a mistake.
+    ///
+    /// After a softmax of three or more axes, a literal `p` is rounded to a multiple of 2^-13, as in
+    /// [`Attention`](crate::nn::Attention). The compiler can then fuse attention that is spelled out.
     #[track_caller]
     pub fn dropout(self, p: impl Operand<'g>) -> Self {
         let graph = self.graph();
         let p = Term::of(p);
         graph.call("dropout", || {
             _ = self.expect_float()?;
-            let Some(p) = graph.dropout_probability(p)? else { return Ok(self) };
+            let of_scores = p.literal().and_then(|p| self.rate_for_scores(p));
+            let Some(p) = graph.dropout_probability(of_scores.map_or(p, Term::of))? else { return Ok(self) };
+            let packing = if of_scores.is_some() { Packing::Scores } else { Packing::None };
             self.widened(|x| {
-                let kept = graph.uniform(DType::F32, x.shape()).ge(p.cast(DType::F32));
+                let kept = graph.uniform_from(None, packing, DType::F32, &x.shape())?.ge(p.cast(DType::F32));
                 let scale = p.lt(1).if_else((1.0 - p).reciprocal(), 0).cast(x.dtype());
                 Ok(kept.if_else(x * scale, 0))
             })
         })
+    }
+
+    /// If these may be attention's weights, the dropout rate nearest to `p` that fused attention has. A wrong guess only
+    /// changes which elements are dropped.
+    pub(crate) fn rate_for_scores(self, p: f64) -> Option<f64> {
+        /// The casts, views and selects that may follow the softmax.
+        const MAX_BETWEEN: usize = 8;
+        let id = self.id().ok().filter(|_| self.shape().len() > 2 && random::is_worth_packing(p))?;
+        let state = self.graph().state.borrow();
+        let dag = &state.trace.dag;
+        let before = |&x: &NodeId| {
+            let passes_on = matches!(dag[x].op, Op::Cast | Op::Select | Op::Detach | Op::View(View::Reshape));
+            dag.operands(x).last().copied().filter(|_| passes_on)
+        };
+        let product = std::iter::successors(Some(id), before).take(MAX_BETWEEN).last()?;
+        let is_softmax =
+            dag[product].op == Op::Binary(Binary::Mul) && dag[dag.operands(product)[0]].op == Op::Unary(Unary::Exp);
+        is_softmax.then(|| (p * DIGITS as f64).round() / DIGITS as f64)
     }
 }

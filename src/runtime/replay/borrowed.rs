@@ -3,9 +3,10 @@
 use std::ffi::c_void;
 use std::ptr::copy_nonoverlapping;
 
+use super::ring::Frame;
 use crate::aten::{BufferKind, HostProgram, Lowered, OTHER_BRANCH, ResultSource, ResultUse};
 use crate::backend::cpu::prefetch;
-use crate::backend::{OutputCopy, Place, Span};
+use crate::backend::{OutputCopy, Place, Span, latch};
 use crate::base::{DType, Error, Number, Result, Value};
 use crate::runtime::{Engine, Run, Step};
 
@@ -20,6 +21,8 @@ pub struct BorrowedStep {
     scalar_addresses: Vec<usize>,
     scalars: Vec<Value>,
     waits: bool,
+    /// Whether it waits only for its checks, whose outcome a GPU reports before it updates any variable.
+    polls: bool,
 }
 
 /// A Python number.
@@ -75,20 +78,33 @@ impl BorrowedStep {
         let is_for_host = |&(source, destination): &(ResultSource, ResultUse)| {
             matches!(source, ResultSource::Output(_)) && !matches!(destination, ResultUse::New | ResultUse::InPlace)
         };
+        let needs_results = !engine.device().is_cuda() || lowered.results.iter().any(is_for_host);
         Ok(Self {
+            polls: lowered.has_branches && !needs_results && !plan.trace.checks.is_empty(),
             step: engine.build_on(plan, None, Some(spans))?,
             inputs: lowered.inputs.clone(),
             host: lowered.host.clone(),
             results: lowered.results.clone(),
             scalars: Vec::with_capacity(scalars.len()),
             scalar_addresses: scalars,
-            waits: !engine.device().is_cuda() || lowered.has_branches || lowered.results.iter().any(is_for_host),
+            waits: needs_results || lowered.has_branches,
         })
     }
 
     /// Whether a call has to wait for its launch: for a branch, for a result on the host, or because it runs there.
     pub fn waits(&self) -> bool {
         self.waits
+    }
+
+    /// Whether the call need not wait any longer for the last launch, since that has passed all checks.
+    pub fn has_passed(&self) -> bool {
+        // SAFETY: the status starts the frame's pinned memory, and the device writes this word at once.
+        self.polls && unsafe { (self.last_frame().bindings.host.address() as *const u64).read_volatile() } == 0
+    }
+
+    fn last_frame(&self) -> &Frame {
+        let frames = &self.step.ring.frames;
+        &frames[(self.step.next_frame + frames.len() - 1) % frames.len()]
     }
 
     /// The launch that has to end before the next one can be queued, unless it is known to have. This asks no driver.
@@ -146,6 +162,10 @@ impl BorrowedStep {
             reads_host_memory |= is_uploading && kind == BufferKind::HostInput;
         }
         let bindings = &ring.frames[step.next_frame].bindings;
+        if self.polls {
+            // SAFETY: the frame's last launch is retired.
+            unsafe { bindings.host.store(0, &latch::UNREPORTED.to_ne_bytes()) };
+        }
         let tensors = self.results.iter().filter(|(_, to)| !matches!(to, ResultUse::Number | ResultUse::Scalar(_)));
         let copies = tensors.zip(outputs).filter_map(|(&(source, destination), &address)| {
             let ResultSource::Output(number) = source else { return None };
@@ -183,7 +203,7 @@ impl BorrowedStep {
     /// # Safety
     /// `outputs` is as it was for the launch.
     pub unsafe fn finish(&self, run: &Run, outputs: &[usize]) -> Result<Vec<HostNumber>> {
-        let bytes = if self.waits { run.results()? } else { &[] };
+        let bytes = if self.waits && !self.has_passed() { run.results()? } else { &[] };
         let mut outputs = outputs.iter();
         let mut numbers = Vec::new();
         for &(source, destination) in &self.results {
@@ -216,8 +236,7 @@ impl BorrowedStep {
 
     /// On the CPU, stops the last launch unless it has begun to commit. A launch that has been stopped changes nothing.
     pub fn cancel(&self) -> bool {
-        let frames = &self.step.ring.frames;
-        frames[(self.step.next_frame + frames.len() - 1) % frames.len()].executable.cancel()
+        self.last_frame().executable.cancel()
     }
 
     /// Whether `error` only says that a launch would have taken another branch than the recorded one.

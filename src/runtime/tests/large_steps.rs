@@ -1,11 +1,13 @@
 //! What only large transformers get: persistent GEMMs, hosted sums of columns, joined layers. A plan for an H100 with two
 //! multiprocessors has these at sizes that the reference interpreter can take, and a real GPU runs that plan as well.
 
-use super::engine;
+use super::{engine, random_topological_order};
 use crate::base::DType;
-use crate::compile::{GpuSpec, KernelSequence, Machine, Plan, Work, plan};
+use crate::compile::{Buffer, GpuSpec, KernelSequence, Launch, Machine, Plan, Work, budgeted, plan};
 use crate::graph::{Graph, Init, Op, Tensor};
 use crate::inspect::{Check, Feeds};
+use crate::nn::{Layer, Linear};
+use crate::optim::{AdamW, Optimizer};
 use crate::{Device, Engine};
 
 fn noise<'g>(g: &'g Graph, name: &str, dtype: DType, shape: &[usize]) -> Tensor<'g> {
@@ -84,7 +86,9 @@ fn an_epilogue_takes_an_activation_its_gradient_and_the_sums_for_the_bias() {
         let [up, down] = ["up", "down"].map(|name| noise(&g, name, DType::BF16, &[n, k]));
         let bias = noise(&g, "bias", DType::BF16, &[n]);
         let hidden = x.matmul(up.t()) + bias;
-        let is_kept = g.call("draw", || g.uniform_from(None, true, DType::F32, &[m, n])).ge(0.25);
+        let is_kept = g
+            .call("draw", || g.uniform_from(None, crate::base::random::Packing::Neighbours, DType::F32, &[m, n]))
+            .ge(0.25);
         let active = is_kept.if_else(hidden.relu(), 0);
         let loss = (active * gradient.matmul(down.t())).sum_all();
         for (name, value) in [("active", active), ("hidden", loss.grad(hidden)), ("bias", loss.grad(bias))] {
@@ -150,4 +154,97 @@ fn swapping_the_halves_of_a_head_needs_no_buffer() {
     g.output("gradient", (rotated * gradient).sum_all().grad(x));
     let dag = compared(&g, 1e-6).trace.dag;
     assert!(!dag.ids().any(|id| matches!(dag[id].op, Op::Concat { .. } | Op::SliceScatter { .. })));
+}
+
+#[test]
+fn updates_follow_their_gradients_but_no_check_follows_an_update() {
+    let record = |checks_gradient: bool| {
+        let g = Graph::new();
+        let labels = g.input("labels", DType::I64, [4]);
+        let layers = [0, 1, 2, 3].map(|number| Linear::new(&format!("layer{number}"), 320, 320));
+        let x = noise(&g, "x", DType::F32, &[4, 320]);
+        let loss = layers.iter().fold(x, |x, layer| layer.forward(x).tanh()).cross_entropy(labels);
+        if checks_gradient {
+            g.require_finite(loss.grad(x));
+        }
+        AdamW::new(0.01).minimize(loss);
+        g.trace().unwrap()
+    };
+    let commits = |plan: &Plan| plan.launches.iter().filter(|launch| launch.work.commits()).count();
+    let trace = record(false);
+    assert!(commits(&plan(&trace, small_gpu())) >= 3);
+    let checked = plan(&record(true), small_gpu()).launches;
+    assert!(checked.iter().position(|launch| launch.work.commits()) > checked.iter().rposition(Launch::may_set_latch));
+
+    // Under a budget, all updates come last.
+    let plans = [plan(&trace, small_gpu()), budgeted(&trace, small_gpu(), Some(&|_| usize::MAX))];
+    assert_eq!(commits(&plans[1]), 1);
+    let [early, late] = plans.map(|plan| {
+        let engine = engine();
+        engine.seed(1).unwrap();
+        let order = random_topological_order(&plan, 1);
+        let mut step = engine.build(plan, Some(&order)).unwrap();
+        for label in [3_i64, 320, 5] {
+            step.feed("labels", &[0, 1, 2, label]).unwrap();
+            assert_eq!(step.replay().unwrap().wait().is_ok(), label < 320);
+        }
+        ["layer0.weight", "layer3.weight"].map(|name| engine.read::<f32>(name).unwrap())
+    });
+    assert!(early == late);
+}
+
+#[test]
+fn large_logits_are_computed_a_few_rows_at_a_time() {
+    for (is_transposed, smoothing) in [(true, 0.0), (false, 0.1)] {
+        let g = Graph::new();
+        let x = noise(&g, "x", DType::F32, &[5, 50, 4]);
+        let weight = noise(&g, "weight", DType::F32, &if is_transposed { [1001, 4] } else { [4, 1001] });
+        let bias = noise(&g, "bias", DType::F32, &[1001]);
+        let logits = x.matmul(if is_transposed { weight.t() } else { weight }) + bias;
+        let labels = (g.arange(250) * 37 % 1001).reshape((5, 50));
+        let spread = -logits.log_softmax(-1).mean(-1).mean_all();
+        let loss = logits.reshape((250, 1001)).cross_entropy(labels.flatten(0)) + smoothing * spread;
+        g.output("loss", loss);
+        [("x", x), ("weight", weight), ("bias", bias)]
+            .into_iter()
+            .for_each(|(name, value)| g.output(name, loss.grad(value)));
+        let plan = compared(&g, 2e-5);
+        let elements = |buffer: &Buffer| if let Buffer::Node(id) = *buffer { plan.trace.dag[id].count() } else { 0 };
+        let largest = plan.places.keys().map(elements).max().unwrap();
+        assert!(largest < 250 * 1001 / 2, "{largest}");
+    }
+}
+
+#[test]
+fn an_activation_is_given_again_if_the_step_keeps_its_gradients() {
+    let workspace = |keeps_gradients: bool| {
+        let g = Graph::new();
+        let mut x = g.input("x", DType::BF16, [4096, 256]);
+        let weights = [0, 1, 2, 3].map(|layer| {
+            [[256, 2048], [2048, 256]]
+                .map(|shape| g.param(&format!("{layer}{shape:?}"), DType::BF16, shape, Init::Zeros))
+        });
+        weights.iter().for_each(|&[up, down]| x = x.matmul(up.get()).gelu().matmul(down.get()));
+        let grads = x.cast(DType::F32).square().sum_all().grads(weights.as_flattened());
+        for (number, (_, gradient)) in grads.iter().enumerate() {
+            let gradient = gradient.cast(DType::F32);
+            let kept = g.state(&format!("kept{number}"), DType::F32, gradient.shape(), Init::Zeros);
+            kept.set(if keeps_gradients { gradient } else { kept.get() + gradient });
+        }
+        plan(&g.trace().unwrap(), crate::Target::Sm(90).into()).workspace_bytes
+    };
+    let activation = 4096 * 2048 * 2;
+    assert!(workspace(true) + activation * 3 / 4 <= workspace(false));
+}
+
+#[test]
+fn fast_functions_keep_to_their_bounds() {
+    let g = Graph::new();
+    let steps = (g.arange(8192) - 4096).cast(DType::F32) * noise(&g, "scale", DType::F32, &[1]).abs().clamp(1, 1);
+    let x = (steps * steps.abs() / 200_000.0).cast(DType::BF16).cast(DType::F32);
+    for (name, y) in [("exp", x.exp()), ("sigmoid", x.sigmoid()), ("erf", 1.0 + x.erf())] {
+        g.output(name, y);
+    }
+    let dag = compared(&g, 2e-5).trace.dag;
+    assert_eq!(dag.ids().filter(|&id| dag[id].op.name().starts_with("fast_")).count(), 3);
 }

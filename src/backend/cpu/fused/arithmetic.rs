@@ -31,14 +31,14 @@ pub(super) fn compute(expr: &Expr, instruction: &Instruction, registers: &mut Re
             let select = |mask: u8, a: T, b: T| std::hint::select_unpredictable(mask != 0, a, b);
             registers.zip3(to, [from[0], from[1], from[2]], len, select)
         })),
-        Expr::Uniform { digit: Some(_), .. } => {
+        Expr::Uniform { shift: Some(_), precision, .. } => {
             let [seed, draw] = [0, 1].map(|operand| registers.element(from[operand], 0));
             vectorized!(registers.zip::<u64, u64, f32>(
                 to,
                 [from[2], from[3]],
                 len,
                 #[inline(always)]
-                |counter, digit| random::packed_fraction(random::bits(seed, draw, counter), digit),
+                |counter, shift| random::packed_fraction(random::bits(seed, draw, counter), shift, precision),
             ))
         }
         Expr::Uniform { precision, .. } => {

@@ -145,12 +145,12 @@ impl<'a> LoopRewriter<'a> {
             Expr::Binary(op, a, b) => Expr::Binary(op, at(a), at(b)),
             Expr::Compare(op, a, b) => Expr::Compare(op, at(a), at(b)),
             Expr::Select(mask, a, b) => Expr::Select(at(mask), at(a), at(b)),
-            Expr::Uniform { seed, counter, position, precision, digit } => Expr::Uniform {
+            Expr::Uniform { seed, counter, position, precision, shift } => Expr::Uniform {
                 seed: at(seed),
                 counter: at(counter),
                 position: at(position),
                 precision,
-                digit: digit.map(at),
+                shift: shift.map(at),
             },
             Expr::Reduce(..) => unreachable!("it is unrolled"),
         }

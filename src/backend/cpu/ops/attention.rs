@@ -39,8 +39,9 @@ pub(super) unsafe fn run<T: SimdFloat>(team: &Team, kernel: &AttentionKernel, ar
     let heads = if owns_keys { kernel.kv_heads } else { kernel.heads };
     let result_rows = if owns_keys { kernel.keys } else { kernel.queries };
     let tiles = result_rows.div_ceil(TILE_SIDE);
-    team.for_each(kernel.batch * heads * tiles, |task| {
-        let batch = task / tiles / heads;
+    let items = if let AttentionPass::Mask { items } = kernel.pass { items } else { 1 };
+    team.for_each(kernel.batch / items * heads * tiles, |task| {
+        let batch = task / tiles / heads * items;
         let head = task / tiles % heads;
         let first_row = task % tiles * TILE_SIDE;
         let rows = first_row..result_rows.min(first_row + TILE_SIDE);
@@ -311,7 +312,19 @@ impl AttentionLaunch<'_> {
         }
     }
 
-    /// The gradients of one head's queries `rows`, or of its keys and values `rows`.
+    /// Adds a tile's gradients of the scores to the mask's gradient, or sets that for the first of its items.
+    unsafe fn add_to_mask<T: SimdFloat>(&self, tile: &ScoreTile, items: usize, score_grads: &[T]) {
+        let first = self.query_index(tile.batch / items, tile.head, tile.queries.start) * self.kernel.keys;
+        let result = MatrixPtr::<T>::from_address(self.args.result, first + tile.keys.start, self.kernel.keys);
+        for (row, terms) in score_grads.chunks(tile.keys.len()).take(tile.queries.len()).enumerate() {
+            // SAFETY: the task owns these rows of the result.
+            for (sum, &term) in unsafe { row_mut(result, row, terms.len()) }.iter_mut().zip(terms) {
+                *sum = if tile.batch.is_multiple_of(items) { term } else { *sum + term };
+            }
+        }
+    }
+
+    /// The gradients of one head's queries `rows`, or of their rows of the mask, or of its keys and values `rows`.
     #[inline(always)]
     unsafe fn backward<S: Simd, T: SimdFloat>(
         &self,
@@ -327,8 +340,13 @@ impl AttentionLaunch<'_> {
         // A key's gradient sums over the queries that see it, in every head of its group. A query's sums over its keys.
         let query_heads = if owns_keys { head * group_size..(head + 1) * group_size } else { head..head + 1 };
         let first_query = if causal { rows.start } else { 0 };
-        let summed = if owns_keys { first_query..queries } else { self.visible_keys(&rows) };
-        let tiles = query_heads.flat_map(|head| tile_ranges(summed.clone()).map(move |range| (head, range)));
+        let (summed, items) = match pass {
+            AttentionPass::Keys => (first_query..queries, 1),
+            AttentionPass::Mask { items } => (0..self.kernel.keys, items),
+            AttentionPass::Forward | AttentionPass::Queries => (self.visible_keys(&rows), 1),
+        };
+        let matrices = query_heads.flat_map(|head| (batch..batch + items).map(move |batch| (batch, head)));
+        let tiles = matrices.flat_map(|matrix| tile_ranges(summed.clone()).map(move |range| (matrix, range)));
         let results = [0, 1].map(|result| self.result::<T>(result, [batch, rows.start, head]));
         // SAFETY: the task owns these rows of the results, and the tiles lie within the operands.
         unsafe {
@@ -338,13 +356,22 @@ impl AttentionLaunch<'_> {
                     (0..rows.len()).for_each(|row| row_mut(result, row, row_len).fill(T::from_i64(0)));
                 }
             }
-            for (tile_index, (head, range)) in tiles.enumerate() {
+            for (tile_index, ((batch, head), range)) in tiles.enumerate() {
                 let tile = if owns_keys {
                     ScoreTile { batch, head, queries: range, keys: rows.clone() }
                 } else {
                     ScoreTile { batch, head, queries: rows.clone(), keys: range }
                 };
-                self.tile_gradients::<S, T>(&tile, probs, score_grads);
+                if tile.keys.start < self.visible_keys(&tile.queries).end {
+                    self.tile_gradients::<S, T>(&tile, probs, score_grads);
+                } else {
+                    fill(probs, T::from_i64(0));
+                    fill(score_grads, T::from_i64(0));
+                }
+                if matches!(pass, AttentionPass::Mask { .. }) {
+                    self.add_to_mask(&tile, items, score_grads);
+                    continue;
+                }
                 let ([q, k, _], output_grad) = self.operands(&tile);
                 let height = tile.queries.len();
                 let width = tile.keys.len();

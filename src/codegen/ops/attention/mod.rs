@@ -37,6 +37,7 @@ pub(super) fn generate(kernel: &AttentionKernel, gpu: GpuSpec) -> KernelSource {
     let (name, calls) = match kernel.pass {
         AttentionPass::Forward => ("attention", vec![format!("forward<{first}, {}>", kernel.statistics)]),
         AttentionPass::Queries => ("attention_dq", vec![format!("queries<{first}>")]),
+        AttentionPass::Mask { items } => ("attention_dmask", vec![format!("mask_gradient<{items}>")]),
         AttentionPass::Keys if first && second && is_too_wide => {
             ("attention_dkv", vec!["keys<true, false>".to_owned(), "keys<false, true>".to_owned()])
         }

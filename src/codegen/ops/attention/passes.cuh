@@ -1,4 +1,4 @@
-// The three passes of attention, in the manner of FlashAttention. In each, a block owns ROWS queries or keys of one
+// The passes of attention, in the manner of FlashAttention. In each, a block owns ROWS queries or keys of one
 // head, 16 for each warp, and loops over the keys or queries, STEP at a time. No two blocks write the same element, so
 // every sum has a fixed order.
 //
@@ -208,6 +208,51 @@ template <bool DQ> INLINE void queries(const AttentionArgs& args) {
   }
   __syncthreads();
   if constexpr (DQ) share.write<DQuery>(args, warp, dq, {SCALE, SCALE});
+}
+
+// Here a block owns ROWS queries by STEP keys of one head, and loops over ITEMS of the batch.
+template <u32 ITEMS> INLINE void mask_gradient(const AttentionArgs& args) {
+  constexpr u32 ACROSS = (KEYS + STEP - 1) / STEP, DOWN = (QUERIES + ROWS - 1) / ROWS;
+  const u32 warp = warp_index(), matrix = blockIdx.x / ACROSS / DOWN, head = matrix % HEADS;
+  const Index first = (Index)(blockIdx.x / ACROSS % DOWN) * ROWS, first_key = (Index)(blockIdx.x % ACROSS) * STEP;
+  const Index first_row = first + warp * 16;
+  const TileStream<K, V, Tile<Q, ROWS>::BYTES + Tile<DOut, ROWS>::BYTES> stream = {1};
+  const Dropout dropout(args);
+  Strip<STEP> sums = {};
+#pragma unroll 1
+  for (u32 batch = matrix / HEADS * ITEMS; batch < (matrix / HEADS + 1) * ITEMS; ++batch) {
+    OwnRows<Q> q = {{0}};
+    OwnRows<DOut> d_out = {{Tile<Q, ROWS>::BYTES}};
+    const auto fetch = [&](Index, Tile<K, STEP> k, Tile<V, STEP> v) {
+      k.fetch(args, batch, head / GROUP, first_key);
+      v.fetch(args, batch, head / GROUP, first_key);
+    };
+    __syncthreads();
+    q.tile.fetch(args, batch, head, first);
+    d_out.tile.fetch(args, batch, head, first);
+    Query rows[2];
+    EACH(half, 2) rows[half] = Query::load<true>(args, batch, head, first_row + lane_row() + 8 * half);
+    stream.begin(fetch, warp, q, d_out);
+    const ScoreTile<false> score_tile = {batch, head, first_row, first_key};
+    const u64 kept = dropout.kept(score_tile);
+    stream.advance(0, fetch, [] {});
+    if (score_tile.is_idle()) continue;
+    Strip<STEP> weights, d_scores;
+    dots(weights, q, warp, stream.first(0));
+    dots(d_scores, d_out, warp, stream.second(0));
+    EACH(half, 2) rows[half] = rows[half].prepared();
+    wait_matmuls<1>(weights);
+    score_tile.score(args, weights);
+    wait_matmuls<0>(d_scores);
+    EACH(e, STEP / 2) {
+      const Query& query = rows[half_of(e)];
+      sums.at[e] += query.d_score(query.weight(weights.at[e]), d_scores.at[e], kept >> e & 1, dropout.keep_scale);
+    }
+  }
+  EACH(e, STEP / 2) {
+    const Index query = first_row + lane_row() + 8 * half_of(e), key = first_key + lane_column() + column_of(e);
+    if (query < QUERIES && key < KEYS) args.result.as<W>()[((u64)matrix * QUERIES + query) * KEYS + key] = sums.at[e];
+  }
 }
 
 // The queries of one step, in shared memory.

@@ -6,7 +6,6 @@
 constexpr W LOG2_E = 1.4426950408889634;
 
 INLINE W minus_infinity() { return __uint_as_float(0xff800000u); }
-INLINE float fast_exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 
 // A level is a row's maximum in the units in which it is subtracted: with FOLDED, those of `exp2`.
 INLINE W level_of(W max_score) { return FOLDED ? max_score * LOG2_E : max_score; }

@@ -84,6 +84,7 @@ impl AttentionTiling {
         let columns = match kernel.pass {
             AttentionPass::Forward => value + self.step,
             AttentionPass::Queries => key + 2 * self.step,
+            AttentionPass::Mask { .. } => 3 * self.step,
             AttentionPass::Keys => key + value + 2 * self.step,
         };
         let spare = 32 * (1 + usize::from(kernel.mask.is_some()) + usize::from(kernel.dropout));
@@ -122,7 +123,12 @@ impl AttentionTiling {
     }
 
     pub fn blocks(&self, kernel: &AttentionKernel) -> usize {
-        AttentionSide::owned(kernel).heads * self.blocks_per_head(kernel)
+        let blocks = AttentionSide::owned(kernel).heads * self.blocks_per_head(kernel);
+        if let AttentionPass::Mask { items } = kernel.pass {
+            blocks / items * kernel.keys.div_ceil(self.step)
+        } else {
+            blocks
+        }
     }
 
     fn blocks_per_head(&self, kernel: &AttentionKernel) -> usize {
@@ -139,7 +145,7 @@ impl AttentionTiling {
         let stream = (1 + usize::from(self.prefetch)) * self.step * (key + value);
         match kernel.pass {
             AttentionPass::Forward => (rows * key + stream).max(rows * value),
-            AttentionPass::Queries => rows * (key + value) + stream,
+            AttentionPass::Queries | AttentionPass::Mask { .. } => rows * (key + value) + stream,
             AttentionPass::Keys => rows * (key + value) + stream + 2 * 3 * self.step * kernel.dtype.wide().size(),
         }
     }

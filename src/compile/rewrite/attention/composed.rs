@@ -1,15 +1,16 @@
 //! Finds attention that is composed of matmuls and a softmax, together with its backward pass.
 //!
-//! All that depends on the scores has to end in one of four matmuls. Nothing else then needs the scores once those are replaced.
+//! All that depends on the scores has to end in one of four matmuls, or in the sum that gives a bias its gradient. Nothing else then needs the scores once those are replaced.
 
 use std::collections::{BTreeSet, HashSet};
 use std::iter::successors;
 
-use super::matcher::{Matcher, Matrices};
+use super::dropout::WeightDropout;
+use super::matcher::{Matcher, Matrices, split_axes};
 use super::softmax::Softmax;
 use crate::compile::Machine;
 use crate::compile::cost::AttentionSizes;
-use crate::graph::{Binary, Dag, NodeId, Op, View, max_fused_head_size};
+use crate::graph::{Binary, Dag, NodeId, Op, Reduce, View, max_fused_head_size};
 
 /// The most nodes between the scores and the matmuls that they end in.
 const MAX_NODES: usize = 96;
@@ -19,7 +20,7 @@ pub(super) const HIDING_SCORE: f64 = -1e8;
 /// Why attention stays as it is, in the words of a dump.
 type Refusal = &'static str;
 const OTHER_USE: Refusal = "not fused: scores have another use";
-const DROPOUT: Refusal = "not fused: weights are dropped out";
+const DROPOUT: Refusal = "not fused: the dropout is not attention's";
 const OTHER_OP: Refusal = "not fused: an op is no scale, bias or mask";
 const OTHER_GRADIENT: Refusal = "not fused: the gradient is not attention's";
 const OTHER_TYPES: Refusal = "not fused: types or precisions differ";
@@ -63,6 +64,9 @@ pub(super) struct Composed {
     pub output_gradient: Option<Matrices>,
     /// The matmuls that give the output, and the gradients of the queries, the keys and the values.
     pub results: [Option<Matrices>; 4],
+    pub dropout: Option<WeightDropout>,
+    /// Sums of the logits' gradient over a batch, each with its scale.
+    pub bias_gradients: Vec<(NodeId, f64)>,
 }
 
 /// What depends on a matmul, up to the next ones.
@@ -70,6 +74,8 @@ struct ScoreUsers<'d> {
     matcher: Matcher<'d>,
     nodes: BTreeSet<NodeId>,
     matmuls: Vec<NodeId>,
+    /// The sums over whole matrices that it also ends in.
+    sums: Vec<NodeId>,
     /// Whether it has no other way out.
     is_closed: bool,
 }
@@ -89,13 +95,20 @@ impl Composed {
 
     /// The nodes that the fused op stands in for.
     pub fn replaced(&self) -> impl Iterator<Item = NodeId> {
-        self.results.iter().flatten().map(|result| result.node).chain(self.q.rescale).chain(self.k.rescale)
+        self.matmuls()
+            .chain(self.q.rescale)
+            .chain(self.k.rescale)
+            .chain(self.bias_gradients.iter().map(|&(sum, _)| sum))
+    }
+
+    fn matmuls(&self) -> impl Iterator<Item = NodeId> {
+        self.results.iter().flatten().map(|result| result.node)
     }
 
     fn check_fit(&self, dag: &Dag, machine: Machine) -> Result<(), Refusal> {
         let scores = &dag[self.scores];
         let sizes = self.sizes;
-        if self.replaced().any(|id| dag[id].dtype != scores.dtype || dag[id].op != scores.op) {
+        if self.matmuls().any(|id| dag[id].dtype != scores.dtype || dag[id].op != scores.op) {
             return Err(OTHER_TYPES);
         }
         if sizes.key_size.max(sizes.value_size) > max_fused_head_size(scores.dtype) {
@@ -131,11 +144,20 @@ impl Composed {
 
 impl<'d> ScoreUsers<'d> {
     fn after(dag: &'d Dag, roots: &HashSet<NodeId>, scores: NodeId) -> Self {
-        let mut region = Self { matcher: Matcher(dag), nodes: BTreeSet::new(), matmuls: Vec::new(), is_closed: true };
+        let mut region = Self {
+            matcher: Matcher(dag),
+            nodes: BTreeSet::new(),
+            matmuls: Vec::new(),
+            sums: Vec::new(),
+            is_closed: true,
+        };
         let mut pending = BTreeSet::from([scores]);
         while let Some(id) = pending.pop_first() {
             if id != scores && dag[id].op.is_matmul() {
                 region.matmuls.push(id);
+            } else if matches!(&dag[id].op, Op::Reduce { kind: Reduce::Sum, axes } if axes.end + 2 <= dag[id].shape.len())
+            {
+                region.sums.push(id);
             } else if region.nodes.len() < MAX_NODES {
                 region.nodes.insert(id);
                 region.is_closed &= !roots.contains(&id);
@@ -154,13 +176,15 @@ impl<'d> ScoreUsers<'d> {
         let is_whole = |x: NodeId| dag[x].count() == dag[scores].count() && matcher.sides(x) == matcher.sides(scores);
         let hides =
             ops.fill.is_none_or(|fill| fill == f64::NEG_INFINITY || (fill <= HIDING_SCORE && ops.biases.is_empty()));
-        let shapes = HashSet::<_>::from_iter(ops.addends().map(|x| &dag[x].shape));
-        if source != scores || !is_whole(softmax.logits) || !hides || shapes.len() > 1 {
+        let has_one_shape = ops
+            .finest_shape(dag)
+            .is_none_or(|finest| ops.addends().all(|x| split_axes(&dag[x].shape, &dag[x].shape, finest).is_some()));
+        if source != scores || !is_whole(softmax.logits) || !hides || !has_one_shape {
             return Err(OTHER_OP);
         }
-        if self.drops_out() {
-            return Err(DROPOUT);
-        }
+        // Each use of the weights or of their gradient adds one, and they have to agree.
+        let mut dropouts = Vec::new();
+        let other_use = if self.drops_out() { DROPOUT } else { OTHER_USE };
         if !self.is_closed {
             return Err(OTHER_USE);
         }
@@ -170,6 +194,7 @@ impl<'d> ScoreUsers<'d> {
         let mut results = [None; 4];
         let mut values = Vec::new();
         let mut output_gradients = Vec::new();
+        let mut gradients_of_weights = Vec::new();
         let mut gives_nan = false;
         for &matmul in &self.matmuls {
             let [left, right] = self.factors(matmul);
@@ -178,14 +203,17 @@ impl<'d> ScoreUsers<'d> {
             if self.nodes.contains(&outer.node) || !is_whole(inner.node) {
                 return Err(OTHER_USE);
             }
-            let part = if let Some(nan) = softmax.gives_nan(inner.node) {
+            let (weights, dropout) = WeightDropout::beneath(matcher, inner.node, &dag[scores]);
+            let part = if let Some(nan) = softmax.gives_nan(weights) {
+                dropouts.push(dropout);
                 gives_nan |= nan;
                 if inner.is_transposed { &mut output_gradients } else { &mut values }.push(outer);
                 if inner.is_transposed { 3 } else { 0 }
             } else {
-                let is_source = |x| softmax.gradient_of_weights(x).is_some();
-                let (source, backward) = self.score_ops(inner.node, is_source).ok_or(OTHER_USE)?;
-                let given = softmax.gradient_of_weights(source).ok_or(OTHER_USE)?;
+                let (given, backward) = self.gradient_of_weights(inner.node, softmax).ok_or(other_use)?;
+                gradients_of_weights.push(given);
+                let (given, dropout) = WeightDropout::beneath(matcher, given, &dag[scores]);
+                dropouts.push(dropout);
                 let fits = dag[given].op == dag[scores].op
                     && is_whole(given)
                     && backward.is_gradient_of(&ops)
@@ -200,6 +228,18 @@ impl<'d> ScoreUsers<'d> {
             }
         }
 
+        let bias_gradients = self.sums.iter().map(|&sum| {
+            let (given, backward) = self.gradient_of_weights(dag.operand(sum), softmax)?;
+            // A score that is hidden has no gradient anyway.
+            let hides = backward.masks.iter().all(|mask| ops.masks.contains(mask))
+                && backward.fill.is_none_or(|fill| fill == 0.0);
+            let fits =
+                gradients_of_weights.contains(&given) && is_whole(dag.operand(sum)) && backward.biases.is_empty();
+            (fits && hides && !ops.biases.is_empty()).then_some((sum, backward.scale))
+        });
+        let bias_gradients = bias_gradients.collect::<Option<Vec<_>>>().ok_or(OTHER_USE)?;
+        dropouts.dedup();
+        let &[dropout] = &dropouts[..] else { return Err(other_use) };
         values.dedup();
         output_gradients.dedup();
         let (&[v], [] | [_]) = (&values[..], &output_gradients[..]) else { return Err(OTHER_GRADIENT) };
@@ -220,7 +260,13 @@ impl<'d> ScoreUsers<'d> {
         let [key_size, value_size] = [k, v].map(|x| dag[x.node].count() / (batch * keys));
         let sizes = AttentionSizes { batch: batch / heads, heads, queries, keys, key_size, value_size };
         let [q, k] = [q, k].map(|matrices| ScoreFactor { matrices, rescale: None });
-        Ok(Composed { scores, sizes, q, k, v, ops, gives_nan, output_gradient, results })
+        Ok(Composed { scores, sizes, q, k, v, ops, gives_nan, output_gradient, results, dropout, bias_gradients })
+    }
+
+    /// If `x` is the gradient of the logits but for scales and masks, that of the weights, and those ops.
+    fn gradient_of_weights(&self, x: NodeId, softmax: Softmax<'_>) -> Option<(NodeId, ScoreOps)> {
+        let (source, ops) = self.score_ops(x, |x| softmax.gradient_of_weights(x).is_some())?;
+        Some((softmax.gradient_of_weights(source)?, ops))
     }
 
     fn factors(&self, matmul: NodeId) -> [Matrices; 2] {
@@ -275,6 +321,11 @@ impl<'d> ScoreUsers<'d> {
 }
 
 impl ScoreOps {
+    /// The shape of the scores where a bias or a mask sees the most axes. Swin splits the batch into windows for its mask.
+    pub fn finest_shape<'d>(&self, dag: &'d Dag) -> Option<&'d [usize]> {
+        self.addends().map(|x| &dag[x].shape[..]).max_by_key(|shape| shape.len())
+    }
+
     /// The biases and the masks.
     pub fn addends(&self) -> impl Iterator<Item = NodeId> {
         self.biases.iter().map(|&(bias, _)| bias).chain(self.masks.iter().map(|mask| mask.node))

@@ -2,13 +2,14 @@
 
 use super::causal::Triangles;
 use super::composed::{Composed, Mask};
-use super::matcher::{Matrices, transposing};
+use super::dropout::WeightDropout;
+use super::matcher::{Matrices, split_axes, transposing};
 use crate::base::{DType, Shape, Value, shape};
 use crate::compile::cost::AttentionSizes;
 use crate::compile::rewrite::rewriter::Rewriter;
 use crate::graph::{
-    AttentionOp, AttentionOperands, AttentionPart, BackwardOperands, Binary, Compare, Node, NodeId, Op, Reduce, Unary,
-    View,
+    AttentionOp, AttentionOperands, AttentionPart, BackwardOperands, Binary, Compare, DropoutOperands, Node, NodeId,
+    Op, Reduce, Unary, View,
 };
 
 /// Swaps the heads and the positions.
@@ -39,16 +40,27 @@ impl FusedAttention {
     pub fn replacement(&mut self, rewriter: &mut Rewriter<'_>, id: NodeId) -> NodeId {
         let old = rewriter.old;
         let composed = &self.composed;
-        let Some(part) = composed.results.iter().position(|result| result.is_some_and(|result| result.node == id))
-        else {
+        let part = composed.results.iter().position(|result| result.is_some_and(|result| result.node == id));
+        let bias_scale = composed.bias_gradients.iter().find_map(|&(sum, scale)| (sum == id).then_some(scale));
+        if part.is_none() && bias_scale.is_none() {
             let unscaled = old.operands(id).into_iter().find(|&x| !matches!(old[x].op, Op::Literal(_)));
             return rewriter.new_id(unscaled.expect("it scales a gradient"));
-        };
+        }
         let sizes = composed.sizes;
         let forward = *self.forward.get_or_insert_with(|| {
             Builder { rewriter: &mut *rewriter, at: &old[composed.scores], sizes }.forward(composed)
         });
         let mut builder = Builder { rewriter, at: &old[id], sizes };
+        let Some(part) = part else {
+            let given = composed.output_gradient.expect("a bias has a gradient only if the weights have one");
+            return builder.bias_gradient(
+                forward,
+                given,
+                old.operand(id),
+                bias_scale.unwrap_or(1.0),
+                &old[composed.scores],
+            );
+        };
         let result = match composed.output_gradient.filter(|_| part > 0) {
             Some(given) => builder.gradients(forward, given)[part - 1],
             None => forward.output,
@@ -71,8 +83,8 @@ struct Builder<'r, 'a> {
 impl Builder<'_, '_> {
     fn forward(&mut self, composed: &Composed) -> Forward {
         let AttentionSizes { queries, keys, .. } = self.sizes;
-        let mut q = self.heads(composed.q.matrices, queries);
-        let [k, v] = [composed.k.matrices, composed.v].map(|x| self.heads(x, keys));
+        let mut q = self.heads(self.at, composed.q.matrices, queries);
+        let [k, v] = [composed.k.matrices, composed.v].map(|x| self.heads(self.at, x, keys));
         let (mask, is_uniform) = self.mask(composed);
         // Equal scores come from a query of zeros, which also adds nothing to the keys' gradient.
         if let Some(is_uniform) = is_uniform {
@@ -84,9 +96,19 @@ impl Builder<'_, '_> {
             scale: Value::Float(composed.ops.scale),
             causal: false,
             masked: mask.is_some(),
-            stream: None,
+            stream: composed.dropout.and_then(|dropout| self.rewriter.old[dropout.uniform].op.stream()),
         };
-        let operands = AttentionOperands { q, k, v, backward: None, mask, dropout: None };
+        let dropout = composed.dropout.map(|WeightDropout { uniform, threshold }| {
+            let [seed, counter] =
+                [0, 1].map(|operand| self.rewriter.new_id(self.rewriter.old.operands(uniform)[operand]));
+            let threshold = Op::Literal(Value::Int(threshold));
+            DropoutOperands {
+                threshold: self.rewriter.declare(self.at, threshold, DType::I64, &[], &[]),
+                seed,
+                counter,
+            }
+        });
+        let operands = AttentionOperands { q, k, v, backward: None, mask, dropout };
         let [mut output, statistics] = [AttentionPart::Output, AttentionPart::Statistics]
             .map(|part| self.rewriter.apply(self.at, AttentionOp { part, ..op }, &operands.list()));
         let may_see_no_key = mask.is_some_and(|mask| !Triangles::of(&self.rewriter.dag, mask).shows_earlier_keys());
@@ -104,57 +126,74 @@ impl Builder<'_, '_> {
 
     /// Those of the queries, the keys and the values. They are made together, since the last two share a launch.
     fn gradients(&mut self, forward: Forward, given: Matrices) -> [NodeId; 3] {
-        let at = self.at;
-        let output_gradient = self.heads(given, self.sizes.queries);
+        let operands = self.backward_operands(self.at, forward, given);
+        let [dq, dk, dv] = [AttentionPart::QueryGradient, AttentionPart::KeyGradient, AttentionPart::ValueGradient]
+            .map(|part| self.rewriter.apply(self.at, AttentionOp { part, ..forward.op }, &operands));
+        [forward.is_uniform.map_or(dq, |is_uniform| self.filled(dq, is_uniform, 0.0)), dk, dv]
+    }
+
+    /// What stands for `at`, which sums the old graph's `terms`. They are the gradient of the logits, times `scale`.
+    fn bias_gradient(&mut self, forward: Forward, given: Matrices, terms: NodeId, scale: f64, scores: &Node) -> NodeId {
+        let sum = self.at;
+        // The operands have the type of the scores, and belong to the backward pass.
+        let at = Node { dtype: scores.dtype, ..sum.clone() };
+        let operands = self.backward_operands(&at, forward, given);
+        let op = AttentionOp { part: AttentionPart::MaskGradient { items: 1 }, ..forward.op };
+        let each = self.rewriter.apply(sum, op, &operands);
+        let each = self.rewriter.reshape(sum, &self.rewriter.old[terms].shape, each);
+        let total = self.rewriter.apply(sum, sum.op.clone(), &[each]);
+        let scale = self.literal_like(total, scale);
+        let total = self.rewriter.apply(sum, Op::Binary(Binary::Mul), &[total, scale]);
+        self.rewriter.cast(sum, sum.dtype, total)
+    }
+
+    fn backward_operands(&mut self, at: &Node, forward: Forward, given: Matrices) -> Vec<NodeId> {
+        let output_gradient = self.heads(at, given, self.sizes.queries);
         let factors = [output_gradient, forward.output].map(|x| self.rewriter.cast(at, at.dtype.wide(), x));
         let products = self.rewriter.apply(at, Op::Binary(Binary::Mul), &factors);
         let products = self.rewriter.permute(at, SWAP_HEADS, products);
         let delta = self.rewriter.apply(at, Op::Reduce { kind: Reduce::Sum, axes: 3..4 }, &[products]);
         let delta = self.rewriter.reshape(at, &self.of_scores(1)[..3], delta);
         let backward = Some(BackwardOperands { output_gradient, statistics: forward.statistics, delta });
-        let operands = AttentionOperands { backward, ..forward.operands }.list();
-        let [dq, dk, dv] = [AttentionPart::QueryGradient, AttentionPart::KeyGradient, AttentionPart::ValueGradient]
-            .map(|part| self.rewriter.apply(at, AttentionOp { part, ..forward.op }, &operands));
-        [forward.is_uniform.map_or(dq, |is_uniform| self.filled(dq, is_uniform, 0.0)), dk, dv]
+        AttentionOperands { backward, ..forward.operands }.list()
     }
 
     /// Matrices of the old graph as `[batch, positions, heads, size]`.
-    fn heads(&mut self, matrices: Matrices, positions: usize) -> NodeId {
+    fn heads(&mut self, at: &Node, matrices: Matrices, positions: usize) -> NodeId {
         let AttentionSizes { batch, heads, .. } = self.sizes;
-        let x = self.rewriter.cast(self.at, self.at.dtype, self.rewriter.new_id(matrices.node));
+        let x = self.rewriter.cast(at, at.dtype, self.rewriter.new_id(matrices.node));
         let size = self.rewriter.dag[x].count() / (batch * heads * positions);
         let (shape, order) = if matrices.is_transposed {
             ([batch, heads, size, positions], &[0, 3, 1, 2][..])
         } else {
             ([batch, heads, positions, size], SWAP_HEADS)
         };
-        let x = self.rewriter.reshape(self.at, &shape, x);
-        self.rewriter.permute(self.at, order, x)
+        let x = self.rewriter.reshape(at, &shape, x);
+        self.rewriter.permute(at, order, x)
     }
 
     /// The op's mask, and [`Forward::is_uniform`]. Biases and masks are combined before they are broadcast.
     fn mask(&mut self, composed: &Composed) -> (Option<NodeId>, Option<NodeId>) {
         let at = self.at;
-        let old = self.rewriter.old;
         let ops = &composed.ops;
-        let Some(first) = ops.addends().next() else { return (None, None) };
+        let Some(finest) = ops.finest_shape(self.rewriter.old) else { return (None, None) };
         let mut visible = None;
         for &Mask { node, keeps_if } in &ops.masks {
-            let mask = self.unbroadcast(node);
+            let mask = self.unbroadcast(node, finest);
             let mask = if keeps_if { mask } else { self.rewriter.apply(at, Op::Unary(Unary::Not), &[mask]) };
             visible =
                 Some(visible.map_or(mask, |visible| self.broadcasting(Op::Binary(Binary::And), &[visible, mask])));
         }
         let mut total = None;
         for &(node, scale) in &ops.biases {
-            let bias = self.unbroadcast(node);
+            let bias = self.unbroadcast(node, finest);
             let bias = self.rewriter.cast(at, at.dtype.wide(), bias);
             let scale = self.literal_like(bias, scale);
             let bias = self.rewriter.apply(at, Op::Binary(Binary::Mul), &[bias, scale]);
             total = Some(total.map_or(bias, |total| self.broadcasting(Op::Binary(Binary::Add), &[total, bias])));
         }
         let expanded = |builder: &mut Self, x, columns| {
-            let mut shape = old[first].shape.clone();
+            let mut shape = Shape::from(finest);
             *shape.last_mut().expect("scores are matrices") = columns;
             let x = builder.rewriter.view(at, View::Broadcast, &shape, x);
             builder.rewriter.reshape(at, &builder.of_scores(columns), x)
@@ -171,7 +210,7 @@ impl Builder<'_, '_> {
         if ops.fill.is_none_or(f64::is_infinite) || Triangles::of(&self.rewriter.dag, whole).shows_earlier_keys() {
             return (Some(whole), None);
         }
-        let rank = old[first].shape.len();
+        let rank = finest.len();
         let counts = self.rewriter.cast(at, DType::I64, mask);
         let counts = self.rewriter.apply(at, Op::Reduce { kind: Reduce::Sum, axes: rank - 1..rank }, &[counts]);
         let zero = self.literal_like(counts, 0.0);
@@ -186,14 +225,14 @@ impl Builder<'_, '_> {
         [self.sizes.batch, self.sizes.heads, self.sizes.queries, columns]
     }
 
-    /// A node of the old graph, before any broadcast, also one beneath a cast.
-    fn unbroadcast(&mut self, x: NodeId) -> NodeId {
+    /// A node of the old graph, before any broadcast, also one beneath a cast. It broadcasts to `finest`.
+    fn unbroadcast(&mut self, x: NodeId, finest: &[usize]) -> NodeId {
         let old = self.rewriter.old;
         let uncast = if old[x].op == Op::Cast { old.operand(x) } else { x };
-        if old[uncast].op != Op::View(View::Broadcast) {
-            return self.rewriter.new_id(x);
-        }
-        self.rewriter.cast(self.at, old[x].dtype, self.rewriter.new_id(old.operand(uncast)))
+        let source = if old[uncast].op == Op::View(View::Broadcast) { old.operand(uncast) } else { x };
+        let shape = split_axes(&old[source].shape, &old[x].shape, finest).expect("the pattern has one shape");
+        let source = self.rewriter.cast(self.at, old[x].dtype, self.rewriter.new_id(source));
+        self.rewriter.reshape(self.at, &shape, source)
     }
 
     /// An elementwise op on operands of one rank.

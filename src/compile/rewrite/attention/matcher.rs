@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use crate::base::Shape;
 use crate::graph::{Binary, Dag, NodeId, Op, Reduce, View};
 
 /// The most casts and views that are looked through at once.
@@ -101,4 +102,20 @@ impl Matcher<'_> {
 /// The order of axes that swaps the last two.
 pub(super) fn transposing(rank: usize) -> SmallVec<[usize; 4]> {
     (0..rank - 2).chain([rank - 1, rank - 2]).collect()
+}
+
+/// A shape that broadcasts to `whole`, as one that broadcasts to `finer`, if that only splits axes of `whole`.
+pub(super) fn split_axes(shape: &[usize], whole: &[usize], finer: &[usize]) -> Option<Shape> {
+    let mut split = Shape::new();
+    for (&own, &size) in shape.iter().zip(whole) {
+        let mut covered = 1;
+        while covered < size {
+            let part = *finer.get(split.len())?;
+            covered *= part;
+            split.push(if own == 1 { 1 } else { part });
+        }
+        (covered == size).then_some(())?;
+    }
+    split.resize(finer.len(), 1);
+    Some(split)
 }

@@ -4,14 +4,17 @@
 //!
 //! | Rule | Does |
 //! |---|---|
-//! | `fuse-attention` | Replaces two matmuls around a softmax, and their gradients. `composed.rs` finds them, and `fused.rs` builds the op |
+//! | `fuse-attention` | Replaces two matmuls around a softmax and any dropout, and their gradients, also that of a bias. `composed.rs` finds them, and `fused.rs` builds the op |
 //! | `causal-mask` | Marks attention as causal if its mask always hides the later keys. A mask that hides nothing else is dropped |
+//! | `repeated-heads`, `sum-of-repeats` | Take keys and values whose heads are repeated as they were, and give their gradients summed |
 //! | `not fused: ..` | Changes nothing, and says why |
 
 mod causal;
 mod composed;
+mod dropout;
 mod fused;
 mod matcher;
+mod repeated_heads;
 mod softmax;
 
 use std::collections::{HashMap, HashSet};
@@ -19,6 +22,7 @@ use std::collections::{HashMap, HashSet};
 use self::causal::causal_mask;
 use self::composed::Composed;
 use self::fused::FusedAttention;
+use self::repeated_heads::{repeated_heads, sum_of_repeats};
 use super::RuleLog;
 use super::rewriter::Rewriter;
 use crate::compile::Machine;
@@ -40,10 +44,14 @@ pub(in crate::compile) fn attention(trace: &Trace, machine: Machine, log: &mut R
             _ => {}
         }
     }
-    let has_mask = dag.ids().any(|id| matches!(dag[id].op, Op::Coarse(Coarse::Attention(op)) if op.masked));
-    (has_mask || !found.is_empty()).then(|| {
+    let has_fused = dag.ids().any(|id| matches!(dag[id].op, Op::Coarse(Coarse::Attention(_))));
+    (has_fused || !found.is_empty()).then(|| {
         Rewriter::new(trace, machine, log)
-            .with_rules(&[("causal-mask", causal_mask)])
+            .with_rules(&[
+                ("causal-mask", causal_mask),
+                ("repeated-heads", repeated_heads),
+                ("sum-of-repeats", sum_of_repeats),
+            ])
             .rebuild(trace, |rewriter, id| Some(found[*owners.get(&id)?].replacement(rewriter, id)))
     })
 }

@@ -11,15 +11,13 @@
 
 mod find;
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
 use std::rc::Rc;
 
 use super::RuleLog;
-use super::rewriter::Rewriter;
+use super::rewriter::{Rewriter, order_with};
 use crate::base::Value;
 use crate::compile::Machine;
-use crate::graph::{Binary, Dag, Node, NodeId, Op, Reduce, Trace, View};
+use crate::graph::{Binary, Node, NodeId, Op, Reduce, Trace, View};
 
 /// An operand of a joined matmul: the concat of some matrices of the old DAG, or its transpose.
 #[derive(Clone)]
@@ -77,31 +75,10 @@ impl Replacement {
 
 pub(in crate::compile) fn sibling_matmuls(trace: &Trace, machine: Machine, log: &mut RuleLog) -> Option<Trace> {
     let found = Some(find::replacements(trace, machine.gpu()?)).filter(|found| !found.is_empty())?;
-    let order = order(&trace.dag, &found)?;
+    // There is none if a layer's gradient depends on a sibling's.
+    let order = order_with(&trace.dag, &|id| found.get(&id).map(Replacement::reads).unwrap_or_default())?;
     let replace = &mut |rewriter: &mut Rewriter<'_>, id| Some(replace(rewriter, &trace.dag[id], found.get(&id)?));
     Some(Rewriter::new(trace, machine, log).rebuild_in_order(trace, &order, replace))
-}
-
-/// The nodes as near to their old order as the replacements allow. There is none if a layer's gradient depends on a sibling's.
-fn order(dag: &Dag, found: &HashMap<NodeId, Replacement>) -> Option<Vec<NodeId>> {
-    let mut waiting = vec![0_usize; dag.len()];
-    let mut users = vec![Vec::new(); dag.len()];
-    for id in dag.ids() {
-        for read in dag.operands(id).into_iter().chain(found.get(&id).map(Replacement::reads).unwrap_or_default()) {
-            waiting[id.index()] += 1;
-            users[read.index()].push(id);
-        }
-    }
-    let mut ready = BinaryHeap::from_iter(dag.ids().filter(|id| waiting[id.index()] == 0).map(Reverse));
-    let mut order = Vec::with_capacity(dag.len());
-    while let Some(Reverse(id)) = ready.pop() {
-        order.push(id);
-        for &user in &users[id.index()] {
-            waiting[user.index()] -= 1;
-            ready.extend((waiting[user.index()] == 0).then_some(Reverse(user)));
-        }
-    }
-    (order.len() == dag.len()).then_some(order)
 }
 
 /// Each sibling makes the joined ops again, and the rewriter keeps one of each.

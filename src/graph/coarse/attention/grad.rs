@@ -1,13 +1,12 @@
 //! The gradients of attention.
 //!
-//! Those for the queries, keys and values are fused ops too. The gradient for a mask, and all higher derivatives, come
-//! from attention written in ordinary ops, and so store the scores.
+//! They are fused ops too. All higher derivatives come from attention written in ordinary ops, and so store the scores.
 
 use super::{
     AttentionOp, AttentionOperands, AttentionPart, BackwardOperands, DropoutOperands, repeat_kv_heads, scores,
 };
 use crate::base::DType;
-use crate::base::random::DIGITS;
+use crate::base::random::{DIGITS, Packing};
 use crate::graph::{Backprop, Op, Recorded, Tensor, Term};
 
 /// The gradient of the operand at `position`.
@@ -33,10 +32,8 @@ pub(super) fn rule<'g>(op: AttentionOp, node: Backprop<'_, 'g>, position: usize)
         graph.with_provenance(forward.origin, forward.round, || record(AttentionPart::Statistics, named(operands)))?;
     let backward = Some(BackwardOperands { output_gradient: gradient, statistics, delta });
     let operands = AttentionOperands { backward, ..named(operands) };
-    match [AttentionPart::QueryGradient, AttentionPart::KeyGradient, AttentionPart::ValueGradient].get(position) {
-        Some(&part) => record(part, operands).map(Some),
-        None => Ok(Some(graph.with_precision(op.precision, || weights_and_score_gradient(op, operands))?.1)),
-    }
+    let parts = [AttentionPart::QueryGradient, AttentionPart::KeyGradient, AttentionPart::ValueGradient];
+    record(parts.get(position).copied().unwrap_or(AttentionPart::MaskGradient { items: 1 }), operands).map(Some)
 }
 
 fn heads_first(x: Tensor<'_>) -> Tensor<'_> {
@@ -63,6 +60,9 @@ fn composed<'g>(op: AttentionOp, operands: AttentionOperands<Tensor<'g>>) -> Rec
     let sum_groups = |x: Tensor<'g>| x.unflatten(1, (kv_heads, heads / kv_heads)).sum(2);
     let scale = op.scale.float();
     let result = match op.part {
+        AttentionPart::MaskGradient { items } => {
+            return Ok(score_gradient.unflatten(0, (q.size(0) / items, items)).sum(1));
+        }
         AttentionPart::QueryGradient => score_gradient.matmul(repeat_kv_heads(heads_first(k), heads)?) * scale,
         AttentionPart::KeyGradient => sum_groups(score_gradient.t().matmul(heads_first(q))) * scale,
         _ => sum_groups(weights.t().matmul(heads_first(backward.output_gradient))),
@@ -85,20 +85,11 @@ fn weights_and_score_gradient<'g>(
     Ok((dropped(weights), weights * (dropped(weight_gradient) - delta.unsqueeze(3))))
 }
 
-/// What dropout multiplies each of `weights` by. The four 13-bit digits that
-/// [`score_digit`](crate::base::random::score_digit) takes from one draw are the 52 leading bits of a uniform `f64`.
+/// What dropout multiplies each of `weights` by.
 fn dropout_factors<'g>(stream: u32, dropout: DropoutOperands<Tensor<'g>>, weights: Tensor<'g>) -> Recorded<Tensor<'g>> {
     let DropoutOperands { threshold, seed, counter } = dropout;
-    let graph = weights.graph();
-    let dims = weights.dims()?;
-    let query_blocks = dims[2].div_ceil(16);
-    let key_blocks = dims[3].div_ceil(16);
-    let draws = [dims[0], dims[1], query_blocks, 1, 8, key_blocks, 1, 8];
-    let fractions = graph.push(Op::Uniform { stream, packed: false }, DType::F64, &draws, &[seed, counter])?;
-    let shifts = graph.constant(&[1, 2, 3, 4].map(|digit| (DIGITS as f64).powi(digit)), [2, 1, 1, 2, 1]);
-    let digits = (fractions * shifts).floor() % DIGITS;
-    let digits = digits.reshape_to(&[dims[0], dims[1], 16 * query_blocks, 16 * key_blocks])?;
-    let digits = digits.narrow(2, 0, dims[2]).narrow(3, 0, dims[3]);
+    let uniform = Op::Uniform { stream, packing: Packing::Scores };
+    let digits = weights.graph().push(uniform, DType::F32, &weights.dims()?, &[seed, counter])? * DIGITS;
     let scale = DIGITS as f64 / (-threshold + DIGITS).cast(weights.dtype());
-    Ok(digits.ge(threshold).if_else(scale, 0))
+    Ok(digits.ge(threshold.cast(DType::F32)).if_else(scale, 0))
 }

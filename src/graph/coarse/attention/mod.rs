@@ -45,11 +45,22 @@ pub(crate) enum AttentionPart {
     QueryGradient,
     KeyGradient,
     ValueGradient,
+    /// The gradient of the scores, and so of an additive mask, in the wide type: `[batch / items, heads, queries, keys]`. Each
+    /// `items` neighbours in the batch are added up.
+    MaskGradient {
+        items: usize,
+    },
 }
 
 impl AttentionPart {
-    const ALL: [Self; 5] =
-        [Self::Output, Self::Statistics, Self::QueryGradient, Self::KeyGradient, Self::ValueGradient];
+    const ALL: [Self; 6] = [
+        Self::Output,
+        Self::Statistics,
+        Self::QueryGradient,
+        Self::KeyGradient,
+        Self::ValueGradient,
+        Self::MaskGradient { items: 1 },
+    ];
 
     fn name(self) -> &'static str {
         match self {
@@ -58,6 +69,7 @@ impl AttentionPart {
             Self::QueryGradient => "attention_dq",
             Self::KeyGradient => "attention_dk",
             Self::ValueGradient => "attention_dv",
+            Self::MaskGradient { .. } => "attention_dmask",
         }
     }
 
@@ -174,6 +186,10 @@ impl CoarseOp for AttentionOp {
             AttentionPart::QueryGradient => q.tensor_type(),
             AttentionPart::KeyGradient => k.tensor_type(),
             AttentionPart::ValueGradient => v.tensor_type(),
+            AttentionPart::MaskGradient { items } => {
+                require(items > 0 && batch.is_multiple_of(items))?;
+                TensorType::new(wide, &[batch / items, heads, queries, keys])
+            }
         })
     }
 
@@ -194,6 +210,7 @@ impl CoarseOp for AttentionOp {
             AttentionPart::KeyGradient | AttentionPart::ValueGradient => {
                 (2 * (key_size + value_size), key_rows * (key_size + value_size))
             }
+            AttentionPart::MaskGradient { items } => (key_size + value_size, 2 * query_rows * keys / items as u128),
         };
         let elements = (query_rows + key_rows) * (key_size + value_size) + gradients;
         Cost { bytes: batch * elements * operands[0].dtype.size() as u128, flops: 2 * batch * heads * scores * terms }
@@ -204,7 +221,10 @@ impl CoarseOp for AttentionOp {
     }
 
     fn read<R: SettingReader>(word: usize, settings: &mut R) -> Result<Self, R::Error> {
-        let part = AttentionPart::ALL[word];
+        let mut part = AttentionPart::ALL[word];
+        if let AttentionPart::MaskGradient { items } = &mut part {
+            *items = settings.integer("items")?.unwrap_or(1);
+        }
         let scale = settings.float("scale")?.ok_or_else(|| settings.missing("scale"))?;
         let stream = settings.integer("stream")?;
         // A file lists the dropout threshold, but not the generator's seed and counter.
@@ -218,6 +238,11 @@ impl CoarseOp for AttentionOp {
             Some(("scale", Setting::Float(self.scale))),
             Setting::flag("causal", self.causal),
             self.stream.map(|stream| ("stream", Setting::Integer(stream as usize))),
+            if let AttentionPart::MaskGradient { items: items @ 2.. } = self.part {
+                Some(("items", Setting::Integer(items)))
+            } else {
+                None
+            },
             Setting::precision(self.precision),
         ];
         settings.into_iter().flatten().collect()
@@ -252,7 +277,7 @@ impl CoarseOp for AttentionOp {
         let part = match self.part {
             AttentionPart::Output | AttentionPart::Statistics => AttentionPart::Output,
             AttentionPart::KeyGradient | AttentionPart::ValueGradient => AttentionPart::KeyGradient,
-            AttentionPart::QueryGradient => return None,
+            AttentionPart::QueryGradient | AttentionPart::MaskGradient { .. } => return None,
         };
         Some(Coarse::Attention(Self { part, ..*self }))
     }

@@ -54,6 +54,22 @@ fn evaluate(op: &AttentionOp, node: &Node, operands: &[Evaluated<'_>], errors: E
     let k = &operands.k.0.shape;
     let group = q[2] / k[2];
     let size = node.shape[3];
+    if let AttentionPart::MaskGradient { items } = op.part {
+        let rows = tabulate(node.count() / size.max(1), node.count() * items, |row| {
+            let [first, head, query] = [row / (q[1] * q[2]) * items, row / q[1] % q[2], row % q[1]];
+            let mut sums = vec![(0.0, 0.0); size];
+            for batch in first..first + items {
+                for ((sum, bound), (term, error)) in
+                    sums.iter_mut().zip(problem.factors([batch, query, head], head / group))
+                {
+                    *sum += term;
+                    *bound += error + term.abs() * items as f64 * errors.epsilon;
+                }
+            }
+            sums
+        });
+        return rows.concat();
+    }
     let start = |[batch, position, head]: [usize; 3]| match op.part {
         AttentionPart::Statistics => ((batch * q[2] + head) * q[1] + position) * size,
         _ => ((batch * node.shape[1] + position) * node.shape[2] + head) * size,
@@ -162,7 +178,7 @@ impl ReferenceAttention<'_> {
         }
     }
 
-    /// For each key, the weight of an operand's row in the result.
+    /// For each key, the weight of an operand's row in the result, or the gradient of its score.
     fn factors(&self, query_row: [usize; 3], kv_head: usize) -> Vec<Inexact> {
         let scores = self.scores(query_row, kv_head);
         let number = self.number(query_row);
@@ -191,7 +207,8 @@ impl ReferenceAttention<'_> {
             let difference =
                 (weight_gradient - delta, kept * error + self.errors.epsilon * (weight_gradient.abs() + delta.abs()));
             let (score_gradient, error) = times((weight.0, weight.1 + underflow), difference);
-            let scale = self.op.scale.float();
+            let scale =
+                if matches!(self.op.part, AttentionPart::MaskGradient { .. }) { 1.0 } else { self.op.scale.float() };
             (scale * score_gradient, scale.abs() * (error + underflow))
         };
         scores.iter().enumerate().map(factor).collect()
