@@ -6,7 +6,7 @@
 //!
 //! `peers/layers.py` has the same cases and the same method. They are meant for a GPU.
 
-use std::time::Instant;
+mod timing;
 
 use refrain::nn::Attention;
 use refrain::{DType, Device, Engine, Graph, Init, Result, Tensor};
@@ -50,21 +50,10 @@ fn main() -> Result<()> {
         let g = Graph::new();
         let engine = Engine::new(Device::best()?)?;
         record(&g, first, second);
-        let mut step = engine.capture(&g)?;
-        let mut seconds_per_step = |count: usize| -> Result<f64> {
-            let begin = Instant::now();
-            (0..count).try_for_each(|_| step.replay().map(drop))?;
-            engine.sync().map(|()| begin.elapsed().as_secs_f64() / count as f64)
-        };
-        let count = ((0.1 / seconds_per_step(3)?) as usize).max(1);
-        let mut rounds = (0..5).map(|_| seconds_per_step(count)).collect::<Result<Vec<_>>>()?;
-        rounds.sort_by(f64::total_cmp);
+        let step_us = timing::step_us(&engine, &mut engine.capture(&g)?, 0.1)?;
         let case = format!("{name} {first} x {second}");
         let peak = engine.memory().peak_device >> 20;
-        println!(
-            "{}",
-            json!({"case": case, "mode": "refrain", "step_us": (1e7 * rounds[2]).round() / 10.0, "peak_mib": peak})
-        );
+        println!("{}", json!({"case": case, "mode": "refrain", "step_us": step_us, "peak_mib": peak}));
     }
     Ok(())
 }

@@ -5,6 +5,7 @@ use super::file::{Initializer, InitializerRole, OnnxNode};
 use super::fold::ConstantFolder;
 use super::loss_nodes::{self, LeadsTo};
 use super::{Input, Model};
+use crate::base::DType;
 use crate::base::{Label, shape};
 use crate::graph::{Graph, Init, Mistake, Origin, Precision, Recorded, Role, Tensor};
 
@@ -177,8 +178,11 @@ impl<'g> Importer<'_, 'g> {
 /// Records a node's operator. Under mixed precision, one that is part of a loss computes in `f32`.
 fn record_operator<'g>(call: &NodeContext<'_, 'g>, leads_to: LeadsTo) -> Recorded<Vec<Tensor<'g>>> {
     let operator = call.node.operator;
-    if call.graph.precision().narrow().is_none() || leads_to == LeadsTo::OnlyProducts {
+    if call.graph.precision().narrow().is_none() {
         return (operator.record)(call);
+    }
+    if leads_to == LeadsTo::OnlyProducts {
+        return narrow_bias_sum(call).map_or_else(|| (operator.record)(call), |sum| Ok(vec![sum]));
     }
     if operator.is_product || leads_to == LeadsTo::Output {
         let results = (operator.record)(call)?;
@@ -193,6 +197,17 @@ fn record_operator<'g>(call: &NodeContext<'_, 'g>, leads_to: LeadsTo) -> Recorde
         true => call.graph.with_precision(Precision::Strict, || (operator.record)(&call)),
         false => (operator.record)(&call),
     }
+}
+
+/// A linear layer is exported as a `MatMul` and an `Add`. Its result keeps 16 bits, as that of a `Gemm` does.
+fn narrow_bias_sum<'g>(call: &NodeContext<'_, 'g>) -> Option<Tensor<'g>> {
+    let [Some(first), Some(second)] = call.inputs[..] else { return None };
+    (call.node.operator.name == "Add" && first.depends_on_inputs != second.depends_on_inputs).then_some(())?;
+    let [x, bias] = [second, first].map(|input| call.input(usize::from(input.depends_on_inputs)).ok());
+    let (x, bias) = x.zip(bias)?;
+    let is_bias =
+        bias.dtype() == DType::F32 && x.shape().len() > 1 && x.shape().last_chunk::<1>()? == &bias.shape()[..];
+    (is_bias && x.dtype().is_float() && x.dtype().size() == 2).then(|| x + bias.cast(x.dtype()))
 }
 
 /// Whether a node has made one 16-bit number out of activations. That is a sum which is spelled as a pool or a product.

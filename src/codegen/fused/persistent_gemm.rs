@@ -72,7 +72,7 @@ pub(super) fn generate(sequence: &KernelSequence, gemm: &Gemm, tiling: Persisten
         };
         LoopWriter::new(&epilogue, threads).epilogue(code, gemm, tiling);
     });
-    let name = kernel_name("matmul", operations(&epilogue).into_iter().filter(|&name| name != "copy"));
+    let name = kernel_name("persistent_matmul", operations(&epilogue).into_iter().filter(|&name| name != "copy"));
     let args = arguments(&epilogue, &format!("(params.args + {})", sequence.gemm_arg_count()));
     let source = entry.finish_without_wait(&name, [tiling.blocks(gemm, gpu), THREADS], |code| {
         emit!(code, "Gemm::run(maps.at[0], maps.at[1], [&](Gemm::Share share) {{ epilogue(share{args}); }});");

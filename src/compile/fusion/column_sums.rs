@@ -46,6 +46,13 @@ impl FusionGroups<'_> {
         }
     }
 
+    /// Whether sums stay out of the kernel of a map that a row kernel is going to take in, since that can host them too.
+    pub(super) fn leaves_to_rows(&self, sums: GroupId, map: GroupId) -> bool {
+        let map = &self.groups[map];
+        let feeds_rows = map.shuns_epilogues && map.lanes().is_some_and(|lanes| lanes.len <= 1);
+        feeds_rows && self.as_column_sums(sums).is_some_and(|(lanes, _)| ColumnSums::ROW_LENS.contains(&lanes.inner))
+    }
+
     /// The loops of a large column kernel and its assignments for a host, if it has only sums, and maps of their terms.
     fn as_column_sums(&self, id: GroupId) -> Option<(Lanes, Vec<Assignment>)> {
         let dag = &self.context.trace.dag;

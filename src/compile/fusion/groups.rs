@@ -59,7 +59,7 @@ pub(in crate::compile) struct FusionGroup {
     /// That GEMM, if it is a persistent one.
     pub(super) persistent: Option<(Gemm, PersistentTiling)>,
     /// Whether it is kept from a persistent GEMM: it makes a check, or it would fuse with a row kernel as well.
-    shuns_epilogues: bool,
+    pub(super) shuns_epilogues: bool,
     /// Whether it is a `slice_scatter` that overwrites its operand, which nothing may join.
     writes_in_place: bool,
     /// The realized nodes that it reads, some of which it may compute itself.
@@ -278,7 +278,8 @@ impl<'a> FusionGroups<'a> {
         let mut id = alone;
         let mut waits_for_one = false;
         for other in deepest {
-            match self.fit(id, other).ok().filter(|&lanes| self.reads_at_own_position(assignment, other, lanes)) {
+            let fit = self.fit(id, other).ok().filter(|_| !self.leaves_to_rows(alone, other));
+            match fit.filter(|&lanes| self.reads_at_own_position(assignment, other, lanes)) {
                 Some(lanes) => id = self.merge(id, other, lanes),
                 None => waits_for_one = true,
             }

@@ -119,13 +119,19 @@ impl<'g> Tensor<'g> {
     /// [`Attention`](crate::nn::Attention). The compiler can then fuse attention that is spelled out.
     #[track_caller]
     pub fn dropout(self, p: impl Operand<'g>) -> Self {
+        self.dropout_with(Term::of(p), Packing::None)
+    }
+
+    /// A dropout whose random numbers are packed like this, if `p` is a literal that allows it.
+    #[track_caller]
+    pub(crate) fn dropout_with(self, p: Term<'g>, packing: Packing) -> Self {
         let graph = self.graph();
-        let p = Term::of(p);
+        let packing = if p.literal().is_some_and(random::is_worth_packing) { packing } else { Packing::None };
         graph.call("dropout", || {
             _ = self.expect_float()?;
             let of_scores = p.literal().and_then(|p| self.rate_for_scores(p));
             let Some(p) = graph.dropout_probability(of_scores.map_or(p, Term::of))? else { return Ok(self) };
-            let packing = if of_scores.is_some() { Packing::Scores } else { Packing::None };
+            let packing = if of_scores.is_some() { Packing::Scores } else { packing };
             self.widened(|x| {
                 let kept = graph.uniform_from(None, packing, DType::F32, &x.shape())?.ge(p.cast(DType::F32));
                 let scale = p.lt(1).if_else((1.0 - p).reciprocal(), 0).cast(x.dtype());

@@ -5,9 +5,10 @@ use super::InputUse::{
 };
 use super::reduce::to_float;
 use super::{NodeContext, Operator, Outputs, TrainingSwitch, before_opset, one, op};
+use crate::base::random::Packing;
 use crate::base::{DType, Value};
 use crate::formats::onnx_tensor;
-use crate::graph::{Mistake, Mode, Recorded, Tensor};
+use crate::graph::{self, Mistake, Mode, Recorded, Tensor};
 use crate::onnx::call::missing_attribute;
 
 const CAST_ATTRIBUTES: &[&str] = &["to", "saturate", "round_mode"];
@@ -226,9 +227,9 @@ fn dropout<'g>(c: &NodeContext<'_, 'g>) -> Outputs<'g> {
     let drop = |x: Tensor<'g>| {
         graph.with_mode(if is_training { Mode::Train } else { Mode::Eval }, || {
             Ok(match (c.literal(1), c.value(1)) {
-                (Some(ratio), _) => x.dropout(ratio.float()),
+                (Some(ratio), _) => x.dropout_with(graph::Term::of(ratio.float()), Packing::Neighbours),
                 (None, Some(_)) => x.dropout(c.input(1)?.reshape_to(&[])?),
-                (None, None) => x.dropout(c.float_or("ratio", 0.5)?),
+                (None, None) => x.dropout_with(graph::Term::of(c.float_or("ratio", 0.5)?), Packing::Neighbours),
             })
         })
     };

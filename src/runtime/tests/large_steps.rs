@@ -3,6 +3,7 @@
 
 use super::{engine, random_topological_order};
 use crate::base::DType;
+use crate::base::random::Packing;
 use crate::compile::{Buffer, GpuSpec, KernelSequence, Launch, Machine, Plan, Work, budgeted, plan};
 use crate::graph::{Graph, Init, Op, Tensor};
 use crate::inspect::{Check, Feeds};
@@ -10,19 +11,19 @@ use crate::nn::{Layer, Linear};
 use crate::optim::{AdamW, Optimizer};
 use crate::{Device, Engine};
 
-fn noise<'g>(g: &'g Graph, name: &str, dtype: DType, shape: &[usize]) -> Tensor<'g> {
+pub(super) fn noise<'g>(g: &'g Graph, name: &str, dtype: DType, shape: &[usize]) -> Tensor<'g> {
     let std = (shape[shape.len() - 1] as f64).powf(-0.25);
     g.state(name, dtype, shape, Init::Normal { mean: 0.0, std }).get()
 }
 
-fn small_gpu() -> Machine {
+pub(super) fn small_gpu() -> Machine {
     let own = engine().device().machine().gpu().unwrap_or(GpuSpec::tabled(90));
     Machine::Gpu(GpuSpec { multiprocessors: 2, bandwidth: 50, ..own })
 }
 
 /// Asserts that each launch of the small GPU's plan is right, and that the outputs are those of the CPU's plan, which has
 /// none of the rewrites, within `tolerance` of the largest.
-fn compared(g: &Graph, tolerance: f32) -> Plan {
+pub(super) fn compared(g: &Graph, tolerance: f32) -> Plan {
     let trace = g.trace().unwrap();
     let [reference, own] = [Engine::new(Device::cpu()).unwrap(), engine()];
     [&reference, &own].iter().for_each(|engine| engine.seed(1).unwrap());
@@ -40,17 +41,17 @@ fn compared(g: &Graph, tolerance: f32) -> Plan {
     plan(&trace, small_gpu())
 }
 
-fn sequences(plan: &Plan) -> impl Iterator<Item = &KernelSequence> {
+pub(super) fn sequences(plan: &Plan) -> impl Iterator<Item = &KernelSequence> {
     plan.launches
         .iter()
         .flat_map(|launch| if let Work::Sequences(sequences) = &launch.work { &sequences[..] } else { &[] })
 }
 
-fn persistent(plan: &Plan) -> Vec<&KernelSequence> {
+pub(super) fn persistent(plan: &Plan) -> Vec<&KernelSequence> {
     sequences(plan).filter(|sequence| sequence.gemm.is_some_and(|gemm| gemm.persistent().is_some())).collect()
 }
 
-fn has_wgmma() -> bool {
+pub(super) fn has_wgmma() -> bool {
     let has = small_gpu().gpu().is_some_and(GpuSpec::has_wgmma);
     if !has {
         eprintln!("skipped: only sm_90 has persistent GEMMs");
@@ -86,9 +87,7 @@ fn an_epilogue_takes_an_activation_its_gradient_and_the_sums_for_the_bias() {
         let [up, down] = ["up", "down"].map(|name| noise(&g, name, DType::BF16, &[n, k]));
         let bias = noise(&g, "bias", DType::BF16, &[n]);
         let hidden = x.matmul(up.t()) + bias;
-        let is_kept = g
-            .call("draw", || g.uniform_from(None, crate::base::random::Packing::Neighbours, DType::F32, &[m, n]))
-            .ge(0.25);
+        let is_kept = g.call("draw", || g.uniform_from(None, Packing::Neighbours, DType::F32, &[m, n])).ge(0.25);
         let active = is_kept.if_else(hidden.relu(), 0);
         let loss = (active * gradient.matmul(down.t())).sum_all();
         for (name, value) in [("active", active), ("hidden", loss.grad(hidden)), ("bias", loss.grad(bias))] {

@@ -9,6 +9,7 @@ mod image_ops;
 mod internals;
 mod large_steps;
 mod random_graphs;
+mod random_transformers;
 mod timing;
 
 use super::{Device, Engine};

@@ -161,11 +161,11 @@ fn reparsed(g: &Graph) -> Result<Graph> {
     Dump::new(Stage::Plan).render(&parsed).map(|_| parsed)
 }
 
-fn config() -> Config {
+pub(super) fn config(cases: u32) -> Config {
     let base = Config::default();
     let is_set = |name| std::env::var_os(name).is_some();
     Config {
-        cases: if is_set("PROPTEST_CASES") { base.cases } else { CASES },
+        cases: if is_set("PROPTEST_CASES") { base.cases } else { cases },
         rng_seed: if is_set("PROPTEST_RNG_SEED") { base.rng_seed } else { FIRST_SEED },
         max_shrink_time: 20_000,
         failure_persistence: None,
@@ -217,7 +217,7 @@ fn the_usual_graphs_reach_every_template() {
         found.borrow_mut().extend(templates(&plan(&g.trace()?, Target::Sm(90).into())));
         Ok(())
     };
-    let usual = || TestRunner::new(Config { cases: CASES, rng_seed: FIRST_SEED, ..config() });
+    let usual = || TestRunner::new(Config { cases: CASES, rng_seed: FIRST_SEED, ..config(CASES) });
     usual().run(&seeds(), |seeds| note(DType::F32, seeds)).unwrap();
     usual().run(&(seeds(), any::<bool>()), |(seeds, _)| note(DType::BF16, seeds)).unwrap();
 
@@ -238,7 +238,7 @@ fn the_usual_graphs_reach_every_template() {
 }
 
 proptest! {
-    #![proptest_config(config())]
+    #![proptest_config(config(CASES))]
 
     #[test]
     fn in_f32(seeds in seeds()) {

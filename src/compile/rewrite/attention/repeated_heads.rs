@@ -31,7 +31,7 @@ pub(super) fn sum_of_repeats(rewriter: &mut Rewriter<'_>, node: &Node, operands:
     let each = path.pop()?;
     let gradient = dag[each].clone();
     let Op::Coarse(Coarse::Attention(op)) = gradient.op else { return None };
-    let lanes @ Lanes { outer, len: repeats, inner } = Lanes::across(&dag[terms].shape, axes.clone());
+    let lanes @ Lanes { len: repeats, .. } = Lanes::across(&dag[terms].shape, axes.clone());
     let operands = op.operands(&dag.operands(each)).expect("the node was admitted");
     let is_of_keys = matches!(op.part, AttentionPart::KeyGradient | AttentionPart::ValueGradient);
     let are_floats = path.iter().all(|&x| dag[x].dtype.is_float());
@@ -51,9 +51,11 @@ pub(super) fn sum_of_repeats(rewriter: &mut Rewriter<'_>, node: &Node, operands:
     let sums = views
         .into_iter()
         .fold(sums, |x, view| rewriter.add(Node { dtype: gradient.dtype, ..rewriter.dag[view].clone() }, &[x]));
-    let sums = rewriter.reshape(node, &[outer, repeats, inner], sums);
-    let sums = rewriter.view(node, View::Slice { axis: 1, start: 0, step: 1 }, &[outer, 1, inner], sums);
-    let sums = rewriter.reshape(node, &node.shape, sums);
+    let sums = axes.clone().fold(sums, |x, axis| {
+        let mut shape = rewriter.dag[x].shape.clone();
+        shape[axis] = 1;
+        rewriter.view(node, View::Slice { axis, start: 0, step: 1 }, &shape, x)
+    });
     Some(rewriter.cast(node, node.dtype, sums))
 }
 

@@ -1,0 +1,136 @@
+//! Random transformer blocks with all their gradients, which reach the kernels that other random graphs are too small for.
+
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+use proptest::prelude::*;
+use proptest::test_runner::TestRunner;
+
+use super::large_steps::{compared, has_wgmma, noise, persistent, sequences, small_gpu};
+use super::random_graphs::config;
+use super::{engine, random_topological_order};
+use crate::base::DType;
+use crate::compile::{KernelSequence, Plan, plan};
+use crate::graph::{Graph, Init, Mode, Precision, Tensor, Var};
+use crate::nn::Attention;
+
+const CASES: u32 = 6;
+
+struct Block<'g> {
+    g: &'g Graph,
+    random: Rng,
+    trained: Vec<Var<'g>>,
+}
+
+impl<'g> Block<'g> {
+    fn one_of(&mut self, sizes: &[usize]) -> usize {
+        sizes[self.random.usize(..sizes.len())]
+    }
+
+    fn param(&mut self, shape: &[usize], std: f64) -> Tensor<'g> {
+        let name = format!("param{}", self.trained.len());
+        self.trained.push(self.g.param(name, DType::F32, shape, Init::Normal { mean: 0.0, std }));
+        self.trained[self.trained.len() - 1].get()
+    }
+
+    fn linear(&mut self, x: Tensor<'g>, outputs: usize, has_bias: bool) -> Tensor<'g> {
+        let inputs = x.size(-1);
+        let y = x.matmul(self.param(&[outputs, inputs], (inputs as f64).powf(-0.5)).t());
+        if has_bias { y + self.param(&[outputs], 0.5).cast(y.dtype()) } else { y }
+    }
+
+    fn norm(&mut self, x: Tensor<'g>) -> Tensor<'g> {
+        let scale = self.param(&[x.size(-1)], 0.2) + 1;
+        if self.random.bool() {
+            x.rms_norm(1e-5) * scale
+        } else {
+            x.layer_norm(1e-5) * scale + self.param(&[x.size(-1)], 0.2)
+        }
+    }
+
+    fn attention(&mut self, x: Tensor<'g>) -> Tensor<'g> {
+        let [length, width] = [x.size(1), x.size(2)];
+        let heads = self.one_of(&[2, 4]);
+        let has_bias = self.random.bool();
+        // A bias of the keys would have a gradient of only rounding errors.
+        let [q, k, v] = [has_bias, false, has_bias]
+            .map(|has_bias| self.linear(x, width, has_bias).unflatten(2, (heads, width / heads)).transpose(1, 2));
+        let bias = self.random.bool().then(|| self.param(&[heads, length, length], 1.0));
+        let rate = if self.random.bool() { 0.25 } else { 0.0 };
+        let mixed = if self.random.bool() {
+            let scores = q.matmul(k.t()) / 4;
+            bias.map_or(scores, |bias| scores + bias).softmax(-1).dropout(rate).matmul(v)
+        } else {
+            let attention = Attention::new().causal().dropout(rate);
+            bias.map_or(attention, |bias| attention.mask(bias)).apply(q, k, v)
+        };
+        self.linear(mixed.transpose(1, 2).flatten(2), width, has_bias)
+    }
+
+    fn feed_forward(&mut self, x: Tensor<'g>) -> Tensor<'g> {
+        let hidden = self.one_of(&[184, 256, 384]);
+        let has_bias = self.random.usize(..4) > 0;
+        let up = self.linear(x, hidden, has_bias);
+        let active = match self.random.usize(..4) {
+            0 => up.gelu(),
+            1 => up.gelu_tanh(),
+            2 => up.square() * 0.5,
+            _ => up.silu() * self.linear(x, hidden, has_bias),
+        };
+        self.linear(active, x.size(-1), has_bias)
+    }
+}
+
+fn record(seed: u64) -> Graph {
+    let g = Graph::new();
+    let mut block = Block { g: &g, random: Rng::with_seed(seed), trained: Vec::new() };
+    let shape = [block.one_of(&[4, 8]), block.one_of(&[32, 48, 61]), block.one_of(&[64, 96, 128])];
+    let precision = if block.random.usize(..4) == 0 { Precision::F16 } else { Precision::Bf16 };
+    let normalises_first = block.random.bool();
+    let mut x = block.param(&shape, 1.0);
+    for layer in [Block::attention, Block::feed_forward] {
+        let input = if normalises_first { block.norm(x) } else { x };
+        x += g.with_mode(Mode::Train, || g.with_precision(precision, || layer(&mut block, input)));
+        x = if normalises_first { x } else { block.norm(x) };
+    }
+    g.output("y", x);
+    let grads = (x * noise(&g, "above", DType::F32, &shape)).sum_all().grads(&block.trained);
+    grads.iter().enumerate().for_each(|(number, (_, gradient))| g.output(format!("gradient{number}"), gradient));
+    g
+}
+
+fn kernels(plan: &Plan) -> impl Iterator<Item = &'static str> {
+    let has_sums = |sequence: &KernelSequence| !sequence.stages[0].summed_params().is_empty();
+    let dag = &plan.trace.dag;
+    let has_op = |name| dag.ids().any(|id| dag[id].op.name() == name);
+    let found = [
+        ("persistent GEMM", !persistent(plan).is_empty()),
+        ("persistent GEMM with sums", persistent(plan).into_iter().any(has_sums)),
+        ("row with sums", sequences(plan).any(|sequence| sequence.gemm.is_none() && has_sums(sequence))),
+        ("gradient of a mask", has_op("attention_dmask")),
+        ("fast function", has_op("fast_sigmoid") || has_op("fast_erf_plus_one")),
+    ];
+    found.into_iter().filter_map(|(name, is_used)| is_used.then_some(name))
+}
+
+#[test]
+fn blocks_keep_their_values_and_repeat_their_bits_in_any_order() {
+    let reached = std::cell::RefCell::new(BTreeSet::new());
+    let outcome = TestRunner::new(config(CASES)).run(&any::<u64>().no_shrink(), |seed| {
+        let g = record(seed);
+        reached.borrow_mut().extend(kernels(&compared(&g, 0.04)));
+        let trace = g.trace().unwrap();
+        let [first, second] = [1, 2].map(|order| {
+            let engine = engine();
+            engine.seed(1).unwrap();
+            let plan = plan(&trace, small_gpu());
+            let order = random_topological_order(&plan, order);
+            let run = engine.build(plan, Some(&order)).unwrap().replay().unwrap();
+            Vec::from_iter(trace.outputs.iter().map(|(port, _)| run.vec::<f32>(&port.name).unwrap()))
+        });
+        prop_assert!(first == second);
+        Ok(())
+    });
+    outcome.unwrap();
+    assert!(!has_wgmma() || reached.borrow().len() == 5, "{reached:?}");
+}
