@@ -193,9 +193,9 @@ impl<'a> LoopWriter<'a> {
             Effect::Store { .. } | Effect::Check { .. } => None,
         };
         // One instruction rounds and packs two elements.
-        let unrounded = |value: ValueId, dtype: DType, width: usize| match self.kernel.values[value].expr {
-            Expr::Narrow(DType::BF16, x) if dtype == DType::BF16 && width > 1 && values.contains(&x) => Some(x),
-            _ => None,
+        let unrounded = |value: ValueId, dtype: DType, width: usize| {
+            let Expr::Narrow(narrow, x) = self.kernel.values[value].expr else { return None };
+            ([narrow, dtype] == [DType::BF16; 2] && width > 1 && values.contains(&x)).then_some(x)
         };
         for (id, (.., dtype, width)) in values.iter().filter_map(|&id| Some((id, vector_load(id)?))) {
             emit!(code, "{} l{id};", vector_type(dtype, width));

@@ -75,8 +75,10 @@ fn h23_a_late_check_stops_every_commit_in_any_order() {
 #[test]
 fn h11_matmuls_that_may_run_together_share_no_scratch_and_allocate_nothing() {
     let g = Graph::new();
-    let left = g.input("left", DType::F32, [64, 4096]);
-    ["a", "b"].iter().for_each(|name| g.output(name, left.matmul(g.state(name, DType::F32, [4096, 64], Init::Zeros))));
+    for name in ["a", "b"] {
+        let left = g.input(format!("left of {name}"), DType::F32, [64, 4096]);
+        g.output(name, left.matmul(g.state(name, DType::F32, [4096, 64], Init::Zeros)));
+    }
     let gpu = plan(&g.trace().unwrap(), Target::Sm(90).into());
     let matmuls: Vec<_> =
         gpu.launches.iter().filter(|launch| matches!(launch.work.op(), Some(OpWork::Gemm(_)))).collect();

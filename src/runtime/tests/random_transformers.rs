@@ -81,11 +81,12 @@ impl<'g> Block<'g> {
     }
 }
 
-fn record(seed: u64) -> Graph {
+fn record(seed: u64, has_16_bits: bool) -> Graph {
     let g = Graph::new();
     let mut block = Block { g: &g, random: Rng::with_seed(seed), trained: Vec::new() };
     let shape = [block.one_of(&[4, 8]), block.one_of(&[32, 48, 61]), block.one_of(&[64, 96, 128])];
     let precision = if block.random.usize(..4) == 0 { Precision::F16 } else { Precision::Bf16 };
+    let precision = if has_16_bits { precision } else { Precision::Tf32 };
     let normalises_first = block.random.bool();
     let mut x = block.param(&shape, 1.0);
     for layer in [Block::attention, Block::feed_forward] {
@@ -117,8 +118,11 @@ fn kernels(plan: &Plan) -> impl Iterator<Item = &'static str> {
 fn blocks_keep_their_values_and_repeat_their_bits_in_any_order() {
     let reached = std::cell::RefCell::new(BTreeSet::new());
     let outcome = TestRunner::new(config(CASES)).run(&any::<u64>().no_shrink(), |seed| {
-        let g = record(seed);
-        reached.borrow_mut().extend(kernels(&compared(&g, 0.04)));
+        reached.borrow_mut().extend(kernels(&plan(&record(seed, true).trace().unwrap(), small_gpu())));
+        // The CPU can run a GPU's plan too, unless a library or attention has 16-bit operands in it.
+        let is_on_gpu = engine().device().machine().gpu().is_some();
+        let g = record(seed, is_on_gpu);
+        compared(&g, if is_on_gpu { 0.04 } else { 1e-4 });
         let trace = g.trace().unwrap();
         let [first, second] = [1, 2].map(|order| {
             let engine = engine();

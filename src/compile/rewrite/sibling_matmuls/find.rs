@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
-use super::{Bias, JoinedMatrix, Replacement};
+use super::{Bias, JoinedMatrix, JoinedResult};
 use crate::base::shape::Lanes;
 use crate::base::{DType, SharedSort};
 use crate::compile::ops::strides::unreshaped;
@@ -17,7 +17,7 @@ const MAX_VISITS: usize = 64;
 struct SiblingFinder<'a> {
     dag: &'a Dag,
     roots: HashSet<NodeId>,
-    found: HashMap<NodeId, Replacement>,
+    found: HashMap<NodeId, JoinedResult>,
     /// The matmuls that have been joined in a forward pass. Each belongs to one group only.
     layers: HashSet<NodeId>,
 }
@@ -31,7 +31,7 @@ struct Siblings {
     starts: Vec<usize>,
 }
 
-pub(super) fn replacements(trace: &Trace, gpu: GpuSpec) -> HashMap<NodeId, Replacement> {
+pub(super) fn replacements(trace: &Trace, gpu: GpuSpec) -> HashMap<NodeId, JoinedResult> {
     let dag = &trace.dag;
     let mut finder =
         SiblingFinder { dag, roots: trace.roots().collect(), found: HashMap::new(), layers: HashSet::new() };
@@ -128,7 +128,7 @@ impl SiblingFinder<'_> {
             let apart = matmuls.iter().zip(starts).filter(|_| is_trained);
             return self
                 .found
-                .extend(apart.map(|(&id, &start)| (id, Replacement::Apart { operands: operands(), start })));
+                .extend(apart.map(|(&id, &start)| (id, JoinedResult::Apart { operands: operands(), start })));
         }
         let ends = Vec::from_iter(matmuls.iter().map(|&id| self.with_bias(id)));
         let biases: Rc<[Bias]> = ends.iter().zip(matmuls).map(|(&(_, bias), &id)| (bias, dag[id].shape[1])).collect();
@@ -138,7 +138,7 @@ impl SiblingFinder<'_> {
         let kept = Vec::from_iter(ends.iter().map(|&(end, _)| is_kept(end)));
         for (number, &matmul) in matmuls.iter().enumerate() {
             let is_copied = is_trained && kept[number] && kept.contains(&false);
-            let output = Replacement::Output {
+            let output = JoinedResult::Output {
                 matmul,
                 operands: operands(),
                 biases: biases.clone(),
@@ -203,7 +203,7 @@ impl SiblingFinder<'_> {
             |matrix: &JoinedMatrix| JoinedMatrix { is_transposed: !matrix.is_transposed, ..matrix.clone() };
         for (number, &term) in terms.iter().enumerate() {
             let operands = (number == 0).then(|| [gradients.clone(), transposed(weights)]);
-            self.found.insert(term, Replacement::InputGradient(operands));
+            self.found.insert(term, JoinedResult::InputGradient(operands));
         }
 
         for ((&gradient, &start), &forward) in gradients.parts.iter().zip(starts).zip(matmuls) {
@@ -216,7 +216,7 @@ impl SiblingFinder<'_> {
                 for id in self.matmuls_of(gradient, side == 0, side) {
                     if untransposed(dag, dag.operands(id)[1 - side]) == (input.parts[0], side == 1) {
                         self.found
-                            .insert(id, Replacement::WeightGradient { operands: operands.clone(), axis: side, start });
+                            .insert(id, JoinedResult::WeightGradient { operands: operands.clone(), axis: side, start });
                     }
                 }
             }
@@ -225,7 +225,7 @@ impl SiblingFinder<'_> {
                 let is_sum = matches!(dag[id].op, Op::Reduce { kind: Reduce::Sum, .. })
                     && Assignment::realized(id).lanes(dag) == columns;
                 if is_sum && is_widened(dag, dag.operand(id), gradient) {
-                    self.found.insert(id, Replacement::BiasGradient { gradients: gradients.clone(), start });
+                    self.found.insert(id, JoinedResult::BiasGradient { gradients: gradients.clone(), start });
                 }
             }
         }

@@ -28,7 +28,7 @@ struct JoinedMatrix {
 }
 
 /// What takes a node's place, but for a reshape. Each `start` is that of one layer's outputs among all.
-enum Replacement {
+enum JoinedResult {
     /// Some columns of the wide layer's result. They may be copied, so that they do not keep the others alive.
     Output {
         matmul: NodeId,
@@ -58,7 +58,7 @@ enum Replacement {
 /// A layer's bias, if it has one, and its number of outputs.
 type Bias = (Option<NodeId>, usize);
 
-impl Replacement {
+impl JoinedResult {
     fn reads(&self) -> Vec<NodeId> {
         let (matrices, biases): (&[JoinedMatrix], &[Bias]) = match self {
             Self::Output { operands, biases, .. } => (operands, biases),
@@ -76,13 +76,13 @@ impl Replacement {
 pub(in crate::compile) fn sibling_matmuls(trace: &Trace, machine: Machine, log: &mut RuleLog) -> Option<Trace> {
     let found = Some(find::replacements(trace, machine.gpu()?)).filter(|found| !found.is_empty())?;
     // There is none if a layer's gradient depends on a sibling's.
-    let order = order_with(&trace.dag, &|id| found.get(&id).map(Replacement::reads).unwrap_or_default())?;
+    let order = order_with(&trace.dag, &|id| found.get(&id).map(JoinedResult::reads).unwrap_or_default())?;
     let replace = &mut |rewriter: &mut Rewriter<'_>, id| Some(replace(rewriter, &trace.dag[id], found.get(&id)?));
     Some(Rewriter::new(trace, machine, log).rebuild_in_order(trace, &order, replace))
 }
 
 /// Each sibling makes the joined ops again, and the rewriter keeps one of each.
-fn replace(rewriter: &mut Rewriter<'_>, node: &Node, replacement: &Replacement) -> NodeId {
+fn replace(rewriter: &mut Rewriter<'_>, node: &Node, replacement: &JoinedResult) -> NodeId {
     let matrices = |rewriter: &mut Rewriter<'_>, at: &Node, operands: &[JoinedMatrix; 2]| {
         [0, 1].map(|side| operands[side].build(rewriter, at))
     };
@@ -92,7 +92,7 @@ fn replace(rewriter: &mut Rewriter<'_>, node: &Node, replacement: &Replacement) 
         rewriter.view(node, View::Slice { axis, start, step: 1 }, &shape, x)
     };
     let (rule, result) = match replacement {
-        &Replacement::Output { matmul, ref operands, ref biases, start, is_copied } => {
+        &JoinedResult::Output { matmul, ref operands, ref biases, start, is_copied } => {
             let at = &rewriter.old[matmul];
             let operands = matrices(rewriter, at, operands);
             let sums = rewriter.apply(at, at.op.clone(), &operands);
@@ -100,22 +100,22 @@ fn replace(rewriter: &mut Rewriter<'_>, node: &Node, replacement: &Replacement) 
             let own = slice(rewriter, 1, start, at.shape[1], sums);
             ("join-outputs", if is_copied { rewriter.apply(node, Op::Materialize, &[own]) } else { own })
         }
-        &Replacement::Apart { ref operands, start } => {
+        &JoinedResult::Apart { ref operands, start } => {
             let [input, weights] = matrices(rewriter, node, operands);
             let own = slice(rewriter, 1, start, node.shape[1], weights);
             return rewriter.apply(node, node.op.clone(), &[input, own]);
         }
-        Replacement::InputGradient(None) => return rewriter.like(node, Op::Literal(Value::Float(-0.0)), &[]),
-        Replacement::InputGradient(Some(operands)) => {
+        JoinedResult::InputGradient(None) => return rewriter.like(node, Op::Literal(Value::Float(-0.0)), &[]),
+        JoinedResult::InputGradient(Some(operands)) => {
             let operands = matrices(rewriter, node, operands);
             ("join-input-gradients", rewriter.apply(node, node.op.clone(), &operands))
         }
-        &Replacement::WeightGradient { ref operands, axis, start } => {
+        &JoinedResult::WeightGradient { ref operands, axis, start } => {
             let operands = matrices(rewriter, node, operands);
             let all = rewriter.apply(node, node.op.clone(), &operands);
             ("join-weight-gradients", slice(rewriter, axis, start, node.shape[axis], all))
         }
-        &Replacement::BiasGradient { ref gradients, start } => {
+        &JoinedResult::BiasGradient { ref gradients, start } => {
             let gradients = gradients.build(rewriter, node);
             let terms = rewriter.cast(node, node.dtype, gradients);
             let all = rewriter.apply(node, Op::Reduce { kind: Reduce::Sum, axes: 0..1 }, &[terms]);
