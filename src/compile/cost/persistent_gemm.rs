@@ -8,6 +8,8 @@ use crate::graph::{Binary, Cost, Unary};
 
 /// To start, to fill the ring, and to store the last tile.
 const START_NS: usize = 3000;
+/// What the epilogue's warps need for a tile, however small `k` and `n` are.
+const TILE_NS: usize = 3500;
 /// The share of its peak rate that a busy GPU keeps up within its limit on power, in percent, with the wider tile.
 const SUSTAINED_PERCENT: usize = 71;
 /// What cuBLASLt reaches of that, with its choice of tiles, and what our narrower tile does.
@@ -38,8 +40,16 @@ impl GpuSpec {
         self.at_clock(START_NS) + ns.max(self.gemm_memory_ns(gemm))
     }
 
+    /// Whether the GEMM is no faster by cuBLASLt. One that waits for its epilogue may take a quarter longer, which a fused
+    /// map wins back.
+    pub fn persistent_gemm_pays(self, gemm: &Gemm, tiling: PersistentTiling) -> bool {
+        let library_ns = self.large_library_gemm_ns(gemm);
+        let storing_ns = self.at_clock(TILE_NS).saturating_mul(tiling.waves(gemm, self));
+        self.persistent_gemm_ns(gemm, tiling) <= library_ns && storing_ns <= library_ns + library_ns / 4
+    }
+
     /// cuBLASLt's time for an aligned GEMM of 16-bit floats that is large enough to fill the GPU.
-    pub fn large_library_gemm_ns(self, gemm: &Gemm) -> usize {
+    fn large_library_gemm_ns(self, gemm: &Gemm) -> usize {
         let ns = self.sustained_ns(gemm, [gemm.m, gemm.n, gemm.k]) * 100 / LIBRARY_PERCENT;
         // With few tiles, the library has smaller ones, or splits `k`, to keep all of the GPU loading.
         let fills_gpu = 2 * gemm.m.div_ceil(PersistentTiling::ROWS) * gemm.n.div_ceil(192) > self.multiprocessors;

@@ -99,7 +99,8 @@ fn order(groups: &FusionGroups<'_>, dag: &Dag) -> Vec<GroupId> {
     };
     let grows = |group: &FusionGroup| {
         let read: usize = group.reads.iter().map(|&node| dag[node].bytes()).sum();
-        matches!(group.kind, GroupKind::Unfused(node) if dag[node].bytes() >= (2 * read).max(LARGE_BYTES))
+        let op = if let GroupKind::Unfused(node) = group.kind { Some(node) } else { group.gemm };
+        op.is_some_and(|node| dag[node].bytes() >= (2 * read).max(LARGE_BYTES))
     };
     let priority = |id: GroupId| {
         let first_user = groups.users(id).min().filter(|&user| user > id + FAR && grows(&groups.groups[id]));

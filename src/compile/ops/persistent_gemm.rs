@@ -38,9 +38,8 @@ impl PersistentTiling {
                 .all(|&size| size < 1 << 30);
         let tilings = WIDTHS.map(|columns| Self { columns }).into_iter();
         let tilings = tilings.filter(|tiling| fits && tiling.stages(gpu) >= MIN_STAGES && tiling.tiles(gemm) < 1 << 30);
-        let time = |tiling: &Self| gpu.persistent_gemm_ns(gemm, *tiling);
-        let best = tilings.min_by_key(time).filter(|best| time(best) <= gpu.large_library_gemm_ns(gemm))?;
-        GemmTiling::choose(gemm, machine).is_none().then_some(best)
+        let best = tilings.min_by_key(|&tiling| gpu.persistent_gemm_ns(gemm, tiling))?;
+        (gpu.persistent_gemm_pays(gemm, best) && GemmTiling::choose(gemm, machine).is_none()).then_some(best)
     }
 
     pub fn tiles(self, gemm: &Gemm) -> usize {
