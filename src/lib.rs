@@ -65,7 +65,7 @@ pub use graph::{
     CustomInput, CustomOp, CustomOutput, Fan, Grads, Graph, Init, Kernel, Mode, Operand, Port, Precision, Reduction,
     Table, Tensor, Var, Wrt,
 };
-pub use graph::{GridPadding, Interpolation};
+pub use graph::{GridPadding, Interpolation, Loop, Tensors};
 pub use half::{bf16, f16};
 pub use runtime::{
     After, Config, Device, DeviceTensor, Diagnosis, Engine, Execution, LoadOptions, LoadReport, MemoryUse, Pinned,
@@ -119,6 +119,7 @@ mod manual {
         recording "../docs/recording.md"
         replay "../docs/replay.md"
         training "../docs/training.md"
+        loops "../docs/loops.md"
         transfers "../docs/transfers.md"
         viewer "../docs/viewer.md"
     }

@@ -47,9 +47,9 @@ pub enum Error {
     #[non_exhaustive]
     ForeignTensor { what: String, at: Site },
 
-    /// A tensor of a `when` block was used after the block.
+    /// A tensor of a `when` block or of a loop's body was used after it.
     #[error(
-        "{what}: an operand comes from {made}, inside a `when` block that has ended; `set` a variable in the block and \
+        "{what}: an operand comes from {made}, inside a `when` block or a loop that has ended; `set` a variable in the block and \
          `get` it after, or choose with `if_else` (at {at})"
     )]
     #[non_exhaustive]

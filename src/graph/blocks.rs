@@ -6,7 +6,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::conditional::OpenWhen;
-use super::{Graph, Mistake, Origin, Phase, Recorded, Round};
+use super::loops::OpenLoop;
+use super::{Graph, Mistake, NodeId, Origin, Phase, Recorded, Round};
 use crate::base::{DType, Site};
 
 /// Whether layers such as [`Dropout`](crate::nn::Dropout) train or evaluate.
@@ -67,9 +68,23 @@ pub(super) struct BlockContext {
     pub dyn_caller: Option<&'static Location<'static>>,
     /// The open `when` blocks, outermost first.
     pub blocks: SmallVec<[OpenWhen; 2]>,
+    /// The open loops, outermost first.
+    pub loops: Vec<OpenLoop>,
+    /// What a file says that a random op adds to the seed.
+    pub salt: Option<NodeId>,
 }
 
 impl BlockContext {
+    /// The numbers of the open `when` blocks and loops.
+    pub fn open_blocks(&self) -> impl Iterator<Item = u32> {
+        self.blocks.iter().map(|block| block.number).chain(self.loops.iter().map(|open| open.number))
+    }
+
+    /// The number of the one that was opened last, or 0.
+    pub fn innermost_block(&self) -> u32 {
+        self.open_blocks().max().unwrap_or(0)
+    }
+
     /// The path of a scope called `name` inside the current one.
     pub fn scope_with(&self, name: &str) -> Arc<str> {
         match (&*self.scope, name) {

@@ -88,8 +88,8 @@ impl Graph {
         })
     }
 
-    /// Records `body` as if no block were open, for what belongs to the whole graph.
+    /// Records `body` as if no block and no loop were open, for what belongs to the whole graph.
     pub(crate) fn unconditionally<R>(&self, body: impl FnOnce() -> R) -> R {
-        self.block(|context, _| context.blocks.clear(), body)
+        self.block(|context, _| (context.blocks, context.loops) = Default::default(), body)
     }
 }

@@ -1,7 +1,10 @@
 //! Recording the closed set of ops directly, as a file gives them. Nothing here trusts its arguments.
 
 use super::trace::Borrowing;
-use super::{CheckKind, Dag, Graph, Misfit, Mistake, Op, Origin, Recorded, Tensor, TensorType, taken_flag};
+use super::{
+    CheckKind, Dag, Graph, LoopMarker, Misfit, Mistake, NodeId, Op, Origin, Recorded, Tensor, TensorType, outline,
+    taken_flag,
+};
 use crate::base::{DType, HostTensor};
 
 impl Graph {
@@ -46,6 +49,17 @@ impl Graph {
 
     pub(crate) fn with_dag<R>(&self, look: impl FnOnce(&Dag) -> R) -> R {
         look(&self.state.borrow().trace.dag)
+    }
+
+    /// Records `body` so that its random ops add this `i64` to the seed, as those of a loop do.
+    pub(crate) fn with_salt<R>(&self, salt: Option<NodeId>, body: impl FnOnce() -> R) -> R {
+        self.block(|context, _| context.salt = salt, body)
+    }
+
+    /// A node whose markers make no loop, and why.
+    pub(crate) fn loop_fault(&self) -> Option<(NodeId, &'static str)> {
+        let has_loops = self.with_dag(|dag| dag.ids().any(|id| LoopMarker::of(&dag[id]).is_some()));
+        outline(&has_loops.then(|| self.trace().ok())??).err()
     }
 
     /// How many nodes there are.

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::{Graph, NodeId, Origin, Phase, Recorded, Round, Tensor};
+use super::{Graph, LoopMarker, NodeId, Origin, Phase, Recorded, Round, Tensor};
 
 /// A graph's `recompute` blocks, and what backward passes have recomputed of them.
 #[derive(Default)]
@@ -17,6 +17,11 @@ pub(super) struct RecomputeLog {
 }
 
 impl RecomputeLog {
+    /// Forgets the blocks of a loop's body once it is closed. The loop's gradient computes that body again anyway.
+    pub fn forget_from(&mut self, first: NodeId) {
+        while self.blocks.pop_if(|block| block.start > first.index()).is_some() {}
+    }
+
     /// `id`, the node that it is a copy of, and so on. A gradient that was recorded from a copy depends on the original
     /// through it.
     pub fn with_originals(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
@@ -99,11 +104,16 @@ impl<'g> Recomputation<'g> {
         let round = Round(graph.state.borrow().recomputed.rounds);
         let depth = self.open.len();
         self.open.push(RecomputedBlock { round, start: nodes.start, copies: Vec::with_capacity(nodes.len()) });
+        let mut open_loops = 0_usize;
         for id in nodes.map(NodeId::new) {
             let node = graph.state.borrow().trace.dag[id].clone();
             let operands = graph.state.borrow().trace.dag.operands(id);
             let mut copy = id;
-            if !operands.is_empty() {
+            // A loop keeps what its gradient needs by itself.
+            let marker = LoopMarker::of(&node);
+            open_loops += usize::from(matches!(marker, Some(LoopMarker::Start { .. })));
+            open_loops = open_loops.saturating_sub(usize::from(marker == Some(LoopMarker::End)));
+            if !operands.is_empty() && open_loops == 0 && marker.is_none() {
                 let operands =
                     operands.iter().map(|&operand| self.value_of(operand).id()).collect::<Recorded<Vec<_>>>()?;
                 let declared = node.tensor_type();

@@ -1,7 +1,7 @@
 //! `Graph`: the recording, and the one function through which every node enters it.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::io::Write;
 use std::panic::Location;
@@ -47,9 +47,12 @@ pub(super) struct GraphState {
     pub context: BlockContext,
     /// The user's call that is being recorded. Calls that it makes in turn keep this origin.
     pub origin: Option<Origin>,
-    /// For each node, the `when` block that it was recorded in.
-    node_blocks: Vec<u32>,
+    /// For each node, the `when` block or the loop that it was recorded in.
+    pub node_blocks: Vec<u32>,
+    /// By the number of a loop and of a variable that its body has used.
+    pub variable_carries: BTreeMap<(u32, usize), NodeId>,
     pub block_count: u32,
+    pub unfinished_loops: usize,
     /// For each `set` in an open `when` block, the variable and its previous value.
     pub overwritten: Vec<(usize, NodeId)>,
     pub random_streams: u32,
@@ -115,6 +118,7 @@ impl Graph {
     }
 
     pub(super) fn add_output(&self, name: String, value: Tensor<'_>) -> Recorded<()> {
+        self.refuse_in_loop("an output or a print")?;
         let port = Port { name, dtype: value.dtype(), shape: value.dims()? };
         let node = self.if_taken(value)?;
         let mut state = self.state.borrow_mut();
@@ -179,6 +183,9 @@ impl Graph {
     pub(crate) fn trace(&self) -> Result<Trace> {
         self.check()?;
         let state = self.state.borrow();
+        if state.unfinished_loops > 0 {
+            return Err(Error::argument("the graph", "the body of a loop has not returned".to_owned()));
+        }
         let updates = state.bindings.iter().enumerate().filter_map(|(number, binding)| Some((number, binding.next?)));
         Ok(Trace { updates: updates.collect(), ..state.trace.clone() })
     }
@@ -316,7 +323,7 @@ impl Graph {
             Err(misfit) => return Ok(Err(misfit)),
         };
         legal_count(&shape)?;
-        state.node_blocks.push(state.context.blocks.last().map_or(0, |block| block.number));
+        state.node_blocks.push(state.context.innermost_block());
         let node = Node { op, dtype, shape, round: state.context.round, origin };
         Ok(Ok(Tensor::new(self, state.trace.dag.push(node, operands))))
     }
@@ -325,14 +332,14 @@ impl Graph {
         self.push(Op::Literal(value.rounded(dtype)), dtype, shape, &[])
     }
 
-    /// Checks that `tensor` is valid, belongs to this graph, and does not come from a `when` block that has ended.
+    /// Checks that `tensor` is valid, belongs to this graph, and does not come from a `when` block or a loop that has ended.
     pub(crate) fn own<'t>(&self, tensor: Tensor<'t>) -> Recorded<Tensor<'t>> {
         if !std::ptr::eq(self, tensor.graph()) {
             return Err(Mistake::Foreign);
         }
         let state = self.state.borrow();
         let block = state.node_blocks[tensor.id()?.index()];
-        if block == 0 || state.context.blocks.iter().any(|open| open.number == block) {
+        if block == 0 || state.context.open_blocks().any(|open| open == block) {
             Ok(tensor)
         } else {
             Err(Mistake::Escaped(state.trace.dag[tensor.id()?].origin.site.clone()))

@@ -237,6 +237,7 @@ impl<'g> Table<'g> {
     /// Adds a [`RowWrite`], whose operands fit the table and each other.
     pub(crate) fn add_write(self, rows: Tensor<'g>, values: Tensor<'g>) -> Recorded<()> {
         let graph = self.0.graph();
+        graph.refuse_in_loop("a write to a table")?;
         let write =
             RowWrite { variable: self.0.number()?, rows: rows.id()?, values: values.id()?, origin: graph.origin() };
         graph.state.borrow_mut().trace.writes.push(write);

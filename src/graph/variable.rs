@@ -37,8 +37,8 @@ impl Owner {
 #[derive(Default)]
 pub(super) struct Binding {
     /// The value that the variable has when a launch starts, and the one after its latest `set`.
-    first_read: NodeId,
-    last_read: NodeId,
+    pub first_read: NodeId,
+    pub last_read: NodeId,
     /// The value of the last `set`.
     pub next: Option<NodeId>,
     owner: Option<Owner>,
@@ -231,6 +231,7 @@ impl Graph {
 impl<'g> Var<'g> {
     /// The variable's value at this point of the recording: that of the last [`set`](Self::set).
     pub fn get(self) -> Tensor<'g> {
+        self.number.into_iter().for_each(|number| self.graph.carry_variable(number));
         let current = self.number.map(|number| self.graph.state.borrow().bindings[number].current());
         current.map_or(Tensor::invalid(self.graph), |id| Tensor::new(self.graph, id))
     }

@@ -27,7 +27,9 @@ pub(super) fn render(recorded: &Trace, machine: Machine, limit: WorkspaceLimit<'
                 printer = PassPrinter { trace: trace.clone(), names: listing.names() };
                 let rules = RuleUse::count(pass, firings, source_lines);
                 // The first graph is always shown, since the later sections need its names.
-                let is_shown = !rules.is_empty() || pass == "simplify";
+                let is_shown = !rules.is_empty()
+                    || pass == "simplify"
+                    || (pass == "loops" && trace.dag.len() != recorded.dag.len());
                 if is_shown { text::rules(&rules) + &listing.statements_text(source_lines) } else { String::new() }
             }
             Snapshot::Realized(realized) => printer.realized(realized),

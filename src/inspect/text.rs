@@ -1,6 +1,7 @@
 //! Plans, kernels and profiles as plain text. A graph's text is its `.rfn` file.
 
 use crate::base::SharedSort;
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use super::report::{KernelReport, Report, ReportAccess, ReportEdge, ReportNode, RuleUse, Summary, UserCall};
@@ -74,6 +75,7 @@ pub(super) fn plan(report: &Report) -> String {
             ("ops", calls(&node.calls)),
             ("passes", Vec::from_iter((!launch.fused_by.is_empty()).then(|| launch.fused_by.join(", ")))),
             ("kernel", Vec::from_iter(launch.kernel.map(|number| kernel_line(&report.kernels[number])))),
+            ("trip", launch.trip.iter().map(|own| own.title.clone()).collect()),
             ("if", accesses(&launch.conditions)),
             ("reads", accesses(&launch.reads)),
             ("writes", accesses(&launch.writes)),
@@ -108,7 +110,9 @@ pub(super) fn kernels(report: &Report) -> String {
     for node in &report.nodes {
         node.launch
             .iter()
-            .flat_map(|launch| launch.kernel)
+            .flat_map(|launch| {
+                BTreeSet::from_iter(launch.trip.iter().map(|own| own.kernel).chain([launch.kernel]).flatten())
+            })
             .for_each(|kernel| users[kernel].push(format!("#{}", node.id)));
     }
     let kernels = report.kernels.iter().zip(users).map(|(kernel, users)| {

@@ -19,6 +19,8 @@ impl Interpreter {
 
     /// Runs `trace` once on the named inputs and scalars, and returns its outputs in order.
     pub fn launch(&mut self, trace: &Trace, fed: &HashMap<String, Vec<Value>>) -> Result<Vec<Vec<Value>>> {
+        let outlined = crate::graph::outline(trace).expect("its loops are whole");
+        let trace = outlined.as_ref().unwrap_or(trace);
         self.declare(trace);
         self.launches += 1;
         let dag = &trace.dag;

@@ -7,11 +7,12 @@ use crate::base::random::{DIGITS, NEIGHBOUR_BITS, PACKED, Packing};
 use crate::base::shape::{self, Lanes};
 use crate::base::{Shape, Value, random};
 use crate::graph::naive::{Evaluated, elements, lookups, tabulate};
-use crate::graph::{Node, Op, View, scalar};
+use crate::graph::{Coarse, Node, Op, View, scalar};
 
 mod bounded;
 #[cfg(test)]
 mod launch;
+mod loops;
 
 pub(crate) use bounded::Bounded;
 #[cfg(test)]
@@ -101,6 +102,7 @@ fn evaluate_with_work(work: usize, node: &Node, operands: &[Evaluated<'_>]) -> V
             }
             values
         }
+        Op::Coarse(Coarse::Loop(part)) => loops::exit_of(part, operands),
         Op::Coarse(op) => op.evaluate(operands, node),
     };
     each(&|i| exact[i].cast(node.dtype))

@@ -38,6 +38,7 @@ mod layers;
 mod limits;
 mod loading;
 mod loading_models;
+mod loops;
 mod manual;
 mod mathematics;
 mod memory_budget;

@@ -1,5 +1,6 @@
 //! Runs a plan's launches one by one.
 
+use std::collections::HashMap;
 use std::ptr::copy_nonoverlapping;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
@@ -16,7 +17,9 @@ use crate::backend::nvtx::stage;
 use crate::backend::timing::Log;
 use crate::backend::{Bindings, Executable, OutputCopy, Program, Span, Timer, Times};
 use crate::base::{DType, Error, Result};
-use crate::compile::{ArgList, Plan, ReportArgs, STATUS_BYTES, TakesArgs, UploadArgs, Work};
+use crate::compile::{
+    ArgList, Launch, OpWork, Plan, PlannedLoop, ReportArgs, STATUS_BYTES, TakesArgs, UploadArgs, Work,
+};
 
 pub(super) struct CpuProgram {
     plan: Arc<Plan>,
@@ -24,6 +27,9 @@ pub(super) struct CpuProgram {
     tasks: Vec<Tasks>,
     /// For each launch, what its coarse op needs.
     ops: Vec<PreparedOp>,
+    /// By the number of a loop's launch, the programs of its start and of its trip.
+    loops: HashMap<usize, [Self; 2]>,
+    reserved_bytes: usize,
     reserved: Arc<Reserved>,
     worker: Arc<Worker>,
     mailbox: Option<Arc<Mailbox>>,
@@ -43,8 +49,18 @@ impl CpuProgram {
         let ops = plan.launches.iter().map(|launch| PreparedOp::new(launch, &worker.team, mailbox.as_deref()));
         let ops = ops.collect::<Result<Vec<_>>>()?;
         let needs = tasks.iter().map(|tasks| tasks.scratch.reserved_bytes(&worker.team));
-        let reserved = worker.reserve(needs.chain(ops.iter().map(|op| op.reserved_bytes)).max().unwrap_or(0))?;
-        Ok(Self { tasks, ops, reserved, plan, worker, mailbox, log: Arc::new(Log::closed()) })
+        let mut loops = HashMap::new();
+        for (number, planned) in
+            plan.launches.iter().enumerate().filter_map(|(number, launch)| Some((number, launch.work.as_loop()?)))
+        {
+            let [start, trip] =
+                [&planned.start, &planned.trip].map(|plan| Self::new(plan.clone(), worker.clone(), None));
+            loops.insert(number, [start?, trip?]);
+        }
+        let needs = needs.chain(ops.iter().map(|op| op.reserved_bytes));
+        let reserved_bytes = needs.chain(loops.values().flatten().map(|inner| inner.reserved_bytes)).max().unwrap_or(0);
+        let reserved = worker.reserve(reserved_bytes)?;
+        Ok(Self { tasks, ops, loops, reserved_bytes, reserved, plan, worker, mailbox, log: Arc::new(Log::closed()) })
     }
 
     /// # Safety
@@ -71,6 +87,7 @@ impl CpuProgram {
                     }
                 }
                 Work::Sequences(sequences) => sequence::run(team, sequences, args, &locked_latch())?,
+                Work::Op(op) if let OpWork::Loop(planned) = &**op => self.run_loop(planned, launch, latch, reserved)?,
                 Work::Op(op) => {
                     let mailbox = self.mailbox.as_deref();
                     let prepared = &self.ops[*number];
@@ -81,6 +98,36 @@ impl CpuProgram {
                 Work::CastVote => support::cast_vote(ArgList::from_list(addresses), has_failed),
                 Work::ApplyVote => *key = support::apply_vote(ArgList::from_list(addresses), *key),
                 Work::Report => report(ReportArgs::from_list(addresses).status),
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn run_loop(
+        &self,
+        planned: &PlannedLoop,
+        launch: &BoundLaunch,
+        latch: usize,
+        reserved: &mut [u8],
+    ) -> Result<()> {
+        let args = Vec::from_iter(launch.args.iter().map(|arg| arg.value));
+        let [start, trip] = self.loops[&launch.number].each_ref().map(|program| {
+            let launches = program.plan.launches.iter().enumerate();
+            let bound = launches.map(|(number, own)| {
+                BoundLaunch::new(number, own, &planned.resolve(&args, own), planned.guard(&args, own))
+            });
+            (program, Vec::from_iter(bound))
+        });
+        // SAFETY: the two plans stay within the loop's arguments, and the first sets the boolean.
+        unsafe {
+            let mut run = |(program, calls): &(&Self, Vec<BoundLaunch>)| {
+                calls.iter().filter(|call| call.is_needed()).try_for_each(|call| program.run(call, latch, reserved))
+            };
+            run(&start)?;
+            while *(planned.goes_on(&args) as *const u8) != 0 {
+                run(&trip)?;
             }
         }
         Ok(())
@@ -96,6 +143,20 @@ struct BoundLaunch {
     guard: Vec<u64>,
 }
 
+impl BoundLaunch {
+    fn new(number: usize, launch: &Launch, values: &[u64], guard: Vec<u64>) -> Self {
+        let args = values.iter().zip(&launch.args).map(|(&value, arg)| CpuArg { value, bytes: arg.bytes() });
+        Self { number, args: args.collect(), addresses: values.iter().map(|&value| value as usize).collect(), guard }
+    }
+
+    /// # Safety
+    /// The launches that write its guard have run.
+    unsafe fn is_needed(&self) -> bool {
+        // SAFETY: passed on from the caller.
+        self.guard.iter().all(|&condition| unsafe { *(condition as *const u8) } != 0)
+    }
+}
+
 impl Program for CpuProgram {
     fn bind(self: Arc<Self>, bindings: Bindings, order: Option<&[usize]>) -> Result<Box<dyn Executable>> {
         let _stage = stage!("instantiate");
@@ -103,10 +164,7 @@ impl Program for CpuProgram {
         let order = order.into_iter().filter(|&number| !bindings.skips(&self.plan.launches[number]));
         let calls = order.map(|number| {
             let launch = &self.plan.launches[number];
-            let values = bindings.resolve(launch);
-            let args = values.iter().zip(&launch.args).map(|(&value, arg)| CpuArg { value, bytes: arg.bytes() });
-            let addresses = values.iter().map(|&value| value as usize).collect();
-            BoundLaunch { number, args: args.collect(), addresses, guard: bindings.guard(launch) }
+            BoundLaunch::new(number, launch, &bindings.resolve(launch), bindings.guard(launch))
         });
         let calls: Vec<_> = calls.collect();
         let worker = self.worker.clone();
@@ -134,7 +192,7 @@ impl Program for CpuProgram {
                 // SAFETY: the executable owns the memory and waits for the job, the worker runs one launch at a time, and the
                 // caller of `launch` keeps the host away.
                 unsafe {
-                    if call.guard.iter().all(|&condition| *(condition as *const u8) != 0) {
+                    if call.is_needed() {
                         let mut run = || self.run(call, latch, &mut reserved);
                         match &mut stopwatch {
                             Some(stopwatch) => stopwatch.time(call.number, run)?,

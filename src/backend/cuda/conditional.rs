@@ -46,7 +46,9 @@ pub(super) fn runs(plan: &Plan) -> impl Iterator<Item = (Range<usize>, bool)> {
 /// The kernels that set the plan's conditional nodes.
 pub(super) fn helpers(plan: &Plan) -> impl Iterator<Item = Helper> {
     let conditional = runs(plan).filter(|(_, conditional)| *conditional);
-    conditional.map(|(launches, _)| Helper::SetConditional { conditions: plan.launches[launches.start].guard.len() })
+    let of_loops = plan.launches.iter().filter_map(|launch| launch.work.as_loop().map(|_| 1));
+    let counts = conditional.map(|(launches, _)| plan.launches[launches.start].guard.len()).chain(of_loops);
+    counts.map(|conditions| Helper::SetConditional { conditions })
 }
 
 #[cfg(test)]

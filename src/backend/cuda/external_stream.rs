@@ -9,8 +9,8 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::sys::{self, CUstreamCaptureStatus};
 
 use super::Cuda;
+use super::build::{arguments, final_nodes_of};
 use super::driver::call;
-use super::executable::{arguments, final_nodes_of};
 use super::graph::CudaNode;
 use super::handles::CudaStream;
 use super::program::CudaProgram;

@@ -191,7 +191,8 @@ impl CudaGraph {
         }
     }
 
-    /// Adds a node that runs what `body` adds, but only if the booleans at `conditions` are all true.
+    /// Adds a node that runs what `body` adds, but only if the booleans at `conditions` are all true. With `repeats`, it does
+    /// so for as long as they are. `body` gives its final nodes.
     ///
     /// # Safety
     /// `decide` is the `Helper::SetConditional` kernel for that many conditions. The kernel and the conditions are valid for
@@ -200,10 +201,12 @@ impl CudaGraph {
         &mut self,
         decide: &CudaFunction,
         conditions: &[u64],
+        repeats: bool,
         after: &[CudaNode],
-        body: impl FnOnce(&mut Self) -> Result<()>,
+        body: impl FnOnce(&mut Self) -> Result<Vec<CudaNode>>,
     ) -> Result<CudaNode> {
-        let graph = self.handle.raw();
+        use sys::CUgraphConditionalNodeType::{CU_GRAPH_COND_TYPE_IF, CU_GRAPH_COND_TYPE_WHILE};
+        let graph = self.current as sys::CUgraph;
         let mut condition_handle = 0;
         let mut node = null_mut();
         // SAFETY: the driver wants unused fields to be zero, which is valid for all of them. It owns the
@@ -211,22 +214,23 @@ impl CudaGraph {
         unsafe {
             call!(cuGraphConditionalHandleCreate(&mut condition_handle, graph, self.context.raw(), 0, 0))?;
             // Every generated kernel takes the latch first. This one does not use it.
-            let decide_node = self.add_kernel(decide, &[&[0, condition_handle], conditions].concat(), after)?;
+            let args = [&[0, condition_handle], conditions].concat();
+            let decide_node = self.add_kernel(decide, &args, after)?;
             let mut params: sys::CUgraphNodeParams = std::mem::zeroed();
             params.type_ = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL;
             params.__bindgen_anon_1.conditional = sys::CUDA_CONDITIONAL_NODE_PARAMS {
                 handle: condition_handle,
-                type_: sys::CUgraphConditionalNodeType::CU_GRAPH_COND_TYPE_IF,
+                type_: if repeats { CU_GRAPH_COND_TYPE_WHILE } else { CU_GRAPH_COND_TYPE_IF },
                 size: 1,
                 phGraph_out: null_mut(),
                 ctx: self.context.raw(),
             };
             call!(cuGraphAddNode_v2(&mut node, graph, &decide_node, null(), 1, &mut params))?;
             self.current = *params.__bindgen_anon_1.conditional.phGraph_out as usize;
+            let filled = body(self).and_then(|last| repeats.then(|| self.add_kernel(decide, &args, &last)).transpose());
+            self.current = graph as usize;
+            filled.map(|_| node)
         }
-        let filled = body(self);
-        self.current = graph as usize;
-        filled.map(|()| node)
     }
 
     /// Adds a copy of `child` as one node.

@@ -11,6 +11,7 @@
 //! All libraries are loaded at run time, so the crate builds and runs without them.
 
 mod blas;
+mod build;
 mod cache;
 mod conditional;
 mod copy_table;

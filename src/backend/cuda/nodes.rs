@@ -32,8 +32,9 @@ impl NodeTable {
     }
 
     /// Notes `count` nodes that belong to no launch.
-    pub fn add_others(&mut self, count: usize) {
-        self.outer.extend(std::iter::repeat_n(NodeInfo { launch: None, blocks: None }, count));
+    pub fn add_others(&mut self, count: usize, is_in_body: bool) {
+        let nodes = if is_in_body { &mut self.nested } else { &mut self.outer };
+        nodes.extend(std::iter::repeat_n(NodeInfo { launch: None, blocks: None }, count));
     }
 
     /// The launch of each node that runs in every replay.

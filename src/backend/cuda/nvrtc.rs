@@ -201,6 +201,8 @@ pub(crate) fn cross_compile(plan: &Plan, capability: u32) -> Result<()> {
         if let Some(OpWork::Custom(CustomCall(op))) = launch.work.op() {
             super::custom::compile(op, NEWEST_MAJOR, capability)?;
         }
+        let mut inner = launch.work.as_loop().into_iter().flat_map(|planned| [&planned.start, &planned.trip]);
+        inner.try_for_each(|plan| cross_compile(plan, capability))?;
     }
     // The stand-ins for cuBLASLt share a template, so one for each type and epilogue is enough.
     let mut seen = HashSet::new();

@@ -34,6 +34,8 @@ pub(super) enum LaunchCode {
     Copy(usize),
     Kernel(Arc<CudaFunction>),
     Library(Arc<LibraryCall>),
+    /// The programs of a loop's start and of its trip.
+    Loop(Arc<[CudaProgram; 2]>),
 }
 
 pub(super) enum LibraryCall {
@@ -119,6 +121,11 @@ impl CudaProgram {
         Ok(Self { code: code.collect(), helpers, has_conditional_nodes, plan, streams, log: Log::closed() })
     }
 
+    /// A generated kernel takes the latch's address before the arguments of its launch.
+    pub fn with_latch(&self, number: usize, latch: u64, args: Vec<u64>) -> Vec<u64> {
+        matches!(self.code[number], LaunchCode::Kernel(_)).then_some(latch).into_iter().chain(args).collect()
+    }
+
     /// # Safety
     /// `args` are those of the launch with this number. They and the program stay alive while it may run.
     pub unsafe fn launch_on(&self, number: usize, args: &[u64], stream: &CudaStream) -> Result<()> {
@@ -131,6 +138,21 @@ impl CudaProgram {
                 }
                 LaunchCode::Library(library) => library.launch(args, stream),
                 LaunchCode::Kernel(kernel) => kernel.launch(args, stream),
+                LaunchCode::Loop(programs) => {
+                    let planned = self.plan.launches[number].work.as_loop().expect("it has a loop's code");
+                    let [start, trip] = &**programs;
+                    let mut all = [start].into_iter().chain(std::iter::repeat_n(trip, planned.max_trips));
+                    all.try_for_each(|program| {
+                        let mut launches = program.plan.launches.iter().enumerate();
+                        launches.try_for_each(|(number, launch)| {
+                            program.launch_on(
+                                number,
+                                &program.with_latch(number, NO_LATCH, planned.resolve(args, launch)),
+                                stream,
+                            )
+                        })
+                    })
+                }
             }
         }
     }
@@ -160,7 +182,7 @@ pub(super) fn load_kernels(sources: &[KernelSource], streams: &CudaStreams) -> R
 /// Plans the launches that call a library or a custom op. The others get `None`.
 fn plan_calls(
     plan: &Plan,
-    streams: &CudaStreams,
+    streams: &Arc<CudaStreams>,
     communicator: Option<&Arc<Communicator>>,
     asks_cublas: bool,
 ) -> Result<Vec<Option<LaunchCode>>> {
@@ -201,6 +223,11 @@ fn plan_calls(
                     },
                 ),
             },
+            Some(OpWork::Loop(planned)) => {
+                let [start, trip] =
+                    [&planned.start, &planned.trip].map(|plan| CudaProgram::new(plan.clone(), streams.clone(), None));
+                &LaunchCode::Loop(Arc::new([start?, trip?]))
+            }
             Some(OpWork::Collective(bucket)) => {
                 &library(LibraryCall::Collective(communicator.expect("it has a link").clone(), bucket.clone()))
             }

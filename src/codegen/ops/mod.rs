@@ -29,7 +29,7 @@ pub(super) fn generate(op: &OpWork, gpu: GpuSpec) -> Option<KernelSource> {
         OpWork::Sort(kernel) => Some(sort(kernel)),
         OpWork::SortedScatter(kernel) => Some(scatter::sorted(kernel, gpu)),
         OpWork::SumSplits(kernel) => Some(conv::sum_splits(kernel, gpu)),
-        OpWork::Collective(_) | OpWork::Custom(_) | OpWork::Gemm(_) => None,
+        OpWork::Collective(_) | OpWork::Custom(_) | OpWork::Gemm(_) | OpWork::Loop(_) => None,
     }
 }
 

@@ -27,8 +27,8 @@ pub(super) enum Bypass {
 pub(super) fn choose(context: KernelContext<'_>, updates: &[(Assignment, Guard)]) -> Vec<Option<Bypass>> {
     let trace = context.trace;
     let dag = &trace.dag;
-    let is_users_op = |id| matches!(dag[id].op, Op::Coarse(Coarse::Custom(_)));
-    // A borrowed step can be cancelled, and a user's op or another rank can fail.
+    let is_users_op = |id| matches!(dag[id].op, Op::Coarse(Coarse::Custom(_) | Coarse::Loop(_)));
+    // A borrowed step can be cancelled, and another rank or a user's op can fail, also one in a loop.
     if !trace.checks.is_empty() || trace.borrowing.is_some() || trace.has_collectives() || dag.ids().any(is_users_op) {
         return vec![None; updates.len()];
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{ApplyVoteArgs, ArgKind, ArgKinds, ArgList, CastVoteArgs, FusedKernel, kernel_args};
-use crate::compile::{Bucket, Gemm, GemmTiling, OpWork, PersistentTiling};
+use crate::compile::{Bucket, Gemm, GemmTiling, OpWork, PersistentTiling, PlannedLoop};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Work {
@@ -40,6 +40,10 @@ kernel_args! {
 impl Work {
     pub fn op(&self) -> Option<&OpWork> {
         if let Self::Op(op) = self { Some(op) } else { None }
+    }
+
+    pub fn as_loop(&self) -> Option<&PlannedLoop> {
+        if let OpWork::Loop(planned) = self.op()? { Some(planned) } else { None }
     }
 
     pub fn bucket(&self) -> Option<&Bucket> {

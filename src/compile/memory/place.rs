@@ -29,15 +29,26 @@ struct Constants {
     bytes: usize,
 }
 
+impl Constants {
+    fn add_those_of_a_loop(&mut self, launch: &mut Launch<Buffer>) {
+        if let (Some(planned), Some(Arg::Memory(region))) = (launch.work.as_loop(), launch.args.last_mut()) {
+            let start = append(&mut self.bytes, planned.trip.constant_bytes, ALIGNMENT);
+            self.tensors.extend(planned.trip.constants.iter().map(|(offset, values)| (start + offset, values.clone())));
+            region.bytes = start..self.bytes;
+        }
+    }
+}
+
 pub(in crate::compile) fn place(
     trace: Trace,
     frame: FrameLayout,
-    launches: Vec<Launch<Buffer>>,
+    mut launches: Vec<Launch<Buffer>>,
     aliases: &Aliases,
     reuse: ReusePolicy,
     machine: Machine,
 ) -> Plan {
     let mut constants = Constants::default();
+    launches.iter_mut().for_each(|launch| constants.add_those_of_a_loop(launch));
     let mut places = Places::new();
     let mut temporaries: HashMap<Buffer, Temporary> = HashMap::new();
     for (number, launch) in launches.iter().enumerate() {

@@ -87,7 +87,7 @@ fn parts_by_launch(dag: &Dag) -> HashMap<NodeId, Vec<NodeId>> {
 
 /// A coarse op, as the function that lowers it sees it.
 pub(super) struct OpNode<'a> {
-    trace: &'a Trace,
+    pub trace: &'a Trace,
     pub dag: &'a Dag,
     pub machine: Machine,
     pub id: NodeId,

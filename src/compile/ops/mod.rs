@@ -6,6 +6,7 @@ mod conv;
 mod custom;
 mod gemm;
 mod gemm_tiling;
+mod loops;
 mod lowering;
 mod persistent_gemm;
 mod scan;
@@ -25,6 +26,7 @@ pub(crate) use self::conv::{
 pub(crate) use self::custom::CustomCall;
 pub(crate) use self::gemm::{Gemm, GemmArgs, GemmOutputs, MatrixLayout};
 pub(crate) use self::gemm_tiling::GemmTiling;
+pub(crate) use self::loops::PlannedLoop;
 pub(super) use self::lowering::OpLowering;
 use self::lowering::OpNode;
 pub(crate) use self::persistent_gemm::PersistentTiling;
@@ -46,6 +48,8 @@ fn lower(op: &Coarse, node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
         Coarse::Conv(op) => conv::lower(op, node),
         Coarse::Custom(op) => custom::lower(op, node),
         Coarse::Epilogue(_) | Coarse::Matmul(_) => gemm::lower(node),
+        Coarse::Loop(op) => loops::lower(op, node),
+        Coarse::LoopMarker(_) => unreachable!("the `loops` pass has replaced it"),
         Coarse::Scan(op) => scan::lower(op, node),
         Coarse::Scatter(op) => scatter::lower(op, node),
         Coarse::SortedScatter(op) => sorted_scatter::lower(op, node),
@@ -85,6 +89,7 @@ op_kernels! {
     Conv(ConvKernel),
     Custom(CustomCall),
     Gemm(Gemm),
+    Loop(PlannedLoop),
     Scan(ScanKernel),
     Scatter(ScatterKernel),
     Sort(SortPass),

@@ -59,6 +59,7 @@ fn empty_tensor(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -
         _ if filled.len() == operands.len() => None,
         Op::Concat { .. } => Some(rewriter.like(node, node.op.clone(), &filled)),
         Op::SliceScatter { .. } => Some(operands[0]),
+        Op::Coarse(Coarse::Loop(_)) => None,
         _ => Some(rewriter.like(node, zero, &[])),
     }
 }

@@ -9,8 +9,8 @@ use super::{MAX_BYTES, VERSION, number, too_large};
 use crate::base::random::Packing;
 use crate::base::{DType, Error, HostTensor, Label, Result, Shape, Site, Value, nearest, shape};
 use crate::graph::{
-    CheckKind, Fan, Graph, Init, Misfit, Mistake, Op, Origin, Phase, Recorded, Role, Round, Table, Tensor, TensorType,
-    Var, View,
+    CheckKind, Fan, Graph, Init, Misfit, Mistake, NodeId, Op, Origin, Phase, Recorded, Role, Round, Table, Tensor,
+    TensorType, Var, View,
 };
 
 pub(super) const MAX_LINES: usize = 1 << 22;
@@ -33,6 +33,7 @@ pub(super) fn graph(file: &str, text: &str) -> Result<Graph> {
         variables: HashMap::new(),
         tables: HashMap::new(),
         claimed: HashSet::new(),
+        node_lines: Vec::new(),
     };
     let mut last_number = 1;
     let mut last_line = "";
@@ -40,12 +41,19 @@ pub(super) fn graph(file: &str, text: &str) -> Result<Graph> {
         let mut cursor = LineCursor::new(line);
         if !cursor.is_at_end() {
             reader.line(number as u32, cursor).map_err(|error| error.into_error(file, number, line))?;
+            reader.node_lines.push((graph.node_count(), number));
             last_number = number;
             last_line = line;
         }
     }
     let reason = match reader.section {
-        FileSection::AfterEnd => return Ok(graph),
+        FileSection::AfterEnd => {
+            let Some((id, reason)) = graph.loop_fault() else { return Ok(graph) };
+            let number = reader.node_lines.partition_point(|&(count, _)| count <= id.index());
+            let number = reader.node_lines[number].1;
+            let line = lines().nth(number - 1).unwrap_or_default();
+            return Err(SyntaxError { span: 0..line.len(), reason: reason.to_owned() }.into_error(file, number, line));
+        }
         FileSection::BeforeVersion => format!("the text is empty; a graph starts with `rfn {VERSION}`"),
         FileSection::Body => "the last line is not `end`, so the file may be cut short".to_owned(),
     };
@@ -70,6 +78,8 @@ struct GraphReader<'g, 't> {
     tables: HashMap<&'t str, Table<'g>>,
     /// The names that have been declared or set, each with the kind of statement that did so.
     claimed: HashSet<(&'static str, String)>,
+    /// How many nodes there were after each line, with its number.
+    node_lines: Vec<(usize, usize)>,
 }
 
 impl<'g, 't> GraphReader<'g, 't> {
@@ -149,6 +159,12 @@ impl<'g, 't> GraphReader<'g, 't> {
         })
     }
 
+    fn salt(&self, arguments: &mut StatementArgs<'t>) -> Parsed<Option<NodeId>> {
+        let Some(token) = arguments.take("salt") else { return Ok(None) };
+        let salt = Some(self.value(token)?).filter(|salt| salt.dtype() == DType::I64 && salt.ndim() == 0);
+        self.report_at(token, salt.ok_or_else(|| token.error("expected an i64[]"))?.id()).map(Some)
+    }
+
     /// Records `%name = op ..`.
     fn define(
         &mut self,
@@ -194,7 +210,9 @@ impl<'g, 't> GraphReader<'g, 't> {
                     Some(word) if word.text == "scores" => Packing::Scores,
                     Some(word) => return Err(word.error("expected neighbours or scores")),
                 };
-                return self.report_at(keyword, graph.uniform_from(stream, packing, dtype, &shape));
+                let drawn =
+                    graph.with_salt(self.salt(arguments)?, || graph.uniform_from(stream, packing, dtype, &shape));
+                return self.report_at(keyword, drawn);
             }
             _ => {
                 let name = arguments.take("name").map_or(Ok(target.text[1..].to_owned()), Token::string)?;
@@ -267,7 +285,8 @@ impl<'g, 't> GraphReader<'g, 't> {
             }
         }
         if op.stream().is_some() {
-            operands.extend(self.report_at(keyword, self.graph.random_stream(op.stream()))?.1);
+            let stream = self.graph.with_salt(self.salt(arguments)?, || self.graph.random_stream(op.stream()));
+            operands.extend(self.report_at(keyword, stream)?.1);
         }
         self.report_at(keyword, self.graph.try_push(op.clone(), declared.as_ref(), &operands))?.map_err(error)
     }

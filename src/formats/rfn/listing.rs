@@ -13,7 +13,7 @@ use super::{VERSION, number, vocabulary};
 use crate::base::random::Packing;
 use crate::base::{DType, HostTensor, Value};
 use crate::graph::{
-    CheckKind, DRAWS, Dag, Init, NodeId, Op, Origin, Phase, Round, SEED, Trace, View, printed_label, taken_flag,
+    Binary, CheckKind, DRAWS, Dag, Init, NodeId, Op, Origin, Phase, Round, SEED, Trace, View, printed_label, taken_flag,
 };
 
 /// How much of a scope goes into the names of its values.
@@ -140,8 +140,19 @@ impl StatementWriter<'_> {
             Op::WithGrad | Op::Cast | Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select => String::new(),
             Op::Gate | Op::View(View::Reshape | View::Broadcast) | Op::Materialize => String::new(),
         }));
+        if let Some(salt) = self.salt(id) {
+            rest.extend([text(" salt="), NodeFragment::Node(salt)]);
+        }
         // A file holds the gradients that were already taken, but no custom backward rules.
         (if node.op == Op::WithGrad { Op::Detach.name() } else { node.op.name() }, rest)
+    }
+
+    /// What a random op in a loop adds to the generator's seed.
+    fn salt(&self, id: NodeId) -> Option<NodeId> {
+        let dag = &self.trace.dag;
+        let [sum, _] = *dag[id].op.stream().map(|_| dag.operands(id))?.last_chunk()?;
+        let [seed, salt] = dag.operands(sum)[..] else { return None };
+        (dag[sum].op == Op::Binary(Binary::Add) && self.port(seed)? == SEED).then_some(salt)
     }
 
     /// The nodes that get a statement, last first, each with its keyword and the rest of its text.

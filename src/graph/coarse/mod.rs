@@ -12,6 +12,8 @@ mod conv;
 mod custom;
 mod epilogue;
 mod fold;
+mod loop_marker;
+mod loop_part;
 mod matmul;
 mod scan;
 mod scatter;
@@ -31,6 +33,8 @@ pub(crate) use self::conv::{Conv, ConvLayout, ConvOptions, ConvPart, MAX_SPACING
 pub(crate) use self::custom::CustomPart;
 pub(crate) use self::epilogue::{Epilogue, EpiloguePart};
 pub(crate) use self::fold::Fold;
+pub(crate) use self::loop_marker::LoopMarker;
+pub(crate) use self::loop_part::LoopPart;
 pub(crate) use self::matmul::Matmul;
 pub(crate) use self::scan::{Scan, ScanKind};
 pub(crate) use self::scatter::Scatter;
@@ -89,6 +93,8 @@ coarse_ops! {
     Conv(Conv),
     Custom(CustomPart),
     Epilogue(Epilogue),
+    Loop(LoopPart),
+    LoopMarker(LoopMarker),
     Matmul(Matmul),
     Scan(Scan),
     Scatter(Scatter),

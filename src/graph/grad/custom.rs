@@ -84,8 +84,13 @@ impl Graph {
             |context, origin| {
                 let phase = origin.as_ref().map_or(context.phase, |origin| origin.phase);
                 origin.take_if(|_| !is_built_in);
-                *context =
-                    BlockContext { phase, round: context.round, blocks: std::mem::take(&mut context.blocks), ..given };
+                *context = BlockContext {
+                    phase,
+                    round: context.round,
+                    blocks: std::mem::take(&mut context.blocks),
+                    loops: std::mem::take(&mut context.loops),
+                    ..given
+                };
             },
             || function(gradient, inputs, value),
         );

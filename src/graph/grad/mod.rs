@@ -12,7 +12,7 @@ pub(super) use custom::CustomRule;
 
 use self::sum::{Contribution, GradAccumulator};
 use super::recompute::Recomputation;
-use super::{Graph, Mistake, Node, NodeId, Op, Origin, Phase, Recorded, Tensor, Var, View};
+use super::{Graph, LoopMarker, Mistake, Node, NodeId, Op, Origin, Phase, Recorded, Tensor, Var, View};
 
 /// What a gradient can be taken for: a [`Tensor`], or a [`Var`], whose gradient sums over its reads.
 pub trait Wrt<'g>: sealed::IntoSource<'g> {}
@@ -55,7 +55,7 @@ impl<'g> GradTarget<'g> {
     }
 }
 
-fn carries_gradient(node: &Node) -> bool {
+pub(super) fn carries_gradient(node: &Node) -> bool {
     node.dtype.is_float() && node.op != Op::Detach
 }
 
@@ -187,16 +187,31 @@ impl Graph {
             pending.entry(root).or_default().add(Contribution::Dense(gradient));
         }
         let mut found = HashMap::new();
+        // By the end of their loop, which differentiates all of them at once.
+        let mut exits = HashMap::<NodeId, Vec<_>>::new();
         let mut recomputation = Recomputation::new(self);
         while let Some((id, contributions)) = pending.pop_last() {
             let node = self.state.borrow().trace.dag[id].clone();
             let operands = self.state.borrow().trace.dag.operands(id);
             let round = recomputation.move_to(id)?.unwrap_or(node.round);
             self.with_provenance(Origin { phase: Phase::Backward, ..node.origin.clone() }, round, || {
+                if let Some(exits) = exits.remove(&id) {
+                    for (entering, gradient) in self.loop_gradients(id, &exits, &leads_to_wanted)? {
+                        pending.entry(entering).or_default().add(Contribution::Dense(gradient));
+                    }
+                    return Ok(());
+                }
                 let result = recomputation.value_of(id);
                 let gradient = contributions.total(result)?;
                 if wanted.contains(&id) {
                     found.insert(id, gradient);
+                }
+                if LoopMarker::of(&node).is_some_and(LoopMarker::is_exit) {
+                    if operands.iter().any(|&operand| leads_to_wanted(operand)) {
+                        exits.entry(operands[0]).or_default().push((id, gradient));
+                        pending.entry(operands[0]).or_default();
+                    }
+                    return Ok(());
                 }
                 let tensors: Vec<_> = operands.iter().map(|&operand| recomputation.value_of(operand)).collect();
                 let mut vjp = rules::Vjp::new(&node.op, result, gradient, &tensors);

@@ -31,8 +31,11 @@ impl<'a, 'g> Vjp<'a, 'g> {
         let x = operands[position];
         let dense = match self.op {
             Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) | Op::Literal(_) | Op::Iota => None,
-            // A gate is always followed by the `Detach` of a `set`, or ends in an output or a check.
-            Op::Uniform { .. } | Op::Detach | Op::Gate | Op::Compare(_) => None,
+            Op::Uniform { .. } | Op::Detach | Op::Compare(_) => None,
+            Op::Gate => {
+                let sides = if position == 1 { [g, g.zeros_like()] } else { [g.zeros_like(), g] };
+                Some(g.graph().apply(Op::Gate, &[operands[0], sides[0], sides[1]])?)
+            }
             Op::Materialize => Some(g),
             Op::WithGrad => self.custom[position],
             Op::Cast => Some(g.cast(x.dtype())),

@@ -5,6 +5,7 @@
 mod activation;
 mod bits;
 mod create;
+mod ctc;
 mod cumulative;
 mod einsum;
 mod elementwise;

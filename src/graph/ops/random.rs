@@ -45,7 +45,8 @@ impl Graph {
         if stream >= random::MAX_STREAMS {
             return Err(Mistake::argument(format!("a graph holds at most {} random ops", random::MAX_STREAMS)));
         }
-        let generator = self.generator(used == 0)?;
+        let [seed, counter] = self.generator(used == 0)?;
+        let generator = [self.salt().map_or(seed, |salt| seed + salt), counter];
         self.state.borrow_mut().random_streams = used.max(stream + 1);
         Ok((stream, generator))
     }
@@ -105,7 +106,7 @@ impl Graph {
         if first_use {
             self.unconditionally(|| draws.set(draws + 1));
         }
-        Ok([seed.get(), Tensor::new(self, draws.first_read()?)])
+        Ok([self.unconditionally(|| seed.get()), Tensor::new(self, draws.first_read()?)])
     }
 }
 

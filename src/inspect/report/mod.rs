@@ -145,10 +145,20 @@ pub(super) struct LaunchReport {
     pub fused_by: Vec<&'static str>,
     /// Its index in [`Report::kernels`].
     pub kernel: Option<usize>,
+    /// For a loop, the launches of one trip. Those of a loop inside follow it, indented.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub trip: Vec<TripLaunch>,
     pub bytes: u64,
     pub flops: u64,
     #[serde(flatten)]
     pub time: Option<LaunchTime>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct TripLaunch {
+    pub title: String,
+    /// Its index in [`Report::kernels`].
+    pub kernel: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]

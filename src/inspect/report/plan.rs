@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{
-    KernelReport, LaunchReport, RecomputationCost, Report, ReportNode, Summary, UserCall, VERSION, launch_title,
-    memory, pass, reasons, scope,
+    KernelReport, LaunchReport, RecomputationCost, Report, ReportNode, Summary, TripLaunch, UserCall, VERSION,
+    launch_title, memory, pass, reasons, scope,
 };
 use crate::codegen;
 use crate::compile::{Destination, Launch, Machine, Plan, Work};
@@ -12,7 +12,7 @@ use crate::graph::{Cost, Op, Origin, Phase};
 
 impl Report {
     pub fn of_plan(plan: &Plan, source_lines: bool) -> Self {
-        let sources = codegen::generate_all(plan);
+        let sources = kernel_sources(plan);
         let numbers: HashMap<_, _> = sources.iter().enumerate().map(|(number, (work, _))| (*work, number)).collect();
         let critical: HashSet<_> = plan.critical_path(|_| 1).into_iter().collect();
         let writers = memory::writers(plan);
@@ -47,6 +47,7 @@ impl Report {
                     stops,
                     fused_by: super::title::fusing_passes(&launch.work),
                     kernel,
+                    trip: trip(launch, &numbers),
                     bytes: bytes.try_into().unwrap_or(u64::MAX),
                     flops: flops.try_into().unwrap_or(u64::MAX),
                     time: None,
@@ -96,6 +97,25 @@ impl Report {
             ..Self::default()
         }
     }
+}
+
+/// Those of the plan, and then those of its loops' trips.
+fn kernel_sources(plan: &Plan) -> Vec<(&Work, codegen::KernelSource)> {
+    let loops = plan.launches.iter().filter_map(|launch| launch.work.as_loop());
+    let all = codegen::generate_all(plan).into_iter().chain(loops.flat_map(|planned| kernel_sources(&planned.trip)));
+    let mut seen = HashSet::new();
+    all.filter(|&(work, _)| seen.insert(work)).collect()
+}
+
+fn trip(launch: &Launch, kernels: &HashMap<&Work, usize>) -> Vec<TripLaunch> {
+    let mut lines = Vec::new();
+    for own in launch.work.as_loop().iter().flat_map(|planned| &planned.trip.launches) {
+        lines.push(TripLaunch { title: launch_title(own).1, kernel: kernels.get(&own.work).copied() });
+        lines.extend(
+            trip(own, kernels).into_iter().map(|line| TripLaunch { title: format!("  {}", line.title), ..line }),
+        );
+    }
+    lines
 }
 
 fn recomputation(plan: &Plan) -> Option<RecomputationCost> {
