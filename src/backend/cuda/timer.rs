@@ -183,7 +183,7 @@ mod tests {
         // A matmul of two nodes, a conditional node with a kernel in it, and another kernel.
         let mut nodes = NodeTable::default();
         nodes.add(0, 2, None, false);
-        nodes.add_others(2);
+        nodes.add_others(2, false);
         nodes.add(1, 1, Some(1), true);
         nodes.add(2, 1, Some(1), false);
         let times = |starts: [u64; 5]| {

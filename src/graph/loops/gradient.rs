@@ -25,6 +25,9 @@ struct Outflow {
     exit: LoopMarker,
 }
 
+/// One trip's gradients of nodes outside the loop.
+type Leaving<'g> = Vec<(Outflow, Tensor<'g>)>;
+
 impl Graph {
     /// From the gradients of some `exits` of the loop that ends at `end`, those of the wanted nodes that enter it.
     pub(in crate::graph) fn loop_gradients<'g>(
@@ -128,7 +131,7 @@ impl<'g> ForwardLoop<'g> {
         carries: &[NodeId],
         seeds: &[(NodeId, Tensor<'g>)],
         is_wanted: &dyn Fn(NodeId) -> bool,
-    ) -> Recorded<(Vec<Tensor<'g>>, Vec<(Outflow, Tensor<'g>)>)> {
+    ) -> Recorded<(Vec<Tensor<'g>>, Leaving<'g>)> {
         let graph = self.graph;
         let roots = Vec::from_iter(seeds.iter().map(|&(value, _)| value).chain(carries.iter().copied()));
         let mut copy = BodyCopy { forward: self, is_wanted, values: HashMap::new(), outflows: BTreeMap::new() };

@@ -77,7 +77,8 @@ impl Outliner<'_> {
             // The end has placed it.
             Some(LoopMarker::Last | LoopMarker::Stack | LoopMarker::Total) => Ok(()),
             None => {
-                let depth = operands.iter().try_fold(0, |depth, &x| Ok(self.placement(x)?.depth.max(depth)))?;
+                let depth =
+                    operands.iter().try_fold(0, |depth, &x| self.placement(x).map(|own| own.depth.max(depth)))?;
                 refusal(self.trace, id).filter(|_| depth > 0).map_or(Ok(()), Err)?;
                 let operands = operands.iter().map(|&x| self.at_depth(x, depth)).collect::<Result<Vec<_>, _>>()?;
                 let new = self.dag_mut(depth).push(node.clone(), &operands);

@@ -178,8 +178,9 @@ impl<'a> Motion<'a> {
             return rewriter.add(node.clone(), &totals);
         };
         let mut sum = each(0);
-        let steps = if axes.start == 0 { vec![0..axes.end + 1] } else { vec![axes.start + 1..axes.end + 1, 0..1] };
-        for axes in steps {
+        let (own, trips) =
+            if axes.start == 0 { (0..axes.end + 1, None) } else { (axes.start + 1..axes.end + 1, Some(0..1)) };
+        for axes in [own].into_iter().chain(trips) {
             sum = rewriter.apply(node, Op::Reduce { kind, axes }, &[sum]);
         }
         rewriter.reshape(node, &node.shape, sum)
