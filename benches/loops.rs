@@ -36,7 +36,7 @@ fn scanned_lstm(g: &Graph, length: usize) -> Tensor<'_> {
     all.square().mean_all()
 }
 
-fn unrolled_lstm(g: &Graph, length: usize) -> Tensor<'_> {
+fn lstm_layer(g: &Graph, length: usize) -> Tensor<'_> {
     Lstm::new("lstm", WIDTH, WIDTH).forward(noise(g, [BATCH, length, WIDTH])).square().mean_all()
 }
 
@@ -58,7 +58,7 @@ fn main() -> Result<()> {
         ("lstm", scanned_lstm, 100),
         ("lstm", scanned_lstm, 10_000),
         ("lstm", scanned_lstm, 1024),
-        ("unrolled lstm", unrolled_lstm, 1024),
+        ("lstm layer", lstm_layer, 1024),
     ];
     for (name, loss, length) in cases {
         let engine = Engine::new(Device::best()?)?;

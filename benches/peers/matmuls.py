@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""GPT-2's matmuls in bf16 with no epilogue, under `refrain.capture` and by `torch.mm`. It prints one JSON line for each.
+"""GPT-2's matmuls in bf16 with no epilogue, under `refrain.capture` and by `torch.mm`, as lines of JSON.
 
-The times are those of the kernels, as PyTorch's profiler has them: the median of launches that the two sides take in turn.
+The times are those of the kernels, by PyTorch's profiler: the median of launches that the two sides take in turn.
 `is_own` says whether the cost model took Refrain's persistent GEMM, and not cuBLASLt.
 """
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Exports a workload for `cargo bench --bench onnx`: NAME.onnx, whose output is the loss, and a batch in NAME.safetensors."""
+"""Exports a workload for `cargo bench --bench onnx`: NAME.onnx, which gives the loss, and NAME.safetensors."""
 
 import argparse
 from pathlib import Path

@@ -3,6 +3,7 @@
 //! - `program`: the recording, which arrives as JSON
 //! - `buffers`, `strided`: PyTorch's storages and views, which become pure values here
 //! - `call`, `ops/`: the arguments of one op, and each op as a composition
+//! - `loops`: the calls between a `loop` and its `loop_end`, as one scan
 //! - `host`: the single numbers that the host computes itself, such as an optimizer's step count
 //!
 //! The recording has no views and no in-place ops. Each operand and each result is a strided view of a buffer, so aliases
@@ -11,6 +12,7 @@
 mod buffers;
 mod call;
 mod host;
+mod loops;
 mod ops;
 mod program;
 mod strided;
@@ -80,10 +82,8 @@ impl Lowered {
             has_branches: false,
         };
         graph.check()?;
-        for recorded in &program.calls {
-            lowering.lower(recorded);
-            graph.check()?;
-        }
+        lowering.lower_all(&program.calls);
+        graph.check()?;
         let finished = graph.attempt_from(program.origin(0, "return"), || lowering.finish());
         let has_branches = lowering.has_branches;
         graph.check()?;
@@ -98,24 +98,35 @@ impl Lowered {
 }
 
 impl<'g> Lowering<'g> {
-    fn lower(&mut self, recorded: &'g RecordedCall) {
+    /// It stops at the first mistake.
+    fn lower_all(&mut self, mut calls: &'g [RecordedCall]) {
+        while let Some(first) = calls.first().filter(|_| self.graph.check().is_ok()) {
+            let own;
+            (own, calls) = calls.split_at(loops::extent(calls));
+            match own {
+                [start, body @ .., end] => self.lower(end, |lowering| lowering.scan(start, body, end)),
+                _ => self.lower(first, |lowering| lowering.results_of(first)),
+            }
+        }
+    }
+
+    fn lower(&mut self, recorded: &RecordedCall, results: impl FnOnce(&mut Self) -> Recorded<Vec<Tensor<'g>>>) {
         let graph = self.graph;
         let place = &self.program.places[recorded.place];
         let origin = self.program.origin(recorded.place, &recorded.label);
         let precision = if place.tf32 { Precision::Tf32 } else { Precision::Strict };
-        let lower = || {
-            let results = self.results_of(recorded)?;
-            for (view, value) in recorded.results.iter().zip(results) {
-                view.map_or(Ok(()), |view| self.buffers.write(view, value))?;
-            }
-            Ok(())
-        };
+        let lower = || results(self).and_then(|values| self.write_results(recorded, values));
         // Whether a layer trains is settled by the ops that PyTorch has called.
         graph.with_mode(Mode::Train, || {
             graph.with_precision(precision, || {
                 graph.with_provenance(origin.clone(), Round(place.round), || graph.attempt_from(origin, lower))
             })
         });
+    }
+
+    fn write_results(&mut self, recorded: &RecordedCall, values: Vec<Tensor<'g>>) -> Recorded<()> {
+        let mut results = recorded.results.iter().zip(values);
+        results.try_for_each(|(view, value)| view.map_or(Ok(()), |view| self.buffers.write(view, value)))
     }
 
     fn results_of(&mut self, recorded: &'g RecordedCall) -> Recorded<Vec<Tensor<'g>>> {

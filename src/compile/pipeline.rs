@@ -70,6 +70,7 @@ impl Pipeline<'_> {
         let mut plan = tracing::debug_span!("place").in_scope(|| self.place(trace, frame, launches, limit));
         tracing::debug_span!("order").in_scope(|| self.order(&mut plan));
         debug_assert_eq!(verify::verify(&plan), Ok(()));
+        plan.outlined = rewrite::loops(recorded, self.machine, &mut RuleLog::new(false));
         plan
     }
 

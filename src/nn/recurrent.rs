@@ -1,11 +1,12 @@
-//! GRU and LSTM layers, which are unrolled over time.
+//! GRU and LSTM layers.
 
 use super::Layer;
 use super::parameters::LayerVariables;
+use super::recurrence::{Recurrence, length_mask};
 use crate::base::DType;
 use crate::graph::{Graph, Init, Mistake, Recorded, Tensor, Var};
 
-/// The most cells that one call may record: layers times directions times time steps.
+/// The most cells that one call may record: layers times directions times the time steps that are written out.
 const MAX_CELLS: usize = 1 << 16;
 
 /// One time step: computes the next state from the gate pre-activations of the input and of the hidden state, and from
@@ -30,7 +31,7 @@ pub(crate) fn lstm<'g>(
     [gates[3].sigmoid() * cell.tanh(), cell]
 }
 
-/// The settings and the unrolling that `Gru` and `Lstm` share.
+/// The settings and the forward pass that `Gru` and `Lstm` share.
 #[derive(Clone, Debug)]
 struct RnnStack {
     parameters: LayerVariables,
@@ -67,10 +68,10 @@ impl RnnStack {
         variables
     }
 
-    /// `layers * directions`, after checking that unrolling them over `time` steps stays within the limit.
+    /// `layers * directions`, after checking that they can be recorded over `time` steps.
     fn cell_count(&self, time: usize) -> Recorded<usize> {
         let cells = self.layers.saturating_mul(self.directions);
-        if self.width == 0 || !(1..=MAX_CELLS).contains(&cells.saturating_mul(time)) {
+        if self.width == 0 || !(1..=MAX_CELLS).contains(&cells.saturating_mul(Recurrence::recorded_steps(time))) {
             return Err(Mistake::argument(format!(
                 "{} layers of width {} over {time} time steps must make 1 to {MAX_CELLS} cells, none of them empty",
                 self.layers, self.width
@@ -121,58 +122,25 @@ impl RnnStack {
                     let projected = x.matmul(variables[which].get().t()).cast(self.parameters.dtype);
                     variables.get(2 + which).map_or(projected, |&bias| projected + bias)
                 };
-                let input_gates = affine(x, 0);
-                let state = initial.map(|part| part.select(0, cell_index)).into();
-                let is_reversed = cell_index % self.directions == 1;
-                let (hidden, state) = scan(state, time, is_reversed, is_valid, &|step, state| {
-                    let wide = |x: Tensor<'g>| x.cast(x.dtype().wide());
-                    let previous = std::array::from_fn(|i| wide(state[i]));
-                    cell(wide(input_gates.select(1, step)), wide(affine(state[0], 1)), previous).into()
-                });
-                outputs.push(graph.stack(&hidden, 1));
+                let wide = |x: Tensor<'g>| x.cast(x.dtype().wide());
+                let recurrence = Recurrence {
+                    time_axis: 1,
+                    is_reversed: cell_index % self.directions == 1,
+                    is_valid,
+                    project: &|x| affine(x, 0),
+                    cell: &|input, state| {
+                        let previous = std::array::from_fn(|i| wide(state[i]));
+                        cell(wide(input), wide(affine(state[0], 1)), previous).into()
+                    },
+                };
+                let (hidden, state) = recurrence.run(x, initial.map(|part| part.select(0, cell_index)).into());
+                outputs.push(hidden);
                 final_states.push(state);
             }
             x = graph.concat(&outputs, -1);
         }
         Ok((x, std::array::from_fn(|i| graph.stack(&final_states.iter().map(|state| state[i]).collect::<Vec<_>>(), 0))))
     }
-}
-
-/// Runs `cell` at each time step, and returns the hidden states in the order of time, and the final state.
-///
-/// `cell` maps a step's number and a state to the next state, whose first part is the hidden one. That is rounded to the
-/// type of `state`, so a 16-bit cell can compute in `f32`. Outside a [`length_mask`], a step gives zeros and keeps the state.
-pub(crate) fn scan<'g>(
-    mut state: Vec<Tensor<'g>>,
-    time: usize,
-    is_reversed: bool,
-    is_valid: Option<Tensor<'g>>,
-    cell: &dyn Fn(usize, &[Tensor<'g>]) -> Vec<Tensor<'g>>,
-) -> (Vec<Tensor<'g>>, Vec<Tensor<'g>>) {
-    let mut hidden = vec![state[0]; time];
-    for step in 0..time {
-        let step = if is_reversed { time - 1 - step } else { step };
-        let next: Vec<_> = cell(step, &state).into_iter().map(|part| part.cast(state[0].dtype())).collect();
-        let is_valid = is_valid.map(|mask| mask.select(1, step));
-        for (part, next) in state.iter_mut().zip(next) {
-            *part = is_valid.map_or(next, |mask| mask.if_else(next, *part));
-        }
-        hidden[step] = is_valid.map_or(state[0], |mask| mask.if_else(state[0], 0));
-    }
-    (hidden, state)
-}
-
-/// A mask of shape `[batch, time, 1]` that is true within each sequence's length.
-pub(crate) fn length_mask(lengths: Tensor<'_>, batch: usize, time: usize) -> Recorded<Tensor<'_>> {
-    if *lengths.dims()? != [batch] {
-        return Err(Mistake::shape(format!("one length for each of {batch} sequences"), &lengths.dims()?));
-    }
-    if !lengths.dtype().is_integer() {
-        return Err(Mistake::dtype("lengths of an integer type", lengths.dtype()));
-    }
-    let graph = lengths.graph();
-    graph.require((lengths.ge(0) & lengths.le(time as i64)).all_all(), format!("a length is outside 0..={time}"));
-    Ok(graph.arange(time).lt(lengths.unsqueeze(1)).unsqueeze(2))
 }
 
 macro_rules! recurrent {

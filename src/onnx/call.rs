@@ -21,7 +21,7 @@ pub(super) struct ImportedValue<'g> {
     /// Whether the value is computed from the result of a reduction.
     pub depends_on_reduction: bool,
     /// The elements, if the value is a sequence. It then has neither `known` nor `tensor`.
-    sequence: Option<Rc<[Self]>>,
+    pub sequence: Option<Rc<[Self]>>,
 }
 
 impl<'g> ImportedValue<'g> {
@@ -55,14 +55,18 @@ impl<'g> ImportedValue<'g> {
     }
 
     fn not_a_tensor(&self) -> Mistake {
-        self.sequence.as_ref().map_or(Mistake::Earlier, |_| Mistake::argument("only SequenceAt takes a sequence"))
+        self.sequence
+            .as_ref()
+            .map_or(Mistake::Earlier, |_| Mistake::argument("it takes a tensor, and has got a sequence"))
     }
 
     pub fn tensor(&self, graph: &'g Graph) -> Recorded<Tensor<'g>> {
         if let Some(&tensor) = self.tensor.get() {
             return Ok(tensor);
         }
-        let tensor = graph.host_constant(self.known.as_ref().ok_or_else(|| self.not_a_tensor())?)?;
+        let known = self.known.as_ref().ok_or_else(|| self.not_a_tensor())?;
+        // A node outside the present subgraph may need it too.
+        let tensor = graph.unconditionally(|| graph.host_constant(known))?;
         Ok(*self.tensor.get_or_init(|| tensor))
     }
 
@@ -154,10 +158,14 @@ impl<'a, 'g> NodeContext<'a, 'g> {
         }
     }
 
-    /// For `SequenceAt`: the element of input 0, a sequence, at the position that input 1 gives.
+    /// The elements of input 0, a sequence.
+    pub fn sequence(&self) -> Recorded<&'a [ImportedValue<'g>]> {
+        self.required(0)?.sequence.as_deref().ok_or_else(|| Mistake::argument("its input 1 is no sequence"))
+    }
+
+    /// For `SequenceAt`: the element at the position that input 1 gives.
     pub fn sequence_element(&self) -> Recorded<&'a ImportedValue<'g>> {
-        let sequence =
-            self.required(0)?.sequence.as_ref().ok_or_else(|| Mistake::argument("its input 1 is no sequence"))?;
+        let sequence = self.sequence()?;
         let count = sequence.len() as i64;
         match self.known_integers(1)?[..] {
             [position] if (-count..count).contains(&position) => Ok(&sequence[position.rem_euclid(count) as usize]),

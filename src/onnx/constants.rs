@@ -64,7 +64,8 @@ impl ConstantFinder {
         for node in &file.nodes {
             let inputs = || node.given_inputs().map(|(index, value)| (index, originals[value]));
             let is_after_one_feature = inputs().any(|(_, value)| has_one_feature[value]);
-            for (index, value) in inputs() {
+            let first_states = node.first_states();
+            for (index, value) in inputs().filter(|(index, _)| !first_states.contains(index)) {
                 let usage = &mut usages[value];
                 match node.operator.input_use(index) {
                     Some(InputUse::Weight | InputUse::Slope) => usage.is_in_layer = true,

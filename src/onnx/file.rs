@@ -1,6 +1,6 @@
 //! The parsed form of an ONNX file.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -25,8 +25,10 @@ pub(super) struct OnnxFile {
     /// of subgraphs are among them.
     pub nodes: Vec<OnnxNode>,
     pub outputs: Vec<OnnxValueId>,
-    /// For each value, whether its elements decide a shape.
+    /// For each value, whether its elements decide a shape, or else only choose branches.
     pub decides_shapes: Vec<bool>,
+    /// The first of those two, for which they have to be known at import.
+    pub has_to_be_known: Vec<bool>,
     /// The PyTorch parameters that the nodes' metadata names as their arguments before the export.
     pub noted_parameters: HashSet<String>,
     /// Whether the file names PyTorch as its producer.
@@ -75,8 +77,8 @@ pub(super) struct OnnxNode {
     pub inputs: Vec<Option<OnnxValueId>>,
     pub outputs: Vec<Option<OnnxValueId>>,
     pub attributes: Vec<(&'static str, Attribute)>,
-    /// For each `If` around the node, from the outside in: its condition, and the value that leads to the node.
-    pub conditions: Vec<(OnnxValueId, bool)>,
+    /// The number of the innermost branch or loop body around the node, or 0.
+    pub subgraph: usize,
     /// The path of the PyTorch module that the node came from.
     pub scope: String,
     pub site: Site,
@@ -106,10 +108,20 @@ pub(super) enum Attribute {
     Floats(Vec<f32>),
     Texts(Vec<String>),
     Tensor(HostTensor),
-    /// A subgraph, as its outputs.
-    Graph(Vec<OnnxValueId>),
+    Graph(Subgraph),
     /// An attribute type that no supported operator takes.
     Other,
+}
+
+/// Its nodes are among the file's.
+#[derive(Default)]
+pub(super) struct Subgraph {
+    pub number: usize,
+    /// The inputs of a loop's body.
+    pub arguments: Vec<OnnxValueId>,
+    pub outputs: Vec<OnnxValueId>,
+    /// The shape of each output and each of its sizes, where the file declares them.
+    pub shapes: Vec<Option<Vec<Option<i64>>>>,
 }
 
 impl OnnxFile {
@@ -125,6 +137,7 @@ impl OnnxFile {
             nodes: Vec::new(),
             outputs: Vec::new(),
             decides_shapes: Vec::new(),
+            has_to_be_known: Vec::new(),
             noted_parameters: HashSet::new(),
             is_from_pytorch: false,
             declared_parameters: Vec::new(),
@@ -141,6 +154,12 @@ impl OnnxFile {
             }
         }
         originals
+    }
+
+    /// The tensors of the initializers and of the constant nodes.
+    pub fn stored_tensors(&self) -> HashMap<OnnxValueId, &HostTensor> {
+        let stored = self.initializers.iter().map(|initializer| (initializer.value, &initializer.tensor));
+        stored.chain(self.nodes.iter().filter_map(|node| (*node.outputs.first()?).zip(node.constant()))).collect()
     }
 
     pub fn invalid(&self, reason: impl Into<String>) -> Error {
@@ -168,7 +187,21 @@ impl OnnxNode {
 
     /// The values that have to be imported before the node.
     pub fn dependencies(&self) -> impl Iterator<Item = OnnxValueId> {
-        self.inputs.iter().flatten().copied().chain(self.conditions.iter().map(|&(value, _)| value))
+        self.inputs.iter().flatten().copied()
+    }
+
+    pub fn graph(&self, name: &str) -> Option<&Subgraph> {
+        if let Some(Attribute::Graph(subgraph)) = self.attribute(name) { Some(subgraph) } else { None }
+    }
+
+    /// The inputs of a `Loop` or a `Scan` that are the first values of what it carries.
+    pub fn first_states(&self) -> std::ops::Range<usize> {
+        let arguments = self.graph("body").map_or(0, |body| body.arguments.len());
+        match (self.operator.name, self.attribute("num_scan_inputs")) {
+            ("Loop", _) => 2..arguments,
+            (_, Some(&Attribute::Int(rows @ 1..))) => 0..arguments.saturating_sub(rows as usize),
+            _ => 0..0,
+        }
     }
 
     /// Whether the node asks for the optional output at `index`.

@@ -1,5 +1,9 @@
 //! Records a model's nodes in a graph.
 
+use std::cell::OnceCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
 use super::call::{ImportedValue, NodeContext, is_same_dtype};
 use super::file::{Initializer, InitializerRole, OnnxNode};
 use super::fold::ConstantFolder;
@@ -15,15 +19,20 @@ const MAX_OPS: usize = 1_000_000;
 /// a result that is fused into its consumer takes none. A file of a few bytes could otherwise compute for hours.
 const MAX_RESULT_BITS: u32 = 34;
 
-struct Importer<'a, 'g> {
-    model: &'a Model,
-    graph: &'g Graph,
-    values: Vec<ImportedValue<'g>>,
+pub(super) struct Importer<'a, 'g> {
+    pub model: &'a Model,
+    pub graph: &'g Graph,
+    pub values: Vec<ImportedValue<'g>>,
+    /// The nodes of each subgraph, in order. Those of the model itself are at 0.
+    subgraphs: Rc<HashMap<usize, Vec<(&'a OnnxNode, LeadsTo)>>>,
+    origin: Origin,
+    /// The innermost node that has made a mistake.
+    blamed: Rc<OnceCell<String>>,
     constant_folder: ConstantFolder,
     /// The number of nodes in the graph before the import.
     initial_node_count: usize,
-    /// The number of tensors in all sequences, which count towards [`MAX_OPS`].
-    sequence_elements: usize,
+    /// The tensors in all sequences, and the nodes and the values of subgraphs, which count towards [`MAX_OPS`].
+    other_work: usize,
 }
 
 /// Records `model` on `inputs`. Returns its outputs, or `None` after a mistake.
@@ -31,42 +40,65 @@ struct Importer<'a, 'g> {
 pub(super) fn record<'g>(model: &Model, graph: &'g Graph, inputs: &[Tensor<'g>]) -> Option<Vec<Tensor<'g>>> {
     let file = &model.file;
     let values = vec![ImportedValue::default(); model.file.names.len()];
-    let mut importer = Importer {
-        model,
-        graph,
-        values,
-        constant_folder: ConstantFolder::default(),
-        initial_node_count: graph.node_count(),
-        sequence_elements: 0,
-    };
-    let model_origin = graph.attempt_for(model.created_at, model.prefix.trim_end_matches('.'), "onnx", || {
+    let mut subgraphs = HashMap::<_, Vec<_>>::new();
+    for (node, leads_to) in file.nodes.iter().zip(loss_nodes::find(file)) {
+        subgraphs.entry(node.subgraph).or_default().push((node, leads_to));
+    }
+    let initial_node_count = graph.node_count();
+    let mut importer = graph.attempt_for(model.created_at, model.prefix.trim_end_matches('.'), "onnx", || {
+        let mut importer = Importer {
+            model,
+            graph,
+            values,
+            subgraphs: subgraphs.into(),
+            origin: Origin { site: file.site.clone(), ..graph.origin_in_scope("", "onnx") },
+            blamed: Rc::default(),
+            constant_folder: ConstantFolder::default(),
+            initial_node_count,
+            other_work: 0,
+        };
         importer.set_inputs(inputs)?;
-        let model_origin = Origin { site: file.site.clone(), ..graph.origin_in_scope("", "onnx") };
-        graph.with_origin(model_origin.clone(), || {
+        graph.with_origin(importer.origin.clone(), || {
             file.initializers.iter().try_for_each(|initializer| importer.declare(initializer))
         })?;
-        Ok(model_origin)
+        Ok(importer)
     })?;
-    graph.check().ok()?;
-    for (node, leads_to) in file.nodes.iter().zip(loss_nodes::find(file)) {
-        if !node.conditions.iter().all(|&(value, wanted)| importer.values[value].as_condition() == Some(wanted)) {
-            continue;
-        }
-        let scope = [&*model_origin.scope, &node.scope]
-            .into_iter()
-            .filter(|part| !part.is_empty())
-            .collect::<Vec<_>>()
-            .join("/");
-        let call = Label::Static(node.operator.name);
-        let site = node.site.clone();
-        let origin = Origin { call, scope: scope.into(), site, phase: model_origin.phase };
-        graph.attempt_about(origin, || node.title(), || importer.record_node(node, leads_to))?;
-    }
+    importer.record_subgraph(0).ok()?;
     let outputs = || file.outputs.iter().map(|&value| importer.values[value].tensor(graph)).collect();
-    graph.attempt_about(model_origin, || "an ONNX output".to_owned(), outputs)
+    graph.attempt_about(importer.origin.clone(), || "an ONNX output".to_owned(), outputs)
 }
 
-impl<'g> Importer<'_, 'g> {
+impl<'a, 'g> Importer<'a, 'g> {
+    pub fn context<'s>(&'s self, node: &'s OnnxNode) -> NodeContext<'s, 'g> {
+        let inputs = node.inputs.iter().map(|value| value.map(|value| &self.values[value])).collect();
+        let mode = self.graph.mode().or(self.model.mode);
+        NodeContext { graph: self.graph, node, opset: self.model.file.opset, mode, inputs }
+    }
+
+    pub fn record_subgraph(&mut self, number: usize) -> Recorded<()> {
+        self.graph.check().map_err(|_| Mistake::Earlier)?;
+        let (subgraphs, blamed) = (self.subgraphs.clone(), self.blamed.clone());
+        for &(node, leads_to) in subgraphs.get(&number).into_iter().flatten() {
+            let scopes = [&*self.origin.scope, &node.scope].into_iter().filter(|part| !part.is_empty());
+            let scope = Vec::from_iter(scopes).join("/").into();
+            let call = Label::Static(node.operator.name);
+            let origin = Origin { call, scope, site: node.site.clone(), phase: self.origin.phase };
+            let title = || blamed.get_or_init(|| node.title()).clone();
+            self.other_work += usize::from(number > 0);
+            self.graph.attempt_about(origin, title, || self.record_node(node, leads_to)).ok_or(Mistake::Earlier)?;
+        }
+        Ok(())
+    }
+
+    /// Adds to the work that counts towards [`MAX_OPS`].
+    pub fn spend(&mut self, work: usize) -> Recorded<()> {
+        self.other_work += work;
+        match self.graph.node_count() - self.initial_node_count + self.other_work > MAX_OPS {
+            true => Err(Mistake::argument(format!("the model passes the limit of {MAX_OPS} ops"))),
+            false => Ok(()),
+        }
+    }
+
     fn set_inputs(&mut self, inputs: &[Tensor<'g>]) -> Recorded<()> {
         let open: Vec<_> = self.model.unbound_inputs().collect();
         let mut sizes = self.model.sizes.clone();
@@ -77,7 +109,7 @@ impl<'g> Importer<'_, 'g> {
             return Err(Mistake::argument(format!("the model takes {wanted} inputs, {names:?}, and not {given}")));
         }
         for ((value, input @ Input { dtype, .. }), &tensor) in open.into_iter().zip(inputs) {
-            if input.decides_shapes {
+            if self.model.file.has_to_be_known[*value] {
                 let has_branches = self.model.file.nodes.iter().any(|node| node.operator.name == "If");
                 let what = if has_branches { "a shape or the branch of an If" } else { "a shape" };
                 return Err(Mistake::argument(format!("the values of {input} decide {what}, so `bind` it")));
@@ -123,22 +155,21 @@ impl<'g> Importer<'_, 'g> {
         Ok(())
     }
 
-    fn record_node(&mut self, node: &OnnxNode, leads_to: LeadsTo) -> Recorded<()> {
+    fn record_node(&mut self, node: &'a OnnxNode, leads_to: LeadsTo) -> Recorded<()> {
         let file = &self.model.file;
-        let graph = self.graph;
         if !node.inputs.is_empty() && node.operator.input_use(node.inputs.len() - 1).is_none() {
             return Err(Mistake::argument(format!("{} inputs are too many", node.inputs.len())));
         }
-        let inputs = node.inputs.iter().map(|value| value.map(|value| &self.values[value])).collect();
-        let call = NodeContext { graph, node, opset: file.opset, mode: graph.mode().or(self.model.mode), inputs };
-        if let Some(choose) = node.operator.choose {
-            let chosen: Vec<_> = choose(&call)?.into_iter().cloned().collect();
-            self.define_outputs(node, chosen);
-            return Ok(());
+        let copied = node.dependencies().next().filter(|_| node.operator.is_identity).map(|value| &self.values[value]);
+        let sequence = copied.filter(|value| value.sequence.is_some()).map(|value| Ok(vec![value.clone()]));
+        if let Some(results) = sequence.or_else(|| self.record_control(node)) {
+            return self.define_outputs(node, results?);
         }
+        let mut folder = std::mem::take(&mut self.constant_folder);
+        let call = self.context(node);
         let decides_shapes = node.outputs.iter().flatten().any(|&value| file.decides_shapes[value]);
         let depends_on_inputs = call.inputs.iter().flatten().any(|input| input.depends_on_inputs);
-        let mut results: Vec<_> = match self.constant_folder.fold(&call, decides_shapes)? {
+        let mut results: Vec<_> = match folder.fold(&call, decides_shapes)? {
             Some(known) => known.into_iter().map(ImportedValue::known).collect(),
             None => record_operator(&call, leads_to)?
                 .into_iter()
@@ -148,6 +179,7 @@ impl<'g> Importer<'_, 'g> {
         let depends_on_reduction = node.operator.name.starts_with("Reduce")
             || call.inputs.iter().flatten().any(|input| input.depends_on_reduction);
         results.iter_mut().for_each(|result| result.depends_on_reduction = depends_on_reduction);
+        self.constant_folder = folder;
         let mut shapes = results.iter().flat_map(ImportedValue::dtype_and_shape).map(|(_, shape)| shape);
         if let Some(shape) = shapes.find(|dims| shape::count(dims) > 1 << MAX_RESULT_BITS) {
             return Err(Mistake::argument(format!(
@@ -155,23 +187,20 @@ impl<'g> Importer<'_, 'g> {
             )));
         }
         if node.operator.gives_sequence {
-            self.sequence_elements += results.len();
+            self.other_work += results.len();
             results = vec![ImportedValue::sequence(results).with_depends_on_inputs(depends_on_inputs)];
         }
         if node.outputs.iter().skip(results.len()).any(Option::is_some) {
             return Err(Mistake::argument(format!("it has {} outputs, and not {}", results.len(), node.outputs.len())));
         }
-        self.define_outputs(node, results);
-        if graph.node_count() - self.initial_node_count + self.sequence_elements > MAX_OPS {
-            return Err(Mistake::argument(format!("the model passes the limit of {MAX_OPS} ops")));
-        }
-        Ok(())
+        self.define_outputs(node, results)
     }
 
-    fn define_outputs(&mut self, node: &OnnxNode, results: Vec<ImportedValue<'g>>) {
+    fn define_outputs(&mut self, node: &OnnxNode, results: Vec<ImportedValue<'g>>) -> Recorded<()> {
         for (value, result) in node.outputs.iter().zip(results) {
             value.iter().for_each(|&value| self.values[value] = result.clone());
         }
+        self.spend(0)
     }
 }
 

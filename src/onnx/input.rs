@@ -57,7 +57,8 @@ impl Input {
     }
 
     /// Whether the input's values decide a shape, as the sizes of a `Reshape` do. Shapes are static in a graph, so such
-    /// an input has to be [bound](super::Model::bind).
+    /// an input has to be [bound](super::Model::bind). It is also true of an input that only chooses the branch of an `If`.
+    /// That one may be left unbound if both branches give the same shapes, and the device then decides.
     pub fn decides_shapes(&self) -> bool {
         self.decides_shapes
     }

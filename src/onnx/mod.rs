@@ -17,6 +17,8 @@
 
 mod call;
 mod constants;
+mod control;
+mod deciders;
 mod external;
 mod file;
 mod fold;
@@ -80,6 +82,7 @@ impl Model {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let mut file = read::read(path.as_ref())?;
         order::sort_and_prune(&mut file)?;
+        deciders::find(&mut file);
         roles::assign(&mut file);
         Ok(Self {
             ties: ties::find(&file).into(),

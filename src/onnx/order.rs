@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, HashSet};
 
-use super::file::{ExporterKind, OnnxFile};
+use super::file::{Attribute, ExporterKind, OnnxFile};
 use crate::base::Result;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,7 +20,8 @@ fn producers(file: &OnnxFile) -> Result<Vec<Producer>> {
         .inputs
         .iter()
         .map(|&(value, _)| value)
-        .chain(file.initializers.iter().map(|initializer| initializer.value));
+        .chain(file.initializers.iter().map(|initializer| initializer.value))
+        .chain(file.nodes.iter().filter_map(|node| node.graph("body")).flat_map(|body| body.arguments.clone()));
     let node_outputs = file
         .nodes
         .iter()
@@ -108,12 +109,12 @@ fn skip_copies_of_buffers(file: &mut OnnxFile, order: &[usize]) {
     let mut originals: HashMap<_, _> = buffers.map(|initializer| (initializer.value, initializer.value)).collect();
     for &index in order {
         let node = &mut file.nodes[index];
-        let conditions = node.conditions.iter_mut().map(|(value, _)| value);
-        node.inputs
-            .iter_mut()
-            .flatten()
-            .chain(conditions)
-            .for_each(|value| *value = *originals.get(value).unwrap_or(value));
+        node.inputs.iter_mut().flatten().for_each(|value| *value = *originals.get(value).unwrap_or(value));
+        for (_, attribute) in &mut node.attributes {
+            if let Attribute::Graph(subgraph) = attribute {
+                subgraph.outputs.iter_mut().for_each(|value| *value = *originals.get(value).unwrap_or(value));
+            }
+        }
         if let (true, &[Some(from)], &[Some(to)]) = (node.operator.is_identity, &node.inputs[..], &node.outputs[..])
             && originals.contains_key(&from)
         {

@@ -1,4 +1,4 @@
-//! Finds the values that decide shapes, and gives each initializer its role: constant, parameter, state or data.
+//! Gives each initializer its role: constant, parameter, state or data.
 
 use std::collections::HashSet;
 
@@ -21,14 +21,10 @@ enum ValueUse {
 }
 
 pub(super) fn assign(file: &mut OnnxFile) {
-    let mut decides_shapes = vec![false; file.names.len()];
     let mut uses = vec![ValueUse::None; file.names.len()];
     for node in file.nodes.iter().rev() {
-        let output_decides_shapes = node.outputs.iter().flatten().any(|&value| decides_shapes[value]);
         for (index, value) in node.given_inputs() {
             let input_use = node.operator.input_use(index);
-            decides_shapes[value] |= input_use == Some(InputUse::DecidesShape)
-                || (output_decides_shapes && input_use != Some(InputUse::TypeOnly));
             uses[value] = match (uses[value], input_use) {
                 (before, Some(InputUse::TypeOnly)) => before,
                 (ValueUse::Slope, _) | (_, Some(InputUse::Slope)) => ValueUse::Slope,
@@ -49,7 +45,7 @@ pub(super) fn assign(file: &mut OnnxFile) {
     let constant_finder = ConstantFinder::new(file);
     for initializer in &mut file.initializers {
         initializer.role =
-            role_of(initializer, decides_shapes[initializer.value], uses[initializer.value], has_exporter_kinds);
+            role_of(initializer, file.decides_shapes[initializer.value], uses[initializer.value], has_exporter_kinds);
         // Such a constant is state, so that checkpoints have the same keys whether it is trained or held.
         if (initializer.role, initializer.exporter_kind) == (InitializerRole::Param, None)
             && constant_finder.is_constant(&file.names[initializer.value], initializer)
@@ -57,8 +53,6 @@ pub(super) fn assign(file: &mut OnnxFile) {
             initializer.role = InitializerRole::State;
         }
     }
-    file.inputs.iter_mut().for_each(|(value, input)| input.decides_shapes = decides_shapes[*value]);
-    file.decides_shapes = decides_shapes;
 }
 
 /// PyTorch's exporters give a weight that they have computed no [`ExporterKind`], or name it `onnx::..`. They also

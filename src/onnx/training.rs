@@ -1,17 +1,15 @@
 //! What a file shows of how its model behaves in training.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
 use super::file::{Attribute, OnnxFile, OnnxNode, OnnxValueId};
 use super::ops::{InputUse, TrainingSwitch};
-use crate::base::{HostTensor, inserted};
+use crate::base::inserted;
 
 /// Whether any node acts as in training when no mode is set. One that an input of the model switches does not count.
 pub(super) fn is_in_training_mode(file: &OnnxFile) -> bool {
     let originals = file.originals();
-    let stored = file.initializers.iter().map(|initializer| (initializer.value, &initializer.tensor));
-    let held = file.nodes.iter().filter_map(|node| (*node.outputs.first()?).zip(node.constant()));
-    let constants: HashMap<OnnxValueId, &HostTensor> = stored.chain(held).collect();
+    let constants = file.stored_tensors();
     let is_set = |value: &OnnxValueId| {
         constants.get(&originals[*value]).is_some_and(|flag| flag.values().any(|value| value.is_true()))
     };

@@ -2,7 +2,7 @@
 
 use refrain::nn::{Attention, Layer, Linear};
 use refrain::optim::{Optimizer, Sgd};
-use refrain::{DType, Error, Graph, Init, Mode};
+use refrain::{DType, Error, Graph, Init, Loop, Mode};
 
 use crate::support::engine;
 
@@ -89,4 +89,36 @@ fn the_side_of_a_choice_that_is_not_chosen_is_not_blamed() {
     let mut step = engine.capture(&g).unwrap();
     step.feed("x", &[-1.0_f32, 2.0]).and_then(|()| step.replay()).unwrap();
     assert_eq!(engine.diagnose().unwrap().op(), "exp");
+}
+
+#[test]
+fn the_trip_of_a_loop_is_named_however_the_loop_is_lowered() {
+    for (length, is_checked_inside) in [(5, false), (40, true), (37, false)] {
+        let g = Graph::new();
+        let engine = engine();
+        let xs = g.input("xs", DType::F32, [length, 3]);
+        let (last, ()) = Loop::new().reverse().scan(&g, g.zeros(DType::F32, []), xs, |sum, row| {
+            let masked = row.masked_fill(g.arange(3).gt(0), f64::NEG_INFINITY).softmax(0).sum_all();
+            let (sum, ()) = g.scan(sum * masked, row, |sum, x| (sum.sin() + x.sqrt(), ()));
+            is_checked_inside.then(|| g.require_finite(sum));
+            (sum, ())
+        });
+        g.require_finite(last);
+        g.require_finite(last.grad(xs));
+        let mut step = engine.capture(&g).unwrap();
+        let mut diagnose = |odd: f32| {
+            let mut xs = vec![1.0_f32; length * 3];
+            xs[3 * 3 + 2] = odd;
+            // A later trip fails too.
+            xs[3 + 1] = if odd < 0.0 { odd } else { 1.0 };
+            step.feed("xs", &xs).and_then(|()| step.replay()).unwrap().wait().unwrap_err();
+            engine.diagnose().unwrap()
+        };
+        let forward = diagnose(-1.0);
+        assert_eq!((forward.op(), forward.trips(), forward.is_backward()), ("sqrt", &[3, 2][..], false));
+        assert!(forward.to_string().contains("launch 1, trip 3, trip 2, `sqrt` made NaN"), "{forward}");
+        let backward = diagnose(0.0);
+        assert_eq!((backward.call(), backward.trips(), backward.is_backward()), ("sqrt", &[3, 2][..], true));
+        assert!(diagnose(f32::NAN).to_string().contains("started with NaN in \"xs\""));
+    }
 }

@@ -1,7 +1,7 @@
 //! `scan`, `while_loop` and `cond`, beside the same steps written out.
 
 use refrain::inspect::{Dump, Feeds, Format, Profiler, Stage};
-use refrain::nn::{Layer, Linear};
+use refrain::nn::{Gru, Layer, Linear, Lstm};
 use refrain::optim::{Adam, Optimizer};
 use refrain::{DType, Error, Execution, Graph, Init, Loop, Mode, Precision, Target, Tensor};
 
@@ -85,7 +85,7 @@ fn random_loop(seed: u64, is_loop: bool) -> Graph {
     };
     let reversed = random.bool();
     let whole = || scan(is_loop, reversed, first.clone(), [vec![g.arange(length)], rows.clone()].concat(), &body);
-    let (last, stacks) = if seed % 5 == 0 { g.recompute(whole) } else { whole() };
+    let (last, stacks) = if seed.is_multiple_of(5) { g.recompute(whole) } else { whole() };
     let values = [last, stacks].concat();
     // Every parameter has a gradient, whatever the body uses.
     let all = g.params("");
@@ -93,7 +93,8 @@ fn random_loop(seed: u64, is_loop: bool) -> Graph {
     let loss = used.map(|x| x.sin().sum_all()).reduce(|a, b| a + b).unwrap();
     let gradients = Vec::from_iter(loss.grads(&all).iter().map(|(_, gradient)| gradient));
     let penalty = gradients.iter().map(|gradient| gradient.square().sum_all()).reduce(|a, b| a + b).unwrap();
-    let second = (seed % 4 == 0).then(|| Vec::from_iter(penalty.grads(&all).iter().map(|(_, gradient)| gradient)));
+    let second =
+        seed.is_multiple_of(4).then(|| Vec::from_iter(penalty.grads(&all).iter().map(|(_, gradient)| gradient)));
     output_all(&g, [values, gradients, second.unwrap_or_default()].concat());
     g
 }
@@ -114,6 +115,66 @@ fn random_loops_match_their_unrolled_form_and_survive_a_file() {
         });
         assert_close(&format!("seed {seed}"), &got, &want, 1e-8);
     }
+}
+
+#[test]
+fn linear_recurrences_need_no_loop() {
+    type Next = for<'g> fn(&[Tensor<'g>], Tensor<'g>) -> [Tensor<'g>; 2];
+    let cases: [(Next, usize); 6] = [
+        (|h, x| [x.sigmoid() * h[0] + x, h[1] - x], 0),
+        (|h, x| [(x - h[0]) / (2.0 + x.cos()), 0.5 * (h[1] + h[0].sin())], 0),
+        (|h, x| [h[0] + 0.1 * (h[1] - h[0]), x], 0),
+        (|h, x| [-(h[0] * x.cos()), h[0].matmul(x.t()).matmul(x).tanh()], 0),
+        (|h, x| [h[1].cos() * h[0], h[0] * x.cos()], 2),
+        (|h, x| [(h[0] * h[0] + x).sin(), h[1] + x], 1),
+    ];
+    for (number, (next, fewest_loops)) in cases.into_iter().enumerate() {
+        let [unrolled, looped] = [false, true].map(|is_loop| {
+            let g = Graph::new();
+            let param =
+                |name: &str, shape: &[usize]| g.param(name, DType::F64, shape, Init::Normal { mean: 0.0, std: 1.0 });
+            let first = ["a", "b"].map(|name| param(name, &[3, 4]).get());
+            let scale = param("scale", &[3, 4]).get();
+            let (last, all) =
+                scan(is_loop, number % 2 == 1, first.into(), vec![param("xs", &[37, 3, 4]).get()], &|h, x| {
+                    (next(&h, x[0] * scale).into(), vec![(h[0] * h[1]).sum(0)])
+                });
+            let values = [last, all].concat();
+            let loss = values.iter().map(|x| x.sin().sum_all()).reduce(|a, b| a + b).unwrap();
+            output_all(&g, values.into_iter().chain(loss.param_grads().iter().map(|(_, gradient)| gradient)));
+            g
+        });
+        assert!(
+            count_loops(&looped) >= fewest_loops && (fewest_loops > 0 || count_loops(&looped) == 0),
+            "case {number}"
+        );
+        assert_close(&format!("case {number}"), &results(&looped), &results(&unrolled), 1e-10);
+    }
+}
+
+#[test]
+fn a_long_recurrent_layer_is_a_loop_and_equals_two_short_ones() {
+    let [halves, whole] = [2, 1].map(|parts| {
+        let g = Graph::new();
+        let x = g.param("x", DType::F64, [3, 80, 2], Init::Normal { mean: 0.0, std: 1.0 }).get();
+        let lengths = g.constant(&[80_i64, 41, 7], [3]);
+        let lstm = Lstm::new("lstm", 2, 4).layers(2).dtype(DType::F64);
+        let gru = Gru::new("gru", 4, 3).dtype(DType::F64);
+        let (mut of_lstm, mut of_gru, mut outputs) = (None, None, Vec::new());
+        for (part, x) in (0..).zip(x.chunk(parts, 1)) {
+            let lengths = Some((lengths - 40 * part).clamp(0, x.size(1) as i64));
+            let (y, first) = lstm.unroll(x, of_lstm, lengths);
+            let (y, second) = gru.unroll(y, of_gru, lengths);
+            (of_lstm, of_gru) = (Some(first), Some(second));
+            outputs.push(y);
+        }
+        let values = [g.concat(&outputs, 1), of_lstm.unwrap().1, of_gru.unwrap()];
+        let loss = values.iter().map(|x| x.sin().sum_all()).reduce(|a, b| a + b).unwrap();
+        output_all(&g, values.into_iter().chain(loss.param_grads().iter().map(|(_, gradient)| gradient)));
+        g
+    });
+    assert_eq!([&halves, &whole].map(count_loops), [0, 6]);
+    assert_close("layers", &results(&whole), &results(&halves), 1e-10);
 }
 
 fn recurrent(length: usize, settings: Loop, precision: Precision) -> Graph {
@@ -279,7 +340,7 @@ fn empty_loops_and_empty_rows_are_no_error() {
         let g = Graph::new();
         let rows = noise(&g, "rows", DType::F64, &[length, width]);
         let (count, all) =
-            g.scan(g.zeros(DType::F64, []), rows, |count, row| (count + 1 + row.sum_all() * 0, row * count));
+            g.scan(g.zeros(DType::F64, []), rows, |count, row| (count + 1 + row.sum_all() * 0.0, row * count));
         assert_eq!(all.shape(), [length, width]);
         output_all(&g, [count, (count + all.sum_all()).grad(rows).sum_all()]);
         assert_eq!(results(&g), [length as f64, 0.0]);

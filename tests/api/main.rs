@@ -51,6 +51,7 @@ mod newcomers;
 mod npz;
 mod numerics;
 mod onnx_command;
+mod onnx_control;
 mod onnx_files;
 mod onnx_images;
 mod onnx_models;

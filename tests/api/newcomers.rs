@@ -115,7 +115,7 @@ fn a_name_clash() {
 #[test]
 #[rustfmt::skip]
 fn an_escaped_tensor() {
-    let expect = snapshot("add: an operand comes from HERE, inside a `when` block that has ended; `set` a variable in the block and `get` it after, or choose with `if_else` (at HERE)");
+    let expect = snapshot("add: an operand comes from HERE, inside a `when` block or a loop that has ended; `set` a variable in the block and `get` it after, or choose with `if_else` (at HERE)");
     expect(recording(|g, x| g.when(x.sum_all().gt(0), || x.relu()) + 1));
 }
 

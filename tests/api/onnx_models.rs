@@ -170,7 +170,7 @@ fn an_imported_step_agrees_with_the_interpreter_in_each_precision_and_saves_as_t
 
 #[test]
 fn one_error_lists_all_that_is_missing() {
-    let file = graph().input("x", FLOAT, "2").input("text", 8, "1").nodes("a = Loop x; b = Loop a; c = Det b");
+    let file = graph().input("x", FLOAT, "2").input("text", 8, "1").nodes("a = Unique x; b = Unique a; c = Det b");
     let file = file.node(node("d = Relu c").int("leak", 1)).node(node("e = Add d d").bytes(7, "com.example"));
     let Err(Error::Unsupported { missing, .. }) = file.output("e").load() else { panic!("it is refused") };
     let expected = [
@@ -178,7 +178,7 @@ fn one_error_lists_all_that_is_missing() {
         "the element type string",
         "the operator Add of com.example",
         "the operator Det",
-        "the operator Loop (2 times)",
+        "the operator Unique (2 times)",
     ];
     assert_eq!(missing, expected);
 }
@@ -290,7 +290,7 @@ fn a_sequence_gives_the_parts_of_a_split() {
     refused(graph_of(file(node("s = SplitToSequence w two"), 3)), "among 3 tensors");
     refused(graph_of(file(node("s = SplitToSequence w zero"), 0)), "no parts of length 0");
     refused(graph_of(file(node("s = Neg w"), 0)), "is no sequence");
-    refused(graph_of(file(node("s = SplitToSequence w"), 0).output("s")), "only SequenceAt");
+    refused(graph_of(file(node("s = SplitToSequence w"), 0).output("s")), "has got a sequence");
     let vast = file(node("s = SplitToSequence x"), 0).input("x", FLOAT, "1000000000");
     refused(graph_of(vast), "limit of 65536 parts");
 }

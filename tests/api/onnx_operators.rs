@@ -92,7 +92,7 @@ fn a_recurrent_operator_trains_its_weights_in_each_precision_and_checks_its_form
     }
     let plain = || node("y = GRU x w r");
     assert_eq!(import(gru("0", plain())).unwrap().outputs()[0].shape(), [0, 1, 2, 1]);
-    refused(import(gru("1000000000", plain())), "at most 32768 cells");
+    refused(import(gru("1000000000", plain())), "at most 65536 time steps");
     refused(import(gru("3", plain().int("hidden_size", 2))), "[1, 6, 1] for input 2");
     refused(import(gru("3", plain().text("direction", "sideways"))), "direction=sideways of GRU");
     let activation = |name| plain().bytes(5, Message::default().bytes(1, "activations").bytes(9, name).number(20, 8));
@@ -263,17 +263,16 @@ fn an_if_records_only_the_branch_that_shapes_choose() {
 }
 
 #[test]
-fn an_if_that_is_not_static_or_not_whole_is_refused() {
+fn an_if_that_is_not_whole_is_refused() {
     let file = || graph().input("x", FLOAT, "2").input("flag", INT64, "");
     let pass = || graph().output("x");
-    let switched = file().node(branches("y = If flag", graph().nodes("t = Neg x").output("t"), pass()));
-    refused(import(switched.clone()), "the branch of an If");
+    let switched = file().node(branches("y = If flag", graph().nodes("t = ReduceSum x").output("t"), pass()));
+    refused(import(switched.clone()), "for tensor 0 of the result");
     let bound = switched.output("y").load().unwrap().bind("flag", &refrain::HostTensor::new(&[1_i64], []).unwrap());
     let g = Graph::new();
-    assert_eq!(values(bound.unwrap().apply(&g, &[g.ones(DType::F32, [2])])[0]), [-1.0; 2]);
+    assert_eq!(values(bound.unwrap().apply(&g, &[g.ones(DType::F32, [2])])[0]), [2.0]);
 
-    let random = graph().input("x", FLOAT, "1").nodes("u = RandomUniformLike x");
-    refused(import(random.node(branches("y = If u", pass(), pass()))), "its condition has to be one value");
+    refused(import(file().node(branches("y = If x", pass(), pass()))), "a single boolean");
     refused(import(file().node(node("y = If flag").subgraph("then_branch", pass()))), "no else_branch");
     refused(import(file().node(branches("y = If flag", pass().output("x"), pass()))), "as many outputs");
     refused(import(file().node(branches("y = If flag", graph().output("y"), pass()))), "cycle");

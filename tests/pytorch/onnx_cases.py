@@ -22,6 +22,7 @@ from onnx import TensorProto, helper, numpy_helper
 # The inputs, of which `None` is left out, the attributes, and the number of outputs.
 Case = tuple[list[Any], dict[str, Any], int]
 MAKERS: dict[str, Callable[[], Case]] = {}
+FLOAT = TensorProto.FLOAT
 FLOATS = [np.float32, np.float32, np.float64]
 NUMBERS = [np.float32, np.float64, np.int32, np.int64]
 INTEGERS = [np.uint8, np.int32, np.int64]
@@ -633,6 +634,7 @@ def fourier() -> Case:
 def recurrent(gates: int, states: int, activations: int, **attributes: Any) -> Case:
     """Numbers are positive, so that no result is near 0, where ONNX's tolerance leaves no room for rounding."""
     time, batch, inputs, width = sizes(4, 4)
+    time += pick([0, 0, 64])
     direction = pick(["forward", "reverse", "bidirectional"])
     count = 1 + (direction == "bidirectional")
 
@@ -655,6 +657,55 @@ def recurrent(gates: int, states: int, activations: int, **attributes: Any) -> C
 maker("RNN")(lambda: recurrent(1, 1, 1))
 maker("GRU")(lambda: recurrent(3, 1, 2, linear_before_reset=maybe(1)))
 maker("LSTM")(lambda: recurrent(4, 2, 3, input_forget=maybe(1)))
+
+
+def subgraph(arguments: dict[str, int], nodes: str, outputs: str) -> Any:
+    """From nodes such as `y = Add a b`, with `;` between them. They may use the inputs of the graph around."""
+    lines = [line.split() for line in nodes.split(";")]
+    return helper.make_graph(
+        [helper.make_node(op, inputs, [name]) for name, _, op, *inputs in lines],
+        "subgraph",
+        [helper.make_tensor_value_info(name, kind, None if kind == FLOAT else []) for name, kind in arguments.items()],
+        [helper.make_empty_tensor_value_info(name) for name in outputs.split()],
+    )
+
+
+@maker("If")
+def branch() -> Case:
+    then = subgraph({}, "a = Not x0; b = And x0 x0", "a b")
+    return [values([], bool)], {"then_branch": then, "else_branch": subgraph({}, "a = Or x0 x0; b = Not a", "a b")}, 2
+
+
+@maker("Loop")
+def loop() -> Case:
+    shape = sizes(0, 2)
+    arguments = {"i": TensorProto.INT64, "going": TensorProto.BOOL, "h": FLOAT, "n": TensorProto.INT64}
+    stacks = flag()
+    # With stacks, the number of trips must not depend on the values.
+    condition = pick(["on = Identity going", "on = Less i x3", "on = Less m x0"][: 3 - stacks])
+    nodes = f"f = CastLike i h; d = Sub f h; next = Add d x2; m = Add n i; {condition}"
+    limit = np.int64(pick([between(stacks, 5), between(33, 41)]))
+    inputs = [limit, np.bool_(stacks or random.random() < 0.8), values(shape), np.int64(between(0, 40))]
+    return inputs, {"body": subgraph(arguments, nodes, "on next m" + " d" * stacks)}, 2 + stacks
+
+
+@maker("Scan")
+def scan() -> Case:
+    shape = sizes(0, 2)
+    length = pick([between(1, 5), between(33, 41)])
+    places = [between(0, len(shape)) for _ in range(2)]
+    rows = [values([*shape[:place], length, *shape[place:]]) for place in places]
+    arguments = dict.fromkeys(["h", "a", "b"], FLOAT)
+    nodes = pick(["p = Mul a b; next = Sub p h; q = Neg h", "p = Max a h; next = Add p b; q = Sub next x0"])
+    attributes = {
+        "body": subgraph(arguments, nodes, "next p q"),
+        "num_scan_inputs": 2,
+        "scan_input_axes": places,
+        "scan_input_directions": maybe([flag(), flag()]),
+        "scan_output_axes": maybe([axis(len(shape) + 1) for _ in range(2)]),
+        "scan_output_directions": maybe([flag(), flag()]),
+    }
+    return [values(shape), *rows], attributes, 3
 
 
 def files(operator: str) -> dict[str, bytes] | None:

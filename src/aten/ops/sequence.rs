@@ -40,10 +40,8 @@ fn recurrent<'g>(c: &Call<'g>) -> Recorded<Vec<Tensor<'g>>> {
                 if has_biases { projected + weights[2 + which].cast(wide) } else { projected }
             };
             let projection = weights.get(if has_biases { 4 } else { 2 });
-            let input_gates = affine(x, 0);
             let state = initial.iter().map(|part| part.select(0, number).cast(wide)).collect();
-            let (hidden, state) = nn::scan(state, x.size(time_axis), number % directions == 1, None, &|step, state| {
-                let given = input_gates.select(time_axis, step);
+            let step = |given: Tensor<'g>, state: &[Tensor<'g>]| {
                 let own = affine(state[0], 1);
                 match cell {
                     "lstm" => {
@@ -54,8 +52,12 @@ fn recurrent<'g>(c: &Call<'g>) -> Recorded<Vec<Tensor<'g>>> {
                     "rnn_tanh" => vec![(given + own).tanh()],
                     _ => vec![(given + own).relu()],
                 }
-            });
-            outputs.push(graph.stack(&hidden, time_axis));
+            };
+            let is_reversed = number % directions == 1;
+            let recurrence =
+                nn::Recurrence { time_axis, is_reversed, is_valid: None, project: &|x| affine(x, 0), cell: &step };
+            let (hidden, state) = recurrence.run(x, state);
+            outputs.push(hidden);
             final_states.push(state);
         }
         x = graph.concat(&outputs, -1);

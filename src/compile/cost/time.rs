@@ -140,6 +140,12 @@ impl GpuSpec {
 }
 
 impl Machine {
+    /// The bytes that memory moves in the time of the smallest launch.
+    pub fn bytes_in_a_launch(self) -> usize {
+        let on_gpu = |gpu: GpuSpec| gpu.at_clock(LAUNCH_NS + STAGE_NS) * gpu.bandwidth * BANDWIDTH_REACHED / 100;
+        self.gpu().map_or(LAUNCH_NS * CPU_BYTES_PER_NS as usize, on_gpu)
+    }
+
     /// [`GpuSpec::launch_ns`]. The CPU's figure is rougher, and only ranks its launches.
     pub fn launch_ns<S>(self, launch: &Launch<S>) -> usize {
         let Cost { bytes, flops } = launch.cost();

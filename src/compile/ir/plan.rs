@@ -12,6 +12,8 @@ pub(crate) struct Plan {
     pub machine: Machine,
     /// The rewritten recording, whose nodes the launches name.
     pub trace: Trace,
+    /// If the recording has loops: that, with each loop as one op. Rewrites lose the numbers of the trips.
+    pub outlined: Option<Trace>,
     /// In an order in which they can run one by one.
     pub launches: Vec<Launch>,
     pub frame: FrameLayout,

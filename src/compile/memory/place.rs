@@ -73,7 +73,7 @@ pub(in crate::compile) fn place(
     }
     let launches = launches.into_iter().map(|launch| with_addresses(launch, &places)).collect();
     let Constants { tensors: constants, bytes: constant_bytes } = constants;
-    Plan { machine, trace, launches, frame, workspace_bytes, constants, constant_bytes, places }
+    Plan { machine, trace, outlined: None, launches, frame, workspace_bytes, constants, constant_bytes, places }
 }
 
 /// The place of any buffer but a temporary.

@@ -121,6 +121,25 @@ fn common_length(rows: &[Tensor<'_>]) -> Recorded<usize> {
 }
 
 impl Graph {
+    /// A scan of so many `trips`, whose body's first `stacked` results are stacked, and whose others are summed. It gives the
+    /// last carries, and then those.
+    #[cfg(feature = "aten")]
+    pub(crate) fn scan_with_totals<'g>(
+        &'g self,
+        (trips, reversed): (usize, bool),
+        [first, rows]: [&[Tensor<'g>]; 2],
+        stacked: usize,
+        body: Trip<'_, 'g>,
+    ) -> Recorded<Vec<Tensor<'g>>> {
+        use crate::graph::LoopMarker;
+        let settings = LoopSettings { trips, reversed, decides: false, subdivides: false };
+        let closed = self.record_loop(&self.origin(), settings, first, rows, body)?;
+        let exits = closed.results.into_iter().enumerate().map(|(number, result)| {
+            self.mark(if number < stacked { LoopMarker::Stack } else { LoopMarker::Total }, &[closed.end, result])
+        });
+        closed.last.into_iter().map(Ok).chain(exits).collect()
+    }
+
     /// A loop over the first axis of `rows`, as JAX's `scan`. `body` gets the carry and one row, and gives the next carry
     /// and a result. The loop gives the last carry, and the results along a new first axis.
     ///

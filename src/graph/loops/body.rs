@@ -68,6 +68,14 @@ impl LoopBody {
         self.entries.iter().position(|&entry| entry == LoopEntry::Carry { decides: true })
     }
 
+    /// Adds an exit, and gives its number.
+    pub fn leave(&mut self, exit: LoopExit, value: NodeId) -> usize {
+        let TensorType { dtype, shape } = self.trace.dag[value].tensor_type();
+        self.trace.outputs.push((Port { name: format!("exit{}", self.exits.len()), dtype, shape }, value));
+        self.exits.push(exit);
+        self.exits.len() - 1
+    }
+
     /// A node for each exit, in the round and with the origin of `at`.
     pub fn parts(self, at: &Node) -> impl Iterator<Item = Node> {
         let body = Arc::new(self);
@@ -125,19 +133,6 @@ impl BodyBuilder {
             inner = Some(own);
         }
         inner.expect("the path starts at the operand")
-    }
-
-    /// Adds an exit, and gives its number.
-    pub fn leave(&mut self, exit: LoopExit, value: NodeId) -> usize {
-        let LoopBody { exits, trace, .. } = &mut self.body;
-        let port = Port {
-            name: format!("exit{}", exits.len()),
-            dtype: trace.dag[value].dtype,
-            shape: trace.dag[value].shape.clone(),
-        };
-        trace.outputs.push((port, value));
-        exits.push(exit);
-        exits.len() - 1
     }
 }
 

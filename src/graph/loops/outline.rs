@@ -172,7 +172,7 @@ impl Outliner<'_> {
 
     fn leave(&mut self, exit: LoopExit, value: NodeId) -> Result<usize, &'static str> {
         let value = self.at_depth(value, self.open.len())?;
-        Ok(self.open.last_mut().expect("it is open").builder.leave(exit, value))
+        Ok(self.open.last_mut().expect("it is open").builder.body.leave(exit, value))
     }
 
     fn place(&mut self, old: NodeId, depth: usize, id: NodeId) {

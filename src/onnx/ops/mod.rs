@@ -6,7 +6,7 @@
 mod attention;
 mod bitwise;
 mod blocks;
-mod branch;
+mod control;
 mod conv;
 mod elementwise;
 mod fourier;
@@ -32,7 +32,7 @@ mod window;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-pub(super) use branch::BRANCHES;
+pub(super) use control::{BRANCHES, MAX_TRIPS};
 pub(super) use operator::{InputUse, Operator, TrainingSwitch};
 
 use self::operator::{Outputs, op};
@@ -52,7 +52,7 @@ pub(super) fn find(name: &str) -> Option<&'static Operator> {
             attention::OPERATORS,
             bitwise::OPERATORS,
             blocks::OPERATORS,
-            branch::OPERATORS,
+            control::OPERATORS,
             conv::OPERATORS,
             elementwise::OPERATORS,
             fourier::OPERATORS,

@@ -2,7 +2,7 @@
 
 use crate::base::HostTensor;
 use crate::graph::{Recorded, Tensor};
-use crate::onnx::call::{ImportedValue, NodeContext};
+use crate::onnx::call::NodeContext;
 use crate::onnx::file::OnnxNode;
 
 /// How an operator uses an input.
@@ -38,7 +38,6 @@ pub(in crate::onnx) enum InputUse {
 pub(super) type Outputs<'g> = Recorded<Vec<Tensor<'g>>>;
 pub(super) type RecordFn = for<'g> fn(&NodeContext<'_, 'g>) -> Outputs<'g>;
 type KnownResultFn = fn(&NodeContext<'_, '_>) -> Recorded<Option<HostTensor>>;
-type ChooseFn = for<'a, 'g> fn(&NodeContext<'a, 'g>) -> Recorded<Vec<&'a ImportedValue<'g>>>;
 type UnsupportedFormFn = fn(&OnnxNode, i64) -> Option<String>;
 
 /// What makes a node act as in training when no mode is set.
@@ -59,8 +58,6 @@ pub(in crate::onnx) struct Operator {
     choices: &'static [(&'static str, &'static [&'static str])],
     /// The result, if it is at hand and so needs no evaluating, however large it is.
     pub known_result: KnownResultFn,
-    /// In place of `record`, for an operator that computes nothing: the inputs that are its outputs.
-    pub choose: Option<ChooseFn>,
     /// Describes a node's form if that is not supported in the given opset.
     pub unsupported_form: UnsupportedFormFn,
     pub training_switch: Option<TrainingSwitch>,
@@ -87,7 +84,6 @@ pub(super) const fn op(
         record,
         choices: &[],
         known_result: |_| Ok(None),
-        choose: None,
         unsupported_form: |_, _| None,
         training_switch: None,
         gives_sequence: false,
@@ -104,10 +100,6 @@ impl Operator {
 
     pub(super) const fn with_known_result(self, known_result: KnownResultFn) -> Self {
         Self { known_result, ..self }
-    }
-
-    pub(super) const fn choosing(self, choose: ChooseFn) -> Self {
-        Self { choose: Some(choose), ..self }
     }
 
     pub(super) const fn with_unsupported_form(self, unsupported_form: UnsupportedFormFn) -> Self {

@@ -1,13 +1,11 @@
-//! RNN, GRU and LSTM, unrolled over time. The input of all time steps is projected by one matmul, before the loop.
+//! RNN, GRU and LSTM. The input of all time steps is projected by one matmul, before the loop.
 
 use super::InputUse::{self, Coefficient, Data, NoGradient, Weight};
+use super::control::MAX_TRIPS;
 use super::operator::RecordFn;
 use super::{NodeContext, Operator, Outputs, op};
 use crate::graph::{Mistake, Recorded, Tensor};
-use crate::nn::{length_mask, scan};
-
-/// The most time steps of one node, times its directions.
-const MAX_CELLS: usize = 1 << 15;
+use crate::nn::{Recurrence, length_mask};
 
 /// The input, its weights, the state's weights, the biases, the lengths, the two first states, and the peepholes.
 const INPUTS: &[InputUse] = &[Data, Weight, Weight, Weight, NoGradient, Coefficient, Coefficient, Weight];
@@ -157,10 +155,9 @@ fn unroll<'g>(c: &NodeContext<'_, 'g>, kind: CellKind) -> Outputs<'g> {
     let mut x = swapped(c.float_input(0)?);
     let [time, batch, inputs] = x.dims()?[..] else { return Err(Mistake::shape("an input of three axes", &x.dims()?)) };
     let width = c.int("hidden_size")?.map_or(c.input(2)?.size(-1), |width| width.max(0) as usize);
-    if width == 0 || time * directions > MAX_CELLS {
+    if width == 0 || time > MAX_TRIPS {
         return Err(Mistake::argument(format!(
-            "{directions} directions of width {width} over {time} time steps must make at most {MAX_CELLS} cells, none \
-            of them empty"
+            "it needs a width of 1 or more and at most {MAX_TRIPS} time steps, and has {width} and {time}"
         )));
     }
     let rows = width.saturating_mul(gates);
@@ -186,8 +183,10 @@ fn unroll<'g>(c: &NodeContext<'_, 'g>, kind: CellKind) -> Outputs<'g> {
     for (index, activations) in activations.chunks(default_activations.len()).take(directions).enumerate() {
         let biases = biases.map(|both| [0, rows].map(|start| wide(both.select(0, index).narrow(0, start, rows))));
         let input_bias = biases.map(|[own, of_state]| if resets_projection { own } else { own + of_state });
-        let projected = wide(x.matmul(input_weights.select(0, index).t()));
-        let projected = input_bias.map_or(projected, |bias| projected + bias);
+        let project = |x: Tensor<'g>| {
+            let projected = wide(x.matmul(input_weights.select(0, index).t()));
+            input_bias.map_or(projected, |bias| projected + bias)
+        };
         let weights = state_weights.select(0, index).t();
         let cell = RecurrentCell {
             kind,
@@ -203,9 +202,9 @@ fn unroll<'g>(c: &NodeContext<'_, 'g>, kind: CellKind) -> Outputs<'g> {
         };
         let state = initial.iter().map(|&part| swapped(part).select(0, index).cast(dtype)).collect();
         let is_reversed = index == 1 || direction == "reverse";
-        let (hidden, state) =
-            scan(state, time, is_reversed, is_valid, &|step, state| cell.step(projected.select(0, step), state));
-        results[0].push(if time == 0 { graph.zeros(dtype, [0, batch, width]) } else { graph.stack(&hidden, 0) });
+        let cell = &|input, state: &[_]| cell.step(input, state);
+        let (hidden, state) = Recurrence { time_axis: 0, is_reversed, is_valid, project: &project, cell }.run(x, state);
+        results[0].push(hidden);
         results[1..].iter_mut().zip(state).for_each(|(all, part)| all.push(part));
     }
     let outputs = graph.stack(&results[0], 1);

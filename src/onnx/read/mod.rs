@@ -39,6 +39,7 @@ pub(super) fn read(path: &Path) -> Result<OnnxFile> {
         subgraphs: Vec::new(),
         sequences: HashMap::new(),
         node_count: 0,
+        subgraph_count: 0,
         exporter_kinds: HashMap::new(),
         missing: BTreeMap::new(),
     };
@@ -74,6 +75,7 @@ struct ModelReader<'b> {
     /// The elements of each sequence that a `SequenceConstruct` makes.
     sequences: HashMap<OnnxValueId, Vec<OnnxValueId>>,
     node_count: usize,
+    subgraph_count: usize,
     exporter_kinds: HashMap<OnnxValueId, ExporterKind>,
     missing: BTreeMap<String, usize>,
 }
@@ -338,7 +340,6 @@ impl ModelReader<'_> {
         let site =
             provenance::site(&metadata).unwrap_or_else(|| Site::new(self.file.site.file().into(), number as u32));
         let gradient_stop = provenance::gradient_stop(&metadata);
-        budget.spend(self.subgraphs.len() * FIELD_BYTES)?;
         let mut node = OnnxNode {
             number,
             name: name.to_owned(),
@@ -346,7 +347,7 @@ impl ModelReader<'_> {
             inputs,
             outputs,
             attributes: Vec::new(),
-            conditions: self.subgraphs.iter().filter_map(|subgraph| subgraph.condition).collect(),
+            subgraph: self.innermost_subgraph(),
             scope,
             site,
             gradient_stop,
@@ -362,8 +363,8 @@ impl ModelReader<'_> {
                     return Err(self.file.invalid(format!("{} has the attribute {key} twice", node.title())));
                 }
                 Some(&key) if ops::BRANCHES.contains(&key) || key == "body" => {
-                    let outputs = self.unroll(&node, key, budget.last_bytes(attribute, 6)?.unwrap_or_default())?;
-                    node.attributes.push((key, Attribute::Graph(outputs)));
+                    let subgraph = self.graph_attribute(&node, budget.last_bytes(attribute, 6)?.unwrap_or_default())?;
+                    node.attributes.push((key, Attribute::Graph(subgraph)));
                 }
                 Some(key) => node.attributes.push((key, self.attribute(attribute)?)),
             }

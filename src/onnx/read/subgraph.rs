@@ -1,6 +1,6 @@
-//! The only subgraphs, and the reader's only recursion: the branches of an `If`, and the body of a `SequenceMap`.
+//! The reader's only recursion: the branches of an `If`, and the body of a `Loop`, a `Scan` or a `SequenceMap`.
 //!
-//! Their nodes and initializers join the model's own, and their outputs become inputs of their node. So no later stage
+//! Their nodes and initializers join the model's own, and their outputs become inputs of their node. So only the importer
 //! sees any nesting.
 
 use std::collections::HashMap;
@@ -11,48 +11,60 @@ use super::{FIELD_BYTES, ModelReader};
 use crate::base::Result;
 use crate::formats::onnx_tensor::OnnxTensor;
 use crate::formats::wire::malformed;
-use crate::onnx::file::{Attribute, OnnxNode, OnnxValueId};
+use crate::onnx::file::{OnnxNode, OnnxValueId, Subgraph};
 use crate::onnx::ops;
 
 /// The most subgraphs that may lie inside one another.
 const MAX_NESTING: usize = 32;
 
 pub(super) struct OpenSubgraph {
-    /// For a branch: the condition of its `If`, and the value that chooses it.
-    pub condition: Option<(OnnxValueId, bool)>,
+    number: usize,
     /// The values that it defines, which only it and the subgraphs inside it can name.
     pub ids: HashMap<Arc<str>, OnnxValueId>,
 }
 
 impl ModelReader<'_> {
-    /// Reads a node's subgraph: a branch once, and a body once for each element. Returns all the outputs.
-    pub(super) fn unroll(&mut self, node: &OnnxNode, key: &str, graph: &[u8]) -> Result<Vec<OnnxValueId>> {
-        let input = if let [Some(input)] = node.inputs[..] { Some(input) } else { None };
-        if key != "body" {
-            let condition = input.ok_or_else(|| self.file.invalid(format!("{} needs one condition", node.title())))?;
-            return self.subgraph(graph, Some((condition, key == ops::BRANCHES[0])), None);
+    pub(super) fn innermost_subgraph(&self) -> usize {
+        self.subgraphs.last().map_or(0, |subgraph| subgraph.number)
+    }
+
+    /// Reads a node's subgraph. That of a `SequenceMap` is repeated for each element, as a part of the graph around it.
+    pub(super) fn graph_attribute(&mut self, node: &OnnxNode, graph: &[u8]) -> Result<Subgraph> {
+        if node.operator.name != "SequenceMap" {
+            self.subgraph_count += 1;
+            return self.subgraph(graph, self.subgraph_count, None);
         }
+        let input = if let [Some(input)] = node.inputs[..] { Some(input) } else { None };
         let Some(elements) = input.and_then(|input| self.sequences.get(&input)).filter(|_| node.outputs.len() == 1)
         else {
             let what = "SequenceMap, other than from one SequenceConstruct to one sequence";
-            return self.note_unsupported(what.to_owned()).map(|()| Vec::new());
+            return self.note_unsupported(what.to_owned()).map(|()| Subgraph::default());
         };
         let mut outputs = Vec::new();
         for element in elements.clone() {
             // Each repetition holds its own copy of the body's tensors.
             self.budget.spend(FIELD_BYTES + graph.len())?;
-            let [output] = self.subgraph(graph, None, Some(element))?[..] else {
-                return Err(self.file.invalid(format!("{} has no body with one output", node.title())));
+            let body = self.subgraph(graph, self.innermost_subgraph(), Some(element))?;
+            let (&[output], []) = (&body.outputs[..], &body.arguments[..]) else {
+                return Err(self.file.invalid(format!("{} has no body with one input and one output", node.title())));
             };
             outputs.push(output);
         }
-        Ok(outputs)
+        Ok(Subgraph { outputs, ..Subgraph::default() })
     }
 
-    /// Makes the outputs of a node's subgraphs its inputs.
+    /// Checks that a node's subgraphs fit it, and makes their outputs its inputs.
     pub(super) fn connect_subgraphs(&mut self, node: &mut OnnxNode) -> Result<()> {
         let keys = match (node.operator.name, &node.outputs[..]) {
+            ("If", _) if !matches!(node.inputs[..], [Some(_)]) => {
+                return Err(self.file.invalid(format!("{} needs one condition", node.title())));
+            }
             ("If", _) => ops::BRANCHES,
+            ("Scan", _) => &["body"],
+            ("Loop", _) => {
+                node.inputs.resize(node.inputs.len().max(2), None);
+                &["body"]
+            }
             ("SequenceMap", _) => {
                 node.inputs.clear();
                 &["body"]
@@ -63,24 +75,30 @@ impl ModelReader<'_> {
             }
             _ => &[],
         };
+        let (given, wanted) = (node.inputs.len(), node.outputs.len());
         for &key in keys {
-            match node.attribute(key) {
-                Some(Attribute::Graph(outputs)) if key == "body" || outputs.len() == node.outputs.len() => {
-                    node.inputs.extend(outputs.clone().into_iter().map(Some));
-                }
-                _ => return Err(self.file.invalid(format!("{} has no {key} with as many outputs", node.title()))),
+            let fits =
+                |subgraph: &&Subgraph| match (node.operator.name, subgraph.arguments.len(), subgraph.outputs.len()) {
+                    ("If", _, outputs) => outputs == wanted,
+                    // The first output is the next condition.
+                    ("Loop", arguments, outputs) => arguments == given && outputs > wanted.max(given - 2),
+                    ("Scan", arguments, outputs) => arguments == given && outputs >= wanted,
+                    _ => true,
+                };
+            let Some(subgraph) = node.graph(key).filter(fits) else {
+                let what = if key == "body" { "inputs and outputs" } else { "outputs" };
+                return Err(self.file.invalid(format!("{} has no {key} with as many {what}", node.title())));
+            };
+            if node.operator.name == "If" && !subgraph.arguments.is_empty() {
+                return Err(malformed("a subgraph has too many inputs"));
             }
+            node.inputs.extend(subgraph.outputs.clone().into_iter().map(Some));
         }
         Ok(())
     }
 
-    /// The `GraphProto` in an attribute, with `argument` as its input, if it has one. Returns its outputs.
-    fn subgraph(
-        &mut self,
-        message: &[u8],
-        condition: Option<(OnnxValueId, bool)>,
-        mut argument: Option<OnnxValueId>,
-    ) -> Result<Vec<OnnxValueId>> {
+    /// The `GraphProto` in an attribute. If there is an `element`, its first input stands for that.
+    fn subgraph(&mut self, message: &[u8], number: usize, mut element: Option<OnnxValueId>) -> Result<Subgraph> {
         let budget = self.budget;
         if self.subgraphs.len() == MAX_NESTING {
             return Err(self.file.invalid(format!("it passes the limit of {MAX_NESTING} nested subgraphs")));
@@ -89,15 +107,31 @@ impl ModelReader<'_> {
         let mut define = |name| self.new_value(budget.name(name)?).map(|(name, id)| _ = ids.insert(name, id));
         budget.for_each_bytes(message, 1, |node| budget.for_each_bytes(node, 2, &mut define))?;
         budget.for_each_bytes(message, 5, |initializer| define(OnnxTensor::new(initializer)?.name))?;
+        let mut arguments = Vec::new();
         budget.for_each_bytes(message, 11, |info| {
-            if let Entry::Vacant(input) = ids.entry(budget.text(info, 1)?.into()) {
-                input.insert(argument.take().ok_or_else(|| malformed("a subgraph has too many inputs"))?);
+            let name = budget.text(info, 1)?;
+            if let Entry::Vacant(input) = ids.entry(name.into()) {
+                let argument = element.is_none().then(|| self.new_value(name)).transpose()?.map(|(_, id)| id);
+                input.insert(element.take().or(argument).expect("it is one of the two"));
+                arguments.extend(argument);
             }
             Ok(())
         })?;
-        self.subgraphs.push(OpenSubgraph { condition, ids });
+        let mut shapes = Vec::new();
+        budget.for_each_bytes(message, 12, |info| self.declared_shape(info).map(|shape| shapes.push(shape)))?;
+        self.subgraphs.push(OpenSubgraph { number, ids });
         let outputs = self.graph(message);
         self.subgraphs.pop();
-        outputs
+        Ok(Subgraph { number, arguments, outputs: outputs?, shapes })
+    }
+
+    /// That of a `ValueInfoProto`.
+    fn declared_shape(&self, info: &[u8]) -> Result<Option<Vec<Option<i64>>>> {
+        let budget = self.budget;
+        let tensor_type = budget.last_bytes(budget.last_bytes(info, 2)?.unwrap_or_default(), 1)?.unwrap_or_default();
+        let Some(shape) = budget.last_bytes(tensor_type, 2)? else { return Ok(None) };
+        let mut sizes = Vec::new();
+        budget.for_each_bytes(shape, 1, |axis| budget.last_int(axis, 1).map(|size| sizes.push(size)))?;
+        Ok(Some(sizes))
     }
 }

@@ -7,16 +7,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::base::{DType, Error, Result, Shape, Site, Value};
+use super::probes::{Culprit, PROBES, Probes};
+use crate::base::{Error, Result, Site};
 use crate::compile::{self, Plan};
-use crate::graph::{Compare, Dag, Node, NodeId, Op, Origin, Phase, Port, Reduce, Trace, Unary, View};
+use crate::graph::{Node, Op, Origin, Phase};
 use crate::runtime::Engine;
 use crate::runtime::replay::SavedFeeds;
-
-const PROBES: &str = "probes";
-/// A probe's finding is one of these, or 0 if all elements are finite.
-const INFINITE: u8 = 1;
-const NAN: u8 = 2;
 
 /// A launch that failed `require_finite`.
 pub(in crate::runtime) struct NonFiniteLaunch {
@@ -37,6 +33,7 @@ pub struct Diagnosis {
     name: Option<String>,
     is_nan: bool,
     origin: Origin,
+    trips: Vec<usize>,
 }
 
 impl Diagnosis {
@@ -70,6 +67,11 @@ impl Diagnosis {
         self.origin.phase == Phase::Backward
     }
 
+    /// For each [loop](crate::Graph::scan) around the op, from the outside in, the row that its trip was at.
+    pub fn trips(&self) -> &[usize] {
+        &self.trips
+    }
+
     /// Whether it made a NaN, and not only infinities.
     pub fn is_nan(&self) -> bool {
         self.is_nan
@@ -80,9 +82,10 @@ impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let launch = self.launch;
         let value = if self.is_nan { "NaN" } else { "an infinity" };
+        let trips = String::from_iter(self.trips.iter().map(|trip| format!(", trip {trip}")));
         match &self.name {
             Some(name) => write!(f, "launch {launch} started with {value} in {name:?} ({})", self.origin),
-            None => write!(f, "in launch {launch}, `{}` made {value} in {}", self.op, self.origin),
+            None => write!(f, "in launch {launch}{trips}, `{}` made {value} in {}", self.op, self.origin),
         }
     }
 }
@@ -109,122 +112,28 @@ impl Engine {
             })
         };
         let failure = failed_launch()?;
-        let trace = &zero_unchosen_branches(&failure.plan.trace);
-        let dag = &trace.dag;
-        let failed = trace.checks[failure.check].failed;
-        let reaches_check = dag.ancestors([failed], |_| true);
-        let probed: Vec<_> = dag.ids().filter(|&id| reaches_check[id.index()] && dag[id].dtype.is_float()).collect();
+        let check = &failure.plan.trace.checks[failure.check];
+        let trace = failure.plan.outlined.as_ref().unwrap_or(&failure.plan.trace);
+        // Rewrites drop checks, so one of the recording is known by its origin.
+        let alike = trace.checks.iter().filter(|own| own.kind == check.kind && own.origin == check.origin);
+        let masks =
+            if failure.plan.outlined.is_some() { alike.map(|own| own.failed).collect() } else { vec![check.failed] };
+        let (probed, probes) = Probes::of_step(trace, &masks);
 
-        let mut findings = vec![0; dag.len()];
-        if !probed.is_empty() {
-            let plan = compile::plan(&with_probes(trace, &probed), self.backend().machine());
-            let mut step = self.build_on(plan, None, failure.borrowed.clone())?;
-            step.restore_feeds(&failure.feeds)?;
-            probed
-                .iter()
-                .zip(step.replay()?.vec::<u8>(PROBES)?)
-                .for_each(|(id, finding)| findings[id.index()] = finding);
-        }
+        let plan = compile::plan(&probed, self.backend().machine());
+        let mut step = self.build_on(plan, None, failure.borrowed.clone())?;
+        step.restore_feeds(&failure.feeds)?;
+        let findings = step.replay()?.vec::<u8>(PROBES)?;
         // Another thread may have changed the variables meanwhile.
         failed_launch()?;
 
-        let culprit = find_culprit(dag, failed, &findings);
-        let name = match dag[culprit].op {
+        let Culprit { node: Node { op, origin, .. }, is_nan, trips } = probes.culprit(&findings);
+        let name = match op {
             Op::Input(number) => Some(&*trace.inputs[number].name),
             Op::Scalar(number) => Some(&*trace.scalars[number].name),
             Op::Read(number) => trace.variables[number].original().or(Some(&trace.variables[number].port.name)),
             _ => None,
         };
-        let Node { op, origin, .. } = dag[culprit].clone();
-        Ok(Diagnosis {
-            launch: failure.launch,
-            op: op.name(),
-            name: name.map(str::to_owned),
-            is_nan: findings[culprit.index()] == NAN,
-            origin,
-        })
+        Ok(Diagnosis { launch: failure.launch, op: op.name(), name: name.map(str::to_owned), is_nan, origin, trips })
     }
-}
-
-/// `trace` with each branch of a select or gate zeroed wherever that branch is not chosen. The results stay the same,
-/// but a non-finite value that is never chosen does not appear to flow through the select.
-fn zero_unchosen_branches(trace: &Trace) -> Trace {
-    let mut dag = Dag::default();
-    let mut renumbered = Vec::<NodeId>::new();
-    for id in trace.dag.ids() {
-        let node = &trace.dag[id];
-        let mut operands: Vec<_> = trace.dag.operands(id).iter().map(|operand| renumbered[operand.index()]).collect();
-        if let (Op::Select | Op::Gate, true, &[mask, a, b]) = (&node.op, node.dtype.is_float(), &operands[..]) {
-            let zero = dag.push(Node { op: Op::Literal(Value::Float(0.0)), ..node.clone() }, &[]);
-            operands = vec![mask, dag.push(node.clone(), &[mask, a, zero]), dag.push(node.clone(), &[mask, zero, b])];
-        }
-        renumbered.push(dag.push(node.clone(), &operands));
-    }
-    trace.with_dag(dag, |id| renumbered[id.index()])
-}
-
-/// `trace` with no effects, and one output that holds a finding for each of `probed`.
-fn with_probes(trace: &Trace, probed: &[NodeId]) -> Trace {
-    let mut dag = trace.dag.clone();
-    let probes: Vec<_> = probed
-        .iter()
-        .map(|&id| {
-            let Node { dtype, round, origin, .. } = dag[id].clone();
-            let count = dag[id].count();
-            let mut push = |op, dtype, len: usize, operands: &[NodeId]| {
-                dag.push(Node { op, dtype, shape: [len][..].into(), round, origin: origin.clone() }, operands)
-            };
-            let x = push(Op::View(View::Reshape), dtype, count, &[id]);
-            let [finite, infinite, nan] =
-                [0, INFINITE, NAN].map(|code| push(Op::Literal(Value::Int(code.into())), DType::U8, count, &[]));
-            let size = push(Op::Unary(Unary::Abs), dtype, count, &[x]);
-            let infinity = push(Op::Literal(Value::Float(f64::INFINITY)), dtype, count, &[]);
-            let is_infinite = push(Op::Compare(Compare::Eq), DType::Bool, count, &[size, infinity]);
-            let is_nan = push(Op::Compare(Compare::Ne), DType::Bool, count, &[x, x]);
-            let unless_nan = push(Op::Select, DType::U8, count, &[is_infinite, infinite, finite]);
-            let codes = push(Op::Select, DType::U8, count, &[is_nan, nan, unless_nan]);
-            push(Op::Reduce { kind: Reduce::Max, axes: 0..1 }, DType::U8, 1, &[codes])
-        })
-        .collect();
-    let shape = Shape::from_slice(&[probes.len()]);
-    let all = dag.push(Node { op: Op::Concat { axis: 0 }, shape: shape.clone(), ..dag[probes[0]].clone() }, &probes);
-    let outputs = vec![(Port { name: PROBES.to_owned(), dtype: DType::U8, shape }, all)];
-    Trace { outputs, updates: Vec::new(), writes: Vec::new(), checks: Vec::new(), ..trace.with_dag(dag, |id| id) }
-}
-
-/// The earliest op from which non-finite values flow to the check, along a path on which every op has some.
-fn find_culprit(dag: &Dag, failed: NodeId, findings: &[u8]) -> NodeId {
-    // An infinity is deliberate, like an attention mask, if it is a constant or comes only from deliberate ones.
-    let mut deliberate = vec![false; dag.len()];
-    let mut tainted = vec![false; dag.len()];
-    for id in dag.ids().filter(|id| findings[id.index()] != 0) {
-        let any = |flags: &[bool]| dag.operands(id).iter().any(|operand| flags[operand.index()]);
-        let is_constant = matches!(dag[id].op, Op::Literal(_) | Op::Constant(_));
-        deliberate[id.index()] =
-            findings[id.index()] == INFINITE && (is_constant || (any(&deliberate) && !any(&tainted)));
-        tainted[id.index()] = !deliberate[id.index()];
-    }
-    let earliest = |is_bad: &dyn Fn(NodeId) -> bool| {
-        // Walk back through the check's boolean mask to the checked floats, and from there only through non-finite
-        // values.
-        let mut seen = vec![false; dag.len()];
-        let mut pending = vec![failed];
-        while let Some(id) = pending.pop() {
-            if !std::mem::replace(&mut seen[id.index()], true) {
-                let in_mask = |operand: NodeId| !dag[id].dtype.is_float() && !dag[operand].dtype.is_float();
-                let skipped = usize::from(dag[id].op == Op::Gate);
-                // A comparison's second operand is the infinity that the check compares with, which is not a culprit.
-                let followed = if matches!(dag[id].op, Op::Compare(_)) { 1 } else { usize::MAX };
-                pending.extend(
-                    dag.operands(id)
-                        .into_iter()
-                        .skip(skipped)
-                        .take(followed)
-                        .filter(|&operand| in_mask(operand) || is_bad(operand)),
-                );
-            }
-        }
-        dag.ids().find(|&id| seen[id.index()] && is_bad(id))
-    };
-    earliest(&|id| tainted[id.index()]).or_else(|| earliest(&|id| findings[id.index()] != 0)).unwrap_or(failed)
 }

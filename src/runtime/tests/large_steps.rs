@@ -133,7 +133,7 @@ fn layers_that_share_their_input_become_one() {
         let first = if is_gated { (a.silu() * b).sum_all() } else { a.sin().sum_all() + b.cos().sum_all() };
         let loss = first + c.tanh().sum_all() + x.square().sum_all();
         g.output("loss", loss);
-        trained.iter().enumerate().for_each(|(number, &each)| g.output(&format!("gradient{number}"), loss.grad(each)));
+        trained.iter().enumerate().for_each(|(number, &each)| g.output(format!("gradient{number}"), loss.grad(each)));
         let dag = compared(&g, 2e-5).trace.dag;
         let matmuls = dag.ids().filter(|&id| dag[id].op.precision().is_some()).count();
         assert_eq!(matmuls, if is_gated { 5 } else { 3 }, "{is_transposed}, {is_gated}");
@@ -160,7 +160,7 @@ fn updates_follow_their_gradients_but_no_check_follows_an_update() {
     let record = |checks_gradient: bool| {
         let g = Graph::new();
         let labels = g.input("labels", DType::I64, [4]);
-        let layers = [0, 1, 2, 3].map(|number| Linear::new(&format!("layer{number}"), 320, 320));
+        let layers = [0, 1, 2, 3].map(|number| Linear::new(format!("layer{number}"), 320, 320));
         let x = noise(&g, "x", DType::F32, &[4, 320]);
         let loss = layers.iter().fold(x, |x, layer| layer.forward(x).tanh()).cross_entropy(labels);
         if checks_gradient {
@@ -221,13 +221,13 @@ fn an_activation_is_given_again_if_the_step_keeps_its_gradients() {
         let mut x = g.input("x", DType::BF16, [4096, 256]);
         let weights = [0, 1, 2, 3].map(|layer| {
             [[256, 2048], [2048, 256]]
-                .map(|shape| g.param(&format!("{layer}{shape:?}"), DType::BF16, shape, Init::Zeros))
+                .map(|shape| g.param(format!("{layer}{shape:?}"), DType::BF16, shape, Init::Zeros))
         });
         weights.iter().for_each(|&[up, down]| x = x.matmul(up.get()).gelu().matmul(down.get()));
         let grads = x.cast(DType::F32).square().sum_all().grads(weights.as_flattened());
         for (number, (_, gradient)) in grads.iter().enumerate() {
             let gradient = gradient.cast(DType::F32);
-            let kept = g.state(&format!("kept{number}"), DType::F32, gradient.shape(), Init::Zeros);
+            let kept = g.state(format!("kept{number}"), DType::F32, gradient.shape(), Init::Zeros);
             kept.set(if keeps_gradients { gradient } else { kept.get() + gradient });
         }
         plan(&g.trace().unwrap(), crate::Target::Sm(90).into()).workspace_bytes

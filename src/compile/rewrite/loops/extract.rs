@@ -52,7 +52,7 @@ pub(super) fn extract(
     }
     let others = entries.iter().filter_map(|&entry| Some((LoopExit::Last(entry), *next.get(&entry)?)));
     for (exit, value) in wanted.iter().copied().chain(others.filter(|other| !wanted.contains(other))) {
-        builder.leave(carry_of(exit).map_or(exit, |entry| LoopExit::Last(new_entries[&entry].0)), new_ids[&value]);
+        builder.body.leave(carry_of(exit).map_or(exit, |entry| LoopExit::Last(new_entries[&entry].0)), new_ids[&value]);
     }
     builder
 }

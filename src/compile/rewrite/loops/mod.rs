@@ -2,6 +2,7 @@
 //!
 //! | Rule | Does |
 //! |---|---|
+//! | `parallel-scan` | Replaces a loop whose carries follow linear recurrences by ops on all trips at once |
 //! | `hoist-from-loop` | Does a matmul that needs no carry before the loop, for all trips at once |
 //! | `sink-from-loop` | Does one that no carry needs after it. A weight's gradients become one matmul |
 //! | `unroll-loop` | Writes out a short loop, whose trips can then fuse with each other |
@@ -10,6 +11,7 @@
 mod batching;
 mod extract;
 mod motion;
+mod parallel;
 mod unroll;
 
 use std::collections::HashMap;
@@ -59,5 +61,6 @@ fn rebuild(
     for pass in [simplify, loop_bodies] {
         body.trace = pass(&body.trace, rewriter.machine, rewriter.log).unwrap_or(body.trace);
     }
-    motion::with_motion(rewriter, at, &body, &operands, exits.len())
+    parallel::in_parallel(rewriter, at, &body, &operands, exits.len())
+        .unwrap_or_else(|| motion::with_motion(rewriter, at, &body, &operands, exits.len()))
 }

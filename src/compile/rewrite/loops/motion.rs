@@ -12,14 +12,14 @@ use crate::graph::{Binary, BodyBuilder, LoopBody, LoopEntry, LoopExit, Node, Nod
 /// The most ops between a weight's gradients and the exit that sums them.
 const MAX_LINEAR_OPS: usize = 16;
 
-struct Motion<'a> {
+pub(super) struct Motion<'a> {
     body: &'a LoopBody,
     operands: &'a [NodeId],
     /// For each node, whether it can be computed before the loop, and whether it can be computed after it.
     is_early: Vec<bool>,
     is_late: Vec<bool>,
     /// The nodes that have been computed outside.
-    outside: HashMap<NodeId, Batched>,
+    pub outside: HashMap<NodeId, Batched>,
 }
 
 /// What stands for the first `count` exits of a loop.
@@ -59,14 +59,7 @@ pub(super) fn with_motion(
         let value = body.exit_value(exit);
         rewriter.log.fired("sink-from-loop", &dag[value]);
         let is_stack = body.exits[exit] == LoopExit::Stack;
-        exits.insert(
-            exit,
-            if is_stack {
-                motion.outside[&value].each(rewriter, at, body.trips)
-            } else {
-                motion.total(rewriter, value)
-            },
-        );
+        exits.insert(exit, if is_stack { motion.of_each_trip(rewriter, value) } else { motion.total(rewriter, value) });
     }
     exits.into_values().collect()
 }
@@ -92,6 +85,31 @@ impl<'a> Motion<'a> {
         Self { body, operands, is_early, is_late, outside: HashMap::new() }
     }
 
+    /// For a loop of which nothing stays. Each carry has to be put [`outside`](Self::outside) before anything needs it.
+    pub fn of_everything(body: &'a LoopBody, operands: &'a [NodeId]) -> Self {
+        let all = vec![true; body.trace.dag.len()];
+        Self { body, operands, is_early: all.clone(), is_late: all, outside: HashMap::new() }
+    }
+
+    /// A node of the body, with a first axis for the trips.
+    pub fn of_each_trip(&mut self, rewriter: &mut Rewriter<'_>, id: NodeId) -> NodeId {
+        self.compute(rewriter, &[id]);
+        self.outside[&id].each(rewriter, &self.body.trace.dag[id], self.body.trips)
+    }
+
+    /// An exit that is a total.
+    pub fn summed(&mut self, rewriter: &mut Rewriter<'_>, exit: usize) -> NodeId {
+        let value = self.body.exit_value(exit);
+        if let Some(terms) = self.terms_outside(exit) {
+            self.compute(rewriter, &terms);
+            return self.total(rewriter, value);
+        }
+        let node = &self.body.trace.dag[value];
+        let each = self.of_each_trip(rewriter, value);
+        let sum = rewriter.apply(node, Op::Reduce { kind: Reduce::Sum, axes: 0..1 }, &[each]);
+        rewriter.reshape(node, &node.shape, sum)
+    }
+
     /// Whether work after the loop computes a node, and does not take it from a stack.
     fn is_passed(&self, id: NodeId) -> bool {
         self.is_early[id.index()] || self.is_late[id.index()] || matches!(self.body.trace.dag[id].op, Op::View(_))
@@ -102,7 +120,7 @@ impl<'a> Motion<'a> {
         let mut needed = BTreeSet::new();
         let mut pending = roots.to_vec();
         while let Some(id) = pending.pop() {
-            if needed.insert(id) && self.is_passed(id) {
+            if needed.insert(id) && self.is_passed(id) && !self.outside.contains_key(&id) {
                 pending.extend(self.body.trace.dag.operands(id));
             }
         }

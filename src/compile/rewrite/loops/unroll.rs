@@ -11,17 +11,24 @@ const MAX_UNROLLED: [usize; 2] = [32, 8192];
 /// The same for a group of trips. Repeating a body costs about as much as three small launches.
 const MAX_GROUPED: [usize; 2] = [8, 1024];
 
+fn fits(body: &LoopBody, trips: usize, [most_trips, most_nodes]: [usize; 2]) -> bool {
+    body.condition().is_none() && trips <= most_trips && trips * body.trace.dag.len() <= most_nodes
+}
+
+/// Whether it is written out whole.
+pub(super) fn is_short(body: &LoopBody) -> bool {
+    body.trips == 0 || body.exits.is_empty() || fits(body, body.trips, MAX_UNROLLED)
+}
+
 /// A node for each exit.
 pub(super) fn emit(rewriter: &mut Rewriter<'_>, at: &Node, body: LoopBody, operands: &[NodeId]) -> Vec<NodeId> {
-    let fits = |trips: usize, [most_trips, most_nodes]: [usize; 2]| {
-        body.condition().is_none() && trips <= most_trips && trips * body.trace.dag.len() <= most_nodes
-    };
-    if body.trips == 0 || body.exits.is_empty() || fits(body.trips, MAX_UNROLLED) {
+    if is_short(&body) {
         rewriter.log.fired("unroll-loop", at);
         let first = integer(rewriter, at, 0);
         return write_out(rewriter, at, &body, operands, first, if body.exits.is_empty() { 0 } else { body.trips });
     }
-    let Some(group) = (2..=MAX_GROUPED[0]).rfind(|&group| body.trips.is_multiple_of(group) && fits(group, MAX_GROUPED))
+    let Some(group) =
+        (2..=MAX_GROUPED[0]).rfind(|&group| body.trips.is_multiple_of(group) && fits(&body, group, MAX_GROUPED))
     else {
         return body.parts(at).map(|part| rewriter.add(part, operands)).collect();
     };
@@ -51,7 +58,7 @@ fn grouped(rewriter: &mut Rewriter<'_>, at: &Node, body: &LoopBody, operands: &[
     let first = inner.apply(at, Op::Binary(Binary::Mul), &[builder.trip, size]);
     let results = write_out(&mut inner, at, body, &entries, first, group);
     builder.body.trace.dag = inner.dag;
-    body.exits.iter().zip(results).for_each(|(&exit, value)| _ = builder.leave(exit, value));
+    body.exits.iter().zip(results).for_each(|(&exit, value)| _ = builder.body.leave(exit, value));
     builder
 }
 
