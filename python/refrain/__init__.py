@@ -2,6 +2,7 @@
 
 from ._engines import sync
 from ._errors import CaptureError, LaunchError, RecordingWarning
+from ._scan import scan
 from ._step import Step, capture, require_finite
 
-__all__ = ["CaptureError", "LaunchError", "RecordingWarning", "Step", "capture", "require_finite", "sync"]
+__all__ = ["CaptureError", "LaunchError", "RecordingWarning", "Step", "capture", "require_finite", "scan", "sync"]

@@ -65,6 +65,7 @@ class _ObservedFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recorder = active()
         assert recorder is not None, "only a recording calls it"
+        recorder.writes_out_scans = True
         with recorder.paused():
             self.observer = RecordingObserver(recorder)
         with self.observer:

@@ -1,6 +1,6 @@
 """The CTC loss, for lengths that differ from call to call. PyTorch's kernels would read them on the host.
 
-The recursion over time is unrolled. A *state* is a position in a target that has a blank around each label.
+A *state* is a position in a target that has a blank around each label.
 """
 
 from typing import Any
@@ -11,6 +11,8 @@ from torch._ops import OpOverload
 from torch.nn.functional import pad
 
 from ._decompositions import decomposes, require
+from ._loops import Loop
+from ._recorder import active
 
 
 @decomposes("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss")
@@ -45,6 +47,11 @@ class _Lattice:
         self.emissions = log_probs.gather(2, self.classes.expand(steps, -1, -1))
         self.start = _where(states == 0, torch.zeros_like(self.emissions[0]))
 
+    def over_time(self, first: Tensor, reverse: bool) -> Loop:
+        recorder = active()
+        assert recorder is not None, "only a recording decomposes ops"
+        return Loop(recorder, len(self.emissions), [first], [self.emissions, self.is_running], reverse)
+
 
 def _where(is_possible: Tensor, log_chances: Tensor) -> Tensor:
     return torch.where(is_possible, log_chances, -torch.inf)
@@ -60,13 +67,12 @@ def _forward(
     _: OpOverload, log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: int = 0, *__: Any
 ) -> tuple[Tensor, Tensor]:
     lattice = _Lattice(log_probs, targets, frames, lengths, blank)
-    alpha = lattice.start
-    alphas = []
-    for emission, is_running in zip(lattice.emissions, lattice.is_running, strict=True):
-        arrivals = alpha.logaddexp(_shifted(alpha, 1)).logaddexp(_where(lattice.may_skip, _shifted(alpha, 2)))
-        alpha = torch.where(is_running, arrivals + emission, alpha)
-        alphas.append(alpha)
-    return -_where(lattice.is_final, alpha).logsumexp(1), torch.stack(alphas, 1)
+    loop = lattice.over_time(lattice.start, reverse=False)
+    [alpha], [emission, is_running] = loop.carries, loop.row
+    arrivals = alpha.logaddexp(_shifted(alpha, 1)).logaddexp(_where(lattice.may_skip, _shifted(alpha, 2)))
+    alpha = torch.where(is_running, arrivals + emission, alpha)
+    [last], [alphas], _totals = loop.end([alpha], [alpha])
+    return -_where(lattice.is_final, last).logsumexp(1), alphas.transpose(0, 1)
 
 
 @decomposes("_ctc_loss_backward")
@@ -85,14 +91,12 @@ def _backward(
     """As in PyTorch, this is the gradient of the logits, which `log_softmax` passes on unchanged."""
     lattice = _Lattice(log_probs, targets, frames, lengths, blank)
     # The chance of what follows a step, without that step's own emission.
-    beta = _where(lattice.is_final, torch.zeros_like(lattice.start))
-    betas = []
-    for step in reversed(range(len(log_probs))):
-        betas.append(beta)
-        later = beta + lattice.emissions[step]
-        departures = later.logaddexp(_shifted(later, -1)).logaddexp(_shifted(_where(lattice.may_skip, later), -2))
-        beta = torch.where(lattice.is_running[step], departures, beta)
-    shares = (alphas.transpose(0, 1) + torch.stack(betas[::-1]) + losses[:, None]).exp()
+    loop = lattice.over_time(_where(lattice.is_final, torch.zeros_like(lattice.start)), reverse=True)
+    [beta], [emission, is_running] = loop.carries, loop.row
+    later = beta + emission
+    departures = later.logaddexp(_shifted(later, -1)).logaddexp(_shifted(_where(lattice.may_skip, later), -2))
+    [betas] = loop.end([torch.where(is_running, departures, beta)], [beta])[1]
+    shares = (alphas.transpose(0, 1) + betas + losses[:, None]).exp()
     by_class = torch.zeros_like(log_probs).scatter_add(2, lattice.classes.expand_as(shares), shares)
     is_impossible = (losses == torch.inf)[:, None]
     result = torch.where(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ._errors import user_line
+from ._errors import refusal, user_line
 from ._launcher import Undo, peek
 from ._lessons import Lessons, Real
 from ._places import Places
@@ -50,6 +50,9 @@ class Recorder:
         # Refrain's own code is running.
         self.is_paused = False
         self.is_finished = False
+        # `check` compares op by op, so it needs each trip of a scan.
+        self.writes_out_scans = False
+        self.innermost_scan: object = None
         # Why the recording holds for this call alone.
         self.single_use: str | None = None
         # The ops that cannot be captured, with the line and the reason for each.
@@ -123,6 +126,8 @@ class Recorder:
             place = self.places.here()
             pairs = zip(views, copies, strict=True)
             calls = self.tape.calls_for(views) + [Call("clone", {"self": view}, [copy], place) for view, copy in pairs]
+            if sum((call.op == "loop") - (call.op == "loop_end") for call in calls):
+                raise refusal("Python needs a value that differs between the trips of a scan; use `torch.where`")
             program = Program(calls, [("value", copy, "new") for copy in copies], self.places.origin, commits=False)
             outputs = [functools.partial(torch.empty, view.shape, dtype=view.dtype, device=HOST) for view in views]
             return peek(program, self.leaves, outputs)

@@ -1,0 +1,73 @@
+"""Finds the tensors from outside that the body of a scan uses and that need a gradient.
+
+The body gets an alias for each, so that the gradient of one trip ends there.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from ._errors import refusal
+from ._patching import replaced
+from ._recorder import Recorder, active
+
+
+class Captures(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, own: list[Tensor]) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self.own = {id(x): x for x in own}
+        self.start = torch._C._autograd._get_sequence_nr()
+        self.originals: list[Tensor] = []
+        # By the ids of the originals.
+        self.aliases: dict[int, Tensor] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """`Function.apply` passes no mode, and is patched."""
+        apply = vars(torch.autograd.Function)["apply"].__func__
+        swapping = classmethod(lambda cls, *args, **kwargs: apply(cls, *self.swapped(args), **self.swapped(kwargs)))
+        with (
+            replaced(self.recorder, "innermost_scan", self),
+            replaced(torch.autograd.Function, "apply", swapping),
+            self,
+        ):
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*self.swapped(args), **self.swapped(kwargs or {}))
+
+    def swapped(self, value: Any) -> Any:
+        """`value` with aliases. A scan inside this one has its own, and passes on their originals when it ends."""
+        if active() is not self.recorder or self.recorder.innermost_scan is not self:
+            return value
+        with torch._C.DisableTorchFunction():
+            return tree_map_only(Tensor, self._alias, value)
+
+    def _alias(self, x: Tensor) -> Tensor:
+        node: Any = x.grad_fn
+        if not x.requires_grad or id(x) in self.own or (node and node._sequence_nr() >= self.start):
+            return x
+        if id(x) not in self.aliases:
+            self.originals.append(x)
+            alias = self.aliases[id(x)] = x.detach().requires_grad_()
+            self.own[id(alias)] = alias
+        return self.aliases[id(x)]
+
+    def require_all(self, outputs: list[Tensor]) -> None:
+        """Refuses a body whose gradient would leave it past the aliases."""
+        with torch._C.DisableTorchFunction():
+            pending: list[Any] = [x.grad_fn for x in outputs]
+        seen = {None}
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                if id(node.variable) not in self.own if hasattr(node, "variable") else node._sequence_nr() < self.start:
+                    advice = "pass that tensor through an op of PyTorch's first, such as `clone`"
+                    raise refusal(f"compiled code in the body of a scan trains a tensor from outside; {advice}")
+                pending += (following for following, _ in node.next_functions)
