@@ -44,6 +44,13 @@ fn state_space(g: &Graph, length: usize) -> Tensor<'_> {
     ssm::SelectiveSsm::new("ssm", WIDTH, 16).forward(noise(g, [length, 4, WIDTH])).square().mean_all()
 }
 
+/// Two cases of this lie on the two sides of the width up to which the CPU takes a parallel scan, and two do so for an H100.
+fn decaying<const CARRIED: usize>(g: &Graph, length: usize) -> Tensor<'_> {
+    let decay = g.param("decay", DType::F32, [1, CARRIED], Init::Zeros).get().sigmoid();
+    let (_, all) = g.scan(decay.zeros_like(), noise(g, [length, 1, CARRIED]), |h, x| (decay * h + x, decay * h));
+    all.square().mean_all()
+}
+
 fn ctc(g: &Graph, length: usize) -> Tensor<'_> {
     let scores = Linear::new("head", WIDTH, 32).forward(noise(g, [length, BATCH, WIDTH])).log_softmax(-1);
     let [frames, labels] = [length, length / 4].map(|count| g.full(DType::I64, [BATCH], count as i64));
@@ -52,9 +59,13 @@ fn ctc(g: &Graph, length: usize) -> Tensor<'_> {
 
 fn main() -> Result<()> {
     type Loss = fn(&Graph, usize) -> Tensor<'_>;
-    let cases: [(_, Loss, _); 6] = [
+    let cases: [(_, Loss, _); 10] = [
         ("ctc", ctc, 200),
         ("state space", state_space, 2048),
+        ("decay of 464,", decaying::<464>, 2048),
+        ("decay of 480,", decaying::<480>, 2048),
+        ("decay of 137,216,", decaying::<137_216>, 256),
+        ("decay of 139,264,", decaying::<139_264>, 256),
         ("lstm", scanned_lstm, 100),
         ("lstm", scanned_lstm, 10_000),
         ("lstm", scanned_lstm, 1024),

@@ -60,7 +60,8 @@ impl ModelReader<'_> {
                 return Err(self.file.invalid(format!("{} needs one condition", node.title())));
             }
             ("If", _) => ops::BRANCHES,
-            ("Scan", _) => &["body"],
+            // An older one has other inputs, and is refused as unsupported.
+            ("Scan", _) if self.file.opset >= 9 => &["body"],
             ("Loop", _) => {
                 node.inputs.resize(node.inputs.len().max(2), None);
                 &["body"]
