@@ -80,11 +80,15 @@ fn main() -> Result<()> {
         let capture = started.elapsed();
         step.replay()?.wait()?;
         let [capture, first_step] = [capture, started.elapsed()].map(|time| time.as_millis() as f64 / 1e3);
+        // The variables exist now, so this leaves out their first values.
+        let started = Instant::now();
+        drop(engine.capture(&g)?);
+        let again = started.elapsed().as_micros() as f64 / 1e6;
         let step_us = timing::step_us(&engine, &mut step, 0.05)?;
         let (case, peak) = (format!("{name} {length}"), engine.memory().peak_device >> 20);
         println!(
             "{}",
-            json!({"case": case, "step_us": step_us, "capture_s": capture, "first_step_s": first_step, "peak_mib": peak})
+            json!({"case": case, "step_us": step_us, "capture_s": capture, "capture_again_s": again, "first_step_s": first_step, "peak_mib": peak})
         );
     }
     Ok(())

@@ -65,11 +65,11 @@ pub use graph::{
     CustomInput, CustomOp, CustomOutput, Fan, Grads, Graph, Init, Kernel, Mode, Operand, Port, Precision, Reduction,
     Table, Tensor, Var, Wrt,
 };
-pub use graph::{GridPadding, Interpolation, Loop, Tensors};
+pub use graph::{GridPadding, Interpolation, Loop, Sharding, Tensors};
 pub use half::{bf16, f16};
 pub use runtime::{
     After, Config, Device, DeviceTensor, Diagnosis, Engine, Execution, LoadOptions, LoadReport, MemoryUse, Pinned,
-    Ranks, Run, SaveOptions, Step, StepCache, Transfer, set_signal_report,
+    Ranks, Run, SaveOptions, Saving, Step, StepCache, Transfer, set_signal_report,
 };
 
 /// What the package in `python/` needs. It may change in any release.

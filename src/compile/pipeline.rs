@@ -121,7 +121,7 @@ impl Pipeline<'_> {
         let mut schedule = launch::schedule(context, &ops, &commits, &groups, self.observer.is_some());
         self.finished("schedule", || Snapshot::Launches(schedule.launches()));
 
-        schedule.body = launch::bucket_all_reduces(schedule.body);
+        schedule.body = launch::bucket_collectives(schedule.body);
         self.finished("buckets", || Snapshot::Launches(schedule.launches()));
 
         if let Machine::Gpu(gpu) = self.machine {

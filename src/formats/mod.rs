@@ -6,6 +6,7 @@ mod foreign;
 mod npy;
 mod npz;
 pub(crate) mod onnx_tensor;
+pub(crate) mod parts;
 pub(crate) mod rfn;
 pub(crate) mod safetensors;
 pub(crate) mod shards;

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -101,6 +102,8 @@ enum TensorBytes {
         stamp: FileStamp,
     },
     InMemory(Vec<u8>),
+    /// Several files. By where it starts here, each piece has the number of its file and its bytes there.
+    Joined(Vec<SafetensorsReader>, BTreeMap<usize, (usize, Range<usize>)>),
 }
 
 /// A file's size, and when it was last written.
@@ -167,6 +170,35 @@ impl SafetensorsReader {
         Ok(Self { path: path.to_owned(), contents, tensors, aliases, is_complete })
     }
 
+    /// The tensors of the first of `parts`. Those with `shapes` go on in each of the other parts.
+    pub fn joined(path: &Path, parts: Vec<Self>, shapes: &BTreeMap<String, Vec<usize>>) -> Result<Self> {
+        let misfit = |key: &String| Error::InvalidCheckpoint {
+            path: path.to_owned(),
+            reason: format!("the pieces of {key:?} in its parts do not make the tensor that its index lists"),
+        };
+        let mut tensors = parts[0].tensors.clone();
+        shapes.keys().find(|key| !tensors.contains_key(*key)).map_or(Ok(()), |key| Err(misfit(key)))?;
+        let mut pieces = BTreeMap::new();
+        let mut end = 0;
+        for (key, info) in &mut tensors {
+            let start = end;
+            for (number, part) in parts.iter().enumerate().take(if shapes.contains_key(key) { parts.len() } else { 1 })
+            {
+                let piece =
+                    part.tensors.get(key).filter(|piece| piece.dtype == info.dtype).ok_or_else(|| misfit(key))?;
+                let bytes = piece.data_offsets.0..piece.data_offsets.1;
+                pieces.insert(end, (number, bytes.clone()));
+                end += bytes.len();
+            }
+            info.shape.clone_from(shapes.get(key).unwrap_or(&info.shape.clone()));
+            info.data_offsets = (start, end);
+            let bits = info.shape.iter().try_fold(info.dtype.bitsize(), |bits, &size| bits.checked_mul(size));
+            (bits == (end - start).checked_mul(8)).then_some(()).ok_or_else(|| misfit(key))?;
+        }
+        let (aliases, is_complete) = (parts[0].aliases.clone(), parts[0].is_complete);
+        Ok(Self { path: path.to_owned(), contents: TensorBytes::Joined(parts, pieces), tensors, aliases, is_complete })
+    }
+
     /// Reads all tensors into memory, and closes the file.
     pub fn buffered(self) -> Result<Self> {
         let mut bytes = zeroed_bytes(self.tensors.values().map(|info| info.data_offsets.1).max().unwrap_or(0))?;
@@ -179,6 +211,21 @@ impl SafetensorsReader {
         match &self.contents {
             TensorBytes::InMemory(all) => {
                 bytes.copy_from_slice(&all[offset..][..bytes.len()]);
+                Ok(())
+            }
+            TensorBytes::Joined(parts, _) if bytes.is_empty() => {
+                parts.iter().try_for_each(|part| part.read_at(0, &mut []))
+            }
+            TensorBytes::Joined(parts, pieces) => {
+                let mut done = 0;
+                while done < bytes.len() {
+                    let (start, (part, piece)) =
+                        pieces.range(..=offset + done).next_back().expect("the first starts at 0");
+                    let from = piece.start + (offset + done - start);
+                    let len = (piece.end - from).min(bytes.len() - done);
+                    parts[*part].read_at(from, &mut bytes[done..][..len])?;
+                    done += len;
+                }
                 Ok(())
             }
             TensorBytes::InFile { file, start, stamp } => {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use super::parts::PartsIndex;
 use super::safetensors::SafetensorsReader;
 use super::{folder_of, has_extension, read_file};
 use crate::base::{Error, Result, SharedSort, inserted};
@@ -31,7 +32,11 @@ struct ShardIndex {
 
 impl Shards {
     pub fn open(path: &Path) -> Result<Self> {
-        if path.is_dir() {
+        if PartsIndex::is_in(path) {
+            let joined = PartsIndex::open(path)?;
+            let file_of = inserted(joined.tensors.keys().map(|key| (key.clone(), 0)));
+            Ok(Self { files: vec![Arc::new(joined)], file_of })
+        } else if path.is_dir() {
             Self::of_folder(path)
         } else if has_extension(path, "json") {
             // A safetensors file may have any name.
@@ -46,6 +51,9 @@ impl Shards {
         let entries = folder.read_dir().map_err(failed)?.map(|entry| entry.map(|entry| entry.path()));
         let mut paths = entries.collect::<Result<Vec<_>, _>>().map_err(failed)?;
         paths.retain(|path| !name_of(path).starts_with('.'));
+        if paths.iter().any(|path| PartsIndex::is_part(&name_of(path))) {
+            return Err(invalid(folder, "it holds parts of a first save that has not been finished".to_owned()));
+        }
         paths.order_by(Ord::cmp);
         let indexes: Vec<_> = paths.iter().filter(|path| name_of(path).ends_with(INDEX_SUFFIX)).collect();
         let ambiguous = |first: &Path, second: &Path| {

@@ -120,7 +120,7 @@ impl Init {
         }
     }
 
-    pub(super) fn is_random(&self) -> bool {
+    pub(crate) fn is_random(&self) -> bool {
         self.gain().is_some() || matches!(self, Self::Uniform { .. } | Self::Normal { .. } | Self::TruncNormal { .. })
     }
 

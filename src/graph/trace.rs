@@ -1,6 +1,6 @@
 //! A finished recording: the DAG, with its inputs, outputs, variables, updates and checks.
 
-use super::{Dag, Init, NodeId, Op, Origin};
+use super::{Dag, Init, NodeId, Op, Origin, Share};
 use crate::base::{DType, Error, Shape, SharedSort, Site, shape};
 use std::collections::HashMap;
 
@@ -131,6 +131,8 @@ pub(crate) struct Variable {
     pub role: Role,
     pub site: Site,
     pub aliases: TiedNames,
+    /// If it is sharded. `port` then describes the rank's memory, and `init` still the whole variable.
+    pub share: Option<Share>,
 }
 
 /// The other names that a tied weight has in checkpoints.
@@ -154,6 +156,11 @@ impl TiedNames {
 }
 
 impl Variable {
+    /// Its port as it was declared, even if it is sharded.
+    pub fn whole(&self) -> Port {
+        Share::whole(self.share.as_ref(), &self.port)
+    }
+
     /// For a rounded copy, the name of its parameter.
     pub fn original(&self) -> Option<&str> {
         match (&self.init, self.role) {

@@ -222,7 +222,7 @@ impl Graph {
         let state = &mut *self.state.borrow_mut();
         let site = state.trace.dag[read].origin.site.clone();
         state.variable_numbers.insert(port.name.clone(), number);
-        state.trace.variables.push(Variable { port, init, role, site, aliases: TiedNames::default() });
+        state.trace.variables.push(Variable { port, init, role, site, aliases: TiedNames::default(), share: None });
         state.bindings.push(Binding { first_read: read, last_read: read, ..Binding::default() });
         Ok(Var { graph: self, number: Some(number) })
     }

@@ -5,7 +5,7 @@ use super::{dot, json, passes, text, viewer};
 use crate::base::{Error, Result};
 use crate::compile::{self, Machine, Snapshot, Target, WorkspaceLimit};
 use crate::formats::rfn::{Detail, Listing};
-use crate::graph::{Graph, Trace};
+use crate::graph::{Graph, Sharding, Trace};
 use crate::runtime::Device;
 
 /// How far a graph is taken before it is shown.
@@ -49,6 +49,7 @@ pub struct Dump {
     format: Format,
     machine: Machine,
     ranks: usize,
+    sharding: Sharding,
     memory_budget: Option<usize>,
     /// Whether the variables count towards the budget.
     owns_variables: bool,
@@ -65,6 +66,7 @@ impl Dump {
             format: Format::Text,
             machine: Target::Sm(90).into(),
             ranks: 1,
+            sharding: Sharding::None,
             memory_budget: None,
             owns_variables: true,
             source_lines: true,
@@ -92,6 +94,11 @@ impl Dump {
     /// Sets the number of [ranks](crate::Ranks) that the plan is made for. The default is 1, which has no collectives.
     pub fn ranks(self, ranks: usize) -> Self {
         Self { ranks: ranks.max(1), ..self }
+    }
+
+    /// Sets what those ranks [divide among them](crate::Ranks::sharding).
+    pub fn sharding(self, sharding: Sharding) -> Self {
+        Self { sharding, ..self }
     }
 
     /// Makes the plan for an empty engine with this [memory budget](crate::Engine::set_memory_budget). The dump then says what
@@ -130,9 +137,9 @@ impl Dump {
         let (report, as_text): (_, fn(&Report) -> String) = match self.stage {
             Stage::Graph if self.format == Format::Text => return Ok(self.listing(&trace).text(self.source_lines)),
             Stage::Graph => (Report::of_graph(&self.listing(&trace), self.source_lines), text::plan),
-            Stage::Simplified => return Ok(self.simplified(&trace.for_rank(0, self.ranks)?)),
+            Stage::Simplified => return Ok(self.simplified(&self.for_first_rank(trace)?)),
             Stage::Passes if self.format == Format::Text => {
-                let trace = trace.for_rank(0, self.ranks)?;
+                let trace = self.for_first_rank(trace)?;
                 return Ok(self.with_limit(|limit| passes::render(&trace, self.machine, limit, self.source_lines)));
             }
             Stage::Passes => return Err(Error::argument("dump", "the passes have only the text format")),
@@ -152,8 +159,12 @@ impl Dump {
         Listing::new(trace, if self.brief || self.format != Format::Text { Detail::Brief } else { Detail::Whole })
     }
 
+    fn for_first_rank(&self, trace: Trace) -> Result<Trace> {
+        trace.for_rank(0, self.ranks)?.sharded(self.sharding, [0, self.ranks], &|_| None)
+    }
+
     fn plan(&self, trace: Trace) -> Result<Report> {
-        let trace = trace.for_rank(0, self.ranks)?;
+        let trace = self.for_first_rank(trace)?;
         Ok(Report::of_plan(
             &self.with_limit(|limit| compile::explained(&trace, self.machine, limit)),
             self.source_lines,

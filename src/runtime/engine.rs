@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::checkpoint::LastSave;
 use super::memory::Allocator;
 use super::ranks::{CaptureSync, ProcessGroup};
 use super::replay::{BuildState, LaunchQueue};
@@ -33,7 +34,8 @@ pub(super) struct EngineState {
     pub ranks: Ranks,
     /// Only an engine with other ranks has one.
     pub group: Option<Arc<ProcessGroup>>,
-    /// Lock order: `capture_sync`, then `builds`, then `queue`.
+    pub last_save: Mutex<LastSave>,
+    /// Lock order: `last_save`, then `capture_sync`, then `builds`, then `queue`.
     pub capture_sync: Mutex<CaptureSync>,
     pub transfers: TransferQueue,
     pub allocator: Allocator,
@@ -95,6 +97,7 @@ impl Engine {
             lost,
             ranks,
             group,
+            last_save: Mutex::default(),
             capture_sync,
             transfers,
             allocator,
@@ -126,12 +129,13 @@ impl Engine {
         values_of(&self.read_stored(&mut queue, &stored)?)
     }
 
-    /// Replaces a variable's elements, after every launch so far. Steps need no rebuild.
+    /// Replaces a variable's elements, after every launch so far. Steps need no rebuild. Of a sharded one, a rank keeps its part.
     #[track_caller]
     pub fn write<T: Element>(&self, name: &str, values: &[T]) -> Result<()> {
         let mut queue = self.drained_queue()?;
-        queue.variables.get(name)?.port.expect("variable", T::DTYPE, &[values.len()], &Site::caller())?;
-        self.write_named(&mut queue, name, bytes_of(values))
+        let stored = queue.variables.find(name)?.clone();
+        stored.whole().expect("variable", T::DTYPE, &[values.len()], &Site::caller())?;
+        self.write_stored(&mut queue, &stored, bytes_of(&values[stored.elements()]))
     }
 
     /// Like [`read`](Self::read), for some slices along the first axis. A large table needs no second copy that way.
@@ -232,7 +236,7 @@ impl Engine {
         self.write_stored(queue, &stored, bytes)
     }
 
-    fn write_stored(&self, queue: &mut LaunchQueue, stored: &StoredVariable, bytes: &[u8]) -> Result<()> {
+    pub(super) fn write_stored(&self, queue: &mut LaunchQueue, stored: &StoredVariable, bytes: &[u8]) -> Result<()> {
         queue.retire_through(u64::MAX)?;
         queue.non_finite_launch = None;
         queue.variables.rounded_copies.mark_stale(&stored.port.name);
@@ -245,7 +249,10 @@ impl Engine {
 
 /// A view of some rows of a variable, as a variable of its own.
 #[track_caller]
-fn slice_rows(StoredVariable { port, role, memory }: &StoredVariable, rows: Range<usize>) -> Result<StoredVariable> {
+fn slice_rows(
+    StoredVariable { port, role, memory, .. }: &StoredVariable,
+    rows: Range<usize>,
+) -> Result<StoredVariable> {
     let Some(&size) = port.shape.first().filter(|&&size| rows.start <= rows.end && rows.end <= size) else {
         return Err(Error::argument(
             format!("variable {:?}", port.name),
@@ -257,6 +264,7 @@ fn slice_rows(StoredVariable { port, role, memory }: &StoredVariable, rows: Rang
         memory: memory.slice(port.bytes() / size.max(1) * rows.start, slice.bytes()),
         port: slice,
         role: *role,
+        share: None,
     })
 }
 

@@ -35,7 +35,7 @@ mod variables;
 #[cfg(test)]
 mod tests;
 
-pub use checkpoint::{LoadOptions, LoadReport, SaveOptions};
+pub use checkpoint::{LoadOptions, LoadReport, SaveOptions, Saving};
 pub use config::{Config, set_signal_report};
 pub use debug::Diagnosis;
 pub(crate) use debug::{Stepper, Timings};

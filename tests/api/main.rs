@@ -79,6 +79,7 @@ mod sampling;
 mod saved_graphs;
 mod saving;
 mod sequential;
+mod sharding;
 mod small_matmuls;
 mod stages;
 mod start_up;

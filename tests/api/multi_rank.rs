@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use refrain::{Device, Engine, Ranks, Target};
+use refrain::{Device, Engine, Ranks, Sharding, Target};
 
 /// Only a fault makes a rank wait this long.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -41,8 +41,13 @@ pub fn keep_to_one_core() {
 
 /// Runs `body` on each of `count` ranks. Under a launcher, this process is one of them.
 pub fn run_ranks(count: usize, body: impl Fn(Join) + Sync) {
+    run_sharded_ranks(count, |join| body(&|| join(Sharding::None)));
+}
+
+/// The same, with a kind of sharding for each engine.
+pub fn run_sharded_ranks(count: usize, body: impl Fn(&dyn Fn(Sharding) -> Engine) + Sync) {
     if Ranks::from_env().unwrap().count() > 1 {
-        return body(&|| join(Ranks::from_env().unwrap()));
+        return body(&|sharding| join(Ranks::from_env().unwrap().sharding(sharding)));
     }
     if Device::best().unwrap().target() != Target::Cpu {
         return in_processes(count);
@@ -54,13 +59,13 @@ pub fn run_ranks(count: usize, body: impl Fn(Join) + Sync) {
             let meetings = &meetings;
             let joined = std::cell::Cell::new(0);
             scope.spawn(move || {
-                body(&|| {
+                body(&|sharding| {
                     let mut meetings = meetings.lock().unwrap();
                     let number = joined.replace(joined.get() + 1);
                     if meetings.len() == number {
                         meetings.push(Ranks::threads(count).unwrap());
                     }
-                    join(meetings[number][rank].clone())
+                    join(meetings[number][rank].clone().sharding(sharding))
                 })
             });
         }

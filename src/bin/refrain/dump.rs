@@ -4,7 +4,7 @@ use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 
 use refrain::inspect::{self, Format};
-use refrain::{Device, Engine, Target};
+use refrain::{Device, Engine, Sharding, Target};
 
 use crate::output::{self, FormatName};
 use crate::values::ValueArgs;
@@ -52,6 +52,9 @@ pub struct DumpArgs {
     /// The number of ranks to plan for. One has no collectives
     #[arg(long, default_value_t = 1, value_parser = crate::count_parser(1 << 20))]
     ranks: usize,
+    /// What those ranks divide among them: none, optimizer or weights
+    #[arg(long, default_value = "none")]
+    sharding: Sharding,
     /// Leave out source lines, so that the dump survives edits elsewhere
     #[arg(long)]
     no_source_lines: bool,
@@ -109,7 +112,12 @@ impl DumpArgs {
         // An engine knows the budget that the flags and the environment give.
         let dump = dump.memory_budget(Engine::new(Device::cpu())?.memory_budget());
         let brief = self.brief || self.out.is_none() && std::io::stdout().is_terminal();
-        let text = dump.ranks(self.ranks).brief(brief).title(output::title(&self.graph)).render(&graph()?)?;
+        let text = dump
+            .ranks(self.ranks)
+            .sharding(self.sharding)
+            .brief(brief)
+            .title(output::title(&self.graph))
+            .render(&graph()?)?;
         output::write(self.out.as_deref(), &text, out)
     }
 }

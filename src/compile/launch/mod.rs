@@ -11,7 +11,7 @@ mod row_fusion;
 mod schedule;
 
 pub(super) use self::assemble::assemble;
-pub(super) use self::buckets::bucket_all_reduces;
+pub(super) use self::buckets::bucket_collectives;
 pub(super) use self::horizontal_fusion::fuse_horizontally;
 pub(super) use self::literals::share_across_literals;
 pub(super) use self::multi_tensor::{pack_casts, pack_column_sums, pack_reductions};

@@ -7,7 +7,7 @@ use crate::compile::fusion::{Commits, FusionGroup, FusionGroups, GroupId, GroupK
 use crate::compile::memory::LARGE_BYTES;
 use crate::compile::ops::OpLowering;
 use crate::compile::{Buffer, Destination, Launch, Region};
-use crate::graph::{Dag, NodeId};
+use crate::graph::{Collective, Dag, NodeId, Op};
 
 /// A result whose first user comes this many groups later is not used soon.
 const FAR: usize = 16;
@@ -81,14 +81,15 @@ pub(in crate::compile) fn schedule(
 /// since the user's program made them near their uses.
 ///
 /// Some groups go as early as they can. Outputs and checks do, since they only end the lives of values. A collective and
-/// the kernel before it do, so that it overlaps the work that follows. A coarse op whose result is much larger than its
+/// the kernel before it do, so that it overlaps the work that follows; but not a gather, whose result is large. A coarse op whose result is much larger than its
 /// operands, and is not used soon, goes as late as it can.
 fn order(groups: &FusionGroups<'_>, dag: &Dag) -> Vec<GroupId> {
     let count = groups.groups.len();
     let mut waiting = vec![0_usize; count];
     (0..count).flat_map(|id| groups.users(id)).for_each(|user| waiting[user] += 1);
+    let is_early = |op: &Op| op.is_collective() && *op != Collective::AllGather.into();
     let is_collective =
-        |id: GroupId| matches!(groups.groups[id].kind, GroupKind::Unfused(node) if dag[node].op.is_collective());
+        |id: GroupId| matches!(groups.groups[id].kind, GroupKind::Unfused(node) if is_early(&dag[node].op));
     let is_urgent = |id: GroupId| match &groups.groups[id].kind {
         GroupKind::Kernel { assignments, .. } => {
             let mut destinations = assignments.iter().map(|(_, assignment)| assignment.to);

@@ -1,4 +1,4 @@
-//! Collectives: one launch each, until the `buckets` pass joins all-reduces.
+//! Collectives: one launch each, until the `buckets` pass joins them.
 
 use super::{OpKernel, OpNode};
 use crate::base::DType;

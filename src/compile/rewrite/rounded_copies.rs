@@ -10,7 +10,7 @@ use super::RuleLog;
 use super::rewriter::without_dead_nodes;
 use crate::base::DType;
 use crate::compile::Machine;
-use crate::graph::{Dag, Init, Node, NodeId, Op, Port, Role, Trace, Variable};
+use crate::graph::{Collective, Dag, Init, Node, NodeId, Op, Port, Role, Trace, Variable};
 
 /// A new variable, and the node that reads it.
 struct NewCopy {
@@ -73,7 +73,8 @@ fn rounded_parameter(trace: &Trace, id: NodeId) -> Option<usize> {
         if dag.users(id).any(|user| dag[user].op.precision().is_some()) {
             return Some(number);
         }
-        pending.extend(dag.users(id).filter(|&user| matches!(dag[user].op, Op::View(_) | Op::Cast)));
+        let passes_on = |op: &Op| matches!(op, Op::View(_) | Op::Cast) || *op == Collective::AllGather.into();
+        pending.extend(dag.users(id).filter(|&user| passes_on(&dag[user].op)));
     }
     None
 }
@@ -85,6 +86,7 @@ fn copy_of(Variable { port, site, .. }: &Variable, dtype: DType) -> Variable {
         role: Role::Copy,
         site: site.clone(),
         aliases: Default::default(),
+        share: None,
     }
 }
 

@@ -154,6 +154,7 @@ impl Trace {
             role: Role::Data,
             site: origin.site.clone(),
             aliases: TiedNames::default(),
+            share: None,
         });
         self.dag.push(read.outside_rounds(), &[])
     }

@@ -101,7 +101,7 @@ impl Check {
                 "{} has shape {:?}, beyond the reference's 2^27 elements; use a smaller batch",
                 node.origin, node.shape
             ),
-            None if engine.ranks().count() > 1 && graph.trace()?.has_collectives() => {
+            None if engine.ranks().count() > 1 && (engine.is_sharding() || graph.trace()?.has_collectives()) => {
                 "the reference is one rank, so check this graph on an engine of its own".to_owned()
             }
             None if self.steps == 0 => "0 steps check nothing".to_owned(),

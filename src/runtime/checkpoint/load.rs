@@ -7,10 +7,12 @@ use super::{LoadOptions, LoadReport, PendingTensors};
 use crate::base::{Error, Result, zeroed_bytes};
 use crate::graph::{Role, TiedNames};
 use crate::runtime::Engine;
+use crate::runtime::variables::StoredVariable;
 
 impl Engine {
     /// Gives the variables their values from a checkpoint, in place and after every launch so far. Steps need no
-    /// rebuild. `path` is a safetensors file, the JSON index of its shards, or a folder that holds either.
+    /// rebuild. `path` is a safetensors file, the JSON index of its shards, a folder that holds either, or a folder of
+    /// [parts](Self::save_in_parts).
     ///
     /// Everything is checked before anything changes. Shapes and types must match. A file that `save`
     /// wrote must hold every variable, a foreign one such as PyTorch's every parameter, and one that
@@ -58,29 +60,31 @@ impl Engine {
         let stored: Vec<_> = queue.variables.saved().cloned().collect();
         let aliases = queue.variables.aliases.clone();
         let no_aliases = TiedNames::default();
-        let targets = Vec::from_iter(stored.iter().map(|stored| LoadTarget {
-            port: &stored.port,
+        let wholes = Vec::from_iter(stored.iter().map(StoredVariable::whole));
+        let targets = Vec::from_iter(stored.iter().zip(&wholes).map(|(stored, port)| LoadTarget {
+            port,
             aliases: aliases.get(&stored.port.name).unwrap_or(&no_aliases),
             is_param: stored.role == Role::Param,
         }));
         let remaining = opened.remaining_after(&targets)?;
         let mut values = Vec::new();
-        for &target in &targets {
-            values.extend(opened.tensors_of(target)?.map(|tensors| (target.port, tensors)));
+        for (&target, stored) in targets.iter().zip(&stored) {
+            values.extend(opened.tensors_of(target)?.map(|tensors| (target.port, stored, tensors)));
         }
 
         // Every value is read twice, so that one that overflows or cannot be read is found before the first write.
-        let mut buffer = zeroed_bytes(values.iter().map(|(port, _)| port.bytes()).max().unwrap_or(0))?;
-        for (port, tensors) in &values {
-            read_value(tensors, port, &mut buffer[..port.bytes()])?;
+        let own_bytes = |stored: &StoredVariable| stored.without_padding().port.bytes();
+        let mut buffer = zeroed_bytes(values.iter().map(|(_, stored, _)| own_bytes(stored)).max().unwrap_or(0))?;
+        for (port, stored, tensors) in &values {
+            read_value(tensors, port, stored.elements().start, &mut buffer[..own_bytes(stored)])?;
         }
-        for (port, tensors) in &values {
-            let bytes = &mut buffer[..port.bytes()];
-            read_value(tensors, port, bytes).map_err(|error| {
+        for (port, stored, tensors) in &values {
+            let bytes = &mut buffer[..own_bytes(stored)];
+            read_value(tensors, port, stored.elements().start, bytes).map_err(|error| {
                 let cause = format!("it failed during the load, so only some variables have its values: {error}");
                 Error::io("read", tensors[0].path(), &std::io::Error::other(cause))
             })?;
-            self.write_named(&mut queue, &port.name, bytes)?;
+            self.write_stored(&mut queue, stored, bytes)?;
         }
         if supersedes {
             queue.variables.pending = PendingTensors::default();

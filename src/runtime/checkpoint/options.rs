@@ -58,6 +58,7 @@ impl fmt::Debug for Keys {
 pub struct SaveOptions {
     pub(super) keys: Keys,
     pub(super) float: Option<DType>,
+    pub(super) shard_bytes: Option<usize>,
 }
 
 /// What [`Engine::load_with`](crate::Engine::load_with) takes. The default is every variable, as it is.
@@ -99,6 +100,13 @@ impl SaveOptions {
     /// Writes every float as this type. It is an error if a finite value overflows it.
     pub fn float(self, dtype: DType) -> Self {
         Self { float: Some(dtype), ..self }
+    }
+
+    /// Writes shards of at most this size and their index, as Hugging Face's `save_pretrained` does. A larger tensor gets a
+    /// shard of its own. The path is then a folder, which must not hold safetensors files yet.
+    #[doc(alias = "max_shard_size")]
+    pub fn shard_bytes(self, bytes: usize) -> Self {
+        Self { shard_bytes: Some(bytes), ..self }
     }
 }
 

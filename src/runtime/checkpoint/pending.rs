@@ -1,7 +1,7 @@
 //! The loads that wait for a capture to declare their variables. Their tensors stay in their files until then.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 
 use super::LoadReport;
 use super::source::{HeldKey, LoadSource, LoadTarget, Supply, mismatch, read_value};
@@ -23,11 +23,15 @@ impl PendingTensors {
         Self { sources: vec![source], report }
     }
 
-    /// The bytes for a variable, or `None` if it keeps its own value.
-    pub fn value_of(&self, target: LoadTarget<'_>) -> Result<Option<Cow<'_, [u8]>>> {
+    pub fn has_value_for(&self, target: LoadTarget<'_>) -> bool {
+        matches!(self.tensors_of(target), Ok(Some(_)))
+    }
+
+    /// The bytes for some elements of a variable, or `None` if it keeps its own value.
+    pub fn value_of(&self, target: LoadTarget<'_>, elements: Range<usize>) -> Result<Option<Vec<u8>>> {
         let Some(tensors) = self.tensors_of(target)? else { return Ok(None) };
-        let mut bytes = zeroed_bytes(target.port.bytes())?;
-        read_value(&tensors, target.port, &mut bytes).map(|()| Some(bytes.into()))
+        let mut bytes = zeroed_bytes(elements.len() * target.port.dtype.size())?;
+        read_value(&tensors, target.port, elements.start, &mut bytes).map(|()| Some(bytes))
     }
 
     pub(super) fn tensors_of(&self, target: LoadTarget<'_>) -> Result<Option<Vec<&StoredTensor>>> {

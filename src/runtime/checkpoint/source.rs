@@ -194,11 +194,11 @@ impl LoadSource {
     }
 }
 
-/// Fills `bytes` with a variable's value. The tensors for its several names have to agree.
-pub(super) fn read_value(tensors: &[&StoredTensor], port: &Port, bytes: &mut [u8]) -> Result<()> {
+/// Fills `bytes` with a variable's elements from `first` on. The tensors for its several names have to agree.
+pub(super) fn read_value(tensors: &[&StoredTensor], port: &Port, first: usize, bytes: &mut [u8]) -> Result<()> {
     const COMPARED_BYTES: usize = 1 << 20;
     let read = |tensor: &StoredTensor, offset: usize, bytes: &mut [u8]| {
-        tensor.read(offset / port.dtype.size(), port.dtype, bytes).map_err(|error| match error {
+        tensor.read(first + offset / port.dtype.size(), port.dtype, bytes).map_err(|error| match error {
             ReadError::Overflow(overflow) => mismatch(tensor.path(), port, overflow.to_string(), None),
             ReadError::File(error) => error,
         })

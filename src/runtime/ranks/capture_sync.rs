@@ -4,11 +4,12 @@
 //! Both jobs run as small steps, so they have the same timeout and commit vote as any other step.
 
 use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 
 use crate::base::{DType, Error, Result, SharedSort};
 use crate::compile::{self, Bucket, Buffer, Plan};
-use crate::graph::{Graph, Init, Role, Trace, Variable};
+use crate::graph::{Graph, Init, Role, SEED, Trace, Variable};
+use crate::runtime::checkpoint::LoadTarget;
 use crate::runtime::{Engine, Step};
 
 /// A broadcast takes variables until it has reached this many bytes. They pass through the workspace, so this bounds
@@ -16,19 +17,26 @@ use crate::runtime::{Engine, Step};
 const MAX_BROADCAST_BYTES: usize = 256 << 20;
 
 /// What each word of a fingerprint covers.
-const ASPECTS: [&str; 3] = ["variables", "ops", "plans, as GPUs of two models can"];
+const ASPECTS: [&str; 4] = [
+    "variables",
+    "ops",
+    "plans, as GPUs of two models or two kinds of sharding can",
+    "seeds or loads, from which each rank makes its part of the sharded variables",
+];
 
 /// The number of steps that the ranks have captured together, and the variables that they have broadcast.
 #[derive(Default)]
 pub(in crate::runtime) struct CaptureSync {
     step_count: u64,
     broadcast_names: HashSet<String>,
+    run_id: Option<u64>,
 }
 
 /// A hash for each of [`ASPECTS`]. It leaves out initial values and source lines, which may differ between ranks.
-fn fingerprint(recorded: &Trace, plan: &Plan) -> [i64; ASPECTS.len()] {
+fn fingerprint(recorded: &Trace, plan: &Plan, first_values: impl Hash) -> [i64; ASPECTS.len()] {
     let mut hashers = ASPECTS.map(|_| DefaultHasher::new());
-    let [variables_hasher, ops_hasher, plan_hasher] = &mut hashers;
+    let [variables_hasher, ops_hasher, plan_hasher, values_hasher] = &mut hashers;
+    first_values.hash(values_hasher);
     let dag = &recorded.dag;
     for Variable { port, role, .. } in &recorded.variables {
         (&port.name, port.dtype, &port.shape, role.name()).hash(variables_hasher);
@@ -57,7 +65,10 @@ impl Engine {
     ) -> Result<Step> {
         let mut capture_sync = self.0.capture_sync.lock();
         self.sync()?;
-        self.expect_same_fingerprint(fingerprint(recorded, &plan))?;
+        self.expect_same_fingerprint(fingerprint(recorded, &plan, self.sources_of_new_shares(&plan)?))?;
+        let sharded = plan.trace.variables.iter().filter(|variable| variable.share.is_some());
+        capture_sync.broadcast_names.extend(sharded.map(|variable| variable.port.name.clone()));
+        self.agree_on_run_id(&mut capture_sync)?;
         capture_sync.step_count += 1;
         plan.set_step_number(capture_sync.step_count);
         let step = self.build_together(plan, order)?;
@@ -81,6 +92,43 @@ impl Engine {
         Ok(step)
     }
 
+    /// For each sharded variable that the plan brings in: the seed if it matters, and whether a load has a value for it.
+    fn sources_of_new_shares(&self, plan: &Plan) -> Result<Vec<(Option<i64>, bool)>> {
+        let mut queue = self.queue()?;
+        let seed = self.read_integer(&mut queue, SEED)?;
+        let is_new = |variable: &&Variable| variable.share.is_some() && !queue.variables.contains(&variable.port.name);
+        let sources = plan.trace.variables.iter().filter(is_new).map(|variable| {
+            let target = LoadTarget { port: &variable.whole(), aliases: &variable.aliases, is_param: true };
+            let is_loaded = queue.variables.pending.has_value_for(target);
+            ((!is_loaded && variable.init.is_random()).then_some(seed), is_loaded)
+        });
+        Ok(sources.collect())
+    }
+
+    /// A random number that all ranks have. They agree on it in their first capture, so it outlasts the communicator.
+    pub(in crate::runtime) fn run_id(&self) -> Result<u64> {
+        self.agree_on_run_id(&mut self.0.capture_sync.lock())
+    }
+
+    fn agree_on_run_id(&self, capture_sync: &mut CaptureSync) -> Result<u64> {
+        let own = RandomState::new().hash_one(());
+        let id = match capture_sync.run_id {
+            Some(id) => id,
+            None if self.ranks().count() == 1 => own,
+            None => self.gather_from_ranks(&[own as i64])?[0] as u64,
+        };
+        Ok(*capture_sync.run_id.insert(id))
+    }
+
+    /// The numbers of each rank in turn.
+    fn gather_from_ranks(&self, own: &[i64]) -> Result<Vec<i64>> {
+        let g = Graph::new();
+        g.output("all", g.input("own", DType::I64, [own.len()]).all_gather(self.ranks().count()));
+        let mut step = self.build_internal(&g)?;
+        step.feed("own", own)?;
+        step.replay()?.vec("all")
+    }
+
     /// A build can wait for the other ranks, while NCCL connects them. A timeout there ends the communicator too.
     #[track_caller]
     fn build_together(&self, plan: Plan, order: Option<&[usize]>) -> Result<Step> {
@@ -100,11 +148,7 @@ impl Engine {
     }
 
     fn expect_same_fingerprint(&self, ours: [i64; ASPECTS.len()]) -> Result<()> {
-        let g = Graph::new();
-        g.output("all", g.input("own", DType::I64, [ours.len()]).all_gather(self.ranks().count()));
-        let mut step = self.build_internal(&g)?;
-        step.feed("own", &ours)?;
-        let all = step.replay()?.vec::<i64>("all")?;
+        let all = self.gather_from_ranks(&ours)?;
         let Some(index) = (0..all.len()).find(|&index| all[index] != all[index % ours.len()]) else { return Ok(()) };
         let rank = index / ours.len();
         let aspect = ASPECTS[index % ours.len()];

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use super::{MAX_RANKS, Ranks, Rendezvous};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, random};
 
 const ADDRESS: &str = "NCCL_COMM_ID";
 const TIMEOUT: &str = "REFRAIN_COLLECTIVE_TIMEOUT";
+/// The first of these that is set names the job. One torchrun may be started in each of several Slurm steps, so they do not add up.
+const JOB_NAMES: [&str; 4] = ["REFRAIN_JOB", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "SLURM_JOB_ID"];
 
 /// For torchrun, Open MPI, MPICH and Slurm: the variables for the world size, the rank and the local rank. The first
 /// match wins, so a launcher comes before those that may have started it. Slurm sets `SLURM_NTASKS` in a batch script
@@ -99,7 +101,8 @@ pub(super) fn read(env_var: &dyn Fn(&str) -> Option<String>) -> Result<Ranks> {
             ));
         }
     };
-    let ranks = Ranks { local_rank, ..Ranks::new(rank, count, Rendezvous::Address(address)) };
+    let job = random::name_bits(&JOB_NAMES.into_iter().find_map(text).unwrap_or_default());
+    let ranks = Ranks { local_rank, job, ..Ranks::new(rank, count, Rendezvous::Address(address)) };
     let Some(seconds) = text(TIMEOUT) else { return Ok(ranks) };
     let timeout = seconds
         .parse()

@@ -25,6 +25,7 @@ use crate::backend::cpu::Mailbox;
 use crate::backend::{Place, Transport, cuda};
 use crate::base::{Error, Result};
 use crate::compile::Target;
+use crate::graph::Sharding;
 
 const MAX_RANKS: usize = 1 << 20;
 const MAX_THREADS: usize = 256;
@@ -45,6 +46,9 @@ pub struct Ranks {
     /// The rank among those on the same machine.
     local_rank: usize,
     timeout: Duration,
+    pub(super) sharding: Sharding,
+    /// The same for all ranks of one job, and as far as the launcher tells, for no other.
+    job: u64,
     rendezvous: Rendezvous,
 }
 
@@ -107,6 +111,15 @@ impl Ranks {
         Self { timeout, ..self }
     }
 
+    /// Sets what the ranks divide among them. The default is nothing.
+    ///
+    /// All ranks then have to capture and replay every graph that uses a sharded variable, seed and load alike, and save with
+    /// [`Engine::save_in_parts`].
+    #[must_use]
+    pub fn sharding(self, sharding: Sharding) -> Self {
+        Self { sharding, ..self }
+    }
+
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
         self.rank
@@ -149,7 +162,7 @@ impl Ranks {
     }
 
     fn new(rank: usize, count: usize, rendezvous: Rendezvous) -> Self {
-        Self { rank, count, local_rank: rank, timeout: DEFAULT_TIMEOUT, rendezvous }
+        Self { rank, count, local_rank: rank, timeout: DEFAULT_TIMEOUT, sharding: Sharding::None, job: 0, rendezvous }
     }
 
     /// Connects to the other ranks, if there are any.
@@ -183,10 +196,10 @@ impl Ranks {
     /// A new id from rank 0, which listens at `address`.
     fn share_id(&self, address: &str) -> Result<[u8; 128]> {
         if self.rank > 0 {
-            return rendezvous::fetch(address, [self.rank, self.count], self.timeout);
+            return rendezvous::fetch(address, self.job, [self.rank, self.count], self.timeout);
         }
         let id = cuda::unique_id()?;
-        rendezvous::hand_out(address, &id, self.count, self.timeout).map(|()| id)
+        rendezvous::hand_out(address, self.job, &id, self.count, self.timeout).map(|()| id)
     }
 }
 
@@ -194,6 +207,10 @@ impl Engine {
     /// This engine's place. Without [`with_ranks`](Self::with_ranks), it is the only rank.
     pub fn ranks(&self) -> &Ranks {
         &self.0.ranks
+    }
+
+    pub(crate) fn is_sharding(&self) -> bool {
+        self.0.ranks.sharding != Sharding::None
     }
 
     /// Replaces the [timeout](Ranks::timeout), such as by a shorter one once the steps are built.

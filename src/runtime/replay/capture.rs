@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use super::initial_values::InitialValues;
 use super::ring::{Frame, Ring};
 use crate::backend::{Bindings, Memory, Place, Span, cuda, nvtx};
-use crate::base::{Error, Result, Site};
+use crate::base::{Error, Result, Site, zeroed_bytes};
 use crate::compile::{self, Delivery, Machine, Plan, Target, WorkspaceLimit};
 use crate::graph::{Graph, Port, Role, Trace, Variable, is_reserved, printed_label};
 use crate::runtime::checkpoint::{LoadTarget, PendingTensors};
@@ -59,25 +59,29 @@ impl Engine {
     pub(crate) fn capture_by(&self, graph: &Graph, execution: Execution, plan: Planner) -> Result<Step> {
         let trace = graph.trace()?;
         let ranks = self.ranks();
-        let recorded = (trace.has_collectives() || trace.is_shared).then(|| trace.clone());
-        if recorded.is_some() && ranks.ignores_launcher() {
+        let recorded = (ranks.count() > 1).then(|| trace.clone());
+        let is_shared = |trace: &Trace| trace.has_collectives() || trace.is_shared;
+        if is_shared(&trace) && ranks.ignores_launcher() {
             let reason =
                 "a launcher has started several ranks, but this engine is alone; make it with `Engine::from_env`";
             return Err(Error::argument("capture", reason));
         }
-        if ranks.count() > 1 && execution == Execution::Stream && self.device().is_cuda() && trace.has_collectives() {
+        let is_sharded = |name: &str| Some(self.queue().ok()?.variables.find(name).ok()?.share.is_some());
+        let place = [ranks.rank(), ranks.count()];
+        let trace = trace.for_rank(ranks.rank(), ranks.count())?.sharded(ranks.sharding, place, &is_sharded)?;
+        let recorded = recorded.filter(|recorded| is_shared(recorded) || trace.has_collectives());
+        if execution == Execution::Stream && self.device().is_cuda() && trace.has_collectives() {
             return Err(Error::argument(
                 "capture_with",
                 "NCCL's collectives run only in a graph, where an abort is safe",
             ));
         }
-        let trace = trace.for_rank(ranks.rank(), ranks.count())?;
         cross_compile(&trace)?;
         let planning = nvtx::range!("plan");
         let plan = self.plan_within_budget(&trace, plan, false)?;
         drop(planning);
         let order: Option<Vec<_>> = (execution == Execution::Stream).then(|| (0..plan.launches.len()).collect());
-        match recorded.filter(|_| ranks.count() > 1) {
+        match recorded {
             Some(recorded) => self.build_with_ranks(&recorded, plan, order.as_deref()),
             None => self.build(plan, order.as_deref()),
         }
@@ -130,7 +134,7 @@ impl Engine {
         queue.retire_finished()?;
         let existing = plan.trace.variables.iter().map(|variable| queue.variables.find_declared(variable));
         let stored = |(memory, Variable { port, role, .. }): (&Span, &Variable)| {
-            Some(StoredVariable { port: port.clone(), role: *role, memory: memory.clone() })
+            Some(StoredVariable { port: port.clone(), role: *role, memory: memory.clone(), share: None })
         };
         let existing: Vec<_> = match &borrowed {
             Some(spans) => spans.iter().zip(&plan.trace.variables).map(stored).collect(),
@@ -168,8 +172,9 @@ impl Engine {
             // SAFETY: the memory is new, so no launch uses it.
             unsafe { self.backend().write(&constants.slice(*offset, values.bytes().len()), values.bytes())? };
         }
-        let still_pending = pending
-            .remaining_after(&new_variables.iter().filter_map(|variable| load_target(variable)).collect::<Vec<_>>())?;
+        let wholes = Vec::from_iter(new_variables.iter().map(|variable| variable.whole()));
+        let targets = new_variables.iter().zip(&wholes).filter_map(|(variable, whole)| load_target(variable, whole));
+        let still_pending = pending.remaining_after(&Vec::from_iter(targets))?;
         let variables = self.allocate_variables(&plan.trace, existing, &pending)?;
         let copy_table_bytes = (plan.trace.inputs.len() + plan.trace.outputs.len()) * Bindings::COPY_BYTES;
         let bypasses = order.is_none().then(|| plan.bypasses()).filter(|bypasses| !bypasses.is_empty());
@@ -243,20 +248,27 @@ impl Engine {
                 variables.push(stored);
                 continue;
             }
-            let port = variable.port.clone();
             let memory = self.0.allocator.alloc_unpooled(place_of(variable), variable.port.bytes())?;
-            if variable.role == Role::Copy {
-                variables.push(StoredVariable { port, role: variable.role, memory });
-                continue;
+            let new = StoredVariable {
+                port: variable.port.clone(),
+                role: variable.role,
+                memory,
+                share: variable.share.clone(),
+            };
+            let own = new.without_padding().memory;
+            if let padding @ 1.. = new.memory.len() - own.len() {
+                // SAFETY: the memory is new, so no launch uses it.
+                unsafe { self.backend().write(&new.memory.slice(own.len(), padding), &zeroed_bytes(padding)?)? };
             }
-            if let Some(loaded) = load_target(variable).map_or(Ok(None), |target| pending.value_of(target))? {
-                // SAFETY: the memory is new, so no launch uses it, and a loaded value fills the port.
-                unsafe { self.backend().write(&memory, &loaded)? };
-            } else {
-                // SAFETY: the memory is new, so no launch uses it, and the plan has been compiled.
-                unsafe { initial_values.write(variable, &memory, |name| &variables[numbers[name]])? };
+            let whole = variable.whole();
+            match load_target(variable, &whole).map_or(Ok(None), |target| pending.value_of(target, new.elements()))? {
+                _ if variable.role == Role::Copy || new.elements().is_empty() => {}
+                // SAFETY: as above, and a loaded value has these elements.
+                Some(loaded) => unsafe { self.backend().write(&own, &loaded)? },
+                // SAFETY: as above, and the plan has been compiled.
+                None => unsafe { initial_values.write(variable, &new, |name| &variables[numbers[name]])? },
             }
-            variables.push(StoredVariable { port, role: variable.role, memory });
+            variables.push(new);
         }
         Ok(variables)
     }
@@ -285,9 +297,9 @@ fn describe_ports(trace: &Trace) -> String {
 }
 
 /// What a load has to know of a variable, if it is one that checkpoints hold.
-fn load_target(variable: &Variable) -> Option<LoadTarget<'_>> {
+fn load_target<'a>(variable: &'a Variable, whole: &'a Port) -> Option<LoadTarget<'a>> {
     matches!(variable.role, Role::Param | Role::State | Role::Table).then_some(LoadTarget {
-        port: &variable.port,
+        port: whole,
         aliases: &variable.aliases,
         is_param: variable.role == Role::Param,
     })

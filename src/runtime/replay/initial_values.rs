@@ -1,7 +1,7 @@
-//! Gives a new variable the value of its `Init`. The device draws random values itself, and others pass through a
-//! small buffer, so the host holds a second copy only of an orthogonal matrix.
+//! Gives a new variable the value of its `Init`. The device draws the random values of a whole variable itself, and
+//! others pass through a small buffer, so the host holds a second copy only of an orthogonal matrix.
 
-use crate::backend::{Span, cpu};
+use crate::backend::cpu;
 use crate::base::{Result, Value, zeroed_bytes};
 use crate::formats::floats;
 use crate::graph::{Init, SEED, Variable, orthogonal};
@@ -26,27 +26,28 @@ impl<'a> InitialValues<'a> {
     /// `find` gives the source of a copy.
     ///
     /// # Safety
-    /// `memory` has the variable's size, and no launch uses it. The engine has compiled a plan.
+    /// `stored` is the variable's memory, and no launch uses it. The engine has compiled a plan.
     pub unsafe fn write<'v>(
         &mut self,
-        Variable { port, init, .. }: &Variable,
-        memory: &Span,
+        variable: &Variable,
+        stored: &StoredVariable,
         find: impl FnOnce(&String) -> &'v StoredVariable,
     ) -> Result<()> {
         let backend = self.engine.backend();
+        let (port, init, memory, own) = (&variable.whole(), &variable.init, &stored.memory, stored.elements());
         let dtype = port.dtype;
+        let own_bytes = own.start * dtype.size()..own.end * dtype.size();
         // `fill` gets the position of a chunk's first element, and the bytes of the chunk before.
         let in_chunks = |fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>| {
-            let mut buffer = zeroed_bytes(port.count().min(CHUNK) * dtype.size())?;
-            (0..port.count()).step_by(CHUNK).try_for_each(|first| {
-                let chunk = &mut buffer[..CHUNK.min(port.count() - first) * dtype.size()];
+            let mut buffer = zeroed_bytes(own.len().min(CHUNK) * dtype.size())?;
+            own.clone().step_by(CHUNK).try_for_each(|first| {
+                let chunk = &mut buffer[..CHUNK.min(own.end - first) * dtype.size()];
                 fill(first, chunk)?;
                 // SAFETY: passed on from the caller.
-                unsafe { backend.write(&memory.slice(first * dtype.size(), chunk.len()), chunk) }
+                unsafe { backend.write(&memory.slice((first - own.start) * dtype.size(), chunk.len()), chunk) }
             })
         };
         match init {
-            _ if port.count() == 0 => Ok(()),
             Init::OutOfMemory(_)
             | Init::XavierUniform { .. }
             | Init::XavierNormal { .. }
@@ -54,7 +55,7 @@ impl<'a> InitialValues<'a> {
             | Init::KaimingNormal { .. } => unreachable!("recording refuses or replaces it"),
             Init::Zeros => in_chunks(&mut |_, _| Ok(())),
             Init::Constant(value) => in_chunks(&mut |first, chunk| {
-                if first == 0 {
+                if first == own.start {
                     chunk.chunks_exact_mut(dtype.size()).for_each(|slot| Value::Float(*value).write(dtype, slot));
                 }
                 Ok(())
@@ -63,15 +64,23 @@ impl<'a> InitialValues<'a> {
                 let normal = init.random_fill(port, self.seed()?).expect("it is random");
                 let values = orthogonal(port, *gain, &normal, cpu::thread_count())?;
                 // SAFETY: passed on from the caller.
-                unsafe { backend.write(memory, values.bytes()) }
+                unsafe { backend.write(&memory.slice(0, own_bytes.len()), &values.bytes()[own_bytes]) }
             }
             Init::Uniform { .. } | Init::Normal { .. } | Init::TruncNormal { .. } => {
                 let fill = init.random_fill(port, self.seed()?).expect("it is random");
-                // SAFETY: passed on from the caller.
-                unsafe { backend.draw(memory, &fill) }
+                if stored.share.is_none() {
+                    // SAFETY: passed on from the caller.
+                    return unsafe { backend.draw(memory, &fill) };
+                }
+                in_chunks(&mut |first, chunk| {
+                    fill.write(first, chunk);
+                    Ok(())
+                })
             }
             // SAFETY: passed on from the caller, and recording has checked the number of values.
-            Init::Values(values) if values.dtype() == dtype => unsafe { backend.write(memory, values.bytes()) },
+            Init::Values(values) if values.dtype() == dtype => unsafe {
+                backend.write(&memory.slice(0, own_bytes.len()), &values.bytes()[own_bytes])
+            },
             Init::Values(values) => in_chunks(&mut |first, chunk| {
                 let size = values.dtype().size();
                 let bytes = &values.bytes()[first * size..][..chunk.len() / dtype.size() * size];
@@ -83,13 +92,14 @@ impl<'a> InitialValues<'a> {
             Init::CopyOf(name) => {
                 let source = find(name);
                 let size = source.port.dtype.size();
-                let mut buffer = zeroed_bytes(port.count().min(CHUNK) * size)?;
+                let mut buffer = zeroed_bytes(own.len().min(CHUNK) * size)?;
                 let mut queue = self.engine.queue()?;
                 queue.retire_through(u64::MAX)?;
                 in_chunks(&mut |first, chunk| {
                     let bytes = &mut buffer[..chunk.len() / dtype.size() * size];
+                    let from = source.memory.slice((first - source.elements().start) * size, bytes.len());
                     // SAFETY: the queue is empty, and stays so while it is locked.
-                    let copied = unsafe { backend.read(&source.memory.slice(first * size, bytes.len()), bytes) };
+                    let copied = unsafe { backend.read(&from, bytes) };
                     queue.or_device_lost(copied)?;
                     // A copy is a cast, so what overflows is infinite.
                     _ = floats::convert(source.port.dtype, bytes, dtype, chunk);

@@ -8,11 +8,12 @@ mod averaging;
 mod rounded_copies;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 pub(super) use self::rounded_copies::RoundedCopies;
 use crate::backend::Span;
 use crate::base::{DType, Error, Result, Shape, Site};
-use crate::graph::{DRAWS, Port, Role, SEED, TiedNames, Variable};
+use crate::graph::{DRAWS, Port, Role, SEED, Share, TiedNames, Variable};
 use crate::runtime::checkpoint::PendingTensors;
 use crate::runtime::memory::Allocator;
 
@@ -21,6 +22,26 @@ pub(super) struct StoredVariable {
     pub port: Port,
     pub role: Role,
     pub memory: Span,
+    pub share: Option<Share>,
+}
+
+impl StoredVariable {
+    /// Its port as it was declared, even if it is sharded.
+    pub fn whole(&self) -> Port {
+        Share::whole(self.share.as_ref(), &self.port)
+    }
+
+    /// Those of the whole variable that this rank holds.
+    pub fn elements(&self) -> Range<usize> {
+        self.share.as_ref().map_or(0..self.port.count(), |share| share.elements.clone())
+    }
+
+    /// Those elements alone, as a variable of their own.
+    pub fn without_padding(&self) -> Self {
+        let Some(share) = &self.share else { return self.clone() };
+        let port = Port { shape: [share.elements.len()][..].into(), ..self.port.clone() };
+        Self { memory: self.memory.slice(0, port.bytes()), port, role: self.role, share: None }
+    }
 }
 
 pub(super) struct Variables {
@@ -47,6 +68,7 @@ impl Variables {
                 port,
                 role: Role::State,
                 memory: allocator.alloc_device_copy_of(&0_i64.to_ne_bytes())?,
+                share: None,
             });
         }
         Ok(variables)
@@ -69,8 +91,16 @@ impl Variables {
         self.by_name.values().filter(|stored| stored.role != Role::Data)
     }
 
+    /// A variable that this rank has whole.
     #[track_caller]
     pub fn get(&self, name: &str) -> Result<&StoredVariable> {
+        let reason = "it is sharded, so this rank has only a part; make it an output of a step that all ranks replay";
+        let whole = Some(self.find(name)?).filter(|stored| stored.share.is_none());
+        whole.ok_or(Error::argument(format!("variable {name:?}"), reason))
+    }
+
+    #[track_caller]
+    pub fn find(&self, name: &str) -> Result<&StoredVariable> {
         let at = Site::caller();
         self.by_name.get(name).ok_or_else(|| {
             let declared = self.by_name.keys().map(String::as_str).filter(|name| ![SEED, DRAWS].contains(name));
@@ -82,7 +112,7 @@ impl Variables {
     pub fn expect_all(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
         // A loop, since `#[track_caller]` does not pass through a closure.
         for name in names {
-            self.get(name.as_ref())?;
+            self.find(name.as_ref())?;
         }
         Ok(())
     }
@@ -96,7 +126,7 @@ impl Variables {
         let Some(stored) = self.by_name.get(&declared.port.name) else { return Ok(None) };
         let what = format!("variable {:?}", declared.port.name);
         let at = declared.site.clone();
-        let Port { name, dtype, shape } = &stored.port;
+        let Port { name, dtype, shape } = &stored.whole();
         let advice =
             Some("graphs on one engine share variables by name, so rename one or use another engine".to_owned());
         if (stored.role == Role::Data) != (declared.role == Role::Data) {
@@ -112,9 +142,9 @@ impl Variables {
             let expected = format!("{dtype}, its type in this engine");
             return Err(Error::DTypeMismatch { what, expected, found: declared.port.dtype, advice, at });
         }
-        if *shape != declared.port.shape {
+        if *shape != declared.whole().shape || stored.share != declared.share {
             let expected = format!("shape {shape:?}, which it has in this engine");
-            return Err(Error::ShapeMismatch { what, expected, found: declared.port.shape.to_vec(), advice, at });
+            return Err(Error::ShapeMismatch { what, expected, found: declared.whole().shape.to_vec(), advice, at });
         }
         Ok(Some(stored.clone()))
     }
