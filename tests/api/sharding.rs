@@ -240,6 +240,29 @@ fn a_failed_launch_changes_no_share_and_the_ranks_can_still_save() {
 }
 
 #[test]
+fn scalars_and_state_that_differ_by_rank_are_not_mixed() {
+    run_sharded_ranks(3, |join| {
+        let [whole, sharded] = [Sharding::None, Sharding::Weights].map(|sharding| {
+            let engine = join(sharding);
+            let own = engine.ranks().rank() as f64 + 1.0;
+            let g = Graph::new();
+            let weight = g.param("w", DType::F64, [10, 103], Init::Normal { mean: 0.0, std: 1.0 }).get();
+            let local = g.state("local", DType::F64, [10, 103], Init::Zeros).get();
+            let loss = (weight * g.scalar("scale", DType::F64)).sin().sum_all() + (weight * local).sum_all();
+            // A loop may be a part of the update.
+            let damped = |_, gradient| g.scan(gradient, g.arange(40), |x: Tensor<'_>, _| (x.sin(), ())).0;
+            Sgd::new(0.1).apply(loss.param_grads().all_reduce().map(damped));
+            g.output("loss", loss);
+            let mut step = engine.capture(&g).unwrap();
+            engine.write("local", &[own; 1030]).unwrap();
+            step.set("scale", own).unwrap();
+            [0, 1].map(|_| step.replay().unwrap().vec::<f64>("loss").unwrap()[0])
+        });
+        assert_close("losses", &sharded, &whole, 1e-9);
+    });
+}
+
+#[test]
 fn what_sharding_cannot_do_is_refused() {
     run_sharded_ranks(2, |join| {
         let engine = join(Sharding::Weights);
@@ -260,6 +283,23 @@ fn what_sharding_cannot_do_is_refused() {
         engine.seed(engine.ranks().rank() as u64).unwrap();
         let g = Graph::new();
         adamw(model(&g, 2));
+        refused(engine.capture(&g), "seeds or loads");
+
+        let engine = join(Sharding::Weights);
+        let g = Graph::new();
+        let first = Init::Constant(engine.ranks().rank() as f64);
+        g.output("sum", g.param("w", DType::F32, [1030], first).get().sum_all());
+        refused(engine.capture(&g), "initial values");
+
+        // The copy is made before the broadcast of its source.
+        let engine = join(Sharding::Optimizer);
+        engine.seed(engine.ranks().rank() as u64).unwrap();
+        let g = Graph::new();
+        let weight = g.param("w", DType::F32, [1030], Init::Normal { mean: 0.0, std: 1.0 });
+        let master = g.state("master", DType::F32, [1030], Init::CopyOf("w".to_owned()));
+        let next = master.get() - weight.get().sin().sum_all().param_grads().all_reduce().iter().next().unwrap().1;
+        master.set(next);
+        weight.set(next);
         refused(engine.capture(&g), "seeds or loads");
     });
 }

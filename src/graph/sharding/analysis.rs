@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::{MIN_ELEMENTS, Sharding};
 use crate::base::{Error, Result};
-use crate::graph::{Coarse, Collective, Dag, Init, NodeId, Op, Role, Trace, Variable, View};
+use crate::graph::{Coarse, Collective, Dag, Init, NodeId, Op, Role, Trace, View};
 
 /// State may follow from state, as an average of a weight does. Any that is further away stays whole.
 const MAX_STEPS_BETWEEN_VARIABLES: usize = 4;
@@ -35,7 +35,9 @@ impl ShareAnalysis {
         let is_sharded =
             (0..variables.len()).map(|number| existing[number].unwrap_or(is_open(number) && is_weight(number)));
         let mut analysis = Self { is_sharded: is_sharded.collect(), is_share: Vec::new() };
-        let differs = differing_nodes(trace);
+        let may_be_sharded =
+            |number: usize| analysis.is_sharded[number] || is_open(number) || variables[number].role == Role::Param;
+        let differs = differing_nodes(trace, &analysis.is_sharded, may_be_sharded);
         let numbers = HashMap::<_, _>::from_iter(variables.iter().map(|variable| &variable.port.name).zip(0..));
         for _ in 0..MAX_STEPS_BETWEEN_VARIABLES {
             analysis.find_shares(&trace.dag, &differs);
@@ -56,7 +58,8 @@ impl ShareAnalysis {
             None => Ok(analysis),
             Some(&(number, next)) => Err(Error::InvalidArgument {
                 what: format!("the sharded variable {:?}", variables[number].port.name),
-                reason: "its next value may differ between the ranks; `all_reduce` its gradient, outside any loop"
+                reason: "its next value may differ between the ranks; compute it from `all_reduce`d gradients, \
+                         with no input and no random number"
                     .to_owned(),
                 at: trace.dag[next].origin.site.clone(),
             }),
@@ -76,31 +79,65 @@ impl ShareAnalysis {
     }
 }
 
-/// For each node, whether it may differ between the ranks. Scalars are taken to be equal, as hyperparameters are.
-fn differing_nodes(trace: &Trace) -> Vec<bool> {
+/// For each node, whether it may differ between the ranks.
+///
+/// Nothing says whether a scalar or a whole variable does. Those that the updates of sharded variables need have to be equal, as a
+/// learning rate is, and no other is taken to be. `may_be_sharded` is true for a variable that is sharded or may become so.
+fn differing_nodes(trace: &Trace, is_sharded: &[bool], may_be_sharded: impl Fn(usize) -> bool) -> Vec<bool> {
     let dag = &trace.dag;
-    let is_local = |Variable { role, .. }: &Variable| matches!(role, Role::Data | Role::Table);
+    let is_local = |id: NodeId| match &dag[id].op {
+        &Op::Read(number) => matches!(trace.variables[number].role, Role::Data | Role::Table),
+        Op::Input(_) | Op::Coarse(Coarse::Collective(Collective::ReduceScatter(_))) => true,
+        op => draws_random_numbers(op),
+    };
+    let surely_differs = spread(trace, is_local);
+    let equal_updates =
+        trace.updates.iter().filter(|&&(number, next)| may_be_sharded(number) && !surely_differs[next.index()]);
+    let is_needed = dag.ancestors(equal_updates.clone().map(|&(_, next)| next), |node| !node.op.is_collective());
+    let mut is_equal = is_sharded.to_vec();
+    equal_updates.for_each(|&(number, _)| is_equal[number] = true);
+    for id in dag.ids() {
+        if let Op::Read(number) = dag[id].op {
+            is_equal[number] |= is_needed[id.index()];
+        }
+    }
+    let is_unknown = |id: NodeId| match dag[id].op {
+        Op::Read(number) => !is_equal[number],
+        Op::Scalar(_) => !is_needed[id.index()],
+        _ => false,
+    };
+    let may_differ = spread(trace, |id| is_local(id) || is_unknown(id));
+    Vec::from_iter((0..dag.len()).map(|number| may_differ[number] && !is_needed[number]))
+}
+
+fn draws_random_numbers(op: &Op) -> bool {
+    match op {
+        Op::Coarse(Coarse::Loop(part)) => {
+            let body = &part.body.trace.dag;
+            body.ids().any(|id| draws_random_numbers(&body[id].op))
+        }
+        _ => op.stream().is_some(),
+    }
+}
+
+/// The sources, and all that follows from them with no collective in between, also through a variable.
+fn spread(trace: &Trace, is_source: impl Fn(NodeId) -> bool) -> Vec<bool> {
+    let dag = &trace.dag;
     let mut updated = HashMap::<_, Vec<_>>::new();
     trace.updates.iter().for_each(|&(number, next)| updated.entry(next).or_default().push(number));
     let mut reads = HashMap::<_, Vec<_>>::new();
-    let mut pending = Vec::new();
     for id in dag.ids() {
-        match &dag[id].op {
-            &Op::Read(number) if !is_local(&trace.variables[number]) => reads.entry(number).or_default().push(id),
-            Op::Read(_)
-            | Op::Input(_)
-            | Op::Coarse(Coarse::Loop(_) | Coarse::Collective(Collective::ReduceScatter(_))) => {
-                pending.push(id);
-            }
-            op => pending.extend(op.stream().map(|_| id)),
+        if let Op::Read(number) = dag[id].op {
+            reads.entry(number).or_default().push(id);
         }
     }
-    let mut differs = vec![false; dag.len()];
+    let mut pending = Vec::from_iter(dag.ids().filter(|&id| is_source(id)));
+    let mut is_reached = vec![false; dag.len()];
     while let Some(id) = pending.pop() {
-        if !std::mem::replace(&mut differs[id.index()], true) {
+        if !std::mem::replace(&mut is_reached[id.index()], true) {
             pending.extend(dag.users(id).filter(|&user| !dag[user].op.is_collective()));
             pending.extend(updated.get(&id).into_iter().flatten().filter_map(|number| reads.get(number)).flatten());
         }
     }
-    differs
+    is_reached
 }

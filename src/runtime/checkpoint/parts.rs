@@ -30,7 +30,8 @@ pub(in crate::runtime) struct LastSave {
 pub struct Saving(Option<Arc<OnceLock<Result<()>>>>);
 
 impl Saving {
-    /// Waits until the checkpoint is whole, with the parts of all ranks. After an error, the one before is still there.
+    /// Waits until the checkpoint is whole, with the parts of all ranks. After an error the folder still holds a whole
+    /// checkpoint, if it had one: the one before, or this one if it was finished just as this rank gave up.
     pub fn wait(mut self) -> Result<()> {
         self.finish()
     }
@@ -131,9 +132,12 @@ impl Engine {
 fn complete(call: &SaveCall, index: &PartsIndex, rank: usize, timeout: Duration) -> Result<()> {
     let folder = &call.path;
     let started = Instant::now();
-    while !if rank == 0 { index.has_all_parts(folder) } else { index.is_current(folder) } {
+    while !index.is_current(folder) {
         if index.failure_mark(folder).exists() {
-            return Err(call.refused("another rank could not write its part"));
+            return Err(call.refused("another rank could not write its part, or has given up waiting"));
+        }
+        if rank == 0 && index.has_all_parts(folder) {
+            return index.commit(folder);
         }
         if started.elapsed() > timeout {
             let waited = timeout.as_secs_f64();
@@ -143,5 +147,5 @@ fn complete(call: &SaveCall, index: &PartsIndex, rank: usize, timeout: Duration)
         }
         std::thread::sleep(POLL_INTERVAL);
     }
-    if rank == 0 { index.commit(folder) } else { Ok(()) }
+    Ok(())
 }

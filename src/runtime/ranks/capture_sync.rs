@@ -21,7 +21,7 @@ const ASPECTS: [&str; 4] = [
     "variables",
     "ops",
     "plans, as GPUs of two models or two kinds of sharding can",
-    "seeds or loads, from which each rank makes its part of the sharded variables",
+    "initial values, seeds or loads, from which each rank makes its part of the sharded variables",
 ];
 
 /// The number of steps that the ranks have captured together, and the variables that they have broadcast.
@@ -65,7 +65,8 @@ impl Engine {
     ) -> Result<Step> {
         let mut capture_sync = self.0.capture_sync.lock();
         self.sync()?;
-        self.expect_same_fingerprint(fingerprint(recorded, &plan, self.sources_of_new_shares(&plan)?))?;
+        let first_values = self.sources_of_new_shares(&plan, &capture_sync.broadcast_names)?;
+        self.expect_same_fingerprint(fingerprint(recorded, &plan, first_values))?;
         let sharded = plan.trace.variables.iter().filter(|variable| variable.share.is_some());
         capture_sync.broadcast_names.extend(sharded.map(|variable| variable.port.name.clone()));
         self.agree_on_run_id(&mut capture_sync)?;
@@ -92,17 +93,25 @@ impl Engine {
         Ok(step)
     }
 
-    /// For each sharded variable that the plan brings in: the seed if it matters, and whether a load has a value for it.
-    fn sources_of_new_shares(&self, plan: &Plan) -> Result<Vec<(Option<i64>, bool)>> {
+    /// A hash of what the new sharded variables start from, which no broadcast replaces: a load, or an initial value and its seed.
+    fn sources_of_new_shares(&self, plan: &Plan, broadcast_names: &HashSet<String>) -> Result<u64> {
         let mut queue = self.queue()?;
         let seed = self.read_integer(&mut queue, SEED)?;
         let is_new = |variable: &&Variable| variable.share.is_some() && !queue.variables.contains(&variable.port.name);
-        let sources = plan.trace.variables.iter().filter(is_new).map(|variable| {
+        let variables = &plan.trace.variables;
+        let mut hasher = DefaultHasher::new();
+        let mut pending = Vec::from_iter(variables.iter().filter(is_new));
+        while let Some(variable) = pending.pop() {
             let target = LoadTarget { port: &variable.whole(), aliases: &variable.aliases, is_param: true };
-            let is_loaded = queue.variables.pending.has_value_for(target);
-            ((!is_loaded && variable.init.is_random()).then_some(seed), is_loaded)
-        });
-        Ok(sources.collect())
+            match &variable.init {
+                _ if queue.variables.pending.has_value_for(target) => "loaded".hash(&mut hasher),
+                Init::CopyOf(source) if broadcast_names.contains(source) => {}
+                Init::CopyOf(source) => pending.extend(variables.iter().find(|other| other.port.name == *source)),
+                Init::Values(values) => values.bytes().hash(&mut hasher),
+                init => (format!("{init:?}"), init.is_random().then_some(seed)).hash(&mut hasher),
+            }
+        }
+        Ok(hasher.finish())
     }
 
     /// A random number that all ranks have. They agree on it in their first capture, so it outlasts the communicator.
