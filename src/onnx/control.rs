@@ -199,6 +199,9 @@ impl<'a, 'g> Importer<'a, 'g> {
                 stack.push(result.tensor(self.graph)?);
             }
         }
+        if stacks.iter().any(Vec::is_empty) {
+            return Err(Mistake::argument("it makes no trip, so its stacked outputs have no known shape"));
+        }
         Ok([carried, of_tensors(stacks.iter().map(|stack| self.graph.stack(stack, 0)))].concat())
     }
 

@@ -122,3 +122,19 @@ fn the_trip_of_a_loop_is_named_however_the_loop_is_lowered() {
         assert!(diagnose(f32::NAN).to_string().contains("started with NaN in \"xs\""));
     }
 }
+
+#[test]
+fn a_carry_that_never_reaches_the_check_is_not_blamed() {
+    let g = Graph::new();
+    let engine = engine();
+    let zero = g.zeros(DType::F32, []);
+    let ((last, _), ()) = g.scan((zero, zero), g.input("xs", DType::F32, [37]), |(h, other), x| {
+        (((h + x.sqrt()).tanh(), other + (x - 1.0).log()), ())
+    });
+    g.require_finite(last);
+    let mut step = engine.capture(&g).unwrap();
+    step.feed("xs", &Vec::from_iter((0..37).map(|trip| if trip == 3 { -1.0_f32 } else { 1.0 }))).unwrap();
+    step.replay().unwrap().wait().unwrap_err();
+    let diagnosis = engine.diagnose().unwrap();
+    assert_eq!((diagnosis.op(), diagnosis.trips()), ("sqrt", &[3][..]));
+}

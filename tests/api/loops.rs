@@ -153,6 +153,14 @@ fn linear_recurrences_need_no_loop() {
 }
 
 #[test]
+fn a_moving_average_stays_at_the_value_that_it_has_reached() {
+    let g = Graph::new();
+    let xs = g.ones(DType::F32, [3000, 2]) * 1000.0;
+    output_all(&g, [g.scan(g.ones(DType::F32, [2]) * 1000.0, xs, |h, x| (h + (x - h) * 1e-5, ())).0]);
+    assert_eq!(results(&g), [1000.0; 2]);
+}
+
+#[test]
 fn a_long_recurrent_layer_is_a_loop_and_equals_two_short_ones() {
     let [halves, whole] = [2, 1].map(|parts| {
         let g = Graph::new();

@@ -144,8 +144,7 @@ impl Probes {
     fn search_trips(&self, id: NodeId, findings: &[u8], blames_any: bool) -> Option<Culprit> {
         let Op::Coarse(Coarse::Loop(LoopPart { body, exit })) = &self.dag[id].op else { return None };
         let (start, inner) = &self.loops[&id];
-        let leads_on = |&number: &usize| number == *exit || matches!(body.exits[number], LoopExit::Last(_));
-        let roots = Vec::from_iter((0..body.exits.len()).filter(leads_on).map(|number| inner.roots[number]));
+        let roots = Vec::from_iter(exits_that_lead_to(body, *exit).into_iter().map(|number| inner.roots[number]));
         (0..body.trips).map(|step| if body.reversed { body.trips - 1 - step } else { step }).find_map(|trip| {
             let own =
                 Some(&findings[start + trip * inner.len..][..inner.len]).filter(|own| own.iter().any(|&x| x != 0))?;
@@ -153,6 +152,22 @@ impl Probes {
             culprit.trips.insert(0, trip);
             Some(culprit)
         })
+    }
+}
+
+/// An exit, and the carries that reach it in some later trip.
+fn exits_that_lead_to(body: &LoopBody, exit: usize) -> Vec<usize> {
+    let dag = &body.trace.dag;
+    let mut exits = vec![exit];
+    loop {
+        let is_needed = dag.ancestors(exits.iter().map(|&number| body.exit_value(number)), |_| true);
+        let entries = dag.ids().filter(|id| is_needed[id.index()]).filter_map(|id| body.entry_of(id));
+        let carries = entries.filter_map(|entry| body.exits.iter().position(|&own| own == LoopExit::Last(entry)));
+        let further = Vec::from_iter(carries.filter(|number| !exits.contains(number)));
+        if further.is_empty() {
+            return exits;
+        }
+        exits.extend(further);
     }
 }
 

@@ -144,6 +144,9 @@ fn affine_form(dag: &mut Dag, carry: Option<NodeId>, next: NodeId) -> Option<Aff
             matches!(node.dtype, DType::F32 | DType::F64).then_some(())?;
             forms.insert(id, Affine { factor: Some(push(Op::Literal(Value::Float(1.0)), &[])), term: None });
         } else if given.iter().any(|form| form.factor.is_some()) {
+            // For `h + (x - h) * dt`, rounding the factor `1 - dt` would move the value that `h` settles at.
+            (node.dtype == DType::F64 || given.iter().filter(|form| form.factor.is_some()).count() == 1)
+                .then_some(())?;
             let mut combine = |part: fn(Affine) -> Option<NodeId>| {
                 let is_fixed = |position: usize| given[position].factor.is_none();
                 let op = node.op.clone();
