@@ -1,6 +1,7 @@
 """Finds the tensors from outside that the body of a scan uses and that need a gradient.
 
-The body gets an alias for each, so that the gradient of one trip ends there.
+The body gets an alias for each, so that the gradient of one trip can end there. An alias is a view, and so passes on the
+gradient of anything that the body caches for later.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -40,6 +42,8 @@ class Captures(TorchFunctionMode):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.backward, torch.autograd.backward):
+            raise refusal("the body of a scan cannot call `backward`; call it on what the scan returns")
         return func(*self.swapped(args), **self.swapped(kwargs or {}))
 
     def swapped(self, value: Any) -> Any:
@@ -55,19 +59,28 @@ class Captures(TorchFunctionMode):
             return x
         if id(x) not in self.aliases:
             self.originals.append(x)
-            alias = self.aliases[id(x)] = x.detach().requires_grad_()
+            with torch.enable_grad():
+                alias = self.aliases[id(x)] = x.view_as(x)
             self.own[id(alias)] = alias
         return self.aliases[id(x)]
 
-    def require_all(self, outputs: list[Tensor]) -> None:
-        """Refuses a body whose gradient would leave it past the aliases."""
+    def sources(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[set[int]]:
+        """For each output, the numbers of the inputs that its gradient reaches. Any other end of it is refused."""
         with torch._C.DisableTorchFunction():
-            pending: list[Any] = [x.grad_fn for x in outputs]
+            numbers = {get_gradient_edge(x).node: number for number, x in enumerate(inputs) if x.requires_grad}
+            return [self._reached(get_gradient_edge(x).node, numbers) if x.requires_grad else set() for x in outputs]
+
+    def _reached(self, start: Any, numbers: dict[Any, int]) -> set[int]:
+        pending = [start]
         seen = {None}
         while pending:
-            if (node := pending.pop()) not in seen:
-                seen.add(node)
-                if id(node.variable) not in self.own if hasattr(node, "variable") else node._sequence_nr() < self.start:
-                    advice = "pass that tensor through an op of PyTorch's first, such as `clone`"
-                    raise refusal(f"compiled code in the body of a scan trains a tensor from outside; {advice}")
-                pending += (following for following, _ in node.next_functions)
+            if (node := pending.pop()) in seen:
+                continue
+            seen.add(node)
+            if node in numbers:
+                continue
+            if hasattr(node, "variable") or node._sequence_nr() < self.start:
+                advice = "pass that tensor through an op of PyTorch's first, such as `clone`"
+                raise refusal(f"compiled code in the body of a scan trains a tensor from outside; {advice}")
+            pending += (following for following, _ in node.next_functions)
+        return {numbers[node] for node in seen if node in numbers}

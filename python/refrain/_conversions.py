@@ -290,12 +290,19 @@ def _deep_copy(recorder: Recorder, original: Any, tensor: Tensor, memo: dict[int
 def _with_live_index(recorder: Recorder, original: Any, x: Tensor, index: Any, *value: Any) -> Any:
     """PyTorch takes the value of an integer tensor with no axes, as if it were an int."""
 
+    def is_scalar(part: Any) -> bool:
+        is_integer = type(part) is Tensor and part.dtype in (torch.int64, torch.int32)
+        return is_integer and part.dim() == 0 and not torch._C._functorch.is_functorch_wrapped_tensor(part)
+
     def converted(part: Any) -> Any:
         if type(part) is slice:
             return slice(converted(part.start), converted(part.stop), converted(part.step))
-        is_scalar = type(part) is Tensor and part.dim() == 0 and part.dtype in (torch.int64, torch.int32)
-        return part.item() if is_scalar and not torch._C._functorch.is_functorch_wrapped_tensor(part) else part
+        return part.item() if is_scalar(part) else part
 
+    # In a loop it may differ between trips, and so has no one value.
+    if recorder.open_loops and is_scalar(index):
+        result = original(x, index[None], *value)
+        return None if value else result[0]
     return original(x, tuple(map(converted, index)) if type(index) is tuple else converted(index), *value)
 
 

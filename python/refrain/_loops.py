@@ -18,6 +18,7 @@ class Loop:
     ) -> None:
         self.recorder = recorder
         self.trips = trips
+        recorder.open_loops += 1
         tape = recorder.tape
         self._token = temporary(torch.bool)
         with recorder.paused():
@@ -51,6 +52,7 @@ class Loop:
     ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """From the next carries and one trip's results, the last carries, the stacks and the totals."""
         recorder = self.recorder
+        recorder.open_loops -= 1
         for call in recorder.tape.calls[self._start :]:
             if any(x and (x.buffer in self._older or x.buffer.memory is not None) for x in call.results):
                 where = f"{call.place.file}:{call.place.line}"

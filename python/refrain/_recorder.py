@@ -53,6 +53,7 @@ class Recorder:
         # `check` compares op by op, so it needs each trip of a scan.
         self.writes_out_scans = False
         self.innermost_scan: object = None
+        self.open_loops = 0
         # Why the recording holds for this call alone.
         self.single_use: str | None = None
         # The ops that cannot be captured, with the line and the reason for each.

@@ -39,7 +39,8 @@ def scan(body: Callable[[Any, Any], tuple[Any, Any]], first: Any, rows: Any, *, 
 
     def flat_body(carries: Flat, row: Flat) -> tuple[Flat, Flat]:
         types = [(x.dtype, list(x.shape)) for x in carries]
-        returned = body(carry_form.filled(carries), row_form.filled(row))
+        # The body may change these in place.
+        returned = body(carry_form.filled([x.clone() for x in carries]), row_form.filled([x.clone() for x in row]))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise TypeError("the body of a scan has to return a pair: the next carry, and a result or None")
         following, form = _Form.of(returned[0], "the next carry")
@@ -104,6 +105,8 @@ class _Trip:
     # The carries, the row and the aliases; the next carries and the results.
     inputs: Flat = field(default_factory=list)
     outputs: Flat = field(default_factory=list)
+    # For each output, the inputs that its gradient reaches and that lead on to something which needs one.
+    sources: list[set[int]] = field(default_factory=list)
     carry_count: int = 0
     row_count: int = 0
     saved: list[_Saved] = field(default_factory=list)
@@ -136,13 +139,14 @@ def _record(recorder: Recorder, body: FlatBody, first: Flat, rows: Flat, reverse
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(functools.partial(_save, trip.saved), _load))
             stack.enter_context(captures.watching())
         following, results = captures.swapped(body(loop.carries, loop.row))
-    captures.require_all(following + results if trains else [])
-    sources = [*first, *rows]
-    if not trains or not any(x.requires_grad for x in sources + captures.originals):
-        return loop.end(following, results)[:2]
-
     trip.inputs += captures.aliases.values()
     trip.outputs = following + results
+    outside = [*first, *rows, *captures.originals]
+    if trains:
+        trip.sources = _trained_sources(captures.sources(trip.inputs, trip.outputs), outside, len(first))
+    if not any(trip.sources):
+        return loop.end(following, results)[:2]
+
     varying = loop.varying()
     for saved in trip.saved:
         saved.is_stacked = recorder.tape.view_of(saved.tensor).buffer in varying
@@ -150,8 +154,16 @@ def _record(recorder: Recorder, body: FlatBody, first: Flat, rows: Flat, reverse
     last, stacks, _ = loop.end(following, results + [saved.tensor for saved in trip.saved if saved.is_stacked])
     of_saved = iter(stacks[len(results) :])
     kept = [next(of_saved) if saved.is_stacked else saved.tensor for saved in trip.saved]
-    outputs = list(_Scan.apply(trip, (last + stacks[: len(results)], kept), *sources, *captures.originals))
+    outputs = list(_Scan.apply(trip, (last + stacks[: len(results)], kept), *outside))
     return outputs[: len(last)], outputs[len(last) :]
+
+
+def _trained_sources(sources: list[set[int]], outside: Flat, carry_count: int) -> list[set[int]]:
+    """Leaves out the carries that follow from nothing that needs a gradient, in any number of trips."""
+    trained = {number for number, x in enumerate(outside) if x.requires_grad}
+    while further := {number for number in range(carry_count) if sources[number] & trained} - trained:
+        trained |= further
+    return [own & trained for own in sources]
 
 
 class _Scan(torch.autograd.Function):
@@ -163,7 +175,7 @@ class _Scan(torch.autograd.Function):
         ctx.trip = trip
         ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(x for x, own in zip(outputs, trip.outputs, strict=True) if not own.requires_grad))
+        ctx.mark_non_differentiable(*(x for x, own in zip(outputs, trip.sources, strict=True) if not own))
         return tuple(outputs)
 
     @staticmethod
@@ -173,13 +185,20 @@ class _Scan(torch.autograd.Function):
             raise RuntimeError("this tensor comes from a captured function, which has to call `backward` itself")
         if torch.is_grad_enabled():
             raise refusal("`refrain.scan` has no second derivative; write that loop in Python")
+        if all(x is None for x in gradients):
+            return (None,) * len(ctx.needs_input_grad)
         return None, None, *_backward(recorder, ctx.trip, ctx.saved_tensors, gradients)
 
 
 def _backward(recorder: Recorder, trip: _Trip, kept: Flat, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
     """The gradient for each of the trip's inputs, over all trips."""
     count = trip.carry_count
-    carried = [number for number in range(count) if trip.inputs[number].requires_grad]
+    given = {number for number, x in enumerate(gradients) if x is not None}
+    # A carry that the loss does not depend on gets no gradient. Zeros could turn into NaN.
+    reached: set[int] = set()
+    while further := {x for number in given | reached & {*range(count)} for x in trip.sources[number]} - reached:
+        reached |= further
+    carried = sorted(number for number in given | reached if number < count)
     seeded = {number: x for number, x in enumerate(gradients) if number >= count and x is not None}
     first = [_or_zeros(gradients[number], trip.inputs[number]) for number in carried]
     stacks = [x for x, saved in zip(kept, trip.saved, strict=True) if saved.is_stacked]
@@ -189,8 +208,8 @@ def _backward(recorder: Recorder, trip: _Trip, kept: Flat, gradients: tuple[Tens
     for x, saved in zip(kept, trip.saved, strict=True):
         saved.tensor = next(of_saved) if saved.is_stacked else x
     pairs = zip([*carried, *seeded], loop.carries + loop.row, strict=False)
-    seeds = [(trip.outputs[number], seed) for number, seed in pairs if trip.outputs[number].requires_grad]
-    wanted = [number for number, x in enumerate(trip.inputs) if x.requires_grad]
+    seeds = [(trip.outputs[number], seed) for number, seed in pairs if trip.sources[number]]
+    wanted = sorted(reached)
     own = torch.autograd.grad(
         [output for output, _ in seeds],
         [trip.inputs[number] for number in wanted],
@@ -204,7 +223,7 @@ def _backward(recorder: Recorder, trip: _Trip, kept: Flat, gradients: tuple[Tens
     following = [_or_zeros(found.get(number), trip.inputs[number]) for number in carried]
     last, all_rows, totals = loop.end(following, list(stacked.values()), list(summed.values()))
     by_input = dict(zip([*carried, *stacked, *summed], last + all_rows + totals, strict=True))
-    return [by_input.get(number) for number in range(len(trip.inputs))]
+    return [by_input[number] if number in found else None for number in range(len(trip.inputs))]
 
 
 def _or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:

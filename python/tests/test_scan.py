@@ -1,5 +1,7 @@
 """`refrain.scan` and long recurrent layers, beside the plain loop."""
 
+import functools
+
 import pytest
 import torch
 from support import DEVICE, run_both
@@ -104,8 +106,45 @@ def linear(model, xs):
     return refrain.scan(lambda h, x: (decay * h + x, h.sum(1)), xs[0], xs)[1].square().mean()
 
 
+def cached(model, xs):
+    """As under `parametrize.cached()`, the first trip computes a weight that later code uses too."""
+    weight = functools.cache(lambda: model["b"].weight.sin())
+
+    def body(h, x):
+        return ((h + x) @ weight()).tanh(), None
+
+    h, _ = refrain.scan(body, xs[0], xs)
+    h, _ = refrain.scan(body, h, xs[:3])
+    return (h @ weight()).sum()
+
+
+def idle_carries(model, xs):
+    """The slope of one is infinite, one has no derivative, and neither needs a gradient."""
+
+    def body(carry, x):
+        h, total, halved = carry
+        return ((model["b"](h) + x * halved).tanh(), total + (h * 0).sum().sqrt(), halved // 2), None
+
+    return refrain.scan(body, (xs[0], xs.new_zeros(()), xs.new_full((), 64)), xs)[0][0].sum()
+
+
+def in_place(model, xs):
+    def body(carry, row):
+        (h, written, mean, variance), (x, i) = carry, row
+        mean, variance = mean.detach(), variance.detach()
+        h += nn.functional.batch_norm(x.relu_(), mean, variance, training=True) + xs[i]
+        written[i] = h.sum()
+        return (h.tanh(), written, mean, variance), None
+
+    first = xs[0], xs.new_zeros(len(xs)), xs.new_zeros(4), xs.new_ones(4)
+    last, _ = refrain.scan(body, first, (xs, torch.arange(len(xs)).to(DEVICE)))
+    return sum(x.square().mean() for x in last)
+
+
 @pytest.mark.parametrize("length", LENGTHS)
-@pytest.mark.parametrize("loss_of", [cell, nests, shared, stopped, nested, recomputed, linear])
+@pytest.mark.parametrize(
+    "loss_of", [cell, nests, shared, stopped, nested, recomputed, linear, cached, idle_carries, in_place]
+)
 def test_a_scan_trains_as_the_plain_loop(loss_of, length):
     train_both(loss_of, length)
 
@@ -195,6 +234,7 @@ def escaping(xs):
             "trips",
         ),
         (lambda xs: refrain.scan(lambda h, x: (xs[0].add_(x), None), xs[0], xs), refrain.CaptureError, "from outside"),
+        (lambda xs: refrain.scan(lambda h, x: (h, h.sum().backward()), xs[0], xs), refrain.CaptureError, "`backward`"),
         (second_derivative, refrain.CaptureError, "no second derivative"),
         (scripted, refrain.CaptureError, "trains a tensor from outside"),
         (escaping, refrain.CaptureError, "loop that has ended"),
