@@ -94,8 +94,10 @@ class Dispatcher(TorchDispatchMode):
         if _sparse.is_involved(name, args):
             return self._expand(func, _sparse.dispatch, (self.recorder, name, func, *args), kwargs)
         if op.is_view:
+            self.recorder.places.note_view()
             return self._view(func, args, kwargs)
         if name.startswith("profiler."):
+            self.recorder.places.note_range(name, args)
             return func(*args, **kwargs)
         own = _decompositions.own(name)
         if own is not None and func not in self.decomposing:

@@ -17,6 +17,8 @@ class Places:
         file, line = ("<function>", 1) if code is None else (code.co_filename, code.co_firstlineno)
         self.origin = Place(file, line, "", False, 0, False)
         self.modules: list[torch.nn.Module] = []
+        # The names of the `record_function` blocks around the present op. They name what no module does.
+        self.ranges: list[str] = []
         self.name_of: Callable[[object], str] = lambda _: ""
         self.is_running = False
         self.has_run_backward = False
@@ -32,6 +34,18 @@ class Places:
     def forget_nodes(self) -> None:
         self._recomputing = None
 
+    def note_view(self) -> None:
+        """A view is no op of the tape, but its gradient may be."""
+        if torch.is_grad_enabled():
+            self.here()
+
+    def note_range(self, op: str, args: tuple[Any, ...]) -> None:
+        if "enter" in op:
+            # An optimizer's is called `Optimizer.step#AdamW.step`.
+            self.ranges.append(args[0].rpartition("#")[2].removesuffix(".step"))
+        elif "exit" in op:
+            del self.ranges[-1:]
+
     def here(self, tf32: bool = False) -> Place:
         if not self.is_running:
             return self.origin
@@ -42,7 +56,7 @@ class Places:
         place = self._forward.get(node._sequence_nr()) if is_backward else None
         if place is None:
             frame = user_frame()
-            module = self.name_of(self.modules[-1]) if self.modules else ""
+            module = self.name_of(self.modules[-1]) if self.modules else ".".join(self.ranges)
             place = Place(frame.f_code.co_filename, frame.f_lineno or 0, module, False, 0, False)
         # Autograd has made the op's node just before the op runs.
         self._forward.setdefault(_C._autograd._get_sequence_nr() - 1, place)

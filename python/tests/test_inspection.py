@@ -76,6 +76,18 @@ def report_in(page):
     return json.loads(re.search('id="report">(.*?)</script>', page, re.DOTALL)[1])
 
 
+def test_the_gradient_of_a_view_has_the_line_of_the_view(tmp_path):
+    weight = torch.ones(4, 6, device=DEVICE, requires_grad=True)
+
+    def half():
+        return weight[:, :3]
+
+    step = refrain.capture(lambda: half().sin().sum().backward())
+    step()
+    calls = calls_of(json.loads(dumped(step, tmp_path / "plan.json")))
+    assert {line for label, line in calls if label == "gradient of slice"} == {site(half, ":3")}
+
+
 def test_a_dump_names_each_op_with_its_module_and_line(trained, tmp_path):
     plan = json.loads(dumped(trained.step, tmp_path / "plan.json"))
     expected = {
@@ -86,7 +98,8 @@ def test_a_dump_names_each_op_with_its_module_and_line(trained, tmp_path):
     }
     calls = calls_of(plan)
     assert calls >= expected | {(f"gradient of {label}", line) for label, line in expected}
-    assert any(line == site(Trainer, "optimizer.step()") for _, line in calls)
+    in_optimizer = {label.partition(" in ")[2] for label, line in calls if line == site(Trainer, "optimizer.step()")}
+    assert in_optimizer == {f'"{type(trained.optimizer).__name__}"'}
     assert not [label for label, _ in calls if re.search("recorded|vjp|fallback|backward", label)]
     assert ["self", "model", "blocks", "0", "0"] in [node["scope"] for node in plan["nodes"]]
 
