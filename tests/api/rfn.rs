@@ -3,7 +3,7 @@
 use refrain::inspect::{Check, Dump, Feeds, Stage};
 use refrain::{DType, Error, Graph, HostTensor, Init, bf16};
 
-use crate::support::{assert_close, engine, run_once};
+use crate::support::{assert_close, engine, refused, run_once};
 
 const SAMPLE: &str = "tests/samples/graph-v1.rfn";
 /// From Python's `math`, and from the generator of `tests/pytorch/generate.py`.
@@ -270,4 +270,46 @@ fn no_mutation_of_a_file_panics() {
         }
     }
     assert!(parsed > 200, "{parsed}");
+}
+
+/// Its lists have names that clash with a constant's key and with the one that safetensors reserves.
+fn with_long_lists(first: f32) -> Graph {
+    let g = Graph::new();
+    let values = Vec::from_iter((0..1100).map(|index| first + index as f32));
+    let constant = g.constant(&values, [2, 550]);
+    let variables = [("constant.0", DType::F32), ("__metadata__", DType::BF16)]
+        .map(|(name, dtype)| g.param(name, dtype, [2, 550], Init::values(&values)).get().cast(DType::F32));
+    g.output("y", (constant + variables[0] + variables[1]).sum(1) + g.constant(&[1.0_f32, 2.0], [2]));
+    g
+}
+
+#[test]
+fn long_lists_may_stand_in_a_file_beside_the_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let [path, older] = ["é model.rfn", "older.rfn"].map(|name| folder.path().join(name));
+    with_long_lists(0.0).save_with_values_beside(&path).unwrap();
+    std::fs::copy(&path, &older).unwrap();
+    with_long_lists(5.0).save_with_values_beside(&path).unwrap();
+    assert!(path.metadata().unwrap().len() < 2000);
+    assert_eq!(text(&Graph::load(&path).unwrap()), text(&with_long_lists(5.0)));
+    assert_eq!(text(&Graph::load(&older).unwrap()), text(&with_long_lists(0.0)));
+
+    let saved = std::fs::read_to_string(&path).unwrap();
+    refused(Graph::parse(&saved), "loaded from a file");
+    for (old, new, words) in [
+        ("file=\"", "file=\"../", "own folder"),
+        ("file=\"", "file=\"x", "cannot read"),
+        ("key=\"", "key=\"x", "no such tensor"),
+        ("f32[2, 550] = constant", "f32[550, 2] = constant", "it is f32[2, 550] in the file"),
+        ("f32[2, 550] = constant", "i64[2, 550] = constant", "and not i64"),
+    ] {
+        std::fs::write(&older, saved.replacen(old, new, 1)).unwrap();
+        refused(Graph::load(&older), words);
+    }
+}
+
+#[test]
+fn values_beside_a_graph_of_version_1_still_load() {
+    let run = run_once(&Graph::load("tests/samples/graph-v1-beside.rfn").unwrap());
+    assert_eq!(run.vec::<f32>("sum").unwrap(), [(0..1100).map(|index| index % 7).sum::<i32>() as f32]);
 }

@@ -61,6 +61,9 @@ pub struct DumpArgs {
     /// Shorten long lists of values, as on a terminal; the text is then no .rfn file
     #[arg(long)]
     brief: bool,
+    /// Keep long lists of values in a safetensors file beside the .rfn file of -o
+    #[arg(long, requires = "out", conflicts_with_all = ["stage", "format", "json", "brief", "no_source_lines"])]
+    values_beside: bool,
     /// Write to this file
     #[arg(short, long)]
     out: Option<PathBuf>,
@@ -79,6 +82,12 @@ impl DumpArgs {
         }
         output::expect_writable(&[&self.out], &Vec::from_iter(self.values.files()))?;
         let graph = || source::graphs([&self.graph], &self.values).map(|([graph], _)| graph);
+        if let Some(path) = self.out.as_ref().filter(|_| self.values_beside) {
+            if format != Format::Text {
+                return Err(CommandError::Misuse("--values-beside goes with a .rfn file".to_owned()));
+            }
+            return Ok(graph()?.save_with_values_beside(path)?);
+        }
         let device = self.this_device.then(Device::best).transpose()?;
         let target = device.as_ref().map_or(self.target, Device::target);
         let stage = match self.stage {

@@ -1,9 +1,11 @@
 //! Records the statements of a `.rfn` file into a graph.
 
 use std::collections::{HashMap, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 
 use super::syntax::{LineCursor, Parsed, StatementArgs, SyntaxError, Token};
+use super::values_file::ValuesReader;
 use super::vocabulary::{self, element};
 use super::{MAX_BYTES, VERSION, number, too_large};
 use crate::base::random::Packing;
@@ -17,7 +19,8 @@ pub(super) const MAX_LINES: usize = 1 << 22;
 /// The limit on each part of an `@` line, which is copied into the report of every op below it.
 pub(super) const MAX_HEADER_BYTES: usize = 1 << 10;
 
-pub(super) fn graph(file: &str, text: &str) -> Result<Graph> {
+/// `folder` is where the files lie that the text may name.
+pub(super) fn graph(file: &str, folder: Option<&Path>, text: &str) -> Result<Graph> {
     let lines =
         || text.trim_start_matches('\u{feff}').split('\n').flat_map(|line| line.trim_end_matches('\r').split('\r'));
     if text.len() > MAX_BYTES || lines().nth(MAX_LINES + 1).is_some() {
@@ -34,6 +37,7 @@ pub(super) fn graph(file: &str, text: &str) -> Result<Graph> {
         tables: HashMap::new(),
         claimed: HashSet::new(),
         node_lines: Vec::new(),
+        values_files: ValuesReader::new(folder),
     };
     let mut last_number = 1;
     let mut last_line = "";
@@ -80,6 +84,7 @@ struct GraphReader<'g, 't> {
     claimed: HashSet<(&'static str, String)>,
     /// How many nodes there were after each line, with its number.
     node_lines: Vec<(usize, usize)>,
+    values_files: ValuesReader<'t>,
 }
 
 impl<'g, 't> GraphReader<'g, 't> {
@@ -201,7 +206,10 @@ impl<'g, 't> GraphReader<'g, 't> {
         let op = match keyword.text {
             "iota" => Op::Iota,
             "fill" => Op::Literal(element(dtype, arguments.require(keyword, "value")?)?),
-            "constant" => Op::Constant(elements(dtype, &shape, arguments.require(keyword, "values")?)?),
+            "constant" => Op::Constant(match self.stored_values(dtype, &shape, keyword, arguments)? {
+                Some(values) => values,
+                None => elements(dtype, &shape, arguments.require(keyword, "values")?)?,
+            }),
             "uniform" => {
                 let stream = arguments.take("stream").map(Token::integer).transpose()?;
                 let packing = match arguments.take("packing") {
@@ -222,8 +230,9 @@ impl<'g, 't> GraphReader<'g, 't> {
                 self.claim(target, if role.is_some() { "declared" } else { "given" }, &name)?;
                 let value = match role {
                     Some(role) => {
-                        let variable =
-                            graph.user_variable(role, &name, dtype, &shape, init(dtype, &shape, keyword, arguments)?);
+                        let stored = self.stored_values(dtype, &shape, keyword, arguments)?.map(Init::Values);
+                        let init = stored.map_or_else(|| init(dtype, &shape, keyword, arguments), Ok)?;
+                        let variable = graph.user_variable(role, &name, dtype, &shape, init);
                         match role {
                             Role::Table => _ = self.tables.insert(&target.text[1..], Table(variable)),
                             _ => _ = self.variables.insert(&target.text[1..], variable),
@@ -239,6 +248,18 @@ impl<'g, 't> GraphReader<'g, 't> {
         };
         self.report_at(keyword, graph.try_push(op, Some(&TensorType { dtype, shape }), &[]))?
             .map_err(|_| keyword.error("`iota` is i64"))
+    }
+
+    /// The values that `file=` and `key=` name, if the statement has those.
+    fn stored_values(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        keyword: Token<'t>,
+        arguments: &mut StatementArgs<'t>,
+    ) -> Parsed<Option<HostTensor>> {
+        let Some(file) = arguments.take("file") else { return Ok(None) };
+        self.values_files.read(file, arguments.require(keyword, "key")?, dtype, shape).map(Some)
     }
 
     /// Records an op on operands, which it broadcasts first if the op allows that.

@@ -6,9 +6,8 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 
-use sha2::{Digest, Sha256};
-
 use super::syntax::is_name_char;
+use super::values_file::{SHORT_ELEMENTS, ValuesFile, ValuesOwner, in_type, short_hash};
 use super::{VERSION, number, vocabulary};
 use crate::base::random::Packing;
 use crate::base::{DType, HostTensor, Value};
@@ -18,8 +17,6 @@ use crate::graph::{
 
 /// How much of a scope goes into the names of its values.
 const STEM_CHARACTERS: usize = 48;
-/// The longest list of values that a brief listing prints in full.
-const BRIEF_ELEMENTS: usize = 1024;
 
 /// Whether a long list of values is printed in full, or as its start and a hash, which cannot be parsed again.
 #[derive(Clone, Copy, PartialEq)]
@@ -78,6 +75,7 @@ fn text(text: impl Into<String>) -> NodeFragment {
 struct StatementWriter<'a> {
     trace: &'a Trace,
     detail: Detail,
+    values_file: Option<&'a ValuesFile>,
     /// For each node, the node that it is a broadcast of, or else itself.
     broadcast_sources: Vec<NodeId>,
 }
@@ -120,7 +118,7 @@ impl StatementWriter<'_> {
         }
         rest.push(text(match &node.op {
             Op::Read(variable) => return self.variable(*variable),
-            Op::Constant(values) => list(node.dtype, values, self.detail),
+            Op::Constant(values) => self.values(ValuesOwner::Constant(id), node.dtype, values),
             Op::Uniform { stream, packing } => {
                 let stream = if has_default_stream { String::new() } else { format!(" stream={stream}") };
                 stream
@@ -196,7 +194,7 @@ impl StatementWriter<'_> {
             }
             Init::Uniform { low, high } => format!(" low={} high={}", float(*low), float(*high)),
             Init::Normal { mean, std } => format!(" mean={} std={}", float(*mean), float(*std)),
-            Init::Values(values) => list(variable.port.dtype, values, self.detail),
+            Init::Values(values) => self.values(ValuesOwner::Variable(number), variable.port.dtype, values),
             Init::CopyOf(source) => format!(" copy={source:?}"),
             Init::TruncNormal { mean, std, low, high } => {
                 let [mean, std, low, high] = [*mean, *std, *low, *high].map(float);
@@ -210,6 +208,10 @@ impl StatementWriter<'_> {
             | Init::KaimingNormal { .. } => unreachable!("recording refuses or replaces it"),
         };
         (variable.role.name(), vec![text(init)])
+    }
+
+    fn values(&self, owner: ValuesOwner, dtype: DType, values: &HostTensor) -> String {
+        self.values_file.and_then(|file| file.settings(owner)).unwrap_or_else(|| list(dtype, values, self.detail))
     }
 
     fn port(&self, id: NodeId) -> Option<&String> {
@@ -328,14 +330,13 @@ fn default_streams(dag: &Dag) -> Vec<bool> {
 
 fn list(dtype: DType, values: &HostTensor, detail: Detail) -> String {
     // The hash has to be that of the values which the text would have.
-    let values = if values.dtype() == dtype { values.clone() } else { HostTensor::collect(dtype, values.values()) };
-    let is_truncated = detail == Detail::Brief && values.len() > BRIEF_ELEMENTS;
+    let values = in_type(values, dtype);
+    let is_truncated = detail == Detail::Brief && values.len() > SHORT_ELEMENTS;
     let mut list = " values=[".to_owned();
     for (index, bytes) in values.bytes().chunks_exact(dtype.size()).enumerate() {
         list += if index == 0 { "" } else { ", " };
         if is_truncated && index == 4 {
-            let digest = Sha256::digest(values.bytes());
-            let digest = digest[..8].iter().fold(0_u64, |all, &byte| all << 8 | u64::from(byte));
+            let digest = short_hash([values.bytes()]);
             _ = write!(list, ".. {} in all, sha256 {digest:016x}", values.len());
             break;
         }
@@ -377,8 +378,12 @@ impl NameGenerator<'_> {
 
 impl Listing {
     pub fn new(trace: &Trace, detail: Detail) -> Self {
+        Self::with_values_in(None, trace, detail)
+    }
+
+    pub(super) fn with_values_in(values_file: Option<&ValuesFile>, trace: &Trace, detail: Detail) -> Self {
         let dag = &trace.dag;
-        let writer = StatementWriter { trace, detail, broadcast_sources: broadcast_sources(&trace.dag) };
+        let writer = StatementWriter { trace, detail, values_file, broadcast_sources: broadcast_sources(&trace.dag) };
         let effects = writer.effects();
         let ops = writer.listed_ops(&effects);
 

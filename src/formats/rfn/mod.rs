@@ -6,6 +6,7 @@ mod build;
 mod listing;
 mod number;
 mod syntax;
+mod values_file;
 mod vocabulary;
 
 use std::borrow::Cow;
@@ -14,7 +15,9 @@ use std::path::Path;
 
 pub(crate) use listing::{Detail, Fragment, Listing, Statement};
 
-use super::{read_file, replace_file};
+use self::values_file::ValuesFile;
+use super::atomic::folder_of;
+use super::{check_writable, read_file, replace_file};
 use crate::base::{Error, Result};
 use crate::graph::Graph;
 
@@ -34,21 +37,34 @@ impl Graph {
     /// # Ok::<(), refrain::Error>(())
     /// ```
     pub fn parse(text: &str) -> Result<Self> {
-        build::graph("<text>", text)
+        build::graph("<text>", None, text)
     }
 
     /// Reads a `.rfn` file of at most 256 MiB, in UTF-8, or in UTF-16 with a byte-order mark.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let name = path.to_string_lossy();
-        build::graph(&name, &decode(&name, &read_file(path, MAX_BYTES)?)?)
+        build::graph(&name, Some(folder_of(path)), &decode(&name, &read_file(path, MAX_BYTES)?)?)
     }
 
     /// Writes the graph as a `.rfn` file, with source lines. The file is replaced atomically. It holds
     /// the initial values of the variables; an engine's current ones go into a checkpoint.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let listing = Listing::new(&self.trace()?, Detail::Whole);
+        self.save_text(path.as_ref(), false)
+    }
+
+    /// [`save`](Self::save), with each list of more than 1,024 values in a safetensors file in the same folder, which
+    /// [`load`](Self::load) reads too. The text then stays short for a model with pretrained weights.
+    ///
+    /// That file is named `<stem>.<hash of its contents>.safetensors`. One from an earlier save of other values stays.
+    pub fn save_with_values_beside(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.save_text(path.as_ref(), true)
+    }
+
+    fn save_text(&self, path: &Path, has_values_beside: bool) -> Result<()> {
+        let trace = self.trace()?;
+        let values_file = has_values_beside.then(|| ValuesFile::new(&trace, path)).transpose()?;
+        let listing = Listing::with_values_in(values_file.as_ref(), &trace, Detail::Whole);
         if let Some(custom) = listing.statements.iter().find(|statement| statement.word == "custom") {
             let reason = format!("a file cannot hold the code of a custom op: {}", custom.origin);
             return Err(Error::io("write", path, &std::io::Error::new(std::io::ErrorKind::Unsupported, reason)));
@@ -60,6 +76,10 @@ impl Graph {
                 if has_long_header { format!("a scope passes {} bytes", build::MAX_HEADER_BYTES) } else { too_large() };
             let reason = format!("{cause}, so the file could not be read again");
             return Err(Error::io("write", path, &std::io::Error::new(std::io::ErrorKind::FileTooLarge, reason)));
+        }
+        if let Some(values_file) = values_file {
+            check_writable(path)?;
+            values_file.write(folder_of(path))?;
         }
         replace_file(path, |file| file.write_all(text.as_bytes()).map_err(|error| Error::io("write", path, &error)))
     }

@@ -74,6 +74,9 @@ pub struct TrainArgs {
     /// Write the training step as a .rfn file, for dump, profile and check
     #[arg(long, value_name = "FILE")]
     graph: Option<PathBuf>,
+    /// Keep that graph's long lists of values in a safetensors file beside it
+    #[arg(long, requires = "graph")]
+    values_beside: bool,
     /// Print one JSON object an epoch
     #[arg(long)]
     json: bool,
@@ -130,7 +133,9 @@ impl TrainArgs {
         let graphs = trainer.record(&self.optimizer_args)?;
         let summary = Summary::new(&model, &graphs, &self.freeze);
         let TrainingGraphs { step: graph, finite_check, .. } = graphs;
-        self.graph.iter().try_for_each(|file| graph.save(file))?;
+        if let Some(file) = &self.graph {
+            if self.values_beside { graph.save_with_values_beside(file) } else { graph.save(file) }?;
+        }
 
         let engine = Engine::new(Device::best()?)?;
         engine.seed(self.seed)?;
