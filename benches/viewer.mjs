@@ -8,7 +8,7 @@ import { WINDOW, dump, large, launch, withTimes } from "../tests/viewer/pages.js
 const OPENINGS = 5;
 const FRAMES = 120;
 /** Besides the one that fits, the smallest scales at which the viewer draws outlines, names, and everything. */
-const SCALES = [0.16, 0.3, 0.55];
+const SCALES = [0.16, 0.3, 0.62];
 
 /** @param {number[]} values @param {number} share */
 const quantile = (values, share) => values.toSorted((a, b) => a - b)[Math.floor(share * (values.length - 1))];

@@ -2,6 +2,8 @@
 //!
 //! Every kernel's first parameter, `params`, holds the latch's address and then the launch's own arguments.
 
+use std::ops::Range;
+
 use super::writer::{CodeWriter, emit};
 use crate::compile::{ArgKind, Signature};
 
@@ -17,6 +19,8 @@ pub(crate) struct KernelSource {
     pub code: String,
     /// The files of this crate that wrote it, from `src/` on: those of its loops, and then that of its entry point.
     pub generators: Vec<&'static str>,
+    /// The bytes of `code` that are copied from `.cuh` files, and so are the same in many kernels.
+    pub templates: Vec<Range<usize>>,
     pub blocks: usize,
     pub threads: usize,
     /// The bytes of dynamic shared memory.
@@ -91,7 +95,7 @@ impl EntryPoint {
 
     /// Adds the text of a `.cuh` file.
     pub fn include(mut self, templates: &str) -> Self {
-        emit!(self.code, "{templates}");
+        self.code.include(templates);
         self
     }
 
@@ -123,11 +127,12 @@ impl EntryPoint {
         emit!(code, "extern \"C\" __global__ void __launch_bounds__({threads}{resident}){cluster}");
         code.block(format_args!("{name}(const __grid_constant__ Params<{args_type}> params{maps})"), body);
         code.note_generator();
-        let (code, generators) = code.finish();
+        let (code, generators, templates) = code.finish();
         KernelSource {
             name: name.to_owned(),
             code,
             generators,
+            templates,
             blocks,
             threads,
             shared_bytes,

@@ -1,6 +1,7 @@
 //! Indented source text.
 
 use std::fmt::{Arguments, Write};
+use std::ops::Range;
 use std::panic::Location;
 
 #[derive(Default)]
@@ -8,6 +9,7 @@ pub(super) struct CodeWriter {
     text: String,
     depth: usize,
     generators: Vec<&'static str>,
+    templates: Vec<Range<usize>>,
 }
 
 /// Writes one formatted line.
@@ -20,6 +22,13 @@ pub(super) use emit;
 impl CodeWriter {
     pub fn line(&mut self, line: Arguments<'_>) {
         writeln!(self.text, "{:indent$}{line}", "", indent = 2 * self.depth).expect("a string takes any text");
+    }
+
+    /// Writes the text of a `.cuh` file.
+    pub fn include(&mut self, templates: &str) {
+        let start = self.text.len();
+        emit!(self, "{templates}");
+        self.templates.push(start..self.text.len());
     }
 
     /// Writes `head { body }`.
@@ -50,8 +59,8 @@ impl CodeWriter {
         }
     }
 
-    /// The text, and the files that wrote it.
-    pub fn finish(self) -> (String, Vec<&'static str>) {
-        (self.text, self.generators)
+    /// The text, the files that wrote it, and the bytes of it that were [included](Self::include).
+    pub fn finish(self) -> (String, Vec<&'static str>, Vec<Range<usize>>) {
+        (self.text, self.generators, self.templates)
     }
 }

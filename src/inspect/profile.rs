@@ -137,6 +137,7 @@ impl Profile {
             launch.critical = critical.contains(&id) && median[id].is_some();
             launch.time = median[id].as_ref().map(|time| LaunchTime {
                 start_us: microseconds(time.start),
+                end_us: microseconds(time.end),
                 time_us: microseconds(durations[id]),
                 bytes_per_s: per_second(launch.bytes),
                 flops_per_s: per_second(launch.flops),

@@ -4,7 +4,9 @@ use crate::base::SharedSort;
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::report::{KernelReport, Report, ReportAccess, ReportEdge, ReportNode, RuleUse, Summary, UserCall};
+use super::report::{
+    ArenaEntry, KernelReport, Report, ReportAccess, ReportEdge, ReportNode, RuleUse, Summary, UserCall,
+};
 
 /// How many regions, calls or edges of one launch are listed. A horizontally fused optimizer has hundreds.
 const LISTED: usize = 12;
@@ -67,9 +69,7 @@ pub(super) fn plan(report: &Report) -> String {
                 place.as_ref().map_or(what.clone(), |place| format!("{what} in {place}"))
             }))
         };
-        let edges = |all: &[ReportEdge], lead: &str| {
-            Vec::from_iter(all.iter().map(|edge| format!("{lead}#{}: {}", edge.from, edge.reason)))
-        };
+        let edge = |edge: &ReportEdge| format!("#{}: {}", edge.from, edge.reason);
         _ = writeln!(text, "\n#{} {}{}", node.id, node.title, if launch.critical { " (critical)" } else { "" });
         for (title, lines) in [
             ("ops", calls(&node.calls)),
@@ -79,8 +79,8 @@ pub(super) fn plan(report: &Report) -> String {
             ("if", accesses(&launch.conditions)),
             ("reads", accesses(&launch.reads)),
             ("writes", accesses(&launch.writes)),
-            ("after", edges(&node.after, "")),
-            ("unfused", listed(edges(&launch.stops, "from ").into_iter())),
+            ("after", node.after.iter().map(edge).collect()),
+            ("unfused", listed(launch.stops.iter().map(|stop| format!("from {}", edge(&stop.edge))))),
         ] {
             for (number, line) in lines.iter().enumerate() {
                 _ = writeln!(text, "  {:<8}{line}", if number == 0 { title } else { "" });
@@ -94,8 +94,11 @@ pub(super) fn plan(report: &Report) -> String {
     }
     _ = writeln!(text, "\narena, for each launch in flight\n  {:>12} {:>12}  holds", "offset", "bytes");
     for entry in &report.arena {
-        let launches: String = entry.launches.iter().map(|number| format!(" #{number}")).collect();
-        _ = writeln!(text, "  {:>12} {:>12}  {}, {}{launches}", entry.offset, entry.bytes, entry.what, entry.route);
+        let ArenaEntry { what, offset, bytes, launches, route, users } = entry;
+        let launches: String = launches.iter().map(|number| format!(" #{number}")).collect();
+        let users = listed(users.iter().map(|number| format!("#{number}"))).join(" ");
+        let users = if users.is_empty() { users } else { format!(", and used by {users}") };
+        _ = writeln!(text, "  {offset:>12} {bytes:>12}  {what}, {route}{launches}{users}");
     }
     text
 }
@@ -173,7 +176,8 @@ pub(super) fn profile(report: &Report) -> String {
     _ = writeln!(text, "\n{:>10} {:>6} {:>9} {:>9} {:>9}   launch", "us", "%", "floor us", "GB/s", "GFLOP/s");
     for (ReportNode { id, title, calls, .. }, launch, time) in &timed {
         let mark = if launch.critical { '*' } else { ' ' };
-        let call = calls.last().map_or(String::new(), |call| format!(": {}", call.label_with_site()));
+        let main = calls.iter().zip(&launch.shares).max_by(|a, b| a.1.total_cmp(b.1));
+        let call = main.map_or(String::new(), |(call, _)| format!(": {}", call.label_with_site()));
         let far = if time.excess_us().is_some() { '!' } else { ' ' };
         let floor = time.floor_us.map_or("-".to_owned(), |floor| format!("{floor:.1}"));
         let bytes = time.bytes_per_s / 1e9;

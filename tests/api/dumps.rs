@@ -53,6 +53,21 @@ fn json(stage: Stage, g: &Graph) -> Value {
 }
 
 #[test]
+fn casts_that_the_forward_pass_needs_belong_to_it() {
+    let g = Graph::new();
+    let weights = ["a", "b"].map(|name| g.input(name, DType::F32, [64, 64]));
+    let narrow = weights.map(|weight| weight.cast(DType::BF16));
+    // The first gradient needs nothing of the forward pass, so it shares the casts' launch.
+    let loss = (narrow[0].matmul(narrow[1]).cast(DType::F32).sum(0) * g.input("c", DType::F32, [64]).exp()).sum_all();
+    g.output("loss", loss);
+    g.output("gradient", loss.grad(weights[0]));
+    let plan = json(Stage::Plan, &g);
+    let nodes = plan["nodes"].as_array().unwrap();
+    let casts = Vec::from_iter(nodes.iter().filter(|node| node["reads"].to_string().contains(r#"input \"a\""#)));
+    assert!(!casts.is_empty() && casts.iter().all(|node| node["pass"] == "forward"), "{casts:?}");
+}
+
+#[test]
 fn a_plan_says_why_fusion_stopped() {
     fn stops(function: impl for<'g> Fn(Tensor<'g>) -> Tensor<'g>) -> String {
         let g = Graph::new();
@@ -66,7 +81,7 @@ fn a_plan_says_why_fusion_stopped() {
         (stops(|x| x.exp().matmul(x)), "a matmul is a library call"),
         (
             stops(|x| x.graph().with_precision(refrain::Precision::Tf32, || x.exp().matmul(x.narrow(1, 0, 8)))),
-            "a generated matmul starts its kernel",
+            "#1 starts with a matmul",
         ),
         (stops(|x| x.exp().cumsum(0)), "a running sum"),
         (stops(|x| x.graph().concat(&[x.exp(), x], 0).sin()), "a concat lies between them"),

@@ -56,6 +56,16 @@ export function dump(graph, stage, ...options) {
   return path;
 }
 
+/**
+ * Returns the path of a page with times that are measured, on the CPU unless there is a GPU.
+ * @param {string} graph
+ */
+export function profile(graph) {
+  const path = join(SCRATCH, `${pages++}.html`);
+  execFileSync(COMMAND, ["profile", graph, "--steps", "5", "-o", path], { stdio: "pipe" });
+  return path;
+}
+
 const DATA = /(?<=<script type="application\/json" id="report">).*?(?=<\/script>)/s;
 
 /**
@@ -87,7 +97,8 @@ export function withTimes(page) {
     if (node.conditions?.length) continue;
     const time = node.kind === "matmul" ? 10 : 2;
     const [bytes_per_s, flops_per_s] = [node.bytes, node.flops].map((work) => ((work ?? 0) / time) * 1e6);
-    Object.assign(node, { start_us: ends[node.id], time_us: time, bytes_per_s, flops_per_s });
+    Object.assign(node, { time_us: time, floor_us: 1 + (node.id % 3) / 4, bytes_per_s, flops_per_s });
+    Object.assign(node, { start_us: ends[node.id], end_us: ends[node.id] + time });
     profile.step_us = Math.max(profile.step_us, (ends[node.id] += time));
     profile.busy_us += time;
     if (node.critical) profile.critical_path_us += time;

@@ -1,102 +1,12 @@
 import assert from "node:assert/strict";
 import { readFileSync, readdirSync } from "node:fs";
 import { dirname } from "node:path";
-import { after, test } from "node:test";
+import { test } from "node:test";
 import { pathToFileURL } from "node:url";
-import { WINDOW, dump, large, launch, reportOf, saved, withTimes, written } from "./pages.js";
+import { dump, large, reportOf, saved, withTimes, written } from "./pages.js";
+import { boxes, browser, camera, details, drawn, find, labels, pixels, press, selection, visit } from "./visit.js";
 
 /** @import { Page } from "./pages.js" */
-
-const browser = await launch();
-after(() => browser.close());
-
-/**
- * Uses a page, and fails if it logs anything, throws, opens a dialog or requests anything but itself.
- * @param {string} path
- * @param {(page: Page) => Promise<unknown>} use
- * @param {import("playwright-core").BrowserContextOptions} [options]
- */
-async function visit(path, use, options) {
-  const page = await browser.newPage({ viewport: WINDOW, offline: true, ...options });
-  const address = pathToFileURL(path).href;
-  /** @type {string[]} */
-  const faults = [];
-  page.on("console", (message) => faults.push(message.text()));
-  page.on("pageerror", (error) => faults.push(error.stack ?? error.message));
-  page.on("dialog", (dialog) => faults.push(`dialog: ${dialog.message()}`) && dialog.dismiss());
-  page.on("request", (request) => request.url().split("#")[0] === address || faults.push(request.url()));
-  try {
-    await page.goto(address);
-    await drawn(page);
-    await use(page);
-    await drawn(page);
-  } finally {
-    await page.close();
-    assert.deepEqual(faults, []);
-  }
-}
-
-/** @param {Page} page */
-const drawn = (page) =>
-  page.evaluate(() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done))));
-/** @param {Page} page */
-const details = (page) => page.innerText("#details");
-/** @param {Page} page @returns {Promise<string | number | undefined>} The id of a node, or the name of a group. */
-const selection = (page) =>
-  page.evaluate(() => (viewer.selected?.isGroup ? viewer.selected.name : viewer.selected?.nodes[0].id));
-/** @param {Page} page */
-const camera = (page) => page.evaluate(() => ({ x: viewer.graph.x, y: viewer.graph.y, scale: viewer.graph.scale }));
-
-/** @param {Page} page @param {string[]} keys */
-async function press(page, ...keys) {
-  for (const key of keys) await page.keyboard.press(key);
-}
-
-/**
- * The visible boxes, in the window's coordinates.
- * @param {Page} page
- */
-function boxes(page) {
-  return page.evaluate(() => {
-    const { graph } = viewer;
-    const { top, left } = graph.canvas.getBoundingClientRect();
-    return graph.layout.boxes.map((box) => {
-      const { x, y, width, height } = graph.onScreen(box);
-      const inWindow = x >= 0 && y >= 0 && x + width <= graph.width && y + height <= graph.height;
-      const { name, pass, open, time } = box;
-      const id = box.isGroup ? null : box.nodes[0].id;
-      return { name, pass, open, time, id, size: box.nodes.length, x: x + left, y: y + top, width, inWindow };
-    });
-  });
-}
-
-/** @param {Page} page @param {string | number} which The name of a group, or the id of a node. */
-async function find(page, which) {
-  const box = (await boxes(page)).find(({ id, name }) => (id ?? name) === which);
-  assert.ok(box, `${which} is not shown`);
-  return box;
-}
-
-/**
- * Every text that the graph draws in one frame.
- * @param {Page} page
- */
-function labels(page) {
-  return page.evaluate(() => {
-    const { context } = viewer.graph;
-    const texts = /** @type {string[]} */ ([]);
-    context.fillText = (text) => void texts.push(text);
-    viewer.graph.draw();
-    Reflect.deleteProperty(context, "fillText");
-    return texts;
-  });
-}
-
-/** @param {Page} page @param {string} id */
-async function pixels(page, id) {
-  await drawn(page);
-  return page.evaluate((id) => /** @type {HTMLCanvasElement} */ (byId(id)).toDataURL(), id);
-}
 
 /**
  * Each node is shown once, each box lies in its parent and clear of its siblings, and each edge is drawn and leads to a
@@ -168,7 +78,7 @@ test("a small plan opens unfolded, with every launch named", () =>
     const texts = await labels(page);
     for (const text of ["layers.0", "linear, relu", "∇ layers.2"]) assert.ok(texts.includes(text), text);
     // A long title is cut to its box.
-    const hasSizes = texts.some((text) => text.startsWith("matmul tf32 128×256×256"));
+    const hasSizes = texts.some((text) => text.startsWith("#3 matmul tf32 128×256×256"));
     assert.ok(hasSizes, texts.join(" | "));
   }));
 
@@ -234,7 +144,8 @@ test("clicking a kernel shows its source, shapes, fused ops, source lines and wh
     ]) {
       assert.ok(text.includes(part), part);
     }
-    assert.equal(await page.locator("#details pre").first().textContent(), kernels[node.kernel].source);
+    const shown = (await page.locator("#details pre").first().textContent()) ?? "";
+    assert.ok(shown.includes(kernels[node.kernel].name) && kernels[node.kernel].source.endsWith(shown.slice(-500)));
 
     await page.reload();
     assert.equal(await selection(page), node.id, "the address keeps the selection");
@@ -329,7 +240,7 @@ test("the critical path can be walked and isolated", () =>
     );
   }));
 
-test("the theme follows the system until a key changes it", async () => {
+test("the theme follows the system until a key changes it for good", async () => {
   /** @param {Page} page */
   const shades = async (page) => {
     await drawn(page);
@@ -351,6 +262,8 @@ test("the theme follows the system until a key changes it", async () => {
       await page.emulateMedia({ colorScheme: "light" });
       assert.deepEqual(await shades(page), ["light"]);
       await press(page, "t");
+      assert.deepEqual(await shades(page), ["dark"]);
+      await page.reload();
       assert.deepEqual(await shades(page), ["dark"]);
     },
     { colorScheme: "dark" },
@@ -424,7 +337,7 @@ test("a plan for the CPU without source lines leaves both out", () =>
 for (const stage of /** @type {const} */ (["plan", "graph"])) {
   test(`an empty ${stage} says so, and takes every key`, () =>
     visit(dump(written("empty", []), stage), async (page) => {
-      await press(page, ..."ufrcem0+-][t", "ArrowDown", "ArrowRight", "ArrowLeft", "Enter", "/", "x", "Enter");
+      await press(page, ..."ufrcem0+-][tgllpp", "ArrowDown", "ArrowRight", "ArrowLeft", "Enter", "/", "x", "Enter");
       assert.deepEqual(await labels(page), ["Nothing runs in this step."]);
       assert.doesNotMatch(await page.innerText("body"), /undefined|NaN/);
     }));

@@ -10,7 +10,7 @@ use crate::compile::{ArgList, Gemm, GemmTiling, GeneratedGemm, GeneratedGemmArgs
 /// Writes the template, which all GEMMs of a launch share.
 pub(super) fn include(code: &mut CodeWriter) {
     declare_args(code, <GeneratedGemmArgs>::SIGNATURE);
-    emit!(code, "{}", include_str!("gemm.cuh"));
+    code.include(include_str!("gemm.cuh"));
 }
 
 /// Defines `Tile`, a block's share of the GEMM, for the blocks from `first_block` on.

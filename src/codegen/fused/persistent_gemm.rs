@@ -43,7 +43,7 @@ pub(super) fn generate(sequence: &KernelSequence, gemm: &Gemm, tiling: Persisten
     let code = &mut entry.code;
     emit!(code, "template <u32 N> struct Strip {{ float at[N / 2]; }};");
     define_wgmma(code, dtype, columns, Some(!k_contiguous[0]), !k_contiguous[1]);
-    emit!(code, "{}", include_str!("persistent_gemm.cuh"));
+    code.include(include_str!("persistent_gemm.cuh"));
     emit!(code, "struct P {{");
     emit!(code, "  static constexpr u32 M = {m}, N = {n}, K = {k}, COLUMNS = {columns};");
     emit!(code, "  static constexpr u32 STAGES = {}, BAND = {};", tiling.stages(gpu), tiling.band(gemm));

@@ -43,7 +43,7 @@ pub(crate) fn plain_gemm(gemm: &Gemm) -> KernelSource {
 
     let mut entry = EntryPoint::named(gemm.signature());
     let code = &mut entry.code;
-    emit!(code, "namespace op {{\n{}}}  // namespace op", include_str!("plain_gemm.cuh"));
+    code.include(concat!("namespace op {\n", include_str!("plain_gemm.cuh"), "}  // namespace op"));
     emit!(code, "struct P {{");
     emit!(code, "  typedef {} T;", CppType::from(dtype));
     emit!(code, "  typedef {} Wide;", CppType::from(dtype.wide()));

@@ -24,31 +24,39 @@ impl<S> Launch<S> {
 impl FusedKernel {
     /// A function such as `exp` counts as one operation.
     fn cost(&self) -> Cost {
-        let repeats = |level| match level {
+        let flops = self.values.iter().filter(|value| value.dtype.is_float()).map(|value| match value.expr {
+            Expr::Unary(..) | Expr::Binary(..) => self.repeats(value.level),
+            Expr::Reduce(..) => self.repeats(LoopLevel::Element),
+            _ => 0,
+        });
+        Cost { bytes: self.traffic().map(|(_, bytes)| bytes).sum(), flops: flops.sum() }
+    }
+
+    /// For each load and each store, its parameter and the distinct bytes that it touches.
+    pub fn traffic(&self) -> impl Iterator<Item = (usize, u128)> {
+        let loads = self.values.iter().filter_map(|value| match &value.expr {
+            Expr::Load { param, index } if self.accumulator != Some(*param) => {
+                let sizes = index.terms().iter().map(|(atom, _)| atom.size() as u128);
+                Some((*param, sizes.fold(1, u128::saturating_mul).min(self.repeats(value.level)), 1))
+            }
+            _ => None,
+        });
+        let stores = self.effects.iter().filter_map(|effect| {
+            let Effect::Store { param, level, .. } = effect else { return None };
+            let sums = self.column_sums.as_ref().filter(|sums| sums.params.contains(param));
+            Some((*param, self.repeats(*level), sums.map_or(1, |sums| sums.rows as u128)))
+        });
+        let bytes = |(param, elements, summed): (usize, u128, u128)| {
+            (param, elements * self.params[param].dtype().size() as u128 / summed)
+        };
+        loads.chain(stores).map(bytes)
+    }
+
+    fn repeats(&self, level: LoopLevel) -> u128 {
+        match level {
             LoopLevel::Uniform => 1,
             LoopLevel::Point => self.lanes.points() as u128,
             LoopLevel::Element => self.lanes.elements() as u128,
-        };
-        let element_bytes = |param: usize| self.params[param].dtype().size() as u128;
-        let mut cost = Cost::default();
-        for value in &self.values {
-            match &value.expr {
-                Expr::Load { param, index } if self.accumulator != Some(*param) => {
-                    let sizes = index.terms().iter().map(|(atom, _)| atom.size() as u128);
-                    let distinct = sizes.fold(1, u128::saturating_mul);
-                    cost.bytes += distinct.min(repeats(value.level)) * element_bytes(*param);
-                }
-                Expr::Unary(..) | Expr::Binary(..) if value.dtype.is_float() => cost.flops += repeats(value.level),
-                Expr::Reduce(..) if value.dtype.is_float() => cost.flops += repeats(LoopLevel::Element),
-                _ => {}
-            }
         }
-        for effect in &self.effects {
-            if let Effect::Store { param, level, .. } = effect {
-                let sums = self.column_sums.as_ref().filter(|sums| sums.params.contains(param));
-                cost.bytes += repeats(*level) * element_bytes(*param) / sums.map_or(1, |sums| sums.rows as u128);
-            }
-        }
-        cost
     }
 }

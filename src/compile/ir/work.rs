@@ -50,11 +50,26 @@ impl Work {
         if let OpWork::Collective(bucket) = self.op()? { Some(bucket) } else { None }
     }
 
-    /// Whether it is a GEMM or a convolution, or starts with one.
-    pub fn has_matmul(&self) -> bool {
+    /// How many GEMMs and convolutions it computes.
+    pub fn matmuls(&self) -> usize {
         match self {
-            Self::Sequences(sequences) => sequences.iter().any(|sequence| sequence.gemm.is_some()),
-            _ => matches!(self.op(), Some(OpWork::Gemm(_) | OpWork::Conv(_))),
+            Self::Sequences(sequences) => sequences.iter().filter(|sequence| sequence.gemm.is_some()).count(),
+            _ => matches!(self.op(), Some(OpWork::Gemm(_) | OpWork::Conv(_))).into(),
+        }
+    }
+
+    pub fn has_matmul(&self) -> bool {
+        self.matmuls() > 0
+    }
+
+    /// Its fused kernels, each with the position of its first argument.
+    pub fn kernels_with_args(&self) -> Vec<(&FusedKernel, usize)> {
+        match self {
+            Self::Fused(kernels) => kernels.members_with_args().collect(),
+            Self::Sequences(sequences) => KernelSequence::with_args(sequences)
+                .flat_map(|(sequence, first)| sequence.stages_with_args().map(move |(stage, arg)| (stage, first + arg)))
+                .collect(),
+            _ => Vec::new(),
         }
     }
 

@@ -1,18 +1,18 @@
-//! Where a plan's values are stored: each launch's regions, the workspace over time, and the arena.
+//! Where a plan's values are stored: each launch's regions, and the workspace over time.
 
 use std::collections::{HashMap, HashSet};
-use std::ops::Range;
 
-use super::{ArenaEntry, ReportAccess, WorkspaceBlock};
-use crate::base::SharedSort;
-use crate::compile::{Buffer, Delivery, Launch, Plan, Region, STATUS_BYTES, Space, Work};
+use super::{ReportAccess, WorkspaceBlock};
+use crate::compile::{Buffer, Launch, Plan, Region, Space, Work};
+use crate::graph::Op;
 
-const STATUS: &str = "the status of the checks";
+pub(super) const STATUS: &str = "the status of the checks";
 
 /// The conditions, reads and writes of a launch, each once.
 pub(super) fn accesses(plan: &Plan, launch: &Launch) -> [Vec<ReportAccess>; 3] {
     let mut lists = <[Vec<ReportAccess>; 3]>::default();
     let mut seen = HashSet::new();
+    let touched = touched_bytes(plan, launch);
     let first_condition = launch.buffers.len() - launch.guard.len();
     for (index, (Region { space, bytes, written }, &buffer)) in launch.regions().zip(&launch.buffers).enumerate() {
         let list = if index >= first_condition { 0 } else { 1 + usize::from(*written) };
@@ -29,11 +29,36 @@ pub(super) fn accesses(plan: &Plan, launch: &Launch) -> [Vec<ReportAccess>; 3] {
             lists[list].push(ReportAccess {
                 what,
                 place: name.map(|name| format!("{name}[{bytes:?}]")),
-                bytes: bytes.len(),
+                bytes: touched.get(&(buffer, *written)).map_or(bytes.len(), |&touched| touched.min(bytes.len())),
             });
         }
     }
     lists
+}
+
+/// How many bytes a launch reads of each buffer, or writes. A region runs from the first of them to the last, or is the whole buffer.
+fn touched_bytes(plan: &Plan, launch: &Launch) -> HashMap<(Buffer, bool), usize> {
+    let dag = &plan.trace.dag;
+    let mut touched = HashMap::new();
+    let mut add = |key, bytes: usize| {
+        let total: &mut usize = touched.entry(key).or_default();
+        *total = total.saturating_add(bytes);
+    };
+    let mut buffers = launch.buffers.iter();
+    let keys = Vec::from_iter(launch.args.iter().map(|arg| Some((arg.region()?.written, *buffers.next()?))));
+    for (kernel, first) in launch.work.kernels_with_args() {
+        for (param, bytes) in kernel.traffic() {
+            let bytes = bytes.try_into().unwrap_or(usize::MAX);
+            keys[first + param].into_iter().for_each(|(written, buffer)| add((buffer, written), bytes));
+        }
+    }
+    let coarse = launch.nodes.iter().filter(|&&id| matches!(dag[id].op, Op::Coarse(_)));
+    for operand in HashSet::<_>::from_iter(coarse.flat_map(|&id| dag.operands(id))) {
+        let views = Vec::from_iter(dag.through_views(operand));
+        let least = views.iter().map(|&id| dag[id].bytes()).min().unwrap_or(0);
+        add((Buffer::of(&plan.trace, views[views.len() - 1]), false), least);
+    }
+    touched
 }
 
 /// The launches that write each buffer.
@@ -77,8 +102,8 @@ pub(super) fn blocks(plan: &Plan) -> Vec<WorkspaceBlock> {
     blocks
 }
 
-/// The most bytes of the workspace that are live at once.
-pub(super) fn peak_live_bytes(blocks: &[WorkspaceBlock], launches: usize) -> usize {
+/// The bytes of the workspace that are live during each launch.
+pub(super) fn live_bytes(blocks: &[WorkspaceBlock], launches: usize) -> Vec<usize> {
     let mut changes = vec![0_i128; launches + 1];
     let ends: HashSet<_> =
         blocks.iter().filter(|block| block.first < block.last).map(|block| (block.offset, block.last)).collect();
@@ -87,44 +112,9 @@ pub(super) fn peak_live_bytes(blocks: &[WorkspaceBlock], launches: usize) -> usi
         changes[block.first + usize::from(ends.contains(&(block.offset, block.first)))] += block.bytes as i128;
         changes[block.last + 1] -= block.bytes as i128;
     }
-    changes.into_iter().fold((0, 0), |(live, peak), change| (live + change, peak.max(live + change))).1 as usize
-}
-
-/// The parts of a frame's slot in the arena, in order of address.
-pub(super) fn arena_entries(plan: &Plan) -> Vec<ArenaEntry> {
-    let trace = &plan.trace;
-    let frame = &plan.frame;
-    let entry = |what, offset, bytes, route| ArenaEntry { what, offset, bytes, launches: Vec::new(), route };
-    let status = (!trace.checks.is_empty() || plan.buckets().next().is_some())
-        .then(|| entry(STATUS.to_owned(), 0, STATUS_BYTES, "written by"));
-    let scalars = trace.scalars.iter().zip(&frame.scalars).map(|(declared, &offset)| {
-        entry(declared.describe("scalar"), offset, declared.bytes(), "read by the memcpy node")
+    let running = changes[..launches].iter().scan(0, |live, change| {
+        *live += change;
+        Some(*live as usize)
     });
-    let inputs = trace.inputs.iter().zip(&frame.inputs).zip(&frame.staging).map(|((declared, delivery), &offset)| {
-        let route = if matches!(delivery, Delivery::InLaunch { .. }) {
-            "read by"
-        } else {
-            "read by the copy stream, before the launch"
-        };
-        entry(declared.describe("input"), offset, declared.bytes(), route)
-    });
-    let outputs = trace.outputs.iter().zip(&frame.outputs).filter_map(|((declared, _), delivery)| match *delivery {
-        Delivery::InLaunch { host } => Some(entry(declared.describe("output"), host, declared.bytes(), "written by")),
-        Delivery::Copied { .. } => None,
-    });
-    let mut entries: Vec<_> =
-        status.into_iter().chain(scalars).chain(inputs).chain(outputs).filter(|entry| entry.bytes > 0).collect();
-    entries.order_by_key(|entry| entry.offset);
-    for (number, launch) in plan.launches.iter().enumerate() {
-        for Range { start, end } in
-            launch.regions().filter(|region| region.space == Space::Host).map(|region| &region.bytes)
-        {
-            let first = entries.partition_point(|entry| entry.offset + entry.bytes <= *start);
-            entries[first..]
-                .iter_mut()
-                .take_while(|entry| entry.offset < *end)
-                .for_each(|entry| entry.launches.push(number));
-        }
-    }
-    entries
+    running.collect()
 }

@@ -1,5 +1,7 @@
 //! The data model of a dump of a graph or a plan. Every format is rendered from it, and the JSON is its serialization.
 
+mod arena;
+mod attribution;
 mod graph;
 mod memory;
 mod plan;
@@ -77,7 +79,7 @@ pub(super) struct Summary {
     pub critical_path: usize,
     pub kernels: usize,
     pub distinct_kernels: usize,
-    /// The launches of matmuls and convolutions.
+    /// The matmuls and convolutions. A launch may hold several.
     pub products: usize,
     pub workspace_bytes: usize,
     /// The most bytes of the workspace that hold a value at one time, in the order of the launches.
@@ -118,7 +120,7 @@ pub(super) struct ReportNode {
     /// scan or a scatter, `report` or `commit`.
     pub kind: &'static str,
     pub title: String,
-    /// The scope that most of its ops come from, outermost first.
+    /// The scope that most of its work comes from, outermost first.
     pub scope: Vec<String>,
     /// `input`, `forward`, `recomputed`, `backward` or `effect`.
     pub pass: &'static str,
@@ -135,12 +137,14 @@ pub(super) struct ReportNode {
 pub(super) struct LaunchReport {
     /// Whether it is on the critical path: by time if there is a profile, and else by count.
     pub critical: bool,
+    /// For each of its calls, an estimate of the share of its work.
+    pub shares: Vec<f64>,
     /// The booleans of its guard. The launch is skipped unless all are true.
     pub conditions: Vec<ReportAccess>,
     pub reads: Vec<ReportAccess>,
     pub writes: Vec<ReportAccess>,
     /// The launches whose results it reads, each with why the two are not fused.
-    pub stops: Vec<ReportEdge>,
+    pub stops: Vec<ReportStop>,
     /// The passes that have joined work into it.
     pub fused_by: Vec<&'static str>,
     /// Its index in [`Report::kernels`].
@@ -150,6 +154,8 @@ pub(super) struct LaunchReport {
     pub trip: Vec<TripLaunch>,
     pub bytes: u64,
     pub flops: u64,
+    /// The bytes of the workspace that hold a value while it runs.
+    pub live_bytes: usize,
     #[serde(flatten)]
     pub time: Option<LaunchTime>,
 }
@@ -165,6 +171,7 @@ pub(super) struct TripLaunch {
 pub(super) struct LaunchTime {
     /// In the median replay.
     pub start_us: f64,
+    pub end_us: f64,
     /// The median over the replays.
     pub time_us: f64,
     pub bytes_per_s: f64,
@@ -198,12 +205,23 @@ pub(super) struct ReportEdge {
     pub reason: String,
 }
 
+/// Why a launch is not fused with one whose result it reads.
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct ReportStop {
+    #[serde(flatten)]
+    pub edge: ReportEdge,
+    /// What the user could change, as a sentence.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub advice: Option<&'static str>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub(super) struct ReportAccess {
     /// Such as `matmul f32[128, 256]` or `param "w" f32[10]`.
     pub what: String,
     /// Such as `workspace[0..512]`. A variable has memory of its own.
     pub place: Option<String>,
+    /// How many bytes of that it touches, which for a slice are fewer than all.
     pub bytes: usize,
 }
 
@@ -215,6 +233,8 @@ pub(super) struct KernelReport {
     pub source: String,
     /// The source file of Refrain that generated it.
     pub generators: Vec<&'static str>,
+    /// Where the source holds templates that many kernels share: the first line of each, counted from 0, and its end.
+    pub template_lines: Vec<[usize; 2]>,
 }
 
 /// A buffer in the workspace, with the first and the last launch that touch it.
@@ -237,6 +257,8 @@ pub(super) struct ArenaEntry {
     pub launches: Vec<usize>,
     /// How it is transferred, as the words that precede the list of launches.
     pub route: &'static str,
+    /// If it is copied to the device, the launches that read that copy.
+    pub users: Vec<usize>,
 }
 
 impl UserCall {

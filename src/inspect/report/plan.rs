@@ -2,13 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::attribution::Attribution;
 use super::{
-    KernelReport, LaunchReport, RecomputationCost, Report, ReportNode, Summary, TripLaunch, UserCall, VERSION,
+    KernelReport, LaunchReport, RecomputationCost, Report, ReportNode, Summary, TripLaunch, VERSION, arena,
     launch_title, memory, pass, reasons, scope,
 };
 use crate::codegen;
-use crate::compile::{Destination, Launch, Machine, Plan, Work};
-use crate::graph::{Cost, Op, Origin, Phase};
+use crate::compile::{Launch, Machine, Plan, Work};
+use crate::graph::Cost;
 
 impl Report {
     pub fn of_plan(plan: &Plan, source_lines: bool) -> Self {
@@ -16,10 +17,13 @@ impl Report {
         let numbers: HashMap<_, _> = sources.iter().enumerate().map(|(number, (work, _))| (*work, number)).collect();
         let critical: HashSet<_> = plan.critical_path(|_| 1).into_iter().collect();
         let writers = memory::writers(plan);
+        let blocks = memory::blocks(plan);
+        let live = memory::live_bytes(&blocks, plan.launches.len());
         let nodes = plan.launches.iter().enumerate().map(|(id, launch)| {
-            let ops = ops(plan, launch);
+            let attribution = Attribution::of(plan, launch);
+            let (calls, shares) = attribution.calls(source_lines);
             let (kind, title) = launch_title(launch);
-            let origin = main_origin(launch, &ops);
+            let origin = attribution.main_origin();
             let [conditions, reads, writes] = memory::accesses(plan, launch);
             let Cost { bytes, flops } = launch.cost();
             let stops = reasons::stops(plan, id, &writers);
@@ -36,11 +40,12 @@ impl Report {
                 } else {
                     origin.map_or("input", pass)
                 },
-                calls: calls(&ops, source_lines),
+                calls,
                 after: reasons::edges(plan, id),
                 given: None,
                 launch: Some(LaunchReport {
                     critical: critical.contains(&id),
+                    shares,
                     conditions,
                     reads,
                     writes,
@@ -50,12 +55,12 @@ impl Report {
                     trip: trip(launch, &numbers),
                     bytes: bytes.try_into().unwrap_or(u64::MAX),
                     flops: flops.try_into().unwrap_or(u64::MAX),
+                    live_bytes: live[id],
                     time: None,
                 }),
             }
         });
         let nodes = nodes.collect();
-        let blocks = memory::blocks(plan);
         let works = plan.launches.iter().map(|launch| &launch.work);
         let generated = works.clone().filter(|&work| *work != Work::Upload && !work.has_matmul());
         let summary = Summary {
@@ -65,9 +70,9 @@ impl Report {
             critical_path: critical.len(),
             kernels: generated.clone().count(),
             distinct_kernels: generated.collect::<HashSet<_>>().len(),
-            products: works.filter(|work| work.has_matmul()).count(),
+            products: works.map(Work::matmuls).sum(),
             workspace_bytes: plan.workspace_bytes,
-            peak_live_bytes: memory::peak_live_bytes(&blocks, plan.launches.len()),
+            peak_live_bytes: live.iter().copied().max().unwrap_or(0),
             variable_bytes: plan
                 .trace
                 .variables
@@ -78,13 +83,7 @@ impl Report {
             frame_bytes: plan.frame.device_bytes,
             recomputation: recomputation(plan),
         };
-        let kernels = sources.into_iter().map(|(_, source)| KernelReport {
-            name: source.name,
-            blocks: source.blocks,
-            threads: source.threads,
-            source: source.code,
-            generators: source.generators,
-        });
+        let kernels = sources.into_iter().map(|(_, source)| kernel_report(source));
         Self {
             version: VERSION,
             stage: "plan",
@@ -93,10 +92,17 @@ impl Report {
             kernels: kernels.collect(),
             prelude: if plan.machine == Machine::Cpu { "" } else { codegen::PRELUDE },
             memory: blocks,
-            arena: memory::arena_entries(plan),
+            arena: arena::entries(plan),
             ..Self::default()
         }
     }
+}
+
+fn kernel_report(source: codegen::KernelSource) -> KernelReport {
+    let codegen::KernelSource { name, blocks, threads, code, generators, templates, .. } = source;
+    let line_at = |offset: usize| code[..offset].matches('\n').count();
+    let template_lines = templates.iter().map(|bytes| [bytes.start, bytes.end].map(line_at)).collect();
+    KernelReport { name, blocks, threads, source: code, generators, template_lines }
 }
 
 /// Those of the plan, and then those of its loops' trips.
@@ -124,58 +130,4 @@ fn recomputation(plan: &Plan) -> Option<RecomputationCost> {
         [true, false].map(|is_repeat| of_kind(is_repeat).map(|launch| plan.machine.launch_ns(launch)).sum::<usize>());
     (repeats > 0)
         .then(|| RecomputationCost { launches: of_kind(true).count(), added_share: repeats as f64 / others as f64 })
-}
-
-/// The origin and the name of each op that does work. A launch that only copies has those of what it copies.
-fn ops<'a>(plan: &'a Plan, launch: &Launch) -> Vec<(&'a Origin, &'static str)> {
-    let dag = &plan.trace.dag;
-    let working =
-        launch.nodes.iter().map(|&id| &dag[id]).filter(|node| !matches!(node.op, Op::Literal(_) | Op::View(_)));
-    let mut ops: Vec<_> =
-        working.map(|node| (&node.origin, if node.op == Op::Materialize { "copy" } else { node.op.name() })).collect();
-    for (result, _) in &launch.results {
-        match result.to {
-            Destination::Check(number) => ops.push((&plan.trace.checks[number].origin, "check")),
-            _ if launch.nodes.binary_search(&result.node).is_err()
-                || matches!(dag[result.node].op, Op::Literal(_) | Op::View(_)) =>
-            {
-                ops.push((&dag[result.node].origin, "copy"));
-            }
-            _ => {}
-        }
-    }
-    ops
-}
-
-fn calls(ops: &[(&Origin, &'static str)], source_lines: bool) -> Vec<UserCall> {
-    let mut calls = Vec::<UserCall>::new();
-    let mut indices = HashMap::new();
-    for &(origin, op) in ops {
-        let index = *indices.entry(UserCall::new(origin, source_lines)).or_insert_with_key(|call| {
-            calls.push(call.clone());
-            calls.len() - 1
-        });
-        let ops = &mut calls[index].ops;
-        ops.extend((!ops.contains(&op)).then_some(op));
-    }
-    calls
-}
-
-/// The origin that represents a launch: that of its first matmul, or else one from the scope with the most ops. Forward
-/// ops in a backward kernel are only recomputed for it, so they do not count.
-fn main_origin<'a>(launch: &Launch, ops: &[(&'a Origin, &str)]) -> Option<&'a Origin> {
-    if let Some(&(origin, _)) = ops.iter().find(|(_, name)| *name == "matmul") {
-        return Some(origin);
-    }
-    let mut counts = HashMap::new();
-    ops.iter()
-        .for_each(|(origin, _)| *counts.entry((&origin.scope, origin.phase == Phase::Backward)).or_insert(0) += 1);
-    let weight = |origin: &&Origin| {
-        (
-            origin.phase == Phase::Backward && !launch.reads_latch(),
-            counts[&(&origin.scope, origin.phase == Phase::Backward)],
-        )
-    };
-    // A forward launch may write its result straight into a concat of the backward pass.
-    ops.iter().max_by_key(|&&(origin, name)| (name != "concat", weight(&origin))).map(|&(origin, _)| origin)
 }

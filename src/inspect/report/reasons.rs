@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::ReportEdge;
+use super::{ReportEdge, ReportStop};
 use crate::base::SharedSort;
 use crate::base::shape::Lanes;
 use crate::compile::{Buffer, FusionStop, Launch, Plan, Space};
@@ -55,7 +55,7 @@ pub(super) fn edges(plan: &Plan, number: usize) -> Vec<ReportEdge> {
 }
 
 /// Each launch whose results this one reads, with the reason why they are not fused.
-pub(super) fn stops(plan: &Plan, number: usize, writers: &HashMap<Buffer, Vec<usize>>) -> Vec<ReportEdge> {
+pub(super) fn stops(plan: &Plan, number: usize, writers: &HashMap<Buffer, Vec<usize>>) -> Vec<ReportStop> {
     let launch = &plan.launches[number];
     let mut reasons = BTreeMap::new();
     let known: HashMap<_, _> = launch.stops.iter().map(|&(node, stop)| (Buffer::of(&plan.trace, node), stop)).collect();
@@ -63,10 +63,30 @@ pub(super) fn stops(plan: &Plan, number: usize, writers: &HashMap<Buffer, Vec<us
         let all = writers.get(buffer).filter(|_| !matches!(buffer, Buffer::Fixed(_))).map_or(&[][..], Vec::as_slice);
         // The last writer stands for all parts of a concat, which may be thousands.
         if let Some(&from) = all[..all.partition_point(|&from| from < number)].last() {
-            reasons.entry(from).or_insert_with(|| explain(known.get(buffer).copied(), plan, from, number));
+            reasons.entry(from).or_insert(known.get(buffer).copied());
         }
     }
-    reasons.into_iter().map(|(from, reason)| ReportEdge { from, reason }).collect()
+    let report = |(from, stop)| ReportStop {
+        edge: ReportEdge { from, reason: explain(stop, plan, from, number) },
+        advice: advice(stop, [&plan.launches[from], launch]),
+    };
+    reasons.into_iter().map(report).collect()
+}
+
+/// What the user could change for two launches to fuse, where there is anything.
+fn advice(stop: Option<FusionStop>, launches: [&Launch; 2]) -> Option<&'static str> {
+    let has_custom_op = launches.iter().any(|launch| launch.work.op().is_some_and(|op| op.kind() == "custom"));
+    Some(match stop? {
+        FusionStop::UnfusedOp if has_custom_op => "The same work in Refrain's own ops could fuse.",
+        FusionStop::Concat => "If the next op can take the parts one by one, leave the concat out.",
+        FusionStop::Guard => "Put both into one `when` block.",
+        FusionStop::Round => "Without the `recompute` block they may fuse, and take more memory.",
+        FusionStop::Loops { writer, reader } if writer.elements() == reader.elements() => {
+            "Reductions fuse if they run along the same axis."
+        }
+        FusionStop::Elements => "If you can, transpose, slice or gather the operands, and not the result.",
+        _ => return None,
+    })
 }
 
 /// Why launch `reader` is not fused with launch `writer`, from which it reads a value.
@@ -85,8 +105,10 @@ fn explain(stop: Option<FusionStop>, plan: &Plan, writer: usize, reader: usize) 
             unfused_op.map_or("it has a launch of its own", |op| op.why_unfused()).to_owned()
         }
         Some(FusionStop::Gemm) => {
-            "a generated matmul starts its kernel, and only maps of its result can join that, if they gain by it"
-                .to_owned()
+            let matmul = if plan.launches[reader].work.has_matmul() { reader } else { writer };
+            format!(
+                "#{matmul} starts with a matmul, which fuses only with maps of its own result, and only if that pays"
+            )
         }
         Some(FusionStop::Concat) => {
             "a concat lies between them, whose slices are all written before it is read".to_owned()

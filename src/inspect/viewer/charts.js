@@ -97,10 +97,7 @@ class Timeline extends Chart {
   /** @param {View} view */
   constructor(view) {
     const ran = view.step.nodes.filter((node) => node.time_us !== undefined);
-    const bars = ran.map((node) => {
-      const start = node.start_us ?? 0;
-      return { node, start, end: start + (node.time_us ?? 0), row: 0 };
-    });
+    const bars = ran.map((node) => ({ node, start: node.start_us ?? 0, end: node.end_us ?? 0, row: 0 }));
     bars.sort((a, b) => a.start - b.start);
     const extent =
       Math.max(
@@ -188,7 +185,7 @@ class Timeline extends Chart {
     const bar = this.barAt(x, y);
     const { step } = this.view;
     if (!bar) return null;
-    const when = `${format.time(bar.end - bar.start)}, from ${format.time(bar.start)}`;
+    const when = `${format.time(bar.end - bar.start)}, from ${format.time(bar.start)}, in this replay`;
     return [step.fullName(bar.node), step.sizes(bar.node), when];
   }
 }

@@ -1,7 +1,7 @@
 // Draws the part of the layout that is in the window, with less detail as the view zooms out.
 
 /** Below this scale, boxes lose their second line. */
-const TWO_LINES = 0.55;
+const TWO_LINES = 0.62;
 /** Below this scale, boxes lose their text. */
 const ONE_LINE = 0.3;
 /** Below this scale, boxes lose their outlines and edges. */
@@ -279,9 +279,9 @@ class Graph extends Surface {
    * Draws a box's time, and returns the width that the text takes.
    * @param {CanvasRenderingContext2D} context @param {Box} box @param {number} right @param {number} y
    */
-  paintTime(context, { time }, right, y) {
+  paintTime(context, { time }, right, y, fontSize = 11) {
     if (!this.view.step.report.profile) return 0;
-    context.font = `11px ${FONT}`;
+    context.font = `${fontSize}px ${FONT}`;
     context.textAlign = "right";
     context.fillStyle = palette.get(time === undefined ? "muted" : "ink");
     const width = drawText(context, time === undefined ? "not run" : format.time(time), right, y, 80);
@@ -359,8 +359,11 @@ class Graph extends Surface {
     const [name, aside] = isGroup ? [box.name, ""] : box.name ? [box.name, step.name(node)] : [step.name(node), ""];
     context.fillStyle = palette.get("ink");
     if (this.scale < TWO_LINES) {
+      const middle = y + box.height / 2 + 1;
+      const taken = this.paintTime(context, box, right, middle, 18);
       context.font = `20px ${FONT}`;
-      drawText(context, name, box.x + 8, y + box.height / 2 + 1, box.width - 12);
+      context.fillStyle = palette.get("ink");
+      drawText(context, isGroup ? name : `#${node.id} ${name}`, box.x + 8, middle, box.width - 12 - taken);
       return;
     }
     const room = right - left - this.paintTime(context, box, right, y + 13);
@@ -371,7 +374,13 @@ class Graph extends Surface {
     context.fillStyle = palette.get("muted");
     if (room - used > 30 && aside !== name) drawText(context, aside, left + used, y + 13, room - used);
     const found = matches > 0 && `${format.count(matches)} of ${counted(box.nodes.length, step.noun)}`;
-    drawText(context, isGroup ? found || this.contents(box) : step.sizes(node), left, y + 28, right - left);
+    drawText(
+      context,
+      isGroup ? found || this.contents(box) : `#${node.id} ${step.sizes(node)}`,
+      left,
+      y + 28,
+      right - left,
+    );
     context.fillStyle = palette.get(box.pass);
     if (isGroup) paintTriangle(context, box.x + 13, y + 13, false);
   }

@@ -4,9 +4,15 @@
 class Viewer {
   /** @type {Box | null} */
   selected = null;
+  /** @type {Slot | null} */
+  slot = null;
   /** @type {Set<StepNode> | null} */
   matches = null;
+  /** @type {SearchIndex | null} The first search builds it, to keep loading fast. */
+  index = null;
   isolating = false;
+  /** @type {"pushState" | "replaceState"} What a new selection does to the browser's history. */
+  historyChange = "pushState";
 
   /** @param {StepReport} report */
   constructor(report) {
@@ -22,7 +28,7 @@ class Viewer {
     this.graph = new Graph(this);
     this.surfaces = [this.graph, this.timeline, this.memory].filter((surface) => surface !== null);
     this.panel = new Panel(this);
-    this.panel.showDetails();
+    this.table = new LaunchTable(this);
     this.listen();
     this.followAddress();
   }
@@ -40,9 +46,11 @@ class Viewer {
   /**
    * Selects a box, and unfolds, pans and zooms as needed to show it.
    * @param {Box | null} box
+   * @param {Slot | null} slot
    */
-  select(box) {
+  select(box, slot = null) {
     this.selected = box;
+    this.slot = slot;
     const folded = box?.ancestors().filter(({ open }) => !open) ?? [];
     for (const group of folded) group.open = true;
     if (folded.length) this.rearrange(folded.at(-1));
@@ -51,12 +59,19 @@ class Viewer {
     if (node) this.memory?.reveal(node.id);
     if (node?.start_us !== undefined) this.timeline?.reveal(node.start_us);
     this.panel.showDetails();
-    this.panel.showCurrent();
+    highlightCurrent(byId("results"), box);
+    this.table.showCurrent();
     const group = box && dotted(box.name, this.graph.contents(box), box.open ? "unfolded" : "folded");
-    refill(byId("spoken"), [node ? dotted(this.step.fullName(node), node.title) : group]);
+    refill(byId("spoken"), [node ? dotted(this.step.fullName(node), node.title) : (group ?? slot?.what)]);
     this.redraw();
+    this.setAddress(addressOf(this));
+  }
+
+  /** @param {string} address */
+  setAddress(address) {
+    if (address === location.hash) return;
     try {
-      history.replaceState(null, "", location.href.split("#")[0] + (node ? `#${node.id}` : ""));
+      history[this.historyChange](null, "", location.href.split("#")[0] + address);
     } catch {
       // A sandboxed frame has no address to keep the selection in, and some browsers refuse rapid changes.
     }
@@ -68,8 +83,34 @@ class Viewer {
     if (box) this.select(box);
   }
 
+  /** @param {Slot} slot */
+  selectSlot(slot) {
+    this.select(null, slot);
+  }
+
+  /** @param {() => unknown} action Its selections leave nothing for Back to return to. */
+  withoutHistory(action) {
+    this.historyChange = "replaceState";
+    action();
+    this.historyChange = "pushState";
+  }
+
   followAddress() {
-    if (/^#\d+$/.test(location.hash)) this.selectNode(Number(location.hash.slice(1)));
+    this.withoutHistory(() => {
+      const address = location.hash;
+      const notice = goTo(this, address);
+      if (!notice) return;
+      this.select(null);
+      this.setAddress(address);
+      this.panel.showDetails(notice);
+    });
+  }
+
+  /** @param {boolean} shown */
+  showTable(shown) {
+    this.table.frame.hidden = !shown || !this.step.isPlan;
+    byId("tabulate").setAttribute("aria-pressed", String(!this.table.frame.hidden));
+    this.table.fill();
   }
 
   /** @param {Box} box */
@@ -103,10 +144,23 @@ class Viewer {
 
   /** @param {string} label @param {StepNode[] | null} nodes */
   mark(label, nodes) {
+    this.search.value = "";
+    this.showMatches(label, nodes, []);
+  }
+
+  find() {
+    const query = this.search.value;
+    if (!query.trim()) return this.showMatches("", query ? [] : null, []);
+    const { nodes, slots, notice } = (this.index ??= new SearchIndex(this.step)).find(query);
+    this.showMatches(notice, nodes, slots);
+  }
+
+  /** @param {string} label @param {StepNode[] | null} nodes @param {Slot[]} slots */
+  showMatches(label, nodes, slots) {
     this.matches = nodes && new Set(nodes);
-    if (label || !nodes) this.search.value = "";
-    this.panel.showResults(label, nodes);
-    refill(byId("spoken"), [nodes && counted(nodes.length, "match")]);
+    this.panel.showResults(label, nodes, slots);
+    this.table.fill();
+    refill(byId("spoken"), [nodes && dotted(counted(nodes.length, "match"), label)]);
     this.graph.updateMarks();
     this.redraw();
   }
@@ -184,10 +238,19 @@ class Viewer {
         this.redraw();
       },
       m: () => this.memory && this.selectNode(this.step.peak),
+      l: () => this.showTable(this.table.frame.hidden === true),
+      g: () => {
+        const node = this.selected?.isGroup === false && this.selected.nodes[0];
+        const [other] = node ? this.step.gradients.counterparts(node) : [];
+        if (other) this.selectNode(other.id);
+      },
+      p: () => document.body.classList.toggle("no-panel"),
       d: () => byId("details").focus(),
       w: () => document.body.classList.toggle("wide"),
       t: () => {
-        setTheme(document.documentElement.dataset.theme !== "dark");
+        const dark = document.documentElement.dataset.theme !== "dark";
+        setTheme(dark);
+        withStorage((storage) => storage.setItem(THEME_KEY, dark ? "dark" : "light"));
         this.redraw();
       },
       Escape: () => this.escape(),
@@ -230,26 +293,44 @@ class Viewer {
       const action = this.actionFor(event);
       if (!action) return;
       event.preventDefault();
-      action();
+      if (event.repeat) this.withoutHistory(action);
+      else action();
     });
     for (const control of document.querySelectorAll("button[data-key]")) {
       // A click does not move the keyboard focus.
       control.addEventListener("mousedown", (event) => event.preventDefault());
       control.addEventListener("click", () => this.command(control.getAttribute("data-key") ?? "", this.graph)?.());
     }
-    this.search.addEventListener("input", () => {
-      const query = this.search.value;
-      this.mark("", query.trim() ? this.step.search(query) : query ? [] : null);
-    });
+    this.search.addEventListener("input", () => this.find());
     addEventListener("hashchange", () => this.followAddress());
     PREFERS_DARK.addEventListener("change", ({ matches }) => {
-      setTheme(matches);
+      setTheme(isDarkChosen() ?? matches);
       this.redraw();
     });
   }
 }
 
 const PREFERS_DARK = matchMedia("(prefers-color-scheme: dark)");
+
+const THEME_KEY = "refrain-theme";
+
+/**
+ * A sandboxed frame may not use storage.
+ * @template T
+ * @param {(storage: Storage) => T} use
+ */
+function withStorage(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null;
+  }
+}
+
+function isDarkChosen() {
+  const theme = withStorage((storage) => storage.getItem(THEME_KEY));
+  return theme === null ? null : theme === "dark";
+}
 
 /** @param {boolean} dark */
 function setTheme(dark) {
@@ -268,6 +349,7 @@ function fillHeader({ report, nodes, passes, critical, live, peak }) {
   const measured = profile && `measured on ${profile.device}, median of ${counted(profile.replays, "replay")}`;
   refill(byId("subtitle"), [dotted(summary ? `plan for ${summary.target}` : "recorded ops", measured)]);
   byId("isolate").hidden = !critical.length;
+  byId("tabulate").hidden = !summary;
 
   /** @type {(label: string, colour: string, shape?: "solid" | "dashed" | "stroke") => HTMLElement} */
   const entry = (label, colour, shape = "solid") => {
@@ -287,12 +369,12 @@ function fillHeader({ report, nodes, passes, critical, live, peak }) {
   ]);
 
   byId("timeline-figure").hidden = !profile;
-  refill(byId("timeline-note"), ["the critical path on top, and below it what runs alongside"]);
+  refill(byId("timeline-note"), ["of the median replay, with the critical path on top"]);
   byId("memory-figure").hidden = !memory.length;
   const [highest, all] = [live[peak] ?? 0, summary?.workspace_bytes ?? 0].map(format.bytes);
-  refill(byId("memory-note"), [`${all} of buffers by address; the line is live bytes, at most ${highest}`]);
+  refill(byId("memory-note"), [`at most ${highest} live, at #${peak}, in ${all} of buffers`]);
 }
 
-setTheme(PREFERS_DARK.matches);
+setTheme(isDarkChosen() ?? PREFERS_DARK.matches);
 /** Global, for the console and the tests. */
 const viewer = new Viewer(JSON.parse(byId("report").textContent ?? ""));

@@ -10,13 +10,21 @@ const PAGE_START: &str =
 const SCRIPT: &str = concat!(
     "\"use strict\";\n",
     include_str!("text.js"),
+    include_str!("gradients.js"),
     include_str!("step.js"),
+    include_str!("search.js"),
     include_str!("fold.js"),
     include_str!("layout.js"),
     include_str!("surface.js"),
     include_str!("graph.js"),
     include_str!("charts.js"),
+    include_str!("widgets.js"),
+    include_str!("source.js"),
+    include_str!("lists.js"),
+    include_str!("overview.js"),
     include_str!("panel.js"),
+    include_str!("table.js"),
+    include_str!("address.js"),
     include_str!("main.js"),
 );
 

@@ -3,16 +3,18 @@
 /**
  * @typedef {"input" | "forward" | "recomputed" | "backward" | "effect"} Pass
  * @typedef {{from: number, reason: string}} Edge
+ * @typedef {Edge & {advice?: string}} Stop
+ * @typedef {{title: string, kernel: number | null}} TripLaunch
  * @typedef {{label: string, call: string, site: string | null, ops: string[]}} Call
  * @typedef {{what: string, place: string | null, bytes: number}} Access
- * @typedef {{name: string, blocks: number, threads: number, source: string}} Kernel
+ * @typedef {{name: string, blocks: number, threads: number, source: string, template_lines: number[][]}} Kernel
  * @typedef {{what: string, offset: number, bytes: number, first: number, last: number}} Block
- * @typedef {{what: string, offset: number, bytes: number, launches: number[], route: string}} Slot
+ * @typedef {{what: string, offset: number, bytes: number, launches: number[], route: string, users: number[]}} Slot
  * @typedef {{
  *   id: number, kind: string, title: string, scope: string[], pass: Pass, calls: Call[], after: Edge[],
- *   given?: string, critical?: boolean, conditions?: Access[], reads?: Access[], writes?: Access[], stops?: Edge[],
- *   kernel?: number | null, bytes?: number, flops?: number,
- *   start_us?: number, time_us?: number, floor_us?: number,
+ *   given?: string, critical?: boolean, conditions?: Access[], reads?: Access[], writes?: Access[], stops?: Stop[],
+ *   shares?: number[], kernel?: number | null, trip?: TripLaunch[], bytes?: number, flops?: number, live_bytes?: number,
+ *   start_us?: number, end_us?: number, time_us?: number, floor_us?: number,
  *   bytes_per_s?: number | null, flops_per_s?: number | null,
  * }} StepNode
  * @typedef {{
@@ -100,18 +102,13 @@ class Step {
     /** The length of the longest dependency path through each node. */
     this.chains = nodes.map(({ id }) => upstream[id] + downstream[id] + 1);
 
-    const changes = new Float64Array(nodes.length + 1);
-    for (const { first, last, bytes } of report.memory) {
-      changes[first] += bytes;
-      changes[last + 1] -= bytes;
-    }
-    let live = 0;
     /** The live bytes of the workspace during each launch. */
-    this.live = nodes.map(({ id }) => (live += changes[id]));
+    this.live = nodes.map(({ live_bytes }) => live_bytes ?? 0);
     this.peak = this.live.indexOf(maxOf(this.live, (bytes) => bytes));
 
-    /** @type {string[] | null} Each node's searchable text. The first search builds it, to keep loading fast. */
-    this.haystacks = null;
+    const uses = report.arena.flatMap((slot) => [...slot.launches, ...slot.users].map((id) => ({ slot, id })));
+    this.slots = groupBy(uses, ({ id }) => String(id));
+    this.gradients = new GradientLinks(this);
   }
 
   /** @param {StepNode} node */
@@ -125,7 +122,8 @@ class Step {
    */
   name(node) {
     if (!this.isPlan) return node.kind;
-    return [...new Set(node.calls.map(({ call }) => call))].join(", ") || node.kind;
+    const calls = [mainCall(node) ?? [], node.calls].flat();
+    return [...new Set(calls.map(({ call }) => call))].join(", ") || node.kind;
   }
 
   /**
@@ -157,31 +155,48 @@ class Step {
   }
 
   /**
-   * The nodes that mention every word. Words in double quotes must be adjacent, and `#12` is node 12.
-   * @param {string} query
+   * The slots of the arena that a launch reads, writes or uses.
+   * @param {StepNode} node
    */
-  search(query) {
-    const id = /^#(\d+)$/.exec(query.trim());
-    if (id) return this.nodes.slice(Number(id[1]), Number(id[1]) + 1);
-    /** @param {string} text */
-    const plain = (text) => escaped(text).normalize().toLowerCase();
-    const haystacks = (this.haystacks ??= this.nodes.map((node) => {
-      const calls = node.calls.flatMap(({ label, site, ops }) => [label, site, ...ops]);
-      // A computed value is named after the call that made it, so its readers would match that call too. Only its type
-      // is indexed.
-      const accesses = [node.reads, node.writes, node.conditions].flatMap((list) => list ?? []);
-      const values = accesses.map(({ what }) => (what.includes('"') ? what : /\w+\[[\d, ]*\]/.exec(what)?.[0]));
-      const names = [node.title, this.sizes(node), node.scope.join("/"), node.pass, this.kernel(node)?.name];
-      return plain(dotted(...names, calls.join(" "), values.join(" ")));
-    }));
-    const words = [...plain(query).matchAll(/"([^"]+)"|\S+/g)].map(([word, phrase]) => phrase ?? word);
-    return this.nodes.filter(({ id }) => words.every((word) => haystacks[id].includes(word)));
+  slotsOf({ id }) {
+    return this.slots.get(String(id))?.map(({ slot }) => slot) ?? [];
+  }
+
+  /** @param {string} digits A number that no node has. */
+  unknown(digits) {
+    const range = this.nodes.length > 0 ? `: the numbers go from 0 to ${this.nodes.length - 1}` : "";
+    return `There is no ${this.noun} #${digits}${range}.`;
   }
 }
 
 /**
+ * A node's scope up to the first part with a number, such as `model/layers/3`, or else its outermost part.
+ * @param {StepNode} node
+ */
+function blockOf({ scope }) {
+  return scope
+    .slice(
+      0,
+      Math.max(
+        0,
+        scope.findIndex((part) => /\d/.test(part)),
+      ) + 1,
+    )
+    .join("/");
+}
+
+/**
+ * The call with the largest share of a node's work.
+ * @param {StepNode} node
+ * @returns {Call | undefined}
+ */
+function mainCall({ calls, shares = [1] }) {
+  return calls[shares.indexOf(maxOf(shares, (share) => share))];
+}
+
+/**
  * The pass to show for each node. An optimizer's arithmetic is recorded as a forward pass, but is shown as an update.
- * It is recognised by its scope, which has no backward nodes and updates variables from the same calls.
+ * It is recognised by its scope, which has no backward nodes and updates variables, from gradients or from the same calls.
  * @param {StepNode[]} nodes
  */
 function passesOf(nodes) {
@@ -190,7 +205,9 @@ function passesOf(nodes) {
     if (!scope || members.some(({ pass }) => pass === "backward")) continue;
     const updates = members.filter(({ kind }) => kind === "set" || kind === "commit");
     const updating = new Set(updates.flatMap(({ calls }) => calls.map(({ call }) => call)));
+    const takesGradients = members.some(({ after }) => after.some(({ from }) => nodes[from].pass === "backward"));
     for (const { id, calls } of members) {
+      if (updates.length && takesGradients) passes[id] = "effect";
       if (calls.length && calls.every(({ call }) => updating.has(call))) passes[id] = "effect";
     }
   }

@@ -6,12 +6,15 @@
  * @property {Step} step
  * @property {Box} root
  * @property {Box | null} selected
+ * @property {Slot | null} slot A selected slot of the arena. No box is selected then.
  * @property {Set<StepNode> | null} matches
  * @property {boolean} isolating Whether all but the critical path is dimmed.
  * @property {(box: Box | null) => void} select
  * @property {(id: number) => void} selectNode
+ * @property {(slot: Slot) => void} selectSlot
+ * @property {(shown: boolean) => void} showTable
  * @property {(box: Box) => void} toggle
- * @property {(label: string, nodes: StepNode[]) => void} mark Shows nodes as the results of a search.
+ * @property {(label: string, nodes: StepNode[] | null) => void} mark Shows nodes as the results of a search.
  */
 
 /** The colours in the custom properties of `style.css`, which a canvas cannot refer to by name. */

@@ -24,11 +24,11 @@ pub(super) fn generate(kernel: &AttentionKernel, gpu: GpuSpec) -> KernelSource {
     emit!(code, "namespace fused_attention {{");
     describe_problem(code, kernel, tiling.instructions);
     describe_tiling(code, kernel, tiling);
-    emit!(code, "{}", include_str!("tiles.cuh"));
+    code.include(include_str!("tiles.cuh"));
     describe_tensors(code, kernel);
     define_matmuls(code, kernel, tiling);
-    emit!(code, "{}", include_str!("scores.cuh"));
-    emit!(code, "{}", include_str!("passes.cuh"));
+    code.include(include_str!("scores.cuh"));
+    code.include(include_str!("passes.cuh"));
     emit!(code, "}}  // namespace fused_attention");
 
     let [first, second] = kernel.results.map(|result| result.is_some());
@@ -122,19 +122,19 @@ fn describe_tensors(code: &mut CodeWriter, kernel: &AttentionKernel) {
 
 fn define_matmuls(code: &mut CodeWriter, kernel: &AttentionKernel, tiling: &AttentionTiling) {
     match tiling.instructions {
-        Instructions::Fma => emit!(code, "{}", include_str!("fma.cuh")),
+        Instructions::Fma => code.include(include_str!("fma.cuh")),
         Instructions::Mma => {
             emit!(code, "#define MMA \"{}\"", mma::instruction(kernel.dtype));
-            emit!(code, "{}", include_str!("fragments.cuh"));
-            emit!(code, "{}", include_str!("mma.cuh"));
+            code.include(include_str!("fragments.cuh"));
+            code.include(include_str!("mma.cuh"));
         }
         Instructions::Wgmma => {
-            emit!(code, "{}", include_str!("fragments.cuh"));
+            code.include(include_str!("fragments.cuh"));
             for width in BTreeSet::from(tiling.widths(kernel)) {
                 mma::define_wgmma(code, kernel.dtype, width, None, true);
             }
             mma::define_wgmma(code, kernel.dtype, tiling.step, Some(false), false);
-            emit!(code, "{}", include_str!("wgmma.cuh"));
+            code.include(include_str!("wgmma.cuh"));
         }
     }
 }
