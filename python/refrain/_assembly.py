@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage
 
 from . import _effects, _numbers
 from ._changes import Watched, learn_from_contents, learn_from_filling, learn_live
+from ._collectives import branch_check
 from ._decoys import Log
 from ._errors import CaptureError, Restart
 from ._gradients import Gradients
@@ -79,6 +80,8 @@ class Assembly:
         launcher = Launcher(Ports(program, recorder.leaves, outputs, changed))
         if launcher.has_aliases(recorder.leaves):
             self._take_by_reference([region.buffer.name for region in program.inputs if region.buffer.leaf is not None])
+        if program.collectives and program.native().skips_branches():
+            recorder.readers.append(branch_check(recorder))
         graph = Graph(
             guards=self.guards,
             fixed=self.arguments.fixed,

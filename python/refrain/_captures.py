@@ -1,7 +1,7 @@
 """Finds the tensors from outside that the body of a scan uses and that need a gradient.
 
-The body gets an alias for each, so that the gradient of one trip can end there. An alias is a view, and so passes on the
-gradient of anything that the body caches for later.
+The body gets an alias for each, so that the gradient of one trip can end there. An alias is a view, and so passes on
+the gradient of anything that the body caches for later.
 """
 
 import contextlib

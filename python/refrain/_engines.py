@@ -1,18 +1,21 @@
-"""One engine for each device, shared by all steps."""
+"""One engine for each device, shared by all steps. Those with collectives have another, which knows the other ranks."""
 
 import atexit
 import os
 import threading
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from . import _native
 
 # A recording changes PyTorch's global settings, and launches share an engine's memory.
 LOCK = threading.RLock()
 
-_engines: dict[torch.device, _native.Engine] = {}
+# By a device, or by a device and a process group.
+_engines: dict[Any, _native.Engine] = {}
 
 
 def engine_for(device: torch.device) -> _native.Engine:
@@ -21,6 +24,35 @@ def engine_for(device: torch.device) -> _native.Engine:
             _native.prefer_libraries_in(_nvidia_directories())
         _engines[device] = _native.Engine(str(device))
     return _engines[device]
+
+
+def engine_with_ranks(device: torch.device) -> _native.Engine:
+    """The engine for PyTorch's default process group. On GPUs, the first call waits for all ranks."""
+    key = (device, dist.group.WORLD)
+    if key not in _engines:
+        rank, count = dist.get_rank(), dist.get_world_size()
+        if device.type == "cuda":
+            _native.prefer_libraries_in(_nvidia_directories())
+            _engines[key] = _native.Engine.among_gpus(str(device), rank, count, _shared_id(rank))
+        else:
+            _engines[key] = _native.Engine.among_cpus(rank, count, _all_gather)
+    return _engines[key]
+
+
+def _shared_id(rank: int) -> bytes:
+    """NCCL's unique id, through PyTorch's store. That may outlive a process group, so each meeting has a number."""
+    store = dist.distributed_c10d._get_default_store()
+    key = f"refrain/id/{(store.add('refrain/arrivals', 1) - 1) // dist.get_world_size()}"
+    if rank == 0:
+        store.set(key, _native.Engine.new_id())  # type: ignore[arg-type]
+    return store.get(key)
+
+
+def _all_gather(own: bytes) -> bytes:
+    gathered = bytearray(dist.get_world_size() * len(own))
+    parts = torch.frombuffer(gathered, dtype=torch.uint8).chunk(dist.get_world_size())
+    dist.all_gather(list(parts), torch.frombuffer(bytearray(own), dtype=torch.uint8))
+    return bytes(gathered)
 
 
 def _nvidia_directories() -> list[Path]:

@@ -11,6 +11,8 @@ _MOST_CHARACTERS = 100
 def label_of(call: Call) -> str:
     if call.op in ("recorded", "vjp"):
         return str(call.args.get("cell") or call.args["op"])
+    if call.op == "collective":
+        return str(call.args["kind"])
     if call.place.node:
         return forward_op_of(call.place.node)
     return op_label(call.args["number"].op if call.op == "fallback" else call.op)

@@ -1,5 +1,6 @@
 """Turns calls into the JSON of `src/aten/program.rs`, and compiles that for the user's memory."""
 
+import hashlib
 import json
 import weakref
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from . import _native
-from ._engines import engine_for
+from ._engines import engine_for, engine_with_ranks
 from ._errors import CaptureError
 from ._labels import label_of
 from ._memory import memory_shape, span
@@ -92,6 +93,7 @@ class Program:
         # These follow `results` among the outputs.
         self.written_inputs = [region for region in self.inputs if region.is_written]
         self.kernels = list(dict.fromkeys(call.args["number"] for call in self.calls if call.op == "fallback"))
+        self.collectives = [call for call in self.calls if call.op == "collective"]
         self.text = self._encode()
 
     def _kind_of(self, region: Region) -> str:
@@ -141,7 +143,13 @@ class Program:
             for call in self.calls
         ]
         parts = {"buffers": buffers, "views": views, "calls": calls, "results": results, "commits": self.commits}
-        return json.dumps({**parts, "places": [place._asdict() for place in places]})
+        ranks = {"ranks": self.collectives[0].args["ranks"] if self.collectives else 1, "signature": self._signature()}
+        return json.dumps({**parts, **ranks, "places": [place._asdict() for place in places]})
+
+    def _signature(self) -> int:
+        """A hash of all that the ranks have to agree on."""
+        text = repr([call.args["signature"] for call in self.collectives])
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
 
     def _destination(self, buffer: Buffer, wanted: str) -> str:
         return "host" if wanted != "number" and buffer.device != self.device else wanted
@@ -165,7 +173,7 @@ class Program:
     def compile(self) -> _native.Executable:
         variables = tuple((region.start, region.size, region.is_written) for region in self.variables)
         scalars = tuple(0 if region.buffer.is_number else region.start for region in self.scalars)
-        engine = engine_for(self.device)
+        engine = engine_with_ranks(self.device) if self.collectives else engine_for(self.device)
         key = (self.text, variables, scalars, id(engine), *map(id, self.kernels))
         executable = _executables.get(key)
         if executable is None:

@@ -54,6 +54,8 @@ class Recorder:
         self.writes_out_scans = False
         self.innermost_scan: object = None
         self.open_loops = 0
+        # The modules under `DistributedDataParallel` whose next backward pass ends with an all-reduce.
+        self.unreduced: list[Any] = []
         # Why the recording holds for this call alone.
         self.single_use: str | None = None
         # The ops that cannot be captured, with the line and the reason for each.
@@ -129,6 +131,8 @@ class Recorder:
             calls = self.tape.calls_for(views) + [Call("clone", {"self": view}, [copy], place) for view, copy in pairs]
             if sum((call.op == "loop") - (call.op == "loop_end") for call in calls):
                 raise refusal("Python needs a value that differs between the trips of a scan; use `torch.where`")
+            if any(call.op == "collective" for call in calls):
+                raise refusal("Python needs a value that follows from a collective of this call; use `torch.where`")
             program = Program(calls, [("value", copy, "new") for copy in copies], self.places.origin, commits=False)
             outputs = [functools.partial(torch.empty, view.shape, dtype=view.dtype, device=HOST) for view in views]
             return peek(program, self.leaves, outputs)

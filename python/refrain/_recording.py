@@ -14,7 +14,20 @@ import torch
 import torch.utils.checkpoint
 from torch.jit._fuser import optimized_execution
 
-from . import _arrays, _conversions, _draws, _indexing, _numbers, _optimizers, _outside, _refusals, _triton, _whole_ops
+from . import (
+    _arrays,
+    _collectives,
+    _conversions,
+    _data_parallel,
+    _draws,
+    _indexing,
+    _numbers,
+    _optimizers,
+    _outside,
+    _refusals,
+    _triton,
+    _whole_ops,
+)
 from ._arguments import Arguments
 from ._dispatch import Dispatcher
 from ._errors import CaptureError, Restart, line_of, refusals
@@ -173,6 +186,8 @@ class Recording:
         yield from _outside.patches(self.world)
         yield from _refusals.patches()
         yield from _triton.patches()
+        yield from _collectives.patches()
+        yield from _data_parallel.patches()
         # A module is imported only once, so what it makes has to be real, and must not be taken back.
         yield vars(importlib)["_bootstrap"], "_find_and_load", _really
         yield torch.nn.Module, "_call_impl", _call_module

@@ -141,12 +141,13 @@ class Tape:
         self.fixed |= lines
         raise Restart
 
-    def calls_for(self, views: Sequence[View]) -> list[Call]:
-        """The calls so far that the present values of `views` depend on."""
+    def calls_for(self, views: Sequence[View], kept: Sequence[Call] = ()) -> list[Call]:
+        """The calls so far that the present values of `views` depend on, and the `kept` ones with what those need."""
         needed = {view.buffer for view in views}
+        kept_ids = set(map(id, kept))
         calls = []
         for call in reversed(self.calls):
-            if any(result is not None and result.buffer in needed for result in call.results):
+            if id(call) in kept_ids or any(result is not None and result.buffer in needed for result in call.results):
                 needed.update(operand.buffer for operand in call.operands())
                 calls.append(call)
         return calls[::-1]

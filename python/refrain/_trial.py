@@ -30,6 +30,8 @@ class Trial:
             recording = Recording(self.function, lessons, by_reference)
             with contextlib.suppress(Restart), taken_back(recording):
                 recording.run(self.args, self.kwargs)
+                if any(call.op == "collective" for call in recording.recorder.tape.calls):
+                    raise CaptureError("`profile` and `check` work alone, so they cannot run a step with collectives")
                 return look(recording)
         raise CaptureError("the function does something else in each recording")
 

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
-use refrain::Error;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyBytes, PyList, PyTuple};
 use refrain::for_python::{BorrowedStep, Overwritten};
+use refrain::{Error, Ranks};
 
 use crate::capture_error;
 
@@ -41,6 +42,31 @@ impl Engine {
     #[new]
     fn new(py: Python<'_>, device: &str) -> PyResult<Self> {
         let inner = py.detach(|| refrain::Engine::new(device.parse()?)).map_err(capture_error)?;
+        Ok(Self { inner, journal: Mutex::default() })
+    }
+
+    #[staticmethod]
+    fn new_id() -> PyResult<[u8; 128]> {
+        Ranks::new_id().map_err(capture_error)
+    }
+
+    #[staticmethod]
+    fn among_gpus(py: Python<'_>, device: &str, rank: usize, count: usize, id: [u8; 128]) -> PyResult<Self> {
+        let inner = py.detach(|| refrain::Engine::with_ranks(device.parse()?, Ranks::with_id(id, rank, count)?));
+        Ok(Self { inner: inner.map_err(capture_error)?, journal: Mutex::default() })
+    }
+
+    #[staticmethod]
+    fn among_cpus(rank: usize, count: usize, all_gather: Py<PyAny>) -> PyResult<Self> {
+        let exchange = move |bytes: &[u8]| {
+            let call = |py: Python<'_>| -> PyResult<Vec<u8>> {
+                Ok(all_gather.bind(py).call1((PyBytes::new(py, bytes),))?.extract::<PyBackedBytes>()?.to_vec())
+            };
+            let gathered = Python::try_attach(|py| call(py).map_err(|error| error.to_string()));
+            gathered.unwrap_or_else(|| Err("Python has ended".to_owned()))
+        };
+        let ranks = Ranks::with_all_gather(Box::new(exchange), rank, count);
+        let inner = refrain::Engine::with_ranks(refrain::Device::cpu(), ranks).map_err(capture_error)?;
         Ok(Self { inner, journal: Mutex::default() })
     }
 
@@ -128,6 +154,7 @@ impl Engine {
             Error::IndexOutOfRange { launch, .. }
             | Error::NotFinite { launch, .. }
             | Error::DivisionByZero { launch, .. }
+            | Error::RankFailed { launch, .. }
             | Error::RequirementFailed { launch, .. } => *launch,
             _ => return LaunchError::new_err(error.to_string()),
         };

@@ -113,7 +113,11 @@ impl Executable {
             (Err(error), None) if BorrowedStep::is_other_branch(&error) => {
                 engine.roll_back(py, run.number()).map(|()| None)
             }
-            (Err(error), None) => Err(engine.failure(py, &error)),
+            // An error of the ranks may name no launch.
+            (Err(error), None) => Err(engine.failure(py, &error)).or_else(|raised| {
+                engine.roll_back(py, run.number())?;
+                Err(raised)
+            }),
         }
     }
 

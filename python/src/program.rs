@@ -89,7 +89,12 @@ impl Program {
     fn dump(&self, py: Python<'_>, engine: &Engine, extension: &str, title: &str) -> PyResult<String> {
         let dump = Dump::new(Stage::Plan).format(format_of(extension)?).device(engine.inner.device()).title(title);
         let dump = dump.memory_budget(engine.inner.memory_budget()).of_borrowed_variables();
-        py.detach(|| dump.render(self.lower(&[])?.graph())).map_err(capture_error)
+        let render = |lowered: Lowered| dump.ranks(lowered.ranks()).render(lowered.graph());
+        py.detach(|| self.lower(&[]).and_then(render)).map_err(capture_error)
+    }
+
+    fn skips_branches(&self, py: Python<'_>) -> PyResult<bool> {
+        py.detach(|| self.lower(&[]).map(|lowered| lowered.skips_branches())).map_err(capture_error)
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {

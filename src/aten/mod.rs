@@ -4,6 +4,7 @@
 //! - `buffers`, `strided`: PyTorch's storages and views, which become pure values here
 //! - `call`, `ops/`: the arguments of one op, and each op as a composition
 //! - `loops`: the calls between a `loop` and its `loop_end`, as one scan
+//! - `collectives`: those of `torch.distributed`, in a fixed order
 //! - `host`: the single numbers that the host computes itself, such as an optimizer's step count
 //!
 //! The recording has no views and no in-place ops. Each operand and each result is a strided view of a buffer, so aliases
@@ -11,6 +12,7 @@
 
 mod buffers;
 mod call;
+mod collectives;
 mod host;
 mod loops;
 mod ops;
@@ -40,6 +42,9 @@ pub struct Lowered {
     pub(crate) results: Vec<(ResultSource, ResultUse)>,
     /// Whether a launch may turn out to take another branch.
     pub(crate) has_branches: bool,
+    skips_branches: bool,
+    pub(crate) ranks: usize,
+    pub(crate) signature: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +66,8 @@ struct Lowering<'g> {
     /// The conditions that the host checks before a launch.
     assumptions: Vec<NodeId>,
     has_branches: bool,
+    /// The element that the last collective has carried for the next.
+    token: Option<Tensor<'g>>,
 }
 
 impl Lowered {
@@ -80,15 +87,30 @@ impl Lowered {
             host_values: HostValues::default(),
             assumptions: Vec::new(),
             has_branches: false,
+            token: None,
         };
         graph.check()?;
         lowering.lower_all(&program.calls);
         graph.check()?;
         let finished = graph.attempt_from(program.origin(0, "return"), || lowering.finish());
-        let has_branches = lowering.has_branches;
+        let has_branches = lowering.has_branches && program.ranks == 1;
+        let skips_branches = lowering.has_branches && !has_branches;
         graph.check()?;
         let (host, results) = finished.ok_or_else(|| Error::argument("a recording", "its results are malformed"))?;
-        Ok(Self { inputs: program.inputs().collect(), graph, host, results, has_branches })
+        let AtenProgram { ranks, signature, .. } = program;
+        let inputs = program.inputs().collect();
+        Ok(Self { inputs, graph, host, results, has_branches, skips_branches, ranks, signature })
+    }
+
+    /// Whether the caller has to check the recording's branches before each launch. A graph with collectives leaves them
+    /// out, since a failed launch would end the communicator.
+    pub fn skips_branches(&self) -> bool {
+        self.skips_branches
+    }
+
+    /// The number of ranks that it is for.
+    pub fn ranks(&self) -> usize {
+        self.ranks
     }
 
     /// The graph, for dumps and profiles.
@@ -136,6 +158,7 @@ impl<'g> Lowering<'g> {
             "require" => self.graph.require(call.tensor("self")?, call.text("message").unwrap_or_default()),
             "require_finite" => self.graph.require_finite(call.tensor("self")?),
             "fallback" => return self.fall_back(&call),
+            "collective" => return self.collective(&call),
             "recorded" => return self.recordings.forward(&call),
             "vjp" => return self.recordings.vjp(&call),
             _ => return call.lower(),
@@ -148,7 +171,9 @@ impl<'g> Lowering<'g> {
             self.assumptions.push(condition.id()?);
         } else {
             self.has_branches = true;
-            self.graph.require(condition, OTHER_BRANCH);
+            if self.program.ranks == 1 {
+                self.graph.require(condition, OTHER_BRANCH);
+            }
         }
         Ok(())
     }
@@ -182,6 +207,7 @@ impl<'g> Lowering<'g> {
             };
             results.push((source, *destination));
         }
+        self.token.into_iter().for_each(|token| self.graph.output("the order of the collectives", token));
         Ok((self.graph.with_dag(|dag| HostProgram::new(dag, &self.assumptions, &on_host)), results))
     }
 }

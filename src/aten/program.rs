@@ -21,6 +21,10 @@ pub(super) struct AtenProgram {
     pub results: Vec<(String, usize, ResultUse)>,
     /// A program that only looks at values leaves the variables as they are.
     pub commits: bool,
+    /// The number of ranks if it has collectives, and else 1.
+    pub ranks: usize,
+    /// A hash of its collectives, by which ranks notice that they disagree.
+    pub signature: u64,
 }
 
 /// A storage of PyTorch's, or a part of one that no view of another part overlaps.

@@ -46,18 +46,23 @@ pub(crate) enum Place {
 /// How a rank communicates with the others.
 #[derive(Clone)]
 pub(crate) enum Transport {
-    Threads(Arc<cpu::Mailbox>),
+    Cpu(Arc<cpu::Mailbox>),
     Nccl(Arc<cuda::Communicator>),
 }
 
 impl Transport {
+    /// Why a collective cannot end, if that is known before the timeout.
+    pub fn failure(&self) -> Option<&crate::Error> {
+        if let Self::Cpu(mailbox) = self { mailbox.failure() } else { None }
+    }
+
     /// Makes every collective of this rank, now and later, return without its result. It does not wait.
     ///
-    /// Collectives that have finished locally get `grace` to send their last bytes. Ranks that are threads have no such
+    /// Collectives that have finished locally get `grace` to send their last bytes. Ranks on the CPU have no such
     /// bytes.
     pub fn abort(&self, grace: Duration) {
         match self {
-            Self::Threads(mailbox) => mailbox.abort(),
+            Self::Cpu(mailbox) => mailbox.abort(),
             Self::Nccl(communicator) => communicator.abort(grace),
         }
     }

@@ -1,16 +1,16 @@
-//! Collectives among threads. Each rank posts a copy of its operands to all, and works its result out alone, in the order of
+//! Collectives on the CPU. Each rank posts a copy of its operands to all, and works its result out alone, in the order of
 //! the ranks. All therefore get the same bits, and none touches another's memory.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Condvar, Mutex, RwLock};
 use smallvec::SmallVec;
 
 use super::fused::CpuArg;
-use crate::base::{DType, Result, Value, memory};
+use crate::base::{DType, Error, Result, Value, memory};
 use crate::compile::{Bucket, CollectiveArgs};
 use crate::graph::{Binary, Collective, Reduction, scalar};
 
@@ -24,6 +24,9 @@ struct Inbox {
     is_aborted: bool,
 }
 
+/// For ranks that are processes: gives the bytes of every rank in turn, from this rank's. All pass equally many.
+pub type AllGather = Box<dyn Fn(&[u8]) -> Result<Vec<u8>, String> + Send + Sync>;
+
 /// One rank's place among all.
 pub(crate) struct Mailbox {
     rank: usize,
@@ -31,6 +34,9 @@ pub(crate) struct Mailbox {
     outboxes: Arc<[Outbox]>,
     /// How many collectives this rank has posted.
     posted: AtomicUsize,
+    /// If the other ranks are processes, this fetches what they post.
+    all_gather: Option<AllGather>,
+    failure: OnceLock<Error>,
 }
 
 impl Mailbox {
@@ -43,7 +49,19 @@ impl Mailbox {
             inboxes: inboxes.clone(),
             outboxes: outboxes.clone(),
             posted: 0.into(),
+            all_gather: None,
+            failure: OnceLock::new(),
         })
+    }
+
+    #[cfg(feature = "aten")]
+    pub fn for_process(rank: usize, count: usize, all_gather: AllGather) -> Self {
+        Self { all_gather: Some(all_gather), ..Self::for_ranks(count).nth(rank).expect("the rank is one of them") }
+    }
+
+    /// Why a collective cannot end. It waits for the abort.
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.get()
     }
 
     /// Makes room for a bucket whose operands have this many bytes.
@@ -75,15 +93,36 @@ impl Mailbox {
         drop(copy);
 
         let message = BuildHasherDefault::<DefaultHasher>::new().hash_one(bucket);
-        for (other, changed) in self.inboxes.iter() {
-            other.lock().messages[self.rank].push_back(message);
-            changed.notify_all();
+        match self.all_gather.as_ref().map(|all_gather| self.fetch(all_gather, message, half)) {
+            Some(Ok(())) => return (!inbox.lock().is_aborted).then_some(half),
+            Some(Err(error)) => _ = self.failure.set(error),
+            None => self.inboxes.iter().for_each(|(other, changed)| {
+                other.lock().messages[self.rank].push_back(message);
+                changed.notify_all();
+            }),
         }
         let is_there = |messages: &VecDeque<u64>| messages.front() == Some(&message);
         let mut inbox = inbox.lock();
         changed.wait_while(&mut inbox, |inbox| !inbox.is_aborted && !inbox.messages.iter().all(is_there));
         inbox.messages.iter_mut().for_each(|messages| _ = messages.pop_front());
         (!inbox.is_aborted).then_some(half)
+    }
+
+    /// Fills the outboxes of the other processes, if they all post the same `message`.
+    fn fetch(&self, all_gather: &AllGather, message: u64, half: usize) -> Result<()> {
+        let failed = |reason| Error::Backend { call: "a collective".to_owned(), reason };
+        let message = message.to_le_bytes();
+        if all_gather(&message).map_err(failed)?.chunks(message.len()).any(|other| other != message) {
+            return Err(Error::RankMismatch {
+                reason: "another rank runs a collective of another kind or size".to_owned(),
+            });
+        }
+        let all = all_gather(&self.outboxes[self.rank][half].read()).map_err(failed)?;
+        let len = all.len() / self.outboxes.len();
+        (0..)
+            .zip(&*self.outboxes)
+            .for_each(|(rank, outbox)| all[rank * len..][..len].clone_into(&mut outbox[half].write()));
+        Ok(())
     }
 
     /// # Safety

@@ -22,6 +22,8 @@ use std::sync::Arc;
 
 #[cfg(feature = "aten")]
 pub(crate) use self::cache::prefetch;
+#[cfg(feature = "aten")]
+pub use self::mailbox::AllGather;
 pub(crate) use self::mailbox::Mailbox;
 use self::program::CpuProgram;
 pub(crate) use self::simd::{SimdLimit, limit_simd};
@@ -110,7 +112,7 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, plan: Arc<Plan>, transport: Option<&Transport>) -> Result<Arc<dyn Program>> {
-        let mailbox = if let Some(Transport::Threads(mailbox)) = transport { Some(mailbox.clone()) } else { None };
+        let mailbox = if let Some(Transport::Cpu(mailbox)) = transport { Some(mailbox.clone()) } else { None };
         Ok(Arc::new(CpuProgram::new(plan, self.streams.compute.clone(), mailbox)?))
     }
 }

@@ -55,8 +55,8 @@ pub struct Ranks {
 /// How the ranks find each other.
 #[derive(Clone)]
 enum Rendezvous {
-    /// Threads of one process. The mailbox is here until an engine takes it.
-    Threads(Arc<Mutex<Option<Mailbox>>>),
+    /// They run on the CPU. The mailbox is here until an engine takes it.
+    Cpu(Arc<Mutex<Option<Mailbox>>>),
     /// An `ncclUniqueId`.
     Id([u8; 128]),
     /// Where rank 0 hands out an id. With none, NCCL makes the id from `NCCL_COMM_ID`.
@@ -83,8 +83,15 @@ impl Ranks {
         }
         let mailboxes = Mailbox::for_ranks(count).zip(0..);
         Ok(mailboxes
-            .map(|(mailbox, rank)| Self::new(rank, count, Rendezvous::Threads(Mutex::new(Some(mailbox)).into())))
+            .map(|(mailbox, rank)| Self::new(rank, count, Rendezvous::Cpu(Mutex::new(Some(mailbox)).into())))
             .collect())
+    }
+
+    /// One of `count` processes on the CPU, which PyTorch connects.
+    #[cfg(feature = "aten")]
+    #[doc(hidden)]
+    pub fn with_all_gather(all_gather: crate::backend::cpu::AllGather, rank: usize, count: usize) -> Self {
+        Self::new(rank, count, Rendezvous::Cpu(Mutex::new(Some(Mailbox::for_process(rank, count, all_gather))).into()))
     }
 
     /// A new id for [`with_id`](Self::with_id). One process makes it, and hands it to all.
@@ -135,7 +142,7 @@ impl Ranks {
     pub fn device(&self) -> Result<Device> {
         let settings = config::settings()?;
         match self.rendezvous {
-            Rendezvous::Threads(_) => Ok(Device::cpu()),
+            Rendezvous::Cpu(_) => Ok(Device::cpu()),
             _ if self.count == 1
                 || settings.device().is_some_and(|(_, name)| !name.trim().eq_ignore_ascii_case("cuda")) =>
             {
@@ -171,13 +178,13 @@ impl Ranks {
         const WHAT: &str = "with_ranks";
         let (id, ordinal) = match (&self.rendezvous, device.cuda_ordinal()) {
             _ if self.count == 1 => return Ok(None),
-            (Rendezvous::Threads(mailbox), _) if device.target() == Target::Cpu => {
+            (Rendezvous::Cpu(mailbox), _) if device.target() == Target::Cpu => {
                 let Some(mailbox) = mailbox.lock().take() else {
                     return Err(Error::argument(WHAT, format!("rank {} has an engine already", self.rank)));
                 };
-                return Ok(Some(Transport::Threads(mailbox.into())));
+                return Ok(Some(Transport::Cpu(mailbox.into())));
             }
-            (Rendezvous::Threads(_), _) => return Err(Error::argument(WHAT, "ranks that are threads run on the CPU")),
+            (Rendezvous::Cpu(_), _) => return Err(Error::argument(WHAT, "ranks that are threads run on the CPU")),
             (_, None) => {
                 return Err(Error::argument(WHAT, format!("ranks that are processes need GPUs, not {device}")));
             }

@@ -79,6 +79,9 @@ impl GroupState {
                 self.abort(ABORT_GRACE);
             }
         }
+        if let Some(failure) = self.transport.failure() {
+            self.abort_with(failure.clone(), Duration::ZERO);
+        }
         if !watch_list.launches.is_empty() && watch_list.waiting_since.elapsed() > watch_list.timeout {
             self.abort_with(Error::CollectiveTimeout { timeout: watch_list.timeout }, Duration::ZERO);
         }

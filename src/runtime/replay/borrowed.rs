@@ -67,9 +67,11 @@ impl BorrowedStep {
     /// Each of `variables` is memory of the engine's device and of that variable's size, at a multiple of 16 on a GPU, and
     /// no two overlap. Each of `scalars` is 0, or a host element of that scalar's type. All of it outlives the step.
     pub unsafe fn new(engine: &Engine, lowered: &Lowered, variables: &[usize], scalars: Vec<usize>) -> Result<Self> {
-        let trace = lowered.graph().trace()?;
+        // Random numbers follow PyTorch's generators, which the user seeds for each rank.
+        let trace = lowered.graph().trace()?.for_rank(0, lowered.ranks)?;
         super::capture::cross_compile(&trace)?;
-        let plan = engine.plan_within_budget(&trace, crate::compile::budgeted, true)?;
+        let mut plan = engine.plan_within_budget(&trace, crate::compile::budgeted, true)?;
+        plan.set_step_number(lowered.signature);
         let sizes = plan.trace.variables.iter().map(|variable| variable.port.bytes());
         // SAFETY: passed on from the caller.
         let spans =
