@@ -101,3 +101,33 @@ fn every_error_is_explained() {
     let missing: Vec<_> = variants.iter().filter(|name| !page.contains(&format!("`{name}`"))).collect();
     assert!(variants.len() > 30 && missing.is_empty(), "docs/errors.md lacks {missing:?}");
 }
+
+fn sources_in(folder: &Path) -> String {
+    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    paths.map(|path| if path.is_dir() { sources_in(&path) } else { read(path) }).collect()
+}
+
+#[test]
+fn the_list_of_ops_names_their_arguments_in_order() {
+    let source = sources_in(Path::new("src/graph/ops")) + &sources_in(Path::new("src/graph/loops"));
+    let page = read("docs/ops.md");
+    let list = page.split("## The list").nth(1).unwrap().split("`nn` has").next().unwrap();
+    let mut checked = 0;
+    for (name, arguments) in list.split('`').skip(1).step_by(2).filter_map(|op| op.strip_suffix(')')?.split_once('(')) {
+        let name = name.trim_start_matches("g.");
+        // The others come from macros or other folders.
+        let definitions = source
+            .split("#[track_caller]\n    pub fn ")
+            .filter_map(|rest| rest.strip_prefix(name)?.strip_prefix(['(', '<']));
+        let named = definitions.map(|rest| {
+            let parameters = rest.split(" {").next().unwrap().split_once("self").unwrap_or_default().1;
+            let before_colons =
+                parameters.split("where").next().unwrap().rsplit_once(": ").map(|(head, _)| head.split(": "));
+            Vec::from_iter(before_colons.into_iter().flatten().map(|head| head.rsplit(' ').next().unwrap())).join(", ")
+        });
+        let named = Vec::from_iter(named);
+        assert!(named.is_empty() || named.iter().any(|own| own == arguments), "`{name}` takes {named:?}");
+        checked += named.len().min(1);
+    }
+    assert!(checked > 100, "{checked}");
+}
