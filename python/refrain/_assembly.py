@@ -15,8 +15,9 @@ from torch import Tensor, UntypedStorage
 
 from . import _effects, _numbers
 from ._changes import Watched, learn_from_contents, learn_from_filling, learn_live
-from ._collectives import branch_check
+from ._collectives import check_branches_first
 from ._decoys import Log
+from ._engines import guard_engine
 from ._errors import CaptureError, Restart
 from ._gradients import Gradients
 from ._graph import Graph
@@ -81,7 +82,8 @@ class Assembly:
         if launcher.has_aliases(recorder.leaves):
             self._take_by_reference([region.buffer.name for region in program.inputs if region.buffer.leaf is not None])
         if program.collectives and program.native().skips_branches():
-            recorder.readers.append(branch_check(recorder))
+            check_branches_first(recorder)
+        guard_engine(self.guards, program.device)
         graph = Graph(
             guards=self.guards,
             fixed=self.arguments.fixed,

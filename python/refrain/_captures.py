@@ -10,13 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ._errors import refusal
 from ._patching import replaced
 from ._recorder import Recorder, active
+
+Edges = list[GradientEdge | None]
+
+
+def edges_of(tensors: list[Tensor]) -> Edges:
+    """Their present places in autograd's graph. An alias gets another if its original is later changed in place."""
+    with torch._C.DisableTorchFunction():
+        return [get_gradient_edge(x) if x.requires_grad else None for x in tensors]
 
 
 class Captures(TorchFunctionMode):
@@ -64,11 +72,10 @@ class Captures(TorchFunctionMode):
             self.own[id(alias)] = alias
         return self.aliases[id(x)]
 
-    def sources(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[set[int]]:
+    def sources(self, inputs: Edges, outputs: Edges) -> list[set[int]]:
         """For each output, the numbers of the inputs that its gradient reaches. Any other end of it is refused."""
-        with torch._C.DisableTorchFunction():
-            numbers = {get_gradient_edge(x).node: number for number, x in enumerate(inputs) if x.requires_grad}
-            return [self._reached(get_gradient_edge(x).node, numbers) if x.requires_grad else set() for x in outputs]
+        numbers = {edge.node: number for number, edge in enumerate(inputs) if edge}
+        return [self._reached(edge.node, numbers) if edge else set() for edge in outputs]
 
     def _reached(self, start: Any, numbers: dict[Any, int]) -> set[int]:
         pending = [start]

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _native
-from ._errors import refusal
+from ._engines import sync
+from ._errors import LaunchError, refusal
 from ._launcher import Ports, Undo
 from ._patching import Patch
 from ._program import DTYPES, Program
@@ -32,12 +33,16 @@ def collective(
     ranks = dist.get_world_size()
     dtypes = {x.dtype for x in (*tensors, *results)}
     if len(dtypes) != 1 or not dtypes <= DTYPES.keys():
-        raise refusal(f"`{kind}` takes tensors of one real type, and has got {sorted(map(str, dtypes))}")
+        raise refusal(
+            f"`{kind}` takes tensors that share one of Refrain's types, and has got {sorted(map(str, dtypes))}"
+        )
     given, wanted = (sum(x.numel() for x in each) for each in (tensors, results))
     if given * (ranks if kind == "all_gather" else 1) != wanted * (ranks if kind == "reduce_scatter" else 1):
         raise ValueError(f"among {ranks} ranks, `{kind}` cannot make {wanted} elements of {given}")
     if not 0 <= args.get("root", 0) < ranks:
         raise ValueError(f"there is no rank {args['root']} among {ranks}")
+    if "how" in args and dtypes == {torch.bool}:
+        raise refusal(f"`{kind}` inside a step cannot reduce booleans; reduce their `.byte()` by MAX or MIN")
     if recorder.open_loops:
         raise refusal("the body of a scan cannot hold a collective")
     if ranks == 1:
@@ -54,16 +59,26 @@ def collective(
             view.buffer.is_constant = False
 
 
-def branch_check(recorder: Recorder) -> Callable[[list[Any], Undo], bool]:
-    """Says before a launch whether it will take the recorded branches, by a small launch with no collectives."""
+def check_branches_first(recorder: Recorder) -> None:
+    """Makes each call find out whether it takes the recorded branches, by a launch of its own with no collectives."""
     assumptions = [call for call in recorder.tape.calls if call.op == "assume"]
-    calls = recorder.tape.calls_for([], assumptions)
-    program = Program(calls, [], recorder.places.origin, commits=False)
-    return functools.partial(_holds, _native.Launcher(Ports(program, recorder.leaves, [])))
+    program = Program(recorder.tape.calls_for([], assumptions), [], recorder.places.origin, commits=False)
+    # An earlier launch's failure is raised before this call has changed anything.
+    recorder.readers.insert(0, _is_settled)
+    recorder.readers.append(functools.partial(_holds, _native.Launcher(Ports(program, recorder.leaves, []))))
+
+
+def _is_settled(leaves: list[Any], _: Undo) -> bool:
+    sync()
+    return True
 
 
 def _holds(launcher: _native.Launcher, leaves: list[Any], _: Undo) -> bool:
-    launched = launcher.launch(leaves, [])
+    try:
+        launched = launcher.launch(leaves, [])
+    except LaunchError:
+        # The step fails in the same way, and then all ranks learn of it.
+        return True
     for interrupt in launched[1] if launched else ():
         raise interrupt
     return launched is not None
@@ -82,6 +97,9 @@ class _Finished:
 
     def is_completed(self) -> bool:
         return True
+
+    def get_future(self) -> None:
+        raise refusal("a collective inside a step has no future; call `wait`, and use its tensor")
 
 
 def _how(op: Any) -> str:

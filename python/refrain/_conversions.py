@@ -300,9 +300,9 @@ def _with_live_index(recorder: Recorder, original: Any, x: Tensor, index: Any, *
         return part.item() if is_scalar(part) else part
 
     # In a loop it may differ between trips, and so has no one value.
-    if recorder.open_loops and is_scalar(index):
-        result = original(x, index[None], *value)
-        return None if value else result[0]
+    if recorder.open_loops and is_scalar(index) and user_line() not in recorder.tape.fixed:
+        copy = original(x, index[None], *value)
+        return None if value else recorder.as_imitation(copy, x)[0]
     return original(x, tuple(map(converted, index)) if type(index) is tuple else converted(index), *value)
 
 

@@ -1,4 +1,4 @@
-"""One engine for each device, shared by all steps. Those with collectives have another, which knows the other ranks."""
+"""One engine for each device, shared by all steps. Collectives replace it by one that knows the ranks."""
 
 import atexit
 import os
@@ -14,8 +14,9 @@ from . import _native
 # A recording changes PyTorch's global settings, and launches share an engine's memory.
 LOCK = threading.RLock()
 
-# By a device, or by a device and a process group.
-_engines: dict[Any, _native.Engine] = {}
+_engines: dict[torch.device, _native.Engine] = {}
+# The process group that each of those has joined.
+_groups: dict[torch.device, Any] = {}
 
 
 def engine_for(device: torch.device) -> _native.Engine:
@@ -28,15 +29,23 @@ def engine_for(device: torch.device) -> _native.Engine:
 
 def engine_with_ranks(device: torch.device) -> _native.Engine:
     """The engine for PyTorch's default process group. On GPUs, the first call waits for all ranks."""
-    key = (device, dist.group.WORLD)
-    if key not in _engines:
+    group: Any = dist.group.WORLD
+    if _groups.get(device) is not group:
+        sync()
         rank, count = dist.get_rank(), dist.get_world_size()
+        timeout = group._get_backend(device).options._timeout.total_seconds()
         if device.type == "cuda":
             _native.prefer_libraries_in(_nvidia_directories())
-            _engines[key] = _native.Engine.among_gpus(str(device), rank, count, _shared_id(rank))
+            _engines[device] = _native.Engine.among_gpus(str(device), rank, count, timeout, _shared_id(rank))
         else:
-            _engines[key] = _native.Engine.among_cpus(rank, count, _all_gather)
-    return _engines[key]
+            _engines[device] = _native.Engine.among_cpus(rank, count, timeout, _all_gather)
+        _groups[device] = group
+    return _engines[device]
+
+
+def guard_engine(guards: _native.Guards, device: torch.device) -> None:
+    """A failed launch stops only the later ones of its own engine, so no graph may stay with one that is replaced."""
+    guards.add_item(_engines, device, _engines[device], None)
 
 
 def _shared_id(rank: int) -> bytes:
@@ -72,6 +81,7 @@ def _forget_parent() -> None:
     """A forked child has neither the parent's threads nor its GPU."""
     _inherited.extend(_engines.values())
     _engines.clear()
+    _groups.clear()
 
 
 _inherited: list[_native.Engine] = []

@@ -75,9 +75,7 @@ def _getitem(recorder: Recorder, original: Any, x: Tensor, index: Any) -> Any:
     copy = original(x, tuple(slice(None) if _is_live(part) else _plain(part) for part in parts)).index_select(
         axis, positions
     )
-    with recorder.paused():
-        base = recorder.tape.view_of(x).buffer
-        recorder.tape.view_of(copy).buffer.imitates = (base, base.writes, frozenset([user_line()]))
+    recorder.as_imitation(copy, x)
     return copy if is_slice else copy.squeeze(axis)
 
 

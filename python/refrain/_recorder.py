@@ -32,6 +32,12 @@ def active() -> "Recorder | None":
     return None if recorder is None or recorder.is_paused else recorder
 
 
+_AFTER_COLLECTIVE = (
+    "Python needs a value that follows from a collective of this call; return the tensor, or use `torch.where`. "
+    "`DistributedDataParallel` broadcasts buffers too, unless it has `broadcast_buffers=False`"
+)
+
+
 class Recorder:
     random: "RandomStreams"
     # It is told of code that is about to make a live number plain.
@@ -54,8 +60,8 @@ class Recorder:
         self.writes_out_scans = False
         self.innermost_scan: object = None
         self.open_loops = 0
-        # The modules under `DistributedDataParallel` whose next backward pass ends with an all-reduce.
-        self.unreduced: list[Any] = []
+        # The `DistributedDataParallel` modules that have run, and whether a backward pass would end with an all-reduce.
+        self.data_parallel: dict[Any, bool] = {}
         # Why the recording holds for this call alone.
         self.single_use: str | None = None
         # The ops that cannot be captured, with the line and the reason for each.
@@ -90,6 +96,13 @@ class Recorder:
 
     def emit(self, op: str, args: dict[str, Any], results: Sequence[View | None] = (), tf32: bool = False) -> None:
         self.tape.append(Call(op, args, results, self.places.here(tf32)))
+
+    def as_imitation(self, copy: Tensor, base: Tensor) -> Tensor:
+        """Lets `copy` stand for a view of `base`. If a write would show the difference, the line's index is fixed."""
+        with self.paused():
+            buffer = self.tape.view_of(base).buffer
+            self.tape.view_of(copy).buffer.imitates = (buffer, buffer.writes, frozenset([user_line()]))
+        return copy
 
     def use_once(self, reason: str) -> None:
         self.single_use = self.single_use or f"{user_line()} {reason}"
@@ -132,7 +145,7 @@ class Recorder:
             if sum((call.op == "loop") - (call.op == "loop_end") for call in calls):
                 raise refusal("Python needs a value that differs between the trips of a scan; use `torch.where`")
             if any(call.op == "collective" for call in calls):
-                raise refusal("Python needs a value that follows from a collective of this call; use `torch.where`")
+                raise refusal(_AFTER_COLLECTIVE)
             program = Program(calls, [("value", copy, "new") for copy in copies], self.places.origin, commits=False)
             outputs = [functools.partial(torch.empty, view.shape, dtype=view.dtype, device=HOST) for view in views]
             return peek(program, self.leaves, outputs)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ._captures import Captures
+from ._captures import Captures, Edges, edges_of
 from ._errors import refusal
 from ._loops import Loop
 from ._recorder import Recorder, active
@@ -104,7 +104,8 @@ class _Trip:
     reverse: bool
     # The carries, the row and the aliases; the next carries and the results.
     inputs: Flat = field(default_factory=list)
-    outputs: Flat = field(default_factory=list)
+    input_edges: Edges = field(default_factory=list)
+    output_edges: Edges = field(default_factory=list)
     # For each output, the inputs that its gradient reaches and that lead on to something which needs one.
     sources: list[set[int]] = field(default_factory=list)
     carry_count: int = 0
@@ -140,10 +141,10 @@ def _record(recorder: Recorder, body: FlatBody, first: Flat, rows: Flat, reverse
             stack.enter_context(captures.watching())
         following, results = captures.swapped(body(loop.carries, loop.row))
     trip.inputs += captures.aliases.values()
-    trip.outputs = following + results
     outside = [*first, *rows, *captures.originals]
     if trains:
-        trip.sources = _trained_sources(captures.sources(trip.inputs, trip.outputs), outside, len(first))
+        trip.input_edges, trip.output_edges = edges_of(trip.inputs), edges_of(following + results)
+        trip.sources = _trained_sources(captures.sources(trip.input_edges, trip.output_edges), outside, len(first))
     if not any(trip.sources):
         return loop.end(following, results)[:2]
 
@@ -208,11 +209,11 @@ def _backward(recorder: Recorder, trip: _Trip, kept: Flat, gradients: tuple[Tens
     for x, saved in zip(kept, trip.saved, strict=True):
         saved.tensor = next(of_saved) if saved.is_stacked else x
     pairs = zip([*carried, *seeded], loop.carries + loop.row, strict=False)
-    seeds = [(trip.outputs[number], seed) for number, seed in pairs if trip.sources[number]]
+    seeds: list[Any] = [(trip.output_edges[number], seed) for number, seed in pairs if trip.sources[number]]
     wanted = sorted(reached)
     own = torch.autograd.grad(
         [output for output, _ in seeds],
-        [trip.inputs[number] for number in wanted],
+        [edge for number in wanted if (edge := trip.input_edges[number])],
         [seed for _, seed in seeds],
         retain_graph=True,
         allow_unused=True,

@@ -51,13 +51,21 @@ impl Engine {
     }
 
     #[staticmethod]
-    fn among_gpus(py: Python<'_>, device: &str, rank: usize, count: usize, id: [u8; 128]) -> PyResult<Self> {
-        let inner = py.detach(|| refrain::Engine::with_ranks(device.parse()?, Ranks::with_id(id, rank, count)?));
+    fn among_gpus(
+        py: Python<'_>,
+        device: &str,
+        rank: usize,
+        count: usize,
+        timeout: f64,
+        id: [u8; 128],
+    ) -> PyResult<Self> {
+        let ranks = Ranks::with_id(id, rank, count).map_err(capture_error)?.timeout(Duration::from_secs_f64(timeout));
+        let inner = py.detach(|| refrain::Engine::with_ranks(device.parse()?, ranks));
         Ok(Self { inner: inner.map_err(capture_error)?, journal: Mutex::default() })
     }
 
     #[staticmethod]
-    fn among_cpus(rank: usize, count: usize, all_gather: Py<PyAny>) -> PyResult<Self> {
+    fn among_cpus(rank: usize, count: usize, timeout: f64, all_gather: Py<PyAny>) -> PyResult<Self> {
         let exchange = move |bytes: &[u8]| {
             let call = |py: Python<'_>| -> PyResult<Vec<u8>> {
                 Ok(all_gather.bind(py).call1((PyBytes::new(py, bytes),))?.extract::<PyBackedBytes>()?.to_vec())
@@ -65,7 +73,7 @@ impl Engine {
             let gathered = Python::try_attach(|py| call(py).map_err(|error| error.to_string()));
             gathered.unwrap_or_else(|| Err("Python has ended".to_owned()))
         };
-        let ranks = Ranks::with_all_gather(Box::new(exchange), rank, count);
+        let ranks = Ranks::with_all_gather(Box::new(exchange), rank, count).timeout(Duration::from_secs_f64(timeout));
         let inner = refrain::Engine::with_ranks(refrain::Device::cpu(), ranks).map_err(capture_error)?;
         Ok(Self { inner, journal: Mutex::default() })
     }

@@ -1,5 +1,6 @@
 """What each rank of `test_distributed.py` runs: `python ranks.py CASE RANK COUNT FILE`."""
 
+import functools
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from support import DEVICE, recordings, run_both
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -77,6 +79,44 @@ def buckets_are_reduced_during_the_backward_pass():
         step.dump(Path(folder, "plan.json"))
         kinds = [node["kind"] for node in json.loads(Path(folder, "plan.json").read_text())["nodes"]]
     assert kinds.count("all_reduce") == 4 and kinds[kinds.index("all_reduce") :].count("matmul") >= 4, kinds
+
+
+def plain_calls_may_come_before_and_after():
+    class Heads(nn.ModuleList):
+        def forward(self, x, head):
+            return self[head](x)
+
+    def loop(decorator):
+        heads = Heads([nn.Linear(3, 2), nn.Linear(3, 2)])
+        heads.register_buffer("levels", torch.full([3], dist.get_rank(), dtype=torch.int8))
+        model, optimizer = wrapped(heads, find_unused_parameters=True)
+        model.module.levels += dist.get_rank()
+        forward, backward = model.forward, functools.partial(torch.autograd.backward)
+
+        def train(x, head):
+            backward(forward(x, head).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step = decorator(train)
+        for each, head in [(step, 0), (step, 0), (train, 1), (step, 1), (train, 0)]:
+            each(noise(2, 3), head)
+        return model.state_dict()
+
+    run_both(loop)
+
+
+def a_reentrant_checkpoint_around_the_model():
+    def loop(decorator):
+        model, _ = wrapped(nn.Linear(3, 2))
+        # No backward pass follows this.
+        model(noise(2, 3))
+        step = decorator(lambda x: checkpoint(model, x.requires_grad_(), use_reentrant=True).square().mean().backward())
+        for _ in range(3):
+            step(noise(2, 3))
+        return [weight.grad for weight in model.parameters()]
+
+    run_both(loop)
 
 
 def two_models_and_a_gradient_penalty():
@@ -148,12 +188,13 @@ def ranks_may_take_different_branches():
     run_both(loop)
 
 
-def a_failed_launch_changes_no_rank():
+def a_failed_launch_changes_no_rank(has_branch=False):
     model, optimizer = wrapped(nn.Linear(3, 3))
 
     @refrain.capture
     def step(labels):
-        nn.functional.cross_entropy(model(noise(2, 3)), labels).backward()
+        loss = nn.functional.cross_entropy(model(noise(2, 3)), labels)
+        (loss * 0 if has_branch and loss > 100 else loss).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -165,6 +206,10 @@ def a_failed_launch_changes_no_rank():
         refrain.sync()
     assert torch.equal(model.module.weight, before)
     assert optimizer.state[model.module.weight]["step"] == 3
+
+
+def a_failed_launch_with_a_branch_changes_no_rank():
+    a_failed_launch_changes_no_rank(has_branch=True)
 
 
 def ranks_that_train_different_parameters_are_told_so():
@@ -211,6 +256,11 @@ def refusals_name_their_cause_and_leave_ddp_usable():
     with pytest.raises(refrain.CaptureError, match="work alone"):
         refrain.capture(lambda x: dist.all_reduce(x)).check(noise(2, 3))
     branches(noise(2, 3))
+    step = refrain.capture(lambda x: model(x).sum().backward())
+    step(noise(2, 3))
+    model.register_comm_hook(None, noop_hook)
+    with pytest.raises(refrain.CaptureError, match="communication hook"):
+        step(noise(2, 3))
 
 
 if __name__ == "__main__":

@@ -118,6 +118,13 @@ def cached(model, xs):
     return (h @ weight()).sum()
 
 
+def changed_later(model, xs):
+    factor = model["b"].bias.sin()
+    last, _ = refrain.scan(lambda h, x: ((h + x + factor).tanh(), None), xs[0], xs)
+    factor += 1
+    return (last * factor).sum()
+
+
 def idle_carries(model, xs):
     """The slope of one is infinite, one has no derivative, and neither needs a gradient."""
 
@@ -143,7 +150,7 @@ def in_place(model, xs):
 
 @pytest.mark.parametrize("length", LENGTHS)
 @pytest.mark.parametrize(
-    "loss_of", [cell, nests, shared, stopped, nested, recomputed, linear, cached, idle_carries, in_place]
+    "loss_of", [cell, nests, shared, stopped, nested, recomputed, linear, cached, changed_later, idle_carries, in_place]
 )
 def test_a_scan_trains_as_the_plain_loop(loss_of, length):
     train_both(loss_of, length)
@@ -235,6 +242,11 @@ def escaping(xs):
         ),
         (lambda xs: refrain.scan(lambda h, x: (xs[0].add_(x), None), xs[0], xs), refrain.CaptureError, "from outside"),
         (lambda xs: refrain.scan(lambda h, x: (h, h.sum().backward()), xs[0], xs), refrain.CaptureError, "`backward`"),
+        (
+            lambda xs: refrain.scan(lambda h, i: (h, h[i].add_(1)), xs, torch.arange(4, device=DEVICE)),
+            refrain.CaptureError,
+            "trips",
+        ),
         (second_derivative, refrain.CaptureError, "no second derivative"),
         (scripted, refrain.CaptureError, "trains a tensor from outside"),
         (escaping, refrain.CaptureError, "loop that has ended"),

@@ -52,7 +52,7 @@ pub(crate) enum Transport {
 
 impl Transport {
     /// Why a collective cannot end, if that is known before the timeout.
-    pub fn failure(&self) -> Option<&crate::Error> {
+    pub fn failure(&self) -> Option<&crate::base::Error> {
         if let Self::Cpu(mailbox) = self { mailbox.failure() } else { None }
     }
 

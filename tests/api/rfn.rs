@@ -294,6 +294,12 @@ fn long_lists_may_stand_in_a_file_beside_the_text() {
     assert_eq!(text(&Graph::load(&path).unwrap()), text(&with_long_lists(5.0)));
     assert_eq!(text(&Graph::load(&older).unwrap()), text(&with_long_lists(0.0)));
 
+    let elsewhere = tempfile::tempdir().unwrap();
+    let link = elsewhere.path().join("link.rfn");
+    std::os::unix::fs::symlink(&path, &link).unwrap();
+    with_long_lists(7.0).save_with_values_beside(&link).unwrap();
+    assert_eq!(text(&Graph::load(&path).unwrap()), text(&Graph::load(&link).unwrap()));
+
     let saved = std::fs::read_to_string(&path).unwrap();
     refused(Graph::parse(&saved), "loaded from a file");
     for (old, new, words) in [

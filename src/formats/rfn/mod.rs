@@ -44,7 +44,10 @@ impl Graph {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let name = path.to_string_lossy();
-        build::graph(&name, Some(folder_of(path)), &decode(&name, &read_file(path, MAX_BYTES)?)?)
+        let bytes = read_file(path, MAX_BYTES)?;
+        // The values lie beside the file itself, and not beside a link to it.
+        let target = path.canonicalize().unwrap_or(path.to_owned());
+        build::graph(&name, Some(folder_of(&target)), &decode(&name, &bytes)?)
     }
 
     /// Writes the graph as a `.rfn` file, with source lines. The file is replaced atomically. It holds
@@ -78,8 +81,7 @@ impl Graph {
             return Err(Error::io("write", path, &std::io::Error::new(std::io::ErrorKind::FileTooLarge, reason)));
         }
         if let Some(values_file) = values_file {
-            check_writable(path)?;
-            values_file.write(folder_of(path))?;
+            values_file.write(folder_of(&check_writable(path)?))?;
         }
         replace_file(path, |file| file.write_all(text.as_bytes()).map_err(|error| Error::io("write", path, &error)))
     }

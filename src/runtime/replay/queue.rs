@@ -221,7 +221,9 @@ impl LaunchQueue {
                 Err(discard)
             }
             (None, Some(failed_check @ latch::FailedCheck { check, position, witness })) => {
-                let error = match &self.group {
+                // A PyTorch step fails a launch to find out that it takes another branch.
+                let concerns_ranks = ring.has_collectives || ring.plan.trace.borrowing.is_none();
+                let error = match self.group.as_ref().filter(|_| concerns_ranks) {
                     Some(group) => group.fail(&ring.plan, number, &failed_check),
                     None => ring.plan.trace.checks[check].error(number, position, witness),
                 };
