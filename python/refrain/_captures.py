@@ -40,11 +40,14 @@ class Captures(TorchFunctionMode):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """`Function.apply` passes no mode, and is patched."""
-        apply = vars(torch.autograd.Function)["apply"].__func__
-        swapping = classmethod(lambda cls, *args, **kwargs: apply(cls, *self.swapped(args), **self.swapped(kwargs)))
+        apply = vars(torch.autograd.Function)["apply"]
+
+        def swapping(kind: type, *args: Any, **kwargs: Any) -> Any:
+            return apply.__get__(None, kind)(*self.swapped(args), **self.swapped(kwargs))
+
         with (
             replaced(self.recorder, "innermost_scan", self),
-            replaced(torch.autograd.Function, "apply", swapping),
+            replaced(torch.autograd.Function, "apply", classmethod(swapping)),
             self,
         ):
             yield

@@ -57,7 +57,9 @@ def test_five_steps_match_plain_pytorch(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["unet", "vit", "lstm", "bert", "llama", "t5"])
-def test_autocast_is_as_close_to_full_precision_as_pytorchs(name):
+def test_autocast_is_as_close_to_full_precision_as_pytorchs(name, monkeypatch):
+    # On a CPU with no instructions for bf16, PyTorch asks oneDNN for an LSTM that it does not have.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", torch.ops.mkldnn._is_mkldnn_bf16_supported())
     *_, exact = train(name, plain)
     *_, theirs = train(name, plain, autocast=True)
     *_, ours = train(name, refrain.capture, autocast=True)
