@@ -62,6 +62,18 @@ def t5() -> hf.PreTrainedModel:
     return hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0, use_cache=False))
 
 
+def qwen2() -> hf.PreTrainedModel:
+    """A third of the layers of Qwen2.5-0.5B."""
+    sizes = {"vocab_size": 151936, "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 8}
+    heads = {"num_attention_heads": 14, "num_key_value_heads": 2}
+    return hf.Qwen2ForCausalLM(hf.Qwen2Config(**sizes, **heads, tie_word_embeddings=True, use_cache=False))
+
+
+def whisper() -> Workload:
+    net = hf.WhisperForConditionalGeneration(hf.WhisperConfig(use_cache=False))
+    return Named(net, "input_features", "labels"), (torch.randn(8, 80, 3000), tokens(50000, 8, 64)[0])
+
+
 def unet() -> Workload:
     return handwritten.Unet(), (torch.randn(128, 3, 32, 32), torch.randn(128, 3, 32, 32), torch.randint(1000, (128,)))
 
@@ -88,4 +100,8 @@ ZOO: dict[str, Callable[[], Workload]] = {
     "lstm-lm": lambda: (handwritten.LstmModel(), tokens(10000, 20, 35)),
     "lstm-long": lambda: (handwritten.LongLstm(), (torch.randn(16, 1024, 768), torch.randint(10, (16,)))),
     "gcn": gcn,
+    "swin-tiny": lambda: images(timm.create_model("swin_tiny_patch4_window7_224"), 64, 224),
+    "distilbert": lambda: encoder(hf.DistilBertForSequenceClassification(hf.DistilBertConfig()), 16, 384),
+    "qwen2": lambda: language(qwen2(), 4, 512),
+    "whisper-tiny": whisper,
 }

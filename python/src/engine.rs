@@ -160,6 +160,7 @@ impl Engine {
         let launch = match error {
             Error::Discarded { cause, .. } => return self.failure(py, cause),
             Error::IndexOutOfRange { launch, .. }
+            | Error::CapacityExceeded { launch, .. }
             | Error::NotFinite { launch, .. }
             | Error::DivisionByZero { launch, .. }
             | Error::RankFailed { launch, .. }

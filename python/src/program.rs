@@ -134,6 +134,7 @@ impl Program {
         py.detach(profile).map_err(|error| match error {
             Error::Discarded { .. }
             | Error::IndexOutOfRange { .. }
+            | Error::CapacityExceeded { .. }
             | Error::NotFinite { .. }
             | Error::DivisionByZero { .. }
             | Error::RequirementFailed { .. } => LaunchError::new_err(error.to_string()),

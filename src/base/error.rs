@@ -90,6 +90,11 @@ pub enum Error {
     #[non_exhaustive]
     IndexOutOfRange { node: String, position: usize, index: i64, bound: usize, launch: u64 },
 
+    /// A launch met a size that is more than the graph has room for, and changed nothing.
+    #[error("launch {launch} changed nothing: the size {size} is past the capacity of {capacity} in {node}")]
+    #[non_exhaustive]
+    CapacityExceeded { node: String, size: i64, capacity: usize, launch: u64 },
+
     /// A launch failed `Graph::require_finite`, and changed nothing.
     #[error("launch {launch} changed nothing: the value at position {position} is NaN or infinite in {node}")]
     #[non_exhaustive]

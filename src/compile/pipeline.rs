@@ -90,12 +90,13 @@ impl Pipeline<'_> {
 
     /// From a graph to a simpler one, in the forms that the machine runs best.
     fn rewrite(&mut self, recorded: &Trace) -> Trace {
-        let passes: [(&str, rewrite::RewritePass); 18] = [
+        let passes: [(&str, rewrite::RewritePass); 19] = [
             ("loops", rewrite::loops),
             ("table-writes", rewrite::table_writes),
             ("simplify", rewrite::simplify),
             ("loop-bodies", rewrite::loop_bodies),
             ("attention", rewrite::attention),
+            ("attention-spans", rewrite::attention_spans),
             ("crop-filters", rewrite::crop_filters),
             ("relu-masks", rewrite::relu_masks),
             ("layout", rewrite::layout),

@@ -173,6 +173,7 @@ impl Variable {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum CheckKind {
     Index { bound: usize },
+    Capacity { capacity: usize },
     Finite,
     Divisor,
     Required { message: String },
@@ -195,6 +196,7 @@ impl RecordedCheck {
         match self.kind.clone() {
             CheckKind::Required { message } => Error::RequirementFailed { node, message, launch },
             CheckKind::Index { bound } => Error::IndexOutOfRange { node, position, index: witness, bound, launch },
+            CheckKind::Capacity { capacity } => Error::CapacityExceeded { node, size: witness, capacity, launch },
             CheckKind::Finite => Error::NotFinite { node, position, launch },
             CheckKind::Divisor => Error::DivisionByZero { node, position, launch },
         }

@@ -180,16 +180,19 @@ impl Feed {
     }
 }
 
-/// For each input and scalar that reaches an index check, the smallest bound of those checks. If arithmetic lies on the
-/// way, the valid values are unknown, so the bound is 1: zero is the likeliest to be valid.
+/// For each input and scalar that reaches an index check, the smallest bound of those checks. For a size, or if arithmetic
+/// lies on the way, the valid values are unknown, so the bound is 1: zero is the likeliest to be valid.
 fn index_bounds(trace: &Trace) -> HashMap<Op, usize> {
     let dag = &trace.dag;
     let mut port_bounds = HashMap::new();
     let mut bounds = vec![usize::MAX; dag.len()];
     for check in &trace.checks {
-        if let CheckKind::Index { bound } = check.kind {
-            bounds[check.witness.index()] = bound.min(bounds[check.witness.index()]);
-        }
+        let bound = match check.kind {
+            CheckKind::Index { bound } => bound,
+            CheckKind::Capacity { .. } => 1,
+            CheckKind::Finite | CheckKind::Divisor | CheckKind::Required { .. } => continue,
+        };
+        bounds[check.witness.index()] = bound.min(bounds[check.witness.index()]);
     }
     for id in dag.ids().rev().filter(|&id| dag[id].dtype.is_integer()) {
         let operand_bound = match (&dag[id].op, bounds[id.index()]) {

@@ -43,7 +43,7 @@ fn fused<'g>(causal: bool, mask: Option<Tensor<'g>>) -> Attention<'g> {
     mask.map_or(attention, |mask| attention.mask(mask))
 }
 
-fn composed<'g>([q, k, v]: [Tensor<'g>; 3], causal: bool, mask: Option<Tensor<'g>>) -> Tensor<'g> {
+pub fn composed<'g>([q, k, v]: [Tensor<'g>; 3], causal: bool, mask: Option<Tensor<'g>>) -> Tensor<'g> {
     let g = q.graph();
     let [k, v] = [k, v].map(|x| x.index_select(1, g.arange(q.size(1)).floor_divide((q.size(1) / x.size(1)) as i64)));
     let mut scores = q.matmul(k.t()) / (q.size(-1) as f64).sqrt();
@@ -58,7 +58,7 @@ fn composed<'g>([q, k, v]: [Tensor<'g>; 3], causal: bool, mask: Option<Tensor<'g
 }
 
 /// The result, and its gradient for each operand, in one tensor.
-fn with_gradients<'g>(mixed: Tensor<'g>, operands: &[Tensor<'g>]) -> Tensor<'g> {
+pub fn with_gradients<'g>(mixed: Tensor<'g>, operands: &[Tensor<'g>]) -> Tensor<'g> {
     let gradients = operands.iter().map(|&x| mixed.cast(DType::F64).sin().sum_all().grad(x));
     mixed.graph().concat(&gradients.chain([mixed]).map(|x| x.flatten(0).cast(DType::F64)).collect::<Vec<_>>(), 0)
 }

@@ -61,6 +61,7 @@ mod onnx_training_command;
 mod onnx_writer;
 mod ops;
 mod optimizers;
+mod packed;
 mod plans;
 mod plugins;
 mod pools;

@@ -1,4 +1,4 @@
-//! Whether fused attention is faster than matmuls and a softmax that store the scores, forward and backward.
+//! Which form of attention is faster.
 
 use super::device::H100;
 use super::time::LIBRARY_NS;
@@ -23,7 +23,14 @@ pub(in crate::compile) struct AttentionSizes {
     pub value_size: usize,
 }
 
+/// Whether spans can save rows of this length more than they cost. Before its first tile, a block waits for its spans about as
+/// long as a tile takes, so it needs two more that it may skip.
+pub(in crate::compile) fn spans_pay(len: usize) -> bool {
+    len > 2 * TILE_SIDE
+}
+
 impl Machine {
+    /// Whether fused attention is faster than matmuls and a softmax that store the scores, forward and backward.
     pub(in crate::compile) fn fuses_attention(self, sizes: AttentionSizes, dtype: DType, tf32: bool) -> bool {
         let AttentionSizes { batch, heads, queries, keys, key_size, value_size } = sizes;
         let Some(gpu) = self.gpu() else { return true };

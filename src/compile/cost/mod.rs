@@ -8,7 +8,7 @@
 //! | `library_gemm.rs`, `conv.rs`, `scatter.rs` | The same for cuBLASLt's matmuls, for convolutions, and for each way to scatter |
 //! | `persistent_gemm.rs` | The same for our own large matmuls, and what their epilogues should take |
 //! | `persistent_loop.rs` | How long a loop's trip takes inside one kernel |
-//! | `attention.rs` | Whether attention is better fused |
+//! | `attention.rs` | Whether attention is better fused, and better with spans |
 //!
 //! Nothing here is measured at run time. Equal programs therefore get equal plans, and equal bits, on GPUs of one model.
 
@@ -23,7 +23,7 @@ mod target;
 mod time;
 mod work;
 
-pub(super) use attention::AttentionSizes;
+pub(super) use attention::{AttentionSizes, spans_pay};
 pub(crate) use device::{GpuSpec, Machine};
 pub(super) use library_gemm::{FUSED_SPLITS, partial_sum_bytes};
 pub(super) use scatter::{atomic_measures, atomic_replicas};

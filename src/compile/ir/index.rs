@@ -10,7 +10,10 @@ use smallvec::SmallVec;
 use super::ValueId;
 use crate::base::gcd;
 use crate::base::shape;
-use crate::graph::View;
+use crate::graph::{Dag, NodeId, Op, View};
+
+/// The longest chain of views that is looked through. Each reshape can multiply the size of an index.
+pub(in crate::compile) const MAX_VIEWS: usize = 8;
 
 /// An integer in `0..size`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -165,6 +168,23 @@ impl Index {
         moving.fold(Self::default(), |sum, ((coordinate, stride), _)| sum.plus(coordinate, stride as i64))
     }
 
+    /// The row-major position in a tensor of `sizes`, with a loop counter for each axis.
+    pub fn row_major(sizes: &[usize]) -> Self {
+        Self::position(&Vec::from_iter(sizes.iter().enumerate().map(|(axis, &size)| Self::axis(axis, size))), sizes)
+    }
+
+    /// The node beneath up to [`MAX_VIEWS`] views of `id`, and the position there of the element at this one.
+    pub fn beneath_views(&self, dag: &Dag, mut id: NodeId) -> (NodeId, Self) {
+        let mut index = self.clone();
+        for _ in 0..MAX_VIEWS {
+            let Op::View(view) = &dag[id].op else { break };
+            let source = dag.operand(id);
+            index = index.through(view, &dag[id].shape, &dag[source].shape);
+            id = source;
+        }
+        (id, index)
+    }
+
     /// The position in a view's operand of the view's element at this position.
     pub fn through(&self, view: &View, result: &[usize], operand: &[usize]) -> Self {
         let coordinates = match *view {
@@ -213,6 +233,20 @@ impl Index {
                 of.visit(visit);
             }
         }
+    }
+
+    pub fn depends_on(&self, counter: usize) -> bool {
+        let mut depends = false;
+        self.visit(&mut |atom| depends |= matches!(*atom, Atom::Axis { axis, .. } if axis == counter));
+        depends
+    }
+
+    /// What it grows by when `counter` grows by one, if that is the same everywhere.
+    pub fn slope(&self, counter: usize) -> Option<i64> {
+        let is_counter = |atom: &Atom| matches!(*atom, Atom::Axis { axis, .. } if axis == counter);
+        let is_in_digit = |(atom, _): &(Atom, i64)| matches!(atom, Atom::Digit { of, .. } if of.depends_on(counter));
+        let factor = self.terms.iter().find(|(atom, _)| is_counter(atom)).map_or(0, |&(_, factor)| factor);
+        (!self.terms.iter().any(is_in_digit)).then_some(factor)
     }
 
     /// The kernel's values that it depends on.

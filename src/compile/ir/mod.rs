@@ -18,6 +18,7 @@ pub(crate) use args::{Arg, ArgKind, ArgKinds, ArgList, MAX_ARGS, Signature, Take
 pub(crate) use buffer::{Buffer, Region, Space};
 pub(super) use frame::{ALIGNMENT, append, is_read_from_host};
 pub(crate) use frame::{Delivery, FrameLayout, STATUS_BYTES};
+pub(super) use index::MAX_VIEWS;
 pub(crate) use index::{Atom, Index};
 pub(super) use kernel::map_lanes;
 pub(crate) use kernel::own_position;

@@ -29,6 +29,8 @@ pub(crate) struct AttentionKernel {
     pub scale: Value,
     pub causal: bool,
     pub mask: Option<MaskLayout>,
+    /// The strides of the [spans](crate::graph::AttentionOperands::spans).
+    pub spans: Option<[usize; 3]>,
     pub dropout: bool,
     pub q: HeadsLayout,
     pub k: HeadsLayout,
@@ -47,6 +49,7 @@ kernel_args! {
         k: In,
         v: In,
         mask: OptionalIn,
+        spans: OptionalIn,
         /// For dropout: the generator's seed and counter, and the threshold.
         seed: OptionalIn,
         counter: OptionalIn,
@@ -125,7 +128,8 @@ pub(super) fn lower(op: &AttentionOp, node: &OpNode<'_>) -> Vec<Launch<Buffer>> 
         Some(backward) => Some(node.read(backward.statistics)),
         None => part(AttentionPart::Statistics).map(|id| node.written(id)),
     };
-    let mask = operands.mask.map(|mask| strides::four_axes(dag, mask));
+    let mask = operands.mask.map(|mask| strides::axes(dag, mask));
+    let spans = operands.spans.map(|spans| strides::axes(dag, spans));
 
     let [batch, queries, heads, key_size] = dag[operands.q].dims().expect("the node was admitted");
     let [_, keys, kv_heads, value_size] = dag[operands.v].dims().expect("the node was admitted");
@@ -144,6 +148,7 @@ pub(super) fn lower(op: &AttentionOp, node: &OpNode<'_>) -> Vec<Launch<Buffer>> 
         scale: op.scale,
         causal: op.causal,
         mask: mask.as_ref().map(|mask| MaskLayout { additive: dag[mask.node].dtype.is_float(), strides: mask.layout }),
+        spans: spans.as_ref().map(|spans| spans.layout),
         dropout: op.stream.is_some(),
         q: q.0,
         k: k.0,
@@ -158,6 +163,7 @@ pub(super) fn lower(op: &AttentionOp, node: &OpNode<'_>) -> Vec<Launch<Buffer>> 
         k: k.1,
         v: v.1,
         mask: mask.map(|mask| node.elements(mask.node, &mask.elements, false)).into(),
+        spans: spans.map(|spans| node.elements(spans.node, &spans.elements, false)).into(),
         seed: operands.dropout.map(|dropout| node.read(dropout.seed)).into(),
         counter: operands.dropout.map(|dropout| node.read(dropout.counter)).into(),
         threshold: operands.dropout.map(|dropout| node.read(dropout.threshold)).into(),
@@ -235,7 +241,12 @@ impl OpKernel for AttentionKernel {
             AttentionPass::Keys => "dk dv ",
             AttentionPass::Mask { .. } => "dmask ",
         };
-        let options = flags([(self.causal, "causal"), (self.mask.is_some(), "mask"), (self.dropout, "dropout")]);
+        let options = flags([
+            (self.causal, "causal"),
+            (self.mask.is_some(), "mask"),
+            (self.spans.is_some(), "spans"),
+            (self.dropout, "dropout"),
+        ]);
         format!("{pass}{} {} of {queries} x {key_size} x {keys}{options}", precision_name(dtype, tf32), batch * heads)
     }
 

@@ -4,11 +4,9 @@ use std::ops::Range;
 
 use super::MatrixLayout;
 use crate::base::{Shape, shape};
+use crate::compile::ir::MAX_VIEWS;
 use crate::compile::{Atom, Index};
 use crate::graph::{Dag, NodeId, Op, View};
-
-/// The longest chain of views that is looked through. Each reshape can multiply the size of an index.
-const MAX_VIEWS: usize = 8;
 
 /// Some elements of the buffer of `node`, and how they are laid out.
 #[derive(Clone)]
@@ -21,11 +19,6 @@ pub(in crate::compile) struct Strided<L> {
 /// The node whose buffer holds `id` in the same order.
 pub(in crate::compile) fn unreshaped(dag: &Dag, id: NodeId) -> NodeId {
     if dag[id].op == Op::View(View::Reshape) { dag.operand(id) } else { id }
-}
-
-/// The row-major position in a tensor of `sizes`, with a loop counter for each axis.
-fn row_major(sizes: &[usize]) -> Index {
-    Index::position(&sizes.iter().enumerate().map(|(axis, &size)| Index::axis(axis, size)).collect::<Vec<_>>(), sizes)
 }
 
 /// `index` as strides, if it is a plain sum of counters and `layout` accepts those.
@@ -49,7 +42,7 @@ fn beneath_views<L>(
     sizes: &[usize],
     layout: impl Fn(&[usize]) -> Option<L>,
 ) -> Strided<L> {
-    let mut index = row_major(sizes);
+    let mut index = Index::row_major(sizes);
     let mut best = strided(node, &index, sizes.len(), &layout).expect("a row-major tensor has every layout");
     for _ in 0..MAX_VIEWS {
         let Op::View(view) = &dag[node].op else { break };
@@ -92,8 +85,8 @@ pub(super) fn heads(dag: &Dag, operand: NodeId) -> Strided<[usize; 3]> {
     beneath_views(dag, operand, &dag[operand].shape, contiguous_last_axis(dag[operand].shape[3]))
 }
 
-/// An operand of four axes with any strides.
-pub(super) fn four_axes(dag: &Dag, operand: NodeId) -> Strided<[usize; 4]> {
+/// An operand of `N` axes with any strides.
+pub(in crate::compile) fn axes<const N: usize>(dag: &Dag, operand: NodeId) -> Strided<[usize; N]> {
     beneath_views(dag, operand, &dag[operand].shape, |strides| strides.try_into().ok())
 }
 
@@ -107,7 +100,7 @@ pub(super) fn heads_in_concat(
 ) -> Option<Strided<[usize; 3]>> {
     let sizes = &dag[path[0]].shape;
     let slice = path[path.len() - 1];
-    let index = path.windows(2).try_fold(row_major(sizes), |index, pair| match &dag[pair[1]].op {
+    let index = path.windows(2).try_fold(Index::row_major(sizes), |index, pair| match &dag[pair[1]].op {
         Op::View(View::Reshape) => Some(index),
         Op::View(View::Permute(order)) => {
             let coordinates = index.coordinates(&dag[pair[0]].shape);

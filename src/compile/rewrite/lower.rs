@@ -321,6 +321,9 @@ fn compare_bytes_as_floats(rewriter: &mut Rewriter<'_>, node: &Node, operands: &
 /// `x` in its wide type. The cast goes beneath transposes, so that it is contiguous and a GEMM can take them as strides.
 fn widened(rewriter: &mut Rewriter<'_>, at: &Node, x: NodeId) -> NodeId {
     let Node { op, dtype, shape, .. } = rewriter.dag[x].clone();
+    if !dtype.is_float() {
+        return x;
+    }
     let Op::View(view @ View::Permute(_)) = op else { return rewriter.cast(at, dtype.wide(), x) };
     let source = rewriter.cast(at, dtype.wide(), rewriter.dag.operand(x));
     rewriter.view(at, view, &shape, source)

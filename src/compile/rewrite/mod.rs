@@ -28,7 +28,7 @@ mod split_k;
 mod table_writes;
 
 pub(super) use self::activations::activations;
-pub(super) use self::attention::attention;
+pub(super) use self::attention::{attention, attention_spans};
 pub(super) use self::crop_filters::crop_filters;
 pub(super) use self::epilogue::epilogues;
 pub(super) use self::join_sums::join_sums;

@@ -143,6 +143,12 @@ impl<'a> Rewriter<'a> {
         self.declare(node, op, node.dtype, &node.shape, operands)
     }
 
+    /// `value` in the type and shape of `like`.
+    pub fn literal_like(&mut self, at: &Node, like: NodeId, value: Value) -> NodeId {
+        let TensorType { dtype, shape } = self.dag[like].tensor_type();
+        self.declare(at, Op::Literal(value.cast(dtype)), dtype, &shape, &[])
+    }
+
     pub fn view(&mut self, at: &Node, view: View, shape: &[usize], operand: NodeId) -> NodeId {
         self.declare(at, Op::View(view), self.dag[operand].dtype, shape, &[operand])
     }

@@ -365,7 +365,12 @@ impl<'g, 't> GraphReader<'g, 't> {
             }
             None => {
                 let index = arguments.take("index").map(|index| self.value(index)).transpose()?;
+                let size = if index.is_none() { arguments.take("size") } else { None };
+                let size = size.map(|size| self.value(size)).transpose()?;
                 let kind = match (index, arguments.take("because")) {
+                    (None, None) if size.is_some() => {
+                        CheckKind::Capacity { capacity: arguments.require(keyword, "capacity")?.integer()? }
+                    }
                     (Some(_), None) => CheckKind::Index { bound: arguments.require(keyword, "bound")?.integer()? },
                     (None, Some(cause)) if cause.text == "not_finite" => CheckKind::Finite,
                     (None, Some(cause)) if cause.text == "zero_divisor" => CheckKind::Divisor,
@@ -374,7 +379,7 @@ impl<'g, 't> GraphReader<'g, 't> {
                     }
                     (None, None) => CheckKind::Required { message: arguments.require(keyword, "message")?.string()? },
                 };
-                graph.try_check(kind, value, index)
+                graph.try_check(kind, value, index.or(size))
             }
         };
         self.report_at(operand, recorded).and_then(|()| arguments.finish(keyword))

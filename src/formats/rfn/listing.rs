@@ -232,6 +232,9 @@ impl StatementWriter<'_> {
                 CheckKind::Index { bound } => {
                     vec![text(" index="), NodeFragment::Node(check.witness), text(format!(" bound={bound}"))]
                 }
+                CheckKind::Capacity { capacity } => {
+                    vec![text(" size="), NodeFragment::Node(check.witness), text(format!(" capacity={capacity}"))]
+                }
                 CheckKind::Finite => vec![text(" because=not_finite")],
                 CheckKind::Divisor => vec![text(" because=zero_divisor")],
                 CheckKind::Required { message } => vec![text(format!(" message={message:?}"))],

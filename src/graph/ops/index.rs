@@ -117,6 +117,18 @@ impl<'g> Tensor<'g> {
         Ok(indices)
     }
 
+    /// These offsets as `i64`. The launch fails unless they rise along the last axis, from 0 or more to `capacity` or less.
+    pub(crate) fn checked_offsets(self, capacity: usize) -> Recorded<Self> {
+        let offsets = self.as_indices()?;
+        let graph = self.graph();
+        offsets.axis(-1)?;
+        graph.fail_where(CheckKind::Capacity { capacity }, offsets.gt(capacity.to_i64()), Some(offsets))?;
+        let message = "offsets have to be in ascending order, and none may be negative".to_owned();
+        let previous = offsets.pad(-1, 1, 0, 0).slice(-1, ..-1);
+        graph.fail_where(CheckKind::Required { message }, offsets.lt(previous), None)?;
+        Ok(offsets)
+    }
+
     /// These integers as `i64`.
     pub(crate) fn as_indices(self) -> Recorded<Self> {
         if !self.inspect(|node| node.dtype.is_integer())? {

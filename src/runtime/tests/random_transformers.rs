@@ -11,7 +11,7 @@ use super::random_graphs::config;
 use super::{engine, random_topological_order};
 use crate::base::DType;
 use crate::compile::{KernelSequence, Plan, plan};
-use crate::graph::{Graph, Init, Mode, Precision, Tensor, Var};
+use crate::graph::{Coarse, Graph, Init, Mode, Op, Precision, Tensor, Var};
 use crate::nn::Attention;
 
 const CASES: u32 = 6;
@@ -55,13 +55,14 @@ impl<'g> Block<'g> {
         // A bias of the keys would have a gradient of only rounding errors.
         let [q, k, v] = [has_bias, false, has_bias]
             .map(|has_bias| self.linear(x, width, has_bias).unflatten(2, (heads, width / heads)).transpose(1, 2));
-        let bias = self.random.bool().then(|| self.param(&[heads, length, length], 1.0));
+        let bias = (self.random.bool() && length <= 128).then(|| self.param(&[heads, length, length], 1.0));
         let rate = if self.random.bool() { 0.25 } else { 0.0 };
-        let mixed = if self.random.bool() {
+        let mixed = if self.random.bool() && length <= 128 {
             let scores = q.matmul(k.t()) / 4;
             bias.map_or(scores, |bias| scores + bias).softmax(-1).dropout(rate).matmul(v)
         } else {
             let attention = Attention::new().causal().dropout(rate);
+            let attention = if length > 128 { attention.window(self.random.usize(2..length)) } else { attention };
             bias.map_or(attention, |bias| attention.mask(bias)).apply(q, k, v)
         };
         self.linear(mixed.transpose(1, 2).flatten(2), width, has_bias)
@@ -84,7 +85,8 @@ impl<'g> Block<'g> {
 fn record(seed: u64, has_16_bits: bool) -> Graph {
     let g = Graph::new();
     let mut block = Block { g: &g, random: Rng::with_seed(seed), trained: Vec::new() };
-    let shape = [block.one_of(&[4, 8]), block.one_of(&[32, 48, 61]), block.one_of(&[64, 96, 128])];
+    let length = block.one_of(&[32, 48, 61, 200]);
+    let shape = [if length > 128 { 2 } else { block.one_of(&[4, 8]) }, length, block.one_of(&[64, 96, 128])];
     let precision = if block.random.usize(..4) == 0 { Precision::F16 } else { Precision::Bf16 };
     let precision = if has_16_bits { precision } else { Precision::Tf32 };
     let normalises_first = block.random.bool();
@@ -108,6 +110,7 @@ fn kernels(plan: &Plan) -> impl Iterator<Item = &'static str> {
         ("persistent GEMM", !persistent(plan).is_empty()),
         ("persistent GEMM with sums", persistent(plan).into_iter().any(has_sums)),
         ("row with sums", sequences(plan).any(|sequence| sequence.gemm.is_none() && has_sums(sequence))),
+        ("spans", dag.ids().any(|id| matches!(dag[id].op, Op::Coarse(Coarse::Attention(op)) if op.spanned))),
         ("gradient of a mask", has_op("attention_dmask")),
         ("fast function", has_op("fast_sigmoid") || has_op("fast_erf_plus_one")),
     ];
@@ -136,5 +139,5 @@ fn blocks_keep_their_values_and_repeat_their_bits_in_any_order() {
         Ok(())
     });
     outcome.unwrap();
-    assert!(!has_wgmma() || reached.borrow().len() == 5, "{reached:?}");
+    assert!(!has_wgmma() || reached.borrow().len() == 6, "{reached:?}");
 }

@@ -25,6 +25,12 @@ struct ScoreTile {
     keys: Range<usize>,
 }
 
+/// See [`AttentionOperands::spans`](crate::graph::AttentionOperands::spans).
+struct Span {
+    columns: Range<usize>,
+    is_masked: bool,
+}
+
 /// One launch. Its unsafe methods rely on the safety contract of [`run`].
 struct AttentionLaunch<'a> {
     kernel: &'a AttentionKernel,
@@ -111,9 +117,69 @@ impl AttentionLaunch<'_> {
         (batch * self.kernel.heads + head) * self.kernel.queries + query
     }
 
-    /// The keys that the causal mask leaves to any of these queries.
-    fn visible_keys(&self, queries: &Range<usize>) -> Range<usize> {
-        0..if self.kernel.causal { queries.end.min(self.kernel.keys) } else { self.kernel.keys }
+    /// The keys that any of these queries sees, or in [`AttentionPass::Keys`] the reverse. They start at a tile's edge.
+    unsafe fn visible(&self, batch: usize, rows: &Range<usize>) -> Range<usize> {
+        let AttentionKernel { pass, causal, queries, keys, .. } = *self.kernel;
+        // SAFETY: these rows exist.
+        let spans = rows.clone().map(|row| unsafe { self.span(batch, row) }.columns).filter(|span| !span.is_empty());
+        let all = spans.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
+        let start = all.start / TILE_SIDE * TILE_SIDE;
+        match (pass, causal) {
+            (AttentionPass::Keys, true) => start.max(rows.start)..all.end.min(queries),
+            (AttentionPass::Keys, false) => start..all.end.min(queries),
+            (_, true) => start..all.end.min(keys).min(rows.end),
+            (_, false) => start..all.end.min(keys),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn span(&self, batch: usize, row: usize) -> Span {
+        let Some([per_batch, per_row, per_number]) = self.kernel.spans else {
+            return Span { columns: 0..usize::MAX, is_masked: self.kernel.mask.is_some() };
+        };
+        let start = batch * per_batch + row * per_row;
+        // SAFETY: the row exists, and has a third number if there is a mask.
+        let number = |i: usize| unsafe { *(self.args.spans as *const i32).add(start + i * per_number) }.max(0) as usize;
+        Span { columns: number(0)..number(1), is_masked: self.kernel.mask.is_some() && number(2) != 0 }
+    }
+
+    /// Applies the spans and the mask to a tile of scores.
+    #[inline(always)]
+    unsafe fn apply_masks<T: SimdFloat>(&self, tile: &ScoreTile, scores: &mut [T]) {
+        let hidden = T::from_f32(f32::NEG_INFINITY);
+        let width = tile.keys.len();
+        let [per_batch, per_head, per_query, per_key] = self.kernel.mask.map_or([0; 4], |mask| mask.strides);
+        let is_additive = self.kernel.mask.is_some_and(|mask| mask.additive);
+        // A span lies along a row of the tile or down a column, with these steps in the tile and in the mask.
+        let (rows, columns, [down, across], [mask_down, mask_across]) =
+            if self.kernel.pass == AttentionPass::Keys && self.kernel.spans.is_some() {
+                (&tile.keys, &tile.queries, [1, width], [per_key, per_query])
+            } else {
+                (&tile.queries, &tile.keys, [width, 1], [per_query, per_key])
+            };
+        for row in rows.clone() {
+            // SAFETY: the tile lies within the spans.
+            let span = unsafe { self.span(tile.batch, row) };
+            let place = |column: usize| (row - rows.start) * down + (column - columns.start) * across;
+            let first = span.columns.start.clamp(columns.start, columns.end);
+            let end = span.columns.end.clamp(first, columns.end);
+            (columns.start..first).chain(end..columns.end).for_each(|column| scores[place(column)] = hidden);
+            if !span.is_masked {
+                continue;
+            }
+            for column in first..end {
+                let offset = tile.batch * per_batch + tile.head * per_head + row * mask_down + column * mask_across;
+                let score = &mut scores[place(column)];
+                // SAFETY: the tile lies within the mask.
+                *score = unsafe {
+                    match is_additive {
+                        true => *score + *(self.args.mask as *const T).add(offset),
+                        false if *(self.args.mask as *const u8).add(offset) == 0 => hidden,
+                        false => *score,
+                    }
+                };
+            }
+        }
     }
 
     /// How many of a query's scores in a tile are computed. The others are causally masked, and hold garbage.
@@ -148,18 +214,10 @@ impl AttentionLaunch<'_> {
                 .alpha(scale)
                 .triangle(self.if_on_diagonal(tile, Triangle::LowerResult))
                 .run();
+            if self.kernel.mask.is_some() || self.kernel.spans.is_some() {
+                self.apply_masks(tile, scores);
+            }
             for (query, row) in tile.queries.clone().zip(scores.chunks_exact_mut(width)) {
-                if let Some(mask) = self.kernel.mask {
-                    let start = tile.batch * mask.strides[0] + tile.head * mask.strides[1] + query * mask.strides[2];
-                    for (i, score) in row.iter_mut().enumerate() {
-                        let offset = start + (tile.keys.start + i) * mask.strides[3];
-                        *score = match mask.additive {
-                            true => *score + *(self.args.mask as *const T).add(offset),
-                            false if *(self.args.mask as *const u8).add(offset) == 0 => masked,
-                            false => *score,
-                        };
-                    }
-                }
                 if self.kernel.causal {
                     let visible = (query + 1).saturating_sub(tile.keys.start);
                     let computed = self.computed_keys(tile, query);
@@ -223,8 +281,12 @@ impl AttentionLaunch<'_> {
         let height = queries.len();
         // SAFETY: the task owns these rows of the output and of the statistics, and the tiles lie within the operands.
         unsafe {
+            let visible = self.visible(batch, &queries);
+            if let Some(output) = output.filter(|_| visible.is_empty()) {
+                (0..height).for_each(|row| fill(row_mut(output, row, value_size), zero));
+            }
             // Each stage is its own loop over the rows, so that one row's dependent ops overlap with the next row's.
-            for keys in tile_ranges(self.visible_keys(&queries)) {
+            for keys in tile_ranges(visible.clone()) {
                 let width = keys.len();
                 let tile = ScoreTile { batch, head, queries: queries.clone(), keys };
                 self.scores(&tile, scores);
@@ -249,7 +311,7 @@ impl AttentionLaunch<'_> {
                     row_sum[i] = row_sum[i] * rescale[i] + reduce_row(row, zero, T::plus);
                 }
                 if let Some(output) = output {
-                    let accumulates = tile.keys.start > 0;
+                    let accumulates = tile.keys.start > visible.start;
                     if accumulates {
                         scale_rows(output, value_size, &rescale[..height]);
                     }
@@ -333,17 +395,18 @@ impl AttentionLaunch<'_> {
         rows: Range<usize>,
         [probs, score_grads]: [&mut [T]; 2],
     ) {
-        let AttentionKernel { pass, heads, kv_heads, queries, key_size, value_size, causal, .. } = *self.kernel;
+        let AttentionKernel { pass, heads, kv_heads, key_size, value_size, causal, .. } = *self.kernel;
         let owns_keys = pass == AttentionPass::Keys;
         let group_size = heads / kv_heads;
         let scale = T::from_value(self.kernel.scale);
         // A key's gradient sums over the queries that see it, in every head of its group. A query's sums over its keys.
         let query_heads = if owns_keys { head * group_size..(head + 1) * group_size } else { head..head + 1 };
-        let first_query = if causal { rows.start } else { 0 };
         let (summed, items) = match pass {
-            AttentionPass::Keys => (first_query..queries, 1),
             AttentionPass::Mask { items } => (0..self.kernel.keys, items),
-            AttentionPass::Forward | AttentionPass::Queries => (self.visible_keys(&rows), 1),
+            // SAFETY: the task's rows exist.
+            AttentionPass::Forward | AttentionPass::Queries | AttentionPass::Keys => {
+                (unsafe { self.visible(batch, &rows) }, 1)
+            }
         };
         let matrices = query_heads.flat_map(|head| (batch..batch + items).map(move |batch| (batch, head)));
         let tiles = matrices.flat_map(|matrix| tile_ranges(summed.clone()).map(move |range| (matrix, range)));
@@ -362,7 +425,7 @@ impl AttentionLaunch<'_> {
                 } else {
                     ScoreTile { batch, head, queries: rows.clone(), keys: range }
                 };
-                if tile.keys.start < self.visible_keys(&tile.queries).end {
+                if !causal || tile.keys.start < tile.queries.end {
                     self.tile_gradients::<S, T>(&tile, probs, score_grads);
                 } else {
                     fill(probs, T::from_i64(0));

@@ -27,6 +27,7 @@ pub(super) fn generate(kernel: &AttentionKernel, gpu: GpuSpec) -> KernelSource {
     code.include(include_str!("tiles.cuh"));
     describe_tensors(code, kernel);
     define_matmuls(code, kernel, tiling);
+    code.include(include_str!("spans.cuh"));
     code.include(include_str!("scores.cuh"));
     code.include(include_str!("passes.cuh"));
     emit!(code, "}}  // namespace fused_attention");
@@ -75,6 +76,12 @@ fn describe_problem(code: &mut CodeWriter, kernel: &AttentionKernel, instruction
     emit!(code, "constexpr bool CAUSAL = {causal}, DROPOUT = {dropout};");
     emit!(code, "constexpr bool MASKED = {}, ADDITIVE = {additive};", mask.is_some());
     emit!(code, "constexpr u64 MASK_STRIDES[] = {{{per_batch}, {per_head}, {per_query}, {per_key}}};");
+    let [per_batch, per_row, per_number] = kernel.spans.unwrap_or_default();
+    emit!(code, "constexpr bool SPANNED = {};", kernel.spans.is_some());
+    emit!(
+        code,
+        "constexpr u64 SPANS_PER_BATCH = {per_batch}, SPANS_PER_ROW = {per_row}, SPANS_PER_NUMBER = {per_number};"
+    );
 }
 
 fn describe_tiling(code: &mut CodeWriter, kernel: &AttentionKernel, tiling: &AttentionTiling) {

@@ -75,11 +75,6 @@ template <class First, class Second, u32 START> struct TileStream {
   }
 };
 
-// The number of steps over the keys that the queries from `first` on can see.
-INLINE Index key_steps(Index first) {
-  return ((CAUSAL ? min(KEYS, min(QUERIES, first + (Index)ROWS)) : KEYS) + STEP - 1) / STEP;
-}
-
 INLINE W quad_max(W x) {
   x = fmax(x, __shfl_xor_sync(~0u, x, 1));
   return fmax(x, __shfl_xor_sync(~0u, x, 2));
@@ -128,11 +123,13 @@ template <bool OUT, bool STATISTICS> INLINE void forward(const AttentionArgs& ar
   const BlockRows<false> share;
   const u32 warp = warp_index();
   const Index first_row = share.first + warp * 16;
+  const StripSpans<false> spans(args, share.batch, first_row);
+  const VisibleTiles<false> tiles(args, share.batch, share.first);
   OwnRows<Q> q = {{0}};
-  const TileStream<K, V, Tile<Q, ROWS>::BYTES> stream = {key_steps(share.first)};
+  const TileStream<K, V, Tile<Q, ROWS>::BYTES> stream = {tiles.count};
   const auto fetch = [&](Index step, Tile<K, STEP> k, Tile<V, STEP> v) {
-    k.fetch(args, share.batch, share.head / GROUP, step * STEP);
-    v.fetch(args, share.batch, share.head / GROUP, step * STEP);
+    k.fetch(args, share.batch, share.head / GROUP, tiles.column(step));
+    v.fetch(args, share.batch, share.head / GROUP, tiles.column(step));
   };
   q.tile.fetch(args, share.batch, share.head, share.first);
   stream.begin(fetch, warp, q);
@@ -142,14 +139,14 @@ template <bool OUT, bool STATISTICS> INLINE void forward(const AttentionArgs& ar
 #pragma unroll 1
   for (Index step = 0; step < stream.steps; ++step) {
     stream.advance(step, fetch, [] {});
-    const ScoreTile<false> score_tile = {share.batch, share.head, first_row, step * (Index)STEP};
+    const ScoreTile<false> score_tile = {share.batch, share.head, first_row, tiles.column(step)};
     if (score_tile.is_idle()) continue;
     Strip<STEP> weights;
     dots(weights, q, warp, stream.first(step));
     stream.meanwhile(step, fetch);
     const u64 kept = dropout.kept(score_tile);
     wait_matmuls<0>(weights);
-    score_tile.score(args, weights);
+    score_tile.score(args, spans, weights);
     softmax.to_weights(weights, out);
     EACH(e, STEP / 2) if (!(kept >> e & 1)) weights.at[e] = 0;
     add_weighted(out, weights, stream.second(step));
@@ -165,7 +162,7 @@ template <bool OUT, bool STATISTICS> INLINE void forward(const AttentionArgs& ar
       statistics[0] = Softmax::finite(softmax.base[half]), statistics[1] = inv;
     }
   }
-  __syncthreads();
+  tiles.finish();
   if constexpr (OUT) share.write<Out>(args, warp, out, factors);
 }
 
@@ -173,12 +170,14 @@ template <bool DQ> INLINE void queries(const AttentionArgs& args) {
   const BlockRows<false> share;
   const u32 warp = warp_index();
   const Index first_row = share.first + warp * 16;
+  const StripSpans<false> spans(args, share.batch, first_row);
+  const VisibleTiles<false> tiles(args, share.batch, share.first);
   OwnRows<Q> q = {{0}};
   OwnRows<DOut> d_out = {{Tile<Q, ROWS>::BYTES}};
-  const TileStream<K, V, Tile<Q, ROWS>::BYTES + Tile<DOut, ROWS>::BYTES> stream = {key_steps(share.first)};
+  const TileStream<K, V, Tile<Q, ROWS>::BYTES + Tile<DOut, ROWS>::BYTES> stream = {tiles.count};
   const auto fetch = [&](Index step, Tile<K, STEP> k, Tile<V, STEP> v) {
-    k.fetch(args, share.batch, share.head / GROUP, step * STEP);
-    v.fetch(args, share.batch, share.head / GROUP, step * STEP);
+    k.fetch(args, share.batch, share.head / GROUP, tiles.column(step));
+    v.fetch(args, share.batch, share.head / GROUP, tiles.column(step));
   };
   q.tile.fetch(args, share.batch, share.head, share.first);
   d_out.tile.fetch(args, share.batch, share.head, share.first);
@@ -191,7 +190,7 @@ template <bool DQ> INLINE void queries(const AttentionArgs& args) {
 #pragma unroll 1
   for (Index step = 0; step < stream.steps; ++step) {
     stream.advance(step, fetch, [] {});
-    const ScoreTile<false> score_tile = {share.batch, share.head, first_row, step * (Index)STEP};
+    const ScoreTile<false> score_tile = {share.batch, share.head, first_row, tiles.column(step)};
     if (score_tile.is_idle()) continue;
     Strip<STEP> weights, d_scores;
     dots(weights, q, warp, stream.first(step));
@@ -199,14 +198,14 @@ template <bool DQ> INLINE void queries(const AttentionArgs& args) {
     stream.meanwhile(step, fetch);
     const u64 kept = dropout.kept(score_tile);
     wait_matmuls<1>(weights);
-    score_tile.score(args, weights);
+    score_tile.score(args, spans, weights);
     EACH(e, STEP / 2) weights.at[e] = rows[half_of(e)].weight(weights.at[e]);
     wait_matmuls<0>(d_scores);
     EACH(e, STEP / 2) d_scores.at[e] = rows[half_of(e)].d_score(weights.at[e], d_scores.at[e], kept >> e & 1, dropout.keep_scale);
     add_weighted(dq, d_scores, stream.first(step));
     wait_matmuls<0>(dq);
   }
-  __syncthreads();
+  tiles.finish();
   if constexpr (DQ) share.write<DQuery>(args, warp, dq, {SCALE, SCALE});
 }
 
@@ -233,6 +232,7 @@ template <u32 ITEMS> INLINE void mask_gradient(const AttentionArgs& args) {
     Query rows[2];
     EACH(half, 2) rows[half] = Query::load<true>(args, batch, head, first_row + lane_row() + 8 * half);
     stream.begin(fetch, warp, q, d_out);
+    const StripSpans<false> spans(args, batch, first_row);
     const ScoreTile<false> score_tile = {batch, head, first_row, first_key};
     const u64 kept = dropout.kept(score_tile);
     stream.advance(0, fetch, [] {});
@@ -242,7 +242,7 @@ template <u32 ITEMS> INLINE void mask_gradient(const AttentionArgs& args) {
     dots(d_scores, d_out, warp, stream.second(0));
     EACH(half, 2) rows[half] = rows[half].prepared();
     wait_matmuls<1>(weights);
-    score_tile.score(args, weights);
+    score_tile.score(args, spans, weights);
     wait_matmuls<0>(d_scores);
     EACH(e, STEP / 2) {
       const Query& query = rows[half_of(e)];
@@ -276,14 +276,15 @@ template <bool DK, bool DV> INLINE void keys(const AttentionArgs& args) {
   const BlockRows<true> share;
   const u32 warp = warp_index();
   const Index first_row = share.first + warp * 16;
+  const StripSpans<true> spans(args, share.batch, first_row);
+  const VisibleTiles<true> tiles(args, share.batch, share.first);
   OwnRows<K> k = {{0}};
   OwnRows<V> v = {{Tile<K, ROWS>::BYTES}};
-  // The steps cycle through the query heads of the group. They run from the last query back to the first that sees one
-  // of these keys, so that blocks which start together also read the same rows together.
-  const Index tiles = (QUERIES + STEP - 1) / STEP, skipped = CAUSAL ? min(share.first / (Index)STEP, tiles) : 0;
+  // The steps cycle through the query heads of the group. They run from the last query that sees one of these keys back
+  // to the first, so that blocks which start together also read the same rows together.
   const auto head_of = [&](Index step) -> u32 { return share.head * GROUP + step % GROUP; };
-  const auto query_of = [&](Index step) -> Index { return (tiles - 1 - step / (Index)GROUP) * (Index)STEP; };
-  const TileStream<Q, DOut, Tile<K, ROWS>::BYTES + Tile<V, ROWS>::BYTES> stream = {(tiles - skipped) * (Index)GROUP};
+  const auto query_of = [&](Index step) -> Index { return tiles.column(tiles.count - 1 - step / (Index)GROUP); };
+  const TileStream<Q, DOut, Tile<K, ROWS>::BYTES + Tile<V, ROWS>::BYTES> stream = {tiles.count * (Index)GROUP};
   // The first STEP threads each load one query, through `next_query`.
   static_assert(STEP <= THREADS && stream.END + 2 * sizeof(Queries) <= SHARED_BYTES);
   Query next_query = {};
@@ -310,7 +311,7 @@ template <bool DK, bool DV> INLINE void keys(const AttentionArgs& args) {
     stream.meanwhile(step, fetch);
     const u64 kept = dropout.kept(score_tile);
     wait_matmuls<DK>(weights);
-    score_tile.score(args, weights);
+    score_tile.score(args, spans, weights);
     EACH(e, STEP / 2) weights.at[e] = queries.of(e).weight(weights.at[e]);
     if constexpr (DK) {
       wait_matmuls<0>(d_scores);
@@ -324,9 +325,7 @@ template <bool DK, bool DV> INLINE void keys(const AttentionArgs& args) {
     }
     if constexpr (DK) wait_matmuls<0>(dk);
   }
-  // Keys that no query sees take no step, so their own rows may still be loading.
-  if (CAUSAL && KEYS > QUERIES) await_copies();
-  else __syncthreads();
+  tiles.finish();
   if constexpr (DK) share.write<DKey>(args, warp, dk, {SCALE, SCALE});
   if constexpr (DV) share.write<DValue, Tile<K, ROWS>::BYTES>(args, warp, dv, {dropout.keep_scale, dropout.keep_scale});
 }

@@ -30,22 +30,28 @@ template <bool BY_KEY> struct ScoreTile {
   }
 
   // Turns dot products into scores. Rows beyond the tensor are left with any value, since they are never stored.
-  METHOD void score(const AttentionArgs& args, Strip<STEP>& scores) const {
+  METHOD void score(const AttentionArgs& args, const StripSpans<BY_KEY>& spans, Strip<STEP>& scores) const {
     const Index row = first_row + lane_row(), column = first_column + lane_column();
-    if constexpr (MASKED) {
+    if (MASKED && spans.need_mask()) {
       constexpr u64 DOWN = MASK_STRIDES[BY_KEY ? 3 : 2], ACROSS = MASK_STRIDES[BY_KEY ? 2 : 3];
       constexpr u64 PER_BATCH = MASK_STRIDES[0], PER_HEAD = MASK_STRIDES[1];
       const Mask* mask = args.mask.as<Mask>() + batch * PER_BATCH + head * PER_HEAD + column * ACROSS;
       EACH(e, STEP / 2) {
         const Mask* entries = mask + min(row + (Index)(8 * half_of(e)), HEIGHT - 1) * DOWN;
         const bool inside = LENGTH % STEP == 0 || (Index)column_of(e) < LENGTH - column;
-        const Mask entry = inside ? entries[column_of(e) * ACROSS] : 0;
+        const Mask entry = inside && spans.at[half_of(e)].is_masked ? entries[column_of(e) * ACROSS] : !ADDITIVE;
         W& score = scores.at[e];
         if (ADDITIVE) score = fma(score, SCALE, (W)entry);
         else score = entry == 0 ? minus_infinity() : FOLDED ? score : score * SCALE;
       }
     } else if (!FOLDED) {
       EACH(e, STEP / 2) scores.at[e] *= SCALE;
+    }
+    if (spans.cut(first_column)) {
+      EACH(e, STEP / 2) {
+        const Span<BY_KEY>& span = spans.at[half_of(e)];
+        if ((Index)column_of(e) < span.first - column || (Index)column_of(e) >= span.end - column) scores.at[e] = minus_infinity();
+      }
     }
     const bool ragged = LENGTH % STEP != 0 && first_column + (Index)STEP > LENGTH;
     const bool diagonal = BY_KEY ? first_row + 15 > first_column : first_column + (Index)STEP - 1 > first_row;

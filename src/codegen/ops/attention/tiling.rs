@@ -24,7 +24,7 @@ pub(super) struct AttentionTiling {
     pub held: bool,
     /// The blocks that must fit on a multiprocessor, which limits their registers.
     pub resident_blocks: usize,
-    /// How many of the last heads take turns, block by block. A causal mask makes some blocks short, and these fill the
+    /// How many of the last heads take turns, block by block. A causal mask or spans make some blocks short, and these fill the
     /// GPU while the long ones finish. Too many heads at once would not fit the L2 cache.
     pub interleaved_heads: usize,
 }
@@ -70,7 +70,7 @@ impl AttentionTiling {
         while tiling.shared_bytes(kernel) > gpu.shared_bytes {
             tiling.shrink();
         }
-        if kernel.causal {
+        if kernel.causal || kernel.spans.is_some() {
             let wanted = (16 * gpu.blocks_to_fill() / tiling.blocks_per_head(kernel)).clamp(1, 48);
             tiling.interleaved_heads = wanted.min(AttentionSide::owned(kernel).heads);
         }

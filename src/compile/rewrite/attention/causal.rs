@@ -42,9 +42,8 @@ pub(super) fn causal_mask(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[
 impl Triangles {
     pub fn of(dag: &Dag, mask: NodeId) -> Self {
         let sizes = dag[mask].dims::<4>().expect("a mask has four axes");
-        let counters = Vec::from_iter((0..4).map(|axis| Index::axis(axis, sizes[axis])));
         let mut analysis = MaskAnalysis { dag, queries: sizes[QUERY], keys: sizes[KEY], visits: 0 };
-        analysis.triangles(mask, &Index::position(&counters, &sizes)).unwrap_or_default()
+        analysis.triangles(mask, &Index::row_major(&sizes)).unwrap_or_default()
     }
 
     /// Whether, as a mask, it leaves the scores of the earlier keys as they are.

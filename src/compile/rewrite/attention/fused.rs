@@ -96,6 +96,7 @@ impl Builder<'_, '_> {
             scale: Value::Float(composed.ops.scale),
             causal: false,
             masked: mask.is_some(),
+            spanned: false,
             stream: composed.dropout.and_then(|dropout| self.rewriter.old[dropout.uniform].op.stream()),
         };
         let dropout = composed.dropout.map(|WeightDropout { uniform, threshold }| {
@@ -108,7 +109,7 @@ impl Builder<'_, '_> {
                 counter,
             }
         });
-        let operands = AttentionOperands { q, k, v, backward: None, mask, dropout };
+        let operands = AttentionOperands { q, k, v, backward: None, mask, spans: None, dropout };
         let [mut output, statistics] = [AttentionPart::Output, AttentionPart::Statistics]
             .map(|part| self.rewriter.apply(self.at, AttentionOp { part, ..op }, &operands.list()));
         let may_see_no_key = mask.is_some_and(|mask| !Triangles::of(&self.rewriter.dag, mask).shows_earlier_keys());
@@ -246,8 +247,7 @@ impl Builder<'_, '_> {
     }
 
     fn literal_like(&mut self, x: NodeId, value: f64) -> NodeId {
-        let Node { dtype, shape, .. } = self.rewriter.dag[x].clone();
-        self.rewriter.declare(self.at, Op::Literal(Value::Float(value).cast(dtype)), dtype, &shape, &[])
+        self.rewriter.literal_like(self.at, x, Value::Float(value))
     }
 
     fn filled(&mut self, x: NodeId, rows: NodeId, value: f64) -> NodeId {

@@ -19,6 +19,8 @@ mod fused;
 mod matcher;
 mod repeated_heads;
 mod softmax;
+mod spans;
+mod unbroken;
 
 use std::collections::{HashMap, HashSet};
 
@@ -28,6 +30,7 @@ use self::constant_masks::uniform_gathers;
 use self::fused::FusedAttention;
 use self::matcher::{Matcher, transposing};
 use self::repeated_heads::{repeated_heads, sum_of_repeats};
+pub(in crate::compile) use self::spans::attention_spans;
 use super::RuleLog;
 use super::rewriter::Rewriter;
 use crate::compile::Machine;

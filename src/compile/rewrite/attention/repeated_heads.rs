@@ -1,19 +1,17 @@
 //! Keys and values whose heads a model repeats for grouped-query attention. The fused op reads them as they were.
 
 use crate::base::shape::Lanes;
-use crate::compile::ir::own_position;
+use crate::compile::ir::{MAX_VIEWS, own_position};
 use crate::compile::rewrite::rewriter::Rewriter;
-use crate::compile::{Atom, Index, STEP};
-use crate::graph::{AttentionOp, AttentionOperands, AttentionPart, Coarse, Dag, Node, NodeId, Op, Reduce, View};
+use crate::compile::{Index, STEP};
+use crate::graph::{AttentionOp, AttentionOperands, Coarse, Dag, Node, NodeId, Op, Reduce, View};
 
 const HEADS: usize = 2;
-/// The most views that are looked through.
-const MAX_VIEWS: usize = 8;
 
 /// For any part but the gradients of the keys and the values, which have a head for each repeat.
 pub(super) fn repeated_heads(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<NodeId> {
     let Op::Coarse(Coarse::Attention(op)) = node.op else { return None };
-    (!matches!(op.part, AttentionPart::KeyGradient | AttentionPart::ValueGradient)).then_some(())?;
+    (!op.part.is_of_keys()).then_some(())?;
     let operands = op.operands(operands).expect("the node was admitted");
     let heads = rewriter.dag[operands.k].shape[HEADS];
     let repeats = (2..=heads).rev().find(|&repeats| are_repeated(&rewriter.dag, operands, repeats))?;
@@ -33,15 +31,14 @@ pub(super) fn sum_of_repeats(rewriter: &mut Rewriter<'_>, node: &Node, operands:
     let Op::Coarse(Coarse::Attention(op)) = gradient.op else { return None };
     let lanes @ Lanes { len: repeats, .. } = Lanes::across(&dag[terms].shape, axes.clone());
     let operands = op.operands(&dag.operands(each)).expect("the node was admitted");
-    let is_of_keys = matches!(op.part, AttentionPart::KeyGradient | AttentionPart::ValueGradient);
     let are_floats = path.iter().all(|&x| dag[x].dtype.is_float());
-    (is_of_keys && are_floats && repeats > 1 && are_repeated(dag, operands, repeats)).then_some(())?;
+    (op.part.is_of_keys() && are_floats && repeats > 1 && are_repeated(dag, operands, repeats)).then_some(())?;
 
     // The sum's steps have to be the repeats of one head.
     let [batch, keys, heads, size] = gradient.dims().expect("the node was admitted");
     let position = path.iter().fold(own_position(lanes, lanes.elements()).0, |index, &x| through(dag, x, index));
     let first = position.plus(&Index::axis(STEP, repeats), -(size as i64));
-    (!depends_on(&first, STEP) && first.div_rem(size).0.div_rem(repeats).1 == Index::default()).then_some(())?;
+    (!first.depends_on(STEP) && first.div_rem(size).0.div_rem(repeats).1 == Index::default()).then_some(())?;
 
     let sums = without_repeats(rewriter, &gradient, op, operands, repeats);
     let sums = rewriter.reshape(node, &[batch, keys, heads / repeats, 1, size], sums);
@@ -83,9 +80,8 @@ fn are_repeated(dag: &Dag, operands: AttentionOperands<NodeId>, repeats: usize) 
             return false;
         }
         let sizes = [batch, keys, heads / repeats, repeats, size];
-        let position = Index::position(&Vec::from_iter((0..5).map(|axis| Index::axis(axis, sizes[axis]))), &sizes);
-        let views = dag.through_views(x).take(MAX_VIEWS);
-        !depends_on(&views.fold(position, |index, view| through(dag, view, index)), REPEAT)
+        let position = Index::row_major(&sizes);
+        !position.beneath_views(dag, x).1.depends_on(REPEAT)
     };
     is_repeated(operands.k) && is_repeated(operands.v)
 }
@@ -94,10 +90,4 @@ fn are_repeated(dag: &Dag, operands: AttentionOperands<NodeId>, repeats: usize) 
 fn through(dag: &Dag, x: NodeId, position: Index) -> Index {
     let Op::View(view) = &dag[x].op else { return position };
     position.through(view, &dag[x].shape, &dag[dag.operand(x)].shape)
-}
-
-fn depends_on(index: &Index, counter: usize) -> bool {
-    let mut depends = false;
-    index.visit(&mut |atom| depends |= matches!(*atom, Atom::Axis { axis, .. } if axis == counter));
-    depends
 }

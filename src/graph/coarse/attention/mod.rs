@@ -24,7 +24,7 @@ pub(crate) fn max_fused_head_size(dtype: DType) -> usize {
 /// Attention over tensors of `[batch, positions, heads, size]`. Query heads may share key heads (grouped-query).
 ///
 /// A score is `scale * q · k`, plus the mask if that is a float. It is negative infinity where the mask is
-/// false, or where a causal query looks at a later key.
+/// false, outside a [span](AttentionOperands::spans), or where a causal query looks at a later key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct AttentionOp {
     pub part: AttentionPart,
@@ -32,6 +32,8 @@ pub(crate) struct AttentionOp {
     pub scale: Value,
     pub causal: bool,
     pub masked: bool,
+    /// Whether it has [`AttentionOperands::spans`]. Only the compiler adds them, after all gradients are taken.
+    pub spanned: bool,
     /// The stream of random bits for dropout; see [`random::score_digit`](crate::base::random::score_digit).
     pub stream: Option<u32>,
 }
@@ -73,6 +75,11 @@ impl AttentionPart {
         }
     }
 
+    /// Whether each of its rows belongs to a key, and not to a query.
+    pub fn is_of_keys(self) -> bool {
+        matches!(self, Self::KeyGradient | Self::ValueGradient)
+    }
+
     fn is_gradient(self) -> bool {
         !matches!(self, Self::Output | Self::Statistics)
     }
@@ -88,6 +95,9 @@ pub(crate) struct AttentionOperands<T> {
     pub backward: Option<BackwardOperands<T>>,
     /// `[batch, heads, queries, keys]`.
     pub mask: Option<T>,
+    /// `i32[batch, rows, 2]`: the first key that each query sees, and the one after its last. For the gradients of the keys and
+    /// the values, the rows are keys, and the numbers count queries. With a mask, a third number is 0 for a row that ignores it.
+    pub spans: Option<T>,
     pub dropout: Option<DropoutOperands<T>>,
 }
 
@@ -114,6 +124,7 @@ impl<T: Copy> AttentionOperands<T> {
         let mut list = vec![self.q, self.k, self.v];
         list.extend(self.backward.iter().flat_map(|own| [own.output_gradient, own.statistics, own.delta]));
         list.extend(self.mask);
+        list.extend(self.spans);
         list.extend(self.dropout.iter().flat_map(|own| [own.threshold, own.seed, own.counter]));
         list
     }
@@ -129,6 +140,7 @@ impl AttentionOp {
             v: list.next()?,
             backward: None,
             mask: None,
+            spans: None,
             dropout: None,
         };
         if self.part.is_gradient() {
@@ -137,6 +149,9 @@ impl AttentionOp {
         }
         if self.masked {
             operands.mask = Some(list.next()?);
+        }
+        if self.spanned {
+            operands.spans = Some(list.next()?);
         }
         if self.stream.is_some() {
             operands.dropout =
@@ -157,7 +172,8 @@ impl CoarseOp for AttentionOp {
     }
 
     fn result_type(&self, operands: &[&Node], _: Declared<'_>) -> Inferred {
-        let AttentionOperands { q, k, v, backward, mask, dropout } = self.operands(operands).ok_or(Misfit::Operands)?;
+        let AttentionOperands { q, k, v, backward, mask, spans, dropout } =
+            self.operands(operands).ok_or(Misfit::Operands)?;
         let [batch, queries, heads, key_size] = q.dims()?;
         let [_, keys, kv_heads, value_size] = v.dims()?;
         let dtype = q.dtype;
@@ -171,6 +187,8 @@ impl CoarseOp for AttentionOp {
         require(kv_heads > 0 && heads.is_multiple_of(kv_heads))?;
         require([key_size, value_size].iter().all(|size| (1..=max_head_size(dtype)).contains(size)))?;
         require(mask.is_none_or(|mask| mask.is(DType::Bool, &scores) || mask.is(wide, &scores)))?;
+        let rows = if self.part.is_of_keys() { keys } else { queries };
+        require(spans.is_none_or(|spans| spans.is(DType::I32, &[batch, rows, 2 + usize::from(self.masked)])))?;
         if let Some(backward) = backward {
             require(backward.output_gradient.is(dtype, &output))?;
             require(backward.statistics.is(wide, &statistics) && backward.delta.is(wide, &scores[..3]))?;
@@ -193,7 +211,7 @@ impl CoarseOp for AttentionOp {
         })
     }
 
-    /// The statistics and the mask, which is mostly a broadcast, are left out of the bytes.
+    /// The statistics and the mask, which is mostly a broadcast, are left out of the bytes. What a mask or a span hides counts as work.
     fn cost(&self, operands: &[&Node], _: &[&Node]) -> Cost {
         let dims = |operand: usize| operands[operand].dims().expect("the node was admitted").map(|size| size as u128);
         let [batch, queries, heads, key_size] = dims(0);
@@ -230,13 +248,15 @@ impl CoarseOp for AttentionOp {
         // A file lists the dropout threshold, but not the generator's seed and counter.
         let unmasked = if part.is_gradient() { 6 } else { 3 } + usize::from(stream.is_some());
         let masked = settings.operand_count() > unmasked;
-        Ok(Self { part, precision: settings.precision()?, scale, causal: settings.flag("causal")?, masked, stream })
+        let precision = settings.precision()?;
+        Ok(Self { part, precision, scale, causal: settings.flag("causal")?, masked, spanned: false, stream })
     }
 
     fn settings(&self) -> Vec<(&'static str, Setting)> {
         let settings = [
             Some(("scale", Setting::Float(self.scale))),
             Setting::flag("causal", self.causal),
+            Setting::flag("spans", self.spanned),
             self.stream.map(|stream| ("stream", Setting::Integer(stream as usize))),
             if let AttentionPart::MaskGradient { items: items @ 2.. } = self.part {
                 Some(("items", Setting::Integer(items)))

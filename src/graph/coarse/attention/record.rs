@@ -122,9 +122,10 @@ impl<'g> AttentionOptions<'g> {
             scale,
             causal: self.causal,
             masked: mask.is_some(),
+            spanned: false,
             stream,
         };
-        let operands = AttentionOperands { q, k, v, backward: None, mask, dropout }.list();
+        let operands = AttentionOperands { q, k, v, backward: None, mask, spans: None, dropout }.list();
         // All else was checked above, so the shape rule can only refuse the number of scores.
         Ok(graph.apply(op, &operands).map_err(|_| Mistake::SizeOverflow(score_shape))?.transpose(1, 2))
     }

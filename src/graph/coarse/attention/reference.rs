@@ -125,16 +125,26 @@ impl ReferenceAttention<'_> {
         (batch * self.operands.q.0.shape[2] + head) * self.operands.q.0.shape[1] + query
     }
 
+    /// Whether a score lies within its span, and whether the mask applies to it.
+    fn span(&self, [batch, query, _]: [usize; 3], key: usize) -> (bool, bool) {
+        let Some((node, values)) = self.operands.spans else { return (true, true) };
+        let (row, column) = if self.op.part.is_of_keys() { (key, query) } else { (query, key) };
+        let span = &values[(batch * node.shape[1] + row) * node.shape[2]..][..node.shape[2]];
+        ((span[0].int()..span[1].int()).contains(&(column as i64)), span.get(2).is_some_and(|flag| flag.is_true()))
+    }
+
     fn scores(&self, query_row: [usize; 3], kv_head: usize) -> Vec<Inexact> {
         let AttentionOperands { q, k, mask, .. } = self.operands;
         let scale = self.op.scale.float();
         let keys = k.0.shape[1];
         let score = |key: usize| {
             let (product, error) = self.dot(row(q, query_row), row(k, [query_row[0], key, kv_head]));
+            let (is_in_span, is_masked) = self.span(query_row, key);
             let added = match mask
+                .filter(|_| is_masked)
                 .map(|(node, values)| (node.dtype == DType::Bool, values[self.number(query_row) * keys + key]))
             {
-                _ if self.op.causal && key > query_row[1] => return (f64::NEG_INFINITY, 0.0),
+                _ if !is_in_span || (self.op.causal && key > query_row[1]) => return (f64::NEG_INFINITY, 0.0),
                 Some((true, sees)) if !sees.is_true() => return (f64::NEG_INFINITY, 0.0),
                 Some((true, _)) | None => 0.0,
                 Some((false, added)) => added.float(),
