@@ -23,12 +23,27 @@ fn keep_gradient<'g>(y: Tensor<'g>, x: Tensor<'g>) {
     g.state("gradient", x.dtype(), x.shape(), Init::Zeros).set(gradient);
 }
 
-/// Causal attention in `bf16`, forward and backward, over 12 packed heads of 64.
-fn attention(g: &Graph, batch: usize, length: usize) {
+/// Attention in `bf16`, forward and backward, over 12 packed heads of 64.
+fn attend<'g>(g: &'g Graph, attention: Attention<'g>, batch: usize, length: usize) {
     let packed = noise(g, "packed", DType::BF16, &[batch, length, 3 * 768]);
     let parts = packed.chunk(3, -1);
     let [q, k, v] = [0, 1, 2].map(|i| parts[i].unflatten(-1, (12, 64)).transpose(1, 2));
-    keep_gradient(Attention::new().causal().apply(q, k, v).transpose(1, 2), packed);
+    keep_gradient(attention.apply(q, k, v).transpose(1, 2), packed);
+}
+
+fn attention(g: &Graph, batch: usize, length: usize) {
+    attend(g, Attention::new().causal(), batch, length);
+}
+
+/// Each query sees the last eighth of a row's length.
+fn window(g: &Graph, batch: usize, length: usize) {
+    attend(g, Attention::new().causal().window(length / 8), batch, length);
+}
+
+/// Only the first half of each row has keys.
+fn padding(g: &Graph, batch: usize, length: usize) {
+    let lengths = g.state("lengths", DType::I64, [batch, 1, 1, 1], Init::Constant(length as f64 / 2.0)).get();
+    attend(g, Attention::new().mask(g.arange(length).lt(lengths)), batch, length);
 }
 
 /// The gradient of a table of width 768, for random indices that change at every step.
@@ -39,10 +54,16 @@ fn embedding(g: &Graph, indices: usize, rows: usize) {
 
 fn main() -> Result<()> {
     type RecordFn = fn(&Graph, usize, usize);
-    let cases: [(_, RecordFn, _, _); 5] = [
+    let cases: [(_, RecordFn, _, _); 11] = [
         ("attention", attention, 8, 1024),
         ("attention", attention, 1, 8192),
         ("attention", attention, 1, 16_384),
+        ("window", window, 64, 128),
+        ("window", window, 32, 256),
+        ("window", window, 1, 8192),
+        ("padding", padding, 64, 128),
+        ("padding", padding, 32, 256),
+        ("padding", padding, 8, 1024),
         ("embedding", embedding, 65_536, 8),
         ("embedding", embedding, 8192, 50_304),
     ];

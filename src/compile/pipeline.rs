@@ -90,7 +90,7 @@ impl Pipeline<'_> {
 
     /// From a graph to a simpler one, in the forms that the machine runs best.
     fn rewrite(&mut self, recorded: &Trace) -> Trace {
-        let passes: [(&str, rewrite::RewritePass); 19] = [
+        let passes: [(&str, rewrite::RewritePass); 20] = [
             ("loops", rewrite::loops),
             ("table-writes", rewrite::table_writes),
             ("simplify", rewrite::simplify),
@@ -107,6 +107,7 @@ impl Pipeline<'_> {
             ("pad-matmuls", rewrite::pad_matmuls),
             ("epilogues", rewrite::epilogues),
             ("lower", rewrite::lower),
+            ("rotary", rewrite::rotary),
             ("rounded-copies", rewrite::rounded_copies),
             ("slice-chains", rewrite::slice_chains),
             ("activations", rewrite::activations),

@@ -49,7 +49,8 @@ impl Packed {
         let mut rows_by_room = BTreeSet::new();
         for document in documents.into_iter().map(D::as_ref) {
             for (number, tokens) in document.chunks(length).enumerate() {
-                let (room, row) = rows_by_room.range((tokens.len(), 0)..).next().copied().unwrap_or((length, filled.len()));
+                let (room, row) =
+                    rows_by_room.range((tokens.len(), 0)..).next().copied().unwrap_or((length, filled.len()));
                 rows_by_room.remove(&(room, row));
                 rows_by_room.insert((room - tokens.len(), row));
                 filled.resize_with(filled.len().max(row + 1), Vec::new);

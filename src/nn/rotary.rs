@@ -67,7 +67,7 @@ impl Rotary {
                 let signs = graph.constant(&[-1.0, 1.0], [2]).unsqueeze(if self.interleaved { 0 } else { 1 });
                 let pairs = x.unflatten(-1, sizes);
                 let cosines = angles.cos();
-                let sines = angles.sin() * signs;
+                let sines = (angles * signs).sin();
                 Ok((pairs * cosines.cast(x.dtype()) + pairs.flip(axis) * sines.cast(x.dtype())).flatten(-2))
             })
         })

@@ -41,17 +41,32 @@ fn case<'g>(g: &'g Graph, name: &str) -> (Attention<'g>, Tensor<'g>, &'static st
         "padded queries" => plain(stored(is_token).t(), "spans-of-mask"),
         "stored triangle" => plain(stored(distance.ge(0)), "spans-of-mask"),
         "holes" => (Attention::new().segments(ids(g)).mask(holes), same_document(g) & holes, "spans-of-mask"),
-        "additive" => plain(stored(distance.ge(3)).if_else(g.zeros(DType::F32, []), -1e30), "spans-of-mask"),
+        "additive" => plain(stored(distance.ge(-50)).if_else(g.zeros(DType::F32, []), -1e30), "spans-of-mask"),
+        "hidden rows" => plain(stored(distance.ge(100)).if_else(g.zeros(DType::F32, []), -1e30), "spans-of-mask"),
         "bias" => {
             let bias = noise(g, "bias", DType::F32, &[LENGTH, LENGTH]);
-            (Attention::new().window(33).mask(bias), distance.abs().lt(33).if_else(bias, f64::NEG_INFINITY), "spans-of-mask")
+            (
+                Attention::new().window(33).mask(bias),
+                distance.abs().lt(33).if_else(bias, f64::NEG_INFINITY),
+                "spans-of-mask",
+            )
         }
         _ => plain(noise(g, "heads", DType::F32, &[2, 1, LENGTH]).gt(0), "no spans: the mask differs between heads"),
     }
 }
 
 const CASES: [&str; 11] = [
-    "window", "segments", "offsets", "lengths", "padding", "padded queries", "stored triangle", "holes", "additive", "bias", "heads",
+    "window",
+    "segments",
+    "offsets",
+    "lengths",
+    "padding",
+    "padded queries",
+    "stored triangle",
+    "holes",
+    "additive",
+    "bias",
+    "heads",
 ];
 
 fn operands(g: &Graph, dtype: DType, size: usize) -> [Tensor<'_>; 3] {
@@ -60,7 +75,7 @@ fn operands(g: &Graph, dtype: DType, size: usize) -> [Tensor<'_>; 3] {
 
 #[test]
 fn each_kind_of_mask_equals_its_composition() {
-    for (name, causal) in CASES.into_iter().flat_map(|name| [(name, false), (name, true)]) {
+    for (name, causal) in CASES.into_iter().chain(["hidden rows"]).flat_map(|name| [(name, false), (name, true)]) {
         let g = Graph::new();
         let all @ [q, k, v] = operands(&g, DType::F64, 8);
         let (attention, mask, rule) = case(&g, name);
@@ -132,7 +147,9 @@ fn packed_losses_and_gradients_equal_those_of_each_document_alone() {
         });
         each.reduce(|a, b| a.iter().zip(b).map(|(a, b)| a + b).collect()).unwrap()
     };
-    let batches = |documents: &[Vec<i64>], shape| Packed::batches(documents, shape).unwrap().into_iter().map(move |batch| (batch, shape));
+    let batches = |documents: &[Vec<i64>], shape| {
+        Packed::batches(documents, shape).unwrap().into_iter().map(move |batch| (batch, shape))
+    };
     let packed = summed(batches(&documents, [2, 300]).collect());
     let alone = summed(documents.chunks(1).flat_map(|one| batches(one, [1, one[0].len()])).collect());
     assert_close("sums", &packed, &alone, 1e-10);
@@ -146,7 +163,8 @@ fn packing_loses_no_token_and_no_target() {
         next += length;
         Vec::from_iter(next - length + 1..=next)
     };
-    let documents = Vec::from_iter((0..500).map(|number| document(random.i64(0..if number % 50 == 0 { 300 } else { 40 }))));
+    let documents =
+        Vec::from_iter((0..500).map(|number| document(random.i64(0..if number % 50 == 0 { 300 } else { 40 }))));
     let batches = Packed::batches(&documents, [3, 100]).unwrap();
     let mut pairs = Vec::from_iter(batches.iter().flat_map(|batch| batch.tokens.iter().zip(&batch.targets)));
     assert!(pairs.len() == 300 * batches.len() && (pairs.len() as i64) < next * 21 / 20 + 300);
@@ -169,7 +187,8 @@ fn one_graph_serves_any_offsets_and_refuses_those_past_its_capacity() {
     count.set(count + 1);
     let engine = engine();
     let mut step = engine.capture(&Graph::parse(&Dump::new(Stage::Graph).render(&g).unwrap()).unwrap()).unwrap();
-    let mut means = |offsets: [i64; 3]| step.feed("offsets", &offsets).and_then(|()| step.replay()?.vec::<f64>("means"));
+    let mut means =
+        |offsets: [i64; 3]| step.feed("offsets", &offsets).and_then(|()| step.replay()?.vec::<f64>("means"));
     let mut random = fastrand::Rng::with_seed(3);
     means([0; 3]).unwrap();
     let memory = engine.memory();

@@ -97,8 +97,9 @@ template <class P> struct PersistentGemm {
     METHOD u32 first_row() const { return tile.row() + row_in_tile(); }
     METHOD u32 first_column() const { return tile.column() + column_in_tile(); }
     METHOD void wait() const { stored(half()).wait(tile.parity); }
-    METHOD Vec<u16, 8> results(u32 step) const {
-      return *(const Vec<u16, 8>*)(memory() + RESULTS + (row_in_tile() + 4 * step) * PITCH + 2 * column_in_tile());
+    // The first of its results in a row. It may read the rest of that row of the tile too.
+    METHOD const u16* results(u32 step) const {
+      return (const u16*)(memory() + RESULTS + (row_in_tile() + 4 * step) * PITCH) + column_in_tile();
     }
     // From each thread's sums of its own rows to those of the square's 64.
     METHOD void add_rows(Vec<float, 8>& sums) const {

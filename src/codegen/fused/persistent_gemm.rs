@@ -16,7 +16,9 @@ use crate::codegen::cpp::Cpp;
 use crate::codegen::entry::{EntryPoint, KernelSource, TensorMap};
 use crate::codegen::mma::define_wgmma;
 use crate::codegen::writer::{CodeWriter, emit};
-use crate::compile::{Expr, FusedKernel, Gemm, GpuSpec, KernelSequence, LoopLevel, PersistentTiling, ValueId};
+use crate::compile::{
+    Expr, FusedKernel, Gemm, GpuSpec, KernelSequence, LoopLevel, PersistentTiling, ValueId, own_position,
+};
 
 const THREADS: usize = 512;
 /// The results that a thread of the epilogue takes at once, and the rows in which it does so.
@@ -83,10 +85,12 @@ pub(super) fn generate(sequence: &KernelSequence, gemm: &Gemm, tiling: Persisten
 fn by_columns(map: &FusedKernel, gemm: &Gemm) -> FusedKernel {
     let mut kernel = with_lanes(map, Lanes { outer: 1, len: gemm.m, inner: gemm.n });
     // The results arrive rounded.
-    let results = map.accumulator_value();
+    let is_result =
+        |x: ValueId| matches!(map.values[x].expr, Expr::Load { param, .. } if map.accumulator == Some(param));
     for value in &mut kernel.values {
         if let Expr::Narrow(dtype, x) = value.expr
-            && (dtype, Some(x)) == (gemm.dtype, results)
+            && dtype == gemm.dtype
+            && is_result(x)
         {
             value.expr = Expr::Convert(x);
         }
@@ -132,8 +136,7 @@ impl LoopWriter<'_> {
             self.printer.preloaded.insert(id, Cpp::atom(format_args!("l{id}.at[{element}]"), dtype));
         }
         load(code, &format!("EACH(i, {ahead})"), "i");
-        let results = kernel.accumulator_value().expect("an epilogue has one");
-        self.printer.preloaded.insert(results, Cpp::atom("results.at[j]", gemm.dtype));
+        let result_loads = self.read_results(gemm);
 
         let [uniform, per_column, per_element] = [LoopLevel::Uniform, LoopLevel::Point, LoopLevel::Element]
             .map(|level| Vec::from_iter((0..kernel.values.len()).filter(|&id| kernel.values[id].level == level)));
@@ -149,7 +152,8 @@ impl LoopWriter<'_> {
             load(code, &format!("if (step + {ahead} < {STEPS})"), &format!("step + {ahead} + i"));
             define_row(code, "step + i");
             emit!(code, "const bool live = top + 4 * (step + i) < {m} && column < {n};");
-            emit!(code, "const auto results = share.results(step + i);");
+            emit!(code, "const u16* results = share.results(step + i);");
+            result_loads.iter().for_each(|load| emit!(code, "{load}"));
             let effects = &Vec::from_iter(&kernel.effects);
             let statements = Statements { is_vector: true, values: &per_element, effects, ..Statements::default() };
             self.write(code, Statements { tests_live: is_ragged, ..statements });
@@ -161,6 +165,34 @@ impl LoopWriter<'_> {
             let to = format!("*({}*)&a{param}[idx(top / {rows}) * {n} + p0]", vector_type(DType::F32, VECTOR));
             emit!(code, "if (top % 4 == 0 && top < {m} && column < {n}) {to} = c{param}[0];");
         }
+    }
+
+    /// Takes each read of the GEMM's results from the tile in shared memory. Gives the statements that load whole vectors.
+    fn read_results(&mut self, gemm: &Gemm) -> Vec<String> {
+        let kernel = self.kernel;
+        let own = own_position(kernel.lanes, kernel.lanes.elements()).0;
+        let mut statements = Vec::new();
+        for (id, value) in kernel.values.iter().enumerate() {
+            let Expr::Load { param, ref index } = value.expr else { continue };
+            if kernel.accumulator != Some(param) {
+                continue;
+            }
+            let distance = match *index == own {
+                true => "0".to_owned(),
+                false => format!("int(({}) - ({}))", self.printer.index(index), self.printer.index(&own)),
+            };
+            let element = if self.printer.vectorizer.of_access(param, index) == AccessPattern::Contiguous {
+                let vector = vector_type(gemm.dtype, VECTOR);
+                statements.push(format!("{vector} l{id};"));
+                statements
+                    .push(format!("{{ const idx j = 0, p = p0; l{id} = *(const {vector}*)(results + {distance}); }}"));
+                format!("l{id}.at[j]")
+            } else {
+                format!("results[int(j) + {distance}]")
+            };
+            self.printer.preloaded.insert(id, Cpp::atom(element, gemm.dtype));
+        }
+        statements
     }
 
     /// The loads whose addresses are known from the start, as far as they fit, and the rows by which they are ahead.

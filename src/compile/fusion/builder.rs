@@ -35,6 +35,8 @@ pub(in crate::compile) struct KernelBuilder<'a> {
     /// Every element of a realized node that the kernel takes from memory.
     pub loads: Vec<(NodeId, Index)>,
     pub snapshots_read: Vec<NodeId>,
+    /// The matmul whose generated GEMM the kernel starts with.
+    gemm: Option<NodeId>,
     /// Caches of the values so far: by node and index, and by expression.
     elements: HashMap<(NodeId, Index), ValueId>,
     exprs: HashMap<(Expr, DType), ValueId>,
@@ -60,6 +62,7 @@ impl<'a> KernelContext<'a> {
             nodes: BTreeSet::new(),
             loads: Vec::new(),
             snapshots_read: Vec::new(),
+            gemm: None,
             elements: HashMap::new(),
             exprs: HashMap::new(),
         };
@@ -166,7 +169,7 @@ impl KernelBuilder<'_> {
         let value = if snapshots.is_some_and(|snapshots| snapshots.contains_key(&node)) {
             self.snapshots_read.push(node);
             self.load(Buffer::Snapshot(node), node, index)
-        } else if realized[node.index()] {
+        } else if realized[node.index()] && self.gemm != Some(node) {
             self.loads.push(key.clone());
             self.load(Buffer::of(trace, node), node, index)
         } else {
@@ -253,13 +256,14 @@ impl KernelBuilder<'_> {
         if rounds { self.narrowed(value, node.dtype) } else { value }
     }
 
-    /// The accumulator of a generated GEMM at the kernel's own position, plus the bias and the addend.
+    /// The accumulator of a generated GEMM, plus the bias and the addend.
     fn gemm_sum(&mut self, id: NodeId, position: &Index) -> ValueId {
         let dag = &self.context.trace.dag;
-        let param = self.args.len();
-        self.args.push(Arg::Absent);
-        self.kernel.params.push(Param::Buffer { dtype: DType::F32, written: false, aligned: true });
-        self.kernel.accumulator = Some(param);
+        let param = *self.kernel.accumulator.get_or_insert(self.args.len());
+        if self.gemm.replace(id).is_none() {
+            self.args.push(Arg::Absent);
+            self.kernel.params.push(Param::Buffer { dtype: DType::F32, written: false, aligned: true });
+        }
         let sum = self.push(Expr::Load { param, index: position.clone() }, DType::F32);
         dag.operands(id)[2..].iter().fold(sum, |sum, &term| {
             let term = self.element(term, &position.div_rem(dag[term].count()).1);

@@ -390,11 +390,18 @@ impl<'a> FusionGroups<'a> {
             || assignments.iter().all(|&(_, assignment)| self.reads_at_own_position(assignment, id, wanted))
     }
 
-    /// Whether, in these loops, `assignment` takes each value of `group` from the iteration that computes it.
+    /// Whether, in these loops, `assignment` takes each value of `group` from the iteration that computes it. The epilogue of
+    /// a persistent GEMM can also take any result of its own row of the tile.
     pub(super) fn reads_at_own_position(&self, assignment: Assignment, group: GroupId, lanes: Lanes) -> bool {
         let dag = &self.context.trace.dag;
-        self.context.probe(assignment, lanes, &[]).loads.iter().all(|(node, index)| {
-            self.producer(*node) != Some(group) || *index == own_position(lanes, dag[*node].count()).0
+        let FusionGroup { gemm: matmul, persistent, .. } = self.groups[group];
+        let mut loads = self.context.probe(assignment, lanes, &[]).loads.into_iter();
+        loads.all(|(node, index)| {
+            let own = || own_position(lanes, dag[node].count()).0;
+            let is_in_tile = |(gemm, tiling): (Gemm, PersistentTiling)| tiling.has_in_one_row(&gemm, [&index, &own()]);
+            self.producer(node) != Some(group)
+                || index == own()
+                || (matmul == Some(node) && persistent.is_some_and(is_in_tile))
         })
     }
 

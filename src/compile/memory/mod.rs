@@ -6,6 +6,7 @@
 mod in_place;
 mod place;
 mod recompute;
+mod temporaries;
 mod workspace;
 
 pub(crate) use self::in_place::Aliases;

@@ -5,23 +5,15 @@
 
 use std::collections::HashMap;
 
-use super::workspace::Workspace;
+use super::temporaries::{Temporaries, Temporary};
 use super::{Aliases, ReusePolicy};
 use crate::base::HostTensor;
-use crate::compile::deps::{Dependencies, WINDOW};
 use crate::compile::ir::{ALIGNMENT, append};
 use crate::compile::{Arg, Buffer, Delivery, FrameLayout, Launch, Machine, Plan, Region, Space};
 use crate::graph::{Op, Trace};
 
 /// Where each buffer starts.
 type Places = HashMap<Buffer, (Space, usize)>;
-
-#[derive(Default)]
-struct Temporary {
-    bytes: usize,
-    /// The launches that touch it, in order.
-    users: Vec<usize>,
-}
 
 #[derive(Default)]
 struct Constants {
@@ -67,7 +59,8 @@ pub(in crate::compile) fn place(
             temporary.users.push(number);
         }
     }
-    let workspace_bytes = place_temporaries(&launches, temporaries, aliases, reuse, &mut places);
+    let (workspace_bytes, starts) = Temporaries::new(&launches, temporaries, aliases, reuse).place();
+    places.extend(starts.into_iter().map(|(buffer, start)| (buffer, (Space::Workspace, start))));
     for (alias, owner) in aliases.pairs() {
         places.insert(alias, places[&owner]);
     }
@@ -102,40 +95,6 @@ fn fixed_place(
             _ => None,
         },
     }
-}
-
-/// Goes through the launches in order, takes and frees bytes, and returns the size of the workspace.
-fn place_temporaries(
-    launches: &[Launch<Buffer>],
-    mut temporaries: HashMap<Buffer, Temporary>,
-    aliases: &Aliases,
-    reuse: ReusePolicy,
-    places: &mut Places,
-) -> usize {
-    let ancestry = Dependencies::of(launches).ancestry;
-    let mut workspace = Workspace::default();
-    for (number, launch) in launches.iter().enumerate() {
-        let buffers = || launch.regions().map(|region| aliases.owner(region.space));
-        for buffer in buffers() {
-            places.entry(buffer).or_insert_with(|| {
-                let bytes = temporaries[&buffer].bytes;
-                let is_finished = |user| user + WINDOW < number || ancestry.precedes(user, number);
-                let takes_any = reuse.takes_any_bytes(bytes, workspace.size)
-                    && (reuse.saves_memory || !workspace.has(bytes, &is_finished));
-                (Space::Workspace, workspace.take(bytes, &|user| takes_any || is_finished(user)))
-            });
-        }
-        for buffer in buffers() {
-            if temporaries.get(&buffer).is_some_and(|temporary| temporary.users.last() == Some(&number))
-                && let Some(Temporary { bytes, users }) = temporaries.remove(&buffer)
-            {
-                let (_, start) = places[&buffer];
-                workspace.give_back(start..start + bytes, users);
-            }
-        }
-        workspace.forget_users_before(if reuse.saves_memory { usize::MAX } else { number.saturating_sub(WINDOW) });
-    }
-    workspace.size
 }
 
 fn with_addresses(launch: Launch<Buffer>, places: &Places) -> Launch {

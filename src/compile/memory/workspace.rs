@@ -16,13 +16,27 @@ pub(super) struct Workspace {
 }
 
 impl Workspace {
-    /// Takes the smallest run of free blocks that fits and whose users are all `finished`, or else grows.
-    pub fn take(&mut self, bytes: usize, finished: &dyn Fn(usize) -> bool) -> usize {
-        let runs = self.runs(finished);
+    pub fn of_size(size: usize) -> Self {
+        Self { size, free: Vec::from_iter((size > 0).then_some(FreeBlock { bytes: 0..size, users: Vec::new() })) }
+    }
+
+    /// Takes the smallest run of free blocks that fits and whose users are all `finished`, or else grows. It takes nothing of `reserved`.
+    pub fn take(&mut self, bytes: usize, finished: &dyn Fn(usize) -> bool, reserved: &Range<usize>) -> usize {
+        let runs = self.runs(finished, reserved);
         let fitting = runs.iter().filter(|run| run.len() >= bytes).min_by_key(|run| run.len());
         let start = fitting.or(runs.last().filter(|run| run.end == self.size)).map_or(self.size, |run| run.start);
-        let end = start + bytes;
+        self.take_at(start..start + bytes)
+    }
+
+    /// Takes these bytes, which are free or past the end.
+    pub fn take_at(&mut self, Range { start, end }: Range<usize>) -> usize {
         self.size = self.size.max(end);
+        if let Some(place) = self.free.iter().position(|block| block.bytes.start < start && start < block.bytes.end) {
+            let block = &mut self.free[place];
+            let rest = FreeBlock { bytes: start..block.bytes.end, users: block.users.clone() };
+            block.bytes.end = start;
+            self.free.insert(place + 1, rest);
+        }
         self.free.retain_mut(|block| {
             if (start..end).contains(&block.bytes.start) {
                 block.bytes.start = end;
@@ -33,16 +47,20 @@ impl Workspace {
     }
 
     /// Whether [`take`](Self::take) need not grow.
-    pub fn has(&self, bytes: usize, finished: &dyn Fn(usize) -> bool) -> bool {
-        self.runs(finished).iter().any(|run| run.len() >= bytes)
+    pub fn has(&self, bytes: usize, finished: &dyn Fn(usize) -> bool, reserved: &Range<usize>) -> bool {
+        self.runs(finished, reserved).iter().any(|run| run.len() >= bytes)
     }
 
-    fn runs(&self, finished: &dyn Fn(usize) -> bool) -> Vec<Range<usize>> {
+    fn runs(&self, finished: &dyn Fn(usize) -> bool, reserved: &Range<usize>) -> Vec<Range<usize>> {
+        let blocks = self.free.iter().filter(|block| block.users.iter().rev().all(|&user| finished(user)));
+        let parts = blocks.flat_map(|FreeBlock { bytes, .. }| {
+            [bytes.start..bytes.end.min(reserved.start), bytes.start.max(reserved.end)..bytes.end]
+        });
         let mut runs: Vec<Range<usize>> = Vec::new();
-        for block in self.free.iter().filter(|block| block.users.iter().rev().all(|&user| finished(user))) {
+        for part in parts.filter(|part| !part.is_empty()) {
             match runs.last_mut() {
-                Some(run) if run.end == block.bytes.start => run.end = block.bytes.end,
-                _ => runs.push(block.bytes.clone()),
+                Some(run) if run.end == part.start => run.end = part.end,
+                _ => runs.push(part),
             }
         }
         runs

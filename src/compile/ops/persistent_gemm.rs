@@ -2,7 +2,7 @@
 
 use super::{Gemm, GemmTiling};
 use crate::base::DType;
-use crate::compile::{GpuSpec, Machine};
+use crate::compile::{GpuSpec, Index, Machine};
 
 /// The widths that the template has. A wider tile needs more registers than its threads have.
 const WIDTHS: [usize; 2] = [192, 128];
@@ -44,6 +44,12 @@ impl PersistentTiling {
 
     pub fn tiles(self, gemm: &Gemm) -> usize {
         gemm.m.div_ceil(Self::ROWS) * gemm.n.div_ceil(self.columns)
+    }
+
+    /// Whether two positions in the result always lie in the same row of the same tile.
+    pub(in crate::compile) fn has_in_one_row(self, gemm: &Gemm, [a, b]: [&Index; 2]) -> bool {
+        let mut runs = (2..=self.columns).filter(|&run| self.columns.is_multiple_of(run) && gemm.n.is_multiple_of(run));
+        runs.any(|run| a.div_rem(run).0 == b.div_rem(run).0)
     }
 
     /// The tiles that each block takes, at most.

@@ -5,9 +5,9 @@ use super::{engine, random_topological_order};
 use crate::base::DType;
 use crate::base::random::Packing;
 use crate::compile::{Buffer, GpuSpec, KernelSequence, Launch, Machine, Plan, Work, budgeted, plan};
-use crate::graph::{Graph, Init, Op, Tensor};
+use crate::graph::{Graph, Init, Op, Tensor, Trace};
 use crate::inspect::{Check, Feeds};
-use crate::nn::{Layer, Linear};
+use crate::nn::{Attention, Layer, Linear, Rotary};
 use crate::optim::{AdamW, Optimizer};
 use crate::{Device, Engine};
 
@@ -24,10 +24,14 @@ pub(super) fn small_gpu() -> Machine {
 /// Asserts that each launch of the small GPU's plan is right, and that the outputs are those of the CPU's plan, which has
 /// none of the rewrites, within `tolerance` of the largest.
 pub(super) fn compared(g: &Graph, tolerance: f32) -> Plan {
+    compared_as(g, tolerance, |trace| plan(trace, small_gpu()))
+}
+
+fn compared_as(g: &Graph, tolerance: f32, planned: impl Fn(&Trace) -> Plan) -> Plan {
     let trace = g.trace().unwrap();
     let [reference, own] = [Engine::new(Device::cpu()).unwrap(), engine()];
     [&reference, &own].iter().for_each(|engine| engine.seed(1).unwrap());
-    let mut steps = [reference.capture(g).unwrap(), own.build(plan(&trace, small_gpu()), None).unwrap()];
+    let mut steps = [reference.capture(g).unwrap(), own.build(planned(&trace), None).unwrap()];
     let runs = steps.each_mut().map(|step| step.replay().unwrap());
     for (port, _) in &trace.outputs {
         let [want, got] = runs.each_ref().map(|run| run.vec::<f32>(&port.name).unwrap());
@@ -38,7 +42,13 @@ pub(super) fn compared(g: &Graph, tolerance: f32) -> Plan {
     }
     let verdict = Check::new().run_step(&own, &mut steps[1], &Feeds::new(g).unwrap()).unwrap();
     assert!(verdict.mismatch().is_none(), "{verdict}");
-    plan(&trace, small_gpu())
+    planned(&trace)
+}
+
+/// Whether the epilogue reads results at two positions.
+pub(super) fn swaps_columns(gemm: &KernelSequence) -> bool {
+    let epilogue = &gemm.stages[0];
+    epilogue.accesses().filter(|&(param, _)| epilogue.accumulator == Some(param)).count() == 2
 }
 
 pub(super) fn sequences(plan: &Plan) -> impl Iterator<Item = &KernelSequence> {
@@ -96,6 +106,52 @@ fn an_epilogue_takes_an_activation_its_gradient_and_the_sums_for_the_bias() {
         let plan = compared(&g, 0.02);
         let sums = persistent(&plan).iter().map(|gemm| gemm.stages[0].summed_params().len()).sum::<usize>();
         assert_eq!((persistent(&plan).len(), sums), (2, 1), "{m} by {n}");
+    }
+}
+
+#[test]
+fn an_epilogue_takes_the_rotary_embeddings() {
+    let cases = [(4, 1, 32, 0, false), (2, 2, 64, 1, true), (6, 3, 16, 2, false), (4, 1, 64, 2, true)];
+    for (heads, kv_heads, size, spelling, has_bias) in cases.into_iter().filter(|_| has_wgmma()) {
+        let g = Graph::new();
+        let [batch, length, width] = [2, 124, 192];
+        let x = (noise(&g, "x", DType::F32, &[batch, length, width]).rms_norm(1e-5) / 4).cast(DType::BF16);
+        let mut all = x.matmul(noise(&g, "weight", DType::BF16, &[(heads + 2 * kv_heads) * size, width]).t());
+        if has_bias {
+            all += noise(&g, "bias", DType::BF16, &[all.size(-1)]);
+        }
+        let [q, k, v] = [(0, heads), (heads, kv_heads), (heads + kv_heads, kv_heads)].map(|(first, count)| {
+            all.narrow(-1, first * size, count * size).unflatten(-1, (count, size)).transpose(1, 2)
+        });
+        let [cos, sin] = ["cos", "sin"].map(|name| noise(&g, name, DType::F32, &[batch, 1, length, size]));
+        let [q, k] = [q, k].map(|x| match spelling {
+            0 => Rotary::new().apply(x, g.arange(length)),
+            1 => Rotary::new().interleaved().apply(x, g.arange(length)),
+            _ => {
+                let halves = x.chunk(2, -1);
+                (x * cos + g.concat(&[-halves[1], halves[0]], -1) * sin).cast(DType::BF16)
+            }
+        });
+        g.output("y", Attention::new().causal().apply(q, k, v).cast(DType::F32));
+        assert!(swaps_columns(persistent(&plan(&g.trace().unwrap(), small_gpu()))[0]), "{size}, {spelling}");
+        // The CPU cannot run a GPU's attention in 16 bits, so it plans the rewritten graph anew.
+        let is_on_gpu = engine().device().machine().gpu().is_some();
+        compared_as(&g, 0.02, |trace| match plan(trace, small_gpu()) {
+            own if is_on_gpu => own,
+            own => plan(&own.trace, Machine::Cpu),
+        });
+    }
+}
+
+#[test]
+fn an_epilogue_reads_other_columns_only_of_its_own_tile() {
+    for (n, distance, is_fused) in [(384, 1, true), (376, 4, true), (384, 96, true), (384, 192, false)] {
+        let g = Graph::new();
+        let sums = noise(&g, "left", DType::BF16, &[248, 128]).matmul(noise(&g, "right", DType::BF16, &[128, n]));
+        let swapped = sums.unflatten(1, (-1, 2, distance)).flip(2).flatten(1);
+        g.output("y", (sums + 2.0 * swapped).cast(DType::F32));
+        let plan = compared(&g, 0.02);
+        assert!(!has_wgmma() || swaps_columns(persistent(&plan)[0]) == is_fused, "{distance} apart");
     }
 }
 

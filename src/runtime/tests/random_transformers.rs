@@ -6,15 +6,15 @@ use fastrand::Rng;
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 
-use super::large_steps::{compared, has_wgmma, noise, persistent, sequences, small_gpu};
+use super::large_steps::{compared, has_wgmma, noise, persistent, sequences, small_gpu, swaps_columns};
 use super::random_graphs::config;
 use super::{engine, random_topological_order};
 use crate::base::DType;
 use crate::compile::{KernelSequence, Plan, plan};
 use crate::graph::{Coarse, Graph, Init, Mode, Op, Precision, Tensor, Var};
-use crate::nn::Attention;
+use crate::nn::{Attention, Rotary};
 
-const CASES: u32 = 6;
+const CASES: u32 = 8;
 
 struct Block<'g> {
     g: &'g Graph,
@@ -55,6 +55,8 @@ impl<'g> Block<'g> {
         // A bias of the keys would have a gradient of only rounding errors.
         let [q, k, v] = [has_bias, false, has_bias]
             .map(|has_bias| self.linear(x, width, has_bias).unflatten(2, (heads, width / heads)).transpose(1, 2));
+        let rotates = self.random.usize(..4) > 0;
+        let [q, k] = [q, k].map(|x| if rotates { Rotary::new().apply(x, self.g.arange(length)) } else { x });
         let bias = (self.random.bool() && length <= 128).then(|| self.param(&[heads, length, length], 1.0));
         let rate = if self.random.bool() { 0.25 } else { 0.0 };
         let mixed = if self.random.bool() && length <= 128 {
@@ -85,7 +87,7 @@ impl<'g> Block<'g> {
 fn record(seed: u64, has_16_bits: bool) -> Graph {
     let g = Graph::new();
     let mut block = Block { g: &g, random: Rng::with_seed(seed), trained: Vec::new() };
-    let length = block.one_of(&[32, 48, 61, 200]);
+    let length = block.one_of(&[32, 48, 61, 136, 200]);
     let shape = [if length > 128 { 2 } else { block.one_of(&[4, 8]) }, length, block.one_of(&[64, 96, 128])];
     let precision = if block.random.usize(..4) == 0 { Precision::F16 } else { Precision::Bf16 };
     let precision = if has_16_bits { precision } else { Precision::Tf32 };
@@ -109,6 +111,7 @@ fn kernels(plan: &Plan) -> impl Iterator<Item = &'static str> {
     let found = [
         ("persistent GEMM", !persistent(plan).is_empty()),
         ("persistent GEMM with sums", persistent(plan).into_iter().any(has_sums)),
+        ("persistent GEMM with rotary", persistent(plan).into_iter().any(swaps_columns)),
         ("row with sums", sequences(plan).any(|sequence| sequence.gemm.is_none() && has_sums(sequence))),
         ("spans", dag.ids().any(|id| matches!(dag[id].op, Op::Coarse(Coarse::Attention(op)) if op.spanned))),
         ("gradient of a mask", has_op("attention_dmask")),
@@ -139,5 +142,5 @@ fn blocks_keep_their_values_and_repeat_their_bits_in_any_order() {
         Ok(())
     });
     outcome.unwrap();
-    assert!(!has_wgmma() || reached.borrow().len() == 6, "{reached:?}");
+    assert!(!has_wgmma() || reached.borrow().len() == 7, "{reached:?}");
 }
