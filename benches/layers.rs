@@ -1,16 +1,16 @@
 //! Times the gradients of single layers at demanding sizes, and prints one JSON line for each case.
 //!
 //! ```text
-//! cargo bench --bench layers
+//! cargo bench --bench layers -- [--profile | --graph] [START OF A CASE'S NAME]..
 //! ```
 //!
 //! `peers/layers.py` has the same cases and the same method. They are meant for a GPU.
 
+mod cases;
 mod timing;
 
 use refrain::nn::Attention;
-use refrain::{DType, Device, Engine, Graph, Init, Result, Tensor};
-use serde_json::json;
+use refrain::{DType, Graph, Init, Result, Tensor};
 
 fn noise<'g>(g: &'g Graph, name: &str, dtype: DType, shape: &[usize]) -> Tensor<'g> {
     g.state(name, dtype, shape, Init::Normal { mean: 0.0, std: 1.0 }).get()
@@ -54,7 +54,7 @@ fn embedding(g: &Graph, indices: usize, rows: usize) {
 
 fn main() -> Result<()> {
     type RecordFn = fn(&Graph, usize, usize);
-    let cases: [(_, RecordFn, _, _); 11] = [
+    let all: [(_, RecordFn, _, _); 11] = [
         ("attention", attention, 8, 1024),
         ("attention", attention, 1, 8192),
         ("attention", attention, 1, 16_384),
@@ -67,14 +67,7 @@ fn main() -> Result<()> {
         ("embedding", embedding, 65_536, 8),
         ("embedding", embedding, 8192, 50_304),
     ];
-    for (name, record, first, second) in cases {
-        let g = Graph::new();
-        let engine = Engine::new(Device::best()?)?;
-        record(&g, first, second);
-        let step_us = timing::step_us(&engine, &mut engine.capture(&g)?, 0.1)?;
-        let case = format!("{name} {first} x {second}");
-        let peak = engine.memory().peak_device >> 20;
-        println!("{}", json!({"case": case, "mode": "refrain", "step_us": step_us, "peak_mib": peak}));
-    }
-    Ok(())
+    cases::run(all.map(|(name, record, first, second)| -> cases::Case {
+        (format!("{name} {first} x {second}"), Box::new(move |g| record(g, first, second)))
+    }))
 }

@@ -9,18 +9,15 @@
 
 #[path = "../examples/support/cart_pole.rs"]
 mod cart_pole;
+mod cases;
 mod ppo;
 #[path = "../examples/support/ssm.rs"]
 mod ssm;
 mod timing;
 
-use std::time::Instant;
-
-use refrain::inspect::{Dump, Feeds, Format, Profiler, Stage};
 use refrain::nn::{Layer, Linear, Lstm};
 use refrain::optim::{AdamW, Optimizer};
-use refrain::{DType, Device, Engine, Graph, Init, Precision, Result, Tensor};
-use serde_json::json;
+use refrain::{DType, Graph, Init, Precision, Result, Tensor};
 
 fn noise<'g>(g: &'g Graph, shape: [usize; 3]) -> Tensor<'g> {
     g.state("x", DType::F32, shape, Init::Normal { mean: 0.0, std: 1.0 }).get()
@@ -66,38 +63,12 @@ fn ctc(g: &Graph, [batch, length, width]: [usize; 3]) -> Tensor<'_> {
     scores.ctc_loss(g.randint(1, 32, [batch, length / 4]), frames, labels).mean_all()
 }
 
-fn measure(case: &str, record: impl FnOnce() -> Graph) -> Result<serde_json::Value> {
-    let engine = Engine::new(Device::best()?)?;
-    let started = Instant::now();
-    let g = record();
-    let mut step = engine.capture(&g)?;
-    let capture = started.elapsed();
-    step.replay()?.wait()?;
-    let [capture, first_step] = [capture, started.elapsed()].map(|time| time.as_millis() as f64 / 1e3);
-    // The variables exist now, so this leaves out their first values.
-    let started = Instant::now();
-    drop(engine.capture(&g)?);
-    let again = started.elapsed().as_micros() as f64 / 1e6;
-    let step_us = timing::step_us(&engine, &mut step, 0.05)?;
-    let peak = engine.memory().peak_device >> 20;
-    Ok(json!({
-        "case": case, "step_us": step_us, "capture_s": capture, "capture_again_s": again, "first_step_s": first_step,
-        "peak_mib": peak,
-    }))
-}
-
-fn profile(case: &str, g: &Graph) -> Result<String> {
-    let (profiler, device) = (Profiler::new().title(case), Device::best()?);
-    profiler.prepare(&device)?;
-    Ok(profiler.run(&Engine::new(device)?, g, &Feeds::new(g)?)?.render(Format::Text))
-}
-
 fn main() -> Result<()> {
     type Record = Box<dyn Fn(&Graph, [usize; 3])>;
     let trains = |loss: fn(&Graph, [usize; 3]) -> Tensor<'_>| -> Record {
         Box::new(move |g, sizes| AdamW::new(1e-4).minimize(loss(g, sizes)))
     };
-    let cases = [
+    let all = [
         ("ctc", trains(ctc), [16, 200, 256]),
         ("state space", trains(state_space), [4, 2048, 256]),
         ("scanned lstm", trains(scanned_lstm), [16, 100, 256]),
@@ -118,22 +89,8 @@ fn main() -> Result<()> {
         ("mlp", trains(mlp), [49_152, 1, 64]),
         ("mlp", trains(mlp), [98_304, 1, 64]),
     ];
-    let (flags, asked): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|arg| arg.starts_with("--"));
-    for (name, step, sizes @ [batch, length, width]) in cases {
-        let case = format!("{name} {batch} x {length} x {width}");
-        let record = || {
-            let g = Graph::new();
-            g.with_precision(Precision::Tf32, || step(&g, sizes));
-            g
-        };
-        if !asked.is_empty() && !asked.iter().any(|start| case.starts_with(start)) {
-            continue;
-        }
-        match flags.iter().find(|&flag| flag != "--bench").map(String::as_str) {
-            Some("--graph") => print!("{}", Dump::new(Stage::Graph).render(&record())?),
-            Some("--profile") => println!("{}", profile(&case, &record())?),
-            _ => println!("{}", measure(&case, record)?),
-        }
-    }
-    Ok(())
+    cases::run(all.map(|(name, step, sizes @ [batch, length, width])| -> cases::Case {
+        let record = move |g: &Graph| g.with_precision(Precision::Tf32, || step(g, sizes));
+        (format!("{name} {batch} x {length} x {width}"), Box::new(record))
+    }))
 }

@@ -7,6 +7,7 @@
 //! Each rank trains on 8,192 tokens, in mixed precision, with clipping and AdamW, and recomputes each block. Each line of JSON has
 //! the time to record and plan, and the first lines of the plan.
 
+#[allow(dead_code, reason = "it does not generate")]
 #[path = "../examples/support/llama.rs"]
 mod llama;
 

@@ -1,6 +1,7 @@
 """Models that people write themselves, in plain PyTorch. Each takes a batch and gives its loss."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,10 @@ class LongLstm(nn.Module):
         return F.cross_entropy(self.head(self.lstm(x)[0].mean(1)), y)
 
 
+def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
 class LlamaBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -34,12 +39,11 @@ class LlamaBlock(nn.Module):
         self.gate, self.up = nn.Linear(576, 1536, bias=False), nn.Linear(576, 1536, bias=False)
         self.down = nn.Linear(1536, 576, bias=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor] = causal) -> Tensor:
         h = self.norm1(x)
         q, k, v = (layer(h).unflatten(-1, (-1, 64)).transpose(1, 2) for layer in (self.q, self.k, self.v))
         q, k = ((t * cos + torch.cat([-t[..., 32:], t[..., :32]], -1) * sin).to(t.dtype) for t in (q, k))
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        x = x + self.o(mixed.transpose(1, 2).flatten(2))
+        x = x + self.o(attend(q, k, v).transpose(1, 2).flatten(2))
         h = self.norm2(x)
         return x + self.down(F.silu(self.gate(h)) * self.up(h))
 

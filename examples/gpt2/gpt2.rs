@@ -22,7 +22,7 @@ use std::time::Instant;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
-use refrain::nn::Layer;
+use refrain::nn::{Layer, Sampler};
 use refrain::optim::{AdamW, LossScale, Optimizer, Schedule};
 use refrain::{DType, Device, Engine, Grads, Graph, HostTensor, LoadOptions, Precision, SaveOptions, Target};
 use serde::Deserialize;
@@ -268,14 +268,8 @@ impl Session {
         let token = g.scalar("token", DType::I64);
         let position = g.scalar("position", DType::I64);
         let logits = g.with_precision(self.precision, || model.next(token, position, max_len)).cast(DType::F32);
-        let (top_logits, top_tokens) =
-            logits.slice(0, ..config.vocab_size.min(END_OF_TEXT as usize + 1)).topk(TOP_K, 0);
-        let chosen = if options.temperature == 0.0 {
-            top_logits.argmax_keepdim(0)
-        } else {
-            (top_logits / options.temperature).softmax(0).multinomial(1)
-        };
-        g.output("next", top_tokens.index_select(0, chosen));
+        let of_known_tokens = logits.slice(0, ..config.vocab_size.min(END_OF_TEXT as usize + 1));
+        g.output("next", Sampler::new().temperature(options.temperature).top_k(TOP_K).sample(of_known_tokens));
         if options.logits.is_some() {
             g.output("logits", logits);
         }

@@ -1,7 +1,7 @@
 //! GPT-2, with the names and layouts of its public checkpoints, so that `transformers` loads what it saves.
 
 use refrain::nn::{Attention, Embedding, Layer, LayerNorm, Parameter};
-use refrain::{DType, Init, Tensor};
+use refrain::{Init, Tensor};
 use serde::Deserialize;
 
 const NORMAL: Init = Init::Normal { mean: 0.0, std: 0.02 };
@@ -97,16 +97,10 @@ impl Gpt2 {
                     [1, new.size(1), capacity, new.size(3)],
                     Init::Zeros,
                 );
-                let cached = cache.get();
-                cache.set(cached.slice_scatter(new, 2, position));
-                cached
+                cache.set(cache.get().slice_scatter(new, 2, position));
+                cache.get()
             });
-            // The cache changes only when the launch commits, so this token's key and value are handled separately.
-            // Reading the cache after the `set` would give the same result, but would copy the whole cache.
-            let past_scores = q.matmul(keys.t()).masked_fill(g.arange(capacity).ge(position), f64::NEG_INFINITY);
-            let scores = g.concat(&[past_scores, q.matmul(k.t())], -1).cast(DType::F32) / (q.size(-1) as f64).sqrt();
-            let weights = scores.softmax(-1).cast(v.dtype());
-            weights.slice(-1, ..capacity).matmul(values) + weights.slice(-1, capacity..) * v
+            Attention::new().mask(g.arange(capacity).le(position)).apply(q, keys, values)
         };
         self.logits(token.reshape([1, 1]), position, attend).flatten(0)
     }

@@ -42,6 +42,8 @@ pub(crate) struct TensorMap {
     pub sizes: [usize; 2],
     pub row_bytes: usize,
     pub box_rows: usize,
+    /// For a stack of such matrices, their number and the bytes from each to the next.
+    pub stack: Option<[usize; 2]>,
 }
 
 impl KernelSource {

@@ -90,13 +90,14 @@ impl Pipeline<'_> {
 
     /// From a graph to a simpler one, in the forms that the machine runs best.
     fn rewrite(&mut self, recorded: &Trace) -> Trace {
-        let passes: [(&str, rewrite::RewritePass); 20] = [
+        let passes: [(&str, rewrite::RewritePass); 22] = [
             ("loops", rewrite::loops),
             ("table-writes", rewrite::table_writes),
             ("simplify", rewrite::simplify),
             ("loop-bodies", rewrite::loop_bodies),
             ("attention", rewrite::attention),
             ("attention-spans", rewrite::attention_spans),
+            ("cache-reads", rewrite::cache_reads),
             ("crop-filters", rewrite::crop_filters),
             ("relu-masks", rewrite::relu_masks),
             ("layout", rewrite::layout),
@@ -109,6 +110,7 @@ impl Pipeline<'_> {
             ("lower", rewrite::lower),
             ("rotary", rewrite::rotary),
             ("rounded-copies", rewrite::rounded_copies),
+            ("gemv", rewrite::gemv),
             ("slice-chains", rewrite::slice_chains),
             ("activations", rewrite::activations),
         ];

@@ -152,7 +152,8 @@ impl Op {
                 require(indices_fit(indices, &result.shape, axis)).map(|()| result)
             }
             (&Self::SliceScatter { axis }, [base, values, start]) => {
-                like(base, size_along(values, base, axis)? <= base.shape[axis] && start.is(DType::I64, &[]))
+                let fits = size_along(values, base, axis)? <= base.shape[axis];
+                like(base, fits && (start.is(DType::I64, &[]) || (axis > 0 && start.is(DType::I64, &base.shape[..1]))))
             }
             (Self::Coarse(op), _) => op.result_type(operands, declared),
             _ => Err(Misfit::Operands),
@@ -184,7 +185,7 @@ impl Op {
             Self::Reduce { .. } => "takes one number tensor, and keeps `axes`, which are not empty, with size 1",
             Self::Gather { .. } => "takes data, and i64 indices that have one axis or the result's shape",
             Self::SliceScatter { .. } => {
-                "takes a tensor, values that differ from it only by being shorter on `axis`, and an i64[]"
+                "takes a tensor, values that differ from it only by being shorter on `axis`, and an i64[], or one i64 for each index of axis 0"
             }
             Self::Coarse(op) => op.signature(),
         }

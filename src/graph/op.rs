@@ -54,8 +54,8 @@ pub(crate) enum Op {
     Gather {
         axis: usize,
     },
-    /// Operands: a tensor, the values that replace a slice of it along `axis`, and a single `i64` that says
-    /// where the slice starts, which is clamped too.
+    /// Operands: a tensor, the values that replace a slice of it along `axis`, and the `i64` that says where the slice starts,
+    /// which is clamped too. There is a single one, or one for each index of axis 0.
     SliceScatter {
         axis: usize,
     },

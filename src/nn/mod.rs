@@ -10,6 +10,7 @@ mod conv;
 mod cross_entropy;
 mod dropout;
 mod embedding;
+mod experts;
 mod linear;
 mod norm;
 mod packed;
@@ -18,6 +19,7 @@ mod pool;
 mod recurrence;
 mod recurrent;
 mod rotary;
+mod sampler;
 mod sequential;
 mod upsample;
 
@@ -28,6 +30,7 @@ pub use conv::{Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTra
 pub use cross_entropy::CrossEntropy;
 pub use dropout::Dropout;
 pub use embedding::Embedding;
+pub use experts::MixtureOfExperts;
 pub use linear::Linear;
 pub use norm::{LayerNorm, RmsNorm};
 pub use packed::Packed;
@@ -38,6 +41,7 @@ pub use recurrent::{Gru, Lstm};
 #[cfg(feature = "aten")]
 pub(crate) use recurrent::{gru, lstm};
 pub use rotary::Rotary;
+pub use sampler::Sampler;
 pub use sequential::Sequential;
 pub use upsample::Upsample;
 

@@ -96,8 +96,9 @@ fn evaluate_with_work(work: usize, node: &Node, operands: &[Evaluated<'_>]) -> V
             let all = Lanes::along(&node.shape, *axis);
             let part = Lanes::along(&operands[1].0.shape, *axis);
             let mut values = operands[0].1.to_vec();
-            let start = at(2, 0).int().clamp(0, (all.len - part.len) as i64);
             for (point, step) in elements(part) {
+                let start = at(2, point / (part.points() / operands[2].0.count())).int();
+                let start = start.clamp(0, (all.len - part.len) as i64);
                 values[all.position(point, start as usize + step)] = at(1, part.position(point, step));
             }
             values

@@ -8,6 +8,8 @@ pub mod classify;
 pub mod gan;
 #[path = "../../examples/models/gpt2.rs"]
 pub mod gpt2;
+#[path = "../../examples/support/llama.rs"]
+pub mod llama;
 #[path = "../../examples/lora.rs"]
 pub mod lora;
 #[path = "../../examples/pinn.rs"]

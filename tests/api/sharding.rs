@@ -1,9 +1,5 @@
 //! Sharded training beside one rank on the whole batch, and checkpoints in parts.
 
-#[path = "../../examples/support/llama.rs"]
-#[allow(dead_code, reason = "the benchmark has the large one")]
-mod llama;
-
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -16,6 +12,7 @@ use refrain::{
     DType, Device, Engine, Error, Graph, HostTensor, Init, Precision, Ranks, SaveOptions, Sharding, Step, Tensor,
 };
 
+use crate::examples::llama::Llama;
 use crate::multi_rank::run_sharded_ranks;
 use crate::support::{assert_close, child, refused, role};
 
@@ -143,7 +140,7 @@ fn sharded_averages_are_applied_and_restored() {
     });
 }
 
-fn llama_step(sizes: llama::Llama) -> Graph {
+fn llama_step(sizes: Llama) -> Graph {
     let g = Graph::new();
     let tokens = g.input("tokens", DType::I64, [1, 9]);
     let loss = g
@@ -156,7 +153,17 @@ fn llama_step(sizes: llama::Llama) -> Graph {
 
 #[test]
 fn a_llama_in_mixed_precision_has_the_same_losses_in_less_memory() {
-    let g = || llama_step(llama::Llama { vocab: 50, width: 96, hidden: 256, layers: 8, heads: 2, key_heads: 1 });
+    let g = || {
+        llama_step(Llama {
+            vocab: 50,
+            width: 96,
+            hidden: 256,
+            layers: 8,
+            heads: 2,
+            key_heads: 1,
+            ..Llama::EIGHT_BILLION
+        })
+    };
     run_sharded_ranks(4, |join| {
         let [plain, optimizer, weights] = [Sharding::None, KINDS[0], KINDS[1]].map(|sharding| {
             let engine = join(sharding);
@@ -199,7 +206,15 @@ fn the_backward_pass_gathers_each_weight_again() {
 
 #[test]
 fn a_plan_gathers_weights_in_16_bits_and_scatters_gradients_during_the_backward_pass() {
-    let g = llama_step(llama::Llama { vocab: 512, width: 1024, hidden: 4096, layers: 8, heads: 8, key_heads: 2 });
+    let g = llama_step(Llama {
+        vocab: 512,
+        width: 1024,
+        hidden: 4096,
+        layers: 8,
+        heads: 8,
+        key_heads: 2,
+        ..Llama::EIGHT_BILLION
+    });
     let plan = Dump::new(Stage::Plan).ranks(8).sharding(Sharding::Weights).render(&g).unwrap();
     let launches = Vec::from_iter(plan.lines().filter(|line| line.starts_with('#')));
     let last = |word| launches.iter().rposition(|line| line.contains(word)).unwrap();

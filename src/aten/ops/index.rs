@@ -67,7 +67,14 @@ fn scatter_slices<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
     let values = at_least_1d(c.tensor("source")?);
     let is_scaled = c.has("alpha") && c.literal("alpha") != Some(1.0);
     let values = if is_scaled { values * c.wide("alpha")? } else { values };
-    x.scatter_slices(axis, index(c)?, values.cast(x.dtype()), merge(c)?)
+    let indices = index(c)?;
+    match merge(c)? {
+        // In this form, a row of a cache is written in place.
+        Merge::Last if indices.numel() == 1 && x.size(axis) > 1 => {
+            Ok(x.slice_scatter(values.cast(x.dtype()), axis, indices))
+        }
+        merge => x.scatter_slices(axis, indices, values.cast(x.dtype()), merge),
+    }
 }
 
 fn searchsorted<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {

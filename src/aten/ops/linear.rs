@@ -4,7 +4,7 @@ use super::Lower::One;
 use super::OpTable;
 use crate::aten::call::Call;
 use crate::base::DType;
-use crate::graph::{Recorded, Tensor};
+use crate::graph::{Grouped, GroupedMatmul, Recorded, Tensor};
 
 pub(super) const OPS: OpTable = &[
     ("mm bmm", One(|c| product(c, "self", "mat2"))),
@@ -32,14 +32,12 @@ fn grouped<'g>(c: &Call<'g>) -> Recorded<Tensor<'g>> {
     let left = c.x()?;
     let right = c.tensor("mat2")?;
     let Some(ends) = c.optional("offs").map(|ends| ends.cast(DType::I64)) else { return Ok(left.matmul(right)) };
-    let is_own =
-        |size: usize| ends.searchsorted(c.graph.arange(size), true).eq(c.graph.arange(ends.numel()).unsqueeze(1));
     Ok(match (left.ndim(), right.ndim()) {
         (2, 2) => {
-            let is_own = is_own(left.size(1));
-            is_own.unsqueeze(1).if_else(left, 0).matmul(is_own.unsqueeze(2).if_else(right, 0))
+            let op = GroupedMatmul { grouped: Grouped::Terms, precision: c.graph.precision().of_matmuls() };
+            c.graph.apply(op, &[left.t(), right, ends.checked_offsets(left.size(1))?])?
         }
-        (2, _) => is_own(left.size(0)).unsqueeze(2).if_else(left.matmul(right), 0).sum(0),
-        _ => is_own(right.size(1)).unsqueeze(1).if_else(left.matmul(right), 0).sum(0),
+        (2, _) => left.grouped_matmul(right, ends),
+        _ => right.t().grouped_matmul(left.t(), ends).t(),
     })
 }

@@ -17,15 +17,16 @@ pub(super) unsafe fn run(team: &Team, sequences: &[KernelSequence], args: &[CpuA
             && let Some(accumulator) = sequence.stages[0].accumulator
         {
             let gemm = &Gemm { dtype: DType::F32, right_dtype: DType::F32, result_dtype: DType::F32, ..generated.gemm };
-            sums = memory::collected(std::iter::repeat_n(0.0, gemm.batch * gemm.m * gemm.n))?;
-            let GeneratedGemmArgs { left, right } = generated.args(&args[..sequence.gemm_arg_count()]);
+            sums = memory::collected(std::iter::repeat_n(0.0, gemm.result_rows() * gemm.n))?;
+            let GeneratedGemmArgs { left, right, ends } = generated.args(&args[..sequence.gemm_arg_count()]);
             let result = CpuArg { value: sums.as_mut_ptr() as u64, bytes: size_of_val(&sums[..]) };
             args[sequence.gemm_arg_count() + accumulator] = result;
             // SAFETY: the caller vouches for the operands.
             let operands = [left, right].map(|arg| unsafe { widened(arg, generated.gemm.dtype) });
             let [left, right, result] =
                 [operands[0].as_ptr() as usize, operands[1].as_ptr() as usize, result.value as usize];
-            let gemm_args = GemmArgs { left, right, result, scratch: 0, bias: 0, addend: 0, second_result: 0 };
+            let ends = ends.value as usize;
+            let gemm_args = GemmArgs { left, right, ends, result, scratch: 0, bias: 0, addend: 0, second_result: 0 };
             // SAFETY: `operands` have the layouts of the GEMM's, `sums` holds the result, and there is no bias or addend.
             unsafe { ops::gemm::run::<f32>(team, gemm, gemm_args) };
         }

@@ -36,7 +36,10 @@ pub(super) fn are_available(plan: &Plan, nvrtc: Version) -> Result<bool> {
 pub(super) fn runs(plan: &Plan) -> impl Iterator<Item = (Range<usize>, bool)> {
     let mut end = 0;
     plan.launches.chunk_by(|a, b| a.guard == b.guard).map(move |launches| {
-        let cannot_exit = |launch: &Launch| !matches!(launch.work, Work::Fused(_));
+        let cannot_exit = |launch: &Launch| match &launch.work {
+            Work::Sequences(sequences) => sequences.iter().any(|sequence| sequence.gemm.is_some()),
+            work => !matches!(work, Work::Fused(_)),
+        };
         end += launches.len();
         let pays = launches.len() >= MIN_KERNELS || launches.iter().any(cannot_exit);
         (end - launches.len()..end, !launches[0].guard.is_empty() && pays)

@@ -208,17 +208,18 @@ impl CudaFunction {
     pub fn tensor_maps(&self, params: &[u64]) -> Result<Vec<sys::CUtensorMap>> {
         let encode = |map: &TensorMap| {
             let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
+            let [matrices, matrix_bytes] = map.stack.unwrap_or_default();
             // SAFETY: each list has an entry for each axis, or but the first for the strides. No device memory is touched.
             unsafe {
                 call!(cuTensorMapEncodeTiled(
                     &mut encoded,
                     sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                    2,
+                    if map.stack.is_some() { 3 } else { 2 },
                     params[1 + map.arg] as *mut _,
-                    map.sizes.map(|size| size as u64).as_ptr(),
-                    [map.row_bytes as u64].as_ptr(),
-                    [64, map.box_rows as u32].as_ptr(),
-                    [1, 1].as_ptr(),
+                    [map.sizes[0], map.sizes[1], matrices].map(|size| size as u64).as_ptr(),
+                    [map.row_bytes as u64, matrix_bytes as u64].as_ptr(),
+                    [64, map.box_rows as u32, 1].as_ptr(),
+                    [1; 3].as_ptr(),
                     sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                     sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
                     sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

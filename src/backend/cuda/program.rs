@@ -195,19 +195,21 @@ fn plan_calls(
     let own_kernel = |source| load_kernels(&[source], streams).map(|mut kernels| LaunchCode::Kernel(kernels.remove(0)));
     let calls = plan.launches.iter().map(|launch| {
         let code: &LaunchCode = match launch.work.op() {
-            Some(OpWork::Gemm(gemm)) => match gemms.entry(GemmProblem::new(*gemm, launch, &plan.trace)) {
-                Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => {
-                    let planned = LtMatmul::plan(CublasLt::get(context)?, *entry.key())?;
-                    entry.insert(match planned.filter(|_| asks_cublas) {
-                        Some(matmul) => library(LibraryCall::Gemm(matmul)),
-                        None => {
-                            tracing::warn!(?gemm, "cuBLASLt has no algorithm for this, so a slower kernel does it");
-                            own_kernel(codegen::plain_gemm(gemm))?
-                        }
-                    })
+            Some(OpWork::Gemm(gemm)) if launch.work.is_library_call() => {
+                match gemms.entry(GemmProblem::new(*gemm, launch, &plan.trace)) {
+                    Entry::Occupied(entry) => entry.into_mut(),
+                    Entry::Vacant(entry) => {
+                        let planned = LtMatmul::plan(CublasLt::get(context)?, *entry.key())?;
+                        entry.insert(match planned.filter(|_| asks_cublas) {
+                            Some(matmul) => library(LibraryCall::Gemm(matmul)),
+                            None => {
+                                tracing::warn!(?gemm, "cuBLASLt has no algorithm for this, so a slower kernel does it");
+                                own_kernel(codegen::plain_gemm(gemm))?
+                            }
+                        })
+                    }
                 }
-            },
+            }
             Some(OpWork::Conv(conv)) if launch.work.is_library_call() => match convolutions.entry(conv) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => entry.insert(

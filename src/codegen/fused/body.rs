@@ -63,8 +63,10 @@ impl<'a> KernelBody<'a> {
         let head = format_args!("{template}INLINE void body{number}(u32 block, Latch* latch{before}{params})");
         code.block(head, |code| {
             emit!(code, "typedef {} idx;", index_type(kernel));
-            kernel.guard.iter().for_each(|param| emit!(code, "if (!*a{param}) return;"));
             let mut writer = LoopWriter::new(kernel, tiling);
+            if !prefetches {
+                writer.exit_unless_guard_holds(code);
+            }
             match &kernel.column_sums {
                 Some(sums) => writer.rows_with_column_sums(code, sums, &prefetched),
                 None if len == 1 => writer.map(code, &prefetched),

@@ -306,5 +306,10 @@ impl<'a> LoopWriter<'a> {
                 emit!(code, "before();");
             }
         }
+        self.exit_unless_guard_holds(code);
+    }
+
+    pub fn exit_unless_guard_holds(&self, code: &mut CodeWriter) {
+        self.kernel.guard.iter().for_each(|param| emit!(code, "if (!*a{param}) return;"));
     }
 }

@@ -9,7 +9,7 @@
 // So the tensor cores go on with the next tile while an epilogue computes and waits for memory. Tiles of 256 columns, and
 // clusters that share their loads, measure no faster.
 //
-// `P` has the sizes, and `wgmma` is defined for `Strip<P::COLUMNS>`.
+// `P` has the sizes, `Tile` is one of `persistent_tiles.cuh`, and `wgmma` is defined for `Strip<P::COLUMNS>`.
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
@@ -30,22 +30,27 @@ struct Barrier {
   }
 };
 
-// Copies a box of a matrix to shared memory. What lies outside the matrix is zero.
-INLINE void load_box(u32 to, const TensorMap& map, u32 inner, u32 outer, Barrier loaded) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               :: "r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(loaded.address) : "memory");
+// Copies a box of a matrix, or of one in a STACK, to shared memory. What lies outside the matrix is zero.
+template <bool STACK> INLINE void load_box(u32 to, const TensorMap& map, u32 inner, u32 outer, u32 matrix, Barrier loaded) {
+  if (STACK) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+                 :: "r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(matrix), "r"(loaded.address) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                 :: "r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(loaded.address) : "memory");
+  }
 }
 
-constexpr u32 ROWS = 128, DEPTH = 64, LOADING_WARP = 7, MATMUL_WARPS = 8;
+constexpr u32 LOADING_WARP = 7, MATMUL_WARPS = 8;
 
 // One stage of an operand: LINES rows of the left one or columns of the right one, by DEPTH terms, in the swizzle of 128
 // bytes. Unless its terms are contiguous, it is a row of panels of 64 lines.
-template <u32 LINES, bool K_CONTIGUOUS> struct Operand {
+template <u32 LINES, bool K_CONTIGUOUS, bool STACK> struct Operand {
   static constexpr u32 BYTES = 2 * LINES * DEPTH, PANEL_BYTES = 2 * 64 * DEPTH;
 
-  INLINE void load(u32 to, const TensorMap& map, u32 line, u32 k, Barrier loaded) {
-    if (K_CONTIGUOUS) load_box(to, map, k, line, loaded);
-    else EACH(panel, LINES / 64) load_box(to + panel * PANEL_BYTES, map, line + 64 * panel, k, loaded);
+  INLINE void load(u32 to, const TensorMap& map, u32 matrix, u32 line, u32 k, Barrier loaded) {
+    if (K_CONTIGUOUS) load_box<STACK>(to, map, k, line, matrix, loaded);
+    else EACH(panel, LINES / 64) load_box<STACK>(to + panel * PANEL_BYTES, map, line + 64 * panel, k, matrix, loaded);
   }
 
   // The matrix descriptor for 16 terms from `k` on. In units of 16 bytes it holds the address, the distance between
@@ -56,14 +61,13 @@ template <u32 LINES, bool K_CONTIGUOUS> struct Operand {
   }
 };
 
-template <class P> struct PersistentGemm {
+template <class P, class Tile> struct PersistentGemm {
   static constexpr u32 COLUMNS = P::COLUMNS, STAGES = P::STAGES, PANELS = COLUMNS / 64;
-  typedef Operand<ROWS, P::LEFT_K_CONTIGUOUS> Left;
-  typedef Operand<COLUMNS, P::RIGHT_K_CONTIGUOUS> Right;
-  static constexpr u32 STAGE_BYTES = Left::BYTES + Right::BYTES, STEPS = (P::K + DEPTH - 1) / DEPTH;
+  typedef Operand<ROWS, P::LEFT_K_CONTIGUOUS, false> Left;
+  typedef Operand<COLUMNS, P::RIGHT_K_CONTIGUOUS, Tile::HAS_STACK> Right;
+  static constexpr u32 STAGE_BYTES = Left::BYTES + Right::BYTES;
   // The rows of the results in shared memory are padded against bank conflicts.
   static constexpr u32 PITCH = 2 * COLUMNS + 16, RESULTS = STAGES * STAGE_BYTES, BARRIERS = RESULTS + ROWS * PITCH;
-  static constexpr u32 DOWN = (P::M + ROWS - 1) / ROWS, ACROSS = (P::N + COLUMNS - 1) / COLUMNS;
 
   INLINE u8* memory() {
     extern __shared__ __align__(1024) u8 gemm_memory[];
@@ -75,18 +79,6 @@ template <class P> struct PersistentGemm {
   // For the upper and the lower half of the results.
   INLINE Barrier stored(u32 half) { return barrier(2 * STAGES + half); }
   INLINE Barrier finished(u32 half) { return barrier(2 * STAGES + 2 + half); }
-
-  // A block's place in its list of tiles. They go down a band of BAND tiles first, so that the L2 cache holds their operands.
-  struct Tile {
-    u32 number = blockIdx.x, parity = 0;
-    METHOD bool exists() const { return number < DOWN * ACROSS; }
-    METHOD void advance() { number += gridDim.x, parity ^= 1; }
-    METHOD u32 top() const { return number / (P::BAND * ACROSS) * P::BAND; }
-    METHOD u32 within() const { return number % (P::BAND * ACROSS); }
-    METHOD u32 height() const { return DOWN % P::BAND == 0 ? P::BAND : min(P::BAND, DOWN - top()); }
-    METHOD u32 row() const { return (top() + within() % height()) * ROWS; }
-    METHOD u32 column() const { return within() / height() * COLUMNS; }
-  };
 
   // What a thread of the epilogue takes of a tile: 8 neighbouring results in each of 16 rows, which are 4 apart.
   struct Share {
@@ -113,28 +105,42 @@ template <class P> struct PersistentGemm {
     METHOD u32 start() const { return shared_address(memory()) + number * STAGE_BYTES; }
   };
 
-  INLINE void load(const TensorMap& left, const TensorMap& right) {
-    Stage stage;
-    for (Tile tile; tile.exists(); tile.advance()) {
-      const u32 row = tile.row(), column = tile.column();
-      for (u32 step = 0; step < STEPS; ++step, stage.advance()) {
+  INLINE u32 steps(const Tile& tile) { return max((tile.terms() + DEPTH - 1) / DEPTH, 1u); }
+
+  // Clears a stage from term `kept` on, in both operands, since 0 times an infinity is not 0. Each term is 128 bytes of each panel.
+  INLINE void clear_tail(Stage stage, u32 kept) {
+    Vec<u32, 4>* pieces = (Vec<u32, 4>*)(memory() + stage.number * STAGE_BYTES);
+    for (u32 piece = threadIdx.x % (32 * MATMUL_WARPS); piece < STAGE_BYTES / 16; piece += 32 * MATMUL_WARPS) {
+      if (piece / 8 % DEPTH >= kept) pieces[piece] = {};
+    }
+    asm volatile("fence.proxy.async;\nbar.sync 1, %0;" :: "n"(32 * MATMUL_WARPS) : "memory");
+  }
+
+  INLINE void load(Tile tile, const TensorMap& left, const TensorMap& right) {
+    for (Stage stage; tile.exists(); tile.advance()) {
+      const u32 line = tile.left_line(), column = tile.column();
+      for (u32 step = 0; step < steps(tile); ++step, stage.advance()) {
         multiplied(stage.number).wait(stage.parity ^ 1);
         loaded(stage.number).expect(STAGE_BYTES);
-        Left::load(stage.start(), left, row, step * DEPTH, loaded(stage.number));
-        Right::load(stage.start() + Left::BYTES, right, column, step * DEPTH, loaded(stage.number));
+        const u32 term = tile.first_term() + step * DEPTH;
+        Left::load(stage.start(), left, 0, line, term, loaded(stage.number));
+        Right::load(stage.start() + Left::BYTES, right, tile.right_matrix(), column, term, loaded(stage.number));
       }
     }
   }
 
-  INLINE void multiply(u32 warp) {
+  INLINE void multiply(Tile tile, u32 warp) {
     const u32 lane = threadIdx.x % 32, half = warp / 4;
     Strip<COLUMNS> sums;
-    Stage stage;
-    for (Tile tile; tile.exists(); tile.advance()) {
+    for (Stage stage; tile.exists(); tile.advance()) {
+      // The shuffle shows the assembler that a warp stays together, without which it would wait for each `wgmma`.
+      const u32 count = Tile::HAS_STACK || Tile::HAS_TAIL ? __shfl_sync(~0u, steps(tile), 0) : steps(tile);
+      const u32 terms = Tile::HAS_TAIL ? __shfl_sync(~0u, tile.terms(), 0) : 0;
       u32 last_stage = 0;
 #pragma unroll 1
-      for (u32 step = 0; step < STEPS; ++step, last_stage = stage.number, stage.advance()) {
+      for (u32 step = 0; step < count; ++step, last_stage = stage.number, stage.advance()) {
         loaded(stage.number).wait(stage.parity);
+        if (Tile::HAS_TAIL && (step + 1) * DEPTH > terms) clear_tail(stage, terms - step * DEPTH);
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         EACH(k, DEPTH / 16) {
           const u64 right = Right::describe(stage.start() + Left::BYTES, 0, 16 * k);
@@ -160,7 +166,7 @@ template <class P> struct PersistentGemm {
   }
 
   // `epilogue(share)` has to call `share.wait()`.
-  template <class F> INLINE void run(const TensorMap& left, const TensorMap& right, F epilogue) {
+  template <class F> INLINE void run(const TensorMap& left, const TensorMap& right, const i64* ends, F epilogue) {
     const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (threadIdx.x == 0) {
       asm volatile("prefetch.tensormap [%0];\nprefetch.tensormap [%1];" :: "l"(&left), "l"(&right));
@@ -171,11 +177,11 @@ template <class P> struct PersistentGemm {
     __syncthreads();
     pdl_wait();
     if (warp > LOADING_WARP) {
-      multiply(warp - LOADING_WARP - 1);
+      multiply(Tile(ends), warp - LOADING_WARP - 1);
     } else if (warp == LOADING_WARP) {
-      if (threadIdx.x % 32 == 0) load(left, right);
+      if (threadIdx.x % 32 == 0) load(Tile(ends), left, right);
     } else if (warp < 2 * PANELS) {
-      for (Share share; share.tile.exists(); share.tile.advance()) {
+      for (Share share = {Tile(ends)}; share.tile.exists(); share.tile.advance()) {
         epilogue(share);
         finished(share.half()).arrive_as_warp();
       }

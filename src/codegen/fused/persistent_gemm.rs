@@ -17,8 +17,10 @@ use crate::codegen::entry::{EntryPoint, KernelSource, TensorMap};
 use crate::codegen::mma::define_wgmma;
 use crate::codegen::writer::{CodeWriter, emit};
 use crate::compile::{
-    Expr, FusedKernel, Gemm, GpuSpec, KernelSequence, LoopLevel, PersistentTiling, ValueId, own_position,
+    Expr, FusedKernel, Gemm, GeneratedGemmArgs, GpuSpec, KernelSequence, LoopLevel, PersistentTiling, ValueId,
+    own_position,
 };
+use crate::graph::Grouped;
 
 const THREADS: usize = 512;
 /// The results that a thread of the epilogue takes at once, and the rows in which it does so.
@@ -28,7 +30,7 @@ const STEPS: usize = 16;
 const PREFETCH_REGISTERS: usize = 48;
 
 pub(super) fn generate(sequence: &KernelSequence, gemm: &Gemm, tiling: PersistentTiling, gpu: GpuSpec) -> KernelSource {
-    let Gemm { dtype, m, n, k, left, right, .. } = *gemm;
+    let Gemm { dtype, batch, grouped, m, n, k, left, right, .. } = *gemm;
     let columns = tiling.columns;
     let mut entry = EntryPoint::listed(sequence.arg_count());
     entry.min_resident_blocks = Some(1);
@@ -39,15 +41,20 @@ pub(super) fn generate(sequence: &KernelSequence, gemm: &Gemm, tiling: Persisten
     {
         let (sizes, box_rows) =
             if k_contiguous[arg] { ([k, lines], box_lines) } else { ([lines, k], PersistentTiling::DEPTH) };
-        entry.tensor_maps.push(TensorMap { arg, sizes, row_bytes: layout.leading_dim * dtype.size(), box_rows });
+        let row_bytes = layout.leading_dim * dtype.size();
+        let matrix_bytes = if batch > 1 { layout.batch_stride * dtype.size() } else { row_bytes * sizes[1] };
+        let is_stacked = arg == GeneratedGemmArgs::POSITIONS.right && grouped == Some(Grouped::Rows);
+        let stack = is_stacked.then_some([batch, matrix_bytes]);
+        entry.tensor_maps.push(TensorMap { arg, sizes, row_bytes, box_rows, stack });
     }
 
     let code = &mut entry.code;
     emit!(code, "template <u32 N> struct Strip {{ float at[N / 2]; }};");
     define_wgmma(code, dtype, columns, Some(!k_contiguous[0]), !k_contiguous[1]);
+    code.include(include_str!("persistent_tiles.cuh"));
     code.include(include_str!("persistent_gemm.cuh"));
     emit!(code, "struct P {{");
-    emit!(code, "  static constexpr u32 M = {m}, N = {n}, K = {k}, COLUMNS = {columns};");
+    emit!(code, "  static constexpr u32 M = {m}, N = {n}, K = {k}, GROUPS = {batch}, COLUMNS = {columns};");
     emit!(code, "  static constexpr u32 STAGES = {}, BAND = {};", tiling.stages(gpu), tiling.band(gemm));
     emit!(code, "  static constexpr bool BF16 = {};", dtype == DType::BF16);
     emit!(
@@ -56,10 +63,15 @@ pub(super) fn generate(sequence: &KernelSequence, gemm: &Gemm, tiling: Persisten
         k_contiguous[0],
         k_contiguous[1]
     );
-    emit!(code, "}};\ntypedef PersistentGemm<P> Gemm;\n");
+    let tile = match grouped {
+        None => "PlainTile",
+        Some(Grouped::Rows) => "TileOfRows",
+        Some(Grouped::Terms) => "TileOfTerms",
+    };
+    emit!(code, "}};\ntypedef PersistentGemm<P, {tile}<P>> Gemm;\n");
 
     let epilogue = by_columns(&sequence.stages[0], gemm);
-    emit!(code, "// epilogue over {m} x {n}: {}", operations(&epilogue).join(", "));
+    emit!(code, "// epilogue over {} x {n}: {}", gemm.result_rows(), operations(&epilogue).join(", "));
     code.block(format_args!("INLINE void epilogue(Gemm::Share share{})", parameters(&epilogue, |_| false)), |code| {
         emit!(code, "typedef {} idx;", index_type(&epilogue));
         let share = BlockShare::PersistentGemm;
@@ -77,13 +89,14 @@ pub(super) fn generate(sequence: &KernelSequence, gemm: &Gemm, tiling: Persisten
     let name = kernel_name("persistent_matmul", operations(&epilogue).into_iter().filter(|&name| name != "copy"));
     let args = arguments(&epilogue, &format!("(params.args + {})", sequence.gemm_arg_count()));
     let source = entry.finish_without_wait(&name, [tiling.blocks(gemm, gpu), THREADS], |code| {
-        emit!(code, "Gemm::run(maps.at[0], maps.at[1], [&](Gemm::Share share) {{ epilogue(share{args}); }});");
+        emit!(code, "const i64* ends = (const i64*)params.args[{}];", GeneratedGemmArgs::POSITIONS.ends);
+        emit!(code, "Gemm::run(maps.at[0], maps.at[1], ends, [&](Gemm::Share share) {{ epilogue(share{args}); }});");
     });
     KernelSource { is_arch_specific: true, ..source }
 }
 
 fn by_columns(map: &FusedKernel, gemm: &Gemm) -> FusedKernel {
-    let mut kernel = with_lanes(map, Lanes { outer: 1, len: gemm.m, inner: gemm.n });
+    let mut kernel = with_lanes(map, Lanes { outer: 1, len: gemm.result_rows(), inner: gemm.n });
     // The results arrive rounded.
     let is_result =
         |x: ValueId| matches!(map.values[x].expr, Expr::Load { param, .. } if map.accumulator == Some(param));
@@ -110,9 +123,11 @@ impl LoopWriter<'_> {
     fn epilogue(mut self, code: &mut CodeWriter, gemm: &Gemm, tiling: PersistentTiling) {
         code.note_generator();
         let kernel = self.kernel;
-        let Gemm { m, n, .. } = *gemm;
+        let [m, n] = [gemm.result_rows(), gemm.n];
         // A thread beyond the edge of the result repeats work inside it, and writes nothing.
-        let is_ragged = !m.is_multiple_of(PersistentTiling::ROWS) || !n.is_multiple_of(tiling.columns);
+        let is_ragged = gemm.grouped == Some(Grouped::Rows)
+            || !gemm.m.is_multiple_of(PersistentTiling::ROWS)
+            || !n.is_multiple_of(tiling.columns);
         let define_row = |code: &mut CodeWriter, step: &str| match is_ragged {
             true => emit!(code, "const idx r = min(top + 4 * ({step}), {}u);", m - 1),
             false => emit!(code, "const idx r = top + 4 * ({step});"),
@@ -151,7 +166,7 @@ impl LoopWriter<'_> {
             loads.iter().for_each(|LoadAhead { id, .. }| emit!(code, "const auto l{id} = f{id}[i];"));
             load(code, &format!("if (step + {ahead} < {STEPS})"), &format!("step + {ahead} + i"));
             define_row(code, "step + i");
-            emit!(code, "const bool live = top + 4 * (step + i) < {m} && column < {n};");
+            emit!(code, "const bool live = top + 4 * (step + i) < share.tile.end_row() && column < {n};");
             emit!(code, "const u16* results = share.results(step + i);");
             result_loads.iter().for_each(|load| emit!(code, "{load}"));
             let effects = &Vec::from_iter(&kernel.effects);

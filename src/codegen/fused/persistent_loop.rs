@@ -58,7 +58,7 @@ fn define_stage(code: &mut CodeWriter, planned: &PersistentLoop, number: usize, 
     };
     let body = KernelBody::define_for_loop(code, number, stage.kernel(), share, gpu);
     let tile = |code: &mut CodeWriter, before: &str| {
-        let GeneratedGemmArgs { left, right } = GeneratedGemmArgs::POSITIONS;
+        let GeneratedGemmArgs { left, right, .. } = GeneratedGemmArgs::POSITIONS;
         let right = if stage.keeps_weights { "weights".to_owned() } else { format!("args[{right}]") };
         match stage.sequence.gemm {
             Some(_) => {

@@ -5,7 +5,7 @@
 
 use super::tiling::{BlockShare, MAX_KEPT_ELEMENTS, ThreadTiling};
 use super::vectorize::{AccessPattern, Vectorizer};
-use crate::compile::{Expr, FusedKernel, GpuSpec, Index, LoopLevel, ValueId};
+use crate::compile::{Expr, FusedKernel, GpuSpec, Index, LoopLevel, POINT, ValueId};
 
 pub(super) struct Prefetch<'a> {
     pub id: ValueId,
@@ -42,9 +42,16 @@ pub(super) fn choose<'a>(kernel: &'a FusedKernel, tiling: ThreadTiling, gpu: Gpu
     let spare_registers = if matches!(tiling.share, BlockShare::GemmTile { .. }) { 40 } else { 64 };
     // In a larger kernel, other blocks hide a block's latency, and registers are better spent on having more of them.
     // Sums of columns leave room for few.
-    let pays = (lanes.elements() <= 4 * gpu.latency_bound_elements() || kernel.column_sums.is_some())
+    let is_small = lanes.elements() <= 4 * gpu.latency_bound_elements() || kernel.column_sums.is_some();
+    // A matmul of one row can have all of its weights on their way before its input is ready.
+    let is_weight = |load: &Prefetch<'_>| load.pattern.is_some() && load.index.depends_on(POINT);
+    let loads_weights = lanes.len > 1
+        && tiling.blocks * tiling.threads() <= 1024 * gpu.multiprocessors
+        && loads.iter().all(|load| load.is_before_wait || !is_weight(load))
+        && loads.iter().any(|load| !load.is_before_wait && load.pattern.is_some());
+    let pays = (is_small || loads_weights)
         && (lanes.inner == 1 || tiling.vector == 1)
-        && kernel.guard.is_empty()
+        && (kernel.guard.is_empty() || kernel.column_sums.is_none())
         && tiling.iterations * tiling.vector <= MAX_KEPT_ELEMENTS
         && registers.sum::<usize>() <= spare_registers.min(GpuSpec::REGISTERS / 2 / tiling.threads());
     if pays { loads } else { Vec::new() }

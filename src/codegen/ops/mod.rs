@@ -23,14 +23,16 @@ const THREADS: usize = 256;
 pub(super) fn generate(op: &OpWork, gpu: GpuSpec) -> Option<KernelSource> {
     match op {
         OpWork::Attention(kernel) => Some(attention::generate(kernel, gpu)),
+        OpWork::CachedAttention(kernel) => Some(attention::cached(kernel)),
         OpWork::Conv(kernel) => conv::generate(kernel, gpu),
+        OpWork::Gemm(gemm) => gemm.grouped.map(|_| plain_gemm(gemm)),
         OpWork::PersistentLoop(planned) => Some(super::fused::generate_loop(planned, gpu)),
         OpWork::Scan(kernel) => Some(scan(kernel)),
         OpWork::Scatter(kernel) => Some(scatter::scatter(kernel)),
         OpWork::Sort(kernel) => Some(sort(kernel)),
         OpWork::SortedScatter(kernel) => Some(scatter::sorted(kernel, gpu)),
         OpWork::SumSplits(kernel) => Some(conv::sum_splits(kernel, gpu)),
-        OpWork::Collective(_) | OpWork::Custom(_) | OpWork::Gemm(_) | OpWork::Loop(_) => None,
+        OpWork::Collective(_) | OpWork::Custom(_) | OpWork::Loop(_) => None,
     }
 }
 

@@ -1,10 +1,10 @@
-//! The matmul that stands in where cuBLASLt has no algorithm. See `plain_gemm.cuh`.
+//! The matmul that stands in where cuBLASLt has no algorithm, and for groups that no persistent GEMM takes. See `plain_gemm.cuh`.
 
 use crate::codegen::cpp::{Cpp, CppType};
 use crate::codegen::entry::{EntryPoint, KernelSource};
 use crate::codegen::writer::emit;
 use crate::compile::{Gemm, GemmOutputs, TakesArgs};
-use crate::graph::GELU_TANH;
+use crate::graph::{GELU_TANH, Grouped};
 
 /// The side of a block's tile of results, and its threads, as in `plain_gemm.cuh`.
 const SIDE: usize = 64;
@@ -33,6 +33,8 @@ pub(crate) fn plain_gemm(gemm: &Gemm) -> KernelSource {
     ];
     let flags = [
         ("WIDE_RESULT", gemm.result_dtype != dtype),
+        ("GROUPS_OF_ROWS", gemm.grouped == Some(Grouped::Rows)),
+        ("GROUPS_OF_TERMS", gemm.grouped == Some(Grouped::Terms)),
         ("BIAS", bias),
         ("ADDEND", addend),
         ("GELU", matches!(outputs, GemmOutputs::Gelu | GemmOutputs::GeluAndSum)),
@@ -57,6 +59,7 @@ pub(crate) fn plain_gemm(gemm: &Gemm) -> KernelSource {
     emit!(code, "  INLINE Wide widen(T x) {{ return {}; }}", Cpp::atom("x", dtype).widened());
     emit!(code, "  INLINE T narrow(Wide x) {{ return {}; }}", Cpp::atom("x", dtype.wide()).narrowed(dtype));
     emit!(code, "}};");
-    let blocks = (batch * m.div_ceil(SIDE) * n.div_ceil(SIDE)).min(MAX_BLOCKS);
+    let down = if gemm.grouped == Some(Grouped::Rows) { m / SIDE + batch + 1 } else { batch * m.div_ceil(SIDE) };
+    let blocks = (down * n.div_ceil(SIDE)).min(MAX_BLOCKS);
     entry.finish("plain_gemm", [blocks, THREADS], |code| emit!(code, "op::plain_gemm<P>(params.args);"))
 }

@@ -29,6 +29,11 @@ pub(in crate::compile) fn spans_pay(len: usize) -> bool {
     len > 2 * TILE_SIDE
 }
 
+/// Whether so few queries do better to read a cache one by one than to wait for a copy of it and then fill part of a tile.
+pub(in crate::compile) fn reads_cache_in_place(queries: usize) -> bool {
+    queries <= TILE_SIDE / 4
+}
+
 impl Machine {
     /// Whether fused attention is faster than matmuls and a softmax that store the scores, forward and backward.
     pub(in crate::compile) fn fuses_attention(self, sizes: AttentionSizes, dtype: DType, tf32: bool) -> bool {

@@ -23,7 +23,7 @@ mod target;
 mod time;
 mod work;
 
-pub(super) use attention::{AttentionSizes, spans_pay};
+pub(super) use attention::{AttentionSizes, reads_cache_in_place, spans_pay};
 pub(crate) use device::{GpuSpec, Machine};
 pub(super) use library_gemm::{FUSED_SPLITS, partial_sum_bytes};
 pub(super) use scatter::{atomic_measures, atomic_replicas};

@@ -34,6 +34,7 @@ impl GpuSpec {
     }
 
     pub fn persistent_gemm_ns(self, gemm: &Gemm, tiling: PersistentTiling) -> usize {
+        let gemm = &gemm.ungrouped();
         let rows = PersistentTiling::ROWS * tiling.waves(gemm, self) * self.multiprocessors;
         let ns = self.sustained_ns(gemm, [rows, tiling.columns, gemm.k.next_multiple_of(PersistentTiling::DEPTH)]);
         let ns = if tiling.columns > PersistentTiling::ROWS { ns } else { ns * 100 / NARROW_TILE_PERCENT };
@@ -59,7 +60,7 @@ impl GpuSpec {
     /// Whether a map with this many [`instructions`](FusedKernel::instructions) is faster in the epilogue than after it. There
     /// it runs more slowly, but partly beside the tensor cores, and the results need no trip through memory.
     pub fn epilogue_pays(self, gemm: &Gemm, tiling: PersistentTiling, instructions: usize) -> bool {
-        let elements = gemm.m as u128 * gemm.n as u128;
+        let elements = gemm.result_rows() as u128 * gemm.n as u128;
         let at_rate = |fs: u128| {
             let on_h100 = (elements * instructions as u128 * fs / 1_000_000).min(u32::MAX.into()) as usize;
             self.at_clock(on_h100) * H100.multiprocessors / self.multiprocessors

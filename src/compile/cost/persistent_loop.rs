@@ -112,7 +112,7 @@ impl GpuSpec {
         let mut ns = kernel.instructions() * each_thread * INSTRUCTION_PS / 1000 + passes * PASS_NS;
         if let Some((generated, tiling)) = stage.sequence.gemm.and_then(|own| Some((own, own.small()?))) {
             let (loaded, computing_ns) = self.gemm_tile(&generated.gemm, tiling, stage.keeps_weights);
-            let GeneratedGemmArgs { left, right } = GeneratedGemmArgs::POSITIONS;
+            let GeneratedGemmArgs { left, right, .. } = GeneratedGemmArgs::POSITIONS;
             [left, right].into_iter().zip(loaded).for_each(|(arg, moved)| moves(arg, moved));
             ns += computing_ns;
         }

@@ -54,6 +54,16 @@ impl GpuSpec {
         self.rates.f32 * self.multiprocessors * self.clock_mhz * LIBRARY_NS / 2000
     }
 
+    /// Whether a matmul is of one row, and a row kernel can read its weights with the whole GPU or in one trip to memory.
+    pub fn is_gemv(self, &Gemm { batch, m, n, k, right, .. }: &Gemm) -> bool {
+        [batch, m] == [1, 1] && right.column_major && (k <= 1 << 13 || n >= 2 * self.blocks_to_fill())
+    }
+
+    /// Whether such a kernel does better to repeat a norm of its input for so many weights, at about 16 instructions each.
+    pub fn repeats_norm(self, weights: usize) -> bool {
+        weights <= self.negligible_terms() / 16
+    }
+
     /// What takes `ns` on an H100, and a fixed number of clocks everywhere.
     pub fn at_clock(self, ns: usize) -> usize {
         ns * H100.clock_mhz / self.clock_mhz

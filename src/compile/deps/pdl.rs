@@ -28,7 +28,13 @@ pub(in crate::compile) fn add_pdl(launches: &mut [Launch], gpu: GpuSpec) {
         launch.pdl_after = ends_last.filter(|&before| {
             // Blocks that wait take room, so only the successor with the longest way ahead starts early.
             let is_critical = heights[before] == heights[number] + times[number] && !has_successor[before];
-            gpu.has_pdl() && is_critical && can_overlap(&earlier[before], launch)
+            // No such edge can enter or leave a conditional node, which holds neighbours that have one guard.
+            let is_beside = |other: &Launch| other.guard == launch.guard;
+            let stays_inside = match launch.guard[..] {
+                [] => is_beside(&earlier[before]),
+                _ => earlier[before..].iter().all(is_beside),
+            };
+            gpu.has_pdl() && is_critical && stays_inside && can_overlap(&earlier[before], launch)
         });
         launch.pdl_after.into_iter().for_each(|before| has_successor[before] = true);
         mark_prefetchable(launch, launch.pdl_after.map(|before| &earlier[before]));
@@ -37,11 +43,10 @@ pub(in crate::compile) fn add_pdl(launches: &mut [Launch], gpu: GpuSpec) {
 
 /// Whether `launch` may start while `running` has not ended.
 fn can_overlap(running: &Launch, launch: &Launch) -> bool {
-    // PDL joins two kernel nodes, which a copy, a conditional node, NCCL or a user's op need not be. A persistent loop needs
+    // PDL joins two kernel nodes, which a copy, NCCL or a user's op need not be. A persistent loop needs
     // the GPU's room for its own blocks.
     let ends_in_kernel = |launch: &Launch| {
-        launch.guard.is_empty()
-            && launch.work != Work::Upload
+        launch.work != Work::Upload
             && !matches!(launch.work.op(), Some(OpWork::Custom(_) | OpWork::Collective(_) | OpWork::PersistentLoop(_)))
     };
     // A commit reads the latch before it waits.
@@ -73,7 +78,7 @@ fn mark_prefetchable(launch: &mut Launch, running: Option<&Launch>) {
             for sequence in sequences {
                 let gemm_flags = take(sequence.gemm_arg_count());
                 if let Some(gemm) = &mut sequence.gemm {
-                    let GeneratedGemmArgs { left, right } = GeneratedGemmArgs::from_list(gemm_flags);
+                    let GeneratedGemmArgs { left, right, .. } = GeneratedGemmArgs::from_list(gemm_flags);
                     gemm.prefetchable = [left, right];
                 }
                 sequence.stages.iter_mut().for_each(|kernel| mark(kernel, take(kernel.params.len())));

@@ -119,8 +119,8 @@ impl KernelBuilder<'_> {
             }
             Destination::Slice { buffer, scatter } => {
                 self.nodes.insert(scatter);
-                let (axis, start) = self.slice_start(scatter);
                 let mut coordinates = position.coordinates(&trace.dag[node].shape);
+                let (axis, start) = self.slice_start(scatter, &coordinates[0]);
                 let size = (trace.dag[scatter].shape[axis] - trace.dag[node].shape[axis] + 1) as i64;
                 coordinates[axis] = Index::atom(Atom::Value { value: start, size }).plus(&coordinates[axis], 1);
                 (buffer, scatter, Index::position(&coordinates, &trace.dag[scatter].shape))
@@ -229,8 +229,8 @@ impl KernelBuilder<'_> {
             }
             Op::SliceScatter { .. } => {
                 let old = at(0);
-                let (axis, start) = self.slice_start(id);
                 let mut coordinates = index.coordinates(&node.shape);
+                let (axis, start) = self.slice_start(id, &coordinates[0]);
                 let values = &dag[operands[1]].shape;
                 let here = self.push(Expr::Position(coordinates[axis].clone()), DType::I64);
                 let offset = self.push(Expr::Binary(Binary::Sub, here, start), DType::I64);
@@ -245,7 +245,7 @@ impl KernelBuilder<'_> {
                 Expr::Reduce(*kind, self.element(operands[0], &every))
             }
             Op::Input(_) | Op::Scalar(_) | Op::Read(_) | Op::Constant(_) => unreachable!("it is always in memory"),
-            Op::Coarse(Coarse::Matmul(_) | Coarse::Epilogue(_)) => {
+            Op::Coarse(Coarse::Matmul(_) | Coarse::GroupedMatmul(_) | Coarse::Epilogue(_)) => {
                 let sum = self.gemm_sum(id, index);
                 return self.narrowed(sum, node.dtype);
             }
@@ -265,7 +265,8 @@ impl KernelBuilder<'_> {
             self.kernel.params.push(Param::Buffer { dtype: DType::F32, written: false, aligned: true });
         }
         let sum = self.push(Expr::Load { param, index: position.clone() }, DType::F32);
-        dag.operands(id)[2..].iter().fold(sum, |sum, &term| {
+        let terms = dag.operands(id).into_iter().skip(2).filter(|&term| dag[term].dtype.is_float());
+        terms.fold(sum, |sum, term| {
             let term = self.element(term, &position.div_rem(dag[term].count()).1);
             self.push(Expr::Binary(Binary::Add, sum, term), DType::F32)
         })
@@ -279,11 +280,11 @@ impl KernelBuilder<'_> {
         })
     }
 
-    /// The axis of an [`Op::SliceScatter`], and its clamped start.
-    fn slice_start(&mut self, id: NodeId) -> (usize, ValueId) {
+    /// The axis of an [`Op::SliceScatter`], and its clamped start for this index of axis 0.
+    fn slice_start(&mut self, id: NodeId, row: &Index) -> (usize, ValueId) {
         let dag = &self.context.trace.dag;
         let (&Op::SliceScatter { axis }, operands) = (&dag[id].op, dag.operands(id)) else { unreachable!("it is one") };
-        let start = self.element(operands[2], &Index::default());
+        let start = self.element(operands[2], &row.div_rem(dag[operands[2]].count()).1);
         (axis, self.clamped(start, (dag[id].shape[axis] - dag[operands[1]].shape[axis]) as i64))
     }
 

@@ -85,6 +85,7 @@ impl FusionGroups<'_> {
         let has_shape = match (own.persistent, self.machine.gpu()) {
             (Some((gemm, tiling)), Some(gpu)) => {
                 [gemm.m, gemm.n, PersistentTiling::SUMMED_ROWS] == [rows, lanes.inner, lanes.len]
+                    && gemm.grouped.is_none()
                     && gpu.epilogue_pays(&gemm, tiling, size.instructions + added.instructions)
             }
             _ => {

@@ -80,7 +80,7 @@ impl<S> Launch<S> {
             kernels.flat_map(|(kernel, first)| kernel.prefetchable.iter().map(move |param| first + param)),
         );
         if let Work::Sequences(sequences) = &self.work {
-            let GeneratedGemmArgs { left, right } = GeneratedGemmArgs::POSITIONS;
+            let GeneratedGemmArgs { left, right, .. } = GeneratedGemmArgs::POSITIONS;
             for (sequence, first) in KernelSequence::with_args(sequences) {
                 let sides = sequence.gemm.into_iter().flat_map(|gemm| [left, right].into_iter().zip(gemm.prefetchable));
                 args.extend(sides.filter_map(|(arg, is_prefetchable)| is_prefetchable.then_some(first + arg)));

@@ -220,12 +220,13 @@ kernel_args! {
     struct GeneratedGemmArgs for GeneratedGemm {
         left: In,
         right: In,
+        ends: OptionalIn,
     }
 }
 
 impl GeneratedGemmArgs<usize> {
     /// Where each stands among a sequence's arguments.
-    pub const POSITIONS: Self = Self { left: 0, right: 1 };
+    pub const POSITIONS: Self = Self { left: 0, right: 1, ends: 2 };
 }
 
 /// Writes `count` rows into a table of `table_rows`, unless the latch is set. No two have the same index, and one with

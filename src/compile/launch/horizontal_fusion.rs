@@ -85,6 +85,7 @@ fn joined(merger: &Merger, head: usize, number: usize, gpu: GpuSpec) -> Option<V
         head_predecessors.contains(&before) || (before < head && merger.ancestry.precedes(before, head))
     };
     let fits = sequences.len() <= MAX_SEQUENCES
+        && merger.have_one_guard(head, number)
         && reductions <= MAX_REDUCTIONS
         && blocks * threads <= gpu.resident_blocks() * MERGED_THREADS
         && sequences.iter().all(|sequence| gpu.sequence_ns(sequence) <= max_ns)

@@ -43,7 +43,7 @@ impl Merger {
         // A launch that prepares an op's scratch memory has to stay with that op, or a memory budget could not repeat the two.
         let has_scratch = launch.regions().any(|region| matches!(region.space, Buffer::Scratch(_)));
         match &launch.work {
-            _ if !launch.guard.is_empty() || writes_in_place || has_scratch => None,
+            _ if writes_in_place || has_scratch => None,
             Work::Sequences(sequences) => {
                 let KernelSequence { gemm, stages, .. } = &sequences[0];
                 let is_large = gemm.is_some_and(|gemm| gemm.persistent().is_some()) || stages[0].column_sums.is_some();
@@ -54,6 +54,11 @@ impl Merger {
             }
             _ => None,
         }
+    }
+
+    /// Whether two launches run under the same conditions.
+    pub fn have_one_guard(&self, first: usize, second: usize) -> bool {
+        self.launch(first).guard == self.launch(second).guard
     }
 
     /// Moves a launch that has taken in no other to the end of `head`, whose work becomes `sequences`.

@@ -46,7 +46,7 @@ fn joined(dag: &Dag, merger: &Merger, first: usize, second: usize, gpu: GpuSpec)
     let is_one_round = merger.launch(first).round(dag) == merger.launch(second).round(dag);
     // A larger kernel gains little by saving a launch, and does better with loops of its own.
     let is_small = sequence.stages.iter().all(|stage| stage.lanes.elements() <= 2 * gpu.latency_bound_elements());
-    if sequence.stages.len() > MAX_STAGES || !is_one_round || !is_small {
+    if sequence.stages.len() > MAX_STAGES || !is_one_round || !is_small || !merger.have_one_guard(first, second) {
         return None;
     }
     let args = [first, second].map(|number| &merger.launch(number).args[..]).concat();

@@ -100,17 +100,32 @@ pub(crate) struct MaskLayout {
 /// A tensor of heads as a kernel takes it.
 type Heads = (HeadsLayout, Arg<Buffer>);
 
+pub(super) fn heads_of(
+    node: &OpNode<'_>,
+    Strided { node: id, elements, layout }: Strided<[usize; 3]>,
+    written: bool,
+) -> Heads {
+    let aligned = (elements.start * node.dag[id].dtype.size()).is_multiple_of(VECTOR_BYTES);
+    (HeadsLayout { strides: layout, aligned }, node.elements(id, &elements, written))
+}
+
 pub(super) fn lower(op: &AttentionOp, node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
+    let (kernel, args) = describe(op, &node.operands, node);
+    vec![node.launch(kernel, args)]
+}
+
+/// The kernel of `op` on these operands, with those results that are among the parts of `node`.
+pub(super) fn describe(
+    op: &AttentionOp,
+    operands: &[NodeId],
+    node: &OpNode<'_>,
+) -> (AttentionKernel, AttentionArgs<Arg<Buffer>>) {
     let dag = node.dag;
-    let operands = op.operands(&node.operands).expect("the node was admitted");
+    let operands = op.operands(operands).expect("the node was admitted");
     let dtype = dag[operands.q].dtype;
-    let heads_of = |Strided { node: id, elements, layout }, written| -> Heads {
-        let aligned = (elements.start * dtype.size()).is_multiple_of(VECTOR_BYTES);
-        (HeadsLayout { strides: layout, aligned }, node.elements(id, &elements, written))
-    };
-    let operand = |id| heads_of(strides::heads(dag, id), false);
+    let operand = |id| heads_of(node, strides::heads(dag, id), false);
     let part = |wanted| node.parts.iter().copied().find(|&id| attention_part(&dag[id].op) == Some(wanted));
-    let result = |wanted| part(wanted).map(|id| heads_of(destination(node, id), true));
+    let result = |wanted| part(wanted).map(|id| heads_of(node, destination(node, id), true));
 
     let (pass, [result, second_result]) = match op.part {
         AttentionPart::Output | AttentionPart::Statistics => {
@@ -174,7 +189,7 @@ pub(super) fn lower(op: &AttentionOp, node: &OpNode<'_>) -> Vec<Launch<Buffer>> 
         result: if matches!(pass, AttentionPass::Mask { .. }) { node.written(node.id) } else { arg(result) },
         second_result: arg(second_result),
     };
-    vec![node.launch(kernel, args)]
+    (kernel, args)
 }
 
 fn attention_part(op: &Op) -> Option<AttentionPart> {

@@ -2,15 +2,15 @@
 
 use super::lowering::{LoweredOp, within};
 use super::strides::matrix;
-use super::{GemmTiling, OpKernel, OpNode, PersistentTiling, flags, precision_name};
+use super::{GemmTiling, OpKernel, OpNode, PersistentTiling, flags, grouped_gemm, precision_name};
 use crate::base::{DType, shape};
 use crate::compile::cost::partial_sum_bytes;
 use crate::compile::ir::ALIGNMENT;
 use crate::compile::{
-    ArgList, Buffer, GemmMethod, GeneratedGemm, GeneratedGemmArgs, KernelSequence, Launch, Machine, VECTOR_BYTES, Work,
-    kernel_args,
+    Arg, ArgList, Buffer, GemmMethod, GeneratedGemm, GeneratedGemmArgs, KernelSequence, Launch, Machine, VECTOR_BYTES,
+    Work, kernel_args,
 };
-use crate::graph::{Coarse, Cost, Dag, Epilogue, EpiloguePart, NodeId, Op};
+use crate::graph::{Coarse, Cost, Dag, Epilogue, EpiloguePart, Grouped, NodeId, Op};
 
 /// `batch` matmuls of an `m` by `k` and a `k` by `n` matrix, into a row-major result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,6 +22,8 @@ pub(crate) struct Gemm {
     pub result_dtype: DType,
     pub tf32: bool,
     pub batch: usize,
+    /// If it is set, the batch is of groups, which share out `m` or `k` among themselves.
+    pub grouped: Option<Grouped>,
     pub m: usize,
     pub n: usize,
     pub k: usize,
@@ -38,6 +40,8 @@ kernel_args! {
     struct GemmArgs for Gemm {
         left: In,
         right: In,
+        /// Where each group ends.
+        ends: OptionalIn,
         /// The first of the [`GemmOutputs`].
         result: Out,
         /// cuBLASLt's workspace.
@@ -95,6 +99,7 @@ impl Gemm {
             result_dtype,
             tf32: machine.uses_tf32(op.precision(), dtype),
             batch: shape::count(batch),
+            grouped: None,
             m: *m,
             n: dag[operands[1]].shape[batch.len() + 1],
             k: *k,
@@ -155,6 +160,7 @@ pub(super) fn lower(node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
     let args = GemmArgs {
         left: node.elements(left.node, &left.elements, false),
         right: node.elements(right.node, &right.elements, false),
+        ends: Arg::Absent,
         result: result.unwrap_or_else(unused_result),
         scratch: node.machine.gpu().map(|_| node.scratch(0..scratch_bytes, true)).into(),
         bias: gemm.bias.then(|| node.read(node.operands[2])).into(),
@@ -179,6 +185,11 @@ fn narrow_source(node: &OpNode<'_>, gemm: &Gemm, right: NodeId) -> Option<NodeId
 /// The generated kernel for a node, if it is a matmul that is faster with one.
 pub(super) fn generated(node: &OpNode<'_>) -> Option<GeneratedGemm> {
     let op = &node.result().op;
+    if let Op::Coarse(Coarse::GroupedMatmul(op)) = op {
+        let (gemm, _) = grouped_gemm::describe(op, node);
+        let method = GemmMethod::Persistent(PersistentTiling::choose(&gemm, node.machine)?);
+        return Some(GeneratedGemm { gemm, method, prefetchable: [false; 2] });
+    }
     let gives_only_sum = node.parts.len() == 1 && part_of(op) == EpiloguePart::Sum;
     if !gives_only_sum || !(op.is_matmul() || epilogue(op).is_some()) {
         return None;
@@ -197,8 +208,8 @@ impl LoweredOp {
         let Work::Fused(epilogue) = launch.work else { unreachable!("an epilogue is a fused kernel") };
         launch.work =
             Work::Sequences(vec![KernelSequence { gemm: self.generated, stages: epilogue.members, rows: None }]);
-        let GemmArgs { left, right, .. } = GemmArgs::from_list(&self.launches[0].args);
-        let args = GeneratedGemmArgs { left, right }.into_list();
+        let GemmArgs { left, right, ends, .. } = GemmArgs::from_list(&self.launches[0].args);
+        let args = GeneratedGemmArgs { left, right, ends }.into_list();
         // The epilogue's own cost has its bias, its addend and its stores.
         let reading = Cost::of_moving(&dag.nodes(&dag.operands(self.parts[0])[..2]), &[]);
         launch.op_cost = within(reading, &args).with_flops(self.launches[0].op_cost.flops);
@@ -209,12 +220,16 @@ impl LoweredOp {
 
 impl OpKernel for Gemm {
     fn kind(&self) -> &'static str {
-        "matmul"
+        self.grouped.map_or("matmul", Grouped::name)
     }
 
     fn details(&self) -> String {
         let Self { dtype, tf32, batch, m, n, k, bias, addend, outputs, .. } = *self;
-        let batch = if batch > 1 { format!("{batch} of ") } else { String::new() };
+        let batch = match self.grouped {
+            Some(_) => format!("{batch} groups in "),
+            None if batch > 1 => format!("{batch} of "),
+            None => String::new(),
+        };
         let gelu = matches!(outputs, GemmOutputs::Gelu | GemmOutputs::GeluAndSum);
         let row_sums = outputs == GemmOutputs::SumAndRowSums;
         let epilogue = flags([
@@ -228,11 +243,14 @@ impl OpKernel for Gemm {
     }
 
     fn why_unfused(&self) -> &'static str {
-        "a matmul is a library call, which takes and gives whole buffers"
+        match self.grouped {
+            Some(_) => "this grouped matmul has a kernel of its own",
+            None => "a matmul is a library call, which takes and gives whole buffers",
+        }
     }
 
     fn is_library_call(&self) -> bool {
-        true
+        self.grouped.is_none()
     }
 
     fn matmul_type(&self) -> Option<(DType, bool)> {

@@ -1,11 +1,13 @@
 //! The launches of the coarse ops. Each op has a file, which describes its kernels and names their arguments.
 
 mod attention;
+mod cached_attention;
 mod collective;
 mod conv;
 mod custom;
 mod gemm;
 mod gemm_tiling;
+mod grouped_gemm;
 mod loops;
 mod lowering;
 mod persistent_gemm;
@@ -17,7 +19,8 @@ pub(super) mod strides;
 
 use std::ops::Deref;
 
-pub(crate) use self::attention::{AttentionArgs, AttentionKernel, AttentionPass, HeadsLayout};
+pub(crate) use self::attention::{AttentionArgs, AttentionKernel, AttentionPass, HeadsLayout, MaskLayout};
+pub(crate) use self::cached_attention::{CachedAttentionArgs, CachedAttentionKernel, KeySplit};
 pub(crate) use self::collective::{Bucket, CollectiveArgs};
 pub(super) use self::conv::ImplicitGemm;
 pub(crate) use self::conv::{
@@ -47,10 +50,12 @@ fn lower(op: &Coarse, node: &OpNode<'_>) -> Vec<Launch<Buffer>> {
     match op {
         Coarse::Argsort(op) => sort::lower(op, node),
         Coarse::Attention(op) => attention::lower(op, node),
+        Coarse::CachedAttention(op) => cached_attention::lower(op, node),
         Coarse::Collective(op) => collective::lower(op, node),
         Coarse::Conv(op) => conv::lower(op, node),
         Coarse::Custom(op) => custom::lower(op, node),
         Coarse::Epilogue(_) | Coarse::Matmul(_) => gemm::lower(node),
+        Coarse::GroupedMatmul(op) => grouped_gemm::lower(op, node),
         Coarse::Loop(op) => loops::lower(op, node),
         Coarse::LoopMarker(_) => unreachable!("the `loops` pass has replaced it"),
         Coarse::Scan(op) => scan::lower(op, node),
@@ -88,6 +93,7 @@ macro_rules! op_kernels {
 
 op_kernels! {
     Attention(AttentionKernel),
+    CachedAttention(CachedAttentionKernel),
     Collective(Bucket),
     Conv(ConvKernel),
     Custom(CustomCall),

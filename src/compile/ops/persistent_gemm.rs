@@ -3,6 +3,7 @@
 use super::{Gemm, GemmTiling};
 use crate::base::DType;
 use crate::compile::{GpuSpec, Index, Machine};
+use crate::graph::Grouped;
 
 /// The widths that the template has. A wider tile needs more registers than its threads have.
 const WIDTHS: [usize; 2] = [192, 128];
@@ -25,25 +26,27 @@ impl PersistentTiling {
     /// The rows of a chunk, if the epilogue sums columns.
     pub const SUMMED_ROWS: usize = 64;
 
-    /// The best tiling, if the GEMM is no faster by cuBLASLt or by a small generated kernel.
+    /// The best tiling, if the GEMM is no faster by cuBLASLt or by a small generated kernel. Neither takes groups.
     pub(in crate::compile) fn choose(gemm: &Gemm, machine: Machine) -> Option<Self> {
         let gpu = machine.gpu().filter(|gpu| gpu.has_wgmma())?;
         let fits = matches!(gemm.dtype, DType::BF16 | DType::F16)
             && gemm.result_dtype == gemm.dtype
-            && gemm.batch == 1
+            && (gemm.batch == 1 || gemm.grouped.is_some())
+            && (gemm.batch == 1 || gemm.grouped == Some(Grouped::Terms) || gemm.right.batch_stride > 0)
             && gemm.is_aligned()
-            && gemm.m > 1
-            && [gemm.m, gemm.n, gemm.k, gemm.left.leading_dim, gemm.right.leading_dim]
+            && (gemm.m > 1 || gemm.grouped.is_some())
+            && [gemm.result_rows(), gemm.batch, gemm.n, gemm.k, gemm.left.leading_dim, gemm.right.leading_dim]
                 .iter()
                 .all(|&size| size < 1 << 30);
         let tilings = WIDTHS.map(|columns| Self { columns }).into_iter();
         let tilings = tilings.filter(|tiling| fits && tiling.stages(gpu) >= MIN_STAGES && tiling.tiles(gemm) < 1 << 30);
         let best = tilings.min_by_key(|&tiling| gpu.persistent_gemm_ns(gemm, tiling))?;
-        (gpu.persistent_gemm_pays(gemm, best) && GemmTiling::choose(gemm, machine).is_none()).then_some(best)
+        let pays = || gpu.persistent_gemm_pays(gemm, best) && GemmTiling::choose(gemm, machine).is_none();
+        (gemm.grouped.is_some() || pays()).then_some(best)
     }
 
     pub fn tiles(self, gemm: &Gemm) -> usize {
-        gemm.m.div_ceil(Self::ROWS) * gemm.n.div_ceil(self.columns)
+        gemm.ungrouped().m.div_ceil(Self::ROWS) * gemm.n.div_ceil(self.columns)
     }
 
     /// Whether two positions in the result always lie in the same row of the same tile.
@@ -57,15 +60,18 @@ impl PersistentTiling {
         self.tiles(gemm).div_ceil(gpu.multiprocessors)
     }
 
-    /// No more than that takes, so that other kernels can have the rest of the GPU.
+    /// No more than that takes, so that other kernels can have the rest of the GPU. With groups, it is not known what that takes.
     pub fn blocks(self, gemm: &Gemm, gpu: GpuSpec) -> usize {
-        self.tiles(gemm).div_ceil(self.waves(gemm, gpu))
+        match gemm.grouped {
+            Some(_) => self.tiles(gemm).min(gpu.multiprocessors),
+            None => self.tiles(gemm).div_ceil(self.waves(gemm, gpu)),
+        }
     }
 
     /// The rows of tiles that are finished together. Their part of the left operand stays in the L2 cache, unless all of the
     /// right one does.
     pub fn band(self, gemm: &Gemm) -> usize {
-        let line_bytes = gemm.k * gemm.dtype.size();
+        let line_bytes = gemm.ungrouped().k * gemm.dtype.size();
         let band =
             if gemm.n * line_bytes <= CACHED_BYTES { 1 } else { (CACHED_BYTES / (Self::ROWS * line_bytes)).max(8) };
         band.min(gemm.m.div_ceil(Self::ROWS))

@@ -103,7 +103,11 @@ fn verify_pdl(plan: &Plan, launch: &Launch) -> Verified {
     ensure(plan.machine.gpu().is_some_and(GpuSpec::has_pdl), "uses PDL on a device without it")?;
     ensure(launch.after.contains(&before), "uses PDL on an edge that it does not have")?;
     let is_generated = !launch.work.is_library_call() && launch.work != Work::Upload;
-    ensure(is_generated && launch.guard.is_empty(), "starts early, but may not wait")?;
+    ensure(is_generated, "starts early, but may not wait")?;
+    let mut since = plan.launches[before..].iter().take_while(|other| !ptr::eq(*other, launch));
+    let stays_inside =
+        (launch.guard.is_empty() && running.guard.is_empty()) || since.all(|other| other.guard == launch.guard);
+    ensure(stays_inside, "uses PDL across the edge of a conditional node")?;
     ensure(!writes_any(running), "prefetches what its PDL predecessor writes")?;
     ensure(!launch.reads_latch() || !running.may_set_latch(), "reads the latch while its PDL predecessor may set it")?;
     // Nothing is known of how a library's kernels follow one another, nor of what they do with the workspace.

@@ -132,7 +132,7 @@ impl CoarseOp for Matmul {
 }
 
 /// Whether `x` is a transposed matrix, or a cast of one.
-fn is_transposed(x: Tensor<'_>) -> Recorded<bool> {
+pub(super) fn is_transposed(x: Tensor<'_>) -> Recorded<bool> {
     let dag = &x.graph().state.borrow().trace.dag;
     let viewed = if dag[x.id()?].op == Op::Cast { dag.operand(x.id()?) } else { x.id()? };
     Ok(matches!(&dag[viewed].op, Op::View(View::Permute(order)) if order.last() != Some(&(order.len() - 1))))

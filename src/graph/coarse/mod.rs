@@ -12,6 +12,7 @@ mod conv;
 mod custom;
 mod epilogue;
 mod fold;
+mod grouped_matmul;
 mod loop_marker;
 mod loop_part;
 mod matmul;
@@ -24,8 +25,8 @@ use std::ops::{Add, Deref};
 
 pub(crate) use self::argsort::Argsort;
 pub(crate) use self::attention::{
-    AttentionOp, AttentionOperands, AttentionOptions, AttentionPart, BackwardOperands, DropoutOperands,
-    max_fused_head_size, repeat_kv_heads, scores,
+    AttentionOp, AttentionOperands, AttentionOptions, AttentionPart, BackwardOperands, CachedAttention,
+    DropoutOperands, max_fused_head_size, repeat_kv_heads, scores,
 };
 pub(crate) use self::collective::Collective;
 pub use self::collective::Reduction;
@@ -33,6 +34,7 @@ pub(crate) use self::conv::{Conv, ConvLayout, ConvOptions, ConvPart, MAX_SPACING
 pub(crate) use self::custom::CustomPart;
 pub(crate) use self::epilogue::{Epilogue, EpiloguePart};
 pub(crate) use self::fold::Fold;
+pub(crate) use self::grouped_matmul::{Grouped, GroupedMatmul, group_rows};
 pub(crate) use self::loop_marker::LoopMarker;
 pub(crate) use self::loop_part::LoopPart;
 pub(crate) use self::matmul::Matmul;
@@ -89,10 +91,12 @@ macro_rules! coarse_ops {
 coarse_ops! {
     Argsort(Argsort),
     Attention(AttentionOp),
+    CachedAttention(CachedAttention),
     Collective(Collective),
     Conv(Conv),
     Custom(CustomPart),
     Epilogue(Epilogue),
+    GroupedMatmul(GroupedMatmul),
     Loop(LoopPart),
     LoopMarker(LoopMarker),
     Matmul(Matmul),

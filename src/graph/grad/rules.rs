@@ -60,6 +60,10 @@ impl<'a, 'g> Vjp<'a, 'g> {
             Op::SliceScatter { .. } if position == 0 => {
                 Some(g.graph().apply(self.op.clone(), &[g, operands[1].zeros_like(), operands[2]])?)
             }
+            Op::SliceScatter { axis } if operands[2].ndim() == 1 => {
+                let starts = operands[2].reshape_to(&[&[x.size(0)], &vec![1; x.ndim() - 1][..]].concat())?;
+                Some(g.gather_unchecked(*axis, (starts + x.positions(*axis)?).expand_to(&x.dims()?)?)?)
+            }
             Op::SliceScatter { axis } => {
                 Some(g.gather_unchecked(*axis, operands[2] + g.graph().arange(x.size(*axis)))?)
             }

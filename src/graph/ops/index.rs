@@ -66,7 +66,8 @@ impl<'g> Tensor<'g> {
         })
     }
 
-    /// This tensor with `values` in place of the slice of `axis` that begins at `start`, a single integer.
+    /// This tensor with `values` in place of the slice of `axis` that begins at `start`. That is a single integer, or, unless `axis` is
+    /// the first, one for each row of the first axis.
     ///
     /// A variable that is `set` to this of itself has only that slice written, as a cache needs. A long chain of these
     /// writes in place too, as long as only small slices are read between its links.
@@ -91,10 +92,18 @@ impl<'g> Tensor<'g> {
                 return Err(Mistake::shape(format!("values of shape {dims:?}, or shorter on axis {axis}"), &found));
             }
             let start = Term::of(start).to_tensor(self.graph())?;
-            if start.numel() != 1 {
-                return Err(Mistake::shape("a single number for the start", &start.dims()?));
-            }
-            let start = start.reshape_to(&[])?.checked_index(dims[axis] - found[axis] + 1, None)?;
+            let start = match start.dims()?[..] {
+                _ if start.numel() == 1 => start.reshape_to(&[])?,
+                [rows] if axis > 0 && rows == dims[0] => start,
+                _ if axis == 0 => return Err(Mistake::shape("a single number for the start", &start.dims()?)),
+                _ => {
+                    return Err(Mistake::shape(
+                        format!("a single start, or one for each of {} rows", dims[0]),
+                        &start.dims()?,
+                    ));
+                }
+            };
+            let start = start.checked_index(dims[axis] - found[axis] + 1, None)?;
             self.graph().apply(Op::SliceScatter { axis }, &[self, values.cast(self.dtype()), start])
         })
     }

@@ -127,7 +127,7 @@ fn touches(planned: &PersistentLoop, stage: &TripStage) -> Vec<(usize, Touch)> {
         }
         let Some(gemm) = stage.sequence.gemm.map(|generated| generated.gemm) else { continue };
         let (matmul, row, column) = (point / (gemm.m * gemm.n), point / gemm.n % gemm.m, point % gemm.n);
-        let GeneratedGemmArgs { left, right } = GeneratedGemmArgs::POSITIONS;
+        let GeneratedGemmArgs { left, right, .. } = GeneratedGemmArgs::POSITIONS;
         // Neighbouring columns take different terms, so that together they stand for all.
         let term = |shift: usize| (column + row + shift * gemm.n) % gemm.k;
         for k in (0..gemm.k.div_ceil(gemm.n)).map(term) {

@@ -6,6 +6,7 @@
 //! A kernel allocates nothing that grows with its tensors. It asks for such memory in [`PreparedOp::new`].
 
 mod attention;
+mod cached_attention;
 mod conv;
 mod custom;
 pub(super) mod gemm;
@@ -87,6 +88,7 @@ pub(super) unsafe fn run(op: &OpWork, args: &[CpuArg], addresses: &[usize], cont
             OpWork::Attention(kernel) => {
                 typed!(floats kernel.dtype, attention::run(team, kernel, kernel.args(addresses)))
             }
+            OpWork::CachedAttention(kernel) => cached_attention::run(team, kernel, kernel.args(addresses)),
             OpWork::Collective(bucket) => context.mailbox.expect("a plan with collectives has ranks").run(bucket, args),
             OpWork::Conv(kernel) => typed!(floats kernel.dtype, conv::run(kernel, kernel.args(addresses), context)),
             OpWork::Scan(kernel) => typed!(numbers kernel.dtype, scan::run(team, kernel, kernel.args(addresses))),

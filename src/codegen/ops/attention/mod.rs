@@ -3,10 +3,12 @@
 //! A kernel is a list of constants followed by the `.cuh` files of this folder. `passes.cuh` holds the algorithm, in
 //! terms of tile matmuls that one of `fma.cuh`, `mma.cuh` and `wgmma.cuh` supplies.
 
+mod cached;
 mod tiling;
 
 use std::collections::BTreeSet;
 
+pub(super) use self::cached::cached;
 use self::tiling::{AttentionTiling, Instructions};
 use crate::base::{DType, Value};
 use crate::codegen::cpp::{Cpp, CppType};
@@ -88,6 +90,7 @@ fn describe_tiling(code: &mut CodeWriter, kernel: &AttentionKernel, tiling: &Att
     let AttentionTiling { instructions, warps, step, prefetch, held, .. } = *tiling;
     emit!(code, "typedef {} Stored;", CppType::from(tiling.stored(kernel)));
     emit!(code, "constexpr u32 WARPS = {warps}, STEP = {step}, INTERLEAVED = {};", tiling.interleaved_heads);
+    emit!(code, "constexpr u32 REVERSED = {};", std::env::var("RA").unwrap_or("0".into()));
     emit!(
         code,
         "constexpr u32 ROW_MULTIPLE = {}, SHARED_BYTES = {};",

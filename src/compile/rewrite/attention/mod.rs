@@ -11,6 +11,7 @@
 //! | `transposed-twice` | Drops two transposes with only a reshape of the batch between them, which is how an exporter spells that of the keys |
 //! | `not fused: ..` | Changes nothing, and says why |
 
+mod caches;
 mod causal;
 mod composed;
 mod constant_masks;
@@ -24,6 +25,7 @@ mod unbroken;
 
 use std::collections::{HashMap, HashSet};
 
+pub(in crate::compile) use self::caches::cache_reads;
 use self::causal::causal_mask;
 use self::composed::Composed;
 use self::constant_masks::uniform_gathers;

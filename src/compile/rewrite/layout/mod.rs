@@ -104,7 +104,7 @@ impl Layouts {
                     ],
                 )
             }
-            Op::SliceScatter { axis } => {
+            Op::SliceScatter { axis } if rewriter.dag[operands[2]].shape.is_empty() => {
                 let op = Op::SliceScatter { axis: parts.stored_axis(axis)? };
                 (op, vec![stored(rewriter, operands[0])?, stored(rewriter, operands[1])?, operands[2]])
             }

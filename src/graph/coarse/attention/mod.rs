@@ -1,9 +1,11 @@
 //! Fused attention, in the manner of FlashAttention, and its gradients.
 
+mod cached;
 mod grad;
 mod record;
 mod reference;
 
+pub(crate) use self::cached::CachedAttention;
 pub(crate) use self::record::{AttentionOptions, repeat_kv_heads, scores};
 use super::{Backprop, Coarse, CoarseOp, Cost};
 use crate::base::{DType, Value, shape};

@@ -6,6 +6,7 @@
 //! Each dot product adds its terms in order, in blocks whose length depends only on `k`. So the result has the same bits
 //! however the rows and columns are split between threads.
 
+mod grouped;
 mod microkernel;
 mod narrow;
 mod pack;
@@ -354,6 +355,10 @@ fn blocks(len: usize, block_len: usize) -> impl Iterator<Item = Range<usize>> {
 pub(in crate::backend::cpu) unsafe fn run<T: SimdFloat>(team: &Team, matmul: &Gemm, args: GemmArgs<usize>) {
     let Gemm { batch, m, n, k, outputs, .. } = *matmul;
     assert_eq!(outputs, GemmOutputs::Sum, "the compiler widens 16-bit matmuls");
+    if let Some(grouped) = matmul.grouped {
+        // SAFETY: passed on from the caller.
+        return unsafe { grouped::run::<T>(team, matmul, grouped, args) };
+    }
     match matmul.right_dtype {
         // SAFETY: passed on from the caller.
         DType::BF16 => return unsafe { narrow::run::<half::bf16>(team, matmul, args) },

@@ -60,7 +60,7 @@ pub(super) fn mark_prefetchable(stages: &mut [TripStage], dependencies: &[Depend
     for (stage, is_ready) in stages.iter_mut().zip(is_ready) {
         let first_arg = stage.sequence.gemm_arg_count();
         if let Some(gemm) = &mut stage.sequence.gemm {
-            let GeneratedGemmArgs { left, right } = GeneratedGemmArgs::POSITIONS;
+            let GeneratedGemmArgs { left, right, .. } = GeneratedGemmArgs::POSITIONS;
             gemm.prefetchable = [is_ready[left], is_ready[right]];
         }
         let kernel = Arc::make_mut(&mut stage.sequence.stages[0]);

@@ -24,7 +24,7 @@ pub(super) fn of(stages: &[UnplacedStage]) -> Vec<Dependency> {
     let mut dependencies = Vec::new();
     for (reader, stage) in stages.iter().enumerate() {
         let first_arg = stage.args.len() - stage.kernel.params.len();
-        let GeneratedGemmArgs { left, right } = GeneratedGemmArgs::POSITIONS;
+        let GeneratedGemmArgs { left, right, .. } = GeneratedGemmArgs::POSITIONS;
         let operands = stage.gemm.iter().flat_map(|gemm| {
             let of_side = |(side, arg): (usize, usize)| {
                 (arg, stage.args[arg].region().and_then(|region| Access::of_operand(gemm, side, region)))

@@ -183,7 +183,7 @@ impl TripMemories {
             }
         }
         if let Some(Gemm { aligned, .. }) = &mut gemm {
-            let GeneratedGemmArgs { left, right } = GeneratedGemmArgs::POSITIONS;
+            let GeneratedGemmArgs { left, right, .. } = GeneratedGemmArgs::POSITIONS;
             aligned.iter_mut().zip([left, right]).for_each(|(aligned, arg)| *aligned &= is_aligned(&args[arg]));
         }
         Some(UnplacedStage { gemm, kernel, args, launch_ns: gpu.launched_stage_ns(launch) })
