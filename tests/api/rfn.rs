@@ -33,6 +33,14 @@ fn the_coarse_ops_of_version_1_keep_their_meaning() {
 }
 
 #[test]
+fn the_grouped_ops_of_version_1_keep_their_meaning() {
+    let run = run_once(&Graph::load("tests/samples/graph-v1-groups.rfn").unwrap());
+    assert_eq!(run.vec::<f64>("products").unwrap(), [10., 20., 3000., 0.]);
+    assert_eq!(run.vec::<f64>("squares").unwrap(), [5., 0., 9.]);
+    assert_eq!(run.vec::<f64>("patched").unwrap(), [0., 0., 5., 6., 0., 0.]);
+}
+
+#[test]
 fn version_1_keeps_its_meaning() {
     let g = Graph::load(SAMPLE).unwrap();
     let engine = engine();

@@ -26,13 +26,8 @@ pub(in crate::codegen) fn generate_sequences(sequences: &[KernelSequence], gpu: 
         emit!(entry.code, "namespace sequence{number} {{");
         let [blocks, threads] = define(&mut entry.code, sequence, max_threads, gpu);
         emit!(entry.code, "}}  // namespace sequence{number}\n");
-        let block = if std::env::var("RX").unwrap_or_default().contains("s") && blocks > 128 && sequence.gemm.is_none()
-        {
-            format!("{} - blockIdx.x", first_block + blocks - 1)
-        } else {
-            format!("blockIdx.x - {first_block}")
-        };
-        let call = format!("sequence{number}::run({block}, params.latch, params.args + {first_arg})");
+        let call =
+            format!("sequence{number}::run(blockIdx.x - {first_block}, params.latch, params.args + {first_arg})");
         first_block += blocks;
         widest = widest.max(threads);
         // A barrier does not wait for warps that have ended, so a narrower sequence lets its spare threads return.

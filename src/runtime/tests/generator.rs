@@ -326,10 +326,11 @@ impl<'g> GraphGenerator<'g> {
     fn with_slice_replaced(&mut self, x: Tensor<'g>, other: Tensor<'g>) -> Tensor<'g> {
         let axis = self.random.usize(..x.ndim());
         let len = self.random.usize(..=x.size(axis));
-        x.slice_scatter(other.narrow(axis, 0, len), axis, self.indices(&[], x.size(axis) - len + 1))
+        let starts = Vec::from_iter((axis > 0 && len % 2 == 1).then(|| x.size(0)));
+        x.slice_scatter(other.narrow(axis, 0, len), axis, self.indices(&starts, x.size(axis) - len + 1))
     }
 
-    /// A convolution, a pool or attention over the last two axes of `item`, which has elements.
+    /// A convolution, a pool, a grouped matmul or attention over the last two axes of `item`, which has elements.
     fn coarse(&mut self, item: GeneratedItem<'g>) -> GeneratedItem<'g> {
         let x = self.bounded(item);
         let height = x.size(-2);
@@ -351,6 +352,13 @@ impl<'g> GraphGenerator<'g> {
                     tensor: self.g.with_mode(Mode::Train, || attention.apply(x, k, k.flip(0))),
                     exact: false,
                 }
+            }
+            2 if stride == 1 => {
+                let rows = x.reshape((-1, width));
+                let other = self.compatible_item(&[dilation + padding, width, kernel[0]], false);
+                let ends = self.indices(&[dilation + padding], rows.size(0) + 1).sort(0).0;
+                let tensor = rows.grouped_matmul(self.bounded(other), ends);
+                GeneratedItem { tensor, exact: item.exact && other.exact }
             }
             kind => {
                 let channels = if x.ndim() > 2 && x.size(-3) <= 12 { x.size(-3) } else { 1 };

@@ -90,7 +90,6 @@ fn describe_tiling(code: &mut CodeWriter, kernel: &AttentionKernel, tiling: &Att
     let AttentionTiling { instructions, warps, step, prefetch, held, .. } = *tiling;
     emit!(code, "typedef {} Stored;", CppType::from(tiling.stored(kernel)));
     emit!(code, "constexpr u32 WARPS = {warps}, STEP = {step}, INTERLEAVED = {};", tiling.interleaved_heads);
-    emit!(code, "constexpr u32 REVERSED = {};", std::env::var("RA").unwrap_or("0".into()));
     emit!(
         code,
         "constexpr u32 ROW_MULTIPLE = {}, SHARED_BYTES = {};",

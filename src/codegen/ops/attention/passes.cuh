@@ -17,8 +17,7 @@ template <bool BY_KEY> struct BlockRows {
     constexpr u32 TILES = ((BY_KEY ? KEYS : QUERIES) + ROWS - 1) / ROWS, OWNERS = BY_KEY ? KV_HEADS : HEADS;
     constexpr u32 EARLY = BATCH * OWNERS - INTERLEAVED;
     const int late = blockIdx.x - EARLY * TILES;
-    const u32 owner0 = late < 0 ? blockIdx.x / TILES : EARLY + late % INTERLEAVED;
-    const u32 owner = (REVERSED >> BY_KEY & 1) ? BATCH * OWNERS - 1 - owner0 : owner0;
+    const u32 owner = late < 0 ? blockIdx.x / TILES : EARLY + late % INTERLEAVED;
     const u32 rank = late < 0 ? blockIdx.x % TILES : late / INTERLEAVED;
     batch = owner / OWNERS, head = owner % OWNERS, first = (Index)(BY_KEY ? rank : TILES - 1 - rank) * ROWS;
   }

@@ -31,7 +31,7 @@ pub(in crate::compile) fn cache_reads(trace: &Trace, machine: Machine, log: &mut
 }
 
 /// An attention that the rule applies to, with its keys and its values.
-fn over_caches(dag: &Dag, id: NodeId) -> Option<(AttentionOp, [Cache; 2])> {
+fn over_caches(dag: &Dag, id: NodeId) -> Option<(AttentionOp, [UpdatedCache; 2])> {
     let Op::Coarse(Coarse::Attention(op)) = dag[id].op else { return None };
     let operands = op.operands(&dag.operands(id)).expect("the node was admitted");
     // A gradient needs the statistics, and the copy.
@@ -39,12 +39,12 @@ fn over_caches(dag: &Dag, id: NodeId) -> Option<(AttentionOp, [Cache; 2])> {
         |x: NodeId| !matches!(dag[x].op, Op::Coarse(Coarse::Attention(op)) if op.part != AttentionPart::Output);
     (op.stream.is_none() && dag.users(operands.k).all(is_output) && reads_cache_in_place(dag[operands.q].shape[1]))
         .then_some(())?;
-    let [k, v] = [Cache::beneath(dag, operands.k)?, Cache::beneath(dag, operands.v)?];
+    let [k, v] = [UpdatedCache::beneath(dag, operands.k)?, UpdatedCache::beneath(dag, operands.v)?];
     (k.starts == v.starts && k.rows == v.rows).then_some((op, [k, v]))
 }
 
 /// A `slice_scatter` along the keys, of which `heads` is a view.
-struct Cache {
+struct UpdatedCache {
     heads: NodeId,
     /// The axes of `heads` in the order in which they are stored.
     order: [usize; 4],
@@ -55,7 +55,7 @@ struct Cache {
     rows: usize,
 }
 
-impl Cache {
+impl UpdatedCache {
     fn beneath(dag: &Dag, heads: NodeId) -> Option<Self> {
         let Strided { node: scatter, layout: strides, .. } = strides::axes::<4>(dag, heads);
         let (&Op::SliceScatter { axis }, &[old, new, starts]) = (&dag[scatter].op, &dag.operands(scatter)[..]) else {
