@@ -73,6 +73,8 @@ pub(super) struct EntryPoint {
     pub shared_bytes: usize,
     /// The blocks of a cluster, which can read each other's shared memory.
     pub cluster: usize,
+    /// Whether it lets its PDL successor start before it waits itself.
+    pub releases_early: bool,
     pub tensor_maps: Vec<TensorMap>,
 }
 
@@ -93,6 +95,7 @@ impl EntryPoint {
             min_resident_blocks: None,
             shared_bytes: 0,
             cluster: 1,
+            releases_early: false,
             tensor_maps: Vec::new(),
         }
     }
@@ -120,7 +123,8 @@ impl EntryPoint {
         [blocks, threads]: [usize; 2],
         body: impl FnOnce(&mut CodeWriter),
     ) -> KernelSource {
-        let Self { mut code, args_type, min_resident_blocks, shared_bytes, cluster, tensor_maps } = self;
+        let Self { mut code, args_type, min_resident_blocks, shared_bytes, cluster, releases_early, tensor_maps } =
+            self;
         let resident = min_resident_blocks.map_or(String::new(), |blocks| format!(", {blocks}"));
         let cluster = if cluster > 1 { format!(" __cluster_dims__({cluster}, 1, 1)") } else { String::new() };
         let mut maps = "";
@@ -129,7 +133,12 @@ impl EntryPoint {
             maps = ", const __grid_constant__ TensorMaps maps";
         }
         emit!(code, "extern \"C\" __global__ void __launch_bounds__({threads}{resident}){cluster}");
-        code.block(format_args!("{name}(const __grid_constant__ Params<{args_type}> params{maps})"), body);
+        code.block(format_args!("{name}(const __grid_constant__ Params<{args_type}> params{maps})"), |code| {
+            if releases_early {
+                emit!(code, "pdl_release();");
+            }
+            body(code);
+        });
         code.note_generator();
         let (code, generators, templates) = code.finish();
         KernelSource {

@@ -27,6 +27,12 @@ INLINE void pdl_wait() {
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+// Lets the next kernel start at once.
+INLINE void pdl_release() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 // Records a failed check, unless one with a lower key has failed.
 static __device__ __noinline__ void fail(Latch* latch, i64 key, i64 witness) {

@@ -42,6 +42,7 @@ pub(super) fn generate(kernels: &FusedKernels, gpu: GpuSpec) -> KernelSource {
     let FusedKernels { members, commits, reports } = kernels;
     let arg_count: usize = members.iter().map(|kernel| kernel.params.len()).sum();
     let mut entry = EntryPoint::listed(arg_count + usize::from(*reports));
+    entry.releases_early = members.iter().any(|kernel| kernel.releases_early);
     let hoisted = kernels.as_single().and_then(|kernel| hoist::hoisted(kernel, gpu));
     // Equal members share a body.
     let mut bodies: Vec<KernelBody<'_>> = Vec::new();

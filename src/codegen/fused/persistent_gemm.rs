@@ -8,7 +8,7 @@ use super::column_sums::declare_sums;
 use super::hoist::with_lanes;
 use super::kernel_name;
 use super::loops::{LoopWriter, Statements, vector_type};
-use super::tiling::{BlockShare, ThreadTiling};
+use super::tiling::{BlockShare, MAX_KEPT_ELEMENTS, ThreadTiling};
 use super::vectorize::AccessPattern;
 use crate::base::DType;
 use crate::base::shape::Lanes;
@@ -83,6 +83,7 @@ pub(super) fn generate(sequence: &KernelSequence, gemm: &Gemm, tiling: Persisten
             vector: VECTOR,
             blocks: 1,
             transposition: None,
+            max_kept: MAX_KEPT_ELEMENTS,
         };
         LoopWriter::new(&epilogue, threads).epilogue(code, gemm, tiling);
     });

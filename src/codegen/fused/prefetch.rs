@@ -3,7 +3,7 @@
 //! Such a kernel is bound by the latency of memory, and each load behind a barrier or a store would pay that again. Loads
 //! of prefetchable parameters even go before the PDL wait.
 
-use super::tiling::{BlockShare, MAX_KEPT_ELEMENTS, ThreadTiling};
+use super::tiling::{BlockShare, ThreadTiling};
 use super::vectorize::{AccessPattern, Vectorizer};
 use crate::compile::{Expr, FusedKernel, GpuSpec, Index, LoopLevel, POINT, ValueId};
 
@@ -31,14 +31,6 @@ pub(super) fn choose<'a>(kernel: &'a FusedKernel, tiling: ThreadTiling, gpu: Gpu
         _ => None,
     });
     let loads: Vec<_> = loads.collect();
-    let registers = loads.iter().map(|load| {
-        let elements = match load.pattern {
-            None => 1,
-            Some(AccessPattern::Broadcast) => tiling.iterations,
-            Some(AccessPattern::Contiguous | AccessPattern::Strided) => tiling.iterations * tiling.vector,
-        };
-        elements * kernel.values[load.id].dtype.size().div_ceil(4)
-    });
     let spare_registers = if matches!(tiling.share, BlockShare::GemmTile { .. }) { 40 } else { 64 };
     // In a larger kernel, other blocks hide a block's latency, and registers are better spent on having more of them.
     // Sums of columns leave room for few.
@@ -49,10 +41,22 @@ pub(super) fn choose<'a>(kernel: &'a FusedKernel, tiling: ThreadTiling, gpu: Gpu
         && tiling.blocks * tiling.threads() <= 1024 * gpu.multiprocessors
         && loads.iter().all(|load| load.is_before_wait || !is_weight(load))
         && loads.iter().any(|load| !load.is_before_wait && load.pattern.is_some());
+    let registers = loads.iter().map(|load| {
+        let words = kernel.values[load.id].dtype.size().div_ceil(4);
+        match load.pattern {
+            None => words,
+            Some(AccessPattern::Broadcast) => tiling.iterations * words,
+            // Weights stay packed until they are used.
+            Some(AccessPattern::Contiguous) if loads_weights && !is_small => {
+                tiling.iterations * (tiling.vector * kernel.params[load.param].dtype().size()).div_ceil(4)
+            }
+            Some(AccessPattern::Contiguous | AccessPattern::Strided) => tiling.iterations * tiling.vector * words,
+        }
+    });
     let pays = (is_small || loads_weights)
         && (lanes.inner == 1 || tiling.vector == 1)
         && (kernel.guard.is_empty() || kernel.column_sums.is_none())
-        && tiling.iterations * tiling.vector <= MAX_KEPT_ELEMENTS
+        && tiling.iterations * tiling.vector <= tiling.max_kept
         && registers.sum::<usize>() <= spare_registers.min(GpuSpec::REGISTERS / 2 / tiling.threads());
     if pays { loads } else { Vec::new() }
 }

@@ -34,6 +34,7 @@ pub(in crate::codegen) fn generate_sequences(sequences: &[KernelSequence], gpu: 
         branches.push(format!("if (blockIdx.x < {first_block}) {{ if (threadIdx.x < {threads}) {call}; return; }}"));
     }
     let first = &sequences[0];
+    entry.releases_early = first.stages[0].releases_early;
     entry.min_resident_blocks = Some(if first.stages[0].column_sums.is_some() { MAX_THREADS / 2 / widest } else { 1 });
     let kind = if first.gemm.is_some() { "matmul" } else { first.stages[0].template() };
     let name =

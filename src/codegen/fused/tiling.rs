@@ -3,7 +3,7 @@
 use super::transposition::Transposition;
 use super::vectorize::{Vectorizer, vector_counter};
 use crate::base::shape::Lanes;
-use crate::compile::{ColumnSums, FusedKernel, Gemm, GemmTiling, GpuSpec, STEP, gates_of};
+use crate::compile::{ColumnSums, Expr, FusedKernel, Gemm, GemmTiling, GpuSpec, LoopLevel, POINT, STEP, gates_of};
 
 pub(super) const WARP: usize = 32;
 pub(super) const MAX_THREADS: usize = 1024;
@@ -54,6 +54,8 @@ pub(super) struct ThreadTiling {
     pub blocks: usize,
     /// Set for a map whose blocks take tiles, and not ranges of the points.
     pub transposition: Option<Transposition>,
+    /// [`MAX_KEPT_ELEMENTS`], or more.
+    pub max_kept: usize,
 }
 
 impl ThreadTiling {
@@ -87,6 +89,7 @@ impl ThreadTiling {
             iterations,
             vector,
             blocks: rows.div_ceil(block_rows),
+            max_kept: MAX_KEPT_ELEMENTS,
             transposition: None,
         }
     }
@@ -104,13 +107,26 @@ impl ThreadTiling {
             false => 1,
         };
         let vector = Vectorizer::choose_width(kernel, if is_row { len } else { lanes.points() }, max_vector);
+        // The threads of a large GEMV would spend their time on adding up each other's sums, so each takes more.
+        let fills_schedulers =
+            lanes.points() * len.div_ceil(MAX_KEPT_ELEMENTS).next_power_of_two() > 512 * gpu.multiprocessors;
+        let max_kept = if fills_schedulers && is_gemv(kernel) { 2 * MAX_KEPT_ELEMENTS } else { MAX_KEPT_ELEMENTS };
         let all_groups = if is_row { lanes.points() } else { lanes.points() / vector };
 
         let tiled = [vector, 1].into_iter().find_map(|vector| Some((vector, Transposition::of(kernel, vector)?)));
         if let Some((vector, tiles)) = tiled.filter(|_| len == 1 && is_large) {
             let transposition = Some(tiles);
             let [groups, iterations] = [Transposition::THREADS, Transposition::ITERATIONS];
-            return Self { share, groups, lane_threads: 1, iterations, vector, blocks: tiles.blocks(), transposition };
+            return Self {
+                share,
+                groups,
+                lane_threads: 1,
+                iterations,
+                vector,
+                blocks: tiles.blocks(),
+                transposition,
+                max_kept,
+            };
         }
         if len == 1 {
             let iterations = match vector {
@@ -127,6 +143,7 @@ impl ThreadTiling {
                 vector,
                 blocks,
                 transposition: None,
+                max_kept,
             };
         }
         let without_vectors = len.div_ceil(if is_large { 4 } else { 2 }).next_power_of_two();
@@ -135,7 +152,7 @@ impl ThreadTiling {
             let vectors = (len / vector).next_power_of_two();
             let wanted = match vector {
                 1 => without_vectors,
-                _ if is_large => len.div_ceil(MAX_KEPT_ELEMENTS).next_power_of_two(),
+                _ if is_large => len.div_ceil(max_kept).next_power_of_two(),
                 _ => vectors,
             };
             // Smaller blocks leave a thread the registers for sums of columns. And if a row is read several times, they let
@@ -179,16 +196,26 @@ impl ThreadTiling {
             vector,
             blocks: all_groups.div_ceil(summed_rows.unwrap_or(groups)),
             transposition: None,
+            max_kept,
         }
     }
 
     /// Whether a thread's loop is unrolled, so that values can stay in registers from one pass to the next.
     pub fn is_unrolled(self, lanes: Lanes) -> bool {
         let has_column = lanes.inner > 1 && self.lane_threads == 1 && self.iterations <= MAX_UNROLLED_LEN;
-        has_column || self.iterations * self.vector <= MAX_KEPT_ELEMENTS
+        has_column || self.iterations * self.vector <= self.max_kept
     }
 
     pub fn threads(self) -> usize {
         self.groups * self.lane_threads
     }
+}
+
+/// Whether a kernel gives only one result for each row, from a matrix and from a vector that all rows share.
+fn is_gemv(kernel: &FusedKernel) -> bool {
+    let is_shared_vector =
+        |expr: &Expr| matches!(expr, Expr::Load { index, .. } if index.depends_on(STEP) && !index.depends_on(POINT));
+    kernel.lanes.inner == 1
+        && kernel.values.iter().any(|value| is_shared_vector(&value.expr))
+        && kernel.effects.iter().all(|effect| effect.level() != LoopLevel::Element)
 }

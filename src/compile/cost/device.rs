@@ -67,6 +67,8 @@ const GPUS: [GpuSpec; 9] = [
 impl GpuSpec {
     /// The 32-bit registers of a multiprocessor, on every architecture that Refrain runs on.
     pub const REGISTERS: usize = 1 << 16;
+    /// The largest cluster of blocks that every GPU with clusters has.
+    pub const MAX_CLUSTER: usize = 8;
 
     /// The GPU that stands for a compute capability. One that is not tabled is taken for the next older one, with no
     /// more shared memory than every GPU of its time has.

@@ -3,11 +3,16 @@
 //! Every generated kernel waits for its predecessor (`griddepcontrol.wait`), and only then lets its own successor start.
 //! So when a kernel starts, that one predecessor is all that may be unfinished among its dependencies. An argument that
 //! the predecessor does not write is prefetchable: the kernel may load it before it waits.
+//!
+//! That is too little time to load weights, if the predecessor is short. Such a predecessor *releases early*: it lets its successor
+//! start at once. Two launches may then be unfinished, and an argument is prefetchable if neither writes it.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use crate::compile::{Arg, ArgList, FusedKernel, GeneratedGemmArgs, GpuSpec, Launch, OpWork, Region, Space, Work};
+use crate::compile::{
+    Arg, ArgList, FusedKernel, GeneratedGemmArgs, GpuSpec, Launch, Machine, OpWork, Region, Space, Work,
+};
 
 pub(in crate::compile) fn add_pdl(launches: &mut [Launch], gpu: GpuSpec) {
     let times: Vec<_> = launches.iter().map(|launch| gpu.launch_ns(launch)).collect();
@@ -36,9 +41,36 @@ pub(in crate::compile) fn add_pdl(launches: &mut [Launch], gpu: GpuSpec) {
             };
             gpu.has_pdl() && is_critical && stays_inside && can_overlap(&earlier[before], launch)
         });
-        launch.pdl_after.into_iter().for_each(|before| has_successor[before] = true);
-        mark_prefetchable(launch, launch.pdl_after.map(|before| &earlier[before]));
+        if let Some(before) = launch.pdl_after {
+            has_successor[before] = true;
+            let has_one_unfinished = earlier[before].unfinished(earlier).count() == 1;
+            if has_one_unfinished && times[before] <= times[number] && waits_for_weights(launch, gpu) {
+                release_early(&mut earlier[before]);
+            }
+        }
+        mark_prefetchable(launch, &Vec::from_iter(launch.unfinished(earlier)));
     }
+}
+
+/// Whether nearly all that a launch moves are variables, which it starts to load before it waits, and which take a while to arrive.
+fn waits_for_weights(launch: &Launch, gpu: GpuSpec) -> bool {
+    let (weights, others): (Vec<_>, Vec<_>) =
+        launch.regions().partition(|region| matches!(region.space, Space::Variable(_)) && !region.written);
+    let [weights, others] =
+        [weights, others].map(|regions| regions.iter().map(|region| region.bytes.len()).sum::<usize>());
+    let prefetches =
+        matches!(launch.work, Work::Fused(_)) || matches!(launch.work.op(), Some(OpWork::CachedAttention(_)));
+    prefetches && !launch.reads_latch() && weights / 8 >= others && weights >= Machine::Gpu(gpu).bytes_in_a_launch() / 8
+}
+
+/// Only fused kernels can.
+fn release_early(launch: &mut Launch) {
+    let first = match &mut launch.work {
+        Work::Fused(kernels) => &mut kernels.members[0],
+        Work::Sequences(sequences) if sequences[0].gemm.is_none() => &mut sequences[0].stages[0],
+        _ => return,
+    };
+    Arc::make_mut(first).releases_early = true;
 }
 
 /// Whether `launch` may start while `running` has not ended.
@@ -54,14 +86,14 @@ fn can_overlap(running: &Launch, launch: &Launch) -> bool {
     ends_in_kernel(running) && ends_in_kernel(launch) && !launch.work.is_library_call() && !latch_races
 }
 
-/// Tells the launch's kernels which of their arguments neither they nor `running` write.
-fn mark_prefetchable(launch: &mut Launch, running: Option<&Launch>) {
+/// Tells the launch's kernels which of their arguments neither they nor the `running` launches write.
+fn mark_prefetchable(launch: &mut Launch, running: &[&Launch]) {
     // Only one kernel updates a variable, and no other that reads it runs after that.
-    let regions = running.into_iter().chain([&*launch]).flat_map(Launch::regions);
+    let regions = running.iter().copied().chain([&*launch]).flat_map(Launch::regions);
     let written: Vec<_> =
         regions.filter(|region| region.written && !matches!(region.space, Space::Variable(_))).collect();
     // A library's kernel may let its successor start before it has waited itself.
-    let is_after_library = running.is_some_and(|running| running.work.is_library_call());
+    let is_after_library = running.iter().any(|running| running.work.is_library_call());
     let is_prefetchable = |region: &Region| {
         !(is_after_library && region.space == Space::Workspace || written.iter().any(|other| other.overlaps(region)))
     };

@@ -38,6 +38,8 @@ pub(crate) struct FusedKernel {
     pub accumulator: Option<usize>,
     /// The parameters that may be loaded before the launch has waited for its PDL predecessor.
     pub prefetchable: Vec<usize>,
+    /// Whether its PDL successor may start at once, and not only after this kernel's wait.
+    pub releases_early: bool,
     pub column_sums: Option<ColumnSums>,
 }
 
@@ -211,6 +213,7 @@ impl FusedKernel {
             in_place: Vec::new(),
             accumulator: None,
             prefetchable: Vec::new(),
+            releases_early: false,
             column_sums: None,
         }
     }

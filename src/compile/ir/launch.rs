@@ -89,6 +89,19 @@ impl<S> Launch<S> {
         args.into_iter().filter_map(|arg| self.args[arg].region()).collect()
     }
 
+    /// Whether its PDL successor may start before its own PDL predecessor has ended.
+    pub fn releases_early(&self) -> bool {
+        self.work.kernels_with_args().iter().any(|(kernel, _)| kernel.releases_early)
+    }
+
+    /// The launches that it depends on, and that may still be running when it starts.
+    pub fn unfinished<'a>(&self, launches: &'a [Self]) -> impl Iterator<Item = &'a Self> + Clone + use<'a, S> {
+        let predecessor = |launch: &Self| launch.pdl_after.map(|before| &launches[before]);
+        std::iter::successors(predecessor(self), move |running| {
+            predecessor(running).filter(|_| running.releases_early())
+        })
+    }
+
     /// The latest round of recomputation among its nodes.
     pub fn round(&self, dag: &Dag) -> Round {
         self.nodes.iter().map(|&id| dag[id].round).max().unwrap_or(Round::NONE)

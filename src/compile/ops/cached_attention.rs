@@ -6,8 +6,6 @@ use super::{AttentionArgs, AttentionKernel, HeadsLayout, OpKernel, OpNode, strid
 use crate::compile::{Arg, Buffer, GpuSpec, Launch, kernel_args};
 use crate::graph::CachedAttention;
 
-/// The largest cluster that every GPU with clusters has.
-const MAX_CLUSTER: usize = 8;
 /// Registers and static shared memory hold the results of this many heads.
 const MAX_HEADS: usize = 8;
 const SHARED_BYTES: usize = 48 << 10;
@@ -62,15 +60,15 @@ impl KeySplit {
         let &AttentionKernel { dtype, batch, heads, kv_heads, queries, keys, key_size, value_size, .. } = kernel;
         let bytes = keys * (key_size + value_size) * dtype.size();
         let most_blocks = bytes.div_ceil(MIN_BLOCK_BYTES);
-        let partial_bytes = (Self::WARPS + MAX_CLUSTER) * (value_size + 2) * dtype.wide().size();
+        let partial_bytes = (Self::WARPS + GpuSpec::MAX_CLUSTER) * (value_size + 2) * dtype.wide().size();
         let fits = |&shared: &usize| {
             (heads / kv_heads).is_multiple_of(shared)
-                && shared * partial_bytes <= SHARED_BYTES
+                && shared * partial_bytes < SHARED_BYTES
                 && batch * queries * heads / shared * most_blocks >= 2 * gpu.multiprocessors
         };
         let shared = (2..=MAX_HEADS).rev().find(fits).unwrap_or(1);
         let blocks = (2 * gpu.multiprocessors / (batch * queries * heads / shared)).clamp(1, most_blocks);
-        let cluster = if gpu.has_clusters() { 1 << blocks.min(MAX_CLUSTER).ilog2() } else { 1 };
+        let cluster = if gpu.has_clusters() { 1 << blocks.min(GpuSpec::MAX_CLUSTER).ilog2() } else { 1 };
         Self { heads: shared, cluster, clusters: if bytes / cluster > 2 * LAUNCH_BYTES { blocks / cluster } else { 1 } }
     }
 }

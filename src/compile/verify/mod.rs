@@ -108,13 +108,18 @@ fn verify_pdl(plan: &Plan, launch: &Launch) -> Verified {
     let stays_inside =
         (launch.guard.is_empty() && running.guard.is_empty()) || since.all(|other| other.guard == launch.guard);
     ensure(stays_inside, "uses PDL across the edge of a conditional node")?;
-    ensure(!writes_any(running), "prefetches what its PDL predecessor writes")?;
-    ensure(!launch.reads_latch() || !running.may_set_latch(), "reads the latch while its PDL predecessor may set it")?;
-    // Nothing is known of how a library's kernels follow one another, nor of what they do with the workspace.
-    let is_in_workspace = |region: &&Region| region.space == Space::Workspace;
-    let trusts_library =
-        running.work.is_library_call() && (launch.reads_latch() || prefetched.iter().any(is_in_workspace));
-    ensure(!trusts_library, "prefetches from the workspace or the latch behind a library call")
+    launch.unfinished(&plan.launches).try_for_each(|running| {
+        ensure(!writes_any(running), "prefetches what its PDL predecessor writes")?;
+        ensure(
+            !launch.reads_latch() || !running.may_set_latch(),
+            "reads the latch while its PDL predecessor may set it",
+        )?;
+        // Nothing is known of how a library's kernels follow one another, nor of what they do with the workspace.
+        let is_in_workspace = |region: &&Region| region.space == Space::Workspace;
+        let trusts_library =
+            running.work.is_library_call() && (launch.reads_latch() || prefetched.iter().any(is_in_workspace));
+        ensure(!trusts_library, "prefetches from the workspace or the latch behind a library call")
+    })
 }
 
 fn conflict(earlier: &Launch, later: &Launch) -> bool {

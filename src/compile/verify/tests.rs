@@ -6,6 +6,7 @@ use super::verify;
 use crate::base::DType;
 use crate::compile::{Arg, FusedKernel, Launch, Plan, Target, Work, plan};
 use crate::graph::{Graph, Init, Precision};
+use crate::nn::{Layer, Linear};
 
 /// A small training step. In strict precision its matmuls are library calls, and in TF32 they are generated.
 fn step(precision: Precision, target: Target) -> Plan {
@@ -96,6 +97,23 @@ fn a_load_before_the_wait_is_found_if_it_may_race() {
     for expected in ["PDL predecessor writes", "PDL predecessor writes in a GEMM", "behind a library call"] {
         assert!(faults.iter().any(|fault| fault.ends_with(expected)), "{expected}: {faults:?}");
     }
+}
+
+#[test]
+fn a_load_of_what_the_launch_before_an_early_release_writes_is_found() {
+    let g = Graph::new();
+    let linear = |x, name| Linear::new(name, 512, 512).no_bias().forward(x);
+    let first = linear(g.input("x", DType::F32, [1, 512]), "first");
+    g.output("y", first + linear(linear(first, "second"), "third"));
+    let mut plan = super::super::plan(&g.trace().unwrap(), Target::Sm(90).into());
+    let third = plan.launches.iter().position(|launch| launch.unfinished(&plan.launches).count() == 2).unwrap();
+    let [second, first] = Vec::from_iter(plan.launches[third].unfinished(&plan.launches))[..] else { unreachable!() };
+    assert!(second.releases_early());
+    let written = first.regions().find(|region| region.written).unwrap();
+    let is_residual = |arg: &Arg| arg.region().is_some_and(|region| region.overlaps(written));
+    let residual = plan.launches[third].args.iter().position(is_residual).unwrap();
+    let verdict = with_change(&mut plan, third, |launch| kernels(launch)[0].prefetchable.push(residual));
+    assert!(verdict.unwrap_err().ends_with("PDL predecessor writes"));
 }
 
 #[test]

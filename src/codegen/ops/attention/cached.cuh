@@ -4,6 +4,7 @@
 // within the block and the cluster, and last by `join_splits`. The order is fixed throughout.
 
 constexpr u32 VECTOR = 8, THREADS = 32 * WARPS, KEYS_AT_ONCE = THREADS / LANES, AHEAD = sizeof(T) == 2 ? 4 : 2;
+constexpr Index APART = CLUSTER * CLUSTERS * KEYS_AT_ONCE;
 
 // A softmax over some keys: the weighted sums of their values, the score that has the weight 1, and the sum of the weights.
 struct Partial { W sums[VALUE_SIZE], largest, total; };
@@ -32,9 +33,9 @@ struct Joined {
       sum = fma(factor, parts[i].sums[element], sum), total = fma(factor, parts[i].total, total);
     }
   }
-  METHOD void store(Partial& to, u32 element) const {
-    to.sums[element] = sum;
-    if (element == 0) to.largest = largest, to.total = total;
+  template <class Store> METHOD void store(Partial& to, u32 element, Store store) const {
+    store(to.sums[element], sum);
+    if (element == 0) store(to.largest, largest), store(to.total, total);
   }
   METHOD void finish(const CachedAttentionArgs& args, u64 row, u32 element) const {
     args.result.as<T>()[row * VALUE_SIZE + element] = narrow(total == 0 ? 0 : sum / total);
@@ -79,7 +80,6 @@ INLINE void attend(const CachedAttentionArgs& args, u64 row, u32 split, Running 
   Vec<T, VECTOR> q[SHARED_HEADS];
   EACH(h, SHARED_HEADS) q[h] = load<KEY_SIZE>(q_at(args, batch, query, head + h), true);
 
-  constexpr Index APART = CLUSTER * CLUSTERS * KEYS_AT_ONCE;
   for (Index next = min(first, KEYS) + split * KEYS_AT_ONCE; next < end; next += AHEAD * APART) {
     const Index own = next + threadIdx.x / LANES;
     Vec<T, VECTOR> k[AHEAD], v[AHEAD];
@@ -110,44 +110,82 @@ INLINE void attend(const CachedAttentionArgs& args, u64 row, u32 split, Running 
   }
 }
 
-// A block may write to the shared memory of another once that has arrived for the first time.
-template <u32 BLOCKS> struct Cluster {
-  INLINE void arrive() { if constexpr (BLOCKS > 1) asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-  INLINE void wait() { if constexpr (BLOCKS > 1) asm volatile("barrier.cluster.wait;" ::: "memory"); else __syncthreads(); }
-  INLINE Partial& in_first_block(Partial& own) {
-#if __CUDA_ARCH__ >= 900
-    if (BLOCKS > 1) return *(Partial*)__cluster_map_shared_rank(&own, 0);
-#endif
-    return own;
+// Brings the first keys and values of a block into the L2 cache. That is only a hint, so it need not wait for anything.
+INLINE void prefetch(const CachedAttentionArgs& args, u64 row, u32 split) {
+  const u32 kv_head = row % HEADS / (HEADS / KV_HEADS), batch = row / HEADS / QUERIES, first = threadIdx.x % LANES * VECTOR;
+  EACH(i, AHEAD) {
+    const Index key = split * KEYS_AT_ONCE + threadIdx.x / LANES + (Index)i * APART;
+    if (key < KEYS && first < KEY_SIZE) asm volatile("prefetch.global.L2 [%0];" :: "l"(k_at(args, batch, key, kv_head) + first));
+    if (key < KEYS && first < VALUE_SIZE) asm volatile("prefetch.global.L2 [%0];" :: "l"(v_at(args, batch, key, kv_head) + first));
   }
+}
+
+// Takes the results of a cluster's blocks to the shared memory of the first. An `mbarrier` counts their bytes, which spares
+// the fence of a barrier between blocks.
+template <u32 BLOCKS> struct Mailbox {
+  u64 barrier;
+  INLINE u32 local(const void* address) { return __cvta_generic_to_shared(address); }
+  INLINE u32 in_first_block(const void* address) {
+    u32 mapped;
+    asm("mapa.shared::cluster.u32 %0, %1, 0;" : "=r"(mapped) : "r"(local(address)));
+    return mapped;
+  }
+  METHOD void open(u32 bytes) {
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\nmbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
+                   "fence.mbarrier_init.release.cluster;" :: "r"(local(&barrier)), "r"(bytes) : "memory");
+    }
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+  }
+  METHOD void send(W& to, W value) {
+    const u32 address = in_first_block(&to), counter = in_first_block(&barrier);
+    if (sizeof(W) == 4) {
+      asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" :: "r"(address), "f"((float)value), "r"(counter) : "memory");
+    } else {
+      asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];" :: "r"(address), "d"((double)value), "r"(counter) : "memory");
+    }
+  }
+  METHOD void wait() {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], 0; @!done bra again; }"
+                 :: "r"(local(&barrier)) : "memory");
+  }
+};
+template <> struct Mailbox<1> {
+  METHOD void open(u32) {}
+  METHOD void send(W& to, W value) { to = value; }
+  METHOD void wait() { __syncthreads(); }
 };
 
 INLINE void cached_attention(const CachedAttentionArgs& args) {
-  typedef Cluster<CLUSTER> Blocks;
   __shared__ Partial of_warps[SHARED_HEADS][WARPS], of_blocks[SHARED_HEADS][CLUSTER];
+  __shared__ Mailbox<CLUSTER> mailbox;
   const u32 split = blockIdx.x % (CLUSTER * CLUSTERS), rank = split % CLUSTER;
   const u64 row = (u64)(blockIdx.x / (CLUSTER * CLUSTERS)) * SHARED_HEADS;
-  Blocks::arrive();
+  // A long cache may be nearly empty, and is not bound by latency if it is full.
+  if (CLUSTERS == 1) prefetch(args, row, split);
+  mailbox.open(sizeof(of_blocks));
+  pdl_wait();
   Running heads[SHARED_HEADS];
   attend(args, row, split, heads);
   EACH(h, SHARED_HEADS) heads[h].store_for_warp(of_warps[h][threadIdx.x / 32]);
-  if (CLUSTER > 1) __syncthreads();
-  Blocks::wait();
+  __syncthreads();
   for (u32 at = threadIdx.x; at < SHARED_HEADS * VALUE_SIZE; at += THREADS) {
     const u32 h = at / VALUE_SIZE, element = at % VALUE_SIZE;
-    Joined(of_warps[h], element).store(Blocks::in_first_block(of_blocks[h][rank]), element);
+    Joined(of_warps[h], element).store(of_blocks[h][rank], element, [&](W& to, W value) { mailbox.send(to, value); });
   }
-  Blocks::arrive();
-  Blocks::wait();
-  for (u32 at = threadIdx.x; at < SHARED_HEADS * VALUE_SIZE && rank == 0; at += THREADS) {
+  if (rank > 0) return;
+  mailbox.wait();
+  for (u32 at = threadIdx.x; at < SHARED_HEADS * VALUE_SIZE; at += THREADS) {
     const u32 h = at / VALUE_SIZE, element = at % VALUE_SIZE;
     const Joined joined(of_blocks[h], element);
-    if (CLUSTERS > 1) joined.store(args.partial.as<Partial>()[(row + h) * CLUSTERS + split / CLUSTER], element);
-    else joined.finish(args, row + h, element);
+    if (CLUSTERS == 1) joined.finish(args, row + h, element);
+    else joined.store(args.partial.as<Partial>()[(row + h) * CLUSTERS + split / CLUSTER], element, [](W& to, W value) { to = value; });
   }
 }
 
 INLINE void join_splits(const CachedAttentionArgs& args) {
+  pdl_wait();
   const auto& parts = args.partial.as<const Partial[CLUSTERS]>()[blockIdx.x];
   if (threadIdx.x < VALUE_SIZE) Joined(parts, threadIdx.x).finish(args, blockIdx.x, threadIdx.x);
 }

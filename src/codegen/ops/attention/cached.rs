@@ -47,5 +47,5 @@ pub(in crate::codegen::ops) fn cached(kernel: &CachedAttentionKernel) -> KernelS
     let rows = batch * queries * heads;
     let (name, blocks) =
         if only_joins { ("join_splits", rows) } else { ("cached_attention", rows / shared * cluster * clusters) };
-    entry.finish(name, [blocks, 32 * KeySplit::WARPS], |code| emit!(code, "op::{name}(params.args);"))
+    entry.finish_without_wait(name, [blocks, 32 * KeySplit::WARPS], |code| emit!(code, "op::{name}(params.args);"))
 }

@@ -12,8 +12,6 @@ use crate::compile::{
 };
 use crate::graph::LoopBody;
 
-/// The largest cluster that every GPU with clusters has.
-const MAX_CLUSTER: usize = 8;
 const MAX_GROUP_ROWS: usize = 4096;
 /// The registers of a thread that no weights may take, and those that no GEMM may.
 const BESIDE_WEIGHTS: usize = 112;
@@ -69,7 +67,7 @@ pub(super) fn fastest(
         let groups = grouping.groups();
         let most = (gpu.multiprocessors / groups).max(1);
         // Weights that need a cluster may be worth a second wave.
-        let sizes = [1, 2, 4, MAX_CLUSTER, 16, 32, 64, most].into_iter().filter(|&blocks| blocks <= 2 * most);
+        let sizes = [1, 2, 4, GpuSpec::MAX_CLUSTER, 16, 32, 64, most].into_iter().filter(|&blocks| blocks <= 2 * most);
         let mut grids = Vec::from_iter(BTreeSet::from_iter(sizes).into_iter().map(|blocks| LoopGrid {
             groups,
             blocks,
@@ -170,7 +168,7 @@ impl Search<'_> {
         let crosses_blocks = Vec::from_iter(self.dependencies.iter().map(crosses));
         barriers::place(&mut stages, self.dependencies, &crosses_blocks);
         let barrier = crosses_blocks.contains(&true).then_some(match blocks {
-            2..=MAX_CLUSTER if self.gpu.has_clusters() => GroupBarrier::Cluster,
+            2..=GpuSpec::MAX_CLUSTER if self.gpu.has_clusters() => GroupBarrier::Cluster,
             _ => GroupBarrier::Counter,
         });
         (barrier != Some(GroupBarrier::Counter) || most.groups * blocks <= self.gpu.multiprocessors).then_some(())?;
