@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Any]
 
 
