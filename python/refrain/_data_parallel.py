@@ -1,6 +1,7 @@
 """`DistributedDataParallel` inside a step. Its reducer is left idle, and the graph has the collectives instead."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from ._recorder import Recorder
 from ._tape import Call
 
 _C: Any = torch._C
+_BROADCAST_BYTES = 25 << 20
 
 
 # The modules whose reducers have been reset since a recording last got through a backward pass.
@@ -134,6 +136,15 @@ def _hoist_collective(calls: list[Call]) -> None:
     calls.insert(position, moved)
 
 
+def _share_updates(recorder: Recorder, original: Any, optimizer: Any) -> None:
+    """Each rank of a `ZeroRedundancyOptimizer` broadcasts the weights that it has updated: in buckets, and not one by one."""
+    expect_all_ranks(optimizer.process_group)
+    for rank, groups in enumerate(optimizer._partition_parameters()):
+        updated = [x.data for group in groups for x in group["params"] if x.requires_grad]
+        for _, bucket in _buckets(dict(enumerate(updated)), _BROADCAST_BYTES):
+            collective(recorder, "broadcast", bucket, bucket, root=rank)
+
+
 def _buckets(tensors: dict[Any, Tensor], limit: int) -> Iterator[tuple[list[Any], Sequence[Tensor]]]:
     """Tensors of one type, until they pass `limit` bytes, with their keys."""
     for dtype in dict.fromkeys(x.dtype for x in tensors.values()):
@@ -157,3 +168,5 @@ def patches() -> Iterator[Patch]:
         yield DistributedDataParallel, "_pre_forward", _pre_forward
         yield DistributedDataParallel, "_post_forward", _post_forward
         yield torch.autograd, "_engine_run_backward", _run_backward
+        if sharded := getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None):
+            yield sharded, "_sync_params", _share_updates

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from support import DEVICE, recordings, run_both
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -67,6 +68,38 @@ def trains_as_ddp():
             steps = [step, step, step, train, step, step]
             losses = [each(noise(5 + (call > dist.get_rank() + 1), 2, 4, 4)) for call, each in enumerate(steps)]
             return losses, model.state_dict()
+
+        run_both(loop)
+
+
+def shards_the_optimizers_state():
+    for as_views in [False, True]:
+
+        def loop(decorator, as_views=as_views):
+            model, _ = wrapped(nn.Sequential(*(nn.Linear(size, size + 1) for size in range(3, 9))))
+            weights = list(model.parameters())
+            groups = [{"params": weights[:3], "lr": 0.1}, {"params": weights[3:]}]
+            optimizer = ZeroRedundancyOptimizer(groups, torch.optim.AdamW, None, as_views, lr=0.01, eps=1e-3)
+            schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+            @decorator
+            def step(x):
+                model(x).square().mean().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+                optimizer.zero_grad()
+
+            for _ in range(12):
+                step(noise(4, 3))
+                schedule.step()
+            if decorator is refrain.capture:
+                assert recordings(step) <= 4 and len(optimizer.optim.state) < 12
+                with tempfile.TemporaryDirectory() as folder:
+                    step.dump(Path(folder, "plan.json"))
+                    nodes = json.loads(Path(folder, "plan.json").read_text())["nodes"]
+                assert sum("broadcast" in node["kind"] for node in nodes) == dist.get_world_size()
+            optimizer.consolidate_state_dict()
+            return model.state_dict(), optimizer.state_dict()["state"] if dist.get_rank() == 0 else None
 
         run_both(loop)
 

@@ -17,6 +17,8 @@ RANKS = Path(__file__).with_name("ranks.py")
         ("trains_as_ddp", 1),
         ("trains_as_ddp", 2),
         ("trains_as_ddp", 3),
+        ("shards_the_optimizers_state", 2),
+        ("shards_the_optimizers_state", 3),
         ("buckets_are_reduced_during_the_backward_pass", 2),
         ("plain_calls_may_come_before_and_after", 2),
         ("a_reentrant_checkpoint_around_the_model", 2),

@@ -25,7 +25,6 @@ mod timing;
 use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub(crate) use memory::{Bindings, ChainBindings, Memory, Span};
 pub(crate) use serial_executor::SerialExecutor;
@@ -50,20 +49,30 @@ pub(crate) enum Transport {
     Nccl(Arc<cuda::Communicator>),
 }
 
+/// When a rank aborts its collectives.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Abort {
+    AtOnce,
+    /// Once every rank is about to, or at the timeout. Until then, some may still need the last bytes of this rank's vote.
+    Together,
+}
+
 impl Transport {
     /// Why a collective cannot end, if that is known before the timeout.
-    pub fn failure(&self) -> Option<&crate::base::Error> {
-        if let Self::Cpu(mailbox) = self { mailbox.failure() } else { None }
+    pub fn failure(&self) -> Option<crate::base::Error> {
+        match self {
+            Self::Cpu(mailbox) => mailbox.failure().cloned(),
+            Self::Nccl(communicator) => communicator.failure(),
+        }
     }
 
     /// Makes every collective of this rank, now and later, return without its result. It does not wait.
     ///
-    /// Collectives that have finished locally get `grace` to send their last bytes. Ranks on the CPU have no such
-    /// bytes.
-    pub fn abort(&self, grace: Duration) {
+    /// What a rank on the CPU has sent has also arrived, so it always aborts at once.
+    pub fn abort(&self, when: Abort) {
         match self {
             Self::Cpu(mailbox) => mailbox.abort(),
-            Self::Nccl(communicator) => communicator.abort(grace),
+            Self::Nccl(communicator) => communicator.abort(when),
         }
     }
 }

@@ -163,10 +163,13 @@ pub enum Error {
     Discarded { launch: u64, failed: u64, cause: Box<Error> },
 
     /// A launch or a `capture` timed out waiting for another rank, which has died or stalled. The launch changed
-    /// nothing, and the communicator has ended.
-    #[error("no answer from another rank within {timeout:?}; restart all ranks from the last checkpoint")]
+    /// nothing, and the communicator has ended. If NCCL has noticed the loss before the timeout, `cause` has its words.
+    #[error(
+        "no answer from another rank{}; restart all ranks from the last checkpoint",
+        cause.as_ref().map_or_else(|| format!(" within {timeout:?}"), |cause| format!(": {cause}"))
+    )]
     #[non_exhaustive]
-    CollectiveTimeout { timeout: std::time::Duration },
+    CollectiveTimeout { timeout: std::time::Duration, cause: Option<String> },
 
     /// A launch changed nothing, since it failed on another rank. That rank's error gives the cause.
     #[error("launch {launch} changed nothing: it failed on another rank, whose error says why")]
@@ -256,6 +259,10 @@ fn list_buffers(largest: &[(String, usize)]) -> String {
 }
 
 impl Error {
+    pub(crate) fn timed_out(timeout: std::time::Duration) -> Self {
+        Self::CollectiveTimeout { timeout, cause: None }
+    }
+
     pub(crate) fn out_of_memory(needed: usize, available: usize) -> Self {
         Self::OutOfMemory { needed, available, largest: Vec::new() }
     }

@@ -1,7 +1,7 @@
 //! Runs a test as several ranks: as threads on the CPU, and as processes over NCCL on a GPU.
 
 use std::net::{SocketAddr, TcpListener};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -80,14 +80,12 @@ fn free_address() -> SocketAddr {
     addresses.find(|address| TcpListener::bind(address).is_ok()).unwrap()
 }
 
-/// NCCL lets ranks share a GPU if it takes them for different hosts. They listen on loopback only.
-fn in_processes(count: usize) {
-    let test = std::thread::current().name().unwrap().to_owned();
+/// Starts `count` ranks of a command. NCCL lets them share a GPU if it takes them for different hosts. They listen on loopback only.
+pub fn start_ranks(count: usize, command: impl Fn() -> Command) -> Vec<Child> {
     let address = free_address();
     let start = |rank: usize| {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", &test, "--nocapture"]).stdout(Stdio::piped());
-        command.env("WORLD_SIZE", count.to_string()).env("RANK", rank.to_string());
+        let mut command = command();
+        command.stdout(Stdio::piped()).env("WORLD_SIZE", count.to_string()).env("RANK", rank.to_string());
         // Both ways to meet are tested.
         if count == 2 {
             command.env("MASTER_ADDR", address.ip().to_string()).env("MASTER_PORT", (address.port() - 1).to_string());
@@ -99,8 +97,17 @@ fn in_processes(count: usize) {
             .envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
         command.env("NCCL_RAS_ENABLE", "0").spawn().unwrap()
     };
-    let outputs: Vec<_> =
-        (0..count).map(start).collect::<Vec<_>>().into_iter().map(|rank| rank.wait_with_output().unwrap()).collect();
+    (0..count).map(start).collect()
+}
+
+fn in_processes(count: usize) {
+    let test = std::thread::current().name().unwrap().to_owned();
+    let ranks = start_ranks(count, || {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", &test, "--nocapture"]);
+        command
+    });
+    let outputs = Vec::from_iter(ranks.into_iter().map(|rank| rank.wait_with_output().unwrap()));
     for (rank, output) in outputs.iter().enumerate() {
         let text = String::from_utf8_lossy(&output.stdout);
         let was_killed =

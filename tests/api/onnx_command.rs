@@ -7,11 +7,12 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use refrain::{Device, HostTensor};
+use refrain::{Device, HostTensor, Target};
 use safetensors::tensor::{Dtype, TensorView};
 use serde_json::Value;
 
 use crate::command::program;
+use crate::multi_rank::start_ranks;
 use crate::onnx_writer::{FLOAT, INT64, classifier, graph};
 use crate::tensor_files::{dictionary, npy};
 
@@ -353,5 +354,51 @@ fn each_command_has_an_example_and_is_completed() {
             "{help}"
         );
         assert!(scripts.iter().all(|script| script.contains(name) && script.contains("held-out")));
+    }
+}
+
+#[test]
+fn ranks_need_a_batch_that_they_can_share_and_without_an_address_each_trains_alone() {
+    let folder = Folder::new();
+    let errors = |line: &str, address: &[(&str, &str)]| {
+        let mut command = folder.command(line);
+        let output = command.envs([("WORLD_SIZE", "3"), ("RANK", "0")]).envs(address.iter().copied()).output().unwrap();
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let address = [("NCCL_COMM_ID", "127.0.0.1:1")];
+    assert!(errors(&format!("{TRAIN} --batch 8"), &address).contains("3 ranks cannot share a --batch of 8"));
+    assert!(
+        errors(&format!("{} --batch 9", TRAIN.replace("open", "fixed")), &address).contains("fixes the batch at 24")
+    );
+    assert!(errors(&format!("{TRAIN} --batch 8 --epochs 1"), &[]).contains("in batches of 8"));
+}
+
+#[test]
+fn ranks_train_as_one_does_and_stop_together() {
+    if Device::best().unwrap().target() == Target::Cpu {
+        return crate::support::skip("`refrain train` on several ranks, which needs a GPU");
+    }
+    let folder = Folder::new();
+    // The ranks count different numbers of labels.
+    folder.labels("y", (0..ROWS as i64).map(|row| if row % 5 < 2 { -100 } else { row % 3 }));
+    let line = format!("{TRAIN} --optimizer sgd --batch 12 --clip-norm 0.5 --json");
+    let ranks = |count, flags: &str| start_ranks(count, || folder.command(&format!("{line} {flags}")));
+    let mut stopped = ranks(2, "--epochs 100000 --checkpoint run");
+    let mut lines = BufReader::new(stopped[0].stdout.take().unwrap()).lines();
+    lines.next().unwrap().unwrap();
+    // SAFETY: it only signals a child.
+    unsafe { libc::kill(stopped[1].id() as i32, libc::SIGTERM) };
+    let epochs = lines.count() + 3;
+    assert_eq!(Vec::from_iter(stopped.iter_mut().map(|rank| rank.wait().unwrap().code())), [Some(130), Some(0)]);
+
+    let resumed = ranks(3, &format!("--epochs {epochs} --checkpoint run --save together"));
+    let outputs = Vec::from_iter(resumed.into_iter().map(|rank| rank.wait_with_output().unwrap()));
+    assert!(outputs.iter().all(|rank| rank.status.success()) && outputs[1..].iter().all(|rank| rank.stdout.is_empty()));
+    let alone = folder.expect(&format!("{line} --epochs {epochs} --save alone"), 0, "");
+    let [together, alone] = [std::str::from_utf8(&outputs[0].stdout).unwrap(), &alone]
+        .map(|text| text.lines().last().unwrap().parse::<Value>().unwrap()["loss"].as_f64().unwrap());
+    crate::support::assert_close("loss", &[together], &[alone], 1e-5);
+    for ((name, together), alone) in folder.tensors("together").iter().zip(folder.tensors("alone").values()) {
+        crate::support::assert_close(name, &together.to_vec().unwrap(), &alone.to_vec().unwrap(), 1e-5);
     }
 }

@@ -530,8 +530,16 @@ fn h20_a_rank_that_dies_in_mid_run_gives_the_other_a_timeout() {
         let mut step = summing(&engine);
         (0..20).for_each(|_| drop(add(&mut step, 1.0).unwrap()));
         assert_eq!(total(&engine), 40.0);
-        if rank_of(&engine) == 0 {
+        if rank_of(&engine) == 0 && engine.device().target() == Target::Cpu {
             return expect_timeout(&engine, &mut step, 40.0);
+        }
+        if rank_of(&engine) == 0 {
+            // NCCL sees the connection close, so the timeout is not needed.
+            engine.set_collective_timeout(Duration::from_secs(20));
+            let queued = (0..6).try_for_each(|_| add(&mut step, 1.0).map(drop)).and_then(|()| engine.sync());
+            assert!(matches!(queued, Err(Error::CollectiveTimeout { cause: Some(_), .. })), "{queued:?}");
+            assert_eq!(total(&engine), 40.0);
+            return engine.save(tempfile::NamedTempFile::new().unwrap().path()).unwrap();
         }
         // What it has sent gets time to arrive.
         std::thread::sleep(TIMEOUT / 4);

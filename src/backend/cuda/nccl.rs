@@ -6,7 +6,7 @@
 //! captured on a thread as well.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use super::driver::{self, CudaContext, enter};
 use super::graph::CudaGraph;
 use super::handles::CudaStream;
 use super::libraries::{LibrarySpec, Version, functions};
-use crate::backend::Span;
+use crate::backend::{Abort, Span};
 use crate::base::{DType, Error, Result};
 use crate::compile::{ArgList, Bucket, CollectiveArgs, VOTE_WORDS};
 use crate::graph::{CoarseOp, Collective, Reduction};
@@ -25,6 +25,9 @@ use crate::graph::{CoarseOp, Collective, Reduction};
 const MIN_VERSION: c_int = 21_800;
 /// How long a rank that leaves waits for NCCL to send what is left.
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The color of a rank that joins no part of a split.
+const NO_COLOR: c_int = -1;
 
 type NcclHandle = *mut c_void;
 
@@ -38,6 +41,8 @@ functions!(Functions {
     ncclGetLastError(NcclHandle) -> *const c_char;
     ncclGetUniqueId(*mut NcclUniqueId) -> c_int;
     ncclCommInitRank(*mut NcclHandle, c_int, NcclUniqueId, c_int) -> c_int;
+    ncclCommSplit(NcclHandle, c_int, c_int, *mut NcclHandle, *const c_void) -> c_int;
+    ncclCommGetAsyncError(NcclHandle, *mut c_int) -> c_int;
     ncclCommAbort(NcclHandle) -> c_int;
     ncclCommDestroy(NcclHandle) -> c_int;
     ncclGroupStart() -> c_int;
@@ -197,25 +202,46 @@ impl Communicator {
         _ = start.send(());
         let received = outcome.recv_timeout(timeout);
         drop(exclusive);
-        let (captured, graph, _) = received.map_err(|_| Error::CollectiveTimeout { timeout })?;
+        let (captured, graph, _) = received.map_err(|_| Error::timed_out(timeout))?;
         captured.map(|()| graph)
+    }
+
+    /// What NCCL's own threads have run into, such as a connection that another rank's death has closed.
+    pub fn failure(&self) -> Option<Error> {
+        let _in_use = self.in_use.try_lock()?;
+        self.shutdown.lock().is_none().then_some(())?;
+        let mut status = 0;
+        // SAFETY: the handle has not been ended, and the call writes one integer.
+        unsafe { (self.functions.ncclCommGetAsyncError)(self.raw as NcclHandle, &mut status) };
+        let cause = self.functions.check(status, "a collective").err()?;
+        Some(Error::CollectiveTimeout { timeout: *self.timeout.lock(), cause: Some(cause.to_string()) })
     }
 
     /// Aborts the communicator. NCCL first tells its kernels to give up, and frees nothing while a graph needs it.
     ///
     /// Over a network, a kernel ends once it has handed its last bytes to NCCL's proxy thread. An abort stops that
-    /// thread at once, and no call says when it is idle. So the abort is delayed by `grace`.
-    pub fn abort(&self, grace: Duration) {
-        self.shut_down(self.functions.ncclCommAbort, grace);
+    /// thread at once, and no call says when it is idle. Hence [`Abort::Together`].
+    pub fn abort(&self, when: Abort) {
+        self.shut_down(self.functions.ncclCommAbort, when);
     }
 
-    fn shut_down(&self, finalize: unsafe extern "C" fn(NcclHandle) -> c_int, delay: Duration) {
-        let context = self.context;
-        let raw = self.raw;
+    fn shut_down(&self, finalize: unsafe extern "C" fn(NcclHandle) -> c_int, when: Abort) {
+        let Self { functions, context, raw, .. } = *self;
+        let timeout = *self.timeout.lock();
         let in_use = self.in_use.clone();
+        // A split that no rank joins is a barrier among the hosts, over NCCL's own sockets. It runs no kernel, so it does not
+        // matter which collectives each rank has queued. The abort ends it if it is still waiting.
+        let handshake = move || {
+            // SAFETY: the call writes one null handle. An abort makes it return, as it does any call that is blocked.
+            let split =
+                |()| unsafe { (functions.ncclCommSplit)(raw as NcclHandle, NO_COLOR, 0, &mut null_mut(), null()) };
+            context.bind().map(split).is_ok()
+        };
         let shut_down = move || {
-            std::thread::sleep(delay);
             let _in_use = in_use.lock();
+            if when == Abort::Together {
+                _ = on_thread(handshake).map(|met| met.recv_timeout(timeout));
+            }
             // SAFETY: the handle is ended once, and `launch` no longer uses it.
             _ = context.bind().map(|()| unsafe { finalize(raw as NcclHandle) });
         };
@@ -264,7 +290,7 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         if self.context.bind().is_ok() {
-            self.shut_down(self.functions.ncclCommDestroy, Duration::ZERO);
+            self.shut_down(self.functions.ncclCommDestroy, Abort::AtOnce);
             self.shutdown.get_mut().iter().flatten().for_each(|shutdown| _ = shutdown.recv_timeout(DESTROY_TIMEOUT));
         }
     }

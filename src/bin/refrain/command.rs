@@ -22,6 +22,7 @@ pub(crate) mod weight_files;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Parser;
 use clap::builder::RangedU64ValueParser;
@@ -93,12 +94,21 @@ impl From<io::Error> for CommandError {
     }
 }
 
+/// Set on a rank whose notes and warnings would only repeat those of rank 0.
+pub(crate) static IS_QUIET: AtomicBool = AtomicBool::new(false);
+
+fn say(kind: &str, text: impl Display) {
+    if !IS_QUIET.load(Ordering::Relaxed) {
+        _ = writeln!(io::stderr(), "{kind}: {text}");
+    }
+}
+
 pub(crate) fn note(text: impl Display) {
-    _ = writeln!(io::stderr(), "note: {text}");
+    say("note", text);
 }
 
 pub(crate) fn warning(text: impl Display) {
-    _ = writeln!(io::stderr(), "warning: {text}");
+    say("warning", text);
 }
 
 pub(crate) fn describe(port: &Port) -> String {

@@ -193,7 +193,7 @@ impl Ranks {
             (Rendezvous::Address(Some(address)), Some(ordinal)) => (self.share_id(address)?, ordinal),
         };
         let joined = cuda::Communicator::join(ordinal, id, [self.rank, self.count], self.timeout)?;
-        let communicator = Arc::new(joined.ok_or(Error::CollectiveTimeout { timeout: self.timeout })?);
+        let communicator = Arc::new(joined.ok_or(Error::timed_out(self.timeout))?);
         let memory = allocator.alloc_unpooled(Place::Device, cuda::Communicator::bytes_to_connect(self.count))?;
         // SAFETY: the memory is on the device, and has that size.
         unsafe { communicator.connect(&memory)? };

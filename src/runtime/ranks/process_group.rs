@@ -14,14 +14,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::backend::fork::Process;
-use crate::backend::{EventRef, Span, Transport, latch};
+use crate::backend::{Abort, EventRef, Span, Transport, latch};
 use crate::base::{Error, Result};
 use crate::compile::{AbortReason, Plan, STATUS_BYTES};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
-/// How long an abort is delayed so that a failed launch's vote can reach the other ranks. Without the vote, they would
-/// wait for their timeout.
-const ABORT_GRACE: Duration = Duration::from_secs(1);
 
 /// A launch with collectives that has not been seen to finish.
 struct PendingLaunch {
@@ -53,15 +50,15 @@ pub(in crate::runtime) struct ProcessGroup {
 }
 
 impl GroupState {
-    fn abort(&self, grace: Duration) {
+    fn abort(&self, when: Abort) {
         // SAFETY: the byte is pinned, and the host touches it only atomically.
         unsafe { AtomicU8::from_ptr(self.abort_flag.address() as *mut u8) }.store(1, Ordering::SeqCst);
-        self.transport.abort(grace);
+        self.transport.abort(when);
     }
 
-    fn abort_with(&self, cause: Error, grace: Duration) {
+    fn abort_with(&self, cause: Error, when: Abort) {
         _ = self.abort_cause.set(cause);
-        self.abort(grace);
+        self.abort(when);
     }
 
     /// One round of the watchdog. It returns whether to go on.
@@ -76,14 +73,16 @@ impl GroupState {
             if latch::decode(unsafe { launch.status.bytes() }).is_some() {
                 // Later launches would wait for ranks that have stopped, and the host may be waiting for those
                 // launches. The host records the cause when it retires the failed one.
-                self.abort(ABORT_GRACE);
+                self.abort(Abort::Together);
             }
         }
-        if let Some(failure) = self.transport.failure() {
-            self.abort_with(failure.clone(), Duration::ZERO);
+        if !watch_list.launches.is_empty()
+            && let Some(failure) = self.transport.failure()
+        {
+            self.abort_with(failure, Abort::AtOnce);
         }
         if !watch_list.launches.is_empty() && watch_list.waiting_since.elapsed() > watch_list.timeout {
-            self.abort_with(Error::CollectiveTimeout { timeout: watch_list.timeout }, Duration::ZERO);
+            self.abort_with(Error::timed_out(watch_list.timeout), Abort::AtOnce);
         }
         !(watch_list.is_closing && watch_list.launches.is_empty())
     }
@@ -124,7 +123,7 @@ impl ProcessGroup {
 
     /// Aborts the communicator because a build has waited for another rank in vain.
     pub fn time_out(&self, cause: &Error) {
-        self.state.abort_with(cause.clone(), Duration::ZERO);
+        self.state.abort_with(cause.clone(), Abort::AtOnce);
     }
 
     pub fn ensure_not_aborted(&self) -> Result<()> {
@@ -146,7 +145,7 @@ impl ProcessGroup {
             }
             (None, _) => Error::RankFailed { launch },
         };
-        self.state.abort_with(error.clone(), ABORT_GRACE);
+        self.state.abort_with(error.clone(), Abort::Together);
         error
     }
 

@@ -110,7 +110,7 @@ fn read_words<const N: usize>(stream: &mut TcpStream) -> io::Result<[u64; N]> {
 
 fn time_for_call(start: Instant, timeout: Duration) -> Result<Duration> {
     let left = timeout.saturating_sub(start.elapsed());
-    if left.is_zero() { Err(Error::CollectiveTimeout { timeout }) } else { Ok(left.min(CALL_TIMEOUT)) }
+    if left.is_zero() { Err(Error::timed_out(timeout)) } else { Ok(left.min(CALL_TIMEOUT)) }
 }
 
 #[cfg(test)]
@@ -162,10 +162,10 @@ mod tests {
     #[test]
     fn a_missing_rank_is_a_timeout_and_a_taken_port_is_named() {
         let timeout = Duration::from_millis(50);
-        assert_eq!(hand_out(&free_address(), 0, &[0; 128], 2, timeout), Err(Error::CollectiveTimeout { timeout }));
+        assert_eq!(hand_out(&free_address(), 0, &[0; 128], 2, timeout), Err(Error::timed_out(timeout)));
         let silent = TcpListener::bind("127.0.0.1:0").unwrap();
         let taken = silent.local_addr().unwrap().to_string();
-        assert_eq!(fetch(&taken, 0, [1, 2], timeout), Err(Error::CollectiveTimeout { timeout }));
+        assert_eq!(fetch(&taken, 0, [1, 2], timeout), Err(Error::timed_out(timeout)));
         let error = hand_out(&taken, 0, &[0; 128], 2, timeout).unwrap_err().to_string();
         assert!(error.contains(&taken) && error.contains("MASTER_PORT"), "{error}");
     }

@@ -24,7 +24,9 @@ pub struct Dataset {
 
 /// Which rows are trained on and which are held out.
 pub struct DataSplit {
+    /// The rows of a step, on all ranks together.
     pub batch: usize,
+    pub ranks: usize,
     pub held_out: Vec<usize>,
     pub training: Vec<usize>,
     seed: u64,
@@ -143,15 +145,25 @@ impl Dataset {
         Ok(Self { inputs, shared: Vec::new(), labels, rows: rows.unwrap_or(0), fixed_batch: self.fixed_batch })
     }
 
-    pub fn split(&self, batch: Option<usize>, held_out: Option<f64>, seed: u64) -> CommandResult<DataSplit> {
-        if let Some((fixed, batch)) = self.fixed_batch.zip(batch).filter(|(fixed, batch)| fixed != batch) {
+    pub fn split(
+        &self,
+        batch: Option<usize>,
+        held_out: Option<f64>,
+        seed: u64,
+        ranks: usize,
+    ) -> CommandResult<DataSplit> {
+        if let Some(batch) = batch.filter(|batch| !batch.is_multiple_of(ranks)) {
+            return Err(CommandError::Misuse(format!("{ranks} ranks cannot share a --batch of {batch} equally")));
+        }
+        let fixed_batch = self.fixed_batch.map(|fixed| fixed.saturating_mul(ranks));
+        if let Some((fixed, batch)) = fixed_batch.zip(batch).filter(|(fixed, batch)| fixed != batch) {
             let advice = "an export with `dynamic_shapes` leaves it open";
             return Err(CommandError::Misuse(format!(
                 "the model fixes the batch at {fixed}, and not {batch}; {advice}"
             )));
         }
         let rows = self.rows;
-        let batch = batch.or(self.fixed_batch);
+        let batch = batch.or(fixed_batch);
         let fraction = held_out.unwrap_or(DEFAULT_HELD_OUT);
         if batch == Some(0) {
             return Err(CommandError::Failed("the model fixes the batch at 0".to_owned()));
@@ -160,7 +172,7 @@ impl Dataset {
         let unit = self.fixed_batch.unwrap_or(1);
         let mut held_rows =
             ((rows as f64 * fraction / unit as f64).round() as usize).max((fraction > 0.0).into()) * unit;
-        let min_rows = batch.unwrap_or(1);
+        let min_rows = batch.unwrap_or(ranks);
         if held_out.is_none() && rows >= min_rows && rows.saturating_sub(held_rows) < min_rows {
             note(format!("{rows} rows are too few to hold any out"));
             held_rows = 0;
@@ -175,7 +187,8 @@ impl Dataset {
         }
         let mut held_out = shuffled((0..rows).collect(), seed, 0);
         let training = held_out.split_off(held_rows);
-        Ok(DataSplit { batch: batch.unwrap_or(DEFAULT_BATCH.min(training.len())), held_out, training, seed })
+        let batch = batch.unwrap_or(DEFAULT_BATCH.div_ceil(ranks).min(training.len() / ranks) * ranks);
+        Ok(DataSplit { batch, ranks, held_out, training, seed })
     }
 
     /// Declares the model's inputs and the labels in `g`, for a batch of `rows`.
@@ -211,6 +224,11 @@ fn stored_input(given: &NamedTensor, dtype: DType) -> CommandResult<(String, DTy
 }
 
 impl DataSplit {
+    /// The rows of a step on one rank.
+    pub fn share(&self) -> usize {
+        self.batch / self.ranks
+    }
+
     /// The number of batches in an epoch. A last, partial batch is dropped.
     pub fn batches(&self) -> usize {
         self.training.len() / self.batch

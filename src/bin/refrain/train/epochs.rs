@@ -6,16 +6,17 @@
 use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::fmt;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use refrain::optim::Schedule;
 use refrain::{
-    DType, Diagnosis, Engine, Error, Graph, HostTensor, Init, LoadOptions, Mode, Port, SaveOptions, Step, StepCache,
+    DType, Diagnosis, Engine, Error, Graph, HostTensor, Init, LoadOptions, Mode, Port, Reduction, SaveOptions, Step,
+    StepCache,
 };
 
 use super::data::{DataSplit, Dataset};
-use super::objective::Objective;
+use super::objective::{BatchMetrics, Objective};
+use super::ranks::{self, Agreement};
 use super::update::{GRADIENT_CHECK, LEARNING_RATE, OptimizerArgs};
 use crate::load::variable_names;
 use crate::{CommandError, CommandResult, note, short_list, user_message};
@@ -101,11 +102,15 @@ impl Trainer<'_> {
     pub fn record(&self, optimizer_args: &OptimizerArgs) -> CommandResult<TrainingGraphs> {
         let g = Graph::new();
         let finite_check = Graph::new();
-        let loss = self.objective.record(&g, self.data, self.split.batch, Mode::Train).loss;
-        g.require_finite(loss);
+        let ranks = self.split.ranks;
+        let BatchMetrics { loss: own, count, .. } =
+            self.objective.record(&g, self.data, self.split.share(), Mode::Train);
+        g.require_finite(own);
+        let own = if ranks > 1 { ranks::weighted(own, count, ranks) } else { own };
+        let loss = if ranks > 1 { own.all_reduce(Reduction::Mean) } else { own };
         g.output("loss", loss);
         g.check()?;
-        let params = optimizer_args.record(loss)?;
+        let params = optimizer_args.record(own, ranks)?;
         let trained: HashSet<_> = params.iter().map(|param| param.name().to_string()).collect();
         let unreached =
             g.params("").iter().map(|param| param.name().to_string()).filter(|name| !trained.contains(name)).collect();
@@ -181,7 +186,7 @@ impl Trainer<'_> {
         engine: &Engine,
         step: &mut Step,
         schedule: Schedule,
-        stop: &AtomicBool,
+        agreement: &mut Agreement,
     ) -> CommandResult<Option<f64>> {
         let steps_done = steps_taken(engine)?;
         let batches = self.split.batches();
@@ -189,16 +194,17 @@ impl Trainer<'_> {
         let epoch = steps_done / batches;
         let first = steps_done % batches;
         let style = ProgressStyle::with_template("epoch {prefix} {wide_bar} {pos}/{len} {msg} {eta} left");
-        let bar = ProgressBar::new(batches as u64).with_style(style.unwrap_or(ProgressStyle::default_bar()));
+        let bar = if engine.ranks().rank() == 0 { ProgressBar::new(batches as u64) } else { ProgressBar::hidden() };
+        let bar = bar.with_style(style.unwrap_or(ProgressStyle::default_bar()));
         let bar = bar.with_prefix((epoch + 1).to_string()).with_position(first as u64);
         let order = self.split.order(epoch);
         let mut replay = || {
-            for (step_number, rows) in (steps_done as u64..).zip(order.chunks_exact(self.split.batch).skip(first)) {
-                if stop.load(Ordering::Relaxed) {
+            for (step_number, batch) in (steps_done..).zip(first..batches) {
+                if agreement.stops_at(step_number)? {
                     return engine.sync().map(|()| false);
                 }
-                step.set(LEARNING_RATE, schedule.at(step_number))?;
-                self.data.feed(step, rows)?;
+                step.set(LEARNING_RATE, schedule.at(step_number as u64))?;
+                self.data.feed(step, self.own_rows(engine, &order, batch))?;
                 runs.push_back(step.replay()?);
                 if let Some(run) = (runs.len() > MAX_IN_FLIGHT && !bar.is_hidden()).then(|| runs.pop_front()).flatten()
                 {
@@ -222,17 +228,22 @@ impl Trainer<'_> {
         Ok(Some(sum / batches as f64))
     }
 
+    /// This rank's rows of a batch, from those of its epoch.
+    fn own_rows<'a>(&self, engine: &Engine, order: &'a [usize], batch: usize) -> &'a [usize] {
+        let share = self.split.share();
+        &order[batch * self.split.batch + engine.ranks().rank() * share..][..share]
+    }
+
     fn explain(&self, engine: &Engine, error: Error) -> CommandError {
         let Ok(steps_done) = steps_taken(engine) else { return error.into() };
         let batches = self.split.batches();
         let cause = match error {
             Error::NotFinite { node, .. } => {
                 let order = self.split.order(steps_done / batches);
-                let batch = self.split.batch;
                 let what = if node.contains(GRADIENT_CHECK) { "a gradient" } else { "the loss" };
                 format!(
                     "{what} is not finite; {}",
-                    self.cause(engine, self.data, &order[steps_done % batches * batch..][..batch])
+                    self.cause(engine, self.data, self.own_rows(engine, &order, steps_done % batches))
                 )
             }
             other => user_message(&other),
@@ -279,7 +290,7 @@ impl Trainer<'_> {
         let mut sum_batches = move |held_out: &[usize]| -> refrain::Result<[f64; 3]> {
             let mut runs = Vec::new();
             let mut sums = [0.0; 3];
-            for rows in held_out.chunks(self.split.batch) {
+            for rows in held_out.chunks(self.split.share()) {
                 let step = steps.get(rows.len())?;
                 data.feed(step, rows)?;
                 runs.push(step.replay()?);

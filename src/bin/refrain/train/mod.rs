@@ -4,6 +4,7 @@ mod best;
 mod data;
 mod epochs;
 mod objective;
+mod ranks;
 mod summary;
 mod update;
 mod validation;
@@ -12,7 +13,7 @@ use std::collections::HashSet;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering;
 
 use refrain::{Device, Engine, Error, LoadOptions, SaveOptions};
 use serde_json::json;
@@ -20,7 +21,9 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::data::Dataset;
 use self::epochs::{Evaluation, Trainer, TrainingGraphs, format_loss, steps_taken};
+use self::ranks::Agreement;
 use self::summary::Summary;
+use crate::command::IS_QUIET;
 use crate::load::LoadArgs;
 use crate::values::{TensorFile, ValueArgs};
 use crate::{CommandError, CommandResult, INTERRUPTED, note, output, source, user_message, warning};
@@ -44,7 +47,7 @@ pub struct TrainArgs {
     /// Passes over the rows, each in a new order
     #[arg(long, default_value_t = 10)]
     epochs: u32,
-    /// Rows in one step [default: what the model fixes, or else 32]
+    /// Rows in one step, which the ranks of a launcher share [default: what the model fixes, or else 32]
     #[arg(long, value_parser = crate::count_parser(u32::MAX as usize))]
     batch: Option<usize>,
     /// The share of the rows that is never trained on, and is evaluated after each epoch [default: 0.1]
@@ -97,6 +100,9 @@ impl TrainArgs {
                 "train takes an .onnx file; `refrain run` replays a recorded step".to_owned(),
             ));
         }
+        let ranks = ranks::of_launcher()?;
+        let (is_first, rank_count) = ranks.as_ref().map_or((true, 1), |ranks| (ranks.rank() == 0, ranks.count()));
+        IS_QUIET.store(!is_first, Ordering::Relaxed);
         // The saved weights and `--checkpoint` may overwrite the weights of `--load`, but `--graph` may not.
         let labels = self.labels.as_deref().map(TensorFile::new);
         let data_files = self.values.files().chain(self.validation.files()).chain(labels.iter().map(|file| file.path));
@@ -123,21 +129,25 @@ impl TrainArgs {
         let names: Arc<HashSet<_>> = Arc::new(model.variables().iter().map(|port| port.name().to_owned()).collect());
         let is_weight = move |name: &str| names.contains(name);
         let (model, mut data) = Dataset::new(model, open, labels.map(|file| file.load("labels")).transpose()?)?;
-        let split = data.split(self.batch, self.held_out.or(self.validation.is_given().then_some(0.0)), self.seed)?;
-        let objective = self.loss_args.objective(model.clone(), &mut data, split.batch)?;
+        let held_out = self.held_out.or(self.validation.is_given().then_some(0.0));
+        let split = data.split(self.batch, held_out, self.seed, rank_count)?;
+        let objective = self.loss_args.objective(model.clone(), &mut data, split.share())?;
         let validation = self.validation.read(&data, self.labels.as_deref(), &objective)?;
         let validation = validation.as_ref();
         let trainer = Trainer { objective: &objective, data: &data, split: &split, validation, seed: self.seed };
         let weights = SaveOptions::new().only(is_weight.clone());
-        let mut best = self.best.keeper(&trainer, weights.clone())?;
+        let mut best = self.best.keeper(&trainer, weights.clone())?.filter(|_| is_first);
         let graphs = trainer.record(&self.optimizer_args)?;
         let summary = Summary::new(&model, &graphs, &self.freeze);
         let TrainingGraphs { step: graph, finite_check, .. } = graphs;
-        if let Some(file) = &self.graph {
+        if let Some(file) = self.graph.as_ref().filter(|_| is_first) {
             if self.values_beside { graph.save_with_values_beside(file) } else { graph.save(file) }?;
         }
 
-        let engine = Engine::new(Device::best()?)?;
+        let engine = match ranks {
+            Some(ranks) => Engine::with_ranks(ranks.device()?, ranks)?,
+            None => Engine::new(Device::best()?)?,
+        };
         engine.seed(self.seed)?;
         let mut step = engine.capture(&graph)?;
         let mut finite_check = engine.capture(&finite_check)?;
@@ -149,11 +159,13 @@ impl TrainArgs {
             self.weights.report(&engine)?;
         }
         let steps_done = steps_taken(&engine)?;
+        let mut agreement = Agreement::new(&engine)?;
+        agreement.expect_same_start(steps_done)?;
         let batches = split.batches();
-        let is_saved = self.save.is_some() || self.checkpoint.is_some() || best.is_some();
+        let is_saved = self.save.is_some() || self.checkpoint.is_some() || self.best.save_best.is_some();
         let rows = split.training.len();
         let held_rows = trainer.held_out().1.len();
-        let device = engine.device();
+        let device = if rank_count > 1 { format!("{rank_count} ranks") } else { engine.device().to_string() };
         note(format!(
             "training {} parameters on {device}: {rows} rows in batches of {}, and {held_rows} held out",
             summary.param_count, split.batch
@@ -167,7 +179,7 @@ impl TrainArgs {
             let load_note = if self.weights.is_given() { ", so --load is not read" } else { "" };
             note(format!("resuming after step {steps_done} of {total_steps}{load_note}"));
         }
-        let stop = Arc::new(AtomicBool::new(false));
+        let stop = &agreement.is_interrupted;
         for signal in [SIGINT, SIGTERM].into_iter().filter(|_| is_saved) {
             // A second signal exits at once, without waiting for the save.
             signal_hook::flag::register_conditional_shutdown(signal, INTERRUPTED.into(), stop.clone())?;
@@ -180,13 +192,19 @@ impl TrainArgs {
         let mut evaluate = trainer.evaluator(&engine);
         let mut result = Ok(());
         for epoch in steps_done / batches..self.epochs as usize {
-            let loss = trainer.epoch(&engine, &mut step, self.optimizer_args.schedule(total_steps), &stop)?;
+            let loss = trainer.epoch(&engine, &mut step, self.optimizer_args.schedule(total_steps), &mut agreement)?;
             finite_check.replay()?.wait().map_err(|error| match error {
                 Error::NotFinite { .. } => {
                     CommandError::Failed(format!("after epoch {}, a weight is not finite; try a lower --lr", epoch + 1))
                 }
                 other => other.into(),
             })?;
+            match loss {
+                Some(_) if !is_first => continue,
+                // A launcher ends all ranks once one fails, and rank 0 has yet to save.
+                None if !is_first => break,
+                _ => {}
+            }
             let held_out = if loss.is_some() { evaluate()? } else { None };
             // This comes before the checkpoint, so a run that is killed between the two repeats the epoch.
             let offered = best.as_mut().zip(held_out.as_ref());
@@ -203,7 +221,7 @@ impl TrainArgs {
                 printed => printed?,
             }
         }
-        self.save.iter().try_for_each(|file| engine.save_with(file, &weights))?;
+        self.save.iter().filter(|_| is_first).try_for_each(|file| engine.save_with(file, &weights))?;
         best.iter().for_each(best::BestEpoch::report);
         result
     }

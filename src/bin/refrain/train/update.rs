@@ -76,7 +76,7 @@ impl OptimizerArgs {
     }
 
     /// Records one optimizer step for `loss`, and returns the parameters that it updates.
-    pub fn record<'g>(&self, loss: Tensor<'g>) -> CommandResult<Vec<Var<'g>>> {
+    pub fn record<'g>(&self, loss: Tensor<'g>, ranks: usize) -> CommandResult<Vec<Var<'g>>> {
         let has_momentum = [OptimizerName::Sgd, OptimizerName::Rmsprop, OptimizerName::Muon].contains(&self.optimizer);
         if self.momentum.is_some() && !has_momentum {
             return Err(CommandError::Misuse("--momentum needs --optimizer sgd, rmsprop or muon".to_owned()));
@@ -99,6 +99,7 @@ impl OptimizerArgs {
             g.require_finite(loss.isfinite().if_else(grads.map(|_, gradient| gradient * 0.0).norm(), 0));
         });
         let params = grads.iter().map(|(param, _)| param).collect();
+        let grads = if ranks > 1 { grads.all_reduce() } else { grads };
         let grads = self.clip_norm.map(|limit| grads.clip_norm(limit)).unwrap_or(grads);
         let decay = self.weight_decay.unwrap_or(0.0);
         let momentum = self.momentum.unwrap_or(0.0);
