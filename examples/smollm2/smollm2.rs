@@ -67,6 +67,14 @@ struct Options {
 /// The part of `config.json` that is needed. Its types bound the model's size.
 #[derive(Deserialize)]
 struct Config {
+    #[serde(rename = "model_type")]
+    _model_type: ModelType,
+    #[serde(rename = "hidden_act")]
+    _activation: Activation,
+    #[serde(default)]
+    attention_bias: bool,
+    #[serde(default)]
+    mlp_bias: bool,
     vocab_size: u32,
     hidden_size: std::num::NonZeroU16,
     intermediate_size: u16,
@@ -81,6 +89,18 @@ struct Config {
     rms_norm_eps: f64,
     tie_word_embeddings: bool,
     eos_token_id: i64,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum ModelType {
+    Llama,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Activation {
+    Silu,
 }
 
 #[derive(Deserialize)]
@@ -108,6 +128,9 @@ impl Session {
     fn open(options: Options) -> Fallible<Self> {
         let config: Config = read(&options.folder.join("config.json"), |bytes| Ok(serde_json::from_slice(bytes)?))?;
         let tokenizer = read(&options.folder.join("tokenizer.json"), Tokenizer::new)?;
+        if config.attention_bias || config.mlp_bias {
+            return Err("config.json asks for biases, which this model lacks".into());
+        }
         let rope_base = config.rope_parameters.map(|Rope::Default { rope_theta }| rope_theta);
         let model = Llama {
             vocab: config.vocab_size as usize,
@@ -132,9 +155,11 @@ impl Session {
 
     fn fine_tune(&self, file: &Path) -> Fallible {
         let text = read(file, |bytes| Ok(corpus::decode_text(bytes)?))?.replace("\r\n", "\n").replace('\r', "\n");
-        let paragraphs = text.split("\n\n").map(str::trim).filter(|paragraph| !paragraph.is_empty());
-        let mut documents =
-            Vec::from_iter(paragraphs.map(|text| [self.tokenizer.encode(text), vec![self.stop]].concat()));
+        let lines = Vec::from_iter(text.lines().map(str::trim_end));
+        let paragraphs = lines.split(|line| line.is_empty()).filter(|lines| !lines.is_empty());
+        let mut documents = Vec::from_iter(
+            paragraphs.map(|lines| [self.tokenizer.encode(&lines.join("\n")), vec![self.stop]].concat()),
+        );
         fastrand::Rng::with_seed(self.options.seed).shuffle(&mut documents);
         let (shape, steps) =
             if self.engine.device().target() == Target::Cpu { ([1, 256], 10) } else { ([8, 1024], 100) };

@@ -34,6 +34,8 @@ _LAUNCH_BYTES = 1 << 30
 class Verdict:
     """It is true if nothing differs. Printing it says what does, and where."""
 
+    __module__ = "refrain"
+
     # The number of ops whose results have been compared.
     compared: int
     # The first op that differs, or else a result or a tensor of the user's. `None` if nothing differs.

@@ -137,7 +137,7 @@ def _hoist_collective(calls: list[Call]) -> None:
 
 
 def _share_updates(recorder: Recorder, original: Any, optimizer: Any) -> None:
-    """Each rank of a `ZeroRedundancyOptimizer` broadcasts the weights that it has updated: in buckets, and not one by one."""
+    """Each rank of a `ZeroRedundancyOptimizer` broadcasts the weights that it has updated, here in buckets."""
     expect_all_ranks(optimizer.process_group)
     for rank, groups in enumerate(optimizer._partition_parameters()):
         updated = [x.data for group in groups for x in group["params"] if x.requires_grad]

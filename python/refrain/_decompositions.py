@@ -155,6 +155,17 @@ def _bincount(_: OpOverload, x: Tensor, weights: Tensor | None = None, minlength
     return counts.new_zeros(minlength).index_add(0, x.long(), counts)
 
 
+@decomposes("index_fill")
+def _index_fill(func: OpOverload, x: Tensor, dim: int, index: Tensor, value: Any, **out: Tensor) -> Any:
+    """Its indices may count from the end, unlike those of `index_copy`, which PyTorch's decomposition calls."""
+    if out or x.dim() == 0:
+        return NotImplemented
+    index = torch.where(index < 0, index + x.shape[dim], index).flatten()
+    value = value.to(x.device, x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    values = value.expand([len(index) if axis == dim % x.dim() else size for axis, size in enumerate(x.shape)])
+    return (x.index_copy_ if signature_of(func).written else x.index_copy)(dim, index, values)
+
+
 def positions_of(index: Tensor | None) -> tuple[Tensor | None, ...]:
     """A mask as one index for each of its axes."""
     return index.nonzero().unbind(1) if index is not None and index.dtype in (torch.bool, torch.uint8) else (index,)

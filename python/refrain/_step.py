@@ -43,7 +43,7 @@ class _Cached(NamedTuple):
 
 
 class Step(Generic[P, R]):
-    """A function under `capture`. Call it as before."""
+    """A function under `capture`, which alone makes these. Call it as before."""
 
     __wrapped__: Callable[P, R]
     # The `__dict__` is the user's, as a function's is, and is guarded like any other.

@@ -98,3 +98,12 @@ def test_greedy_tokens_through_a_static_cache_are_those_of_generate(attention, t
     if attention == "sdpa":
         plan = plan_of(step, tmp_path)
         assert plan.count(" cached_attention f32") == 2 and f"{2 * 2 * capacity * 8} elements" not in plan
+
+
+@pytest.mark.parametrize("rows", [[-1], [0, -2]])
+def test_index_fill_counts_from_the_end_though_index_copy_does_not(rows):
+    def loop(decorator):
+        step = decorator(lambda x, rows: (x.index_fill(0, rows, 7), x.clone().index_fill_(-1, rows, x[1, 1])))
+        return step(torch.randn(4, 3).to(DEVICE), torch.tensor(rows, device=DEVICE))
+
+    run_both(loop)

@@ -93,7 +93,8 @@ pub enum Init {
 }
 
 /// Which of a weight's sizes a Kaiming [`Init`] divides by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Fan {
     /// The inputs times the kernel's size, which keeps the variance of the forward pass.
     In,

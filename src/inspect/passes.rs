@@ -175,10 +175,7 @@ impl PassPrinter {
             format!("#{id} {}\n", launch_title(launch).1),
             line("after", launch.after.iter().map(edge)),
             line("prefetch", early.map(|(_, &buffer)| self.buffer(buffer))),
-            line(
-                "releases",
-                launch.releases_early().then(|| "its successor before its own wait".to_owned()).into_iter(),
-            ),
+            line("releases", launch.releases_early().then(|| "its successor before its own wait".to_owned())),
         ]
         .concat()
     }

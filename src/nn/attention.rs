@@ -5,7 +5,7 @@ use crate::graph::{AttentionOptions, Mistake, Operand, Recorded, Tensor, Term};
 ///
 /// With heads of up to 128 elements, or 256 in 16 bits, this is one fused op, whose memory is linear in the sequence
 /// length. It reads slices of a packed QKV projection in place, and its gradient is deterministic. Wider heads, a scale
-/// that differs between keys, the gradient of a mask and second derivatives all materialize the score matrix.
+/// that differs between keys, and second derivatives all materialize the score matrix.
 ///
 /// ```
 /// # use refrain::{DType, Graph, nn::Attention};
@@ -44,6 +44,7 @@ impl<'g> Attention<'g> {
     }
 
     /// Lets query `i` see key `j` only if they are less than `size` apart. A causal query then sees `size` keys, its own included.
+    /// Queries count from 0, so over a cache, give the window as a [`mask`](Self::mask).
     #[doc(alias = "sliding_window")]
     pub fn window(self, size: usize) -> Self {
         Self { window: Some(size), ..self }
@@ -56,7 +57,8 @@ impl<'g> Attention<'g> {
     }
 
     /// Like [`segments`](Self::segments), from integers of `[.., count]` in ascending order. A new document starts at each, and
-    /// equal ones leave a document empty. One past the length fails the launch with [`Error::CapacityExceeded`](crate::Error).
+    /// equal ones leave a document empty. An offset beyond the length fails the launch with
+    /// [`Error::CapacityExceeded`](crate::Error::CapacityExceeded).
     #[doc(alias("cu_seqlens", "varlen"))]
     pub fn offsets(self, offsets: Tensor<'g>) -> Self {
         Self { documents: Some(Documents::Offsets(offsets)), ..self }

@@ -37,6 +37,7 @@ impl Packed {
     /// Packs all `documents` into batches of `[rows, length]`, which is at most 2^28 tokens.
     ///
     /// Each document in turn goes into the fullest row that has room for it. One that is longer than a row is cut into several.
+    /// A batch in which no token has a target would have no loss, and is left out.
     pub fn batches<'d, D>(documents: impl IntoIterator<Item = &'d D>, [rows, length]: [usize; 2]) -> Result<Vec<Self>>
     where
         D: AsRef<[i64]> + ?Sized + 'd,
@@ -58,7 +59,8 @@ impl Packed {
             }
         }
         filled.resize_with(filled.len().next_multiple_of(rows), Vec::new);
-        Ok(filled.chunks(rows).map(|batch| Self::of_rows(batch, length)).collect())
+        let batches = filled.chunks(rows).map(|batch| Self::of_rows(batch, length));
+        Ok(batches.filter(|batch| batch.loss_mask().contains(&true)).collect())
     }
 
     /// Whether each token has a target, and so counts in the loss.

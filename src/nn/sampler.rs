@@ -7,7 +7,7 @@ const WIDEST_GAP: f64 = 32.0;
 const CUTS: usize = 64;
 const ROUNDS: i32 = 4;
 
-/// Draws tokens from logits, with transformers' temperature, top-k and top-p, in that order. None of them sorts the vocabulary.
+/// Draws tokens from logits, with transformers' temperature, top-k and top-p, in that order. Only a top-k of over 1,024 sorts the vocabulary.
 ///
 /// ```
 /// # use refrain::{DType, Graph, nn::Sampler};
@@ -49,7 +49,7 @@ impl<'g> Sampler<'g> {
 
     /// An `i64` token for each row of `logits`, which are `[.., tokens]`.
     ///
-    /// The launch fails if a row's largest logit is not finite, or if the temperature is negative.
+    /// The launch fails if a row's largest logit is not finite, or if the temperature is negative or not finite.
     #[track_caller]
     pub fn sample(self, logits: Tensor<'g>) -> Tensor<'g> {
         let graph = logits.graph();
@@ -67,7 +67,10 @@ impl<'g> Sampler<'g> {
             let mut gaps = largest - logits;
             if let Some(temperature) = self.temperature {
                 let temperature = for_each_row(temperature, largest)?;
-                graph.require(temperature.ge(0).all_all(), "the temperature must be at least 0");
+                graph.require(
+                    (temperature.ge(0) & temperature.isfinite()).all_all(),
+                    "the temperature must be at least 0, and finite",
+                );
                 gaps = gaps.eq(0).if_else(0, gaps / temperature.abs());
             }
             if let Some(p) = self.top_p {

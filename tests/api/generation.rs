@@ -134,7 +134,9 @@ fn a_loop_on_the_device_generates_the_greedy_tokens() {
 
 #[test]
 fn a_matmul_of_one_row_takes_its_norm_and_its_siblings() {
-    for (dtype, width, is_rms) in [(DType::BF16, 576, true), (DType::F32, 101, false), (DType::F16, 64, false)] {
+    for (dtype, width, is_rms) in
+        [(DType::BF16, 576, true), (DType::F32, 576, true), (DType::F32, 101, false), (DType::F16, 64, false)]
+    {
         let g = Graph::new();
         let x = noise(&g, "x", dtype, &[1, 1, width]);
         let norm: &dyn Layer = if is_rms {

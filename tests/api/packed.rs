@@ -173,6 +173,7 @@ fn packing_loses_no_token_and_no_target() {
     let wanted = documents.iter().flat_map(|tokens| tokens.iter().zip(tokens.iter().skip(1).chain([&-100])));
     assert!(pairs.into_iter().eq(wanted));
     assert!(batches[0].loss_mask().into_iter().eq(batches[0].targets.iter().map(|&target| target > 0)));
+    assert_eq!(Packed::batches([&[1, 2, 3]], [1, 2]).unwrap().len(), 1, "the last token alone has no target");
     assert!(Packed::batches(&documents, [3, 0]).is_err() && Packed::batches(&documents, [usize::MAX, 2]).is_err());
 }
 

@@ -46,7 +46,7 @@ impl<'g> Tensor<'g> {
     ///
     /// `ends` has an integer for each group, in ascending order: the row after its last. They may change with each launch, and a group
     /// may be empty. Rows after the last group give zeros. An end beyond the rows fails the launch with
-    /// [`Error::CapacityExceeded`](crate::Error).
+    /// [`Error::CapacityExceeded`](crate::Error::CapacityExceeded).
     ///
     /// ```
     /// # use refrain::{DType, Graph};

@@ -405,6 +405,7 @@ impl AttentionLaunch<'_> {
             AttentionPass::Mask { items } => (0..self.kernel.keys, items),
             // SAFETY: the task's rows exist.
             AttentionPass::Forward | AttentionPass::Queries | AttentionPass::Keys => {
+                // SAFETY: passed on from the caller.
                 (unsafe { self.visible(batch, &rows) }, 1)
             }
         };

@@ -69,11 +69,14 @@ fn variable_beneath(dag: &Dag, x: NodeId) -> Option<(NodeId, bool)> {
     matches!(dag[read].op, Op::Read(_)).then_some((read, is_cast))
 }
 
-/// Small matmuls are left to horizontal fusion. The concat costs nothing where each step rounds the weights anyway.
+/// Small matmuls are left to horizontal fusion, and those of one row to `gemv`. The concat costs nothing where each step rounds the weights anyway.
 fn pays(trace: &Trace, matmuls: &[NodeId], gpu: GpuSpec) -> bool {
     let dag = &trace.dag;
     let machine = Machine::Gpu(gpu);
-    let is_large = |&id: &NodeId| GemmTiling::choose(&Gemm::of(dag, id, machine), machine).is_none();
+    let is_large = |&id: &NodeId| {
+        let gemm = Gemm::of(dag, id, machine);
+        GemmTiling::choose(&gemm, machine).is_none() && !gpu.is_gemv(&gemm)
+    };
     let is_rounded_anyway = |(read, is_cast): (NodeId, bool)| {
         is_cast && (trace.borrowing.is_some() || trace.updates.iter().any(|&(own, _)| dag[read].op == Op::Read(own)))
     };
