@@ -27,7 +27,7 @@ impl Temporary {
 }
 
 /// The size of the workspace, and where each buffer starts.
-type Layout = (usize, HashMap<Buffer, usize>);
+type PlacedTemporaries = (usize, HashMap<Buffer, usize>);
 
 pub(super) struct Temporaries {
     all: HashMap<Buffer, Temporary>,
@@ -52,7 +52,7 @@ impl Temporaries {
         Self { touched: touched.collect(), all, ancestry: Dependencies::of(launches).ancestry, reuse }
     }
 
-    pub fn place(&self) -> Layout {
+    pub fn place(&self) -> PlacedTemporaries {
         let plain = self.with_stack(&|_| false);
         let (live_bytes, peak) = self.peak();
         let wanted = plain.0 - plain.0 / WORTHWHILE;
@@ -77,7 +77,7 @@ impl Temporaries {
         self.touched[launch].iter().map(|buffer| &self.all[buffer])
     }
 
-    fn with_stack(&self, is_stacked: &dyn Fn(&Temporary) -> bool) -> Layout {
+    fn with_stack(&self, is_stacked: &dyn Fn(&Temporary) -> bool) -> PlacedTemporaries {
         let Self { ancestry, reuse, .. } = self;
         // How high the stack is after each launch.
         let heights = Vec::from_iter((0..self.touched.len()).scan(0, |height, number| {

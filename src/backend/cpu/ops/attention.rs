@@ -26,7 +26,7 @@ struct ScoreTile {
 }
 
 /// See [`AttentionOperands::spans`](crate::graph::AttentionOperands::spans).
-struct Span {
+struct RowSpan {
     columns: Range<usize>,
     is_masked: bool,
 }
@@ -133,14 +133,14 @@ impl AttentionLaunch<'_> {
     }
 
     #[inline(always)]
-    unsafe fn span(&self, batch: usize, row: usize) -> Span {
+    unsafe fn span(&self, batch: usize, row: usize) -> RowSpan {
         let Some([per_batch, per_row, per_number]) = self.kernel.spans else {
-            return Span { columns: 0..usize::MAX, is_masked: self.kernel.mask.is_some() };
+            return RowSpan { columns: 0..usize::MAX, is_masked: self.kernel.mask.is_some() };
         };
         let start = batch * per_batch + row * per_row;
         // SAFETY: the row exists, and has a third number if there is a mask.
         let number = |i: usize| unsafe { *(self.args.spans as *const i32).add(start + i * per_number) }.max(0) as usize;
-        Span { columns: number(0)..number(1), is_masked: self.kernel.mask.is_some() && number(2) != 0 }
+        RowSpan { columns: number(0)..number(1), is_masked: self.kernel.mask.is_some() && number(2) != 0 }
     }
 
     /// Applies the spans and the mask to a tile of scores.
@@ -403,9 +403,8 @@ impl AttentionLaunch<'_> {
         let query_heads = if owns_keys { head * group_size..(head + 1) * group_size } else { head..head + 1 };
         let (summed, items) = match pass {
             AttentionPass::Mask { items } => (0..self.kernel.keys, items),
-            // SAFETY: the task's rows exist.
             AttentionPass::Forward | AttentionPass::Queries | AttentionPass::Keys => {
-                // SAFETY: passed on from the caller.
+                // SAFETY: the task's rows exist.
                 (unsafe { self.visible(batch, &rows) }, 1)
             }
         };
