@@ -381,6 +381,9 @@ fn ranks_train_as_one_does_and_stop_together() {
     let folder = Folder::new();
     // The ranks count different numbers of labels.
     folder.labels("y", (0..ROWS as i64).map(|row| if row % 5 < 2 { -100 } else { row % 3 }));
+    // It has no dropout and no batch norm, which differ between ranks.
+    let linear = graph().input("x", FLOAT, "n 2").floats("w", &[2, 3], &[0.3, -1.0, 0.5, 2.0, 0.1, -0.7]);
+    linear.nodes("logits = MatMul x w").output("logits").save(&folder.0, "open.onnx");
     let line = format!("{TRAIN} --optimizer sgd --batch 12 --clip-norm 0.5 --json");
     let ranks = |count, flags: &str| start_ranks(count, || folder.command(&format!("{line} {flags}")));
     let mut stopped = ranks(2, "--epochs 100000 --checkpoint run");
