@@ -151,6 +151,8 @@ impl ThreadTiling {
             // Vectors give a thread enough loads in flight, so it takes more elements, and shares its row with fewer.
             let vectors = (len / vector).next_power_of_two();
             let wanted = match vector {
+                // Blocks of the largest size with few loads each would leave memory idle while they add up.
+                1 if is_large && without_vectors >= MAX_THREADS / 2 => without_vectors / 2,
                 1 => without_vectors,
                 _ if is_large => len.div_ceil(max_kept).next_power_of_two(),
                 _ => vectors,

@@ -152,7 +152,10 @@ fn max_chunk(lanes: Lanes, machine: Machine) -> Option<usize> {
 /// The chunk in which a lane is reduced first. It divides the lane, if one of nearly the longest size does.
 pub(super) fn chunk_len(lanes: Lanes, machine: Machine) -> Option<usize> {
     let longest = max_chunk(lanes, machine)?;
-    Some((longest / 2..=longest).rev().find(|&chunk| lanes.len.is_multiple_of(chunk)).unwrap_or(longest))
+    // On a GPU, chunks of a row that vectors can load have to be such rows too.
+    let is_vectorized = machine != Machine::Cpu && lanes.inner == 1 && lanes.len.is_multiple_of(4);
+    let fits = |&chunk: &usize| lanes.len.is_multiple_of(chunk) && (chunk.is_multiple_of(4) || !is_vectorized);
+    Some((longest / 2..=longest).rev().find(fits).unwrap_or(longest))
 }
 
 /// The chunk for a large sum of columns that `fuse` is likely to move into a row kernel or a persistent GEMM.
