@@ -5,6 +5,7 @@ import { existsSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "no
 import { tmpdir } from "node:os";
 import { delimiter, join, resolve } from "node:path";
 import { fileURLToPath } from "node:url";
+import { gunzipSync } from "node:zlib";
 import { chromium } from "playwright-core";
 
 /** @typedef {import("playwright-core").Page} Page */
@@ -103,11 +104,19 @@ export function withTimes(page) {
     profile.busy_us += time;
     if (node.critical) profile.critical_path_us += time;
   }
-  const data = JSON.stringify({ ...report, profile }).replaceAll("<", "\\u003c");
-  writeFileSync(
-    page,
-    readFileSync(page, "utf8").replace(DATA, () => data),
-  );
+  return withReport(page, JSON.stringify({ ...report, profile }));
+}
+
+/** Returns the path of today's page around what `refrain profile graphs/gpt-tiny.rfn -o FILE.json` wrote on an H100. */
+export function recorded() {
+  const report = gunzipSync(readFileSync(new URL("gpt-tiny-h100.json.gz", import.meta.url)));
+  return withReport(dump(saved("gpt-tiny"), "plan"), report.toString());
+}
+
+/** @param {string} page @param {string} json */
+function withReport(page, json) {
+  const html = readFileSync(page, "utf8").replace(DATA, () => json.replaceAll("<", "\\u003c"));
+  writeFileSync(page, html);
   return page;
 }
 

@@ -4,13 +4,13 @@ import assert from "node:assert/strict";
 import { readdirSync } from "node:fs";
 import { dirname } from "node:path";
 import { test } from "node:test";
-import { dump, profile, reportOf, saved, withTimes, written } from "./pages.js";
+import { dump, profile, recorded, reportOf, saved, withTimes, written } from "./pages.js";
 import { boxes, details, find, labels, press, selection, visit } from "./visit.js";
 
 /** @import { Page } from "./pages.js" */
 
 const mlp = dump(saved("mlp"), "plan");
-const gpt = withTimes(dump(saved("gpt-tiny"), "plan"));
+const gpt = recorded();
 
 /** @param {Page} page @param {string} list A selector. */
 const listed = (page, list) =>
@@ -46,13 +46,25 @@ for (const target of ["cpu", "sm_90"]) {
   });
 }
 
-test("the timeline is one real replay, in which no launch starts before what it waits for has ended", () =>
-  visit(profile(saved("mlp")), async (page) => {
-    const bars = await page.evaluate(() => viewer.timeline?.bars ?? []);
-    const ends = new Map(bars.map(({ node, end }) => [node.id, end]));
-    assert.ok(bars.length > 5);
-    for (const { node, start } of bars) assert.ok(node.after.every(({ from }) => (ends.get(from) ?? 0) <= start));
-    assert.equal(Math.max(...ends.values()), await page.evaluate(() => viewer.step.report.profile?.step_us));
+for (const [name, path] of Object.entries({ measured: profile(saved("mlp")), recorded: gpt })) {
+  test(`the ${name} timeline is one real replay, in which no launch starts before what it waits for has ended`, () =>
+    visit(path, async (page) => {
+      const bars = await page.evaluate(() => viewer.timeline?.bars ?? []);
+      const ends = new Map(bars.map(({ node, end }) => [node.id, end]));
+      assert.ok(bars.length > 5);
+      for (const { node, start } of bars) assert.ok(node.after.every(({ from }) => (ends.get(from) ?? 0) <= start));
+      assert.equal(Math.max(...ends.values()), await page.evaluate(() => viewer.step.report.profile?.step_us));
+    }));
+}
+
+test("the casts that the forward pass needs are marked as forward", () =>
+  visit(gpt, async (page) => {
+    const { nodes } = reportOf(gpt);
+    const firstBackward = Math.min(...(await search(page, "backward")));
+    const lastForward = Math.max(...(await search(page, "block 3 forward")));
+    const needed = new Set([lastForward]);
+    for (const { id, after } of nodes.toReversed()) if (needed.has(id)) after.forEach(({ from }) => needed.add(from));
+    assert.ok(firstBackward > lastForward && [...needed].every((id) => nodes[id].pass !== "backward"));
   }));
 
 test("matmuls count for the lines that record them", () =>
@@ -100,15 +112,16 @@ test("which launches are slowest, move most, and are furthest from their floors"
       );
     };
     await assertSorted(({ time_us = 0 }) => time_us, -1);
-    assert.match(await page.innerText("#table tbody tr"), /10 µs[^]*block 0\/blocks\.0\.qkv\s+\S+gpt\.rs:\d+/);
+    assert.match(await page.innerText("#table tbody tr"), /\d µs[^]*\.rs:\d+/);
     await page.click("#table >> text=Over its floor");
-    await assertSorted(({ time_us = 0, floor_us = 0 }) => time_us - floor_us, -1);
+    await assertSorted(({ time_us = 0, floor_us = 0 }) => Math.max(0, time_us - floor_us), -1);
     await page.click("#table >> text=Bytes");
     await press(page, "Enter");
     await assertSorted(({ bytes = 0 }) => bytes, 1);
 
     const found = await search(page, "block 2");
     assert.deepEqual(new Set(await listed(page, "#table")), new Set(found));
+    assert.match(await page.innerText("#table tbody"), /block 2\/blocks\.2\.qkv\s+\S+gpt\.rs:\d+/);
     await page.click(`#table [data-node="${found[3]}"]`);
     assert.equal(await selection(page), found[3]);
   }));
@@ -117,7 +130,8 @@ test("how long each block takes", () =>
   visit(gpt, async (page) => {
     const own = reportOf(gpt).nodes.filter(({ scope }) => scope[0] === "block 2");
     const time = own.reduce((total, { time_us = 0 }) => total + time_us, 0);
-    assert.match(await sectionOf(page, "Time by block").innerText(), new RegExp(`block 2\\s+${time} µs.*\\sforward`));
+    const shown = await page.evaluate((time) => format.time(time), time);
+    assert.match(await sectionOf(page, "Time by block").innerText(), new RegExp(`block 2\\s+${shown}.*\\sforward`));
   }));
 
 test("where a host scalar lives, and who reads it", () =>
