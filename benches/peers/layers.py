@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from torch_steps import capture_by_hand
+
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Any]
 
 
@@ -38,17 +40,6 @@ def window(length: int) -> Attend:
 
 def padding(length: int) -> Attend:
     return flex(length, lambda batch, head, query, key: key < length // 2)
-
-
-def captured(step: Callable[[], object]) -> Callable[[], object]:
-    """A compiled function's call takes the host longer than these kernels take the GPU."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        step()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph):
-        step()
-    return graph.replay
 
 
 def embedding(indices: int, rows: int) -> Callable[[], object]:
@@ -82,7 +73,8 @@ def main() -> None:
                 measure(f"attention {batch} x {length}", mode, attention(batch, length, causal))
     for mask, longest in ((window, (1, 8192)), (padding, (8, 1024))):
         for batch, length in ((64, 128), (32, 256), longest):
-            step = captured(attention(batch, length, mask(length)))
+            # A compiled function's call takes the host longer than these kernels take the GPU.
+            step = capture_by_hand(attention(batch, length, mask(length)))
             measure(f"{mask.__name__} {batch} x {length}", "torch-flex", step)
     for indices, rows in ((65536, 8), (8192, 50304)):
         measure(f"embedding {indices} x {rows}", "torch", embedding(indices, rows))

@@ -100,3 +100,14 @@ pub(crate) fn lookups(dense: &Node, indexed: &Node, (node, indices): Evaluated<'
     });
     lookups.collect()
 }
+
+/// `old` with `new` in place of a slice of `axis`. There is one start, or one for each index of axis 0, and each is clamped.
+pub(crate) fn with_slice_replaced(old: Evaluated<'_>, new: Evaluated<'_>, starts: &[Value], axis: usize) -> Vec<Value> {
+    let [all, part] = [old, new].map(|(node, _)| Lanes::along(&node.shape, axis));
+    let mut values = old.1.to_vec();
+    for (point, step) in elements(part) {
+        let start = starts[point / (part.points() / starts.len())].int().clamp(0, (all.len - part.len) as i64);
+        values[all.position(point, start as usize + step)] = new.1[part.position(point, step)];
+    }
+    values
+}

@@ -60,7 +60,7 @@ impl Packed {
         }
         filled.resize_with(filled.len().next_multiple_of(rows), Vec::new);
         let batches = filled.chunks(rows).map(|batch| Self::of_rows(batch, length));
-        Ok(batches.filter(|batch| batch.loss_mask().contains(&true)).collect())
+        Ok(batches.filter(|batch| batch.targets.iter().any(|&target| target != IGNORED)).collect())
     }
 
     /// Whether each token has a target, and so counts in the loss.

@@ -6,7 +6,7 @@
 use crate::base::random::{DIGITS, NEIGHBOUR_BITS, PACKED, Packing};
 use crate::base::shape::{self, Lanes};
 use crate::base::{Shape, Value, random};
-use crate::graph::naive::{Evaluated, elements, lookups, tabulate};
+use crate::graph::naive::{Evaluated, lookups, tabulate, with_slice_replaced};
 use crate::graph::{Coarse, Node, Op, View, scalar};
 
 mod bounded;
@@ -92,17 +92,7 @@ fn evaluate_with_work(work: usize, node: &Node, operands: &[Evaluated<'_>]) -> V
             }
             gathered
         }
-        Op::SliceScatter { axis } => {
-            let all = Lanes::along(&node.shape, *axis);
-            let part = Lanes::along(&operands[1].0.shape, *axis);
-            let mut values = operands[0].1.to_vec();
-            for (point, step) in elements(part) {
-                let start = at(2, point / (part.points() / operands[2].0.count())).int();
-                let start = start.clamp(0, (all.len - part.len) as i64);
-                values[all.position(point, start as usize + step)] = at(1, part.position(point, step));
-            }
-            values
-        }
+        Op::SliceScatter { axis } => with_slice_replaced(operands[0], operands[1], operands[2].1, *axis),
         Op::Coarse(Coarse::Loop(part)) => loops::exit_of(part, operands),
         Op::Coarse(op) => op.evaluate(operands, node),
     };

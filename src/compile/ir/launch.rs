@@ -95,7 +95,7 @@ impl<S> Launch<S> {
     }
 
     /// The launches that it depends on, and that may still be running when it starts.
-    pub fn unfinished<'a>(&self, launches: &'a [Self]) -> impl Iterator<Item = &'a Self> + Clone + use<'a, S> {
+    pub fn unfinished<'a>(&self, launches: &'a [Self]) -> impl Iterator<Item = &'a Self> + use<'a, S> {
         let predecessor = |launch: &Self| launch.pdl_after.map(|before| &launches[before]);
         std::iter::successors(predecessor(self), move |running| {
             predecessor(running).filter(|_| running.releases_early())

@@ -1,11 +1,10 @@
 //! Attention over a cache whose new rows have not been written yet. Only the compiler makes this op.
 
 use super::{AttentionOp, AttentionPart};
-use crate::base::shape::Lanes;
 use crate::base::{DType, Value};
 use crate::graph::coarse::{Backprop, CoarseOp, Cost};
 use crate::graph::infer::{Declared, Inferred, Misfit, require};
-use crate::graph::naive::{ErrorModel, Evaluated, elements};
+use crate::graph::naive::{ErrorModel, Evaluated, with_slice_replaced};
 use crate::graph::{Node, Recorded, Setting, SettingReader, Tensor};
 
 /// The output of attention without dropout, with some of its keys and values replaced.
@@ -22,15 +21,7 @@ impl CachedAttention {
     /// Calls `then` with the operands of the plain attention that gives the same result.
     fn with_rows_written<T>(operands: &[Evaluated<'_>], then: impl FnOnce(&[Evaluated<'_>]) -> T) -> T {
         let &[new_k, new_v, (_, starts), q, k, v, ref rest @ ..] = operands else { unreachable!("it was admitted") };
-        let [keys, values] = [(k, new_k), (v, new_v)].map(|((cache, old), (rows, new))| {
-            let [all, part] = [cache, rows].map(|node| Lanes::along(&node.shape, 1));
-            let mut values = old.to_vec();
-            for (point, step) in elements(part) {
-                let start = starts[point / part.inner].int().clamp(0, (all.len - part.len) as i64) as usize;
-                values[all.position(point, start + step)] = new[part.position(point, step)];
-            }
-            values
-        });
+        let [keys, values] = [(k, new_k), (v, new_v)].map(|(old, new)| with_slice_replaced(old, new, starts, 1));
         then(&[&[q, (k.0, &keys[..]), (v.0, &values[..])], rest].concat())
     }
 }
