@@ -47,8 +47,8 @@ fn measure(case: &str, record: impl FnOnce() -> Graph) -> Result<serde_json::Val
     let step_us = timing::step_us(&engine, &mut step, 0.1)?;
     let peak = engine.memory().peak_device >> 20;
     Ok(json!({
-        "case": case, "step_us": step_us, "capture_s": capture, "capture_again_s": again, "first_step_s": first_step,
-        "peak_mib": peak,
+        "case": case, "mode": "refrain", "step_us": step_us, "capture_s": capture, "capture_again_s": again,
+        "first_step_s": first_step, "peak_mib": peak,
     }))
 }
 

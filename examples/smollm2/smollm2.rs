@@ -246,8 +246,8 @@ impl Session {
 
 fn run(options: Options) -> Fallible {
     // These are reported before the training that they would waste.
-    if !(options.temperature >= 0.0 && (0.0..=1.0).contains(&options.top_p)) {
-        return Err("--temperature has to be at least 0, and --top-p from 0 to 1".into());
+    if !((0.0..f64::INFINITY).contains(&options.temperature) && (0.0..=1.0).contains(&options.top_p)) {
+        return Err("--temperature has to be finite and at least 0, and --top-p from 0 to 1".into());
     }
     let session = Session::open(options)?;
     session.options.text.iter().try_for_each(|file| session.fine_tune(file))?;
