@@ -50,11 +50,15 @@ fn every_precision_agrees_with_the_reference() {
 }
 
 #[test]
-fn few_filters_on_batches_of_small_images_agree() {
+fn few_filters_with_many_weights_agree() {
     let cases = [
         ([16, 7, 6, 5], [5, 7, 5, 5], [1, 2, 1, 1]),
         ([31, 10, 7, 9], [9, 10, 3, 4], [2, 2, 1, 1]),
         ([45, 17, 5, 5], [3, 17, 3, 3], [1, 3, 2, 1]),
+        // Phases of the stride that no tap reaches, rows that no output reads, and more columns than a panel has.
+        ([2, 32, 23, 18], [16, 32, 5, 4], [2, 3, 2, 1]),
+        ([3, 30, 21, 20], [14, 30, 7, 7], [3, 1, 1, 1]),
+        ([2, 16, 9, 8], [29, 16, 7, 7], [1, 3, 1, 1]),
     ];
     for dtype in [DType::F32, DType::F64] {
         let g = Graph::new();

@@ -37,8 +37,14 @@ pub(in crate::backend::cpu::ops) struct DenseConv {
     blocks: Vec<Im2colBlock>,
 }
 
-/// Whether interleaving saves time. The times are rough, in cycles, for one row of the im2col matrix and one sample.
-fn interleaves(conv: &ConvKernel) -> bool {
+/// Its rough time in cycles.
+pub(super) fn cycles(conv: &ConvKernel) -> f64 {
+    let [plain, interleaved] = row_cycles(conv);
+    plain.min(interleaved) * (conv.depth() * conv.op.groups) as f64
+}
+
+/// The same for one row of the im2col matrices of all samples: without interleaving, and with it.
+fn row_cycles(conv: &ConvKernel) -> [f64; 2] {
     const MULTIPLY_ADD: f64 = 1.0 / 32.0;
     const VECTOR_MOVE: f64 = 0.3;
     const SCALAR_MOVE: f64 = 1.0;
@@ -59,12 +65,13 @@ fn interleaves(conv: &ConvKernel) -> bool {
     let interleaved =
         gemm(pixels) + pixels as f64 * VECTOR_MOVE + transposed as f64 * SCALAR_MOVE / conv.depth() as f64;
     // Samples that are missing from a vector cost as much as any, and so does a thread that is left without one.
-    interleaved * (batch.next_multiple_of(2 * INTERLEAVED) as f64) < plain * batch as f64
+    [plain * batch as f64, interleaved * batch.next_multiple_of(2 * INTERLEAVED) as f64]
 }
 
 impl DenseConv {
     pub fn new(conv: &ConvKernel) -> Result<Self> {
-        let samples = if interleaves(conv) { INTERLEAVED } else { 1 };
+        let [plain, interleaved] = row_cycles(conv);
+        let samples = if interleaved < plain { INTERLEAVED } else { 1 };
         let taps = shape::count(&conv.weight[2..]);
         let most_channels = (BLOCK_ELEMENTS / EFFICIENT_COLUMNS / taps).max(1);
         let channels = conv.weight[1].div_ceil(conv.weight[1].div_ceil(most_channels));

@@ -1,17 +1,19 @@
-//! Convolutions: direct kernels for depthwise ones and for few filters on small images, and im2col with a GEMM for all others.
+//! Convolutions: a direct kernel for depthwise ones, and for all others a GEMM, which is indirect or follows im2col.
 
 mod channels_last;
 mod dense;
 mod depthwise;
-mod direct;
 mod im2col;
+mod indirect;
 mod interleave;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use self::dense::DenseConv;
-use self::direct::DirectConv;
+use self::indirect::IndirectConv;
 use super::gemm::SimdFloat;
 use super::{OpContext, PreparedOp};
 use crate::backend::cpu::math::Float;
@@ -22,7 +24,7 @@ use crate::graph::ConvLayout;
 
 /// What a convolution has worked out for its shapes. A depthwise one needs nothing.
 pub(super) enum PreparedConv {
-    Direct(DirectConv),
+    Indirect(IndirectConv),
     Dense(DenseConv),
 }
 
@@ -30,9 +32,10 @@ pub(super) fn prepare(team: &Team, conv: &ConvKernel) -> Result<PreparedOp> {
     if depthwise::applies(conv) {
         return Ok(PreparedOp { reserved_bytes: depthwise::reserved_bytes(team, conv), conv: None });
     }
-    if direct::applies(conv) {
-        let direct = DirectConv::new(conv)?;
-        return Ok(PreparedOp { reserved_bytes: direct.reserved_bytes(), conv: Some(PreparedConv::Direct(direct)) });
+    if indirect::cycles(conv).is_some_and(|cycles| cycles < dense::cycles(conv)) {
+        let indirect = IndirectConv::new(conv)?;
+        let reserved_bytes = indirect.reserved_bytes(conv.dtype.size());
+        return Ok(PreparedOp { reserved_bytes, conv: Some(PreparedConv::Indirect(indirect)) });
     }
     let dense = DenseConv::new(conv)?;
     Ok(PreparedOp { reserved_bytes: dense.reserved_bytes(team), conv: Some(PreparedConv::Dense(dense)) })
@@ -46,7 +49,7 @@ pub(super) unsafe fn run<T: SimdFloat>(conv: &ConvKernel, args: ConvArgs<usize>,
     // SAFETY: passed on from the caller. A split weight gradient has `splits` times the weight's elements.
     unsafe {
         let mut run = |addresses| match &context.prepared.conv {
-            Some(PreparedConv::Direct(direct)) => direct.run::<T>(context.team, addresses, context.reserved),
+            Some(PreparedConv::Indirect(indirect)) => indirect.run::<T>(context.team, addresses, context.reserved),
             Some(PreparedConv::Dense(dense)) => dense.run::<T>(context.team, addresses, context.reserved),
             None => depthwise::run::<T>(context.team, conv, addresses, context.reserved),
         };
