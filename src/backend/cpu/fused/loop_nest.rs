@@ -16,7 +16,8 @@ const MAX_ROW_LEN: usize = 1 << 12;
 const JOINED_ROW_LEN: usize = 1 << 9;
 /// How many of the periods of a map's indices are tried as its row's length.
 const PERIODS_TRIED: usize = 4;
-/// The longest lane that is unrolled, and the most values that this may give.
+/// The longest lane that is unrolled, and the most values that this may give. A kernel with one reduction keeps no value of a step
+/// for a later pass, and may have twice the steps.
 const MAX_UNROLLED_STEPS: usize = 32;
 const MAX_UNROLLED_VALUES: usize = 1 << 12;
 
@@ -25,7 +26,8 @@ pub(super) fn alternatives(kernel: &FusedKernel) -> Vec<FusedKernel> {
     if len == 1 {
         return row_lengths(kernel).into_iter().map(|len| nested(kernel, len)).collect();
     }
-    if inner == 1 || len > MAX_UNROLLED_STEPS || len * kernel.values.len() > MAX_UNROLLED_VALUES {
+    let most_steps = if kernel.reductions() == 1 { 2 * MAX_UNROLLED_STEPS } else { MAX_UNROLLED_STEPS };
+    if inner == 1 || len > most_steps || len * kernel.values.len() > MAX_UNROLLED_VALUES {
         return Vec::new();
     }
     alternatives(&unrolled(kernel))

@@ -59,7 +59,7 @@ impl KernelTiling {
             }
             // A row kernel. If enough rows fit, a tile is a whole number of chunks.
             Lanes { len, inner: 1, .. } => {
-                let max_rows = (ROW_TILE_LEN / len).max(1);
+                let max_rows = (ROW_TILE_LEN / len).max(if len <= ROW_TILE_LEN { 2 } else { 1 });
                 let row_multiple = CHUNK / gcd(len, CHUNK);
                 let rows = if max_rows >= row_multiple { max_rows - max_rows % row_multiple } else { max_rows };
                 return Self { lanes, group_len: all_points, points: rows.min(all_points), steps: len };
