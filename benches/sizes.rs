@@ -93,7 +93,9 @@ fn main() -> Result<()> {
     {
         all.push((format!("decode {rows} x {filled} of {capacity}"), Box::new(move |g| decode(g, sizes))));
     }
-    for sizes @ [rows, width] in [[1, 2048], [2, 2048], [1, 8192], [2, 8192], [8, 8192]] {
+    for sizes @ [rows, width] in
+        [1024, 2048, 4096, 8192].into_iter().flat_map(|width| [1, 2, 8].map(|rows| [rows, width]))
+    {
         all.push((format!("few rows {rows} x {width}"), Box::new(move |g| few_rows(g, sizes))));
     }
     cases::run(all)

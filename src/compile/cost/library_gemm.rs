@@ -18,6 +18,8 @@ const SHALLOW_DEPTH: usize = 2048;
 /// The library's own split-K of aligned 16-bit operands has up to this many parts of this depth, or more of eight times it.
 const LIBRARY_SPLITS: usize = 16;
 const LIBRARY_SPLIT_DEPTH: usize = 128;
+/// The rows of the flattest generated tile.
+const FEW_ROWS: usize = 8;
 /// Our parts are multiples of this, which keeps them aligned.
 const DEPTH_UNIT: usize = 32;
 const MAX_SPLITS: usize = 512;
@@ -74,7 +76,11 @@ impl GpuSpec {
     pub fn library_gemm_ns(self, gemm: &Gemm) -> Option<usize> {
         match gemm.dtype {
             DType::F32 if gemm.tf32 => Some(self.at_clock(7500 + gemm.k.min(SHALLOW_DEPTH))),
-            DType::BF16 | DType::F16 if gemm.is_aligned() => Some(self.at_clock(3900)),
+            DType::BF16 | DType::F16 if gemm.is_aligned() => {
+                // With few rows it waits for the weights, which a generated kernel starts to load before its predecessor has ended.
+                let has_few_rows = gemm.batch == 1 && gemm.m <= FEW_ROWS && gemm.right.column_major;
+                Some(self.at_clock(3900) + if has_few_rows { self.operands_ns(gemm) } else { 0 })
+            }
             DType::BF16 | DType::F16 => Some(self.at_clock(3900) + self.main_loop_ns(gemm)),
             DType::F32 | DType::F64 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => None,
         }
@@ -105,12 +111,17 @@ impl GpuSpec {
 
     /// A GEMM by the kernel that it would get.
     fn gemm_ns(self, gemm: &Gemm) -> usize {
-        let operands = gemm.batch as u128 * (gemm.m + gemm.n) as u128 * gemm.k as u128 * gemm.dtype.size() as u128;
         let own = match GemmTiling::choose(gemm, Machine::Gpu(self)) {
             Some(tiling) => self.generated_gemm_ns(gemm, tiling),
             None => self.at_clock(LIBRARY_NS) + self.main_loop_ns(gemm),
         };
-        own.max(self.roofline_ns(Cost { bytes: operands, flops: 0 }, None))
+        own.max(self.operands_ns(gemm))
+    }
+
+    /// The time that memory needs for a GEMM's operands.
+    fn operands_ns(self, gemm: &Gemm) -> usize {
+        let bytes = gemm.batch as u128 * (gemm.m + gemm.n) as u128 * gemm.k as u128 * gemm.dtype.size() as u128;
+        self.roofline_ns(Cost { bytes, flops: 0 }, None)
     }
 
     /// The depth of the parts, if a GEMM is clearly faster as a batch of those and a sum. A shallower part may be left over.
@@ -140,6 +151,8 @@ impl GpuSpec {
         // The model of the library is rough, so a GEMM that it would get has to be slow, and to gain much.
         let unsplit_ns = self.gemm_ns(gemm);
         let limit_ns = match is_generated() {
+            // The sum may need a launch, which parts cannot win back where memory is the bound.
+            true if unsplit_ns <= self.operands_ns(gemm) + launch_ns => return None,
             true => unsplit_ns,
             false if unsplit_ns < 4 * self.at_clock(LIBRARY_NS) => return None,
             false => unsplit_ns / 4 * 3,
