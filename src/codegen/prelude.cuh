@@ -34,6 +34,17 @@ INLINE void pdl_release() {
 #endif
 }
 
+INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
+#if __CUDA_ARCH__ >= 800
+// Copies 4, 8 or 16 bytes from global to shared memory. The thread can read them after `finish_copies`.
+template <int BYTES> INLINE void start_copy(void* to, const void* from) {
+  const u32 address = __cvta_generic_to_shared(to);
+  if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(address), "l"(from) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" :: "r"(address), "l"(from), "n"(BYTES) : "memory");
+}
+INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#endif
+
 // Records a failed check, unless one with a lower key has failed.
 static __device__ __noinline__ void fail(Latch* latch, i64 key, i64 witness) {
   const u64 own = ~(u64)key;

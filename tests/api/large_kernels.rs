@@ -34,6 +34,19 @@ fn vector_kernels_agree_with_the_reference() {
 }
 
 #[test]
+fn long_rows_wait_in_shared_memory_between_passes() {
+    // Copies of 16 and of 4 bytes. Of the last two rows, only one fits.
+    for (dtype, width, staged) in [(DType::F32, 16_412, 2), (DType::BF16, 16_398, 2), (DType::F64, 16_400, 1)] {
+        let g = Graph::new();
+        let [x, above] = ["x", "above"].map(|name| noise(&g, name, dtype, &[64, width]));
+        g.output("gradient", (x.softmax(-1) * above).sum_all().grad(x));
+        let code = Dump::new(Stage::Kernels).target(Target::Sm(90)).render(&g).unwrap();
+        assert_eq!(code.matches("(staged_rows + ").count(), staged, "{dtype}");
+        assert_agrees(&dtype.to_string(), &g);
+    }
+}
+
+#[test]
 fn many_wide_totals_of_columns_fit_one_kernel() {
     let g = Graph::new();
     let x = noise(&g, "x", DType::F64, &[256, 1024]);

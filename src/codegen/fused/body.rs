@@ -1,8 +1,8 @@
 //! The device function that holds one fused kernel. Its parameters are `a0`, `a1` and so on.
 
 use super::loops::LoopWriter;
-use super::prefetch;
-use super::tiling::{BlockShare, ThreadTiling};
+use super::tiling::{BlockShare, MAX_THREADS, ThreadTiling};
+use super::{prefetch, staging};
 use crate::base::shape::Lanes;
 use crate::codegen::cpp::CppType;
 use crate::codegen::writer::{CodeWriter, emit};
@@ -12,6 +12,8 @@ pub(super) struct KernelBody<'a> {
     number: usize,
     kernel: &'a FusedKernel,
     pub tiling: ThreadTiling,
+    /// The dynamic shared memory of its staged rows.
+    pub shared_bytes: usize,
     /// Whether it starts its loads first. What has to come before the rest, such as the PDL wait, is then a lambda that
     /// it takes as an argument.
     prefetches: bool,
@@ -50,6 +52,8 @@ impl<'a> KernelBody<'a> {
         let tiling = ThreadTiling::new(kernel, share, gpu);
         let prefetched = prefetch::choose(kernel, tiling, gpu);
         let prefetches = !prefetched.is_empty();
+        let is_alone = matches!(share, BlockShare::Free { max_threads: MAX_THREADS }) && kernel.column_sums.is_none();
+        let staged = if is_alone { staging::choose(kernel, tiling, gpu) } else { Vec::new() };
         let params = parameters(kernel, |i| {
             // The compiler may move a load through a `__restrict__` pointer over a wait or a barrier.
             let is_written = matches!(kernel.params[i], Param::Buffer { written: true, .. });
@@ -70,11 +74,11 @@ impl<'a> KernelBody<'a> {
             match &kernel.column_sums {
                 Some(sums) => writer.rows_with_column_sums(code, sums, &prefetched),
                 None if len == 1 => writer.map(code, &prefetched),
-                None => writer.reduction(code, &prefetched),
+                None => writer.reduction(code, &prefetched, &staged),
             }
         });
         emit!(code, "");
-        Self { number, kernel, tiling, prefetches }
+        Self { number, kernel, tiling, shared_bytes: staged.iter().map(|row| row.bytes).sum(), prefetches }
     }
 
     /// Statements that run the lambda `before`, and the kernel on the array `args`.

@@ -26,7 +26,7 @@ impl LoopWriter<'_> {
         emit!(code, "const u32 chunk = block;");
         emit!(code, "#pragma unroll 1");
         code.block(format_args!("for (u32 block = chunk * {turns}; block < (chunk + 1) * {turns}; ++block)"), |code| {
-            self.reduction(code, prefetched);
+            self.reduction(code, prefetched, &[]);
             if lane_threads > super::tiling::WARP {
                 emit!(code, "__syncthreads();");
             }

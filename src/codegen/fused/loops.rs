@@ -4,6 +4,7 @@
 //! 3, `l3` a vector that is loaded for it, `f3` what was prefetched for it, and `s0` the vector that effect 0 stores. `c2` holds
 //! the sums of columns for parameter 2.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use super::expr::{ExprPrinter, binary, counter_name};
@@ -20,6 +21,8 @@ pub(super) struct LoopWriter<'a> {
     pub kernel: &'a FusedKernel,
     pub printer: ExprPrinter<'a>,
     pub tiling: ThreadTiling,
+    /// For the loads whose rows are in shared memory, the current element there.
+    pub staged: HashMap<ValueId, Cpp>,
 }
 
 /// Straight-line code for one element, or for each element of a vector.
@@ -41,7 +44,7 @@ pub(super) fn vector_type(dtype: DType, len: usize) -> String {
 
 impl<'a> LoopWriter<'a> {
     pub fn new(kernel: &'a FusedKernel, tiling: ThreadTiling) -> Self {
-        Self { kernel, printer: ExprPrinter::new(kernel, tiling.vector), tiling }
+        Self { kernel, printer: ExprPrinter::new(kernel, tiling.vector), tiling, staged: HashMap::new() }
     }
 
     /// The map template: each thread computes the whole kernel for a few points.
@@ -216,7 +219,7 @@ impl<'a> LoopWriter<'a> {
                     emit!(code, "{}", printer.assignment(id, &printer.value(id)));
                     continue;
                 };
-                let first = printer.element(param, &index);
+                let first = self.staged.get(&id).cloned().unwrap_or_else(|| printer.element(param, &index));
                 emit!(code, "if (j == 0) l{id} = *(const {}*)&{first};", vector_type(dtype, width));
                 let element = Cpp::atom(format_args!("l{id}.at[{}]", if width > 1 { "j" } else { "0" }), dtype);
                 emit!(code, "{}", printer.assignment(id, &element.widened()));

@@ -6,15 +6,17 @@
 //! | `loops.rs`, `reduction.rs` | Its loops: the map, and the row and column reductions |
 //! | `expr.rs` | Its scalar expressions |
 //! | `tiling.rs`, `vectorize.rs`, `prefetch.rs` | Its threads, its vector accesses and its early loads |
+//! | `staging.rs` | The long rows that it keeps in shared memory |
 //! | `transposition.rs` | The tiles of a map over a transposed operand |
 //! | `hoist.rs` | The loops of a map that uses a value for each channel |
 //! | `column_sums.rs` | The loops of a row kernel that also sums columns |
 //! | `sequence.rs`, `gemm.rs` | Launches from row fusion and horizontal fusion, and small generated GEMMs |
-//! | `persistent_gemm.rs` | Large generated GEMMs, and the loops of their epilogues |
+//! | `persistent_gemm.rs`, `epilogue.rs` | Large generated GEMMs, and the loops of their epilogues |
 //! | `persistent_loop.rs` | A whole loop as one kernel |
 
 mod body;
 mod column_sums;
+mod epilogue;
 mod expr;
 mod gemm;
 mod hoist;
@@ -24,6 +26,7 @@ mod persistent_loop;
 mod prefetch;
 mod reduction;
 mod sequence;
+mod staging;
 mod tiling;
 mod transposition;
 mod vectorize;
@@ -64,6 +67,7 @@ pub(super) fn generate(kernels: &FusedKernels, gpu: GpuSpec) -> KernelSource {
         emit!(entry.code, "__constant__ Member members[] = {{{}}};\n", table.join(", "));
     }
 
+    entry.shared_bytes = bodies[0].shared_bytes;
     let name = match (commits, &members[..]) {
         (true, _) => "commit".to_owned(),
         (false, [kernel]) => kernel_name(kernel.template(), operations(kernel)),

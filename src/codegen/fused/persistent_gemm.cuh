@@ -1,10 +1,10 @@
 // A GEMM of 16-bit floats for sm_90, whose blocks stay on the GPU and take one tile of the result after another.
 //
-// | Warps   | Role                                                                                         |
-// |---------|----------------------------------------------------------------------------------------------|
-// | 0 to 5  | Run the epilogue on the last tile, each on a square of 64 by 64 results in shared memory     |
-// | 7       | Loads the operands by TMA, into a ring of stages                                             |
-// | 8 to 15 | Multiply by `wgmma`, 64 rows for each four warps, and put the rounded results there          |
+// | Warps            | Role                                                                                       |
+// |------------------|--------------------------------------------------------------------------------------------|
+// | The first 6 or 8 | Run the epilogue on the last tile, each on WARP_ROWS by 64 results in shared memory        |
+// | One              | Loads the operands by TMA, into a ring of stages                                           |
+// | The last 8       | Multiply by `wgmma`, 64 rows for each four warps, and put the rounded results there        |
 //
 // So the tensor cores go on with the next tile while an epilogue computes and waits for memory. Tiles of 256 columns, and
 // clusters that share their loads, measure no faster.
@@ -12,6 +12,12 @@
 // `P` has the sizes, `Tile` is one of `persistent_tiles.cuh`, and `wgmma` is defined for `Strip<P::COLUMNS>`.
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Narrow elements as whole words. Those of a `Vec` would each be moved into a register at once, which waits for their load.
+template <class T, int N> struct Packed {
+  Vec<u32, sizeof(T) * N / 4> words;
+  METHOD T at(u32 j) const { return words.at[j * sizeof(T) / 4] >> j * sizeof(T) % 4 * 8 & (1u << 8 * sizeof(T)) - 1; }
+};
 
 // An `mbarrier`. A wait names the parity of the phase that has to be complete.
 struct Barrier {
@@ -41,7 +47,7 @@ template <bool STACK> INLINE void load_box(u32 to, const TensorMap& map, u32 inn
   }
 }
 
-constexpr u32 LOADING_WARP = 7, MATMUL_WARPS = 8;
+constexpr u32 MATMUL_WARPS = 8;
 
 // One stage of an operand: LINES rows of the left one or columns of the right one, by DEPTH terms, in the swizzle of 128
 // bytes. Unless its terms are contiguous, it is a row of panels of 64 lines.
@@ -63,6 +69,7 @@ template <u32 LINES, bool K_CONTIGUOUS, bool STACK> struct Operand {
 
 template <class P, class Tile> struct PersistentGemm {
   static constexpr u32 COLUMNS = P::COLUMNS, STAGES = P::STAGES, PANELS = COLUMNS / 64;
+  static constexpr u32 EPILOGUE_WARPS = ROWS / P::WARP_ROWS * PANELS, LOADING_WARP = P::WARPS - MATMUL_WARPS - 1;
   typedef Operand<ROWS, P::LEFT_K_CONTIGUOUS, false> Left;
   typedef Operand<COLUMNS, P::RIGHT_K_CONTIGUOUS, Tile::HAS_STACK> Right;
   static constexpr u32 STAGE_BYTES = Left::BYTES + Right::BYTES;
@@ -80,20 +87,21 @@ template <class P, class Tile> struct PersistentGemm {
   INLINE Barrier stored(u32 half) { return barrier(2 * STAGES + half); }
   INLINE Barrier finished(u32 half) { return barrier(2 * STAGES + 2 + half); }
 
-  // What a thread of the epilogue takes of a tile: 8 neighbouring results in each of 16 rows, which are 4 apart.
+  // What a thread of the epilogue takes of a tile: 8 neighbouring results in each of its rows, which are 4 apart.
   struct Share {
     Tile tile;
-    INLINE u32 half() { return threadIdx.x / (32 * PANELS); }
-    INLINE u32 row_in_tile() { return 64 * half() + threadIdx.x % 32 / 8; }
+    INLINE u32 half() { return threadIdx.x / (16 * EPILOGUE_WARPS); }
+    INLINE u32 row_in_tile() { return threadIdx.x / (32 * PANELS) * P::WARP_ROWS + threadIdx.x % 32 / 8; }
     INLINE u32 column_in_tile() { return threadIdx.x / 32 % PANELS * 64 + threadIdx.x % 8 * 8; }
     METHOD u32 first_row() const { return tile.row() + row_in_tile(); }
     METHOD u32 first_column() const { return tile.column() + column_in_tile(); }
     METHOD void wait() const { stored(half()).wait(tile.parity); }
+    METHOD void release() const { finished(half()).arrive_as_warp(); }
     // The first of its results in a row. It may read the rest of that row of the tile too.
     METHOD const u16* results(u32 step) const {
       return (const u16*)(memory() + RESULTS + (row_in_tile() + 4 * step) * PITCH) + column_in_tile();
     }
-    // From each thread's sums of its own rows to those of the square's 64.
+    // From each thread's sums of its own rows to those of the warp's.
     METHOD void add_rows(Vec<float, 8>& sums) const {
       EACH(j, 8) EACH(level, 2) sums.at[j] += __shfl_xor_sync(~0u, sums.at[j], 8 << level);
     }
@@ -165,13 +173,13 @@ template <class P, class Tile> struct PersistentGemm {
     }
   }
 
-  // `epilogue(share)` has to call `share.wait()`.
+  // `epilogue(share)` goes through the tiles. It has the results of each from `share.wait()` until `share.release()`.
   template <class F> INLINE void run(const TensorMap& left, const TensorMap& right, const i64* ends, F epilogue) {
     const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (threadIdx.x == 0) {
       asm volatile("prefetch.tensormap [%0];\nprefetch.tensormap [%1];" :: "l"(&left), "l"(&right));
       EACH(stage, STAGES) loaded(stage).init(1), multiplied(stage).init(MATMUL_WARPS);
-      EACH(half, 2) stored(half).init(MATMUL_WARPS / 2), finished(half).init(PANELS);
+      EACH(half, 2) stored(half).init(MATMUL_WARPS / 2), finished(half).init(EPILOGUE_WARPS / 2);
       asm volatile("fence.mbarrier_init.release.cluster;\nfence.proxy.async;" ::: "memory");
     }
     __syncthreads();
@@ -180,11 +188,8 @@ template <class P, class Tile> struct PersistentGemm {
       multiply(Tile(ends), warp - LOADING_WARP - 1);
     } else if (warp == LOADING_WARP) {
       if (threadIdx.x % 32 == 0) load(Tile(ends), left, right);
-    } else if (warp < 2 * PANELS) {
-      for (Share share = {Tile(ends)}; share.tile.exists(); share.tile.advance()) {
-        epilogue(share);
-        finished(share.half()).arrive_as_warp();
-      }
+    } else if (warp < EPILOGUE_WARPS) {
+      epilogue(Share{Tile(ends)});
     }
   }
 };

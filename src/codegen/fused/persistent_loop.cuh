@@ -45,7 +45,7 @@ template <class Count, Count TRIPS, bool REVERSED> struct Places {
     const u64 end = trip < TRIPS ? min(BYTES, (blockIdx.x + 1) * SHARE) : 0;
 #pragma unroll 1
     for (u64 at = blockIdx.x * SHARE + threadIdx.x * LINE; at < end; at += blockDim.x * LINE) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(start + number(trip) * row_bytes + at));
+      prefetch_line(start + number(trip) * row_bytes + at);
     }
   }
   // The carry that `trip` starts with.

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use super::expr::Register;
 use super::loops::{LoopWriter, Statements};
 use super::prefetch::Prefetch;
+use super::staging::StagedRow;
 use super::tiling::{ThreadTiling, WARP};
 use crate::codegen::cpp::{Cpp, CppType};
 use crate::codegen::writer::{CodeWriter, emit};
@@ -63,14 +64,22 @@ fn passes(kernel: &FusedKernel, keeps: bool) -> (Vec<LanePass<'_>>, BTreeSet<Val
     (passes, kept)
 }
 
+/// The loads that more than one pass makes, if a thread keeps nothing in registers.
+pub(super) fn loads_of_several_passes(kernel: &FusedKernel) -> impl Iterator<Item = ValueId> {
+    let (passes, _) = passes(kernel, false);
+    let loads = (0..kernel.values.len()).filter(|&id| matches!(kernel.values[id].expr, Expr::Load { .. }));
+    loads.filter(move |id| passes.iter().filter(|pass| pass.elements.contains(id)).count() > 1)
+}
+
 impl LoopWriter<'_> {
-    pub fn reduction(&mut self, code: &mut CodeWriter, prefetched: &[Prefetch<'_>]) {
+    pub fn reduction(&mut self, code: &mut CodeWriter, prefetched: &[Prefetch<'_>], staged: &[StagedRow<'_>]) {
         code.note_generator();
         let kernel = self.kernel;
         let vector = self.tiling.vector;
         let of_points = self.has_vector_of_points();
         let tests_live = self.define_point(code);
         self.prefetch(code, prefetched);
+        self.stage_rows(code, staged);
 
         let (passes, kept) = passes(kernel, self.tiling.is_unrolled(kernel.lanes));
         self.declare_arrays(code, &kept);

@@ -6,7 +6,7 @@ use super::body::{KernelBody, operations};
 use super::tiling::{BlockShare, MAX_THREADS, ThreadTiling};
 use super::{gemm, kernel_name, persistent_gemm};
 use crate::codegen::entry::{EntryPoint, KernelSource};
-use crate::codegen::writer::{CodeWriter, emit};
+use crate::codegen::writer::emit;
 use crate::compile::{GemmMethod, GeneratedGemm, GeneratedGemmArgs, GpuSpec, KernelSequence, MERGED_THREADS};
 
 pub(in crate::codegen) fn generate_sequences(sequences: &[KernelSequence], gpu: GpuSpec) -> KernelSource {
@@ -24,7 +24,7 @@ pub(in crate::codegen) fn generate_sequences(sequences: &[KernelSequence], gpu: 
     let mut widest = 0;
     for (number, (sequence, first_arg)) in KernelSequence::with_args(sequences).enumerate() {
         emit!(entry.code, "namespace sequence{number} {{");
-        let [blocks, threads] = define(&mut entry.code, sequence, max_threads, gpu);
+        let [blocks, threads] = define(&mut entry, sequence, max_threads, gpu);
         emit!(entry.code, "}}  // namespace sequence{number}\n");
         let call =
             format!("sequence{number}::run(blockIdx.x - {first_block}, params.latch, params.args + {first_arg})");
@@ -45,7 +45,8 @@ pub(in crate::codegen) fn generate_sequences(sequences: &[KernelSequence], gpu: 
 }
 
 /// Defines `run`, and returns the number of its blocks and their threads.
-fn define(code: &mut CodeWriter, sequence: &KernelSequence, max_threads: usize, gpu: GpuSpec) -> [usize; 2] {
+fn define(entry: &mut EntryPoint, sequence: &KernelSequence, max_threads: usize, gpu: GpuSpec) -> [usize; 2] {
+    let code = &mut entry.code;
     let free = BlockShare::Free { max_threads };
     // The GEMM decides the grid, or else the stage with the longest lanes.
     let small_gemm = sequence.gemm.and_then(|generated| Some((generated, generated.small()?)));
@@ -71,6 +72,7 @@ fn define(code: &mut CodeWriter, sequence: &KernelSequence, max_threads: usize, 
         KernelBody::define(code, number, stage, share, gpu)
     });
     let bodies: Vec<_> = bodies.collect();
+    entry.shared_bytes = bodies.iter().map(|body| body.shared_bytes).fold(entry.shared_bytes, usize::max);
     code.block(format_args!("INLINE void run(u32 block, Latch* latch, const u64* args)"), |code| {
         let multiply = |GeneratedGemmArgs { left, right, .. }: GeneratedGemmArgs<usize>| {
             format!(

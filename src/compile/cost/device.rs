@@ -85,6 +85,11 @@ impl GpuSpec {
         self.capability >= 80
     }
 
+    /// Whether it has `cp.async`, which copies to shared memory without registers.
+    pub fn has_async_copies(self) -> bool {
+        self.capability >= 80
+    }
+
     /// Whether it has `wgmma`, which later architectures have dropped again.
     pub fn has_wgmma(self) -> bool {
         self.capability == 90

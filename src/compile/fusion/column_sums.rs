@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::groups::{FusionGroups, GroupId, GroupKind, LIMITS};
 use crate::base::shape::Lanes;
 use crate::base::{DType, SharedSort};
-use crate::compile::{Assignment, ColumnSums, Destination, PersistentTiling};
+use crate::compile::{Assignment, ColumnSums, Destination};
 use crate::graph::{Op, Reduce};
 
 /// Each takes up to 16 registers of a thread.
@@ -84,7 +84,7 @@ impl FusionGroups<'_> {
         let rows = lanes.outer * lanes.len;
         let has_shape = match (own.persistent, self.machine.gpu()) {
             (Some((gemm, tiling)), Some(gpu)) => {
-                [gemm.m, gemm.n, PersistentTiling::SUMMED_ROWS] == [rows, lanes.inner, lanes.len]
+                [gemm.m, gemm.n, tiling.warp_rows()] == [rows, lanes.inner, lanes.len]
                     && gemm.grouped.is_none()
                     && gpu.epilogue_pays(&gemm, tiling, size.instructions + added.instructions)
             }

@@ -23,8 +23,6 @@ impl PersistentTiling {
     pub const ROWS: usize = 128;
     /// The terms of one stage.
     pub const DEPTH: usize = 64;
-    /// The rows of a chunk, if the epilogue sums columns.
-    pub const SUMMED_ROWS: usize = 64;
 
     /// The best tiling, if the GEMM is no faster by cuBLASLt or by a small generated kernel. Neither takes groups.
     pub(in crate::compile) fn choose(gemm: &Gemm, machine: Machine) -> Option<Self> {
@@ -43,6 +41,12 @@ impl PersistentTiling {
         let best = tilings.min_by_key(|&tiling| gpu.persistent_gemm_ns(gemm, tiling))?;
         let pays = || gpu.persistent_gemm_pays(gemm, best) && GemmTiling::choose(gemm, machine).is_none();
         (gemm.grouped.is_some() || pays()).then_some(best)
+    }
+
+    /// The rows that a warp of the epilogue takes, of 64 columns. They are also a chunk, if it sums columns. More warps hide more
+    /// latency, but the accumulators of the wider tile leave no registers for them.
+    pub fn warp_rows(self) -> usize {
+        if self.columns > Self::ROWS { 64 } else { 32 }
     }
 
     pub fn tiles(self, gemm: &Gemm) -> usize {

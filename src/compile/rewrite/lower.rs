@@ -139,8 +139,8 @@ fn max_chunk(lanes: Lanes, machine: Machine) -> Option<usize> {
         // A tile holds whole lanes, and should stay in the cache.
         (Machine::Cpu, 1) => (len > 1 << 16).then_some(1 << 13),
         (Machine::Cpu, _) => (len > 64).then_some(32),
-        // One block reduces a row, so a few long rows would leave most of the GPU idle.
-        (Machine::Gpu(gpu), 1) => (len > 1 << 13 && lanes.points() < 2 * gpu.blocks_to_fill()).then_some(1 << 12),
+        // One block reduces a row. Half of the multiprocessors keep memory busy, but fewer would not.
+        (Machine::Gpu(gpu), 1) => (len > 1 << 13 && lanes.points() < gpu.blocks_to_fill() / 2).then_some(1 << 12),
         // Chunks that are few enough to unroll save a launch. They grow to that end while their blocks still fill the GPU.
         (Machine::Gpu(gpu), _) => (len > 256 && lanes.points() < 256 * gpu.blocks_to_fill()).then(|| {
             let filling = lanes.elements() / (512 * gpu.blocks_to_fill());
@@ -152,10 +152,7 @@ fn max_chunk(lanes: Lanes, machine: Machine) -> Option<usize> {
 /// The chunk in which a lane is reduced first. It divides the lane, if one of nearly the longest size does.
 pub(super) fn chunk_len(lanes: Lanes, machine: Machine) -> Option<usize> {
     let longest = max_chunk(lanes, machine)?;
-    // On a GPU, chunks of a row that vectors can load have to be such rows too.
-    let is_vectorized = machine != Machine::Cpu && lanes.inner == 1 && lanes.len.is_multiple_of(4);
-    let fits = |&chunk: &usize| lanes.len.is_multiple_of(chunk) && (chunk.is_multiple_of(4) || !is_vectorized);
-    Some((longest / 2..=longest).rev().find(fits).unwrap_or(longest))
+    Some((longest / 2..=longest).rev().find(|&chunk| lanes.len.is_multiple_of(chunk)).unwrap_or(longest))
 }
 
 /// The chunk for a large sum of columns that `fuse` is likely to move into a row kernel or a persistent GEMM.
@@ -173,7 +170,6 @@ fn hosted_chunk(rewriter: &Rewriter<'_>, node: &Node, terms: NodeId, lanes: Lane
         return ColumnSums::CHUNKS.into_iter().find(fills_gpu);
     }
     let dag = &rewriter.dag;
-    let chunk = Some(PersistentTiling::SUMMED_ROWS).filter(|&chunk| rows > chunk && rows.is_multiple_of(chunk))?;
     // The latest of the results that the terms are made of is the only one whose kernel can have all of them.
     let mut pending = BTreeSet::from([terms]);
     for _ in 0..MAX_VISITS {
@@ -183,7 +179,8 @@ fn hosted_chunk(rewriter: &Rewriter<'_>, node: &Node, terms: NodeId, lanes: Lane
         } else if dag[id].op.coarse().is_some() {
             let is_matmul = dag[id].op.is_matmul() && dag[id].shape[..] == [rows, columns];
             let gemm = is_matmul.then(|| Gemm::of(dag, id, rewriter.machine))?;
-            return PersistentTiling::choose(&gemm, rewriter.machine).map(|_| chunk);
+            let chunk = PersistentTiling::choose(&gemm, rewriter.machine)?.warp_rows();
+            return (rows > chunk && rows.is_multiple_of(chunk)).then_some(chunk);
         }
     }
     None
