@@ -69,7 +69,7 @@ def test_it_is_fused_and_matches_pytorch(attention, autocast, tolerance, tmp_pat
     run_both(loop_over(attention, padded(24, 9, 1), dump, autocast), rtol=tolerance, atol=tolerance)
     # Without tensor cores, a GPU's matmuls are faster.
     if autocast or DEVICE.type == "cpu":
-        assert "attention dk dv" in dump.read_text()
+        assert "attention dq dk dv" in dump.read_text()
 
 
 def test_a_query_that_sees_no_key_still_gives_nan():

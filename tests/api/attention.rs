@@ -96,6 +96,19 @@ fn every_precision_agrees_with_the_reference() {
 }
 
 #[test]
+fn one_launch_gives_whichever_gradients_are_asked_for() {
+    for (asked, title) in [(&[0][..], "dq"), (&[1], "dk dv"), (&[0, 2], "dq dk dv")] {
+        let g = Graph::new();
+        let (all @ [q, k, v], _) = operands(&g, DType::BF16, [2, 4, 2, 70, 150, 16, 16], Mask::None);
+        let sources = Vec::from_iter(asked.iter().map(|&operand| all[operand]));
+        g.output("all", with_gradients(Attention::new().apply(q, k, v), &sources));
+        let backward = Vec::from_iter(launches(&g).into_iter().filter(|launch| launch.starts_with("attention d")));
+        assert_eq!(backward, [format!("attention {title} bf16 8 of 70 x 16 x 150")]);
+        assert_agrees(title, &g);
+    }
+}
+
+#[test]
 fn the_gradient_of_a_shared_bias_is_summed_over_the_batch_as_it_is_computed() {
     let g = Graph::new();
     let (all @ [q, k, v], bias) = operands(&g, DType::F32, [96, 2, 1, 106, 104, 2, 2], Mask::Additive);
@@ -205,7 +218,7 @@ fn a_packed_projection_and_its_gradient_are_not_copied() {
     });
     g.output("gradient", y.cast(DType::F32).square().sum_all().grad(x));
     let kinds: Vec<_> = launches(&g).iter().map(|title| title.split(' ').next().unwrap().to_owned()).collect();
-    let wanted = ["map", "matmul", "attention", "matmul", "matmul", "row", "attention", "attention", "matmul"];
+    let wanted = ["map", "matmul", "attention", "matmul", "matmul", "row", "attention", "matmul"];
     assert_eq!(kinds, wanted);
     assert_agrees("packed", &g);
 }

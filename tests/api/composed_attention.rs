@@ -103,7 +103,7 @@ fn each_spelling_is_fused_and_keeps_its_values() {
         let [fused, kept] = [(Precision::Bf16, false), (Precision::Strict, true)]
             .map(|(precision, keeps)| attention(spelling, DType::F32, precision, keeps));
         let titles = launches(&fused);
-        assert_eq!(titles.iter().filter(|title| title.ends_with(flags)).count(), 3, "{what}: {titles:?}");
+        assert_eq!(titles.iter().filter(|title| title.ends_with(flags)).count(), 2, "{what}: {titles:?}");
         assert!(!titles.iter().any(|title| title.contains("matmul")), "{what}: {titles:?}");
         assert_agrees(&what, &fused);
         // The operands are rounded to 8 bits.

@@ -1,4 +1,4 @@
-//! Attention: one launch for the forward pass, one for the queries' gradient, one for the keys' and values', and one for a mask's.
+//! Attention: one launch for the forward pass, one for the gradients of the queries, keys and values, and one for a mask's.
 //!
 //! Each reads its operands through their views. Gradients of a packed QKV projection are written straight into their
 //! concat.
@@ -9,7 +9,7 @@ use super::strides::{self, Strided};
 use super::{OpKernel, OpNode, flags, precision_name};
 use crate::base::{DType, Value, random, shape};
 use crate::compile::{Arg, Assignment, Buffer, Destination, Launch, VECTOR_BYTES, kernel_args};
-use crate::graph::{AttentionOp, AttentionPart, Coarse, NodeId, Op, Trace};
+use crate::graph::{AttentionOp, AttentionPart, NodeId, Op, Trace};
 
 /// The longest path of nodes that is followed from a result to its slice of a concat.
 const MAX_PATH: usize = 5;
@@ -40,7 +40,7 @@ pub(crate) struct AttentionKernel {
     /// Whether it has the softmax statistics. The forward pass writes them only if a gradient needs them.
     pub statistics: bool,
     /// A result that is `None` is not written.
-    pub results: [Option<HeadsLayout>; 2],
+    pub results: [Option<HeadsLayout>; 3],
 }
 
 kernel_args! {
@@ -64,10 +64,12 @@ kernel_args! {
         result: OptionalOut,
         /// The values' gradient.
         second_result: OptionalOut,
+        /// The queries' gradient, in [`AttentionPass::Both`].
+        third_result: OptionalOut,
     }
 }
 
-/// Each backward pass owns its results, so neither needs an atomic. The price is that both compute the scores.
+/// The passes by queries and by keys each own their results, so neither needs an atomic. The price is that both compute the scores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum AttentionPass {
     Forward,
@@ -75,6 +77,8 @@ pub(crate) enum AttentionPass {
     Queries,
     /// Computes the gradients of the keys and of the values.
     Keys,
+    /// Does the work of those two side by side, so that they share what they read through the cache.
+    Both,
     /// Computes the gradient of the scores, summed over each `items` of the batch, as a row-major `result`.
     Mask {
         items: usize,
@@ -124,18 +128,21 @@ pub(super) fn describe(
     let operands = op.operands(operands).expect("the node was admitted");
     let dtype = dag[operands.q].dtype;
     let operand = |id| heads_of(node, strides::heads(dag, id), false);
-    let part = |wanted| node.parts.iter().copied().find(|&id| attention_part(&dag[id].op) == Some(wanted));
+    let part = |wanted| node.parts.iter().copied().find(|&id| AttentionPart::of(&dag[id].op) == Some(wanted));
     let result = |wanted| part(wanted).map(|id| heads_of(node, destination(node, id), true));
 
-    let (pass, [result, second_result]) = match op.part {
+    let (pass, [result, second_result, third_result]) = match op.part {
         AttentionPart::Output | AttentionPart::Statistics => {
-            (AttentionPass::Forward, [result(AttentionPart::Output), None])
+            (AttentionPass::Forward, [result(AttentionPart::Output), None, None])
         }
-        AttentionPart::QueryGradient => (AttentionPass::Queries, [result(op.part), None]),
-        AttentionPart::KeyGradient | AttentionPart::ValueGradient => {
-            (AttentionPass::Keys, [AttentionPart::KeyGradient, AttentionPart::ValueGradient].map(result))
+        AttentionPart::QueryGradient | AttentionPart::KeyGradient | AttentionPart::ValueGradient => {
+            match [AttentionPart::KeyGradient, AttentionPart::ValueGradient, AttentionPart::QueryGradient].map(result) {
+                [None, None, queries] => (AttentionPass::Queries, [queries, None, None]),
+                results @ [.., None] => (AttentionPass::Keys, results),
+                results => (AttentionPass::Both, results),
+            }
         }
-        AttentionPart::MaskGradient { items } => (AttentionPass::Mask { items }, [None, None]),
+        AttentionPart::MaskGradient { items } => (AttentionPass::Mask { items }, [None, None, None]),
     };
     let [q, k, v] = [operands.q, operands.k, operands.v].map(operand);
     let output_gradient = operands.backward.map(|backward| operand(backward.output_gradient));
@@ -170,7 +177,7 @@ pub(super) fn describe(
         v: v.0,
         output_gradient: layout(&output_gradient),
         statistics: statistics.is_some(),
-        results: [layout(&result), layout(&second_result)],
+        results: [&result, &second_result, &third_result].map(layout),
     };
     let arg = |heads: Option<Heads>| heads.map(|(_, arg)| arg).into();
     let args = AttentionArgs {
@@ -188,12 +195,9 @@ pub(super) fn describe(
         delta: operands.backward.map(|backward| node.read(backward.delta)).into(),
         result: if matches!(pass, AttentionPass::Mask { .. }) { node.written(node.id) } else { arg(result) },
         second_result: arg(second_result),
+        third_result: arg(third_result),
     };
     (kernel, args)
-}
-
-fn attention_part(op: &Op) -> Option<AttentionPart> {
-    if let Op::Coarse(Coarse::Attention(op)) = op { Some(op.part) } else { None }
 }
 
 /// Where a result is written: into a concat, or else into its own buffer.
@@ -229,7 +233,7 @@ pub(super) fn concat_writes(trace: &Trace) -> HashMap<NodeId, ConcatWrite> {
         for operand in dag.operands(concat) {
             let mut path: Vec<_> = dag.through_views(operand).take(MAX_PATH).collect();
             path.reverse();
-            if attention_part(&dag[path[0]].op)
+            if AttentionPart::of(&dag[path[0]].op)
                 .is_some_and(|part| !matches!(part, AttentionPart::Statistics | AttentionPart::MaskGradient { .. }))
                 && path.iter().all(|id| dag.only_user(*id).is_some() && !roots.contains(id))
                 && let Some(slice) = strides::heads_in_concat(dag, &path, concat, axis, start)
@@ -254,6 +258,7 @@ impl OpKernel for AttentionKernel {
             AttentionPass::Forward => "",
             AttentionPass::Queries => "dq ",
             AttentionPass::Keys => "dk dv ",
+            AttentionPass::Both => "dq dk dv ",
             AttentionPass::Mask { .. } => "dmask ",
         };
         let options = flags([

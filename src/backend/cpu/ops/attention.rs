@@ -40,6 +40,15 @@ struct AttentionLaunch<'a> {
 /// # Safety
 /// As in [`ops`](crate::backend::cpu::ops).
 pub(super) unsafe fn run<T: SimdFloat>(team: &Team, kernel: &AttentionKernel, args: AttentionArgs<usize>) {
+    if kernel.pass == AttentionPass::Both {
+        let queries =
+            AttentionKernel { pass: AttentionPass::Queries, results: [kernel.results[2], None, None], ..*kernel };
+        // SAFETY: passed on from the caller.
+        unsafe {
+            run::<T>(team, &queries, AttentionArgs { result: args.third_result, ..args });
+            return run::<T>(team, &AttentionKernel { pass: AttentionPass::Keys, ..*kernel }, args);
+        }
+    }
     let launch = AttentionLaunch { kernel, args };
     let owns_keys = kernel.pass == AttentionPass::Keys;
     let heads = if owns_keys { kernel.kv_heads } else { kernel.heads };
@@ -403,7 +412,7 @@ impl AttentionLaunch<'_> {
         let query_heads = if owns_keys { head * group_size..(head + 1) * group_size } else { head..head + 1 };
         let (summed, items) = match pass {
             AttentionPass::Mask { items } => (0..self.kernel.keys, items),
-            AttentionPass::Forward | AttentionPass::Queries | AttentionPass::Keys => {
+            AttentionPass::Forward | AttentionPass::Queries | AttentionPass::Keys | AttentionPass::Both => {
                 // SAFETY: the task's rows exist.
                 (unsafe { self.visible(batch, &rows) }, 1)
             }

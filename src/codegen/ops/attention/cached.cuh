@@ -115,8 +115,8 @@ INLINE void prefetch(const CachedAttentionArgs& args, u64 row, u32 split) {
   const u32 kv_head = row % HEADS / (HEADS / KV_HEADS), batch = row / HEADS / QUERIES, first = threadIdx.x % LANES * VECTOR;
   EACH(i, AHEAD) {
     const Index key = split * KEYS_AT_ONCE + threadIdx.x / LANES + (Index)i * APART;
-    if (key < KEYS && first < KEY_SIZE) asm volatile("prefetch.global.L2 [%0];" :: "l"(k_at(args, batch, key, kv_head) + first));
-    if (key < KEYS && first < VALUE_SIZE) asm volatile("prefetch.global.L2 [%0];" :: "l"(v_at(args, batch, key, kv_head) + first));
+    if (key < KEYS && first < KEY_SIZE) prefetch_line(k_at(args, batch, key, kv_head) + first);
+    if (key < KEYS && first < VALUE_SIZE) prefetch_line(v_at(args, batch, key, kv_head) + first);
   }
 }
 

@@ -31,29 +31,20 @@ pub(super) fn generate(kernel: &AttentionKernel, gpu: GpuSpec) -> KernelSource {
     define_matmuls(code, kernel, tiling);
     code.include(include_str!("spans.cuh"));
     code.include(include_str!("scores.cuh"));
+    code.include(include_str!("blocks.cuh"));
     code.include(include_str!("passes.cuh"));
     emit!(code, "}}  // namespace fused_attention");
 
-    let [first, second] = kernel.results.map(|result| result.is_some());
-    // If the accumulators of both of a key's gradients would spill, the kernel computes one after the other.
-    let is_too_wide = kernel.key_size + kernel.value_size > if kernel.dtype == DType::F64 { 128 } else { 256 };
-    let (name, calls) = match kernel.pass {
-        AttentionPass::Forward => ("attention", vec![format!("forward<{first}, {}>", kernel.statistics)]),
-        AttentionPass::Queries => ("attention_dq", vec![format!("queries<{first}>")]),
-        AttentionPass::Mask { items } => ("attention_dmask", vec![format!("mask_gradient<{items}>")]),
-        AttentionPass::Keys if first && second && is_too_wide => {
-            ("attention_dkv", vec!["keys<true, false>".to_owned(), "keys<false, true>".to_owned()])
-        }
-        AttentionPass::Keys => ("attention_dkv", vec![format!("keys<{first}, {second}>")]),
+    let [first, second, _] = kernel.results.map(|result| result.is_some());
+    let (name, call) = match kernel.pass {
+        AttentionPass::Forward => ("attention", format!("forward<{first}, {}>", kernel.statistics)),
+        AttentionPass::Queries => ("attention_dq", "query_gradient".to_owned()),
+        AttentionPass::Keys => ("attention_dkv", format!("key_gradients<{first}, {second}>")),
+        AttentionPass::Both => ("attention_dqkv", format!("all_gradients<{first}, {second}>")),
+        AttentionPass::Mask { items } => ("attention_dmask", format!("mask_gradient<{items}>")),
     };
-    let source = entry.finish(name, [tiling.blocks(kernel), 32 * tiling.warps], |code| {
-        for (index, call) in calls.iter().enumerate() {
-            if index > 0 {
-                emit!(code, "__syncthreads();");
-            }
-            emit!(code, "fused_attention::{call}(params.args);");
-        }
-    });
+    let grid = [tiling.blocks(kernel), 32 * tiling.warps];
+    let source = entry.finish(name, grid, |code| emit!(code, "fused_attention::{call}(params.args);"));
     KernelSource { is_arch_specific: tiling.instructions == Instructions::Wgmma, ..source }
 }
 
@@ -108,13 +99,14 @@ fn describe_tensors(code: &mut CodeWriter, kernel: &AttentionKernel) {
     let &AttentionKernel { batch, heads, kv_heads, queries, keys, key_size, value_size, results, .. } = kernel;
     let by_query = [batch, queries, heads];
     let by_key = [batch, keys, kv_heads];
+    let (dq_field, dq) = if kernel.pass == AttentionPass::Both { ("third_result", 2) } else { ("result", 0) };
     let tensors = [
         ("Q", "q", Some(kernel.q), by_query, key_size),
         ("K", "k", Some(kernel.k), by_key, key_size),
         ("V", "v", Some(kernel.v), by_key, value_size),
         ("DOut", "output_gradient", kernel.output_gradient, by_query, value_size),
         ("Out", "result", results[0], by_query, value_size),
-        ("DQuery", "result", results[0], by_query, key_size),
+        ("DQuery", dq_field, results[dq], by_query, key_size),
         ("DKey", "result", results[0], by_key, key_size),
         ("DValue", "second_result", results[1], by_key, value_size),
     ];

@@ -7,33 +7,6 @@
 // - `add_weighted(sums, weights, tile)` adds to `sums` the rows of the tile, weighted.
 // `wait_matmuls<PENDING>(sums)` waits for all but the latest PENDING matmuls, after which `sums` can be read.
 
-// The rows that a block owns. The blocks with the most work under a causal mask come first. Heads go one by one, so
-// that each stays in the L2 cache, but the last INTERLEAVED heads alternate, so that no long block starts near the end.
-template <bool BY_KEY> struct BlockRows {
-  u32 batch, head;
-  Index first;
-
-  METHOD BlockRows() {
-    constexpr u32 TILES = ((BY_KEY ? KEYS : QUERIES) + ROWS - 1) / ROWS, OWNERS = BY_KEY ? KV_HEADS : HEADS;
-    constexpr u32 EARLY = BATCH * OWNERS - INTERLEAVED;
-    const int late = blockIdx.x - EARLY * TILES;
-    const u32 owner = late < 0 ? blockIdx.x / TILES : EARLY + late % INTERLEAVED;
-    const u32 rank = late < 0 ? blockIdx.x % TILES : late / INTERLEAVED;
-    batch = owner / OWNERS, head = owner % OWNERS, first = (Index)(BY_KEY ? rank : TILES - 1 - rank) * ROWS;
-  }
-
-  // Writes the strips of all warps to these rows of a result, through a tile at byte START, so that the stores are
-  // coalesced. Every warp must be done with that memory.
-  template <class Target, u32 START = 0>
-  METHOD void write(const AttentionArgs& args, u32 warp, const Strip<Target::WIDTH>& strip, const W (&factors)[2]) const {
-    static_assert(START + Tile<Target, ROWS>::BYTES <= SHARED_BYTES);
-    const Tile<Target, ROWS> tile = {START};
-    tile.put(warp, strip, factors);
-    __syncthreads();
-    tile.store(args, batch, head, first);
-  }
-};
-
 // Shared memory from byte START on for the two tiles of a step, which `fetch(step, first, second)` starts to fill. With
 // PREFETCH it is double-buffered: each step is fetched during the one before.
 template <class First, class Second, u32 START> struct TileStream {
@@ -120,7 +93,8 @@ struct Softmax {
 };
 
 template <bool OUT, bool STATISTICS> INLINE void forward(const AttentionArgs& args) {
-  const BlockRows<false> share;
+  const BlockPlace<HEADS, QUERY_TILES> place;
+  const BlockRows share = BlockRows::of_queries(place.batch, place.head, place.rank);
   const u32 warp = warp_index();
   const Index first_row = share.first + warp * 16;
   const StripSpans<false> spans(args, share.batch, first_row);
@@ -166,8 +140,7 @@ template <bool OUT, bool STATISTICS> INLINE void forward(const AttentionArgs& ar
   if constexpr (OUT) share.write<Out>(args, warp, out, factors);
 }
 
-template <bool DQ> INLINE void queries(const AttentionArgs& args) {
-  const BlockRows<false> share;
+template <class Target = DQuery> INLINE void queries(const AttentionArgs& args, BlockRows share) {
   const u32 warp = warp_index();
   const Index first_row = share.first + warp * 16;
   const StripSpans<false> spans(args, share.batch, first_row);
@@ -206,7 +179,7 @@ template <bool DQ> INLINE void queries(const AttentionArgs& args) {
     wait_matmuls<0>(dq);
   }
   tiles.finish();
-  if constexpr (DQ) share.write<DQuery>(args, warp, dq, {SCALE, SCALE});
+  share.write<Target>(args, warp, dq, {SCALE, SCALE});
 }
 
 // Here a block owns ROWS queries by STEP keys of one head, and loops over ITEMS of the batch.
@@ -272,8 +245,7 @@ struct Queries {
   }
 };
 
-template <bool DK, bool DV> INLINE void keys(const AttentionArgs& args) {
-  const BlockRows<true> share;
+template <bool DK, bool DV> INLINE void keys(const AttentionArgs& args, BlockRows share) {
   const u32 warp = warp_index();
   const Index first_row = share.first + warp * 16;
   const StripSpans<true> spans(args, share.batch, first_row);
@@ -328,4 +300,36 @@ template <bool DK, bool DV> INLINE void keys(const AttentionArgs& args) {
   tiles.finish();
   if constexpr (DK) share.write<DKey>(args, warp, dk, {SCALE, SCALE});
   if constexpr (DV) share.write<DValue, Tile<K, ROWS>::BYTES>(args, warp, dv, {dropout.keep_scale, dropout.keep_scale});
+}
+
+// If the accumulators of both of a key's gradients would spill, a block computes one after the other.
+template <bool DK, bool DV> INLINE void keys_in_turn(const AttentionArgs& args, BlockRows share) {
+  if constexpr (DK && DV && K::SIZE + V::SIZE > 1024 / sizeof(W)) {
+    keys<true, false>(args, share);
+    __syncthreads();
+    keys<false, true>(args, share);
+  } else {
+    keys<DK, DV>(args, share);
+  }
+}
+
+template <class Target = DQuery> INLINE void query_gradient(const AttentionArgs& args) {
+  const BlockPlace<HEADS, QUERY_TILES> place;
+  queries<Target>(args, BlockRows::of_queries(place.batch, place.head, place.rank));
+}
+
+template <bool DK, bool DV> INLINE void key_gradients(const AttentionArgs& args) {
+  const BlockPlace<KV_HEADS, KEY_TILES> place;
+  keys_in_turn<DK, DV>(args, BlockRows::of_keys(place.batch, place.head, place.rank));
+}
+
+// A tile of keys takes turns with one of each query head of its group, until one side has none left.
+template <bool DK, bool DV> INLINE void all_gradients(const AttentionArgs& args) {
+  constexpr u32 TURNS = QUERY_TILES < KEY_TILES ? QUERY_TILES : KEY_TILES, PAIRED = TURNS * (1 + GROUP);
+  const BlockPlace<KV_HEADS, KEY_TILES + GROUP * QUERY_TILES> place;
+  u32 tile = place.rank / (1 + GROUP), member = place.rank % (1 + GROUP);
+  if (KEY_TILES > TURNS && place.rank >= PAIRED) tile = TURNS + place.rank - PAIRED, member = 0;
+  if (QUERY_TILES > TURNS && place.rank >= PAIRED) tile = TURNS + (place.rank - PAIRED) / GROUP, member = 1 + (place.rank - PAIRED) % GROUP;
+  if (member == 0) keys_in_turn<DK, DV>(args, BlockRows::of_keys(place.batch, place.head, tile));
+  else queries(args, BlockRows::of_queries(place.batch, place.head * GROUP + member - 1, tile));
 }

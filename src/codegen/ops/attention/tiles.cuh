@@ -49,7 +49,7 @@ INLINE void copy_chunk(u32 to, const void* from, bool inside) {
 // Waits for the block's copies, and makes them visible to its threads and its tensor cores.
 INLINE void await_copies() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  finish_copies();
 #endif
   if constexpr (WGMMA) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();

@@ -49,7 +49,7 @@ impl AttentionTiling {
         };
         let row_bytes = tiling.widths(kernel).iter().sum::<usize>() * tiling.stored(kernel).size();
         let has_wide_rows = row_bytes > 512;
-        let is_long = AttentionSide::streamed(kernel).length > 32;
+        let is_long = streamed_length(kernel) > 32;
         // Shared memory decides how many warps fit, so wide rows call for short steps, no prefetch or larger blocks.
         match instructions {
             Instructions::Wgmma => {
@@ -72,7 +72,7 @@ impl AttentionTiling {
         }
         if kernel.causal || kernel.spans.is_some() {
             let wanted = (16 * gpu.blocks_to_fill() / tiling.blocks_per_head(kernel)).clamp(1, 48);
-            tiling.interleaved_heads = wanted.min(AttentionSide::owned(kernel).heads);
+            tiling.interleaved_heads = wanted.min(owned_heads(kernel));
         }
         tiling
     }
@@ -85,7 +85,7 @@ impl AttentionTiling {
             AttentionPass::Forward => value + self.step,
             AttentionPass::Queries => key + 2 * self.step,
             AttentionPass::Mask { .. } => 3 * self.step,
-            AttentionPass::Keys => key + value + 2 * self.step,
+            AttentionPass::Keys | AttentionPass::Both => key + value + 2 * self.step,
         };
         let spare = 32 * (1 + usize::from(kernel.mask.is_some()) + usize::from(kernel.dropout));
         (GpuSpec::REGISTERS / (32 * self.warps * (columns / 2 + spare))).clamp(1, 5)
@@ -123,7 +123,7 @@ impl AttentionTiling {
     }
 
     pub fn blocks(&self, kernel: &AttentionKernel) -> usize {
-        let blocks = AttentionSide::owned(kernel).heads * self.blocks_per_head(kernel);
+        let blocks = owned_heads(kernel) * self.blocks_per_head(kernel);
         if let AttentionPass::Mask { items } = kernel.pass {
             blocks / items * kernel.keys.div_ceil(self.step)
         } else {
@@ -132,7 +132,12 @@ impl AttentionTiling {
     }
 
     fn blocks_per_head(&self, kernel: &AttentionKernel) -> usize {
-        AttentionSide::owned(kernel).length.div_ceil(16 * self.warps)
+        let [queries, keys] = [kernel.queries, kernel.keys].map(|length| length.div_ceil(16 * self.warps));
+        match kernel.pass {
+            AttentionPass::Forward | AttentionPass::Queries | AttentionPass::Mask { .. } => queries,
+            AttentionPass::Keys => keys,
+            AttentionPass::Both => keys + kernel.heads / kernel.kv_heads * queries,
+        }
     }
 
     /// Matches `Tile`, `TileStream` and `Queries`; the kernel asserts that it is enough.
@@ -146,29 +151,24 @@ impl AttentionTiling {
         match kernel.pass {
             AttentionPass::Forward => (rows * key + stream).max(rows * value),
             AttentionPass::Queries | AttentionPass::Mask { .. } => rows * (key + value) + stream,
-            AttentionPass::Keys => rows * (key + value) + stream + 2 * 3 * self.step * kernel.dtype.wide().size(),
+            AttentionPass::Keys | AttentionPass::Both => {
+                rows * (key + value) + stream + 2 * 3 * self.step * kernel.dtype.wide().size()
+            }
         }
     }
 }
 
-/// The queries or the keys.
-struct AttentionSide {
-    /// Over the whole batch.
-    heads: usize,
-    length: usize,
+/// The heads that the blocks share out, over the whole batch.
+fn owned_heads(kernel: &AttentionKernel) -> usize {
+    let has_keys = matches!(kernel.pass, AttentionPass::Keys | AttentionPass::Both);
+    kernel.batch * if has_keys { kernel.kv_heads } else { kernel.heads }
 }
 
-impl AttentionSide {
-    fn of(kernel: &AttentionKernel, keys: bool) -> Self {
-        let (heads, length) = if keys { (kernel.kv_heads, kernel.keys) } else { (kernel.heads, kernel.queries) };
-        Self { heads: kernel.batch * heads, length }
-    }
-
-    fn owned(kernel: &AttentionKernel) -> Self {
-        Self::of(kernel, kernel.pass == AttentionPass::Keys)
-    }
-
-    fn streamed(kernel: &AttentionKernel) -> Self {
-        Self::of(kernel, kernel.pass != AttentionPass::Keys)
+/// The most rows that a block loops over.
+fn streamed_length(kernel: &AttentionKernel) -> usize {
+    match kernel.pass {
+        AttentionPass::Forward | AttentionPass::Queries | AttentionPass::Mask { .. } => kernel.keys,
+        AttentionPass::Keys => kernel.queries,
+        AttentionPass::Both => kernel.keys.max(kernel.queries),
     }
 }

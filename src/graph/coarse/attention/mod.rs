@@ -5,13 +5,15 @@ mod grad;
 mod record;
 mod reference;
 
+use std::collections::BTreeMap;
+
 pub(crate) use self::cached::CachedAttention;
 pub(crate) use self::record::{AttentionOptions, repeat_kv_heads, scores};
 use super::{Backprop, Coarse, CoarseOp, Cost};
 use crate::base::{DType, Value, shape};
 use crate::graph::infer::{Declared, Inferred, Misfit, require};
 use crate::graph::naive::{ErrorModel, Evaluated, floats};
-use crate::graph::{Node, Precision, Recorded, Setting, SettingReader, Tensor, TensorType};
+use crate::graph::{Node, Op, Precision, Recorded, Setting, SettingReader, Tensor, TensorType};
 
 /// The largest head size of a query, a key or a value. With any more, the kernel's tiles would not fit every GPU.
 fn max_head_size(dtype: DType) -> usize {
@@ -75,6 +77,11 @@ impl AttentionPart {
             Self::ValueGradient => "attention_dv",
             Self::MaskGradient { .. } => "attention_dmask",
         }
+    }
+
+    /// The part that `op` gives, if it is attention.
+    pub fn of(op: &Op) -> Option<Self> {
+        if let Op::Coarse(Coarse::Attention(op)) = op { Some(op.part) } else { None }
     }
 
     /// Whether each of its rows belongs to a key, and not to a query.
@@ -214,7 +221,7 @@ impl CoarseOp for AttentionOp {
     }
 
     /// The statistics and the mask, which is mostly a broadcast, are left out of the bytes. What a mask or a span hides counts as work.
-    fn cost(&self, operands: &[&Node], _: &[&Node]) -> Cost {
+    fn cost(&self, operands: &[&Node], parts: &[&Node]) -> Cost {
         let dims = |operand: usize| operands[operand].dims().expect("the node was admitted").map(|size| size as u128);
         let [batch, queries, heads, key_size] = dims(0);
         let [_, keys, kv_heads, value_size] = dims(2);
@@ -224,7 +231,7 @@ impl CoarseOp for AttentionOp {
         let query_rows = queries * heads;
         let key_rows = keys * kv_heads;
         // The multiply-adds for each score, and the elements of the gradients that are written.
-        let (terms, gradients) = match self.part {
+        let work = |part: AttentionPart| match part {
             AttentionPart::Output | AttentionPart::Statistics => (key_size + value_size, 0),
             AttentionPart::QueryGradient => (2 * key_size + value_size, query_rows * key_size),
             AttentionPart::KeyGradient | AttentionPart::ValueGradient => {
@@ -232,6 +239,9 @@ impl CoarseOp for AttentionOp {
             }
             AttentionPart::MaskGradient { items } => (key_size + value_size, 2 * query_rows * keys / items as u128),
         };
+        let others = parts.iter().filter_map(|node| AttentionPart::of(&node.op));
+        let passes = BTreeMap::from_iter(others.chain([self.part]).map(|part| (part.is_of_keys(), work(part))));
+        let (terms, gradients) = passes.into_values().fold((0, 0), |sum, own| (sum.0 + own.0, sum.1 + own.1));
         let elements = (query_rows + key_rows) * (key_size + value_size) + gradients;
         Cost { bytes: batch * elements * operands[0].dtype.size() as u128, flops: 2 * batch * heads * scores * terms }
     }
@@ -298,8 +308,10 @@ impl CoarseOp for AttentionOp {
     fn first_part(&self) -> Option<Coarse> {
         let part = match self.part {
             AttentionPart::Output | AttentionPart::Statistics => AttentionPart::Output,
-            AttentionPart::KeyGradient | AttentionPart::ValueGradient => AttentionPart::KeyGradient,
-            AttentionPart::QueryGradient | AttentionPart::MaskGradient { .. } => return None,
+            AttentionPart::QueryGradient | AttentionPart::KeyGradient | AttentionPart::ValueGradient => {
+                AttentionPart::QueryGradient
+            }
+            AttentionPart::MaskGradient { .. } => return None,
         };
         Some(Coarse::Attention(Self { part, ..*self }))
     }
