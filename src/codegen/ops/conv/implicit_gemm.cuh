@@ -119,7 +119,7 @@ template <class P> INLINE void output(const ConvArgs& args) {
   });
 }
 
-// A block computes the gradient of FILTERS filters for CHANNELS channels, over one of SPLITS parts of the batch
+// A block computes the gradient of FILTERS filters for CHANNELS channels, over one of SPLITS parts of the batch's tiles
 // (split-K).
 template <class P> INLINE void weight(const ConvArgs& args) {
   typedef InputTile<P> X;
@@ -137,7 +137,7 @@ template <class P> INLINE void weight(const ConvArgs& args) {
   }
   float sums[TILES][2][4] = {};
 #pragma unroll 1
-  for (u32 item = P::N * split / P::SPLITS * X::ROW_TILES; item < P::N * (split + 1) / P::SPLITS * X::ROW_TILES; ++item) {
+  for (u32 item = P::N * X::ROW_TILES * split / P::SPLITS; item < P::N * X::ROW_TILES * (split + 1) / P::SPLITS; ++item) {
     const u32 image = item / X::ROW_TILES, row_tile = item % X::ROW_TILES, tile_pixels = X::tile_pixels(row_tile);
     const float* gradient = args.second.as<float>() + (image * P::F + top) * (P::OH * P::OW) + row_tile * (P::ROWS * P::OW);
     __syncthreads();

@@ -110,8 +110,11 @@ impl ConvKernel {
     /// Our own kernel and its splits, unless it is left to cuDNN.
     fn generated(&self, gpu: GpuSpec) -> Option<(ConvMethod, usize)> {
         let [filters, channels, ..] = self.weight;
-        let of_batch =
-            |splits: usize| if self.op.part == ConvPart::Weight { splits.clamp(1, self.input[0]) } else { 1 };
+        // The weights' gradient is a sum over these parts of each image.
+        let of_batch = |splits: usize, parts: usize| match self.op.part {
+            ConvPart::Weight => splits.clamp(1, self.input[0] * parts),
+            ConvPart::Input | ConvPart::Output => 1,
+        };
         Some(match self.op.layout {
             ConvLayout::Depthwise => {
                 let tiling = DepthwiseTiling::choose(self).expect("the `layout` pass has asked");
@@ -124,12 +127,12 @@ impl ConvKernel {
                 if self.has_small_filters()
                     && (self.op.groups > 1 || !self.has_tensor_cores(gpu) || self.is_small(gpu)) =>
             {
-                (ConvMethod::Direct, of_batch(8 * gpu.blocks_to_fill() / (filters * channels)))
+                (ConvMethod::Direct, of_batch(8 * gpu.blocks_to_fill() / (filters * channels), 1))
             }
             ConvLayout::ChannelsFirst => {
                 let tile = ConvTile::choose(self, gpu)?;
                 let blocks = filters.div_ceil(ConvTile::FILTERS) * channels.div_ceil(tile.channels);
-                (ConvMethod::Mma(tile), of_batch(gpu.multiprocessors / blocks))
+                (ConvMethod::Mma(tile), of_batch(gpu.multiprocessors / blocks, self.output[2].div_ceil(tile.rows)))
             }
         })
     }
