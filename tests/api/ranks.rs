@@ -565,6 +565,65 @@ fn a_missing_rank_holds_up_neither_a_build_nor_a_drop() {
     });
 }
 
+/// From then on, calls of the driver take turns.
+fn profile_alone() {
+    let g = Graph::new();
+    g.output("y", g.state("x", DType::F32, [4], Init::Zeros) * 2);
+    Profiler::new().steps(1).run(&lone_engine(), &g, &Feeds::new(&g).unwrap()).unwrap();
+}
+
+#[test]
+fn a_rank_that_dies_during_a_build_hangs_no_rank_that_has_profiled() {
+    run_ranks(2, |join| {
+        profile_alone();
+        let engine = join();
+        drop(summing(&engine));
+        // NCCL may have to connect the ranks anew for large collectives.
+        let g = Graph::new();
+        let x = g.state("x", DType::F32, [1 << 22], Init::Zeros);
+        x.set(
+            x.get()
+                .all_reduce(Reduction::Sum)
+                .reshape([2, 1 << 21])
+                .reduce_scatter(Reduction::Sum)
+                .all_gather(2)
+                .reshape([1 << 22]),
+        );
+        if rank_of(&engine) == 1 {
+            // It fails once the ranks have compared their graphs.
+            engine.set_memory_budget(Some(8 << 20));
+            assert!(matches!(engine.capture(&g), Err(Error::OutOfMemory { .. })));
+            std::thread::sleep(TIMEOUT);
+            return die(&engine);
+        }
+        engine.set_collective_timeout(8 * TIMEOUT);
+        let error = engine.capture(&g).unwrap_err();
+        assert!(matches!(error, Error::CollectiveTimeout { .. } | Error::Backend { .. }), "{error}");
+        assert_eq!(total(&engine), 0.0);
+        profile_alone();
+    });
+}
+
+#[test]
+fn a_missing_rank_hangs_no_rank_that_has_profiled_and_frees_memory() {
+    run_ranks(2, |join| {
+        profile_alone();
+        let engine = join();
+        let mut step = summing(&engine);
+        let other = lone_engine();
+        let memory = other.pinned::<f32>([1 << 20]).unwrap();
+        if rank_of(&engine) == 1 {
+            return std::thread::sleep(12 * TIMEOUT);
+        }
+        engine.set_collective_timeout(TIMEOUT);
+        let run = add(&mut step, 1.0).unwrap();
+        // On a GPU, this waits for that launch.
+        drop((memory, other));
+        let error = run.wait().unwrap_err();
+        assert!(matches!(error, Error::CollectiveTimeout { cause: None, .. }), "{error}");
+    });
+}
+
 #[test]
 fn train_text_resumes_with_another_number_of_ranks() {
     let folder = tempfile::tempdir().unwrap();

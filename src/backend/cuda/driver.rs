@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use cudarc::driver::{DriverError, sys};
 use parking_lot::{Mutex, MutexGuard, RwLock};
@@ -34,9 +35,27 @@ static CUPTI_ATTACHED: RwLock<bool> = RwLock::new(false);
 /// The guard to hold while calling the driver, directly or through a library. It is not reentrant. Take
 /// [`CudaContext::exclusive`] first if both are needed.
 pub(super) fn enter() -> impl Sized {
-    let read_guard = Some(CUPTI_ATTACHED.read()).filter(|is_attached| !**is_attached);
-    let write_guard = read_guard.is_none().then(|| CUPTI_ATTACHED.write());
-    (RelaxedCaptureMode::begin(), read_guard, write_guard)
+    let guards = LOCK_PATIENCE.get().map(|patience| {
+        let read_guard = CUPTI_ATTACHED.try_read_for(patience).filter(|is_attached| !**is_attached);
+        let write_guard = read_guard.is_none().then(|| CUPTI_ATTACHED.try_write_for(patience));
+        (read_guard, write_guard)
+    });
+    (RelaxedCaptureMode::begin(), guards)
+}
+
+thread_local! {
+    /// How long [`enter`] waits for the lock before it goes on without. With `None`, it does not take the lock.
+    static LOCK_PATIENCE: Cell<Option<Duration>> = const { Cell::new(Some(Duration::MAX)) };
+}
+
+/// For a thread that ends collectives which wait in vain. A call that frees memory waits for those, and holds the lock meanwhile.
+pub(crate) fn overtake_stuck_calls() {
+    LOCK_PATIENCE.set(Some(Duration::from_millis(250)));
+}
+
+/// For a thread whose calls may never return. Another holds [`enter`] for it, for as long as that one waits.
+pub(super) fn leave_lock_to_caller() {
+    LOCK_PATIENCE.set(None);
 }
 
 static HAS_CONTEXT: AtomicBool = AtomicBool::new(false);

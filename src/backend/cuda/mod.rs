@@ -42,7 +42,7 @@ use cudarc::driver::sys;
 
 pub(crate) use self::cupti::scale_trace_buffers;
 use self::driver::{CudaContext, call};
-pub(crate) use self::driver::{describe, device_count};
+pub(crate) use self::driver::{describe, device_count, overtake_stuck_calls};
 pub(crate) use self::external_stream::ExternalStream;
 #[cfg(feature = "aten")]
 pub use self::external_stream::add_to_capture;

@@ -188,20 +188,21 @@ impl Communicator {
         let bucket = bucket.clone();
         let (start, started) = mpsc::channel();
         let outcome = on_thread(move || {
+            driver::leave_lock_to_caller();
             let captured = started.recv().map_err(Error::no_thread).and_then(|()| {
                 communicator.context.bind()?;
-                // SAFETY: passed on from the caller, whose thread holds the context's lock.
+                // SAFETY: passed on from the caller, whose thread holds the locks.
                 unsafe { graph.capture(&[], &stream, || communicator.launch(&bucket, &args, &stream)) }.map(drop)
             });
-            // Freeing any of these takes that lock, so they go back to the caller.
+            // Freeing any of these takes those locks, so they go back to the caller.
             (captured, graph, (stream, owner, communicator))
         })?;
-        // The lock stays with this thread, so that a capture that never ends does not keep it.
-        let exclusive = self.context.exclusive()?;
+        // The locks stay with this thread, so that a capture that never ends does not keep them.
+        let locks = (self.context.exclusive()?, enter());
         let timeout = *self.timeout.lock();
         _ = start.send(());
         let received = outcome.recv_timeout(timeout);
-        drop(exclusive);
+        drop(locks);
         let (captured, graph, _) = received.map_err(|_| Error::timed_out(timeout))?;
         captured.map(|()| graph)
     }
@@ -225,19 +226,25 @@ impl Communicator {
         self.shut_down(self.functions.ncclCommAbort, when);
     }
 
-    fn shut_down(&self, finalize: unsafe extern "C" fn(NcclHandle) -> c_int, when: Abort) {
+    /// A barrier among the hosts: a split that no rank joins, over NCCL's own sockets. It runs no kernel, so it does not
+    /// matter which collectives each rank has queued. An abort ends it if it is still waiting.
+    fn handshake(&self) -> impl FnOnce() -> Result<c_int> + Send + use<> {
         let Self { functions, context, raw, .. } = *self;
+        move || {
+            driver::overtake_stuck_calls();
+            context.bind()?;
+            // SAFETY: the call writes one null handle. An abort makes it return, as it does any call that is blocked.
+            Ok(unsafe { (functions.ncclCommSplit)(raw as NcclHandle, NO_COLOR, 0, &mut null_mut(), null()) })
+        }
+    }
+
+    fn shut_down(&self, finalize: unsafe extern "C" fn(NcclHandle) -> c_int, when: Abort) {
+        let Self { context, raw, .. } = *self;
         let timeout = *self.timeout.lock();
         let in_use = self.in_use.clone();
-        // A split that no rank joins is a barrier among the hosts, over NCCL's own sockets. It runs no kernel, so it does not
-        // matter which collectives each rank has queued. The abort ends it if it is still waiting.
-        let handshake = move || {
-            // SAFETY: the call writes one null handle. An abort makes it return, as it does any call that is blocked.
-            let split =
-                |()| unsafe { (functions.ncclCommSplit)(raw as NcclHandle, NO_COLOR, 0, &mut null_mut(), null()) };
-            context.bind().map(split).is_ok()
-        };
+        let handshake = self.handshake();
         let shut_down = move || {
+            driver::overtake_stuck_calls();
             let _in_use = in_use.lock();
             if when == Abort::Together {
                 _ = on_thread(handshake).map(|met| met.recv_timeout(timeout));

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::backend::fork::Process;
-use crate::backend::{Abort, EventRef, Span, Transport, latch};
+use crate::backend::{Abort, EventRef, Span, Transport, cuda, latch};
 use crate::base::{Error, Result};
 use crate::compile::{AbortReason, Plan, STATUS_BYTES};
 
@@ -97,6 +97,7 @@ impl ProcessGroup {
             Arc::new(GroupState { transport, abort_flag, abort_cause: OnceLock::new(), watch_list: watch_list.into() });
         let shared_state = state.clone();
         let watch = move || {
+            cuda::overtake_stuck_calls();
             while shared_state.poll() {
                 std::thread::park_timeout(POLL_INTERVAL);
             }
