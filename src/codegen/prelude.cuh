@@ -42,6 +42,12 @@ template <int BYTES> INLINE void start_copy(void* to, const void* from) {
   if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(address), "l"(from) : "memory");
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" :: "r"(address), "l"(from), "n"(BYTES) : "memory");
 }
+// The same for 16 bytes at a shared address, which become zeros unless `inside`.
+template <bool THROUGH_L1 = false> INLINE void start_copy_if(u32 to, const void* from, bool inside) {
+  const u32 bytes = inside ? 16 : 0;
+  if (THROUGH_L1) asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
+  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
+}
 INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #endif
 

@@ -144,6 +144,9 @@ impl Pipeline<'_> {
         self.finished("buckets", || Snapshot::Launches(schedule.launches()));
 
         if let Machine::Gpu(gpu) = self.machine {
+            schedule.body = launch::sum_in_attention(&trace.dag, schedule.body, gpu);
+            self.finished("attention-sums", || Snapshot::Launches(schedule.launches()));
+
             let commit_reads: Vec<_> = commits.reads.iter().map(|&node| Buffer::of(trace, node)).collect();
             schedule.body = launch::pack_casts(&trace.dag, schedule.body);
             schedule.body = launch::pack_reductions(schedule.body, &commit_reads, gpu);

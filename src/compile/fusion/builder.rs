@@ -145,7 +145,7 @@ impl KernelBuilder<'_> {
         self.kernel.column_sums.get_or_insert(ColumnSums { rows, columns, params: Vec::new() }).params.push(param);
         self.kernel.effects.push(Effect::Store { param, index, value, level });
         self.nodes.insert(sums);
-        self.results.push((Assignment::realized(sums), self.guard.clone()));
+        self.results.push((Assignment { node: sums, to: Destination::ColumnSums }, self.guard.clone()));
     }
 
     pub fn finish(self, commits: bool) -> Launch<Buffer> {

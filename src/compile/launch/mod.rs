@@ -1,6 +1,7 @@
 //! The list of launches: its order, the merging of small launches, and the launches that frame a step.
 
 mod assemble;
+mod attention_sums;
 mod buckets;
 mod early_commits;
 mod horizontal_fusion;
@@ -11,6 +12,7 @@ mod row_fusion;
 mod schedule;
 
 pub(super) use self::assemble::assemble;
+pub(super) use self::attention_sums::{sum_in_attention, widened_terms};
 pub(super) use self::buckets::bucket_collectives;
 pub(super) use self::horizontal_fusion::fuse_horizontally;
 pub(super) use self::literals::share_across_literals;

@@ -8,7 +8,7 @@
 //! the optimizer reads them later anyway. A long reduction has several stages, so this repeats: each round packs the stage
 //! before the one that the last round packed.
 //!
-//! **Sums of columns** that a row kernel or a GEMM has begun are finished together, once one is needed or they hold much memory.
+//! **Sums of columns** that a row kernel, a GEMM or attention has begun are finished together, once one is needed or they hold much memory.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -60,12 +60,8 @@ pub(in crate::compile) fn pack_column_sums(launches: Vec<Launch<Buffer>>, gpu: G
         {
             ordered.extend(pack(waiting.drain(..)));
         }
-        if let Work::Sequences(sequences) = &launch.work {
-            for (stage, first) in sequences[0].stages_with_args() {
-                let summed = stage.summed_params().iter().filter_map(|param| launch.args[first + param].region());
-                partial_sums.extend(summed.map(|region| region.space));
-            }
-        }
+        let hosted = launch.results.iter().filter(|(result, _)| result.to == Destination::ColumnSums);
+        partial_sums.extend(hosted.map(|(result, _)| Buffer::Node(result.node)));
         let is_last_stage = has_template(&launch, "column")
             && launch.guard.is_empty()
             && launch.regions().all(|region| region.written || partial_sums.contains(&region.space));

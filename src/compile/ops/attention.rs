@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use super::strides::{self, Strided};
 use super::{OpKernel, OpNode, flags, precision_name};
 use crate::base::{DType, Value, random, shape};
-use crate::compile::{Arg, Assignment, Buffer, Destination, Launch, VECTOR_BYTES, kernel_args};
+use crate::compile::{Arg, Assignment, Buffer, Destination, GpuSpec, Launch, VECTOR_BYTES, kernel_args};
 use crate::graph::{AttentionOp, AttentionPart, NodeId, Op, Trace};
 
 /// The longest path of nodes that is followed from a result to its slice of a concat.
@@ -39,8 +39,20 @@ pub(crate) struct AttentionKernel {
     pub output_gradient: Option<HeadsLayout>,
     /// Whether it has the softmax statistics. The forward pass writes them only if a gradient needs them.
     pub statistics: bool,
-    /// A result that is `None` is not written.
+    /// The layouts of `result`, `key_gradient` and `value_gradient`. One that is `None` is not written.
     pub results: [Option<HeadsLayout>; 3],
+    /// For each of those, whether it also gives the sums of each [`SUMMED_ROWS`](Self::SUMMED_ROWS) positions.
+    pub sums: [bool; 3],
+}
+
+impl AttentionKernel {
+    /// The positions that a block owns, where it can sum them.
+    pub const SUMMED_ROWS: usize = 64;
+
+    /// Whether the blocks for a result with this type and so many positions each own [`SUMMED_ROWS`](Self::SUMMED_ROWS).
+    pub fn can_sum(dtype: DType, positions: usize, gpu: GpuSpec) -> bool {
+        gpu.has_wgmma() && dtype != dtype.wide() && positions.is_multiple_of(Self::SUMMED_ROWS)
+    }
 }
 
 kernel_args! {
@@ -60,12 +72,14 @@ kernel_args! {
         statistics: OptionalInOrOut,
         output_gradient: OptionalIn,
         delta: OptionalIn,
-        /// The output, or the gradient of the queries, the keys or the mask.
+        /// The output, or the gradient of the queries or the mask.
         result: OptionalOut,
-        /// The values' gradient.
-        second_result: OptionalOut,
-        /// The queries' gradient, in [`AttentionPass::Both`].
-        third_result: OptionalOut,
+        key_gradient: OptionalOut,
+        value_gradient: OptionalOut,
+        /// The sums of those three, in `f32`. A row of sums is laid out like a position of its result.
+        result_sums: OptionalOut,
+        key_sums: OptionalOut,
+        value_sums: OptionalOut,
     }
 }
 
@@ -131,14 +145,14 @@ pub(super) fn describe(
     let part = |wanted| node.parts.iter().copied().find(|&id| AttentionPart::of(&dag[id].op) == Some(wanted));
     let result = |wanted| part(wanted).map(|id| heads_of(node, destination(node, id), true));
 
-    let (pass, [result, second_result, third_result]) = match op.part {
+    let (pass, [result, key_gradient, value_gradient]) = match op.part {
         AttentionPart::Output | AttentionPart::Statistics => {
             (AttentionPass::Forward, [result(AttentionPart::Output), None, None])
         }
         AttentionPart::QueryGradient | AttentionPart::KeyGradient | AttentionPart::ValueGradient => {
-            match [AttentionPart::KeyGradient, AttentionPart::ValueGradient, AttentionPart::QueryGradient].map(result) {
-                [None, None, queries] => (AttentionPass::Queries, [queries, None, None]),
-                results @ [.., None] => (AttentionPass::Keys, results),
+            match [AttentionPart::QueryGradient, AttentionPart::KeyGradient, AttentionPart::ValueGradient].map(result) {
+                results @ [_, None, None] => (AttentionPass::Queries, results),
+                results @ [None, ..] => (AttentionPass::Keys, results),
                 results => (AttentionPass::Both, results),
             }
         }
@@ -177,7 +191,8 @@ pub(super) fn describe(
         v: v.0,
         output_gradient: layout(&output_gradient),
         statistics: statistics.is_some(),
-        results: [&result, &second_result, &third_result].map(layout),
+        results: [&result, &key_gradient, &value_gradient].map(layout),
+        sums: [false; 3],
     };
     let arg = |heads: Option<Heads>| heads.map(|(_, arg)| arg).into();
     let args = AttentionArgs {
@@ -194,8 +209,11 @@ pub(super) fn describe(
         output_gradient: arg(output_gradient),
         delta: operands.backward.map(|backward| node.read(backward.delta)).into(),
         result: if matches!(pass, AttentionPass::Mask { .. }) { node.written(node.id) } else { arg(result) },
-        second_result: arg(second_result),
-        third_result: arg(third_result),
+        key_gradient: arg(key_gradient),
+        value_gradient: arg(value_gradient),
+        result_sums: Arg::Absent,
+        key_sums: Arg::Absent,
+        value_sums: Arg::Absent,
     };
     (kernel, args)
 }
@@ -266,6 +284,7 @@ impl OpKernel for AttentionKernel {
             (self.mask.is_some(), "mask"),
             (self.spans.is_some(), "spans"),
             (self.dropout, "dropout"),
+            (self.sums.contains(&true), "with sums of columns"),
         ]);
         format!("{pass}{} {} of {queries} x {key_size} x {keys}{options}", precision_name(dtype, tf32), batch * heads)
     }

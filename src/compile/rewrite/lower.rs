@@ -15,8 +15,9 @@ use crate::base::DType;
 use crate::base::shape::Lanes;
 use crate::compile::cost::FUSED_SPLITS;
 use crate::compile::ir::is_read_from_host;
+use crate::compile::launch::widened_terms;
 use crate::compile::ops::strides::unreshaped;
-use crate::compile::{ColumnSums, Gemm, Machine, PersistentTiling};
+use crate::compile::{AttentionKernel, ColumnSums, Gemm, Machine, PersistentTiling};
 use crate::graph::{AttentionOp, AttentionPart, Binary, Coarse, Node, NodeId, Op, Reduce, Scan, Trace, View};
 
 /// A column reduction of up to this many rows is written out as elementwise ops, which fuse into their users.
@@ -155,7 +156,7 @@ pub(super) fn chunk_len(lanes: Lanes, machine: Machine) -> Option<usize> {
     Some((longest / 2..=longest).rev().find(|&chunk| lanes.len.is_multiple_of(chunk)).unwrap_or(longest))
 }
 
-/// The chunk for a large sum of columns that `fuse` is likely to move into a row kernel or a persistent GEMM.
+/// The chunk for a large sum of columns that `fuse` is likely to move into a row kernel or a persistent GEMM, or `attention-sums` into attention.
 fn hosted_chunk(rewriter: &Rewriter<'_>, node: &Node, terms: NodeId, lanes: Lanes) -> Option<usize> {
     /// How far back a matmul is looked for.
     const MAX_VISITS: usize = 64;
@@ -165,11 +166,22 @@ fn hosted_chunk(rewriter: &Rewriter<'_>, node: &Node, terms: NodeId, lanes: Lane
     if !is_sum || outer > 1 || columns == 1 || lanes.elements() <= 2 * gpu.latency_bound_elements() {
         return None;
     }
+    let dag = &rewriter.dag;
+    let is_summed_by_attention = |x: NodeId| {
+        let source = &dag[dag.through_views(x).last().unwrap_or(x)];
+        AttentionPart::of(&source.op).is_some_and(|part| part.is_of_keys() || part == AttentionPart::QueryGradient)
+            && AttentionKernel::can_sum(source.dtype, source.shape[1], gpu)
+    };
+    let slices = |x: NodeId| if matches!(dag[x].op, Op::Concat { .. }) { dag.operands(x) } else { [x][..].into() };
+    if rows > AttentionKernel::SUMMED_ROWS
+        && widened_terms(dag, terms).is_some_and(|x| slices(x).into_iter().all(is_summed_by_attention))
+    {
+        return Some(AttentionKernel::SUMMED_ROWS);
+    }
     if ColumnSums::ROW_LENS.contains(&columns) && rewriter.reduces_rows(rows, columns) {
         let fills_gpu = |&chunk: &usize| rows.is_multiple_of(chunk) && rows / chunk >= 2 * gpu.blocks_to_fill();
         return ColumnSums::CHUNKS.into_iter().find(fills_gpu);
     }
-    let dag = &rewriter.dag;
     // The latest of the results that the terms are made of is the only one whose kernel can have all of them.
     let mut pending = BTreeSet::from([terms]);
     for _ in 0..MAX_VISITS {

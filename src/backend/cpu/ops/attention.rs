@@ -41,13 +41,9 @@ struct AttentionLaunch<'a> {
 /// As in [`ops`](crate::backend::cpu::ops).
 pub(super) unsafe fn run<T: SimdFloat>(team: &Team, kernel: &AttentionKernel, args: AttentionArgs<usize>) {
     if kernel.pass == AttentionPass::Both {
-        let queries =
-            AttentionKernel { pass: AttentionPass::Queries, results: [kernel.results[2], None, None], ..*kernel };
+        let passes = [AttentionPass::Queries, AttentionPass::Keys].map(|pass| AttentionKernel { pass, ..*kernel });
         // SAFETY: passed on from the caller.
-        unsafe {
-            run::<T>(team, &queries, AttentionArgs { result: args.third_result, ..args });
-            return run::<T>(team, &AttentionKernel { pass: AttentionPass::Keys, ..*kernel }, args);
-        }
+        return passes.iter().for_each(|pass| unsafe { run::<T>(team, pass, args) });
     }
     let launch = AttentionLaunch { kernel, args };
     let owns_keys = kernel.pass == AttentionPass::Keys;
@@ -205,7 +201,7 @@ impl AttentionLaunch<'_> {
 
     /// A result from the row `first_row` on, if the launch writes that result.
     fn result<T>(&self, result: usize, first_row: [usize; 3]) -> Option<MatrixPtr<T>> {
-        let address = [self.args.result, self.args.second_result][result];
+        let address = [self.args.result, self.args.key_gradient, self.args.value_gradient][result];
         Some(self.head_matrix(address, self.kernel.results[result]?, first_row))
     }
 
@@ -419,7 +415,8 @@ impl AttentionLaunch<'_> {
         };
         let matrices = query_heads.flat_map(|head| (batch..batch + items).map(move |batch| (batch, head)));
         let tiles = matrices.flat_map(|matrix| tile_ranges(summed.clone()).map(move |range| (matrix, range)));
-        let results = [0, 1].map(|result| self.result::<T>(result, [batch, rows.start, head]));
+        let result = |number| self.result::<T>(number, [batch, rows.start, head]);
+        let results = if owns_keys { [result(1), result(2)] } else { [result(0), None] };
         // SAFETY: the task owns these rows of the results, and the tiles lie within the operands.
         unsafe {
             if summed.is_empty() {

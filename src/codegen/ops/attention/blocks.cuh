@@ -31,4 +31,24 @@ struct BlockRows {
     __syncthreads();
     tile.store(args, batch, head, first);
   }
+
+  // Sums the columns of the tile that `write` has left, which has 16-bit elements. A warp takes 8 columns at a time.
+  template <class Target, u32 START = 0> METHOD void write_sums(float* sums, u32 warp) const {
+    static_assert(!(SUMS_DQ || SUMS_DK || SUMS_DV) || ROWS == SUMMED_ROWS);
+    const Tile<Target, ROWS> tile = {START};
+    sums += ((u64)batch * Target::LENGTH + first) / ROWS * Target::STRIDE + head * Target::PER_HEAD;
+    EACH(turn, (Target::WIDTH / 8 + WARPS - 1) / WARPS) {
+      const u32 left = 8 * (turn * WARPS + warp), column = left + lane_column();
+      if (left >= Target::SIZE) break;
+      float own[2] = {};
+      EACH(down, ROWS / 8) {
+        const auto pair = tile.template read<2>(8 * down + lane_row(), column);
+        EACH(j, 2) own[j] += widen(pair.at[j]);
+      }
+      EACH(j, 2) {
+        EACH(level, 3) own[j] += __shfl_xor_sync(~0u, own[j], 4 << level);
+        if (lane_row() == 0 && column + j < Target::SIZE) sums[column + j] = own[j];
+      }
+    }
+  }
 };

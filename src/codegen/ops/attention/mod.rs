@@ -35,12 +35,12 @@ pub(super) fn generate(kernel: &AttentionKernel, gpu: GpuSpec) -> KernelSource {
     code.include(include_str!("passes.cuh"));
     emit!(code, "}}  // namespace fused_attention");
 
-    let [first, second, _] = kernel.results.map(|result| result.is_some());
+    let [out, dk, dv] = kernel.results.map(|result| result.is_some());
     let (name, call) = match kernel.pass {
-        AttentionPass::Forward => ("attention", format!("forward<{first}, {}>", kernel.statistics)),
+        AttentionPass::Forward => ("attention", format!("forward<{out}, {}>", kernel.statistics)),
         AttentionPass::Queries => ("attention_dq", "query_gradient".to_owned()),
-        AttentionPass::Keys => ("attention_dkv", format!("key_gradients<{first}, {second}>")),
-        AttentionPass::Both => ("attention_dqkv", format!("all_gradients<{first}, {second}>")),
+        AttentionPass::Keys => ("attention_dkv", format!("key_gradients<{dk}, {dv}>")),
+        AttentionPass::Both => ("attention_dqkv", format!("all_gradients<{dk}, {dv}>")),
         AttentionPass::Mask { items } => ("attention_dmask", format!("mask_gradient<{items}>")),
     };
     let grid = [tiling.blocks(kernel), 32 * tiling.warps];
@@ -99,16 +99,15 @@ fn describe_tensors(code: &mut CodeWriter, kernel: &AttentionKernel) {
     let &AttentionKernel { batch, heads, kv_heads, queries, keys, key_size, value_size, results, .. } = kernel;
     let by_query = [batch, queries, heads];
     let by_key = [batch, keys, kv_heads];
-    let (dq_field, dq) = if kernel.pass == AttentionPass::Both { ("third_result", 2) } else { ("result", 0) };
     let tensors = [
         ("Q", "q", Some(kernel.q), by_query, key_size),
         ("K", "k", Some(kernel.k), by_key, key_size),
         ("V", "v", Some(kernel.v), by_key, value_size),
         ("DOut", "output_gradient", kernel.output_gradient, by_query, value_size),
         ("Out", "result", results[0], by_query, value_size),
-        ("DQuery", dq_field, results[dq], by_query, key_size),
-        ("DKey", "result", results[0], by_key, key_size),
-        ("DValue", "second_result", results[1], by_key, value_size),
+        ("DQuery", "result", results[0], by_query, key_size),
+        ("DKey", "key_gradient", results[1], by_key, key_size),
+        ("DValue", "value_gradient", results[2], by_key, value_size),
     ];
     let is_whole = |elements: usize| (elements * kernel.dtype.size()).is_multiple_of(16);
     for (name, field, rows, lengths, size) in tensors {
@@ -119,6 +118,9 @@ fn describe_tensors(code: &mut CodeWriter, kernel: &AttentionKernel) {
         let layout = format!("{length}, {size}, {per_batch}, {per_row}, {per_head}, {chunked}");
         emit!(code, "typedef Tensor<&AttentionArgs::{field}, {layout}> {name};");
     }
+    let [dq, dk, dv] = kernel.sums;
+    emit!(code, "constexpr bool SUMS_DQ = {dq}, SUMS_DK = {dk}, SUMS_DV = {dv};");
+    emit!(code, "constexpr u32 SUMMED_ROWS = {};", AttentionKernel::SUMMED_ROWS);
 }
 
 fn define_matmuls(code: &mut CodeWriter, kernel: &AttentionKernel, tiling: &AttentionTiling) {

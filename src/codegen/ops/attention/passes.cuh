@@ -140,7 +140,7 @@ template <bool OUT, bool STATISTICS> INLINE void forward(const AttentionArgs& ar
   if constexpr (OUT) share.write<Out>(args, warp, out, factors);
 }
 
-template <class Target = DQuery> INLINE void queries(const AttentionArgs& args, BlockRows share) {
+template <class Target = DQuery, bool SUMS = SUMS_DQ> INLINE void queries(const AttentionArgs& args, BlockRows share) {
   const u32 warp = warp_index();
   const Index first_row = share.first + warp * 16;
   const StripSpans<false> spans(args, share.batch, first_row);
@@ -180,6 +180,7 @@ template <class Target = DQuery> INLINE void queries(const AttentionArgs& args, 
   }
   tiles.finish();
   share.write<Target>(args, warp, dq, {SCALE, SCALE});
+  if constexpr (SUMS) share.write_sums<Target>(args.result_sums.as<float>(), warp);
 }
 
 // Here a block owns ROWS queries by STEP keys of one head, and loops over ITEMS of the batch.
@@ -300,6 +301,8 @@ template <bool DK, bool DV> INLINE void keys(const AttentionArgs& args, BlockRow
   tiles.finish();
   if constexpr (DK) share.write<DKey>(args, warp, dk, {SCALE, SCALE});
   if constexpr (DV) share.write<DValue, Tile<K, ROWS>::BYTES>(args, warp, dv, {dropout.keep_scale, dropout.keep_scale});
+  if constexpr (DK && SUMS_DK) share.write_sums<DKey>(args.key_sums.as<float>(), warp);
+  if constexpr (DV && SUMS_DV) share.write_sums<DValue, Tile<K, ROWS>::BYTES>(args.value_sums.as<float>(), warp);
 }
 
 // If the accumulators of both of a key's gradients would spill, a block computes one after the other.

@@ -29,7 +29,7 @@ template <auto FIELD, Index POSITIONS, u32 ELEMENTS, u64 BATCH_STRIDE, u64 ROW_S
 struct Tensor {
   static constexpr Index LENGTH = POSITIONS;
   static constexpr u32 SIZE = ELEMENTS, WIDTH = (SIZE + ROW_MULTIPLE - 1) / ROW_MULTIPLE * ROW_MULTIPLE;
-  static constexpr u64 STRIDE = ROW_STRIDE;
+  static constexpr u64 STRIDE = ROW_STRIDE, PER_HEAD = HEAD_STRIDE;
   static constexpr bool VECTORS = CHUNKED && !WIDENED;
   INLINE T* rows(const AttentionArgs& args, u32 batch, u32 head) {
     return (T*)(args.*FIELD).address + batch * BATCH_STRIDE + head * HEAD_STRIDE;
@@ -39,8 +39,7 @@ struct Tensor {
 // Starts to copy 16 bytes into shared memory, or zeros unless `inside`.
 INLINE void copy_chunk(u32 to, const void* from, bool inside) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"((u32)__cvta_generic_to_shared(memory) + to), "l"(from), "r"(inside ? 16 : 0) : "memory");
+  start_copy_if((u32)__cvta_generic_to_shared(memory) + to, from, inside);
 #else
   *(Vec<u32, 4>*)(memory + to) = inside ? *(const Vec<u32, 4>*)from : Vec<u32, 4>{};
 #endif

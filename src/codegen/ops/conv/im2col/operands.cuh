@@ -36,9 +36,8 @@ INLINE u32 chunk_offset(u32 line, u32 chunk, bool has_contiguous_depth) {
 
 // Starts to copy a thread's chunk of its `i`-th line of a panel, or zeros unless it is `inside`.
 template <bool THROUGH_L1, bool HAS_CONTIGUOUS_DEPTH> INLINE void copy(u32 panel, u32 i, const T* from, bool inside) {
-  const u32 to = panel + i * DOWN * LINE_BYTES + chunk_offset(first_line(), threadIdx.x % 8, HAS_CONTIGUOUS_DEPTH), bytes = inside ? 16 : 0;
-  if (THROUGH_L1) asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
-  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
+  const u32 to = panel + i * DOWN * LINE_BYTES + chunk_offset(first_line(), threadIdx.x % 8, HAS_CONTIGUOUS_DEPTH);
+  start_copy_if<THROUGH_L1>(to, from, inside);
 }
 
 // The taps along one axis: `count` of them, from `first` on. At grid position `i`, the `j`-th reads the source at
