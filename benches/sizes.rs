@@ -94,7 +94,7 @@ fn main() -> Result<()> {
         all.push((format!("decode {rows} x {filled} of {capacity}"), Box::new(move |g| decode(g, sizes))));
     }
     for sizes @ [rows, width] in
-        [1024, 2048, 4096, 8192].into_iter().flat_map(|width| [1, 2, 8].map(|rows| [rows, width]))
+        [1024, 2048, 4096, 8192].into_iter().flat_map(|width| [1, 2, 8, 16].map(|rows| [rows, width]))
     {
         all.push((format!("few rows {rows} x {width}"), Box::new(move |g| few_rows(g, sizes))));
     }

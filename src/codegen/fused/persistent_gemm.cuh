@@ -6,8 +6,8 @@
 // | One              | Loads the operands by TMA, into a ring of stages                                           |
 // | The last 8       | Multiply by `wgmma`, 64 rows for each four warps, and put the rounded results there        |
 //
-// So the tensor cores go on with the next tile while an epilogue computes and waits for memory. Tiles of 256 columns, and
-// clusters that share their loads, measure no faster.
+// So the tensor cores go on with the next tile while an epilogue computes and waits for memory. Tiles of 256 columns
+// measure no faster. Clusters gain only under a load that lasts, where power limits the clock.
 //
 // `P` has the sizes, `Tile` is one of `persistent_tiles.cuh`, and `wgmma` is defined for `Strip<P::COLUMNS>`.
 
@@ -27,6 +27,15 @@ struct Barrier {
     __syncwarp();
     if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address) : "memory");
   }
+  // The same on this barrier of each block of the cluster.
+  template <u32 CLUSTER> METHOD void arrive_in_cluster() const {
+    if (CLUSTER == 1) return arrive_as_warp();
+    __syncwarp();
+    if (threadIdx.x % 32 < CLUSTER) {
+      asm volatile("{ .reg .b32 to; mapa.shared::cluster.u32 to, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [to]; }"
+                   :: "r"(address), "r"(threadIdx.x % 32) : "memory");
+    }
+  }
   METHOD void expect(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address), "r"(bytes) : "memory");
   }
@@ -36,9 +45,12 @@ struct Barrier {
   }
 };
 
-// Copies a box of a matrix, or of one in a STACK, to shared memory. What lies outside the matrix is zero.
-template <bool STACK> INLINE void load_box(u32 to, const TensorMap& map, u32 inner, u32 outer, u32 matrix, Barrier loaded) {
-  if (STACK) {
+// Copies a box of a matrix, or of one in a STACK, to the shared memory of so many BLOCKS. What lies outside the matrix is zero.
+template <bool STACK, u32 BLOCKS> INLINE void load_box(u32 to, const TensorMap& map, u32 inner, u32 outer, u32 matrix, Barrier loaded) {
+  if (BLOCKS > 1) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+                 :: "r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(loaded.address), "h"((u16)((1 << BLOCKS) - 1)) : "memory");
+  } else if (STACK) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
                  :: "r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(matrix), "r"(loaded.address) : "memory");
   } else {
@@ -47,16 +59,14 @@ template <bool STACK> INLINE void load_box(u32 to, const TensorMap& map, u32 inn
   }
 }
 
-constexpr u32 MATMUL_WARPS = 8;
-
 // One stage of an operand: LINES rows of the left one or columns of the right one, by DEPTH terms, in the swizzle of 128
 // bytes. Unless its terms are contiguous, it is a row of panels of 64 lines.
-template <u32 LINES, bool K_CONTIGUOUS, bool STACK> struct Operand {
+template <u32 LINES, bool K_CONTIGUOUS, bool STACK = false, u32 BLOCKS = 1> struct Operand {
   static constexpr u32 BYTES = 2 * LINES * DEPTH, PANEL_BYTES = 2 * 64 * DEPTH;
 
   INLINE void load(u32 to, const TensorMap& map, u32 matrix, u32 line, u32 k, Barrier loaded) {
-    if (K_CONTIGUOUS) load_box<STACK>(to, map, k, line, matrix, loaded);
-    else EACH(panel, LINES / 64) load_box<STACK>(to + panel * PANEL_BYTES, map, line + 64 * panel, k, matrix, loaded);
+    if (K_CONTIGUOUS) load_box<STACK, BLOCKS>(to, map, k, line, matrix, loaded);
+    else EACH(panel, LINES / 64) load_box<STACK, BLOCKS>(to + panel * PANEL_BYTES, map, line + 64 * panel, k, matrix, loaded);
   }
 
   // The matrix descriptor for 16 terms from `k` on. In units of 16 bytes it holds the address, the distance between
@@ -69,9 +79,9 @@ template <u32 LINES, bool K_CONTIGUOUS, bool STACK> struct Operand {
 
 template <class P, class Tile> struct PersistentGemm {
   static constexpr u32 COLUMNS = P::COLUMNS, STAGES = P::STAGES, PANELS = COLUMNS / 64;
-  static constexpr u32 EPILOGUE_WARPS = ROWS / P::WARP_ROWS * PANELS, LOADING_WARP = P::WARPS - MATMUL_WARPS - 1;
-  typedef Operand<ROWS, P::LEFT_K_CONTIGUOUS, false> Left;
-  typedef Operand<COLUMNS, P::RIGHT_K_CONTIGUOUS, Tile::HAS_STACK> Right;
+  static constexpr u32 MATMUL_WARPS = P::MATMUL_WARPS, EPILOGUE_WARPS = P::EPILOGUE_WARPS, LOADING_WARP = P::WARPS - MATMUL_WARPS - 1;
+  typedef Operand<ROWS, P::LEFT_K_CONTIGUOUS> Left;
+  typedef Operand<COLUMNS, P::RIGHT_K_CONTIGUOUS, Tile::HAS_STACK, P::CLUSTER> Right;
   static constexpr u32 STAGE_BYTES = Left::BYTES + Right::BYTES;
   // The rows of the results in shared memory are padded against bank conflicts.
   static constexpr u32 PITCH = 2 * COLUMNS + 16, RESULTS = STAGES * STAGE_BYTES, BARRIERS = RESULTS + ROWS * PITCH;
@@ -125,16 +135,21 @@ template <class P, class Tile> struct PersistentGemm {
   }
 
   INLINE void load(Tile tile, const TensorMap& left, const TensorMap& right) {
-    for (Stage stage; tile.exists(); tile.advance()) {
+    Stage stage;
+    for (; tile.exists(); tile.advance()) {
       const u32 line = tile.left_line(), column = tile.column();
       for (u32 step = 0; step < steps(tile); ++step, stage.advance()) {
         multiplied(stage.number).wait(stage.parity ^ 1);
         loaded(stage.number).expect(STAGE_BYTES);
         const u32 term = tile.first_term() + step * DEPTH;
         Left::load(stage.start(), left, 0, line, term, loaded(stage.number));
+        // The blocks of a cluster take turns to load the right operand for all.
+        if (step % P::CLUSTER != Tile::rank()) continue;
         Right::load(stage.start() + Left::BYTES, right, tile.right_matrix(), column, term, loaded(stage.number));
       }
     }
+    // A block has to outlive the last arrivals from the others.
+    for (u32 left = P::CLUSTER > 1 ? STAGES : 0; left > 0; --left, stage.advance()) multiplied(stage.number).wait(stage.parity ^ 1);
   }
 
   INLINE void multiply(Tile tile, u32 warp) {
@@ -155,12 +170,12 @@ template <class P, class Tile> struct PersistentGemm {
           wgmma(sums, Left::describe(stage.start(), 64 * half, 16 * k), right, step + k > 0);
         }
         asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 1;" ::: "memory");
-        if (step > 0) multiplied(last_stage).arrive_as_warp();
+        if (step > 0) multiplied(last_stage).template arrive_in_cluster<P::CLUSTER>();
       }
       finished(half).wait(tile.parity ^ 1);
       asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
       EACH(e, COLUMNS / 2) asm volatile("" : "+f"(sums.at[e]) :: "memory");
-      multiplied(last_stage).arrive_as_warp();
+      multiplied(last_stage).template arrive_in_cluster<P::CLUSTER>();
 
       const u32 to = shared_address(memory()) + RESULTS + (16 * warp + lane % 16) * PITCH + lane / 16 * 16;
       EACH(square, COLUMNS / 16) {
@@ -178,11 +193,12 @@ template <class P, class Tile> struct PersistentGemm {
     const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (threadIdx.x == 0) {
       asm volatile("prefetch.tensormap [%0];\nprefetch.tensormap [%1];" :: "l"(&left), "l"(&right));
-      EACH(stage, STAGES) loaded(stage).init(1), multiplied(stage).init(MATMUL_WARPS);
+      EACH(stage, STAGES) loaded(stage).init(1), multiplied(stage).init(MATMUL_WARPS * P::CLUSTER);
       EACH(half, 2) stored(half).init(MATMUL_WARPS / 2), finished(half).init(EPILOGUE_WARPS / 2);
       asm volatile("fence.mbarrier_init.release.cluster;\nfence.proxy.async;" ::: "memory");
     }
-    __syncthreads();
+    if (P::CLUSTER == 1) __syncthreads();
+    else asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
     pdl_wait();
     if (warp > LOADING_WARP) {
       multiply(Tile(ends), warp - LOADING_WARP - 1);

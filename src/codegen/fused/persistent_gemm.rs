@@ -18,6 +18,8 @@ pub(super) fn generate(sequence: &KernelSequence, gemm: &Gemm, tiling: Persisten
     let mut entry = EntryPoint::listed(sequence.arg_count());
     entry.min_resident_blocks = Some(1);
     entry.shared_bytes = tiling.shared_bytes(gpu);
+    let cluster = tiling.cluster(gemm, gpu);
+    entry.cluster = cluster;
     let k_contiguous = [!left.column_major, right.column_major];
     for (arg, (layout, lines, box_lines)) in
         [(left, m, PersistentTiling::ROWS), (right, n, columns)].into_iter().enumerate()
@@ -40,8 +42,17 @@ pub(super) fn generate(sequence: &KernelSequence, gemm: &Gemm, tiling: Persisten
     code.include(include_str!("persistent_gemm.cuh"));
     emit!(code, "struct P {{");
     emit!(code, "  static constexpr u32 M = {m}, N = {n}, K = {k}, GROUPS = {batch}, COLUMNS = {columns};");
-    emit!(code, "  static constexpr u32 STAGES = {}, BAND = {};", tiling.stages(gpu), tiling.band(gemm));
-    emit!(code, "  static constexpr u32 WARPS = {warps}, WARP_ROWS = {};", tiling.warp_rows());
+    emit!(code, "  static constexpr u32 STAGES = {}, CLUSTER = {cluster};", tiling.stages(gpu));
+    emit!(
+        code,
+        "  static constexpr u32 BAND = {}, WARP_ROWS = {};",
+        tiling.band(gemm).div_ceil(cluster),
+        tiling.warp_rows()
+    );
+    emit!(
+        code,
+        "  static constexpr u32 WARPS = {warps}, MATMUL_WARPS = {MATMUL_WARPS}, EPILOGUE_WARPS = {epilogue_warps};"
+    );
     emit!(code, "  static constexpr bool BF16 = {};", dtype == DType::BF16);
     emit!(
         code,

@@ -6,16 +6,17 @@
 constexpr u32 ROWS = 128, DEPTH = 64;
 
 // The order of the tiles of one matrix, which has `down` rows of them. They go down a band of BAND tiles first, so that the L2 cache
-// holds their operands.
+// holds their operands. The blocks of a cluster take tiles that lie below one another, and those count as one.
 template <class P> struct TileOrder {
-  static constexpr u32 DOWN = (P::M + ROWS - 1) / ROWS, ACROSS = (P::N + P::COLUMNS - 1) / P::COLUMNS;
-  u32 number = blockIdx.x, parity = 0;
+  static constexpr u32 HEIGHT = P::CLUSTER * ROWS, DOWN = (P::M + HEIGHT - 1) / HEIGHT, ACROSS = (P::N + P::COLUMNS - 1) / P::COLUMNS;
+  u32 number = blockIdx.x / P::CLUSTER, parity = 0;
 
-  METHOD void step() { number += gridDim.x, parity ^= 1; }
+  INLINE u32 rank() { return blockIdx.x % P::CLUSTER; }
+  METHOD void step() { number += gridDim.x / P::CLUSTER, parity ^= 1; }
   METHOD u32 top() const { return number / (P::BAND * ACROSS) * P::BAND; }
   METHOD u32 within() const { return number % (P::BAND * ACROSS); }
   METHOD u32 height(u32 down) const { return P::BAND == 1 || down % P::BAND == 0 ? P::BAND : min(P::BAND, down - top()); }
-  METHOD u32 row_among(u32 down) const { return (top() + within() % height(down)) * ROWS; }
+  METHOD u32 row_among(u32 down) const { return (top() + within() % height(down)) * HEIGHT + rank() * ROWS; }
   METHOD u32 column_among(u32 down) const { return within() / height(down) * P::COLUMNS; }
 };
 

@@ -49,6 +49,12 @@ impl GpuSpec {
         self.persistent_gemm_ns(gemm, tiling) <= library_ns && storing_ns <= library_ns + library_ns / 4
     }
 
+    /// Whether blocks do better in pairs. Shared loads save power, which limits the tensor cores' clock. But where memory is
+    /// nearly the bound, each block would wait for the other's loads too.
+    pub fn cluster_pays(self, gemm: &Gemm) -> bool {
+        self.sustained_ns(gemm, [gemm.m, gemm.n, gemm.k]) / 3 > self.gemm_memory_ns(gemm) / 2
+    }
+
     /// cuBLASLt's time for an aligned GEMM of 16-bit floats that is large enough to fill the GPU.
     fn large_library_gemm_ns(self, gemm: &Gemm) -> usize {
         let ns = self.sustained_ns(gemm, [gemm.m, gemm.n, gemm.k]) * 100 / LIBRARY_PERCENT;

@@ -11,6 +11,8 @@ const MAX_SHARED_BYTES: usize = 40 << 10;
 const MAX_THREADS: usize = 512;
 /// A GEMM with more multiply-adds always goes to cuBLASLt.
 const MAX_TERMS: usize = 1 << 30;
+/// With more rows, cuBLASLt reads large weights as fast.
+const MAX_STREAMING_ROWS: usize = 16;
 /// The warp tiles that the template has.
 const WARP_TILES: [[usize; 2]; 5] = [[1, 2], [2, 2], [1, 4], [2, 4], [4, 4]];
 /// What saving a launch by row fusion is worth, in nanoseconds on an H100.
@@ -37,7 +39,24 @@ impl GemmTiling {
     /// The best tiling, if a generated kernel with it beats cuBLASLt.
     pub(in crate::compile) fn choose(gemm: &Gemm, machine: Machine) -> Option<Self> {
         let gpu = machine.gpu()?;
-        Self::best(gemm, machine).filter(|&best| Some(gpu.generated_gemm_ns(gemm, best)) <= gpu.library_gemm_ns(gemm))
+        let best = Self::best(gemm, machine)?;
+        let beats_library = Some(gpu.generated_gemm_ns(gemm, best)) <= gpu.library_gemm_ns(gemm);
+        Self::streaming(gemm, gpu).or(beats_library.then_some(best))
+    }
+
+    /// For a layer on a few rows, whose time is that in which memory gives its weights. A multiprocessor gets 16 warps or more, which
+    /// each load whole cache lines, so that some always wait for memory while others multiply.
+    pub fn streaming(gemm: &Gemm, gpu: GpuSpec) -> Option<Self> {
+        let narrow = Self { warp_tile: [gemm.m.div_ceil(8), 2], warps: [1, 1, 8], slices_in_flight: 4, gates: 1 };
+        let streams = gemm.batch == 1
+            && gemm.m <= MAX_STREAMING_ROWS
+            && [gemm.left.column_major, gemm.right.column_major] == [false, true]
+            && gemm.is_aligned()
+            && narrow.warp_slices(gemm) >= 2 * narrow.slices_in_flight
+            && 2 * narrow.blocks(gemm) > gpu.multiprocessors
+            && gemm.n.saturating_mul(gemm.k * gemm.dtype.size()) > gpu.negligible_bytes();
+        let is_alone = narrow.blocks(gemm) <= gpu.multiprocessors;
+        streams.then_some(if is_alone { Self { warps: [1, 1, 16], ..narrow } } else { narrow })
     }
 
     /// The best tiling, if tensor cores take the GEMM and it is not too large.

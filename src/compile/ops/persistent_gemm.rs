@@ -68,8 +68,14 @@ impl PersistentTiling {
     pub fn blocks(self, gemm: &Gemm, gpu: GpuSpec) -> usize {
         match gemm.grouped {
             Some(_) => self.tiles(gemm).min(gpu.multiprocessors),
-            None => self.tiles(gemm).div_ceil(self.waves(gemm, gpu)),
+            None => self.tiles(gemm).div_ceil(self.waves(gemm, gpu)).next_multiple_of(self.cluster(gemm, gpu)),
         }
+    }
+
+    /// The blocks of a cluster, which take tiles below one another and share their loads of the right operand.
+    pub fn cluster(self, gemm: &Gemm, gpu: GpuSpec) -> usize {
+        let pairs_up = gemm.m.div_ceil(Self::ROWS).is_multiple_of(2) && gpu.multiprocessors.is_multiple_of(2);
+        if pairs_up && gemm.grouped.is_none() && gpu.cluster_pays(gemm) { 2 } else { 1 }
     }
 
     /// The rows of tiles that are finished together. Their part of the left operand stays in the L2 cache, unless all of the

@@ -4,7 +4,9 @@
 use super::{engine, random_topological_order};
 use crate::base::DType;
 use crate::base::random::Packing;
-use crate::compile::{Buffer, GpuSpec, KernelSequence, Launch, Machine, Plan, Work, budgeted, plan};
+use crate::compile::{
+    Buffer, GemmTiling, GeneratedGemm, GpuSpec, KernelSequence, Launch, Machine, OpWork, Plan, Work, budgeted, plan,
+};
 use crate::graph::{Graph, Init, Op, Tensor, Trace};
 use crate::inspect::{Check, Feeds};
 use crate::nn::{Attention, Layer, Linear, Rotary};
@@ -17,8 +19,13 @@ pub(super) fn noise<'g>(g: &'g Graph, name: &str, dtype: DType, shape: &[usize])
 }
 
 pub(super) fn small_gpu() -> Machine {
+    small_gpus()[0]
+}
+
+/// The second has memory so fast that its persistent GEMMs take clusters.
+pub(super) fn small_gpus() -> [Machine; 2] {
     let own = engine().device().machine().gpu().unwrap_or(GpuSpec::tabled(90));
-    Machine::Gpu(GpuSpec { multiprocessors: 2, bandwidth: 50, ..own })
+    [50, 1000].map(|bandwidth| Machine::Gpu(GpuSpec { multiprocessors: 2, bandwidth, ..own }))
 }
 
 /// Asserts that each launch of the small GPU's plan is right, and that the outputs are those of the CPU's plan, which has
@@ -27,7 +34,7 @@ pub(super) fn compared(g: &Graph, tolerance: f32) -> Plan {
     compared_as(g, tolerance, |trace| plan(trace, small_gpu()))
 }
 
-fn compared_as(g: &Graph, tolerance: f32, planned: impl Fn(&Trace) -> Plan) -> Plan {
+pub(super) fn compared_as(g: &Graph, tolerance: f32, planned: impl Fn(&Trace) -> Plan) -> Plan {
     let trace = g.trace().unwrap();
     let [reference, own] = [Engine::new(Device::cpu()).unwrap(), engine()];
     [&reference, &own].iter().for_each(|engine| engine.seed(1).unwrap());
@@ -61,6 +68,11 @@ pub(super) fn persistent(plan: &Plan) -> Vec<&KernelSequence> {
     sequences(plan).filter(|sequence| sequence.gemm.is_some_and(|gemm| gemm.persistent().is_some())).collect()
 }
 
+pub(super) fn has_clusters(plan: &Plan) -> bool {
+    let cluster = |own: GeneratedGemm| Some(own.persistent()?.cluster(&own.gemm, plan.machine.gpu()?));
+    sequences(plan).any(|sequence| sequence.gemm.and_then(cluster) > Some(1))
+}
+
 pub(super) fn has_wgmma() -> bool {
     let has = small_gpu().gpu().is_some_and(GpuSpec::has_wgmma);
     if !has {
@@ -71,8 +83,9 @@ pub(super) fn has_wgmma() -> bool {
 
 #[test]
 fn persistent_gemms_take_every_layout_and_ragged_edges() {
-    let sizes = [[256, 384, 128], [248, 376, 120], [512, 128, 184], [376, 376, 56]];
-    for (number, [m, n, k]) in sizes.into_iter().cycle().take(8).enumerate().filter(|_| has_wgmma()) {
+    let sizes = [[256, 384, 128], [248, 376, 120], [512, 128, 184], [376, 376, 56], [256, 384, 448], [504, 184, 392]];
+    for (number, [m, n, k]) in sizes.into_iter().cycle().take(12).enumerate().filter(|_| has_wgmma()) {
+        let is_deep = k > 256;
         let dtype = if number % 3 == 2 { DType::F16 } else { DType::BF16 };
         let g = Graph::new();
         // Each operand is a part of a wider matrix.
@@ -81,11 +94,28 @@ fn persistent_gemms_take_every_layout_and_ragged_edges() {
             let part = noise(&g, name, dtype, &[outer, inner + 16]).narrow(1, 8, inner);
             if is_transposed { part.t() } else { part }
         };
-        let sums = operand("left", m, k, number >= 4).matmul(operand("right", k, n, number % 2 == 0));
+        let sums = operand("left", m, k, number >= 6).matmul(operand("right", k, n, number % 2 == 0));
         let scaled = (sums + noise(&g, "bias", dtype, &[n])) * noise(&g, "scales", dtype, &[m, 1]);
         g.output("y", scaled.cast(DType::F32) + noise(&g, "residual", DType::F32, &[m, n]));
+        let plan = compared_as(&g, 0.02, |trace| plan(trace, small_gpus()[usize::from(is_deep)]));
+        assert_eq!(
+            (persistent(&plan).len(), plan.launches.len(), has_clusters(&plan)),
+            (1, 1, is_deep),
+            "case {number}"
+        );
+    }
+}
+
+#[test]
+fn a_few_rows_stream_large_weights() {
+    let gpu = small_gpu().gpu().unwrap();
+    for [m, n, k] in [[2, 72, 2048], [8, 24, 4808], [13, 104, 2200]].into_iter().filter(|_| gpu.has_mma()) {
+        let g = Graph::new();
+        let sums = noise(&g, "x", DType::BF16, &[m, k]).matmul(noise(&g, "weights", DType::BF16, &[n, k]).t());
+        g.output("y", (sums + noise(&g, "bias", DType::BF16, &[n])).relu().cast(DType::F32));
         let plan = compared(&g, 0.02);
-        assert_eq!((persistent(&plan).len(), plan.launches.len()), (1, 1), "case {number}");
+        let own = sequences(&plan).find_map(|sequence| sequence.gemm).unwrap();
+        assert!(own.small().is_some() && own.small() == GemmTiling::streaming(&own.gemm, gpu), "{m} by {n}");
     }
 }
 
@@ -193,6 +223,36 @@ fn layers_that_share_their_input_become_one() {
         let dag = compared(&g, 2e-5).trace.dag;
         let matmuls = dag.ids().filter(|&id| dag[id].op.precision().is_some()).count();
         assert_eq!(matmuls, if is_gated { 5 } else { 3 }, "{is_transposed}, {is_gated}");
+    }
+}
+
+#[test]
+fn attention_sums_the_columns_of_its_gradients_for_the_biases() {
+    // The heads of queries and of keys, their size, and whether the three come from one layer.
+    let cases = [(2, 2, 64, true), (4, 2, 24, true), (3, 1, 20, true), (2, 2, 32, false)];
+    for (heads, kv_heads, size, is_packed) in cases.into_iter().filter(|_| has_wgmma()) {
+        let g = Graph::new();
+        let widths = [heads, kv_heads, kv_heads].map(|heads| heads * size);
+        let mut biases = Vec::new();
+        let mut biased = |name: &str, width: usize| {
+            biases.push(noise(&g, &format!("{name} bias"), DType::BF16, &[width]));
+            noise(&g, name, DType::BF16, &[2, 128, width]) + biases[biases.len() - 1]
+        };
+        let packed = is_packed.then(|| biased("qkv", widths.iter().sum()));
+        let [q, k, v] = [0, 1, 2].map(|i| {
+            let part = packed.map(|packed| packed.narrow(2, widths[..i].iter().sum::<usize>(), widths[i]));
+            part.unwrap_or_else(|| biased(["q", "k", "v"][i], widths[i])).unflatten(2, (widths[i] / size, size))
+        });
+        let [q, k, v] = [q, k, v].map(|x| x.transpose(1, 2));
+        let mixed = Attention::new().causal().apply(q, k, v);
+        let loss = (mixed * noise(&g, "above", DType::BF16, &[2, heads, 128, size])).sum_all();
+        // The keys' own gradient is only rounding errors, so all are compared as one.
+        g.output("biases", g.concat(&Vec::from_iter(biases.iter().map(|&bias| loss.grad(bias))), 0).cast(DType::F32));
+        let on_gpu = engine().device().machine().gpu().is_some();
+        let plan = if on_gpu { compared(&g, 0.03) } else { plan(&g.trace().unwrap(), small_gpu()) };
+        let sums_all =
+            |launch: &Launch| matches!(launch.work.op(), Some(OpWork::Attention(op)) if op.sums == [true; 3]);
+        assert!(plan.launches.iter().any(sums_all), "{heads} heads of {size}");
     }
 }
 
