@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import DEVICE
 
 RANKS = Path(__file__).with_name("ranks.py")
 
@@ -34,8 +33,6 @@ RANKS = Path(__file__).with_name("ranks.py")
     ],
 )
 def test_ranks(case, count, tmp_path):
-    if DEVICE.type == "cuda" and case == "a_rank_that_dies_fails_the_others":
-        pytest.skip("over NCCL, this waits for the whole timeout")
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     ranks = [
         subprocess.Popen(

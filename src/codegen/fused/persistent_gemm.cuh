@@ -149,7 +149,7 @@ template <class P, class Tile> struct PersistentGemm {
       }
     }
     // A block has to outlive the last arrivals from the others.
-    for (u32 left = P::CLUSTER > 1 ? STAGES : 0; left > 0; --left, stage.advance()) multiplied(stage.number).wait(stage.parity ^ 1);
+    if (P::CLUSTER > 1) EACH(each, STAGES) multiplied(stage.number).wait(stage.parity ^ 1), stage.advance();
   }
 
   INLINE void multiply(Tile tile, u32 warp) {
