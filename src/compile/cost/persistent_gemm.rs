@@ -10,6 +10,8 @@ use crate::graph::{Binary, Cost, Unary};
 const START_NS: usize = 3000;
 /// What the epilogue's warps need for a tile, however small `k` and `n` are.
 const TILE_NS: usize = 3500;
+/// Clusters lose on GEMMs of 55 µs, and gain on those of 900.
+const LONG_NS: usize = 200_000;
 /// The share of its peak rate that a busy GPU keeps up within its limit on power, in percent, with the wider tile.
 const SUSTAINED_PERCENT: usize = 71;
 /// What cuBLASLt reaches of that, with its choice of tiles, and what our narrower tile does.
@@ -49,10 +51,11 @@ impl GpuSpec {
         self.persistent_gemm_ns(gemm, tiling) <= library_ns && storing_ns <= library_ns + library_ns / 4
     }
 
-    /// Whether blocks do better in pairs. Shared loads save power, which limits the tensor cores' clock. But where memory is
-    /// nearly the bound, each block would wait for the other's loads too.
+    /// Whether blocks do better in pairs. Shared loads save power, which limits the clock of a long GEMM. But each block also waits
+    /// for the other's loads, which costs a short GEMM up to 5%, and one that memory nearly bounds.
     pub fn cluster_pays(self, gemm: &Gemm) -> bool {
-        self.sustained_ns(gemm, [gemm.m, gemm.n, gemm.k]) / 3 > self.gemm_memory_ns(gemm) / 2
+        let ns = self.sustained_ns(gemm, [gemm.m, gemm.n, gemm.k]);
+        ns > LONG_NS && ns / 3 > self.gemm_memory_ns(gemm) / 2
     }
 
     /// cuBLASLt's time for an aligned GEMM of 16-bit floats that is large enough to fill the GPU.

@@ -22,10 +22,11 @@ pub(super) fn small_gpu() -> Machine {
     small_gpus()[0]
 }
 
-/// The second has memory so fast that its persistent GEMMs take clusters.
+/// The second has a clock so slow that its persistent GEMMs are long, and take clusters.
 pub(super) fn small_gpus() -> [Machine; 2] {
     let own = engine().device().machine().gpu().unwrap_or(GpuSpec::tabled(90));
-    [50, 1000].map(|bandwidth| Machine::Gpu(GpuSpec { multiprocessors: 2, bandwidth, ..own }))
+    let small = GpuSpec { multiprocessors: 2, bandwidth: 50, ..own };
+    [small, GpuSpec { clock_mhz: 15, bandwidth: 8, ..small }].map(Machine::Gpu)
 }
 
 /// Asserts that each launch of the small GPU's plan is right, and that the outputs are those of the CPU's plan, which has
