@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import tempfile
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -258,9 +257,6 @@ def ranks_that_train_different_parameters_are_told_so():
 
 
 def a_rank_that_dies_fails_the_others():
-    dist.barrier()
-    # Over NCCL, only the timeout may tell of a rank that has ended in good order.
-    dist.group.WORLD._get_backend(DEVICE).options._timeout = timedelta(seconds=30)
     step = refrain.capture(lambda x: dist.all_reduce(x))
     x = noise(3)
     step(x)
@@ -268,7 +264,7 @@ def a_rank_that_dies_fails_the_others():
     if dist.get_rank() == 1:
         os._exit(0)
     before = x.clone()
-    with pytest.raises(refrain.LaunchError, match="collective|no answer"):
+    with pytest.raises(refrain.LaunchError, match="collective"):
         step(x)
         refrain.sync()
     assert torch.equal(x, before)

@@ -18,7 +18,7 @@ use crate::graph::{Coarse, Graph, Init, Mode, Op, Precision, Tensor, Var};
 use crate::nn::{Attention, Rotary};
 
 /// The first few cases all run. Of the others, those run that reach a new kernel.
-const FIRST_CASES: u32 = 4;
+const FIRST_CASES: u32 = 8;
 const CASES: u32 = 96;
 
 struct Block<'g> {
