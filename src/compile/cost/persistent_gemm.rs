@@ -52,7 +52,7 @@ impl GpuSpec {
     }
 
     /// Whether blocks do better in pairs. Shared loads save power, which limits the clock of a long GEMM. But each block also waits
-    /// for the other's loads, which costs a short GEMM up to 5%, and one that memory nearly bounds.
+    /// for the other's loads, which slows a GEMM that is short, or nearly bound by memory.
     pub fn cluster_pays(self, gemm: &Gemm) -> bool {
         let ns = self.sustained_ns(gemm, [gemm.m, gemm.n, gemm.k]);
         ns > LONG_NS && ns / 3 > self.gemm_memory_ns(gemm) / 2

@@ -6,10 +6,11 @@ use std::collections::HashMap;
 
 use crate::base::DType;
 use crate::base::shape::Lanes;
+use crate::compile::ops::strides::unreshaped;
 use crate::compile::{
-    Arg, ArgList, AttentionKernel, Buffer, Destination, GpuSpec, Launch, OpWork, Region, TakesArgs, Work,
+    Arg, ArgList, Assignment, AttentionKernel, Buffer, Destination, GpuSpec, Launch, OpWork, Region, TakesArgs, Work,
 };
-use crate::graph::{Dag, NodeId, Op, Reduce, View};
+use crate::graph::{Dag, NodeId, Op, Reduce};
 
 pub(in crate::compile) fn sum_in_attention(
     dag: &Dag,
@@ -51,15 +52,14 @@ fn as_column_sums(dag: &Dag, launch: &Launch<Buffer>) -> Option<(NodeId, NodeId)
 
 /// The node of which `id` is one cast, but for reshapes.
 pub(in crate::compile) fn widened_terms(dag: &Dag, id: NodeId) -> Option<NodeId> {
-    let unreshaped = |id| dag.through_views(id).find(|&x| dag[x].op != Op::View(View::Reshape));
-    unreshaped(dag.operand(unreshaped(id).filter(|&cast| dag[cast].op == Op::Cast)?))
+    let cast = unreshaped(dag, id);
+    (dag[cast].op == Op::Cast).then(|| unreshaped(dag, dag.operand(cast)))
 }
 
 /// Makes `host` write `sums` too, if it is attention and each of its positions is a row of `terms`.
 fn add_sums(dag: &Dag, host: &mut Launch<Buffer>, [sums, terms]: [NodeId; 2], gpu: GpuSpec) -> Option<()> {
     let Some(OpWork::Attention(kernel)) = host.work.op() else { return None };
-    let Op::Reduce { axes, .. } = &dag[sums].op else { return None };
-    let Lanes { len, inner: columns, .. } = Lanes::across(&dag[dag.operand(sums)].shape, axes.clone());
+    let Lanes { len, inner: columns, .. } = Assignment::realized(sums).lanes(dag);
     (len == AttentionKernel::SUMMED_ROWS && kernel.output_gradient.is_some()).then_some(())?;
 
     let mut kernel = AttentionKernel::clone(kernel);
