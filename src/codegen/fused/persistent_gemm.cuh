@@ -23,15 +23,12 @@ template <class T, int N> struct Packed {
 struct Barrier {
   u32 address;
   METHOD void init(u32 arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address), "r"(arrivals)); }
-  METHOD void arrive_as_warp() const {
+  // A warp arrives once at this barrier in each of so many BLOCKS of its cluster.
+  template <u32 BLOCKS = 1> METHOD void arrive_as_warp() const {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address) : "memory");
-  }
-  // The same on this barrier of each block of the cluster.
-  template <u32 CLUSTER> METHOD void arrive_in_cluster() const {
-    if (CLUSTER == 1) return arrive_as_warp();
-    __syncwarp();
-    if (threadIdx.x % 32 < CLUSTER) {
+    if (BLOCKS == 1) {
+      if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address) : "memory");
+    } else if (threadIdx.x % 32 < BLOCKS) {
       asm volatile("{ .reg .b32 to; mapa.shared::cluster.u32 to, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [to]; }"
                    :: "r"(address), "r"(threadIdx.x % 32) : "memory");
     }
@@ -170,12 +167,12 @@ template <class P, class Tile> struct PersistentGemm {
           wgmma(sums, Left::describe(stage.start(), 64 * half, 16 * k), right, step + k > 0);
         }
         asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 1;" ::: "memory");
-        if (step > 0) multiplied(last_stage).template arrive_in_cluster<P::CLUSTER>();
+        if (step > 0) multiplied(last_stage).template arrive_as_warp<P::CLUSTER>();
       }
       finished(half).wait(tile.parity ^ 1);
       asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
       EACH(e, COLUMNS / 2) asm volatile("" : "+f"(sums.at[e]) :: "memory");
-      multiplied(last_stage).template arrive_in_cluster<P::CLUSTER>();
+      multiplied(last_stage).template arrive_as_warp<P::CLUSTER>();
 
       const u32 to = shared_address(memory()) + RESULTS + (16 * warp + lane % 16) * PITCH + lane / 16 * 16;
       EACH(square, COLUMNS / 16) {

@@ -129,7 +129,7 @@ impl GpuSpec {
         let Gemm { m, n, k, .. } = *gemm;
         let fills_gpu = m.div_ceil(TILE_SIDES[1]) * n.div_ceil(TILE_SIDES[1]) >= self.multiprocessors;
         let is_generated = || GemmTiling::choose(gemm, Machine::Gpu(self)).is_some();
-        let streams = self.is_gemv(gemm) || (GemmTiling::streaming(gemm, self).is_some() && is_generated());
+        let streams = self.is_gemv(gemm) || GemmTiling::streaming(gemm, self).is_some();
         if fills_gpu || streams || k < 4 * DEPTH_UNIT || (k < SHALLOW_DEPTH && (gemm.tf32 || is_generated())) {
             return None;
         }

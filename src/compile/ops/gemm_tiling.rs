@@ -39,16 +39,16 @@ impl GemmTiling {
     /// The best tiling, if a generated kernel with it beats cuBLASLt.
     pub(in crate::compile) fn choose(gemm: &Gemm, machine: Machine) -> Option<Self> {
         let gpu = machine.gpu()?;
-        let best = Self::best(gemm, machine)?;
-        let beats_library = Some(gpu.generated_gemm_ns(gemm, best)) <= gpu.library_gemm_ns(gemm);
-        Self::streaming(gemm, gpu).or(beats_library.then_some(best))
+        let beats_library = |&best: &Self| Some(gpu.generated_gemm_ns(gemm, best)) <= gpu.library_gemm_ns(gemm);
+        Self::streaming(gemm, gpu).or_else(|| Self::best(gemm, machine).filter(beats_library))
     }
 
     /// For a layer on a few rows, whose time is that in which memory gives its weights. A multiprocessor gets 16 warps or more, which
     /// each load whole cache lines, so that some always wait for memory while others multiply.
     pub fn streaming(gemm: &Gemm, gpu: GpuSpec) -> Option<Self> {
         let narrow = Self { warp_tile: [gemm.m.div_ceil(8), 2], warps: [1, 1, 8], slices_in_flight: 4, gates: 1 };
-        let streams = gemm.batch == 1
+        let streams = can_generate(gemm, gpu)
+            && gemm.batch == 1
             && gemm.m <= MAX_STREAMING_ROWS
             && [gemm.left.column_major, gemm.right.column_major] == [false, true]
             && gemm.is_aligned()
@@ -59,13 +59,9 @@ impl GemmTiling {
         streams.then_some(if is_alone { Self { warps: [1, 1, 16], ..narrow } } else { narrow })
     }
 
-    /// The best tiling, if tensor cores take the GEMM and it is not too large.
+    /// The best tiling, even if cuBLASLt is faster.
     pub(in crate::compile) fn best(gemm: &Gemm, machine: Machine) -> Option<Self> {
-        let gpu = machine.gpu().filter(|gpu| gpu.has_mma())?;
-        gpu.library_gemm_ns(gemm)?;
-        if [gemm.batch, gemm.m, gemm.n, gemm.k].into_iter().fold(1, usize::saturating_mul) > MAX_TERMS {
-            return None;
-        }
+        let gpu = machine.gpu().filter(|&gpu| can_generate(gemm, gpu))?;
         fastest(candidates(gemm), gemm, gpu, usize::MAX)
     }
 
@@ -140,6 +136,12 @@ impl GemmTiling {
         let [rows, columns] = self.block_tile();
         self.warps[2] * rows * (columns + 4) * size_of::<f32>()
     }
+}
+
+/// Whether tensor cores take the GEMM, and it is not too large.
+fn can_generate(gemm: &Gemm, gpu: GpuSpec) -> bool {
+    let terms = [gemm.batch, gemm.m, gemm.n, gemm.k].into_iter().fold(1, usize::saturating_mul);
+    gpu.has_mma() && terms <= MAX_TERMS && gpu.library_gemm_ns(gemm).is_some()
 }
 
 /// The fastest of `tilings`, if it takes at most `limit_ns`.

@@ -17,7 +17,7 @@ use crate::compile::{AttentionPass, KernelSequence, OpWork, Plan, plan};
 use crate::graph::{Coarse, Graph, Init, Mode, Op, Precision, Tensor, Var};
 use crate::nn::{Attention, Rotary};
 
-/// The first few cases all run. Of the others, those run that reach a new kernel.
+/// The first few cases all run. Of the others, those run that reach a new kernel, or all if `PROPTEST_CASES` asks for more.
 const FIRST_CASES: u32 = 8;
 const CASES: u32 = 96;
 
@@ -140,13 +140,15 @@ fn kernels(plan: &Plan) -> [(&'static str, bool); 11] {
 fn blocks_keep_their_values_and_repeat_their_bits_in_any_order() {
     let reached = std::cell::RefCell::new(BTreeMap::new());
     let drawn = std::cell::Cell::new(0);
-    let outcome = TestRunner::new(config(CASES)).run(&any::<u64>().no_shrink(), |seed| {
+    let config = config(CASES);
+    let first_cases = if config.cases > CASES { config.cases } else { FIRST_CASES };
+    let outcome = TestRunner::new(config).run(&any::<u64>().no_shrink(), |seed| {
         let machine = small_gpus()[seed as usize % 2];
         let before = reached.borrow().clone();
         for (name, is_used) in kernels(&plan(&record(seed, true).trace().unwrap(), machine)) {
             *reached.borrow_mut().entry(name).or_insert(false) |= is_used;
         }
-        if drawn.replace(drawn.get() + 1) >= FIRST_CASES && *reached.borrow() == before {
+        if drawn.replace(drawn.get() + 1) >= first_cases && *reached.borrow() == before {
             return Ok(());
         }
         // The CPU can run a GPU's plan too, unless a library or attention has 16-bit operands in it.
