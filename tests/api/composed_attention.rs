@@ -24,14 +24,22 @@ fn bias(q: Tensor<'_>) -> Tensor<'_> {
     noise(q.graph(), "bias", q.dtype(), &[3, QUERIES, KEYS])
 }
 
+fn temperature(q: Tensor<'_>) -> Tensor<'_> {
+    noise(q.graph(), "temperature", q.dtype(), &[1]).abs() + 4
+}
+
 /// Each with the words that end the titles of its launches.
-const SPELLINGS: [(Spelling, &str); 12] = [
+const SPELLINGS: [(Spelling, &str); 16] = [
     (|q, k| q.matmul(k.t()) / 4, "83"),
     (|q, k| (q * 0.25).matmul(k.t()), "83"),
     (|q, k| (q * 0.5).matmul(k.t() * 0.5), "83"),
+    (|q, k| q.matmul(k.t()) / temperature(q), "83"),
     (|q, k| (q.matmul(k.t()) + bias(q)) * 0.25, "83, mask"),
+    (|q, k| q.matmul(k.t()) * -temperature(q).reciprocal() - bias(q), "83, mask"),
+    (|q, k| q.matmul(k.t()) / 4 - later_keys(q.graph()).cast(q.dtype()) * 1e9, "83, causal"),
     (|q, k| q.matmul(k.t()).masked_fill(later_keys(q.graph()), f64::NEG_INFINITY) / 4, "83, causal"),
     (|q, k| (q.matmul(k.t()) / 4).masked_fill(later_keys(q.graph()), -1e9), "83, causal"),
+    (|q, k| (q.matmul(k.t()) / 4 + 0).masked_fill(later_keys(q.graph()), -1e9), "83, causal"),
     (
         |q, k| q.matmul(k.t()) / 4 + q.graph().full(DType::F32, [QUERIES, KEYS], -1e30).triu(1).cast(q.dtype()),
         "83, causal",
@@ -108,6 +116,42 @@ fn each_spelling_is_fused_and_keeps_its_values() {
         assert_agrees(&what, &fused);
         // The operands are rounded to 8 bits.
         assert_close(&what, &results(&fused), &results(&kept), 0.05);
+    }
+}
+
+#[test]
+fn each_way_from_the_scores_to_the_output_is_fused_and_keeps_its_values() {
+    type Mixing = for<'g> fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>;
+    fn cleared(scores: Tensor<'_>, fill: f64) -> Tensor<'_> {
+        let hidden = later_keys(scores.graph()) | padding(scores.graph());
+        scores.masked_fill(hidden, fill).softmax(-1).masked_fill(hidden, 0)
+    }
+    let ways: [Mixing; 5] = [
+        |scores, v| v.t().matmul(scores.softmax(-1).t()),
+        |scores, v| cleared(scores, -1e9).matmul(v),
+        |scores, v| cleared(scores, f64::NEG_INFINITY).matmul(v),
+        |scores, v| v.t().matmul(cleared(scores, -1e9).dropout(0.3).t()),
+        |scores, v| {
+            let exponentials = (scores - scores.amax_keepdim(-1).detach()).exp();
+            (exponentials / exponentials.sum_keepdim(-1)).matmul(v)
+        },
+    ];
+    for (number, mix) in ways.into_iter().enumerate() {
+        let what = format!("way {number}");
+        let record = |dtype, keeps_scores: bool| {
+            let g = Graph::new();
+            let all @ [q, k, v] = operands(&g, dtype);
+            let scores = q.matmul(k.t()) / 4;
+            if keeps_scores {
+                g.output("scores", scores);
+            }
+            output_with_gradients(g.with_mode(Mode::Train, || mix(scores, v)), &all);
+            g
+        };
+        let [fused, kept] = [false, true].map(|keeps| record(DType::F64, keeps));
+        assert_eq!(verdict(&fused, Target::Cpu), "fuse-attention", "{what}");
+        assert_close(&what, &results(&fused), &results(&kept), 1e-12);
+        assert_agrees(&what, &record(DType::BF16, false));
     }
 }
 
@@ -228,7 +272,9 @@ fn repeated_key_heads_are_read_in_place() {
 #[test]
 fn the_dump_says_why_attention_is_not_fused() {
     type Weights = for<'g> fn(Tensor<'g>) -> Tensor<'g>;
-    let cases: [(Weights, &str); 6] = [
+    let cases: [(Weights, &str); 8] = [
+        (|scores| scores.softmax(-2), "the weights are no softmax of the rows"),
+        (|scores| ((scores + bias(scores)) / temperature(scores)).softmax(-1), "an op is no scale, bias or mask"),
         (|scores| scores.tanh().softmax(-1), "an op is no scale, bias or mask"),
         (|scores| scores.masked_fill(later_keys(scores.graph()), -3).softmax(-1), "an op is no scale, bias or mask"),
         (|scores| scores.softmax(-1).dropout(0.001), "the dropout is not attention's"),
@@ -260,7 +306,7 @@ fn a_causal_mask_of_the_fused_op_is_dropped() {
 
 #[test]
 fn random_ranks_and_masks_keep_their_values() {
-    for seed in 0..40 {
+    for seed in 0..80 {
         let record = |keeps_scores: bool| {
             let mut random = fastrand::Rng::with_seed(seed);
             let g = Graph::new();
@@ -271,21 +317,27 @@ fn random_ranks_and_masks_keep_their_values() {
                 .map(|(name, sides)| noise(&g, name, DType::F64, &sizes(sides)));
             let fill = [f64::NEG_INFINITY, -1e12][random.usize(..2)];
             let mut scores = q.matmul(k);
+            let mut cleared = None;
             for number in 0..random.usize(..4) {
                 let shape = Vec::from_iter(sizes([queries, keys]).into_iter().map(|size| [1, size][random.usize(..2)]));
                 let other = noise(&g, &format!("other {number}"), DType::F64, &shape);
-                scores = match random.usize(..5) {
+                scores = match random.usize(..8) {
                     0 => scores * 0.5,
                     1 => other + scores,
                     2 => other.gt(0).if_else(scores, fill),
                     3 => scores.masked_fill(other.gt(0), fill),
+                    4 => scores - other,
+                    5 => scores * (other.abs() + 0.5),
+                    6 => scores.masked_fill(*cleared.insert(other.gt(0)), fill),
                     _ => scores.masked_fill(g.ones(DType::Bool, [queries, keys]).triu(random.i64(-1..3)), fill),
                 };
             }
             if keeps_scores {
                 g.output("scores", scores);
             }
-            output_with_gradients(scores.softmax(-1).matmul(v), &all);
+            let weights = scores.softmax(-1);
+            let weights = cleared.map_or(weights, |hidden| weights.masked_fill(hidden, 0));
+            output_with_gradients(if random.bool() { weights.matmul(v) } else { v.t().matmul(weights.t()) }, &all);
             results(&g)
         };
         assert_close(&format!("seed {seed}"), &record(false), &record(true), 1e-12);

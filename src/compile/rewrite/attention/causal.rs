@@ -1,6 +1,6 @@
 //! Works out what a mask holds on each side of the diagonal, from the ops that make it and whatever its size.
 
-use super::composed::HIDING_SCORE;
+use super::score_ops::HIDING_SCORE;
 use crate::base::{DType, HostTensor, Value};
 use crate::compile::rewrite::rewriter::Rewriter;
 use crate::compile::{Atom, Index};

@@ -1,9 +1,10 @@
 //! Builds the fused op, and its gradients, in place of composed attention.
 
 use super::causal::Triangles;
-use super::composed::{Composed, Mask};
+use super::composed::Composed;
 use super::dropout::WeightDropout;
 use super::matcher::{Matrices, split_axes, transposing};
+use super::score_ops::{Mask, ScoreOps};
 use crate::base::{DType, Shape, Value, shape};
 use crate::compile::cost::AttentionSizes;
 use crate::compile::rewrite::rewriter::Rewriter;
@@ -62,7 +63,7 @@ impl FusedAttention {
             );
         };
         let result = match composed.output_gradient.filter(|_| part > 0) {
-            Some(given) => builder.gradients(forward, given)[part - 1],
+            Some(given) => builder.gradients(forward, given, &composed.ops)[part - 1],
             None => forward.output,
         };
         let mut result = rewriter.permute(&old[id], SWAP_HEADS, result);
@@ -83,7 +84,8 @@ struct Builder<'r, 'a> {
 impl Builder<'_, '_> {
     fn forward(&mut self, composed: &Composed) -> Forward {
         let AttentionSizes { queries, keys, .. } = self.sizes;
-        let mut q = self.heads(self.at, composed.q.matrices, queries);
+        let q = self.heads(self.at, composed.q.matrices, queries);
+        let mut q = self.with_tensor_scale(q, &composed.ops);
         let [k, v] = [composed.k.matrices, composed.v].map(|x| self.heads(self.at, x, keys));
         let (mask, is_uniform) = self.mask(composed);
         // Equal scores come from a query of zeros, which also adds nothing to the keys' gradient.
@@ -126,11 +128,21 @@ impl Builder<'_, '_> {
     }
 
     /// Those of the queries, the keys and the values. They are made together, since the last two share a launch.
-    fn gradients(&mut self, forward: Forward, given: Matrices) -> [NodeId; 3] {
+    fn gradients(&mut self, forward: Forward, given: Matrices, ops: &ScoreOps) -> [NodeId; 3] {
         let operands = self.backward_operands(self.at, forward, given);
         let [dq, dk, dv] = [AttentionPart::QueryGradient, AttentionPart::KeyGradient, AttentionPart::ValueGradient]
             .map(|part| self.rewriter.apply(self.at, AttentionOp { part, ..forward.op }, &operands));
+        let dq = self.with_tensor_scale(dq, ops);
         [forward.is_uniform.map_or(dq, |is_uniform| self.filled(dq, is_uniform, 0.0)), dk, dv]
+    }
+
+    fn with_tensor_scale(&mut self, x: NodeId, ops: &ScoreOps) -> NodeId {
+        let Some((op, scale)) = ops.tensor_scale else { return x };
+        let at = self.at;
+        let scale = self.rewriter.reshape(at, &[1; 4], self.rewriter.new_id(scale));
+        let operands = [x, scale].map(|x| self.rewriter.cast(at, at.dtype.wide(), x));
+        let scaled = self.broadcasting(Op::Binary(op), &operands);
+        self.rewriter.cast(at, at.dtype, scaled)
     }
 
     /// What stands for `at`, which sums the old graph's `terms`. They are the gradient of the logits, times `scale`.

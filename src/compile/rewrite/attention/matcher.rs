@@ -1,8 +1,11 @@
 //! Takes ops on batches of matrices apart, whatever casts and reshapes stand between them.
 
+use std::iter::successors;
+
 use smallvec::SmallVec;
 
-use crate::base::Shape;
+use crate::base::{Shape, shape};
+use crate::compile::Index;
 use crate::graph::{Binary, Dag, NodeId, Op, Reduce, View};
 
 /// The most casts and views that are looked through at once.
@@ -16,6 +19,10 @@ pub(super) struct Matrices {
 }
 
 impl Matrices {
+    pub fn of(node: NodeId) -> Self {
+        Self { node, is_transposed: false }
+    }
+
     pub fn t(self) -> Self {
         Self { is_transposed: !self.is_transposed, ..self }
     }
@@ -51,7 +58,7 @@ impl Matcher<'_> {
 
     /// An operand of a matmul, beneath its transposes and the reshapes of its batch.
     pub fn matrices(self, x: NodeId) -> Matrices {
-        let mut found = Matrices { node: x, is_transposed: false };
+        let mut found = Matrices::of(x);
         for _ in 0..MAX_BETWEEN {
             match &self.0[found.node].op {
                 Op::View(View::Reshape) if self.unwrapped(found.node).is_some() => {}
@@ -61,6 +68,31 @@ impl Matcher<'_> {
             found.node = self.0.operand(found.node);
         }
         found
+    }
+
+    /// The same, and beneath casts.
+    pub fn core_matrices(self, x: NodeId) -> Matrices {
+        let found = self.matrices(self.core(x));
+        Matrices { node: self.core(found.node), ..found }
+    }
+
+    /// Whether both have the same elements in the same places, through whichever views.
+    pub fn are_equal(self, a: Matrices, b: Matrices) -> bool {
+        let source = |x: Matrices| {
+            let (batch, &[rows, columns]) = self.0[x.node].shape.split_last_chunk().expect("they are matrices");
+            let sizes = [shape::count(batch), rows, columns];
+            let counters = if x.is_transposed { [0, 2, 1] } else { [0, 1, 2] };
+            let coordinates = [0, 1, 2].map(|axis| Index::axis(counters[axis], sizes[axis]));
+            Index::position(&coordinates, &sizes).beneath_views(self.0, x.node)
+        };
+        source(a) == source(b)
+    }
+
+    /// The tensor of one element that `x` repeats.
+    pub fn single_element(self, x: NodeId) -> Option<NodeId> {
+        let dag = self.0;
+        let source = |&x: &NodeId| self.unwrapped(x).or(matches!(dag[x].op, Op::View(_)).then(|| dag.operand(x)));
+        successors(Some(x), source).take(MAX_BETWEEN).filter(|&x| dag[x].count() == 1).last()
     }
 
     /// The cores of the operands of `x`, if it is `op`.

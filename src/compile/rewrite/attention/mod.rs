@@ -19,6 +19,7 @@ mod dropout;
 mod fused;
 mod matcher;
 mod repeated_heads;
+mod score_ops;
 mod softmax;
 mod spans;
 mod unbroken;

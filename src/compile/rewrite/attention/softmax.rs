@@ -3,34 +3,46 @@
 use super::matcher::Matcher;
 use crate::graph::{Binary, Compare, NodeId, Op, Reduce, Unary};
 
-/// The weights are `exp * reciprocal`, where `exp = exp(logits - max)` and `reciprocal = 1 / total`. A recomputed block may need no weights.
+/// The weights are `exp * (1 / total)`, where `exp = exp(logits - max)`, or `exp / total` if written by hand. A recomputed block may need no weights.
 #[derive(Clone, Copy)]
 pub(super) struct Softmax<'d> {
     matcher: Matcher<'d>,
     pub logits: NodeId,
     exp: NodeId,
-    reciprocal: NodeId,
     total: NodeId,
+    /// The division by `total`, and whether that gives the weights.
+    quotient: NodeId,
+    is_by_hand: bool,
     /// Whether a row of negative infinities gives zeros, as in Rust, and not NaN.
     is_guarded: bool,
 }
 
 impl<'d> Softmax<'d> {
-    pub fn find(matcher: Matcher<'d>, reciprocal: NodeId) -> Option<Self> {
-        let [one, total] = matcher.binary(reciprocal, Binary::Div)?;
+    pub fn find(matcher: Matcher<'d>, quotient: NodeId) -> Option<Self> {
+        let [dividend, total] = matcher.binary(quotient, Binary::Div)?;
         let guarded_sum = matcher.operands(total, Op::Select).map(|[_, _, sum]| sum);
         let exp = matcher.reduced(guarded_sum.unwrap_or(total), Reduce::Sum)?;
         let [shifted] = matcher.operands(exp, Op::Unary(Unary::Exp))?;
-        let [logits, mut max] = matcher.binary(shifted, Binary::Sub)?;
-        let softmax = Self { matcher, logits, exp, reciprocal, total, is_guarded: guarded_sum.is_some() };
+        let is_by_hand = dividend == exp;
+        (is_by_hand || matcher.number(dividend) == Some(1.0)).then_some(())?;
+        let [logits, max] = matcher.binary(shifted, Binary::Sub)?;
+        let softmax = Self { matcher, logits, exp, total, quotient, is_by_hand, is_guarded: guarded_sum.is_some() };
         if softmax.is_guarded {
-            max = softmax.unless_hidden(total, 1.0).and(softmax.unless_hidden(max, 0.0))?;
+            let max = softmax.unless_hidden(total, 1.0).and(softmax.unless_hidden(max, 0.0))?;
+            return (matcher.reduced(max, Reduce::Max) == Some(logits)).then_some(softmax);
         }
-        (matcher.number(one) == Some(1.0) && matcher.reduced(max, Reduce::Max) == Some(logits)).then_some(softmax)
+        // Many models subtract the maximum themselves first, which changes nothing.
+        let unshifted = |x: NodeId| {
+            let [rows, max] = matcher.binary(x, Binary::Sub)?;
+            (matcher.reduced(max, Reduce::Max) == Some(rows)).then_some(rows)
+        };
+        let logits = unshifted(shifted)?;
+        Some(Self { logits: unshifted(logits).unwrap_or(logits), ..softmax })
     }
 
     fn is_weights(self, x: NodeId) -> bool {
-        self.matcher.cofactor(x, self.exp) == Some(self.reciprocal)
+        let factor = if self.is_by_hand { Some(self.matcher.core(x)) } else { self.matcher.cofactor(x, self.exp) };
+        factor == Some(self.quotient)
     }
 
     /// The `y` for which `x` is `y`, apart from being `fill` in the rows that see no key.
@@ -63,7 +75,9 @@ impl<'d> Softmax<'d> {
 
     /// If `x` is the gradient of the logits, that of the weights.
     pub fn gradient_of_weights(self, x: NodeId) -> Option<NodeId> {
-        let given = self.in_closed_form(x).or_else(|| self.by_the_chain_rule(x))?;
+        let by_the_chain_rule =
+            || if self.is_by_hand { self.through_a_division(x) } else { self.through_a_reciprocal(x) };
+        let given = self.in_closed_form(x).or_else(by_the_chain_rule)?;
         let given = self.unless_hidden(given, 0.0).unwrap_or(given);
         Some(self.unless_nan(given).filter(|&[_, tested]| self.gives_nan(tested).is_some()).map_or(given, |[y, _]| y))
     }
@@ -77,14 +91,26 @@ impl<'d> Softmax<'d> {
     }
 
     /// `given * reciprocal * exp + -sum(given * exp) * (reciprocal / total) * exp`, as our own rules give it.
-    fn by_the_chain_rule(self, x: NodeId) -> Option<NodeId> {
+    fn through_a_reciprocal(self, x: NodeId) -> Option<NodeId> {
         let matcher = self.matcher;
         let [direct, by_total] = matcher.binary(x, Binary::Add)?.map(|term| matcher.cofactor(term, self.exp));
-        let given = matcher.cofactor(direct?, self.reciprocal)?;
+        let given = matcher.cofactor(direct?, self.quotient)?;
         let [negated, quotient] = matcher.binary(self.unless_hidden(by_total?, 0.0)?, Binary::Mul)?;
         let [dot] = matcher.operands(negated, Op::Unary(Unary::Neg))?;
-        let fits = matcher.binary(quotient, Binary::Div)? == [self.reciprocal, self.total]
+        let fits = matcher.binary(quotient, Binary::Div)? == [self.quotient, self.total]
             && matcher.cofactor(matcher.reduced(dot, Reduce::Sum)?, self.exp)? == given;
+        fits.then_some(given)
+    }
+
+    /// `(given / total + sum(-given * (weights / total))) * exp`, as our rules and PyTorch's give it for a softmax by hand.
+    fn through_a_division(self, x: NodeId) -> Option<NodeId> {
+        let matcher = self.matcher;
+        let [direct, by_total] = matcher.binary(matcher.cofactor(x, self.exp)?, Binary::Add)?;
+        let [given, total] = matcher.binary(direct, Binary::Div)?;
+        let [negated, quotient] = matcher.binary(matcher.reduced(by_total, Reduce::Sum)?, Binary::Mul)?;
+        let fits = total == self.total
+            && matcher.binary(quotient, Binary::Div)? == [self.quotient, self.total]
+            && matcher.operands(negated, Op::Unary(Unary::Neg))? == [given];
         fits.then_some(given)
     }
 }

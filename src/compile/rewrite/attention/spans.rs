@@ -10,7 +10,7 @@
 //! | `spans-of-mask` | Keeps any other mask, and notes at each launch which rows need it |
 //! | `no spans: ..` | Changes nothing, and says why |
 
-use super::composed::HIDING_SCORE;
+use super::score_ops::HIDING_SCORE;
 use super::unbroken::is_unbroken;
 use crate::base::{DType, Value};
 use crate::compile::Machine;
