@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use super::RuleLog;
 use super::deviations::one_pass_deviations;
-use super::fast_functions::fast_function;
+use super::fast_functions::{fast_function, fast_tanh};
 use super::halves::halves_as_select;
 use super::rewriter::{RewriteRule, Rewriter};
 use super::scatters::{compact_scatter, flatten_scatter, scatter_as_compare, sort_scatter};
@@ -49,7 +49,7 @@ const RULES: &[RewriteRule] = &[
 ];
 
 pub(in crate::compile) fn lower(trace: &Trace, machine: Machine, log: &mut RuleLog) -> Option<Trace> {
-    Some(Rewriter::new(trace, machine, log).with_rules(RULES).rebuild(trace, |_, _| None))
+    Some(Rewriter::new(trace, machine, log).with_rules(RULES).rebuild(trace, fast_tanh))
 }
 
 /// The same for the body of a persistent loop, where a launch more is a barrier more, and no library can be called.
