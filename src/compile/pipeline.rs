@@ -90,7 +90,7 @@ impl Pipeline<'_> {
 
     /// From a graph to a simpler one, in the forms that the machine runs best.
     fn rewrite(&mut self, recorded: &Trace) -> Trace {
-        let passes: [(&str, rewrite::RewritePass); 22] = [
+        let passes: [(&str, rewrite::RewritePass); 23] = [
             ("loops", rewrite::loops),
             ("table-writes", rewrite::table_writes),
             ("simplify", rewrite::simplify),
@@ -101,6 +101,7 @@ impl Pipeline<'_> {
             ("crop-filters", rewrite::crop_filters),
             ("relu-masks", rewrite::relu_masks),
             ("layout", rewrite::layout),
+            ("sliced-rows", rewrite::sliced_rows),
             ("row-blocks", rewrite::row_blocks),
             ("join-sums", rewrite::join_sums),
             ("logit-chunks", rewrite::logit_chunks),

@@ -40,6 +40,7 @@ mod layers;
 mod limits;
 mod loading;
 mod loading_models;
+mod logits;
 mod loops;
 mod manual;
 mod mathematics;

@@ -76,7 +76,7 @@ macro_rules! passes {
 }
 
 passes! {
-    loops table_writes simplify loop_bodies attention attention_spans cache_reads crop_filters relu_masks layout row_blocks join_sums logit_chunks
+    loops table_writes simplify loop_bodies attention attention_spans cache_reads crop_filters relu_masks layout sliced_rows row_blocks join_sums logit_chunks
     sibling_matmuls pad_matmuls epilogues lower rotary rounded_copies gemv slice_chains activations
     realize commit fuse schedule buckets attention_sums multi_tensor row_fusion horizontal_fusion assemble literals
     recompute in_place place edges pdl

@@ -26,6 +26,7 @@ mod scatters;
 mod sibling_matmuls;
 mod simplify;
 mod slice_chains;
+mod sliced_rows;
 mod split_k;
 mod table_writes;
 
@@ -47,6 +48,7 @@ pub(super) use self::row_blocks::row_blocks;
 pub(super) use self::sibling_matmuls::sibling_matmuls;
 pub(super) use self::simplify::simplify;
 pub(super) use self::slice_chains::slice_chains;
+pub(super) use self::sliced_rows::sliced_rows;
 pub(super) use self::table_writes::table_writes;
 use super::Machine;
 use crate::graph::{Node, Origin, Trace};

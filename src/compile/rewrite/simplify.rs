@@ -155,8 +155,9 @@ fn sum_of_one_hot(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId])
     let dag = &rewriter.dag;
     let axis = Some(axes.start).filter(|_| axes.len() == 1)?;
     let len = dag[terms].shape[axis];
-    let mut casts = Vec::from_iter(successors(Some(terms), |&x| (dag[x].op == Op::Cast).then(|| dag.operand(x))));
-    let select = casts.pop()?;
+    let source = |&x: &NodeId| matches!(dag[x].op, Op::Cast | Op::View(View::Reshape)).then(|| dag.operand(x));
+    let mut casts = Vec::from_iter(successors(Some(terms), source));
+    let select = casts.pop().filter(|&x| dag[x].shape.get(..=axis) == dag[terms].shape.get(..=axis))?;
     let (Op::Select, &[is_label, value, otherwise]) = (&dag[select].op, &dag.operands(select)[..]) else { return None };
     let (Op::Compare(Compare::Eq), &[a, b]) = (&dag[is_label].op, &dag.operands(is_label)[..]) else { return None };
     let unbroadcast = |x: NodeId| if dag[x].op == Op::View(View::Broadcast) { dag.operand(x) } else { x };
@@ -170,7 +171,7 @@ fn sum_of_one_hot(rewriter: &mut Rewriter<'_>, node: &Node, operands: &[NodeId])
         return None;
     }
 
-    let mut shape = dag[terms].shape.clone();
+    let mut shape = dag[select].shape.clone();
     shape[axis] = 1;
     let [label, value] =
         [label, value].map(|x| rewriter.view(node, View::Slice { axis, start: 0, step: 1 }, &shape, x));

@@ -311,12 +311,12 @@ fn updates_follow_their_gradients_but_no_check_follows_an_update() {
 
 #[test]
 fn large_logits_are_computed_a_few_rows_at_a_time() {
-    for (is_transposed, smoothing) in [(true, 0.0), (false, 0.1)] {
+    for (is_transposed, smoothing, unused) in [(true, 0.0, 0), (false, 0.1, 0), (true, 0.1, 1)] {
         let g = Graph::new();
-        let x = noise(&g, "x", DType::F32, &[5, 50, 4]);
+        let x = noise(&g, "x", DType::F32, &[5, 50 + unused, 4]);
         let weight = noise(&g, "weight", DType::F32, &if is_transposed { [1001, 4] } else { [4, 1001] });
         let bias = noise(&g, "bias", DType::F32, &[1001]);
-        let logits = x.matmul(if is_transposed { weight.t() } else { weight }) + bias;
+        let logits = (x.matmul(if is_transposed { weight.t() } else { weight }) + bias).narrow(1, 0, 50);
         let labels = (g.arange(250) * 37 % 1001).reshape((5, 50));
         let spread = -logits.log_softmax(-1).mean(-1).mean_all();
         let loss = logits.reshape((250, 1001)).cross_entropy(labels.flatten(0)) + smoothing * spread;
@@ -358,9 +358,11 @@ fn fast_functions_keep_to_their_bounds() {
     let g = Graph::new();
     let steps = (g.arange(8192) - 4096).cast(DType::F32) * noise(&g, "scale", DType::F32, &[1]).abs().clamp(1, 1);
     let x = (steps * steps.abs() / 200_000.0).cast(DType::BF16).cast(DType::F32);
-    for (name, y) in [("exp", x.exp()), ("sigmoid", x.sigmoid()), ("erf", 1.0 + x.erf())] {
+    for (name, y) in [("exp", x.exp()), ("sigmoid", x.sigmoid()), ("erf", 1.0 + x.erf()), ("tanh", 1.0 + x.tanh())] {
         g.output(name, y);
     }
+    // This one needs its digits near 0.
+    g.output("tanh alone", (x * 0.5).tanh());
     let dag = compared(&g, 2e-5).trace.dag;
-    assert_eq!(dag.ids().filter(|&id| dag[id].op.name().starts_with("fast_")).count(), 3);
+    assert_eq!(dag.ids().filter(|&id| dag[id].op.name().starts_with("fast_")).count(), 4);
 }

@@ -4,6 +4,8 @@
 //! form, so norms, activations, pools and their gradients stay in it. An op that cannot be redone, an output or an update takes
 //! the tensor through a permute, which fuses like any view. Inputs, variables and outputs therefore keep their layout.
 //!
+//! On any machine, the same goes for logits that a model transposes because PyTorch's losses want the classes second. Their softmax then reads rows.
+//!
 //! | Rule | Does |
 //! |---|---|
 //! | `channels-last` | Redoes an op on the stored form |
@@ -14,19 +16,21 @@ mod convs;
 mod parts;
 
 use std::collections::{HashMap, HashSet};
+use std::iter::successors;
 
 use self::parts::{Channels, Parts};
 use super::RuleLog;
 use super::rewriter::Rewriter;
-use crate::compile::Machine;
-use crate::graph::{Coarse, Node, NodeId, Op, Trace, View};
+use crate::base::shape::Lanes;
+use crate::compile::{Assignment, Machine};
+use crate::graph::{Coarse, Dag, Node, NodeId, Op, Reduce, Trace, View};
 
 /// The most ops that are redone to compute an operand with its channels last, before a permute does it.
 const MAX_DEPTH: usize = 8;
 
 /// All ids are those of the new DAG, where a node in the recorded layout stands for each old one.
 struct Layouts {
-    /// The channels of every convolution's input and output.
+    /// The channels of every convolution's input and output, and the classes of transposed logits.
     images: HashSet<Channels>,
     /// The nodes that are only views of a stored form.
     moved: HashMap<NodeId, Channels>,
@@ -34,19 +38,42 @@ struct Layouts {
 }
 
 pub(in crate::compile) fn layout(trace: &Trace, machine: Machine, log: &mut RuleLog) -> Option<Trace> {
-    let images = convs::images(&trace.dag, machine.gpu()?)?;
+    let of_convs = machine.gpu().and_then(|gpu| convs::images(&trace.dag, gpu));
+    let moves_convs = of_convs.is_some();
+    let mut images = of_convs.unwrap_or_default();
+    images.extend(trace.dag.ids().filter_map(|id| transposed_classes(&trace.dag, id)));
+    (!images.is_empty()).then_some(())?;
     let mut layouts = Layouts { images, moved: HashMap::new(), stored: HashMap::new() };
     Some(Rewriter::new(trace, machine, log).rebuild(trace, |rewriter, id| {
         let node = &trace.dag[id];
         let operands = Vec::from_iter(trace.dag.operands(id).into_iter().map(|x| rewriter.new_id(x)));
         let result = match node.op {
-            Op::Coarse(Coarse::Conv(op)) => layouts.conv(rewriter, node, op, [operands[0], operands[1]]),
+            Op::Coarse(Coarse::Conv(op)) if moves_convs => layouts.conv(rewriter, node, op, [operands[0], operands[1]]),
             _ => layouts
                 .redo(rewriter, node, &operands)
                 .map(|(x, channels)| layouts.recorded(rewriter, node, x, channels)),
         };
         result.inspect(|_| rewriter.log.fired("channels-last", node))
     }))
+}
+
+/// The axis of a maximum, as a softmax starts with, if it is the last one of a tensor that has been permuted.
+fn transposed_classes(dag: &Dag, max: NodeId) -> Option<Channels> {
+    matches!(dag[max].op, Op::Reduce { kind: Reduce::Max, .. }).then_some(())?;
+    let Lanes { len: count, inner, .. } = Assignment::realized(max).lanes(dag);
+    let mut sources = successors(Some(dag.operand(max)), |&x| dag.operands(x).first().copied());
+    let permute = sources.find(|&x| !matches!(dag[x].op, Op::Cast | Op::View(View::Reshape)))?;
+    last_axis_moved(dag, &dag[permute].op, &dag.operands(permute))
+        .filter(|&channels| channels == Channels { count, inner } && channels.are_moved())
+}
+
+/// If `op` is a permute that moves only the last axis of its operand, where that ends up.
+fn last_axis_moved(dag: &Dag, op: &Op, operands: &[NodeId]) -> Option<Channels> {
+    let (Op::View(View::Permute(order)), &[x]) = (op, operands) else { return None };
+    let sizes = &dag[x].shape;
+    let count = *sizes.iter().rfind(|&&size| size > 1)?;
+    let (result, _, order) = Parts::new(sizes, Channels { count, inner: 1 })?.permuted(order);
+    result.channels().filter(|_| order.is_sorted())
 }
 
 impl Layouts {
@@ -59,7 +86,9 @@ impl Layouts {
             _ => operands,
         };
         let Some((first, channels)) = data.iter().find_map(|&x| Some((x, *self.moved.get(&x)?))) else {
-            return self.permute_of_last(rewriter, node, operands);
+            // A permute from NHWC to NCHW, as after a linear layer in a convolutional net, has its operand as its stored form.
+            let channels = last_axis_moved(&rewriter.dag, &node.op, operands)?;
+            return self.images.contains(&channels).then_some((operands[0], channels));
         };
         if node.op == Op::View(View::Reshape) {
             return Some((self.stored[&(first, channels)], channels));
@@ -112,18 +141,6 @@ impl Layouts {
         };
         let result = parts.resized(&node.shape);
         Some((rewriter.declare(node, op, node.dtype, &result.stored_shape(), &operands), result.channels()?))
-    }
-
-    /// A permute from NHWC to NCHW, as after a linear layer in a convolutional net, has its operand as its stored form.
-    fn permute_of_last(&self, rewriter: &Rewriter<'_>, node: &Node, operands: &[NodeId]) -> Option<(NodeId, Channels)> {
-        let (Op::View(View::Permute(order)), &[x]) = (&node.op, operands) else { return None };
-        let sizes = &rewriter.dag[x].shape;
-        let count = *sizes.iter().rfind(|&&size| size > 1)?;
-        let (result, _, order) = Parts::new(sizes, Channels { count, inner: 1 })?.permuted(order);
-        result
-            .channels()
-            .filter(|channels| order.is_sorted() && self.images.contains(channels))
-            .map(|channels| (x, channels))
     }
 
     fn elementwise(
