@@ -47,6 +47,21 @@ fn long_rows_wait_in_shared_memory_between_passes() {
 }
 
 #[test]
+fn long_rows_of_an_odd_length_take_vectors_if_their_matrix_is_padded() {
+    for (dtype, width, padded) in
+        [(DType::BF16, 16_393, 16_400), (DType::F32, 16_399, 16_404), (DType::F16, 20_002, 20_008)]
+    {
+        let g = Graph::new();
+        let [x, above] = ["x", "above"].map(|name| noise(&g, name, dtype, &[67, padded]).narrow(1, 0, width));
+        let weights = x.softmax(-1);
+        g.output("gradient", (weights * above).sum_all().grad(x).pad(1, 0, padded - width, 0));
+        let code = Dump::new(Stage::Kernels).target(Target::Sm(90)).render(&g).unwrap();
+        assert!(code.contains("staged_rows") && code.contains("if (lane_thread < "), "{dtype}");
+        assert_agrees(&dtype.to_string(), &g);
+    }
+}
+
+#[test]
 fn many_wide_totals_of_columns_fit_one_kernel() {
     let g = Graph::new();
     let x = noise(&g, "x", DType::F64, &[256, 1024]);

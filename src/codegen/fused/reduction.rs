@@ -12,7 +12,7 @@ use super::staging::StagedRow;
 use super::tiling::{ThreadTiling, WARP};
 use crate::codegen::cpp::{Cpp, CppType};
 use crate::codegen::writer::{CodeWriter, emit};
-use crate::compile::{Effect, Expr, FusedKernel, LoopLevel, POINT, ValueId};
+use crate::compile::{Effect, Expr, FusedKernel, LoopLevel, POINT, STEP, ValueId};
 
 /// One pass over a lane. It can use the results of all earlier passes.
 #[derive(Default)]
@@ -98,6 +98,7 @@ impl LoopWriter<'_> {
             self.iterate(code, |code| {
                 self.write(code, Statements { is_vector: vector > 1, values, reductions, effects, tests_live });
             });
+            self.after_the_vectors(code, Statements { is_vector: false, values, reductions, effects, tests_live });
             self.combine_threads(code, reductions, last == Some(number));
         }
 
@@ -108,6 +109,20 @@ impl LoopWriter<'_> {
                 self.write(code, Statements { is_vector: of_points, effects, ..Statements::default() });
             });
         }
+    }
+
+    /// Gives one thread each of the elements that follow a row's last whole vector.
+    fn after_the_vectors(&self, code: &mut CodeWriter, statements: Statements<'_>) {
+        let len = self.kernel.lanes.len;
+        let rest = len % self.tiling.vector;
+        if rest == 0 || self.has_vector_of_points() {
+            return;
+        }
+        let scalar = LoopWriter::new(self.kernel, ThreadTiling { vector: 1, ..self.tiling });
+        code.block(format_args!("if (lane_thread < {rest})"), |code| {
+            scalar.define_counter(code, STEP, &format!("{} + lane_thread", len - rest));
+            scalar.write(code, statements);
+        });
     }
 
     /// Gives each thread its point and its place among that lane's threads. Returns whether some threads have no point.

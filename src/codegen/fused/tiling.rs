@@ -106,11 +106,18 @@ impl ThreadTiling {
             false if is_row && len >= 4 * WARP => 4,
             false => 1,
         };
-        let vector = Vectorizer::choose_width(kernel, if is_row { len } else { lanes.points() }, max_vector);
         // The threads of a large GEMV would spend their time on adding up each other's sums, so each takes more.
         let fills_schedulers =
             lanes.points() * len.div_ceil(MAX_KEPT_ELEMENTS).next_power_of_two() > 512 * gpu.multiprocessors;
         let max_kept = if fills_schedulers && is_gemv(kernel) { 2 * MAX_KEPT_ELEMENTS } else { MAX_KEPT_ELEMENTS };
+        // A row that is too long to unroll may end with less than a vector, as an odd vocabulary does in its padded matrix.
+        let in_vectors = len - len % max_vector;
+        let extent = match is_row {
+            true if in_vectors > MAX_THREADS * max_kept => in_vectors,
+            true => len,
+            false => lanes.points(),
+        };
+        let vector = Vectorizer::choose_width(kernel, extent, max_vector);
         let all_groups = if is_row { lanes.points() } else { lanes.points() / vector };
 
         let tiled = [vector, 1].into_iter().find_map(|vector| Some((vector, Transposition::of(kernel, vector)?)));
