@@ -156,6 +156,33 @@ fn each_way_from_the_scores_to_the_output_is_fused_and_keeps_its_values() {
 }
 
 #[test]
+fn a_gradient_may_be_the_query_of_other_attention() {
+    let record = |keeps_scores: bool| {
+        let g = Graph::new();
+        let [q, k, v] = operands(&g, DType::F64);
+        let mix = |q| {
+            let scores = Tensor::matmul(q, k.t());
+            (scores, scores.softmax(-1).matmul(v))
+        };
+        let (scores, mixed) = mix(mix(q * 0.5).1.square().sum_all().grad(q));
+        if keeps_scores {
+            g.output("scores", scores);
+        }
+        g.output("all", mixed);
+        g
+    };
+    assert_close("attention of a gradient", &results(&record(false)), &results(&record(true)), 1e-12);
+}
+
+#[test]
+fn a_tensor_scale_stays_on_the_scores_in_f16() {
+    for (dtype, said) in [(DType::BF16, "fuse-attention"), (DType::F16, "not fused: an op is no scale, bias or mask")] {
+        let g = attention(|q, k| q.matmul(k.t()) * temperature(q), dtype, Precision::Strict, false);
+        assert_eq!(verdict(&g, Target::Sm(90)), said);
+    }
+}
+
+#[test]
 fn a_recomputed_block_is_fused_too_and_keeps_its_bits() {
     let record = |recomputes: bool, trained: usize| {
         let g = Graph::new();

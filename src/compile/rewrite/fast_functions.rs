@@ -52,7 +52,7 @@ fn only_meets_one(trace: &Trace, x: NodeId) -> bool {
             match (&dag[user].op, &dag.operands(user)[..]) {
                 (Op::Binary(Binary::Add | Binary::Sub), &[a, b]) if is_one(dag, a) || is_one(dag, b) => {}
                 (Op::Binary(Binary::Mul), &[a, b]) if a == b => pending.push(user),
-                (Op::Cast, _) => pending.push(user),
+                (Op::Cast, _) if dag[user].dtype.is_float() => pending.push(user),
                 _ => return false,
             }
         }

@@ -1,7 +1,7 @@
 //! The `sliced-rows` pass: a wide layer of whose rows only some are used multiplies only those.
 //!
-//! A language model's loss on `logits[:, :-1]` is the usual case. Its gradient would otherwise be copied between rows of zeros, which is a
-//! pass over the largest tensor of the step, and `logit-chunks` could not cut it.
+//! A language model's loss on `logits[:, :-1]` is the usual case. The gradient of those logits would otherwise be copied between rows of
+//! zeros, which is a pass over the largest tensor of the step. The slice would also keep `logit-chunks` from applying.
 //!
 //! | Rule | Does |
 //! |---|---|
@@ -80,7 +80,7 @@ fn source_of_rows(dag: &Dag, x: NodeId) -> Option<NodeId> {
 }
 
 impl Finder<'_> {
-    /// Whether to copy a layer's narrow side, here with this many `columns`, in place of its `wide` one.
+    /// Whether one copy of a layer's `wide` side costs more than two of its narrow one, which has this many `columns`: the input and its gradient.
     fn pays(&self, wide: NodeId, columns: usize) -> bool {
         let wide = &self.dag[wide];
         let saved = wide.bytes() / width(wide) * width(wide).saturating_sub(2 * columns);
@@ -138,20 +138,17 @@ impl Finder<'_> {
             for user in dag.users(x) {
                 let node = &dag[user];
                 let side = dag.operands(user).iter().position(|&operand| operand == x)?;
-                let is_gradient = match node.op {
-                    Op::Reduce { kind: Reduce::Sum, .. } => {
-                        let lanes = Lanes { outer: 1, len: rows.all.elements(), inner: columns };
-                        !is_transposed && Assignment::realized(user).lanes(dag) == lanes
-                    }
-                    _ if node.op.is_matmul() => {
-                        node.shape.len() == 2
-                            && !(side == 1 && is_transposed)
-                            && self.pays(padded, node.shape[1 - side])
-                    }
-                    _ => false,
+                let sums_rows = || {
+                    let lanes = Lanes { outer: 1, len: rows.all.elements(), inner: columns };
+                    !is_transposed && Assignment::realized(user).lanes(dag) == lanes
                 };
+                let multiplies = || {
+                    node.shape.len() == 2 && !(side == 1 && is_transposed) && self.pays(padded, node.shape[1 - side])
+                };
+                let own = (user, PaddedUse { rows, values, side, is_transposed });
                 match node.op {
-                    _ if is_gradient => found.push((user, PaddedUse { rows, values, side, is_transposed })),
+                    Op::Reduce { kind: Reduce::Sum, .. } if sums_rows() => found.push(own),
+                    _ if node.op.is_matmul() && multiplies() => found.push(own),
                     Op::Cast => pending.push((user, is_transposed)),
                     Op::View(View::Permute(_)) if node.shape.len() == 2 => pending.push((user, !is_transposed)),
                     Op::View(View::Reshape) if !is_transposed && width(node) == columns => pending.push((user, false)),

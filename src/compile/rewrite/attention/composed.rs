@@ -9,6 +9,7 @@ use super::dropout::WeightDropout;
 use super::matcher::{Matcher, Matrices};
 use super::score_ops::ScoreOps;
 use super::softmax::Softmax;
+use crate::base::DType;
 use crate::compile::Machine;
 use crate::compile::cost::AttentionSizes;
 use crate::graph::{Dag, NodeId, Op, Reduce, Unary, View, max_fused_head_size};
@@ -64,8 +65,15 @@ struct ScoreUsers<'d> {
 }
 
 impl Composed {
-    /// It is `None` unless `scores` is a batched matmul that leads to a softmax, or to something like one.
-    pub fn find(dag: &Dag, roots: &HashSet<NodeId>, scores: NodeId, machine: Machine) -> Option<Result<Self, Refusal>> {
+    /// It is `None` unless `scores` is a batched matmul that leads to a softmax, or to something like one. `is_taken` says which nodes
+    /// earlier attention replaces.
+    pub fn find(
+        dag: &Dag,
+        roots: &HashSet<NodeId>,
+        is_taken: impl Fn(NodeId) -> bool,
+        scores: NodeId,
+        machine: Machine,
+    ) -> Option<Result<Self, Refusal>> {
         (dag[scores].op.is_matmul() && dag[scores].shape.len() > 2).then_some(())?;
         let region = ScoreUsers::after(dag, roots, scores);
         let Some(softmax) = region.nodes.iter().find_map(|&id| Softmax::find(region.matcher, id)) else {
@@ -73,7 +81,7 @@ impl Composed {
         };
         Some(region.composed(scores, softmax).and_then(|mut composed| {
             composed.check_fit(dag, machine)?;
-            composed.absorb_scales(&region);
+            composed.absorb_scales(&region, is_taken);
             Ok(composed)
         }))
     }
@@ -104,12 +112,12 @@ impl Composed {
     }
 
     /// Moves a scale of the queries or the keys into the op, if their gradient has it too.
-    fn absorb_scales(&mut self, region: &ScoreUsers<'_>) {
+    fn absorb_scales(&mut self, region: &ScoreUsers<'_>, is_taken: impl Fn(NodeId) -> bool) {
         let matcher = region.matcher;
         let dag = matcher.0;
         for (operand, gradient) in [(&mut self.q, self.results[1]), (&mut self.k, self.results[2])] {
-            let Some((unscaled, factor)) = matcher.scaled(operand.matrices.node).filter(|_| operand.rescale.is_none())
-            else {
+            let is_free = operand.rescale.is_none() && !is_taken(matcher.core(operand.matrices.node));
+            let Some((unscaled, factor)) = matcher.scaled(operand.matrices.node).filter(|_| is_free) else {
                 continue;
             };
             let rescale = gradient
@@ -160,7 +168,9 @@ impl<'d> ScoreUsers<'d> {
         let (source, mut ops) =
             ScoreOps::beneath(matcher, &self.nodes, softmax.logits, |x| x == scores).ok_or(OTHER_OP)?;
         let is_whole = |x: NodeId| dag[x].count() == dag[scores].count() && matcher.sides(x) == matcher.sides(scores);
-        if source != scores || !is_whole(softmax.logits) || !ops.are_one_mask(dag) {
+        // Scaled queries could leave the range of `f16` where the scores do not.
+        let may_overflow = ops.tensor_scale.is_some() && dag[scores].dtype == DType::F16;
+        if source != scores || !is_whole(softmax.logits) || !ops.are_one_mask(dag) || may_overflow {
             return Err(OTHER_OP);
         }
         // Each use of the weights or of their gradient adds one, and they have to agree.

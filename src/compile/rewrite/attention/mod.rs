@@ -45,7 +45,7 @@ pub(in crate::compile) fn attention(trace: &Trace, machine: Machine, log: &mut R
     let mut found = Vec::new();
     let mut owners = HashMap::new();
     for scores in dag.ids() {
-        match Composed::find(dag, &roots, scores, machine) {
+        match Composed::find(dag, &roots, |id| owners.contains_key(&id), scores, machine) {
             Some(Ok(composed)) if composed.replaced().all(|id| !owners.contains_key(&id)) => {
                 log.fired("fuse-attention", &dag[scores]);
                 owners.extend(composed.replaced().map(|id| (id, found.len())));

@@ -20,8 +20,8 @@ pub(super) struct ScoreOps {
     pub scale: f64,
     /// A product with, or a division by, a tensor of one element. The queries take it in place of the scores.
     pub tensor_scale: Option<(Binary, NodeId)>,
-    /// Whether a bias or a mask is scaled by that tensor too.
-    scales_addends: bool,
+    /// How many of the biases and masks come after that, and so are not scaled by it.
+    unscaled_addends: usize,
     /// Each with its own scale.
     pub biases: Vec<(NodeId, f64)>,
     pub masks: Vec<Mask>,
@@ -56,19 +56,16 @@ impl ScoreOps {
                         (Binary::Sub, true) => ops.biases.push((other, -ops.scale)),
                         (Binary::Mul, _) | (Binary::Div, true) if ops.tensor_scale.is_none() => {
                             ops.tensor_scale = Some((op, matcher.single_element(other)?));
-                            x = matcher.core(operands[usize::from(is_second)]);
-                            continue;
+                            ops.unscaled_addends = ops.addends().count();
                         }
                         _ => break,
                     }
-                    ops.scales_addends |= ops.tensor_scale.is_some();
                     operands[usize::from(is_second)]
                 }
                 (Op::Select, &[false, keeps_if, drops_if]) if keeps_if != drops_if => {
                     let fill = matcher.number(operands[1 + usize::from(keeps_if)])? * ops.scale;
                     ops.fill.replace(fill).is_none_or(|other| other == fill).then_some(())?;
                     ops.masks.push(Mask { node: operands[0], keeps_if });
-                    ops.scales_addends |= ops.tensor_scale.is_some();
                     operands[1 + usize::from(drops_if)]
                 }
                 _ => break,
@@ -82,7 +79,8 @@ impl ScoreOps {
     pub fn are_one_mask(&self, dag: &Dag) -> bool {
         let hides = |fill| fill == f64::NEG_INFINITY || (fill <= HIDING_SCORE && self.biases.is_empty());
         let fits = |finest| self.addends().all(|x| split_axes(&dag[x].shape, &dag[x].shape, finest).is_some());
-        !self.scales_addends && self.fill.is_none_or(hides) && self.finest_shape(dag).is_none_or(fits)
+        let scales_addends = self.tensor_scale.is_some() && self.addends().count() > self.unscaled_addends;
+        !scales_addends && self.fill.is_none_or(hides) && self.finest_shape(dag).is_none_or(fits)
     }
 
     /// The shape of the scores where a bias or a mask sees the most axes. Swin splits the batch into windows for its mask.

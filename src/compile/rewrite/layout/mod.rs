@@ -23,7 +23,7 @@ use super::RuleLog;
 use super::rewriter::Rewriter;
 use crate::base::shape::Lanes;
 use crate::compile::{Assignment, Machine};
-use crate::graph::{Coarse, Dag, Node, NodeId, Op, Reduce, Trace, View};
+use crate::graph::{Binary, Coarse, Dag, Node, NodeId, Op, Reduce, Trace, Unary, View};
 
 /// The most ops that are redone to compute an operand with its channels last, before a permute does it.
 const MAX_DEPTH: usize = 8;
@@ -57,9 +57,11 @@ pub(in crate::compile) fn layout(trace: &Trace, machine: Machine, log: &mut Rule
     }))
 }
 
-/// The axis of a maximum, as a softmax starts with, if it is the last one of a tensor that has been permuted.
+/// If `max` starts a softmax: its axis, if that is the last one of a tensor that has been permuted.
 fn transposed_classes(dag: &Dag, max: NodeId) -> Option<Channels> {
     matches!(dag[max].op, Op::Reduce { kind: Reduce::Max, .. }).then_some(())?;
+    let is_exp = |x: NodeId| dag[x].op == Op::Unary(Unary::Exp);
+    dag.users(dag.operand(max)).find(|&x| dag[x].op == Op::Binary(Binary::Sub) && dag.users(x).any(is_exp))?;
     let Lanes { len: count, inner, .. } = Assignment::realized(max).lanes(dag);
     let mut sources = successors(Some(dag.operand(max)), |&x| dag.operands(x).first().copied());
     let permute = sources.find(|&x| !matches!(dag[x].op, Op::Cast | Op::View(View::Reshape)))?;
